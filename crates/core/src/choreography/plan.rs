@@ -1,0 +1,80 @@
+//! One rank's part of a choreography: a queue of sends, a queue of folds, and the edges between them.
+//!
+//! Each queue runs in order, so pieces between two ranks need no tags, and credit is only ever held
+//! by a piece that its receiver can use without waiting for a later one.
+
+use std::collections::HashMap;
+
+use smallvec::SmallVec;
+
+use super::{Buffer, Choreography, Script, Slot};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Send {
+    pub to: usize,
+    pub from: Slot,
+    /// This many folds must have finished.
+    pub after_folds: usize,
+    /// The chunk is overwritten in the same round, so lending it could deadlock: send a copy.
+    pub snapshot: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    Local(Slot),
+    /// The next piece from `rank`, taken from this buffer of its.
+    Peer { rank: usize, buffer: Buffer },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fold {
+    pub sources: SmallVec<[Source; 2]>,
+    pub into: Slot,
+    pub reduces: bool,
+    /// These sends read what this fold overwrites, and must have let go of it.
+    pub after_sends: SmallVec<[usize; 2]>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plan {
+    pub chunks: usize,
+    pub scratch_chunks: usize,
+    pub sends: Vec<Send>,
+    pub folds: Vec<Fold>,
+}
+
+impl Plan {
+    pub fn project(choreography: &dyn Choreography, ranks: usize, me: usize) -> Self {
+        let mut plan = Self { chunks: choreography.chunks(ranks), ..Self::default() };
+        let mut written_by = HashMap::<Slot, usize>::new();
+        let mut read_by = HashMap::<Slot, SmallVec<[usize; 2]>>::new();
+        for round in Script::record(choreography, ranks, Some(me)) {
+            let first_send = plan.sends.len();
+            let (mine, theirs): (Vec<_>, Vec<_>) = round.into_iter().partition(|step| step.into.rank == me);
+            for step in theirs {
+                for from in step.sources.iter().filter(|source| source.rank == me).map(|source| source.slot) {
+                    read_by.entry(from).or_default().push(plan.sends.len());
+                    let after_folds = written_by.get(&from).map_or(0, |fold| fold + 1);
+                    plan.sends.push(Send { to: step.into.rank, from, after_folds, snapshot: false });
+                }
+            }
+            for step in mine {
+                let into = step.into.slot;
+                let after_sends = read_by.remove(&into).unwrap_or_default();
+                for &send in after_sends.iter().filter(|send| **send >= first_send) {
+                    plan.sends[send].snapshot = true;
+                }
+                if into.buffer == Buffer::Scratch {
+                    plan.scratch_chunks = plan.scratch_chunks.max(into.index + 1);
+                }
+                written_by.insert(into, plan.folds.len());
+                let sources = step.sources.iter().map(|source| match source.rank {
+                    rank if rank == me => Source::Local(source.slot),
+                    rank => Source::Peer { rank, buffer: source.slot.buffer },
+                });
+                plan.folds.push(Fold { sources: sources.collect(), into, reduces: step.reduces, after_sends });
+            }
+        }
+        plan
+    }
+}

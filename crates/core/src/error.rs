@@ -1,0 +1,142 @@
+//! What can go wrong.
+
+use std::time::Duration;
+
+use crate::{Collective, Signature};
+
+/// The result of a Conga call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. Match variants with `..`, since they may gain fields.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A `CONGA_*` variable, or the same setting made in code, is wrong.
+    #[error("{name}: {problem}")]
+    Setting { name: &'static str, problem: String },
+    /// The job could not be formed.
+    #[error("start-up failed: {problem}")]
+    Startup { problem: String },
+    /// The other side was built with another version of the protocol or of rkyv's format.
+    #[error("the peer speaks protocol {theirs}, but this rank speaks {ours}")]
+    Version { ours: String, theirs: String },
+    /// An argument is wrong.
+    #[error("{problem}")]
+    Invalid { problem: String },
+    /// Something is larger than the named limit.
+    #[error("{asked} is over the limit of {most} ({limit})")]
+    Limit { limit: &'static str, most: usize, asked: usize },
+    /// The rank is outside the job or group.
+    #[error("there is no rank {rank} among {size}")]
+    NoSuchRank { rank: usize, size: usize },
+    /// Another rank is gone.
+    #[error("rank {rank} {how}")]
+    RankLost { rank: usize, how: Departure },
+    /// The caller's own rank has shut down.
+    #[error("rank {rank} has shut down")]
+    ShutDown { rank: usize },
+    /// A running actor on this rank already has the name.
+    #[error("an actor named {actor:?} is already running on this rank")]
+    NameTaken { actor: String },
+    /// The rank finished its main without an actor of that name.
+    #[error("rank {rank} returned from main and has no actor named {actor:?}")]
+    NoSuchActor { rank: usize, actor: String },
+    /// The name belongs to an actor of another type.
+    #[error("actor {actor:?} on rank {rank} is a {found}, not a {expected}")]
+    ActorType { rank: usize, actor: String, expected: &'static str, found: String },
+    /// The actor stopped before it handled or answered a message.
+    #[error("actor {actor:?} on rank {rank} has stopped")]
+    ActorStopped { rank: usize, actor: String },
+    /// A handler panicked, which stops its actor.
+    #[error("actor {actor:?} on rank {rank} panicked: {text}")]
+    ActorPanicked { rank: usize, actor: String, text: String },
+    /// The two ranks' builds disagree on a message's name, fields or reply.
+    #[error("actor {actor:?} on rank {rank} accepts no `{message}` with these fields and this reply: the builds differ")]
+    MessageType { rank: usize, actor: String, message: &'static str },
+    /// The actor's rank could not read a message or send its reply.
+    #[error("actor {actor:?} on rank {rank} failed on a message: {problem}")]
+    Rejected { rank: usize, actor: String, problem: String },
+    /// Bytes from another rank make no sense.
+    #[error("malformed data: {problem}")]
+    Malformed { problem: String },
+    /// `try_tell` found no credit.
+    #[error("actor {actor:?} on rank {rank} has too much unread to take another message now")]
+    Full { rank: usize, actor: String },
+    /// A `tell` was dropped while it waited for credit, so its message was never sent.
+    #[error("a message for actor {actor:?} on rank {rank} was dropped while it waited for credit")]
+    Withdrawn { rank: usize, actor: String },
+    /// A collective failed. Calls on a group are numbered from 1.
+    #[error("{collective} #{number} on group {group:?}: {cause}")]
+    Collective { collective: Collective, number: u64, group: String, cause: Revocation },
+    /// The GPU is missing or refused an operation.
+    #[error("GPU {ordinal}: {problem}")]
+    Device { ordinal: usize, problem: String },
+    /// An allocation failed. `device` is the GPU's ordinal, or `None` for host memory.
+    #[error("out of memory for {bytes} bytes{}", device.map(|ordinal| format!(" on GPU {ordinal}")).unwrap_or_default())]
+    OutOfMemory { bytes: usize, device: Option<usize> },
+    /// The operating system refused something.
+    #[error("{problem}")]
+    System { problem: String },
+}
+
+#[doc(hidden)]
+impl Error {
+    pub fn invalid(problem: impl ToString) -> Self {
+        Self::Invalid { problem: problem.to_string() }
+    }
+
+    pub fn malformed(problem: impl ToString) -> Self {
+        Self::Malformed { problem: problem.to_string() }
+    }
+
+    pub fn startup(problem: impl ToString) -> Self {
+        Self::Startup { problem: problem.to_string() }
+    }
+
+    pub fn setting(name: &'static str, problem: impl ToString) -> Self {
+        Self::Setting { name, problem: problem.to_string() }
+    }
+
+    pub fn system(doing: &str, cause: impl std::fmt::Display) -> Self {
+        Self::System { problem: format!("cannot {doing}: {cause}") }
+    }
+}
+
+/// How a rank went.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[non_exhaustive]
+pub enum Departure {
+    /// It returned from main or shut down.
+    #[error("left: it returned from main")]
+    Left,
+    /// Its main returned this error, or panicked.
+    #[error("failed: {0}")]
+    Failed(String),
+    /// Its process ended without a goodbye.
+    #[error("died")]
+    Died,
+    /// Nothing was heard from it for this long.
+    #[error("died or is cut off: it was silent for {0:?} (CONGA_TIMEOUT)")]
+    Silent(Duration),
+    /// The link to it failed, or it broke the protocol.
+    #[error("is unreachable: {0}")]
+    Unreachable(String),
+}
+
+/// Why a group takes no more collectives.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[non_exhaustive]
+pub enum Revocation {
+    /// Two ranks made different calls.
+    #[error("rank {} {}, but rank {} {}", ranks[0], calls[0].beside(&calls[1]), ranks[1], calls[1].beside(&calls[0]))]
+    Mismatch { ranks: [usize; 2], calls: [Signature; 2] },
+    /// A rank dropped the future of a call that had not finished.
+    #[error("rank {rank} cancelled call #{number}")]
+    Cancelled { rank: usize, number: u64 },
+    /// A member is gone.
+    #[error("rank {rank} {how}")]
+    RankLost { rank: usize, how: Departure },
+    /// A member could not do its part.
+    #[error("on rank {rank}: {problem}")]
+    Failed { rank: usize, problem: String },
+}

@@ -1,0 +1,26 @@
+//! The parts of Conga that do no I/O. Internal: depend on `conga` instead.
+#![forbid(unsafe_code)]
+
+pub mod algorithms;
+pub mod choreography;
+pub mod credit;
+mod element;
+mod error;
+pub mod ledger;
+pub mod limits;
+mod signature;
+pub mod wire;
+
+pub use element::{DataType, Element, ReduceOp};
+pub use error::{Departure, Error, Result, Revocation};
+pub use signature::{Collective, Signature};
+
+/// A process's identity for the life of the job: its rank at start-up, which renumbering never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+pub struct NodeId(pub u32);
+
+impl NodeId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}

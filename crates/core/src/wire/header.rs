@@ -1,0 +1,91 @@
+//! The 40 bytes in front of every frame.
+
+use strum::FromRepr;
+
+use crate::limits::{self, INTERNAL_FRAME_BYTES, Limits};
+use crate::{Error, Result};
+
+/// With a ring's 8-byte stamp, this leaves 16 bytes of body in the first cache line.
+pub const HEADER_BYTES: usize = 40;
+
+/// Frames are ordered within a priority, and each priority has its own way through a lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr)]
+#[repr(u8)]
+pub enum Priority {
+    Critical,
+    Realtime,
+    Bulk,
+}
+
+impl Priority {
+    pub const ALL: [Self; 3] = [Self::Critical, Self::Realtime, Self::Bulk];
+}
+
+/// What a frame is, and what its `target`, `tag` and `token` mean.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Kind {
+    /// To actor `target`, a message whose fingerprint is `tag`.
+    Tell = 1,
+    /// The same, to be answered under `token`.
+    Ask,
+    /// Answer `token` once actor `target` has handled what came before.
+    Flush,
+    /// The answer to `token`.
+    Reply,
+    /// `tag` more bytes may go to actor `target` at priority `token`.
+    Credit,
+    /// `tag` bytes of replies have been taken in.
+    ReplyCredit,
+    /// Part of a collective: see [`PieceId`](super::PieceId).
+    Piece,
+    /// In group `target`, pieces that cost `tag` have been used on channel `token`.
+    Taken,
+    /// The body is a [`Control`](super::Control).
+    Control,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header {
+    pub len: u32,
+    pub kind: Kind,
+    pub priority: Priority,
+    pub epoch: u16,
+    /// Counts the frames from one rank to another at one priority, whichever lane they take.
+    pub sequence: u32,
+    pub trace: u32,
+    /// An actor's id, which is never reused and so names one incarnation; or a group's.
+    pub target: u64,
+    pub tag: u64,
+    pub token: u64,
+}
+
+impl Header {
+    #[inline]
+    pub fn new(kind: Kind, priority: Priority, target: u64, tag: u64, token: u64) -> Self {
+        Self { len: 0, kind, priority, epoch: 0, sequence: 0, trace: 0, target, tag, token }
+    }
+
+    #[inline]
+    pub fn to_bytes(&self) -> [u8; HEADER_BYTES] {
+        let class = self.kind as u64 | (self.priority as u64) << 8 | u64::from(self.epoch) << 16;
+        let first = u64::from(self.len) | class << 32;
+        let second = u64::from(self.sequence) | u64::from(self.trace) << 32;
+        bytemuck::cast([first, second, self.target, self.tag, self.token].map(u64::to_le))
+    }
+
+    /// Refuses an oversized frame before anything is allocated for it.
+    #[inline]
+    pub fn parse(bytes: &[u8; HEADER_BYTES], limits: &Limits) -> Result<Self> {
+        let [first, second, target, tag, token] = bytemuck::cast::<_, [u64; 5]>(*bytes).map(u64::from_le);
+        let (Some(kind), Some(priority)) = (Kind::from_repr(bytes[4]), Priority::from_repr(bytes[5])) else {
+            return Err(Error::malformed(format!("a frame has kind {} and priority {}", bytes[4], bytes[5])));
+        };
+        let (len, epoch, sequence, trace) = (first as u32, (first >> 48) as u16, second as u32, (second >> 32) as u32);
+        match kind {
+            Kind::Tell | Kind::Ask | Kind::Reply => limits.check_message(len as usize)?,
+            _ => limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize)?,
+        }
+        Ok(Self { len, kind, priority, epoch, sequence, trace, target, tag, token })
+    }
+}

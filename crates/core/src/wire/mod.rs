@@ -1,0 +1,15 @@
+//! The bytes between two ranks. docs/architecture.md describes them.
+
+mod archive;
+mod control;
+mod decoder;
+mod header;
+mod piece;
+mod startup;
+
+pub use archive::{aligned_copy, decode, encode};
+pub use control::{Control, Found, Refusal};
+pub use decoder::Decoder;
+pub use header::{HEADER_BYTES, Header, Kind, Priority};
+pub use piece::{Form, Loan, PieceId};
+pub use startup::{Directory, Member, Membership, Profile, Protocol};

@@ -1,0 +1,95 @@
+//! How a piece of a collective is labelled. The call's whole signature fits in the header.
+
+use bytemuck::{Pod, Zeroable};
+use strum::FromRepr;
+
+use super::{Header, Kind, Priority};
+use crate::limits::CHANNELS;
+use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
+
+/// Where a piece's data is. Only a shared-memory link accepts anything but `Data`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Form {
+    /// In the frame's body.
+    Data,
+    /// In the sender's shared memory; the body is a [`Loan`].
+    SharedLoan,
+    /// In the sender's heap, for `process_vm_readv`; the body is a [`Loan`].
+    HeapLoan,
+    /// In the sender's GPU memory; the body names the allocation.
+    DeviceLoan,
+}
+
+/// Memory that the sender leaves untouched until the receiver has taken it.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Loan {
+    pub at: u64,
+    pub len: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PieceId {
+    pub group: u32,
+    /// The low half of the call's number.
+    pub number: u32,
+    pub call: Signature,
+    pub channel: u8,
+    pub form: Form,
+    /// The sender waits to hear that this piece was taken.
+    pub confirm: bool,
+}
+
+impl PieceId {
+    #[inline]
+    pub fn header(&self, priority: Priority) -> Header {
+        let Signature { collective, data_type, op, root, count, on_device } = self.call;
+        let [root_low, root_high] = root.to_le_bytes();
+        let flags = u8::from(on_device) | u8::from(self.confirm) << 1;
+        let token = [collective as u8, data_type as u8, op as u8, root_low, root_high, self.channel, self.form as u8, flags];
+        let target = u64::from(self.group) << 32 | u64::from(self.number);
+        Header::new(Kind::Piece, priority, target, count, u64::from_le_bytes(token))
+    }
+
+    #[inline]
+    pub fn parse(header: &Header) -> Result<Self> {
+        let [collective, data_type, op, root_low, root_high, channel, form, flags] = header.token.to_le_bytes();
+        let parsed = || {
+            let call = Signature {
+                collective: Collective::from_repr(collective)?,
+                data_type: DataType::from_repr(data_type)?,
+                op: ReduceOp::from_repr(op)?,
+                root: u16::from_le_bytes([root_low, root_high]),
+                count: header.tag,
+                on_device: flags & 1 != 0,
+            };
+            let (group, number) = ((header.target >> 32) as u32, header.target as u32);
+            let id = Self { group, number, call, channel, form: Form::from_repr(form)?, confirm: flags & 2 != 0 };
+            (usize::from(channel) < CHANNELS).then_some(id)
+        };
+        parsed().ok_or_else(|| Error::malformed(format!("a collective's frame is labelled {:#x}", header.token)))
+    }
+
+    /// The call's full number: the one nearest to `current` with this low half.
+    #[inline]
+    pub fn number_near(&self, current: u64) -> u64 {
+        current.wrapping_add_signed(i64::from(self.number.wrapping_sub(current as u32) as i32))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_label_round_trips_and_its_number_wraps() {
+        let mut call = Signature::new(Collective::AllGather, DataType::Bf16, 5 << 32);
+        (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
+        let id = PieceId { group: 9, number: 2, call, channel: 3, form: Form::HeapLoan, confirm: true };
+        assert_eq!(PieceId::parse(&id.header(Priority::Bulk)), Ok(id));
+        assert_eq!(id.number_near((1 << 32) - 3), (1 << 32) + 2);
+        assert_eq!(id.number_near(7), 2);
+        assert!(PieceId::parse(&PieceId { channel: 200, ..id }.header(Priority::Bulk)).is_err());
+    }
+}

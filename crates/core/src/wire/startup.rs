@@ -1,0 +1,86 @@
+//! What membership actors tell each other: forming the job, losses, and the end.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::{Departure, Error, NodeId, Result};
+
+/// The first bytes in each direction of a membership connection. Their layout never changes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Protocol(pub [u8; 8]);
+
+impl Protocol {
+    const VERSION: u8 = 1;
+
+    /// This build's version, and the rkyv format that the features of the whole binary chose.
+    pub fn current() -> Self {
+        let little_endian = super::encode(&1u16)[0];
+        let offset_bytes = size_of::<rkyv::Archived<usize>>() as u8;
+        let alignment = align_of::<rkyv::Archived<u64>>() as u8;
+        Self([b'c', b'o', b'n', b'g', Self::VERSION, little_endian, offset_bytes, alignment])
+    }
+
+    pub fn check(self) -> Result<()> {
+        let ours = Self::current();
+        if self == ours { Ok(()) } else { Err(Error::Version { ours: ours.to_string(), theirs: self.to_string() }) }
+    }
+}
+
+impl fmt::Display for Protocol {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [.., version, little_endian, offset_bytes, alignment] = self.0;
+        let order = if little_endian == 1 { "little" } else { "big" };
+        write!(f, "{version} (rkyv: {order}-endian, {offset_bytes}-byte offsets, aligned to {alignment})")
+    }
+}
+
+/// What a rank says of itself when it joins.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Profile {
+    pub size: u32,
+    pub member: Member,
+    /// Equal for ranks under one running kernel.
+    pub host: String,
+    pub cpus: Vec<u32>,
+}
+
+/// How to reach a rank.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Member {
+    /// As the root saw it.
+    pub ip: IpAddr,
+    pub membership_port: u16,
+    /// `None` if QUIC may not carry this rank's data.
+    pub data_port: Option<u16>,
+    /// Names its Unix socket; `None` if shared memory may not carry its data.
+    pub socket: Option<u128>,
+    pub message_bytes: u32,
+    /// Its place among the ranks of its host.
+    pub local_rank: u32,
+    /// Whether its host has more ranks than CPUs for them.
+    pub crowded: bool,
+}
+
+/// The facts that every rank shares.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Directory {
+    pub members: Vec<Member>,
+    pub one_host: bool,
+}
+
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub enum Membership {
+    /// The first message from a rank to the root.
+    Join(NodeId, Profile),
+    /// The first message on any other connection.
+    Watch(NodeId),
+    Welcome(Directory),
+    Lost(NodeId, Departure),
+    /// The sender's main has returned and its messages are handled, as of this wave.
+    /// `quiet` if it sent nothing since the wave before.
+    Drained { wave: u64, quiet: bool },
+    /// Drain again: messages were still moving.
+    Drain { wave: u64 },
+}

@@ -1,0 +1,172 @@
+// Folds up to MAX_SOURCES buffers into one, left to right, in one pass. Compiled once per ELEMENT.
+// The results have the same bits as those of src/cpu. `build_ptx.py` regenerates ptx/.
+
+typedef signed char i8;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+// The order of conga_core::ReduceOp.
+enum Op : u32 { SUM, PRODUCT, MIN, MAX, AVERAGE, BIT_AND, BIT_OR, BIT_XOR };
+
+constexpr int MAX_SOURCES = 32;
+
+// The layout of `Arguments` in src/device/cuda/launch.rs.
+struct Arguments {
+    const void *sources[MAX_SOURCES];
+    void *into;
+    u64 len;
+    u64 head;             // Elements before `into` reaches a 16-byte boundary.
+    u32 count;
+    u32 partial_sources;  // A bit for each source that is in the accumulator type.
+    u32 partial_into;
+    Op op;
+    u64 divisor;
+};
+
+#define INLINE __device__ __forceinline__
+
+template <class T> struct Accumulator { typedef T type; };
+template <> struct Accumulator<f16> { typedef f32 type; };
+template <> struct Accumulator<bf16> { typedef f32 type; };
+
+typedef ELEMENT Element;
+typedef Accumulator<Element>::type Wide;
+constexpr int LANES = 16 / sizeof(Element);
+constexpr bool WIDENS = sizeof(Wide) != sizeof(Element);
+
+INLINE u32 bits(f32 x) { return __float_as_uint(x); }
+INLINE u64 bits(f64 x) { return __double_as_longlong(x); }
+INLINE f32 from_bits(u32 x) { return __uint_as_float(x); }
+INLINE f64 from_bits(u64 x) { return __longlong_as_double(x); }
+
+template <class T> INLINE T widen(T x) { return x; }
+INLINE f32 widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
+INLINE f32 widen(f16 x) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+// Rounds to nearest even, and makes NaN canonical.
+template <class T> INLINE void narrow(T x, T &out) { out = x; }
+INLINE void narrow(f32 x, f32 &out) { out = x != x ? from_bits(0x7fc00000u) : x; }
+INLINE void narrow(f64 x, f64 &out) { out = x != x ? from_bits(0x7ff8000000000000ull) : x; }
+INLINE void narrow(f32 x, bf16 &out) { out.bits = x != x ? 0x7fc0 : (bits(x) + 0x7fff + (bits(x) >> 16 & 1)) >> 16; }
+INLINE void narrow(f32 x, f16 &out) {
+    u16 rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+    out.bits = x != x ? 0x7e00 : rounded;
+}
+
+// Integers compute as u64, which wraps where signed overflow would be undefined.
+template <class T> struct Arithmetic {
+    static INLINE T apply(Op op, T a, T b) {
+        switch (op) {
+            case PRODUCT: return T(u64(a) * u64(b));
+            case MIN: return a < b ? a : b;
+            case MAX: return a > b ? a : b;
+            case BIT_AND: return a & b;
+            case BIT_OR: return a | b;
+            case BIT_XOR: return a ^ b;
+            default: return T(u64(a) + u64(b));
+        }
+    }
+    static INLINE T divide(T a, u64 by) { return sizeof(T) == 1 ? T(i32(a) / i32(by)) : T(a / T(by)); }
+};
+
+template <class T> struct FloatArithmetic {
+    static INLINE T apply(Op op, T a, T b) {
+        switch (op) {
+            case PRODUCT: return a * b;
+            // Equal numbers differ at most in the sign of zero. Unordered ones add up to NaN.
+            case MIN: return a < b ? a : b < a ? b : a == b ? from_bits(bits(a) | bits(b)) : a + b;
+            case MAX: return a > b ? a : b > a ? b : a == b ? from_bits(bits(a) & bits(b)) : a + b;
+            default: return a + b;
+        }
+    }
+    static INLINE T divide(T a, u64 by) { return a / T(by); }
+};
+template <> struct Arithmetic<f32> : FloatArithmetic<f32> {};
+template <> struct Arithmetic<f64> : FloatArithmetic<f64> {};
+
+template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Pack { T at[N]; };
+
+template <class T, int N> INLINE Pack<Wide, N> load_as(const void *base, u64 index) {
+    const T *from = static_cast<const T *>(base) + index;
+    Pack<T, N> stored;
+    if (N > 1 && reinterpret_cast<u64>(from) % 16 == 0) {
+#pragma unroll
+        for (int i = 0; i < sizeof stored / 16; i++)
+            reinterpret_cast<uint4 *>(&stored)[i] = reinterpret_cast<const uint4 *>(from)[i];
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) stored.at[i] = from[i];
+    }
+    Pack<Wide, N> wide;
+#pragma unroll
+    for (int i = 0; i < N; i++) wide.at[i] = widen(stored.at[i]);
+    return wide;
+}
+
+template <int N> INLINE Pack<Wide, N> load(const Arguments &args, u32 source, u64 index) {
+    if (WIDENS && args.partial_sources >> source & 1) return load_as<Wide, N>(args.sources[source], index);
+    return load_as<Element, N>(args.sources[source], index);
+}
+
+template <class T, int N> INLINE void store_as(void *base, u64 index, const Pack<Wide, N> &wide) {
+    Pack<T, N> stored;
+#pragma unroll
+    for (int i = 0; i < N; i++) narrow(wide.at[i], stored.at[i]);
+    T *into = static_cast<T *>(base) + index;
+    if (N == 1) *into = stored.at[0];
+#pragma unroll
+    for (int i = 0; i < sizeof stored / 16; i++) reinterpret_cast<uint4 *>(into)[i] = reinterpret_cast<uint4 *>(&stored)[i];
+}
+
+template <Op OP, int N> INLINE void combine_by(Pack<Wide, N> &total, const Pack<Wide, N> &next) {
+#pragma unroll
+    for (int i = 0; i < N; i++) total.at[i] = Arithmetic<Wide>::apply(OP, total.at[i], next.at[i]);
+}
+
+// Memory is the bottleneck, so one uniform branch per pack costs nothing and spares a kernel per op.
+template <int N> INLINE void combine(Op op, Pack<Wide, N> &total, const Pack<Wide, N> &next) {
+    switch (op) {
+        case PRODUCT: return combine_by<PRODUCT>(total, next);
+        case MIN: return combine_by<MIN>(total, next);
+        case MAX: return combine_by<MAX>(total, next);
+        case BIT_AND: return combine_by<BIT_AND>(total, next);
+        case BIT_OR: return combine_by<BIT_OR>(total, next);
+        case BIT_XOR: return combine_by<BIT_XOR>(total, next);
+        default: return combine_by<SUM>(total, next);
+    }
+}
+
+template <int N> INLINE void fold_at(const Arguments &args, u64 index) {
+    Pack<Wide, N> total = load<N>(args, 0, index);
+#pragma unroll 1
+    for (u32 source = 1; source < args.count; source++) combine(args.op, total, load<N>(args, source, index));
+    if (args.divisor > 1) {
+#pragma unroll
+        for (int i = 0; i < N; i++) total.at[i] = Arithmetic<Wide>::divide(total.at[i], args.divisor);
+    }
+    if (WIDENS && args.partial_into) store_as<Wide>(args.into, index, total);
+    else store_as<Element>(args.into, index, total);
+}
+
+// One pack per thread; the threads after the last pack take the ragged head and tail, an element each.
+extern "C" __global__ void __launch_bounds__(1024) fold(const __grid_constant__ Arguments args) {
+    u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    u64 packs = (args.len - args.head) / LANES;
+    if (thread < packs) return fold_at<LANES>(args, args.head + thread * LANES);
+    u64 ragged = thread - packs;
+    u64 index = ragged < args.head ? ragged : ragged + packs * LANES;
+    if (index < args.len) fold_at<1>(args, index);
+}

@@ -1,0 +1,240 @@
+//! A rank's shared heap: one sparse file that its neighbours map, cut into blocks.
+//!
+//! A block's first word says whether it is in use. Whoever holds the block clears that word, in any
+//! order and from any process, and the owner finds it free when it next looks.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rustix::fs::{FallocateFlags, fallocate, ftruncate};
+
+use crate::mapping::{Mapping, create_file};
+
+const PAGE: u64 = 4096;
+/// Two lines, so that fetching the data does not drag the state along.
+pub(crate) const BLOCK_HEADER: u64 = 128;
+pub(crate) const FREE: u64 = 0;
+const IN_USE: u64 = 1;
+
+/// The file is mapped in segments that double in size, so an offset alone says which one it is in.
+const FIRST_SEGMENT: u64 = 64 << 20;
+pub(crate) const SEGMENTS: usize = 18;
+/// Blocks looked at for a free one before a new one is made.
+const SEARCH: usize = 16;
+
+#[inline]
+pub(crate) fn segment_start(segment: usize) -> u64 {
+    FIRST_SEGMENT * ((1 << segment) - 1)
+}
+
+#[inline]
+pub(crate) fn segment_of(offset: u64) -> usize {
+    (offset / FIRST_SEGMENT + 1).ilog2() as usize
+}
+
+pub(crate) fn map_segment(file: BorrowedFd<'_>, segment: usize) -> io::Result<Mapping> {
+    Mapping::new(file, segment_start(segment), (FIRST_SEGMENT << segment) as usize)
+}
+
+#[derive(Debug)]
+struct FreeBlock {
+    offset: u64,
+    idle_trims: u8,
+}
+
+/// The blocks of one size.
+#[derive(Debug, Default)]
+struct Class {
+    free: Vec<FreeBlock>,
+    /// Oldest first, which is the order in which they usually come back.
+    out: VecDeque<u64>,
+}
+
+#[derive(Debug, Default)]
+struct Blocks {
+    classes: Vec<Class>,
+    end: u64,
+}
+
+/// Sizes double; the extra page lets a power of two fit together with its message's fields.
+fn class_bytes(class: usize) -> u64 {
+    (PAGE << class) + PAGE
+}
+
+#[derive(Debug)]
+pub struct Arena {
+    file: OwnedFd,
+    segments: [OnceLock<Mapping>; SEGMENTS],
+    blocks: Mutex<Blocks>,
+}
+
+impl Arena {
+    pub fn new() -> io::Result<Arc<Self>> {
+        Ok(Arc::new(Self { file: create_file("conga-arena")?, segments: Default::default(), blocks: Mutex::default() }))
+    }
+
+    pub fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// A block of at least `len` bytes, with whatever its last user left in it.
+    pub fn allocate(self: &Arc<Self>, len: usize) -> io::Result<Block> {
+        if len as u64 >= FIRST_SEGMENT << (SEGMENTS - 2) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let pages = (len as u64 + BLOCK_HEADER).div_ceil(PAGE);
+        let index = (pages - 1).next_power_of_two().ilog2() as usize;
+        let mut blocks = self.blocks.lock();
+        if blocks.classes.len() <= index {
+            blocks.classes.resize_with(index + 1, Class::default);
+        }
+        let offset = match self.reuse(&mut blocks.classes[index]) {
+            Some(offset) => offset,
+            None => self.extend(&mut blocks.end, class_bytes(index))?,
+        };
+        self.state(offset).store(IN_USE, Relaxed);
+        blocks.classes[index].out.push_back(offset);
+        let (mapping, start) = self.place(offset + BLOCK_HEADER);
+        let capacity = (class_bytes(index) - BLOCK_HEADER) as usize;
+        let data = mapping.at(start, capacity).expect("a block lies in one segment");
+        Ok(Block { arena: self.clone(), offset: Some(offset), data, len, capacity })
+    }
+
+    /// The offset at which a neighbour finds `bytes`, if they are in this arena.
+    #[inline]
+    pub fn locate(&self, bytes: &[u8]) -> Option<u64> {
+        let mut mapped = self.segments.iter().enumerate().filter_map(|(index, slot)| Some((index, slot.get()?)));
+        mapped.find_map(|(index, mapping)| Some(segment_start(index) + mapping.offset_of(bytes)? as u64))
+    }
+
+    /// Gives the system back the pages of blocks that have been free since the last call but one.
+    pub fn trim(&self) {
+        for (index, class) in self.blocks.lock().classes.iter_mut().enumerate() {
+            self.collect(class, class.out.len());
+            for block in &mut class.free {
+                block.idle_trims = block.idle_trims.saturating_add(1);
+                if block.idle_trims == 3 {
+                    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+                    // Failing only leaves the pages in use.
+                    let _ = fallocate(&self.file, flags, block.offset, class_bytes(index));
+                }
+            }
+        }
+    }
+
+    fn reuse(&self, class: &mut Class) -> Option<u64> {
+        while class.out.front().is_some_and(|offset| self.state(*offset).load(Acquire) == FREE) {
+            self.collect(class, 1);
+        }
+        if class.free.is_empty() {
+            self.collect(class, class.out.len().min(SEARCH));
+        }
+        class.free.pop().map(|block| block.offset)
+    }
+
+    /// Looks at the oldest `count` blocks that are out; those still held go to the back.
+    fn collect(&self, class: &mut Class, count: usize) {
+        for _ in 0..count {
+            match class.out.pop_front() {
+                Some(offset) if self.state(offset).load(Acquire) == FREE => {
+                    class.free.push(FreeBlock { offset, idle_trims: 0 });
+                }
+                held => class.out.extend(held),
+            }
+        }
+    }
+
+    fn extend(&self, end: &mut u64, bytes: u64) -> io::Result<u64> {
+        let fits = |segment: &usize| segment_start(*segment).max(*end) + bytes <= segment_start(segment + 1);
+        let segment = (segment_of(*end)..SEGMENTS).find(fits).ok_or(io::ErrorKind::OutOfMemory)?;
+        if self.segments[segment].get().is_none() {
+            ftruncate(&self.file, segment_start(segment + 1))?;
+            let mapping = map_segment(self.file(), segment)?;
+            self.segments[segment].get_or_init(|| mapping);
+        }
+        let offset = segment_start(segment).max(*end);
+        *end = offset + bytes;
+        Ok(offset)
+    }
+
+    fn place(&self, offset: u64) -> (&Mapping, usize) {
+        let segment = segment_of(offset);
+        let mapping = self.segments[segment].get().expect("a block's segment is mapped");
+        (mapping, (offset - segment_start(segment)) as usize)
+    }
+
+    fn state(&self, offset: u64) -> &AtomicU64 {
+        let (mapping, start) = self.place(offset);
+        mapping.word(start)
+    }
+}
+
+/// Bytes in this rank's arena, aligned to 128.
+#[derive(Debug)]
+pub struct Block {
+    arena: Arc<Arena>,
+    offset: Option<u64>,
+    data: NonNull<u8>,
+    len: usize,
+    capacity: usize,
+}
+
+// SAFETY: a block is the sole owner of its bytes, like a `Box<[u8]>`.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    pub fn set_len(&mut self, len: usize) {
+        assert!(len <= self.capacity);
+        self.len = len;
+    }
+
+    /// Gives the block away: the neighbour that adopts this offset frees it.
+    pub fn into_offset(mut self) -> u64 {
+        self.offset.take().expect("a block is given away once")
+    }
+}
+
+impl Deref for Block {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are mapped while `arena` lives, always initialised, and ours.
+        unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Block {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as for `deref`.
+        unsafe { std::slice::from_raw_parts_mut(self.data.as_ptr(), self.len) }
+    }
+}
+
+impl AsRef<[u8]> for Block {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if let Some(offset) = self.offset {
+            self.arena.state(offset).store(FREE, Release);
+        }
+    }
+}

@@ -1,0 +1,36 @@
+//! Memory that processes on one host share. Internal: depend on `conga` instead.
+//!
+//! Ranks of one job trust each other to follow the protocols here. Lengths and offsets are still checked.
+
+#[cfg(not(loom))]
+mod arena;
+mod doorbell;
+#[cfg(not(loom))]
+mod heap;
+#[cfg(not(loom))]
+mod link;
+#[cfg(not(loom))]
+mod mapping;
+#[cfg(all(loom, test))]
+mod models;
+#[cfg(not(loom))]
+mod peer_arena;
+mod ring;
+#[cfg(not(loom))]
+mod scoped;
+
+pub use doorbell::Doorbell;
+pub use ring::{Consumer, Corrupt, Producer};
+#[cfg(not(loom))]
+pub use {
+    arena::{Arena, Block},
+    heap::PeerHeap,
+    link::{LinkEnd, MAX_RECORD, RINGS},
+    peer_arena::{PeerArena, PeerBlock},
+    scoped::{Lent, lend},
+};
+
+#[cfg(loom)]
+use loom::sync::atomic;
+#[cfg(not(loom))]
+use std::sync::atomic;

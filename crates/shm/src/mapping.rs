@@ -1,0 +1,78 @@
+//! Sealed memfds, which leave no file behind, and their mappings.
+
+use std::io;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::ptr::{NonNull, null_mut};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+/// An empty file that can only grow, so that a mapping of it stays valid.
+pub(crate) fn create_file(name: &str) -> io::Result<OwnedFd> {
+    let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
+    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+    Ok(file)
+}
+
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    base: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: a mapping is plain memory, and hands out only raw pointers and atomics.
+unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
+
+impl Mapping {
+    pub fn new(file: BorrowedFd<'_>, offset: u64, len: usize) -> io::Result<Self> {
+        if (fstat(file)?.st_size as u64) < offset + len as u64 {
+            return Err(io::Error::other("the shared file is too short"));
+        }
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let base = unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)? };
+        Ok(Self { base: NonNull::new(base.cast()).expect("mmap never returns null"), len })
+    }
+
+    /// The start of `len` bytes at `offset`, if they lie inside.
+    #[inline]
+    pub fn at(&self, offset: usize, len: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the offset was checked against the mapping's length.
+        (offset.checked_add(len)? <= self.len).then(|| unsafe { self.base.add(offset) })
+    }
+
+    /// Where `bytes` begins in this mapping, if it does.
+    #[inline]
+    pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
+        bytes.as_ptr().addr().checked_sub(self.base.addr().get()).filter(|offset| *offset < self.len)
+    }
+
+    #[inline]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        let word = self.at(offset, 8).filter(|_| offset.is_multiple_of(8)).expect("an aligned word in the mapping");
+        // SAFETY: it is aligned and in bounds, and lives as long as the mapping.
+        unsafe { AtomicU64::from_ptr(word.as_ptr().cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whatever points into a mapping also owns it.
+        let _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
+    }
+}
+
+/// One shared atomic word.
+#[derive(Clone, Debug)]
+pub(crate) struct Word(pub std::sync::Arc<Mapping>, pub usize);
+
+impl std::ops::Deref for Word {
+    type Target = AtomicU64;
+
+    #[inline]
+    fn deref(&self) -> &AtomicU64 {
+        self.0.word(self.1)
+    }
+}

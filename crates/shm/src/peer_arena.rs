@@ -1,0 +1,140 @@
+//! A neighbour's arena, mapped as it is needed.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::Release;
+use std::sync::{Arc, OnceLock};
+
+use crate::arena::{BLOCK_HEADER, FREE, SEGMENTS, map_segment, segment_of, segment_start};
+use crate::mapping::Mapping;
+
+#[derive(Debug)]
+pub struct PeerArena {
+    file: OwnedFd,
+    segments: [OnceLock<Mapping>; SEGMENTS],
+}
+
+fn outside() -> io::Error {
+    io::Error::other("an offset lies outside the peer's shared memory")
+}
+
+impl PeerArena {
+    pub fn new(file: OwnedFd) -> Arc<Self> {
+        Arc::new(Self { file, segments: Default::default() })
+    }
+
+    /// Bytes that the neighbour has lent, and leaves alone until it hears that they were read.
+    #[inline]
+    pub fn lent(&self, offset: u64, len: usize) -> io::Result<&[u8]> {
+        let (mapping, start) = self.place(offset)?;
+        let data = mapping.at(start, len).ok_or_else(outside)?;
+        // SAFETY: the bytes are mapped while `self` lives, and the lender does not write to them.
+        Ok(unsafe { std::slice::from_raw_parts(data.as_ptr(), len) })
+    }
+
+    /// Takes over a block that the neighbour gave away. It stays readable if the neighbour exits.
+    pub fn adopt(self: &Arc<Self>, offset: u64, len: usize) -> io::Result<PeerBlock> {
+        if !offset.is_multiple_of(BLOCK_HEADER) {
+            return Err(outside());
+        }
+        let (mapping, start) = self.place(offset)?;
+        let data = mapping.at(start + BLOCK_HEADER as usize, len).ok_or_else(outside)?;
+        Ok(PeerBlock { arena: self.clone(), offset, data, len })
+    }
+
+    #[inline]
+    fn place(&self, offset: u64) -> io::Result<(&Mapping, usize)> {
+        let segment = segment_of(offset);
+        let slot = self.segments.get(segment).ok_or_else(outside)?;
+        let mapping = match slot.get() {
+            Some(mapping) => mapping,
+            None => {
+                let mapping = map_segment(self.file.as_fd(), segment)?;
+                slot.get_or_init(|| mapping)
+            }
+        };
+        Ok((mapping, (offset - segment_start(segment)) as usize))
+    }
+}
+
+#[derive(Debug)]
+pub struct PeerBlock {
+    arena: Arc<PeerArena>,
+    offset: u64,
+    data: NonNull<u8>,
+    len: usize,
+}
+
+// SAFETY: the bytes are immutable while the block is held.
+unsafe impl Send for PeerBlock {}
+
+impl AsRef<[u8]> for PeerBlock {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the bytes are mapped while `arena` lives, and their owner waits for `FREE` to reuse them.
+        unsafe { std::slice::from_raw_parts(self.data.as_ptr(), self.len) }
+    }
+}
+
+impl Drop for PeerBlock {
+    fn drop(&mut self) {
+        if let Ok((mapping, start)) = self.arena.place(self.offset) {
+            mapping.word(start).store(FREE, Release);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Arena;
+
+    fn pair() -> (Arc<Arena>, Arc<PeerArena>) {
+        let arena = Arena::new().unwrap();
+        let view = PeerArena::new(arena.file().try_clone_to_owned().unwrap());
+        (arena, view)
+    }
+
+    fn resident(arena: &Arena) -> i64 {
+        rustix::fs::fstat(arena.file()).unwrap().st_blocks * 512
+    }
+
+    #[test]
+    fn blocks_are_freed_in_any_order_reused_and_outlive_their_owner() {
+        let (arena, view) = pair();
+        let (mut random, mut held) = (fastrand::Rng::with_seed(5), Vec::new());
+        for turn in 0..3000 {
+            let len = random.usize(..100_000);
+            let mut block = arena.allocate(len).unwrap();
+            block.fill(turn as u8);
+            held.push((turn as u8, view.adopt(block.into_offset(), len).unwrap()));
+            if held.len() > 40 {
+                let (byte, block) = held.swap_remove(random.usize(..held.len()));
+                assert!(block.as_ref().iter().all(|found| *found == byte));
+            }
+        }
+        assert!(resident(&arena) < 16 << 20, "{} bytes", resident(&arena));
+        drop(arena);
+        assert!(held.iter().all(|(byte, block)| block.as_ref().iter().all(|found| found == byte)));
+    }
+
+    #[test]
+    fn trimming_returns_idle_pages_and_spares_held_ones() {
+        let (arena, view) = pair();
+        let mut kept = arena.allocate(5000).unwrap();
+        kept.fill(7);
+        arena.allocate(70 << 20).unwrap().fill(1);
+        (0..3).for_each(|_| arena.trim());
+        assert!(resident(&arena) < 1 << 20);
+        assert_eq!(view.lent(arena.locate(&kept).unwrap(), 5000).unwrap(), [7; 5000]);
+    }
+
+    #[test]
+    fn bad_offsets_are_errors() {
+        let (arena, view) = pair();
+        let _block = arena.allocate(1).unwrap();
+        assert!(view.lent(0, usize::MAX).is_err() && view.lent(1 << 30, 1).is_err() && view.lent(u64::MAX, 1).is_err());
+        assert!(view.adopt(3, 1).is_err() && arena.allocate(usize::MAX).is_err());
+        assert_eq!(arena.locate(&[1, 2, 3]), None);
+    }
+}

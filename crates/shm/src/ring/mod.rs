@@ -1,0 +1,137 @@
+//! A ring of variable-length records with one producer and one consumer.
+//!
+//! A record starts on a cache line with a stamp: its position and length. The consumer polls the stamp
+//! itself, so a short record crosses between cores as one line.
+
+#[cfg_attr(loom, path = "modelled_lines.rs")]
+mod lines;
+
+pub(crate) use lines::Lines;
+
+use crate::atomic::Ordering::{Acquire, Relaxed, Release};
+
+pub(crate) const LINE: usize = 64;
+const STAMP: usize = 8;
+/// In place of a length: the next record is at the ring's start.
+const WRAP: u32 = u32::MAX;
+
+/// Zeroed memory matches no position on the first lap.
+#[inline]
+fn mark(position: u64) -> u32 {
+    (position as u32).wrapping_add(1)
+}
+
+#[inline]
+fn stamp(position: u64, len: u32) -> u64 {
+    u64::from(mark(position)) | u64::from(len) << 32
+}
+
+#[inline]
+fn lines_for(len: usize) -> u64 {
+    (STAMP + len).div_ceil(LINE) as u64
+}
+
+/// A quarter of the ring each for a record, the gap before a wrap and room not yet handed back
+/// leaves a drained ring never full.
+pub(crate) const fn max_record(lines: usize) -> usize {
+    lines / 4 * LINE - STAMP
+}
+
+#[derive(Debug)]
+pub struct Producer {
+    lines: Lines,
+    tail: u64,
+    known_head: u64,
+}
+
+impl Producer {
+    pub(crate) fn new(lines: Lines) -> Self {
+        Self { lines, tail: 0, known_head: 0 }
+    }
+
+    /// Publishes `len` bytes written by `fill`, unless the ring is full.
+    #[inline]
+    pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let count = self.lines.count() as u64;
+        assert!(len <= max_record(count as usize));
+        let to_end = count - (self.tail & (count - 1));
+        let start = if lines_for(len) > to_end { self.tail + to_end } else { self.tail };
+        let next = start + lines_for(len);
+        // The line after the record must be free too, since its stamp may need clearing.
+        if next - self.known_head >= count {
+            self.known_head = self.lines.head().load(Acquire);
+            if next.wrapping_sub(self.known_head) >= count {
+                return false;
+            }
+        }
+        // SAFETY: the record does not wrap, and the consumer has handed its lines back.
+        unsafe { self.lines.write(start, len, fill) };
+        // The last lap's payload could look like the next record's stamp.
+        if self.lines.stamp(next).load(Relaxed) as u32 == mark(next) {
+            self.lines.stamp(next).store(u64::from(!mark(next)), Relaxed);
+        }
+        self.lines.stamp(start).store(stamp(start, len as u32), Release);
+        if start != self.tail {
+            self.lines.stamp(self.tail).store(stamp(self.tail, WRAP), Release);
+        }
+        self.tail = next;
+        true
+    }
+}
+
+/// The producer broke the ring's layout.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Corrupt;
+
+#[derive(Debug)]
+pub struct Consumer {
+    lines: Lines,
+    head: u64,
+    handed_back: u64,
+}
+
+impl Consumer {
+    pub(crate) fn new(lines: Lines) -> Self {
+        Self { lines, head: 0, handed_back: 0 }
+    }
+
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        self.lines.stamp(self.head).load(Relaxed) as u32 == mark(self.head)
+    }
+
+    /// Shows the next record, if there is one, to `read`.
+    #[inline]
+    pub fn pop<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<Option<R>, Corrupt> {
+        let count = self.lines.count() as u64;
+        loop {
+            let stamp = self.lines.stamp(self.head).load(Acquire);
+            if stamp as u32 != mark(self.head) {
+                return Ok(None);
+            }
+            let (len, to_end) = ((stamp >> 32) as u32, count - (self.head & (count - 1)));
+            if len == WRAP {
+                self.head += to_end;
+                continue;
+            }
+            if lines_for(len as usize) > to_end {
+                return Err(Corrupt);
+            }
+            // SAFETY: the record does not wrap, and the stamp's acquire makes it ours until it is handed back.
+            let result = unsafe { self.lines.read(self.head, len as usize, read) };
+            self.head += lines_for(len as usize);
+            return Ok(Some(result));
+        }
+    }
+
+    /// Returns room to the producer once enough has gathered. If so, the producer may need waking.
+    #[inline]
+    pub fn hand_back(&mut self) -> bool {
+        let enough = self.head - self.handed_back >= self.lines.count() as u64 / 4;
+        if enough {
+            self.handed_back = self.head;
+            self.lines.head().store(self.head, Release);
+        }
+        enough
+    }
+}
