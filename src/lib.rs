@@ -1,0 +1,84 @@
+#![doc = include_str!("../README.md")]
+#![warn(missing_docs)]
+
+extern crate self as conga;
+
+pub mod blocking;
+mod config;
+mod device;
+#[allow(missing_docs, reason = "its public items serve the macros")]
+mod entry;
+mod group;
+#[allow(missing_docs, reason = "its public items serve the program")]
+mod launch;
+mod message;
+mod rank;
+mod remote;
+mod shared_buffer;
+
+pub use actix;
+pub use bytes;
+pub use config::Config;
+pub use conga_actors::Lane;
+pub use conga_actors::collective::{Buffer, Memory};
+pub use conga_core::{Collective, DataType, Departure, Element, Error, ReduceOp, Result, Revocation, Signature};
+pub use conga_kernels::device::cuda::DeviceBuffer;
+/// Runs `async fn main(rank: Rank)` as one rank of a job, on the rank's own thread.
+///
+/// It returns `()` or a `Result<(), E>`. After `Ok`, the rank's actors serve until every rank has returned
+/// and every message is handled. After `Err` or a panic, the rank tells the others why and exits with 1.
+/// With `CONGA_LAUNCH=N` the program first starts N copies of itself; with no setting it is a world of one.
+pub use conga_macros::main;
+/// Makes a struct or enum a [`Message`], and lets it be a field or a reply of other messages.
+///
+/// `reply = Type` names what [`Remote::ask`] returns; the default is `()`. `name = "…"` fixes the name that
+/// goes into the fingerprint, so that the Rust type can be renamed. A handler sees the type as rkyv
+/// archives it: `Job` as `ArchivedJob`.
+///
+/// ```
+/// #[conga::message(reply = Option<String>)]
+/// enum Query<K> {
+///     Exactly(K),
+///     AnyOf(Vec<Query<K>>),
+/// }
+/// ```
+pub use conga_macros::message;
+/// Declares which messages an actor accepts from other ranks: `remote!(Counter: Add, Reset)`, or for a
+/// generic actor `remote!(impl<T: Bound> Store<T>: Put<T>)`.
+///
+/// The actor needs a `Handler<Incoming<M>>` for each. Sending it any other message does not compile.
+pub use conga_macros::remote;
+pub use cudarc;
+pub use device::Device;
+pub use entry::local;
+pub use group::Group;
+pub use half::{bf16, f16};
+pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};
+pub use rank::Rank;
+pub use remote::Remote;
+pub use rkyv;
+pub use shared_buffer::SharedBuffer;
+
+/// What most programs need, with the parts of actix that writing an actor takes.
+pub mod prelude {
+    pub use actix::{
+        Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, MessageResult, ResponseActFuture,
+        ResponseFuture, WrapFuture,
+    };
+
+    pub use crate::ReduceOp::{Max, Min, Product, Sum};
+    pub use crate::{Attachment, Group, Incoming, Rank, Remote};
+}
+
+/// For the macros and the `conga` program. Not part of the API.
+#[doc(hidden)]
+pub mod __private {
+    pub use conga_actors::messages::Letter;
+
+    pub use crate::entry::{Outcome, main};
+    pub use crate::launch::Launch;
+    pub use crate::message::decode::{Check, Decode};
+    pub use crate::message::encode::Encode;
+    pub use crate::message::inbox::{Inbox, handle, refuse_unknown};
+    pub use crate::message::layout::{Layout, Shape, cached_fingerprint, fingerprint};
+}

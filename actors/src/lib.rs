@@ -1,0 +1,44 @@
+//! The actors of a rank, and its lanes. Internal: depend on `conga` instead.
+//!
+//! State that senders need lives behind short locks, so any thread may send. Everything that arrives is
+//! handled on the rank's thread.
+#![forbid(unsafe_code)]
+
+/// A warning that users must see even if they have set up no `tracing` subscriber.
+#[macro_export]
+macro_rules! alert {
+    ($($text:tt)*) => {
+        if tracing::dispatcher::has_been_set() {
+            tracing::warn!($($text)*);
+        } else {
+            eprintln!("conga: {}", format_args!($($text)*));
+        }
+    };
+}
+
+/// Makes each type an actix message with no reply.
+macro_rules! messages {
+    ($($message:ty),*) => {$(
+        impl actix::Message for $message {
+            type Result = ();
+        }
+    )*};
+}
+
+pub mod collective;
+mod connection;
+pub mod device;
+pub mod lanes;
+mod membership;
+pub mod messages;
+mod node;
+mod peer;
+mod poller;
+mod runtime;
+pub mod scheduler;
+mod settings;
+
+pub use node::Node;
+pub use peer::Peer;
+pub use runtime::Runtime;
+pub use settings::{Key, Lane, Settings};

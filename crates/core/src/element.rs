@@ -8,8 +8,20 @@ use strum::{Display, FromRepr, VariantArray};
 use crate::Error;
 
 /// An element type as a run-time value. It prints and parses as the Rust type's name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, FromRepr, VariantArray)]
-#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    FromRepr,
+    VariantArray,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
@@ -57,8 +69,20 @@ impl DataType {
 /// How a reduction combines elements. It prints and parses in lower case.
 ///
 /// Integers wrap, and a NaN result is always the canonical quiet NaN.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, FromRepr, VariantArray)]
-#[derive(rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    FromRepr,
+    VariantArray,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
+)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]

@@ -51,7 +51,9 @@ pub enum Error {
     #[error("actor {actor:?} on rank {rank} panicked: {text}")]
     ActorPanicked { rank: usize, actor: String, text: String },
     /// The two ranks' builds disagree on a message's name, fields or reply.
-    #[error("actor {actor:?} on rank {rank} accepts no `{message}` with these fields and this reply: the builds differ")]
+    #[error(
+        "actor {actor:?} on rank {rank} accepts no `{message}` with these fields and this reply: the builds differ"
+    )]
     MessageType { rank: usize, actor: String, message: &'static str },
     /// The actor's rank could not read a message or send its reply.
     #[error("actor {actor:?} on rank {rank} failed on a message: {problem}")]

@@ -16,7 +16,9 @@ pub use error::{Departure, Error, Result, Revocation};
 pub use signature::{Collective, Signature};
 
 /// A process's identity for the life of the job: its rank at start-up, which renumbering never changes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
 pub struct NodeId(pub u32);
 
 impl NodeId {

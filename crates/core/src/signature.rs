@@ -5,7 +5,9 @@ use strum::{Display, FromRepr};
 use crate::{DataType, ReduceOp};
 
 /// A kind of collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, FromRepr, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, Display, FromRepr, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]

@@ -32,7 +32,8 @@ impl Mapping {
             return Err(io::Error::other("the shared file is too short"));
         }
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
-        let base = unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)? };
+        let base =
+            unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)? };
         Ok(Self { base: NonNull::new(base.cast()).expect("mmap never returns null"), len })
     }
 

@@ -1,1 +1,54 @@
-fn main(){}
+//! The `conga` program: launches jobs, measures them and checks hosts.
+
+mod bench;
+mod doctor;
+mod job;
+mod verify;
+
+use std::ffi::OsString;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use conga::__private::Launch;
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Runs a program as a job of several processes on this host.
+    Run {
+        /// How many ranks.
+        #[arg(short = 'n', long, value_parser = job::ranks(1))]
+        ranks: usize,
+        /// Puts the rank in front of every line of output.
+        #[arg(long)]
+        tag_output: bool,
+        /// The program and its arguments.
+        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+        command: Vec<OsString>,
+    },
+    /// Measures messages, collectives or kernels.
+    #[command(subcommand)]
+    Bench(bench::Benchmark),
+    /// Checks that this host gives right results.
+    Doctor(doctor::Checks),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Arguments::parse().command {
+        Command::Run { ranks, tag_output, mut command } => Launch::new(command.remove(0), command, ranks)
+            .and_then(|launch| Launch { tag_output: tag_output || launch.tag_output, ..launch }.run())
+            .map(ExitCode::from),
+        Command::Bench(benchmark) => benchmark.run(),
+        Command::Doctor(checks) => checks.run(),
+    };
+    outcome.unwrap_or_else(|error| {
+        eprintln!("conga: {error}");
+        ExitCode::FAILURE
+    })
+}

@@ -54,7 +54,9 @@ impl Topology {
             Collective::AllReduce if mesh => Algorithm::AllPairsAllReduce,
             Collective::AllReduce => Algorithm::RingAllReduce,
             // A chain pays off once it has about a slice per rank to keep its links busy.
-            Collective::Broadcast if self.shared_memory || bytes < 256 * KIB * self.ranks => Algorithm::Binomial { root },
+            Collective::Broadcast if self.shared_memory || bytes < 256 * KIB * self.ranks => {
+                Algorithm::Binomial { root }
+            }
             Collective::Broadcast => Algorithm::Chain { root },
             Collective::AllGather if mesh => Algorithm::AllPairsAllGather,
             Collective::AllGather if bytes <= 8 * KIB => Algorithm::Bruck,

@@ -23,7 +23,10 @@ pub struct Send {
 pub enum Source {
     Local(Slot),
     /// The next piece from `rank`, taken from this buffer of its.
-    Peer { rank: usize, buffer: Buffer },
+    Peer {
+        rank: usize,
+        buffer: Buffer,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -34,6 +34,12 @@ pub fn aligned_copy(bytes: &[u8]) -> Bytes {
     copy.freeze()
 }
 
+pub fn aligned_concat(parts: &[Bytes]) -> Bytes {
+    let mut whole = AlignedBuffer::new(parts.iter().map(Bytes::len).sum());
+    parts.iter().for_each(|part| whole.extend(part));
+    whole.freeze()
+}
+
 /// Room for a known number of bytes that become aligned `Bytes` without another copy.
 #[derive(Debug)]
 pub(super) struct AlignedBuffer {

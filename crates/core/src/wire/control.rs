@@ -7,19 +7,44 @@ use crate::{Departure, Revocation, Signature};
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub enum Control {
     /// Answer `token` with [`Found`] once an actor has this name.
-    Lookup { token: u64, name: String },
-    Found { token: u64, actor: Option<Found> },
+    Lookup {
+        token: u64,
+        name: String,
+    },
+    Found {
+        token: u64,
+        actor: Option<Found>,
+    },
     /// Everything sent before the flush `token` has been handled or refused.
-    Flushed { token: u64 },
+    Flushed {
+        token: u64,
+    },
     /// A message with this fingerprint was not handled. `token` is `None` for a tell.
-    Refused { actor: u64, token: Option<u64>, fingerprint: u64, why: Refusal },
+    Refused {
+        actor: u64,
+        token: Option<u64>,
+        fingerprint: u64,
+        why: Refusal,
+    },
     /// The sender has waited a while in this call; the receiver compares it with its own.
-    Probe { group: u32, number: u64, call: Signature },
+    Probe {
+        group: u32,
+        number: u64,
+        call: Signature,
+    },
     /// Calls from `number` on fail.
-    Revoke { group: u32, number: u64, cause: Revocation },
+    Revoke {
+        group: u32,
+        number: u64,
+        cause: Revocation,
+    },
     /// The owner of this device allocation wants to free it; unmap it and answer with `Unmapped`.
-    Unmap { allocation: u64 },
-    Unmapped { allocation: u64 },
+    Unmap {
+        allocation: u64,
+    },
+    Unmapped {
+        allocation: u64,
+    },
     Goodbye(Departure),
 }
 

@@ -64,7 +64,8 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let mut body = |_| (0..random.usize(..200)).map(|_| random.u8(..)).collect::<Bytes>();
             let frames: Vec<_> = (0..20).map(&mut body).map(|body| (header(body.len()), body)).collect();
-            let stream: Vec<u8> = frames.iter().flat_map(|(head, body)| [&head.to_bytes(), &body[..]].concat()).collect();
+            let stream: Vec<u8> =
+                frames.iter().flat_map(|(head, body)| [&head.to_bytes(), &body[..]].concat()).collect();
             let (mut decoder, mut decoded) = (Decoder::new(Limits::default()), Vec::new());
             for mut input in stream.chunks(random.usize(1..300)) {
                 while let Some(frame) = decoder.next(&mut input).unwrap() {

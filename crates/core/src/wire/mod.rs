@@ -7,7 +7,7 @@ mod header;
 mod piece;
 mod startup;
 
-pub use archive::{aligned_copy, decode, encode};
+pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, Found, Refusal};
 pub use decoder::Decoder;
 pub use header::{HEADER_BYTES, Header, Kind, Priority};

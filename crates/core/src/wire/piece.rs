@@ -47,7 +47,8 @@ impl PieceId {
         let Signature { collective, data_type, op, root, count, on_device } = self.call;
         let [root_low, root_high] = root.to_le_bytes();
         let flags = u8::from(on_device) | u8::from(self.confirm) << 1;
-        let token = [collective as u8, data_type as u8, op as u8, root_low, root_high, self.channel, self.form as u8, flags];
+        let token =
+            [collective as u8, data_type as u8, op as u8, root_low, root_high, self.channel, self.form as u8, flags];
         let target = u64::from(self.group) << 32 | u64::from(self.number);
         Header::new(Kind::Piece, priority, target, count, u64::from_le_bytes(token))
     }

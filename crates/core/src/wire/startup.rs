@@ -80,7 +80,12 @@ pub enum Membership {
     Lost(NodeId, Departure),
     /// The sender's main has returned and its messages are handled, as of this wave.
     /// `quiet` if it sent nothing since the wave before.
-    Drained { wave: u64, quiet: bool },
+    Drained {
+        wave: u64,
+        quiet: bool,
+    },
     /// Drain again: messages were still moving.
-    Drain { wave: u64 },
+    Drain {
+        wave: u64,
+    },
 }

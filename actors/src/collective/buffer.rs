@@ -1,0 +1,128 @@
+//! The memory that collectives work on.
+
+use std::any::Any;
+
+use conga_core::{Element, Result};
+use conga_kernels::device::DeviceMemory;
+use conga_kernels::device::cuda::{self, DeviceBuffer};
+use cudarc::driver::CudaSlice;
+
+/// Elements that a collective owns while it runs: on the heap, in shared memory, on a GPU, or your own.
+///
+/// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
+pub trait Buffer: Send + 'static {
+    /// What it holds.
+    type Element: Element;
+
+    /// Where the elements are. It must give the same place and length every time.
+    fn memory(&mut self) -> Memory<'_, Self::Element>;
+}
+
+/// Where a [`Buffer`]'s elements are. Make one from a `&mut [T]` with `into()`.
+pub struct Memory<'a, T>(pub(super) Place<&'a mut [T]>);
+
+pub(super) enum Place<H> {
+    Host(H),
+    Device(Result<DeviceMemory>),
+}
+
+impl<'a, T> From<&'a mut [T]> for Memory<'a, T> {
+    #[inline]
+    fn from(elements: &'a mut [T]) -> Self {
+        Self(Place::Host(elements))
+    }
+}
+
+macro_rules! host_buffers {
+    ($([$($generics:tt)*] $buffer:ty),*) => {$(
+        impl<T: Element, $($generics)*> Buffer for $buffer {
+            type Element = T;
+
+            #[inline]
+            fn memory(&mut self) -> Memory<'_, T> {
+                AsMut::<[T]>::as_mut(self).into()
+            }
+        }
+    )*};
+}
+
+host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N], [] conga_shm::Lent<T>);
+
+impl<T: Element> Buffer for DeviceBuffer<T> {
+    type Element = T;
+
+    fn memory(&mut self) -> Memory<'_, T> {
+        Memory(Place::Device(self.device_memory()))
+    }
+}
+
+impl<T: Element> Buffer for CudaSlice<T> {
+    type Element = T;
+
+    fn memory(&mut self) -> Memory<'_, T> {
+        Memory(Place::Device(cuda::foreign(self)))
+    }
+}
+
+pub(super) trait AnyBuffer: Any + Send {
+    fn place(&mut self) -> Place<&mut [u8]>;
+}
+
+impl<B: Buffer> AnyBuffer for B {
+    #[inline]
+    fn place(&mut self) -> Place<&mut [u8]> {
+        match self.memory().0 {
+            Place::Host(elements) => Place::Host(bytemuck::cast_slice_mut(elements)),
+            Place::Device(memory) => Place::Device(memory),
+        }
+    }
+}
+
+/// One of a call's buffers, with its type put aside.
+#[derive(Default)]
+pub struct Operand {
+    buffer: Option<Box<dyn AnyBuffer>>,
+    pub(super) device: Option<DeviceMemory>,
+    pub(super) bytes: usize,
+}
+
+impl Operand {
+    #[inline]
+    pub fn new<B: Buffer>(buffer: B) -> Result<Self> {
+        let mut buffer = Box::new(buffer);
+        let (bytes, device) = match buffer.place() {
+            Place::Host(bytes) => (bytes.len(), None),
+            Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(memory)))?,
+        };
+        Ok(Self { buffer: Some(buffer), device, bytes })
+    }
+
+    #[inline]
+    pub fn into_buffer<B: Buffer>(self) -> B {
+        let buffer: Box<dyn Any> = self.buffer.expect("the operand has a buffer");
+        *buffer.downcast().expect("a buffer comes back as the type it was")
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The GPU that holds it.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.device.as_ref().map(|memory| memory.ordinal)
+    }
+
+    #[inline]
+    pub(super) fn host(&mut self) -> &mut [u8] {
+        match self.buffer.as_mut().map(|buffer| buffer.place()) {
+            Some(Place::Host(bytes)) => bytes,
+            _ => &mut [],
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Operands {
+    pub input: Operand,
+    pub output: Operand,
+}

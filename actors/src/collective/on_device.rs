@@ -1,0 +1,131 @@
+//! A call's sends and folds when its buffers are on a GPU: tasks for the device actor, which finish later.
+
+use std::sync::{Arc, Weak};
+
+use bytes::Bytes;
+use conga_core::Result;
+use conga_core::choreography::Buffer;
+use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
+use conga_core::wire::Form;
+use conga_kernels::device::Span;
+
+use super::run::{Export, Ingredient, Region, Task, stage};
+use super::{Group, Operands};
+use crate::Peer;
+use crate::device::{Device, Input, Product, Work};
+use crate::lanes::Body;
+
+/// What a finished task was for.
+pub(super) enum Finished {
+    Prepared(Option<Span>),
+    Folded,
+    Exported(Export),
+}
+
+pub(super) struct OnDevice {
+    device: Arc<Device>,
+    group: Weak<Group>,
+    /// Set once the user's streams have reached the call.
+    scratch: Option<Option<Span>>,
+    /// Tasks that have not finished.
+    pub tasks: usize,
+}
+
+impl OnDevice {
+    pub fn new(device: Arc<Device>, group: Weak<Group>) -> Self {
+        Self { device, group, scratch: None, tasks: 0 }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        self.scratch.is_some()
+    }
+
+    pub fn prepared(&mut self, scratch: Option<Span>) {
+        self.scratch = Some(scratch);
+    }
+
+    fn submit(&mut self, channel: usize, work: Work, finished: impl FnOnce(Product) -> Finished + Send + 'static) {
+        let (group, is_fold) = (self.group.clone(), matches!(work, Work::Fold(_)));
+        self.tasks += 1;
+        self.device.submit(channel, work, move |product| {
+            if let Some(group) = group.upgrade() {
+                group.task_finished(channel, is_fold, product.map(finished));
+            }
+        });
+    }
+
+    fn span(&self, operands: &Operands, region: &Region) -> Span {
+        let whole = match region.buffer {
+            Buffer::Input => operands.input.device.as_ref().map(|memory| &memory.span),
+            Buffer::Output => operands.output.device.as_ref().map(|memory| &memory.span),
+            Buffer::Scratch => self.scratch.as_ref().and_then(Option::as_ref),
+        };
+        whole.expect("a plan uses only buffers that the call has").slice(region.bytes.clone())
+    }
+
+    pub fn prepare(&mut self, operands: &Operands, scratch_bytes: usize) {
+        let memories = [&operands.input.device, &operands.output.device].into_iter().flatten();
+        let fences = memories.map(|memory| memory.ready.clone()).collect();
+        self.submit(0, Work::Prepare { fences, scratch_bytes }, |product| Finished::Prepared(product.span));
+    }
+
+    /// A piece that can go at once, or `None` if the device first has to make it.
+    pub fn offer<'a>(
+        &mut self,
+        operands: &Operands,
+        region: &Region,
+        peer: &Peer,
+        snapshot: bool,
+        channel: usize,
+        room: &'a mut [u8],
+    ) -> Result<Option<(Form, Body<'a>)>> {
+        if region.bytes.is_empty() {
+            return Ok(Some((Form::Data, Body::EMPTY)));
+        }
+        let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
+        if !peer.shares_memory() {
+            limits::check(
+                "bytes staged at once; try CONGA_LANES=quic on every rank",
+                INTERNAL_FRAME_BYTES,
+                span.len(),
+            )?;
+            self.submit(channel, Work::Download(span), |product| {
+                Finished::Exported(Export { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
+            });
+        } else if let Some(loan) = (!snapshot).then(|| device.lend(&span, to)).flatten() {
+            room.copy_from_slice(bytemuck::bytes_of(&loan));
+            return Ok(Some((Form::DeviceLoan, Body::Borrowed(room))));
+        } else {
+            self.submit(channel, Work::Snapshot(span), move |product| {
+                let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
+                let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
+                Finished::Exported(Export { form: Form::DeviceLoan, body, snapshot: product.span })
+            });
+        }
+        Ok(None)
+    }
+
+    pub fn fold(&mut self, operands: &Operands, task: Task, channel: usize) {
+        let Task { ingredients, into, reduction } = task;
+        let work = (!into.bytes.is_empty()).then(|| {
+            let inputs = ingredients.into_iter().map(|ingredient| {
+                let stage = ingredient.stage();
+                let input = match ingredient {
+                    Ingredient::Local(region) => Input::Local(self.span(operands, &region)),
+                    Ingredient::Arrived { piece, .. } if piece.form == Form::Data => Input::Host(piece.body),
+                    Ingredient::Arrived { piece, .. } => {
+                        Input::Lent(piece.loan().expect("its length was read from it"))
+                    }
+                };
+                (input, stage)
+            });
+            crate::device::Fold {
+                inputs: inputs.collect(),
+                into: self.span(operands, &into),
+                stage: stage(into.buffer),
+                reduction,
+            }
+        });
+        self.submit(channel, Work::Fold(work), |_| Finished::Folded);
+    }
+}

@@ -1,0 +1,168 @@
+//! The device actor: one GPU's streams and staging buffers. It has a thread of its own, since the driver's
+//! calls may block.
+
+mod actor;
+#[cfg(test)]
+mod double;
+mod store;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Weak};
+use std::thread::JoinHandle;
+
+use actix::{Addr, Context, System};
+use actor::{Command, DeviceActor};
+use bytemuck::{Pod, Zeroable};
+use bytes::Bytes;
+use conga_core::{Error, NodeId, Result};
+use conga_kernels::device::cuda::Cuda;
+use conga_kernels::device::{Driver, Fence, Handle, Span};
+use conga_kernels::{Reduction, Stage};
+use parking_lot::Mutex;
+use store::Borrowers;
+use tokio::sync::oneshot;
+
+use crate::{Node, Peer};
+
+/// Device memory that a neighbour may read until it says that it has.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct DeviceLoan {
+    pub handle: Handle,
+    pub offset: u64,
+    pub len: u64,
+}
+
+pub(crate) enum Input {
+    Local(Span),
+    Lent(DeviceLoan),
+    /// Staged through pinned memory.
+    Host(Bytes),
+}
+
+pub(crate) struct Fold {
+    pub inputs: Vec<(Input, Stage)>,
+    pub into: Span,
+    pub stage: Stage,
+    /// `None` for a copy of the one input.
+    pub reduction: Option<Reduction>,
+}
+
+pub(crate) enum Work {
+    /// Waits for the user's streams, and gives scratch memory if any is asked for.
+    Prepare { fences: Vec<Fence>, scratch_bytes: usize },
+    /// `None` for a fold of no elements, which still finishes in its turn.
+    Fold(Option<Fold>),
+    /// Gives a copy that can be lent.
+    Snapshot(Span),
+    /// Gives the bytes.
+    Download(Span),
+}
+
+#[derive(Default)]
+pub(crate) struct Product {
+    pub span: Option<Span>,
+    pub bytes: Bytes,
+}
+
+pub struct Device {
+    ordinal: usize,
+    actor: Addr<DeviceActor>,
+    borrowers: Arc<Borrowers>,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl Device {
+    /// Work on one channel finishes in the order in which it was submitted.
+    pub(crate) fn submit(&self, channel: usize, work: Work, done: impl FnOnce(Result<Product>) + Send + 'static) {
+        self.actor.do_send(Command::Run(channel, work, Box::new(done)));
+    }
+
+    /// `None` if the memory is not Conga's, and so cannot be mapped.
+    pub(crate) fn lend(&self, span: &Span, to: NodeId) -> Option<DeviceLoan> {
+        let handle = *span.memory().handle()?;
+        self.borrowers.add(handle.allocation, to).then_some(DeviceLoan {
+            handle,
+            offset: span.bytes().start as u64,
+            len: span.len() as u64,
+        })
+    }
+
+    /// Waits until the device is open.
+    pub async fn driver(&self) -> Result<Arc<dyn Driver>> {
+        self.ask(Command::Driver).await
+    }
+
+    pub async fn allocate(&self, bytes: usize) -> Result<Span> {
+        self.ask(|answer| Command::Allocate(bytes, answer)).await
+    }
+
+    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command) -> Result<T> {
+        let (answer, answered) = oneshot::channel();
+        self.actor.do_send(command(answer));
+        answered
+            .await
+            .unwrap_or_else(|_| Err(Error::Device { ordinal: self.ordinal, problem: "its rank has shut down".into() }))
+    }
+}
+
+/// The GPUs that a rank has used.
+pub struct Devices {
+    node: Weak<Node>,
+    open: Mutex<BTreeMap<usize, Arc<Device>>>,
+}
+
+impl Devices {
+    pub(crate) fn new(node: Weak<Node>) -> Self {
+        Self { node, open: Mutex::default() }
+    }
+
+    pub fn get(&self, ordinal: usize) -> Result<Arc<Device>> {
+        self.get_with(ordinal, move || Ok(Cuda::open(ordinal)?))
+    }
+
+    fn get_with(
+        &self,
+        ordinal: usize,
+        open: impl FnOnce() -> Result<Arc<dyn Driver>> + Send + 'static,
+    ) -> Result<Arc<Device>> {
+        let mut devices = self.open.lock();
+        self.node.upgrade().map_or(Ok(()), |node| node.check_running())?;
+        if let Some(device) = devices.get(&ordinal) {
+            return Ok(device.clone());
+        }
+        let (address, mailbox) = actix::dev::channel::channel(0);
+        let (borrowers, node) = (Arc::<Borrowers>::default(), self.node.clone());
+        let shared = borrowers.clone();
+        let serve = move || {
+            let system = System::new();
+            system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(open(), node, shared)) });
+            let _ = system.run();
+        };
+        let thread = std::thread::Builder::new().name(format!("conga-gpu{ordinal}")).spawn(serve);
+        let thread = Mutex::new(Some(thread.map_err(|error| Error::system("start a thread", error))?));
+        let device = Arc::new(Device { ordinal, actor: Addr::new(address), borrowers, thread });
+        Ok(devices.entry(ordinal).or_insert(device).clone())
+    }
+
+    /// The peer wants to free an allocation. It is told once every device here has let go of it.
+    pub(crate) fn unmap(&self, peer: &Arc<Peer>, allocation: u64) {
+        let request = Arc::new(store::UnmapRequest { peer: peer.clone(), allocation });
+        self.open.lock().values().for_each(|device| device.actor.do_send(Command::Unmap(request.clone())));
+    }
+
+    pub(crate) fn unmapped(&self, peer: NodeId, allocation: u64) {
+        self.open.lock().values().for_each(|device| device.borrowers.remove(allocation, peer));
+    }
+
+    /// Returns once no device touches any buffer.
+    pub(crate) fn stop(&self) {
+        let devices = std::mem::take(&mut *self.open.lock());
+        for device in devices.into_values() {
+            device.actor.do_send(Command::Stop);
+            device.thread.lock().take().map(JoinHandle::join);
+        }
+    }
+}

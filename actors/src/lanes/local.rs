@@ -1,0 +1,45 @@
+//! A rank's lane to itself. Frames go through a queue, so that no handler runs inside a send.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use bytes::Bytes;
+use conga_core::Result;
+use conga_core::wire::Header;
+use parking_lot::Mutex;
+
+use super::{Body, LaneWriter};
+use crate::poller::Signal;
+
+#[derive(Default)]
+pub(crate) struct LocalQueue {
+    frames: Mutex<VecDeque<(Header, Bytes)>>,
+    filled: AtomicBool,
+}
+
+impl LocalQueue {
+    #[inline]
+    pub fn pop(&self) -> Option<(Header, Bytes)> {
+        if !self.filled.load(Acquire) {
+            return None;
+        }
+        let mut frames = self.frames.lock();
+        self.filled.store(frames.len() > 1, Release);
+        frames.pop_front()
+    }
+}
+
+pub(crate) struct LocalWriter(pub Arc<LocalQueue>, pub Arc<Signal>);
+
+impl LaneWriter for LocalWriter {
+    fn write(&mut self, header: &Header, body: &mut Body<'_>) -> Result<bool> {
+        let frame = (*header, body.take().into_bytes());
+        let mut frames = self.0.frames.lock();
+        frames.push_back(frame);
+        self.0.filled.store(true, Release);
+        self.1.wake();
+        Ok(true)
+    }
+}

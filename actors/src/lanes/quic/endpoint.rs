@@ -1,0 +1,142 @@
+//! QUIC endpoints tuned for a cluster, whose drivers run in the current actix arbiter.
+
+use std::error::Error;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use conga_core::Departure;
+use quinn::congestion::CubicConfig;
+use quinn::{AckFrequencyConfig, AsyncTimer, AsyncUdpSocket, Connection, ConnectionError, Endpoint, TokioRuntime};
+use quinn::{MtuDiscoveryConfig, TransportConfig};
+use rustix::net::sockopt;
+
+use crate::Key;
+
+/// quinn sends up to ten datagrams as one, which must stay below UDP's 64 KiB.
+const MTU: u16 = 6500;
+/// The kernel caps this at `net.core.rmem_max`.
+const SOCKET_BYTES: usize = 8 << 20;
+const STREAM_WINDOW: u32 = 4 << 20;
+
+pub(crate) enum Purpose {
+    /// Runs on the rank's thread, which user code may block, so silence means nothing.
+    Data,
+    Liveness {
+        silence: Option<Duration>,
+    },
+}
+
+fn transport(purpose: &Purpose) -> TransportConfig {
+    let mut config = TransportConfig::default();
+    config.initial_rtt(Duration::from_millis(5)).datagram_receive_buffer_size(None);
+    match *purpose {
+        Purpose::Liveness { silence } => {
+            config.max_idle_timeout(silence.and_then(|time| time.try_into().ok()));
+            config.keep_alive_interval(silence.map(|time| time / 5)).mtu_discovery_config(None);
+        }
+        Purpose::Data => {
+            let mut mtu = MtuDiscoveryConfig::default();
+            mtu.upper_bound(MTU);
+            // A packet that only acknowledges costs as much as a message, so most acknowledgements wait for one.
+            let mut acks = AckFrequencyConfig::default();
+            acks.ack_eliciting_threshold(10u8.into()).max_ack_delay(Some(Duration::from_millis(2)));
+            let mut congestion = CubicConfig::default();
+            congestion.initial_window(256 << 10);
+            config.max_idle_timeout(None).mtu_discovery_config(Some(mtu)).ack_frequency_config(Some(acks));
+            config.congestion_controller_factory(Arc::new(congestion));
+            // The streams share the send window; it exceeds all of theirs so that bulk never blocks urgent frames.
+            config.stream_receive_window(STREAM_WINDOW.into()).send_window(8 * u64::from(STREAM_WINDOW));
+        }
+    }
+    config
+}
+
+pub(crate) fn open(socket: UdpSocket, key: &Key, purpose: &Purpose) -> io::Result<Endpoint> {
+    sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BYTES)?;
+    sockopt::set_socket_send_buffer_size(&socket, SOCKET_BYTES)?;
+    let (client, server) = super::crypto::configure(key).map_err(|error| io::Error::other(error.to_string()))?;
+    let mut client = quinn::ClientConfig::new(Arc::new(client));
+    let mut server = quinn::ServerConfig::with_crypto(Arc::new(server));
+    let transport = Arc::new(transport(purpose));
+    client.transport_config(transport.clone());
+    server.transport_config(transport);
+    let mut config = quinn::EndpointConfig::default();
+    if matches!(purpose, Purpose::Data) {
+        config.max_udp_payload_size(MTU).map_err(io::Error::other)?;
+    }
+    let mut endpoint = Endpoint::new(config, Some(server), socket, Arc::new(InArbiter))?;
+    endpoint.set_default_client_config(client);
+    Ok(endpoint)
+}
+
+pub(crate) async fn connect(endpoint: &Endpoint, address: SocketAddr) -> io::Result<Connection> {
+    Ok(endpoint.connect(address, "conga").map_err(io::Error::other)?.await?)
+}
+
+const LEFT: u8 = 0;
+const FAILED: u8 = 1;
+const GAVE_UP: u8 = 2;
+
+/// A goodbye travels as the close itself, since closing may discard stream data.
+pub(crate) fn goodbye(how: &Departure) -> (quinn::VarInt, &[u8]) {
+    match how {
+        Departure::Failed(text) => (FAILED.into(), text.as_bytes()),
+        Departure::Unreachable(text) => (GAVE_UP.into(), text.as_bytes()),
+        _ => (LEFT.into(), b""),
+    }
+}
+
+pub(crate) fn departure(error: ConnectionError, silence: Option<Duration>) -> Departure {
+    match error {
+        ConnectionError::ApplicationClosed(close) => {
+            let text = String::from_utf8_lossy(&close.reason).into_owned();
+            match u8::try_from(close.error_code.into_inner()) {
+                Ok(LEFT) if text.is_empty() => Departure::Left,
+                Ok(FAILED) => Departure::Failed(text),
+                _ => Departure::Unreachable(text),
+            }
+        }
+        ConnectionError::TimedOut => Departure::Silent(silence.unwrap_or_default()),
+        ConnectionError::Reset => Departure::Died,
+        other => Departure::Unreachable(other.to_string()),
+    }
+}
+
+/// What a failed handshake, on any lane, says of the peer.
+pub(crate) fn departure_by(error: &io::Error, silence: Option<Duration>) -> Departure {
+    use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
+    let mut causes = std::iter::successors(error.get_ref().map(|inner| inner as &dyn Error), |cause| (*cause).source());
+    match (causes.find_map(|cause| cause.downcast_ref::<ConnectionError>()), error.kind()) {
+        (Some(closed), _) => departure(closed.clone(), silence),
+        (None, ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe) => Departure::Died,
+        _ => Departure::Unreachable(error.to_string()),
+    }
+}
+
+/// Gives the close packets time to leave, without waiting out QUIC's draining period.
+pub(crate) async fn close(endpoint: &Endpoint, how: &Departure) {
+    let (code, reason) = goodbye(how);
+    endpoint.close(code, reason);
+    let _ = tokio::time::timeout(Duration::from_millis(2), endpoint.wait_idle()).await;
+}
+
+/// Keeps quinn's drivers in the same run queue as the actors, which saves a scheduler round per frame.
+#[derive(Debug)]
+struct InArbiter;
+
+impl quinn::Runtime for InArbiter {
+    fn new_timer(&self, at: Instant) -> Pin<Box<dyn AsyncTimer>> {
+        TokioRuntime.new_timer(at)
+    }
+
+    fn spawn(&self, future: Pin<Box<dyn Future<Output = ()> + Send>>) {
+        tokio::task::spawn_local(future);
+    }
+
+    fn wrap_udp_socket(&self, socket: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+        TokioRuntime.wrap_udp_socket(socket)
+    }
+}

@@ -1,0 +1,11 @@
+//! The receiving side of users' messages: from a frame to an actor's mailbox, and the reply's way back.
+
+mod inbound;
+mod letter;
+mod mailbox;
+mod registry;
+
+pub(crate) use inbound::{Inbound, deliver};
+pub use letter::{Letter, Receipt};
+pub use mailbox::{Mailbox, Next};
+pub use registry::Registry;

@@ -1,0 +1,115 @@
+//! A rank's actors by name and by id, and the look-ups that wait for a name.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use conga_core::wire::{Control, Found, Priority, Refusal};
+use conga_core::{Error, Result, limits};
+use dashmap::{DashMap, Entry};
+use parking_lot::Mutex;
+
+use super::Mailbox;
+use crate::scheduler::LONG_WAIT;
+use crate::{Node, Peer};
+
+/// Panics whose text is kept for messages that arrive afterwards.
+const REMEMBERED_PANICS: usize = 256;
+
+struct Lookup {
+    peer: Arc<Peer>,
+    token: u64,
+    name: String,
+    ticks: u32,
+}
+
+impl Lookup {
+    fn answer(&self, mailbox: Option<&Mailbox>) {
+        let actor = mailbox.map(|mailbox| Found { id: mailbox.id, type_name: mailbox.type_name.into() });
+        self.peer.control(Priority::Critical, &Control::Found { token: self.token, actor });
+    }
+}
+
+pub struct Registry {
+    rank: usize,
+    by_name: DashMap<Arc<str>, Arc<Mailbox>>,
+    by_id: DashMap<u64, Arc<Mailbox>>,
+    /// `None` once main has returned, after which no look-up waits.
+    waiting: Mutex<Option<Vec<Lookup>>>,
+    panics: Mutex<VecDeque<(u64, Refusal)>>,
+}
+
+impl Registry {
+    pub(crate) fn new(rank: usize) -> Self {
+        let waiting = Mutex::new(Some(Vec::new()));
+        Self { rank, by_name: DashMap::new(), by_id: DashMap::new(), waiting, panics: Mutex::default() }
+    }
+
+    pub fn register(node: &Arc<Node>, name: &str, type_name: &'static str) -> Result<Arc<Mailbox>> {
+        node.check_running()?;
+        limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
+        let registry = &node.registry;
+        let mailbox = Arc::new(Mailbox::new(crate::settings::random() as u64, name, type_name, Arc::downgrade(node)));
+        let mut waiting = registry.waiting.lock();
+        match registry.by_name.entry(mailbox.name.clone()) {
+            Entry::Occupied(_) => return Err(Error::NameTaken { actor: name.into() }),
+            Entry::Vacant(entry) => drop(entry.insert(mailbox.clone())),
+        }
+        registry.by_id.insert(mailbox.id, mailbox.clone());
+        for lookup in waiting.iter_mut().flat_map(|waiting| waiting.extract_if(.., |lookup| lookup.name == name)) {
+            lookup.answer(Some(&mailbox));
+        }
+        tracing::debug!(rank = registry.rank, name, type_name, "registered an actor");
+        Ok(mailbox)
+    }
+
+    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String) {
+        let mut waiting = self.waiting.lock();
+        let mailbox = self.by_name.get(name.as_str()).map(|entry| entry.clone());
+        let lookup = Lookup { peer: peer.clone(), token, name, ticks: 0 };
+        match (mailbox, &mut *waiting) {
+            (None, Some(waiting)) => waiting.push(lookup),
+            (mailbox, _) => lookup.answer(mailbox.as_deref()),
+        }
+    }
+
+    pub(super) fn mailbox(&self, id: u64) -> Option<Arc<Mailbox>> {
+        self.by_id.get(&id).map(|entry| entry.clone())
+    }
+
+    /// Why an actor that is no longer here went.
+    pub(super) fn fate(&self, id: u64) -> Refusal {
+        self.panics.lock().iter().find(|(actor, _)| *actor == id).map_or(Refusal::Stopped, |(_, fate)| fate.clone())
+    }
+
+    pub(super) fn remove(&self, mailbox: &Mailbox, fate: Refusal) {
+        tracing::debug!(rank = self.rank, name = &*mailbox.name, ?fate, "an actor stopped");
+        if fate != Refusal::Stopped {
+            let mut panics = self.panics.lock();
+            panics.push_front((mailbox.id, fate));
+            panics.truncate(REMEMBERED_PANICS);
+        }
+        self.by_name.remove(&mailbox.name);
+        self.by_id.remove(&mailbox.id);
+    }
+
+    /// Logs the look-ups that have waited long, which is how a misspelt name shows.
+    pub(crate) fn tick(&self) {
+        for lookup in self.waiting.lock().iter_mut().flatten() {
+            lookup.ticks += 1;
+            if lookup.ticks == LONG_WAIT {
+                let (asker, name, rank) = (lookup.peer.id.0, &lookup.name, self.rank);
+                alert!("rank {asker} has waited {LONG_WAIT} s for an actor named {name:?} to appear on rank {rank}");
+            }
+        }
+    }
+
+    pub(crate) fn seal(&self) {
+        self.waiting.lock().take().into_iter().flatten().for_each(|lookup| lookup.answer(None));
+    }
+
+    pub(crate) fn close_all(&self) {
+        self.seal();
+        let mailboxes: Vec<_> = self.by_id.iter().map(|entry| entry.clone()).collect();
+        mailboxes.iter().for_each(|mailbox| mailbox.close(Refusal::Stopped));
+    }
+}

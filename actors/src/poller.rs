@@ -1,0 +1,176 @@
+//! Watches the rings from the rank's thread: polls while anything happens and briefly after, then sleeps.
+
+use std::cell::{Cell, RefCell};
+use std::future::poll_fn;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use conga_core::{Error, NodeId, Result};
+use futures::task::AtomicWaker;
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::lanes::Body;
+use crate::lanes::local::LocalQueue;
+use crate::lanes::shm::ShmReader;
+use crate::{Node, Peer};
+
+/// Sleeping and waking costs about 20 µs, and a peer's pause between two pieces is shorter than this.
+const POLL_TIME: Duration = Duration::from_micros(500);
+/// After this, other threads get the CPU between looks, in case the peer is waiting for it.
+const SELFISH_TIME: Duration = Duration::from_micros(5);
+/// Looks at the rings between two turns of the other tasks.
+const LOOKS: usize = 24;
+/// Frames that the rank sends itself before other tasks get a turn.
+const LOCAL_BURST: usize = 64;
+
+/// How any thread gets the poller's attention.
+#[derive(Default)]
+pub(crate) struct Signal {
+    stirred: AtomicBool,
+    waker: AtomicWaker,
+}
+
+impl Signal {
+    /// A hint to go on polling, which may be missed.
+    #[inline]
+    pub fn stir(&self) {
+        if !self.stirred.load(Relaxed) {
+            self.wake();
+        }
+    }
+
+    pub fn wake(&self) {
+        self.stirred.store(true, SeqCst);
+        self.waker.wake();
+    }
+}
+
+pub(crate) struct Poller {
+    node: Arc<Node>,
+    own: Arc<Peer>,
+    local: Arc<LocalQueue>,
+    links: RefCell<Vec<(Arc<Peer>, ShmReader)>>,
+    has_sockets: Cell<bool>,
+    faults: UnboundedSender<(NodeId, Error)>,
+}
+
+impl Poller {
+    pub fn new(
+        node: Arc<Node>,
+        own: Arc<Peer>,
+        local: Arc<LocalQueue>,
+        faults: UnboundedSender<(NodeId, Error)>,
+    ) -> Self {
+        Self { node, own, local, links: RefCell::default(), has_sockets: Cell::new(false), faults }
+    }
+
+    pub fn watch(&self, peer: Arc<Peer>, reader: ShmReader) {
+        self.links.borrow_mut().push((peer, reader));
+        self.node.signal.wake();
+    }
+
+    /// From now on, polling includes tokio's sockets.
+    pub fn watch_sockets(&self) {
+        self.has_sockets.set(true);
+    }
+
+    /// Reads what a departing peer left in its rings.
+    pub fn unwatch(&self, id: NodeId) {
+        let mut links = self.links.borrow_mut();
+        if let Some(index) = links.iter().position(|(peer, _)| peer.id == id) {
+            let (peer, mut reader) = links.swap_remove(index);
+            while reader.is_ready() && self.read(&peer, &mut reader).is_ok() {}
+        }
+    }
+
+    pub async fn run(self: Rc<Self>) {
+        let crowded = self.node.member(self.node.id()).crowded;
+        let signal = &*self.node.signal;
+        let mut idle_since = None;
+        loop {
+            let sockets = self.has_sockets.get();
+            let looks = if crowded || sockets { 1 } else { LOOKS };
+            if (0..looks).any(|_| self.look()) {
+                idle_since = None;
+            } else {
+                let now = Instant::now();
+                let idle = now - *idle_since.get_or_insert(now);
+                if signal.stirred.load(Relaxed) && signal.stirred.swap(false, SeqCst) {
+                    idle_since = None;
+                } else if idle > POLL_TIME {
+                    self.sleep().await;
+                    idle_since = None;
+                    continue;
+                }
+                if crowded || idle > SELFISH_TIME {
+                    std::thread::yield_now();
+                }
+            }
+            // tokio's yield also asks the kernel about sockets, which rings alone need not pay for.
+            if sockets { tokio::task::yield_now().await } else { take_turns().await }
+        }
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    fn look(&self) -> bool {
+        let mut worked = false;
+        for (header, body) in std::iter::from_fn(|| self.local.pop()).take(LOCAL_BURST) {
+            self.node.receive(&self.own, &header, Body::Owned(body)).expect("a rank's own frames are well formed");
+            worked = true;
+        }
+        self.links.borrow_mut().retain_mut(|(peer, reader)| {
+            let mut serve = || {
+                if reader.is_ready() {
+                    worked = true;
+                    self.read(peer, reader)?;
+                }
+                if peer.backlog.load(Acquire) {
+                    let mut outbox = peer.outbox.lock();
+                    worked |= outbox.pump()?;
+                    peer.backlog.store(outbox.has_backlog(), Relaxed);
+                }
+                Ok(())
+            };
+            serve().map_err(|error| self.faults.send((peer.id, error))).is_ok()
+        });
+        if !worked {
+            std::hint::spin_loop();
+        }
+        worked
+    }
+
+    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<()> {
+        reader.read(self.node.limits(), |header, body| self.node.receive(peer, header, body))
+    }
+
+    async fn sleep(&self) {
+        let signal = &self.node.signal;
+        self.links.borrow().iter().for_each(|(_, reader)| reader.bell.arm());
+        if !self.look() {
+            poll_fn(|context| {
+                signal.waker.register(context.waker());
+                if signal.stirred.load(SeqCst) { Poll::Ready(()) } else { Poll::Pending }
+            })
+            .await;
+        }
+        self.links.borrow().iter().for_each(|(_, reader)| reader.bell.disarm());
+    }
+}
+
+/// Goes to the back of the run queue.
+pub(crate) async fn take_turns() {
+    let mut waited = false;
+    poll_fn(|context| {
+        if std::mem::replace(&mut waited, true) {
+            return Poll::Ready(());
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
+    })
+    .await;
+}

@@ -1,0 +1,203 @@
+//! Starts a rank's actors in the current actix system, and ends them.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::os::unix::fs::MetadataExt;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Addr, Context};
+use conga_core::wire::{Control, Member, Priority, Profile};
+use conga_core::{Departure, Error, Result};
+use futures::future::join_all;
+use tokio::sync::{mpsc, oneshot};
+
+use crate::connection::{self, Connections, Lost};
+use crate::lanes::local::{LocalQueue, LocalWriter};
+use crate::lanes::quic::endpoint::{self, Purpose};
+use crate::lanes::shm::handshake;
+use crate::membership::{Command, Event, Membership};
+use crate::poller::Poller;
+use crate::scheduler::{LONG_WAIT, Scheduler};
+use crate::{Lane, Node, Settings};
+
+pub struct Runtime {
+    connections: Rc<Connections>,
+    ending: mpsc::UnboundedReceiver<Event>,
+}
+
+impl Runtime {
+    /// Returns once every rank of the job has joined.
+    pub async fn start(settings: Settings) -> Result<Self> {
+        let root = if settings.size > 1 { Some(resolve(&settings).await?) } else { None };
+        let allows = |lane| settings.lanes.contains(&lane);
+        let membership_socket = root.map(|root| bind(root, settings.rank == 0)).transpose()?;
+        let data_socket = root.filter(|_| allows(Lane::Quic)).map(|root| bind(root, false)).transpose()?;
+        let listener = allows(Lane::Shm).then(handshake::listen).transpose();
+        let listener = listener.map_err(|error| Error::system("listen on a Unix socket", error))?;
+        let port = |socket: &Option<UdpSocket>| Some(socket.as_ref()?.local_addr().ok()?.port());
+        let member = Member {
+            ip: Ipv4Addr::LOCALHOST.into(),
+            membership_port: port(&membership_socket).unwrap_or(0),
+            data_port: port(&data_socket),
+            socket: listener.as_ref().map(|(name, _)| *name),
+            message_bytes: settings.limits.message_bytes as u32,
+            local_rank: 0,
+            crowded: false,
+        };
+        let profile = Profile { size: settings.size as u32, member, host: host(), cpus: cpus() };
+        let (event_sender, mut events) = mpsc::unbounded_channel();
+        let network = membership_socket.zip(root);
+        let (membership, directory) = Membership::start(settings.clone(), network, profile, event_sender).await?;
+        let endpoint = data_socket.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
+        let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
+        tracing::info!(rank = settings.rank, size = settings.size, "joined the job");
+
+        let (address, mailbox) = actix::dev::channel::channel(0);
+        let node = Node::new(settings, directory, Addr::new(address))?;
+        let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
+        own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), None);
+        let (fault_sender, mut faults) = mpsc::unbounded_channel();
+        let poller = Rc::new(Poller::new(node.clone(), own, local, fault_sender));
+        let connections = Connections::new(node, endpoint.clone(), membership, poller.clone());
+        Context::with_receiver(mailbox).run(Scheduler { connections: connections.clone(), poller });
+        if let Some((_, listener)) = listener {
+            actix::spawn(connection::listen_shm(connections.clone(), listener));
+        }
+        if let Some(endpoint) = endpoint {
+            actix::spawn(connection::listen_quic(connections.clone(), endpoint));
+        }
+
+        let (ending_sender, ending) = mpsc::unbounded_channel();
+        let router = connections.clone();
+        actix::spawn(async move {
+            loop {
+                tokio::select! {
+                    Some((id, error)) = faults.recv() => router.to(id).do_send(Lost::fault(&error)),
+                    event = events.recv() => match event {
+                        Some(Event::Lost(id, how)) => router.to(id).do_send(Lost(how)),
+                        Some(event) => drop(ending_sender.send(event)),
+                        None => return,
+                    },
+                }
+            }
+        });
+        Ok(Self { connections, ending })
+    }
+
+    pub fn node(&self) -> &Arc<Node> {
+        &self.connections.node
+    }
+
+    /// Leaves every group, and serves until all ranks have done so and every message is handled.
+    /// Fails if a message was lost and no call has said so.
+    pub async fn finish(mut self) -> Result<()> {
+        let node = self.node().clone();
+        node.registry.seal();
+        node.world.leave();
+        let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
+        let (mut wave, mut settled) = (0, 0);
+        loop {
+            let before = sent();
+            settle(&node).await;
+            let quiet = sent() == std::mem::replace(&mut settled, before);
+            self.connections.membership.command(Command::Drained { wave, quiet });
+            match self.next_wave(wave).await {
+                Some(next) => wave = next,
+                None => break,
+            }
+        }
+        let loss = node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss());
+        self.close(Departure::Left).await;
+        loss.map_or(Ok(()), Err)
+    }
+
+    /// Leaves at once, and tells the other ranks why.
+    pub async fn abort(self, why: String) {
+        self.close(Departure::Failed(why)).await;
+    }
+
+    async fn next_wave(&mut self, current: u64) -> Option<u64> {
+        loop {
+            match self.ending.recv().await? {
+                Event::Drain(wave) if wave > current => return Some(wave),
+                Event::Done => return None,
+                _ => {}
+            }
+        }
+    }
+
+    async fn close(self, how: Departure) {
+        let node = self.node();
+        tracing::debug!(rank = node.id().0, "this rank {how}");
+        node.world.recall_loans(&how).await;
+        for peer in node.known_peers().filter(|peer| peer.shares_memory()) {
+            peer.control(Priority::Critical, &Control::Goodbye(how.clone()));
+        }
+        node.shut_down();
+        let (gone, left) = oneshot::channel();
+        self.connections.membership.command(Command::Leave(how.clone(), gone));
+        if let Some(endpoint) = &self.connections.endpoint {
+            endpoint::close(endpoint, &how).await;
+        }
+        let _ = left.await;
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        self.node().shut_down();
+    }
+}
+
+/// Waits until everything that this rank has sent is handled or refused.
+async fn settle(node: &Node) {
+    let flows = node.known_peers().flat_map(|peer| {
+        let flows = peer.outbox.lock().flows();
+        flows.into_iter().map(move |flow| (peer, flow))
+    });
+    let patience = Duration::from_secs(LONG_WAIT.into());
+    let waits = flows.map(|(peer, (to, priority))| async move {
+        let mut settled = std::pin::pin!(peer.settle(&to, priority));
+        while tokio::time::timeout(patience, &mut settled).await.is_err() {
+            let (rank, name, theirs) = (node.id().0, &to.name, to.node.0);
+            alert!("rank {rank} has returned, and waits for actor {name:?} on rank {theirs} to handle its messages");
+        }
+    });
+    join_all(waits).await;
+}
+
+async fn resolve(settings: &Settings) -> Result<SocketAddr> {
+    let unknown = |problem| Error::setting("CONGA_ROOT", format!("cannot resolve {:?}: {problem}", settings.root));
+    let addresses = tokio::net::lookup_host(&settings.root).await.map_err(|error| unknown(error.to_string()))?;
+    // Every rank must pick the same address of a name that has several.
+    addresses.min().ok_or_else(|| unknown("it has no address".into()))
+}
+
+/// A job whose root is on loopback listens nowhere else.
+fn bind(root: SocketAddr, as_root: bool) -> Result<UdpSocket> {
+    let ip: IpAddr = match (root.ip(), root.ip().is_loopback()) {
+        (ip, true) if as_root => ip,
+        (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
+        (IpAddr::V6(_), true) => Ipv6Addr::LOCALHOST.into(),
+        (IpAddr::V4(_), false) => Ipv4Addr::UNSPECIFIED.into(),
+        (IpAddr::V6(_), false) => Ipv6Addr::UNSPECIFIED.into(),
+    };
+    let address = SocketAddr::new(ip, if as_root { root.port() } else { 0 });
+    UdpSocket::bind(address).map_err(|error| Error::startup(format!("cannot listen on UDP {address}: {error}")))
+}
+
+/// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets.
+fn host() -> String {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|namespace| namespace.ino());
+    match (boot, namespace) {
+        (Ok(boot), Ok(namespace)) => format!("{} {namespace}", boot.trim()),
+        _ => crate::settings::random().to_string(),
+    }
+}
+
+fn cpus() -> Vec<u32> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
+}

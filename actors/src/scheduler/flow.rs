@@ -1,0 +1,114 @@
+//! The sender's view of its messages to one actor at one priority.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Waker;
+
+use conga_core::credit::Balance;
+use conga_core::limits::FIRST_CREDIT;
+use conga_core::wire::{Header, Priority, Refusal};
+use conga_core::{Error, NodeId};
+use smallvec::SmallVec;
+
+use crate::lanes::Body;
+
+/// One incarnation of an actor.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub node: NodeId,
+    pub id: u64,
+    pub name: Arc<str>,
+}
+
+impl Address {
+    pub(crate) fn refusal(&self, why: Refusal, message: &'static str) -> Error {
+        let (rank, actor) = (self.node.index(), self.name.to_string());
+        match why {
+            Refusal::Stopped => Error::ActorStopped { rank, actor },
+            Refusal::Panicked(text) => Error::ActorPanicked { rank, actor, text },
+            Refusal::UnknownType => Error::MessageType { rank, actor, message },
+            Refusal::Rejected(problem) => Error::Rejected { rank, actor, problem },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MessageType {
+    pub name: &'static str,
+    pub fingerprint: u64,
+}
+
+pub(super) type FlowKey = (u64, Priority);
+
+pub(super) struct Waiting {
+    pub ticket: u64,
+    pub header: Header,
+    pub body: Body<'static>,
+    pub waker: Option<Waker>,
+}
+
+pub(super) struct Flow {
+    pub address: Address,
+    pub balance: Balance,
+    /// In the order of the calls, and so of their tickets.
+    pub waiting: VecDeque<Waiting>,
+    pub tickets: u64,
+    /// Tickets up to this one have left the queue for the lane.
+    pub admitted: u64,
+    /// Why the actor takes nothing more.
+    pub stopped: Option<Error>,
+    /// A message was lost, and the user has not been told.
+    pub loss: Option<Error>,
+    /// The actor stopped with tells unread, and `loss` has been set for that once.
+    pub told_of_loss: bool,
+    pub withdrew: bool,
+    /// Whether anything, and whether a tell, was sent since the last flush.
+    pub unflushed: Option<bool>,
+    /// Ticks for which the front of the queue has not moved.
+    pub stalled_ticks: u32,
+    /// Refusals name a type only by its fingerprint.
+    types: SmallVec<[MessageType; 2]>,
+}
+
+impl Flow {
+    pub fn new(address: &Address) -> Self {
+        Self {
+            address: address.clone(),
+            balance: Balance::new(FIRST_CREDIT),
+            waiting: VecDeque::new(),
+            tickets: 0,
+            admitted: 0,
+            stopped: None,
+            loss: None,
+            told_of_loss: false,
+            withdrew: false,
+            unflushed: None,
+            stalled_ticks: 0,
+            types: SmallVec::new(),
+        }
+    }
+
+    #[inline]
+    pub fn remember(&mut self, message: MessageType) {
+        if !self.types.iter().any(|known| known.fingerprint == message.fingerprint) {
+            self.types.push(message);
+        }
+    }
+
+    pub fn type_name(&self, fingerprint: u64) -> &'static str {
+        self.types.iter().find(|known| known.fingerprint == fingerprint).map_or("message", |known| known.name)
+    }
+
+    /// Takes the error that the user must hear before sending more.
+    #[inline]
+    pub fn report(&mut self) -> Result<(), Error> {
+        if self.loss.is_none() && self.stopped.is_none() {
+            return Ok(());
+        }
+        self.loss.take().or_else(|| self.stopped.clone()).map_or(Ok(()), Err)
+    }
+
+    pub fn position(&self, ticket: u64) -> Option<usize> {
+        self.waiting.binary_search_by_key(&ticket, |waiting| waiting.ticket).ok()
+    }
+}

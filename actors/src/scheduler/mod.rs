@@ -1,0 +1,68 @@
+//! The scheduler: what goes out next. An uncontended send writes straight to its lane through the peer's
+//! [`Outbox`]; the actor takes over whatever has to wait.
+
+mod answers;
+mod flow;
+mod outbox;
+mod queues;
+mod sends;
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use actix::prelude::*;
+pub use answers::Answer;
+use conga_core::NodeId;
+pub use flow::{Address, MessageType};
+pub use outbox::Envelope;
+pub(crate) use outbox::Outbox;
+pub use sends::{Admission, Request};
+
+use crate::connection::{Connections, Dial};
+use crate::poller::Poller;
+
+const TICK: Duration = Duration::from_secs(1);
+/// Ticks after which a wait is logged.
+pub(crate) const LONG_WAIT: u32 = 10;
+
+pub(crate) struct Scheduler {
+    pub connections: Rc<Connections>,
+    pub poller: Rc<Poller>,
+}
+
+impl Scheduler {
+    fn tick(&mut self) {
+        let node = &self.connections.node;
+        for peer in node.known_peers() {
+            for (to, seconds) in peer.outbox.lock().stalled(LONG_WAIT) {
+                let (rank, name, theirs) = (node.id().0, to.name, to.node.0);
+                alert!("rank {rank} has waited {seconds} s for actor {name:?} on rank {theirs} to read its messages");
+            }
+        }
+        node.registry.tick();
+        node.arena().trim();
+    }
+}
+
+impl Actor for Scheduler {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(TICK, |scheduler, _| scheduler.tick());
+        // A task of its own, since every wake of an actor polls all its futures.
+        actix::spawn(self.poller.clone().run());
+    }
+}
+
+/// Frames wait for a link to this peer.
+pub(crate) struct Open(pub NodeId);
+
+messages!(Open);
+
+impl Handler<Open> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, Open(peer): Open, _: &mut Context<Self>) {
+        self.connections.to(peer).do_send(Dial);
+    }
+}

@@ -1,0 +1,238 @@
+//! Decides what goes out to one peer, and when. A state machine: [`Peer`](crate::Peer) locks and drives it.
+
+use std::task::{Poll, Waker};
+
+use conga_core::credit::message_cost;
+use conga_core::wire::{Header, Kind, Priority, Refusal};
+use conga_core::{Error, Result};
+use rustc_hash::FxHashMap;
+
+use super::answers::{Answer, Answers};
+use super::flow::{Address, Flow, FlowKey, MessageType, Waiting};
+use super::queues::Queues;
+use crate::lanes::{Body, LaneWriter};
+
+/// A message on its way in.
+#[derive(Clone, Copy)]
+pub struct Envelope<'a> {
+    pub to: &'a Address,
+    pub priority: Priority,
+    pub message: MessageType,
+}
+
+/// A place in a flow's queue.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Ticket(FlowKey, u64);
+
+#[derive(Default)]
+pub(crate) struct Outbox {
+    queues: Queues,
+    flows: FxHashMap<FlowKey, Flow>,
+    answers: Answers,
+    closed: Option<Error>,
+    /// Users' messages so far, by which shutdown tells whether the job is quiet.
+    pub messages: u64,
+}
+
+impl Outbox {
+    pub fn attach(&mut self, lane: Box<dyn LaneWriter>) {
+        if self.closed.is_none() {
+            self.queues.lane = Some(lane);
+            self.queues.pump();
+        }
+    }
+
+    /// Fails everything that waits, and all that comes later.
+    pub fn close(&mut self, error: &Error) {
+        self.queues = Queues::default();
+        let error = self.closed.get_or_insert_with(|| error.clone());
+        self.answers.fail_all(error);
+        for flow in self.flows.values_mut() {
+            if flow.unflushed.take() == Some(true) {
+                flow.loss.get_or_insert_with(|| error.clone());
+            }
+            flow.stopped.get_or_insert_with(|| error.clone());
+            flow.waiting.drain(..).filter_map(|waiting| waiting.waker).for_each(Waker::wake);
+        }
+    }
+
+    #[inline]
+    pub fn check_open(&self) -> Result<()> {
+        self.closed.clone().map_or(Ok(()), Err)
+    }
+
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.queues.len() > 0
+    }
+
+    /// Whether anything was written.
+    pub fn pump(&mut self) -> Result<bool> {
+        let wrote = self.queues.pump();
+        self.queues.fault.take().map_or(Ok(wrote), Err)
+    }
+
+    /// Sends one of Conga's own frames, which take no credit here.
+    #[inline]
+    pub fn send(&mut self, header: Header, body: Body<'_>) {
+        if self.closed.is_none() {
+            self.queues.send(header, body);
+        }
+    }
+
+    #[inline]
+    pub fn try_write(&mut self, header: Header, body: &mut Body<'_>) -> bool {
+        self.queues.try_write(header, body)
+    }
+
+    pub fn has_credit(&self, to: &Address, priority: Priority) -> bool {
+        let flow = self.flows.get(&(to.id, priority));
+        flow.is_none_or(|flow| flow.stopped.is_some() || (flow.waiting.is_empty() && flow.balance.is_open()))
+    }
+
+    /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
+    #[inline]
+    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Result<Option<Ticket>> {
+        let Envelope { to, priority, message } = envelope;
+        let flow = self.flows.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
+        flow.report()?;
+        if let Some(error) = &self.closed {
+            return Err(error.clone());
+        }
+        flow.remember(message);
+        flow.unflushed = Some(token.is_none() || flow.unflushed == Some(true));
+        self.messages += 1;
+        let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
+        let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
+        if flow.waiting.is_empty() && flow.balance.is_open() {
+            flow.balance.spend(message_cost(body.len()));
+            self.queues.send(header, body);
+            return Ok(None);
+        }
+        flow.tickets += 1;
+        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: body.into_owned(), waker: None });
+        Ok(Some(Ticket((to.id, priority), flow.tickets)))
+    }
+
+    /// Asks to hear when everything posted so far has been handled. `None` if nothing can be outstanding.
+    pub fn flush(&mut self, to: &Address, priority: Priority) -> Option<u64> {
+        let flow = self.flows.get_mut(&(to.id, priority)).filter(|_| self.closed.is_none())?;
+        let token = self.answers.open();
+        let header = Header::new(Kind::Flush, priority, to.id, 0, token);
+        flow.unflushed = None;
+        flow.tickets += 1;
+        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: Body::EMPTY, waker: None });
+        self.refund((to.id, priority), 0);
+        Some(token)
+    }
+
+    /// Takes the flow's unreported loss.
+    pub fn take_loss(&mut self, to: &Address, priority: Priority) -> Result<()> {
+        let Some(flow) = self.flows.get_mut(&(to.id, priority)) else { return Ok(()) };
+        let withdrawn = || Error::Withdrawn { rank: to.node.index(), actor: to.name.to_string() };
+        flow.loss.take().or_else(|| std::mem::take(&mut flow.withdrew).then(withdrawn)).map_or(Ok(()), Err)
+    }
+
+    pub fn take_any_loss(&mut self) -> Option<Error> {
+        self.flows.values_mut().find_map(|flow| flow.loss.take())
+    }
+
+    /// Every flow that was ever used, since a flush that the user began may not have ended.
+    pub fn flows(&self) -> Vec<(Address, Priority)> {
+        self.flows.iter().map(|((_, priority), flow)| (flow.address.clone(), *priority)).collect()
+    }
+
+    /// Adds credit, and admits what it covers.
+    pub fn refund(&mut self, key: FlowKey, bytes: u64) {
+        let Some(flow) = self.flows.get_mut(&key) else { return };
+        flow.balance.refund(bytes);
+        while flow.waiting.front().is_some_and(|next| flow.balance.is_open() || next.header.kind == Kind::Flush) {
+            let Some(Waiting { ticket, header, body, waker }) = flow.waiting.pop_front() else { break };
+            if header.kind != Kind::Flush {
+                flow.balance.spend(message_cost(body.len()));
+                flow.admitted = ticket;
+            }
+            flow.stalled_ticks = 0;
+            self.queues.send(header, body);
+            waker.into_iter().for_each(Waker::wake);
+        }
+    }
+
+    pub fn poll_ticket(&mut self, Ticket(key, ticket): Ticket, waker: &Waker) -> Poll<Result<()>> {
+        let flow = self.flows.get_mut(&key).expect("flows are kept");
+        match flow.position(ticket) {
+            Some(position) => {
+                flow.waiting[position].waker = Some(waker.clone());
+                Poll::Pending
+            }
+            None if ticket <= flow.admitted => Poll::Ready(Ok(())),
+            None => Poll::Ready(flow.report()),
+        }
+    }
+
+    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` will report.
+    pub fn withdraw(&mut self, Ticket(key, ticket): Ticket) -> Option<Address> {
+        let flow = self.flows.get_mut(&key)?;
+        let was_tell = flow.waiting.remove(flow.position(ticket)?)?.header.kind == Kind::Tell;
+        flow.withdrew |= was_tell;
+        let address = was_tell.then(|| flow.address.clone());
+        self.refund(key, 0);
+        address
+    }
+
+    pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal) {
+        let Some(flow) = self.flows.get_mut(&key) else { return };
+        let is_final = matches!(why, Refusal::Stopped | Refusal::Panicked(_));
+        let error = flow.address.refusal(why, flow.type_name(fingerprint));
+        match token {
+            Some(token) => self.answers.resolve(token, Err(error.clone())),
+            // Whoever has heard that the actor stopped knows that the messages still on their way are lost.
+            None if flow.stopped.is_some() && flow.told_of_loss => {}
+            None => {
+                flow.told_of_loss = is_final;
+                flow.loss.get_or_insert_with(|| error.clone());
+            }
+        }
+        if !is_final {
+            return;
+        }
+        for Waiting { header, waker, .. } in std::mem::take(&mut flow.waiting) {
+            match header.kind {
+                Kind::Tell if !std::mem::replace(&mut flow.told_of_loss, true) => flow.loss = Some(error.clone()),
+                Kind::Tell => {}
+                _ => self.answers.resolve(header.token, Err(error.clone())),
+            }
+            waker.into_iter().for_each(Waker::wake);
+        }
+        flow.stopped.get_or_insert(error);
+    }
+
+    /// Counts a tick against each flow that waits, and returns those that have waited a multiple of `ticks`.
+    pub fn stalled(&mut self, ticks: u32) -> Vec<(Address, u32)> {
+        let waiting = self.flows.values_mut().filter(|flow| !flow.waiting.is_empty());
+        let due = waiting.filter_map(|flow| {
+            flow.stalled_ticks += 1;
+            flow.stalled_ticks.is_multiple_of(ticks).then(|| (flow.address.clone(), flow.stalled_ticks))
+        });
+        due.collect()
+    }
+
+    #[inline]
+    pub fn open_request(&mut self) -> u64 {
+        self.answers.open()
+    }
+
+    #[inline]
+    pub fn resolve(&mut self, token: u64, answer: Answer) {
+        self.answers.resolve(token, Ok(answer));
+    }
+
+    #[inline]
+    pub fn poll_request(&mut self, token: u64, waker: &Waker) -> Poll<Result<Answer>> {
+        self.answers.poll(token, waker)
+    }
+
+    pub fn close_request(&mut self, token: u64) {
+        self.answers.close(token);
+    }
+}

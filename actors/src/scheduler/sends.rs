@@ -1,0 +1,167 @@
+//! Sending from any thread, and the futures that wait for credit and answers.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use conga_core::wire::{Control, Found, Priority};
+use conga_core::{Error, Result, limits};
+
+use super::outbox::{Envelope, Ticket};
+use super::{Address, Answer};
+use crate::Peer;
+use crate::lanes::Body;
+
+/// Resolves once a tell has its credit. Dropping it earlier takes the message back.
+#[derive(Debug)]
+pub struct Admission(State);
+
+#[derive(Debug)]
+enum State {
+    Sent,
+    /// The lane is full, so the rank's thread needs a turn.
+    Queued,
+    Waiting(Arc<Peer>, Ticket),
+}
+
+impl Admission {
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.0, State::Waiting(..))
+    }
+}
+
+impl Future for Admission {
+    type Output = Result<()>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        let result = match &self.0 {
+            State::Sent => return Poll::Ready(Ok(())),
+            State::Queued => {
+                context.waker().wake_by_ref();
+                Poll::Pending
+            }
+            State::Waiting(peer, ticket) => {
+                Poll::Ready(ready!(peer.outbox.lock().poll_ticket(*ticket, context.waker())))
+            }
+        };
+        self.0 = State::Sent;
+        result
+    }
+}
+
+impl Drop for Admission {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Waiting(peer, ticket) = &self.0
+            && let Some(to) = peer.drive(|outbox| outbox.withdraw(*ticket))
+        {
+            alert!("{}", Error::Withdrawn { rank: to.node.index(), actor: to.name.to_string() });
+        }
+    }
+}
+
+/// Resolves to the peer's answer.
+#[derive(Debug)]
+pub struct Request {
+    peer: Arc<Peer>,
+    token: Option<u64>,
+    ticket: Option<Ticket>,
+}
+
+impl Request {
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.peer
+    }
+}
+
+impl Future for Request {
+    type Output = Result<Answer>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let token = self.token.expect("a request is not polled after its answer");
+        let answer = ready!(self.peer.outbox.lock().poll_request(token, context.waker()));
+        self.token = None;
+        Poll::Ready(answer)
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(token) = self.token {
+            self.peer.drive(|outbox| {
+                outbox.close_request(token);
+                self.ticket.map(|ticket| outbox.withdraw(ticket))
+            });
+        }
+    }
+}
+
+impl Peer {
+    #[inline]
+    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Admission> {
+        self.drive(|outbox| {
+            Ok(Admission(match outbox.post(envelope, None, body)? {
+                Some(ticket) => State::Waiting(self.clone(), ticket),
+                None if outbox.has_backlog() => State::Queued,
+                None => State::Sent,
+            }))
+        })
+    }
+
+    pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
+        self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority) {
+            true => outbox.post(envelope, None, body).map(drop),
+            false => Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() }),
+        })
+    }
+
+    #[inline]
+    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request> {
+        self.drive(|outbox| {
+            let token = outbox.open_request();
+            let ticket = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))?;
+            Ok(Request { peer: self.clone(), token: Some(token), ticket })
+        })
+    }
+
+    /// Waits until what was sent so far is handled, without taking the news of a loss.
+    pub(crate) fn settle(
+        self: &Arc<Self>,
+        to: &Address,
+        priority: Priority,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let token = self.drive(|outbox| outbox.flush(to, priority));
+        let request = token.map(|token| Request { peer: self.clone(), token: Some(token), ticket: None });
+        let peer = self.clone();
+        async move {
+            match request {
+                Some(request) => request.await.map(drop),
+                None => peer.outbox.lock().check_open(),
+            }
+        }
+    }
+
+    /// Waits until what was sent so far is handled, and fails if any of it was lost.
+    pub fn flush(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
+        let (settled, peer, to) = (self.settle(to, priority), self.clone(), to.clone());
+        async move {
+            let settled = settled.await;
+            peer.outbox.lock().take_loss(&to, priority).and(settled)
+        }
+    }
+
+    /// Waits until the peer has an actor of this name, or has returned from main without one.
+    pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
+        limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
+        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request()))?;
+        let request = Request { peer: self.clone(), token: Some(token), ticket: None };
+        self.control(Priority::Critical, &Control::Lookup { token, name: name.into() });
+        match request.await? {
+            Answer::Found(Some(found)) => Ok(found),
+            _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! What a rank needs to know to start.
+
+use std::fmt;
+use std::time::Duration;
+
+use aws_lc_rs::hmac;
+use conga_core::limits::Limits;
+
+/// A way for data to travel between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[non_exhaustive]
+pub enum Lane {
+    /// Shared memory, between ranks on one host.
+    Shm,
+    /// Encrypted UDP.
+    Quic,
+}
+
+/// The job's secret.
+#[derive(Clone)]
+pub struct Key(hmac::Key);
+
+impl Key {
+    pub fn new(secret: &str) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()))
+    }
+
+    pub fn random_secret() -> String {
+        format!("{:032x}{:032x}", random(), random())
+    }
+
+    /// 32 bytes that only a holder of the key can compute.
+    pub(crate) fn derive(&self, purpose: &str, parts: &[&[u8]]) -> [u8; 32] {
+        let tag = hmac::sign(&self.0, &[purpose.as_bytes(), &parts.concat()].concat());
+        tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+pub(crate) fn random() -> u128 {
+    let mut bytes = [0; 16];
+    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random generator");
+    u128::from_le_bytes(bytes)
+}
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub rank: usize,
+    pub size: usize,
+    /// Where rank 0 listens, as `host:port`.
+    pub root: String,
+    pub key: Key,
+    pub lanes: Vec<Lane>,
+    pub limits: Limits,
+    pub start_timeout: Duration,
+    /// How long a rank may be silent before it counts as dead.
+    pub silence: Option<Duration>,
+    /// Whether to try `process_vm_readv`.
+    pub single_copy: bool,
+    /// The GPU to use in place of the one for the local rank.
+    pub gpu: Option<usize>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            rank: 0,
+            size: 1,
+            root: String::new(),
+            key: Key::new(&Key::random_secret()),
+            lanes: vec![Lane::Shm, Lane::Quic],
+            limits: Limits::default(),
+            start_timeout: Duration::from_secs(60),
+            silence: Some(Duration::from_secs(5)),
+            single_copy: true,
+            gpu: None,
+        }
+    }
+}

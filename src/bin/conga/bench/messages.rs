@@ -1,0 +1,98 @@
+//! The message benchmarks, from rank 0 to an actor on rank 1.
+
+use conga::prelude::*;
+
+use super::method::microseconds;
+use crate::verify::Fallible;
+
+/// Messages that a stream sends before it waits for them to be handled.
+const WINDOW: usize = 64;
+
+#[conga::message(reply = Attachment)]
+struct Ping {
+    payload: Attachment,
+}
+
+#[conga::message]
+struct Store {
+    offset: u64,
+    payload: Vec<u8>,
+}
+
+/// Whether every place in the window holds this payload.
+#[conga::message(reply = bool)]
+struct Holds(Vec<u8>);
+
+pub struct Echo(Vec<u8>);
+
+impl Actor for Echo {
+    type Context = Context<Self>;
+}
+
+impl Handler<Incoming<Ping>> for Echo {
+    type Result = Attachment;
+
+    fn handle(&mut self, ping: Incoming<Ping>, _: &mut Context<Self>) -> Attachment {
+        ping.decode_field(&ping.payload).unwrap_or_default()
+    }
+}
+
+impl Handler<Incoming<Store>> for Echo {
+    type Result = ();
+
+    fn handle(&mut self, store: Incoming<Store>, _: &mut Context<Self>) {
+        self.0[store.offset.to_native() as usize..][..store.payload.len()].copy_from_slice(&store.payload);
+    }
+}
+
+impl Handler<Incoming<Holds>> for Echo {
+    type Result = bool;
+
+    fn handle(&mut self, holds: Incoming<Holds>, _: &mut Context<Self>) -> bool {
+        self.0.chunks(holds.0.len()).take(WINDOW).all(|stored| stored == holds.0.as_slice())
+    }
+}
+
+conga::remote!(Echo: Ping, Store, Holds);
+
+/// Rank 0 gets the actor.
+pub async fn connect(rank: &Rank, largest: usize) -> Fallible<Option<Remote<Echo>>> {
+    if rank.id() == 1 {
+        rank.spawn("echo", Echo(vec![0; WINDOW * largest]))?;
+    }
+    Ok(if rank.id() == 0 { Some(rank.lookup(1, "echo").await?) } else { None })
+}
+
+fn payload(bytes: usize) -> Vec<u8> {
+    (0..bytes).map(|index| (1 + (index + bytes) % 251) as u8).collect()
+}
+
+/// Half a round trip. Each side sends what it last received.
+pub async fn pingpong(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) -> Fallible<f64> {
+    let mut ping = Ping { payload: payload(bytes).into() };
+    let time = microseconds(world, async || {
+        if let Some(echo) = echo {
+            ping.payload = echo.ask(&ping).await?;
+        }
+        Ok(())
+    });
+    let time = time.await? / 2.0;
+    if *ping.payload == payload(bytes) { Ok(time) } else { Err("a ping came back changed".into()) }
+}
+
+pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) -> Fallible<f64> {
+    let mut store = Store { offset: 0, payload: payload(bytes) };
+    let time = microseconds(world, async || {
+        let Some(echo) = echo else { return Ok(()) };
+        for index in 0..WINDOW {
+            store.offset = (index * bytes) as u64;
+            echo.tell(&store).await?;
+        }
+        Ok(echo.flush().await?)
+    });
+    let time = time.await? / WINDOW as f64;
+    match echo {
+        Some(echo) if !echo.ask(&Holds(store.payload)).await? => Err("a stream arrived changed".into()),
+        _ => Ok(time),
+    }
+}

@@ -1,0 +1,46 @@
+//! `conga bench`.
+
+mod collective;
+mod kernels;
+mod messages;
+mod method;
+mod suite;
+
+use std::process::ExitCode;
+
+use conga::{Collective, Result};
+
+use crate::job;
+
+#[derive(clap::Subcommand)]
+pub enum Benchmark {
+    /// Times messages and collectives at the sizes that are compared with MPI.
+    Suite(suite::Options),
+    /// Times and checks allreduce over a range of sizes.
+    Allreduce(collective::Options),
+    /// Times and checks broadcast over a range of sizes.
+    Broadcast(collective::Options),
+    /// Times and checks allgather over a range of sizes.
+    Allgather(collective::Options),
+    /// Times the GPU's reduction kernels beside a device-to-device copy.
+    Kernels(kernels::Options),
+}
+
+impl Benchmark {
+    pub fn run(self) -> Result<ExitCode> {
+        let sweep =
+            |which, options: collective::Options| job::run(options.ranks, |rank| collective::run(rank, which, options));
+        match self {
+            Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
+            Self::Allreduce(options) => sweep(Collective::AllReduce, options),
+            Self::Broadcast(options) => sweep(Collective::Broadcast, options),
+            Self::Allgather(options) => sweep(Collective::AllGather, options),
+            Self::Kernels(options) => kernels::run(&options).map(|()| ExitCode::SUCCESS),
+        }
+    }
+}
+
+/// As in nccl-tests, K, M and G are powers of two.
+fn size(text: &str) -> Result<usize, parse_size::Error> {
+    parse_size::Config::new().with_binary().parse_size(text).map(|bytes| bytes as usize)
+}

@@ -1,0 +1,67 @@
+//! `conga bench suite`: the rows that are compared with MPI and Gloo.
+
+use conga::prelude::*;
+use conga::{Collective, DataType};
+
+use super::collective::measure;
+use super::messages;
+use super::method::microseconds;
+use crate::verify::{Buffers, Case, Fallible};
+
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const MESSAGE_SIZES: [usize; 4] = [8, 4 * KIB, 64 * KIB, MIB];
+const ALLREDUCE_SIZES: &[usize] = &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB];
+const COPY_SIZES: &[usize] = &[4 * KIB, MIB, 16 * MIB];
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// How many ranks.
+    #[arg(short = 'n', long, default_value_t = 2, value_parser = crate::job::ranks(2))]
+    pub ranks: usize,
+    /// Where the collectives' buffers come from.
+    #[arg(long, value_enum, default_value_t = Buffers::Heap)]
+    buffers: Buffers,
+    /// Prints `test,bytes,microseconds`.
+    #[arg(long)]
+    csv: bool,
+    /// Runs only the tests with these names.
+    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather"])]
+    tests: Vec<String>,
+}
+
+pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
+    let world = rank.world();
+    let wanted = |test: &str| options.tests.is_empty() || options.tests.iter().any(|wanted| wanted == test);
+    let print = |test: &str, bytes: usize, time: f64| match (rank.id(), options.csv) {
+        (0, true) => println!("{test},{bytes},{time:.3}"),
+        (0, false) => println!("{test:<12}{bytes:>10} B{time:>14.3} µs"),
+        _ => {}
+    };
+
+    let echo = messages::connect(&rank, MIB).await?;
+    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("pingpong")) {
+        print("pingpong", bytes, messages::pingpong(world, echo.as_ref(), bytes).await?);
+    }
+    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("stream")) {
+        print("stream", bytes, messages::stream(world, echo.as_ref(), bytes).await?);
+    }
+    if wanted("barrier") {
+        print("barrier", 0, microseconds(world, async || Ok(world.barrier().await?)).await?);
+    }
+    let collectives = [
+        (Collective::AllReduce, ALLREDUCE_SIZES),
+        (Collective::Broadcast, COPY_SIZES),
+        (Collective::AllGather, COPY_SIZES),
+    ];
+    for (collective, sizes) in collectives {
+        for &bytes in sizes.iter().filter(|_| wanted(&collective.to_string())) {
+            let case = Case::sized(collective, DataType::F32, Sum, bytes, rank.size());
+            match measure(&rank, options.buffers, case).await? {
+                (time, 0) => print(&collective.to_string(), bytes, time),
+                (_, wrong) => return Err(format!("{case} gave {wrong} wrong elements").into()),
+            }
+        }
+    }
+    Ok(())
+}

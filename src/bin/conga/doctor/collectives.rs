@@ -1,0 +1,46 @@
+//! Every collective, type and operation against a serial answer.
+
+use conga::prelude::*;
+use conga::{Collective, DataType, ReduceOp};
+
+use crate::verify::{Buffers, Case, Driver, Fallible};
+
+/// Empty, fewer than the ranks, one algorithm's range, and another's.
+const COUNTS: [usize; 4] = [0, 2, 1001, 70_003];
+/// More slices than channels, even when staging.
+const LONG: usize = 15_000_001;
+
+/// The second call finds cached plans, pools and handles.
+struct Twice;
+
+impl Driver for Twice {
+    async fn drive(&mut self, _: &Group, mut call: impl AsyncFnMut() -> Fallible<()>) -> Fallible<()> {
+        call().await?;
+        call().await
+    }
+}
+
+pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
+    let case = |collective, data_type, op, count| Case { collective, data_type, op, root: rank.size() - 1, count };
+    let mut cases = Vec::new();
+    for &data_type in DataType::ALL {
+        for &op in ReduceOp::ALL.iter().filter(|op| op.supports(data_type)) {
+            cases.extend(COUNTS[2..].iter().map(|count| case(Collective::AllReduce, data_type, op, *count)));
+        }
+    }
+    for collective in [Collective::AllReduce, Collective::Broadcast, Collective::AllGather] {
+        cases.extend(COUNTS.into_iter().chain([LONG]).map(|count| case(collective, DataType::Bf16, Sum, count)));
+    }
+    for buffers in kinds {
+        for case in &cases {
+            let wrong = case.run(&rank, buffers, &mut Twice).await.map_err(|error| format!("{case}: {error}"))?;
+            if wrong > 0 {
+                return Err(format!("{case} on {buffers:?} buffers gave {wrong} wrong elements").into());
+            }
+        }
+        if rank.id() == 0 {
+            println!("  {} cases on {buffers:?} buffers are exact", cases.len());
+        }
+    }
+    Ok(())
+}

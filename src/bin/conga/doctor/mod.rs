@@ -1,0 +1,43 @@
+//! `conga doctor`: exits with 0 only if every check ran and passed.
+
+mod collectives;
+mod kernels;
+
+use std::process::ExitCode;
+
+use conga::__private::Launch;
+use conga::Result;
+
+use crate::job;
+use crate::verify::Buffers;
+
+#[derive(clap::Args)]
+pub struct Checks {
+    /// Checks the GPU: every kernel against the CPU's, then collectives on device buffers.
+    #[arg(long)]
+    gpu: bool,
+}
+
+impl Checks {
+    pub fn run(self) -> Result<ExitCode> {
+        let buffers = if self.gpu { [Buffers::Device, Buffers::Cudarc] } else { [Buffers::Heap, Buffers::Shared] };
+        if job::is_rank() {
+            return Ok(conga::__private::main(|rank| collectives::check(rank, buffers)));
+        }
+        if self.gpu {
+            kernels::check()?;
+        }
+        let ways = if self.gpu { ["CUDA IPC", "pinned staging and QUIC"] } else { ["shared memory", "QUIC"] };
+        for (lane, way) in ["shm", "quic"].into_iter().zip(ways) {
+            for ranks in [2, 3] {
+                println!("collectives between {ranks} processes over {way}:");
+                let launch = Launch { variables: vec![("CONGA_LANES", lane.into())], ..Launch::this_program(ranks)? };
+                if launch.run()? != 0 {
+                    return Ok(ExitCode::FAILURE);
+                }
+            }
+        }
+        println!("all checks passed");
+        Ok(ExitCode::SUCCESS)
+    }
+}

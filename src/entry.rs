@@ -1,0 +1,201 @@
+//! The ways to run a rank: as a program's main, around a function, or in the background of an app.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, resume_unwind};
+use std::process::ExitCode;
+use std::sync::{Arc, Mutex};
+
+use conga_actors::{Runtime, Settings};
+use futures::channel::oneshot;
+use futures::future::{BoxFuture, Shared};
+use futures::{FutureExt, TryFutureExt};
+
+use crate::launch::{self, Rendezvous};
+use crate::message::inbox::panic_text;
+use crate::{Config, Error, Rank, Result};
+
+enum Failure<E> {
+    /// Starting or shutting down failed.
+    Conga(Error),
+    Returned(E),
+    Panicked(Box<dyn Any + Send>),
+}
+
+/// Runs a rank on this thread until `body` has returned and the job is over. `blame` hears which rank
+/// failed first, before any other rank can hear of this one's failure.
+fn run<T: 'static, E: Display + 'static, F>(
+    settings: Settings,
+    body: impl FnOnce(Rank) -> F,
+    blame: impl FnOnce(usize),
+) -> Result<T, Failure<E>>
+where
+    F: Future<Output = Result<T, E>> + 'static,
+{
+    let _span = tracing::info_span!("rank", id = settings.rank).entered();
+    actix::System::new().block_on(async {
+        let runtime = Runtime::start(settings).await.map_err(Failure::Conga)?;
+        let node = runtime.node().clone();
+        // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
+        let outcome = actix::spawn(AssertUnwindSafe(body(Rank::new(node.clone(), None))).catch_unwind()).await;
+        let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {
+            Ok(Ok(value)) => return runtime.finish().await.map(|()| value).map_err(Failure::Conga),
+            Ok(Err(error)) => (format!("{error:#}"), Failure::Returned(error)),
+            Err(panic) => (format!("panicked: {}", panic_text(&*panic)), Failure::Panicked(panic)),
+        };
+        blame(node.first_loss().unwrap_or(node.id()).index());
+        runtime.abort(why).await;
+        Err(failure)
+    })
+}
+
+/// What `main` may return.
+pub trait Outcome {
+    fn into_result(self) -> Result<(), String>;
+}
+
+impl Outcome for () {
+    fn into_result(self) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+impl<E: Display> Outcome for Result<(), E> {
+    fn into_result(self) -> Result<(), String> {
+        self.map_err(|error| format!("{error:#}"))
+    }
+}
+
+pub fn main<F: Future<Output: Outcome> + 'static>(body: impl FnOnce(Rank) -> F) -> ExitCode {
+    let complain = |who: &str, why: &dyn Display| {
+        // One write, so that several ranks' lines do not mix.
+        let line = format!("{who}: {why}\n");
+        eprint!("{line}");
+        ExitCode::FAILURE
+    };
+    let settings = match launch::if_asked().and_then(|()| Config::from_env()?.into_settings()) {
+        Ok(settings) => settings,
+        Err(error) => return complain("conga", &error),
+    };
+    let who = format!("rank {}", settings.rank);
+    match run(settings, |rank| body(rank).map(Outcome::into_result), launch::blame) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Failure::Conga(error)) => complain(&who, &error),
+        Err(Failure::Returned(why)) => complain(&who, &why),
+        Err(Failure::Panicked(panic)) => complain(&who, &format!("panicked: {}", panic_text(&*panic))),
+    }
+}
+
+/// Runs `body` on `ranks` ranks in this process, each on a thread of its own, and returns their results in
+/// rank order. If ranks fail, the first one's error is returned, or its panic resumed.
+///
+/// ```
+/// use conga::prelude::*;
+///
+/// let sums = conga::local(3, async |rank| rank.world().all_reduce([rank.id() as u32], Sum).await)?;
+/// assert_eq!(sums, [[3], [3], [3]]);
+/// # Ok::<(), conga::Error>(())
+/// ```
+pub fn local<T, F>(ranks: usize, body: F) -> Result<Vec<T>>
+where
+    T: Send + 'static,
+    F: AsyncFn(Rank) -> Result<T> + Send + Sync + 'static,
+{
+    Config::new().local(ranks, body)
+}
+
+impl Config {
+    /// As [`local`], with these settings.
+    pub fn local<T, F>(self, ranks: usize, body: F) -> Result<Vec<T>>
+    where
+        T: Send + 'static,
+        F: AsyncFn(Rank) -> Result<T> + Send + Sync + 'static,
+    {
+        let (_rendezvous, settings) = self.local_settings(ranks)?;
+        let (body, first_failed) = (Arc::new(body), std::sync::OnceLock::new());
+        let mut outcomes: Vec<_> = std::thread::scope(|scope| {
+            let threads = settings.into_iter().map(|settings| {
+                let (body, blame) = (body.clone(), |rank| _ = first_failed.set(rank));
+                thread(&settings)
+                    .spawn_scoped(scope, move || run(settings, |rank| async move { body(rank).await }, blame))
+            });
+            let threads: Vec<_> = threads.collect();
+            let outcomes = threads.into_iter().map(|thread| match thread {
+                Ok(thread) => thread.join().unwrap_or_else(|panic| Err(Failure::Panicked(panic))),
+                Err(error) => Err(Failure::Conga(Error::system("start a thread", error))),
+            });
+            outcomes.collect()
+        });
+        if let Some(&first) = first_failed.get().filter(|first| outcomes[**first].is_err()) {
+            outcomes.swap(0, first);
+        }
+        outcomes.into_iter().collect::<Result<_, _>>().map_err(|failure| match failure {
+            Failure::Conga(error) | Failure::Returned(error) => error,
+            Failure::Panicked(panic) => resume_unwind(panic),
+        })
+    }
+
+    /// Starts a rank on a new thread, and waits until the job has formed. End it with [`Rank::shutdown`].
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the rank still joins the job, and then leaves it.
+    pub async fn start(self) -> Result<Rank> {
+        start(self.into_settings()?).await
+    }
+
+    /// Starts a whole job in this process. Call [`Rank::shutdown`] on every rank before awaiting any of them.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the job forms and then ends.
+    pub async fn start_local(self, ranks: usize) -> Result<Vec<Rank>> {
+        let (_rendezvous, settings) = self.local_settings(ranks)?;
+        futures::future::try_join_all(settings.into_iter().map(start)).await
+    }
+
+    fn local_settings(self, ranks: usize) -> Result<(Rendezvous, Vec<Settings>)> {
+        conga_core::limits::check("ranks in a job", conga_core::limits::RANKS, ranks)?;
+        let rendezvous = Rendezvous::new()?;
+        let of_rank = |rank| self.clone().rank(rank, ranks).root(&rendezvous.root).key(&rendezvous.key).into_settings();
+        let settings = (0..ranks.max(1)).map(of_rank).collect::<Result<_>>()?;
+        Ok((rendezvous, settings))
+    }
+}
+
+fn thread(settings: &Settings) -> std::thread::Builder {
+    /// As for a main thread, since users' code runs here.
+    const STACK_BYTES: usize = 8 << 20;
+    std::thread::Builder::new().name(format!("conga-rank{}", settings.rank)).stack_size(STACK_BYTES)
+}
+
+/// Keeps a background rank running until it is ended or dropped.
+pub(crate) struct Lifetime {
+    alive: Mutex<Option<oneshot::Sender<()>>>,
+    ended: Shared<BoxFuture<'static, Result<()>>>,
+}
+
+impl Lifetime {
+    pub fn end(&self) -> Shared<BoxFuture<'static, Result<()>>> {
+        drop(self.alive.lock().map(|mut alive| alive.take()));
+        self.ended.clone()
+    }
+}
+
+async fn start(settings: Settings) -> Result<Rank> {
+    let (started_sender, started) = oneshot::channel();
+    let (alive, stop) = oneshot::channel::<()>();
+    let (ended_sender, ended) = oneshot::channel();
+    let serve = |rank: Rank| {
+        let _ = started_sender.send(rank);
+        stop.map(|_| Ok::<_, Error>(()))
+    };
+    let spawned = thread(&settings).spawn(|| {
+        ended_sender.send(run(settings, serve, drop).map_err(|failure| match failure {
+            Failure::Conga(error) | Failure::Returned(error) => error,
+            Failure::Panicked(panic) => resume_unwind(panic),
+        }))
+    });
+    spawned.map_err(|error| Error::system("start a thread", error))?;
+    let ended = ended.unwrap_or_else(|_| Err(Error::system("go on", "the rank's thread panicked"))).boxed().shared();
+    let Ok(rank) = started.await else { return Err(ended.await.expect_err("a rank that never started failed")) };
+    Ok(Rank::new(rank.node().clone(), Some(Arc::new(Lifetime { alive: Mutex::new(Some(alive)), ended }))))
+}

@@ -1,0 +1,89 @@
+//! Large payloads that ride beside a message's fields.
+
+use std::ops::Deref;
+
+use actix::dev::{MessageResponse, OneshotSender};
+use actix::{Actor, Message};
+use bytes::Bytes;
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::BoxedError;
+use rkyv::ser::WriterExt;
+use rkyv::vec::{ArchivedVec, VecResolver};
+use rkyv::{Archive, Deserialize, Place, Portable, Serialize};
+
+use super::decode::Decode;
+use super::encode::Encode;
+
+/// Bytes in a message that are not serialised: they go from their [`Bytes`] straight to the lane.
+///
+/// They arrive aligned to 16, so a tensor can be cast in place. The owned copy that
+/// [`Incoming::decode`](super::Incoming::decode) gives shares the received memory.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attachment(Bytes);
+
+impl Attachment {
+    /// The bytes, without a copy.
+    pub fn into_bytes(self) -> Bytes {
+        self.0
+    }
+}
+
+impl<T: Into<Bytes>> From<T> for Attachment {
+    fn from(bytes: T) -> Self {
+        Self(bytes.into())
+    }
+}
+
+impl<A: Actor, M: Message<Result = Self>> MessageResponse<A, M> for Attachment {
+    fn handle(self, _: &mut A::Context, answer: Option<OneshotSender<Self>>) {
+        if let Some(answer) = answer {
+            let _ = answer.send(self);
+        }
+    }
+}
+
+impl Deref for Attachment {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// An [`Attachment`] as a handler sees it.
+#[derive(Debug, Portable, CheckBytes)]
+#[bytecheck(crate = rkyv::bytecheck)]
+#[repr(transparent)]
+pub struct ArchivedAttachment(ArchivedVec<u8>);
+
+impl Deref for ArchivedAttachment {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Archive for Attachment {
+    type Archived = ArchivedAttachment;
+    type Resolver = VecResolver;
+
+    fn resolve(&self, resolver: VecResolver, out: Place<ArchivedAttachment>) {
+        rkyv::munge::munge!(let ArchivedAttachment(bytes) = out);
+        ArchivedVec::resolve_from_len(self.len(), resolver, bytes);
+    }
+}
+
+impl<S: Encode + ?Sized> Serialize<S> for Attachment {
+    fn serialize(&self, serializer: &mut S) -> Result<VecResolver, BoxedError> {
+        let position = serializer.align(16)?;
+        serializer.attach(&self.0)?;
+        Ok(VecResolver::from_pos(position))
+    }
+}
+
+impl<D: Decode + ?Sized> Deserialize<Attachment, D> for ArchivedAttachment {
+    fn deserialize(&self, deserializer: &mut D) -> Result<Attachment, BoxedError> {
+        Ok(Attachment(deserializer.share(self)))
+    }
+}

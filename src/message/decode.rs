@@ -1,0 +1,111 @@
+//! Validates archives, and turns them back into values.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use conga_actors::{Node, Peer};
+use conga_core::limits::Limits;
+use rkyv::Deserialize;
+use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
+use rkyv::validation::ArchiveContext;
+use rkyv::validation::archive::ArchiveValidator;
+
+use super::Data;
+use crate::{Error, Result};
+
+pub type Checker<'a> = Strategy<ArchiveValidator<'a>, BoxedError>;
+
+pub trait Check: Fallible<Error = BoxedError> + ArchiveContext {}
+
+impl Check for Checker<'_> {}
+
+pub struct Origin<'a> {
+    archive: &'a Bytes,
+    sender: &'a Peer,
+}
+
+pub type Decoder<'a> = Strategy<Origin<'a>, BoxedError>;
+
+pub trait Decode: Fallible<Error = BoxedError> {
+    /// A handle to `part` that shares the archive's memory.
+    fn share(&self, part: &[u8]) -> Bytes;
+
+    fn node(&self) -> Result<Arc<Node>, BoxedError>;
+}
+
+impl Decode for Decoder<'_> {
+    fn share(&self, part: &[u8]) -> Bytes {
+        let whole = self.archive.as_ptr_range();
+        let inside = whole.start <= part.as_ptr() && part.as_ptr_range().end <= whole.end;
+        if inside { self.archive.slice_ref(part) } else { Bytes::copy_from_slice(part) }
+    }
+
+    fn node(&self) -> Result<Arc<Node>, BoxedError> {
+        self.sender.node().ok_or_else(|| BoxedError::new(Error::invalid("the rank has shut down")))
+    }
+}
+
+/// Bytes that are known to be a valid archive of a `T`.
+pub(super) struct Validated<T> {
+    pub bytes: Bytes,
+    archived: PhantomData<fn() -> T>,
+}
+
+impl<T: Data> Validated<T> {
+    #[inline]
+    pub fn new(bytes: Bytes, limits: &Limits) -> Result<Self> {
+        let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting));
+        match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
+            Ok(_) => Ok(Self { bytes, archived: PhantomData }),
+            Err(error) => Err(explain(&error, limits)),
+        }
+    }
+
+    #[inline]
+    pub fn get(&self) -> &T::Archived {
+        // SAFETY: `new` validated these bytes, which never change.
+        unsafe { rkyv::access_unchecked(&self.bytes) }
+    }
+
+    #[inline]
+    pub fn decode<F: Data>(&self, part: &F::Archived, sender: &Peer) -> Result<F> {
+        part.deserialize(Strategy::wrap(&mut Origin { archive: &self.bytes, sender })).map_err(Error::malformed)
+    }
+}
+
+#[cold]
+fn explain(error: &BoxedError, limits: &Limits) -> Error {
+    // rkyv's errors are private types, followed by a line for each level that they passed through.
+    let (text, most) = (error.to_string(), limits.nesting.get());
+    match text.lines().next().unwrap_or_default() {
+        cause if cause.contains("maximum subtree depth") => {
+            Error::Limit { limit: "CONGA_MAX_NESTING", most, asked: most + 1 }
+        }
+        cause => Error::malformed(cause),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use conga_core::wire::{aligned_copy, encode};
+
+    use super::*;
+
+    #[test]
+    fn damaged_archives_are_refused_or_read_safely() {
+        type Sample = Vec<(String, Option<Box<u64>>)>;
+        let intact = encode(&vec![("a string too long to be inline".to_string(), Some(Box::new(7u64))); 3]);
+        let (mut random, mut refused) = (fastrand::Rng::with_seed(9), 0);
+        for _ in 0..5000 {
+            let mut bytes = intact[..intact.len() - random.usize(..2) * random.usize(..intact.len())].to_vec();
+            let index = random.usize(..bytes.len());
+            bytes[index] = random.u8(..);
+            match Validated::<Sample>::new(aligned_copy(&bytes), &Limits::default()) {
+                Ok(archive) => assert!(archive.get().iter().all(|entry| str::from_utf8(entry.0.as_bytes()).is_ok())),
+                Err(error) => refused += usize::from(matches!(error, Error::Malformed { .. })),
+            }
+        }
+        assert!(refused > 2500);
+    }
+}

@@ -1,0 +1,154 @@
+//! Feeds a mailbox to an ordinary actix actor, and sends back what its handlers return.
+
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll};
+
+use actix::dev::MessageResponse;
+use actix::{ActorContext, ActorFuture, ActorState, AsyncContext, Context, Handler, ResponseFuture};
+use conga_actors::messages::{Letter, Mailbox, Next};
+use conga_core::wire::Refusal;
+use futures::FutureExt;
+use tokio::sync::oneshot;
+
+use super::decode::Validated;
+use super::encode::encode;
+use super::{Data, Incoming, Message, RemoteActor};
+
+/// Messages that one actor handles before the thread's other tasks get a turn.
+const BURST: usize = 64;
+
+thread_local! {
+    /// The id of the actor that was last given a message on this thread.
+    pub(crate) static HANDLING: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Runs inside the actor's context. When the actor goes, so does this, which closes the mailbox.
+pub struct Inbox {
+    pub(crate) mailbox: Arc<Mailbox>,
+    /// Conga started the actor, and so stops it at shutdown.
+    pub(crate) owns_actor: bool,
+}
+
+impl actix::Message for Inbox {
+    type Result = ();
+}
+
+impl<A: RemoteActor> ActorFuture<A> for Inbox {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
+        HANDLING.set(self.mailbox.id);
+        for _ in 0..BURST {
+            // actix polls again once the wait is over.
+            if context.waiting() || context.state() != ActorState::Running {
+                return Poll::Pending;
+            }
+            match self.mailbox.next(task.waker()) {
+                Next::Letter(letter) => actor.dispatch(letter, context),
+                Next::Empty => return Poll::Pending,
+                Next::Closed => {
+                    match self.mailbox.fate() {
+                        Some(Refusal::Panicked(_)) => context.terminate(),
+                        _ if self.owns_actor => context.stop(),
+                        _ => {}
+                    }
+                    return Poll::Ready(());
+                }
+            }
+        }
+        task.waker().wake_by_ref();
+        Poll::Pending
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.mailbox.close(Refusal::Stopped);
+    }
+}
+
+/// Runs an actor, and reports a panic in any of its futures, which actix would swallow.
+pub(crate) async fn run<A: RemoteActor>(
+    mut context: Context<A>,
+    create: impl FnOnce(&mut Context<A>) -> A,
+    inbox: Inbox,
+) {
+    let mailbox = inbox.mailbox.clone();
+    let actor = match catch_unwind(AssertUnwindSafe(|| create(&mut context))) {
+        Ok(actor) => actor,
+        Err(panic) => return mailbox.close(Refusal::Panicked(panic_text(&*panic))),
+    };
+    context.spawn(inbox);
+    // Borrowed, so that the cause is known before the actor's pending replies are dropped.
+    let mut running = context.into_future(actor);
+    if let Err(panic) = AssertUnwindSafe(&mut running).catch_unwind().await {
+        mailbox.close(Refusal::Panicked(panic_text(&*panic)));
+    }
+}
+
+pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> String {
+    const LONGEST: usize = 4096;
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("a panic with no text").chars().take(LONGEST).collect()
+}
+
+pub fn refuse_unknown(mut letter: Letter) {
+    letter.refuse(Refusal::UnknownType);
+}
+
+#[inline]
+pub fn handle<A, M>(actor: &mut A, mut letter: Letter, context: &mut Context<A>)
+where
+    A: RemoteActor + Handler<Incoming<M>>,
+    M: Message,
+{
+    let (bytes, receipt) = letter.open();
+    let incoming = match Validated::new(bytes, &letter.peer().limits) {
+        Ok(archive) => Incoming::<M> { archive, receipt },
+        Err(error) => return letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
+    };
+    let mut response = match catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context))) {
+        Ok(response) => Some(response),
+        Err(panic) => return letter.panicked(panic_text(&*panic)),
+    };
+
+    // These checks are resolved at compile time.
+    if let Some(reply) = take_as::<M::Reply>(&mut response) {
+        answer(letter, &reply);
+    } else if let Some(future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
+        // actix would spawn this where its panic is lost.
+        letter.defer();
+        actix::spawn(AssertUnwindSafe(future).catch_unwind().map(|outcome| match outcome {
+            Ok(reply) => answer(letter, &reply),
+            Err(panic) => letter.panicked(panic_text(&*panic)),
+        }));
+    } else if let Some(response) = response {
+        let (sender, mut receiver) = oneshot::channel();
+        response.handle(context, Some(sender));
+        if let Ok(reply) = receiver.try_recv() {
+            return answer(letter, &reply);
+        }
+        letter.defer();
+        actix::spawn(receiver.map(|outcome| outcome.map(|reply| answer(letter, &reply))));
+    }
+}
+
+#[inline]
+fn take_as<T: 'static>(value: &mut dyn Any) -> Option<T> {
+    value.downcast_mut::<Option<T>>()?.take()
+}
+
+#[inline]
+fn answer<T: Data>(mut letter: Letter, reply: &T) {
+    if letter.wants_reply()
+        && let Some(node) = letter.peer().node()
+        && let Err(error) = encode(reply, &node, letter.peer(), |body| letter.reply(body))
+    {
+        letter.refuse(Refusal::Rejected(format!("its reply: {error}")));
+    }
+    letter.finish();
+}

@@ -1,0 +1,98 @@
+//! Messages and replies as they arrived.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use conga_actors::lanes::Body;
+use conga_actors::messages::Receipt;
+use conga_actors::{Node, Peer};
+
+use super::decode::Validated;
+use super::{Data, Message, Outgoing};
+use crate::Result;
+
+/// A message from a rank. It derefs to the validated rkyv archive, which is read in place.
+///
+/// It holds its sender's credit until it is dropped, so keeping many makes the sender wait. To forward it,
+/// pass it to [`Remote::tell`](crate::Remote::tell) or [`Remote::ask`](crate::Remote::ask).
+pub struct Incoming<M> {
+    pub(super) archive: Validated<M>,
+    pub(super) receipt: Receipt,
+}
+
+impl<M: Message> Incoming<M> {
+    /// The rank that sent it.
+    pub fn sender(&self) -> usize {
+        self.receipt.sender().id.index()
+    }
+
+    /// An owned copy.
+    pub fn decode(&self) -> Result<M> {
+        self.decode_field(self.archive.get())
+    }
+
+    /// An owned copy of one part, such as a [`Remote`](crate::Remote) or an [`Attachment`](super::Attachment).
+    pub fn decode_field<F: Data>(&self, field: &F::Archived) -> Result<F> {
+        self.archive.decode(field, self.receipt.sender())
+    }
+}
+
+impl<M: Message> actix::Message for Incoming<M> {
+    type Result = M::Reply;
+}
+
+impl<M: Message> Outgoing for Incoming<M> {
+    type Message = M;
+
+    fn with_body<R>(&self, _: &Node, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
+        Ok(send(Body::Owned(self.archive.bytes.clone())))
+    }
+}
+
+/// A reply from [`Remote::ask_in_place`](crate::Remote::ask_in_place). It derefs to the validated rkyv archive.
+pub struct Reply<T> {
+    archive: Validated<T>,
+    sender: Arc<Peer>,
+}
+
+impl<T: Data> Reply<T> {
+    #[inline]
+    pub(crate) fn new(bytes: Bytes, sender: Arc<Peer>) -> Result<Self> {
+        Ok(Self { archive: Validated::new(bytes, &sender.limits)?, sender })
+    }
+
+    /// An owned copy.
+    #[inline]
+    pub fn decode(&self) -> Result<T> {
+        self.decode_field(self.archive.get())
+    }
+
+    /// An owned copy of one part.
+    #[inline]
+    pub fn decode_field<F: Data>(&self, field: &F::Archived) -> Result<F> {
+        self.archive.decode(field, &self.sender)
+    }
+}
+
+macro_rules! read_in_place {
+    ($($holder:ident: $bound:ident),*) => {$(
+        impl<T: $bound> Deref for $holder<T> {
+            type Target = T::Archived;
+
+            #[inline]
+            fn deref(&self) -> &T::Archived {
+                self.archive.get()
+            }
+        }
+
+        impl<T> fmt::Debug for $holder<T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($holder)).field("bytes", &self.archive.bytes.len()).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+read_in_place!(Incoming: Message, Reply: Data);

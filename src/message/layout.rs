@@ -1,0 +1,111 @@
+//! Fingerprints. rkyv checks that bytes are valid for a type, but not that they were written as that type.
+
+use std::any::TypeId;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::LazyLock;
+
+use dashmap::DashMap;
+
+use super::Message;
+
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot travel in a message",
+    note = "mark your own types with `#[conga::message]`; in place of `usize` or `isize`, use `u64` or `i64`"
+)]
+pub trait Layout: 'static {
+    fn describe(shape: &mut Shape);
+}
+
+/// Hashes a description of a type with FNV-1a, which is the same in every build.
+pub struct Shape {
+    hash: u64,
+    seen: Vec<TypeId>,
+}
+
+impl Shape {
+    pub fn word(&mut self, word: &str) {
+        // No text contains 0xff, so it separates words.
+        for byte in word.bytes().chain([0xff]) {
+            self.hash = (self.hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        }
+    }
+
+    /// A type that was described before is named by its number, which ends recursion.
+    pub fn of<T: Layout + ?Sized>(&mut self) {
+        match self.seen.iter().position(|seen| *seen == TypeId::of::<T>()) {
+            Some(number) => self.word(&format!("#{number}")),
+            None => {
+                self.seen.push(TypeId::of::<T>());
+                T::describe(self);
+                self.word(")");
+            }
+        }
+    }
+}
+
+pub fn fingerprint<M: Message>() -> u64 {
+    let mut shape = Shape { hash: 0xcbf2_9ce4_8422_2325, seen: Vec::new() };
+    shape.of::<M>();
+    shape.of::<M::Reply>();
+    shape.hash
+}
+
+/// For generic messages, whose instances would share one `static`.
+pub fn cached_fingerprint<M: Message>() -> u64 {
+    static KNOWN: LazyLock<DashMap<TypeId, u64>> = LazyLock::new(DashMap::new);
+    let known = KNOWN.get(&TypeId::of::<M>()).map(|known| *known);
+    known.unwrap_or_else(|| *KNOWN.entry(TypeId::of::<M>()).or_insert(fingerprint::<M>()))
+}
+
+macro_rules! layouts {
+    ($($name:literal $type:ty [$($parameter:ident),*];)*) => {$(
+        impl<$($parameter: Layout),*> Layout for $type {
+            fn describe(shape: &mut Shape) {
+                shape.word($name);
+                $(shape.of::<$parameter>();)*
+            }
+        }
+    )*};
+}
+
+layouts! {
+    "bool" bool []; "char" char []; "f32" f32 []; "f64" f64 [];
+    "i8" i8 []; "i16" i16 []; "i32" i32 []; "i64" i64 []; "i128" i128 [];
+    "u8" u8 []; "u16" u16 []; "u32" u32 []; "u64" u64 []; "u128" u128 [];
+    "String" String []; "str" str []; "Duration" std::time::Duration []; "Attachment" super::Attachment [];
+    "Option" Option<T> [T]; "Result" Result<T, E> [T, E]; "Range" std::ops::Range<T> [T];
+    "Vec" Vec<T> [T]; "VecDeque" VecDeque<T> [T]; "slice" [T] [T];
+    "BTreeSet" BTreeSet<T> [T]; "BTreeMap" BTreeMap<K, V> [K, V];
+    "tuple" () []; "tuple" (A,) [A]; "tuple" (A, B) [A, B]; "tuple" (A, B, C) [A, B, C];
+    "tuple" (A, B, C, D) [A, B, C, D]; "tuple" (A, B, C, D, E) [A, B, C, D, E];
+    "tuple" (A, B, C, D, E, F) [A, B, C, D, E, F];
+}
+
+impl<T: Layout + ?Sized> Layout for Box<T> {
+    fn describe(shape: &mut Shape) {
+        shape.word("Box");
+        shape.of::<T>();
+    }
+}
+
+impl<T: Layout, const N: usize> Layout for [T; N] {
+    fn describe(shape: &mut Shape) {
+        shape.word(&format!("array of {N}"));
+        shape.of::<T>();
+    }
+}
+
+impl<K: Layout, V: Layout, S: 'static> Layout for HashMap<K, V, S> {
+    fn describe(shape: &mut Shape) {
+        shape.word("HashMap");
+        shape.of::<K>();
+        shape.of::<V>();
+    }
+}
+
+impl<T: Layout, S: 'static> Layout for HashSet<T, S> {
+    fn describe(shape: &mut Shape) {
+        shape.word("HashSet");
+        shape.of::<T>();
+    }
+}

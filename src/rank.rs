@@ -1,0 +1,141 @@
+//! One rank of a job.
+
+use std::fmt;
+use std::sync::Arc;
+
+use actix::{Addr, Context};
+use conga_actors::Node;
+use conga_actors::messages::Registry;
+use conga_actors::scheduler::Address;
+
+use crate::entry::Lifetime;
+use crate::message::inbox::{self, Inbox};
+use crate::{Config, Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer};
+
+/// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
+#[derive(Clone)]
+pub struct Rank {
+    world: Group,
+    /// Set if the rank runs until [`shutdown`](Self::shutdown), and not until a function returns.
+    lifetime: Option<Arc<Lifetime>>,
+}
+
+impl Rank {
+    pub(crate) fn new(node: Arc<Node>, lifetime: Option<Arc<Lifetime>>) -> Self {
+        Self { world: Group { node }, lifetime }
+    }
+
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        &self.world.node
+    }
+
+    /// Starts a rank from the `CONGA_*` variables, inside any async runtime, and waits until the job has formed.
+    /// End it with [`shutdown`](Self::shutdown).
+    ///
+    /// With `CONGA_LAUNCH=N` this never returns: it runs N copies of the program, and exits with them.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the rank still joins the job, and then leaves it.
+    pub async fn start() -> Result<Self> {
+        crate::launch::if_asked()?;
+        Config::from_env()?.start().await
+    }
+
+    /// This rank's number, from 0.
+    pub fn id(&self) -> usize {
+        self.world.rank()
+    }
+
+    /// How many ranks the job has.
+    pub fn size(&self) -> usize {
+        self.world.size()
+    }
+
+    /// This rank's number among those on its host.
+    pub fn local_id(&self) -> usize {
+        self.node().local_rank()
+    }
+
+    /// The group of all ranks.
+    pub fn world(&self) -> &Group {
+        &self.world
+    }
+
+    /// Starts an actor on this rank's thread, under a name that any rank can look up. It runs until it
+    /// stops itself, panics, or the job ends; then the name is free again.
+    pub fn spawn<A: RemoteActor + Send>(&self, name: &str, actor: A) -> Result<Addr<A>> {
+        self.spawn_with(name, |_| actor)
+    }
+
+    /// As [`spawn`](Self::spawn), but makes the actor on the rank's thread, so it need not be `Send`.
+    pub fn spawn_with<A, F>(&self, name: &str, create: F) -> Result<Addr<A>>
+    where
+        A: RemoteActor,
+        F: FnOnce(&mut Context<A>) -> A + Send + 'static,
+    {
+        /// actix's own default.
+        const LOCAL_MAILBOX: usize = 16;
+        let inbox = Inbox { mailbox: Registry::register(self.node(), name, A::NAME)?, owns_actor: true };
+        let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
+        self.node()
+            .arbiter()
+            .spawn_fn(|| drop(actix::spawn(inbox::run(Context::with_receiver(receiver), create, inbox))));
+        Ok(Addr::new(address))
+    }
+
+    /// Names an actor that is already running, in any arbiter. Its handlers go on running there.
+    pub fn register<A: RemoteActor>(&self, name: &str, actor: &Addr<A>) -> Result<()> {
+        actor.do_send(Inbox { mailbox: Registry::register(self.node(), name, A::NAME)?, owns_actor: false });
+        Ok(())
+    }
+
+    /// Finds an actor on any rank, this one included. It waits for the name to appear, until that rank
+    /// returns from main or dies.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn lookup<A: RemoteActor>(&self, rank: usize, name: &str) -> Result<Remote<A>> {
+        let peer = self.node().peer(rank)?;
+        let found = peer.lookup(name).await?;
+        if found.type_name != A::NAME {
+            return Err(Error::ActorType { rank, actor: name.into(), expected: A::NAME, found: found.type_name });
+        }
+        Remote::new(self.node().clone(), Address { node: peer.id, id: found.id, name: name.into() })
+    }
+
+    /// A buffer of `len` zeros in shared memory, which ranks on this host reduce without a copy.
+    pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
+        SharedBuffer::zeroed(self.node().arena(), len)
+    }
+
+    /// This rank's GPU: the one that `CONGA_GPU` names, or else its local rank modulo the number of GPUs.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn device(&self) -> Result<Device> {
+        Device::open(self.node(), None).await
+    }
+
+    /// As [`device`](Self::device), for the GPU with this ordinal.
+    pub async fn device_at(&self, ordinal: usize) -> Result<Device> {
+        Device::open(self.node(), Some(ordinal)).await
+    }
+
+    /// Leaves every group, serves until all ranks have done so and every message is handled, and stops
+    /// the rank's thread. Fails if a message was lost and no call has said so.
+    ///
+    /// Under `#[conga::main]` or [`local`](crate::local), returning does this, and calling it is an error.
+    ///
+    /// # Cancel safety
+    /// The shutdown begins with the call, and goes on if the future is dropped.
+    pub fn shutdown(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let ended = self.lifetime.as_ref().map(|lifetime| lifetime.end());
+        async { ended.ok_or_else(|| Error::invalid("this rank shuts down when its main function returns"))?.await }
+    }
+}
+
+impl fmt::Debug for Rank {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Rank").field("id", &self.id()).field("size", &self.size()).finish()
+    }
+}

@@ -1,0 +1,220 @@
+//! References to actors on any rank.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use actix::{Actor, AsyncContext};
+use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType};
+use conga_actors::{Node, Peer};
+use conga_core::NodeId;
+use conga_core::wire::Priority;
+use futures::FutureExt;
+use rkyv::rancor::{BoxedError, Source};
+use rkyv::{Archive, Deserialize, Place, Serialize};
+
+use crate::message::decode::Decode;
+use crate::message::encode::Encode;
+use crate::message::inbox::HANDLING;
+use crate::message::layout::{Layout, Shape};
+use crate::{Accepts, Error, Message, Outgoing, RemoteActor, Reply, Result};
+
+const PRIORITY: Priority = Priority::Realtime;
+
+type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
+
+/// One incarnation of an actor on some rank. It is cheap to clone, works from any thread, and can be
+/// sent in a message.
+///
+/// Messages from one rank to one actor arrive once each, in the order of the calls. A send is queued when
+/// it is called, not when its future is first polled.
+pub struct Remote<A> {
+    pub(crate) node: Arc<Node>,
+    peer: Arc<Peer>,
+    address: Address,
+    actor: PhantomData<fn() -> A>,
+}
+
+impl<A> Remote<A> {
+    pub(crate) fn new(node: Arc<Node>, address: Address) -> Result<Self> {
+        Ok(Self { peer: node.peer(address.node.index())?.clone(), node, address, actor: PhantomData })
+    }
+
+    /// The rank that the actor is on.
+    pub fn rank(&self) -> usize {
+        self.address.node.index()
+    }
+
+    /// The name that it was registered under.
+    pub fn name(&self) -> &str {
+        &self.address.name
+    }
+
+    #[inline]
+    fn envelope<M: Message>(&self) -> Envelope<'_> {
+        let message = MessageType { name: M::NAME, fingerprint: M::fingerprint() };
+        Envelope { to: &self.address, priority: PRIORITY, message }
+    }
+
+    #[inline]
+    fn post<O: Outgoing>(&self, message: &O) -> Result<Admission> {
+        message.with_body(&self.node, &self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body))?
+    }
+
+    /// Sends a message, and waits only while the actor has too much unread from this rank.
+    ///
+    /// If a message is lost later, because the actor or its rank went, the next send or
+    /// [`flush`](Self::flush) fails; if there is none, shutdown does.
+    ///
+    /// # Cancel safety
+    /// Dropping the future while it waits takes the message back, which the next `flush` reports.
+    #[inline]
+    pub fn tell<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<()>> + Send + use<A, O>
+    where
+        A: Accepts<O::Message>,
+    {
+        let admission = self.post(message);
+        async { admission?.await }
+    }
+
+    /// Sends a message if that needs no waiting, and otherwise fails with [`Error::Full`].
+    pub fn try_tell<O: Outgoing>(&self, message: &O) -> Result<()>
+    where
+        A: Accepts<O::Message>,
+    {
+        message.with_body(&self.node, &self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))?
+    }
+
+    /// Sends from a sync handler. If the message has to wait, the calling actor takes no more messages
+    /// until it has gone, so pressure passes back to that actor's own senders.
+    ///
+    /// Actors that flood each other in a cycle can end up waiting for each other, which is logged; break
+    /// such a cycle with [`try_tell`](Self::try_tell). An actor that sends to itself is never paused.
+    pub fn tell_from<O: Outgoing, S>(&self, message: &O, context: &mut actix::Context<S>) -> Result<()>
+    where
+        A: Accepts<O::Message>,
+        S: Actor<Context = actix::Context<S>>,
+    {
+        let admission = self.post(message)?;
+        if admission.is_waiting() {
+            // A task of its own, so that the message still goes if the actor stops.
+            let sent = actix::spawn(admission.map(|sent| sent.map_err(|error| conga_actors::alert!("{error}"))));
+            if HANDLING.get() != self.address.id {
+                context.wait(actix::fut::wrap_future(sent.map(drop)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sends a message and waits for the handler's reply.
+    ///
+    /// # Cancel safety
+    /// Dropping the future discards the reply. The message is still handled, unless it was waiting for credit.
+    #[inline]
+    pub fn ask<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<ReplyTo<O>>> + Send + use<A, O>
+    where
+        A: Accepts<O::Message>,
+    {
+        self.ask_in_place(message).map(|reply| reply?.decode())
+    }
+
+    /// As [`ask`](Self::ask), but leaves the reply where it arrived.
+    #[inline]
+    pub fn ask_in_place<O: Outgoing>(
+        &self,
+        message: &O,
+    ) -> impl Future<Output = Result<Reply<ReplyTo<O>>>> + Send + use<A, O>
+    where
+        A: Accepts<O::Message>,
+    {
+        let request =
+            message.with_body(&self.node, &self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
+        async {
+            let mut request = request??;
+            match (&mut request).await? {
+                Answer::Reply(bytes) => Reply::new(bytes, request.peer().clone()),
+                _ => Err(Error::malformed("an ask was answered with no reply")),
+            }
+        }
+    }
+
+    /// Waits until the actor has handled everything that this rank has told it, async handlers included.
+    /// Fails if any of it was lost.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect on the messages.
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
+        self.peer.flush(&self.address, PRIORITY)
+    }
+}
+
+impl<A> Clone for Remote<A> {
+    fn clone(&self) -> Self {
+        Self { node: self.node.clone(), peer: self.peer.clone(), address: self.address.clone(), actor: PhantomData }
+    }
+}
+
+impl<A> PartialEq for Remote<A> {
+    fn eq(&self, other: &Self) -> bool {
+        self.address == other.address
+    }
+}
+
+impl<A> Eq for Remote<A> {}
+
+impl<A> Hash for Remote<A> {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.address.hash(state);
+    }
+}
+
+impl<A> fmt::Debug for Remote<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Remote").field("rank", &self.rank()).field("name", &self.name()).finish()
+    }
+}
+
+/// A [`Remote`] in a message.
+#[derive(Archive, Serialize)]
+#[rkyv(derive(Debug))]
+pub struct Reference {
+    node: u32,
+    id: u64,
+    name: String,
+}
+
+impl<A> Remote<A> {
+    fn reference(&self) -> Reference {
+        Reference { node: self.address.node.0, id: self.address.id, name: self.name().into() }
+    }
+}
+
+impl<A> Archive for Remote<A> {
+    type Archived = ArchivedReference;
+    type Resolver = ReferenceResolver;
+
+    fn resolve(&self, resolver: ReferenceResolver, out: Place<ArchivedReference>) {
+        self.reference().resolve(resolver, out);
+    }
+}
+
+impl<A, S: Encode + ?Sized> Serialize<S> for Remote<A> {
+    fn serialize(&self, serializer: &mut S) -> Result<ReferenceResolver, BoxedError> {
+        self.reference().serialize(serializer)
+    }
+}
+
+impl<A, D: Decode + ?Sized> Deserialize<Remote<A>, D> for ArchivedReference {
+    fn deserialize(&self, deserializer: &mut D) -> Result<Remote<A>, BoxedError> {
+        let address = Address { node: NodeId(self.node.into()), id: self.id.into(), name: self.name.as_str().into() };
+        Remote::new(deserializer.node()?, address).map_err(BoxedError::new)
+    }
+}
+
+impl<A: RemoteActor> Layout for Remote<A> {
+    fn describe(shape: &mut Shape) {
+        shape.word("Remote");
+        shape.word(A::NAME);
+    }
+}

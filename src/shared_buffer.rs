@@ -1,0 +1,53 @@
+//! Buffers in shared memory.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use conga_shm::{Arena, Block};
+
+use crate::{Buffer, Element, Error, Memory, Result};
+
+/// A slice that ranks on this host read in place during collectives. Make one with [`Rank::alloc`](crate::Rank::alloc).
+pub struct SharedBuffer<T> {
+    block: Block,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> SharedBuffer<T> {
+    pub(crate) fn zeroed(arena: &Arc<Arena>, len: usize) -> Result<Self> {
+        let bytes = len.saturating_mul(size_of::<T>());
+        let mut block = arena.allocate(bytes).map_err(|_| Error::OutOfMemory { bytes, device: None })?;
+        block.fill(0);
+        Ok(Self { block, element: PhantomData })
+    }
+}
+
+impl<T: Element> Deref for SharedBuffer<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        bytemuck::cast_slice(&self.block)
+    }
+}
+
+impl<T: Element> DerefMut for SharedBuffer<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(&mut self.block)
+    }
+}
+
+impl<T: Element> Buffer for SharedBuffer<T> {
+    type Element = T;
+
+    fn memory(&mut self) -> Memory<'_, T> {
+        (&mut **self).into()
+    }
+}
+
+impl<T: Element> fmt::Debug for SharedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (**self).fmt(f)
+    }
+}
