@@ -49,7 +49,7 @@ impl Group {
             let undefined = || Error::invalid(format!("{op} is not defined on {}", call.data_type));
             op.supports(call.data_type).then_some(()).ok_or_else(undefined)
         });
-        async { Ok(call?.await?.output.into_buffer()) }
+        async { Ok(call?.await?.operands().output.take()) }
     }
 
     /// Replaces `buffer` with that of rank `root`, which must be as long.
@@ -59,13 +59,13 @@ impl Group {
             call.root = root as u16;
             if root < self.size() { Ok(()) } else { Err(Error::NoSuchRank { rank: root, size: self.size() }) }
         });
-        async { Ok(call?.await?.output.into_buffer()) }
+        async { Ok(call?.await?.operands().output.take()) }
     }
 
     /// Every rank's `input`, one after another in rank order. All must be of one length, in host memory.
     pub fn all_gather<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
         let call = self.gather::<B, _>(input, |count| vec![B::Element::zeroed(); count]);
-        async { Ok(call?.await?.output.into_buffer()) }
+        async { Ok(call?.await?.operands().output.take()) }
     }
 
     /// As [`all_gather`](Self::all_gather), into a buffer that is [`size`](Self::size) times as long as `input`
@@ -77,7 +77,7 @@ impl Group {
         O: Buffer<Element = I::Element>,
     {
         let call = self.gather(input, |_| output);
-        async { call?.await.map(|operands| (operands.input.into_buffer(), operands.output.into_buffer())) }
+        async { call?.await.map(|mut done| (done.operands().input.take(), done.operands().output.take())) }
     }
 
     #[inline]

@@ -42,11 +42,48 @@ pub use conga_macros::main;
 ///     AnyOf(Vec<Query<K>>),
 /// }
 /// ```
+///
+/// Ranks may differ in the width of `usize`, so it is refused at any depth:
+///
+/// ```compile_fail
+/// #[conga::message]
+/// struct Offsets(Vec<usize>);
+/// ```
 pub use conga_macros::message;
 /// Declares which messages an actor accepts from other ranks: `remote!(Counter: Add, Reset)`, or for a
 /// generic actor `remote!(impl<T: Bound> Store<T>: Put<T>)`.
 ///
-/// The actor needs a `Handler<Incoming<M>>` for each. Sending it any other message does not compile.
+/// The actor needs a `Handler<Incoming<M>>` for each.
+///
+/// ```
+/// use conga::prelude::*;
+/// # #[conga::message] struct Listed;
+/// # #[conga::message] struct Forgotten;
+/// # struct Worker;
+/// # impl Actor for Worker { type Context = Context<Self>; }
+/// # impl<M: conga::Message<Reply = ()>> Handler<Incoming<M>> for Worker {
+/// #     type Result = ();
+/// #     fn handle(&mut self, _: Incoming<M>, _: &mut Context<Self>) {}
+/// # }
+/// conga::remote!(Worker: Listed);
+/// async fn send(worker: Remote<Worker>) -> conga::Result<()> { worker.ask(&Listed).await }
+/// ```
+///
+/// Sending it any other message does not compile, even if it has a handler:
+///
+/// ```compile_fail
+/// use conga::prelude::*;
+/// # #[conga::message] struct Listed;
+/// # #[conga::message] struct Forgotten;
+/// # struct Worker;
+/// # impl Actor for Worker { type Context = Context<Self>; }
+/// # impl<M: conga::Message<Reply = ()>> Handler<Incoming<M>> for Worker {
+/// #     type Result = ();
+/// #     fn handle(&mut self, _: Incoming<M>, _: &mut Context<Self>) {}
+/// # }
+/// conga::remote!(Worker: Listed);
+/// async fn send(worker: Remote<Worker>) -> conga::Result<()> { worker.ask(&Forgotten).await }
+/// ```
 pub use conga_macros::remote;
 pub use cudarc;
 pub use device::Device;
@@ -82,3 +119,7 @@ pub mod __private {
     pub use crate::message::inbox::{Inbox, handle, refuse_unknown};
     pub use crate::message::layout::{Layout, Shape, cached_fingerprint, fingerprint};
 }
+
+#[cfg(doctest)]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"))]
+struct Manual;

@@ -21,7 +21,7 @@ use crate::{Node, Peer};
 /// Sleeping and waking costs about 20 µs, and a peer's pause between two pieces is shorter than this.
 const POLL_TIME: Duration = Duration::from_micros(500);
 /// After this, other threads get the CPU between looks, in case the peer is waiting for it.
-const SELFISH_TIME: Duration = Duration::from_micros(5);
+const SELFISH_TIME: Duration = Duration::from_micros(50);
 /// Looks at the rings between two turns of the other tasks.
 const LOOKS: usize = 24;
 /// Frames that the rank sends itself before other tasks get a turn.

@@ -31,8 +31,8 @@ impl Runtime {
     pub async fn start(settings: Settings) -> Result<Self> {
         let root = if settings.size > 1 { Some(resolve(&settings).await?) } else { None };
         let allows = |lane| settings.lanes.contains(&lane);
-        let membership_socket = root.map(|root| bind(root, settings.rank == 0)).transpose()?;
-        let data_socket = root.filter(|_| allows(Lane::Quic)).map(|root| bind(root, false)).transpose()?;
+        let membership_socket = root.map(|root| bind(root, settings.rank, root.port())).transpose()?;
+        let data_socket = root.filter(|_| allows(Lane::Quic)).map(|root| bind(root, settings.rank, 0)).transpose()?;
         let listener = allows(Lane::Shm).then(handshake::listen).transpose();
         let listener = listener.map_err(|error| Error::system("listen on a Unix socket", error))?;
         let port = |socket: &Option<UdpSocket>| Some(socket.as_ref()?.local_addr().ok()?.port());
@@ -174,16 +174,16 @@ async fn resolve(settings: &Settings) -> Result<SocketAddr> {
     addresses.min().ok_or_else(|| unknown("it has no address".into()))
 }
 
-/// A job whose root is on loopback listens nowhere else.
-fn bind(root: SocketAddr, as_root: bool) -> Result<UdpSocket> {
+/// A job whose root is on loopback listens nowhere else. Only rank 0 takes `port`.
+fn bind(root: SocketAddr, rank: usize, port: u16) -> Result<UdpSocket> {
     let ip: IpAddr = match (root.ip(), root.ip().is_loopback()) {
-        (ip, true) if as_root => ip,
+        (ip, true) if rank == 0 => ip,
         (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
         (IpAddr::V6(_), true) => Ipv6Addr::LOCALHOST.into(),
         (IpAddr::V4(_), false) => Ipv4Addr::UNSPECIFIED.into(),
         (IpAddr::V6(_), false) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let address = SocketAddr::new(ip, if as_root { root.port() } else { 0 });
+    let address = SocketAddr::new(ip, if rank == 0 { port } else { 0 });
     UdpSocket::bind(address).map_err(|error| Error::startup(format!("cannot listen on UDP {address}: {error}")))
 }
 

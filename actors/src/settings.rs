@@ -3,8 +3,9 @@
 use std::fmt;
 use std::time::Duration;
 
-use aws_lc_rs::hmac;
 use conga_core::limits::Limits;
+use ring::hmac;
+use ring::rand::{SecureRandom, SystemRandom};
 
 /// A way for data to travel between two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
@@ -35,6 +36,11 @@ impl Key {
         let tag = hmac::sign(&self.0, &[purpose.as_bytes(), &parts.concat()].concat());
         tag.as_ref().try_into().expect("SHA-256 gives 32 bytes")
     }
+
+    /// Compares with what `derive` gives, in constant time.
+    pub(crate) fn verify(&self, purpose: &str, parts: &[&[u8]], given: &[u8]) -> bool {
+        hmac::verify(&self.0, &[purpose.as_bytes(), &parts.concat()].concat(), given).is_ok()
+    }
 }
 
 impl fmt::Debug for Key {
@@ -45,7 +51,7 @@ impl fmt::Debug for Key {
 
 pub(crate) fn random() -> u128 {
     let mut bytes = [0; 16];
-    aws_lc_rs::rand::fill(&mut bytes).expect("the system has a random generator");
+    SystemRandom::new().fill(&mut bytes).expect("the system has a random generator");
     u128::from_le_bytes(bytes)
 }
 
@@ -78,7 +84,7 @@ impl Default for Settings {
             limits: Limits::default(),
             start_timeout: Duration::from_secs(60),
             silence: Some(Duration::from_secs(5)),
-            single_copy: true,
+            single_copy: false,
             gpu: None,
         }
     }

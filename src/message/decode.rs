@@ -76,13 +76,12 @@ impl<T: Data> Validated<T> {
 
 #[cold]
 fn explain(error: &BoxedError, limits: &Limits) -> Error {
-    // rkyv's errors are private types, followed by a line for each level that they passed through.
-    let (text, most) = (error.to_string(), limits.nesting.get());
-    match text.lines().next().unwrap_or_default() {
-        cause if cause.contains("maximum subtree depth") => {
-            Error::Limit { limit: "CONGA_MAX_NESTING", most, asked: most + 1 }
-        }
-        cause => Error::malformed(cause),
+    // rkyv's errors are private types, and only the trace tells that the depth ran out.
+    let (text, most) = (format!("{error:#}"), limits.nesting.get());
+    if text.contains("maximum subtree depth") {
+        Error::Limit { limit: "CONGA_MAX_NESTING", most, asked: most + 1 }
+    } else {
+        Error::malformed(error)
     }
 }
 

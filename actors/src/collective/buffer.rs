@@ -23,7 +23,7 @@ pub struct Memory<'a, T>(pub(super) Place<&'a mut [T]>);
 
 pub(super) enum Place<H> {
     Host(H),
-    Device(Result<DeviceMemory>),
+    Device(Box<Result<DeviceMemory>>),
 }
 
 impl<'a, T> From<&'a mut [T]> for Memory<'a, T> {
@@ -52,7 +52,7 @@ impl<T: Element> Buffer for DeviceBuffer<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        Memory(Place::Device(self.device_memory()))
+        Memory(Place::Device(Box::new(self.device_memory())))
     }
 }
 
@@ -60,7 +60,7 @@ impl<T: Element> Buffer for CudaSlice<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        Memory(Place::Device(cuda::foreign(self)))
+        Memory(Place::Device(Box::new(cuda::foreign(self))))
     }
 }
 
@@ -82,7 +82,7 @@ impl<B: Buffer> AnyBuffer for B {
 #[derive(Default)]
 pub struct Operand {
     buffer: Option<Box<dyn AnyBuffer>>,
-    pub(super) device: Option<DeviceMemory>,
+    pub(super) device: Option<Box<DeviceMemory>>,
     pub(super) bytes: usize,
 }
 
@@ -92,14 +92,19 @@ impl Operand {
         let mut buffer = Box::new(buffer);
         let (bytes, device) = match buffer.place() {
             Place::Host(bytes) => (bytes.len(), None),
-            Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(memory)))?,
+            Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(Box::new(memory))))?,
         };
         Ok(Self { buffer: Some(buffer), device, bytes })
     }
 
+    #[cfg(test)]
+    pub(crate) fn on_device(memory: DeviceMemory) -> Self {
+        Self { buffer: None, bytes: memory.span.len(), device: Some(Box::new(memory)) }
+    }
+
     #[inline]
-    pub fn into_buffer<B: Buffer>(self) -> B {
-        let buffer: Box<dyn Any> = self.buffer.expect("the operand has a buffer");
+    pub fn take<B: Buffer>(&mut self) -> B {
+        let buffer: Box<dyn Any> = self.buffer.take().expect("the operand has a buffer");
         *buffer.downcast().expect("a buffer comes back as the type it was")
     }
 

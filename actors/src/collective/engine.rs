@@ -9,24 +9,22 @@ use conga_core::ledger::Ledger;
 use conga_core::wire::{Control, Priority};
 use conga_core::{Error, Result, Revocation, Signature};
 
-use super::Operands;
+use super::channel::Channels;
 use super::exchange::{Exchange, Piece};
 use super::on_device::Finished;
-use super::run::{Channels, Progress, Run, Site};
+use super::run::{Progress, Run, Site};
 
 /// Ticks after which a waiting call is logged.
 const LONG_WAIT: u32 = 100;
 
-pub(super) struct Outcome {
-    pub operands: Operands,
-    pub used_network: bool,
-}
+/// Boxed, since it changes hands several times within a microsecond.
+pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
 
 /// What a call's future waits on.
 struct Slot {
     number: u64,
     waker: Option<Waker>,
-    outcome: Option<Result<Outcome>>,
+    outcome: Option<Outcome>,
 }
 
 pub(super) struct Engine {
@@ -37,10 +35,10 @@ pub(super) struct Engine {
     pub calls: u64,
     /// The number of the call that is running, or ran last.
     pub current: u64,
-    queue: VecDeque<Run>,
+    queue: VecDeque<Box<Run>>,
     channels: Channels,
     /// A failed call, kept while others may read its memory. `channels` stays as it left them.
-    wreck: Option<Run>,
+    wreck: Option<Box<Run>>,
     slots: VecDeque<Slot>,
     ledger: Ledger,
     /// The first call that fails, and why.
@@ -85,7 +83,7 @@ impl Engine {
     }
 
     #[inline]
-    pub fn enqueue(&mut self, run: Run) {
+    pub fn enqueue(&mut self, run: Box<Run>) {
         self.slots.push_back(Slot { number: run.number, waker: None, outcome: None });
         self.queue.push_back(run);
     }
@@ -109,8 +107,8 @@ impl Engine {
                 Ok(Progress::Waiting) => return false,
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {
-                    let Run { operands, used_network, .. } = self.queue.pop_front().expect("it is at the front");
-                    self.resolve(number, Ok(Outcome { operands, used_network }));
+                    let run = self.queue.pop_front().expect("it is at the front");
+                    self.resolve(number, Ok(run));
                 }
                 Err(error) => self.fail(number, error),
             }
@@ -122,7 +120,7 @@ impl Engine {
     }
 
     #[inline]
-    fn resolve(&mut self, number: u64, outcome: Result<Outcome>) {
+    fn resolve(&mut self, number: u64, outcome: Outcome) {
         if let Some(slot) = self.position(number).map(|position| &mut self.slots[position]) {
             slot.outcome = Some(outcome);
             slot.waker.take().into_iter().for_each(Waker::wake);
@@ -138,13 +136,17 @@ impl Engine {
     }
 
     #[inline]
-    pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Result<Outcome>> {
+    pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Outcome> {
         let position = self.position(number).expect("a call is not polled after its result");
         let Some(outcome) = self.slots[position].outcome.take() else {
             self.slots[position].waker = Some(waker.clone());
             return Poll::Pending;
         };
-        self.slots.remove(position);
+        if position == 0 {
+            self.slots.pop_front()
+        } else {
+            self.slots.remove(position)
+        };
         Poll::Ready(outcome)
     }
 
@@ -165,7 +167,7 @@ impl Engine {
             Error::RankLost { rank, how } => self.revoke(number, Revocation::RankLost { rank, how }),
             own => {
                 self.revoke(number, Revocation::Failed { rank: self.me, problem: own.to_string() });
-                self.resolve(number, Err(own));
+                self.resolve(number, Err(own.into()));
             }
         }
     }
@@ -180,14 +182,14 @@ impl Engine {
         while let Some(error) = self.queue.back().and_then(|run| self.failure(run.number, &run.call)) {
             self.abandon_last(error);
         }
-        for rank in self.exchange.pairs.keys().copied().collect::<Vec<_>>() {
+        for rank in self.exchange.acquaintances() {
             self.warn(rank);
         }
     }
 
     fn abandon_last(&mut self, error: Error) {
         let run = self.queue.pop_back().expect("there is a call to abandon");
-        self.resolve(run.number, Err(error));
+        self.resolve(run.number, Err(error.into()));
         if run.number == self.current {
             self.wreck = Some(run);
         }
@@ -206,11 +208,11 @@ impl Engine {
     /// With no call left to run, ends the peers' loans and frees what they no longer read.
     fn clear_up(&mut self) {
         let first = self.revoked.as_ref().map_or(u64::MAX, |(first, _)| *first);
-        if self.calls + 1 < first || self.wreck.as_ref().is_some_and(Run::is_device_busy) {
+        if self.calls + 1 < first || self.wreck.as_ref().is_some_and(|run| run.is_device_busy()) {
             return;
         }
         self.exchange.discard();
-        if self.wreck.take_if(|run| !run.is_in_use(&self.channels, &mut self.exchange)).is_some() {
+        if self.wreck.take_if(|run| !run.is_in_use(&self.channels, &self.exchange)).is_some() {
             self.channels = Default::default();
         }
     }
@@ -238,12 +240,12 @@ impl Engine {
         let (Site::Device(device), channel) = (&mut run.site, &mut self.channels[index]) else { return };
         device.tasks -= 1;
         if is_fold {
-            Run::folded(index, channel, &mut self.exchange);
+            channel.folded(&mut self.exchange);
         }
         match result {
             _ if wrecked => {}
             Ok(Finished::Prepared(scratch)) => device.prepared(scratch),
-            Ok(Finished::Exported(export)) => run.exported(index, channel, &mut self.exchange, export),
+            Ok(Finished::Exported(export)) => run.exported(channel, &mut self.exchange, export),
             Ok(Finished::Folded) => {}
             Err(error) => self.fail(self.current, error),
         }
@@ -255,7 +257,9 @@ impl Engine {
         self.ticks += 1;
         if self.ticks == 2 {
             let probe = Control::Probe { group: self.exchange.group, number: run.number, call: run.call };
-            run.partners().for_each(|rank| self.exchange.pair(rank).peer.control(Priority::Critical, &probe));
+            run.partners()
+                .into_iter()
+                .for_each(|rank| self.exchange.pair(rank).peer.control(Priority::Critical, &probe));
         } else if self.ticks == LONG_WAIT {
             let (rank, collective, number, group) = (self.me, run.call.collective, run.number, self.name);
             alert!("rank {rank} has been in {collective} #{number} on group {group:?} for 10 s, and goes on waiting");
@@ -268,15 +272,15 @@ impl Engine {
         while !self.queue.is_empty() {
             self.abandon_last(error.clone());
         }
-        if let Some(run) = self.wreck.take().filter(|run| run.is_in_use(&self.channels, &mut self.exchange)) {
+        if let Some(run) = self.wreck.take().filter(|run| run.is_in_use(&self.channels, &self.exchange)) {
             // A peer that read freed memory could return a wrong result.
             std::mem::forget(run);
         }
-        self.exchange.pairs.clear();
+        self.exchange.forget_all();
     }
 
     /// Whether a peer or the device may still read the memory of an unfinished call.
     pub fn is_lending(&mut self) -> bool {
-        self.wreck.as_ref().or(self.queue.front()).is_some_and(|run| run.is_in_use(&self.channels, &mut self.exchange))
+        self.wreck.as_ref().or(self.queue.front()).is_some_and(|run| run.is_in_use(&self.channels, &self.exchange))
     }
 }

@@ -8,10 +8,10 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
-use conga_core::wire::{Form, Header, Kind, PieceId, Priority};
+use conga_core::wire::{Form, Header, Kind, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
-use rustc_hash::FxHashMap;
 
+use crate::device::DeviceLoan;
 use crate::lanes::Body;
 use crate::{Node, Peer};
 
@@ -28,8 +28,15 @@ impl Piece {
         bytemuck::try_pod_read_unaligned(&self.body).map_err(|_| Error::malformed("a loan has the wrong length"))
     }
 
-    pub fn due(&self, from: usize) -> Due {
-        Due { from, cost: self.body.len().max(PIECE_OVERHEAD) as u64, confirm: self.confirm }
+    /// The bytes that it stands for, unless its form does not suit its call.
+    #[inline]
+    pub fn len(&self) -> Option<usize> {
+        match (self.form, self.call.on_device) {
+            (Form::Data, _) => Some(self.body.len()),
+            (Form::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
+            (Form::SharedLoan | Form::HeapLoan, false) => Some(self.loan::<Loan>().ok()?.len as usize),
+            _ => None,
+        }
     }
 }
 
@@ -78,30 +85,45 @@ impl Pair {
         });
         id.confirm.then_some(way.sent)
     }
-
-    #[inline]
-    pub fn has_taken(&self, channel: usize, total: u64) -> bool {
-        self.ways[channel].taken >= total
-    }
 }
 
 pub(super) struct Exchange {
-    pub node: Weak<Node>,
+    node: Weak<Node>,
     pub group: u32,
-    pub pairs: FxHashMap<usize, Pair>,
+    /// By rank, for those that this one has dealt with.
+    pairs: Vec<Option<Box<Pair>>>,
 }
 
 impl Exchange {
+    pub fn new(node: Weak<Node>, group: u32, ranks: usize) -> Self {
+        Self { node, group, pairs: std::iter::repeat_with(|| None).take(ranks).collect() }
+    }
+
     #[inline]
     pub fn pair(&mut self, rank: usize) -> &mut Pair {
-        self.pairs.entry(rank).or_insert_with(|| {
-            let node = self.node.upgrade().expect("a group is used only through its node");
-            Pair {
+        #[cold]
+        fn meet(node: &Weak<Node>, rank: usize) -> Box<Pair> {
+            let node = node.upgrade().expect("a group is used only through its node");
+            Box::new(Pair {
                 peer: node.peer(rank).expect("plans name members").clone(),
                 ways: Default::default(),
                 told: u64::MAX,
-            }
-        })
+            })
+        }
+        self.pairs[rank].get_or_insert_with(|| meet(&self.node, rank))
+    }
+
+    #[inline]
+    pub fn known(&self, rank: usize) -> Option<&Pair> {
+        self.pairs[rank].as_deref()
+    }
+
+    pub fn acquaintances(&self) -> Vec<usize> {
+        (0..self.pairs.len()).filter(|rank| self.known(*rank).is_some()).collect()
+    }
+
+    pub fn forget_all(&mut self) {
+        self.pairs.fill_with(|| None);
     }
 
     #[inline]
@@ -115,28 +137,45 @@ impl Exchange {
         }
     }
 
+    /// The next piece from a rank.
     #[inline]
-    pub fn settle(&mut self, channel: usize, due: Due) {
+    pub fn front(&self, from: usize, channel: usize) -> Option<(&Peer, &Piece)> {
+        let pair = self.known(from)?;
+        Some((&pair.peer, pair.ways[channel].arrived.front()?))
+    }
+
+    #[inline]
+    pub fn take(&mut self, from: usize, channel: usize) -> Due {
+        let piece = self.pair(from).ways[channel].arrived.pop_front().expect("it has arrived");
+        Due { from, cost: piece.body.len().max(PIECE_OVERHEAD) as u64, confirm: piece.confirm }
+    }
+
+    /// Returns whether that sent a frame over a network.
+    #[inline]
+    pub fn settle(&mut self, channel: usize, due: Due) -> bool {
         let group = self.group.into();
         let Pair { peer, ways, .. } = self.pair(due.from);
         let owed = &mut ways[channel].owed;
         *owed += due.cost;
-        if due.confirm || *owed >= CHANNEL_CREDIT as u64 / 4 {
+        let now = due.confirm || *owed >= CHANNEL_CREDIT as u64 / 4;
+        if now {
             peer.send(
                 Header::new(Kind::Taken, Priority::Critical, group, std::mem::take(owed), channel as u64),
                 Body::EMPTY,
             );
         }
+        now && !peer.shares_memory()
     }
 
     /// Throws away every piece that has arrived, which ends the senders' loans.
     pub fn discard(&mut self) {
-        let mut dues = Vec::new();
-        for (from, pair) in &mut self.pairs {
-            for (channel, way) in pair.ways.iter_mut().enumerate() {
-                dues.extend(way.arrived.drain(..).map(|piece| (channel, piece.due(*from))));
+        for (from, channel) in
+            self.acquaintances().into_iter().flat_map(|from| (0..CHANNELS).map(move |each| (from, each)))
+        {
+            while self.front(from, channel).is_some() {
+                let due = self.take(from, channel);
+                self.settle(channel, due);
             }
         }
-        dues.into_iter().for_each(|(channel, due)| self.settle(channel, due));
     }
 }

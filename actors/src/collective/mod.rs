@@ -4,8 +4,10 @@
 //! for the actor. The actor takes over long work, a turn at a time, and watches for stalls.
 
 mod buffer;
+mod channel;
 mod engine;
 mod exchange;
+mod layout;
 mod on_device;
 mod on_host;
 mod run;
@@ -19,14 +21,14 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 pub use buffer::{Buffer, Memory, Operand, Operands};
 use conga_core::algorithms::{Algorithm, Topology};
-use conga_core::choreography::{Geometry, Plan};
+use conga_core::choreography::Plan;
 use conga_core::limits::CHANNELS;
 use conga_core::wire::{Form, Header, PieceId, Priority};
 use conga_core::{Collective, Departure, Error, Result, Revocation, Signature};
-use conga_kernels::Reduction;
 use engine::Engine;
 use exchange::{Exchange, Piece};
 use futures::task::AtomicWaker;
+use layout::Layout;
 use on_device::{Finished, OnDevice};
 use on_host::OnHost;
 use parking_lot::Mutex;
@@ -52,7 +54,7 @@ pub struct Group {
 
 impl Group {
     pub(crate) fn start(node: Weak<Node>, name: &'static str, me: usize, topology: Topology) -> Arc<Self> {
-        let engine = Engine::new(name, me, Exchange { node, group: 0, pairs: FxHashMap::default() });
+        let engine = Engine::new(name, me, Exchange::new(node, 0, topology.ranks));
         let group = Arc::new(Self {
             me,
             topology,
@@ -83,8 +85,7 @@ impl Group {
             let schedule = self.topology.schedule(&call);
             let project = || Arc::new(Plan::project(&*schedule.algorithm.choreography(), self.topology.ranks, self.me));
             let plan = plans.entry(schedule.algorithm).or_insert_with(project).clone();
-            let shift = call.data_type.size().ilog2();
-            let geometry = Geometry::new(operands.output.bytes >> shift, plan.chunks, schedule.piece_bytes >> shift);
+            let layout = Layout::new(&plan, call.data_type, operands.output.bytes, schedule.piece_bytes);
             let priority = match call.collective {
                 Collective::Barrier => Priority::Critical,
                 _ if operands.output.bytes <= REALTIME_BYTES => Priority::Realtime,
@@ -96,8 +97,8 @@ impl Group {
                     Site::Device(Box::new(OnDevice::new(node.devices.get(ordinal)?, Arc::downgrade(self))))
                 }
             };
-            let reduction = Reduction { data_type: call.data_type, op: call.op, ranks: self.topology.ranks as u32 };
-            Ok(Run { number, call, plan, geometry, reduction, priority, operands, site, used_network: false })
+            let ranks = self.topology.ranks as u32;
+            Ok(Box::new(Run { number, call, plan, layout, ranks, priority, operands, site, used_network: false }))
         });
         let started = run.map(|run| engine.enqueue(run)).inspect_err(|error| engine.fail(number, error.clone()));
         if engine.advance() {
@@ -186,26 +187,36 @@ pub struct Call {
     group: Arc<Group>,
     number: Option<u64>,
     /// The result, and how many turns the lanes' tasks still get before the user does.
-    finished: Option<(Operands, u8)>,
+    finished: Option<(Box<Run>, u8)>,
+}
+
+pub struct Completed(Box<Run>);
+
+impl Completed {
+    #[inline]
+    pub fn operands(&mut self) -> &mut Operands {
+        &mut self.0.operands
+    }
 }
 
 impl Future for Call {
-    type Output = Result<Operands>;
+    type Output = Result<Completed>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         if let Some(number) = self.number {
             let outcome = ready!(self.group.state.lock().0.poll(number, context.waker()));
             self.number = None;
-            let outcome = outcome?;
+            let run = outcome.map_err(|error| *error)?;
             // One turn for the stream's writer and one for quinn's driver, or the user's next
             // computation would hold back the frames that the other ranks wait for.
-            self.finished = Some((outcome.operands, if outcome.used_network { 2 } else { 0 }));
+            let turns = if run.used_network { 2 } else { 0 };
+            self.finished = Some((run, turns));
         }
         match self.finished.take().expect("a call is not polled after its result") {
-            (operands, 0) => Poll::Ready(Ok(operands)),
-            (operands, turns) => {
-                self.finished = Some((operands, turns - 1));
+            (run, 0) => Poll::Ready(Ok(Completed(run))),
+            (run, turns) => {
+                self.finished = Some((run, turns - 1));
                 context.waker().wake_by_ref();
                 Poll::Pending
             }

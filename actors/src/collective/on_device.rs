@@ -9,7 +9,9 @@ use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
 use conga_core::wire::Form;
 use conga_kernels::device::Span;
 
-use super::run::{Export, Ingredient, Region, Task, stage};
+use super::channel::Offer;
+use super::layout::{Region, stage};
+use super::run::{Ingredient, Task};
 use super::{Group, Operands};
 use crate::Peer;
 use crate::device::{Device, Input, Product, Work};
@@ -19,7 +21,7 @@ use crate::lanes::Body;
 pub(super) enum Finished {
     Prepared(Option<Span>),
     Folded,
-    Exported(Export),
+    Exported(Offer<'static>),
 }
 
 pub(super) struct OnDevice {
@@ -90,7 +92,7 @@ impl OnDevice {
                 span.len(),
             )?;
             self.submit(channel, Work::Download(span), |product| {
-                Finished::Exported(Export { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
+                Finished::Exported(Offer { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
             });
         } else if let Some(loan) = (!snapshot).then(|| device.lend(&span, to)).flatten() {
             room.copy_from_slice(bytemuck::bytes_of(&loan));
@@ -99,33 +101,28 @@ impl OnDevice {
             self.submit(channel, Work::Snapshot(span), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
-                Finished::Exported(Export { form: Form::DeviceLoan, body, snapshot: product.span })
+                Finished::Exported(Offer { form: Form::DeviceLoan, body, snapshot: product.span })
             });
         }
         Ok(None)
     }
 
-    pub fn fold(&mut self, operands: &Operands, task: Task, channel: usize) {
-        let Task { ingredients, into, reduction } = task;
-        let work = (!into.bytes.is_empty()).then(|| {
-            let inputs = ingredients.into_iter().map(|ingredient| {
-                let stage = ingredient.stage();
-                let input = match ingredient {
-                    Ingredient::Local(region) => Input::Local(self.span(operands, &region)),
-                    Ingredient::Arrived { piece, .. } if piece.form == Form::Data => Input::Host(piece.body),
-                    Ingredient::Arrived { piece, .. } => {
-                        Input::Lent(piece.loan().expect("its length was read from it"))
-                    }
-                };
-                (input, stage)
-            });
-            crate::device::Fold {
-                inputs: inputs.collect(),
-                into: self.span(operands, &into),
-                stage: stage(into.buffer),
-                reduction,
+    pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) {
+        let inputs = task.ingredients().map(|ingredient| match ingredient {
+            Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
+            Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
+                (Input::Host(piece.body.clone()), stage)
+            }
+            Ingredient::Arrived { piece, stage, .. } => {
+                (Input::Lent(piece.loan().expect("its length was read from it")), stage)
             }
         });
-        self.submit(channel, Work::Fold(work), |_| Finished::Folded);
+        let fold = (!task.into.bytes.is_empty()).then(|| crate::device::Fold {
+            inputs: inputs.collect(),
+            into: self.span(operands, &task.into),
+            stage: stage(task.into.buffer),
+            reduction: task.reduction,
+        });
+        self.submit(channel, Work::Fold(fold), |_| Finished::Folded);
     }
 }

@@ -11,15 +11,15 @@ use conga_shm::{Arena, Block};
 use smallvec::SmallVec;
 
 use super::Operands;
-use super::exchange::{Exchange, Piece};
-use super::run::{Ingredient, Region, Task, stage};
+use super::exchange::Piece;
+use super::layout::{Region, stage};
+use super::run::{Ingredient, Task};
 use crate::Peer;
 use crate::lanes::Body;
-use crate::lanes::shm::Neighbour;
 
 /// From here on, a loan of shared memory saves more than waiting for its end costs.
 const SHARED_LOAN_BYTES: usize = 8 << 10;
-/// From here on, one copy by the kernel beats two through shared memory.
+/// Below this, the system call costs more than the copy that it saves.
 const HEAP_LOAN_BYTES: usize = 32 << 10;
 
 thread_local! {
@@ -107,63 +107,65 @@ impl OnHost {
     }
 
     #[inline]
-    pub fn fold(&mut self, operands: &mut Operands, task: Task, exchange: &Exchange) -> Result<()> {
-        if task.into.bytes.is_empty() {
-            return Ok(());
-        }
+    pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<()> {
         let buffers = [operands.input.host(), operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
         let (around, into) = Around::carve(buffers, &task.into);
-        let neighbour =
-            |from: &usize| exchange.pairs[from].peer.neighbour().expect("only neighbours' loans are accepted");
-        if let (None, [Ingredient::Arrived { from, piece, .. }]) = (task.reduction, &task.ingredients[..])
-            && piece.form == Form::HeapLoan
-        {
-            return read_heap(neighbour(from), *from, piece, into);
+        let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
+        for ingredient in task.ingredients() {
+            let source = match ingredient {
+                Ingredient::Local(region) => around.source(&region),
+                Ingredient::Arrived { from, piece, stage } => match piece.form {
+                    Form::Data => Source::Bytes(&piece.body, stage),
+                    Form::SharedLoan => Source::Bytes(read_shared(from, piece)?, stage),
+                    _ if task.reduction.is_none() => return read_heap(from, piece, into),
+                    _ => {
+                        in_heaps.push((sources.len(), from, piece, stage));
+                        Source::Destination
+                    }
+                },
+            };
+            sources.push(source);
+        }
+        // No source is wider than twice the destination.
+        let stride = (2 * into.len()).next_multiple_of(64);
+        let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
+            (Some(reduction), _) => cpu::fold(reduction, sources, into, stage(task.into.buffer)),
+            (None, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
+            (None, _) => {}
+        };
+        if in_heaps.is_empty() {
+            finish(&sources);
+            return Ok(());
         }
         LANDING.with_borrow_mut(|landing| {
-            // No source is wider than twice the destination.
-            let stride = (2 * into.len()).next_multiple_of(64);
-            let is_heap_loan =
-                |each: &&Ingredient| matches!(each, Ingredient::Arrived { piece, .. } if piece.form == Form::HeapLoan);
-            let words = task.ingredients.iter().filter(is_heap_loan).count() * stride / 8;
-            landing.resize(landing.len().max(words), 0);
-            let mut landing = bytemuck::cast_slice_mut::<_, u8>(landing).chunks_mut(stride);
-            let mut sources = SmallVec::<[Source<'_>; 4]>::new();
-            for ingredient in &task.ingredients {
-                sources.push(match ingredient {
-                    Ingredient::Local(region) => around.source(region),
-                    Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
-                        Source::Bytes(&piece.body, *stage)
-                    }
-                    Ingredient::Arrived { from, piece, stage } => {
-                        let Loan { at, len } = piece.loan()?;
-                        let bytes = if piece.form == Form::SharedLoan {
-                            neighbour(from).arena.lent(at, len as usize).map_err(Error::malformed)?
-                        } else {
-                            let room = &mut landing.next().expect("sized above")[..len as usize];
-                            read_heap(neighbour(from), *from, piece, room).map(|()| &*room)?
-                        };
-                        Source::Bytes(bytes, *stage)
-                    }
-                });
+            landing.resize(landing.len().max(in_heaps.len() * stride / 8), 0);
+            let mut sources = sources.to_vec();
+            for ((index, from, piece, stage), room) in
+                in_heaps.into_iter().zip(bytemuck::cast_slice_mut(landing).chunks_mut(stride))
+            {
+                let room = &mut room[..piece.len().unwrap_or(0)];
+                read_heap(from, piece, room)?;
+                sources[index] = Source::Bytes(room, stage);
             }
-            match (task.reduction, &sources[..]) {
-                (Some(reduction), _) => cpu::fold(reduction, &sources, into, stage(task.into.buffer)),
-                (None, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
-                (None, _) => {}
-            }
+            finish(&sources);
             Ok(())
         })
     }
 }
 
-fn read_heap(neighbour: &Neighbour, rank: usize, piece: &Piece, into: &mut [u8]) -> Result<()> {
-    let heap = neighbour.heap.ok_or_else(|| Error::malformed("a neighbour lent a heap that cannot be read"))?;
+fn read_shared<'a>(from: &'a Peer, piece: &Piece) -> Result<&'a [u8]> {
+    let (Loan { at, len }, neighbour) = (piece.loan()?, from.neighbour().expect("only neighbours' loans are accepted"));
+    neighbour.arena.lent(at, len as usize).map_err(Error::malformed)
+}
+
+fn read_heap(from: &Peer, piece: &Piece, into: &mut [u8]) -> Result<()> {
+    let heap = from.neighbour().and_then(|neighbour| neighbour.heap);
+    let heap = heap.ok_or_else(|| Error::malformed("a neighbour lent a heap that cannot be read"))?;
     // The probe succeeded, and a lender keeps its memory for as long as it lives.
     heap.read(piece.loan::<Loan>()?.at, into).map_err(|error| match error.kind() {
         std::io::ErrorKind::PermissionDenied => {
             Error::system("read a neighbour's memory (see CONGA_SINGLE_COPY)", error)
         }
-        _ => Error::RankLost { rank, how: conga_core::Departure::Died },
+        _ => Error::RankLost { rank: from.id.index(), how: conga_core::Departure::Died },
     })
 }

@@ -37,7 +37,7 @@ pub(super) async fn gather(settings: &Settings, endpoint: &Endpoint, own: Profil
                 continue;
             }
             Some(greeting) = greetings.next() => greeting,
-            () = tokio::time::sleep_until(deadline) => return Err(refuse(endpoint, missing(settings, &joined))),
+            () = tokio::time::sleep_until(deadline) => return Err(refuse(endpoint, missing(settings, &joined)).await),
         };
         match greeting {
             Ok((Membership::Join(id, profile), channel)) => {
@@ -46,13 +46,13 @@ pub(super) async fn gather(settings: &Settings, endpoint: &Endpoint, own: Profil
                     .or_else(|| joined.contains_key(&id).then(|| format!("two processes claim to be rank {}", id.0)));
                 if let Some(problem) = problem {
                     let error = Error::startup(format!("{problem} (from {from})"));
-                    return Err(refuse(endpoint, error));
+                    return Err(refuse(endpoint, error).await);
                 }
                 joined.insert(id, (profile, channel));
             }
             Ok(_) => tracing::warn!("a caller did not ask to join"),
             Err(error) => match conga_error(&error) {
-                Some(error) => return Err(refuse(endpoint, error)),
+                Some(error) => return Err(refuse(endpoint, error).await),
                 None => tracing::warn!(%error, "turned a caller away"),
             },
         }
@@ -74,15 +74,9 @@ pub(super) async fn gather(settings: &Settings, endpoint: &Endpoint, own: Profil
     Ok((directory, channels))
 }
 
-/// Closes while the channels are still held, since dropping them would close them without the reason.
-fn refuse(endpoint: &Endpoint, error: Error) -> Error {
-    let text = match &error {
-        Error::Startup { problem } => problem.clone(),
-        other => other.to_string(),
-    };
-    let how = Departure::Failed(text);
-    let (code, reason) = endpoint::goodbye(&how);
-    endpoint.close(code, reason);
+/// Ends the start-up. The caller still holds its channels, since dropping them would close them without the reason.
+async fn refuse(endpoint: &Endpoint, error: Error) -> Error {
+    endpoint::close(endpoint, &Departure::Failed(error.to_string())).await;
     error
 }
 

@@ -88,7 +88,7 @@ async fn form(
                 0 => join::gather(&settings, &endpoint, profile).await,
                 _ => join::join(&settings, &endpoint, root, profile).await,
             };
-            if let Err(error) = &joined {
+            if let (Err(error), 1..) = (&joined, settings.rank) {
                 endpoint::close(&endpoint, &Departure::Failed(error.to_string())).await;
             }
             (Some(endpoint), joined?)

@@ -1,9 +1,8 @@
 //! `#[conga::message]`.
 
 use proc_macro2::{TokenStream, TokenTree};
-use quote::{ToTokens, quote, quote_spanned};
+use quote::{ToTokens, quote};
 use syn::meta::ParseNestedMeta;
-use syn::spanned::Spanned;
 use syn::{Data, DeriveInput, Error, Field, Fields, Generics, Ident, LitStr, Result, Type, parse_quote};
 
 #[derive(Default)]
@@ -125,7 +124,7 @@ fn layout(item: &DeriveInput, name: &str) -> Result<TokenStream> {
     let describe = |fields: &Fields| -> TokenStream {
         let each = fields.iter().zip(fields.members()).map(|(field, member)| {
             let (name, ty) = (member.to_token_stream().to_string(), &field.ty);
-            quote_spanned!(ty.span()=> shape.word(#name); shape.of::<#ty>();)
+            quote!(shape.word(#name); shape.of::<#ty>();)
         });
         each.collect()
     };

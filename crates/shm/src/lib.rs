@@ -20,7 +20,7 @@ mod ring;
 mod scoped;
 
 pub use doorbell::Doorbell;
-pub use ring::{Consumer, Corrupt, Producer};
+pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 #[cfg(not(loom))]
 pub use {
     arena::{Arena, Block},

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::AlwaysResolvesClientRawPublicKeys;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, aws_lc_rs, verify_tls13_signature_with_raw_key};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
@@ -18,9 +18,10 @@ use crate::Key;
 const PKCS8_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
 pub(super) fn configure(key: &Key) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
-    let cipher_suites = vec![aws_lc_rs::cipher_suite::TLS13_AES_128_GCM_SHA256];
-    let kx_groups = vec![aws_lc_rs::kx_group::X25519];
-    let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups, ..aws_lc_rs::default_provider() });
+    let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
+    let kx_groups = vec![ring::kx_group::X25519];
+    #[allow(deprecated, reason = "for its lack of post-quantum key exchange, which is not offered here anyway")]
+    let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() });
     let private = PrivateKeyDer::Pkcs8([&PKCS8_PREFIX[..], &key.derive("tls", &[])].concat().into());
     let signer = provider.key_provider.load_private_key(private)?;
     let public = signer.public_key().ok_or("the key has no public half")?.into_owned();

@@ -76,7 +76,9 @@ pub(crate) async fn connect(endpoint: &Endpoint, address: SocketAddr) -> io::Res
     Ok(endpoint.connect(address, "conga").map_err(io::Error::other)?.await?)
 }
 
-const LEFT: u8 = 0;
+/// quinn closes a connection that is merely dropped with this.
+const DROPPED: u8 = 0;
+const LEFT: u8 = 3;
 const FAILED: u8 = 1;
 const GAVE_UP: u8 = 2;
 
@@ -94,7 +96,8 @@ pub(crate) fn departure(error: ConnectionError, silence: Option<Duration>) -> De
         ConnectionError::ApplicationClosed(close) => {
             let text = String::from_utf8_lossy(&close.reason).into_owned();
             match u8::try_from(close.error_code.into_inner()) {
-                Ok(LEFT) if text.is_empty() => Departure::Left,
+                Ok(DROPPED) => Departure::Died,
+                Ok(LEFT) => Departure::Left,
                 Ok(FAILED) => Departure::Failed(text),
                 _ => Departure::Unreachable(text),
             }

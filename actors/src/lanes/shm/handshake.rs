@@ -44,12 +44,12 @@ pub(crate) async fn authenticate(node: &Node, socket: &mut UnixStream, dialling:
     let mut theirs = vec![0; ours.len()];
     socket.write_all(&ours).await?;
     socket.read_exact(&mut theirs).await?;
-    let proof = |dialler: bool, from, to| node.settings.key.derive("shm", &[&[u8::from(dialler)], from, to]);
-    let mut given = [0; 32];
-    socket.write_all(&proof(dialling, &ours, &theirs)).await?;
+    let (key, mut given) = (&node.settings.key, [0; 32]);
+    socket.write_all(&key.derive("shm", &[&[u8::from(dialling)], &ours, &theirs])).await?;
     socket.read_exact(&mut given).await?;
-    aws_lc_rs::constant_time::verify_slices_are_equal(&given, &proof(!dialling, &theirs, &ours))
-        .map_err(|_| io::Error::new(io::ErrorKind::PermissionDenied, "it does not hold the job's key"))?;
+    if !key.verify("shm", &[&[u8::from(!dialling)], &theirs, &ours], &given) {
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it does not hold the job's key"));
+    }
     Ok(NodeId(u32::from_le_bytes([theirs[0], theirs[1], theirs[2], theirs[3]])))
 }
 

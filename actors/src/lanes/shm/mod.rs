@@ -18,6 +18,8 @@ use super::{Body, LaneWriter};
 pub const INLINE_BYTES: usize = 16 << 10;
 const _: () = assert!(HEADER_BYTES + INLINE_BYTES <= conga_shm::MAX_RECORD);
 
+const POLLED_BODY: usize = conga_shm::POLLED_BYTES - HEADER_BYTES;
+
 /// Frames taken from one ring before the others get a turn.
 const BURST: usize = 32;
 
@@ -65,9 +67,12 @@ impl LaneWriter for ShmWriter {
             let (head, rest) = record.split_at_mut(HEADER_BYTES);
             match body.take() {
                 Body::Block(block) if len > INLINE_BYTES => rest.copy_from_slice(&block.into_offset().to_ne_bytes()),
+                Body::Borrowed(bytes) if len > POLLED_BODY => {
+                    rest[POLLED_BODY..].copy_from_slice(&bytes[POLLED_BODY..]);
+                    rest[..POLLED_BODY].copy_from_slice(&bytes[..POLLED_BODY]);
+                }
                 inline => inline.copy_into(rest),
             }
-            // Last, since the reader polls this line and would take it away between writes.
             head.copy_from_slice(&header.to_bytes());
         });
         if written {
@@ -105,7 +110,7 @@ impl ShmReader {
             };
             receive(&header, body)
         };
-        for ring in &mut self.rings {
+        for ring in self.rings.iter_mut().filter(|ring| ring.is_ready()) {
             for _ in 0..BURST {
                 match ring.pop(&mut open).map_err(|_| Error::malformed("a record runs past its ring"))? {
                     Some(result) => result?,

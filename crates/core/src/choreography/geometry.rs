@@ -21,11 +21,13 @@ impl Geometry {
         Self { chunk, longer, piece: longest.min(most_per_piece), slices }
     }
 
+    #[inline]
     pub fn slices(&self) -> usize {
         self.slices
     }
 
     /// The length of the longest piece.
+    #[inline]
     pub fn piece(&self) -> usize {
         self.piece
     }

@@ -5,8 +5,6 @@
 
 use std::collections::HashMap;
 
-use smallvec::SmallVec;
-
 use super::{Buffer, Choreography, Script, Slot};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,11 +29,22 @@ pub enum Source {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Fold {
-    pub sources: SmallVec<[Source; 2]>,
+    pub sources: Vec<Source>,
     pub into: Slot,
     pub reduces: bool,
     /// These sends read what this fold overwrites, and must have let go of it.
-    pub after_sends: SmallVec<[usize; 2]>,
+    pub after_sends: Vec<usize>,
+}
+
+impl Fold {
+    /// The ranks that it takes a piece from, each once.
+    #[inline]
+    pub fn peers(&self) -> impl Iterator<Item = usize> {
+        self.sources.iter().filter_map(|source| match source {
+            Source::Peer { rank, .. } => Some(*rank),
+            Source::Local(_) => None,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -50,7 +59,7 @@ impl Plan {
     pub fn project(choreography: &dyn Choreography, ranks: usize, me: usize) -> Self {
         let mut plan = Self { chunks: choreography.chunks(ranks), ..Self::default() };
         let mut written_by = HashMap::<Slot, usize>::new();
-        let mut read_by = HashMap::<Slot, SmallVec<[usize; 2]>>::new();
+        let mut read_by = HashMap::<Slot, Vec<usize>>::new();
         for round in Script::record(choreography, ranks, Some(me)) {
             let first_send = plan.sends.len();
             let (mine, theirs): (Vec<_>, Vec<_>) = round.into_iter().partition(|step| step.into.rank == me);

@@ -12,6 +12,8 @@ use crate::atomic::Ordering::{Acquire, Relaxed, Release};
 
 pub(crate) const LINE: usize = 64;
 const STAMP: usize = 8;
+/// The bytes of a record that share the line that the consumer polls. Write them last.
+pub const POLLED_BYTES: usize = LINE - STAMP;
 /// In place of a length: the next record is at the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -64,12 +66,12 @@ impl Producer {
                 return false;
             }
         }
-        // SAFETY: the record does not wrap, and the consumer has handed its lines back.
-        unsafe { self.lines.write(start, len, fill) };
         // The last lap's payload could look like the next record's stamp.
         if self.lines.stamp(next).load(Relaxed) as u32 == mark(next) {
             self.lines.stamp(next).store(u64::from(!mark(next)), Relaxed);
         }
+        // SAFETY: the record does not wrap, and the consumer has handed its lines back.
+        unsafe { self.lines.write(start, len, fill) };
         self.lines.stamp(start).store(stamp(start, len as u32), Release);
         if start != self.tail {
             self.lines.stamp(self.tail).store(stamp(self.tail, WRAP), Release);

@@ -3,9 +3,8 @@
 use conga::prelude::*;
 use conga::{Collective, DataType, ReduceOp};
 
-use super::method::microseconds;
 use super::size;
-use crate::verify::{Buffers, Case, Driver, Fallible};
+use crate::verify::{Buffers, Calls, Case, Fallible, Report};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Processor {
@@ -41,22 +40,6 @@ pub struct Options {
     buffers: Buffers,
 }
 
-struct Timed(f64);
-
-impl Driver for Timed {
-    async fn drive(&mut self, world: &Group, call: impl AsyncFnMut() -> Fallible<()>) -> Fallible<()> {
-        self.0 = microseconds(world, call).await?;
-        Ok(())
-    }
-}
-
-/// A call's time in microseconds, with its input rewritten each time, and the wrong elements on all ranks.
-pub async fn measure(rank: &Rank, buffers: Buffers, case: Case) -> Fallible<(f64, u64)> {
-    let mut timed = Timed(0.0);
-    let wrong = case.run(rank, buffers, &mut timed).await?;
-    Ok((timed.0, wrong))
-}
-
 pub async fn run(rank: Rank, collective: Collective, options: Options) -> Fallible<()> {
     let Options { minbytes, maxbytes, datatype, op, .. } = options;
     if minbytes > maxbytes {
@@ -81,7 +64,7 @@ pub async fn run(rank: Rank, collective: Collective, options: Options) -> Fallib
     let mut all_wrong = 0;
     for bytes in sizes.take_while(|bytes| *bytes <= maxbytes) {
         let case = Case::sized(collective, datatype, op, bytes, rank.size());
-        let (time, wrong) = measure(&rank, buffers, case).await?;
+        let Report { microseconds: time, wrong } = case.run(&rank, buffers, Calls::Timed).await?;
         let (bytes, count) = (case.output_len(rank.size()) * datatype.size(), case.count);
         let algbw = bytes as f64 / time / 1e3;
         if rank.id() == 0 {

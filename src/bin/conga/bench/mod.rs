@@ -3,7 +3,7 @@
 mod collective;
 mod kernels;
 mod messages;
-mod method;
+pub mod method;
 mod suite;
 
 use std::process::ExitCode;

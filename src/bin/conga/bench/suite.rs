@@ -3,10 +3,9 @@
 use conga::prelude::*;
 use conga::{Collective, DataType};
 
-use super::collective::measure;
 use super::messages;
 use super::method::microseconds;
-use crate::verify::{Buffers, Case, Fallible};
+use crate::verify::{Buffers, Calls, Case, Fallible, Report};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -57,9 +56,9 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
     for (collective, sizes) in collectives {
         for &bytes in sizes.iter().filter(|_| wanted(&collective.to_string())) {
             let case = Case::sized(collective, DataType::F32, Sum, bytes, rank.size());
-            match measure(&rank, options.buffers, case).await? {
-                (time, 0) => print(&collective.to_string(), bytes, time),
-                (_, wrong) => return Err(format!("{case} gave {wrong} wrong elements").into()),
+            match case.run(&rank, options.buffers, Calls::Timed).await? {
+                Report { microseconds: time, wrong: 0 } => print(&collective.to_string(), bytes, time),
+                Report { wrong, .. } => return Err(format!("{case} gave {wrong} wrong elements").into()),
             }
         }
     }

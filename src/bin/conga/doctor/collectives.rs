@@ -3,22 +3,12 @@
 use conga::prelude::*;
 use conga::{Collective, DataType, ReduceOp};
 
-use crate::verify::{Buffers, Case, Driver, Fallible};
+use crate::verify::{Buffers, Calls, Case, Fallible, Report};
 
 /// Empty, fewer than the ranks, one algorithm's range, and another's.
 const COUNTS: [usize; 4] = [0, 2, 1001, 70_003];
 /// More slices than channels, even when staging.
 const LONG: usize = 15_000_001;
-
-/// The second call finds cached plans, pools and handles.
-struct Twice;
-
-impl Driver for Twice {
-    async fn drive(&mut self, _: &Group, mut call: impl AsyncFnMut() -> Fallible<()>) -> Fallible<()> {
-        call().await?;
-        call().await
-    }
-}
 
 pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
     let case = |collective, data_type, op, count| Case { collective, data_type, op, root: rank.size() - 1, count };
@@ -33,7 +23,8 @@ pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
     }
     for buffers in kinds {
         for case in &cases {
-            let wrong = case.run(&rank, buffers, &mut Twice).await.map_err(|error| format!("{case}: {error}"))?;
+            let Report { wrong, .. } =
+                case.run(&rank, buffers, Calls::Twice).await.map_err(|error| format!("{case}: {error}"))?;
             if wrong > 0 {
                 return Err(format!("{case} on {buffers:?} buffers gave {wrong} wrong elements").into());
             }

@@ -24,9 +24,19 @@ pub enum Buffers {
     Cudarc,
 }
 
-/// Decides how often a call is made.
-pub trait Driver {
-    async fn drive(&mut self, world: &Group, call: impl AsyncFnMut() -> Fallible<()>) -> Fallible<()>;
+/// How often a call is made.
+#[derive(Clone, Copy)]
+pub enum Calls {
+    /// The second call finds cached plans, pools and handles.
+    Twice,
+    Timed,
+}
+
+pub struct Report {
+    /// A call's time, with its input rewritten each time; 0 unless it was timed.
+    pub microseconds: f64,
+    /// The wrong elements that the last call left on all ranks.
+    pub wrong: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,37 +60,27 @@ impl Case {
         self.count * if self.collective == Collective::AllGather { ranks } else { 1 }
     }
 
-    /// Returns the wrong elements that the last call left on all ranks.
-    pub async fn run(self, rank: &Rank, buffers: Buffers, driver: &mut impl Driver) -> Fallible<u64> {
+    pub async fn run(self, rank: &Rank, buffers: Buffers, calls: Calls) -> Fallible<Report> {
         macro_rules! by_type {
             ($($variant:ident $type:ty),*) => {
-                match (self.data_type, buffers) {
-                    $(
-                        (DataType::$variant, Buffers::Heap) => Box::pin(self.run_in::<Vec<$type>>(rank, buffers, driver)).await,
-                        (DataType::$variant, Buffers::Shared) => Box::pin(self.run_in::<conga::SharedBuffer<$type>>(rank, buffers, driver)).await,
-                        (DataType::$variant, _) => Box::pin(self.run_in::<storage::OnGpu<$type>>(rank, buffers, driver)).await,
-                    )*
-                    (other, _) => Err(format!("there is no benchmark for {other}").into()),
+                match self.data_type {
+                    $(DataType::$variant => Box::pin(self.run_as::<$type>(rank, buffers, calls)).await,)*
+                    other => Err(format!("there is no benchmark for {other}").into()),
                 }
             };
         }
         by_type!(F32 f32, F64 f64, F16 f16, Bf16 bf16, I8 i8, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64)
     }
 
-    async fn run_in<S: Storage<Element: Sample>>(
-        self,
-        rank: &Rank,
-        buffers: Buffers,
-        driver: &mut impl Driver,
-    ) -> Fallible<u64> {
+    async fn run_as<T: Sample>(self, rank: &Rank, buffers: Buffers, calls: Calls) -> Fallible<Report> {
         let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
-        let given = |rank, index| S::Element::given(op, rank, index);
+        let given = |rank, index| T::given(op, rank, index);
         let values: Vec<_> = (0..count).map(|index| given(rank.id(), index)).collect();
-        let source = S::filled(rank, buffers, &values).await?;
-        let mut input = Some(S::filled(rank, buffers, &values).await?);
+        let source = Storage::filled(rank, buffers, &values).await?;
+        let mut input = Some(Storage::filled(rank, buffers, &values).await?);
         let gathered = if collective == Collective::AllGather { self.output_len(rank.size()) } else { 0 };
-        let mut output = Some(S::filled(rank, buffers, &vec![bytemuck::Zeroable::zeroed(); gathered]).await?);
-        let call = async || {
+        let mut output = Some(Storage::filled(rank, buffers, &vec![T::zeroed(); gathered]).await?);
+        let mut call = async || {
             let mut buffer = input.take().ok_or("the buffer was lost")?;
             if collective != Collective::Broadcast || rank.id() == root {
                 buffer.rewrite(&source)?;
@@ -97,16 +97,19 @@ impl Case {
             });
             Ok(())
         };
-        driver.drive(world, call).await?;
+        let microseconds = match calls {
+            Calls::Twice => call().await.and(call().await).map(|()| 0.0)?,
+            Calls::Timed => crate::bench::method::microseconds(world, call).await?,
+        };
 
         let result = if collective == Collective::AllGather { output } else { input }.ok_or("the buffer was lost")?;
         let expected = |index| match collective {
-            Collective::AllReduce => S::Element::reduced(op, (0..rank.size()).map(|rank| given(rank, index))),
+            Collective::AllReduce => T::reduced(op, (0..rank.size()).map(|rank| given(rank, index))),
             Collective::Broadcast => given(root, index),
             _ => given(index / count, index % count),
         };
         let wrong = result.read()?.iter().enumerate().filter(|(index, found)| **found != expected(*index)).count();
-        Ok(world.all_reduce([wrong as u64], Sum).await?[0])
+        Ok(Report { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })
     }
 }
 

@@ -2,99 +2,82 @@
 
 use std::sync::Arc;
 
-use conga::cudarc::driver::{CudaSlice, CudaStream, CudaView, CudaViewMut};
+use conga::cudarc::driver::{CudaSlice, CudaStream};
 use conga::{Buffer, DeviceBuffer, Memory, Rank, SharedBuffer};
 
 use super::sample::Sample;
 use super::{Buffers, Fallible};
 
-pub trait Storage: Buffer + Sized {
-    async fn filled(rank: &Rank, buffers: Buffers, values: &[Self::Element]) -> Fallible<Self>;
-    fn rewrite(&mut self, from: &Self) -> Fallible<()>;
-    fn read(&self) -> Fallible<Vec<Self::Element>>;
+/// As in the MPI benchmark, every size uses the front of a large allocation. Small ones lie 16 bytes apart
+/// modulo a page, where glibc's `memcpy` on AMD Zen 3 would make rewriting the input six times slower.
+const HEAP_BYTES: usize = 64 << 20;
+
+pub enum Storage<T> {
+    Heap(Vec<T>),
+    Shared(SharedBuffer<T>),
+    Device(Box<DeviceBuffer<T>>, Arc<CudaStream>),
+    Cudarc(Box<CudaSlice<T>>),
 }
 
-macro_rules! on_host {
-    ($($buffer:ident: $allocate:expr),*) => {$(
-        impl<T: Sample> Storage for $buffer<T> {
-            async fn filled(rank: &Rank, _: Buffers, values: &[T]) -> Fallible<Self> {
-                let allocate: fn(&Rank, usize) -> conga::Result<Self> = $allocate;
-                let mut buffer = allocate(rank, values.len())?;
-                buffer.copy_from_slice(values);
-                Ok(buffer)
-            }
-
-            fn rewrite(&mut self, from: &Self) -> Fallible<()> {
-                self.copy_from_slice(from);
-                Ok(())
-            }
-
-            fn read(&self) -> Fallible<Vec<T>> {
-                Ok(self.to_vec())
-            }
-        }
-    )*};
-}
-
-on_host!(Vec: |_, len| Ok(vec![T::zeroed(); len]), SharedBuffer: Rank::alloc);
-
-pub struct OnGpu<T>(Arc<CudaStream>, Allocation<T>);
-
-enum Allocation<T> {
-    Conga(DeviceBuffer<T>),
-    Cudarc(CudaSlice<T>),
-}
-
-impl<T: Sample> Allocation<T> {
-    fn view(&self) -> CudaView<'_, T> {
-        match self {
-            Self::Conga(buffer) => buffer.view(),
-            Self::Cudarc(slice) => slice.as_view(),
-        }
-    }
-
-    fn view_mut(&mut self) -> CudaViewMut<'_, T> {
-        match self {
-            Self::Conga(buffer) => buffer.view_mut(),
-            Self::Cudarc(slice) => slice.as_view_mut(),
-        }
-    }
-}
-
-impl<T: Sample> Buffer for OnGpu<T> {
+impl<T: Sample> Buffer for Storage<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        match &mut self.1 {
-            Allocation::Conga(buffer) => buffer.memory(),
-            Allocation::Cudarc(slice) => slice.memory(),
+        match self {
+            Self::Heap(buffer) => buffer.memory(),
+            Self::Shared(buffer) => buffer.memory(),
+            Self::Device(buffer, _) => buffer.memory(),
+            Self::Cudarc(slice) => slice.memory(),
         }
     }
 }
 
-impl<T: Sample> Storage for OnGpu<T> {
-    async fn filled(rank: &Rank, buffers: Buffers, values: &[T]) -> Fallible<Self> {
-        let device = rank.device().await?;
-        let stream = device.stream().clone();
-        let allocation = if matches!(buffers, Buffers::Cudarc) {
-            Allocation::Cudarc(stream.clone_htod(values)?)
-        } else {
-            let mut buffer = device.alloc(values.len()).await?;
-            stream.memcpy_htod(values, &mut buffer.view_mut())?;
-            Allocation::Conga(buffer)
+impl<T: Sample> Storage<T> {
+    pub async fn filled(rank: &Rank, buffers: Buffers, values: &[T]) -> Fallible<Self> {
+        Ok(match buffers {
+            Buffers::Heap => {
+                let mut buffer = Vec::with_capacity(values.len().max(HEAP_BYTES / size_of::<T>()));
+                buffer.extend_from_slice(values);
+                Self::Heap(buffer)
+            }
+            Buffers::Shared => {
+                let mut buffer = rank.alloc(values.len())?;
+                buffer.copy_from_slice(values);
+                Self::Shared(buffer)
+            }
+            Buffers::Device => {
+                let device = rank.device().await?;
+                let mut buffer = device.alloc(values.len()).await?;
+                device.stream().memcpy_htod(values, &mut buffer.view_mut())?;
+                Self::Device(buffer.into(), device.stream().clone())
+            }
+            Buffers::Cudarc => Self::Cudarc(rank.device().await?.stream().clone_htod(values)?.into()),
+        })
+    }
+
+    /// On a GPU this only queues the copy: the collective must wait for it.
+    pub fn rewrite(&mut self, from: &Self) -> Fallible<()> {
+        match (self, from) {
+            (Self::Heap(into), Self::Heap(from)) => into.copy_from_slice(from),
+            (Self::Shared(into), Self::Shared(from)) => into.copy_from_slice(from),
+            (Self::Device(into, _), Self::Device(from, stream)) => {
+                stream.memcpy_dtod(&from.view(), &mut into.view_mut())?
+            }
+            (Self::Cudarc(into), Self::Cudarc(from)) => from.stream().memcpy_dtod(&**from, &mut **into)?,
+            _ => unreachable!("a case has one kind of buffer"),
+        }
+        Ok(())
+    }
+
+    pub fn read(self) -> Fallible<Vec<T>> {
+        let (view, stream) = match &self {
+            Self::Heap(buffer) => return Ok(buffer.to_vec()),
+            Self::Shared(buffer) => return Ok(buffer.to_vec()),
+            Self::Device(buffer, stream) => (buffer.view(), stream),
+            Self::Cudarc(slice) => (slice.as_view(), slice.stream()),
         };
+        let values = stream.clone_dtoh(&view)?;
         stream.synchronize()?;
-        Ok(Self(stream, allocation))
-    }
-
-    /// Only queues the copy: the collective must wait for it.
-    fn rewrite(&mut self, from: &Self) -> Fallible<()> {
-        Ok(self.0.memcpy_dtod(&from.1.view(), &mut self.1.view_mut())?)
-    }
-
-    fn read(&self) -> Fallible<Vec<T>> {
-        let values = self.0.clone_dtoh(&self.1.view())?;
-        self.0.synchronize()?;
         Ok(values)
     }
 }

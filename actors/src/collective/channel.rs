@@ -1,0 +1,118 @@
+//! Progress through a plan for one slice.
+
+use conga_core::choreography::{Fold, Plan};
+use conga_core::limits::CHANNELS;
+use conga_core::wire::{Form, PieceId, Priority};
+use conga_kernels::device::Span;
+
+use super::exchange::{Due, Exchange, Pair};
+use crate::lanes::Body;
+
+/// A network lane sends up to this much at once, whatever its congestion window.
+const FIRE_AND_FORGET_BYTES: usize = 8 << 10;
+
+/// A piece that is ready to go.
+pub(super) struct Offer<'a> {
+    pub form: Form,
+    pub body: Body<'a>,
+    /// The copy on the device that the body lends.
+    pub snapshot: Option<Span>,
+}
+
+/// A piece that its receiver will confirm.
+struct Unconfirmed {
+    send: usize,
+    total: u64,
+    /// The receiver reads this rank's memory until then: the chunk itself, unless there is a snapshot.
+    lent: bool,
+    snapshot: Option<Span>,
+}
+
+/// Kept by the group between calls, so that a call allocates nothing for them.
+pub(super) type Channels = [Channel; CHANNELS];
+
+#[derive(Default)]
+pub(super) struct Channel {
+    pub slice: usize,
+    pub sends: usize,
+    pub folds_begun: usize,
+    pub folds_done: usize,
+    /// The device is preparing the next send.
+    pub exporting: bool,
+    /// How many elements each scratch chunk holds.
+    pub scratch_lens: Vec<usize>,
+    /// For each fold on the device, what its senders are owed.
+    pub dues: std::collections::VecDeque<Vec<Due>>,
+    unconfirmed: Vec<Unconfirmed>,
+}
+
+impl Channel {
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.slice % CHANNELS
+    }
+
+    #[inline]
+    pub fn restart(&mut self, slice: usize) {
+        (self.slice, self.sends, self.folds_begun, self.folds_done) = (slice, 0, 0, 0);
+    }
+
+    /// Makes the plan's next send.
+    #[inline]
+    pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, slices: usize, offer: Offer<'_>) {
+        let Offer { form, body, snapshot } = offer;
+        // A network lane needs this thread until its data has left, so a call ends only once it has arrived.
+        let slow = !pair.peer.shares_memory() && self.slice + CHANNELS >= slices && body.len() > FIRE_AND_FORGET_BYTES;
+        let lent = form != Form::Data;
+        if let Some(total) =
+            pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body)
+        {
+            self.unconfirmed.push(Unconfirmed { send: self.sends, total, lent, snapshot });
+        }
+        self.sends += 1;
+    }
+
+    /// Whether no send still needs what `fold` overwrites.
+    #[inline]
+    pub fn may_overwrite(&self, fold: &Fold, plan: &Plan, exchange: &Exchange) -> bool {
+        let blocks = |piece: &Unconfirmed| {
+            piece.lent
+                && piece.snapshot.is_none()
+                && fold.after_sends.contains(&piece.send)
+                && !self.is_taken(piece, plan, exchange)
+        };
+        fold.after_sends.last().is_none_or(|last| *last < self.sends) && !self.unconfirmed.iter().any(blocks)
+    }
+
+    /// Goes on to this channel's next slice, if this one is finished.
+    #[inline]
+    pub fn next_slice(&mut self, plan: &Plan, exchange: &Exchange) -> bool {
+        let finished = self.sends == plan.sends.len()
+            && self.folds_done == plan.folds.len()
+            && self.unconfirmed.iter().all(|piece| self.is_taken(piece, plan, exchange));
+        if finished {
+            self.unconfirmed.clear();
+            self.restart(self.slice + CHANNELS);
+        }
+        finished
+    }
+
+    /// The device has finished the oldest fold.
+    pub fn folded(&mut self, exchange: &mut Exchange) {
+        self.folds_done += 1;
+        self.dues.pop_front().into_iter().flatten().for_each(|due| _ = exchange.settle(self.index(), due));
+    }
+
+    /// Whether a living peer may still read this rank's memory.
+    pub fn is_lending(&self, plan: &Plan, exchange: &Exchange) -> bool {
+        let lives = |piece: &Unconfirmed| {
+            exchange.known(plan.sends[piece.send].to).is_some_and(|pair| pair.peer.lost.get().is_none())
+        };
+        self.unconfirmed.iter().any(|piece| piece.lent && lives(piece) && !self.is_taken(piece, plan, exchange))
+    }
+
+    #[inline]
+    fn is_taken(&self, piece: &Unconfirmed, plan: &Plan, exchange: &Exchange) -> bool {
+        exchange.known(plan.sends[piece.send].to).is_some_and(|pair| pair.ways[self.index()].taken >= piece.total)
+    }
+}

@@ -1,0 +1,259 @@
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use conga::prelude::*;
+use conga::{Data, Error};
+
+use crate::actors::*;
+use crate::on_each_lane;
+
+#[conga::message(reply = Tree<T>)]
+#[derive(Clone, Debug, PartialEq)]
+enum Tree<T> {
+    Leaf(T),
+    Pair { left: Box<Tree<T>>, right: Option<Box<Tree<T>>> },
+    Many(Vec<Tree<T>>),
+}
+
+#[conga::message(reply = Folder)]
+#[derive(Clone, Debug, PartialEq)]
+struct Folder {
+    name: String,
+    files: Vec<File>,
+    tags: HashMap<String, Vec<(u8, f64)>>,
+    sizes: BTreeMap<u32, [i128; 2]>,
+}
+
+#[conga::message]
+#[derive(Clone, Debug, PartialEq)]
+struct File {
+    contents: Attachment,
+    inner: Option<Folder>,
+}
+
+struct Mirror;
+
+impl Actor for Mirror {
+    type Context = Context<Self>;
+}
+
+handler!(Mirror, Tree<u32> => Tree<u32>, |_, tree, _| tree.decode().unwrap());
+handler!(Mirror, Tree<String> => MessageResult<Incoming<Tree<String>>>, |_, tree, _| MessageResult(tree.decode().unwrap()));
+handler!(Mirror, Folder => ResponseFuture<Folder>, |_, folder, _| Box::pin(async move {
+    tokio::task::yield_now().await;
+    assert!(folder.files.iter().all(|file| file.contents.as_ptr().addr().is_multiple_of(16)));
+    folder.decode().unwrap()
+}));
+conga::remote!(Mirror: Tree<u32>, Tree<String>, Folder);
+
+fn tree<T: Clone>(leaf: T) -> Tree<T> {
+    let pair = Tree::Pair { left: Box::new(Tree::Leaf(leaf.clone())), right: Some(Box::new(Tree::Many(vec![]))) };
+    Tree::Many(vec![pair, Tree::Leaf(leaf)])
+}
+
+fn folder(sizes: &[usize]) -> Folder {
+    let file = |len: &usize| File {
+        contents: (0..*len).map(|index| (index % 253) as u8).collect::<Vec<_>>().into(),
+        inner: (*len == 1).then(|| folder(&[20_000])),
+    };
+    let tags = (0..50).map(|tag| (format!("tag {tag} ☃"), vec![(tag, 0.5); tag.into()])).collect();
+    Folder { name: "root".into(), files: sizes.iter().map(file).collect(), tags, sizes: [(3, [i128::MIN, 1])].into() }
+}
+
+#[test]
+fn nested_generic_and_recursive_messages_reach_every_rank_and_return() {
+    on_each_lane(3, async |rank| {
+        rank.spawn("mirror", Mirror)?;
+        for id in 0..rank.size() {
+            let mirror: Remote<Mirror> = rank.lookup(id, "mirror").await?;
+            assert_eq!(mirror.ask(&tree(7u32)).await?, tree(7));
+            assert_eq!(mirror.ask(&tree("seven".to_string())).await?, tree("seven".to_string()));
+            for sizes in [&[][..], &[0, 1, 3], &[16_383, 16_385, 5], &[3_000_001, 70_000]] {
+                assert_eq!(mirror.ask(&folder(sizes)).await?, folder(sizes));
+            }
+            let reply = mirror.ask_in_place(&folder(&[100_000])).await?;
+            assert_eq!((reply.name.as_str(), reply.files[0].contents[254]), ("root", 1));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn every_size_around_the_lanes_thresholds_arrives_intact() {
+    on_each_lane(2, async |rank| {
+        rank.spawn("mirror", Mirror)?;
+        let mirror: Remote<Mirror> = rank.lookup(1 - rank.id(), "mirror").await?;
+        for len in (0..100).chain(4050..4110).chain(16_330..16_400) {
+            let leaf = Tree::Leaf((0..len).map(|index| char::from(b'a' + (index % 23) as u8)).collect::<String>());
+            assert_eq!(mirror.ask(&leaf).await?, leaf);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn tells_are_counted_after_a_flush_and_a_barrier() {
+    on_each_lane(3, async |rank| {
+        let next = next_log(&rank).await?;
+        for value in 0..10_000 {
+            next.tell(&Push(value)).await?;
+        }
+        next.flush().await?;
+        rank.world().barrier().await?;
+        let own: Remote<Log> = rank.lookup(rank.id(), "log").await?;
+        assert!(own.ask(&Read).await?.into_iter().eq(0..10_000));
+        Ok(())
+    });
+}
+
+#[test]
+fn order_is_that_of_the_calls_and_not_of_the_awaits() {
+    on_each_lane(2, async |rank| {
+        let next = next_log(&rank).await?;
+        let sends: Vec<_> = (0..20_000).map(|value| next.tell(&Push(value))).collect();
+        let read = next.ask(&Read);
+        for send in sends.into_iter().rev() {
+            send.await?;
+        }
+        assert!(read.await?.into_iter().eq(0..20_000));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_flush_waits_for_async_handlers() {
+    on_each_lane(2, async |rank| {
+        let next = next_log(&rank).await?;
+        next.tell(&PushLater(1)).await?;
+        next.flush().await?;
+        assert_eq!(next.ask(&Read).await?, [1]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_lookup_waits_and_a_name_can_be_taken_again() {
+    on_each_lane(2, async |rank| {
+        if rank.id() == 1 {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+            rank.spawn("log", Log::default())?;
+            assert!(matches!(rank.spawn("log", Log::default()), Err(Error::NameTaken { .. })));
+            rank.world().barrier().await?;
+            return rank.spawn("log", Log::default()).map(drop);
+        }
+        let old: Remote<Log> = rank.lookup(1, "log").await?;
+        old.ask(&Push(1)).await?;
+        old.ask(&Stop).await?;
+        let stopped = Error::ActorStopped { rank: 1, actor: "log".into() };
+        assert_eq!(old.ask(&Read).await, Err(stopped.clone()));
+        rank.world().barrier().await?;
+        let new: Remote<Log> = rank.lookup(1, "log").await?;
+        assert_ne!(old, new);
+        assert_eq!(old.tell(&Push(2)).await, Err(stopped));
+        new.tell(&Push(3)).await?;
+        assert_eq!(new.ask(&Read).await?, [3]);
+        Ok(())
+    });
+}
+
+#[conga::message]
+struct Route(Remote<Log>);
+
+#[conga::message(reply = u64)]
+struct WhoAsks;
+
+/// Forwards to wherever it was last routed.
+struct Relay(Option<Remote<Log>>);
+
+impl Actor for Relay {
+    type Context = Context<Self>;
+}
+
+handler!(Relay, Route => (), |relay, route, _| relay.0 = Some(route.decode_field(&route.0).unwrap()));
+handler!(Relay, Push => (), |relay, push, context| relay.0.as_ref().unwrap().tell_from(&push, context).unwrap());
+handler!(Relay, WhoAsks => u64, |_, question, _| question.sender() as u64);
+handler!(Relay, Read => ResponseFuture<Vec<u64>>, |relay, read, _| {
+    let answer = relay.0.as_ref().unwrap().ask(&read);
+    Box::pin(async { answer.await.unwrap() })
+});
+conga::remote!(Relay: Route, Push, Read, WhoAsks);
+
+#[test]
+fn references_travel_and_messages_are_forwarded_in_order() {
+    on_each_lane(3, async |rank| {
+        rank.spawn("log", Log::default())?;
+        rank.spawn("relay", Relay(None))?;
+        if rank.id() == 2 {
+            let relay: Remote<Relay> = rank.lookup(1, "relay").await?;
+            assert_eq!(relay.ask(&WhoAsks).await?, 2);
+            relay.tell(&Route(rank.lookup(0, "log").await?)).await?;
+            for value in 0..30_000 {
+                relay.tell(&Push(value)).await?;
+            }
+            assert!(relay.ask(&Read).await?.into_iter().eq(0..30_000));
+        }
+        Ok(())
+    });
+}
+
+#[conga::message]
+struct Hop(u64);
+
+/// Passes a countdown round the ranks.
+struct Runner(Rank, std::sync::mpsc::Sender<u64>);
+
+impl Actor for Runner {
+    type Context = Context<Self>;
+}
+
+handler!(Runner, Hop => ResponseFuture<()>, |runner, hop, _| {
+    let (rank, left) = (runner.0.clone(), hop.0.to_native());
+    runner.1.send(left).unwrap();
+    Box::pin(async move {
+        let next: Remote<Runner> = rank.lookup((rank.id() + 1) % rank.size(), "runner").await.unwrap();
+        if left > 0 {
+            next.tell(&Hop(left - 1)).await.unwrap();
+        }
+    })
+});
+conga::remote!(Runner: Hop);
+
+#[test]
+fn shutdown_delivers_what_handlers_send_after_main_returned() {
+    let (sender, hops) = std::sync::mpsc::channel();
+    on_each_lane(3, async move |rank| {
+        rank.spawn("runner", Runner(rank.clone(), sender.clone()))?;
+        if rank.id() == 0 { rank.lookup::<Runner>(0, "runner").await?.tell(&Hop(200)).await } else { Ok(()) }
+    });
+    assert!(hops.try_iter().eq((0..=200).rev().chain((0..=200).rev())));
+}
+
+#[conga::message(reply = Option<T>)]
+struct Swap<T>(T);
+
+struct Cell<T>(Option<T>);
+
+impl<T: Unpin + 'static> Actor for Cell<T> {
+    type Context = Context<Self>;
+}
+
+impl<T: Data + Unpin> Handler<Incoming<Swap<T>>> for Cell<T> {
+    type Result = Option<T>;
+
+    fn handle(&mut self, swap: Incoming<Swap<T>>, _: &mut Context<Self>) -> Option<T> {
+        self.0.replace(swap.decode().unwrap().0)
+    }
+}
+
+conga::remote!(impl<T: Data + Unpin> Cell<T>: Swap<T>);
+
+#[test]
+fn actors_can_be_generic() {
+    on_each_lane(1, async |rank| {
+        rank.spawn("cell", Cell(Some(1u8)))?;
+        assert_eq!(rank.lookup::<Cell<u8>>(0, "cell").await?.ask(&Swap(2)).await?, Some(1));
+        let other = rank.lookup::<Cell<i8>>(0, "cell").await?.ask(&Swap(2)).await;
+        assert!(matches!(other, Err(Error::MessageType { message: "Swap", .. })));
+        Ok(())
+    });
+}

@@ -1,0 +1,65 @@
+use crate::support::*;
+
+#[test]
+fn the_readmes_program_is_the_example_and_runs() {
+    assert!(include_str!("../../README.md").contains(include_str!("../../examples/hello.rs")));
+    assert_eq!(
+        run(&mut command(example("hello"))).succeeded(),
+        "rank 0 of 1: my neighbour counts 100, all count 100\n"
+    );
+    let out = run(command(example("hello")).env("CONGA_LAUNCH", "4").env("CONGA_TAG_OUTPUT", "1")).succeeded();
+    assert_eq!(out.lines().count(), 4);
+    assert!(out.contains("[3] rank 3 of 4: my neighbour counts 103, all count 406\n"), "{out}");
+}
+
+#[test]
+fn nas_cg_gives_the_published_zeta() {
+    for (lane, ranks) in LANES.into_iter().flat_map(|lane| [1, 2, 3, 4, 7].map(|ranks| (lane, ranks))) {
+        let out = run(launched(ranks, lane, command(example("nas_cg"))).args(["--class", "S"])).succeeded();
+        let zeta: f64 = out.trim().strip_prefix("zeta = ").unwrap().parse().unwrap();
+        assert!((zeta / 8.597_177_507_864_8 - 1.0).abs() < 1e-10, "{out} on {ranks} over {lane}");
+    }
+}
+
+#[test]
+fn word_count_agrees_with_the_shell() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut random = fastrand::Rng::with_seed(6);
+    let text: Vec<u8> = (0..900_000).map(|_| *random.choice(b"abcdefg\xff\xc3\0 \n\t\r\x0b\x0c").unwrap()).collect();
+    let files = [("text", &text[..]), ("empty", b""), ("one word", &[b'x'; 100_000]), ("unended", b"a b a")];
+    let paths = files.map(|(name, contents)| {
+        std::fs::write(folder.path().join(name), contents).unwrap();
+        folder.path().join(name)
+    });
+    let pipeline = "for f; do cat \"$f\"; echo; done | tr -s '[:space:]' '\\n' | grep -a . | sort | uniq -c";
+    let counted = run(command("sh").args(["-c", pipeline, "sh"]).args(&paths).env("LC_ALL", "C")).succeeded();
+    let mut expected: Vec<_> =
+        counted.lines().map(|line| line.trim_start_matches(' ').split_once(' ').unwrap()).collect();
+    expected.sort_by_key(|(count, word)| (-count.parse::<i64>().unwrap(), *word));
+    let expected: String = expected.iter().map(|(count, word)| format!("{count}\t{word}\n")).collect();
+    for (ranks, lane) in [(1, "shm"), (3, "shm"), (5, "quic")] {
+        assert!(run(launched(ranks, lane, command(example("word_count"))).args(&paths)).succeeded() == expected);
+    }
+    run(launched(2, "shm", command(example("word_count"))).arg("no such file")).failed_with(&["no such file: No such"]);
+}
+
+#[test]
+fn the_doctor_finds_every_type_and_op_exact() {
+    let out = run(&mut conga(&["doctor"])).succeeded();
+    assert_eq!(out.matches("are exact").count(), 8, "{out}");
+}
+
+#[test]
+fn gpu_commands_fail_clearly_without_one() {
+    run(conga(&["doctor", "--gpu"]).env("CUDA_VISIBLE_DEVICES", "")).failed_with(&["GPU 0: "]);
+    run(command(example("gpu_allreduce")).env("CUDA_VISIBLE_DEVICES", "")).failed_with(&["GPU 0: "]);
+}
+
+#[test]
+fn benchmarks_print_their_rows() {
+    let out = run(&mut conga(&["bench", "suite", "-n", "2", "--csv", "barrier"])).succeeded();
+    assert!(out.trim().strip_prefix("barrier,0,").unwrap().parse::<f64>().is_ok(), "{out}");
+    let out = run(&mut conga(&["bench", "allgather", "-n", "3", "-b", "3k", "-e", "3K", "-d", "BF16"])).succeeded();
+    let row: Vec<_> = out.lines().last().unwrap().split_whitespace().collect();
+    assert_eq!([row[0], row[1], row[2], row[6]], ["3072", "512", "bf16", "0"]);
+}

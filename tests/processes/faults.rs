@@ -1,0 +1,160 @@
+//! Ranks that return at once, die, stop or compute.
+
+use std::time::Duration;
+
+use conga::prelude::*;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+#[conga::message]
+struct Next(u64, Attachment);
+
+/// Prints how many messages came in order.
+struct Sequence(u64);
+
+impl Actor for Sequence {
+    type Context = Context<Self>;
+
+    fn stopped(&mut self, _: &mut Context<Self>) {
+        println!("handled {}", self.0);
+    }
+}
+
+impl Handler<Incoming<Next>> for Sequence {
+    type Result = ();
+
+    fn handle(&mut self, next: Incoming<Next>, _: &mut Context<Self>) {
+        assert_eq!(next.0, self.0);
+        self.0 += 1;
+        if !next.1.is_empty() {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+    }
+}
+
+conga::remote!(Sequence: Next);
+
+async fn send_all(rank: &Rank, count: u64, bytes: usize) -> conga::Result<()> {
+    rank.spawn("sequence", Sequence(0))?;
+    let next: Remote<Sequence> = rank.lookup((rank.id() + 1) % rank.size(), "sequence").await?;
+    let payload = Attachment::from(vec![1; bytes]);
+    for number in 0..count {
+        next.tell(&Next(number, payload.clone())).await?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_hundred_thousand_messages_are_handled_although_main_returns_at_once() {
+    let rank = as_rank(async |rank: Rank| send_all(&rank, 100_000, 0).await);
+    for lane in LANES {
+        assert_eq!(run(&mut launched(3, lane, rank())).succeeded().matches("handled 100000\n").count(), 3);
+    }
+}
+
+fn kibibytes(field: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_end_matches("kB").trim().parse().unwrap()
+}
+
+#[test]
+fn a_slow_receivers_memory_stays_bounded() {
+    let rank = as_rank(async |rank: Rank| {
+        send_all(&rank, 400, 1 << 20).await?;
+        assert!(kibibytes("VmHWM:") < 128 << 10, "{} KiB", kibibytes("VmHWM:"));
+        Ok(())
+    });
+    for lane in LANES {
+        assert_eq!(run(&mut launched(2, lane, rank())).succeeded().matches("handled 400\n").count(), 2);
+    }
+}
+
+#[test]
+fn many_small_allreduces_leave_memory_and_descriptors_flat() {
+    let rank = as_rank(async |rank: Rank| {
+        let mut usage = Vec::new();
+        for calls in [10_000, 200_000] {
+            for _ in 0..calls {
+                assert_eq!(rank.world().all_reduce([1u32], Sum).await?, [2]);
+            }
+            usage.push((kibibytes("VmRSS:"), std::fs::read_dir("/proc/self/fd").unwrap().count()));
+            rank.world().barrier().await?;
+        }
+        assert!(usage[1].0 < usage[0].0 + 1024 && usage[1].1 == usage[0].1, "{usage:?}");
+        Ok(())
+    });
+    run(&mut launched(2, "shm", rank())).succeeded();
+}
+
+#[test]
+fn survivors_name_the_rank_that_was_killed_or_stopped_and_exit() {
+    let rank = as_rank(async |rank: Rank| {
+        let mut buffer = vec![1u8; 3_000_000];
+        let error = loop {
+            match rank.world().all_reduce(buffer, Max).await {
+                Ok(result) => buffer = result,
+                Err(error) => break error,
+            }
+            assert!(buffer.iter().all(|byte| *byte == 1));
+            println!("under way");
+        };
+        println!("saw {error}");
+        Ok(())
+    });
+    let faults = [(2, Signal::KILL), (0, Signal::KILL), (1, Signal::STOP)];
+    for (lane, (victim, signal)) in LANES.into_iter().flat_map(|lane| faults.map(|fault| (lane, fault))) {
+        let job = ByHand::new();
+        let start = |id| Running::start(job.rank(rank(), id, 4).env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "2s"));
+        let mut ranks: Vec<_> = (0..4).map(start).collect();
+        let mut doomed = ranks.remove(victim);
+        doomed.line("under way");
+        doomed.signal(signal);
+        for survivor in ranks {
+            let out = survivor.finish().succeeded();
+            assert!(out.contains(&format!("\"world\": rank {victim} died")), "{lane}, {signal:?}: {out}");
+        }
+    }
+}
+
+#[test]
+fn a_dead_rank_fails_lookups_and_waiting_tells() {
+    let rank = as_rank(async |rank: Rank| {
+        rank.spawn("sequence", Sequence(0))?;
+        let other: Remote<Sequence> = rank.lookup(1, "sequence").await?;
+        rank.world().barrier().await?;
+        if rank.id() == 1 {
+            println!("blocked");
+            std::thread::sleep(Duration::from_secs(600));
+        }
+        let flood = async {
+            loop {
+                other.tell(&Next(0, vec![0; 1 << 20].into())).await?;
+            }
+        };
+        let (lookup, flood): (_, conga::Result<()>) = futures::join!(rank.lookup::<Sequence>(1, "never"), flood);
+        assert!(matches!((lookup, flood), (Err(conga::Error::RankLost { rank: 1, .. }), Err(_))));
+        Ok(())
+    });
+    for lane in LANES {
+        let job = ByHand::new();
+        let start = |id| Running::start(job.rank(rank(), id, 2).env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "2s"));
+        let (survivor, mut doomed) = (start(0), start(1));
+        doomed.line("blocked");
+        doomed.signal(Signal::KILL);
+        survivor.finish().succeeded();
+    }
+}
+
+#[test]
+fn a_rank_that_computes_past_the_timeout_is_not_dead() {
+    let rank = as_rank(async |rank: Rank| {
+        if rank.id() == 1 {
+            std::thread::sleep(Duration::from_secs(3));
+        }
+        assert_eq!(rank.world().all_reduce([1u8], Sum).await?, [3]);
+        Ok(())
+    });
+    let jobs = LANES.map(|lane| Running::start(launched(3, lane, rank()).env("CONGA_TIMEOUT", "2s")));
+    jobs.into_iter().for_each(|job| drop(job.finish().succeeded()));
+}
