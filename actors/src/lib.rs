@@ -37,6 +37,10 @@ mod poller;
 mod runtime;
 pub mod scheduler;
 mod settings;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
 
 pub use node::Node;
 pub use peer::Peer;

@@ -112,6 +112,7 @@ impl Launch {
         let (mut running, mut taggers) = (FuturesUnordered::new(), Vec::new());
         for rank in 0..self.ranks {
             let mut child = self.command(rank, rendezvous)?.process_group(group.id()).spawn()?;
+            tracing::debug!(rank, pid = child.id(), "launched");
             taggers.extend(output::tag(rank, &mut child));
             running.push(async move { (rank, child.wait().await) });
         }

@@ -97,6 +97,7 @@ impl Group {
                     Site::Device(Box::new(OnDevice::new(node.devices.get(ordinal)?, Arc::downgrade(self))))
                 }
             };
+            tracing::trace!(number, ?call, algorithm = ?schedule.algorithm, "collective");
             let ranks = self.topology.ranks as u32;
             Ok(Box::new(Run { number, call, plan, layout, ranks, priority, operands, site, used_network: false }))
         });

@@ -63,6 +63,7 @@ impl DeviceActor {
                 store: Store::new(driver, node, borrowers),
             })
         });
+        tracing::debug!(error = ?open.as_ref().err(), "opened a device");
         Self { open, last_activity: Instant::now(), polling: false }
     }
 

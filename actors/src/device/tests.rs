@@ -9,8 +9,8 @@ use half::bf16;
 
 use super::double::{self, Card, Double, UserWork};
 use super::*;
+use crate::Lane;
 use crate::collective::{Operand, Operands};
-use crate::{Key, Lane, Runtime, Settings};
 
 struct Member {
     node: Arc<Node>,
@@ -67,24 +67,12 @@ fn values(rank: usize, count: usize) -> Vec<bf16> {
 }
 
 fn job<T: Send>(size: usize, lane: Lane, body: impl AsyncFn(Member) -> T + Sync) -> Vec<T> {
-    let port = std::net::UdpSocket::bind("127.0.0.1:0").unwrap();
-    let root = format!("127.0.0.2:{}", port.local_addr().unwrap().port());
-    let (key, card) = (Key::new(&Key::random_secret()), Arc::<Card>::default());
-    let run = async |rank| {
-        let settings =
-            Settings { rank, size, root: root.clone(), key: key.clone(), lanes: vec![lane], ..Settings::default() };
-        let runtime = Runtime::start(settings).await.unwrap();
-        let (node, driver) = (runtime.node().clone(), Double::new(&card));
+    let card = Arc::<Card>::default();
+    crate::testing::job(size, lane, async |node| {
+        let driver = Double::new(&card);
         let opened = driver.clone();
         let device = node.devices.get_with(0, || Ok(opened)).unwrap();
-        let result = body(Member { node, driver, device, card: card.clone() }).await;
-        runtime.finish().await.unwrap();
-        result
-    };
-    std::thread::scope(|scope| {
-        let run = &run;
-        let threads: Vec<_> = (0..size).map(|rank| scope.spawn(move || System::new().block_on(run(rank)))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        body(Member { node, driver, device, card: card.clone() }).await
     })
 }
 

@@ -8,11 +8,13 @@ use crate::choreography::{Buffer, Chunk, Plan, Script, Source, input, output};
 /// The (rank, chunk) contributions in a value, in the order in which they were folded.
 type Value = Vec<(usize, usize)>;
 
+/// Pieces on their way from one rank to another: the send's index, and the value if it is a snapshot.
+type Link = VecDeque<(usize, Option<Value>)>;
+
 struct Simulation {
     plans: Vec<Plan>,
     memory: HashMap<Chunk, Value>,
-    /// Per sender and receiver: the send's index, and the value if it is a snapshot.
-    links: HashMap<(usize, usize), VecDeque<(usize, Option<Value>)>>,
+    links: HashMap<(usize, usize), Link>,
     /// Per rank, for each send made: whether its chunk is free again.
     released: Vec<Vec<bool>>,
     folded: Vec<usize>,

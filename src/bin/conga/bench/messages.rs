@@ -13,9 +13,9 @@ struct Ping {
     payload: Attachment,
 }
 
+/// Copied to the next place in the window.
 #[conga::message]
 struct Store {
-    offset: u64,
     payload: Vec<u8>,
 }
 
@@ -23,7 +23,10 @@ struct Store {
 #[conga::message(reply = bool)]
 struct Holds(Vec<u8>);
 
-pub struct Echo(Vec<u8>);
+pub struct Echo {
+    window: Vec<u8>,
+    stored: usize,
+}
 
 impl Actor for Echo {
     type Context = Context<Self>;
@@ -41,7 +44,9 @@ impl Handler<Incoming<Store>> for Echo {
     type Result = ();
 
     fn handle(&mut self, store: Incoming<Store>, _: &mut Context<Self>) {
-        self.0[store.offset.to_native() as usize..][..store.payload.len()].copy_from_slice(&store.payload);
+        let len = store.payload.len();
+        self.window[self.stored % WINDOW * len..][..len].copy_from_slice(&store.payload);
+        self.stored += 1;
     }
 }
 
@@ -49,7 +54,7 @@ impl Handler<Incoming<Holds>> for Echo {
     type Result = bool;
 
     fn handle(&mut self, holds: Incoming<Holds>, _: &mut Context<Self>) -> bool {
-        self.0.chunks(holds.0.len()).take(WINDOW).all(|stored| stored == holds.0.as_slice())
+        self.window.chunks(holds.0.len()).take(WINDOW).all(|stored| stored == holds.0.as_slice())
     }
 }
 
@@ -58,7 +63,7 @@ conga::remote!(Echo: Ping, Store, Holds);
 /// Rank 0 gets the actor.
 pub async fn connect(rank: &Rank, largest: usize) -> Fallible<Option<Remote<Echo>>> {
     if rank.id() == 1 {
-        rank.spawn("echo", Echo(vec![0; WINDOW * largest]))?;
+        rank.spawn("echo", Echo { window: vec![0; WINDOW * largest], stored: 0 })?;
     }
     Ok(if rank.id() == 0 { Some(rank.lookup(1, "echo").await?) } else { None })
 }
@@ -81,11 +86,10 @@ pub async fn pingpong(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) 
 }
 
 pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) -> Fallible<f64> {
-    let mut store = Store { offset: 0, payload: payload(bytes) };
+    let store = Store { payload: payload(bytes) };
     let time = microseconds(world, async || {
         let Some(echo) = echo else { return Ok(()) };
-        for index in 0..WINDOW {
-            store.offset = (index * bytes) as u64;
+        for _ in 0..WINDOW {
             echo.tell(&store).await?;
         }
         Ok(echo.flush().await?)

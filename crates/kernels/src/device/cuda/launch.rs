@@ -84,8 +84,8 @@ impl Cuda {
         let blocks = (packs + len - packs * lanes).div_ceil(THREADS.into());
         let config = LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
         let kernel = self.kernel(reduction.data_type)?;
-        // SAFETY: the arguments match the kernel's, and it stays inside spans whose lengths were checked.
         self.attempt("launch a kernel", || {
+            // SAFETY: the arguments match the kernel's, and it stays inside spans whose lengths were checked.
             unsafe { stream.launch_builder(kernel).arg(&arguments).launch(config) }.map(drop)
         })
     }
