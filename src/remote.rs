@@ -16,7 +16,6 @@ use rkyv::{Archive, Deserialize, Place, Serialize};
 
 use crate::message::decode::Decode;
 use crate::message::encode::Encode;
-use crate::message::inbox::HANDLING;
 use crate::message::layout::{Layout, Shape};
 use crate::{Accepts, Error, Message, Outgoing, RemoteActor, Reply, Result};
 
@@ -96,12 +95,11 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
         S: Actor<Context = actix::Context<S>>,
     {
-        let admission = self.post(message)?;
-        if admission.is_waiting() {
-            // A task of its own, so that the message still goes if the actor stops.
-            let sent = actix::spawn(admission.map(|sent| sent.map_err(|error| conga_actors::alert!("{error}"))));
-            if HANDLING.get() != self.address.id {
-                context.wait(actix::fut::wrap_future(sent.map(drop)));
+        if let Some(sent) = self.post(message)?.unattended() {
+            let mailbox = self.node.registry.mailbox(self.address.id);
+            let owner = mailbox.as_ref().and_then(|mailbox| mailbox.owner.get()?.downcast_ref());
+            if owner != Some(&context.address()) {
+                context.wait(actix::fut::wrap_future(sent));
             }
         }
         Ok(())

@@ -151,7 +151,7 @@ impl Node {
         match message {
             Control::Lookup { token, name } => self.registry.lookup(peer, token, name),
             Control::Found { token, actor } => peer.outbox.lock().resolve(token, Answer::Found(actor)),
-            Control::Flushed { token } => peer.outbox.lock().resolve(token, Answer::Flushed),
+            Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
             Control::Refused { actor, token, fingerprint, why } => {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
             }

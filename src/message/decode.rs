@@ -55,7 +55,8 @@ pub(super) struct Validated<T> {
 impl<T: Data> Validated<T> {
     #[inline]
     pub fn new(bytes: Bytes, limits: &Limits) -> Result<Self> {
-        let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting));
+        // rkyv refuses the depth that it is given.
+        let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting.saturating_add(1)));
         match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
             Ok(_) => Ok(Self { bytes, archived: PhantomData }),
             Err(error) => Err(explain(&error, limits)),
@@ -77,8 +78,8 @@ impl<T: Data> Validated<T> {
 #[cold]
 fn explain(error: &BoxedError, limits: &Limits) -> Error {
     // rkyv's errors are private types, and only the trace tells that the depth ran out.
-    let (text, most) = (format!("{error:#}"), limits.nesting.get());
-    if text.contains("maximum subtree depth") {
+    let (text, most) = (format!("{error:?}"), limits.nesting.get());
+    if text.contains("ExceededMaximumSubtreeDepth") {
         Error::Limit { limit: "CONGA_MAX_NESTING", most, asked: most + 1 }
     } else {
         Error::malformed(error)

@@ -1,7 +1,6 @@
 //! Feeds a mailbox to an ordinary actix actor, and sends back what its handlers return.
 
 use std::any::Any;
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::Pin;
 use std::sync::Arc;
@@ -21,11 +20,6 @@ use super::{Data, Incoming, Message, RemoteActor};
 /// Messages that one actor handles before the thread's other tasks get a turn.
 const BURST: usize = 64;
 
-thread_local! {
-    /// The id of the actor that was last given a message on this thread.
-    pub(crate) static HANDLING: Cell<u64> = const { Cell::new(0) };
-}
-
 /// Runs inside the actor's context. When the actor goes, so does this, which closes the mailbox.
 pub struct Inbox {
     pub(crate) mailbox: Arc<Mailbox>,
@@ -41,7 +35,7 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
-        HANDLING.set(self.mailbox.id);
+        self.mailbox.owner.get_or_init(|| Box::new(context.address()));
         for _ in 0..BURST {
             // actix polls again once the wait is over.
             if context.waiting() || context.state() != ActorState::Running {

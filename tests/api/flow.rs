@@ -139,3 +139,44 @@ fn a_sync_handler_cannot_send_past_its_credit() {
         Ok(())
     });
 }
+
+#[test]
+fn keeping_most_of_the_credit_does_not_strand_the_rest() {
+    on_each_lane(2, async |rank| {
+        let log = next_log(&rank).await?;
+        log.tell(&Hold(vec![0; 7 << 20].into())).await?;
+        for value in 0..20_000 {
+            log.tell(&Push(value)).await?;
+        }
+        assert_eq!(log.ask(&Read).await?.len(), 20_000);
+        Ok(())
+    });
+}
+
+#[conga::message]
+struct FloodSelf(Remote<Soliloquist>);
+
+struct Soliloquist(u64);
+
+impl Actor for Soliloquist {
+    type Context = Context<Self>;
+}
+
+handler!(Soliloquist, FloodSelf => (), |_, flood, context| {
+    let me: Remote<Self> = flood.decode_field(&flood.0).unwrap();
+    (0..20_000).for_each(|value| me.tell_from(&Push(value), context).unwrap());
+});
+handler!(Soliloquist, Push => (), |actor, _, _| actor.0 += 1);
+handler!(Soliloquist, Release => u64, |actor, _, _| actor.0);
+conga::remote!(Soliloquist: FloodSelf, Push, Release);
+
+#[test]
+fn an_actor_that_floods_itself_is_not_paused() {
+    on_each_lane(1, async |rank| {
+        rank.spawn("actor", Soliloquist(0))?;
+        let actor: Remote<Soliloquist> = rank.lookup(0, "actor").await?;
+        actor.ask(&FloodSelf(actor.clone())).await?;
+        assert_eq!(actor.ask(&Release).await?, 20_000);
+        Ok(())
+    });
+}

@@ -217,3 +217,13 @@ fn a_rank_that_fails_tells_the_others_why() {
         assert_eq!(seen.try_iter().map(named).collect::<Vec<_>>(), [true; 4], "over {lane}");
     }
 }
+
+#[test]
+fn a_flush_reports_an_async_tell_that_its_actor_did_not_live_to_finish() {
+    on_each_lane(2, async |rank| {
+        let log = next_log(&rank).await?;
+        let (_, _, flushed) = futures::join!(log.tell(&PushLater(1)), log.tell(&Stop), log.flush());
+        assert!(matches!(flushed, Err(Error::ActorStopped { .. })), "{flushed:?}");
+        Ok(())
+    });
+}

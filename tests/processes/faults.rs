@@ -158,3 +158,28 @@ fn a_rank_that_computes_past_the_timeout_is_not_dead() {
     let jobs = LANES.map(|lane| Running::start(launched(3, lane, rank()).env("CONGA_TIMEOUT", "2s")));
     jobs.into_iter().for_each(|job| drop(job.finish().succeeded()));
 }
+
+#[test]
+fn a_tell_that_its_rank_died_before_handling_fails_the_senders_shutdown() {
+    let rank = as_rank(async |rank: Rank| {
+        rank.spawn("sequence", Sequence(0))?;
+        let other: Remote<Sequence> = rank.lookup(1, "sequence").await?;
+        rank.world().barrier().await?;
+        if rank.id() == 1 {
+            println!("blocked");
+            std::thread::sleep(Duration::from_secs(600));
+        }
+        std::io::stdin().read_line(&mut String::new()).unwrap();
+        other.tell(&Next(0, Attachment::default())).await?;
+        println!("returning");
+        Ok(())
+    });
+    let (job, (go, wait)) = (ByHand::new(), std::io::pipe().map(|(reader, writer)| (writer, reader)).unwrap());
+    let mut sender = Running::start(job.rank(rank(), 0, 2).stdin(wait));
+    let mut doomed = Running::start(&mut job.rank(rank(), 1, 2));
+    doomed.line("blocked");
+    drop(go);
+    sender.line("returning");
+    doomed.signal(Signal::KILL);
+    sender.finish().failed_with(&["rank 0: rank 1 died"]);
+}

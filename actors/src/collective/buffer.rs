@@ -10,9 +10,13 @@ use cudarc::driver::CudaSlice;
 /// Elements that a collective owns while it runs: on the heap, in shared memory, on a GPU, or your own.
 ///
 /// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
+/// That can happen inside Conga, so its `Drop` must not make a collective call.
 pub trait Buffer: Send + 'static {
     /// What it holds.
     type Element: Element;
+
+    #[doc(hidden)]
+    const BORROWED: bool = false;
 
     /// Where the elements are. It must give the same place and length every time.
     fn memory(&mut self) -> Memory<'_, Self::Element>;
@@ -46,7 +50,16 @@ macro_rules! host_buffers {
     )*};
 }
 
-host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N], [] conga_shm::Lent<T>);
+host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
+
+impl<T: Element> Buffer for conga_shm::Lent<T> {
+    type Element = T;
+    const BORROWED: bool = true;
+
+    fn memory(&mut self) -> Memory<'_, T> {
+        self.as_mut().into()
+    }
+}
 
 impl<T: Element> Buffer for DeviceBuffer<T> {
     type Element = T;
@@ -84,6 +97,8 @@ pub struct Operand {
     buffer: Option<Box<dyn AnyBuffer>>,
     pub(super) device: Option<Box<DeviceMemory>>,
     pub(super) bytes: usize,
+    /// A thread waits to have it back, so it must never be leaked.
+    pub(super) borrowed: bool,
 }
 
 impl Operand {
@@ -94,12 +109,12 @@ impl Operand {
             Place::Host(bytes) => (bytes.len(), None),
             Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(Box::new(memory))))?,
         };
-        Ok(Self { buffer: Some(buffer), device, bytes })
+        Ok(Self { buffer: Some(buffer), device, bytes, borrowed: B::BORROWED })
     }
 
     #[cfg(test)]
     pub(crate) fn on_device(memory: DeviceMemory) -> Self {
-        Self { buffer: None, bytes: memory.span.len(), device: Some(Box::new(memory)) }
+        Self { buffer: None, borrowed: false, bytes: memory.span.len(), device: Some(Box::new(memory)) }
     }
 
     #[inline]

@@ -279,8 +279,12 @@ impl Engine {
         self.exchange.forget_all();
     }
 
-    /// Whether a peer or the device may still read the memory of an unfinished call.
-    pub fn is_lending(&mut self) -> bool {
-        self.wreck.as_ref().or(self.queue.front()).is_some_and(|run| run.is_in_use(&self.channels, &self.exchange))
+    /// An unfinished call whose memory a peer or the device may still read.
+    pub fn lender(&self) -> Option<&Run> {
+        self.wreck
+            .as_ref()
+            .or(self.queue.front())
+            .map(|run| &**run)
+            .filter(|run| run.is_in_use(&self.channels, &self.exchange))
     }
 }

@@ -160,11 +160,13 @@ impl Group {
 
     /// Fails the running call, and gives the peers time to let go of its memory.
     pub(crate) async fn recall_loans(&self, how: &Departure) {
-        if self.drive(Engine::is_lending) {
+        if self.drive(|engine| engine.lender().is_some()) {
             self.lose(self.me, how);
         }
         let deadline = Instant::now() + RECALL_TIME;
-        while self.drive(Engine::is_lending) && Instant::now() < deadline {
+        while self.drive(|engine| {
+            engine.lender().is_some_and(|run| run.operands.output.borrowed || Instant::now() < deadline)
+        }) {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }

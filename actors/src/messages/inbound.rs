@@ -112,12 +112,14 @@ pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Byte
     let Some(flow) = flow else {
         let (actor, why) = (header.target, node.registry.fate(header.target));
         let answer = match header.kind {
-            Kind::Flush => Control::Flushed { token: header.token },
+            Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },
             kind => Control::Refused { actor, token: (kind == Kind::Ask).then_some(header.token), fingerprint: 0, why },
         };
         return peer.control(header.priority, &answer);
     };
-    if let Some(more) = flow.grant.widen(message_cost(body.len()), &node.credit_pool) {
+    if header.kind != Kind::Flush
+        && let Some(more) = flow.grant.arrive(message_cost(body.len()), &node.credit_pool)
+    {
         flow.give_credit(more);
     }
     flow.mailbox.push(Letter::new(flow.clone(), header, body));

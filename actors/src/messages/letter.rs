@@ -118,7 +118,8 @@ impl Drop for Letter {
     #[inline]
     fn drop(&mut self) {
         if self.kind == Kind::Flush {
-            self.flow.peer.control(self.flow.priority, &Control::Flushed { token: self.token });
+            let (actor, tells, token) = (self.flow.mailbox.id, self.fingerprint, self.token);
+            self.flow.peer.control(self.flow.priority, &Control::Flushed { actor, tells, token });
         } else if !self.answered {
             let dropped = || Refusal::Rejected("its handler's future panicked or was dropped".into());
             self.refuse(self.flow.mailbox.fate().unwrap_or_else(dropped));

@@ -1,7 +1,8 @@
 //! Letters that wait for one actor. Credits bound it, and it serves higher priorities first.
 
+use std::any::Any;
 use std::collections::{BTreeSet, VecDeque};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use conga_core::wire::{Kind, Refusal};
@@ -14,6 +15,8 @@ pub struct Mailbox {
     pub id: u64,
     pub name: Arc<str>,
     pub(super) type_name: &'static str,
+    /// The actor's `Addr`, by which it is told that it sends to itself.
+    pub owner: OnceLock<Box<dyn Any + Send + Sync>>,
     node: Weak<Node>,
     state: Mutex<State>,
 }
@@ -39,6 +42,16 @@ pub enum Next {
 }
 
 impl State {
+    fn hold_flush(&mut self, flush: Letter) {
+        self.flushes.push_back((self.next_place, flush));
+    }
+
+    fn start_running(&mut self) -> u64 {
+        self.running.insert(self.next_place);
+        self.next_place += 1;
+        self.next_place - 1
+    }
+
     #[inline]
     fn pop(&mut self, waker: &Waker) -> Option<Letter> {
         if let Some(index) = self.held_back.iter().position(|(peer, _)| peer.inbound.poll_room(waker)) {
@@ -62,13 +75,16 @@ impl State {
 
 impl Mailbox {
     pub(super) fn new(id: u64, name: &str, type_name: &'static str, node: Weak<Node>) -> Self {
-        Self { id, name: name.into(), type_name, node, state: Mutex::default() }
+        Self { id, name: name.into(), type_name, owner: OnceLock::new(), node, state: Mutex::default() }
     }
 
     #[inline]
     pub(super) fn push(&self, letter: Letter) {
         let mut state = self.state.lock();
         if state.fate.is_some() {
+            if letter.kind == Kind::Flush && !state.running.is_empty() {
+                return state.hold_flush(letter);
+            }
             drop(state);
             return letter.peer().inbound.forget(self.id);
         }
@@ -87,10 +103,7 @@ impl Mailbox {
             }
             match state.pop(waker) {
                 Some(letter) if letter.kind != Kind::Flush => return Next::Letter(letter),
-                Some(flush) if !state.running.is_empty() => {
-                    let place = state.next_place;
-                    state.flushes.push_back((place, flush));
-                }
+                Some(flush) if !state.running.is_empty() => state.hold_flush(flush),
                 Some(flush) => drop((state, flush)),
                 None => {
                     state.waker = Some(waker.clone());
@@ -101,11 +114,7 @@ impl Mailbox {
     }
 
     pub(super) fn start_running(&self) -> u64 {
-        let mut state = self.state.lock();
-        let place = state.next_place;
-        state.running.insert(place);
-        state.next_place += 1;
-        place
+        self.state.lock().start_running()
     }
 
     pub(super) fn stop_running(&self, place: u64) {
@@ -114,7 +123,12 @@ impl Mailbox {
         let oldest = state.running.first().copied().unwrap_or(u64::MAX);
         let ready = state.flushes.partition_point(|(before, _)| *before <= oldest);
         let flushes: Vec<_> = state.flushes.drain(..ready).collect();
+        let gone = state.fate.is_some() && state.running.is_empty();
         drop((state, flushes));
+        if let Some(node) = self.node.upgrade().filter(|_| gone) {
+            node.registry.forget(self.id);
+            node.known_peers().for_each(|peer| peer.inbound.forget(self.id));
+        }
     }
 
     pub fn fate(&self) -> Option<Refusal> {
@@ -128,14 +142,18 @@ impl Mailbox {
             return;
         }
         state.fate = Some(fate.clone());
-        let (held_back, queues) = (std::mem::take(&mut state.held_back), std::mem::take(&mut state.by_priority));
+        // Flushes wait for the refusals below, and for handlers that still run.
+        let closing = state.start_running();
+        let held_back = std::mem::take(&mut state.held_back).into_iter().map(|(_, letters)| letters);
+        let letters = held_back.chain(std::mem::take(&mut state.by_priority)).flatten();
+        let (flushes, messages): (Vec<_>, Vec<_>) = letters.partition(|letter| letter.kind == Kind::Flush);
+        flushes.into_iter().for_each(|flush| state.hold_flush(flush));
         state.waker.take().into_iter().for_each(Waker::wake);
         drop(state);
-        // In order, so that a flush is answered after the refusals before it.
-        drop((held_back, queues));
         if let Some(node) = self.node.upgrade() {
-            node.registry.remove(self, fate);
-            node.known_peers().for_each(|peer| peer.inbound.forget(self.id));
+            node.registry.free_name(self, fate);
         }
+        drop(messages);
+        self.stop_running(closing);
     }
 }

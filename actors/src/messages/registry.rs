@@ -72,7 +72,7 @@ impl Registry {
         }
     }
 
-    pub(super) fn mailbox(&self, id: u64) -> Option<Arc<Mailbox>> {
+    pub fn mailbox(&self, id: u64) -> Option<Arc<Mailbox>> {
         self.by_id.get(&id).map(|entry| entry.clone())
     }
 
@@ -81,7 +81,7 @@ impl Registry {
         self.panics.lock().iter().find(|(actor, _)| *actor == id).map_or(Refusal::Stopped, |(_, fate)| fate.clone())
     }
 
-    pub(super) fn remove(&self, mailbox: &Mailbox, fate: Refusal) {
+    pub(super) fn free_name(&self, mailbox: &Mailbox, fate: Refusal) {
         tracing::debug!(rank = self.rank, name = &*mailbox.name, ?fate, "an actor stopped");
         if fate != Refusal::Stopped {
             let mut panics = self.panics.lock();
@@ -89,7 +89,10 @@ impl Registry {
             panics.truncate(REMEMBERED_PANICS);
         }
         self.by_name.remove(&mailbox.name);
-        self.by_id.remove(&mailbox.id);
+    }
+
+    pub(super) fn forget(&self, id: u64) {
+        self.by_id.remove(&id);
     }
 
     /// Logs the look-ups that have waited long, which is how a misspelt name shows.

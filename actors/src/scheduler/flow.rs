@@ -62,8 +62,9 @@ pub(super) struct Flow {
     /// The actor stopped with tells unread, and `loss` has been set for that once.
     pub told_of_loss: bool,
     pub withdrew: bool,
-    /// Whether anything, and whether a tell, was sent since the last flush.
-    pub unflushed: Option<bool>,
+    /// Tells so far, and how many of them a flush has confirmed.
+    pub tells: u64,
+    pub flushed_tells: u64,
     /// Ticks for which the front of the queue has not moved.
     pub stalled_ticks: u32,
     /// Refusals name a type only by its fingerprint.
@@ -82,7 +83,8 @@ impl Flow {
             loss: None,
             told_of_loss: false,
             withdrew: false,
-            unflushed: None,
+            tells: 0,
+            flushed_tells: 0,
             stalled_ticks: 0,
             types: SmallVec::new(),
         }

@@ -48,7 +48,7 @@ impl Outbox {
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.answers.fail_all(error);
         for flow in self.flows.values_mut() {
-            if flow.unflushed.take() == Some(true) {
+            if flow.tells > flow.flushed_tells && flow.stopped.is_none() {
                 flow.loss.get_or_insert_with(|| error.clone());
             }
             flow.stopped.get_or_insert_with(|| error.clone());
@@ -100,7 +100,7 @@ impl Outbox {
             return Err(error.clone());
         }
         flow.remember(message);
-        flow.unflushed = Some(token.is_none() || flow.unflushed == Some(true));
+        flow.tells += u64::from(token.is_none());
         self.messages += 1;
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
         let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
@@ -118,12 +118,18 @@ impl Outbox {
     pub fn flush(&mut self, to: &Address, priority: Priority) -> Option<u64> {
         let flow = self.flows.get_mut(&(to.id, priority)).filter(|_| self.closed.is_none())?;
         let token = self.answers.open();
-        let header = Header::new(Kind::Flush, priority, to.id, 0, token);
-        flow.unflushed = None;
+        let header = Header::new(Kind::Flush, priority, to.id, flow.tells, token);
         flow.tickets += 1;
         flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: Body::EMPTY, waker: None });
         self.refund((to.id, priority), 0);
         Some(token)
+    }
+
+    pub fn flushed(&mut self, key: FlowKey, tells: u64, token: u64) {
+        if let Some(flow) = self.flows.get_mut(&key) {
+            flow.flushed_tells = flow.flushed_tells.max(tells);
+        }
+        self.answers.resolve(token, Ok(Answer::Flushed));
     }
 
     /// Takes the flow's unreported loss.
@@ -158,7 +164,8 @@ impl Outbox {
         }
     }
 
-    pub fn poll_ticket(&mut self, Ticket(key, ticket): Ticket, waker: &Waker) -> Poll<Result<()>> {
+    /// A failure counts as reported only if a user `attends` to it.
+    pub fn poll_ticket(&mut self, Ticket(key, ticket): Ticket, attends: bool, waker: &Waker) -> Poll<Result<()>> {
         let flow = self.flows.get_mut(&key).expect("flows are kept");
         match flow.position(ticket) {
             Some(position) => {
@@ -166,7 +173,8 @@ impl Outbox {
                 Poll::Pending
             }
             None if ticket <= flow.admitted => Poll::Ready(Ok(())),
-            None => Poll::Ready(flow.report()),
+            None if attends => Poll::Ready(flow.report()),
+            None => Poll::Ready(Ok(())),
         }
     }
 

@@ -25,8 +25,12 @@ enum State {
 }
 
 impl Admission {
-    pub fn is_waiting(&self) -> bool {
-        matches!(self.0, State::Waiting(..))
+    /// If the message waits, a future for when it no longer does. A loss is left for a later call to report.
+    pub fn unattended(mut self) -> Option<impl Future<Output = ()>> {
+        let State::Waiting(peer, ticket) = std::mem::replace(&mut self.0, State::Sent) else { return None };
+        Some(std::future::poll_fn(move |context| {
+            peer.outbox.lock().poll_ticket(ticket, false, context.waker()).map(drop)
+        }))
     }
 }
 
@@ -42,7 +46,7 @@ impl Future for Admission {
                 Poll::Pending
             }
             State::Waiting(peer, ticket) => {
-                Poll::Ready(ready!(peer.outbox.lock().poll_ticket(*ticket, context.waker())))
+                Poll::Ready(ready!(peer.outbox.lock().poll_ticket(*ticket, true, context.waker())))
             }
         };
         self.0 = State::Sent;

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use parking_lot::Mutex;
+
 use crate::limits::{CREDIT_POOL, FIRST_CREDIT, FLOW_CREDIT, MESSAGE_OVERHEAD};
 
 pub fn message_cost(bytes: usize) -> usize {
@@ -42,37 +44,57 @@ impl Default for Pool {
 
 /// The receiver's side of one flow. Its methods return credit that must be sent to the sender.
 #[derive(Debug)]
-pub struct Grant {
-    window: AtomicUsize,
-    owed: AtomicUsize,
+pub struct Grant(Mutex<Account>);
+
+#[derive(Debug)]
+struct Account {
+    window: usize,
+    /// Arrived, and not yet given back.
+    used: usize,
+    /// The part of `used` that has been released.
+    owed: usize,
+}
+
+impl Account {
+    /// Credit goes back a quarter of a window at a time, or as soon as the sender has none.
+    #[inline]
+    fn pay(&mut self, bonus: usize) -> Option<usize> {
+        let due = bonus > 0 || self.owed >= self.window / 4 || (self.owed > 0 && self.used >= self.window);
+        due.then(|| {
+            self.used -= self.owed;
+            bonus + std::mem::take(&mut self.owed)
+        })
+    }
 }
 
 impl Default for Grant {
     fn default() -> Self {
-        Self { window: AtomicUsize::new(FIRST_CREDIT), owed: AtomicUsize::new(0) }
+        Self(Mutex::new(Account { window: FIRST_CREDIT, used: 0, owed: 0 }))
     }
 }
 
 impl Grant {
-    /// Widens the window so that several messages of this cost fit, as far as the pool allows.
+    /// Also widens the window so that several messages of this cost fit, as far as the pool allows.
     #[inline]
-    pub fn widen(&self, cost: usize, pool: &Pool) -> Option<usize> {
-        let wanted = (8 * cost).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1);
-        let more = wanted.checked_sub(self.window.load(Relaxed)).filter(|more| *more > 0)?;
-        pool.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).ok()?;
-        self.window.fetch_add(more, Relaxed);
-        Some(more)
+    pub fn arrive(&self, cost: usize, pool: &Pool) -> Option<usize> {
+        let mut account = self.0.lock();
+        let more = (8 * cost).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).saturating_sub(account.window);
+        let granted = more > 0 && pool.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).is_ok();
+        let more = if granted { more } else { 0 };
+        account.window += more;
+        account.used += cost;
+        account.pay(more)
     }
 
-    /// Credit goes back a quarter of a window at a time, so a blocked sender is always owed enough to get it.
     #[inline]
     pub fn release(&self, cost: usize) -> Option<usize> {
-        let owed = self.owed.fetch_add(cost, Relaxed) + cost;
-        (owed >= self.window.load(Relaxed) / 4).then(|| self.owed.swap(0, Relaxed))
+        let mut account = self.0.lock();
+        account.owed += cost;
+        account.pay(0)
     }
 
     pub fn close(&self, pool: &Pool) {
-        pool.0.fetch_add(self.window.swap(FIRST_CREDIT, Relaxed) - FIRST_CREDIT, Relaxed);
+        pool.0.fetch_add(std::mem::replace(&mut self.0.lock().window, FIRST_CREDIT) - FIRST_CREDIT, Relaxed);
     }
 }
 
@@ -92,15 +114,15 @@ mod tests {
             let mut unread = VecDeque::new();
             for _ in 0..500 {
                 let credit = if balance.is_open() && random.u8(..4) > 0 {
-                    assert!(unread.iter().sum::<usize>() < grant.window.load(Relaxed), "seed {seed}");
+                    assert!(unread.iter().sum::<usize>() < grant.0.lock().window, "seed {seed}");
                     let bits = random.u32(..25);
                     let cost = message_cost(random.usize(..1 << bits));
                     balance.spend(cost);
                     unread.push_back(cost);
-                    grant.widen(cost, &pool)
+                    grant.arrive(cost, &pool)
                 } else {
-                    assert!(balance.is_open() || !unread.is_empty(), "seed {seed}");
-                    unread.pop_front().and_then(|cost| grant.release(cost))
+                    assert!(balance.is_open() || unread.iter().sum::<usize>() >= grant.0.lock().window, "seed {seed}");
+                    unread.remove(random.usize(..unread.len().max(1))).and_then(|cost| grant.release(cost))
                 };
                 balance.refund(credit.unwrap_or(0) as u64);
             }

@@ -29,7 +29,7 @@ pub enum Kind {
     Tell = 1,
     /// The same, to be answered under `token`.
     Ask,
-    /// Answer `token` once actor `target` has handled what came before.
+    /// Answer `token` once actor `target` has handled what came before, which includes `tag` tells.
     Flush,
     /// The answer to `token`.
     Reply,

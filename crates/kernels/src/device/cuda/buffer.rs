@@ -66,7 +66,11 @@ impl<T: Element> DeviceBuffer<T> {
 
     #[doc(hidden)]
     pub fn device_memory(&mut self) -> Result<DeviceMemory> {
-        Ok(DeviceMemory { span: self.span.clone(), ..foreign(self.slice.as_mut().expect("taken only on drop"))? })
+        let slice = self.slice.as_mut().expect("taken only on drop");
+        // cudarc does not track writes from a context value that has only its default stream.
+        let joined = slice.stream().join(&slice.context().default_stream());
+        joined.map_err(|error| failure(slice.ordinal(), "wait for the default stream", error))?;
+        Ok(DeviceMemory { span: self.span.clone(), ..foreign(slice)? })
     }
 }
 

@@ -13,7 +13,7 @@ use super::Cuda;
 use crate::device::{Handle, Memory, Pinned, Span};
 
 /// CUDA refuses to open a process's own handles, so ranks that share a process find addresses here.
-static OWN_ALLOCATIONS: Mutex<BTreeMap<u64, u64>> = Mutex::new(BTreeMap::new());
+static OWN_ALLOCATIONS: Mutex<BTreeMap<u64, (u64, Arc<CudaContext>)>> = Mutex::new(BTreeMap::new());
 
 /// Memory that somebody else keeps alive.
 pub(super) struct Unowned(pub u64);
@@ -65,7 +65,7 @@ pub(super) fn allocate(cuda: &Cuda, bytes: usize) -> Result<Span> {
     cuda.attempt("export memory over CUDA IPC", || unsafe { sys::cuIpcGetMemHandle(&mut ipc, address) }.result())?;
     let id = RandomState::new().hash_one(address);
     allocation.handle = Some(Handle { allocation: id, len: bytes as u64, ipc: bytemuck::cast(ipc.reserved) });
-    OWN_ALLOCATIONS.lock().insert(id, address);
+    OWN_ALLOCATIONS.lock().insert(id, (address, cuda.context.clone()));
     Ok(Span::new(Arc::new(allocation), bytes))
 }
 
@@ -88,7 +88,16 @@ impl Drop for Mapped {
 }
 
 pub(super) fn map(cuda: &Cuda, handle: &Handle) -> Result<Span> {
-    if let Some(&address) = OWN_ALLOCATIONS.lock().get(&handle.allocation) {
+    let own = OWN_ALLOCATIONS.lock().get(&handle.allocation).cloned();
+    if let Some((address, owner)) = own {
+        if owner.ordinal() != cuda.context.ordinal() {
+            // SAFETY: both contexts are alive.
+            let enable = || match unsafe { sys::cuCtxEnablePeerAccess(owner.cu_ctx(), 0) } {
+                sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => Ok(()),
+                other => other.result(),
+            };
+            cuda.attempt("read another GPU's memory (the QUIC lane stages through the host instead)", enable)?;
+        }
         return Ok(Span::new(Arc::new(Unowned(address)), handle.len as usize));
     }
     let (mut address, ipc) = (0, sys::CUipcMemHandle { reserved: bytemuck::cast(handle.ipc) });
