@@ -41,6 +41,7 @@ impl Node {
             ranks: settings.size,
             shared_memory: directory.one_host && directory.members.iter().all(|member| member.socket.is_some()),
             crowded: directory.members.iter().any(|member| member.crowded),
+            one_gpu: directory.members.iter().all(|member| member.gpus <= 1),
         };
         let arena = Arena::new().map_err(|error| Error::system("create shared memory", error))?;
         Ok(Arc::new_cyclic(|node| Self {

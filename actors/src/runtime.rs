@@ -42,6 +42,7 @@ impl Runtime {
             data_port: port(&data_socket),
             socket: listener.as_ref().map(|(name, _)| *name),
             message_bytes: settings.limits.message_bytes as u32,
+            gpus: gpus(),
             local_rank: 0,
             crowded: false,
         };
@@ -200,4 +201,11 @@ fn host() -> String {
 fn cpus() -> Vec<u32> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
+}
+
+/// Counts device files, since starting CUDA would take most of a second. Only the choice of algorithm rests on it.
+fn gpus() -> u32 {
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    let files = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    files.filter(|file| file.file_name().to_str().is_some_and(is_gpu)).count() as u32
 }

@@ -43,6 +43,8 @@ pub(super) struct Channel {
     pub scratch_lens: Vec<usize>,
     /// For each fold on the device, what its senders are owed.
     pub dues: std::collections::VecDeque<Vec<Due>>,
+    /// Sends whose data a fold has written back already.
+    pub delivered: Vec<usize>,
     unconfirmed: Vec<Unconfirmed>,
 }
 
@@ -55,6 +57,7 @@ impl Channel {
     #[inline]
     pub fn restart(&mut self, slice: usize) {
         (self.slice, self.sends, self.folds_begun, self.folds_done) = (slice, 0, 0, 0);
+        self.delivered.clear();
     }
 
     /// Makes the plan's next send.
@@ -63,7 +66,7 @@ impl Channel {
         let Offer { form, body, snapshot } = offer;
         // A network lane needs this thread until its data has left, so a call ends only once it has arrived.
         let slow = !pair.peer.shares_memory() && self.slice + CHANNELS >= slices && body.len() > FIRE_AND_FORGET_BYTES;
-        let lent = form != Form::Data;
+        let lent = !matches!(form, Form::Data | Form::Delivered);
         if let Some(total) =
             pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body)
         {

@@ -34,7 +34,9 @@ impl Piece {
         match (self.form, self.call.on_device) {
             (Form::Data, _) => Some(self.body.len()),
             (Form::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
-            (Form::SharedLoan | Form::HeapLoan, false) => Some(self.loan::<Loan>().ok()?.len as usize),
+            (Form::SharedLoan | Form::HeapLoan, false) | (Form::Delivered, true) => {
+                Some(self.loan::<Loan>().ok()?.len as usize)
+            }
             _ => None,
         }
     }

@@ -4,17 +4,17 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use conga_core::Result;
-use conga_core::choreography::Buffer;
+use conga_core::choreography::{self, Buffer};
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
-use conga_core::wire::Form;
+use conga_core::wire::{Form, Loan};
 use conga_kernels::device::Span;
 
-use super::channel::Offer;
+use super::channel::{Channel, Offer};
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
 use super::{Group, Operands};
 use crate::Peer;
-use crate::device::{Device, Input, Product, Work};
+use crate::device::{Device, DeviceLoan, Input, Product, Work};
 use crate::lanes::Body;
 
 /// What a finished task was for.
@@ -77,13 +77,19 @@ impl OnDevice {
         operands: &Operands,
         region: &Region,
         peer: &Peer,
-        snapshot: bool,
-        channel: usize,
+        send: &choreography::Send,
+        channel: &Channel,
         room: &'a mut [u8],
     ) -> Result<Option<(Form, Body<'a>)>> {
         if region.bytes.is_empty() {
             return Ok(Some((Form::Data, Body::EMPTY)));
         }
+        if channel.delivered.contains(&channel.sends) {
+            let room = &mut room[..size_of::<Loan>()];
+            room.copy_from_slice(bytemuck::bytes_of(&Loan { at: 0, len: region.bytes.len() as u64 }));
+            return Ok(Some((Form::Delivered, Body::Borrowed(room))));
+        }
+        let channel = channel.index();
         let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
         if !peer.shares_memory() {
             limits::check(
@@ -94,8 +100,8 @@ impl OnDevice {
             self.submit(channel, Work::Download(span), |product| {
                 Finished::Exported(Offer { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
             });
-        } else if let Some(loan) = (!snapshot).then(|| device.lend(&span, to)).flatten() {
-            room.copy_from_slice(bytemuck::bytes_of(&loan));
+        } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
+            room.copy_from_slice(bytemuck::bytes_of(&DeviceLoan { writable: send.writable.into(), ..loan }));
             return Ok(Some((Form::DeviceLoan, Body::Borrowed(room))));
         } else {
             self.submit(channel, Work::Snapshot(span), move |product| {
@@ -107,7 +113,14 @@ impl OnDevice {
         Ok(None)
     }
 
-    pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) {
+    /// Returns the sends that the fold itself delivers, by writing its result into the loans that it reads.
+    /// That spares each lender a copy, and a turn on a GPU that they share.
+    pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Vec<usize> {
+        let is_delivered = |each| matches!(each, Ingredient::Arrived { piece, .. } if piece.form == Form::Delivered);
+        if task.into.bytes.is_empty() || task.ingredients().any(is_delivered) {
+            self.submit(channel, Work::Fold(None), |_| Finished::Folded);
+            return Vec::new();
+        }
         let inputs = task.ingredients().map(|ingredient| match ingredient {
             Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
             Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
@@ -117,12 +130,24 @@ impl OnDevice {
                 (Input::Lent(piece.loan().expect("its length was read from it")), stage)
             }
         });
-        let fold = (!task.into.bytes.is_empty()).then(|| crate::device::Fold {
-            inputs: inputs.collect(),
+        let (inputs, stage): (Vec<_>, _) = (inputs.collect(), stage(task.into.buffer));
+        let writable =
+            |source: usize| matches!(&inputs[source], (Input::Lent(loan), of) if loan.writable == 1 && *of == stage);
+        let returns = task
+            .fold
+            .returns
+            .iter()
+            .filter(|(source, _)| task.reduction.is_some() && *source < 32 && writable(*source));
+        let (write_back, delivered) =
+            (returns.clone().map(|(source, _)| 1 << source).sum(), returns.map(|(_, send)| *send).collect());
+        let fold = crate::device::Fold {
+            inputs,
             into: self.span(operands, &task.into),
-            stage: stage(task.into.buffer),
+            stage,
             reduction: task.reduction,
-        });
-        self.submit(channel, Work::Fold(fold), |_| Finished::Folded);
+            write_back,
+        };
+        self.submit(channel, Work::Fold(Some(fold)), |_| Finished::Folded);
+        delivered
     }
 }

@@ -27,7 +27,7 @@ pub(super) enum Ingredient<'a> {
 
 /// A fold whose ingredients are all at hand.
 pub(super) struct Task<'a> {
-    fold: &'a Fold,
+    pub fold: &'a Fold,
     layout: &'a Layout,
     channel: &'a Channel,
     exchange: &'a Exchange,
@@ -143,9 +143,7 @@ impl Run {
         let mut room = [0; size_of::<DeviceLoan>()];
         let offer = match &mut self.site {
             Site::Host(host) => Some(host.offer(&mut self.operands, &region, &pair.peer, send.snapshot, &mut room)),
-            Site::Device(device) => {
-                device.offer(&self.operands, &region, &pair.peer, send.snapshot, channel.index(), &mut room)?
-            }
+            Site::Device(device) => device.offer(&self.operands, &region, &pair.peer, send, channel, &mut room)?,
         };
         match offer {
             Some((form, body)) => {
@@ -197,7 +195,8 @@ impl Run {
                 channel.folds_done += 1;
             }
             Site::Device(device) => {
-                device.fold(&self.operands, &task, index);
+                let delivered = device.fold(&self.operands, &task, index);
+                channel.delivered.extend(delivered);
                 channel.dues.push_back(fold.peers().map(|rank| exchange.take(rank, index)).collect());
             }
         }

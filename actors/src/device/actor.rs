@@ -121,7 +121,7 @@ impl Open {
         })
     }
 
-    fn plan_fold(&mut self, Fold { inputs, into, stage, reduction }: Fold) -> Result<Vec<Op>> {
+    fn plan_fold(&mut self, Fold { inputs, into, stage, reduction, write_back }: Fold) -> Result<Vec<Op>> {
         let (mut ops, mut sources) = (Vec::new(), Vec::new());
         for (input, stage) in inputs {
             let span = match input {
@@ -141,7 +141,7 @@ impl Open {
             sources.push((span, stage));
         }
         ops.push(match reduction {
-            Some(reduction) => Op::Fold { reduction, sources, into, stage },
+            Some(reduction) => Op::Fold { reduction, sources, into, stage, write_back },
             None => Op::Copy { from: sources.remove(0).0, into },
         });
         Ok(ops)

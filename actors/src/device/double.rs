@@ -149,13 +149,14 @@ fn perform(op: &mut Op) {
         Op::Copy { from, into } => write(into, &read(from)),
         Op::Upload { from, into } => write(into, &from[..into.len()]),
         Op::Download { from, into } => into[..from.len()].copy_from_slice(&read(from)),
-        Op::Fold { reduction, sources, into, stage } => {
+        Op::Fold { reduction, sources, into, stage, write_back } => {
             let values: Vec<_> = sources.iter().map(|(span, stage)| (read(span), *stage)).collect();
-            let sources: Vec<_> = values.iter().map(|(bytes, stage)| Source::Bytes(bytes, *stage)).collect();
+            let inputs: Vec<_> = values.iter().map(|(bytes, stage)| Source::Bytes(bytes, *stage)).collect();
             let mut words = vec![0u64; into.len().div_ceil(8)];
             let result = &mut bytemuck::cast_slice_mut(&mut words)[..into.len()];
-            cpu::fold(*reduction, &sources, result, *stage);
-            write(into, result);
+            cpu::fold(*reduction, &inputs, result, *stage);
+            let written = sources.iter().enumerate().filter(|(index, _)| *write_back >> index & 1 != 0);
+            written.map(|(_, (span, _))| span).chain([&*into]).for_each(|span| write(span, result));
         }
     }
 }

@@ -33,6 +33,8 @@ pub(crate) struct DeviceLoan {
     pub handle: Handle,
     pub offset: u64,
     pub len: u64,
+    /// 1 if the borrower may overwrite it with the result that the lender waits for.
+    pub writable: u64,
 }
 
 pub(crate) enum Input {
@@ -48,12 +50,14 @@ pub(crate) struct Fold {
     pub stage: Stage,
     /// `None` for a copy of the one input.
     pub reduction: Option<Reduction>,
+    /// A bit for each input that gets the result too.
+    pub write_back: u32,
 }
 
 pub(crate) enum Work {
     /// Waits for the user's streams, and gives scratch memory if any is asked for.
     Prepare { fences: Vec<Fence>, scratch_bytes: usize },
-    /// `None` for a fold of no elements, which still finishes in its turn.
+    /// `None` for a fold with nothing to do, which still finishes in its turn.
     Fold(Option<Fold>),
     /// Gives a copy that can be lent.
     Snapshot(Span),
@@ -87,6 +91,7 @@ impl Device {
             handle,
             offset: span.bytes().start as u64,
             len: span.len() as u64,
+            writable: 0,
         })
     }
 

@@ -20,7 +20,7 @@ constexpr int MAX_SOURCES = 32;
 
 // The layout of `Arguments` in src/device/cuda/launch.rs.
 struct Arguments {
-    const void *sources[MAX_SOURCES];
+    void *sources[MAX_SOURCES];
     void *into;
     u64 len;
     u64 head;             // Elements before `into` reaches a 16-byte boundary.
@@ -28,7 +28,8 @@ struct Arguments {
     u32 partial_sources;  // A bit for each source that is in the accumulator type.
     u32 partial_into;
     Op op;
-    u64 divisor;
+    u32 divisor;
+    u32 write_back;       // A bit for each source that gets the result too.
 };
 
 #define INLINE __device__ __forceinline__
@@ -99,21 +100,31 @@ template <> struct Arithmetic<f64> : FloatArithmetic<f64> {};
 
 template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Pack { T at[N]; };
 
-template <class T, int N> INLINE Pack<Wide, N> load_as(const void *base, u64 index) {
-    const T *from = static_cast<const T *>(base) + index;
-    Pack<T, N> stored;
-    if (N > 1 && reinterpret_cast<u64>(from) % 16 == 0) {
+template <int N> INLINE bool is_aligned(const void *at) { return N > 1 && reinterpret_cast<u64>(at) % 16 == 0; }
+
+template <class T, int N> INLINE void move_aligned(void *into, const void *from) {
 #pragma unroll
-        for (int i = 0; i < sizeof stored / 16; i++)
-            reinterpret_cast<uint4 *>(&stored)[i] = reinterpret_cast<const uint4 *>(from)[i];
-    } else {
+    for (int i = 0; i < sizeof(Pack<T, N>) / 16; i++) static_cast<uint4 *>(into)[i] = static_cast<const uint4 *>(from)[i];
+}
+
+template <class T, int N> INLINE void move(T *into, const T *from, bool aligned) {
+    if (aligned) return move_aligned<T, N>(into, from);
 #pragma unroll
-        for (int i = 0; i < N; i++) stored.at[i] = from[i];
-    }
+    for (int i = 0; i < N; i++) into[i] = from[i];
+}
+
+template <class T, int N> INLINE Pack<Wide, N> widened(const Pack<T, N> &stored) {
     Pack<Wide, N> wide;
 #pragma unroll
     for (int i = 0; i < N; i++) wide.at[i] = widen(stored.at[i]);
     return wide;
+}
+
+template <class T, int N> INLINE Pack<Wide, N> load_as(const void *base, u64 index) {
+    const T *from = static_cast<const T *>(base) + index;
+    Pack<T, N> stored;
+    move<T, N>(stored.at, from, is_aligned<N>(from));
+    return widened(stored);
 }
 
 template <int N> INLINE Pack<Wide, N> load(const Arguments &args, u32 source, u64 index) {
@@ -121,14 +132,16 @@ template <int N> INLINE Pack<Wide, N> load(const Arguments &args, u32 source, u6
     return load_as<Element, N>(args.sources[source], index);
 }
 
-template <class T, int N> INLINE void store_as(void *base, u64 index, const Pack<Wide, N> &wide) {
+template <class T, int N> INLINE void store_as(const Arguments &args, u64 index, const Pack<Wide, N> &wide) {
     Pack<T, N> stored;
 #pragma unroll
     for (int i = 0; i < N; i++) narrow(wide.at[i], stored.at[i]);
-    T *into = static_cast<T *>(base) + index;
-    if (N == 1) *into = stored.at[0];
-#pragma unroll
-    for (int i = 0; i < sizeof stored / 16; i++) reinterpret_cast<uint4 *>(into)[i] = reinterpret_cast<uint4 *>(&stored)[i];
+    move<T, N>(static_cast<T *>(args.into) + index, stored.at, N > 1);
+#pragma unroll 1
+    for (u32 left = args.write_back; left; left &= left - 1) {
+        T *into = static_cast<T *>(args.sources[__ffs(left) - 1]) + index;
+        move<T, N>(into, stored.at, is_aligned<N>(into));
+    }
 }
 
 template <Op OP, int N> INLINE void combine_by(Pack<Wide, N> &total, const Pack<Wide, N> &next) {
@@ -150,19 +163,33 @@ template <int N> INLINE void combine(Op op, Pack<Wide, N> &total, const Pack<Wid
 }
 
 template <int N> INLINE void fold_at(const Arguments &args, u64 index) {
-    Pack<Wide, N> total = load<N>(args, 0, index);
+    Pack<Wide, N> total;
+    u32 source = 1;
+    const Element *first = static_cast<Element *>(args.sources[0]) + index;
+    const Element *second = static_cast<Element *>(args.sources[1]) + index;
+    if (args.count > 1 && !(WIDENS && args.partial_sources & 3) && is_aligned<N>(first) && is_aligned<N>(second)) {
+        // Both loads are in flight before either is unpacked.
+        Pack<Element, N> a, b;
+        move_aligned<Element, N>(&a, first);
+        move_aligned<Element, N>(&b, second);
+        total = widened(a);
+        combine(args.op, total, widened(b));
+        source = 2;
+    } else {
+        total = load<N>(args, 0, index);
+    }
 #pragma unroll 1
-    for (u32 source = 1; source < args.count; source++) combine(args.op, total, load<N>(args, source, index));
+    for (; source < args.count; source++) combine(args.op, total, load<N>(args, source, index));
     if (args.divisor > 1) {
 #pragma unroll
         for (int i = 0; i < N; i++) total.at[i] = Arithmetic<Wide>::divide(total.at[i], args.divisor);
     }
-    if (WIDENS && args.partial_into) store_as<Wide>(args.into, index, total);
-    else store_as<Element>(args.into, index, total);
+    if (WIDENS && args.partial_into) store_as<Wide>(args, index, total);
+    else store_as<Element>(args, index, total);
 }
 
 // One pack per thread; the threads after the last pack take the ragged head and tail, an element each.
-extern "C" __global__ void __launch_bounds__(1024) fold(const __grid_constant__ Arguments args) {
+extern "C" __global__ void __launch_bounds__(256) fold(const __grid_constant__ Arguments args) {
     u64 thread = u64(blockIdx.x) * blockDim.x + threadIdx.x;
     u64 packs = (args.len - args.head) / LANES;
     if (thread < packs) return fold_at<LANES>(args, args.head + thread * LANES);

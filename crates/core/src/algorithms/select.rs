@@ -16,6 +16,8 @@ pub struct Topology {
     pub shared_memory: bool,
     /// Ranks take turns on CPUs.
     pub crowded: bool,
+    /// No rank has a second GPU to choose, so on one host they take turns on one.
+    pub one_gpu: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -49,6 +51,7 @@ impl Topology {
         match call.collective {
             Collective::Barrier if takes_turns => Algorithm::Star,
             Collective::Barrier => Algorithm::Dissemination,
+            Collective::AllReduce if mesh && call.on_device && self.one_gpu => Algorithm::Star,
             Collective::AllReduce if self.ranks == 1 || (takes_turns && bytes <= small) => Algorithm::Star,
             Collective::AllReduce if bytes <= small => Algorithm::RecursiveDoubling,
             Collective::AllReduce if mesh => Algorithm::AllPairsAllReduce,

@@ -146,3 +146,16 @@ fn planning_builds_only_the_steps_next_to_one_rank() {
     let rounds = Script::record(&*Algorithm::RingAllReduce.choreography(), 1024, Some(77));
     assert_eq!(rounds.iter().map(Vec::len).sum::<usize>(), 2 * 2 * 1023);
 }
+
+#[test]
+fn a_result_may_be_written_back_only_where_both_sides_agree() {
+    // In recursive doubling the fifth rank would allow it, but no one fold both reads its chunk and makes its result.
+    let cases =
+        [(Algorithm::Star, (4, 4)), (Algorithm::AllPairsAllReduce, (20, 20)), (Algorithm::RecursiveDoubling, (0, 1))];
+    for (algorithm, expected) in cases {
+        let plans: Vec<_> = (0..5).map(|rank| Plan::project(&*algorithm.choreography(), 5, rank)).collect();
+        let returns = plans.iter().flat_map(|plan| &plan.folds).map(|fold| fold.returns.len()).sum::<usize>();
+        let writable = plans.iter().flat_map(|plan| &plan.sends).filter(|send| send.writable).count();
+        assert_eq!((returns, writable), expected, "{algorithm:?}");
+    }
+}

@@ -19,6 +19,8 @@ pub enum Form {
     HeapLoan,
     /// In the sender's GPU memory; the body names the allocation.
     DeviceLoan,
+    /// Already written to the memory that the receiver lent; the body is a [`Loan`] with the length.
+    Delivered,
 }
 
 /// Memory that the sender leaves untouched until the receiver has taken it.

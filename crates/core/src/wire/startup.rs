@@ -57,6 +57,7 @@ pub struct Member {
     /// Names its Unix socket; `None` if shared memory may not carry its data.
     pub socket: Option<u128>,
     pub message_bytes: u32,
+    pub gpus: u32,
     /// Its place among the ranks of its host.
     pub local_rank: u32,
     /// Whether its host has more ranks than CPUs for them.

@@ -95,6 +95,8 @@ pub enum Op {
         sources: Vec<(Span, Stage)>,
         into: Span,
         stage: Stage,
+        /// A bit for each source, of the same stage, that gets the result too.
+        write_back: u32,
     },
     /// Fills `into` from the front of `from`.
     Upload {

@@ -57,7 +57,7 @@ pub fn run(&Options { bytes, op }: &Options) -> Result<()> {
         for count in [2, MOST_SOURCES] {
             let sources = buffers[..count].iter().map(|span| (span.clone(), Stage::Final)).collect();
             let reduction = Reduction { data_type, op, ranks: count as u32 };
-            let fold = Op::Fold { reduction, sources, into: buffers[0].clone(), stage: Stage::Final };
+            let fold = Op::Fold { reduction, sources, into: buffers[0].clone(), stage: Stage::Final, write_back: 0 };
             print(&op.to_string(), &data_type.to_string(), count, microseconds(&cuda, fold)?);
         }
     }

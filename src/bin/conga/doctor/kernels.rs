@@ -34,13 +34,20 @@ pub fn check() -> Result<()> {
             Some((values, stage)) => place(index + 1, values, *stage),
             None => (into.clone(), stage),
         });
-        let fold = Op::Fold { reduction: case.reduction, sources: sources.collect(), into: into.clone(), stage };
+        let sources: Vec<_> = sources.collect();
+        let written: Vec<_> =
+            (0..sources.len()).filter(|index| sources[*index].1 == stage && random.u8(..4) == 0).collect();
+        let write_back = written.iter().map(|index| 1 << index).sum();
+        let fold =
+            Op::Fold { reduction: case.reduction, sources: sources.clone(), into: into.clone(), stage, write_back };
         upload(&cuda, &image, &memory)?;
         cuda.run(vec![fold])?;
 
         let mut expected = case.before.clone();
         cpu::fold(case.reduction, &case.cpu_sources(), expected.bytes_mut(), stage);
-        image[into.bytes()].copy_from_slice(expected.bytes());
+        for span in written.iter().map(|index| &sources[*index].0).chain([&into]) {
+            image[span.bytes()].copy_from_slice(expected.bytes());
+        }
         if download(&cuda, &memory)? != image {
             return Err(wrong(&case));
         }
@@ -63,6 +70,7 @@ fn beyond_32_bits(cuda: &Cuda) -> Result<()> {
         sources: vec![(memory.clone(), Stage::Final); 2],
         into: memory,
         stage: Stage::Final,
+        write_back: 0,
     }])?;
     for place in &places {
         if !download(cuda, place)?.into_iter().eq(values(place).into_iter().map(|value| value.wrapping_mul(2))) {

@@ -21,7 +21,8 @@ struct Arguments {
     partial_sources: u32,
     partial_into: u32,
     op: u32,
-    divisor: u64,
+    divisor: u32,
+    write_back: u32,
 }
 
 // SAFETY: plain numbers, laid out as the kernel's struct of the same name.
@@ -56,6 +57,7 @@ impl Cuda {
         sources: &[(Span, Stage)],
         into: &Span,
         stage: Stage,
+        write_back: u32,
     ) -> Result<()> {
         limits::check("sources in one reduction on a GPU", MAX_SOURCES, sources.len())?;
         let size = reduction.element_bytes(stage) as u64;
@@ -72,8 +74,11 @@ impl Cuda {
             partial_sources: 0,
             partial_into: u32::from(stage == Stage::Partial),
             op: reduction.op as u32,
-            divisor: reduction.divisor(stage).into(),
+            divisor: reduction.divisor(stage),
+            write_back,
         };
+        let mut written = (0..MAX_SOURCES).filter(|index| write_back >> index & 1 != 0);
+        assert!(written.all(|index| sources[index].1 == stage));
         for (index, (span, stage)) in sources.iter().enumerate() {
             assert_eq!(span.len() as u64, len * reduction.element_bytes(*stage) as u64);
             arguments.sources[index] = span.address();

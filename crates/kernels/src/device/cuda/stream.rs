@@ -21,7 +21,9 @@ impl Cuda {
                     cudarc::driver::sys::cuStreamWaitEvent(raw, event.cu_event(), 0).result()
                 })
             }
-            Op::Fold { reduction, sources, into, stage } => self.fold(stream, *reduction, sources, into, *stage),
+            Op::Fold { reduction, sources, into, stage, write_back } => {
+                self.fold(stream, *reduction, sources, into, *stage, *write_back)
+            }
             Op::Copy { from, into } => self.attempt("copy", || {
                 assert_eq!(from.len(), into.len());
                 // SAFETY: the spans are of one length, and are held until the batch's event.
@@ -48,7 +50,7 @@ impl Cuda {
 pub(super) struct Queue {
     cuda: Arc<Cuda>,
     stream: Arc<CudaStream>,
-    batches: VecDeque<(Vec<Op>, Result<CudaEvent>)>,
+    batches: VecDeque<(Vec<Op>, Result<Option<CudaEvent>>)>,
     spare_events: Vec<CudaEvent>,
 }
 
@@ -68,7 +70,12 @@ impl Queue {
 
 impl Stream for Queue {
     fn submit(&mut self, mut batch: Vec<Op>) {
-        let event = batch.iter_mut().try_for_each(|op| self.cuda.enqueue(&self.stream, op)).and_then(|()| self.mark());
+        // Even an event needs a turn on the GPU, which is dear when processes share it.
+        let idle = batch.is_empty();
+        let event = batch
+            .iter_mut()
+            .try_for_each(|op| self.cuda.enqueue(&self.stream, op))
+            .and_then(|()| (!idle).then(|| self.mark()).transpose());
         if event.is_err() {
             // What was queued before the failure still uses the batch's memory.
             let _ = self.stream.synchronize();
@@ -78,11 +85,12 @@ impl Stream for Queue {
 
     fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)> {
         let finished = match &self.batches.front()?.1 {
-            Ok(event) => self.cuda.attempt("finish an operation", || event.try_is_complete()),
+            Ok(None) => Ok(true),
+            Ok(Some(event)) => self.cuda.attempt("finish an operation", || event.try_is_complete()),
             Err(error) => Err(error.clone()),
         };
         let (batch, event) = (finished != Ok(false)).then(|| self.batches.pop_front())??;
-        self.spare_events.extend(event);
+        self.spare_events.extend(event.ok().flatten());
         Some((batch, finished.map(drop)))
     }
 }
