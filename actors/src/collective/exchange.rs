@@ -34,12 +34,20 @@ impl Piece {
         match (self.form, self.call.on_device) {
             (Form::Data, _) => Some(self.body.len()),
             (Form::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
-            (Form::SharedLoan | Form::HeapLoan, false) | (Form::Delivered, true) => {
+            (Form::SharedLoan | Form::HeapLoan, false) | (Form::Delivered, _) => {
                 Some(self.loan::<Loan>().ok()?.len as usize)
             }
             _ => None,
         }
     }
+}
+
+/// The body of a piece that describes a loan.
+#[inline]
+pub(super) fn describe<T: bytemuck::Pod>(loan: T, room: &mut [u8]) -> Body<'_> {
+    let room = &mut room[..size_of::<T>()];
+    room.copy_from_slice(bytemuck::bytes_of(&loan));
+    Body::Borrowed(room)
 }
 
 /// What is owed to a sender once its piece has been used.

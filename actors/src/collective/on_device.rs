@@ -6,10 +6,11 @@ use bytes::Bytes;
 use conga_core::Result;
 use conga_core::choreography::{self, Buffer};
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
-use conga_core::wire::{Form, Loan};
+use conga_core::wire::Form;
 use conga_kernels::device::Span;
 
-use super::channel::{Channel, Offer};
+use super::channel::Offer;
+use super::exchange::describe;
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
 use super::{Group, Operands};
@@ -78,18 +79,12 @@ impl OnDevice {
         region: &Region,
         peer: &Peer,
         send: &choreography::Send,
-        channel: &Channel,
+        channel: usize,
         room: &'a mut [u8],
     ) -> Result<Option<(Form, Body<'a>)>> {
         if region.bytes.is_empty() {
             return Ok(Some((Form::Data, Body::EMPTY)));
         }
-        if channel.delivered.contains(&channel.sends) {
-            let room = &mut room[..size_of::<Loan>()];
-            room.copy_from_slice(bytemuck::bytes_of(&Loan { at: 0, len: region.bytes.len() as u64 }));
-            return Ok(Some((Form::Delivered, Body::Borrowed(room))));
-        }
-        let channel = channel.index();
         let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
         if !peer.shares_memory() {
             limits::check(
@@ -101,8 +96,7 @@ impl OnDevice {
                 Finished::Exported(Offer { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
             });
         } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
-            room.copy_from_slice(bytemuck::bytes_of(&DeviceLoan { writable: send.writable.into(), ..loan }));
-            return Ok(Some((Form::DeviceLoan, Body::Borrowed(room))));
+            return Ok(Some((Form::DeviceLoan, describe(DeviceLoan { writable: send.writable.into(), ..loan }, room))));
         } else {
             self.submit(channel, Work::Snapshot(span), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
@@ -116,8 +110,7 @@ impl OnDevice {
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it reads.
     /// That spares each lender a copy, and a turn on a GPU that they share.
     pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Vec<usize> {
-        let is_delivered = |each| matches!(each, Ingredient::Arrived { piece, .. } if piece.form == Form::Delivered);
-        if task.into.bytes.is_empty() || task.ingredients().any(is_delivered) {
+        if task.is_void() {
             self.submit(channel, Work::Fold(None), |_| Finished::Folded);
             return Vec::new();
         }

@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use conga_core::choreography::Buffer;
+use conga_core::choreography::{self, Buffer};
 use conga_core::wire::{Form, Loan};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
@@ -11,7 +11,7 @@ use conga_shm::{Arena, Block};
 use smallvec::SmallVec;
 
 use super::Operands;
-use super::exchange::Piece;
+use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
 use crate::Peer;
@@ -86,7 +86,7 @@ impl OnHost {
         operands: &'a mut Operands,
         region: &Region,
         peer: &Peer,
-        snapshot: bool,
+        send: &choreography::Send,
         room: &'a mut [u8],
     ) -> (Form, Body<'a>) {
         let buffer = match region.buffer {
@@ -95,21 +95,40 @@ impl OnHost {
             Buffer::Scratch => self.scratch.as_deref_mut().unwrap_or_default(),
         };
         let bytes = &buffer[region.bytes.clone()];
-        let loan = peer.neighbour().filter(|_| !snapshot && bytes.len() >= SHARED_LOAN_BYTES).and_then(|neighbour| {
-            let in_heap = || (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64);
-            let shared = self.arena.locate(bytes).map(|offset| (Form::SharedLoan, offset));
-            shared.or_else(|| (neighbour.reads_our_heap && bytes.len() >= HEAP_LOAN_BYTES).then(in_heap))
-        });
+        let loan =
+            peer.neighbour().filter(|_| !send.snapshot && bytes.len() >= SHARED_LOAN_BYTES).and_then(|neighbour| {
+                let in_heap = || (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64);
+                let shared = self.arena.locate(bytes).map(|offset| (Form::SharedLoan, offset));
+                shared.or_else(|| (neighbour.reads_our_heap && bytes.len() >= HEAP_LOAN_BYTES).then(in_heap))
+            });
         let Some((form, at)) = loan else { return (Form::Data, Body::Borrowed(bytes)) };
-        let room = &mut room[..size_of::<Loan>()];
-        room.copy_from_slice(bytemuck::bytes_of(&Loan { at, len: bytes.len() as u64 }));
-        (form, Body::Borrowed(room))
+        let writable = (send.writable && form == Form::SharedLoan).into();
+        (form, describe(Loan { at, len: bytes.len() as u64, writable }, room))
+    }
+
+    /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
+    /// while those are still in the cache.
+    #[inline]
+    pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
+        let buffers = [operands.input.host(), operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
+        let (around, into) = Around::carve(buffers, &task.into);
+        Self::compute(&around, into, task)?;
+        let mut delivered = Vec::new();
+        for &(source, send) in &task.fold.returns {
+            if let Some(Ingredient::Arrived { from, piece, stage: of }) = task.ingredients().nth(source)
+                && piece.form == Form::SharedLoan
+                && of == stage(task.into.buffer)
+                && let (Loan { at, writable: 1, .. }, Some(neighbour)) = (piece.loan()?, from.neighbour())
+            {
+                neighbour.arena.write_back(at, into).map_err(Error::malformed)?;
+                delivered.push(send);
+            }
+        }
+        Ok(delivered)
     }
 
     #[inline]
-    pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<()> {
-        let buffers = [operands.input.host(), operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
-        let (around, into) = Around::carve(buffers, &task.into);
+    fn compute(around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         for ingredient in task.ingredients() {
             let source = match ingredient {
@@ -117,6 +136,7 @@ impl OnHost {
                 Ingredient::Arrived { from, piece, stage } => match piece.form {
                     Form::Data => Source::Bytes(&piece.body, stage),
                     Form::SharedLoan => Source::Bytes(read_shared(from, piece)?, stage),
+                    Form::Delivered => return Err(Error::malformed("a piece to be reduced has no data")),
                     _ if task.reduction.is_none() => return read_heap(from, piece, into),
                     _ => {
                         in_heaps.push((sources.len(), from, piece, stage));
@@ -154,7 +174,8 @@ impl OnHost {
 }
 
 fn read_shared<'a>(from: &'a Peer, piece: &Piece) -> Result<&'a [u8]> {
-    let (Loan { at, len }, neighbour) = (piece.loan()?, from.neighbour().expect("only neighbours' loans are accepted"));
+    let (Loan { at, len, .. }, neighbour) =
+        (piece.loan()?, from.neighbour().expect("only neighbours' loans are accepted"));
     neighbour.arena.lent(at, len as usize).map_err(Error::malformed)
 }
 

@@ -4,13 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
-use conga_core::wire::{Form, PieceId, Priority};
+use conga_core::wire::{Form, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
 
 use super::Operands;
 use super::channel::{Channel, Channels, Offer};
-use super::exchange::{Exchange, Piece};
+use super::exchange::{Exchange, Piece, describe};
 use super::layout::{Layout, Region, stage};
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
@@ -37,6 +37,13 @@ pub(super) struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
+    /// Whether there is nothing to do: it has no elements, or its sender wrote them in place.
+    #[inline]
+    pub fn is_void(&self) -> bool {
+        let delivered = |each| matches!(each, Ingredient::Arrived { piece, .. } if piece.form == Form::Delivered);
+        self.into.bytes.is_empty() || (self.reduction.is_none() && self.ingredients().any(delivered))
+    }
+
     #[inline]
     pub fn ingredients(&self) -> impl Iterator<Item = Ingredient<'a>> {
         self.fold.sources.iter().map(|source| match *source {
@@ -142,8 +149,14 @@ impl Run {
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
         let mut room = [0; size_of::<DeviceLoan>()];
         let offer = match &mut self.site {
-            Site::Host(host) => Some(host.offer(&mut self.operands, &region, &pair.peer, send.snapshot, &mut room)),
-            Site::Device(device) => device.offer(&self.operands, &region, &pair.peer, send, channel, &mut room)?,
+            _ if channel.delivered.contains(&channel.sends) => Some((
+                Form::Delivered,
+                describe(Loan { at: 0, len: region.bytes.len() as u64, writable: 0 }, &mut room),
+            )),
+            Site::Host(host) => Some(host.offer(&mut self.operands, &region, &pair.peer, send, &mut room)),
+            Site::Device(device) => {
+                device.offer(&self.operands, &region, &pair.peer, send, channel.index(), &mut room)?
+            }
         };
         match offer {
             Some((form, body)) => {
@@ -184,9 +197,10 @@ impl Run {
         let task = Task { fold, layout: &self.layout, channel, exchange, into, reduction };
         match &mut self.site {
             Site::Host(host) => {
-                if !task.into.bytes.is_empty() {
+                if !task.is_void() {
                     *worked += task.into.bytes.len() * fold.sources.len();
-                    host.fold(&mut self.operands, &task)?;
+                    let delivered = host.fold(&mut self.operands, &task)?;
+                    channel.delivered.extend(delivered);
                 }
                 for rank in fold.peers() {
                     let due = exchange.take(rank, index);

@@ -33,6 +33,15 @@ impl PeerArena {
         Ok(unsafe { std::slice::from_raw_parts(data.as_ptr(), len) })
     }
 
+    /// Overwrites bytes that the neighbour has lent for that, once nothing from [`lent`](Self::lent) refers to them.
+    pub fn write_back(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+        let (mapping, start) = self.place(offset)?;
+        let data = mapping.at(start, bytes.len()).ok_or_else(outside)?;
+        // SAFETY: the bytes are mapped, and the lender keeps off them until it hears that the loan has ended.
+        unsafe { data.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
     /// Takes over a block that the neighbour gave away. It stays readable if the neighbour exits.
     pub fn adopt(self: &Arc<Self>, offset: u64, len: usize) -> io::Result<PeerBlock> {
         if !offset.is_multiple_of(BLOCK_HEADER) {

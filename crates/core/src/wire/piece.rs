@@ -29,6 +29,8 @@ pub enum Form {
 pub struct Loan {
     pub at: u64,
     pub len: u64,
+    /// 1 if the receiver may overwrite it with the result that the sender waits for. Never a heap.
+    pub writable: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

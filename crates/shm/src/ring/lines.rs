@@ -52,6 +52,17 @@ impl Lines {
         unsafe { AtomicU64::from_ptr(self.line(position).cast()) }
     }
 
+    /// Asks for the line with the right to write it.
+    #[inline]
+    pub fn prefetch(&self, position: u64) {
+        let _line = self.line(position).addr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which processors without it skip. The intrinsic needs a feature that is off by default.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nomem, nostack, preserves_flags));
+        }
+    }
+
     /// # Safety
     /// The record must not wrap, and nobody else may touch its lines.
     #[inline]

@@ -14,6 +14,8 @@ pub(crate) const LINE: usize = 64;
 const STAMP: usize = 8;
 /// The bytes of a record that share the line that the consumer polls. Write them last.
 pub const POLLED_BYTES: usize = LINE - STAMP;
+/// Lines ahead of the tail: beyond what a polling consumer draws into its own cache.
+const PREFETCH: u64 = 8;
 /// In place of a length: the next record is at the ring's start.
 const WRAP: u32 = u32::MAX;
 
@@ -77,6 +79,10 @@ impl Producer {
             self.lines.stamp(self.tail).store(stamp(self.tail, WRAP), Release);
         }
         self.tail = next;
+        // The next push would otherwise stall while its line leaves the consumer's cache.
+        if next + PREFETCH - self.known_head < count {
+            self.lines.prefetch(next + PREFETCH);
+        }
         true
     }
 }
