@@ -14,7 +14,7 @@ use actix::Addr;
 use conga_actors::Node;
 use conga_shm::lend;
 
-use crate::{Accepts, Config, Element, Error, Message, Outgoing, ReduceOp, RemoteActor, Result};
+use crate::{Accepts, Config, Element, Error, Message, Outgoing, ReduceOp, RemoteActor, Result, Status};
 
 /// Makes a call and waits for it, unless that would block the very thread that must serve it.
 fn wait<T, F: Future<Output = Result<T>>>(node: &Node, call: impl FnOnce() -> F) -> Result<T> {
@@ -135,7 +135,18 @@ impl<A> Remote<A> {
 #[derive(Clone, Debug)]
 pub struct Group(crate::Group);
 
+impl From<crate::Group> for Group {
+    fn from(group: crate::Group) -> Self {
+        Self(group)
+    }
+}
+
 impl Group {
+    /// The async handle, which has the calls that never wait.
+    pub fn as_async(&self) -> &crate::Group {
+        &self.0
+    }
+
     /// See [`Group::barrier`](crate::Group::barrier).
     pub fn barrier(&self) -> Result<()> {
         wait(&self.0.node, || self.0.barrier())
@@ -143,16 +154,72 @@ impl Group {
 
     /// See [`Group::all_reduce`](crate::Group::all_reduce).
     pub fn all_reduce<T: Element>(&self, buffer: &mut [T], op: ReduceOp) -> Result<()> {
-        lend(buffer, |buffer| wait(&self.0.node, || self.0.all_reduce(buffer, op)).map(drop))
+        lend(|scope| wait(&self.0.node, || self.0.all_reduce(scope.write(buffer), op)).map(drop))
     }
 
     /// See [`Group::broadcast`](crate::Group::broadcast).
     pub fn broadcast<T: Element>(&self, buffer: &mut [T], root: usize) -> Result<()> {
-        lend(buffer, |buffer| wait(&self.0.node, || self.0.broadcast(buffer, root)).map(drop))
+        lend(|scope| wait(&self.0.node, || self.0.broadcast(scope.write(buffer), root)).map(drop))
     }
 
     /// See [`Group::all_gather`](crate::Group::all_gather).
     pub fn all_gather<T: Element>(&self, input: &[T]) -> Result<Vec<T>> {
-        wait(&self.0.node, || self.0.all_gather(input.to_vec()))
+        lend(|scope| wait(&self.0.node, || self.0.all_gather(scope.read(input))))
+    }
+
+    /// See [`Group::send`](crate::Group::send).
+    pub fn send<T: Element>(&self, buffer: &[T], to: usize, tag: u64) -> Result<()> {
+        self.send_vectored(&[buffer], to, tag)
+    }
+
+    /// See [`Group::send_vectored`](crate::Group::send_vectored).
+    pub fn send_vectored<T: Element>(&self, buffers: &[&[T]], to: usize, tag: u64) -> Result<()> {
+        lend(|scope| {
+            let buffers = buffers.iter().map(|buffer| scope.read(buffer)).collect();
+            wait(&self.0.node, || self.0.send_vectored(buffers, to, tag)).map(drop)
+        })
+    }
+
+    /// See [`Group::recv`](crate::Group::recv).
+    pub fn recv<T: Element>(
+        &self,
+        buffer: &mut [T],
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u64>>,
+    ) -> Result<Status> {
+        self.recv_vectored(&mut [buffer], from, tag)
+    }
+
+    /// See [`Group::recv_vectored`](crate::Group::recv_vectored).
+    pub fn recv_vectored<T: Element>(
+        &self,
+        buffers: &mut [&mut [T]],
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u64>>,
+    ) -> Result<Status> {
+        lend(|scope| {
+            let buffers = buffers.iter_mut().map(|buffer| scope.write(buffer)).collect();
+            wait(&self.0.node, || self.0.recv_vectored(buffers, from.into(), tag.into())).map(|(_, status)| status)
+        })
+    }
+
+    /// See [`Group::send_recv`](crate::Group::send_recv).
+    pub fn send_recv<T: Element, U: Element>(
+        &self,
+        outgoing: &[T],
+        to: usize,
+        incoming: &mut [U],
+        from: impl Into<Option<usize>>,
+        tag: u64,
+    ) -> Result<Status> {
+        lend(|scope| {
+            let both = || self.0.send_recv(scope.read(outgoing), to, scope.write(incoming), from.into(), tag);
+            wait(&self.0.node, both).map(|(_, _, status)| status)
+        })
+    }
+
+    /// See [`Group::probe`](crate::Group::probe).
+    pub fn probe(&self, from: impl Into<Option<usize>>, tag: impl Into<Option<u64>>) -> Result<Status> {
+        wait(&self.0.node, || self.0.probe(from.into(), tag.into()))
     }
 }

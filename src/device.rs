@@ -9,6 +9,7 @@ use conga_kernels::device::cuda::{self, Cuda};
 use cudarc::driver::CudaStream;
 use futures::channel::oneshot;
 
+use crate::memory::Domain;
 use crate::{DeviceBuffer, Element, Error, Result};
 
 /// A GPU, from [`Rank::device`](crate::Rank::device).
@@ -19,6 +20,7 @@ use crate::{DeviceBuffer, Element, Error, Result};
 pub struct Device {
     actor: Arc<conga_actors::device::Device>,
     cuda: Arc<Cuda>,
+    domain: Domain,
 }
 
 impl Device {
@@ -29,7 +31,11 @@ impl Device {
         };
         let actor = node.devices.get(ordinal)?;
         let driver: Arc<dyn Any + Send + Sync> = actor.driver().await?;
-        Ok(Self { actor, cuda: driver.downcast().expect("users' devices are CUDA's") })
+        Ok(Self {
+            actor,
+            cuda: driver.downcast().expect("users' devices are CUDA's"),
+            domain: node.memory.user.clone(),
+        })
     }
 
     /// Its number among the GPUs that this process sees.
@@ -47,7 +53,12 @@ impl Device {
     /// # Cancel safety
     /// Dropping the future frees the memory.
     pub async fn alloc<T: Element>(&self, len: usize) -> Result<DeviceBuffer<T>> {
-        DeviceBuffer::zeroed(&self.cuda, self.actor.allocate(len.saturating_mul(size_of::<T>())).await?)
+        self.alloc_in(&self.domain, len).await
+    }
+
+    /// As [`alloc`](Self::alloc), at the charge of `domain`.
+    pub async fn alloc_in<T: Element>(&self, domain: &Domain, len: usize) -> Result<DeviceBuffer<T>> {
+        DeviceBuffer::zeroed(&self.cuda, self.actor.allocate(domain, len.saturating_mul(size_of::<T>())).await?)
     }
 }
 

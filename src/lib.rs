@@ -19,8 +19,8 @@ mod shared_buffer;
 pub use actix;
 pub use bytes;
 pub use config::Config;
-pub use conga_actors::Lane;
-pub use conga_actors::collective::{Buffer, Memory};
+pub use conga_actors::{Buffer, Lane, Memory};
+pub use conga_core::wire::Priority;
 pub use conga_core::{Collective, DataType, Departure, Element, Error, ReduceOp, Result, Revocation, Signature};
 pub use conga_kernels::device::cuda::DeviceBuffer;
 /// Runs `async fn main(rank: Rank)` as one rank of a job, on the rank's own thread.
@@ -88,13 +88,21 @@ pub use conga_macros::remote;
 pub use cudarc;
 pub use device::Device;
 pub use entry::local;
-pub use group::Group;
+pub use group::{Group, Status};
 pub use half::{bf16, f16};
 pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};
 pub use rank::Rank;
 pub use remote::Remote;
 pub use rkyv;
 pub use shared_buffer::SharedBuffer;
+
+/// Memory domains: what a rank holds, and limits on it. [`Rank::memory`] leads here.
+pub mod memory {
+    pub use conga_core::memory::{
+        Accounts, Domain, DomainId, DomainKind, DomainLimits, Event, EventKind, Events, MemoryFailure, MemoryKind,
+        Recovery, Reservation, Shortage, Usage,
+    };
+}
 
 /// What most programs need, with the parts of actix that writing an actor takes.
 pub mod prelude {
@@ -104,13 +112,17 @@ pub mod prelude {
     };
 
     pub use crate::ReduceOp::{Max, Min, Product, Sum};
-    pub use crate::{Attachment, Group, Incoming, Rank, Remote};
+    pub use crate::{Attachment, Group, Incoming, Priority, Rank, Remote};
 }
 
 /// For the macros and the `conga` program. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
     pub use conga_actors::messages::Letter;
+
+    pub fn node(rank: &crate::Rank) -> &std::sync::Arc<conga_actors::Node> {
+        rank.node()
+    }
 
     pub use crate::entry::{Outcome, main};
     pub use crate::launch::Launch;
@@ -121,5 +133,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"))]
 struct Manual;

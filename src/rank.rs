@@ -9,6 +9,7 @@ use conga_actors::messages::Registry;
 use conga_actors::scheduler::Address;
 
 use crate::entry::Lifetime;
+use crate::memory::{Accounts, Domain};
 use crate::message::inbox::{self, Inbox};
 use crate::{Config, Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer};
 
@@ -22,7 +23,7 @@ pub struct Rank {
 
 impl Rank {
     pub(crate) fn new(node: Arc<Node>, lifetime: Option<Arc<Lifetime>>) -> Self {
-        Self { world: Group { node }, lifetime }
+        Self { world: Group::world(node), lifetime }
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
@@ -105,7 +106,17 @@ impl Rank {
 
     /// A buffer of `len` zeros in shared memory, which ranks on this host reduce without a copy.
     pub fn alloc<T: Element>(&self, len: usize) -> Result<SharedBuffer<T>> {
-        SharedBuffer::zeroed(self.node().arena(), len)
+        self.alloc_in(&self.node().memory.user, len)
+    }
+
+    /// As [`alloc`](Self::alloc), at the charge of `domain`.
+    pub fn alloc_in<T: Element>(&self, domain: &Domain, len: usize) -> Result<SharedBuffer<T>> {
+        SharedBuffer::zeroed(&self.node().memory, domain, len)
+    }
+
+    /// What this rank's memory is used for, and domains of your own.
+    pub fn memory(&self) -> &Accounts {
+        &self.node().memory.accounts
     }
 
     /// This rank's GPU: the one that `CONGA_GPU` names, or else its local rank modulo the number of GPUs.

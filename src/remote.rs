@@ -19,25 +19,30 @@ use crate::message::encode::Encode;
 use crate::message::layout::{Layout, Shape};
 use crate::{Accepts, Error, Message, Outgoing, RemoteActor, Reply, Result};
 
-const PRIORITY: Priority = Priority::Realtime;
-
 type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
 
 /// One incarnation of an actor on some rank. It is cheap to clone, works from any thread, and can be
 /// sent in a message.
 ///
-/// Messages from one rank to one actor arrive once each, in the order of the calls. A send is queued when
+/// Messages from one rank to one actor at one priority arrive once each, in the order of the calls. A send is queued when
 /// it is called, not when its future is first polled.
 pub struct Remote<A> {
     pub(crate) node: Arc<Node>,
     peer: Arc<Peer>,
     address: Address,
+    priority: Priority,
     actor: PhantomData<fn() -> A>,
 }
 
 impl<A> Remote<A> {
     pub(crate) fn new(node: Arc<Node>, address: Address) -> Result<Self> {
-        Ok(Self { peer: node.peer(address.node.index())?.clone(), node, address, actor: PhantomData })
+        Ok(Self {
+            peer: node.peer(address.node.index())?.clone(),
+            node,
+            address,
+            priority: Priority::Realtime,
+            actor: PhantomData,
+        })
     }
 
     /// The rank that the actor is on.
@@ -50,15 +55,21 @@ impl<A> Remote<A> {
         &self.address.name
     }
 
+    /// The same actor, with its messages and their replies sent at `priority` in place of `Realtime`.
+    /// Each priority has its own order, credit and [`flush`](Self::flush). It is not kept in a message.
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        Self { priority, ..self.clone() }
+    }
+
     #[inline]
     fn envelope<M: Message>(&self) -> Envelope<'_> {
         let message = MessageType { name: M::NAME, fingerprint: M::fingerprint() };
-        Envelope { to: &self.address, priority: PRIORITY, message }
+        Envelope { to: &self.address, priority: self.priority, message }
     }
 
     #[inline]
     fn post<O: Outgoing>(&self, message: &O) -> Result<Admission> {
-        message.with_body(&self.node, &self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body))?
+        message.with_body(&self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body))?
     }
 
     /// Sends a message, and waits only while the actor has too much unread from this rank.
@@ -77,12 +88,12 @@ impl<A> Remote<A> {
         async { admission?.await }
     }
 
-    /// Sends a message if that needs no waiting, and otherwise fails with [`Error::Full`].
+    /// Sends a message unless it would have to wait for the actor to read, in which case it fails with [`Error::Full`].
     pub fn try_tell<O: Outgoing>(&self, message: &O) -> Result<()>
     where
         A: Accepts<O::Message>,
     {
-        message.with_body(&self.node, &self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))?
+        message.with_body(&self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))?
     }
 
     /// Sends from a sync handler. If the message has to wait, the calling actor takes no more messages
@@ -126,30 +137,35 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        let request =
-            message.with_body(&self.node, &self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
+        let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
         async {
             let mut request = request??;
             match (&mut request).await? {
-                Answer::Reply(bytes) => Reply::new(bytes, request.peer().clone()),
+                Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
                 _ => Err(Error::malformed("an ask was answered with no reply")),
             }
         }
     }
 
-    /// Waits until the actor has handled everything that this rank has told it, async handlers included.
+    /// Waits until the actor has handled everything that this rank has told it at this priority, async handlers included.
     /// Fails if any of it was lost.
     ///
     /// # Cancel safety
     /// Dropping the future has no effect on the messages.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
-        self.peer.flush(&self.address, PRIORITY)
+        self.peer.flush(&self.address, self.priority)
     }
 }
 
 impl<A> Clone for Remote<A> {
     fn clone(&self) -> Self {
-        Self { node: self.node.clone(), peer: self.peer.clone(), address: self.address.clone(), actor: PhantomData }
+        Self {
+            node: self.node.clone(),
+            peer: self.peer.clone(),
+            address: self.address.clone(),
+            priority: self.priority,
+            actor: PhantomData,
+        }
     }
 }
 

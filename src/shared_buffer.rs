@@ -3,22 +3,22 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
 
-use conga_shm::{Arena, Block};
+use conga_actors::memory::{Memories, Pooled};
 
-use crate::{Buffer, Element, Error, Memory, Result};
+use crate::memory::Domain;
+use crate::{Buffer, Element, Memory, Result};
 
-/// A slice that ranks on this host read in place during collectives. Make one with [`Rank::alloc`](crate::Rank::alloc).
+/// A slice that ranks on this host read in place during collectives and sends. Make one with [`Rank::alloc`](crate::Rank::alloc).
 pub struct SharedBuffer<T> {
-    block: Block,
+    block: Pooled,
     element: PhantomData<T>,
 }
 
 impl<T: Element> SharedBuffer<T> {
-    pub(crate) fn zeroed(arena: &Arc<Arena>, len: usize) -> Result<Self> {
+    pub(crate) fn zeroed(memory: &Memories, domain: &Domain, len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
-        let mut block = arena.allocate(bytes).map_err(|_| Error::OutOfMemory { bytes, device: None })?;
+        let mut block = memory.block(domain, bytes)?;
         block.fill(0);
         Ok(Self { block, element: PhantomData })
     }

@@ -25,11 +25,14 @@ macro_rules! messages {
     )*};
 }
 
+mod buffer;
+mod calibration;
 pub mod collective;
 mod connection;
 pub mod device;
 pub mod lanes;
 mod membership;
+pub mod memory;
 pub mod messages;
 mod node;
 mod peer;
@@ -37,12 +40,16 @@ mod poller;
 mod runtime;
 pub mod scheduler;
 mod settings;
+pub mod tagged;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
 
+pub use buffer::{Buffer, Memory, Operand};
+pub use calibration::counterparts;
+pub use conga_core::selection::Lane;
 pub use node::Node;
 pub use peer::Peer;
 pub use runtime::Runtime;
-pub use settings::{Key, Lane, Settings};
+pub use settings::{Budgets, Key, Settings};

@@ -4,30 +4,37 @@ use std::sync::{Arc, OnceLock};
 
 use actix::{Addr, ArbiterHandle};
 use conga_core::algorithms::Topology;
-use conga_core::credit::Pool;
+use conga_core::credit::Credit;
 use conga_core::limits::Limits;
+use conga_core::selection::Costs;
 use conga_core::wire::{Control, Directory, Header, Kind, Member, Priority, decode};
 use conga_core::{Departure, Error, NodeId, Result};
-use conga_shm::Arena;
+use parking_lot::Mutex;
 
 use crate::collective::Group;
 use crate::device::Devices;
 use crate::lanes::Body;
-use crate::messages::{self, Registry};
+use crate::memory::Memories;
+use crate::messages::{self, CreditPool, Registry};
 use crate::poller::Signal;
 use crate::scheduler::{Answer, Scheduler};
+use crate::tagged::Transfers;
 use crate::{Peer, Settings};
 
 pub struct Node {
     pub settings: Settings,
     pub(crate) signal: Arc<Signal>,
     pub(crate) scheduler: Addr<Scheduler>,
-    pub(crate) credit_pool: Pool,
+    pub(crate) credit_pool: CreditPool,
+    pub memory: Arc<Memories>,
+    pub transfers: Arc<Transfers>,
     pub registry: Registry,
     pub world: Arc<Group>,
     pub devices: Devices,
     directory: Directory,
-    arena: Arc<Arena>,
+    /// What rank 0 published, and that with this rank's overrides.
+    pub(crate) agreed_costs: OnceLock<Costs>,
+    costs: Mutex<Costs>,
     arbiter: ArbiterHandle,
     thread: std::thread::ThreadId,
     peers: Box<[OnceLock<Arc<Peer>>]>,
@@ -43,16 +50,19 @@ impl Node {
             crowded: directory.members.iter().any(|member| member.crowded),
             one_gpu: directory.members.iter().all(|member| member.gpus <= 1),
         };
-        let arena = Arena::new().map_err(|error| Error::system("create shared memory", error))?;
+        let memory = Arc::new(Memories::new(&settings)?);
         Ok(Arc::new_cyclic(|node| Self {
             signal: Arc::default(),
             scheduler,
-            credit_pool: Pool::default(),
+            credit_pool: CreditPool::new(&settings),
+            transfers: Transfers::start(node.clone(), NodeId(settings.rank as u32), memory.clone()),
+            memory,
             registry: Registry::new(settings.rank),
             world: Group::start(node.clone(), "world", settings.rank, topology),
             devices: Devices::new(node.clone()),
             directory,
-            arena,
+            agreed_costs: OnceLock::new(),
+            costs: Mutex::new(Costs::default().overridden(&settings.costs)),
             arbiter: actix::Arbiter::current(),
             thread: std::thread::current().id(),
             peers: (0..settings.size).map(|_| OnceLock::new()).collect(),
@@ -79,9 +89,14 @@ impl Node {
         &self.settings.limits
     }
 
-    #[inline]
-    pub fn arena(&self) -> &Arc<Arena> {
-        &self.arena
+    pub fn costs(&self) -> Costs {
+        self.costs.lock().clone()
+    }
+
+    /// Selects protocols anew for every peer.
+    pub fn set_costs(&self, costs: Costs) {
+        *self.costs.lock() = costs.clone();
+        self.known_peers().for_each(|peer| peer.reselect(&costs));
     }
 
     /// The rank's own thread.
@@ -127,22 +142,36 @@ impl Node {
     /// An error means that the peer broke the protocol.
     #[inline]
     pub(crate) fn receive(self: &Arc<Self>, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-        peer.check_sequence(header)?;
+        if header.kind == Kind::Goodbye {
+            let _ = peer.farewell.set(decode(&body.arrive()?.0)?);
+            return Ok(());
+        }
+        peer.order.admit(header, body, &self.memory, |header, body| self.dispatch(peer, header, body))
+    }
+
+    #[inline]
+    fn dispatch(self: &Arc<Self>, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
         match header.kind {
-            Kind::Tell | Kind::Ask | Kind::Flush => messages::deliver(self, peer, header, body.into_bytes()),
+            Kind::Tell | Kind::Ask | Kind::Flush | Kind::Appeal => messages::deliver(self, peer, header, body)?,
             Kind::Reply => {
-                let reply = body.into_bytes();
-                peer.took_reply(reply.len());
-                peer.outbox.lock().resolve(header.token, Answer::Reply(reply));
+                peer.took_reply(header.len as usize);
+                let reply = body.arrive().map(|(reply, kind)| {
+                    let charge = self.memory.queues.charge(kind, reply.len());
+                    Answer::Reply(reply, charge)
+                });
+                peer.outbox.lock().resolve(header.token, reply.map_err(Error::from));
             }
             Kind::Credit => {
                 let priority = Priority::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a priority"))?;
-                peer.drive(|outbox| outbox.refund((header.target, priority), header.tag));
+                let credit = Credit { read: header.tag as usize, widened: header.token as isize >> 8 };
+                peer.drive(|outbox| outbox.refund((header.target, priority), credit));
             }
             Kind::ReplyCredit => peer.inbound.replies_taken(header.tag),
-            Kind::Piece => self.world.receive_piece(peer, header, body)?,
+            Kind::Piece => self.world.receive_piece(self, peer, header, body)?,
             Kind::Taken => self.world.receive_taken(peer, header)?,
-            Kind::Control => self.control(peer, header.priority, decode(&body.into_bytes())?),
+            Kind::Offer | Kind::Pull | Kind::Chunk | Kind::Done => self.transfers.receive(peer, header, body)?,
+            Kind::Control => self.control(peer, header.priority, decode(&body.arrive()?.0)?),
+            Kind::Goodbye => {}
         }
         Ok(())
     }
@@ -151,21 +180,25 @@ impl Node {
         tracing::trace!(from = peer.id.0, ?message);
         match message {
             Control::Lookup { token, name } => self.registry.lookup(peer, token, name),
-            Control::Found { token, actor } => peer.outbox.lock().resolve(token, Answer::Found(actor)),
+            Control::Found { token, actor } => peer.outbox.lock().resolve(token, Ok(Answer::Found(actor))),
             Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
             Control::Refused { actor, token, fingerprint, why } => {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
             }
+            Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
             Control::Probe { number, call, .. } => self.world.probed(peer, number, call),
             Control::Revoke { number, cause, .. } => self.world.revoke(number, cause),
             Control::Unmap { allocation } => self.devices.unmap(peer, allocation),
             Control::Unmapped { allocation } => self.devices.unmapped(peer.id, allocation),
-            Control::Goodbye(how) => drop(peer.farewell.set(how)),
+            Control::Withdraw { send } => self.transfers.withdrawn(peer, send),
+            Control::Awaiting => self.transfers.awaited(peer),
+            Control::Left { sends } => self.transfers.left(peer, sends),
+            Control::Tally { unreceived } => self.transfers.tallied(peer, unreceived),
         }
     }
 
     /// Fails whatever waits on a peer that is gone.
-    pub(crate) fn lose(&self, peer: &Peer, how: &Departure) {
+    pub(crate) fn lose(&self, peer: &Arc<Peer>, how: &Departure) {
         if peer.lost.set(how.clone()).is_err() {
             return;
         }
@@ -176,6 +209,7 @@ impl Node {
         }
         peer.close(&Error::RankLost { rank, how: how.clone() });
         self.world.lose(rank, how);
+        self.transfers.lose(peer, how);
     }
 
     pub(crate) fn shut_down(&self) {
@@ -183,6 +217,8 @@ impl Node {
         self.known_peers().for_each(|peer| peer.close(error));
         self.devices.stop();
         self.world.shut_down(error);
+        self.transfers.shut_down(error);
         self.registry.close_all();
+        self.memory.accounts.forget_policy();
     }
 }

@@ -2,17 +2,20 @@
 
 use std::fmt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock, Weak};
 
 use conga_core::limits::Limits;
+use conga_core::memory::MemoryKind;
+use conga_core::selection::{Abilities, Costs, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId, Result};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use crate::Node;
 use crate::lanes::shm::Neighbour;
-use crate::lanes::{Body, LaneWriter};
+use crate::lanes::{Body, LaneWriter, Order};
+use crate::memory::Memories;
 use crate::messages::Inbound;
 use crate::poller::Signal;
 use crate::scheduler::{Open, Outbox};
@@ -20,6 +23,7 @@ use crate::scheduler::{Open, Outbox};
 pub struct Peer {
     pub id: NodeId,
     pub limits: Limits,
+    pub memory: Arc<Memories>,
     pub(crate) node: Weak<Node>,
     pub(crate) outbox: Mutex<Outbox>,
     pub(crate) inbound: Inbound,
@@ -32,7 +36,11 @@ pub struct Peer {
     /// Set once the link is open; holds the peer's memory if that is shared.
     link: OnceLock<Option<Neighbour>>,
     link_wanted: AtomicBool,
-    expected_sequences: [AtomicU32; 3],
+    /// For the lanes that are open so far.
+    table: RwLock<Option<Arc<Table>>>,
+    /// A longer message is best serialised into a block.
+    most_inline: AtomicUsize,
+    pub(crate) order: Order,
     signal: Arc<Signal>,
 }
 
@@ -42,14 +50,17 @@ impl Peer {
             id,
             limits: node.settings.limits,
             node: Arc::downgrade(node),
-            outbox: Mutex::default(),
+            memory: node.memory.clone(),
+            outbox: Mutex::new(Outbox::new(node.memory.clone())),
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),
             farewell: OnceLock::new(),
             lost: OnceLock::new(),
             link: OnceLock::new(),
             link_wanted: AtomicBool::new(false),
-            expected_sequences: Default::default(),
+            table: RwLock::default(),
+            most_inline: AtomicUsize::new(usize::MAX),
+            order: Order::default(),
             signal: node.signal.clone(),
         }
     }
@@ -58,7 +69,22 @@ impl Peer {
         self.node.upgrade()
     }
 
-    /// Whether a large body is best built in the rank's arena.
+    /// The length beyond which a message is best built in the rank's arena.
+    #[inline]
+    pub fn most_inline(&self) -> usize {
+        self.most_inline.load(Relaxed)
+    }
+
+    /// `None` until a link is open.
+    pub fn table(&self) -> Option<Arc<Table>> {
+        self.table.read().clone()
+    }
+
+    #[inline]
+    pub(crate) fn route(&self, operation: Operation, memory: MemoryKind, bytes: usize) -> Option<Route> {
+        Some(self.table.read().as_ref()?.route(operation, memory, bytes))
+    }
+
     #[inline]
     pub fn shares_memory(&self) -> bool {
         self.neighbour().is_some()
@@ -69,9 +95,46 @@ impl Peer {
         self.link.get()?.as_ref()
     }
 
-    pub(crate) fn attach(&self, lane: Box<dyn LaneWriter>, neighbour: Option<Neighbour>) {
-        self.link.get_or_init(|| neighbour);
-        self.drive(|outbox| outbox.attach(lane));
+    /// Shared memory that the peer has lent.
+    pub(crate) fn read_shared(&self, at: u64, len: usize) -> Result<&[u8]> {
+        self.neighbour().expect("only neighbours' loans are accepted").arena.lent(at, len).map_err(Error::malformed)
+    }
+
+    /// Copies from a heap that the peer has lent.
+    pub(crate) fn read_heap(&self, at: u64, into: &mut [u8]) -> Result<()> {
+        let heap = self.neighbour().and_then(|neighbour| neighbour.heap);
+        let heap = heap.ok_or_else(|| Error::malformed("a neighbour lent a heap that cannot be read"))?;
+        // The probe succeeded, and a lender keeps its memory for as long as it lives.
+        heap.read(at, into).map_err(|error| match error.kind() {
+            std::io::ErrorKind::PermissionDenied => {
+                Error::system("read a neighbour's memory (try CONGA_COSTS=single-copy=off)", error)
+            }
+            _ => Error::RankLost { rank: self.id.index(), how: Departure::Died },
+        })
+    }
+
+    /// Adds a lane to the link. The first one opens it.
+    pub(crate) fn attach(&self, writer: Box<dyn LaneWriter>, lane: Abilities, neighbour: Option<Neighbour>) {
+        let Some(costs) = self.node().map(|node| node.costs()) else { return };
+        self.drive(|outbox| {
+            let lanes = self.table().iter().flat_map(|table| table.lanes.clone()).chain([lane]).collect();
+            outbox.attach(lane.lane, writer);
+            self.select(outbox, Table::new(lanes, &costs));
+            self.link.get_or_init(|| neighbour);
+        });
+    }
+
+    pub(crate) fn reselect(&self, costs: &Costs) {
+        self.drive(|outbox| self.table().map(|table| self.select(outbox, Table::new(table.lanes.clone(), costs))));
+    }
+
+    fn select(&self, outbox: &mut Outbox, table: Table) {
+        let mut messages = table.ranges(Operation::Message, MemoryKind::Host).iter();
+        let inline = messages.rfind(|range| range.route.protocol == Protocol::Inline);
+        if let Some(inline) = inline.filter(|_| table.lanes[0].maps_memory) {
+            self.most_inline.store(inline.last, Relaxed);
+        }
+        outbox.select(self.table.write().insert(Arc::new(table)).clone());
     }
 
     /// Whether the link is open. If not, it starts to open.
@@ -90,6 +153,15 @@ impl Peer {
     /// Changes the outbox, and hands whatever is left waiting to the scheduler.
     #[inline]
     pub(crate) fn drive<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
+        let result = self.drive_quietly(change);
+        // An answer is likely, and polling finds it sooner than a wake-up.
+        self.signal.stir();
+        result
+    }
+
+    /// As `drive`, for a change that expects no answer.
+    #[inline]
+    pub(crate) fn drive_quietly<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
         let mut outbox = self.outbox.lock();
         let result = change(&mut outbox);
         let backlog = outbox.has_backlog();
@@ -100,34 +172,26 @@ impl Peer {
             self.want_link();
             self.signal.wake();
         }
-        // An answer is likely, and polling finds it sooner than a wake-up.
-        self.signal.stir();
         result
     }
 
     #[inline]
     pub(crate) fn send(&self, header: Header, body: Body<'_>) {
-        self.drive(|outbox| outbox.send(header, body));
+        self.drive(|outbox| outbox.send(header, body, None));
     }
 
     pub(crate) fn control(&self, priority: Priority, message: &Control) {
         self.send(Header::new(Kind::Control, priority, 0, 0, 0), Body::Borrowed(&encode(message)));
     }
 
-    #[inline]
-    pub(crate) fn check_sequence(&self, header: &Header) -> Result<()> {
-        let slot = &self.expected_sequences[header.priority as usize];
-        let expected = slot.load(Relaxed);
-        if header.sequence != expected {
-            return Err(Error::malformed(format!("frame {} arrived in place of frame {expected}", header.sequence)));
-        }
-        slot.store(expected.wrapping_add(1), Relaxed);
-        Ok(())
+    pub(crate) fn say_goodbye(&self, how: &Departure) {
+        self.outbox.lock().say_goodbye(&encode(how));
     }
 
     pub(crate) fn close(&self, error: &Error) {
         self.drive(|outbox| outbox.close(error));
         self.inbound.close();
+        self.order.clear();
     }
 }
 

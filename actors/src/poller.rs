@@ -13,7 +13,6 @@ use conga_core::{Error, NodeId, Result};
 use futures::task::AtomicWaker;
 use tokio::sync::mpsc::UnboundedSender;
 
-use crate::lanes::Body;
 use crate::lanes::local::LocalQueue;
 use crate::lanes::shm::ShmReader;
 use crate::{Node, Peer};
@@ -120,7 +119,7 @@ impl Poller {
     fn look(&self) -> bool {
         let mut worked = false;
         for (header, body) in std::iter::from_fn(|| self.local.pop()).take(LOCAL_BURST) {
-            self.node.receive(&self.own, &header, Body::Owned(body)).expect("a rank's own frames are well formed");
+            self.node.receive(&self.own, &header, body).expect("a rank's own frames are well formed");
             worked = true;
         }
         self.links.borrow_mut().retain_mut(|(peer, reader)| {
@@ -131,7 +130,7 @@ impl Poller {
                 }
                 if peer.backlog.load(Acquire) {
                     let mut outbox = peer.outbox.lock();
-                    worked |= outbox.pump()?;
+                    worked |= outbox.pump();
                     peer.backlog.store(outbox.has_backlog(), Relaxed);
                 }
                 Ok(())
@@ -159,6 +158,19 @@ impl Poller {
             .await;
         }
         self.links.borrow().iter().for_each(|(_, reader)| reader.bell.disarm());
+    }
+}
+
+/// Gives out a result once the thread's other tasks have had as many turns as come with it.
+#[inline]
+pub(crate) fn after_turns<T>(result: &mut Option<(T, u8)>, context: &std::task::Context<'_>) -> Poll<T> {
+    match result.take().expect("a future is not polled after its result") {
+        (value, 0) => Poll::Ready(value),
+        (value, turns) => {
+            *result = Some((value, turns - 1));
+            context.waker().wake_by_ref();
+            Poll::Pending
+        }
     }
 }
 

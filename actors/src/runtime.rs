@@ -7,7 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Addr, Context};
-use conga_core::wire::{Control, Member, Priority, Profile};
+use conga_core::selection::Abilities;
+use conga_core::wire::{Member, Profile};
 use conga_core::{Departure, Error, Result};
 use futures::future::join_all;
 use tokio::sync::{mpsc, oneshot};
@@ -16,10 +17,11 @@ use crate::connection::{self, Connections, Lost};
 use crate::lanes::local::{LocalQueue, LocalWriter};
 use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::lanes::shm::handshake;
+use crate::lanes::tcp;
 use crate::membership::{Command, Event, Membership};
 use crate::poller::Poller;
 use crate::scheduler::{LONG_WAIT, Scheduler};
-use crate::{Lane, Node, Settings};
+use crate::{Lane, Node, Settings, calibration};
 
 pub struct Runtime {
     connections: Rc<Connections>,
@@ -33,6 +35,9 @@ impl Runtime {
         let allows = |lane| settings.lanes.contains(&lane);
         let membership_socket = root.map(|root| bind(root, settings.rank, root.port())).transpose()?;
         let data_socket = root.filter(|_| allows(Lane::Quic)).map(|root| bind(root, settings.rank, 0)).transpose()?;
+        let tcp_address = root.filter(|_| allows(Lane::Tls) || allows(Lane::Tcp));
+        let tcp = tcp_address.map(|root| tcp::handshake::listen(own_address(root, settings.rank, 0))).transpose();
+        let tcp = tcp.map_err(|error| Error::system("listen on TCP", error))?;
         let listener = allows(Lane::Shm).then(handshake::listen).transpose();
         let listener = listener.map_err(|error| Error::system("listen on a Unix socket", error))?;
         let port = |socket: &Option<UdpSocket>| Some(socket.as_ref()?.local_addr().ok()?.port());
@@ -40,9 +45,12 @@ impl Runtime {
             ip: Ipv4Addr::LOCALHOST.into(),
             membership_port: port(&membership_socket).unwrap_or(0),
             data_port: port(&data_socket),
+            tcp_port: tcp.as_ref().and_then(|tcp| Some(tcp.local_addr().ok()?.port())),
+            lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
             socket: listener.as_ref().map(|(name, _)| *name),
             message_bytes: settings.limits.message_bytes as u32,
             gpus: gpus(),
+            host: 0,
             local_rank: 0,
             crowded: false,
         };
@@ -57,7 +65,8 @@ impl Runtime {
         let (address, mailbox) = actix::dev::channel::channel(0);
         let node = Node::new(settings, directory, Addr::new(address))?;
         let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
-        own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), None);
+        let abilities = Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() };
+        own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), abilities, None);
         let (fault_sender, mut faults) = mpsc::unbounded_channel();
         let poller = Rc::new(Poller::new(node.clone(), own, local, fault_sender));
         let connections = Connections::new(node, endpoint.clone(), membership, poller.clone());
@@ -68,7 +77,12 @@ impl Runtime {
         if let Some(endpoint) = endpoint {
             actix::spawn(connection::listen_quic(connections.clone(), endpoint));
         }
+        if let Some(listener) = tcp {
+            actix::spawn(connection::listen_tcp(connections.clone(), listener));
+        }
 
+        let (costs_sender, costs) = oneshot::channel();
+        let mut costs_sender = Some(costs_sender);
         let (ending_sender, ending) = mpsc::unbounded_channel();
         let router = connections.clone();
         actix::spawn(async move {
@@ -76,14 +90,20 @@ impl Runtime {
                 tokio::select! {
                     Some((id, error)) = faults.recv() => router.to(id).do_send(Lost::fault(&error)),
                     event = events.recv() => match event {
-                        Some(Event::Lost(id, how)) => router.to(id).do_send(Lost(how)),
+                        Some(Event::Lost(id, how)) => {
+                            costs_sender.take_if(|_| id.0 == 0);
+                            router.to(id).do_send(Lost(how));
+                        }
+                        Some(Event::Costs(costs)) => drop(costs_sender.take().map(|sender| sender.send(*costs))),
                         Some(event) => drop(ending_sender.send(event)),
                         None => return,
                     },
                 }
             }
         });
-        Ok(Self { connections, ending })
+        let runtime = Self { connections, ending };
+        calibration::agree(runtime.node(), &runtime.connections.membership, costs).await;
+        Ok(runtime)
     }
 
     pub fn node(&self) -> &Arc<Node> {
@@ -96,6 +116,7 @@ impl Runtime {
         let node = self.node().clone();
         node.registry.seal();
         node.world.leave();
+        let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
         let (mut wave, mut settled) = (0, 0);
         loop {
@@ -110,7 +131,7 @@ impl Runtime {
         }
         let loss = node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss());
         self.close(Departure::Left).await;
-        loss.map_or(Ok(()), Err)
+        loss.map_or(unreceived, Err)
     }
 
     /// Leaves at once, and tells the other ranks why.
@@ -131,10 +152,8 @@ impl Runtime {
     async fn close(self, how: Departure) {
         let node = self.node();
         tracing::debug!(rank = node.id().0, "this rank {how}");
-        node.world.recall_loans(&how).await;
-        for peer in node.known_peers().filter(|peer| peer.shares_memory()) {
-            peer.control(Priority::Critical, &Control::Goodbye(how.clone()));
-        }
+        tokio::join!(node.world.recall_loans(&how), node.transfers.recall_loans());
+        node.known_peers().for_each(|peer| peer.say_goodbye(&how));
         node.shut_down();
         let (gone, left) = oneshot::channel();
         self.connections.membership.command(Command::Leave(how.clone(), gone));
@@ -176,7 +195,7 @@ async fn resolve(settings: &Settings) -> Result<SocketAddr> {
 }
 
 /// A job whose root is on loopback listens nowhere else. Only rank 0 takes `port`.
-fn bind(root: SocketAddr, rank: usize, port: u16) -> Result<UdpSocket> {
+fn own_address(root: SocketAddr, rank: usize, port: u16) -> SocketAddr {
     let ip: IpAddr = match (root.ip(), root.ip().is_loopback()) {
         (ip, true) if rank == 0 => ip,
         (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
@@ -184,7 +203,11 @@ fn bind(root: SocketAddr, rank: usize, port: u16) -> Result<UdpSocket> {
         (IpAddr::V4(_), false) => Ipv4Addr::UNSPECIFIED.into(),
         (IpAddr::V6(_), false) => Ipv6Addr::UNSPECIFIED.into(),
     };
-    let address = SocketAddr::new(ip, if rank == 0 { port } else { 0 });
+    SocketAddr::new(ip, if rank == 0 { port } else { 0 })
+}
+
+fn bind(root: SocketAddr, rank: usize, port: u16) -> Result<UdpSocket> {
+    let address = own_address(root, rank, port);
     UdpSocket::bind(address).map_err(|error| Error::startup(format!("cannot listen on UDP {address}: {error}")))
 }
 

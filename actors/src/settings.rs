@@ -3,20 +3,10 @@
 use std::fmt;
 use std::time::Duration;
 
-use conga_core::limits::Limits;
+use conga_core::limits::{CREDIT_POOL, Limits};
+use conga_core::selection::{Lane, Override};
 use ring::hmac;
 use ring::rand::{SecureRandom, SystemRandom};
-
-/// A way for data to travel between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
-#[non_exhaustive]
-pub enum Lane {
-    /// Shared memory, between ranks on one host.
-    Shm,
-    /// Encrypted UDP.
-    Quic,
-}
 
 /// The job's secret.
 #[derive(Clone)]
@@ -55,6 +45,15 @@ pub(crate) fn random() -> u128 {
     u128::from_le_bytes(bytes)
 }
 
+/// The limits of Conga's own memory domains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Budgets {
+    pub queues: usize,
+    pub scratch: Option<usize>,
+    pub staging: Option<usize>,
+    pub user: Option<usize>,
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub rank: usize,
@@ -67,8 +66,10 @@ pub struct Settings {
     pub start_timeout: Duration,
     /// How long a rank may be silent before it counts as dead.
     pub silence: Option<Duration>,
-    /// Whether to try `process_vm_readv`.
-    pub single_copy: bool,
+    /// Whether rank 0 measures the protocols' costs at start-up.
+    pub measure: bool,
+    pub costs: Vec<Override>,
+    pub budgets: Budgets,
     /// The GPU to use in place of the one for the local rank.
     pub gpu: Option<usize>,
 }
@@ -80,11 +81,13 @@ impl Default for Settings {
             size: 1,
             root: String::new(),
             key: Key::new(&Key::random_secret()),
-            lanes: vec![Lane::Shm, Lane::Quic],
+            lanes: vec![Lane::Shm, Lane::Quic, Lane::Tls],
             limits: Limits::default(),
             start_timeout: Duration::from_secs(60),
             silence: Some(Duration::from_secs(5)),
-            single_copy: false,
+            measure: true,
+            costs: Vec::new(),
+            budgets: Budgets { queues: CREDIT_POOL, scratch: None, staging: None, user: None },
             gpu: None,
         }
     }

@@ -1,5 +1,6 @@
 //! Settings, from code or from `CONGA_*` variables.
 
+mod rules;
 pub(crate) mod variables;
 
 use std::fmt;
@@ -21,6 +22,8 @@ const SHORTEST_KEY: usize = 16;
 pub struct Config {
     settings: Settings,
     key: Option<String>,
+    costs: Option<String>,
+    memory: Option<String>,
 }
 
 impl Config {
@@ -82,9 +85,21 @@ impl Config {
         self
     }
 
-    /// `CONGA_SINGLE_COPY`: whether to read neighbours' heap buffers with `process_vm_readv`, where allowed.
-    pub fn single_copy(mut self, allowed: bool) -> Self {
-        self.settings.single_copy = allowed;
+    /// `CONGA_MEASURE`: whether rank 0 measures the protocols at start-up, in place of using estimates.
+    pub fn measure(mut self, measure: bool) -> Self {
+        self.settings.measure = measure;
+        self
+    }
+
+    /// `CONGA_COSTS`: overrides of what protocols cost, such as `single-copy=off, tls=20us+1.2GB/s`.
+    pub fn costs(mut self, rules: &str) -> Self {
+        self.costs = Some(rules.into());
+        self
+    }
+
+    /// `CONGA_MEMORY`: limits of Conga's own memory domains, such as `queues=32MiB, scratch=1GiB`.
+    pub fn memory(mut self, limits: &str) -> Self {
+        self.memory = Some(limits.into());
         self
     }
 
@@ -112,13 +127,18 @@ impl Config {
         variables.update("CONGA_START_TIMEOUT", duration, &mut settings.start_timeout)?;
         let timeout = |text: &str| if switch(text) == Ok(false) { Ok(None) } else { duration(text).map(Some) };
         variables.update("CONGA_TIMEOUT", timeout, &mut settings.silence)?;
-        variables.update("CONGA_SINGLE_COPY", switch, &mut settings.single_copy)?;
+        variables.update("CONGA_MEASURE", switch, &mut settings.measure)?;
+        (config.costs, config.memory) = (variables.get("CONGA_COSTS")?, variables.get("CONGA_MEMORY")?);
         Ok(config)
     }
 
     pub(crate) fn into_settings(self) -> Result<Settings> {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
-        let Self { mut settings, key } = self;
+        let Self { mut settings, key, costs, memory } = self;
+        settings.costs =
+            rules::costs(&costs.unwrap_or_default()).map_err(|problem| Error::setting("CONGA_COSTS", problem))?;
+        rules::budgets(&memory.unwrap_or_default(), &mut settings.budgets)
+            .map_err(|problem| Error::setting("CONGA_MEMORY", problem))?;
         let Settings { rank, size, ref root, .. } = settings;
         let require =
             |holds: bool, name, problem: String| if holds { Ok(()) } else { Err(Error::setting(name, problem)) };
@@ -165,12 +185,19 @@ impl Config {
 
 impl fmt::Debug for Config {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.settings.fmt(f)
+        let Self { settings, costs, memory, .. } = self;
+        f.debug_struct("Config")
+            .field("settings", settings)
+            .field("costs", costs)
+            .field("memory", memory)
+            .finish_non_exhaustive()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use conga_core::selection::{Protocol, Verdict};
+
     use super::*;
 
     const KEY: &str = "0123456789abcdef0123";
@@ -191,6 +218,8 @@ mod tests {
             ("MAX_MESSAGE", "2 mib"),
             ("TIMEOUT", "Off"),
             ("START_TIMEOUT", "1.5"),
+            ("COSTS", " Single_Copy = OFF; tls / eager=1.5 µs + 2 GB/s,"),
+            ("MEMORY", "Queues=32 MiB,\nscratch = 1gb"),
             ("KEY", ""),
             ("KEY_FILE", file.path().to_str().unwrap()),
         ];
@@ -201,6 +230,13 @@ mod tests {
         assert_eq!((settings.rank, settings.lanes), (1, vec![Lane::Quic, Lane::Shm]));
         assert_eq!((settings.limits.message_bytes, settings.silence), (2 << 20, None));
         assert_eq!(settings.start_timeout, Duration::from_millis(1500));
+        assert_eq!((settings.budgets.queues, settings.budgets.scratch), (32 << 20, Some(1_000_000_000)));
+        let verdicts: Vec<_> = settings.costs.iter().map(|rule| (rule.lane, rule.protocol, rule.verdict)).collect();
+        let set = Verdict::Set { nanoseconds: 1500.0, bytes_per_second: 2e9 };
+        assert_eq!(
+            verdicts,
+            [(None, Some(Protocol::SingleCopy), Verdict::Off), (Some(Lane::Tls), Some(Protocol::Eager), set)]
+        );
     }
 
     #[test]
@@ -221,7 +257,13 @@ mod tests {
             ("MAX_NESTING", "0"),
             ("TIMEOUT", "soon"),
             ("START_TIMEOUT", "1e18"),
-            ("SINGLE_COPY", "maybe"),
+            ("MEASURE", "maybe"),
+            ("COSTS", "rdma=off"),
+            ("COSTS", "shm/eager"),
+            ("COSTS", "tls=5us"),
+            ("COSTS", "tls=5us+0GB/s"),
+            ("MEMORY", "heap=1GiB"),
+            ("MEMORY", "queues=lots"),
             ("GPU", "-1"),
         ];
         for (name, value) in bad {

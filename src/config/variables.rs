@@ -64,7 +64,9 @@ pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
 
 pub(super) fn lanes(text: &str) -> Result<Vec<Lane>, String> {
     let names = text.split([',', ';', ' ']).filter(|name| !name.is_empty());
-    names.map(|name| name.parse().map_err(|_| format!("there is no lane {name:?}; choose from shm, quic"))).collect()
+    names
+        .map(|name| name.parse().map_err(|_| format!("there is no lane {name:?}; choose from shm, quic, tls, tcp")))
+        .collect()
 }
 
 pub(super) fn read_key(path: &str) -> std::io::Result<String> {

@@ -2,9 +2,10 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{self, Poll};
+use std::time::{Duration, Instant};
 
 use actix::dev::MessageResponse;
 use actix::{ActorContext, ActorFuture, ActorState, AsyncContext, Context, Handler, ResponseFuture};
@@ -19,6 +20,8 @@ use super::{Data, Incoming, Message, RemoteActor};
 
 /// Messages that one actor handles before the thread's other tasks get a turn.
 const BURST: usize = 64;
+/// Fewer, if they take longer than this.
+const TURN: Duration = Duration::from_micros(200);
 
 /// Runs inside the actor's context. When the actor goes, so does this, which closes the mailbox.
 pub struct Inbox {
@@ -36,13 +39,23 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
 
     fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
         self.mailbox.owner.get_or_init(|| Box::new(context.address()));
-        for _ in 0..BURST {
+        let mut since = None;
+        for handled in 0..BURST {
             // actix polls again once the wait is over.
             if context.waiting() || context.state() != ActorState::Running {
                 return Poll::Pending;
             }
             match self.mailbox.next(task.waker()) {
-                Next::Letter(letter) => actor.dispatch(letter, context),
+                Next::Letter(letter) => {
+                    // A lone message never pays for the clock, and a burst seldom does.
+                    since = since.or_else(|| (handled == 1).then(Instant::now));
+                    actor.dispatch(letter, context);
+                    if since.is_some_and(|since| handled.is_power_of_two() && since.elapsed() > TURN) {
+                        // tokio's yield lets sockets be looked at first.
+                        let _ = pin!(tokio::task::yield_now()).poll(task);
+                        return Poll::Pending;
+                    }
+                }
                 Next::Empty => return Poll::Pending,
                 Next::Closed => {
                     match self.mailbox.fate() {
@@ -139,10 +152,12 @@ fn take_as<T: 'static>(value: &mut dyn Any) -> Option<T> {
 #[inline]
 fn answer<T: Data>(mut letter: Letter, reply: &T) {
     if letter.wants_reply()
-        && let Some(node) = letter.peer().node()
-        && let Err(error) = encode(reply, &node, letter.peer(), |body| letter.reply(body))
+        && let Err(error) = encode(reply, letter.peer(), |body| letter.reply(body))
     {
-        letter.refuse(Refusal::Rejected(format!("its reply: {error}")));
+        letter.refuse(match error {
+            crate::Error::OutOfMemory { failure } => Refusal::OutOfMemory(failure),
+            error => Refusal::Rejected(format!("its reply: {error}")),
+        });
     }
     letter.finish();
 }

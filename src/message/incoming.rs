@@ -5,17 +5,18 @@ use std::ops::Deref;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use conga_actors::Peer;
 use conga_actors::lanes::Body;
 use conga_actors::messages::Receipt;
-use conga_actors::{Node, Peer};
 
 use super::decode::Validated;
 use super::{Data, Message, Outgoing};
 use crate::Result;
+use crate::memory::Domain;
 
 /// A message from a rank. It derefs to the validated rkyv archive, which is read in place.
 ///
-/// It holds its sender's credit until it is dropped, so keeping many makes the sender wait. To forward it,
+/// It holds its sender's credit until it is dropped, so holding many makes the sender wait, unless you [`keep`](Self::keep) them. To forward it,
 /// pass it to [`Remote::tell`](crate::Remote::tell) or [`Remote::ask`](crate::Remote::ask).
 pub struct Incoming<M> {
     pub(super) archive: Validated<M>,
@@ -26,6 +27,12 @@ impl<M: Message> Incoming<M> {
     /// The rank that sent it.
     pub fn sender(&self) -> usize {
         self.receipt.sender().id.index()
+    }
+
+    /// Gives the sender its credit back, and charges the message to `domain` until it is dropped. If the domain
+    /// has no room, nothing changes.
+    pub fn keep(&mut self, domain: &Domain) -> Result<()> {
+        self.receipt.keep(domain)
     }
 
     /// An owned copy.
@@ -46,7 +53,7 @@ impl<M: Message> actix::Message for Incoming<M> {
 impl<M: Message> Outgoing for Incoming<M> {
     type Message = M;
 
-    fn with_body<R>(&self, _: &Node, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
+    fn with_body<R>(&self, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
         Ok(send(Body::Owned(self.archive.bytes.clone())))
     }
 }

@@ -62,15 +62,15 @@ pub trait Outgoing {
     type Message: Message;
 
     #[doc(hidden)]
-    fn with_body<R>(&self, node: &conga_actors::Node, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R>;
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R>;
 }
 
 impl<M: Message> Outgoing for M {
     type Message = M;
 
     #[inline]
-    fn with_body<R>(&self, node: &conga_actors::Node, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
-        encode::encode(self, node, to, send)
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
+        encode::encode(self, to, send)
     }
 }
 

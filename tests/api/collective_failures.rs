@@ -126,7 +126,7 @@ impl Drop for Wiped {
 #[test]
 fn cancelling_at_any_moment_never_gives_a_wrong_answer() {
     for polls in [0, 1, 2, 3, 5, 8, 13, 30, 100] {
-        let job = conga::Config::new().single_copy(true).local(2, async move |rank| {
+        let job = conga::Config::new().costs("single-copy=first").local(2, async move |rank| {
             rank.world().barrier().await?;
             let mut call = Box::pin(rank.world().broadcast(Wiped(vec![7 - rank.id() as u32; 1_000_000]), 0));
             if rank.id() == 1 {

@@ -42,8 +42,7 @@ async fn check_all(rank: &Rank, len: usize, root: usize) -> conga::Result<()> {
 
 #[test]
 fn every_algorithm_is_exact_at_awkward_lengths_and_rank_counts() {
-    let configs =
-        [Config::new().lanes([Lane::Shm]), Config::new().single_copy(true), Config::new().lanes([Lane::Quic])];
+    let configs: Vec<_> = crate::lanes().chain(crate::protocols()).collect();
     for (config, ranks) in configs.iter().flat_map(|config| [1, 2, 3, 5, 8].map(|ranks| (config, ranks))) {
         let job = config.clone().local(ranks, async move |rank| {
             let mut random = fastrand::Rng::with_seed(ranks as u64);

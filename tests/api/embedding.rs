@@ -62,7 +62,7 @@ fn an_actix_app_names_an_actor_that_it_already_runs() -> conga::Result<()> {
 
 #[test]
 fn plain_threads_block_and_lend_their_buffers() {
-    let ranks = futures::executor::block_on(Config::new().single_copy(true).start_local(3)).unwrap();
+    let ranks = futures::executor::block_on(Config::new().costs("single-copy=first").start_local(3)).unwrap();
     let work = |rank: blocking::Rank| -> conga::Result<()> {
         rank.spawn("log", Log::default())?;
         let log = rank.lookup::<Log>((rank.id() + 1) % rank.size(), "log")?;

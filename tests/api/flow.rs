@@ -8,7 +8,7 @@ use crate::actors::*;
 use crate::on_each_lane;
 
 /// Sends until the credit is gone for good, and returns how many went.
-async fn fill(log: &Remote<Log>, bytes: usize) -> conga::Result<u64> {
+pub async fn fill(log: &Remote<Log>, bytes: usize) -> conga::Result<u64> {
     let (hold, mut sent) = (Hold(vec![1; bytes].into()), 0);
     loop {
         let before = sent;
@@ -30,10 +30,11 @@ fn an_actor_that_keeps_its_messages_stalls_only_its_own_senders() {
         rank.spawn("other", Log::default())?;
         if rank.id() == 1 {
             rank.world().barrier().await?;
-            assert!(own.ask(&Release).await? <= 9);
+            assert!(own.ask(&Release).await? > 4);
             return Ok(());
         }
-        assert!((1..=9).contains(&fill(&log, 1 << 20).await?));
+        assert_eq!(fill(&log, 1 << 20).await?, 4);
+        fill(&log, 0).await?;
         assert!(matches!(log.try_tell(&Push(1)), Err(Error::Full { rank: 1, .. })));
         let mut waiting = Box::pin(log.tell(&Push(2)));
         rank.lookup::<Log>(1, "other").await?.ask(&Push(3)).await?;
@@ -71,6 +72,7 @@ fn a_tell_that_is_dropped_while_waiting_is_taken_back_and_reported() {
     on_each_lane(2, async |rank| {
         let log = next_log(&rank).await?;
         fill(&log, 100_000).await?;
+        fill(&log, 0).await?;
         drop(log.tell(&Push(1)));
         assert!(matches!(log.flush().await, Err(Error::Withdrawn { .. })));
         rank.world().barrier().await?;

@@ -5,19 +5,43 @@ mod collective_failures;
 mod collectives;
 mod embedding;
 mod flow;
+mod memory;
 mod message_failures;
 mod messages;
+mod priorities;
+mod sends;
 
 use conga::{Config, Lane, Rank, Result};
 
-/// Runs `body` once over each lane.
+/// Each lane alone, and two that share the sizes between them.
+fn lanes() -> impl Iterator<Item = Config> {
+    let split = Config::new().lanes([Lane::Quic, Lane::Tls]).costs("quic=1us+1GB/s, tls=3us+2GB/s");
+    Lane::ALL.iter().map(|lane| Config::new().lanes([*lane]).measure(false)).chain([split])
+}
+
+/// Shared memory, with each protocol in turn used wherever it can be.
+fn protocols() -> impl Iterator<Item = Config> {
+    let rules = ["inline=first, single-copy=off, in-place=off", "eager=first", "single-copy=first, in-place=first"];
+    rules.into_iter().map(|rule| Config::new().measure(false).costs(rule))
+}
+
+fn on_each<F>(configs: impl IntoIterator<Item = Config>, ranks: usize, body: F)
+where
+    F: AsyncFn(Rank) -> Result<()> + Clone + Send + Sync + 'static,
+{
+    for config in configs {
+        // A failing test shows its output, whose last line then names the lanes.
+        println!("with {config:?}");
+        config.local(ranks, body.clone()).unwrap_or_else(|error| panic!("{error}"));
+    }
+}
+
+/// The conformance suite: every test that uses this holds on all lanes.
 fn on_each_lane<F>(ranks: usize, body: F)
 where
     F: AsyncFn(Rank) -> Result<()> + Clone + Send + Sync + 'static,
 {
-    for lane in [Lane::Shm, Lane::Quic] {
-        Config::new().lanes([lane]).local(ranks, body.clone()).unwrap_or_else(|error| panic!("over {lane}: {error}"));
-    }
+    on_each(lanes(), ranks, body);
 }
 
 #[track_caller]

@@ -225,7 +225,7 @@ fn shutdown_delivers_what_handlers_send_after_main_returned() {
         rank.spawn("runner", Runner(rank.clone(), sender.clone()))?;
         if rank.id() == 0 { rank.lookup::<Runner>(0, "runner").await?.tell(&Hop(200)).await } else { Ok(()) }
     });
-    assert!(hops.try_iter().eq((0..=200).rev().chain((0..=200).rev())));
+    assert!(hops.try_iter().eq(crate::lanes().flat_map(|_| (0..=200).rev())));
 }
 
 #[conga::message(reply = Option<T>)]

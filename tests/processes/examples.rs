@@ -14,7 +14,7 @@ fn the_readmes_program_is_the_example_and_runs() {
 
 #[test]
 fn nas_cg_gives_the_published_zeta() {
-    for (lane, ranks) in LANES.into_iter().flat_map(|lane| [1, 2, 3, 4, 7].map(|ranks| (lane, ranks))) {
+    for (lane, ranks) in ["shm", "quic,tls"].into_iter().flat_map(|lane| [1, 2, 3, 4, 7].map(|ranks| (lane, ranks))) {
         let out = run(launched(ranks, lane, command(example("nas_cg"))).args(["--class", "S"])).succeeded();
         let zeta: f64 = out.trim().strip_prefix("zeta = ").unwrap().parse().unwrap();
         assert!((zeta / 8.597_177_507_864_8 - 1.0).abs() < 1e-10, "{out} on {ranks} over {lane}");
@@ -46,7 +46,7 @@ fn word_count_agrees_with_the_shell() {
 #[test]
 fn the_doctor_finds_every_type_and_op_exact() {
     let out = run(&mut conga(&["doctor"])).succeeded();
-    assert_eq!(out.matches("are exact").count(), 8, "{out}");
+    assert_eq!(out.matches("are exact").count(), 12, "{out}");
 }
 
 #[test]

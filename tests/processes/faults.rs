@@ -27,64 +27,36 @@ impl Handler<Incoming<Next>> for Sequence {
     fn handle(&mut self, next: Incoming<Next>, _: &mut Context<Self>) {
         assert_eq!(next.0, self.0);
         self.0 += 1;
-        if !next.1.is_empty() {
-            std::thread::sleep(Duration::from_millis(2));
-        }
     }
 }
 
 conga::remote!(Sequence: Next);
 
-async fn send_all(rank: &Rank, count: u64, bytes: usize) -> conga::Result<()> {
+/// Rank 1's actor. That rank says so, and then blocks its thread.
+async fn blocked_actor(rank: &Rank) -> conga::Result<Remote<Sequence>> {
     rank.spawn("sequence", Sequence(0))?;
-    let next: Remote<Sequence> = rank.lookup((rank.id() + 1) % rank.size(), "sequence").await?;
-    let payload = Attachment::from(vec![1; bytes]);
-    for number in 0..count {
-        next.tell(&Next(number, payload.clone())).await?;
+    let actor = rank.lookup(1, "sequence").await?;
+    rank.world().barrier().await?;
+    if rank.id() == 1 {
+        println!("blocked");
+        std::thread::sleep(Duration::from_secs(600));
     }
-    Ok(())
+    Ok(actor)
 }
 
 #[test]
 fn a_hundred_thousand_messages_are_handled_although_main_returns_at_once() {
-    let rank = as_rank(async |rank: Rank| send_all(&rank, 100_000, 0).await);
+    let rank = as_rank(async |rank: Rank| {
+        rank.spawn("sequence", Sequence(0))?;
+        let next: Remote<Sequence> = rank.lookup((rank.id() + 1) % rank.size(), "sequence").await?;
+        for number in 0..100_000 {
+            next.tell(&Next(number, Attachment::default())).await?;
+        }
+        Ok(())
+    });
     for lane in LANES {
         assert_eq!(run(&mut launched(3, lane, rank())).succeeded().matches("handled 100000\n").count(), 3);
     }
-}
-
-fn kibibytes(field: &str) -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_end_matches("kB").trim().parse().unwrap()
-}
-
-#[test]
-fn a_slow_receivers_memory_stays_bounded() {
-    let rank = as_rank(async |rank: Rank| {
-        send_all(&rank, 400, 1 << 20).await?;
-        assert!(kibibytes("VmHWM:") < 128 << 10, "{} KiB", kibibytes("VmHWM:"));
-        Ok(())
-    });
-    for lane in LANES {
-        assert_eq!(run(&mut launched(2, lane, rank())).succeeded().matches("handled 400\n").count(), 2);
-    }
-}
-
-#[test]
-fn many_small_allreduces_leave_memory_and_descriptors_flat() {
-    let rank = as_rank(async |rank: Rank| {
-        let mut usage = Vec::new();
-        for calls in [10_000, 200_000] {
-            for _ in 0..calls {
-                assert_eq!(rank.world().all_reduce([1u32], Sum).await?, [2]);
-            }
-            usage.push((kibibytes("VmRSS:"), std::fs::read_dir("/proc/self/fd").unwrap().count()));
-            rank.world().barrier().await?;
-        }
-        assert!(usage[1].0 < usage[0].0 + 1024 && usage[1].1 == usage[0].1, "{usage:?}");
-        Ok(())
-    });
-    run(&mut launched(2, "shm", rank())).succeeded();
 }
 
 #[test]
@@ -118,22 +90,28 @@ fn survivors_name_the_rank_that_was_killed_or_stopped_and_exit() {
 }
 
 #[test]
-fn a_dead_rank_fails_lookups_and_waiting_tells() {
+fn a_dead_rank_fails_whatever_waits_on_it_and_leaves_nothing_held() {
     let rank = as_rank(async |rank: Rank| {
-        rank.spawn("sequence", Sequence(0))?;
-        let other: Remote<Sequence> = rank.lookup(1, "sequence").await?;
-        rank.world().barrier().await?;
-        if rank.id() == 1 {
-            println!("blocked");
-            std::thread::sleep(Duration::from_secs(600));
-        }
+        let other = blocked_actor(&rank).await?;
         let flood = async {
             loop {
                 other.tell(&Next(0, vec![0; 1 << 20].into())).await?;
             }
         };
-        let (lookup, flood): (_, conga::Result<()>) = futures::join!(rank.lookup::<Sequence>(1, "never"), flood);
-        assert!(matches!((lookup, flood), (Err(conga::Error::RankLost { rank: 1, .. }), Err(_))));
+        let (world, large) = (rank.world(), vec![1u8; 5 << 20]);
+        let (lookup, flood, sent, received, reduced): (_, conga::Result<()>, _, _, _) = futures::join!(
+            rank.lookup::<Sequence>(1, "never"),
+            flood,
+            world.send(large.clone(), 1, 0),
+            world.recv([0u8], None, None),
+            world.all_reduce(large, Sum),
+        );
+        for error in [lookup.err(), flood.err(), sent.err(), received.err(), reduced.err()] {
+            assert!(error.unwrap().to_string().contains("rank 1 died"));
+        }
+        while rank.memory().usage().iter().any(|usage| usage.total() > 0) {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         Ok(())
     });
     for lane in LANES {
@@ -162,13 +140,7 @@ fn a_rank_that_computes_past_the_timeout_is_not_dead() {
 #[test]
 fn a_tell_that_its_rank_died_before_handling_fails_the_senders_shutdown() {
     let rank = as_rank(async |rank: Rank| {
-        rank.spawn("sequence", Sequence(0))?;
-        let other: Remote<Sequence> = rank.lookup(1, "sequence").await?;
-        rank.world().barrier().await?;
-        if rank.id() == 1 {
-            println!("blocked");
-            std::thread::sleep(Duration::from_secs(600));
-        }
+        let other = blocked_actor(&rank).await?;
         std::io::stdin().read_line(&mut String::new()).unwrap();
         other.tell(&Next(0, Attachment::default())).await?;
         println!("returning");

@@ -48,7 +48,7 @@ impl Drop for Hosts {
 
 #[test]
 #[ignore = "needs root and iproute2"]
-fn collectives_are_exact_over_shared_memory_and_quic_together() {
+fn collectives_are_exact_over_shared_memory_and_the_network_together() {
     let hosts = Hosts::new("exact");
     let outputs: Vec<_> =
         hosts.start(5, || conga(&["doctor"])).into_iter().map(|rank| rank.finish().succeeded()).collect();
@@ -67,11 +67,7 @@ fn a_cut_link_fails_both_sides() {
         }
     });
     let hosts = Hosts::new("cut");
-    let mut ranks = hosts.start(4, || {
-        let mut rank = rank();
-        rank.arg("--ignored");
-        rank
-    });
+    let mut ranks = hosts.start(4, rank);
     ranks[0].line("under way");
     ip(&format!("-n {} link set wire down", hosts.0[1]));
     ranks.into_iter().for_each(|rank| rank.finish().failed_with(&["is cut off"]));

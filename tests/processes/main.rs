@@ -3,6 +3,8 @@
 mod by_hand;
 mod examples;
 mod faults;
+mod flow;
 mod hosts;
+mod large;
 mod launcher;
 mod support;

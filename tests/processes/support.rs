@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use conga::Rank;
 
-pub const LANES: [&str; 2] = ["shm", "quic"];
+pub const LANES: [&str; 4] = ["shm", "quic", "quic,tls", "tcp"];
 
 /// A command that sees none of the caller's settings.
 pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
@@ -41,7 +41,7 @@ where
     let test = std::thread::current().name().expect("a test's thread has its name").to_owned();
     move || {
         let mut rank = command(std::env::current_exe().unwrap());
-        rank.args([&test, "--exact", "--nocapture", "--quiet"]);
+        rank.args([&test, "--exact", "--include-ignored", "--nocapture", "--quiet"]);
         rank
     }
 }

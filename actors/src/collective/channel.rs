@@ -2,21 +2,28 @@
 
 use conga_core::choreography::{Fold, Plan};
 use conga_core::limits::CHANNELS;
+use conga_core::selection::Route;
 use conga_core::wire::{Form, PieceId, Priority};
 use conga_kernels::device::Span;
 
 use super::exchange::{Due, Exchange, Pair};
-use crate::lanes::Body;
-
-/// A network lane sends up to this much at once, whatever its congestion window.
-const FIRE_AND_FORGET_BYTES: usize = 8 << 10;
+use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
 
 /// A piece that is ready to go.
 pub(super) struct Offer<'a> {
     pub form: Form,
     pub body: Body<'a>,
+    /// `None` for whichever suits a message of the body's length.
+    pub route: Option<Route>,
     /// The copy on the device that the body lends.
     pub snapshot: Option<Span>,
+}
+
+impl<'a> Offer<'a> {
+    #[inline]
+    pub fn new(form: Form, body: Body<'a>) -> Self {
+        Self { form, body, route: None, snapshot: None }
+    }
 }
 
 /// A piece that its receiver will confirm.
@@ -63,12 +70,12 @@ impl Channel {
     /// Makes the plan's next send.
     #[inline]
     pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, slices: usize, offer: Offer<'_>) {
-        let Offer { form, body, snapshot } = offer;
+        let Offer { form, body, route, snapshot } = offer;
         // A network lane needs this thread until its data has left, so a call ends only once it has arrived.
         let slow = !pair.peer.shares_memory() && self.slice + CHANNELS >= slices && body.len() > FIRE_AND_FORGET_BYTES;
         let lent = !matches!(form, Form::Data | Form::Delivered);
         if let Some(total) =
-            pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body)
+            pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body, route)
         {
             self.unconfirmed.push(Unconfirmed { send: self.sends, total, lent, snapshot });
         }

@@ -166,7 +166,11 @@ impl Engine {
         match error {
             Error::RankLost { rank, how } => self.revoke(number, Revocation::RankLost { rank, how }),
             own => {
-                self.revoke(number, Revocation::Failed { rank: self.me, problem: own.to_string() });
+                let cause = match own {
+                    Error::OutOfMemory { failure } => Revocation::OutOfMemory { failure },
+                    _ => Revocation::Failed { rank: self.me, problem: own.to_string() },
+                };
+                self.revoke(number, cause);
                 self.resolve(number, Err(own.into()));
             }
         }

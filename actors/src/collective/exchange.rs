@@ -8,6 +8,8 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
+use conga_core::memory::Reservation;
+use conga_core::selection::Route;
 use conga_core::wire::{Form, Header, Kind, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 
@@ -21,6 +23,9 @@ pub(super) struct Piece {
     pub form: Form,
     pub confirm: bool,
     pub body: Bytes,
+    /// The length of the body that was sent, even if it was lost.
+    pub sent: usize,
+    pub _charge: Option<Reservation>,
 }
 
 impl Piece {
@@ -83,14 +88,20 @@ impl Pair {
 
     /// Returns the total that `taken` must reach, if the peer is to confirm this piece.
     #[inline]
-    pub fn send(&mut self, mut id: PieceId, priority: Priority, mut body: Body<'_>) -> Option<u64> {
+    pub fn send(
+        &mut self,
+        mut id: PieceId,
+        priority: Priority,
+        mut body: Body<'_>,
+        route: Option<Route>,
+    ) -> Option<u64> {
         let way = &mut self.ways[usize::from(id.channel)];
         way.sent += body.len().max(PIECE_OVERHEAD) as u64;
         self.peer.drive(|outbox| {
-            if !outbox.try_write(id.header(priority), &mut body) {
+            if !outbox.try_write(id.header(priority), &mut body, route) {
                 // The call must not end while its data is queued: the user may then block the thread.
                 id.confirm = true;
-                outbox.send(id.header(priority), body);
+                outbox.send(id.header(priority), body, route);
             }
         });
         id.confirm.then_some(way.sent)
@@ -157,7 +168,7 @@ impl Exchange {
     #[inline]
     pub fn take(&mut self, from: usize, channel: usize) -> Due {
         let piece = self.pair(from).ways[channel].arrived.pop_front().expect("it has arrived");
-        Due { from, cost: piece.body.len().max(PIECE_OVERHEAD) as u64, confirm: piece.confirm }
+        Due { from, cost: piece.sent.max(PIECE_OVERHEAD) as u64, confirm: piece.confirm }
     }
 
     /// Returns whether that sent a frame over a network.

@@ -3,7 +3,6 @@
 //! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits
 //! for the actor. The actor takes over long work, a turn at a time, and watches for stalls.
 
-mod buffer;
 mod channel;
 mod engine;
 mod exchange;
@@ -19,10 +18,11 @@ use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-pub use buffer::{Buffer, Memory, Operand, Operands};
+use bytes::Bytes;
 use conga_core::algorithms::{Algorithm, Topology};
 use conga_core::choreography::Plan;
 use conga_core::limits::CHANNELS;
+use conga_core::memory::MemoryKind;
 use conga_core::wire::{Form, Header, PieceId, Priority};
 use conga_core::{Collective, Departure, Error, Result, Revocation, Signature};
 use engine::Engine;
@@ -35,14 +35,20 @@ use parking_lot::Mutex;
 use run::{Run, Site};
 use rustc_hash::FxHashMap;
 
-use crate::lanes::Body;
-use crate::{Node, Peer};
+use crate::lanes::{Body, NETWORK_TURNS};
+use crate::{Node, Operand, Peer};
 
 const TICK: Duration = Duration::from_millis(100);
 /// How long a rank that is closing waits for busy peers to end its loans.
 const RECALL_TIME: Duration = Duration::from_secs(1);
 /// A call on more than this goes as Bulk.
 const REALTIME_BYTES: usize = 64 << 10;
+
+#[derive(Default)]
+pub struct Operands {
+    pub input: Operand,
+    pub output: Operand,
+}
 
 pub struct Group {
     me: usize,
@@ -78,7 +84,13 @@ impl Group {
 
     /// Starts the group's next call. If `arguments` is an error, the other ranks get it too.
     #[inline]
-    pub fn call(self: &Arc<Self>, node: &Node, call: Signature, arguments: Result<Operands>) -> Result<Call> {
+    pub fn call(
+        self: &Arc<Self>,
+        node: &Node,
+        call: Signature,
+        priority: Option<Priority>,
+        arguments: Result<Operands>,
+    ) -> Result<Call> {
         let (engine, plans) = &mut *self.state.lock();
         let number = engine.number(&call)?;
         let run = arguments.and_then(|operands| {
@@ -86,13 +98,13 @@ impl Group {
             let project = || Arc::new(Plan::project(&*schedule.algorithm.choreography(), self.topology.ranks, self.me));
             let plan = plans.entry(schedule.algorithm).or_insert_with(project).clone();
             let layout = Layout::new(&plan, call.data_type, operands.output.bytes, schedule.piece_bytes);
-            let priority = match call.collective {
+            let priority = priority.unwrap_or(match call.collective {
                 Collective::Barrier => Priority::Critical,
                 _ if operands.output.bytes <= REALTIME_BYTES => Priority::Realtime,
                 _ => Priority::Bulk,
-            };
+            });
             let site = match operands.output.ordinal() {
-                None => Site::Host(OnHost { arena: node.arena().clone(), scratch: None }),
+                None => Site::Host(OnHost { memory: node.memory.clone(), scratch: None }),
                 Some(ordinal) => {
                     Site::Device(Box::new(OnDevice::new(node.devices.get(ordinal)?, Arc::downgrade(self))))
                 }
@@ -110,15 +122,24 @@ impl Group {
     }
 
     #[inline]
-    pub(crate) fn receive_piece(&self, peer: &Peer, header: &Header, body: Body<'_>) -> Result<()> {
+    pub(crate) fn receive_piece(&self, node: &Node, peer: &Peer, header: &Header, body: Body<'_>) -> Result<()> {
         let id = PieceId::parse(header)?;
         if id.form != Form::Data && !peer.shares_memory() {
             return Err(Error::malformed("an address came over the network"));
         }
-        let body = body.into_bytes();
+        let (len, body) = (header.len as usize, body.arrive());
         self.drive(|engine| {
             let (number, call, form, confirm) = (id.number_near(engine.current), id.call, id.form, id.confirm);
-            engine.arrive(peer.id.index(), id.channel.into(), Piece { number, call, form, confirm, body });
+            let (body, memory) = body.unwrap_or_else(|failure| {
+                engine.revoke(number, Revocation::OutOfMemory { failure });
+                (Bytes::new(), MemoryKind::Host)
+            });
+            let _charge = (len > 0).then(|| node.memory.queues.charge(memory, len));
+            engine.arrive(
+                peer.id.index(),
+                id.channel.into(),
+                Piece { number, call, form, confirm, body, sent: len, _charge },
+            );
         });
         Ok(())
     }
@@ -211,19 +232,10 @@ impl Future for Call {
             let outcome = ready!(self.group.state.lock().0.poll(number, context.waker()));
             self.number = None;
             let run = outcome.map_err(|error| *error)?;
-            // One turn for the stream's writer and one for quinn's driver, or the user's next
-            // computation would hold back the frames that the other ranks wait for.
-            let turns = if run.used_network { 2 } else { 0 };
+            let turns = if run.used_network { NETWORK_TURNS } else { 0 };
             self.finished = Some((run, turns));
         }
-        match self.finished.take().expect("a call is not polled after its result") {
-            (run, 0) => Poll::Ready(Ok(Completed(run))),
-            (run, turns) => {
-                self.finished = Some((run, turns - 1));
-                context.waker().wake_by_ref();
-                Poll::Pending
-            }
-        }
+        crate::poller::after_turns(&mut self.finished, context).map(|run| Ok(Completed(run)))
     }
 }
 

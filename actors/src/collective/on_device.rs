@@ -6,6 +6,8 @@ use bytes::Bytes;
 use conga_core::Result;
 use conga_core::choreography::{self, Buffer};
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
+use conga_core::memory::MemoryKind;
+use conga_core::selection::Protocol;
 use conga_core::wire::Form;
 use conga_kernels::device::Span;
 
@@ -81,27 +83,31 @@ impl OnDevice {
         send: &choreography::Send,
         channel: usize,
         room: &'a mut [u8],
-    ) -> Result<Option<(Form, Body<'a>)>> {
+    ) -> Result<Option<Offer<'a>>> {
         if region.bytes.is_empty() {
-            return Ok(Some((Form::Data, Body::EMPTY)));
+            return Ok(Some(Offer::new(Form::Data, Body::EMPTY)));
         }
         let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
-        if !peer.shares_memory() {
+        let route = peer.route(send.operation, MemoryKind::Device, span.len());
+        if route.is_none_or(|route| route.protocol == Protocol::Streamed) {
             limits::check(
                 "bytes staged at once; try CONGA_LANES=quic on every rank",
                 INTERNAL_FRAME_BYTES,
                 span.len(),
             )?;
-            self.submit(channel, Work::Download(span), |product| {
-                Finished::Exported(Offer { form: Form::Data, body: Body::Owned(product.bytes), snapshot: None })
+            self.submit(channel, Work::Download(span), move |product| {
+                Finished::Exported(Offer { route, ..Offer::new(Form::Data, Body::Owned(product.bytes)) })
             });
         } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
-            return Ok(Some((Form::DeviceLoan, describe(DeviceLoan { writable: send.writable.into(), ..loan }, room))));
+            return Ok(Some(Offer::new(
+                Form::DeviceLoan,
+                describe(DeviceLoan { writable: send.writable.into(), ..loan }, room),
+            )));
         } else {
             self.submit(channel, Work::Snapshot(span), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
-                Finished::Exported(Offer { form: Form::DeviceLoan, body, snapshot: product.span })
+                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
             });
         }
         Ok(None)

@@ -4,23 +4,21 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 use conga_core::choreography::{self, Buffer};
+use conga_core::memory::MemoryKind;
+use conga_core::selection::{Lane, Protocol};
 use conga_core::wire::{Form, Loan};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
-use conga_shm::{Arena, Block};
 use smallvec::SmallVec;
 
 use super::Operands;
+use super::channel::Offer;
 use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
 use crate::Peer;
 use crate::lanes::Body;
-
-/// From here on, a loan of shared memory saves more than waiting for its end costs.
-const SHARED_LOAN_BYTES: usize = 8 << 10;
-/// Below this, the system call costs more than the copy that it saves.
-const HEAP_LOAN_BYTES: usize = 32 << 10;
+use crate::memory::{Memories, Pooled};
 
 thread_local! {
     /// Where pieces of a neighbour's heap land before they are reduced. Reuse keeps it in the cache.
@@ -28,9 +26,9 @@ thread_local! {
 }
 
 pub(super) struct OnHost {
-    pub arena: Arc<Arena>,
+    pub memory: Arc<Memories>,
     /// In the arena, so that partial results are lent and not copied.
-    pub scratch: Option<Block>,
+    pub scratch: Option<Pooled>,
 }
 
 /// The call's buffers, with a hole where the destination is.
@@ -42,9 +40,9 @@ struct Around<'a> {
 
 impl<'a> Around<'a> {
     #[inline]
-    fn carve(buffers: [&'a mut [u8]; 3], hole: &Region) -> (Self, &'a mut [u8]) {
-        let (mut parts, mut into) = ([(&[][..], &[][..]); 3], &mut [][..]);
-        for (index, buffer) in buffers.into_iter().enumerate() {
+    fn carve(input: &'a [u8], writable: [&'a mut [u8]; 2], hole: &Region) -> (Self, &'a mut [u8]) {
+        let (mut parts, mut into) = ([(input, &[][..]); 3], &mut [][..]);
+        for (index, buffer) in (1..).zip(writable) {
             if index == hole.buffer as usize {
                 let (before, rest) = buffer.split_at_mut(hole.bytes.start);
                 let (middle, after) = rest.split_at_mut(hole.bytes.len());
@@ -74,7 +72,7 @@ impl OnHost {
     #[inline]
     pub fn prepare(&mut self, bytes: usize) -> Result<()> {
         if bytes > 0 {
-            self.scratch = Some(self.arena.allocate(bytes).map_err(|_| Error::OutOfMemory { bytes, device: None })?);
+            self.scratch = Some(self.memory.block(&self.memory.scratch, bytes)?);
         }
         Ok(())
     }
@@ -88,30 +86,33 @@ impl OnHost {
         peer: &Peer,
         send: &choreography::Send,
         room: &'a mut [u8],
-    ) -> (Form, Body<'a>) {
+    ) -> Offer<'a> {
         let buffer = match region.buffer {
-            Buffer::Input => operands.input.host(),
-            Buffer::Output => operands.output.host(),
-            Buffer::Scratch => self.scratch.as_deref_mut().unwrap_or_default(),
+            Buffer::Input => operands.input.read(),
+            Buffer::Output => operands.output.read(),
+            Buffer::Scratch => self.scratch.as_deref().unwrap_or_default(),
         };
         let bytes = &buffer[region.bytes.clone()];
-        let loan =
-            peer.neighbour().filter(|_| !send.snapshot && bytes.len() >= SHARED_LOAN_BYTES).and_then(|neighbour| {
-                let in_heap = || (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64);
-                let shared = self.arena.locate(bytes).map(|offset| (Form::SharedLoan, offset));
-                shared.or_else(|| (neighbour.reads_our_heap && bytes.len() >= HEAP_LOAN_BYTES).then(in_heap))
-            });
-        let Some((form, at)) = loan else { return (Form::Data, Body::Borrowed(bytes)) };
+        if send.snapshot || bytes.len() < Lane::Shm.abilities().least_eager {
+            return Offer::new(Form::Data, Body::Borrowed(bytes));
+        }
+        let offset = self.memory.arena.locate(bytes);
+        let route = peer.route(send.operation, offset.map_or(MemoryKind::Host, |_| MemoryKind::Shared), bytes.len());
+        let (form, at) = match (route.map(|route| route.protocol), offset) {
+            (Some(Protocol::InPlace), Some(offset)) => (Form::SharedLoan, offset),
+            (Some(Protocol::SingleCopy), _) => (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
+            _ => return Offer { route, ..Offer::new(Form::Data, Body::Borrowed(bytes)) },
+        };
         let writable = (send.writable && form == Form::SharedLoan).into();
-        (form, describe(Loan { at, len: bytes.len() as u64, writable }, room))
+        Offer::new(form, describe(Loan { at, len: bytes.len() as u64, writable }, room))
     }
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
     /// while those are still in the cache.
     #[inline]
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
-        let buffers = [operands.input.host(), operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
-        let (around, into) = Around::carve(buffers, &task.into);
+        let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
+        let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
         Self::compute(&around, into, task)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
@@ -174,19 +175,10 @@ impl OnHost {
 }
 
 fn read_shared<'a>(from: &'a Peer, piece: &Piece) -> Result<&'a [u8]> {
-    let (Loan { at, len, .. }, neighbour) =
-        (piece.loan()?, from.neighbour().expect("only neighbours' loans are accepted"));
-    neighbour.arena.lent(at, len as usize).map_err(Error::malformed)
+    let Loan { at, len, .. } = piece.loan()?;
+    from.read_shared(at, len as usize)
 }
 
 fn read_heap(from: &Peer, piece: &Piece, into: &mut [u8]) -> Result<()> {
-    let heap = from.neighbour().and_then(|neighbour| neighbour.heap);
-    let heap = heap.ok_or_else(|| Error::malformed("a neighbour lent a heap that cannot be read"))?;
-    // The probe succeeded, and a lender keeps its memory for as long as it lives.
-    heap.read(piece.loan::<Loan>()?.at, into).map_err(|error| match error.kind() {
-        std::io::ErrorKind::PermissionDenied => {
-            Error::system("read a neighbour's memory (see CONGA_SINGLE_COPY)", error)
-        }
-        _ => Error::RankLost { rank: from.id.index(), how: conga_core::Departure::Died },
-    })
+    from.read_heap(piece.loan::<Loan>()?.at, into)
 }

@@ -149,7 +149,7 @@ impl Run {
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
         let mut room = [0; size_of::<DeviceLoan>()];
         let offer = match &mut self.site {
-            _ if channel.delivered.contains(&channel.sends) => Some((
+            _ if channel.delivered.contains(&channel.sends) => Some(Offer::new(
                 Form::Delivered,
                 describe(Loan { at: 0, len: region.bytes.len() as u64, writable: 0 }, &mut room),
             )),
@@ -159,9 +159,9 @@ impl Run {
             }
         };
         match offer {
-            Some((form, body)) => {
-                *worked += body.len();
-                channel.send(pair, id, self.priority, self.layout.slices(), Offer { form, body, snapshot: None });
+            Some(offer) => {
+                *worked += offer.body.len();
+                channel.send(pair, id, self.priority, self.layout.slices(), offer);
             }
             None => channel.exporting = true,
         }

@@ -1,4 +1,4 @@
-//! Dialling and answering: shared memory if it works, otherwise QUIC.
+//! Dialling and answering: shared memory if it works, otherwise the first network lane that both allow.
 
 use std::io;
 use std::net::SocketAddr;
@@ -6,35 +6,48 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use conga_core::NodeId;
+use conga_core::wire::Priority;
 use quinn::{Connection, Endpoint, SendStream};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
+use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::{Connections, Knock};
+use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint;
 use crate::lanes::shm::handshake::{self, ShmLink};
+use crate::lanes::tcp::handshake::{Proven, Role};
+use crate::lanes::tcp::{self, Socket};
 use crate::membership::Command;
+use crate::{Lane, Node};
 
 pub(super) enum Link {
     Shm(Box<ShmLink>),
     Quic(Connection),
+    /// One of a lane's three.
+    Tcp(Role, Socket),
 }
 
 /// A peer that has proved the key and waits to hear whether its link is the one to keep.
 pub(super) enum Caller {
     Shm(UnixStream),
     Quic(Connection, SendStream),
+    Tcp(Role, Proven),
 }
 
 impl Caller {
-    pub async fn answer(self, connections: &Connections, accept: bool) -> io::Result<Option<Link>> {
+    /// Whether it opens the link, and does not add to one.
+    pub fn opens(&self) -> bool {
+        !matches!(self, Self::Tcp(Role { opens: false, .. }, _))
+    }
+
+    pub async fn answer(self, connections: &Connections, peer: NodeId, accept: bool) -> io::Result<Option<Link>> {
         match self {
             Self::Shm(mut socket) => {
                 socket.write_u8(accept.into()).await?;
                 if !accept {
                     return Ok(None);
                 }
-                Ok(Some(Link::Shm(Box::new(handshake::establish(&connections.node, socket, false).await?))))
+                Ok(Some(Link::Shm(Box::new(handshake::establish(&connections.node, peer, socket, false).await?))))
             }
             Self::Quic(connection, mut stream) => {
                 stream.write_u8(accept.into()).await?;
@@ -44,6 +57,7 @@ impl Caller {
                 }
                 Ok(accept.then_some(Link::Quic(connection)))
             }
+            Self::Tcp(role, proven) => Ok(proven.answer(accept).await?.map(|socket| Link::Tcp(role, socket))),
         }
     }
 }
@@ -52,28 +66,37 @@ impl Caller {
 pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<Option<Link>> {
     let node = &connections.node;
     let (ours, theirs) = (node.member(node.id()), node.member(peer));
-    let network = connections.endpoint.as_ref().zip(theirs.data_port);
+    let network = ours.network_to(theirs).next();
     if let Some(name) = theirs.socket.filter(|_| ours.socket.is_some()) {
         match handshake::connect(name).await {
             Ok(mut socket) => {
-                handshake::authenticate(node, &mut socket, true).await?;
+                authenticate(node, Lane::Shm, &mut socket, true).await?;
                 if socket.read_u8().await? == 0 {
                     return Ok(None);
                 }
-                return Ok(Some(Link::Shm(Box::new(handshake::establish(node, socket, true).await?))));
+                return Ok(Some(Link::Shm(Box::new(handshake::establish(node, peer, socket, true).await?))));
             }
             Err(error) if network.is_none() && node.is_on_one_host() => return Err(error),
             Err(error) => tracing::debug!(peer = peer.0, %error, "no shared memory with this peer"),
         }
     }
-    let (endpoint, port) =
-        network.ok_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"))?;
+    let lane = network.ok_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"))?;
     // This dial never times out, since the peer's thread may be busy; the membership actor tells if it died.
     connections.membership.command(Command::Watch(peer));
+    let (Lane::Quic, Some(endpoint), Some(port)) = (lane, &connections.endpoint, theirs.data_port) else {
+        return dial_tcp(connections, peer, Role { lane, priority: Priority::Critical, opens: true }).await;
+    };
     let connection = endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?;
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_u32(node.id().0).await?;
     Ok((receive.read_u8().await? != 0).then_some(Link::Quic(connection)))
+}
+
+pub(super) async fn dial_tcp(connections: &Connections, peer: NodeId, role: Role) -> io::Result<Option<Link>> {
+    let (node, theirs) = (&connections.node, connections.node.member(peer));
+    let port = theirs.tcp_port.ok_or_else(|| io::Error::other("it does not listen on TCP"))?;
+    let socket = tcp::handshake::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
+    Ok(socket.map(|socket| Link::Tcp(role, socket)))
 }
 
 fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
@@ -86,22 +109,38 @@ fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
     }
 }
 
-pub(crate) async fn listen_shm(connections: Rc<Connections>, listener: UnixListener) {
+/// Greets each caller in a task of its own.
+async fn listen<S: 'static, A>(
+    connections: Rc<Connections>,
+    accept: impl AsyncFn() -> io::Result<(S, A)>,
+    greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Caller)> + Copy + 'static,
+) {
     loop {
-        match listener.accept().await {
-            Ok((mut socket, _)) => {
+        match accept().await {
+            Ok((socket, _)) => {
                 let connections = connections.clone();
-                actix::spawn(async move {
-                    let id = handshake::authenticate(&connections.node, &mut socket, false).await;
-                    admit(&connections, id.map(|id| (id, Caller::Shm(socket))));
-                });
+                actix::spawn(async move { admit(&connections, greet(&connections.node, socket).await) });
             }
             Err(error) => {
-                alert!("rank {} cannot accept a link from its host: {error}", connections.node.id().0);
+                alert!("rank {} cannot accept a link: {error}", connections.node.id().0);
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         }
     }
+}
+
+pub(crate) async fn listen_shm(connections: Rc<Connections>, listener: UnixListener) {
+    let greet = async |node: &Node, mut socket| {
+        Ok((authenticate(node, Lane::Shm, &mut socket, false).await?, Caller::Shm(socket)))
+    };
+    listen(connections, async || listener.accept().await, greet).await;
+}
+
+pub(crate) async fn listen_tcp(connections: Rc<Connections>, listener: TcpListener) {
+    let greet = async |node: &Node, stream| {
+        tcp::handshake::greet(node, stream).await.map(|(id, role, proven)| (id, Caller::Tcp(role, proven)))
+    };
+    listen(connections, async || listener.accept().await, greet).await;
 }
 
 pub(crate) async fn listen_quic(connections: Rc<Connections>, endpoint: Endpoint) {

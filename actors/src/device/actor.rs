@@ -1,19 +1,19 @@
 //! Turns work into operations on a stream per channel, and polls the streams while any is busy.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use bytes::Bytes;
 use conga_core::limits::CHANNELS;
+use conga_core::memory::Domain;
 use conga_core::{Error, Result};
 use conga_kernels::device::{Driver, Op, Span, Stream};
 use tokio::sync::oneshot;
 
-use super::store::{Borrowers, Store, UnmapRequest};
+use super::store::{Owner, Store, UnmapRequest};
 use super::{Fold, Input, Product, Work};
-use crate::Node;
 use crate::poller::take_turns;
 
 const SWEEP: Duration = Duration::from_millis(100);
@@ -29,7 +29,7 @@ type Done = Box<dyn FnOnce(Result<Product>) + Send>;
 pub(super) enum Command {
     Run(usize, Work, Done),
     Driver(oneshot::Sender<Result<Arc<dyn Driver>>>),
-    Allocate(usize, oneshot::Sender<Result<Span>>),
+    Allocate(Domain, usize, oneshot::Sender<Result<Span>>),
     Unmap(Arc<UnmapRequest>),
     Stop,
 }
@@ -55,13 +55,10 @@ pub(super) struct DeviceActor {
 }
 
 impl DeviceActor {
-    pub fn new(driver: Result<Arc<dyn Driver>>, node: Weak<Node>, borrowers: Arc<Borrowers>) -> Self {
+    pub fn new(driver: Result<Arc<dyn Driver>>, owner: Owner) -> Self {
         let open = driver.and_then(|driver| {
             let lane = |_| Ok(Lane { stream: driver.clone().stream()?, waiting: VecDeque::new() });
-            Ok(Open {
-                lanes: (0..CHANNELS).map(lane).collect::<Result<_>>()?,
-                store: Store::new(driver, node, borrowers),
-            })
+            Ok(Open { lanes: (0..CHANNELS).map(lane).collect::<Result<_>>()?, store: Store::new(driver, owner) })
         });
         tracing::debug!(error = ?open.as_ref().err(), "opened a device");
         Self { open, last_activity: Instant::now(), polling: false }
@@ -89,15 +86,16 @@ impl DeviceActor {
 
     fn allocate(
         &mut self,
+        domain: Domain,
         bytes: usize,
         answer: oneshot::Sender<Result<Span>>,
         since: Instant,
         context: &mut Context<Self>,
     ) {
-        let allocated = self.open().and_then(|open| open.store.allocate_for_user(bytes));
+        let allocated = self.open().and_then(|open| open.store.allocate_for_user(&domain, bytes));
         let retiring = self.open().is_ok_and(|open| open.store.is_retiring());
         if matches!(allocated, Err(Error::OutOfMemory { .. })) && retiring && since.elapsed() < RETIREMENT {
-            context.run_later(NAP, move |actor, context| actor.allocate(bytes, answer, since, context));
+            context.run_later(NAP, move |actor, context| actor.allocate(domain, bytes, answer, since, context));
         } else {
             let _ = answer.send(allocated);
         }
@@ -107,14 +105,16 @@ impl DeviceActor {
 impl Open {
     /// The operations for `work`, and the span that it gives.
     fn plan(&mut self, work: Work) -> Result<(Vec<Op>, Option<Span>)> {
+        let memory = self.store.memory.clone();
         Ok(match work {
             Work::Prepare { fences, scratch_bytes } => {
-                let scratch = (scratch_bytes > 0).then(|| self.store.pooled(scratch_bytes)).transpose()?;
+                let scratch =
+                    (scratch_bytes > 0).then(|| self.store.pooled(&memory.scratch, scratch_bytes)).transpose()?;
                 (fences.into_iter().map(Op::After).collect(), scratch)
             }
             Work::Fold(fold) => (fold.map_or(Ok(Vec::new()), |fold| self.plan_fold(fold))?, None),
             Work::Snapshot(from) => {
-                let into = self.store.pooled(from.len())?;
+                let into = self.store.pooled(&memory.staging, from.len())?;
                 (vec![Op::Copy { from, into: into.clone() }], Some(into))
             }
             Work::Download(from) => (vec![Op::Download { into: self.store.pin(from.len())?, from }], None),
@@ -133,7 +133,7 @@ impl Open {
                     if reduction.is_none() {
                         return Ok(vec![Op::Upload { from, into }]);
                     }
-                    let staged = self.store.pooled(bytes.len())?;
+                    let staged = self.store.pooled(&self.store.memory.staging.clone(), bytes.len())?;
                     ops.push(Op::Upload { from, into: staged.clone() });
                     staged
                 }
@@ -157,7 +157,7 @@ impl Open {
                     match op {
                         Op::Upload { from, .. } => self.store.unpin(from),
                         Op::Download { from, into } => {
-                            bytes = conga_core::wire::aligned_copy(&into[..from.len()]);
+                            bytes = self.store.memory.staged(conga_core::wire::aligned_copy(&into[..from.len()]));
                             self.store.unpin(into);
                         }
                         _ => {}
@@ -201,7 +201,7 @@ impl Handler<Command> for DeviceActor {
                 }
             }
             Command::Driver(answer) => drop(answer.send(self.open().map(|open| open.store.driver.clone()))),
-            Command::Allocate(bytes, answer) => self.allocate(bytes, answer, Instant::now(), context),
+            Command::Allocate(domain, bytes, answer) => self.allocate(domain, bytes, answer, Instant::now(), context),
             Command::Unmap(request) => drop(self.open().map(|open| open.store.unmap(request.allocation))),
             Command::Stop => System::current().stop(),
         }

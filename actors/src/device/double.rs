@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicIsize, AtomicUsize};
 use std::sync::{Arc, Weak};
 
+use conga_core::memory::{MemoryFailure, MemoryKind};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::device::{Driver, Handle, Memory, Op, Pinned, Span, Stream};
@@ -93,7 +94,7 @@ impl Double {
         if self.allocations_left.fetch_sub(1, SeqCst) > 0 {
             Ok(())
         } else {
-            Err(Error::OutOfMemory { bytes, device: Some(0) })
+            Err(MemoryFailure::physical(MemoryKind::Device, bytes, Some(0)).into())
         }
     }
 }

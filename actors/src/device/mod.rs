@@ -16,12 +16,13 @@ use actix::{Addr, Context, System};
 use actor::{Command, DeviceActor};
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
+use conga_core::memory::Domain;
 use conga_core::{Error, NodeId, Result};
 use conga_kernels::device::cuda::Cuda;
 use conga_kernels::device::{Driver, Fence, Handle, Span};
 use conga_kernels::{Reduction, Stage};
 use parking_lot::Mutex;
-use store::Borrowers;
+use store::{Borrowers, Owner};
 use tokio::sync::oneshot;
 
 use crate::{Node, Peer};
@@ -100,8 +101,8 @@ impl Device {
         self.ask(Command::Driver).await
     }
 
-    pub async fn allocate(&self, bytes: usize) -> Result<Span> {
-        self.ask(|answer| Command::Allocate(bytes, answer)).await
+    pub async fn allocate(&self, domain: &Domain, bytes: usize) -> Result<Span> {
+        self.ask(|answer| Command::Allocate(domain.clone(), bytes, answer)).await
     }
 
     async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command) -> Result<T> {
@@ -134,16 +135,18 @@ impl Devices {
         open: impl FnOnce() -> Result<Arc<dyn Driver>> + Send + 'static,
     ) -> Result<Arc<Device>> {
         let mut devices = self.open.lock();
-        self.node.upgrade().map_or(Ok(()), |node| node.check_running())?;
+        let node = self.node.upgrade().expect("devices are reached through their node");
+        node.check_running()?;
         if let Some(device) = devices.get(&ordinal) {
             return Ok(device.clone());
         }
         let (address, mailbox) = actix::dev::channel::channel(0);
-        let (borrowers, node) = (Arc::<Borrowers>::default(), self.node.clone());
-        let shared = borrowers.clone();
+        let borrowers = Arc::<Borrowers>::default();
+        let owner =
+            Owner { ordinal, node: self.node.clone(), memory: node.memory.clone(), borrowers: borrowers.clone() };
         let serve = move || {
             let system = System::new();
-            system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(open(), node, shared)) });
+            system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(open(), owner)) });
             let _ = system.run();
         };
         let thread = std::thread::Builder::new().name(format!("conga-gpu{ordinal}")).spawn(serve);

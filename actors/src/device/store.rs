@@ -1,14 +1,17 @@
 //! A device's memory: its own allocations, pools for staging, and neighbours' allocations that it has mapped.
 
 use std::collections::{BTreeSet, HashMap};
+use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
 
+use conga_core::memory::{Domain, DomainId, MemoryKind, Reservation};
 use conga_core::wire::{Control, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_kernels::device::{Driver, Pinned, Span};
 use parking_lot::Mutex;
 
 use super::DeviceLoan;
+use crate::memory::{Charged, Memories};
 use crate::{Node, Peer};
 
 /// Pooled sizes are powers of two from here up.
@@ -47,6 +50,7 @@ impl Drop for UnmapRequest {
 enum Role {
     Users,
     Pooled {
+        domain: DomainId,
         idle_sweeps: u32,
     },
     /// Freed once its borrowers have unmapped it.
@@ -57,6 +61,7 @@ struct Allocation {
     span: Span,
     id: u64,
     role: Role,
+    _charge: Reservation,
 }
 
 impl Allocation {
@@ -65,59 +70,103 @@ impl Allocation {
     }
 }
 
+struct ChargedPin(Charged<Pinned>);
+
+impl Deref for ChargedPin {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for ChargedPin {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+/// What a store has of its rank.
+pub(super) struct Owner {
+    pub ordinal: usize,
+    pub node: Weak<Node>,
+    pub memory: Arc<Memories>,
+    pub borrowers: Arc<Borrowers>,
+}
+
 pub(super) struct Store {
     pub driver: Arc<dyn Driver>,
+    pub memory: Arc<Memories>,
+    ordinal: usize,
     node: Weak<Node>,
     borrowers: Arc<Borrowers>,
     /// Holding them all means that they are freed on this thread.
     allocations: Vec<Allocation>,
     pinned: Vec<Pinned>,
+    /// Sweeps since pinned memory was last asked for.
+    pinned_idle_sweeps: u32,
     mapped: HashMap<u64, Span>,
 }
 
 impl Store {
-    pub fn new(driver: Arc<dyn Driver>, node: Weak<Node>, borrowers: Arc<Borrowers>) -> Self {
-        Self { driver, node, borrowers, allocations: Vec::new(), pinned: Vec::new(), mapped: HashMap::new() }
+    pub fn new(driver: Arc<dyn Driver>, Owner { ordinal, node, memory, borrowers }: Owner) -> Self {
+        let (allocations, pinned, mapped) = Default::default();
+        Self { driver, memory, ordinal, node, borrowers, allocations, pinned, pinned_idle_sweeps: 0, mapped }
     }
 
-    pub fn allocate_for_user(&mut self, bytes: usize) -> Result<Span> {
-        self.allocate(bytes, Role::Users)
+    pub fn allocate_for_user(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
+        self.allocate(domain, bytes, Role::Users)
     }
 
     /// It returns to the pool when the last span of it is dropped.
-    pub fn pooled(&mut self, bytes: usize) -> Result<Span> {
-        let (size, fresh) = (bytes.max(SMALLEST).next_power_of_two(), Role::Pooled { idle_sweeps: 0 });
-        let mut pooled = self.allocations.iter_mut().filter(|each| matches!(each.role, Role::Pooled { .. }));
+    pub fn pooled(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
+        let (size, fresh) =
+            (bytes.max(SMALLEST).next_power_of_two(), Role::Pooled { domain: domain.id(), idle_sweeps: 0 });
+        let mut pooled = self
+            .allocations
+            .iter_mut()
+            .filter(|each| matches!(each.role, Role::Pooled { domain: id, .. } if id == domain.id()));
         let whole = match pooled.find(|each| each.span.len() == size && each.is_unused()) {
             Some(allocation) => {
                 allocation.role = fresh;
                 allocation.span.clone()
             }
-            None => self.allocate(size, fresh)?,
+            None => self.allocate(domain, size, fresh)?,
         };
         Ok(whole.slice(0..bytes))
     }
 
-    fn allocate(&mut self, bytes: usize, role: Role) -> Result<Span> {
-        let span = match self.driver.allocate(bytes) {
+    /// Idle pooled memory counts against its domain and the GPU, so a failure frees that and tries again.
+    fn obtain<T>(&mut self, allocate: impl Fn(&Self) -> Result<T>) -> Result<T> {
+        match allocate(self) {
             Err(Error::OutOfMemory { .. }) => {
                 self.sweep(0);
-                self.driver.allocate(bytes)
+                allocate(self)
             }
             other => other,
-        }?;
+        }
+    }
+
+    fn allocate(&mut self, domain: &Domain, bytes: usize, role: Role) -> Result<Span> {
+        let (span, _charge) = self.obtain(|store| {
+            domain.allocate(MemoryKind::Device, bytes, Some(store.ordinal), || store.driver.allocate(bytes))
+        })?;
         let id = span.memory().handle().expect("the driver's allocations can be mapped").allocation;
         self.borrowers.0.lock().insert(id, BTreeSet::new());
-        self.allocations.push(Allocation { span: span.clone(), id, role });
+        self.allocations.push(Allocation { span: span.clone(), id, role, _charge });
         Ok(span)
     }
 
     pub fn pin(&mut self, bytes: usize) -> Result<Pinned> {
         let size = bytes.max(SMALLEST).next_power_of_two();
-        match self.pinned.iter().position(|pinned| pinned.len() == size) {
-            Some(index) => Ok(self.pinned.swap_remove(index)),
-            None => self.driver.pin(size),
+        self.pinned_idle_sweeps = 0;
+        if let Some(index) = self.pinned.iter().position(|pinned| pinned.len() == size) {
+            return Ok(self.pinned.swap_remove(index));
         }
+        let pinned = self.obtain(|store| {
+            store.memory.staging.allocate(MemoryKind::Pinned, size, Some(store.ordinal), || store.driver.pin(size))
+        })?;
+        Ok(Box::new(ChargedPin(pinned.into())))
     }
 
     pub fn unpin(&mut self, pinned: Pinned) {
@@ -149,6 +198,10 @@ impl Store {
 
     /// Frees what nobody uses. CUDA forbids that while a neighbour has it mapped, so those are asked first.
     fn sweep(&mut self, patience: u32) {
+        self.pinned_idle_sweeps = self.pinned_idle_sweeps.saturating_add(1);
+        if self.pinned_idle_sweeps > patience {
+            self.pinned.clear();
+        }
         let Some(node) = self.node.upgrade() else { return };
         let mut borrowers = self.borrowers.0.lock();
         let freed: Vec<_> = self
@@ -159,7 +212,7 @@ impl Store {
                 ranks.retain(|rank| node.peer(rank.index()).is_ok_and(|peer| peer.lost.get().is_none()));
                 match &mut allocation.role {
                     _ if !unused => return false,
-                    Role::Pooled { idle_sweeps } if *idle_sweeps < patience => {
+                    Role::Pooled { idle_sweeps, .. } if *idle_sweeps < patience => {
                         *idle_sweeps += 1;
                         return false;
                     }

@@ -9,8 +9,8 @@ use half::bf16;
 
 use super::double::{self, Card, Double, UserWork};
 use super::*;
-use crate::Lane;
-use crate::collective::{Operand, Operands};
+use crate::collective::Operands;
+use crate::{Lane, Operand};
 
 struct Member {
     node: Arc<Node>,
@@ -33,7 +33,7 @@ impl Member {
     async fn call(&self, collective: Collective, count: usize, operands: Operands) -> Result<()> {
         let mut call = Signature::new(collective, DataType::Bf16, count);
         call.on_device = true;
-        self.node.world.call(&self.node, call, Ok(operands))?.await.map(drop)
+        self.node.world.call(&self.node, call, None, Ok(operands))?.await.map(drop)
     }
 
     async fn checked_all_reduce(&self, span: &Span) -> Result<()> {
@@ -50,7 +50,7 @@ impl Member {
 
     async fn barrier(&self) {
         let call = Signature::new(Collective::Barrier, DataType::U8, 0);
-        self.node.world.call(&self.node, call, Ok(Operands::default())).unwrap().await.unwrap();
+        self.node.world.call(&self.node, call, None, Ok(Operands::default())).unwrap().await.unwrap();
     }
 }
 
@@ -85,7 +85,7 @@ fn collectives_wait_for_the_users_stream_and_for_late_operations() {
             {
                 let allocate = async |count: usize| match foreign {
                     true => member.driver.foreign(2 * count),
-                    false => member.device.allocate(2 * count).await.unwrap(),
+                    false => member.device.allocate(&member.node.memory.user, 2 * count).await.unwrap(),
                 };
                 let (span, gathered) = (allocate(count).await, allocate(count * size).await);
                 member.checked_all_reduce(&span).await.unwrap();
@@ -121,7 +121,7 @@ fn staging_pipelines_many_slices_through_few_pinned_buffers() {
 #[test]
 fn handles_are_cached_and_memory_is_freed_only_once_unmapped() {
     job(3, Lane::Shm, async |member| {
-        let span = member.device.allocate(200_000).await.unwrap();
+        let span = member.device.allocate(&member.node.memory.user, 200_000).await.unwrap();
         for _ in 0..5 {
             member.checked_all_reduce(&span).await.unwrap();
         }
@@ -154,9 +154,9 @@ fn running_out_at_any_allocation_fails_every_rank_and_hangs_none() {
                 outcomes.iter().enumerate().filter_map(|(rank, outcome)| Some((rank, outcome.as_ref().err()?)))
             {
                 match error {
-                    Error::OutOfMemory { device: Some(0), .. } => assert_eq!(rank, 1),
-                    Error::Collective { cause: Revocation::Failed { rank: 1, problem }, .. } => {
-                        assert!(problem.contains("GPU 0"))
+                    Error::OutOfMemory { failure }
+                    | Error::Collective { cause: Revocation::OutOfMemory { failure }, .. } => {
+                        assert_eq!((failure.domain.member, failure.device), (1, Some(0)), "on rank {rank}");
                     }
                     other => panic!("{other}"),
                 }
@@ -170,7 +170,7 @@ fn running_out_at_any_allocation_fails_every_rank_and_hangs_none() {
 #[test]
 fn a_device_fault_reaches_the_other_ranks() {
     for error in job(3, Lane::Shm, async |member| {
-        let span = member.device.allocate(100_000).await.unwrap();
+        let span = member.device.allocate(&member.node.memory.user, 100_000).await.unwrap();
         member.driver.broken.store(member.id() == 2, SeqCst);
         member.checked_all_reduce(&span).await.unwrap_err()
     }) {
@@ -188,6 +188,7 @@ fn host_and_device_buffers_in_one_call_are_a_mismatch() {
         let call = member.node.world.call(
             &member.node,
             Signature::new(Collective::AllReduce, DataType::Bf16, 4),
+            None,
             Ok(operands),
         );
         async { call?.await }.await.err().unwrap()

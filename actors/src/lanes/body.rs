@@ -1,47 +1,70 @@
 //! A frame's body, in whichever form spares a copy.
 
 use bytes::Bytes;
-use conga_core::wire::aligned_copy;
-use conga_shm::Block;
+use conga_core::memory::{Domain, MemoryFailure, MemoryKind, Reservation};
+use conga_core::wire::{aligned_concat, aligned_copy};
+use conga_shm::PeerBlock;
+use smallvec::{SmallVec, smallvec};
+
+use crate::memory::Pooled;
 
 #[derive(Debug)]
 pub enum Body<'a> {
     Borrowed(&'a [u8]),
+    /// Borrowed parts, which a lane gathers.
+    Gathered(&'a [&'a [u8]]),
     /// Aligned, so that it can be read in place.
     Owned(Bytes),
-    /// Parts that a lane gathers.
+    /// Owned parts, which a lane gathers.
     Rope(Vec<Bytes>),
-    /// Already where a neighbour can read it.
-    Block(Block),
+    /// In this rank's arena, where a neighbour can read it.
+    Block(Pooled),
+    /// In a neighbour's arena.
+    Adopted(PeerBlock),
+    /// One end of the lane had no memory for it.
+    Lost(Box<MemoryFailure>),
 }
 
 impl Body<'_> {
     pub const EMPTY: Body<'static> = Body::Borrowed(&[]);
 
     #[inline]
-    pub(crate) fn len(&self) -> usize {
+    pub(crate) fn parts(&self) -> SmallVec<[&[u8]; 4]> {
         match self {
-            Self::Borrowed(bytes) => bytes.len(),
-            Self::Owned(bytes) => bytes.len(),
-            Self::Rope(parts) => parts.iter().map(Bytes::len).sum(),
-            Self::Block(block) => block.len(),
+            Self::Borrowed(bytes) => smallvec![*bytes],
+            Self::Gathered(parts) => SmallVec::from_slice(parts),
+            Self::Owned(bytes) => smallvec![&bytes[..]],
+            Self::Rope(parts) => parts.iter().map(|part| &part[..]).collect(),
+            Self::Block(block) => smallvec![&block[..]],
+            Self::Adopted(block) => smallvec![block.as_ref()],
+            Self::Lost(_) => SmallVec::new(),
         }
     }
 
     #[inline]
-    pub(crate) fn copy_into(&self, mut into: &mut [u8]) {
+    pub(crate) fn len(&self) -> usize {
         match self {
-            Self::Borrowed(bytes) => into.copy_from_slice(bytes),
-            Self::Owned(bytes) => into.copy_from_slice(bytes),
-            Self::Block(block) => into.copy_from_slice(block),
-            Self::Rope(parts) => {
-                for part in parts {
-                    into.split_off_mut(..part.len()).expect("the lengths agree").copy_from_slice(part);
-                }
-            }
+            Self::Borrowed(bytes) => bytes.len(),
+            Self::Lost(failure) => failure.bytes as usize,
+            other => other.parts().iter().map(|part| part.len()).sum(),
         }
     }
 
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(self, Self::Borrowed(_) | Self::Gathered(_))
+    }
+
+    /// Fills `into` with the bytes from `skip` on.
+    pub(crate) fn copy_into(&self, mut skip: usize, mut into: &mut [u8]) {
+        for part in self.parts() {
+            let rest = &part[skip.min(part.len())..];
+            skip -= part.len() - rest.len();
+            let room = into.split_off_mut(..rest.len().min(into.len())).expect("it is within the length");
+            room.copy_from_slice(&rest[..room.len()]);
+        }
+    }
+
+    #[inline]
     pub(crate) fn take(&mut self) -> Self {
         std::mem::replace(self, Self::Borrowed(&[]))
     }
@@ -49,20 +72,31 @@ impl Body<'_> {
     pub(crate) fn into_owned(self) -> Body<'static> {
         match self {
             Self::Borrowed(bytes) => Body::Owned(aligned_copy(bytes)),
+            Self::Gathered(parts) => Body::Owned(aligned_concat(parts)),
             Self::Owned(bytes) => Body::Owned(bytes),
             Self::Rope(parts) => Body::Rope(parts),
             Self::Block(block) => Body::Block(block),
+            Self::Adopted(block) => Body::Adopted(block),
+            Self::Lost(failure) => Body::Lost(failure),
         }
     }
 
-    /// Contiguous and aligned.
+    /// For a stay in a queue. If that takes a copy, `domain` is charged for it.
+    pub(crate) fn keep(self, domain: &Domain) -> (Body<'static>, Option<Reservation>) {
+        let charge = self.is_borrowed().then(|| domain.charge(MemoryKind::Host, self.len()));
+        (self.into_owned(), charge)
+    }
+
+    /// Contiguous and aligned, and no longer charged: whoever keeps it does that.
     #[inline]
-    pub(crate) fn into_bytes(self) -> Bytes {
-        match self {
-            Self::Borrowed(bytes) => aligned_copy(bytes),
-            Self::Owned(bytes) => bytes,
-            Self::Rope(parts) => conga_core::wire::aligned_concat(&parts),
-            Self::Block(block) => Bytes::from_owner(block),
-        }
+    pub(crate) fn arrive(self) -> Result<(Bytes, MemoryKind), MemoryFailure> {
+        Ok(match self {
+            Self::Borrowed(bytes) => (aligned_copy(bytes), MemoryKind::Host),
+            Self::Owned(bytes) => (bytes, MemoryKind::Host),
+            Self::Block(block) => (Bytes::from_owner(block.memory), MemoryKind::Shared),
+            Self::Adopted(block) => (Bytes::from_owner(block), MemoryKind::Shared),
+            Self::Lost(failure) => return Err(*failure),
+            parts => (aligned_concat(&parts.parts()), MemoryKind::Host),
+        })
     }
 }

@@ -5,23 +5,22 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use bytes::Bytes;
-use conga_core::Result;
+use conga_core::selection::Protocol;
 use conga_core::wire::Header;
 use parking_lot::Mutex;
 
-use super::{Body, LaneWriter};
+use super::{Body, LaneWriter, Wrote};
 use crate::poller::Signal;
 
 #[derive(Default)]
 pub(crate) struct LocalQueue {
-    frames: Mutex<VecDeque<(Header, Bytes)>>,
+    frames: Mutex<VecDeque<(Header, Body<'static>)>>,
     filled: AtomicBool,
 }
 
 impl LocalQueue {
     #[inline]
-    pub fn pop(&self) -> Option<(Header, Bytes)> {
+    pub fn pop(&self) -> Option<(Header, Body<'static>)> {
         if !self.filled.load(Acquire) {
             return None;
         }
@@ -34,12 +33,12 @@ impl LocalQueue {
 pub(crate) struct LocalWriter(pub Arc<LocalQueue>, pub Arc<Signal>);
 
 impl LaneWriter for LocalWriter {
-    fn write(&mut self, header: &Header, body: &mut Body<'_>) -> Result<bool> {
-        let frame = (*header, body.take().into_bytes());
+    fn write(&mut self, header: &Header, body: &mut Body<'_>, _: Protocol) -> Wrote {
+        let frame = (*header, body.take().into_owned());
         let mut frames = self.0.frames.lock();
         frames.push_back(frame);
         self.0.filled.store(true, Release);
         self.1.wake();
-        Ok(true)
+        Wrote::All
     }
 }

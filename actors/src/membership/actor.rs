@@ -154,6 +154,7 @@ impl Handler<Command> for MembershipActor {
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
             Command::Watch(id) => self.watch(id, context),
+            Command::Publish(costs) => self.announce(&Wire::Costs(costs), context),
             Command::Lost(id, how) => self.lose(id, how, context),
             Command::Drained { wave, quiet } => {
                 let report = self.last_report.insert(Wire::Drained { wave, quiet }).clone();
@@ -218,6 +219,7 @@ impl Handler<Received> for MembershipActor {
                 self.roster.report(from, wave, quiet);
                 self.coordinate(context);
             }
+            Wire::Costs(costs) => drop(self.events.send(Event::Costs(costs))),
             Wire::Drain { wave } => drop(self.events.send(Event::Drain(wave))),
             Wire::Join(..) | Wire::Watch(_) | Wire::Welcome(_) => tracing::warn!(from = from.0, "an untimely greeting"),
         }

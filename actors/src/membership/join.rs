@@ -110,10 +110,10 @@ fn missing<T>(settings: &Settings, joined: &BTreeMap<NodeId, T>) -> Error {
 }
 
 pub(super) fn directory(mut profiles: Vec<Profile>) -> Directory {
-    let mut hosts = HashMap::<String, (usize, BTreeSet<u32>)>::new();
-    for profile in &mut profiles {
-        let (ranks, cpus) = hosts.entry(profile.host.clone()).or_default();
-        profile.member.local_rank = *ranks as u32;
+    let mut hosts = HashMap::<String, (usize, BTreeSet<u32>, u32)>::new();
+    for (rank, profile) in (0..).zip(&mut profiles) {
+        let (ranks, cpus, first) = hosts.entry(profile.host.clone()).or_insert((0, BTreeSet::new(), rank));
+        (profile.member.host, profile.member.local_rank) = (*first, *ranks as u32);
         *ranks += 1;
         cpus.extend(&profile.cpus);
     }

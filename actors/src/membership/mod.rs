@@ -11,6 +11,7 @@ use std::net::{SocketAddr, UdpSocket};
 
 use actix::{Actor, Addr, Arbiter};
 use actor::{MembershipActor, Opened};
+use conga_core::selection::Costs;
 use conga_core::wire::{Directory, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
 use roster::Roster;
@@ -21,6 +22,8 @@ use crate::lanes::quic::endpoint::{self, Purpose};
 
 pub(crate) enum Command {
     Watch(NodeId),
+    /// Rank 0 tells everyone what it measured.
+    Publish(Box<Costs>),
     Lost(NodeId, Departure),
     Drained {
         wave: u64,
@@ -33,6 +36,7 @@ pub(crate) enum Command {
 #[derive(Debug)]
 pub(crate) enum Event {
     Lost(NodeId, Departure),
+    Costs(Box<Costs>),
     Drain(u64),
     /// Every rank has returned or died, and no message is on its way.
     Done,

@@ -5,39 +5,17 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use bytes::Bytes;
-use conga_core::credit::{Grant, message_cost};
+use conga_core::Result;
+use conga_core::credit::{Appeal, message_cost};
 use conga_core::limits::REPLY_CREDIT;
-use conga_core::wire::{Control, Header, Kind, Priority};
+use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::{Letter, Mailbox};
+use super::Letter;
+use super::flow::InFlow;
 use crate::lanes::Body;
 use crate::{Node, Peer};
-
-/// One peer's messages to one actor at one priority.
-pub(super) struct InFlow {
-    pub peer: Arc<Peer>,
-    pub mailbox: Arc<Mailbox>,
-    pub priority: Priority,
-    pub grant: Grant,
-}
-
-impl InFlow {
-    pub fn give_credit(&self, bytes: usize) {
-        let header = Header::new(Kind::Credit, Priority::Critical, self.mailbox.id, bytes as u64, self.priority as u64);
-        self.peer.send(header, Body::EMPTY);
-    }
-}
-
-impl Drop for InFlow {
-    fn drop(&mut self) {
-        if let Some(node) = self.peer.node.upgrade() {
-            self.grant.close(&node.credit_pool);
-        }
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct Inbound {
@@ -77,11 +55,13 @@ impl Inbound {
     }
 
     pub(super) fn forget(&self, actor: u64) {
-        self.flows.lock().retain(|(id, _), _| *id != actor);
+        let flows: Vec<_> = self.flows.lock().extract_if(|(id, _), _| *id == actor).collect();
+        flows.iter().for_each(|(_, flow)| flow.close());
     }
 
     pub fn close(&self) {
-        self.flows.lock().clear();
+        let flows = std::mem::take(&mut *self.flows.lock());
+        flows.values().for_each(|flow| flow.close());
         self.replies_taken(u64::MAX);
     }
 }
@@ -99,28 +79,41 @@ impl Peer {
     }
 }
 
+/// Fails if the sender went past its credit.
 #[inline]
-pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Bytes) {
+pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
     let key = (header.target, header.priority);
     let known = peer.inbound.flows.lock().get(&key).cloned();
     let flow = known.or_else(|| {
-        let (mailbox, grant) = (node.registry.mailbox(header.target)?, Grant::default());
-        let flow = Arc::new(InFlow { peer: peer.clone(), mailbox, priority: header.priority, grant });
+        let flow = Arc::new(InFlow::new(peer.clone(), node.registry.mailbox(header.target)?, header.priority));
         peer.inbound.flows.lock().insert(key, flow.clone());
         Some(flow)
     });
     let Some(flow) = flow else {
-        let (actor, why) = (header.target, node.registry.fate(header.target));
-        let answer = match header.kind {
-            Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },
-            kind => Control::Refused { actor, token: (kind == Kind::Ask).then_some(header.token), fingerprint: 0, why },
-        };
-        return peer.control(header.priority, &answer);
+        refuse_for_the_departed(node, peer, header);
+        return Ok(());
     };
-    if header.kind != Kind::Flush
-        && let Some(more) = flow.grant.arrive(message_cost(body.len()), &node.credit_pool)
-    {
-        flow.give_credit(more);
+    match header.kind {
+        Kind::Appeal if flow.mailbox.fate().is_some() => refuse_for_the_departed(node, peer, header),
+        Kind::Appeal => flow.hear(Appeal { wanted: header.tag as usize, given_up: header.token as usize }),
+        _ => {
+            let (letter, failure) = Letter::new(flow.clone(), header, body)?;
+            match (letter, failure) {
+                (letter, None) => flow.mailbox.push(letter),
+                (mut letter, Some(failure)) => letter.refuse(Refusal::OutOfMemory(failure)),
+            }
+        }
     }
-    flow.mailbox.push(Letter::new(flow.clone(), header, body));
+    Ok(())
+}
+
+#[cold]
+fn refuse_for_the_departed(node: &Node, peer: &Peer, header: &Header) {
+    let (actor, why) = (header.target, node.registry.fate(header.target));
+    let answer = match header.kind {
+        Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },
+        Kind::Appeal => Control::Gone { actor, why },
+        kind => Control::Refused { actor, token: (kind == Kind::Ask).then_some(header.token), fingerprint: 0, why },
+    };
+    peer.control(header.priority, &answer);
 }

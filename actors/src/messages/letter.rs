@@ -3,30 +3,55 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use conga_core::Result;
 use conga_core::credit::message_cost;
+use conga_core::memory::{Domain, MemoryFailure, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
 
-use super::inbound::InFlow;
+use super::flow::InFlow;
 use crate::Peer;
 use crate::lanes::Body;
 
-/// Holds a message's credit, which returns to the sender when this is dropped.
+/// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
     flow: Arc<InFlow>,
-    cost: usize,
+    bytes: usize,
+    memory: MemoryKind,
+    /// What a domain of the user's is charged in place of both.
+    kept: Option<Box<Reservation>>,
 }
 
 impl Receipt {
+    #[inline]
+    fn new(flow: Arc<InFlow>, bytes: usize, memory: MemoryKind) -> Self {
+        flow.peer.memory.queues.add(memory, memory.aligned(bytes));
+        Self { flow, bytes, memory, kept: None }
+    }
+
     pub fn sender(&self) -> &Arc<Peer> {
         &self.flow.peer
+    }
+
+    pub fn keep(&mut self, domain: &Domain) -> Result<()> {
+        let reservation = domain.try_reserve(self.memory, self.bytes)?;
+        if self.kept.replace(Box::new(reservation)).is_none() {
+            self.release();
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn release(&self) {
+        self.flow.peer.memory.queues.subtract(self.memory, self.memory.aligned(self.bytes));
+        self.flow.release(message_cost(self.bytes));
     }
 }
 
 impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
-        if let Some(bytes) = self.flow.grant.release(self.cost) {
-            self.flow.give_credit(bytes);
+        if self.kept.is_none() {
+            self.release();
         }
     }
 }
@@ -37,17 +62,28 @@ pub struct Letter {
     pub(super) kind: Kind,
     token: u64,
     fingerprint: u64,
-    body: Option<Bytes>,
+    /// `None` for a flush, and once it is opened.
+    contents: Option<(Bytes, Receipt)>,
     /// Its place among the tells whose handlers are still running.
     running: Option<u64>,
     answered: bool,
 }
 
 impl Letter {
+    /// With a failure if its body was lost on the way.
     #[inline]
-    pub(super) fn new(flow: Arc<InFlow>, header: &Header, body: Bytes) -> Self {
-        let (kind, token, fingerprint) = (header.kind, header.token, header.tag);
-        Self { flow, kind, token, fingerprint, body: Some(body), running: None, answered: false }
+    pub(super) fn new(flow: Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<(Self, Option<MemoryFailure>)> {
+        let (kind, token, fingerprint, bytes) = (header.kind, header.token, header.tag, header.len as usize);
+        let (mut contents, mut lost) = (None, None);
+        if kind != Kind::Flush {
+            flow.arrive(message_cost(bytes))?;
+            let (body, memory) = body.arrive().unwrap_or_else(|failure| {
+                lost = Some(failure);
+                (Bytes::new(), MemoryKind::Host)
+            });
+            contents = Some((body, Receipt::new(flow.clone(), bytes, memory)));
+        }
+        Ok((Self { flow, kind, token, fingerprint, contents, running: None, answered: false }, lost))
     }
 
     #[inline]
@@ -67,9 +103,7 @@ impl Letter {
 
     #[inline]
     pub fn open(&mut self) -> (Bytes, Receipt) {
-        let body = self.body.take().expect("a letter is opened once");
-        let receipt = Receipt { flow: self.flow.clone(), cost: message_cost(body.len()) };
-        (body, receipt)
+        self.contents.take().expect("a letter is opened once")
     }
 
     /// The handler goes on in a future, which later flushes wait for if this is a tell.
@@ -100,9 +134,6 @@ impl Letter {
         self.flow
             .peer
             .control(self.flow.priority, &Control::Refused { actor, token, fingerprint: self.fingerprint, why });
-        if self.body.is_some() {
-            self.open();
-        }
     }
 
     /// The handler panicked, which stops the actor.

@@ -1,4 +1,4 @@
-//! Letters that wait for one actor. Credits bound it, and it serves higher priorities first.
+//! Letters that wait for one actor. Credits bound it, and it serves higher priorities first but starves none.
 
 use std::any::Any;
 use std::collections::{BTreeSet, VecDeque};
@@ -10,6 +10,9 @@ use parking_lot::Mutex;
 
 use super::Letter;
 use crate::{Node, Peer};
+
+/// A letter at the front of its class is passed over for this many of higher ones.
+const PATIENCE: u8 = 16;
 
 pub struct Mailbox {
     pub id: u64,
@@ -25,6 +28,7 @@ pub struct Mailbox {
 #[derive(Default)]
 struct State {
     by_priority: [VecDeque<Letter>; 3],
+    passed_over: [u8; 3],
     /// Letters from peers that are behind in taking their replies, so that they hold up nobody else.
     held_back: Vec<(Arc<Peer>, VecDeque<Letter>)>,
     waker: Option<Waker>,
@@ -53,6 +57,18 @@ impl State {
     }
 
     #[inline]
+    fn next_in_turn(&mut self) -> Option<Letter> {
+        let mut waiting = (0..3).filter(|class| !self.by_priority[*class].is_empty());
+        let mut chosen = waiting.next()?;
+        for class in waiting {
+            self.passed_over[class] = self.passed_over[class].saturating_add(1);
+            chosen = if self.passed_over[class] > PATIENCE { class } else { chosen };
+        }
+        self.passed_over[chosen] = 0;
+        self.by_priority[chosen].pop_front()
+    }
+
+    #[inline]
     fn pop(&mut self, waker: &Waker) -> Option<Letter> {
         if let Some(index) = self.held_back.iter().position(|(peer, _)| peer.inbound.poll_room(waker)) {
             let letter = self.held_back[index].1.pop_front();
@@ -60,7 +76,7 @@ impl State {
             return letter;
         }
         loop {
-            let letter = self.by_priority.iter_mut().find_map(VecDeque::pop_front)?;
+            let letter = self.next_in_turn()?;
             let peer = letter.peer();
             match self.held_back.iter_mut().find(|(held, _)| held.id == peer.id) {
                 Some((_, letters)) => letters.push_back(letter),

@@ -3,13 +3,15 @@
 use std::task::{Poll, Waker};
 
 use bytes::Bytes;
+use conga_core::memory::Reservation;
 use conga_core::wire::Found;
 use conga_core::{Error, Result};
 use slab::Slab;
 
 #[derive(Debug)]
 pub enum Answer {
-    Reply(Bytes),
+    /// Charged to the queues until it is taken.
+    Reply(Bytes, Reservation),
     Found(Option<Found>),
     Flushed,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use conga_core::credit::Balance;
-use conga_core::limits::FIRST_CREDIT;
+use conga_core::memory::Reservation;
 use conga_core::wire::{Header, Priority, Refusal};
 use conga_core::{Error, NodeId};
 use smallvec::SmallVec;
@@ -27,6 +27,7 @@ impl Address {
             Refusal::Stopped => Error::ActorStopped { rank, actor },
             Refusal::Panicked(text) => Error::ActorPanicked { rank, actor, text },
             Refusal::UnknownType => Error::MessageType { rank, actor, message },
+            Refusal::OutOfMemory(failure) => failure.into(),
             Refusal::Rejected(problem) => Error::Rejected { rank, actor, problem },
         }
     }
@@ -44,6 +45,7 @@ pub(super) struct Waiting {
     pub ticket: u64,
     pub header: Header,
     pub body: Body<'static>,
+    pub _charge: Option<Reservation>,
     pub waker: Option<Waker>,
 }
 
@@ -67,6 +69,8 @@ pub(super) struct Flow {
     pub flushed_tells: u64,
     /// Ticks for which the front of the queue has not moved.
     pub stalled_ticks: u32,
+    /// Whether anything was posted since the last tick.
+    pub busy: bool,
     /// Refusals name a type only by its fingerprint.
     types: SmallVec<[MessageType; 2]>,
 }
@@ -75,7 +79,7 @@ impl Flow {
     pub fn new(address: &Address) -> Self {
         Self {
             address: address.clone(),
-            balance: Balance::new(FIRST_CREDIT),
+            balance: Balance::default(),
             waiting: VecDeque::new(),
             tickets: 0,
             admitted: 0,
@@ -86,6 +90,7 @@ impl Flow {
             tells: 0,
             flushed_tells: 0,
             stalled_ticks: 0,
+            busy: false,
             types: SmallVec::new(),
         }
     }

@@ -25,6 +25,9 @@ const TICK: Duration = Duration::from_secs(1);
 /// Ticks after which a wait is logged.
 pub(crate) const LONG_WAIT: u32 = 10;
 
+/// Ticks for which a free block keeps its pages.
+const IDLE_TICKS: u8 = 2;
+
 pub(crate) struct Scheduler {
     pub connections: Rc<Connections>,
     pub poller: Rc<Poller>,
@@ -34,13 +37,13 @@ impl Scheduler {
     fn tick(&mut self) {
         let node = &self.connections.node;
         for peer in node.known_peers() {
-            for (to, seconds) in peer.outbox.lock().stalled(LONG_WAIT) {
+            for (to, seconds) in peer.drive_quietly(|outbox| outbox.tick(LONG_WAIT)) {
                 let (rank, name, theirs) = (node.id().0, to.name, to.node.0);
                 alert!("rank {rank} has waited {seconds} s for actor {name:?} on rank {theirs} to read its messages");
             }
         }
         node.registry.tick();
-        node.arena().trim();
+        node.memory.arena.trim(IDLE_TICKS);
     }
 }
 

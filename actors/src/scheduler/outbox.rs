@@ -1,8 +1,10 @@
 //! Decides what goes out to one peer, and when. A state machine: [`Peer`](crate::Peer) locks and drives it.
 
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use conga_core::credit::message_cost;
+use conga_core::credit::{Credit, message_cost};
+use conga_core::selection::{Lane, Route, Table};
 use conga_core::wire::{Header, Kind, Priority, Refusal};
 use conga_core::{Error, Result};
 use rustc_hash::FxHashMap;
@@ -11,6 +13,7 @@ use super::answers::{Answer, Answers};
 use super::flow::{Address, Flow, FlowKey, MessageType, Waiting};
 use super::queues::Queues;
 use crate::lanes::{Body, LaneWriter};
+use crate::memory::Memories;
 
 /// A message on its way in.
 #[derive(Clone, Copy)]
@@ -22,9 +25,8 @@ pub struct Envelope<'a> {
 
 /// A place in a flow's queue.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket(FlowKey, u64);
+pub(crate) struct Ticket(pub(super) FlowKey, u64);
 
-#[derive(Default)]
 pub(crate) struct Outbox {
     queues: Queues,
     flows: FxHashMap<FlowKey, Flow>,
@@ -35,16 +37,30 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn attach(&mut self, lane: Box<dyn LaneWriter>) {
+    pub fn new(memory: Arc<Memories>) -> Self {
+        let (flows, answers) = Default::default();
+        Self { queues: Queues::new(memory), flows, answers, closed: None, messages: 0 }
+    }
+
+    /// Follow with `select`.
+    pub fn attach(&mut self, lane: Lane, writer: Box<dyn LaneWriter>) {
         if self.closed.is_none() {
-            self.queues.lane = Some(lane);
-            self.queues.pump();
+            self.queues.lanes[lane as usize] = Some(writer);
         }
+    }
+
+    pub fn select(&mut self, table: Arc<Table>) {
+        self.queues.table = Some(table);
+        self.queues.pump();
+    }
+
+    pub fn say_goodbye(&mut self, body: &[u8]) {
+        self.queues.say_goodbye(body);
     }
 
     /// Fails everything that waits, and all that comes later.
     pub fn close(&mut self, error: &Error) {
-        self.queues = Queues::default();
+        self.queues = Queues::new(self.queues.memory.clone());
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.answers.fail_all(error);
         for flow in self.flows.values_mut() {
@@ -66,28 +82,35 @@ impl Outbox {
         self.queues.len() > 0
     }
 
+    /// Whether a message of this priority is partly copied to the lane.
+    pub fn is_streaming(&self, priority: Priority) -> bool {
+        self.queues.is_streaming(priority)
+    }
+
     /// Whether anything was written.
-    pub fn pump(&mut self) -> Result<bool> {
-        let wrote = self.queues.pump();
-        self.queues.fault.take().map_or(Ok(wrote), Err)
+    pub fn pump(&mut self) -> bool {
+        self.queues.pump()
     }
 
     /// Sends one of Conga's own frames, which take no credit here.
     #[inline]
-    pub fn send(&mut self, header: Header, body: Body<'_>) {
+    pub fn send(&mut self, header: Header, body: Body<'_>, route: Option<Route>) {
         if self.closed.is_none() {
-            self.queues.send(header, body);
+            self.queues.send(header, body, route);
         }
     }
 
     #[inline]
-    pub fn try_write(&mut self, header: Header, body: &mut Body<'_>) -> bool {
-        self.queues.try_write(header, body)
+    pub fn try_write(&mut self, header: Header, body: &mut Body<'_>, route: Option<Route>) -> bool {
+        self.queues.try_write(header, body, route)
     }
 
-    pub fn has_credit(&self, to: &Address, priority: Priority) -> bool {
-        let flow = self.flows.get(&(to.id, priority));
-        flow.is_none_or(|flow| flow.stopped.is_some() || (flow.waiting.is_empty() && flow.balance.is_open()))
+    /// Whether a message would not have to wait for the actor to read. It may wait for a wider window.
+    pub fn has_credit(&self, to: &Address, priority: Priority, bytes: usize) -> bool {
+        let cost = message_cost(bytes);
+        self.flows.get(&(to.id, priority)).is_none_or(|Flow { stopped, waiting, balance, .. }| {
+            stopped.is_some() || (waiting.is_empty() && (balance.covers(cost) || balance.is_too_narrow(cost)))
+        })
     }
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
@@ -104,14 +127,18 @@ impl Outbox {
         self.messages += 1;
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
         let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
-        if flow.waiting.is_empty() && flow.balance.is_open() {
-            flow.balance.spend(message_cost(body.len()));
-            self.queues.send(header, body);
+        let cost = message_cost(body.len());
+        flow.busy = true;
+        if flow.waiting.is_empty() && flow.balance.covers(cost) {
+            flow.balance.spend(cost);
+            self.queues.send(header, body, None);
             return Ok(None);
         }
         flow.tickets += 1;
-        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: body.into_owned(), waker: None });
-        Ok(Some(Ticket((to.id, priority), flow.tickets)))
+        let (ticket, (body, _charge)) = (flow.tickets, body.keep(&self.queues.memory.staging));
+        flow.waiting.push_back(Waiting { ticket, header, body, _charge, waker: None });
+        self.refund((to.id, priority), Credit::default());
+        Ok(Some(Ticket((to.id, priority), ticket)))
     }
 
     /// Asks to hear when everything posted so far has been handled. `None` if nothing can be outstanding.
@@ -120,8 +147,8 @@ impl Outbox {
         let token = self.answers.open();
         let header = Header::new(Kind::Flush, priority, to.id, flow.tells, token);
         flow.tickets += 1;
-        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: Body::EMPTY, waker: None });
-        self.refund((to.id, priority), 0);
+        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: Body::EMPTY, _charge: None, waker: None });
+        self.refund((to.id, priority), Credit::default());
         Some(token)
     }
 
@@ -148,20 +175,22 @@ impl Outbox {
         self.flows.iter().map(|((_, priority), flow)| (flow.address.clone(), *priority)).collect()
     }
 
-    /// Adds credit, and admits what it covers.
-    pub fn refund(&mut self, key: FlowKey, bytes: u64) {
+    /// Adds credit, admits what it covers, and asks for what it does not.
+    pub fn refund(&mut self, key: FlowKey, credit: Credit) {
         let Some(flow) = self.flows.get_mut(&key) else { return };
-        flow.balance.refund(bytes);
-        while flow.waiting.front().is_some_and(|next| flow.balance.is_open() || next.header.kind == Kind::Flush) {
-            let Some(Waiting { ticket, header, body, waker }) = flow.waiting.pop_front() else { break };
+        flow.balance.refund(credit);
+        let cost = |next: &Waiting| if next.header.kind == Kind::Flush { 0 } else { message_cost(next.body.len()) };
+        while let Some(cost) = flow.waiting.front().map(cost).filter(|cost| flow.balance.covers(*cost)) {
+            let Some(Waiting { ticket, header, body, waker, .. }) = flow.waiting.pop_front() else { break };
             if header.kind != Kind::Flush {
-                flow.balance.spend(message_cost(body.len()));
+                flow.balance.spend(cost);
                 flow.admitted = ticket;
             }
             flow.stalled_ticks = 0;
-            self.queues.send(header, body);
+            self.queues.send(header, body, None);
             waker.into_iter().for_each(Waker::wake);
         }
+        self.queues.appeal(key, flow.balance.appeal(flow.waiting.front().map_or(0, cost), false));
     }
 
     /// A failure counts as reported only if a user `attends` to it.
@@ -184,14 +213,14 @@ impl Outbox {
         let was_tell = flow.waiting.remove(flow.position(ticket)?)?.header.kind == Kind::Tell;
         flow.withdrew |= was_tell;
         let address = was_tell.then(|| flow.address.clone());
-        self.refund(key, 0);
+        self.refund(key, Credit::default());
         address
     }
 
     pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal) {
         let Some(flow) = self.flows.get_mut(&key) else { return };
         let is_final = matches!(why, Refusal::Stopped | Refusal::Panicked(_));
-        let error = flow.address.refusal(why, flow.type_name(fingerprint));
+        let error = flow.address.refusal(why.clone(), flow.type_name(fingerprint));
         match token {
             Some(token) => self.answers.resolve(token, Err(error.clone())),
             // Whoever has heard that the actor stopped knows that the messages still on their way are lost.
@@ -201,9 +230,15 @@ impl Outbox {
                 flow.loss.get_or_insert_with(|| error.clone());
             }
         }
-        if !is_final {
-            return;
+        if is_final {
+            self.stop(key, why);
         }
+    }
+
+    /// The actor takes nothing more.
+    pub fn stop(&mut self, key: FlowKey, why: Refusal) {
+        let Some(flow) = self.flows.get_mut(&key) else { return };
+        let error = flow.address.refusal(why, "message");
         for Waiting { header, waker, .. } in std::mem::take(&mut flow.waiting) {
             match header.kind {
                 Kind::Tell if !std::mem::replace(&mut flow.told_of_loss, true) => flow.loss = Some(error.clone()),
@@ -215,14 +250,20 @@ impl Outbox {
         flow.stopped.get_or_insert(error);
     }
 
-    /// Counts a tick against each flow that waits, and returns those that have waited a multiple of `ticks`.
-    pub fn stalled(&mut self, ticks: u32) -> Vec<(Address, u32)> {
-        let waiting = self.flows.values_mut().filter(|flow| !flow.waiting.is_empty());
-        let due = waiting.filter_map(|flow| {
-            flow.stalled_ticks += 1;
-            flow.stalled_ticks.is_multiple_of(ticks).then(|| (flow.address.clone(), flow.stalled_ticks))
-        });
-        due.collect()
+    /// Gives up the credit of idle flows, and returns the flows that have waited a multiple of `ticks`.
+    pub fn tick(&mut self, ticks: u32) -> Vec<(Address, u32)> {
+        let mut stalled = Vec::new();
+        for (key, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
+            if !flow.waiting.is_empty() {
+                flow.stalled_ticks += 1;
+                stalled.extend(
+                    flow.stalled_ticks.is_multiple_of(ticks).then(|| (flow.address.clone(), flow.stalled_ticks)),
+                );
+            } else if !std::mem::take(&mut flow.busy) {
+                self.queues.appeal(*key, flow.balance.appeal(0, true));
+            }
+        }
+        stalled
     }
 
     #[inline]
@@ -231,8 +272,8 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn resolve(&mut self, token: u64, answer: Answer) {
-        self.answers.resolve(token, Ok(answer));
+    pub fn resolve(&mut self, token: u64, answer: Result<Answer>) {
+        self.answers.resolve(token, answer);
     }
 
     #[inline]

@@ -19,8 +19,8 @@ pub struct Admission(State);
 #[derive(Debug)]
 enum State {
     Sent,
-    /// The lane is full, so the rank's thread needs a turn.
-    Queued,
+    /// It has its credit, but the rank's thread needs turns to write it.
+    Queued(Arc<Peer>, Priority),
     Waiting(Arc<Peer>, Ticket),
 }
 
@@ -39,18 +39,19 @@ impl Future for Admission {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        let result = match &self.0 {
-            State::Sent => return Poll::Ready(Ok(())),
-            State::Queued => {
-                context.waker().wake_by_ref();
-                Poll::Pending
-            }
-            State::Waiting(peer, ticket) => {
-                Poll::Ready(ready!(peer.outbox.lock().poll_ticket(*ticket, true, context.waker())))
-            }
-        };
-        self.0 = State::Sent;
-        result
+        if let State::Waiting(peer, ticket) = &self.0 {
+            let admitted = ready!(peer.outbox.lock().poll_ticket(*ticket, true, context.waker()));
+            self.0 = State::Queued(peer.clone(), ticket.0.1);
+            admitted.inspect_err(|_| self.0 = State::Sent)?;
+        }
+        let State::Queued(peer, priority) = &self.0 else { return Poll::Ready(Ok(())) };
+        // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so.
+        let streaming = peer.outbox.lock().is_streaming(*priority);
+        if !(streaming && peer.node().is_some_and(|node| node.is_on_own_thread())) {
+            self.0 = State::Sent;
+        }
+        context.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 
@@ -109,14 +110,14 @@ impl Peer {
         self.drive(|outbox| {
             Ok(Admission(match outbox.post(envelope, None, body)? {
                 Some(ticket) => State::Waiting(self.clone(), ticket),
-                None if outbox.has_backlog() => State::Queued,
+                None if outbox.has_backlog() => State::Queued(self.clone(), envelope.priority),
                 None => State::Sent,
             }))
         })
     }
 
     pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
-        self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority) {
+        self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
             true => outbox.post(envelope, None, body).map(drop),
             false => Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() }),
         })

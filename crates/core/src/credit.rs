@@ -1,133 +1,311 @@
-//! Byte credits. A sender may go on while any credit is left, so the last message may overdraw it.
+//! Byte credits. A flow's unread messages never exceed its window, and all but the first few KiB of every
+//! window come from the receiver's pool.
+//!
+//! A sender that is short says what it wants. The receiver then widens the window for good, if the pool's
+//! share for that lasts, or for the one message.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::collections::VecDeque;
 
-use parking_lot::Mutex;
+use crate::limits::{FIRST_CREDIT, FLOW_CREDIT, MESSAGE_OVERHEAD};
 
-use crate::limits::{CREDIT_POOL, FIRST_CREDIT, FLOW_CREDIT, MESSAGE_OVERHEAD};
-
+#[inline]
 pub fn message_cost(bytes: usize) -> usize {
     bytes + MESSAGE_OVERHEAD
 }
 
+/// What a receiver tells a sender.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Credit {
+    pub read: usize,
+    /// The change in the window. It never shrinks by more than `read`.
+    pub widened: isize,
+}
+
+/// What a sender tells a receiver.
+#[derive(Clone, Copy, Debug)]
+pub struct Appeal {
+    pub wanted: usize,
+    pub given_up: usize,
+}
+
 /// The sender's side of one flow.
 #[derive(Debug)]
-pub struct Balance(i64);
+pub struct Balance {
+    window: usize,
+    unread: usize,
+    /// The cost that the receiver was last told of, or 0.
+    wanted: usize,
+}
+
+impl Default for Balance {
+    fn default() -> Self {
+        Self { window: FIRST_CREDIT, unread: 0, wanted: 0 }
+    }
+}
 
 impl Balance {
-    pub fn new(bytes: usize) -> Self {
-        Self(bytes as i64)
-    }
-
-    pub fn is_open(&self) -> bool {
-        self.0 > 0
-    }
-
-    pub fn spend(&mut self, cost: usize) {
-        self.0 -= cost as i64;
-    }
-
-    pub fn refund(&mut self, bytes: u64) {
-        self.0 = self.0.saturating_add_unsigned(bytes);
-    }
-}
-
-/// What one rank has left to grant.
-#[derive(Debug)]
-pub struct Pool(AtomicUsize);
-
-impl Default for Pool {
-    fn default() -> Self {
-        Self(AtomicUsize::new(CREDIT_POOL))
-    }
-}
-
-/// The receiver's side of one flow. Its methods return credit that must be sent to the sender.
-#[derive(Debug)]
-pub struct Grant(Mutex<Account>);
-
-#[derive(Debug)]
-struct Account {
-    window: usize,
-    /// Arrived, and not yet given back.
-    used: usize,
-    /// The part of `used` that has been released.
-    owed: usize,
-}
-
-impl Account {
-    /// Credit goes back a quarter of a window at a time, or as soon as the sender has none.
     #[inline]
-    fn pay(&mut self, bonus: usize) -> Option<usize> {
-        let due = bonus > 0 || self.owed >= self.window / 4 || (self.owed > 0 && self.used >= self.window);
-        due.then(|| {
-            self.used -= self.owed;
-            bonus + std::mem::take(&mut self.owed)
+    pub fn covers(&self, cost: usize) -> bool {
+        self.unread + cost <= self.window
+    }
+
+    /// Whether the window, and not what is unread, is what keeps this message back.
+    pub fn is_too_narrow(&self, cost: usize) -> bool {
+        cost > self.window
+    }
+
+    #[inline]
+    pub fn spend(&mut self, cost: usize) {
+        (self.unread, self.wanted) = (self.unread + cost, 0);
+    }
+
+    /// What the receiver has yet to be told, if the message that waits costs `wanted`; 0 if none does.
+    ///
+    /// Unused window is given up if the flow is idle, or if it is too narrow to be of use.
+    pub fn appeal(&mut self, wanted: usize, idle: bool) -> Option<Appeal> {
+        let useless = idle || self.is_too_narrow(wanted);
+        let given_up = if useless { self.window.saturating_sub(FIRST_CREDIT + self.unread) } else { 0 };
+        self.window -= given_up;
+        (std::mem::replace(&mut self.wanted, wanted) != wanted || given_up > 0).then_some(Appeal { wanted, given_up })
+    }
+
+    pub fn refund(&mut self, credit: Credit) {
+        self.unread = self.unread.saturating_sub(credit.read);
+        self.window = self.window.saturating_add_signed(credit.widened);
+    }
+}
+
+/// The pool's parts. They are apart so that idle windows and huge messages cannot hold up ordinary ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Share {
+    Windows,
+    Singles,
+    Giants,
+}
+
+/// What one rank has to grant, and the flows that wait for it, oldest first.
+#[derive(Debug)]
+pub struct Pool<F> {
+    sizes: [usize; 3],
+    lent: [usize; 3],
+    waiting: [VecDeque<(F, usize)>; 3],
+}
+
+impl<F> Pool<F> {
+    pub fn new(bytes: usize, largest_message: usize) -> Self {
+        let sizes = [bytes - bytes / 3, bytes / 3, 4 * message_cost(largest_message)];
+        Self { sizes, lent: [0; 3], waiting: Default::default() }
+    }
+
+    pub fn lent(&self) -> usize {
+        self.lent.iter().sum()
+    }
+
+    fn take(&mut self, share: Share, bytes: usize) -> bool {
+        let lent = &mut self.lent[share as usize];
+        let fits = *lent + bytes <= self.sizes[share as usize] || (*lent == 0 && share != Share::Windows);
+        *lent += if fits { bytes } else { 0 };
+        fits
+    }
+
+    /// The next flow that the pool can now serve. Pass what it is given to its [`Grant::receive`].
+    pub fn serve(&mut self) -> Option<(F, usize)> {
+        [Share::Singles, Share::Giants].into_iter().find_map(|share| {
+            let bytes = self.waiting[share as usize].front()?.1;
+            self.take(share, bytes).then(|| self.waiting[share as usize].pop_front())?
         })
     }
 }
 
-impl Default for Grant {
-    fn default() -> Self {
-        Self(Mutex::new(Account { window: FIRST_CREDIT, used: 0, owed: 0 }))
-    }
+fn share_for(cost: usize) -> Share {
+    if cost > FLOW_CREDIT.1 { Share::Giants } else { Share::Singles }
+}
+
+/// The receiver's side of one flow.
+#[derive(Debug, Default)]
+pub struct Grant {
+    /// The window beyond the first credit, for good and for one message.
+    lasting: usize,
+    single: usize,
+    single_share: Option<Share>,
+    /// The message that `single` was for has been read.
+    single_read: bool,
+    /// Arrived, and not yet reported as read.
+    unread: usize,
+    /// The part of `unread` that has been read.
+    read: usize,
+    wanted: usize,
+    in_line: bool,
+    closed: bool,
 }
 
 impl Grant {
-    /// Also widens the window so that several messages of this cost fit, as far as the pool allows.
     #[inline]
-    pub fn arrive(&self, cost: usize, pool: &Pool) -> Option<usize> {
-        let mut account = self.0.lock();
-        let more = (8 * cost).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).saturating_sub(account.window);
-        let granted = more > 0 && pool.0.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(more)).is_ok();
-        let more = if granted { more } else { 0 };
-        account.window += more;
-        account.used += cost;
-        account.pay(more)
+    fn window(&self) -> usize {
+        FIRST_CREDIT + self.lasting + self.single
     }
 
+    /// Returns `false` if the sender had no credit for this.
     #[inline]
-    pub fn release(&self, cost: usize) -> Option<usize> {
-        let mut account = self.0.lock();
-        account.owed += cost;
-        account.pay(0)
+    pub fn arrive(&mut self, cost: usize) -> bool {
+        (self.unread, self.wanted) = (self.unread + cost, 0);
+        self.unread <= self.window() || self.closed
     }
 
-    pub fn close(&self, pool: &Pool) {
-        pool.0.fetch_add(std::mem::replace(&mut self.0.lock().window, FIRST_CREDIT) - FIRST_CREDIT, Relaxed);
+    /// Returns whether it is time to [`settle`](Self::settle): a quarter of the window is read, or somebody waits.
+    #[inline]
+    pub fn release(&mut self, cost: usize) -> bool {
+        self.read += cost;
+        self.single_read |= self.single > 0 && cost >= self.single;
+        let unblocks = self.wanted > 0 && self.unread - self.read + self.wanted <= self.window();
+        // An idle sender has given up all but what was unread, and gives up the rest once it hears of this.
+        let winding_down = (FIRST_CREDIT + 1..FLOW_CREDIT.0).contains(&self.window());
+        self.read >= self.window() / 4 || self.single_read || unblocks || winding_down
+    }
+
+    /// Call [`settle`](Self::settle) next.
+    pub fn hear<F>(&mut self, appeal: Appeal, pool: &mut Pool<F>) {
+        self.wanted = appeal.wanted;
+        self.narrow(appeal.given_up, pool);
+    }
+
+    /// Does what the sender's wants and the reading so far call for. `flow` stands for this in the pool's line.
+    pub fn settle<F>(&mut self, pool: &mut Pool<F>, flow: impl FnOnce() -> F) -> Credit {
+        let (before, read) = (self.window(), std::mem::take(&mut self.read));
+        self.unread -= read;
+        if std::mem::take(&mut self.single_read) {
+            self.repay_single(read, pool);
+        }
+        if self.wanted > 0 && !self.closed && share_for(self.wanted) == Share::Singles {
+            let more =
+                (8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).saturating_sub(FIRST_CREDIT + self.lasting);
+            self.lasting += if pool.take(Share::Windows, more) { more } else { 0 };
+        }
+        // A message that the window could never hold travels alone. One that it could waits for reading.
+        if self.wanted > self.window() && self.single == 0 && !self.in_line && !self.closed {
+            self.in_line = true;
+            pool.waiting[share_for(self.wanted) as usize].push_back((flow(), self.wanted));
+        }
+        if self.wanted > 0 && self.unread + self.wanted <= self.window() {
+            self.wanted = 0;
+        }
+        Credit { read, widened: self.window() as isize - before as isize }
+    }
+
+    /// Takes what [`Pool::serve`] gave, or hands it back if the sender no longer wants it.
+    pub fn receive<F>(&mut self, bytes: usize, pool: &mut Pool<F>) -> Credit {
+        (self.in_line, self.single, self.single_share) = (false, bytes, Some(share_for(bytes)));
+        if self.wanted != bytes || self.closed {
+            self.repay_single(bytes, pool);
+        } else {
+            self.wanted = 0;
+        }
+        Credit { read: 0, widened: self.single as isize }
+    }
+
+    fn narrow<F>(&mut self, bytes: usize, pool: &mut Pool<F>) {
+        let lasting = bytes.min(self.lasting);
+        self.lasting -= lasting;
+        pool.lent[Share::Windows as usize] -= lasting;
+        self.repay_single(bytes - lasting, pool);
+    }
+
+    pub fn close<F>(&mut self, pool: &mut Pool<F>) {
+        self.closed = true;
+        self.narrow(usize::MAX, pool);
+    }
+
+    fn repay_single<F>(&mut self, most: usize, pool: &mut Pool<F>) {
+        if let Some(share) = self.single_share {
+            let bytes = most.min(self.single);
+            self.single -= bytes;
+            pool.lent[share as usize] -= bytes;
+        }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::VecDeque;
-
     use super::*;
 
+    const SEEDS: u64 = 200;
+
+    enum Frame {
+        Message(usize),
+        Appeal(Appeal),
+    }
+
+    /// One flow, with its frames in both directions delayed.
+    #[derive(Default)]
+    struct Flow {
+        balance: Balance,
+        grant: Grant,
+        to_send: VecDeque<usize>,
+        out: VecDeque<Frame>,
+        back: VecDeque<Credit>,
+        unread: Vec<usize>,
+    }
+
+    fn step(flows: &mut [Flow], pool: &mut Pool<usize>, index: usize, random: &mut fastrand::Rng) {
+        let flow = &mut flows[index];
+        let mut settle = false;
+        match random.u8(..5) {
+            0 => match flow.to_send.front().copied() {
+                Some(cost) if flow.balance.covers(cost) => {
+                    flow.balance.spend(cost);
+                    flow.out.push_back(Frame::Message(flow.to_send.pop_front().unwrap()));
+                }
+                Some(_) if random.u8(..) == 0 => drop(flow.to_send.pop_front()),
+                next => flow.out.extend(flow.balance.appeal(next.unwrap_or(0), next.is_none()).map(Frame::Appeal)),
+            },
+            1 | 2 => match flow.out.pop_front() {
+                Some(Frame::Message(cost)) => {
+                    assert!(flow.grant.arrive(cost));
+                    flow.unread.push(cost);
+                }
+                Some(Frame::Appeal(appeal)) => {
+                    flow.grant.hear(appeal, pool);
+                    settle = true;
+                }
+                None => {}
+            },
+            3 => flow.back.pop_front().into_iter().for_each(|credit| flow.balance.refund(credit)),
+            _ if flow.unread.is_empty() => {}
+            _ => settle = flow.grant.release(flow.unread.swap_remove(random.usize(..flow.unread.len()))),
+        }
+        if settle {
+            flow.back.push_back(flow.grant.settle(pool, || index));
+        }
+        while let Some((served, bytes)) = pool.serve() {
+            let flow = &mut flows[served];
+            flow.back.extend([flow.grant.receive(bytes, pool), flow.grant.settle(pool, || served)]);
+        }
+        flows.iter_mut().for_each(|flow| flow.back.retain(|credit| *credit != Credit::default()));
+    }
+
     #[test]
-    fn a_flow_is_bounded_and_never_stuck() {
-        for seed in 0..200 {
+    fn flows_stay_within_the_pool_finish_and_give_everything_back() {
+        for seed in 0..SEEDS {
             let mut random = fastrand::Rng::with_seed(seed);
-            let pool = Pool(AtomicUsize::new(random.usize(..16 << 20)));
-            let before = pool.0.load(Relaxed);
-            let (mut balance, grant) = (Balance::new(FIRST_CREDIT), Grant::default());
-            let mut unread = VecDeque::new();
-            for _ in 0..500 {
-                let credit = if balance.is_open() && random.u8(..4) > 0 {
-                    assert!(unread.iter().sum::<usize>() < grant.0.lock().window, "seed {seed}");
-                    let bits = random.u32(..25);
-                    let cost = message_cost(random.usize(..1 << bits));
-                    balance.spend(cost);
-                    unread.push_back(cost);
-                    grant.arrive(cost, &pool)
-                } else {
-                    assert!(balance.is_open() || unread.iter().sum::<usize>() >= grant.0.lock().window, "seed {seed}");
-                    unread.remove(random.usize(..unread.len().max(1))).and_then(|cost| grant.release(cost))
-                };
-                balance.refund(credit.unwrap_or(0) as u64);
+            let (size, top) = (random.usize(3 << 20..30 << 20), [21, 25][seed as usize % 2]);
+            let mut pool = Pool::new(size, 1 << 24);
+            let mut flows: Vec<_> = (0..12).map(|_| Flow::default()).collect();
+            for flow in &mut flows {
+                let cost = |_| (random.u32(..top), random.usize(..));
+                flow.to_send = (0..30).map(cost).map(|(bits, noise)| message_cost(noise % (1 << bits))).collect();
             }
-            grant.close(&pool);
-            assert_eq!(pool.0.load(Relaxed), before);
+            for _ in 0..20_000 {
+                step(&mut flows, &mut pool, random.usize(..12), &mut random);
+                let unread: usize = flows.iter().flat_map(|flow| &flow.unread).sum();
+                assert!(unread <= pool.lent() + 12 * FIRST_CREDIT, "seed {seed}");
+                assert!(top > 21 || pool.lent() <= size + MESSAGE_OVERHEAD, "seed {seed}");
+            }
+            let stuck = flows.iter().find(|flow| !flow.to_send.is_empty() || flow.grant.window() > FIRST_CREDIT);
+            assert!(
+                stuck.is_none() && pool.lent() == 0,
+                "seed {seed}: {:?}",
+                stuck.map(|flow| (&flow.balance, &flow.grant))
+            );
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::{Collective, Signature};
+use crate::memory::MemoryFailure;
+use crate::{Collective, DataType, Signature};
 
 /// The result of a Conga call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -73,12 +74,33 @@ pub enum Error {
     /// The GPU is missing or refused an operation.
     #[error("GPU {ordinal}: {problem}")]
     Device { ordinal: usize, problem: String },
-    /// An allocation failed. `device` is the GPU's ordinal, or `None` for host memory.
-    #[error("out of memory for {bytes} bytes{}", device.map(|ordinal| format!(" on GPU {ordinal}")).unwrap_or_default())]
-    OutOfMemory { bytes: usize, device: Option<usize> },
+    /// Memory could not be had.
+    #[error("cannot have {failure}")]
+    OutOfMemory { failure: MemoryFailure },
+    /// `try_send` would have had to wait for the receive.
+    #[error("a send of {bytes} bytes to rank {rank} would have to wait for its receive")]
+    WouldWait { rank: usize, bytes: usize },
+    /// What arrived does not fit the receive's buffer. It is left for a later receive.
+    #[error("rank {rank} sent {sent} × {sent_type} with tag {tag}, but the receive has room for {room} × {room_type}")]
+    Misfit { rank: usize, tag: u64, sent: usize, sent_type: DataType, room: usize, room_type: DataType },
+    /// The other side of a tagged transfer gave it up.
+    #[error("rank {rank} cancelled its send with tag {tag}")]
+    SendCancelled { rank: usize, tag: u64 },
+    /// Tagged sends were never received.
+    #[error("rank {rank} returned from main without receiving {count} of this rank's sends")]
+    Unreceived { rank: usize, count: u64 },
+    /// A tagged send or receive did not finish by its deadline.
+    #[error("{what} did not finish within {deadline:?}")]
+    Deadline { what: String, deadline: Duration },
     /// The operating system refused something.
     #[error("{problem}")]
     System { problem: String },
+}
+
+impl From<MemoryFailure> for Error {
+    fn from(failure: MemoryFailure) -> Self {
+        Self::OutOfMemory { failure }
+    }
 }
 
 #[doc(hidden)]
@@ -138,6 +160,9 @@ pub enum Revocation {
     /// A member is gone.
     #[error("rank {rank} {how}")]
     RankLost { rank: usize, how: Departure },
+    /// A member could not have memory.
+    #[error("cannot have {failure}")]
+    OutOfMemory { failure: MemoryFailure },
     /// A member could not do its part.
     #[error("on rank {rank}: {problem}")]
     Failed { rank: usize, problem: String },

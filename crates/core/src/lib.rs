@@ -8,6 +8,9 @@ mod element;
 mod error;
 pub mod ledger;
 pub mod limits;
+pub mod matching;
+pub mod memory;
+pub mod selection;
 mod signature;
 pub mod wire;
 

@@ -16,14 +16,29 @@ pub const MESSAGE_BYTES_CEILING: usize = 1024 * MIB;
 pub const INTERNAL_FRAME_BYTES: usize = 16 * MIB;
 
 /// What a sender may have unread at one actor before the receiver has granted anything.
-pub const FIRST_CREDIT: usize = 64 * KIB;
+pub const FIRST_CREDIT: usize = 16 * KIB;
 /// The least and the most that a receiver grants to one flow while its pool lasts.
-pub const FLOW_CREDIT: (usize, usize) = (MIB, 8 * MIB);
-pub const CREDIT_POOL: usize = 128 * MIB;
+pub const FLOW_CREDIT: (usize, usize) = (MIB, 4 * MIB + 64 * KIB);
+/// The default for all flows together.
+pub const CREDIT_POOL: usize = 96 * MIB;
 /// Charged on top of a message's bytes, for its place in a queue.
 pub const MESSAGE_OVERHEAD: usize = 128;
 /// Replies that one rank has not yet taken in; past this, its further asks wait.
 pub const REPLY_CREDIT: usize = 16 * MIB;
+
+/// The most that is copied before other work gets a turn.
+pub const SLICE_BYTES: usize = 256 * KIB;
+
+/// A tagged send of up to this much does not wait for its receive.
+pub const BUFFERED_SEND_BYTES: usize = 64 * KIB;
+/// Such sends that one rank may have unreceived at another. Further ones wait for their receives.
+pub const BUFFERED_SEND_CREDIT: usize = MIB;
+/// Tagged sends that wait for one rank's receives.
+pub const WAITING_SENDS: usize = 65_536;
+
+pub const MEMORY_EVENTS: usize = 1024;
+/// How often a policy may have one request for memory tried.
+pub const MEMORY_ATTEMPTS: u32 = 8;
 
 /// Slices of one collective that are in flight at once.
 pub const CHANNELS: usize = 4;

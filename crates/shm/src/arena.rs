@@ -22,12 +22,16 @@ const PAGE: u64 = 4096;
 pub(crate) const BLOCK_HEADER: u64 = 128;
 pub(crate) const FREE: u64 = 0;
 const IN_USE: u64 = 1;
+/// Plus the number of the neighbour that it was given to.
+const GIVEN: u64 = 2;
 
 /// The file is mapped in segments that double in size, so an offset alone says which one it is in.
 const FIRST_SEGMENT: u64 = 64 << 20;
 pub(crate) const SEGMENTS: usize = 18;
 /// Blocks looked at for a free one before a new one is made.
 const SEARCH: usize = 16;
+/// In place of a count of trims: the block has no pages.
+const TRIMMED: u8 = u8::MAX;
 
 #[inline]
 pub(crate) fn segment_start(segment: usize) -> u64 {
@@ -114,13 +118,26 @@ impl Arena {
         mapped.find_map(|(index, mapping)| Some(segment_start(index) + mapping.offset_of(bytes)? as u64))
     }
 
-    /// Gives the system back the pages of blocks that have been free since the last call but one.
-    pub fn trim(&self) {
+    /// The bytes that it takes from the system.
+    pub fn resident(&self) -> io::Result<usize> {
+        Ok(rustix::fs::fstat(&self.file)?.st_blocks as usize * 512)
+    }
+
+    /// Frees the blocks that were given to a neighbour whose process has ended.
+    pub fn reclaim(&self, holder: u32) {
+        for offset in self.blocks.lock().classes.iter().flat_map(|class| &class.out) {
+            let _ = self.state(*offset).compare_exchange(GIVEN + u64::from(holder), FREE, Relaxed, Relaxed);
+        }
+    }
+
+    /// Gives the system back the pages of blocks that were already free in the last `patience` calls.
+    pub fn trim(&self, patience: u8) {
         for (index, class) in self.blocks.lock().classes.iter_mut().enumerate() {
             self.collect(class, class.out.len());
             for block in &mut class.free {
-                block.idle_trims = block.idle_trims.saturating_add(1);
-                if block.idle_trims == 3 {
+                if block.idle_trims < patience {
+                    block.idle_trims += 1;
+                } else if std::mem::replace(&mut block.idle_trims, TRIMMED) != TRIMMED {
                     let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
                     // Failing only leaves the pages in use.
                     let _ = fallocate(&self.file, flags, block.offset, class_bytes(index));
@@ -202,8 +219,10 @@ impl Block {
     }
 
     /// Gives the block away: the neighbour that adopts this offset frees it.
-    pub fn into_offset(mut self) -> u64 {
-        self.offset.take().expect("a block is given away once")
+    pub fn give(mut self, holder: u32) -> u64 {
+        let offset = self.offset.take().expect("a block is given away once");
+        self.arena.state(offset).store(GIVEN + u64::from(holder), Relaxed);
+        offset
     }
 }
 

@@ -27,7 +27,7 @@ pub use {
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},
     peer_arena::{PeerArena, PeerBlock},
-    scoped::{Lent, lend},
+    scoped::{Lent, Scope, lend},
 };
 
 #[cfg(loom)]

@@ -104,8 +104,17 @@ mod tests {
         (arena, view)
     }
 
-    fn resident(arena: &Arena) -> i64 {
-        rustix::fs::fstat(arena.file()).unwrap().st_blocks * 512
+    fn resident(arena: &Arena) -> usize {
+        arena.resident().unwrap()
+    }
+
+    #[test]
+    fn a_dead_neighbours_blocks_are_reclaimed_and_no_others() {
+        let (arena, _) = pair();
+        let given = [4, 5].map(|holder| arena.allocate(5000).unwrap().give(holder));
+        arena.reclaim(5);
+        let [again, fresh] = [0, 0].map(|holder| arena.allocate(5000).unwrap().give(holder));
+        assert!(again == given[1] && !given.contains(&fresh));
     }
 
     #[test]
@@ -116,7 +125,7 @@ mod tests {
             let len = random.usize(..100_000);
             let mut block = arena.allocate(len).unwrap();
             block.fill(turn as u8);
-            held.push((turn as u8, view.adopt(block.into_offset(), len).unwrap()));
+            held.push((turn as u8, view.adopt(block.give(0), len).unwrap()));
             if held.len() > 40 {
                 let (byte, block) = held.swap_remove(random.usize(..held.len()));
                 assert!(block.as_ref().iter().all(|found| *found == byte));
@@ -133,7 +142,7 @@ mod tests {
         let mut kept = arena.allocate(5000).unwrap();
         kept.fill(7);
         arena.allocate(70 << 20).unwrap().fill(1);
-        (0..3).for_each(|_| arena.trim());
+        (0..3).for_each(|_| arena.trim(2));
         assert!(resident(&arena) < 1 << 20);
         assert_eq!(view.lent(arena.locate(&kept).unwrap(), 5000).unwrap(), [7; 5000]);
     }

@@ -1,5 +1,6 @@
-//! Lends a borrowed slice to code that needs to own its buffers.
+//! Lends borrowed slices to code that needs to own its buffers.
 
+use std::marker::PhantomData;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -7,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 
 #[derive(Debug, Default)]
 struct Latch {
-    returned: Mutex<bool>,
+    out: Mutex<usize>,
     changed: Condvar,
 }
 
@@ -15,36 +16,66 @@ struct Latch {
 #[derive(Debug)]
 pub struct Lent<T> {
     slice: NonNull<[T]>,
+    writable: bool,
     latch: Arc<Latch>,
 }
 
-// SAFETY: it stands for a `&mut [T]`.
-unsafe impl<T: Send> Send for Lent<T> {}
+// SAFETY: it stands for a `&mut [T]` or a `&[T]`.
+unsafe impl<T: Send + Sync> Send for Lent<T> {}
 
-impl<T> AsMut<[T]> for Lent<T> {
-    fn as_mut(&mut self) -> &mut [T] {
-        // SAFETY: `lend` holds the exclusive borrow until `self` is dropped.
-        unsafe { self.slice.as_mut() }
+impl<T> Lent<T> {
+    pub fn get(&self) -> &[T] {
+        // SAFETY: the scope holds the borrow until `self` is dropped.
+        unsafe { self.slice.as_ref() }
+    }
+
+    /// `None` if it was lent for reading.
+    pub fn get_mut(&mut self) -> Option<&mut [T]> {
+        // SAFETY: as above, and the borrow is exclusive.
+        self.writable.then(|| unsafe { self.slice.as_mut() })
+    }
+
+    pub fn is_writable(&self) -> bool {
+        self.writable
     }
 }
 
 impl<T> Drop for Lent<T> {
     fn drop(&mut self) {
-        *self.latch.returned.lock() = true;
+        *self.latch.out.lock() -= 1;
         self.latch.changed.notify_one();
     }
 }
 
-/// Calls `borrower`, and neither returns nor unwinds until the [`Lent`] has been dropped.
-pub fn lend<T, R>(slice: &mut [T], borrower: impl FnOnce(Lent<T>) -> R) -> R {
-    struct Wait(Arc<Latch>);
+/// Lends slices that are borrowed for `'a`.
+pub struct Scope<'a> {
+    latch: Arc<Latch>,
+    /// Invariant, so that nothing shorter can be lent.
+    borrows: PhantomData<&'a mut &'a ()>,
+}
 
-    impl Drop for Wait {
-        fn drop(&mut self) {
-            self.0.changed.wait_while(&mut self.0.returned.lock(), |returned| !*returned);
-        }
+impl<'a> Scope<'a> {
+    pub fn write<T>(&self, slice: &'a mut [T]) -> Lent<T> {
+        self.lend(slice.into(), true)
     }
 
-    let wait = Wait(Arc::default());
-    borrower(Lent { slice: slice.into(), latch: wait.0.clone() })
+    pub fn read<T>(&self, slice: &'a [T]) -> Lent<T> {
+        self.lend(slice.into(), false)
+    }
+
+    fn lend<T>(&self, slice: NonNull<[T]>, writable: bool) -> Lent<T> {
+        *self.latch.out.lock() += 1;
+        Lent { slice, writable, latch: self.latch.clone() }
+    }
+}
+
+impl Drop for Scope<'_> {
+    fn drop(&mut self) {
+        self.latch.changed.wait_while(&mut self.latch.out.lock(), |out| *out > 0);
+    }
+}
+
+/// Calls `borrower`, and neither returns nor unwinds until every [`Lent`] of the scope has been dropped.
+pub fn lend<'a, R>(borrower: impl FnOnce(&Scope<'a>) -> R) -> R {
+    borrower(&Scope { latch: Arc::default(), borrows: PhantomData })
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod doctor;
+mod explain;
 mod job;
 mod verify;
 
@@ -35,6 +36,8 @@ enum Command {
     /// Measures messages, collectives or kernels.
     #[command(subcommand)]
     Bench(bench::Benchmark),
+    /// Shows which protocol and lane carry each size, and why.
+    Explain(explain::Options),
     /// Checks that this host gives right results.
     Doctor(doctor::Checks),
 }
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
             .and_then(|launch| Launch { tag_output: tag_output || launch.tag_output, ..launch }.run())
             .map(ExitCode::from),
         Command::Bench(benchmark) => benchmark.run(),
+        Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),
         Command::Doctor(checks) => checks.run(),
     };
     outcome.unwrap_or_else(|error| {

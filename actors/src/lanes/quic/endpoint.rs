@@ -9,17 +9,20 @@ use std::time::{Duration, Instant};
 
 use conga_core::Departure;
 use quinn::congestion::CubicConfig;
+use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{AckFrequencyConfig, AsyncTimer, AsyncUdpSocket, Connection, ConnectionError, Endpoint, TokioRuntime};
 use quinn::{MtuDiscoveryConfig, TransportConfig};
 use rustix::net::sockopt;
 
 use crate::Key;
+use crate::lanes::crypto;
 
 /// quinn sends up to ten datagrams as one, which must stay below UDP's 64 KiB.
 const MTU: u16 = 6500;
 /// The kernel caps this at `net.core.rmem_max`.
 const SOCKET_BYTES: usize = 8 << 20;
-const STREAM_WINDOW: u32 = 4 << 20;
+/// An urgent packet queues behind this much bulk in the receiver's socket.
+const STREAM_WINDOW: u32 = 512 << 10;
 
 pub(crate) enum Purpose {
     /// Runs on the rank's thread, which user code may block, so silence means nothing.
@@ -57,9 +60,10 @@ fn transport(purpose: &Purpose) -> TransportConfig {
 pub(crate) fn open(socket: UdpSocket, key: &Key, purpose: &Purpose) -> io::Result<Endpoint> {
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BYTES)?;
     sockopt::set_socket_send_buffer_size(&socket, SOCKET_BYTES)?;
-    let (client, server) = super::crypto::configure(key).map_err(|error| io::Error::other(error.to_string()))?;
-    let mut client = quinn::ClientConfig::new(Arc::new(client));
-    let mut server = quinn::ServerConfig::with_crypto(Arc::new(server));
+    let (client, server) = crypto::configure(key).map_err(io::Error::other)?;
+    let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client).map_err(io::Error::other)?));
+    let mut server =
+        quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server).map_err(io::Error::other)?));
     let transport = Arc::new(transport(purpose));
     client.transport_config(transport.clone());
     server.transport_config(transport);

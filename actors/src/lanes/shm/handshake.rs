@@ -8,6 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
 use conga_core::NodeId;
+use conga_core::selection::{Abilities, Lane, Protocol, Route, Verdict};
 use conga_shm::{LinkEnd, PeerArena, PeerHeap};
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
@@ -21,6 +22,7 @@ pub(crate) struct ShmLink {
     pub writer: ShmWriter,
     pub reader: ShmReader,
     pub neighbour: Neighbour,
+    pub abilities: Abilities,
     pub socket: Arc<UnixStream>,
 }
 
@@ -38,22 +40,12 @@ pub(crate) async fn connect(name: u128) -> io::Result<UnixStream> {
     UnixStream::connect(address(name)).await
 }
 
-/// Proves the key in both directions, and returns who is at the other end.
-pub(crate) async fn authenticate(node: &Node, socket: &mut UnixStream, dialling: bool) -> io::Result<NodeId> {
-    let ours = [&node.id().0.to_le_bytes()[..], &random().to_le_bytes()].concat();
-    let mut theirs = vec![0; ours.len()];
-    socket.write_all(&ours).await?;
-    socket.read_exact(&mut theirs).await?;
-    let (key, mut given) = (&node.settings.key, [0; 32]);
-    socket.write_all(&key.derive("shm", &[&[u8::from(dialling)], &ours, &theirs])).await?;
-    socket.read_exact(&mut given).await?;
-    if !key.verify("shm", &[&[u8::from(!dialling)], &theirs, &ours], &given) {
-        return Err(io::Error::new(io::ErrorKind::PermissionDenied, "it does not hold the job's key"));
-    }
-    Ok(NodeId(u32::from_le_bytes([theirs[0], theirs[1], theirs[2], theirs[3]])))
-}
-
-pub(crate) async fn establish(node: &Node, mut socket: UnixStream, dialling: bool) -> io::Result<ShmLink> {
+pub(crate) async fn establish(
+    node: &Node,
+    with: NodeId,
+    mut socket: UnixStream,
+    dialling: bool,
+) -> io::Result<ShmLink> {
     let end = if dialling {
         LinkEnd::open(receive_file(&socket).await?.as_fd())?
     } else {
@@ -61,21 +53,25 @@ pub(crate) async fn establish(node: &Node, mut socket: UnixStream, dialling: boo
         send_file(&socket, file.as_fd()).await?;
         end
     };
-    send_file(&socket, node.arena().file()).await?;
+    send_file(&socket, node.memory.arena.file()).await?;
     socket.write_u64(PeerHeap::beacon()).await?;
     let arena = PeerArena::new(receive_file(&socket).await?);
     let beacon = socket.read_u64().await?;
-    let pid = socket.peer_cred()?.pid().filter(|_| node.settings.single_copy);
+    // Some sandboxes kill a process for trying.
+    let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
+    let rule = node.settings.costs.iter().rfind(|rule| rule.covers(single_copy));
+    let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != Verdict::Off));
     let heap = pid.and_then(|pid| PeerHeap::probe(pid, beacon));
     socket.write_u8(heap.is_some().into()).await?;
-    let reads_our_heap = socket.read_u8().await? != 0;
+    let reads_heap = socket.read_u8().await? != 0;
 
     let socket = Arc::new(socket);
     let peer = Knocker { bell: end.peer_bell, socket: socket.clone() };
     Ok(ShmLink {
-        writer: ShmWriter { rings: end.producers, arena: node.arena().clone(), peer: peer.clone() },
+        writer: ShmWriter::new(end.producers, node.memory.clone(), with, peer.clone()),
         reader: ShmReader { rings: end.consumers, arena: arena.clone(), bell: end.own_bell, peer },
-        neighbour: Neighbour { arena, heap, reads_our_heap },
+        neighbour: Neighbour { arena, heap },
+        abilities: Abilities { reads_heap, ..Lane::Shm.abilities() },
         socket,
     })
 }

@@ -4,19 +4,25 @@ pub(crate) mod handshake;
 
 use std::sync::Arc;
 
-use bytes::Bytes;
-use conga_core::limits::Limits;
+use conga_core::limits::{Limits, SLICE_BYTES};
+use conga_core::memory::MemoryFailure;
+use conga_core::selection::{Abilities, Lane, Protocol};
 use conga_core::wire::{HEADER_BYTES, Header};
-use conga_core::{Error, Result};
-use conga_shm::{Arena, Consumer, Doorbell, PeerArena, PeerHeap, Producer, RINGS};
+use conga_core::{Error, NodeId, Result};
+use conga_shm::{Consumer, Doorbell, PeerArena, PeerHeap, Producer, RINGS};
 use rustix::net::SendFlags;
 use tokio::net::UnixStream;
 
-use super::{Body, LaneWriter};
+use super::{Body, LaneWriter, Wrote};
+use crate::memory::{Memories, Pooled};
 
-/// Up to here, two copies through the ring beat a block, whose state crosses between the cores as well.
-pub const INLINE_BYTES: usize = 16 << 10;
-const _: () = assert!(HEADER_BYTES + INLINE_BYTES <= conga_shm::MAX_RECORD);
+const LANE: Abilities = Lane::Shm.abilities();
+const _: () = assert!(HEADER_BYTES + LANE.most_inline <= conga_shm::MAX_RECORD);
+
+/// What a record holds in place of a body that is in a block, or that no block could be had for. Such a body
+/// is longer than either.
+type Offset = [u8; 8];
+type Failure = [u8; 32];
 
 const POLLED_BODY: usize = conga_shm::POLLED_BYTES - HEADER_BYTES;
 
@@ -28,7 +34,6 @@ const BURST: usize = 32;
 pub(crate) struct Neighbour {
     pub arena: Arc<PeerArena>,
     pub heap: Option<PeerHeap>,
-    pub reads_our_heap: bool,
 }
 
 /// Wakes the peer if it sleeps.
@@ -50,35 +55,75 @@ impl Knocker {
 
 pub(crate) struct ShmWriter {
     rings: [Producer; RINGS],
-    arena: Arc<Arena>,
+    /// The block that a streamed body is being copied to, and how much of it is there.
+    streaming: [Option<(Pooled, usize)>; RINGS],
+    memory: Arc<Memories>,
+    holder: NodeId,
     peer: Knocker,
+}
+
+impl ShmWriter {
+    fn new(rings: [Producer; RINGS], memory: Arc<Memories>, holder: NodeId, peer: Knocker) -> Self {
+        Self { rings, streaming: Default::default(), memory, holder, peer }
+    }
+
+    /// Moves the body to a block. Returns `false` if there is more of it to copy.
+    fn stage(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> bool {
+        let (streaming, len) = (&mut self.streaming[header.priority as usize], header.len as usize);
+        let begun = streaming.take().map_or_else(|| Ok((self.memory.block(&self.memory.staging, len)?, 0)), Ok);
+        let (mut block, copied) = match begun {
+            Ok(begun) => begun,
+            Err(failure) => {
+                *body = Body::Lost(Box::new(failure));
+                return true;
+            }
+        };
+        let sliced = protocol == Protocol::Streamed && !body.is_borrowed();
+        let end = if sliced { len.min(copied + SLICE_BYTES) } else { len };
+        body.copy_into(copied, &mut block[copied..end]);
+        if end == len {
+            *body = Body::Block(block);
+        } else {
+            *streaming = Some((block, end));
+        }
+        end == len
+    }
 }
 
 impl LaneWriter for ShmWriter {
     #[inline]
-    fn write(&mut self, header: &Header, body: &mut Body<'_>) -> Result<bool> {
-        let (ring, len) = (&mut self.rings[header.priority as usize], header.len as usize);
-        if len > INLINE_BYTES && !matches!(body, Body::Block(_)) {
-            let mut block = self.arena.allocate(len).map_err(|_| Error::OutOfMemory { bytes: len, device: None })?;
-            body.copy_into(&mut block);
-            *body = Body::Block(block);
+    fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
+        let len = header.len as usize;
+        let inline = len < LANE.least_eager || (protocol == Protocol::Inline && len <= LANE.most_inline);
+        if !inline && !matches!(body, Body::Block(_) | Body::Lost(_)) && !self.stage(header, body, protocol) {
+            return Wrote::Part;
         }
-        let written = ring.push(HEADER_BYTES + if len > INLINE_BYTES { 8 } else { len }, |record| {
+        let in_record = match body {
+            Body::Block(_) if len >= LANE.least_eager => size_of::<Offset>(),
+            Body::Lost(_) => size_of::<Failure>(),
+            _ => len,
+        };
+        let written = self.rings[header.priority as usize].push(HEADER_BYTES + in_record, |record| {
             let (head, rest) = record.split_at_mut(HEADER_BYTES);
             match body.take() {
-                Body::Block(block) if len > INLINE_BYTES => rest.copy_from_slice(&block.into_offset().to_ne_bytes()),
                 Body::Borrowed(bytes) if len > POLLED_BODY => {
                     rest[POLLED_BODY..].copy_from_slice(&bytes[POLLED_BODY..]);
                     rest[..POLLED_BODY].copy_from_slice(&bytes[..POLLED_BODY]);
                 }
-                inline => inline.copy_into(rest),
+                Body::Borrowed(bytes) => rest.copy_from_slice(bytes),
+                Body::Block(block) if in_record != len => {
+                    rest.copy_from_slice(&block.memory.give(self.holder.0).to_ne_bytes());
+                }
+                Body::Lost(failure) => rest.copy_from_slice(bytemuck::bytes_of(&failure.to_words())),
+                inline => inline.copy_into(0, rest),
             }
             head.copy_from_slice(&header.to_bytes());
         });
-        if written {
-            self.peer.knock();
+        if !written {
+            return Wrote::Nothing;
         }
-        Ok(written)
+        self.peer.knock();
+        Wrote::All
     }
 }
 
@@ -100,13 +145,15 @@ impl ShmReader {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, limits)?;
-            let body = match (header.len as usize, rest.try_into()) {
-                (len @ ..=INLINE_BYTES, _) if len == rest.len() => Body::Borrowed(rest),
-                (len, Ok(offset)) if len > INLINE_BYTES => {
-                    let block = self.arena.adopt(u64::from_ne_bytes(offset), len).map_err(Error::malformed)?;
-                    Body::Owned(Bytes::from_owner(block))
-                }
-                _ => return Err(Error::malformed("a frame's length is not its record's")),
+            let len = header.len as usize;
+            let body = if len == rest.len() {
+                Body::Borrowed(rest)
+            } else if let Ok(offset) = Offset::try_from(rest) {
+                Body::Adopted(self.arena.adopt(u64::from_ne_bytes(offset), len).map_err(Error::malformed)?)
+            } else if let Ok(failure) = Failure::try_from(rest) {
+                Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure))))
+            } else {
+                return Err(Error::malformed("a frame's length is not its record's"));
             };
             receive(&header, body)
         };

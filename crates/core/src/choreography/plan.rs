@@ -6,11 +6,14 @@
 use std::collections::HashMap;
 
 use super::{Buffer, Choreography, Script, Slot, Step};
+use crate::selection::Operation;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Send {
     pub to: usize,
     pub from: Slot,
+    /// What its receiver does with it.
+    pub operation: Operation,
     /// This many folds must have finished.
     pub after_folds: usize,
     /// The chunk is overwritten in the same round, so lending it could deadlock: send a copy.
@@ -78,7 +81,15 @@ impl Plan {
                     {
                         plan.folds[after_folds - 1].returns.push((source, plan.sends.len()));
                     }
-                    plan.sends.push(Send { to: step.into.rank, from, after_folds, snapshot: false, writable: false });
+                    let operation = if step.reduces { Operation::Reduce } else { Operation::Copy };
+                    plan.sends.push(Send {
+                        to: step.into.rank,
+                        from,
+                        operation,
+                        after_folds,
+                        snapshot: false,
+                        writable: false,
+                    });
                 }
             }
             for step in &mine {

@@ -34,15 +34,15 @@ pub fn aligned_copy(bytes: &[u8]) -> Bytes {
     copy.freeze()
 }
 
-pub fn aligned_concat(parts: &[Bytes]) -> Bytes {
-    let mut whole = AlignedBuffer::new(parts.iter().map(Bytes::len).sum());
+pub fn aligned_concat(parts: &[&[u8]]) -> Bytes {
+    let mut whole = AlignedBuffer::new(parts.iter().map(|part| part.len()).sum());
     parts.iter().for_each(|part| whole.extend(part));
     whole.freeze()
 }
 
 /// Room for a known number of bytes that become aligned `Bytes` without another copy.
 #[derive(Debug)]
-pub(super) struct AlignedBuffer {
+struct AlignedBuffer {
     bytes: Vec<u8>,
     padding: usize,
 }
@@ -57,10 +57,6 @@ impl AlignedBuffer {
             bytes.resize(bytes.as_ptr().addr().wrapping_neg() % ALIGNMENT, 0);
         }
         Self { padding: bytes.len(), bytes }
-    }
-
-    pub fn len(&self) -> usize {
-        self.bytes.len() - self.padding
     }
 
     #[inline]

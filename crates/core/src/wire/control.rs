@@ -2,7 +2,8 @@
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::{Departure, Revocation, Signature};
+use crate::memory::MemoryFailure;
+use crate::{Revocation, Signature};
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub enum Control {
@@ -28,6 +29,11 @@ pub enum Control {
         fingerprint: u64,
         why: Refusal,
     },
+    /// The actor has stopped, so no credit will come.
+    Gone {
+        actor: u64,
+        why: Refusal,
+    },
     /// The sender has waited a while in this call; the receiver compares it with its own.
     Probe {
         group: u32,
@@ -47,7 +53,20 @@ pub enum Control {
     Unmapped {
         allocation: u64,
     },
-    Goodbye(Departure),
+    /// The sender wants back the buffer of this tagged send, and waits for `Done`.
+    Withdraw {
+        send: u64,
+    },
+    /// The sender waits for a tagged send, and must be told `Left`.
+    Awaiting,
+    /// The sender has returned from main, after this many tagged sends to the receiver.
+    Left {
+        sends: u64,
+    },
+    /// Both have returned from main, and this many of the receiver's buffered sends were never received.
+    Tally {
+        unreceived: u64,
+    },
 }
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
@@ -62,4 +81,5 @@ pub enum Refusal {
     Panicked(String),
     UnknownType,
     Rejected(String),
+    OutOfMemory(MemoryFailure),
 }

@@ -8,16 +8,23 @@ use crate::{Error, Result};
 /// With a ring's 8-byte stamp, this leaves 16 bytes of body in the first cache line.
 pub const HEADER_BYTES: usize = 40;
 
-/// Frames are ordered within a priority, and each priority has its own way through a lane.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromRepr)]
+/// How urgent a send or collective is. A higher class goes first and has its own way through every lane,
+/// but none is starved. Order holds only within a class.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, FromRepr)]
+#[strum(serialize_all = "lowercase")]
 #[repr(u8)]
+#[non_exhaustive]
 pub enum Priority {
+    /// For barriers, errors and health.
     Critical,
+    /// For control and small tensors. The default for messages.
     Realtime,
+    /// For large data.
     Bulk,
 }
 
 impl Priority {
+    #[doc(hidden)]
     pub const ALL: [Self; 3] = [Self::Critical, Self::Realtime, Self::Bulk];
 }
 
@@ -33,8 +40,10 @@ pub enum Kind {
     Flush,
     /// The answer to `token`.
     Reply,
-    /// `tag` more bytes may go to actor `target` at priority `token`.
+    /// Actor `target` has read `tag` bytes. `token` holds the priority, and above it the change in the window.
     Credit,
+    /// A message that costs `tag` waits for actor `target`, and `token` bytes of the window are given up.
+    Appeal,
     /// `tag` bytes of replies have been taken in.
     ReplyCredit,
     /// Part of a collective: see [`PieceId`](super::PieceId).
@@ -43,6 +52,17 @@ pub enum Kind {
     Taken,
     /// The body is a [`Control`](super::Control).
     Control,
+    /// A tagged send: see [`Offer`](super::Offer).
+    Offer,
+    /// Receive `token` asks for the piece of send `target` that starts at byte `tag`.
+    Pull,
+    /// For receive `target`, the piece that starts at byte `tag`.
+    Chunk,
+    /// Send `target` may end, as the [`Ending`](super::Ending) in `token` says; 0 is no send. Buffered sends
+    /// that cost `tag` have been received.
+    Done,
+    /// The body is a [`Departure`](crate::Departure). It goes on every lane, with no sequence number.
+    Goodbye,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

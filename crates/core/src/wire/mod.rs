@@ -4,12 +4,14 @@ mod archive;
 mod control;
 mod decoder;
 mod header;
+mod offer;
 mod piece;
 mod startup;
 
 pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, Found, Refusal};
-pub use decoder::Decoder;
+pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
+pub use offer::{Carriage, Ending, Offer, Segment};
 pub use piece::{Form, Loan, PieceId};
 pub use startup::{Directory, Member, Membership, Profile, Protocol};

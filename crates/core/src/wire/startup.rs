@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
+use crate::selection::{Costs, Lane};
 use crate::{Departure, Error, NodeId, Result};
 
 /// The first bytes in each direction of a membership connection. Their layout never changes.
@@ -54,14 +55,36 @@ pub struct Member {
     pub membership_port: u16,
     /// `None` if QUIC may not carry this rank's data.
     pub data_port: Option<u16>,
+    /// Where it listens for whichever of `tls` and `tcp` it allows.
+    pub tcp_port: Option<u16>,
+    /// A bit for each lane that may carry its data.
+    pub lanes: u8,
     /// Names its Unix socket; `None` if shared memory may not carry its data.
     pub socket: Option<u128>,
     pub message_bytes: u32,
     pub gpus: u32,
+    /// The lowest rank on its host.
+    pub host: u32,
     /// Its place among the ranks of its host.
     pub local_rank: u32,
     /// Whether its host has more ranks than CPUs for them.
     pub crowded: bool,
+}
+
+impl Member {
+    pub fn allows(&self, lane: Lane) -> bool {
+        self.lanes & 1 << lane as u8 != 0
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        self.host == other.host && self.allows(Lane::Shm) && other.allows(Lane::Shm)
+    }
+
+    /// The network lanes that both allow. A link opens with the first.
+    pub fn network_to(&self, other: &Self) -> impl Iterator<Item = Lane> {
+        let both = |lane: &Lane| self.allows(*lane) && other.allows(*lane);
+        Lane::ALL.iter().copied().filter(move |lane| lane.abilities().crosses_hosts && both(lane))
+    }
 }
 
 /// The facts that every rank shares.
@@ -78,6 +101,8 @@ pub enum Membership {
     /// The first message on any other connection.
     Watch(NodeId),
     Welcome(Directory),
+    /// What rank 0 measured, which is the last step of start-up.
+    Costs(Box<Costs>),
     Lost(NodeId, Departure),
     /// The sender's main has returned and its messages are handled, as of this wave.
     /// `quiet` if it sent nothing since the wave before.

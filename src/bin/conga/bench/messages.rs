@@ -9,8 +9,8 @@ use crate::verify::Fallible;
 const WINDOW: usize = 64;
 
 #[conga::message(reply = Attachment)]
-struct Ping {
-    payload: Attachment,
+pub struct Ping {
+    pub payload: Attachment,
 }
 
 /// Copied to the next place in the window.
@@ -68,7 +68,7 @@ pub async fn connect(rank: &Rank, largest: usize) -> Fallible<Option<Remote<Echo
     Ok(if rank.id() == 0 { Some(rank.lookup(1, "echo").await?) } else { None })
 }
 
-fn payload(bytes: usize) -> Vec<u8> {
+pub fn payload(bytes: usize) -> Vec<u8> {
     (0..bytes).map(|index| (1 + (index + bytes) % 251) as u8).collect()
 }
 

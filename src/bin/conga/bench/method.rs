@@ -9,7 +9,7 @@ use crate::verify::Fallible;
 const ROUNDS: usize = 7;
 const ROUND_SECONDS: f64 = 0.02;
 
-async fn round(world: &Group, calls: usize, call: &mut impl AsyncFnMut() -> Fallible<()>) -> Fallible<f64> {
+pub async fn round(world: &Group, calls: usize, call: &mut impl AsyncFnMut() -> Fallible<()>) -> Fallible<f64> {
     world.barrier().await?;
     let start = Instant::now();
     for _ in 0..calls {

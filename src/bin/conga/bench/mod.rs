@@ -2,8 +2,9 @@
 
 mod collective;
 mod kernels;
-mod messages;
+pub mod messages;
 pub mod method;
+mod priority;
 mod suite;
 
 use std::process::ExitCode;
@@ -16,6 +17,8 @@ use crate::job;
 pub enum Benchmark {
     /// Times messages and collectives at the sizes that are compared with MPI.
     Suite(suite::Options),
+    /// Times urgent asks while bulk messages fill the same link.
+    Priority(priority::Options),
     /// Times and checks allreduce over a range of sizes.
     Allreduce(collective::Options),
     /// Times and checks broadcast over a range of sizes.
@@ -32,11 +35,20 @@ impl Benchmark {
             |which, options: collective::Options| job::run(options.ranks, |rank| collective::run(rank, which, options));
         match self {
             Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
+            Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
             Self::Allreduce(options) => sweep(Collective::AllReduce, options),
             Self::Broadcast(options) => sweep(Collective::Broadcast, options),
             Self::Allgather(options) => sweep(Collective::AllGather, options),
             Self::Kernels(options) => kernels::run(&options).map(|()| ExitCode::SUCCESS),
         }
+    }
+}
+
+fn print_row(csv: bool, test: &str, bytes: usize, microseconds: f64) {
+    if csv {
+        println!("{test},{bytes},{microseconds:.3}");
+    } else {
+        println!("{test:<20}{bytes:>10} B{microseconds:>14.3} µs");
     }
 }
 

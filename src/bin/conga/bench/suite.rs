@@ -32,10 +32,10 @@ pub struct Options {
 pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
     let world = rank.world();
     let wanted = |test: &str| options.tests.is_empty() || options.tests.iter().any(|wanted| wanted == test);
-    let print = |test: &str, bytes: usize, time: f64| match (rank.id(), options.csv) {
-        (0, true) => println!("{test},{bytes},{time:.3}"),
-        (0, false) => println!("{test:<12}{bytes:>10} B{time:>14.3} µs"),
-        _ => {}
+    let print = |test: &str, bytes: usize, time: f64| {
+        if rank.id() == 0 {
+            super::print_row(options.csv, test, bytes, time);
+        }
     };
 
     let echo = messages::connect(&rank, MIB).await?;

@@ -27,8 +27,9 @@ impl Checks {
         if self.gpu {
             kernels::check()?;
         }
-        let ways = if self.gpu { ["CUDA IPC", "pinned staging and QUIC"] } else { ["shared memory", "QUIC"] };
-        for (lane, way) in ["shm", "quic"].into_iter().zip(ways) {
+        let ways =
+            if self.gpu { &["CUDA IPC", "pinned staging and QUIC"][..] } else { &["shared memory", "QUIC", "TLS"] };
+        for (lane, way) in ["shm", "quic", "tls"].into_iter().zip(ways) {
             for ranks in [2, 3] {
                 println!("collectives between {ranks} processes over {way}:");
                 let launch = Launch { variables: vec![("CONGA_LANES", lane.into())], ..Launch::this_program(ranks)? };

@@ -8,7 +8,7 @@ use std::fmt;
 use conga::prelude::*;
 use conga::{Collective, DataType, ReduceOp, bf16, f16};
 use sample::Sample;
-use storage::Storage;
+pub use storage::Storage;
 
 pub type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
 

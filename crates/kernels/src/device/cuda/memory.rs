@@ -5,7 +5,8 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use conga_core::{Error, Result};
+use conga_core::Result;
+use conga_core::memory::{MemoryFailure, MemoryKind};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use parking_lot::Mutex;
 
@@ -58,7 +59,7 @@ fn unless_exhausted<T>(allocated: Result<T, DriverError>) -> Result<Option<T>, D
 pub(super) fn allocate(cuda: &Cuda, bytes: usize) -> Result<Span> {
     // SAFETY: device memory is only ever read as plain numbers. The stream's pool would give no IPC handle.
     let address = cuda.attempt("allocate", || unless_exhausted(unsafe { result::malloc_sync(bytes.max(1)) }))?;
-    let address = address.ok_or(Error::OutOfMemory { bytes, device: Some(cuda.context.ordinal()) })?;
+    let address = address.ok_or(MemoryFailure::physical(MemoryKind::Device, bytes, Some(cuda.context.ordinal())))?;
     let mut allocation = Allocation { context: cuda.context.clone(), address, handle: None };
     let mut ipc = sys::CUipcMemHandle { reserved: [0; 64] };
     // SAFETY: the address is the start of a live allocation.
@@ -142,7 +143,7 @@ impl Drop for PinnedBytes {
 pub(super) fn pin(cuda: &Cuda, bytes: usize) -> Result<Pinned> {
     // SAFETY: the memory is initialised below. Without flags it is cached, so the CPU reads it at full speed.
     let start = cuda.attempt("pin memory", || unless_exhausted(unsafe { result::malloc_host(bytes.max(1), 0) }))?;
-    let start = start.ok_or(Error::OutOfMemory { bytes, device: None })?.cast::<u8>();
+    let start = start.ok_or(MemoryFailure::physical(MemoryKind::Pinned, bytes, None))?.cast::<u8>();
     // SAFETY: that many bytes were just allocated.
     unsafe { start.write_bytes(0, bytes) };
     Ok(Box::new(PinnedBytes { context: cuda.context.clone(), bytes: std::ptr::slice_from_raw_parts_mut(start, bytes) }))

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use rustls::client::AlwaysResolvesClientRawPublicKeys;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls13_signature_with_raw_key};
@@ -10,36 +9,38 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublic
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
-use rustls::{CertificateError, DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use rustls::{
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+};
 
 use crate::Key;
 
 /// What precedes the seed in an Ed25519 private key's PKCS #8 encoding (RFC 8410).
 const PKCS8_PREFIX: [u8; 16] = [0x30, 0x2e, 2, 1, 0, 0x30, 5, 6, 3, 0x2b, 0x65, 0x70, 4, 0x22, 4, 0x20];
 
-pub(super) fn configure(key: &Key) -> Result<(QuicClientConfig, QuicServerConfig), Box<dyn std::error::Error>> {
+pub(crate) fn configure(key: &Key) -> Result<(Arc<ClientConfig>, Arc<ServerConfig>), Error> {
     let cipher_suites = vec![ring::cipher_suite::TLS13_AES_128_GCM_SHA256];
     let kx_groups = vec![ring::kx_group::X25519];
     #[allow(deprecated, reason = "for its lack of post-quantum key exchange, which is not offered here anyway")]
     let provider = Arc::new(CryptoProvider { cipher_suites, kx_groups, ..ring::default_provider() });
     let private = PrivateKeyDer::Pkcs8([&PKCS8_PREFIX[..], &key.derive("tls", &[])].concat().into());
     let signer = provider.key_provider.load_private_key(private)?;
-    let public = signer.public_key().ok_or("the key has no public half")?.into_owned();
+    let public = signer.public_key().ok_or(Error::General("the key has no public half".into()))?.into_owned();
     let identity = Arc::new(CertifiedKey::new(vec![public.to_vec().into()], signer));
     let verifier = Arc::new(JobKey { public, algorithms: provider.signature_verification_algorithms });
 
-    let mut client = rustls::ClientConfig::builder_with_provider(provider.clone())
+    let mut client = ClientConfig::builder_with_provider(provider.clone())
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .dangerous()
         .with_custom_certificate_verifier(verifier.clone())
         .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(identity.clone())));
     client.resumption = rustls::client::Resumption::disabled();
-    let mut server = rustls::ServerConfig::builder_with_provider(provider)
+    let mut server = ServerConfig::builder_with_provider(provider)
         .with_protocol_versions(&[&rustls::version::TLS13])?
         .with_client_cert_verifier(verifier)
         .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(identity)));
     server.send_tls13_tickets = 0;
-    Ok((client.try_into()?, server.try_into()?))
+    Ok((client.into(), server.into()))
 }
 
 #[derive(Debug)]

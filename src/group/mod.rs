@@ -1,14 +1,18 @@
-//! Collectives.
+//! Groups and their collectives.
+
+mod tagged;
 
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytemuck::Zeroable;
-use conga_actors::Node;
-use conga_actors::collective::{Call, Operand, Operands};
-use conga_core::{Collective, DataType, Signature};
+use conga_actors::collective::{Call, Operands};
+use conga_actors::{Node, Operand};
+use conga_core::{Collective, DataType, NodeId, Signature};
+pub use tagged::Status;
 
-use crate::{Buffer, Element, Error, ReduceOp, Result};
+use crate::{Buffer, Element, Error, Priority, ReduceOp, Result};
 
 /// Ranks that make collective calls together. All must make the same calls in the same order.
 ///
@@ -21,9 +25,22 @@ use crate::{Buffer, Element, Error, ReduceOp, Result};
 #[derive(Clone)]
 pub struct Group {
     pub(crate) node: Arc<Node>,
+    members: Arc<[NodeId]>,
+    priority: Option<Priority>,
+    deadline: Option<Duration>,
 }
 
 impl Group {
+    pub(crate) fn world(node: Arc<Node>) -> Self {
+        Self { members: (0..node.size() as u32).map(NodeId).collect(), node, priority: None, deadline: None }
+    }
+
+    /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
+    /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`.
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        Self { priority: Some(priority), ..self.clone() }
+    }
+
     /// This rank's number in the group.
     pub fn rank(&self) -> usize {
         self.node.id().index()
@@ -82,7 +99,7 @@ impl Group {
 
     #[inline]
     fn start(&self, call: Signature, operands: Result<Operands>) -> Result<Call> {
-        self.node.world.call(&self.node, call, operands)
+        self.node.world.call(&self.node, call, self.priority, operands)
     }
 
     #[inline]

@@ -1,4 +1,4 @@
-//! The memory that collectives work on.
+//! The memory that collectives and tagged transfers work on.
 
 use std::any::Any;
 
@@ -7,10 +7,10 @@ use conga_kernels::device::DeviceMemory;
 use conga_kernels::device::cuda::{self, DeviceBuffer};
 use cudarc::driver::CudaSlice;
 
-/// Elements that a collective owns while it runs: on the heap, in shared memory, on a GPU, or your own.
+/// Elements that a call owns while it runs: on the heap, in shared memory, on a GPU, or your own.
 ///
 /// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
-/// That can happen inside Conga, so its `Drop` must not make a collective call.
+/// That can happen inside Conga, so its `Drop` must not call Conga.
 pub trait Buffer: Send + 'static {
     /// What it holds.
     type Element: Element;
@@ -23,10 +23,12 @@ pub trait Buffer: Send + 'static {
 }
 
 /// Where a [`Buffer`]'s elements are. Make one from a `&mut [T]` with `into()`.
-pub struct Memory<'a, T>(pub(super) Place<&'a mut [T]>);
+pub struct Memory<'a, T>(Place<'a, T>);
 
-pub(super) enum Place<H> {
-    Host(H),
+enum Place<'a, T> {
+    Host(&'a mut [T]),
+    /// Only the blocking handle lends these, and only as inputs.
+    ReadOnly(&'a [T]),
     Device(Box<Result<DeviceMemory>>),
 }
 
@@ -57,7 +59,7 @@ impl<T: Element> Buffer for conga_shm::Lent<T> {
     const BORROWED: bool = true;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        self.as_mut().into()
+        if self.is_writable() { self.get_mut().unwrap_or_default().into() } else { Memory(Place::ReadOnly(self.get())) }
     }
 }
 
@@ -77,15 +79,16 @@ impl<T: Element> Buffer for CudaSlice<T> {
     }
 }
 
-pub(super) trait AnyBuffer: Any + Send {
-    fn place(&mut self) -> Place<&mut [u8]>;
+trait AnyBuffer: Any + Send {
+    fn place(&mut self) -> Place<'_, u8>;
 }
 
 impl<B: Buffer> AnyBuffer for B {
     #[inline]
-    fn place(&mut self) -> Place<&mut [u8]> {
+    fn place(&mut self) -> Place<'_, u8> {
         match self.memory().0 {
             Place::Host(elements) => Place::Host(bytemuck::cast_slice_mut(elements)),
+            Place::ReadOnly(elements) => Place::ReadOnly(bytemuck::cast_slice(elements)),
             Place::Device(memory) => Place::Device(memory),
         }
     }
@@ -95,10 +98,10 @@ impl<B: Buffer> AnyBuffer for B {
 #[derive(Default)]
 pub struct Operand {
     buffer: Option<Box<dyn AnyBuffer>>,
-    pub(super) device: Option<Box<DeviceMemory>>,
-    pub(super) bytes: usize,
+    pub(crate) device: Option<Box<DeviceMemory>>,
+    pub(crate) bytes: usize,
     /// A thread waits to have it back, so it must never be leaked.
-    pub(super) borrowed: bool,
+    pub(crate) borrowed: bool,
 }
 
 impl Operand {
@@ -107,6 +110,7 @@ impl Operand {
         let mut buffer = Box::new(buffer);
         let (bytes, device) = match buffer.place() {
             Place::Host(bytes) => (bytes.len(), None),
+            Place::ReadOnly(bytes) => (bytes.len(), None),
             Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(Box::new(memory))))?,
         };
         Ok(Self { buffer: Some(buffer), device, bytes, borrowed: B::BORROWED })
@@ -133,16 +137,19 @@ impl Operand {
     }
 
     #[inline]
-    pub(super) fn host(&mut self) -> &mut [u8] {
+    pub(crate) fn read(&mut self) -> &[u8] {
+        match self.buffer.as_mut().map(|buffer| buffer.place()) {
+            Some(Place::Host(bytes)) => bytes,
+            Some(Place::ReadOnly(bytes)) => bytes,
+            _ => &[],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn host(&mut self) -> &mut [u8] {
         match self.buffer.as_mut().map(|buffer| buffer.place()) {
             Some(Place::Host(bytes)) => bytes,
             _ => &mut [],
         }
     }
-}
-
-#[derive(Default)]
-pub struct Operands {
-    pub input: Operand,
-    pub output: Operand,
 }

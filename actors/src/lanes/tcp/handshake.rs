@@ -1,0 +1,131 @@
+//! Opens one connection of the `tls` or `tcp` lane.
+//!
+//! The dialler names the lane, both prove the key, the dialler says who it is and what the connection is for,
+//! and the listener answers whether it keeps it.
+
+use std::io;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use conga_core::NodeId;
+use conga_core::wire::Priority;
+use rustls::pki_types::ServerName;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
+
+use crate::lanes::{crypto, proof};
+use crate::{Lane, Node};
+
+/// Every rank may dial one at once, three times. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: u32 = 4096;
+/// How long a caller has to prove the key. A rank that was too busy to do so dials again.
+const PROOF_TIME: Duration = Duration::from_secs(10);
+const ATTEMPTS: usize = 8;
+
+pub(crate) struct Socket {
+    pub stream: TcpStream,
+    pub tls: Option<Box<rustls::Connection>>,
+}
+
+/// What a connection is for.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Role {
+    pub lane: Lane,
+    pub priority: Priority,
+    /// It opens the link, so the listener may prefer its own.
+    pub opens: bool,
+}
+
+trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+
+impl<S: AsyncRead + AsyncWrite + Unpin> Duplex for S {}
+
+/// A connection whose other end has proved the key.
+pub(crate) enum Proven {
+    Plain(TcpStream),
+    Encrypted(Box<TlsStream<TcpStream>>),
+}
+
+impl Proven {
+    fn io(&mut self) -> &mut dyn Duplex {
+        match self {
+            Self::Plain(stream) => stream,
+            Self::Encrypted(stream) => stream,
+        }
+    }
+
+    async fn say(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.io().write_all(bytes).await?;
+        self.io().flush().await
+    }
+
+    pub async fn answer(mut self, keep: bool) -> io::Result<Option<Socket>> {
+        self.say(&[keep.into()]).await?;
+        Ok(keep.then(|| self.into_socket()))
+    }
+
+    fn into_socket(self) -> Socket {
+        fn parts(inner: (TcpStream, impl Into<rustls::Connection>)) -> Socket {
+            Socket { stream: inner.0, tls: Some(Box::new(inner.1.into())) }
+        }
+        match self {
+            Self::Plain(stream) => Socket { stream, tls: None },
+            Self::Encrypted(stream) => match *stream {
+                TlsStream::Client(stream) => parts(stream.into_inner()),
+                TlsStream::Server(stream) => parts(stream.into_inner()),
+            },
+        }
+    }
+}
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+async fn prove(node: &Node, lane: Lane, mut stream: TcpStream, dialling: bool) -> io::Result<Proven> {
+    stream.set_nodelay(true)?;
+    if lane == Lane::Tcp {
+        proof::authenticate(node, lane, &mut stream, dialling).await?;
+        return Ok(Proven::Plain(stream));
+    }
+    let (client, server) = crypto::configure(&node.settings.key).map_err(io::Error::other)?;
+    let name = ServerName::try_from("conga").map_err(io::Error::other)?;
+    Ok(Proven::Encrypted(Box::new(match dialling {
+        true => TlsConnector::from(client).connect(name, stream).await?.into(),
+        false => TlsAcceptor::from(server).accept(stream).await?.into(),
+    })))
+}
+
+/// `None` if the listener prefers its own link.
+pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Result<Option<Socket>> {
+    let attempt = async |mut stream: TcpStream| {
+        stream.write_u8(role.lane as u8).await?;
+        let mut proven = prove(node, role.lane, stream, true).await?;
+        proven.say(&[&node.id().0.to_le_bytes()[..], &[role.priority as u8, role.opens.into()]].concat()).await?;
+        io::Result::Ok((proven.io().read_u8().await? != 0).then(|| proven.into_socket()))
+    };
+    for _ in 1..ATTEMPTS {
+        match attempt(TcpStream::connect(address).await?).await {
+            Err(error) => tracing::debug!(%address, %error, "dialling again"),
+            answered => return answered,
+        }
+    }
+    attempt(TcpStream::connect(address).await?).await
+}
+
+pub(crate) async fn greet(node: &Node, mut stream: TcpStream) -> io::Result<(NodeId, Role, Proven)> {
+    let greeting = async {
+        let allowed = |lane: &Lane| matches!(lane, Lane::Tls | Lane::Tcp) && node.settings.lanes.contains(lane);
+        let lane = Lane::from_repr(stream.read_u8().await?).filter(allowed);
+        let lane = lane.ok_or_else(|| io::Error::other("it asked for a lane that this rank does not allow"))?;
+        let (mut proven, mut hello) = (prove(node, lane, stream, false).await?, [0; 6]);
+        proven.io().read_exact(&mut hello).await?;
+        let [id @ .., priority, opens] = hello;
+        let priority = Priority::from_repr(priority).ok_or_else(|| io::Error::other("it named no priority"))?;
+        Ok((NodeId(u32::from_le_bytes(id)), Role { lane, priority, opens: opens != 0 }, proven))
+    };
+    tokio::time::timeout(PROOF_TIME, greeting).await?
+}

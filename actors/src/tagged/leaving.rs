@@ -1,0 +1,193 @@
+//! What becomes of transfers when a rank returns from main or dies: nothing waits for ever, and nothing is
+//! lost in silence.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use conga_core::wire::{Carriage, Control, Priority};
+use conga_core::{Departure, Error, NodeId, Result};
+use rustc_hash::FxHashMap;
+
+use super::CALIBRATION;
+use super::desk::Desk;
+use crate::Peer;
+
+/// The accounts with one other rank.
+pub(super) struct Partner {
+    peer: Arc<Peer>,
+    /// Sends to it, those that wait for it, and the cost of those that it has buffered.
+    pub sends: u64,
+    pub waiting_sends: usize,
+    pub buffered: usize,
+    /// Its sends that have arrived, and by their numbers those that it waits for.
+    pub offers: u64,
+    pub waiting_offers: FxHashMap<u64, u64>,
+    /// The cost of its buffered sends, and the part of that which is received.
+    pub held: usize,
+    pub owed: usize,
+    /// Receives that have more to pull from it, and pulls that it has not answered.
+    pub pulling: VecDeque<u64>,
+    pub pulls: usize,
+    /// Set once it has left.
+    pub their_sends: Option<u64>,
+    pub unreceived: u64,
+    their_tally: Option<u64>,
+    lost: Option<Departure>,
+    told: Told,
+}
+
+#[derive(Default)]
+struct Told {
+    awaiting: bool,
+    left: bool,
+    tally: bool,
+}
+
+impl Partner {
+    pub fn new(peer: Arc<Peer>) -> Self {
+        Self {
+            lost: peer.lost.get().cloned(),
+            peer,
+            sends: 0,
+            waiting_sends: 0,
+            buffered: 0,
+            offers: 0,
+            waiting_offers: FxHashMap::default(),
+            held: 0,
+            owed: 0,
+            pulling: VecDeque::new(),
+            pulls: 0,
+            their_sends: None,
+            unreceived: 0,
+            their_tally: None,
+            told: Told::default(),
+        }
+    }
+
+    /// Whether it has left, and all that it sent has arrived.
+    fn is_exhausted(&self) -> bool {
+        self.their_sends == Some(self.offers)
+    }
+}
+
+impl Desk {
+    /// Fails a receive that no send can match any more. One from any rank fails as soon as one has died.
+    #[inline]
+    pub fn fail_if_hopeless(&mut self, number: u64) {
+        let Some(receive) = self.receives.get(&number).filter(|each| each.arrival.is_none()).map(|each| &each.receive)
+        else {
+            return;
+        };
+        let gone = |id: &NodeId| {
+            let partner = self.partners.get(id)?;
+            let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
+            Some(Error::RankLost { rank: id.index(), how })
+        };
+        let error = match receive.pattern.from {
+            Some(from) => gone(&from),
+            None => self.casualties.iter().find(|id| receive.members.contains(id)).and_then(gone).or_else(|| {
+                let mut others = receive.members.iter().filter(|id| **id != self.me);
+                others.try_fold(None, |first: Option<Error>, id| gone(id).map(|error| first.or(Some(error))))?
+            }),
+        };
+        if let Some(error) = error {
+            self.fail_receive(number, error);
+        }
+    }
+
+    fn fail_hopeless(&mut self) {
+        self.receives.keys().copied().collect::<Vec<_>>().into_iter().for_each(|number| self.fail_if_hopeless(number));
+    }
+
+    /// Makes sure to hear if those that a receive waits for leave.
+    pub fn watch_senders(&mut self, number: u64) {
+        let (Some(receiving), Some(node)) = (self.receives.get(&number), self.node.upgrade()) else { return };
+        let senders =
+            receiving.receive.pattern.from.map_or_else(|| receiving.receive.members.clone(), |from| [from].into());
+        for peer in senders.iter().filter_map(|id| node.peer(id.index()).ok()) {
+            if !std::mem::replace(&mut self.partner(peer).told.awaiting, true) {
+                peer.control(Priority::Critical, &Control::Awaiting);
+            }
+        }
+    }
+
+    /// Acts on whichever of the two ranks has left.
+    pub fn review(&mut self, peer: &Arc<Peer>) {
+        let left = self.closed.is_some();
+        let partner = self.partner(peer);
+        if left && !std::mem::replace(&mut partner.told.left, true) {
+            peer.control(Priority::Critical, &Control::Left { sends: partner.sends });
+        }
+        if !partner.is_exhausted() {
+            return;
+        }
+        if left && !std::mem::replace(&mut partner.told.tally, true) {
+            peer.control(Priority::Critical, &Control::Tally { unreceived: partner.unreceived });
+        }
+        self.fail_hopeless();
+    }
+
+    pub fn leave(&mut self) {
+        let error = self.closed.insert(Error::RankLost { rank: self.me.index(), how: Departure::Left }).clone();
+        let posted = self.receives.iter().filter(|(_, receiving)| receiving.arrival.is_none());
+        for number in posted.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.fail_receive(number, error.clone());
+        }
+        self.discard_untaken(|_| true);
+        for peer in self.partners.values().map(|partner| partner.peer.clone()).collect::<Vec<_>>() {
+            self.review(&peer);
+        }
+    }
+
+    pub fn end_calibration(&mut self) {
+        self.calibrating = false;
+        self.discard_untaken(|group| group == CALIBRATION);
+    }
+
+    fn discard_untaken(&mut self, of_group: impl Fn(u32) -> bool) {
+        let untaken =
+            self.arrivals.iter().filter(|(_, arrival)| arrival.taken_by.is_none() && of_group(arrival.offer.group));
+        untaken.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
+    }
+
+    pub fn tallied(&mut self, peer: &Arc<Peer>, unreceived: u64) {
+        self.partner(peer).their_tally = Some(unreceived);
+        self.leaver.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn poll_tallies(&mut self, waker: &Waker) -> Poll<Result<()>> {
+        let mut result = Ok(());
+        for partner in self.partners.values().filter(|partner| partner.sends > 0 && partner.lost.is_none()) {
+            match partner.their_tally {
+                None => {
+                    self.leaver = Some(waker.clone());
+                    return Poll::Pending;
+                }
+                Some(0) => {}
+                Some(count) => result = Err(Error::Unreceived { rank: partner.peer.id.index(), count }),
+            }
+        }
+        Poll::Ready(result)
+    }
+
+    /// What it had buffered here can still be received.
+    pub fn lose(&mut self, peer: &Arc<Peer>, how: &Departure) {
+        self.partner(peer).lost = Some(how.clone());
+        self.casualties.push(peer.id);
+        let error = Error::RankLost { rank: peer.id.index(), how: how.clone() };
+        let sends = self.sends.iter().filter(|(_, send)| send.to.id == peer.id);
+        for number in sends.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.end_send(number, Some(error.clone()));
+        }
+        let offers = self
+            .arrivals
+            .iter()
+            .filter(|(_, each)| each.from.id == peer.id && each.offer.carriage != Carriage::Buffered);
+        for number in offers.map(|(number, _)| *number).collect::<Vec<_>>() {
+            self.abort(number, error.clone());
+        }
+        self.fail_hopeless();
+        self.leaver.take().into_iter().for_each(Waker::wake);
+    }
+}

@@ -1,0 +1,330 @@
+//! The receiver's side of a transfer.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use conga_core::credit::message_cost;
+use conga_core::limits::{BUFFERED_SEND_CREDIT, SLICE_BYTES};
+use conga_core::matching::Label;
+use conga_core::memory::{MemoryKind, Reservation};
+use conga_core::wire::{Carriage, Ending, Header, Kind, Offer, Priority, Refusal, Segment, encode};
+use conga_core::{Error, Result};
+
+use super::desk::{Claim, Desk, Finished};
+use super::sending::chunk_bytes;
+use super::{CALIBRATION, Contents, Parts, Receive};
+use crate::Peer;
+use crate::lanes::Body;
+
+/// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
+const PULLS: [usize; 2] = [4, 8];
+
+/// A send that no receive has finished with.
+pub(super) struct Arrival {
+    pub from: Arc<Peer>,
+    pub offer: Offer,
+    priority: Priority,
+    bytes: usize,
+    /// The data or the segments, unless there was no memory for them.
+    body: Result<Bytes>,
+    _charge: Reservation,
+    pub taken_by: Option<u64>,
+}
+
+impl Arrival {
+    fn label(&self) -> Label {
+        Label { group: self.offer.group, from: self.from.id, tag: self.offer.tag }
+    }
+
+    fn contents(&self) -> Contents {
+        Contents { from: self.from.id, tag: self.offer.tag, data_type: self.offer.data_type, bytes: self.bytes }
+    }
+}
+
+pub(super) struct Receiving {
+    pub receive: Receive,
+    /// `None` for a probe.
+    parts: Option<Parts>,
+    /// The send that it has matched.
+    pub arrival: Option<u64>,
+    /// Bytes asked for, and bytes in place.
+    asked: usize,
+    done: usize,
+    /// The loan's segment that is being read, and how much of it has been.
+    cursor: (usize, usize),
+}
+
+fn segments(body: &Bytes) -> &[Segment] {
+    bytemuck::try_cast_slice(body).unwrap_or_default()
+}
+
+fn end(peer: &Peer, send: u64, ending: Ending, body: &[u8]) {
+    peer.send(Header::new(Kind::Done, Priority::Critical, send, 0, ending as u64), Body::Borrowed(body));
+}
+
+impl Desk {
+    #[inline]
+    pub fn post(&mut self, receive: Receive, parts: Option<Parts>) -> Result<u64> {
+        self.check_open()?;
+        let (number, pattern) = (self.open_wait(receive.deadline), receive.pattern);
+        self.receives.insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0) });
+        match self.matcher.oldest_send(pattern) {
+            Some(arrival) => {
+                let label = self.arrivals[&arrival].label();
+                self.matcher.remove_send(label, arrival);
+                if !self.meet(number, arrival) {
+                    self.matcher.add_send(label, arrival);
+                }
+            }
+            None => {
+                self.matcher.add_receive(pattern, number);
+                self.fail_if_hopeless(number);
+            }
+        }
+        Ok(number)
+    }
+
+    pub fn unpost(&mut self, number: u64) -> Option<Receiving> {
+        let receiving = self.receives.remove(&number)?;
+        self.matcher.remove_receive(receiving.receive.pattern, number);
+        Some(receiving)
+    }
+
+    pub fn fail_receive(&mut self, number: u64, error: Error) {
+        self.unpost(number);
+        self.resolve(number, Err(error));
+    }
+
+    #[inline]
+    pub fn offered(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+        let (offer, len) = (Offer::parse(header)?, header.len as usize);
+        let (body, memory) =
+            body.arrive().map_or_else(|lost| (Err(lost.into()), MemoryKind::Host), |(body, kind)| (Ok(body), kind));
+        let bytes = match offer.carriage {
+            Carriage::Buffered => len,
+            Carriage::SharedLoan | Carriage::HeapLoan if !peer.shares_memory() => {
+                return Err(Error::malformed("an address came over the network"));
+            }
+            _ => body.iter().flat_map(segments).fold(0usize, |sum, segment| sum.saturating_add(segment.len as usize)),
+        };
+        let (number, _charge) = (self.next_number(), self.memory.queues.charge(memory, len));
+        let partner = self.partner(peer);
+        partner.offers += 1;
+        if offer.carriage == Carriage::Buffered {
+            partner.held += message_cost(len);
+            if partner.held > BUFFERED_SEND_CREDIT {
+                return Err(Error::malformed("a send came without credit"));
+            }
+            if offer.send != 0 {
+                end(peer, offer.send, Ending::Taken, &[]);
+            }
+        } else {
+            partner.waiting_offers.insert(offer.send, number);
+        }
+        let (from, priority) = (peer.clone(), header.priority);
+        self.arrivals.insert(number, Arrival { from, offer, priority, bytes, body, _charge, taken_by: None });
+        self.place(number);
+        if self.closed.is_some() || self.partner(peer).their_sends.is_some() {
+            self.review(peer);
+        }
+        Ok(())
+    }
+
+    /// Gives an arrival to the oldest receive that takes it, or keeps it for a later one.
+    #[inline]
+    pub fn place(&mut self, number: u64) {
+        let Some(arrival) = self.arrivals.get_mut(&number) else { return };
+        arrival.taken_by = None;
+        let label = arrival.label();
+        if self.closed.is_some() || (label.group == CALIBRATION && !self.calibrating) {
+            return self.discard(number);
+        }
+        while let Some(receive) = self.matcher.oldest_receive(label) {
+            self.matcher.remove_receive(self.receives[&receive].receive.pattern, receive);
+            if self.meet(receive, number) {
+                return;
+            }
+        }
+        self.matcher.add_send(label, number);
+    }
+
+    /// Returns whether the receive takes the arrival. A probe does not, nor does one that it does not fit.
+    #[inline]
+    fn meet(&mut self, number: u64, arrival_number: u64) -> bool {
+        let (Some(receiving), Some(arrival)) = (self.receives.get_mut(&number), self.arrivals.get_mut(&arrival_number))
+        else {
+            unreachable!("the matcher knows only what is here");
+        };
+        let (contents, room_type) = (arrival.contents(), receiving.receive.data_type);
+        let Some(parts) = &mut receiving.parts else {
+            self.finish(number, contents, false, Claim::Nothing);
+            return false;
+        };
+        let Contents { from, tag, data_type: sent_type, bytes } = contents;
+        if sent_type != room_type || bytes > parts.len() {
+            let (sent, room) = (bytes / sent_type.size(), parts.len() / room_type.size());
+            self.fail_receive(number, Error::Misfit { rank: from.index(), tag, sent, sent_type, room, room_type });
+            return false;
+        }
+        (receiving.arrival, arrival.taken_by) = (Some(arrival_number), Some(number));
+        match (&arrival.body, arrival.offer.carriage) {
+            (Err(error), _) => {
+                let error = error.clone();
+                self.abort(arrival_number, error);
+            }
+            (Ok(data), Carriage::Buffered) => {
+                let _ = parts.write(0..bytes, |start, into| {
+                    into.copy_from_slice(&data[start..][..into.len()]);
+                    Ok(())
+                });
+                self.finish(number, contents, false, Claim::Buffered(arrival_number));
+            }
+            (_, Carriage::Pulled) => {
+                let peer = arrival.from.clone();
+                self.partner(&peer).pulling.push_back(number);
+                self.pull(&peer);
+            }
+            _ => self.reading.push_back(number),
+        }
+        true
+    }
+
+    #[inline]
+    fn finish(&mut self, number: u64, contents: Contents, used_network: bool, claim: Claim) {
+        let parts = self.receives.remove(&number).and_then(|receiving| receiving.parts).unwrap_or_default();
+        self.resolve(number, Ok(Finished { parts, contents, used_network, claim }));
+    }
+
+    /// Asks for further pieces, of each receive in turn.
+    fn pull(&mut self, peer: &Arc<Peer>) {
+        let Some(partner) = self.partners.get_mut(&peer.id) else { return };
+        while partner.pulls < PULLS[usize::from(!peer.shares_memory())]
+            && let Some(number) = partner.pulling.pop_front()
+        {
+            let Some(receiving) = self.receives.get_mut(&number) else { continue };
+            let Some(arrival) = receiving.arrival.and_then(|arrival| self.arrivals.get(&arrival)) else { continue };
+            peer.send(
+                Header::new(Kind::Pull, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
+                Body::EMPTY,
+            );
+            receiving.asked += chunk_bytes(arrival.bytes);
+            partner.pulls += 1;
+            partner.pulling.extend((receiving.asked < arrival.bytes).then_some(number));
+        }
+    }
+
+    pub fn chunk(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+        let partner = self.partner(peer);
+        partner.pulls = partner.pulls.saturating_sub(1);
+        self.pull(peer);
+        let Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. }) =
+            self.receives.get_mut(&header.target)
+        else {
+            return Ok(());
+        };
+        let (number, arrival, len) = (*number, &self.arrivals[number], header.len as usize);
+        if let Body::Lost(failure) = body {
+            self.abort(number, (*failure).into());
+        } else if len == 0 && arrival.bytes > 0 {
+            // Its send is withdrawn, and the notice of that is on its way.
+        } else if arrival.from.id != peer.id || header.tag != *done as u64 || len > arrival.bytes - *done {
+            return Err(Error::malformed("a piece is not the one that was pulled"));
+        } else {
+            parts.write(*done..*done + len, |skip, into| {
+                body.copy_into(skip, into);
+                Ok(())
+            })?;
+            *done += len;
+            if *done == arrival.bytes {
+                self.complete(header.target, number);
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads on in the loan whose turn it is.
+    pub fn read_a_slice(&mut self) {
+        let Some(number) = self.reading.pop_front() else { return };
+        let Some(Receiving { parts: Some(parts), arrival: Some(arrival_number), done, cursor, .. }) =
+            self.receives.get_mut(&number)
+        else {
+            return;
+        };
+        let (arrival_number, arrival) = (*arrival_number, &self.arrivals[arrival_number]);
+        let (segments, stop) =
+            (arrival.body.as_ref().map_or(&[][..], segments), arrival.bytes.min(*done + SLICE_BYTES));
+        while *done < stop {
+            let Segment { at, len } = segments[cursor.0];
+            let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
+            let read = parts.write(*done..*done + step, |skip, into| {
+                match (arrival.offer.carriage, at.wrapping_add(skip as u64)) {
+                    (Carriage::HeapLoan, at) => arrival.from.read_heap(at, into),
+                    (_, at) => arrival.from.read_shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
+                }
+            });
+            if let Err(error) = read {
+                return self.abort(arrival_number, error);
+            }
+            *done += step;
+            *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
+        }
+        if *done == arrival.bytes { self.complete(number, arrival_number) } else { self.reading.push_back(number) }
+    }
+
+    fn complete(&mut self, number: u64, arrival: u64) {
+        let Some(arrival) = self.consume(arrival) else { return };
+        end(&arrival.from, arrival.offer.send, Ending::Taken, &[]);
+        let claim = if arrival.offer.group == CALIBRATION { Claim::Nothing } else { Claim::Confirmed };
+        self.finish(number, arrival.contents(), !arrival.from.shares_memory(), claim);
+    }
+
+    /// Fails both ends of a transfer.
+    pub fn abort(&mut self, number: u64, error: Error) {
+        let Some(arrival) = self.consume(number) else { return };
+        let why = match &error {
+            Error::OutOfMemory { failure } => Refusal::OutOfMemory(*failure),
+            other => Refusal::Rejected(other.to_string()),
+        };
+        end(&arrival.from, arrival.offer.send, Ending::Failed, &encode(&why));
+        match arrival.taken_by {
+            Some(receive) => self.fail_receive(receive, error),
+            None => self.matcher.remove_send(arrival.label(), number),
+        }
+    }
+
+    pub fn withdrawn(&mut self, peer: &Arc<Peer>, send: u64) {
+        if let Some(&number) = self.partner(peer).waiting_offers.get(&send) {
+            self.abort(number, Error::SendCancelled { rank: peer.id.index(), tag: self.arrivals[&number].offer.tag });
+        }
+    }
+
+    /// Drops an arrival that no receive will take.
+    pub fn discard(&mut self, number: u64) {
+        let Some(arrival) = self.consume(number) else { return };
+        self.matcher.remove_send(arrival.label(), number);
+        match arrival.offer.carriage {
+            Carriage::Buffered => {
+                self.partner(&arrival.from).unreceived += u64::from(arrival.offer.group != CALIBRATION)
+            }
+            _ => end(&arrival.from, arrival.offer.send, Ending::Unwanted, &[]),
+        }
+    }
+
+    /// Forgets an arrival, and gives its credit back.
+    #[inline]
+    pub fn consume(&mut self, number: u64) -> Option<Arrival> {
+        let arrival = self.arrivals.remove(&number)?;
+        let partner = self.partner(&arrival.from);
+        if arrival.offer.carriage != Carriage::Buffered {
+            partner.waiting_offers.remove(&arrival.offer.send);
+            return Some(arrival);
+        }
+        partner.owed += message_cost(arrival.bytes);
+        if partner.owed >= BUFFERED_SEND_CREDIT / 4 {
+            partner.held -= partner.owed;
+            let credit = Header::new(Kind::Done, Priority::Critical, 0, std::mem::take(&mut partner.owed) as u64, 0);
+            arrival.from.send(credit, Body::EMPTY);
+        }
+        Some(arrival)
+    }
+}

@@ -1,0 +1,201 @@
+//! The sender's side of a transfer.
+
+use std::sync::Arc;
+
+use conga_core::credit::message_cost;
+use conga_core::limits::{self, BUFFERED_SEND_BYTES, BUFFERED_SEND_CREDIT, SLICE_BYTES, WAITING_SENDS};
+use conga_core::memory::MemoryKind;
+use conga_core::selection::{Lane, Operation, Protocol, Route};
+use conga_core::wire::{Carriage, Control, Ending, Header, Kind, Offer, Priority, Refusal, Segment, decode};
+use conga_core::{Departure, Error, Result};
+
+use super::desk::{Claim, Desk, Finished};
+use super::{Contents, Parts, Send};
+use crate::Peer;
+use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
+
+/// Buffers that are shorter than this on average cost more to lend than to gather.
+const LEAST_SEGMENT: usize = 4 << 10;
+const MOST_SEGMENTS: usize = 65_536;
+
+/// The length of the pieces in which `bytes` are pulled: at least four if they can be, so that both ends work at once.
+pub(super) fn chunk_bytes(bytes: usize) -> usize {
+    bytes.div_ceil(4).next_multiple_of(4096).clamp(32 << 10, SLICE_BYTES)
+}
+
+pub(super) struct Sending {
+    pub to: Arc<Peer>,
+    pub contents: Contents,
+    /// Empty once it is withdrawn, unless it is lent.
+    parts: Parts,
+    pub lent: bool,
+    withdrawn: bool,
+    /// Of its offer, and of its pieces.
+    priorities: [Priority; 2],
+    lane: Option<Lane>,
+}
+
+impl Desk {
+    #[inline]
+    pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
+        let (bytes, priority) = (parts.len(), send.priority.unwrap_or(Priority::Realtime));
+        let buffered = self.admit(&send, bytes)?;
+        let number = self.open_wait(send.deadline);
+        let contents = Contents { from: self.me, tag: send.tag, data_type: send.data_type, bytes };
+        let offer = Offer { send: number, ..send.offer() };
+        let (mut lent, mut lane) = (false, None);
+        if buffered {
+            let used_network = !send.to.shares_memory();
+            let sure = !used_network || bytes <= FIRE_AND_FORGET_BYTES;
+            if send.buffer(Body::Gathered(&parts.read(0..bytes)), sure, offer) {
+                self.resolve(number, Ok(Finished { parts, contents, used_network, claim: Claim::Nothing }));
+                return Ok(number);
+            }
+        } else {
+            let (carriage, segments, route) = self.describe_parts(&send, &mut parts);
+            (lent, lane) = (carriage != Carriage::Pulled, route.map(|route| route.lane));
+            send.to.send(Offer { carriage, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
+        }
+        let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
+        self.partner(send.to).waiting_sends += 1;
+        self.sends
+            .insert(number, Sending { to: send.to.clone(), contents, parts, lent, withdrawn: false, priorities, lane });
+        Ok(number)
+    }
+
+    pub fn try_send(&mut self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
+        if !self.admit(&send, bytes.len())? {
+            self.partner(send.to).sends -= 1;
+            return Err(Error::WouldWait { rank: send.to.id.index(), bytes: bytes.len() });
+        }
+        send.buffer(Body::Borrowed(bytes), true, send.offer());
+        Ok(())
+    }
+
+    /// Counts a send. Returns whether its receiver will buffer it.
+    #[inline]
+    fn admit(&mut self, send: &Send<'_>, bytes: usize) -> Result<bool> {
+        self.check_open()?;
+        let partner = self.partner(send.to);
+        if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {
+            return Err(Error::RankLost { rank: send.to.id.index(), how });
+        }
+        limits::check("sends that wait for one rank's receives", WAITING_SENDS, partner.waiting_sends + 1)?;
+        let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
+        let buffered = send.route.map_or(bytes <= BUFFERED_SEND_BYTES, at_once)
+            && partner.buffered + message_cost(bytes) <= BUFFERED_SEND_CREDIT;
+        partner.buffered += if buffered { message_cost(bytes) } else { 0 };
+        partner.sends += 1;
+        Ok(buffered)
+    }
+
+    fn describe_parts(&self, send: &Send<'_>, parts: &mut Parts) -> (Carriage, Vec<Segment>, Option<Route>) {
+        let bytes = parts.len();
+        let slices = parts.read(0..bytes);
+        let segment = |at, slice: &[u8]| Segment { at, len: slice.len() as u64 };
+        let shared: Option<Vec<_>> =
+            slices.iter().map(|slice| Some(segment(self.memory.arena.locate(slice)?, slice))).collect();
+        let memory = if shared.is_some() { MemoryKind::Shared } else { MemoryKind::Host };
+        let route = send.route.or_else(|| send.to.route(Operation::Send, memory, bytes));
+        let worthwhile = slices.len() <= MOST_SEGMENTS.min(bytes / LEAST_SEGMENT);
+        match (route.filter(|_| worthwhile).map(|route| route.protocol), shared) {
+            (Some(Protocol::InPlace), Some(segments)) => (Carriage::SharedLoan, segments, route),
+            (Some(Protocol::SingleCopy), _) => {
+                let segments = slices.iter().map(|slice| segment(slice.as_ptr().expose_provenance() as u64, slice));
+                (Carriage::HeapLoan, segments.collect(), route)
+            }
+            _ => (Carriage::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route),
+        }
+    }
+
+    /// Every pull is answered, with nothing if its send is gone, since the receiver counts the answers.
+    pub fn pulled(&mut self, peer: &Arc<Peer>, header: &Header) -> Result<()> {
+        let (start, answer) =
+            (header.tag as usize, |priority| Header::new(Kind::Chunk, priority, header.token, header.tag, 0));
+        let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id && !send.withdrawn)
+        else {
+            peer.send(answer(header.priority), Body::EMPTY);
+            return Ok(());
+        };
+        let bytes = send.contents.bytes;
+        if start > bytes {
+            return Err(Error::malformed("a pull lies outside its send"));
+        }
+        let parts = send.parts.read(start..bytes.min(start + chunk_bytes(bytes)));
+        let route = send.lane.map(|lane| Route { protocol: Protocol::Eager, lane });
+        peer.drive(|outbox| outbox.send(answer(send.priorities[1]), Body::Gathered(&parts), route));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn done(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+        let partner = self.partner(peer);
+        partner.buffered = partner.buffered.saturating_sub(header.tag as usize);
+        if self.sends.get(&header.target).is_none_or(|send| send.to.id != peer.id) {
+            return Ok(());
+        }
+        let rank = peer.id.index();
+        let failure = match Ending::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))? {
+            Ending::Taken => None,
+            Ending::Unwanted => Some(Error::RankLost { rank, how: Departure::Left }),
+            Ending::Failed => Some(match decode(&body.arrive()?.0)? {
+                Refusal::OutOfMemory(failure) => failure.into(),
+                Refusal::Rejected(problem) => Error::System { problem: format!("on rank {rank}: {problem}") },
+                _ => Error::malformed("a send that was not withdrawn was taken back"),
+            }),
+        };
+        self.end_send(header.target, failure);
+        Ok(())
+    }
+
+    pub fn end_send(&mut self, number: u64, failure: Option<Error>) {
+        let Some(Sending { to, parts, contents, .. }) = self.sends.remove(&number) else { return };
+        self.partner(&to).waiting_sends -= 1;
+        let finished = Finished { parts, contents, used_network: false, claim: Claim::Nothing };
+        self.resolve(number, failure.map_or(Ok(finished), Err));
+    }
+
+    pub fn withdraw(&mut self, number: u64) {
+        if let Some(send) = self.sends.get_mut(&number).filter(|send| !send.withdrawn) {
+            send.withdrawn = true;
+            if !send.lent {
+                send.parts = Parts::default();
+            }
+            send.to.control(send.priorities[0], &Control::Withdraw { send: number });
+        }
+    }
+
+    pub fn withdraw_all(&mut self) {
+        for number in self.sends.keys().copied().collect::<Vec<_>>() {
+            self.resolve(number, Err(Error::ShutDown { rank: self.me.index() }));
+            self.withdraw(number);
+        }
+    }
+
+    /// Buffers that a peer may still read.
+    pub fn loans(&self) -> impl Iterator<Item = &Parts> {
+        self.sends.values().filter(|send| send.lent).map(|send| &send.parts)
+    }
+}
+
+impl Send<'_> {
+    #[inline]
+    fn offer(&self) -> Offer {
+        Offer { group: self.group, tag: self.tag, data_type: self.data_type, carriage: Carriage::Buffered, send: 0 }
+    }
+
+    /// Sends the data itself. Returns `true` if it is `sure` to arrive and went straight to its lane; otherwise
+    /// it goes as `awaited`, which the receiver confirms.
+    #[inline]
+    fn buffer(&self, mut body: Body<'_>, sure: bool, awaited: Offer) -> bool {
+        let priority = self.priority.unwrap_or(Priority::Realtime);
+        let route = self.route.or_else(|| self.to.route(Operation::Send, MemoryKind::Host, body.len()));
+        self.to.drive(|outbox| {
+            let gone = sure && outbox.try_write(self.offer().header(priority), &mut body, route);
+            if !gone {
+                outbox.send(awaited.header(priority), body, route);
+            }
+            gone
+        })
+    }
+}

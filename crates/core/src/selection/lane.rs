@@ -1,0 +1,58 @@
+//! What each lane is for, and what it can do.
+
+use strum::{Display, EnumString, FromRepr, VariantArray};
+
+/// A way for data to travel between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr, VariantArray)]
+#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+#[repr(u8)]
+#[non_exhaustive]
+pub enum Lane {
+    /// Shared memory, between ranks on one host.
+    Shm,
+    /// Encrypted UDP.
+    Quic,
+    /// Encrypted TCP.
+    Tls,
+    /// TCP that proves the job's key but encrypts nothing, for trusted networks.
+    Tcp,
+}
+
+impl Lane {
+    /// Every lane.
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// What the lane declares. A link may find that it can do less.
+    #[doc(hidden)]
+    pub const fn abilities(self) -> Abilities {
+        let local = matches!(self, Self::Shm);
+        Abilities {
+            lane: self,
+            crosses_hosts: !local,
+            carries_liveness: matches!(self, Self::Quic),
+            encrypts: matches!(self, Self::Quic | Self::Tls),
+            maps_memory: local,
+            reads_heap: local,
+            // An eighth of a ring; or as much as is cheaper to copy into a batch than to send apart.
+            most_inline: if local { 16 << 10 } else { 4 << 10 },
+            // A block takes two pages. On a network, a smaller frame would lose its batching.
+            least_eager: if local { 1 << 10 } else { (4 << 10) + 1 },
+        }
+    }
+}
+
+/// A lane's roles, capabilities and size limits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Abilities {
+    pub lane: Lane,
+    pub crosses_hosts: bool,
+    /// Start-up and heartbeats go this way, whichever lanes carry data.
+    pub carries_liveness: bool,
+    pub encrypts: bool,
+    /// The peer can map this rank's shared and GPU memory.
+    pub maps_memory: bool,
+    /// The peer can read this rank's heap.
+    pub reads_heap: bool,
+    pub most_inline: usize,
+    pub least_eager: usize,
+}

@@ -1,0 +1,127 @@
+//! The routes to one kind of peer.
+
+use std::ops::RangeInclusive;
+
+use super::envelope::{Line, lower_envelope};
+use super::{Abilities, Cost, Costs, Operation, Protocol, Route};
+use crate::memory::MemoryKind;
+
+#[derive(Clone, Debug)]
+pub struct Candidate {
+    pub route: Route,
+    pub sizes: RangeInclusive<usize>,
+    pub cost: Cost,
+}
+
+impl Candidate {
+    /// Every route that the lanes allow.
+    pub fn all(operation: Operation, memory: MemoryKind, lanes: &[Abilities], costs: &Costs) -> Vec<Self> {
+        let routes = lanes.iter().flat_map(|lane| Protocol::ALL.iter().map(move |protocol| (*protocol, lane)));
+        let candidates = routes.filter_map(|(protocol, lane)| {
+            let route = Route { protocol, lane: lane.lane };
+            Some(Self { route, sizes: protocol.sizes(operation, memory, lane)?, cost: costs.of(operation, route) })
+        });
+        candidates.collect()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Range {
+    /// It begins after the range before it.
+    pub last: usize,
+    pub route: Route,
+}
+
+#[derive(Debug)]
+pub struct Table {
+    pub lanes: Vec<Abilities>,
+    ranges: [[Box<[Range]>; 3]; Operation::ALL.len()],
+}
+
+#[inline]
+fn column(memory: MemoryKind) -> usize {
+    match memory {
+        MemoryKind::Shared => 1,
+        MemoryKind::Device => 2,
+        _ => 0,
+    }
+}
+
+impl Table {
+    /// `lanes` must not be empty.
+    pub fn new(lanes: Vec<Abilities>, costs: &Costs) -> Self {
+        let mut ranges: [[Box<[Range]>; 3]; Operation::ALL.len()] = Default::default();
+        for (&operation, &memory) in Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |m| (op, m))) {
+            let candidates = Candidate::all(operation, memory, &lanes, costs);
+            let lines = candidates.iter().map(|Candidate { route, sizes, cost }| {
+                let handicap = costs.handicap(*route);
+                Line { sizes: sizes.clone(), fixed: cost.fixed() * handicap, per_byte: cost.per_byte * handicap }
+            });
+            let envelope = lower_envelope(&lines.collect::<Vec<_>>()).into_iter().map(|(last, winner)| Range {
+                last,
+                route: candidates[winner.expect("any one lane carries every size")].route,
+            });
+            ranges[operation as usize][column(memory)] = envelope.collect();
+        }
+        Self { lanes, ranges }
+    }
+
+    #[inline]
+    pub fn ranges(&self, operation: Operation, memory: MemoryKind) -> &[Range] {
+        &self.ranges[operation as usize][column(memory)]
+    }
+
+    #[inline]
+    pub fn route(&self, operation: Operation, memory: MemoryKind, bytes: usize) -> Route {
+        self.ranges(operation, memory)
+            .iter()
+            .find(|range| bytes <= range.last)
+            .expect("the last range has no end")
+            .route
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::{Lane, Override, Verdict};
+    use super::*;
+
+    #[test]
+    fn a_protocol_drops_out_without_what_it_needs() {
+        let first = |protocol| Override { lane: None, protocol: Some(protocol), verdict: Verdict::First };
+        let costs = Costs::default().overridden(&[first(Protocol::SingleCopy), first(Protocol::InPlace)]);
+        let chosen = |lane, memory| Table::new(vec![lane], &costs).route(Operation::Copy, memory, 1 << 20).protocol;
+        let (shm, tls) = (Lane::Shm.abilities(), Lane::Tls.abilities());
+        assert_eq!(chosen(shm, MemoryKind::Host), Protocol::SingleCopy);
+        assert_eq!(chosen(shm, MemoryKind::Shared), Protocol::InPlace);
+        assert_eq!(chosen(Abilities { reads_heap: false, ..shm }, MemoryKind::Host), Protocol::Eager);
+        assert_eq!(chosen(tls, MemoryKind::Shared), Protocol::Eager);
+        assert_eq!(chosen(tls, MemoryKind::Device), Protocol::Streamed);
+    }
+
+    #[test]
+    fn lanes_split_the_sizes_where_their_costs_cross() {
+        let set = |lane, nanoseconds, bytes_per_second| Override {
+            lane: Some(lane),
+            protocol: None,
+            verdict: Verdict::Set { nanoseconds, bytes_per_second },
+        };
+        let costs = Costs::default().overridden(&[set(Lane::Quic, 1000.0, 0.5e9), set(Lane::Tls, 11_000.5, 1e9)]);
+        let table = Table::new(vec![Lane::Quic.abilities(), Lane::Tls.abilities()], &costs);
+        let lanes =
+            [0, 10_000, 10_001, 1 << 40].map(|size| table.route(Operation::Message, MemoryKind::Host, size).lane);
+        assert_eq!(lanes, [Lane::Quic, Lane::Quic, Lane::Tls, Lane::Tls]);
+    }
+
+    #[test]
+    fn what_is_off_remains_the_last_resort() {
+        let costs = Costs::default().overridden(&[Override {
+            lane: None,
+            protocol: Some(Protocol::Eager),
+            verdict: Verdict::Off,
+        }]);
+        let table = Table::new(vec![Lane::Shm.abilities()], &costs);
+        let chosen = [16 << 10, 17 << 10].map(|size| table.route(Operation::Message, MemoryKind::Host, size).protocol);
+        assert_eq!(chosen, [Protocol::Inline, Protocol::Eager]);
+    }
+}

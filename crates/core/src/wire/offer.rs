@@ -1,0 +1,66 @@
+//! How a tagged send is labelled.
+
+use bytemuck::{Pod, Zeroable};
+use strum::FromRepr;
+
+use super::{Header, Kind, Priority};
+use crate::{DataType, Error, Result};
+
+/// How a send's data gets across. Only a shared-memory link accepts loans.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Carriage {
+    /// It is the body.
+    Buffered,
+    /// The receiver pulls it. The body is one [`Segment`], for its length.
+    Pulled,
+    /// The body lists [`Segment`]s of the sender's shared memory.
+    SharedLoan,
+    /// The body lists [`Segment`]s of the sender's heap.
+    HeapLoan,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Segment {
+    pub at: u64,
+    pub len: u64,
+}
+
+/// Why a send may end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Ending {
+    Taken,
+    /// The receiver has returned from main.
+    Unwanted,
+    /// The send was withdrawn, or the transfer failed as the body says.
+    Failed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer {
+    pub group: u32,
+    pub tag: u64,
+    pub data_type: DataType,
+    pub carriage: Carriage,
+    /// Names the send in `Pull` and `Done`; 0 if the sender does not wait.
+    pub send: u64,
+}
+
+impl Offer {
+    #[inline]
+    pub fn header(&self, priority: Priority) -> Header {
+        let target = u64::from(self.group) << 32 | (self.carriage as u64) << 8 | self.data_type as u64;
+        Header::new(Kind::Offer, priority, target, self.tag, self.send)
+    }
+
+    #[inline]
+    pub fn parse(header: &Header) -> Result<Self> {
+        let [data_type, carriage, ..] = header.target.to_le_bytes();
+        let (Some(data_type), Some(carriage)) = (DataType::from_repr(data_type), Carriage::from_repr(carriage)) else {
+            return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
+        };
+        Ok(Self { group: (header.target >> 32) as u32, tag: header.tag, data_type, carriage, send: header.token })
+    }
+}

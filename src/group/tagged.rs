@@ -1,0 +1,148 @@
+//! Tagged sends and receives of buffers, as in MPI.
+
+use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
+use conga_core::matching::Pattern;
+use futures::TryFutureExt;
+
+use super::Group;
+use crate::{Buffer, DataType, Element, Result};
+
+/// What a receive or a probe found.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Status {
+    /// The sender's rank in the group.
+    pub from: usize,
+    /// The send's tag.
+    pub tag: u64,
+    /// The type of its elements.
+    pub data_type: DataType,
+    /// How many elements it had. A receive leaves the rest of its buffer as it was.
+    pub len: usize,
+}
+
+fn only<B: Buffer>(parts: Parts) -> B {
+    parts.into_buffers().next().expect("one buffer went in")
+}
+
+impl Group {
+    /// Sends `buffer` to rank `to`, and gives it back once it can be reused.
+    ///
+    /// Up to 64 KiB does not wait for the receive, while that rank has under 700 KiB of this one's sends
+    /// unreceived. More always does. Sends to one rank at one priority are matched in the order of the calls.
+    ///
+    /// # Cancel safety
+    /// Dropping the future takes back a send that waits for its receive. A receive that had begun on it fails.
+    #[inline]
+    pub fn send<B: Buffer>(&self, buffer: B, to: usize, tag: u64) -> impl Future<Output = Result<B>> + Send + use<B> {
+        let transfer = self.start_send::<B>(Parts::new([buffer]), to, tag);
+        async { Ok(only(transfer?.await?.0)) }
+    }
+
+    /// As [`send`](Self::send), of the buffers one after another. They are not packed first.
+    pub fn send_vectored<B: Buffer>(
+        &self,
+        buffers: Vec<B>,
+        to: usize,
+        tag: u64,
+    ) -> impl Future<Output = Result<Vec<B>>> + Send + use<B> {
+        let transfer = self.start_send::<B>(Parts::new(buffers), to, tag);
+        async { Ok(transfer?.await?.0.into_buffers().collect()) }
+    }
+
+    /// Sends a copy of `elements`, or fails with [`Error::WouldWait`](crate::Error::WouldWait) if
+    /// [`send`](Self::send) would wait for the receive.
+    pub fn try_send<T: Element>(&self, elements: &[T], to: usize, tag: u64) -> Result<()> {
+        self.node.transfers.try_send(self.sending::<T>(to, tag)?, bytemuck::cast_slice(elements))
+    }
+
+    /// Receives into the front of `buffer` the oldest send from rank `from` with `tag`. Either may be `None`, for any.
+    ///
+    /// A send of another type, or one that is too long, fails the receive and is left for a later one. The
+    /// receive also fails if `from` has died, or has left without such a send. From any rank, it fails if one has
+    /// died or all others have left.
+    ///
+    /// # Cancel safety
+    /// Dropping the future leaves the send for a later receive. If more than 64 KiB had arrived whole, that is
+    /// lost, and its sender's shutdown fails.
+    #[inline]
+    pub fn recv<B: Buffer, R: Into<Option<usize>>, G: Into<Option<u64>>>(
+        &self,
+        buffer: B,
+        from: R,
+        tag: G,
+    ) -> impl Future<Output = Result<(B, Status)>> + Send + use<B, R, G> {
+        let parts = Parts::new([buffer]).map(Some);
+        self.start_receive(parts, B::Element::DATA_TYPE, from.into(), tag.into())
+            .map_ok(|(parts, status)| (only(parts), status))
+    }
+
+    /// As [`recv`](Self::recv), into the buffers one after another. They need not be cut as the sender's were.
+    pub fn recv_vectored<B: Buffer, R: Into<Option<usize>>, G: Into<Option<u64>>>(
+        &self,
+        buffers: Vec<B>,
+        from: R,
+        tag: G,
+    ) -> impl Future<Output = Result<(Vec<B>, Status)>> + Send + use<B, R, G> {
+        let received =
+            self.start_receive(Parts::new(buffers).map(Some), B::Element::DATA_TYPE, from.into(), tag.into());
+        received.map_ok(|(parts, status)| (parts.into_buffers().collect(), status))
+    }
+
+    /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that ranks in a ring cannot wait for each other.
+    ///
+    /// # Cancel safety
+    /// As for those two.
+    pub fn send_recv<S: Buffer, B: Buffer, R: Into<Option<usize>>>(
+        &self,
+        outgoing: S,
+        to: usize,
+        incoming: B,
+        from: R,
+        tag: u64,
+    ) -> impl Future<Output = Result<(S, B, Status)>> + Send + use<S, B, R> {
+        let both = futures::future::try_join(self.recv(incoming, from.into(), tag), self.send(outgoing, to, tag));
+        both.map_ok(|((incoming, status), outgoing)| (outgoing, incoming, status))
+    }
+
+    /// Waits for a send that [`recv`](Self::recv) would take, and leaves it there.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub fn probe<R: Into<Option<usize>>, G: Into<Option<u64>>>(
+        &self,
+        from: R,
+        tag: G,
+    ) -> impl Future<Output = Result<Status>> + Send + use<R, G> {
+        self.start_receive(Ok(None), DataType::U8, from.into(), tag.into()).map_ok(|(_, status)| status)
+    }
+
+    #[inline]
+    fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
+        let (to, priority, deadline) = (self.node.peer(to)?, self.priority, self.deadline);
+        Ok(Sending { group: 0, to, tag, data_type: T::DATA_TYPE, priority, deadline, route: None })
+    }
+
+    #[inline]
+    fn start_send<B: Buffer>(&self, parts: Result<Parts>, to: usize, tag: u64) -> Result<Transfer> {
+        self.node.transfers.send(self.sending::<B::Element>(to, tag)?, parts?)
+    }
+
+    #[inline]
+    fn start_receive(
+        &self,
+        parts: Result<Option<Parts>>,
+        data_type: DataType,
+        from: Option<usize>,
+        tag: Option<u64>,
+    ) -> impl Future<Output = Result<(Parts, Status)>> + Send + use<> {
+        let transfer = from.map(|rank| self.node.peer(rank).map(|peer| peer.id)).transpose().and_then(|from| {
+            let (pattern, members) = (Pattern { group: 0, from, tag }, self.members.clone());
+            self.node.transfers.post(Receive { pattern, members, data_type, deadline: self.deadline }, parts?)
+        });
+        async {
+            let (parts, Contents { from, tag, data_type, bytes }) = transfer?.await?;
+            Ok((parts, Status { from: from.index(), tag, data_type, len: bytes / data_type.size() }))
+        }
+    }
+}
