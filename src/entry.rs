@@ -6,13 +6,12 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
-use conga_actors::{Runtime, Settings};
+use conga_actors::{Runtime, Settings, panic_text};
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::launch::{self, Rendezvous};
-use crate::message::inbox::panic_text;
 use crate::{Config, Error, Rank, Result};
 
 enum Failure<E> {

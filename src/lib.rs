@@ -12,16 +12,22 @@ mod group;
 #[allow(missing_docs, reason = "its public items serve the program")]
 mod launch;
 mod message;
+mod op;
+pub mod protocols;
 mod rank;
 mod remote;
 mod shared_buffer;
+mod team;
 
 pub use actix;
 pub use bytes;
 pub use config::Config;
+pub use conga_actors::collective::Algorithm;
 pub use conga_actors::{Buffer, Lane, Memory};
 pub use conga_core::wire::Priority;
-pub use conga_core::{Collective, DataType, Departure, Element, Error, ReduceOp, Result, Revocation, Signature};
+pub use conga_core::{
+    Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature,
+};
 pub use conga_kernels::device::cuda::DeviceBuffer;
 /// Runs `async fn main(rank: Rank)` as one rank of a job, on the rank's own thread.
 ///
@@ -91,10 +97,21 @@ pub use entry::local;
 pub use group::{Group, Status};
 pub use half::{bf16, f16};
 pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};
+pub use op::{Operator, UserOp};
 pub use rank::Rank;
 pub use remote::Remote;
 pub use rkyv;
 pub use shared_buffer::SharedBuffer;
+pub use team::{Interruption, Team};
+
+/// Write, verify, draw, import and export the algorithms of collectives. docs/custom-collectives.md is the tutorial.
+pub mod choreography {
+    pub use conga_core::algorithms::{Builtin, builtin, builtins};
+    pub use conga_core::choreography::{
+        Choreography, Chunk, Custom, Flaw, Msccl, Order, Part, Proof, Script, Shape, Steps, draw, input, output,
+        scratch, to_msccl, verify,
+    };
+}
 
 /// Memory domains: what a rank holds, and limits on it. [`Rank::memory`] leads here.
 pub mod memory {
@@ -133,5 +150,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/custom-collectives.md"))]
 struct Manual;

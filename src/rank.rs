@@ -27,7 +27,7 @@ impl Rank {
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
-        &self.world.node
+        self.world.node()
     }
 
     /// Starts a rank from the `CONGA_*` variables, inside any async runtime, and waits until the job has formed.
@@ -74,14 +74,8 @@ impl Rank {
         A: RemoteActor,
         F: FnOnce(&mut Context<A>) -> A + Send + 'static,
     {
-        /// actix's own default.
-        const LOCAL_MAILBOX: usize = 16;
         let inbox = Inbox { mailbox: Registry::register(self.node(), name, A::NAME)?, owns_actor: true };
-        let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
-        self.node()
-            .arbiter()
-            .spawn_fn(|| drop(actix::spawn(inbox::run(Context::with_receiver(receiver), create, inbox))));
-        Ok(Addr::new(address))
+        Ok(inbox::start(self.node(), inbox, create))
     }
 
     /// Names an actor that is already running, in any arbiter. Its handlers go on running there.

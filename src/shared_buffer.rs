@@ -20,7 +20,11 @@ impl<T: Element> SharedBuffer<T> {
         let bytes = len.saturating_mul(size_of::<T>());
         let mut block = memory.block(domain, bytes)?;
         block.fill(0);
-        Ok(Self { block, element: PhantomData })
+        Ok(Self::of(block))
+    }
+
+    pub(crate) fn of(block: Pooled) -> Self {
+        Self { block, element: PhantomData }
     }
 }
 

@@ -131,13 +131,20 @@ impl Operand {
         self.bytes
     }
 
+    /// The call gives it back untouched, so where it is does not matter.
+    #[inline]
+    pub fn set_aside(&mut self) {
+        self.device = None;
+    }
+
     /// The GPU that holds it.
     pub fn ordinal(&self) -> Option<usize> {
         self.device.as_ref().map(|memory| memory.ordinal)
     }
 
+    /// Empty unless it is in host memory.
     #[inline]
-    pub(crate) fn read(&mut self) -> &[u8] {
+    pub fn read(&mut self) -> &[u8] {
         match self.buffer.as_mut().map(|buffer| buffer.place()) {
             Some(Place::Host(bytes)) => bytes,
             Some(Place::ReadOnly(bytes)) => bytes,
@@ -146,7 +153,7 @@ impl Operand {
     }
 
     #[inline]
-    pub(crate) fn host(&mut self) -> &mut [u8] {
+    pub fn host(&mut self) -> &mut [u8] {
         match self.buffer.as_mut().map(|buffer| buffer.place()) {
             Some(Place::Host(bytes)) => bytes,
             _ => &mut [],

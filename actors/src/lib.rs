@@ -25,6 +25,12 @@ macro_rules! messages {
     )*};
 }
 
+pub fn panic_text(panic: &(dyn std::any::Any + Send)) -> String {
+    const LONGEST: usize = 4096;
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("a panic with no text").chars().take(LONGEST).collect()
+}
+
 mod buffer;
 mod calibration;
 pub mod collective;

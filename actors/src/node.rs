@@ -3,7 +3,6 @@
 use std::sync::{Arc, OnceLock};
 
 use actix::{Addr, ArbiterHandle};
-use conga_core::algorithms::Topology;
 use conga_core::credit::Credit;
 use conga_core::limits::Limits;
 use conga_core::selection::Costs;
@@ -11,7 +10,7 @@ use conga_core::wire::{Control, Directory, Header, Kind, Member, Priority, decod
 use conga_core::{Departure, Error, NodeId, Result};
 use parking_lot::Mutex;
 
-use crate::collective::Group;
+use crate::collective::{Event, Groups};
 use crate::device::Devices;
 use crate::lanes::Body;
 use crate::memory::Memories;
@@ -29,7 +28,7 @@ pub struct Node {
     pub memory: Arc<Memories>,
     pub transfers: Arc<Transfers>,
     pub registry: Registry,
-    pub world: Arc<Group>,
+    pub groups: Groups,
     pub devices: Devices,
     directory: Directory,
     /// What rank 0 published, and that with this rank's overrides.
@@ -44,12 +43,6 @@ pub struct Node {
 
 impl Node {
     pub(crate) fn new(settings: Settings, directory: Directory, scheduler: Addr<Scheduler>) -> Result<Arc<Self>> {
-        let topology = Topology {
-            ranks: settings.size,
-            shared_memory: directory.one_host && directory.members.iter().all(|member| member.socket.is_some()),
-            crowded: directory.members.iter().any(|member| member.crowded),
-            one_gpu: directory.members.iter().all(|member| member.gpus <= 1),
-        };
         let memory = Arc::new(Memories::new(&settings)?);
         Ok(Arc::new_cyclic(|node| Self {
             signal: Arc::default(),
@@ -58,7 +51,7 @@ impl Node {
             transfers: Transfers::start(node.clone(), NodeId(settings.rank as u32), memory.clone()),
             memory,
             registry: Registry::new(settings.rank),
-            world: Group::start(node.clone(), "world", settings.rank, topology),
+            groups: Groups::start(node, NodeId(settings.rank as u32), &directory.members),
             devices: Devices::new(node.clone()),
             directory,
             agreed_costs: OnceLock::new(),
@@ -121,6 +114,10 @@ impl Node {
         self.directory.one_host
     }
 
+    pub fn directory(&self) -> &[Member] {
+        &self.directory.members
+    }
+
     pub(crate) fn member(&self, id: NodeId) -> &Member {
         &self.directory.members[id.index()]
     }
@@ -167,8 +164,8 @@ impl Node {
                 peer.drive(|outbox| outbox.refund((header.target, priority), credit));
             }
             Kind::ReplyCredit => peer.inbound.replies_taken(header.tag),
-            Kind::Piece => self.world.receive_piece(self, peer, header, body)?,
-            Kind::Taken => self.world.receive_taken(peer, header)?,
+            Kind::Piece => Event::piece(peer, header, body).map(|(id, event)| self.groups.deliver(id, peer, event))?,
+            Kind::Taken => Event::taken(header).map(|(id, event)| self.groups.deliver(id, peer, event))?,
             Kind::Offer | Kind::Pull | Kind::Chunk | Kind::Done => self.transfers.receive(peer, header, body)?,
             Kind::Control => self.control(peer, header.priority, decode(&body.arrive()?.0)?),
             Kind::Goodbye => {}
@@ -186,8 +183,13 @@ impl Node {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
             }
             Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
-            Control::Probe { number, call, .. } => self.world.probed(peer, number, call),
-            Control::Revoke { number, cause, .. } => self.world.revoke(number, cause),
+            Control::Probe { group, number, call } => self.groups.deliver(group, peer, Event::Probe(number, call)),
+            Control::Roll { group, number } => self.groups.deliver(group, peer, Event::Roll(number)),
+            Control::Present { group, number } => self.groups.deliver(group, peer, Event::Present(number)),
+            Control::NoGroup { group, cause } => self.groups.dropped_by(peer, group, cause),
+            Control::Revoke { group, number, cause } => {
+                self.groups.deliver(group, peer, Event::Revoke(number, cause.into()))
+            }
             Control::Unmap { allocation } => self.devices.unmap(peer, allocation),
             Control::Unmapped { allocation } => self.devices.unmapped(peer.id, allocation),
             Control::Withdraw { send } => self.transfers.withdrawn(peer, send),
@@ -208,7 +210,7 @@ impl Node {
             self.first_loss.get_or_init(|| peer.id);
         }
         peer.close(&Error::RankLost { rank, how: how.clone() });
-        self.world.lose(rank, how);
+        self.groups.lose(peer.id, how);
         self.transfers.lose(peer, how);
     }
 
@@ -216,7 +218,7 @@ impl Node {
         let error = self.shut_down.get_or_init(|| Error::ShutDown { rank: self.settings.rank });
         self.known_peers().for_each(|peer| peer.close(error));
         self.devices.stop();
-        self.world.shut_down(error);
+        self.groups.shut_down(error);
         self.transfers.shut_down(error);
         self.registry.close_all();
         self.memory.accounts.forget_policy();

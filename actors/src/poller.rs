@@ -87,7 +87,7 @@ impl Poller {
     }
 
     pub async fn run(self: Rc<Self>) {
-        let crowded = self.node.member(self.node.id()).crowded;
+        let crowded = self.node.member(self.node.id()).crowding > 1;
         let signal = &*self.node.signal;
         let mut idle_since = None;
         loop {

@@ -52,7 +52,7 @@ impl Runtime {
             gpus: gpus(),
             host: 0,
             local_rank: 0,
-            crowded: false,
+            crowding: 1,
         };
         let profile = Profile { size: settings.size as u32, member, host: host(), cpus: cpus() };
         let (event_sender, mut events) = mpsc::unbounded_channel();
@@ -102,7 +102,11 @@ impl Runtime {
             }
         });
         let runtime = Self { connections, ending };
-        calibration::agree(runtime.node(), &runtime.connections.membership, costs).await;
+        // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
+        let connections = runtime.connections.clone();
+        let agreed =
+            actix::spawn(async move { calibration::agree(&connections.node, &connections.membership, costs).await });
+        agreed.await.map_err(Error::startup)?;
         Ok(runtime)
     }
 
@@ -115,7 +119,7 @@ impl Runtime {
     pub async fn finish(mut self) -> Result<()> {
         let node = self.node().clone();
         node.registry.seal();
-        node.world.leave();
+        node.groups.leave();
         let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
         let (mut wave, mut settled) = (0, 0);
@@ -152,7 +156,7 @@ impl Runtime {
     async fn close(self, how: Departure) {
         let node = self.node();
         tracing::debug!(rank = node.id().0, "this rank {how}");
-        tokio::join!(node.world.recall_loans(&how), node.transfers.recall_loans());
+        tokio::join!(node.groups.recall_loans(&how), node.transfers.recall_loans());
         node.known_peers().for_each(|peer| peer.say_goodbye(&how));
         node.shut_down();
         let (gone, left) = oneshot::channel();

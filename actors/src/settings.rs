@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use conga_core::algorithms::Builtin;
 use conga_core::limits::{CREDIT_POOL, Limits};
 use conga_core::selection::{Lane, Override};
 use ring::hmac;
@@ -69,6 +70,8 @@ pub struct Settings {
     /// Whether rank 0 measures the protocols' costs at start-up.
     pub measure: bool,
     pub costs: Vec<Override>,
+    /// In place of the cost model's choice, where they keep the order that a call needs.
+    pub algorithms: Vec<&'static Builtin>,
     pub budgets: Budgets,
     /// The GPU to use in place of the one for the local rank.
     pub gpu: Option<usize>,
@@ -87,6 +90,7 @@ impl Default for Settings {
             silence: Some(Duration::from_secs(5)),
             measure: true,
             costs: Vec::new(),
+            algorithms: Vec::new(),
             budgets: Budgets { queues: CREDIT_POOL, scratch: None, staging: None, user: None },
             gpu: None,
         }

@@ -24,6 +24,7 @@ pub struct Config {
     key: Option<String>,
     costs: Option<String>,
     memory: Option<String>,
+    algorithms: Option<String>,
 }
 
 impl Config {
@@ -103,6 +104,13 @@ impl Config {
         self
     }
 
+    /// `CONGA_ALGORITHMS`: built-ins to use in place of the cost model's choice, such as `allreduce=ring`.
+    /// All ranks must agree on it.
+    pub fn algorithms(mut self, choices: &str) -> Self {
+        self.algorithms = Some(choices.into());
+        self
+    }
+
     fn from_variables(variables: &Variables) -> Result<Self> {
         let mut config = Self::new();
         match (variables.parse("CONGA_RANK", number)?, variables.parse("CONGA_WORLD_SIZE", number)?) {
@@ -129,12 +137,15 @@ impl Config {
         variables.update("CONGA_TIMEOUT", timeout, &mut settings.silence)?;
         variables.update("CONGA_MEASURE", switch, &mut settings.measure)?;
         (config.costs, config.memory) = (variables.get("CONGA_COSTS")?, variables.get("CONGA_MEMORY")?);
+        config.algorithms = variables.get("CONGA_ALGORITHMS")?;
         Ok(config)
     }
 
     pub(crate) fn into_settings(self) -> Result<Settings> {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
-        let Self { mut settings, key, costs, memory } = self;
+        let Self { mut settings, key, costs, memory, algorithms } = self;
+        settings.algorithms = rules::algorithms(&algorithms.unwrap_or_default())
+            .map_err(|problem| Error::setting("CONGA_ALGORITHMS", problem))?;
         settings.costs =
             rules::costs(&costs.unwrap_or_default()).map_err(|problem| Error::setting("CONGA_COSTS", problem))?;
         rules::budgets(&memory.unwrap_or_default(), &mut settings.budgets)
@@ -258,6 +269,8 @@ mod tests {
             ("TIMEOUT", "soon"),
             ("START_TIMEOUT", "1e18"),
             ("MEASURE", "maybe"),
+            ("ALGORITHMS", "allreduce=bruck"),
+            ("ALGORITHMS", "ring"),
             ("COSTS", "rdma=off"),
             ("COSTS", "shm/eager"),
             ("COSTS", "tls=5us"),

@@ -5,6 +5,7 @@ use conga_core::selection::{Override, Protocol, Verdict};
 
 use super::variables::switch;
 use crate::Lane;
+use crate::choreography::{Builtin, builtin};
 
 /// Each rule in lower case, with no spaces.
 fn rules(text: &str) -> impl Iterator<Item = Result<(String, String), String>> {
@@ -29,6 +30,11 @@ pub(super) fn budgets(text: &str, budgets: &mut Budgets) -> Result<(), String> {
         }
     }
     Ok(())
+}
+
+pub(super) fn algorithms(text: &str) -> Result<Vec<&'static Builtin>, String> {
+    let find = |(collective, name): (String, String)| builtin(collective.parse()?, &name);
+    rules(text).map(|rule| find(rule?).map_err(|error| error.to_string())).collect()
 }
 
 pub(super) fn costs(text: &str) -> Result<Vec<Override>, String> {

@@ -1,148 +1,152 @@
-//! Groups and their collectives.
+//! Groups of ranks.
 
+mod call;
+mod moving;
+mod reducing;
+mod splitting;
 mod tagged;
+mod typed;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bytemuck::Zeroable;
-use conga_actors::collective::{Call, Operands};
-use conga_actors::{Node, Operand};
-use conga_core::{Collective, DataType, NodeId, Signature};
+use conga_actors::Node;
+use conga_actors::collective::{self, Members, Options};
+use conga_core::NodeId;
 pub use tagged::Status;
 
-use crate::{Buffer, Element, Error, Priority, ReduceOp, Result};
+use crate::{Algorithm, Error, Priority, Result};
 
 /// Ranks that make collective calls together. All must make the same calls in the same order.
 ///
-/// A call takes its place in that order when it is made, not when its future is first polled, so several
-/// can be outstanding. If ranks disagree on a call, or one has died or left, the call fails and names them;
-/// so does every later call on the group.
+/// A call takes its place in that order when it is made, not when its future is first polled, so any number
+/// can be outstanding. If ranks disagree on a call, or one has died, left or dropped the group, the call fails and
+/// names them by their numbers in the job; so does every later call on the group.
+///
+/// A buffer with a *block* for each rank holds them one after another in rank order. A call's buffers are all in
+/// host memory or all on one GPU, but for those that only a root uses.
 ///
 /// # Cancel safety
-/// Dropping an unfinished call's future makes that call and all later ones fail on every rank.
+/// Dropping an unfinished collective's future makes that call and all later ones fail on every rank.
 #[derive(Clone)]
 pub struct Group {
-    pub(crate) node: Arc<Node>,
-    members: Arc<[NodeId]>,
-    priority: Option<Priority>,
-    deadline: Option<Duration>,
+    shared: Arc<Shared>,
+    options: Options,
+}
+
+struct Shared {
+    node: Arc<Node>,
+    group: Arc<collective::Group>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // The world lasts until its rank leaves.
+        if !Arc::ptr_eq(&self.group, &self.node.groups.world) {
+            self.group.release();
+        }
+    }
 }
 
 impl Group {
-    pub(crate) fn world(node: Arc<Node>) -> Self {
-        Self { members: (0..node.size() as u32).map(NodeId).collect(), node, priority: None, deadline: None }
+    fn new(node: Arc<Node>, group: Arc<collective::Group>) -> Self {
+        Self { shared: Arc::new(Shared { node, group }), options: Options::default() }
     }
 
-    /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
-    /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`.
-    pub fn with_priority(&self, priority: Priority) -> Self {
-        Self { priority: Some(priority), ..self.clone() }
+    pub(crate) fn world(node: Arc<Node>) -> Self {
+        let world = node.groups.world.clone();
+        Self::new(node, world)
+    }
+
+    #[inline]
+    pub(crate) fn node(&self) -> &Arc<Node> {
+        &self.shared.node
+    }
+
+    #[inline]
+    pub(crate) fn inner(&self) -> &Arc<collective::Group> {
+        &self.shared.group
+    }
+
+    #[inline]
+    fn members(&self) -> &Arc<Members> {
+        &self.inner().members
+    }
+
+    #[inline]
+    fn node_of(&self, rank: usize) -> Result<NodeId> {
+        self.members().nodes.get(rank).copied().ok_or(Error::NoSuchRank { rank, size: self.size() })
     }
 
     /// This rank's number in the group.
+    #[inline]
     pub fn rank(&self) -> usize {
-        self.node.id().index()
+        self.members().me
     }
 
     /// How many ranks it has.
+    #[inline]
     pub fn size(&self) -> usize {
-        self.node.size()
+        self.members().nodes.len()
     }
 
-    /// Waits until every rank has called it. It does not wait for messages: [`Remote::flush`](crate::Remote::flush) does.
-    #[inline]
-    pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let call = self.start(Signature::new(Collective::Barrier, DataType::U8, 0), Ok(Operands::default()));
-        async { call?.await.map(drop) }
+    /// Its name in errors: `world`, or its parent's with the number of the call that made it and its colour.
+    pub fn name(&self) -> &str {
+        &self.members().name
     }
 
-    /// Replaces `buffer` with the reduction of all ranks' buffers, element by element. All get the same bits.
-    #[inline]
-    pub fn all_reduce<B: Buffer>(&self, buffer: B, op: ReduceOp) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let call = self.in_place(Collective::AllReduce, buffer, |call| {
-            call.op = op;
-            let undefined = || Error::invalid(format!("{op} is not defined on {}", call.data_type));
-            op.supports(call.data_type).then_some(()).ok_or_else(undefined)
-        });
-        async { Ok(call?.await?.operands().output.take()) }
+    /// Each member's number in the job, in the group's order.
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = usize> {
+        self.members().nodes.iter().map(|node| node.index())
     }
 
-    /// Replaces `buffer` with that of rank `root`, which must be as long.
-    #[inline]
-    pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let call = self.in_place(Collective::Broadcast, buffer, |call| {
-            call.root = root as u16;
-            if root < self.size() { Ok(()) } else { Err(Error::NoSuchRank { rank: root, size: self.size() }) }
-        });
-        async { Ok(call?.await?.operands().output.take()) }
+    /// The number in the group of the rank that has `id` in the job.
+    pub fn rank_of(&self, id: usize) -> Option<usize> {
+        self.members().rank_of(NodeId(id.try_into().ok()?))
     }
 
-    /// Every rank's `input`, one after another in rank order. All must be of one length, in host memory.
-    pub fn all_gather<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
-        let call = self.gather::<B, _>(input, |count| vec![B::Element::zeroed(); count]);
-        async { Ok(call?.await?.operands().output.take()) }
+    fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
+        let mut group = self.clone();
+        change(&mut group.options);
+        group
     }
 
-    /// As [`all_gather`](Self::all_gather), into a buffer that is [`size`](Self::size) times as long as `input`
-    /// and on the same device. Returns both.
-    #[inline]
-    pub fn all_gather_into<I, O>(&self, input: I, output: O) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O>
-    where
-        I: Buffer,
-        O: Buffer<Element = I::Element>,
-    {
-        let call = self.gather(input, |_| output);
-        async { call?.await.map(|mut done| (done.operands().input.take(), done.operands().output.take())) }
+    /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
+    /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`. Calls on one group still run in order.
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        self.with(|options| options.priority = Some(priority))
     }
 
-    #[inline]
-    fn start(&self, call: Signature, operands: Result<Operands>) -> Result<Call> {
-        self.node.world.call(&self.node, call, self.priority, operands)
+    /// The same group, on which each call made through this handle fails if it takes longer than `deadline`, give
+    /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it.
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        self.with(|options| options.deadline = Some(deadline))
     }
 
-    #[inline]
-    fn in_place<B: Buffer, F>(&self, collective: Collective, buffer: B, complete: F) -> Result<Call>
-    where
-        F: FnOnce(&mut Signature) -> Result<()>,
-    {
-        let output = Operand::new(buffer);
-        let mut call = signature::<B::Element>(collective, &output);
-        let operands = complete(&mut call).and(output).map(|output| Operands { output, input: Operand::default() });
-        self.start(call, operands)
+    /// The same group, with the collectives made through this handle run by `algorithm`. All ranks must agree on it.
+    pub fn with_algorithm(&self, algorithm: &Algorithm) -> Self {
+        self.with(|options| options.algorithm = Some(algorithm.clone()))
     }
 
-    #[inline]
-    fn gather<I: Buffer, O: Buffer>(&self, input: I, output: impl FnOnce(usize) -> O) -> Result<Call> {
-        let input = Operand::new(input);
-        let call = signature::<I::Element>(Collective::AllGather, &input);
-        let (each, ranks) = (call.count as usize, self.size());
-        let operands = input.and_then(|input| {
-            let output = Operand::new(output(each * ranks))?;
-            let room = output.bytes() / size_of::<I::Element>();
-            if room != each * ranks {
-                Err(Error::invalid(format!("the output holds {room} elements, but {ranks} ranks give {each} each")))
-            } else if input.ordinal() != output.ordinal() {
-                Err(Error::invalid("an allgather's input and output must both be in host memory or on one GPU"))
-            } else {
-                Ok(Operands { input, output })
-            }
-        });
-        self.start(call, operands)
+    /// The same group, on which a reduction made through this handle has the bits of a serial loop over the ranks,
+    /// at any size and on any lane or device. All ranks must agree on it.
+    pub fn reproducible(&self) -> Self {
+        self.with(|options| options.reproducible = true)
     }
-}
 
-#[inline]
-fn signature<T: Element>(collective: Collective, operand: &Result<Operand>) -> Signature {
-    let operand = operand.as_ref().ok();
-    let mut call = Signature::new(collective, T::DATA_TYPE, operand.map_or(0, Operand::bytes) / size_of::<T>());
-    call.on_device = operand.and_then(Operand::ordinal).is_some();
-    call
+    /// For calls of Conga's own, which any algorithm can serve.
+    pub(crate) fn plain(&self) -> Self {
+        self.with(|options| options.algorithm = None)
+    }
 }
 
 impl fmt::Debug for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Group").field("rank", &self.rank()).field("size", &self.size()).finish()
+        f.debug_struct("Group")
+            .field("name", &self.name())
+            .field("rank", &self.rank())
+            .field("size", &self.size())
+            .finish()
     }
 }

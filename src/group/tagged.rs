@@ -1,11 +1,12 @@
 //! Tagged sends and receives of buffers, as in MPI.
 
+use conga_actors::collective::Options;
 use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
 use conga_core::matching::Pattern;
 use futures::TryFutureExt;
 
 use super::Group;
-use crate::{Buffer, DataType, Element, Result};
+use crate::{Buffer, DataType, Element, Error, Result};
 
 /// What a receive or a probe found.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,9 +16,9 @@ pub struct Status {
     pub from: usize,
     /// The send's tag.
     pub tag: u64,
-    /// The type of its elements.
+    /// The type of its numbers.
     pub data_type: DataType,
-    /// How many elements it had. A receive leaves the rest of its buffer as it was.
+    /// How many numbers of that type it had. A receive leaves the rest of its buffer as it was.
     pub len: usize,
 }
 
@@ -53,7 +54,7 @@ impl Group {
     /// Sends a copy of `elements`, or fails with [`Error::WouldWait`](crate::Error::WouldWait) if
     /// [`send`](Self::send) would wait for the receive.
     pub fn try_send<T: Element>(&self, elements: &[T], to: usize, tag: u64) -> Result<()> {
-        self.node.transfers.try_send(self.sending::<T>(to, tag)?, bytemuck::cast_slice(elements))
+        self.node().transfers.try_send(self.sending::<T>(to, tag)?, bytemuck::cast_slice(elements))
     }
 
     /// Receives into the front of `buffer` the oldest send from rank `from` with `tag`. Either may be `None`, for any.
@@ -119,13 +120,14 @@ impl Group {
 
     #[inline]
     fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
-        let (to, priority, deadline) = (self.node.peer(to)?, self.priority, self.deadline);
-        Ok(Sending { group: 0, to, tag, data_type: T::DATA_TYPE, priority, deadline, route: None })
+        let (group, Options { priority, deadline, .. }) = (self.members().id_at(to), &self.options);
+        let (to, priority, deadline) = (self.node().peer(self.node_of(to)?.index())?, *priority, *deadline);
+        Ok(Sending { group, to, tag, data_type: T::DATA_TYPE, priority, deadline, route: None })
     }
 
     #[inline]
     fn start_send<B: Buffer>(&self, parts: Result<Parts>, to: usize, tag: u64) -> Result<Transfer> {
-        self.node.transfers.send(self.sending::<B::Element>(to, tag)?, parts?)
+        self.node().transfers.send(self.sending::<B::Element>(to, tag)?, parts?)
     }
 
     #[inline]
@@ -136,13 +138,15 @@ impl Group {
         from: Option<usize>,
         tag: Option<u64>,
     ) -> impl Future<Output = Result<(Parts, Status)>> + Send + use<> {
-        let transfer = from.map(|rank| self.node.peer(rank).map(|peer| peer.id)).transpose().and_then(|from| {
-            let (pattern, members) = (Pattern { group: 0, from, tag }, self.members.clone());
-            self.node.transfers.post(Receive { pattern, members, data_type, deadline: self.deadline }, parts?)
+        let members = self.members().clone();
+        let transfer = from.map(|rank| self.node_of(rank)).transpose().and_then(|from| {
+            let (pattern, deadline) = (Pattern { group: members.id_at(members.me), from, tag }, self.options.deadline);
+            self.node().transfers.post(Receive { pattern, members: members.nodes.clone(), data_type, deadline }, parts?)
         });
-        async {
+        async move {
             let (parts, Contents { from, tag, data_type, bytes }) = transfer?.await?;
-            Ok((parts, Status { from: from.index(), tag, data_type, len: bytes / data_type.size() }))
+            let from = members.rank_of(from).ok_or_else(|| Error::malformed("a send came from outside its group"))?;
+            Ok((parts, Status { from, tag, data_type, len: bytes / data_type.size() }))
         }
     }
 }

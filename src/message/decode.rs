@@ -47,7 +47,7 @@ impl Decode for Decoder<'_> {
 }
 
 /// Bytes that are known to be a valid archive of a `T`.
-pub(super) struct Validated<T> {
+pub(crate) struct Validated<T> {
     pub bytes: Bytes,
     archived: PhantomData<fn() -> T>,
 }

@@ -8,8 +8,9 @@ use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 
 use actix::dev::MessageResponse;
-use actix::{ActorContext, ActorFuture, ActorState, AsyncContext, Context, Handler, ResponseFuture};
+use actix::{ActorContext, ActorFuture, ActorState, Addr, AsyncContext, Context, Handler, ResponseFuture};
 use conga_actors::messages::{Letter, Mailbox, Next};
+use conga_actors::{Node, panic_text};
 use conga_core::wire::Refusal;
 use futures::FutureExt;
 use tokio::sync::oneshot;
@@ -78,12 +79,21 @@ impl Drop for Inbox {
     }
 }
 
-/// Runs an actor, and reports a panic in any of its futures, which actix would swallow.
-pub(crate) async fn run<A: RemoteActor>(
-    mut context: Context<A>,
-    create: impl FnOnce(&mut Context<A>) -> A,
+/// Makes an actor on the rank's thread, and runs it there.
+pub(crate) fn start<A: RemoteActor>(
+    node: &Node,
     inbox: Inbox,
-) {
+    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
+) -> Addr<A> {
+    /// actix's own default.
+    const LOCAL_MAILBOX: usize = 16;
+    let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
+    node.arbiter().spawn_fn(|| drop(actix::spawn(run(Context::with_receiver(receiver), create, inbox))));
+    Addr::new(address)
+}
+
+/// Reports a panic in any of the actor's futures, which actix would swallow.
+async fn run<A: RemoteActor>(mut context: Context<A>, create: impl FnOnce(&mut Context<A>) -> A, inbox: Inbox) {
     let mailbox = inbox.mailbox.clone();
     let actor = match catch_unwind(AssertUnwindSafe(|| create(&mut context))) {
         Ok(actor) => actor,
@@ -95,12 +105,6 @@ pub(crate) async fn run<A: RemoteActor>(
     if let Err(panic) = AssertUnwindSafe(&mut running).catch_unwind().await {
         mailbox.close(Refusal::Panicked(panic_text(&*panic)));
     }
-}
-
-pub(crate) fn panic_text(panic: &(dyn Any + Send)) -> String {
-    const LONGEST: usize = 4096;
-    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-    text.unwrap_or("a panic with no text").chars().take(LONGEST).collect()
 }
 
 pub fn refuse_unknown(mut letter: Letter) {

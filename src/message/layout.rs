@@ -44,9 +44,13 @@ impl Shape {
 }
 
 pub fn fingerprint<M: Message>() -> u64 {
+    fingerprint_of::<M, M::Reply>()
+}
+
+pub(crate) fn fingerprint_of<T: Layout, Reply: Layout>() -> u64 {
     let mut shape = Shape { hash: 0xcbf2_9ce4_8422_2325, seen: Vec::new() };
-    shape.of::<M>();
-    shape.of::<M::Reply>();
+    shape.of::<T>();
+    shape.of::<Reply>();
     shape.hash
 }
 

@@ -1,13 +1,18 @@
 //! The public API, with several ranks in this process.
 
 mod actors;
+mod choreographies;
+mod collective_actors;
 mod collective_failures;
 mod collectives;
 mod embedding;
 mod flow;
+mod grid;
+mod groups;
 mod memory;
 mod message_failures;
 mod messages;
+mod operations;
 mod priorities;
 mod sends;
 

@@ -122,7 +122,12 @@ fn many_flooded_actors_share_one_pool() {
 #[test]
 fn a_collective_past_the_scratch_limit_fails_everywhere_with_the_domain() {
     let job = Config::new().lanes([conga::Lane::Tcp]).memory("scratch=4KiB").local(3, async |rank| {
-        let ring = rank.world().all_reduce(vec![1f32; 1 << 20], Sum).await.unwrap_err();
+        let ring = rank
+            .world()
+            .with_algorithm(&conga::Algorithm::named("ring"))
+            .all_reduce(vec![1f32; 1 << 20], Sum)
+            .await
+            .unwrap_err();
         assert_says(ring, &["scratch domain 0", "over the reservation limit"]);
         drains(&rank).await;
         Ok(())

@@ -44,6 +44,14 @@ fn word_count_agrees_with_the_shell() {
 }
 
 #[test]
+fn nas_is_passes_all_fifty_probes() {
+    for (lane, ranks) in [("shm", 1), ("shm", 4), ("shm", 7), ("quic,tls", 3)] {
+        let out = run(&mut launched(ranks, lane, command(example("nas_is")))).succeeded();
+        assert!(out.contains("50 of 50 probes passed") && out.contains("sorted"), "{ranks} ranks: {out}");
+    }
+}
+
+#[test]
 fn the_doctor_finds_every_type_and_op_exact() {
     let out = run(&mut conga(&["doctor"])).succeeded();
     assert_eq!(out.matches("are exact").count(), 12, "{out}");

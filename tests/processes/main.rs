@@ -1,6 +1,7 @@
 //! Jobs of real processes, on loopback.
 
 mod by_hand;
+mod commands;
 mod examples;
 mod faults;
 mod flow;

@@ -10,14 +10,15 @@ use bytes::Bytes;
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
 use conga_core::memory::Reservation;
 use conga_core::selection::Route;
-use conga_core::wire::{Form, Header, Kind, Loan, PieceId, Priority};
+use conga_core::wire::{Control, Form, Header, Kind, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 
+use super::Members;
 use crate::device::DeviceLoan;
 use crate::lanes::Body;
 use crate::{Node, Peer};
 
-pub(super) struct Piece {
+pub(crate) struct Piece {
     pub number: u64,
     pub call: Signature,
     pub form: Form,
@@ -77,9 +78,19 @@ pub(super) struct Pair {
     pub ways: [Way; CHANNELS],
     /// The peer has been told that calls from this one on are revoked.
     pub told: u64,
+    pub has_revoked: bool,
+    /// The latest call that it has said that it entered.
+    pub entered: u64,
+    /// Its number for the group.
+    group: u32,
 }
 
 impl Pair {
+    /// `message` is given the peer's number for the group.
+    pub fn control(&self, message: impl FnOnce(u32) -> Control) {
+        self.peer.control(Priority::Critical, &message(self.group));
+    }
+
     #[inline]
     pub fn may_send(&self, channel: usize) -> bool {
         let way = &self.ways[channel];
@@ -95,6 +106,7 @@ impl Pair {
         mut body: Body<'_>,
         route: Option<Route>,
     ) -> Option<u64> {
+        id.group = self.group;
         let way = &mut self.ways[usize::from(id.channel)];
         way.sent += body.len().max(PIECE_OVERHEAD) as u64;
         self.peer.drive(|outbox| {
@@ -110,28 +122,35 @@ impl Pair {
 
 pub(super) struct Exchange {
     node: Weak<Node>,
-    pub group: u32,
+    members: Arc<Members>,
     /// By rank, for those that this one has dealt with.
     pairs: Vec<Option<Box<Pair>>>,
 }
 
 impl Exchange {
-    pub fn new(node: Weak<Node>, group: u32, ranks: usize) -> Self {
-        Self { node, group, pairs: std::iter::repeat_with(|| None).take(ranks).collect() }
+    pub fn new(node: Weak<Node>, members: Arc<Members>) -> Self {
+        Self { node, pairs: members.nodes.iter().map(|_| None).collect(), members }
+    }
+
+    pub fn node(&self) -> Arc<Node> {
+        self.node.upgrade().expect("a group is used only through its node")
     }
 
     #[inline]
     pub fn pair(&mut self, rank: usize) -> &mut Pair {
         #[cold]
-        fn meet(node: &Weak<Node>, rank: usize) -> Box<Pair> {
+        fn meet(node: &Weak<Node>, members: &Members, rank: usize) -> Box<Pair> {
             let node = node.upgrade().expect("a group is used only through its node");
             Box::new(Pair {
-                peer: node.peer(rank).expect("plans name members").clone(),
+                peer: node.peer(members.nodes[rank].index()).expect("plans name members").clone(),
                 ways: Default::default(),
                 told: u64::MAX,
+                has_revoked: false,
+                entered: 0,
+                group: members.id_at(rank),
             })
         }
-        self.pairs[rank].get_or_insert_with(|| meet(&self.node, rank))
+        self.pairs[rank].get_or_insert_with(|| meet(&self.node, &self.members, rank))
     }
 
     #[inline]
@@ -174,14 +193,13 @@ impl Exchange {
     /// Returns whether that sent a frame over a network.
     #[inline]
     pub fn settle(&mut self, channel: usize, due: Due) -> bool {
-        let group = self.group.into();
-        let Pair { peer, ways, .. } = self.pair(due.from);
+        let Pair { peer, ways, group, .. } = self.pair(due.from);
         let owed = &mut ways[channel].owed;
         *owed += due.cost;
         let now = due.confirm || *owed >= CHANNEL_CREDIT as u64 / 4;
         if now {
             peer.send(
-                Header::new(Kind::Taken, Priority::Critical, group, std::mem::take(owed), channel as u64),
+                Header::new(Kind::Taken, Priority::Critical, (*group).into(), std::mem::take(owed), channel as u64),
                 Body::EMPTY,
             );
         }

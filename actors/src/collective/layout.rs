@@ -7,6 +7,8 @@ use conga_core::choreography::{Buffer, Geometry, Plan, Slot};
 use conga_core::limits::CHANNELS;
 use conga_kernels::Stage;
 
+use super::Request;
+
 /// Bytes in one of the call's buffers.
 #[derive(Clone, Debug)]
 pub(super) struct Region {
@@ -19,22 +21,25 @@ pub(super) fn stage(buffer: Buffer) -> Stage {
     if buffer == Buffer::Scratch { Stage::Partial } else { Stage::Final }
 }
 
-#[derive(Clone, Copy)]
 pub(super) struct Layout {
     geometry: Geometry,
-    /// The logarithm of the element size of each buffer.
-    shifts: [u8; 3],
+    /// The element size of each buffer.
+    sizes: [usize; 3],
     /// Keeps every scratch chunk aligned.
     scratch_stride: usize,
     scratch_chunks: usize,
 }
 
 impl Layout {
-    pub fn new(plan: &Plan, data_type: DataType, output_bytes: usize, piece_bytes: usize) -> Self {
-        let [narrow, wide] = [data_type, data_type.accumulator()].map(|each| each.size().ilog2() as u8);
-        let geometry = Geometry::new(output_bytes >> narrow, plan.chunks, piece_bytes >> narrow);
-        let scratch_stride = (geometry.piece() << wide).next_multiple_of(256);
-        Self { geometry, shifts: [narrow, narrow, wide], scratch_stride, scratch_chunks: plan.scratch_chunks }
+    /// Scratch holds the accumulator of the type that is `reduced` by a kernel.
+    #[inline]
+    pub fn new(plan: &Plan, request: &Request, reduced: Option<DataType>, piece_bytes: usize) -> Self {
+        let narrow = request.element_bytes;
+        let wide = if reduced.is_some_and(|each| each.accumulator() != each) { 2 * narrow } else { narrow };
+        let most = if request.longest * narrow <= piece_bytes { usize::MAX } else { (piece_bytes / narrow).max(1) };
+        let geometry = Geometry::new(request.blocks.clone(), request.longest, plan.chunks, most);
+        let scratch_stride = (geometry.piece() * wide).next_multiple_of(64);
+        Self { geometry, sizes: [narrow, narrow, wide], scratch_stride, scratch_chunks: plan.scratch_chunks }
     }
 
     #[inline]
@@ -58,20 +63,28 @@ impl Layout {
     }
 
     #[inline]
-    pub fn shift(&self, buffer: Buffer) -> u8 {
-        self.shifts[buffer as usize]
+    pub fn element_bytes(&self, buffer: Buffer) -> usize {
+        self.sizes[buffer as usize]
     }
 
     /// `scratch_lens` says how many elements each scratch chunk of the slice's channel holds.
     #[inline]
+    pub fn len(&self, slot: Slot, slice: usize, scratch_lens: &[usize]) -> usize {
+        match slot.buffer {
+            Buffer::Scratch => scratch_lens[slot.index as usize],
+            side => self.geometry.range(side as usize, slot.index as usize, slice).len(),
+        }
+    }
+
+    #[inline]
     pub fn region(&self, slot: Slot, slice: usize, scratch_lens: &[usize]) -> Region {
-        let shift = self.shift(slot.buffer);
+        let (size, index) = (self.element_bytes(slot.buffer), slot.index as usize);
         let bytes = if slot.buffer == Buffer::Scratch {
-            let start = (slice % CHANNELS * self.scratch_chunks + slot.index) * self.scratch_stride;
-            start..start + (scratch_lens[slot.index] << shift)
+            let start = (slice % CHANNELS * self.scratch_chunks + index) * self.scratch_stride;
+            start..start + scratch_lens[index] * size
         } else {
-            let elements = self.geometry.range(slot.index, slice);
-            elements.start << shift..elements.end << shift
+            let elements = self.geometry.range(slot.buffer as usize, index, slice);
+            elements.start * size..elements.end * size
         };
         Region { buffer: slot.buffer, bytes }
     }

@@ -11,11 +11,12 @@ use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use smallvec::SmallVec;
 
-use super::Operands;
 use super::channel::Offer;
 use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
+use super::request::guarded;
 use super::run::{Ingredient, Task};
+use super::{HostFold, Operands};
 use crate::Peer;
 use crate::lanes::Body;
 use crate::memory::{Memories, Pooled};
@@ -29,6 +30,7 @@ pub(super) struct OnHost {
     pub memory: Arc<Memories>,
     /// In the arena, so that partial results are lent and not copied.
     pub scratch: Option<Pooled>,
+    pub fold: Option<HostFold>,
 }
 
 /// The call's buffers, with a hole where the destination is.
@@ -113,7 +115,7 @@ impl OnHost {
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
         let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
         let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
-        Self::compute(&around, into, task)?;
+        Self::compute(self.fold.as_ref(), &around, into, task)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
             if let Some(Ingredient::Arrived { from, piece, stage: of }) = task.ingredients().nth(source)
@@ -129,7 +131,7 @@ impl OnHost {
     }
 
     #[inline]
-    fn compute(around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
+    fn compute(own: Option<&HostFold>, around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         for ingredient in task.ingredients() {
             let source = match ingredient {
@@ -149,14 +151,17 @@ impl OnHost {
         }
         // No source is wider than twice the destination.
         let stride = (2 * into.len()).next_multiple_of(64);
-        let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
-            (Some(reduction), _) => cpu::fold(reduction, sources, into, stage(task.into.buffer)),
-            (None, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
-            (None, _) => {}
+        let mut finish = |sources: &[Source<'_>]| {
+            match (task.reduction, own, sources) {
+                (Some(_), Some(own), _) => return guarded("the operation", || fold_with(own, sources, into)),
+                (Some(reduction), None, _) => cpu::fold(reduction, sources, into, stage(task.into.buffer)),
+                (None, _, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
+                (None, ..) => {}
+            }
+            Ok(())
         };
         if in_heaps.is_empty() {
-            finish(&sources);
-            return Ok(());
+            return finish(&sources);
         }
         LANDING.with_borrow_mut(|landing| {
             landing.resize(landing.len().max(in_heaps.len() * stride / 8), 0);
@@ -168,9 +173,22 @@ impl OnHost {
                 read_heap(from, piece, room)?;
                 sources[index] = Source::Bytes(room, stage);
             }
-            finish(&sources);
-            Ok(())
+            finish(&sources)
         })
+    }
+}
+
+/// Folds from left to right with an operation that may not commute.
+fn fold_with(fold: &HostFold, sources: &[Source<'_>], into: &mut [u8]) {
+    let overwritten = sources[1..].iter().any(|source| matches!(source, Source::Destination));
+    let before = overwritten.then(|| conga_core::wire::aligned_copy(into));
+    for (index, source) in sources.iter().enumerate() {
+        match (index, source) {
+            (0, Source::Destination) => {}
+            (0, Source::Bytes(bytes, _)) => into.copy_from_slice(bytes),
+            (_, Source::Bytes(bytes, _)) => fold(into, bytes),
+            (_, Source::Destination) => fold(into, before.as_deref().unwrap_or_default()),
+        }
     }
 }
 

@@ -2,18 +2,19 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
 use conga_core::wire::{Form, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
 
-use super::Operands;
 use super::channel::{Channel, Channels, Offer};
 use super::exchange::{Exchange, Piece, describe};
 use super::layout::{Layout, Region, stage};
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
+use super::{Operands, Options, Sequel};
 use crate::Peer;
 use crate::device::DeviceLoan;
 
@@ -70,17 +71,28 @@ pub(super) enum Progress {
     Paused,
 }
 
+/// What few calls have.
+pub(super) struct Rare {
+    pub sequel: Option<Sequel>,
+    pub options: Options,
+    pub due: Option<Instant>,
+    /// The members have been asked whether they are in it.
+    pub rolled: bool,
+}
+
 pub(super) struct Run {
     pub number: u64,
     pub call: Signature,
     pub plan: Arc<Plan>,
     pub layout: Layout,
-    pub ranks: u32,
+    /// Of an average.
+    pub divisor: u32,
     pub priority: Priority,
     pub operands: Operands,
     pub site: Site,
     /// Whether a frame went to a network lane, whose tasks must run before the user's do.
     pub used_network: bool,
+    pub rare: Option<Box<Rare>>,
 }
 
 impl Run {
@@ -140,7 +152,7 @@ impl Run {
 
     /// Returns whether there was credit.
     fn send_next(&mut self, channel: &mut Channel, exchange: &mut Exchange, worked: &mut usize) -> Result<bool> {
-        let (send, id) = (&self.plan.sends[channel.sends], self.piece_id(exchange));
+        let (send, id) = (&self.plan.sends[channel.sends], self.piece_id());
         let pair = exchange.pair(send.to);
         if !pair.may_send(channel.index()) {
             return Ok(false);
@@ -168,15 +180,15 @@ impl Run {
         Ok(true)
     }
 
+    /// Its channel and its pair fill in the rest.
     #[inline]
-    fn piece_id(&self, exchange: &Exchange) -> PieceId {
-        let (group, number) = (exchange.group, self.number as u32);
-        PieceId { group, number, call: self.call, channel: 0, form: Form::Data, confirm: false }
+    fn piece_id(&self) -> PieceId {
+        PieceId { group: 0, number: self.number as u32, call: self.call, channel: 0, form: Form::Data, confirm: false }
     }
 
     /// The device has prepared the channel's next send.
     pub fn exported(&mut self, channel: &mut Channel, exchange: &mut Exchange, offer: Offer<'_>) {
-        let id = self.piece_id(exchange);
+        let id = self.piece_id();
         channel.exporting = false;
         channel.send(exchange.pair(self.plan.sends[channel.sends].to), id, self.priority, self.layout.slices(), offer);
     }
@@ -191,7 +203,7 @@ impl Run {
             return Ok(false);
         }
         let (into, converts) = self.measure(fold, channel, exchange)?;
-        let ranks = if fold.reduces { self.ranks } else { 1 };
+        let ranks = if fold.divides { self.divisor } else { 1 };
         let reduction =
             (fold.reduces || converts).then_some(Reduction { data_type: self.call.data_type, op: self.call.op, ranks });
         let task = Task { fold, layout: &self.layout, channel, exchange, into, reduction };
@@ -222,34 +234,29 @@ impl Run {
     /// whether a source's element size differs from it.
     #[inline]
     fn measure(&self, fold: &Fold, channel: &mut Channel, exchange: &Exchange) -> Result<(Region, bool)> {
-        let (layout, into_shift) = (&self.layout, self.layout.shift(fold.into.buffer));
-        let mut len = (fold.into.buffer != Buffer::Scratch)
-            .then(|| layout.region(fold.into, channel.slice, &[]).bytes.len() >> into_shift);
+        let (layout, slice, into_size) = (&self.layout, channel.slice, self.layout.element_bytes(fold.into.buffer));
+        let mut len = (fold.into.buffer != Buffer::Scratch).then(|| layout.len(fold.into, slice, &[]));
         let mut converts = false;
         for source in &fold.sources {
-            let (bytes, shift) = match *source {
-                Source::Local(slot) => (
-                    Some(layout.region(slot, channel.slice, &channel.scratch_lens).bytes.len()),
-                    layout.shift(slot.buffer),
-                ),
+            let (bytes, size) = match *source {
+                Source::Local(slot) => {
+                    let size = layout.element_bytes(slot.buffer);
+                    (Some(layout.len(slot, slice, &channel.scratch_lens) * size), size)
+                }
                 Source::Peer { rank, buffer } => {
                     let piece = exchange.front(rank, channel.index()).map(|(_, piece)| piece);
-                    (
-                        piece
-                            .filter(|piece| piece.number == self.number && piece.call == self.call)
-                            .and_then(Piece::len),
-                        layout.shift(buffer),
-                    )
+                    let piece = piece.filter(|piece| piece.number == self.number && piece.call == self.call);
+                    (piece.and_then(Piece::len), layout.element_bytes(buffer))
                 }
             };
-            let wanted = *len.get_or_insert(bytes.unwrap_or(0) >> shift);
-            if bytes != Some(wanted << shift) || wanted > layout.piece() {
+            let wanted = *len.get_or_insert_with(|| bytes.unwrap_or(0) / size);
+            if bytes != Some(wanted * size) || wanted > layout.piece() {
                 return Err(Error::malformed("a piece belongs to another call or has the wrong length"));
             }
-            converts |= shift != into_shift;
+            converts |= size != into_size;
         }
         if fold.into.buffer == Buffer::Scratch {
-            channel.scratch_lens[fold.into.index] = len.unwrap_or(0);
+            channel.scratch_lens[fold.into.index as usize] = len.unwrap_or(0);
         }
         Ok((layout.region(fold.into, channel.slice, &channel.scratch_lens), converts))
     }

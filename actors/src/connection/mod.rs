@@ -115,7 +115,7 @@ impl Connection {
                 self.connections.poller.watch_sockets();
             }
         }
-        self.connections.node.world.nudge();
+        self.connections.node.groups.nudge();
     }
 
     /// The side whose link was kept dials the rest of its TCP connections. The link works without a second lane.

@@ -3,13 +3,14 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use conga_core::choreography::{Blocks, Placement};
 use conga_core::{Collective, DataType, Revocation, Signature};
 use conga_kernels::device::DeviceMemory;
 use half::bf16;
 
 use super::double::{self, Card, Double, UserWork};
 use super::*;
-use crate::collective::Operands;
+use crate::collective::{Operands, Options, Request};
 use crate::{Lane, Operand};
 
 struct Member {
@@ -33,7 +34,16 @@ impl Member {
     async fn call(&self, collective: Collective, count: usize, operands: Operands) -> Result<()> {
         let mut call = Signature::new(collective, DataType::Bf16, count);
         call.on_device = true;
-        self.node.world.call(&self.node, call, None, Ok(operands))?.await.map(drop)
+        let blocks = [Blocks::Even(count), Blocks::Even(count)];
+        let apart = collective.is_in_place() && operands.input.bytes() > 0;
+        let placement = if apart { Placement::Apart } else { Placement::AsWritten };
+        let request =
+            Request { operands, blocks, longest: count, placement, ..Request::in_place(Operand::default(), 2) };
+        self.start(call, request).await
+    }
+
+    async fn start(&self, call: Signature, request: Request) -> Result<()> {
+        self.node.groups.world.call(&self.node, (call, Ok(request)), &Options::default(), None)?.await.map(drop)
     }
 
     async fn checked_all_reduce(&self, span: &Span) -> Result<()> {
@@ -50,7 +60,7 @@ impl Member {
 
     async fn barrier(&self) {
         let call = Signature::new(Collective::Barrier, DataType::U8, 0);
-        self.node.world.call(&self.node, call, None, Ok(Operands::default())).unwrap().await.unwrap();
+        self.start(call, Request::in_place(Operand::default(), 1)).await.unwrap();
     }
 }
 
@@ -106,6 +116,34 @@ fn collectives_wait_for_the_users_stream_and_for_late_operations() {
                 lane == Lane::Quic && size > 1,
                 "host memory is only for networks"
             );
+        });
+    }
+}
+
+#[test]
+fn every_kind_of_collective_runs_on_a_device() {
+    for lane in [Lane::Shm, Lane::Tcp] {
+        job(3, lane, async |member| {
+            let (me, count) = (member.id(), 5001);
+            let sum = |ranks: usize, index| bf16::from_f32((0..ranks).map(|rank| value(rank, index).to_f32()).sum());
+            let cases: [(_, &dyn Fn(usize) -> bf16); 5] = [
+                (Collective::AllReduce, &|index| sum(3, index)),
+                (Collective::Scan, &|index| sum(me + 1, index)),
+                (Collective::ReduceScatter, &|index| sum(3, me * count + index)),
+                (Collective::Scatter, &|index| value(0, me * count + index)),
+                (Collective::AllToAll, &|index| value(index / count, me * count + index % count)),
+            ];
+            for (collective, expected) in cases {
+                let [inputs, outputs] = collective.blocks(3).map(|blocks| blocks * count);
+                let (from, into) = (member.driver.foreign(2 * inputs), member.driver.foreign(2 * outputs));
+                let (input, output) =
+                    (Member::operand(&from, &values(me, inputs)), Member::operand(&into, &values(7, outputs)));
+                member.call(collective, count, Operands { input, output }).await.unwrap();
+                assert!(
+                    read(&into).into_iter().eq((0..outputs).map(|index| expected(index).to_bits())),
+                    "{collective}"
+                );
+            }
         });
     }
 }
@@ -184,14 +222,8 @@ fn host_and_device_buffers_in_one_call_are_a_mismatch() {
         if member.id() == 0 {
             return member.checked_all_reduce(&member.driver.foreign(8)).await.unwrap_err();
         }
-        let operands = Operands { output: Operand::new([bf16::ONE; 4]).unwrap(), input: Operand::default() };
-        let call = member.node.world.call(
-            &member.node,
-            Signature::new(Collective::AllReduce, DataType::Bf16, 4),
-            None,
-            Ok(operands),
-        );
-        async { call?.await }.await.err().unwrap()
+        let request = Request::in_place(Operand::new([bf16::ONE; 4]).unwrap(), 2);
+        member.start(Signature::new(Collective::AllReduce, DataType::Bf16, 4), request).await.unwrap_err()
     }) {
         assert!(error.to_string().ends_with("rank 0 passed GPU memory, but rank 1 passed host memory"), "{error}");
     }

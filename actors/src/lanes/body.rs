@@ -29,7 +29,7 @@ impl Body<'_> {
     pub const EMPTY: Body<'static> = Body::Borrowed(&[]);
 
     #[inline]
-    pub(crate) fn parts(&self) -> SmallVec<[&[u8]; 4]> {
+    pub fn parts(&self) -> SmallVec<[&[u8]; 4]> {
         match self {
             Self::Borrowed(bytes) => smallvec![*bytes],
             Self::Gathered(parts) => SmallVec::from_slice(parts),

@@ -118,7 +118,7 @@ pub(super) fn directory(mut profiles: Vec<Profile>) -> Directory {
         cpus.extend(&profile.cpus);
     }
     let members = profiles.into_iter().map(|Profile { mut member, host, .. }| {
-        member.crowded = hosts[&host].0 > hosts[&host].1.len();
+        member.crowding = hosts[&host].0.div_ceil(hosts[&host].1.len().max(1)) as u32;
         member
     });
     Directory { members: members.collect(), one_host: hosts.len() == 1 }

@@ -62,6 +62,15 @@ impl Registry {
         Ok(mailbox)
     }
 
+    /// For an actor that is reached only through references. Errors call it by its type.
+    pub fn register_unnamed(node: &Arc<Node>, type_name: &'static str) -> Result<Arc<Mailbox>> {
+        node.check_running()?;
+        let mailbox =
+            Arc::new(Mailbox::new(crate::settings::random() as u64, type_name, type_name, Arc::downgrade(node)));
+        node.registry.by_id.insert(mailbox.id, mailbox.clone());
+        Ok(mailbox)
+    }
+
     pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String) {
         let mut waiting = self.waiting.lock();
         let mailbox = self.by_name.get(name.as_str()).map(|entry| entry.clone());
@@ -88,7 +97,7 @@ impl Registry {
             panics.push_front((mailbox.id, fate));
             panics.truncate(REMEMBERED_PANICS);
         }
-        self.by_name.remove(&mailbox.name);
+        self.by_name.remove_if(&mailbox.name, |_, named| named.id == mailbox.id);
     }
 
     pub(super) fn forget(&self, id: u64) {

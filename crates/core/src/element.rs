@@ -1,5 +1,6 @@
 //! What collectives carry, and how they combine it.
 
+use std::marker::PhantomData;
 use std::str::FromStr;
 
 use half::{bf16, f16};
@@ -113,8 +114,13 @@ impl ReduceOp {
     }
 }
 
-fn parse<T: VariantArray + Copy + ToString>(text: &str, what: &str) -> Result<T, Error> {
-    let found = T::VARIANTS.iter().find(|variant| variant.to_string().eq_ignore_ascii_case(text.trim()));
+/// A name without its case, spaces, hyphens and underscores.
+pub(crate) fn plain(name: &str) -> String {
+    name.to_lowercase().replace(|c: char| c.is_whitespace() || matches!(c, '-' | '_'), "")
+}
+
+pub(crate) fn parse<T: VariantArray + Copy + ToString>(text: &str, what: &str) -> Result<T, Error> {
+    let found = T::VARIANTS.iter().find(|variant| plain(&variant.to_string()) == plain(text));
     found.copied().ok_or_else(|| {
         let known: Vec<_> = T::VARIANTS.iter().map(T::to_string).collect();
         Error::invalid(format!("{text:?} is not {what}; choose from {}", known.join(", ")))
@@ -137,14 +143,22 @@ impl FromStr for ReduceOp {
     }
 }
 
+type ByteFold = fn(&mut [u8], &[u8]);
+
 mod private {
     pub trait Sealed {}
 }
 
-/// A number that collectives can carry: one of the types of [`DataType`].
+/// What buffers hold: a number of a [`DataType`], an array of elements, or a [`Located`] number.
+///
+/// Built-in operations treat an array number by number, and a user's operation gets it whole.
 pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::Debug + private::Sealed {
-    /// This type as a run-time value.
+    /// The type of its numbers, as a run-time value.
     const DATA_TYPE: DataType;
+
+    /// Folds bytes into bytes by min or by max, if that is not done number by number.
+    #[doc(hidden)]
+    const LOCATED: Option<[ByteFold; 2]> = None;
 }
 
 macro_rules! elements {
@@ -158,6 +172,76 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => Bf16, i8 => I8, i32 => I32, i64 => I64, u8 => U8, u32 => U32, u64 => U64);
+
+impl<T: Element, const N: usize> private::Sealed for [T; N] {}
+
+impl<T: Element, const N: usize> Element for [T; N] {
+    const DATA_TYPE: DataType = {
+        assert!(N > 0, "an element cannot be empty");
+        T::DATA_TYPE
+    };
+    const LOCATED: Option<[ByteFold; 2]> = T::LOCATED;
+}
+
+/// A number and where it is from. [`Min`](ReduceOp::Min) and [`Max`](ReduceOp::Max) keep the winner's location, or
+/// the lowest of equal numbers'. A NaN always wins, and −0 is below +0.
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(transparent)]
+pub struct Located<T>([u64; 2], PhantomData<T>);
+
+impl<T: Element + PartialOrd> Located<T> {
+    /// `location` is any number, such as a rank or an index.
+    pub fn new(value: T, location: u64) -> Self {
+        const { assert!(size_of::<T>() == T::DATA_TYPE.size(), "only a single number has a location") };
+        let mut words = [0, location];
+        bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
+        Self(words, PhantomData)
+    }
+
+    /// The number.
+    pub fn value(self) -> T {
+        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&self.0)[..size_of::<T>()])
+    }
+
+    /// Where it is from.
+    pub fn location(self) -> u64 {
+        self.0[1]
+    }
+
+    fn fold<const MAX: bool>(totals: &mut [u8], next: &[u8]) {
+        for (total, next) in
+            bytemuck::cast_slice_mut::<_, Self>(totals).iter_mut().zip(bytemuck::cast_slice::<_, Self>(next))
+        {
+            let is_nan = |each: &Self| each.value().partial_cmp(&each.value()).is_none();
+            // Equal numbers differ in their bits only as zeros, of which −0 has a bit set.
+            let by_value = next.value().partial_cmp(&total.value()).map(|order| order.then(total.0[0].cmp(&next.0[0])));
+            let order = by_value
+                .map_or_else(|| is_nan(total).cmp(&is_nan(next)), |order| if MAX { order.reverse() } else { order });
+            if order.then((next.0[1], next.0[0]).cmp(&(total.0[1], total.0[0]))).is_lt() {
+                *total = *next;
+            }
+        }
+    }
+}
+
+impl<T: Element + PartialOrd> PartialEq for Located<T> {
+    fn eq(&self, other: &Self) -> bool {
+        (self.value(), self.location()) == (other.value(), other.location())
+    }
+}
+
+impl<T: Element + PartialOrd> std::fmt::Debug for Located<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:?} at {}", self.value(), self.location())
+    }
+}
+
+impl<T> private::Sealed for Located<T> {}
+
+impl<T: Element + PartialOrd> Element for Located<T> {
+    const DATA_TYPE: DataType = T::DATA_TYPE;
+    const LOCATED: Option<[ByteFold; 2]> = Some([Self::fold::<false>, Self::fold::<true>]);
+}
 
 #[cfg(test)]
 mod tests {

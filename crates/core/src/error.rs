@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::choreography::Flaw;
 use crate::memory::MemoryFailure;
 use crate::{Collective, DataType, Signature};
 
@@ -71,6 +72,12 @@ pub enum Error {
     /// A collective failed. Calls on a group are numbered from 1.
     #[error("{collective} #{number} on group {group:?}: {cause}")]
     Collective { collective: Collective, number: u64, group: String, cause: Revocation },
+    /// The verifier refused a choreography.
+    #[error("choreography {name:?} is wrong on {ranks} ranks: {flaw}")]
+    Unverified { name: String, ranks: usize, flaw: Box<Flaw> },
+    /// An MSCCL schedule is damaged or wrong.
+    #[error("{file}, line {line}: {problem}")]
+    Schedule { file: String, line: usize, problem: String },
     /// The GPU is missing or refused an operation.
     #[error("GPU {ordinal}: {problem}")]
     Device { ordinal: usize, problem: String },
@@ -147,7 +154,19 @@ pub enum Departure {
     Unreachable(String),
 }
 
-/// Why a group takes no more collectives.
+/// Such as `rank 2` or `ranks 2, 5 and 7`.
+fn list(ranks: &[usize]) -> String {
+    const NAMED: usize = 16;
+    let names: Vec<_> = ranks.iter().take(NAMED).map(usize::to_string).collect();
+    match &names[..] {
+        [] => String::new(),
+        [only] => format!("rank {only}"),
+        _ if ranks.len() > NAMED => format!("ranks {} and {} more", names.join(", "), ranks.len() - NAMED),
+        [most @ .., last] => format!("ranks {} and {last}", most.join(", ")),
+    }
+}
+
+/// Why a group takes no more collectives. Ranks go by their numbers in the job, not in the group.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[non_exhaustive]
 pub enum Revocation {
@@ -160,6 +179,12 @@ pub enum Revocation {
     /// A member is gone.
     #[error("rank {rank} {how}")]
     RankLost { rank: usize, how: Departure },
+    /// A member dropped its last handle to the group.
+    #[error("rank {rank} has dropped the group")]
+    Dropped { rank: usize },
+    /// A call did not finish by its deadline. `absent` ranks had not said that they were in it.
+    #[error("its deadline of {deadline:?} passed, {}", if absent.is_empty() { "although every rank had entered it".into() } else { format!("and {} had not entered it", list(absent)) })]
+    Deadline { deadline: Duration, absent: Vec<usize> },
     /// A member could not have memory.
     #[error("cannot have {failure}")]
     OutOfMemory { failure: MemoryFailure },

@@ -14,9 +14,9 @@ pub mod selection;
 mod signature;
 pub mod wire;
 
-pub use element::{DataType, Element, ReduceOp};
+pub use element::{DataType, Element, Located, ReduceOp};
 pub use error::{Departure, Error, Result, Revocation};
-pub use signature::{Collective, Signature};
+pub use signature::{Collective, Signature, digest};
 
 /// A process's identity for the life of the job: its rank at start-up, which renumbering never changes.
 #[derive(

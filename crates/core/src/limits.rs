@@ -49,6 +49,12 @@ pub const PIECE_OVERHEAD: usize = CHANNEL_CREDIT / 256;
 /// Past calls whose signatures are kept: 256 calls ahead at each of a tree's 16 levels.
 pub const CALL_HISTORY: u64 = 4096;
 
+/// What the verifier takes on. A ring allreduce of 1,024 ranks has 2 million.
+pub const CHOREOGRAPHY_STEPS: usize = 16 << 20;
+pub const SCHEDULE_BYTES: usize = 64 * MIB;
+pub const DRAWN_RANKS: usize = 128;
+pub const DRAWN_ARROWS: usize = 50_000;
+
 /// The bounds that users can adjust.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {

@@ -1,12 +1,27 @@
 //! What all ranks must agree on in one collective call.
 
-use strum::{Display, FromRepr};
+use std::hash::Hasher;
+use std::str::FromStr;
 
-use crate::{DataType, ReduceOp};
+use strum::{Display, FromRepr, VariantArray};
 
-/// A kind of collective.
+use crate::choreography::Choreography;
+use crate::{DataType, Error, ReduceOp};
+
+/// A kind of collective. It prints and parses as in MPI and NCCL: `allreduce`, `reduce_scatter`.
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, Hash, Display, FromRepr, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Display,
+    FromRepr,
+    VariantArray,
+    rkyv::Archive,
+    rkyv::Serialize,
+    rkyv::Deserialize,
 )]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
@@ -16,6 +31,58 @@ pub enum Collective {
     Broadcast,
     AllGather,
     AllReduce,
+    Reduce,
+    Gather,
+    Scatter,
+    #[strum(to_string = "reduce_scatter")]
+    ReduceScatter,
+    AllToAll,
+    Scan,
+    #[strum(to_string = "exclusive_scan")]
+    ExclusiveScan,
+    /// One whose choreography says what it computes.
+    Custom,
+}
+
+impl Collective {
+    /// Every kind.
+    pub const ALL: &[Self] = Self::VARIANTS;
+
+    /// Whether it combines elements, and does not only move them.
+    pub const fn reduces(self) -> bool {
+        !matches!(self, Self::Broadcast | Self::AllGather | Self::Gather | Self::Scatter | Self::AllToAll)
+    }
+
+    /// Whether it has a root.
+    pub const fn is_rooted(self) -> bool {
+        matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
+    }
+
+    /// Whether its choreographies have one buffer, for both the input and the output.
+    pub const fn is_in_place(self) -> bool {
+        matches!(
+            self,
+            Self::Barrier | Self::Broadcast | Self::AllReduce | Self::Reduce | Self::Scan | Self::ExclusiveScan
+        )
+    }
+
+    /// How many blocks its input and its output have.
+    pub const fn blocks(self, ranks: usize) -> [usize; 2] {
+        match self {
+            Self::AllGather | Self::Gather => [1, ranks],
+            Self::Scatter | Self::ReduceScatter => [ranks, 1],
+            Self::AllToAll => [ranks, ranks],
+            _ => [1, 1],
+        }
+    }
+}
+
+impl FromStr for Collective {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        crate::element::parse(text, "a collective")
+    }
 }
 
 /// One rank's arguments to a collective. Those that the collective does not take have fixed values.
@@ -26,30 +93,79 @@ pub struct Signature {
     pub data_type: DataType,
     pub op: ReduceOp,
     pub root: u16,
-    /// Elements that each rank passes.
+    /// Numbers in each block; or a digest of the counts, if they vary.
     pub count: u64,
+    /// Whether the blocks differ in length.
+    pub varied: bool,
     /// Whether the buffers are in a GPU's memory.
     pub on_device: bool,
+    /// A digest of a user's operation and of the kind of element; 0 for plain numbers and a built-in operation.
+    #[doc(hidden)]
+    pub operator: u32,
+    /// A digest of the algorithm and of the order that was asked for.
+    #[doc(hidden)]
+    pub algorithm: u32,
 }
 
+/// The widths of a signature's fields in a frame.
+pub(crate) const COUNT_BITS: u32 = 48;
+pub(crate) const DIGEST_BITS: u32 = 22;
+
+/// The same in every build.
+pub fn digest(parts: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    parts.into_iter().for_each(|part| hasher.write(part.as_ref()));
+    hasher.finish()
+}
+
+#[doc(hidden)]
 impl Signature {
-    #[doc(hidden)]
+    #[inline]
     pub fn new(collective: Collective, data_type: DataType, count: usize) -> Self {
-        Self { collective, data_type, op: ReduceOp::Sum, root: 0, count: count as u64, on_device: false }
+        let (op, count) = (ReduceOp::Sum, count as u64);
+        Self { collective, data_type, op, root: 0, count, varied: false, on_device: false, operator: 0, algorithm: 0 }
+    }
+
+    pub fn vary(&mut self, counts: &[usize]) {
+        let digest = digest(counts.iter().map(|count| (*count as u64).to_le_bytes()));
+        (self.count, self.varied) = (digest >> (64 - COUNT_BITS), true);
+    }
+
+    /// Never 0.
+    pub fn shorten(digest: u64) -> u32 {
+        ((digest ^ digest >> 32) % ((1 << DIGEST_BITS) - 1)) as u32 + 1
     }
 
     /// What this call did that `other` did not.
     pub(crate) fn beside(&self, other: &Self) -> String {
         if self.collective != other.collective {
             format!("called {}", self.collective)
-        } else if (self.count, self.data_type) != (other.count, other.data_type) {
-            format!("passed {} × {}", self.count, self.data_type)
+        } else if (self.count, self.varied, self.data_type) != (other.count, other.varied, other.data_type) {
+            match (self.varied, self.collective.blocks(2)) {
+                (true, _) => format!("passed counts of {} with digest {:x}", self.data_type, self.count),
+                (false, [2, _]) => format!("passed {} × {} for each rank", self.count, self.data_type),
+                (false, _) => format!("passed {} × {}", self.count, self.data_type),
+            }
         } else if self.op != other.op {
             format!("asked for {}", self.op)
         } else if self.root != other.root {
             format!("named root {}", self.root)
-        } else {
+        } else if self.on_device != other.on_device {
             format!("passed {} memory", if self.on_device { "GPU" } else { "host" })
+        } else if self.operator != other.operator {
+            match self.operator {
+                0 => format!("asked for {} of plain numbers", self.op),
+                digest => format!("passed an operation or element of its own with digest {digest:x}"),
+            }
+        } else {
+            let named = |each: &&crate::algorithms::Builtin| each.digests().contains(&self.algorithm);
+            match crate::algorithms::builtins().find(named) {
+                Some(each) if each.digests()[1] == self.algorithm => {
+                    format!("ran {} in reproducible mode", each.name())
+                }
+                Some(each) => format!("ran {}", each.name()),
+                None => format!("ran an algorithm of its own with digest {:x}", self.algorithm),
+            }
         }
     }
 }

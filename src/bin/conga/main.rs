@@ -1,10 +1,11 @@
 //! The `conga` program: launches jobs, measures them and checks hosts.
 
 mod bench;
+mod case;
+mod choreographies;
 mod doctor;
 mod explain;
 mod job;
-mod verify;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -36,7 +37,13 @@ enum Command {
     /// Measures messages, collectives or kernels.
     #[command(subcommand)]
     Bench(bench::Benchmark),
-    /// Shows which protocol and lane carry each size, and why.
+    /// Proves an algorithm or an MSCCL schedule right, and exits with 1 if it is not.
+    Verify(choreographies::Subject),
+    /// Draws who sends what when, as SVG.
+    Draw(choreographies::Product),
+    /// Writes an algorithm as an MSCCL schedule.
+    Export(choreographies::Product),
+    /// Shows which protocol, lane and algorithm each size gets, and why.
     Explain(explain::Options),
     /// Checks that this host gives right results.
     Doctor(doctor::Checks),
@@ -49,6 +56,9 @@ fn main() -> ExitCode {
             .map(ExitCode::from),
         Command::Bench(benchmark) => benchmark.run(),
         Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),
+        Command::Verify(subject) => subject.verify(),
+        Command::Draw(product) => product.write(conga::choreography::draw),
+        Command::Export(product) => product.write(conga::choreography::to_msccl),
         Command::Doctor(checks) => checks.run(),
     };
     outcome.unwrap_or_else(|error| {

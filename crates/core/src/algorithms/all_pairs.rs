@@ -1,45 +1,45 @@
-//! All-pairs allreduce and allgather. In the allreduce, rank r folds chunk r of every rank in one pass
-//! and the others copy it: 2 rounds, in which a rank reads 2(n − 1)/n of the buffer over n − 1 links.
+//! All-pairs: rank r folds chunk r of every rank in one pass, or copies every rank's block. Each is 1 round and
+//! (n − 1)/n · S over n − 1 links; the allreduce is both.
 
-use crate::choreography::{Choreography, Script, input, output};
+use super::{Builtin, Model, Work};
+use crate::Collective;
+use crate::choreography::{Script, Shape, input, output};
 
-pub struct AllPairsAllReduce;
+pub(super) static ALL: [Builtin; 3] = [
+    Builtin::new("all-pairs", Collective::AllReduce, all_reduce, all_reduce_time).chunks(Shape::ranks),
+    Builtin::new("all-pairs", Collective::ReduceScatter, reduce_scatter, |model, bytes| time(model, 1.0, bytes, bytes)),
+    Builtin::new("all-pairs", Collective::AllGather, all_gather, |model, bytes| time(model, 1.0, bytes, 0.0)),
+];
 
-impl Choreography for AllPairsAllReduce {
-    fn chunks(&self, ranks: usize) -> usize {
-        ranks
-    }
-
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        script.round(|_| 0..n, |steps, rank| steps.reduce((0..n).map(|from| output(from, rank)), output(rank, rank)));
-        script.round(
-            |_| 0..n,
-            |steps, rank| {
-                for owner in (1..n).map(|offset| (rank + offset) % n) {
-                    steps.copy(output(owner, owner), output(rank, owner));
-                }
-            },
-        );
-    }
+pub(super) fn all_reduce_time(model: &Model, bytes: f64) -> f64 {
+    time(model, 2.0, bytes, bytes)
 }
 
-pub struct AllPairsAllGather;
+fn time(model: &Model, rounds: f64, bytes: f64, reduced: f64) -> f64 {
+    let work = Work::rounds(rounds, rounds * model.others(bytes), model.others(reduced));
+    model.meshed_time(work.exchanges(rounds * (model.n() - 1.0)))
+}
 
-impl Choreography for AllPairsAllGather {
-    fn chunks(&self, ranks: usize) -> usize {
-        ranks
-    }
+fn all_reduce(script: &mut Script) {
+    let n = script.ranks();
+    script.round(|steps, rank| steps.reduce((0..n).map(|from| input(from, rank)), output(rank, rank)));
+    script.round(|steps, rank| {
+        for owner in (1..n).map(|offset| (rank + offset) % n) {
+            steps.copy(output(owner, owner), output(rank, owner));
+        }
+    });
+}
 
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        script.round(
-            |_| 0..n,
-            |steps, rank| {
-                for owner in (0..n).map(|offset| (rank + offset) % n) {
-                    steps.copy(input(owner, 0), output(rank, owner));
-                }
-            },
-        );
-    }
+fn reduce_scatter(script: &mut Script) {
+    let n = script.ranks();
+    script.round(|steps, rank| steps.reduce((0..n).map(|from| input(from, rank)), output(rank, 0)));
+}
+
+fn all_gather(script: &mut Script) {
+    let n = script.ranks();
+    script.round(|steps, rank| {
+        for owner in (0..n).map(|offset| (rank + offset) % n) {
+            steps.copy(input(owner, 0), output(rank, owner));
+        }
+    });
 }

@@ -1,17 +1,21 @@
 //! Dissemination barrier: ⌈log₂ n⌉ rounds, no data.
 
-use crate::choreography::{Choreography, Script, output};
+use super::{Builtin, Model, Work, doublings};
+use crate::Collective;
+use crate::choreography::{Script, output};
 
-pub struct Dissemination;
+pub(super) static ALL: [Builtin; 1] = [Builtin::new("dissemination", Collective::Barrier, barrier, time)];
 
-impl Choreography for Dissemination {
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        for distance in super::doublings(n) {
-            script.round(
-                |rank| [(rank + distance) % n],
-                |steps, rank| steps.reduce([output(rank, 0), output((rank + n - distance) % n, 0)], output(rank, 0)),
-            );
-        }
+fn time(model: &Model, _: f64) -> f64 {
+    model.time(Work::rounds(model.log(), 0.0, 0.0))
+}
+
+fn barrier(script: &mut Script) {
+    let n = script.ranks();
+    for distance in doublings(n) {
+        script.sparse_round(
+            |rank| [(rank + distance) % n],
+            |steps, rank| steps.reduce([output(rank, 0), output((rank + n - distance) % n, 0)], output(rank, 0)),
+        );
     }
 }

@@ -1,53 +1,118 @@
-//! The built-in choreographies, one file each.
+//! The built-in choreographies, one file each, and the choice between them.
+//!
+//! Each file states its rounds, and the bytes that its busiest rank sends, for n ranks and a buffer of S bytes.
 
 mod all_pairs;
 mod binomial;
 mod bruck;
 mod chain;
 mod dissemination;
+mod double_binary_tree;
+mod hierarchy;
+mod model;
+mod pairwise;
+mod rabenseifner;
 mod recursive_doubling;
 mod ring;
-mod select;
 mod star;
 #[cfg(test)]
 mod tests;
 
-pub use select::{Schedule, Topology};
+use model::Work;
+pub use model::{Model, Placed};
 
-use crate::choreography::Choreography;
+use crate::choreography::{Choreography, Order, Script, Shape};
+use crate::{Collective, Error, Result};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Algorithm {
-    Dissemination,
-    RecursiveDoubling,
-    RingAllReduce,
-    AllPairsAllReduce,
-    Star,
-    Binomial { root: usize },
-    Chain { root: usize },
-    Bruck,
-    RingAllGather,
-    AllPairsAllGather,
+/// One of Conga's own choreographies.
+#[derive(Debug)]
+pub struct Builtin {
+    name: &'static str,
+    collective: Collective,
+    /// What the verifier finds at every size.
+    order: Order,
+    chunks: fn(&Shape) -> usize,
+    describe: fn(&mut Script),
+    /// Nanoseconds, for the bytes of the larger buffer.
+    time: fn(&Model, f64) -> f64,
 }
 
-impl Algorithm {
-    pub fn choreography(self) -> Box<dyn Choreography> {
-        match self {
-            Self::Dissemination => Box::new(dissemination::Dissemination),
-            Self::RecursiveDoubling => Box::new(recursive_doubling::RecursiveDoubling),
-            Self::RingAllReduce => Box::new(ring::RingAllReduce),
-            Self::AllPairsAllReduce => Box::new(all_pairs::AllPairsAllReduce),
-            Self::Star => Box::new(star::Star),
-            Self::Binomial { root } => Box::new(binomial::Binomial { root }),
-            Self::Chain { root } => Box::new(chain::Chain { root }),
-            Self::Bruck => Box::new(bruck::Bruck),
-            Self::RingAllGather => Box::new(ring::RingAllGather),
-            Self::AllPairsAllGather => Box::new(all_pairs::AllPairsAllGather),
-        }
+impl Builtin {
+    const fn new(
+        name: &'static str,
+        collective: Collective,
+        describe: fn(&mut Script),
+        time: fn(&Model, f64) -> f64,
+    ) -> Self {
+        Self { name, collective, order: Order::Serial, chunks: |_| 1, describe, time }
+    }
+
+    const fn order(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    const fn chunks(self, chunks: fn(&Shape) -> usize) -> Self {
+        Self { chunks, ..self }
+    }
+
+    /// For a signature, without and with reproducible mode.
+    #[doc(hidden)]
+    pub fn digests(&self) -> [u32; 2] {
+        ["", " serial"].map(|mode| crate::Signature::shorten(crate::digest([self.name, mode])))
+    }
+
+    #[doc(hidden)]
+    pub fn keeps(&self, order: Order) -> bool {
+        self.order >= order
     }
 }
 
+impl Choreography for Builtin {
+    fn name(&self) -> &str {
+        self.name
+    }
+
+    fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    fn chunks(&self, shape: &Shape) -> usize {
+        (self.chunks)(shape)
+    }
+
+    fn describe(&self, script: &mut Script) {
+        (self.describe)(script);
+    }
+}
+
+/// All built-in choreographies.
+pub fn builtins() -> impl Iterator<Item = &'static Builtin> + Clone {
+    let files: [&[Builtin]; 11] = [
+        &star::ALL,
+        &dissemination::ALL,
+        &recursive_doubling::ALL,
+        &all_pairs::ALL,
+        &rabenseifner::ALL,
+        &ring::ALL,
+        &binomial::ALL,
+        &double_binary_tree::ALL,
+        &chain::ALL,
+        &pairwise::ALL,
+        &bruck::ALL,
+    ];
+    files.into_iter().flatten().chain(&hierarchy::ALL)
+}
+
+/// The built-in choreography of this name for a collective, such as `ring` or `recursive-doubling`.
+pub fn builtin(collective: Collective, name: &str) -> Result<&'static Builtin> {
+    let (known, wanted) = (builtins().filter(|each| each.collective == collective), crate::element::plain(name));
+    known.clone().find(|each| crate::element::plain(each.name) == wanted).ok_or_else(|| {
+        let known: Vec<_> = known.map(|each| each.name).collect();
+        Error::invalid(format!("{collective} has no algorithm {name:?}; choose from {}", known.join(", ")))
+    })
+}
+
 /// 1, 2, 4 and so on, below `limit`.
-pub fn doublings(limit: usize) -> impl Iterator<Item = usize> {
-    (0..).map(|power| 1 << power).take_while(move |distance| *distance < limit)
+fn doublings(limit: usize) -> impl DoubleEndedIterator<Item = usize> {
+    (0..limit.next_power_of_two().ilog2()).map(|power| 1 << power)
 }

@@ -1,48 +1,145 @@
-//! Recursive-doubling allreduce: ⌊log₂ n⌋ exchanges of the whole buffer. If n is no power of two,
-//! the ranks beyond one hand in their data first and get the result last.
+//! Recursive doubling. The allreduce is ⌊log₂ n⌋ exchanges of S; if n is no power of two, some ranks hand their
+//! data to a neighbour first and get the result last, which adds 2 rounds. A scan is ⌈log₂ n⌉ rounds of S, and
+//! one more if it is exclusive.
 
-use crate::choreography::{Choreography, Script, output, scratch};
+use super::{Builtin, Model, Work, doublings};
+use crate::Collective;
+use crate::choreography::{Chunk, Order, Script, input, output, scratch};
 
-pub struct RecursiveDoubling;
+pub(super) static ALL: [Builtin; 3] = [
+    Builtin::new("recursive-doubling", Collective::AllReduce, all_reduce, |model, bytes| {
+        let (exchanges, extra) = Core::rounds(model);
+        time(model, exchanges + extra, bytes)
+    })
+    .order(Order::ByRank),
+    Builtin::new(
+        "recursive-doubling",
+        Collective::Scan,
+        |script| scan(script, 0),
+        |model, bytes| time(model, model.log(), bytes),
+    )
+    .order(Order::ByRank),
+    Builtin::new(
+        "recursive-doubling",
+        Collective::ExclusiveScan,
+        |script| scan(script, 1),
+        |model, bytes| time(model, model.log() + 1.0, bytes),
+    )
+    .order(Order::ByRank),
+];
 
-impl Choreography for RecursiveDoubling {
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        let exchanges = n.ilog2() as usize;
-        let core = 1 << exchanges;
-        // Where a rank's partial result lies after `done` exchanges.
-        let partial = |rank, done| match done {
-            _ if done == exchanges => output(rank, 0),
-            0 if rank + core >= n => output(rank, 0),
-            _ => scratch(rank, done % 2),
-        };
+fn time(model: &Model, rounds: f64, bytes: f64) -> f64 {
+    model.time(Work::rounds(rounds, rounds * bytes, rounds * bytes))
+}
 
-        script.round(
-            |rank| rank.checked_sub(core),
+/// The power of two of ranks that do the exchanges. The first few each stand for a pair of neighbours.
+#[derive(Clone, Copy)]
+pub(super) struct Core {
+    pub size: usize,
+    pairs: usize,
+}
+
+impl Core {
+    pub fn of(ranks: usize) -> Self {
+        let size = 1 << ranks.ilog2();
+        Self { size, pairs: ranks - size }
+    }
+
+    /// Of exchanges, and for the pairs.
+    pub fn rounds(model: &Model) -> (f64, f64) {
+        let core = Self::of(model.placed.ranks);
+        (core.size.ilog2().into(), if core.pairs > 0 { 2.0 } else { 0.0 })
+    }
+
+    pub fn rank(self, member: usize) -> usize {
+        member + member.min(self.pairs)
+    }
+
+    pub fn member(self, rank: usize) -> Option<usize> {
+        if rank < 2 * self.pairs { rank.is_multiple_of(2).then_some(rank / 2) } else { Some(rank - self.pairs) }
+    }
+
+    pub fn partner(self, rank: usize, bit: usize) -> Option<usize> {
+        self.member(rank).map(|member| self.rank(member ^ bit))
+    }
+
+    /// Where a member's contribution is after `fold_in`.
+    pub fn start(self, member: usize, chunk: usize) -> Chunk {
+        if member < self.pairs { scratch(self.rank(member), chunk) } else { input(self.rank(member), chunk) }
+    }
+
+    pub fn fold_in(self, script: &mut Script, chunks: usize) {
+        script.sparse_round(
+            |rank| [rank & !1],
             |steps, rank| {
-                if rank + core < n {
-                    steps.reduce([output(rank, 0), output(rank + core, 0)], partial(rank, 0));
-                }
-            },
-        );
-        for done in 0..exchanges {
-            let bit = 1 << done;
-            script.round(
-                |rank| [rank ^ bit],
-                |steps, rank| {
-                    if rank < core {
-                        steps.reduce([partial(rank & !bit, done), partial(rank | bit, done)], partial(rank, done + 1));
-                    }
-                },
-            );
-        }
-        script.round(
-            |rank| [rank + core],
-            |steps, rank| {
-                if rank >= core {
-                    steps.copy(output(rank - core, 0), output(rank, 0));
+                for chunk in (0..chunks).take_while(|_| rank < 2 * self.pairs && rank % 2 == 0) {
+                    steps.reduce([input(rank, chunk), input(rank + 1, chunk)], scratch(rank, chunk));
                 }
             },
         );
     }
+
+    pub fn hand_out(self, script: &mut Script, chunks: usize) {
+        script.sparse_round(
+            |rank| [rank | 1],
+            |steps, rank| {
+                for chunk in (0..chunks).take_while(|_| self.member(rank).is_none()) {
+                    steps.copy(output(rank - 1, chunk), output(rank, chunk));
+                }
+            },
+        );
+    }
+}
+
+fn all_reduce(script: &mut Script) {
+    let core = Core::of(script.ranks());
+    // Where a member's partial result lies once it covers `covered` members.
+    let partial = |member, covered: usize| match covered {
+        1 => core.start(member, 0),
+        _ if covered == core.size => output(core.rank(member), 0),
+        _ => scratch(core.rank(member), covered.ilog2() as usize % 2),
+    };
+    core.fold_in(script, 1);
+    for bit in doublings(core.size) {
+        script.sparse_round(
+            |rank| core.partner(rank, bit),
+            |steps, rank| {
+                if let Some(member) = core.member(rank) {
+                    steps.reduce([partial(member & !bit, bit), partial(member | bit, bit)], partial(member, 2 * bit));
+                }
+            },
+        );
+    }
+    core.hand_out(script, 1);
+}
+
+/// Rank r's result is the running total of rank r − `lag`.
+fn scan(script: &mut Script, lag: usize) {
+    let n = script.ranks();
+    // Where a rank's running total lies once it reaches back over `reach` ranks, or to rank 0.
+    let partial = |rank: usize, reach: usize| match reach.min((rank + 1).next_power_of_two()).ilog2() as usize {
+        0 => input(rank, 0),
+        folds => scratch(rank, folds % 2),
+    };
+    for distance in doublings(n - lag) {
+        script.sparse_round(
+            |rank| [rank + distance],
+            |steps, rank| {
+                if (distance..n - lag).contains(&rank) {
+                    steps.reduce(
+                        [partial(rank - distance, distance), partial(rank, distance)],
+                        partial(rank, 2 * distance),
+                    );
+                }
+            },
+        );
+    }
+    script.sparse_round(
+        |rank| [rank + lag],
+        |steps, rank| {
+            rank.checked_sub(lag)
+                .into_iter()
+                .for_each(|from| steps.reduce([partial(from, usize::MAX)], output(rank, 0)))
+        },
+    );
 }

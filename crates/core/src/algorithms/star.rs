@@ -1,28 +1,69 @@
-//! Star allreduce: rank 0 folds every buffer in one pass and the others copy the result. 2 rounds, in
-//! which each rank acts once: the fewest turns for ranks that share a CPU or a GPU.
+//! Star: one rank deals with every other, and folds in one pass. 1 round each way, in which that rank moves
+//! (n − 1)·S, or S for a gather or scatter. Each rank acts once: the fewest turns for ranks that share a CPU or GPU.
 
-use crate::choreography::{Choreography, Script, output};
+use super::{Builtin, Model, Work};
+use crate::Collective;
+use crate::choreography::{Script, input, output};
 
-pub struct Star;
+pub(super) static ALL: [Builtin; 5] = [
+    Builtin::new("star", Collective::Barrier, all_reduce, |model, _| time(model, 2.0, 0.0, 0.0)),
+    Builtin::new("star", Collective::AllReduce, all_reduce, all_reduce_time),
+    Builtin::new("star", Collective::Reduce, reduce, |model, bytes| time(model, 1.0, bytes, bytes)),
+    Builtin::new("star", Collective::Gather, gather, |model, bytes| time(model, 1.0, bytes / model.n(), 0.0)),
+    Builtin::new("star", Collective::Scatter, scatter, |model, bytes| time(model, 1.0, bytes / model.n(), 0.0)),
+];
 
-impl Choreography for Star {
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        script.round(
-            |_| [0],
-            |steps, rank| {
-                if rank == 0 {
-                    steps.reduce((0..n).map(|from| output(from, 0)), output(0, 0));
-                }
-            },
-        );
-        script.round(
-            |rank| if rank == 0 { 1..n } else { 0..0 },
-            |steps, rank| {
-                if rank != 0 {
-                    steps.copy(output(0, 0), output(rank, 0));
-                }
-            },
-        );
-    }
+pub(super) fn all_reduce_time(model: &Model, bytes: f64) -> f64 {
+    time(model, 2.0, bytes, bytes)
+}
+
+fn time(model: &Model, rounds: f64, each: f64, reduced: f64) -> f64 {
+    let others = model.n() - 1.0;
+    let work = Work::rounds(rounds, rounds * others * each, others * reduced).exchanges(rounds * others);
+    model.meshed_time(Work { busy: 1.0 / model.n(), ..work })
+}
+
+fn all_reduce(script: &mut Script) {
+    let (n, root) = (script.ranks(), script.root());
+    reduce(script);
+    script.sparse_round(
+        |rank| if rank == root { 0..n } else { 0..0 },
+        |steps, rank| {
+            if rank != root {
+                steps.copy(output(root, 0), output(rank, 0));
+            }
+        },
+    );
+}
+
+fn reduce(script: &mut Script) {
+    let (n, root) = (script.ranks(), script.root());
+    script.sparse_round(
+        |_| [root],
+        |steps, rank| {
+            if rank == root {
+                steps.reduce((0..n).map(|from| input(from, 0)), output(root, 0));
+            }
+        },
+    );
+}
+
+fn gather(script: &mut Script) {
+    let (n, root) = (script.ranks(), script.root());
+    script.sparse_round(
+        |_| [root],
+        |steps, rank| {
+            for from in (0..n).map(|offset| (root + offset) % n).take_while(|_| rank == root) {
+                steps.copy(input(from, 0), output(root, from));
+            }
+        },
+    );
+}
+
+fn scatter(script: &mut Script) {
+    let (n, root) = (script.ranks(), script.root());
+    script.sparse_round(
+        |rank| if rank == root { 0..n } else { 0..0 },
+        |steps, rank| steps.copy(input(root, rank), output(rank, 0)),
+    );
 }

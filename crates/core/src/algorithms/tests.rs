@@ -1,161 +1,71 @@
-//! Runs the projected plans on symbolic values, in random orders, lending every chunk that may be lent.
-
-use std::collections::{HashMap, VecDeque};
-
 use super::*;
-use crate::choreography::{Buffer, Chunk, Plan, Script, Source, input, output};
+use crate::choreography::{Placement, Plan, verify};
+use crate::selection::Costs;
 
-/// The (rank, chunk) contributions in a value, in the order in which they were folded.
-type Value = Vec<(usize, usize)>;
-
-/// Pieces on their way from one rank to another: the send's index, and the value if it is a snapshot.
-type Link = VecDeque<(usize, Option<Value>)>;
-
-struct Simulation {
-    plans: Vec<Plan>,
-    memory: HashMap<Chunk, Value>,
-    links: HashMap<(usize, usize), Link>,
-    /// Per rank, for each send made: whether its chunk is free again.
-    released: Vec<Vec<bool>>,
-    folded: Vec<usize>,
+fn check(builtin: &Builtin, shape: &Shape) {
+    let what = format!("{} {} on {shape:?}", builtin.collective, builtin.name);
+    let proof = verify(builtin, shape).unwrap_or_else(|error| panic!("{error}; {what}"));
+    assert!(proof.same_bits && proof.rounds_once && proof.order >= builtin.order, "{proof:?} for {what}");
 }
-
-impl Simulation {
-    fn try_send(&mut self, rank: usize) -> Option<()> {
-        let index = self.released[rank].len();
-        let send = self.plans[rank].sends.get(index).filter(|send| send.after_folds <= self.folded[rank])?;
-        // One piece per link is the least that credit ever allows.
-        let link = Some(self.links.entry((rank, send.to)).or_default()).filter(|link| link.is_empty())?;
-        link.push_back((index, send.snapshot.then(|| self.memory[&Chunk { rank, slot: send.from }].clone())));
-        self.released[rank].push(send.snapshot);
-        Some(())
-    }
-
-    fn try_fold(&mut self, rank: usize) -> Option<()> {
-        let fold = self.plans[rank].folds.get(self.folded[rank])?;
-        let free = fold.after_sends.iter().all(|send| self.released[rank].get(*send) == Some(&true));
-        let arrived = fold.sources.iter().all(|source| match source {
-            Source::Peer { rank: from, .. } => self.links.get(&(*from, rank)).is_some_and(|link| !link.is_empty()),
-            Source::Local(_) => true,
-        });
-        (free && arrived).then_some(())?;
-        let mut value = Value::new();
-        for source in &fold.sources {
-            value.extend(match *source {
-                Source::Local(slot) => self.memory[&Chunk { rank, slot }].clone(),
-                Source::Peer { rank: from, buffer } => {
-                    let (index, snapshot) = self.links.get_mut(&(from, rank))?.pop_front()?;
-                    let slot = self.plans[from].sends[index].from;
-                    assert_eq!(slot.buffer, buffer);
-                    self.released[from][index] = true;
-                    snapshot.unwrap_or_else(|| self.memory[&Chunk { rank: from, slot }].clone())
-                }
-            });
-        }
-        self.memory.insert(Chunk { rank, slot: fold.into }, value);
-        self.folded[rank] += 1;
-        Some(())
-    }
-}
-
-/// Each rank's output chunks.
-fn run(algorithm: Algorithm, ranks: usize) -> Vec<Vec<Value>> {
-    let plans: Vec<_> = (0..ranks).map(|rank| Plan::project(&*algorithm.choreography(), ranks, rank)).collect();
-    let chunks = plans[0].chunks;
-    let mut memory = HashMap::new();
-    for rank in 0..ranks {
-        memory.insert(input(rank, 0), vec![(rank, usize::MAX)]);
-        memory.extend((0..chunks).map(|chunk| (output(rank, chunk), vec![(rank, chunk)])));
-    }
-    let mut left: usize = plans.iter().map(|plan| plan.sends.len() + plan.folds.len()).sum();
-    let (released, folded) = (vec![Vec::new(); ranks], vec![0; ranks]);
-    let mut simulation = Simulation { plans, memory, links: HashMap::new(), released, folded };
-    let mut random = fastrand::Rng::with_seed(ranks as u64);
-    while left > 0 {
-        let first = random.usize(..2 * ranks);
-        let mut moves = (0..2 * ranks).map(|turn| (first + turn) % (2 * ranks));
-        let moved = moves.find_map(|m| if m < ranks { simulation.try_send(m) } else { simulation.try_fold(m - ranks) });
-        assert!(moved.is_some(), "{algorithm:?} deadlocks on {ranks} ranks");
-        left -= 1;
-    }
-    assert!(simulation.links.values().all(VecDeque::is_empty));
-    (0..ranks).map(|rank| (0..chunks).map(|chunk| simulation.memory[&output(rank, chunk)].clone()).collect()).collect()
-}
-
-fn sizes() -> impl Iterator<Item = usize> {
-    (1..=33).chain([64])
-}
-
-const ALLREDUCES: [Algorithm; 4] =
-    [Algorithm::RecursiveDoubling, Algorithm::RingAllReduce, Algorithm::AllPairsAllReduce, Algorithm::Star];
 
 #[test]
-fn allreduces_fold_each_contribution_once_and_alike_on_all_ranks() {
-    for (algorithm, ranks) in ALLREDUCES.into_iter().flat_map(|algorithm| sizes().map(move |n| (algorithm, n))) {
-        let outputs = run(algorithm, ranks);
-        assert!(outputs.iter().all(|output| *output == outputs[0]), "{algorithm:?} on {ranks}");
-        for (chunk, mut value) in outputs[0].iter().cloned().enumerate() {
-            value.sort();
-            assert!(value.into_iter().eq((0..ranks).map(|rank| (rank, chunk))), "{algorithm:?} on {ranks}");
+fn every_built_in_verifies_with_the_same_bits_on_all_ranks() {
+    for (builtin, n) in builtins().flat_map(|each| (1..=33).chain([64]).map(move |n| (each, n))) {
+        // One host, ranks dealt out in turn, and hosts of unequal sizes.
+        let layouts: [fn(u32) -> u32; 3] = [|_| 0, |rank| rank % 3, |rank| (rank + 1).isqrt()];
+        for (layout, root) in layouts.into_iter().zip([0, n / 2, n - 1]) {
+            check(builtin, &Shape::on_hosts((0..n).map(layout)).with_root(root as usize));
         }
     }
 }
 
+fn model(ranks: usize, per_host: usize, crowding: u32) -> Model {
+    let placed =
+        Placed { ranks, hosts: ranks / per_host, per_host: (per_host, per_host), crowding, lanes: 7, one_gpu: false };
+    Model::new(placed, &Costs::default())
+}
+
 #[test]
-fn allreduces_round_only_once() {
-    for (algorithm, ranks) in ALLREDUCES.into_iter().flat_map(|algorithm| sizes().map(move |n| (algorithm, n))) {
-        let mut rounded = Vec::new();
-        for round in Script::record(&*algorithm.choreography(), ranks, None) {
-            let mut reductions = round.iter().filter(|step| step.reduces);
-            assert!(reductions.clone().flat_map(|step| &step.sources).all(|source| !rounded.contains(source)));
-            rounded.extend(reductions.by_ref().map(|step| step.into).filter(|into| into.slot.buffer == Buffer::Output));
+fn whatever_is_chosen_at_1024_ranks_verifies_there_and_plans_in_proportion_to_one_ranks_part() {
+    let mut checked = Vec::new();
+    for (per_host, &collective) in
+        [1, 8].into_iter().flat_map(|each| Collective::ALL.iter().map(move |collective| (each, collective)))
+    {
+        let shape = Shape::on_hosts((0..1024).map(|rank| rank / per_host as u32)).with_root(77);
+        let cases =
+            (0..36).flat_map(|power| [Order::Any, Order::ByRank, Order::Serial].map(|order| (1 << power, order)));
+        for chosen in
+            cases.filter_map(|(bytes, order)| model(1024, per_host, 1).choose(collective, bytes, order, false).ok())
+        {
+            if !checked.contains(&(collective, chosen.name)) {
+                checked.push((collective, chosen.name));
+                check(chosen, &shape);
+                let plan = Plan::project(chosen, &shape, 500, Placement::AsWritten, false).unwrap();
+                assert!(
+                    plan.considered <= 16 * 1024,
+                    "{collective} {} looks at {} steps",
+                    chosen.name,
+                    plan.considered
+                );
+            }
         }
     }
+    assert!(checked.len() > Collective::ALL.len(), "{checked:?}");
 }
 
 #[test]
-fn a_barrier_hears_from_everyone() {
-    for ranks in sizes() {
-        for output in run(Algorithm::Dissemination, ranks) {
-            assert!((0..ranks).all(|rank| output[0].contains(&(rank, 0))));
-        }
+fn the_model_follows_size_and_placement() {
+    let chosen = |model: Model, bytes, order| model.choose(Collective::AllReduce, bytes, order, false).unwrap().name;
+    let cases = [
+        (model(2, 2, 1), ["recursive-doubling", "all-pairs"]),
+        (model(8, 8, 4), ["star", "all-pairs"]),
+        (model(32, 1, 1), ["recursive-doubling", "rabenseifner"]),
+        (model(33, 1, 1), ["recursive-doubling", "all-pairs"]),
+        (model(100, 1, 1), ["recursive-doubling", "ring"]),
+        (model(64, 8, 1), ["hierarchy", "hierarchical-ring"]),
+    ];
+    for (model, expected) in cases {
+        assert_eq!([8, 1 << 28].map(|bytes| chosen(model, bytes, Order::Any)), expected, "{:?}", model.placed);
     }
-}
-
-#[test]
-fn broadcasts_spread_the_root() {
-    for (ranks, root) in sizes().flat_map(|n| [0, n / 2, n - 1].map(|root| (n, root))) {
-        for algorithm in [Algorithm::Binomial { root }, Algorithm::Chain { root }] {
-            assert_eq!(run(algorithm, ranks), vec![vec![vec![(root, 0)]]; ranks], "{algorithm:?}");
-        }
-    }
-}
-
-#[test]
-fn allgathers_put_each_input_in_its_place() {
-    for ranks in sizes() {
-        let gathered: Vec<_> = (0..ranks).map(|rank| vec![(rank, usize::MAX)]).collect();
-        for algorithm in [Algorithm::Bruck, Algorithm::RingAllGather, Algorithm::AllPairsAllGather] {
-            assert_eq!(run(algorithm, ranks), vec![gathered.clone(); ranks], "{algorithm:?}");
-        }
-    }
-}
-
-#[test]
-fn planning_builds_only_the_steps_next_to_one_rank() {
-    let rounds = Script::record(&*Algorithm::RingAllReduce.choreography(), 1024, Some(77));
-    assert_eq!(rounds.iter().map(Vec::len).sum::<usize>(), 2 * 2 * 1023);
-}
-
-#[test]
-fn a_result_may_be_written_back_only_where_both_sides_agree() {
-    // In recursive doubling the fifth rank would allow it, but no one fold both reads its chunk and makes its result.
-    let cases =
-        [(Algorithm::Star, (4, 4)), (Algorithm::AllPairsAllReduce, (20, 20)), (Algorithm::RecursiveDoubling, (0, 1))];
-    for (algorithm, expected) in cases {
-        let plans: Vec<_> = (0..5).map(|rank| Plan::project(&*algorithm.choreography(), 5, rank)).collect();
-        let returns = plans.iter().flat_map(|plan| &plan.folds).map(|fold| fold.returns.len()).sum::<usize>();
-        let writable = plans.iter().flat_map(|plan| &plan.sends).filter(|send| send.writable).count();
-        assert_eq!((returns, writable), expected, "{algorithm:?}");
-    }
+    assert_eq!(chosen(model(1024, 8, 1), 1 << 28, Order::Serial), "chain");
 }

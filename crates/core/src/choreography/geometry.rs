@@ -1,24 +1,52 @@
 //! Where chunks lie in a buffer, and how they are sliced for pipelining.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+/// The lengths of a buffer's blocks, in elements.
+#[derive(Clone, Debug)]
+pub enum Blocks {
+    Even(usize),
+    /// Where each begins, and where the last ends.
+    Varied(Arc<[usize]>),
+}
+
+impl Blocks {
+    /// `None` if the total overflows.
+    pub fn varied(counts: &[usize]) -> Option<Self> {
+        let mut starts = vec![0usize];
+        for count in counts {
+            starts.push(starts[starts.len() - 1].checked_add(*count)?);
+        }
+        Some(Self::Varied(starts.into()))
+    }
+
+    #[inline]
+    pub fn range(&self, block: usize) -> Range<usize> {
+        match self {
+            Self::Even(len) => block * len..(block + 1) * len,
+            Self::Varied(starts) => starts[block]..starts[block + 1],
+        }
+    }
+}
 
 /// The choreography runs once per slice, on the same part of every chunk. All lengths are in elements.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Geometry {
-    chunk: usize,
-    /// This many chunks at the front have one element more.
-    longer: usize,
+    /// Of the input and the output.
+    blocks: [Blocks; 2],
+    chunks: usize,
     piece: usize,
     slices: usize,
 }
 
 impl Geometry {
+    /// `longest` is the length of the longest block on any rank.
     #[inline]
-    pub fn new(output_len: usize, chunks: usize, most_per_piece: usize) -> Self {
-        let (chunk, longer) = if chunks == 1 { (output_len, 0) } else { (output_len / chunks, output_len % chunks) };
-        let longest = chunk + usize::from(longer > 0);
+    pub fn new(blocks: [Blocks; 2], longest: usize, chunks: usize, most_per_piece: usize) -> Self {
+        let longest = if chunks == 1 { longest } else { longest.div_ceil(chunks) };
         let slices = if longest <= most_per_piece { 1 } else { longest.div_ceil(most_per_piece) };
-        Self { chunk, longer, piece: longest.min(most_per_piece), slices }
+        Self { blocks, chunks, piece: longest.min(most_per_piece), slices }
     }
 
     #[inline]
@@ -32,11 +60,18 @@ impl Geometry {
         self.piece
     }
 
+    /// `side` is 0 for the input and 1 for the output.
     #[inline]
-    pub fn range(&self, chunk: usize, slice: usize) -> Range<usize> {
-        let start = chunk * self.chunk + chunk.min(self.longer);
-        let len = self.chunk + usize::from(chunk < self.longer);
-        start + (slice * self.piece).min(len)..start + ((slice + 1) * self.piece).min(len)
+    pub fn range(&self, side: usize, chunk: usize, slice: usize) -> Range<usize> {
+        let Range { start, end } = if self.chunks == 1 {
+            self.blocks[side].range(chunk)
+        } else {
+            let (block, part) = (self.blocks[side].range(chunk / self.chunks), chunk % self.chunks);
+            let (len, longer) = (block.len() / self.chunks, block.len() % self.chunks);
+            let start = block.start + part * len + part.min(longer);
+            start..start + len + usize::from(part < longer)
+        };
+        end.min(start + slice * self.piece)..end.min(start + (slice + 1) * self.piece)
     }
 }
 
@@ -47,10 +82,14 @@ mod tests {
     #[test]
     fn pieces_tile_the_buffer() {
         for (len, chunks, most) in (0..70).flat_map(|len| (1..9).flat_map(move |n| (1..12).map(move |m| (len, n, m)))) {
-            let geometry = Geometry::new(len, chunks, most);
-            let pieces = (0..chunks).flat_map(|chunk| (0..geometry.slices()).map(move |s| geometry.range(chunk, s)));
-            assert!(pieces.clone().all(|piece| piece.len() <= geometry.piece().min(most)));
-            assert!(pieces.flatten().eq(0..len));
+            let varied = Blocks::varied(&[len / 3, 0, len]).unwrap();
+            let geometry = &Geometry::new([Blocks::Even(len), varied], len, chunks, most);
+            for (side, total) in [(0, 3 * len), (1, len + len / 3)] {
+                let pieces = (0..3 * chunks)
+                    .flat_map(|chunk| (0..geometry.slices()).map(move |s| geometry.range(side, chunk, s)));
+                assert!(pieces.clone().all(|piece| piece.len() <= geometry.piece().min(most)));
+                assert!(pieces.flatten().eq(0..total));
+            }
         }
     }
 }

@@ -1,55 +1,55 @@
 //! A collective as data: one description of all ranks, in rounds of chunks that are copied and reduced.
-//!
-//! Within a round, every source is read before any destination is written.
 
+mod chunk;
+mod draw;
 mod geometry;
+mod goal;
+mod msccl;
 mod plan;
 mod script;
+mod shape;
+mod verify;
+mod xml;
 
-pub use geometry::Geometry;
-pub use plan::{Fold, Plan, Send, Source};
-pub use script::{Script, Step, Steps};
+pub use chunk::{Buffer, Chunk, Slot, input, output, scratch};
+pub use draw::draw;
+pub use geometry::{Blocks, Geometry};
+pub use goal::Custom;
+pub use msccl::{Msccl, to_msccl};
+pub use plan::{Fold, Placement, Plan, Send, Source};
+pub use script::{Part, Script, Steps};
+pub use shape::Shape;
+pub use verify::{Flaw, Order, Proof, verify};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Buffer {
-    /// Read only.
-    Input,
-    /// Also the input of a collective that works in place.
-    Output,
-    /// Holds partial results, in the accumulator type.
-    Scratch,
-}
+use crate::Collective;
 
-/// A chunk of one of a rank's buffers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Slot {
-    pub buffer: Buffer,
-    pub index: usize,
-}
+/// An algorithm for a collective, described once for any number of ranks.
+///
+/// A buffer holds one block, or one per rank, as the collective has it. Each block is cut into
+/// [`chunks`](Self::chunks) parts, and chunks are numbered through the buffer. Allreduce, broadcast, reduce, the
+/// scans and barrier work on one buffer, which [`input`] and [`output`] both name.
+pub trait Choreography: std::marker::Send + Sync + 'static {
+    /// Its name in errors and drawings.
+    fn name(&self) -> &str;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Chunk {
-    pub rank: usize,
-    pub slot: Slot,
-}
+    /// What it computes, which is what the verifier proves.
+    fn collective(&self) -> Collective;
 
-pub fn input(rank: usize, index: usize) -> Chunk {
-    Chunk { rank, slot: Slot { buffer: Buffer::Input, index } }
-}
-
-pub fn output(rank: usize, index: usize) -> Chunk {
-    Chunk { rank, slot: Slot { buffer: Buffer::Output, index } }
-}
-
-pub fn scratch(rank: usize, index: usize) -> Chunk {
-    Chunk { rank, slot: Slot { buffer: Buffer::Scratch, index } }
-}
-
-pub trait Choreography {
-    /// Into how many chunks the output is cut. The input is one chunk.
-    fn chunks(&self, _ranks: usize) -> usize {
+    /// Into how many chunks each block is cut.
+    fn chunks(&self, _shape: &Shape) -> usize {
         1
     }
 
+    /// Writes the rounds. It must write the same ones whenever the shape is the same.
     fn describe(&self, script: &mut Script);
+
+    /// The number of ranks, if it is written for only one.
+    fn fixed_ranks(&self) -> Option<usize> {
+        None
+    }
+
+    /// What a [`Collective::Custom`] computes.
+    fn custom(&self, _shape: &Shape) -> Option<Custom> {
+        None
+    }
 }

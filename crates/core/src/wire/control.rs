@@ -1,4 +1,4 @@
-//! What Conga's own actors tell each other over a data link.
+//! What Conga's own actors tell each other over a data link. A group goes by its receiver's number for it.
 
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -39,6 +39,21 @@ pub enum Control {
         group: u32,
         number: u64,
         call: Signature,
+    },
+    /// The sender's deadline is near: answer `Present` once in call `number`.
+    Roll {
+        group: u32,
+        number: u64,
+    },
+    Present {
+        group: u32,
+        number: u64,
+    },
+    /// The sender has dropped the group that it numbered so, and will take nothing for it.
+    NoGroup {
+        group: u32,
+        /// Why it had failed, if it had.
+        cause: Option<Revocation>,
     },
     /// Calls from `number` on fail.
     Revoke {

@@ -5,7 +5,12 @@ use strum::FromRepr;
 
 use super::{Header, Kind, Priority};
 use crate::limits::CHANNELS;
+use crate::signature::{COUNT_BITS, DIGEST_BITS};
 use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
+
+/// The token begins with five nibbles. The last two each lend a bit to the channel.
+const SMALL_BITS: u32 = 20;
+const _: () = assert!(CHANNELS == 4 && SMALL_BITS + 2 * DIGEST_BITS == 64);
 
 /// Where a piece's data is. Only a shared-memory link accepts anything but `Data`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
@@ -35,6 +40,7 @@ pub struct Loan {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PieceId {
+    /// As the receiver numbers it.
     pub group: u32,
     /// The low half of the call's number.
     pub number: u32,
@@ -48,38 +54,49 @@ pub struct PieceId {
 impl PieceId {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
-        let Signature { collective, data_type, op, root, count, on_device } = self.call;
-        let [root_low, root_high] = root.to_le_bytes();
-        let flags = u8::from(on_device) | u8::from(self.confirm) << 1;
-        let token =
-            [collective as u8, data_type as u8, op as u8, root_low, root_high, self.channel, self.form as u8, flags];
+        let Signature { collective, data_type, op, root, count, varied, on_device, operator, algorithm } = self.call;
+        let flags = u8::from(on_device) | u8::from(self.confirm) << 1 | u8::from(varied) << 2;
+        let small = [
+            collective as u8,
+            data_type as u8,
+            op as u8,
+            self.form as u8 | (self.channel & 1) << 3,
+            flags | (self.channel >> 1) << 3,
+        ];
+        let small = small.into_iter().rev().fold(0, |bits, nibble| bits << 4 | u64::from(nibble));
+        let token = small | u64::from(operator) << SMALL_BITS | u64::from(algorithm) << (SMALL_BITS + DIGEST_BITS);
         let target = u64::from(self.group) << 32 | u64::from(self.number);
-        Header::new(Kind::Piece, priority, target, count, u64::from_le_bytes(token))
+        Header::new(Kind::Piece, priority, target, count | u64::from(root) << COUNT_BITS, token)
     }
 
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
-        let [collective, data_type, op, root_low, root_high, channel, form, flags] = header.token.to_le_bytes();
+        let [collective, data_type, op, form, flags] =
+            [0, 4, 8, 12, 16].map(|shift| (header.token >> shift) as u8 & 15);
+        let digest = |shift: u32| (header.token >> shift) as u32 & ((1 << DIGEST_BITS) - 1);
         let parsed = || {
             let call = Signature {
                 collective: Collective::from_repr(collective)?,
                 data_type: DataType::from_repr(data_type)?,
                 op: ReduceOp::from_repr(op)?,
-                root: u16::from_le_bytes([root_low, root_high]),
-                count: header.tag,
+                root: (header.tag >> COUNT_BITS) as u16,
+                count: header.tag & ((1 << COUNT_BITS) - 1),
+                varied: flags & 4 != 0,
                 on_device: flags & 1 != 0,
+                operator: digest(SMALL_BITS),
+                algorithm: digest(SMALL_BITS + DIGEST_BITS),
             };
-            let (group, number) = ((header.target >> 32) as u32, header.target as u32);
-            let id = Self { group, number, call, channel, form: Form::from_repr(form)?, confirm: flags & 2 != 0 };
-            (usize::from(channel) < CHANNELS).then_some(id)
+            let (group, number, channel) =
+                ((header.target >> 32) as u32, header.target as u32, form >> 3 | flags >> 3 << 1);
+            Some(Self { group, number, call, channel, form: Form::from_repr(form & 7)?, confirm: flags & 2 != 0 })
         };
         parsed().ok_or_else(|| Error::malformed(format!("a collective's frame is labelled {:#x}", header.token)))
     }
 
     /// The call's full number: the one nearest to `current` with this low half.
     #[inline]
-    pub fn number_near(&self, current: u64) -> u64 {
-        current.wrapping_add_signed(i64::from(self.number.wrapping_sub(current as u32) as i32))
+    pub fn number_near(low: u32, current: u64) -> u64 {
+        current.wrapping_add_signed(i64::from(low.wrapping_sub(current as u32) as i32))
     }
 }
 
@@ -91,10 +108,11 @@ mod tests {
     fn a_label_round_trips_and_its_number_wraps() {
         let mut call = Signature::new(Collective::AllGather, DataType::Bf16, 5 << 32);
         (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
+        (call.operator, call.algorithm) = (Signature::shorten(u64::MAX - 7), (1 << DIGEST_BITS) - 1);
         let id = PieceId { group: 9, number: 2, call, channel: 3, form: Form::HeapLoan, confirm: true };
         assert_eq!(PieceId::parse(&id.header(Priority::Bulk)), Ok(id));
-        assert_eq!(id.number_near((1 << 32) - 3), (1 << 32) + 2);
-        assert_eq!(id.number_near(7), 2);
-        assert!(PieceId::parse(&PieceId { channel: 200, ..id }.header(Priority::Bulk)).is_err());
+        assert_eq!(PieceId::number_near(2, (1 << 32) - 3), (1 << 32) + 2);
+        assert_eq!(PieceId::number_near(2, 7), 2);
+        assert!(PieceId::parse(&Header { token: 15, ..id.header(Priority::Bulk) }).is_err());
     }
 }

@@ -67,8 +67,8 @@ pub struct Member {
     pub host: u32,
     /// Its place among the ranks of its host.
     pub local_rank: u32,
-    /// Whether its host has more ranks than CPUs for them.
-    pub crowded: bool,
+    /// How many ranks take turns on each of the CPUs of its host.
+    pub crowding: u32,
 }
 
 impl Member {

@@ -3,7 +3,7 @@
 use conga::prelude::*;
 
 use super::method::microseconds;
-use crate::verify::Fallible;
+use crate::case::Fallible;
 
 /// Messages that a stream sends before it waits for them to be handled.
 const WINDOW: usize = 64;

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use conga::prelude::*;
 
-use crate::verify::Fallible;
+use crate::case::Fallible;
 
 const ROUNDS: usize = 7;
 const ROUND_SECONDS: f64 = 0.02;

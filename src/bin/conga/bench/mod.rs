@@ -21,24 +21,48 @@ pub enum Benchmark {
     Priority(priority::Options),
     /// Times and checks allreduce over a range of sizes.
     Allreduce(collective::Options),
+    /// Times and checks reduce over a range of sizes.
+    Reduce(collective::Options),
+    /// Times and checks reduce_scatter over a range of sizes.
+    #[command(name = "reduce_scatter", alias = "reduce-scatter")]
+    ReduceScatter(collective::Options),
+    /// Times and checks scan over a range of sizes.
+    Scan(collective::Options),
+    /// Times and checks exclusive_scan over a range of sizes.
+    #[command(name = "exclusive_scan", alias = "exclusive-scan")]
+    ExclusiveScan(collective::Options),
     /// Times and checks broadcast over a range of sizes.
     Broadcast(collective::Options),
+    /// Times and checks gather over a range of sizes.
+    Gather(collective::Options),
     /// Times and checks allgather over a range of sizes.
     Allgather(collective::Options),
+    /// Times and checks scatter over a range of sizes.
+    Scatter(collective::Options),
+    /// Times and checks alltoall over a range of sizes.
+    Alltoall(collective::Options),
+    /// Times a barrier.
+    Barrier(collective::Options),
     /// Times the GPU's reduction kernels beside a device-to-device copy.
     Kernels(kernels::Options),
 }
 
 impl Benchmark {
     pub fn run(self) -> Result<ExitCode> {
-        let sweep =
-            |which, options: collective::Options| job::run(options.ranks, |rank| collective::run(rank, which, options));
         match self {
             Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
-            Self::Allreduce(options) => sweep(Collective::AllReduce, options),
-            Self::Broadcast(options) => sweep(Collective::Broadcast, options),
-            Self::Allgather(options) => sweep(Collective::AllGather, options),
+            Self::Allreduce(options) => options.run(Collective::AllReduce),
+            Self::Reduce(options) => options.run(Collective::Reduce),
+            Self::ReduceScatter(options) => options.run(Collective::ReduceScatter),
+            Self::Scan(options) => options.run(Collective::Scan),
+            Self::ExclusiveScan(options) => options.run(Collective::ExclusiveScan),
+            Self::Broadcast(options) => options.run(Collective::Broadcast),
+            Self::Gather(options) => options.run(Collective::Gather),
+            Self::Allgather(options) => options.run(Collective::AllGather),
+            Self::Scatter(options) => options.run(Collective::Scatter),
+            Self::Alltoall(options) => options.run(Collective::AllToAll),
+            Self::Barrier(options) => options.run(Collective::Barrier),
             Self::Kernels(options) => kernels::run(&options).map(|()| ExitCode::SUCCESS),
         }
     }

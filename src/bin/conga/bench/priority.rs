@@ -6,7 +6,7 @@ use std::time::Instant;
 use conga::prelude::*;
 
 use super::messages::{self, Echo, Ping};
-use crate::verify::Fallible;
+use crate::case::Fallible;
 
 const BULK_BYTES: usize = 64 << 20;
 const BULK_MESSAGES: usize = 16;

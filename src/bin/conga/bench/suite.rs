@@ -5,7 +5,7 @@ use conga::{Collective, DataType};
 
 use super::messages;
 use super::method::microseconds;
-use crate::verify::{Buffers, Calls, Case, Fallible, Report};
+use crate::case::{Buffers, Calls, Case, Fallible, Report};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long)]
     csv: bool,
     /// Runs only the tests with these names.
-    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather"])]
+    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall"])]
     tests: Vec<String>,
 }
 
@@ -52,11 +52,13 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
         (Collective::AllReduce, ALLREDUCE_SIZES),
         (Collective::Broadcast, COPY_SIZES),
         (Collective::AllGather, COPY_SIZES),
+        (Collective::ReduceScatter, COPY_SIZES),
+        (Collective::AllToAll, COPY_SIZES),
     ];
     for (collective, sizes) in collectives {
         for &bytes in sizes.iter().filter(|_| wanted(&collective.to_string())) {
             let case = Case::sized(collective, DataType::F32, Sum, bytes, rank.size());
-            match case.run(&rank, options.buffers, Calls::Timed).await? {
+            match case.run(&rank, world, options.buffers, Calls::Timed).await? {
                 Report { microseconds: time, wrong: 0 } => print(&collective.to_string(), bytes, time),
                 Report { wrong, .. } => return Err(format!("{case} gave {wrong} wrong elements").into()),
             }

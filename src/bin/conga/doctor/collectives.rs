@@ -1,32 +1,51 @@
-//! Every collective, type and operation against a serial answer.
+//! Every algorithm, type and operation against a serial answer.
 
+use conga::choreography::{Choreography, builtins};
 use conga::prelude::*;
-use conga::{Collective, DataType, ReduceOp};
+use conga::{Algorithm, Collective, DataType, ReduceOp};
 
-use crate::verify::{Buffers, Calls, Case, Fallible, Report};
+use crate::case::{Buffers, Calls, Case, Fallible, Report};
 
 /// Empty, fewer than the ranks, one algorithm's range, and another's.
 const COUNTS: [usize; 4] = [0, 2, 1001, 70_003];
 /// More slices than channels, even when staging.
 const LONG: usize = 15_000_001;
 
-pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
-    let case = |collective, data_type, op, count| Case { collective, data_type, op, root: rank.size() - 1, count };
+/// Each case, and the algorithm that is to run it if not the one that is chosen.
+fn cases(ranks: usize) -> Vec<(Case, Option<Algorithm>)> {
+    let case = |collective, data_type, op, count| Case { collective, data_type, op, root: ranks - 1, count };
+    let pairs = DataType::ALL
+        .iter()
+        .flat_map(|&each| ReduceOp::ALL.iter().filter(move |op| op.supports(each)).map(move |&op| (each, op)));
+    let pairs: Vec<_> = pairs.collect();
     let mut cases = Vec::new();
-    for &data_type in DataType::ALL {
-        for &op in ReduceOp::ALL.iter().filter(|op| op.supports(data_type)) {
-            cases.extend(COUNTS[2..].iter().map(|count| case(Collective::AllReduce, data_type, op, *count)));
-        }
+    for &(data_type, op) in &pairs {
+        cases.extend(COUNTS[2..].iter().map(|count| (case(Collective::AllReduce, data_type, op, *count), None)));
     }
     for collective in [Collective::AllReduce, Collective::Broadcast, Collective::AllGather] {
-        cases.extend(COUNTS.into_iter().chain([LONG]).map(|count| case(collective, DataType::Bf16, Sum, count)));
+        cases
+            .extend(COUNTS.into_iter().chain([LONG]).map(|count| (case(collective, DataType::Bf16, Sum, count), None)));
     }
+    let mut random = fastrand::Rng::with_seed(ranks as u64);
+    for (builtin, count) in builtins().flat_map(|builtin| COUNTS[1..].iter().map(move |count| (builtin, *count))) {
+        let (data_type, op) = pairs[random.usize(..pairs.len())];
+        cases.push((case(builtin.collective(), data_type, op, count), Some(Algorithm::named(builtin.name()))));
+    }
+    cases
+}
+
+pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
+    let cases = cases(rank.size());
     for buffers in kinds {
-        for case in &cases {
+        for (case, algorithm) in &cases {
+            let group = algorithm
+                .as_ref()
+                .map_or_else(|| rank.world().clone(), |algorithm| rank.world().with_algorithm(algorithm));
+            let what = format!("{case} by {algorithm:?} on {buffers:?} buffers");
             let Report { wrong, .. } =
-                case.run(&rank, buffers, Calls::Twice).await.map_err(|error| format!("{case}: {error}"))?;
+                case.run(&rank, &group, buffers, Calls::Twice).await.map_err(|error| format!("{what}: {error}"))?;
             if wrong > 0 {
-                return Err(format!("{case} on {buffers:?} buffers gave {wrong} wrong elements").into());
+                return Err(format!("{what} gave {wrong} wrong elements").into());
             }
         }
         if rank.id() == 0 {

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 use conga::__private::Launch;
 use conga::Result;
 
+use crate::case::Buffers;
 use crate::job;
-use crate::verify::Buffers;
 
 #[derive(clap::Args)]
 pub struct Checks {

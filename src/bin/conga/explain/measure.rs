@@ -7,7 +7,7 @@ use conga_core::selection::{Candidate, Operation, Override, Protocol, Route, Tab
 
 use crate::bench::messages::{self, Echo, Ping};
 use crate::bench::method::round;
-use crate::verify::{Buffers, Fallible, Storage};
+use crate::case::{Buffers, Fallible, Storage};
 
 const LARGEST: usize = 16 << 20;
 const ROUNDS: usize = 9;
@@ -21,6 +21,7 @@ struct Trial<'a> {
     echo: Option<&'a Remote<Echo>>,
     operation: Operation,
     ping: Ping,
+    source: Storage<u8>,
     buffers: Option<(Storage<u8>, Storage<u8>)>,
 }
 
@@ -35,7 +36,13 @@ impl Trial<'_> {
             (Operation::Send, Some(_)) => one = world.recv(world.send(one, other, 0).await?, other, 0).await?.0,
             (Operation::Send, None) => one = world.send(world.recv(one, other, 0).await?.0, other, 0).await?,
             (Operation::Copy, _) => one = world.broadcast(world.broadcast(one, 0).await?, 1).await?,
-            (Operation::Reduce, _) => two = world.all_reduce(two, Max).await?,
+            (Operation::Reduce, _) => {
+                for _ in 0..2 {
+                    // As in use, the input is fresh in its own rank's cache.
+                    two.rewrite(&self.source)?;
+                    (two, one) = world.reduce_scatter_into(two, one, Max).await?;
+                }
+            }
         }
         self.buffers = Some((one, two));
         Ok(())
@@ -81,8 +88,9 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
 
             let filled = async |len| Storage::filled(rank, buffers, &messages::payload(len)).await;
             let ping = Ping { payload: messages::payload(bytes - PING_BYTES).into() };
-            let buffers = Some((filled(bytes).await?, filled(2 * bytes.min(SLICE_BYTES)).await?));
-            let times = Trial { rank, echo: echo.as_ref(), operation, ping, buffers }.times(&routes).await?;
+            let both = 2 * bytes.min(SLICE_BYTES);
+            let (source, buffers) = (filled(both).await?, Some((filled(bytes).await?, filled(both).await?)));
+            let times = Trial { rank, echo: echo.as_ref(), operation, ping, source, buffers }.times(&routes).await?;
 
             let (chosen, best) =
                 (table.route(operation, memory, bytes), times.iter().copied().fold(f64::MAX, f64::min));
@@ -98,7 +106,7 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
             worst = worst.max(ratio);
         }
     }
-    say(format!("\nAt worst the chosen one took {worst:.2} times as long as the best."));
+    say(format!("\nAt worst the chosen one took {worst:.2} times as long as the best.\n"));
     Ok(())
 }
 

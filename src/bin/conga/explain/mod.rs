@@ -1,16 +1,17 @@
-//! `conga explain`: the protocol tables of rank 0, for each kind of peer.
+//! `conga explain`: the protocol tables of rank 0 for each kind of peer, and the algorithms of the world.
 
+mod algorithms;
 mod measure;
 
 use conga::prelude::*;
 use conga_core::selection::{Abilities, Costs, Operation, Table};
 
-use crate::verify::Fallible;
+use crate::case::Fallible;
 
 #[derive(clap::Args)]
 pub struct Options {
     /// How many ranks.
-    #[arg(short = 'n', long, default_value_t = 2, value_parser = crate::job::ranks(2))]
+    #[arg(short = 'n', long, default_value_t = 2, value_parser = crate::job::ranks(1))]
     pub ranks: usize,
     /// Also times every candidate at each power of two.
     #[arg(long)]
@@ -65,6 +66,9 @@ fn print(table: &Table, costs: &Costs) {
 
 pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
     let node = conga::__private::node(&rank);
+    if options.measure && rank.size() != 2 {
+        return Err("--measure takes a job of two ranks".into());
+    }
     for other in conga_actors::counterparts(node) {
         let Some(partner) =
             [(0, other), (other, 0)].into_iter().find_map(|(one, two)| (one == rank.id()).then_some(two))
@@ -81,12 +85,12 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
             print(&table, &node.costs());
             println!();
         }
-        if options.measure && rank.size() == 2 {
+        if options.measure {
             measure::run(&rank, &table).await?;
         }
     }
-    if options.measure && rank.size() != 2 {
-        return Err("--measure takes a job of two ranks".into());
+    if rank.id() == 0 {
+        algorithms::print(node);
     }
     Ok(())
 }

@@ -1,0 +1,226 @@
+//! A rank's groups by its own numbers for them, and the actor that serves them all.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::{Arc, Weak};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use actix::prelude::*;
+use conga_core::wire::{Control, Priority};
+use conga_core::{Departure, Error, NodeId, Result, Revocation};
+use futures::task::AtomicWaker;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::{Event, Group, Members};
+use crate::{Node, Peer};
+
+const TICK: Duration = Duration::from_millis(100);
+const REMEMBERED_FAILURES: usize = 256;
+
+enum Entry {
+    /// Other members may begin before this one knows who they are. Their credit bounds what waits here.
+    Forming(Vec<(Arc<Peer>, Event)>),
+    Formed(Arc<Group>),
+}
+
+#[derive(Default)]
+struct Table {
+    entries: FxHashMap<u32, Entry>,
+    /// Numbers are never reused, so a late frame cannot reach a newer group.
+    last_id: u32,
+    left: bool,
+    /// Why the latest failed groups that are gone had failed, so that dropping one does not hide the cause.
+    failures: VecDeque<(u32, Revocation)>,
+}
+
+/// Groups that have more to do after other work has had a turn.
+#[derive(Default)]
+pub(super) struct Turns {
+    paused: Mutex<Vec<Weak<Group>>>,
+    waker: AtomicWaker,
+}
+
+impl Turns {
+    pub fn add(&self, group: &Weak<Group>) {
+        let mut paused = self.paused.lock();
+        if !paused.iter().any(|known| known.ptr_eq(group)) {
+            paused.push(group.clone());
+        }
+        self.waker.wake();
+    }
+}
+
+pub struct Groups {
+    pub world: Arc<Group>,
+    table: Mutex<Table>,
+    turns: Arc<Turns>,
+}
+
+/// A number for a group that is being formed.
+pub struct Forming {
+    node: Arc<Node>,
+    pub id: u32,
+}
+
+impl Groups {
+    pub(crate) fn start(node: &Weak<Node>, me: NodeId, directory: &[conga_core::wire::Member]) -> Self {
+        let (nodes, turns) = ((0..directory.len() as u32).map(NodeId).collect(), Arc::<Turns>::default());
+        let world =
+            Group::new(node.clone(), Members::new("world".into(), me, nodes, Vec::new(), directory), turns.clone());
+        CollectiveActor { node: node.clone(), turns: turns.clone() }.start();
+        Self { world, table: Mutex::default(), turns }
+    }
+
+    pub fn reserve(node: &Arc<Node>) -> Result<Forming> {
+        let mut table = node.groups.table.lock();
+        // The last number is the calibration's.
+        conga_core::limits::check("groups in a rank's life", u32::MAX as usize - 1, table.last_id as usize + 1)?;
+        table.last_id += 1;
+        let id = table.last_id;
+        table.entries.insert(id, Entry::Forming(Vec::new()));
+        Ok(Forming { node: node.clone(), id })
+    }
+
+    /// Besides the world.
+    pub fn count(&self) -> usize {
+        self.table.lock().entries.len()
+    }
+
+    fn all(&self) -> Vec<Arc<Group>> {
+        let table = self.table.lock();
+        let formed = table.entries.values().filter_map(|entry| match entry {
+            Entry::Formed(group) => Some(group.clone()),
+            Entry::Forming(_) => None,
+        });
+        formed.chain([self.world.clone()]).collect()
+    }
+
+    pub(super) fn remove(&self, id: u32, failure: Option<Revocation>) {
+        let mut table = self.table.lock();
+        match table.entries.remove(&id) {
+            Some(Entry::Forming(parked)) => parked.iter().for_each(|(peer, event)| table.turn_away(peer, id, event)),
+            Some(Entry::Formed(_)) => {
+                failure.into_iter().for_each(|failure| table.failures.push_front((id, failure)));
+                table.failures.truncate(REMEMBERED_FAILURES);
+            }
+            None => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn deliver(&self, id: u32, peer: &Arc<Peer>, event: Event) {
+        if id == 0 {
+            return self.world.handle(peer, event);
+        }
+        let mut table = self.table.lock();
+        let group = match table.entries.get_mut(&id) {
+            Some(Entry::Formed(group)) => group.clone(),
+            Some(Entry::Forming(parked)) => return parked.push((peer.clone(), event)),
+            None => return table.turn_away(peer, id, &event),
+        };
+        drop(table);
+        group.handle(peer, event);
+    }
+
+    /// The peer has dropped the group that it numbered `theirs`.
+    pub(crate) fn dropped_by(&self, peer: &Arc<Peer>, theirs: u32, cause: Option<Revocation>) {
+        let is_it = |group: &&Arc<Group>| {
+            group.members.rank_of(peer.id).is_some_and(|rank| group.members.id_at(rank) == theirs)
+        };
+        self.all()
+            .iter()
+            .filter(is_it)
+            .for_each(|group| group.handle(peer, Event::NoGroup(cause.clone().map(Box::new))));
+    }
+
+    pub(crate) fn lose(&self, id: NodeId, how: &Departure) {
+        self.all().iter().for_each(|group| group.lose(id, how));
+    }
+
+    /// This rank makes no more calls.
+    pub(crate) fn leave(&self) {
+        self.table.lock().left = true;
+        self.all().iter().for_each(|group| group.leave());
+    }
+
+    /// Fails the running calls, and gives the peers time to let go of their memory.
+    pub(crate) async fn recall_loans(&self, how: &Departure) {
+        let groups = self.all();
+        futures::future::join_all(groups.iter().map(|group| group.recall_loans(how))).await;
+    }
+
+    /// A link has opened.
+    pub(crate) fn nudge(&self) {
+        self.all().iter().for_each(|group| group.drive(|_| ()));
+    }
+
+    pub(crate) fn shut_down(&self, error: &Error) {
+        self.all().iter().for_each(|group| group.shut_down(error));
+        let entries = std::mem::take(&mut self.table.lock().entries);
+        drop(entries);
+    }
+}
+
+impl Table {
+    fn turn_away(&self, peer: &Peer, group: u32, event: &Event) {
+        if matches!(event, Event::Piece(..) | Event::Probe(..)) {
+            let cause = self.failures.iter().find(|(id, _)| *id == group).map(|(_, cause)| cause.clone());
+            peer.control(Priority::Critical, &Control::NoGroup { group, cause });
+        }
+    }
+}
+
+impl Forming {
+    /// `members` are each a rank and its number for the group, in the group's order. This rank is among them.
+    pub fn form(self, name: String, members: impl IntoIterator<Item = (NodeId, u32)>) -> Result<Arc<Group>> {
+        let (node, (nodes, ids)): (_, (Vec<_>, Vec<_>)) = (&self.node, members.into_iter().unzip());
+        let members = Members::new(name, node.id(), nodes.into(), ids, node.directory());
+        let group = Group::new(Arc::downgrade(node), members, node.groups.turns.clone());
+        // Locked throughout, so that no later frame or loss overtakes these.
+        let mut table = node.groups.table.lock();
+        node.check_running()?;
+        if let Some(Entry::Forming(parked)) = table.entries.insert(self.id, Entry::Formed(group.clone())) {
+            parked.into_iter().for_each(|(peer, event)| group.handle(&peer, event));
+        }
+        node.known_peers().for_each(|peer| peer.lost.get().into_iter().for_each(|how| group.lose(peer.id, how)));
+        if table.left {
+            group.leave();
+        }
+        Ok(group)
+    }
+}
+
+impl Drop for Forming {
+    fn drop(&mut self) {
+        let groups = &self.node.groups;
+        let unformed = matches!(groups.table.lock().entries.get(&self.id), Some(Entry::Forming(_)));
+        if unformed {
+            groups.remove(self.id, None);
+        }
+    }
+}
+
+struct CollectiveActor {
+    node: Weak<Node>,
+    turns: Arc<Turns>,
+}
+
+impl Actor for CollectiveActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(TICK, |actor, _| {
+            let (groups, now) = (actor.node.upgrade().map(|node| node.groups.all()), Instant::now());
+            groups.into_iter().flatten().for_each(|group| group.drive(|engine| engine.tick(now)));
+        });
+        let turns = self.turns.clone();
+        actix::spawn(poll_fn(move |context| {
+            turns.waker.register(context.waker());
+            let paused = std::mem::take(&mut *turns.paused.lock());
+            paused.iter().filter_map(Weak::upgrade).for_each(|group| group.drive(|_| ()));
+            Poll::<()>::Pending
+        }));
+    }
+}

@@ -1,0 +1,66 @@
+//! Who is in a group, and where they are.
+
+use std::sync::Arc;
+
+use conga_core::NodeId;
+use conga_core::algorithms::Placed;
+use conga_core::choreography::Shape;
+use conga_core::wire::Member;
+use rustc_hash::FxHashMap;
+
+use crate::Lane;
+
+pub struct Members {
+    pub name: String,
+    /// This rank's place in `nodes`.
+    pub me: usize,
+    pub nodes: Arc<[NodeId]>,
+    /// Each member's own number for the group. Empty for the world, which all number 0.
+    ids: Vec<u32>,
+    ranks: FxHashMap<NodeId, usize>,
+    /// Ranks count as one host only if they share memory.
+    pub shape: Shape,
+    pub(super) placed: Placed,
+}
+
+impl Members {
+    pub(super) fn new(name: String, me: NodeId, nodes: Arc<[NodeId]>, ids: Vec<u32>, directory: &[Member]) -> Self {
+        let all = || nodes.iter().map(|id| (id, &directory[id.index()]));
+        let apart = |id: &NodeId| directory.len() as u32 + id.0;
+        let shape =
+            Shape::on_hosts(all().map(|(id, member)| if member.allows(Lane::Shm) { member.host } else { apart(id) }));
+        let sizes: Vec<_> = shape.hosts().iter().map(Vec::len).collect();
+        // Ranks outside the group may well be idle.
+        let crowding = all().map(|(_, member)| member.crowding.min(nodes.len() as u32 - 1)).max().unwrap_or(1);
+        let placed = Placed {
+            ranks: nodes.len(),
+            hosts: sizes.len(),
+            per_host: (sizes.iter().copied().min().unwrap_or(1), sizes.iter().copied().max().unwrap_or(1)),
+            crowding,
+            lanes: all().fold(u8::MAX, |lanes, (_, member)| lanes & member.lanes),
+            one_gpu: all().all(|(_, member)| member.gpus <= 1),
+        };
+        let ranks: FxHashMap<_, _> = nodes.iter().copied().zip(0..ids.len()).collect();
+        Self { name, me: ranks.get(&me).copied().unwrap_or(me.index()), nodes, ids, ranks, shape, placed }
+    }
+
+    #[inline]
+    pub fn rank_of(&self, node: NodeId) -> Option<usize> {
+        if self.ids.is_empty() {
+            Some(node.index()).filter(|rank| *rank < self.nodes.len())
+        } else {
+            self.ranks.get(&node).copied()
+        }
+    }
+
+    /// What frames to this member call the group.
+    #[inline]
+    pub fn id_at(&self, rank: usize) -> u32 {
+        self.ids.get(rank).copied().unwrap_or(0)
+    }
+
+    /// This rank's number in the job, by which errors name it.
+    pub(super) fn my_node(&self) -> usize {
+        self.nodes[self.me].index()
+    }
+}

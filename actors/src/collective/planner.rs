@@ -1,0 +1,198 @@
+//! Turns a request into a run: picks its algorithm, and projects and caches this rank's plan.
+
+use std::sync::{Arc, Weak};
+
+use conga_core::algorithms::{Builtin, Model, builtin};
+use conga_core::choreography::{Choreography, Order, Placement, Plan};
+use conga_core::wire::Priority;
+use conga_core::{Collective, Error, ReduceOp, Result, Signature, digest};
+use rustc_hash::FxHashMap;
+
+use super::layout::Layout;
+use super::on_device::OnDevice;
+use super::on_host::OnHost;
+use super::request::{Kind, guarded};
+use super::run::{Run, Site};
+use super::{Algorithm, Group, Members, Options, Request};
+use crate::Node;
+
+/// A call on more than this goes as Bulk.
+const REALTIME_BYTES: usize = 64 << 10;
+/// Past these, a cache starts afresh.
+const MOST_CHOICES: usize = 256;
+const MOST_PLANS: usize = 64;
+
+/// All that a plan depends on, besides its algorithm.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Variant {
+    collective: Collective,
+    root: u16,
+    placement: Placement,
+    order: Order,
+    averages: bool,
+}
+
+/// A plan, and its algorithm's digest.
+type Planned = (Arc<Plan>, u32);
+
+pub(super) struct Planner {
+    group: Weak<Group>,
+    members: Arc<Members>,
+    /// Made at the first call, by when the costs are agreed.
+    model: Option<Model>,
+    /// By the size, whether it is on a GPU, and the algorithm that was asked for.
+    choices: FxHashMap<(Variant, usize, bool, u64), Planned>,
+    plans: FxHashMap<(Variant, u32), Arc<Plan>>,
+}
+
+impl Planner {
+    pub fn new(group: Weak<Group>, members: Arc<Members>) -> Self {
+        Self { group, members, model: None, choices: FxHashMap::default(), plans: FxHashMap::default() }
+    }
+
+    #[inline]
+    pub fn model(&mut self, node: &Node) -> &Model {
+        self.model.get_or_insert_with(|| {
+            Model::new(self.members.placed, &node.agreed_costs.get().cloned().unwrap_or_default())
+        })
+    }
+
+    #[inline]
+    pub fn run(
+        &mut self,
+        node: &Node,
+        number: u64,
+        mut call: Signature,
+        request: Request,
+        options: &Options,
+    ) -> Result<Box<Run>> {
+        let (Signature { collective, root, on_device, .. }, Request { placement, order, .. }) = (call, &request);
+        let (ranks, me) = (self.members.nodes.len(), self.members.me);
+        let variant =
+            Variant { collective, root, placement: *placement, order: *order, averages: call.op == ReduceOp::Average };
+        let [inputs, outputs] = collective.blocks(ranks);
+        let bytes = request.longest * request.element_bytes * inputs.max(outputs);
+        let key = (variant, bytes, on_device, options.algorithm.as_ref().map_or(0, Algorithm::id));
+        let plan;
+        (plan, call.algorithm) = match self.choices.get(&key) {
+            Some(planned) => planned.clone(),
+            None => {
+                let planned = self.choose(node, variant, bytes, on_device, options.algorithm.as_ref())?;
+                remember(&mut self.choices, MOST_CHOICES, key, planned)
+            }
+        };
+        let widens = collective.reduces() && request.fold.is_none();
+        let layout =
+            Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(node).piece_bytes(on_device));
+        let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
+            None => Site::Host(OnHost { memory: node.memory.clone(), scratch: None, fold: request.fold }),
+            Some(_) if request.fold.is_some() => {
+                return Err(Error::invalid("this operation has no kernel, so it takes host memory only"));
+            }
+            Some(ordinal) => Site::Device(Box::new(OnDevice::new(node.devices.get(ordinal)?, self.group.clone()))),
+        };
+        let priority = options.priority.unwrap_or(match collective {
+            Collective::Barrier => Priority::Critical,
+            _ if bytes <= REALTIME_BYTES => Priority::Realtime,
+            _ => Priority::Bulk,
+        });
+        let divisor = match collective {
+            Collective::Scan => me + 1,
+            Collective::ExclusiveScan => me.max(1),
+            Collective::Custom => 2,
+            _ => ranks,
+        } as u32;
+        let operands = request.operands;
+        Ok(Box::new(Run {
+            number,
+            call,
+            plan,
+            layout,
+            divisor,
+            priority,
+            operands,
+            site,
+            used_network: false,
+            rare: None,
+        }))
+    }
+
+    #[cold]
+    fn choose(
+        &mut self,
+        node: &Node,
+        variant: Variant,
+        bytes: usize,
+        on_device: bool,
+        asked: Option<&Algorithm>,
+    ) -> Result<Planned> {
+        let Variant { collective, order, .. } = variant;
+        let shape = self.members.shape.clone().with_root(variant.root.into());
+        let unordered = |name: &str| {
+            let need = if order == Order::Serial {
+                "reproducible mode needs a serial fold"
+            } else {
+                "the operation needs rank order"
+            };
+            Error::invalid(format!("{need}, which algorithm {name:?} does not keep"))
+        };
+        let chosen = match asked.map(|algorithm| (algorithm, algorithm.kind())) {
+            None => choose(node, self.model(node), collective, bytes, order, on_device)?,
+            Some((_, Kind::Named(name))) => {
+                Some(builtin(collective, name)?).filter(|each| each.keeps(order)).ok_or_else(|| unordered(name))?
+            }
+            Some((_, Kind::Accumulate)) => return Ok((Arc::new(Plan::accumulate()), 0)),
+            Some((algorithm, Kind::Own(choreography, _))) => {
+                let (proof, name) = (algorithm.proof(&shape)?, choreography.name());
+                if choreography.collective() != collective {
+                    return Err(Error::invalid(format!(
+                        "algorithm {name:?} is for {}, not {collective}",
+                        choreography.collective()
+                    )));
+                } else if proof.order < order {
+                    return Err(unordered(name));
+                } else if variant.placement == Placement::InPlace && !proof.rounds_once {
+                    return Err(Error::invalid(format!(
+                        "algorithm {name:?} keeps partial results in its output, so it cannot run in place"
+                    )));
+                }
+                let digest = Signature::shorten(digest([name.as_bytes(), &proof.digest.to_le_bytes()]));
+                let (me, divide_last) = (self.members.me, variant.averages && !proof.rounds_once);
+                let plan = guarded("the choreography", || {
+                    Plan::project(&**choreography, &shape, me, variant.placement, divide_last)
+                })??;
+                return Ok((Arc::new(plan), digest));
+            }
+        };
+        tracing::debug!(group = self.members.name, %collective, bytes, algorithm = chosen.name(), "chose an algorithm");
+        let digest = chosen.digests()[usize::from(order == Order::Serial)];
+        let plan = match self.plans.get(&(variant, digest)) {
+            Some(plan) => plan.clone(),
+            None => {
+                let plan = Plan::project(chosen, &shape, self.members.me, variant.placement, false)?;
+                remember(&mut self.plans, MOST_PLANS, (variant, digest), Arc::new(plan))
+            }
+        };
+        Ok((plan, digest))
+    }
+}
+
+/// The built-in that the settings name, if it keeps the order, and otherwise the model's.
+pub fn choose(
+    node: &Node,
+    model: &Model,
+    collective: Collective,
+    bytes: usize,
+    order: Order,
+    on_device: bool,
+) -> Result<&'static Builtin> {
+    let preferred = node.settings.algorithms.iter().rfind(|each| each.collective() == collective && each.keeps(order));
+    preferred.copied().map_or_else(|| model.choose(collective, bytes, order, on_device), Ok)
+}
+
+fn remember<K: Eq + std::hash::Hash, V: Clone>(cache: &mut FxHashMap<K, V>, most: usize, key: K, value: V) -> V {
+    if cache.len() >= most {
+        cache.clear();
+    }
+    cache.entry(key).or_insert(value).clone()
+}

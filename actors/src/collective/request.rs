@@ -1,0 +1,132 @@
+//! What a call asks for.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use conga_core::choreography::{Blocks, Choreography, Order, Placement, Proof, Shape, verify};
+use conga_core::wire::Priority;
+use conga_core::{Error, Result, Signature};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::Operand;
+
+#[derive(Default)]
+pub struct Operands {
+    pub input: Operand,
+    pub output: Operand,
+}
+
+/// Folds the second slice's elements into the first's.
+pub type HostFold = Arc<dyn Fn(&mut [u8], &[u8]) + Send + Sync>;
+
+pub struct Request {
+    pub operands: Operands,
+    pub placement: Placement,
+    pub element_bytes: usize,
+    /// Of the input and the output, and the longest block on any rank; all in elements.
+    pub blocks: [Blocks; 2],
+    pub longest: usize,
+    /// In place of the kernels.
+    pub fold: Option<HostFold>,
+    pub order: Order,
+}
+
+impl Request {
+    /// For one buffer of plain numbers.
+    #[inline]
+    pub fn in_place(output: Operand, element_bytes: usize) -> Self {
+        let longest = output.bytes() / element_bytes;
+        let (operands, blocks) =
+            (Operands { input: Operand::default(), output }, [Blocks::Even(longest), Blocks::Even(longest)]);
+        Self {
+            operands,
+            placement: Placement::AsWritten,
+            element_bytes,
+            blocks,
+            longest,
+            fold: None,
+            order: Order::Any,
+        }
+    }
+}
+
+/// Makes a call's second half from the buffers of its first, which found out what the second needs to know.
+pub type Sequel = Box<dyn FnOnce(&mut Operands) -> (Signature, Result<Request>) + Send>;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub priority: Option<Priority>,
+    pub deadline: Option<Duration>,
+    pub algorithm: Option<Algorithm>,
+    pub reproducible: bool,
+}
+
+/// An algorithm to run collectives with. It is cheap to clone, and remembers what it was verified for.
+#[derive(Clone)]
+pub struct Algorithm(Arc<(u64, Kind)>);
+
+pub(super) enum Kind {
+    Named(String),
+    Own(Box<dyn Choreography>, Mutex<FxHashMap<Shape, Result<Proof>>>),
+    /// Reduces one rank's input into its output.
+    Accumulate,
+}
+
+impl Algorithm {
+    /// Your own choreography. Each rank verifies it before it first runs on a group of a new shape.
+    pub fn new(choreography: impl Choreography) -> Self {
+        Self::of(Kind::Own(Box::new(choreography), Mutex::default()))
+    }
+
+    /// The built-in of this name, such as `ring`, for whichever collective is called.
+    pub fn named(name: &str) -> Self {
+        Self::of(Kind::Named(name.into()))
+    }
+
+    #[doc(hidden)]
+    pub fn accumulate() -> Self {
+        Self::of(Kind::Accumulate)
+    }
+
+    fn of(kind: Kind) -> Self {
+        Self(Arc::new((crate::settings::random() as u64, kind)))
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> u64 {
+        self.0.0
+    }
+
+    pub(super) fn kind(&self) -> &Kind {
+        &self.0.1
+    }
+
+    #[doc(hidden)]
+    pub fn proof(&self, shape: &Shape) -> Result<Proof> {
+        let Kind::Own(choreography, proofs) = self.kind() else {
+            return Err(Error::invalid("a custom collective needs a choreography of its own"));
+        };
+        let prove = || guarded("the choreography", || verify(&**choreography, shape))?;
+        proofs.lock().entry(shape.clone()).or_insert_with(prove).clone()
+    }
+}
+
+impl fmt::Debug for Algorithm {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = match self.kind() {
+            Kind::Named(name) => name,
+            Kind::Own(choreography, _) => choreography.name(),
+            Kind::Accumulate => "accumulate",
+        };
+        f.debug_tuple("Algorithm").field(&name).finish()
+    }
+}
+
+/// Runs user's code whose panic must fail its call on every rank, and not unwind through the engine.
+pub(super) fn guarded<T>(what: &str, code: impl FnOnce() -> T) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(code))
+        .map_err(|panic| Error::invalid(format!("{what} panicked: {}", crate::panic_text(&*panic))))
+}

@@ -1,0 +1,79 @@
+//! Calls that take long: they may hide a mismatch, or run into their deadline.
+
+use std::time::{Duration, Instant};
+
+use conga_core::Revocation;
+use conga_core::wire::Control;
+
+use super::engine::Engine;
+
+/// Ticks after which a waiting call shows its signature, and after which it is logged.
+const SHORT_WAIT: u32 = 2;
+const LONG_WAIT: u32 = 100;
+/// How long before a deadline the members are asked whether they are in the call.
+const ROLL_TIME: Duration = Duration::from_millis(300);
+
+impl Engine {
+    pub fn tick(&mut self, now: Instant) {
+        let Some(run) = self.queue.front() else { return };
+        self.ticks += 1;
+        let (number, call) = (run.number, run.call);
+        if self.ticks == SHORT_WAIT {
+            // Ranks that disagree may all sit waiting.
+            for rank in run.partners() {
+                self.exchange.pair(rank).control(|group| Control::Probe { group, number, call });
+            }
+        } else if self.ticks == LONG_WAIT {
+            let (rank, collective, group) = (self.members.my_node(), call.collective, &self.members.name);
+            alert!("rank {rank} has been in {collective} #{number} on group {group:?} for 10 s, and goes on waiting");
+        }
+        self.keep_deadlines(now);
+    }
+
+    /// A call fails only a tick after its roll, so that the error can say who was absent.
+    fn keep_deadlines(&mut self, now: Instant) {
+        let (mut rolls, mut expired) = (Vec::new(), None);
+        for run in &mut self.queue {
+            let Some(rare) = run.rare.as_mut().filter(|rare| rare.due.is_some_and(|due| due <= now + ROLL_TIME)) else {
+                continue;
+            };
+            if !std::mem::replace(&mut rare.rolled, true) {
+                rolls.push(run.number);
+            } else if rare.due <= Some(now) {
+                expired = expired.or(rare.options.deadline.map(|deadline| (run.number, deadline)));
+            }
+        }
+        let others = (0..self.members.nodes.len()).filter({
+            let me = self.members.me;
+            move |rank| *rank != me
+        });
+        // An answer gives the latest call that was entered, so the first and the last stand for those between.
+        for (&number, rank) in rolls
+            .first()
+            .into_iter()
+            .chain(rolls.iter().skip(1).last())
+            .flat_map(|each| others.clone().map(move |rank| (each, rank)))
+        {
+            self.exchange.pair(rank).control(|group| Control::Roll { group, number });
+        }
+        if let Some((number, deadline)) = expired {
+            let absent = others.filter(|rank| self.exchange.known(*rank).is_none_or(|pair| pair.entered < number));
+            let absent = absent.map(|rank| self.members.nodes[rank].index()).collect();
+            self.revoke(number, Revocation::Deadline { deadline, absent });
+        }
+    }
+
+    pub fn answer_roll(&mut self, from: usize, number: u64) {
+        self.exchange.pair(from);
+        self.rolls.push((from, number));
+        self.answer_rolls();
+        self.warn(from);
+    }
+
+    pub fn answer_rolls(&mut self) {
+        let number = self.calls;
+        for (rank, _) in self.rolls.extract_if(.., |(_, awaited)| *awaited <= number) {
+            self.exchange.pair(rank).control(|group| Control::Present { group, number });
+        }
+    }
+}

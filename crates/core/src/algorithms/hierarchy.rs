@@ -1,0 +1,100 @@
+//! Hierarchy: reduces within each host, runs another algorithm between the hosts, and spreads the result within each.
+//! 3 rounds more than that algorithm takes for one rank per host, and only its bytes cross the network.
+//!
+//! `hierarchy` has one leader per host. In `hierarchical-ring`, several each lead a share of the buffer.
+
+use super::{Builtin, Model, all_pairs, binomial, dissemination, recursive_doubling, ring, star};
+use crate::Collective;
+use crate::choreography::{Choreography, Order, Part, Script, Shape, input, output, scratch};
+
+static DOUBLING: &Builtin = &recursive_doubling::ALL[0];
+static RING: &Builtin = &ring::ALL[0];
+static BARRIER: &Builtin = &dissemination::ALL[0];
+static BROADCAST: &Builtin = &binomial::ALL[0];
+
+pub(super) static ALL: [Builtin; 4] = [
+    Builtin::new(
+        "hierarchy",
+        Collective::Barrier,
+        |script| all_reduce(script, 1, BARRIER),
+        |model, _| time(model, 0.0, star::all_reduce_time, BARRIER),
+    ),
+    Builtin::new(
+        "hierarchy",
+        Collective::AllReduce,
+        |script| all_reduce(script, 1, DOUBLING),
+        |model, bytes| time(model, bytes, star::all_reduce_time, DOUBLING),
+    )
+    .order(Order::Any),
+    Builtin::new(
+        "hierarchical-ring",
+        Collective::AllReduce,
+        |script| all_reduce(script, leaders(script.shape()), RING),
+        |model, bytes| {
+            time(
+                model,
+                bytes,
+                if model.placed.per_host.0 > 1 { all_pairs::all_reduce_time } else { star::all_reduce_time },
+                RING,
+            )
+        },
+    )
+    .order(Order::Any)
+    .chunks(|shape| leaders(shape) * shape.hosts().len()),
+    Builtin::new("hierarchy", Collective::Broadcast, broadcast, |model, bytes| {
+        time(model, bytes, BROADCAST.time, BROADCAST)
+    }),
+];
+
+fn time(model: &Model, bytes: f64, within: fn(&Model, f64) -> f64, between: &Builtin) -> f64 {
+    model.levels().map_or(f64::INFINITY, |(host, hosts)| within(&host, bytes) + (between.time)(&hosts, bytes))
+}
+
+/// On each host. Every leader has a link to every rank of its host, so there are not too many.
+fn leaders(shape: &Shape) -> usize {
+    shape.hosts().iter().map(Vec::len).min().unwrap_or(1).min(8)
+}
+
+fn all_reduce(script: &mut Script, leaders: usize, between: &'static Builtin) {
+    let hosts = script.shape().hosts();
+    let each = Choreography::chunks(between, &Shape::new(hosts.len()));
+    // Each rank's host, and the chunks that it leads.
+    let mut roles = vec![(&hosts[0], 0..0); script.ranks()];
+    for (host, (place, rank)) in hosts.iter().flat_map(|host| host.iter().enumerate().map(move |rank| (host, rank))) {
+        roles[*rank] = (host, if place < leaders { place * each..(place + 1) * each } else { 0..0 });
+    }
+    let (host, led) = (|rank: usize| roles[rank].0, |rank: usize| roles[rank].1.clone());
+
+    script.sparse_round(
+        |rank| host(rank)[..leaders].to_vec(),
+        |steps, rank| {
+            led(rank)
+                .for_each(|chunk| steps.reduce(host(rank).iter().map(|from| input(*from, chunk)), scratch(rank, chunk)))
+        },
+    );
+    script.side_by_side((0..leaders).map(|place| {
+        Part::new(between)
+            .among(hosts.iter().map(|host| host[place]))
+            .output(move |rank, chunk| scratch(rank, place * each + chunk))
+    }));
+    script.sparse_round(
+        |_| None,
+        |steps, rank| led(rank).for_each(|chunk| steps.reduce([scratch(rank, chunk)], output(rank, chunk))),
+    );
+    script.sparse_round(
+        |rank| host(rank).iter().copied().take_while(move |_| !led(rank).is_empty()),
+        |steps, rank| {
+            for &leader in host(rank)[..leaders].iter().filter(|leader| **leader != rank) {
+                led(leader).for_each(|chunk| steps.copy(output(leader, chunk), output(rank, chunk)));
+            }
+        },
+    );
+}
+
+fn broadcast(script: &mut Script) {
+    let (root, mut hosts) = (script.root(), script.shape().hosts());
+    hosts.iter_mut().for_each(|host| host.sort_by_key(|rank| *rank != root));
+    hosts.sort_by_key(|host| host[0] != root);
+    script.then(Part::new(BROADCAST).among(hosts.iter().map(|host| host[0])));
+    script.side_by_side(hosts.into_iter().map(|host| Part::new(BROADCAST).among(host)));
+}

@@ -1,0 +1,189 @@
+//! Predicts each algorithm's time from facts that every rank shares, so that all pick the same.
+
+use super::{Builtin, builtin, builtins};
+use crate::Collective;
+use crate::choreography::Order;
+use crate::limits::SLICE_BYTES;
+use crate::selection::{Costs, Lane, Protocol, Route};
+
+/// Beyond this many ranks, one that talks to all others at once holds too many links and pieces.
+const FULL_MESH: f64 = 64.0;
+/// What a rank adds to a round by taking its turn on a shared CPU, in nanoseconds.
+const CONTEXT_SWITCH: f64 = 2000.0;
+
+/// Where a group's ranks are.
+#[derive(Clone, Copy, Debug)]
+pub struct Placed {
+    pub ranks: usize,
+    /// Sets of ranks that share memory, and the sizes of the smallest and the largest.
+    pub hosts: usize,
+    pub per_host: (usize, usize),
+    /// The most ranks that take turns on one CPU.
+    pub crowding: u32,
+    /// A bit for each lane that all allow.
+    pub lanes: u8,
+    /// No rank has a second GPU to choose, so on one host they take turns on one.
+    pub one_gpu: bool,
+}
+
+/// In nanoseconds.
+#[derive(Clone, Copy, Debug)]
+struct Link {
+    latency: f64,
+    per_byte: f64,
+    /// For each further peer in a round, and for each further piece.
+    per_peer: f64,
+    per_piece: f64,
+}
+
+/// What an algorithm asks of its busiest rank.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Work {
+    /// That wait for each other.
+    pub rounds: f64,
+    /// Rounds in which it sends to or receives from a rank, summed over the ranks; and the chunks in them.
+    pub exchanges: f64,
+    pub pieces: f64,
+    pub moved: f64,
+    pub reduced: f64,
+    /// The share of the ranks that are as busy at the same time.
+    pub busy: f64,
+}
+
+impl Work {
+    /// Every rank moves one chunk in each round.
+    pub fn rounds(rounds: f64, moved: f64, reduced: f64) -> Self {
+        Self { rounds, exchanges: rounds, pieces: rounds, moved, reduced, busy: 1.0 }
+    }
+
+    pub fn exchanges(self, exchanges: f64) -> Self {
+        Self { exchanges, pieces: exchanges, ..self }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Model {
+    pub placed: Placed,
+    near: Link,
+    far: Link,
+    reduce_per_byte: f64,
+}
+
+impl Model {
+    pub fn new(placed: Placed, costs: &Costs) -> Self {
+        let link = |lane: Lane| {
+            let (small, large) = (
+                costs.get(Route { protocol: Protocol::Inline, lane }),
+                costs.get(Route { protocol: Protocol::Eager, lane }),
+            );
+            let latency = small.fixed();
+            // A network batches the pieces for one peer, but each peer costs a system call.
+            let per_peer = if lane == Lane::Shm { 0.0 } else { latency / 2.0 };
+            Link {
+                latency,
+                per_byte: large.per_byte,
+                per_peer,
+                per_piece: costs.get(Route { protocol: Protocol::Inline, lane: Lane::Shm }).fixed() / 3.0,
+            }
+        };
+        let networks =
+            Lane::ALL.iter().filter(|lane| lane.abilities().crosses_hosts && placed.lanes & 1 << **lane as u8 != 0);
+        let far = networks
+            .map(|lane| link(*lane))
+            .reduce(|a, b| Link { per_byte: a.per_byte.min(b.per_byte), ..if a.latency < b.latency { a } else { b } });
+        let near = link(Lane::Shm);
+        Self { placed, near, far: far.unwrap_or_else(|| link(Lane::Quic)), reduce_per_byte: near.per_byte }
+    }
+
+    /// Each algorithm that keeps `order`, with its time in nanoseconds. `bytes` is the size of the larger buffer.
+    pub fn predictions(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        order: Order,
+    ) -> impl Iterator<Item = (&'static Builtin, f64)> {
+        let fitting = builtins().filter(move |each| each.collective == collective && each.keeps(order));
+        fitting.map(move |each| (each, (each.time)(self, bytes as f64)))
+    }
+
+    pub fn choose(
+        &self,
+        collective: Collective,
+        bytes: usize,
+        order: Order,
+        on_device: bool,
+    ) -> Result<&'static Builtin, crate::Error> {
+        let mesh = self.placed.hosts == 1 && self.n() <= 16.0;
+        match collective {
+            // It is the one that makes even a lone rank's NaN canonical.
+            Collective::AllReduce if self.placed.ranks == 1 => builtin(collective, "star"),
+            // The costs are the host's. On a GPU a launch or a context switch outweighs them all.
+            Collective::AllReduce if on_device && mesh && (self.placed.one_gpu || bytes <= 8 << 10) => {
+                builtin(collective, "star")
+            }
+            Collective::AllReduce | Collective::AllGather if on_device && mesh => builtin(collective, "all-pairs"),
+            _ => {
+                let quickest = self.predictions(collective, bytes, order).min_by(|a, b| a.1.total_cmp(&b.1));
+                quickest
+                    .map(|(each, _)| each)
+                    .ok_or_else(|| crate::Error::invalid("a custom collective needs its algorithm"))
+            }
+        }
+    }
+
+    /// The most of a chunk that one slice covers.
+    pub fn piece_bytes(&self, on_device: bool) -> usize {
+        match (on_device, self.placed.hosts) {
+            // Every piece costs a launch, and a context switch on a shared GPU.
+            (true, 1) => 1 << 30,
+            (true, _) => 2 << 20,
+            // A piece and its destination stay in the second-level cache.
+            (false, _) => SLICE_BYTES,
+        }
+    }
+
+    pub(super) fn n(&self) -> f64 {
+        self.placed.ranks as f64
+    }
+
+    pub(super) fn log(&self) -> f64 {
+        self.placed.ranks.next_power_of_two().ilog2().into()
+    }
+
+    /// The share of a buffer that is other ranks' blocks.
+    pub(super) fn others(&self, bytes: f64) -> f64 {
+        bytes * (self.n() - 1.0) / self.n()
+    }
+
+    /// The bytes that pass a rank of a pipeline `depth` deep, until its end has them all.
+    pub(super) fn pipelined(&self, bytes: f64, depth: f64) -> f64 {
+        let piece = bytes.min(SLICE_BYTES as f64);
+        bytes + piece * (depth - 1.0).max(0.0)
+    }
+
+    pub(super) fn time(&self, work: Work) -> f64 {
+        let Placed { hosts, per_host, crowding, .. } = self.placed;
+        // The ranks of a host share its network.
+        let (link, sharers) =
+            if hosts == 1 { (self.near, 1.0) } else { (self.far, (per_host.1 as f64 * work.busy).max(1.0)) };
+        let latency = link.latency + if crowding > 1 { f64::from(crowding) * CONTEXT_SWITCH } else { 0.0 };
+        let handling = (work.exchanges - work.rounds).max(0.0) * link.per_peer + work.pieces * link.per_piece;
+        let turns = (f64::from(crowding) * work.busy).max(1.0);
+        work.rounds * latency
+            + work.moved * link.per_byte * sharers.max(turns)
+            + (handling + work.reduced * self.reduce_per_byte) * turns
+    }
+
+    /// For an algorithm in which a rank deals with all others at once.
+    pub(super) fn meshed_time(&self, work: Work) -> f64 {
+        self.time(work) * if self.n() > FULL_MESH { self.n() } else { 1.0 }
+    }
+
+    /// For the ranks of one host, and for one rank of each.
+    pub(super) fn levels(&self) -> Option<(Self, Self)> {
+        let Placed { hosts, per_host, .. } = self.placed;
+        let within = Placed { ranks: per_host.1, hosts: 1, ..self.placed };
+        let between = Placed { ranks: hosts, per_host: (1, 1), ..self.placed };
+        (hosts > 1 && per_host.1 > 1).then_some((Self { placed: within, ..*self }, Self { placed: between, ..*self }))
+    }
+}

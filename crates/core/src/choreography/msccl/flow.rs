@@ -1,0 +1,183 @@
+//! Runs a schedule as MSCCL would, and notes what each chunk is made from.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::Damage;
+use super::parse::{Cell, File, Step};
+use crate::choreography::Buffer;
+
+/// Messages that a connection holds before its sender waits, as in NCCL.
+const SLOTS: usize = 8;
+
+/// A chunk's contents on one rank.
+#[derive(Clone, Copy)]
+pub(super) struct Node {
+    pub rank: usize,
+    pub made: Made,
+    pub at: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Made {
+    Input(usize),
+    /// A copy of one earlier node, or the reduction of two.
+    From(usize, Option<usize>),
+}
+
+#[derive(Default)]
+pub(super) struct Flow {
+    pub nodes: Vec<Node>,
+    /// What each rank's chunks hold.
+    cells: FxHashMap<(usize, Cell), usize>,
+    /// The node of each input chunk that was read.
+    pub inputs: FxHashMap<(usize, usize), usize>,
+}
+
+impl Flow {
+    pub fn add(&mut self, rank: usize, made: Made, at: usize) -> usize {
+        self.nodes.push(Node { rank, made, at });
+        self.nodes.len() - 1
+    }
+
+    pub fn read(&mut self, file: &File, rank: usize, cell: Cell) -> Option<usize> {
+        self.cells.get(&(rank, cell)).copied().or_else(|| {
+            let (buffer, first) = file.cell(rank, Buffer::Input, 0);
+            let index =
+                cell.1.checked_sub(first).filter(|index| cell.0 == buffer && *index < file.chunk_counts()[0])?;
+            let node = self.add(rank, Made::Input(index), file.gpus[rank].at);
+            self.inputs.insert((rank, index), node);
+            self.cells.insert((rank, cell), node);
+            Some(node)
+        })
+    }
+
+    /// Returns the step's result.
+    fn apply(
+        &mut self,
+        file: &File,
+        rank: usize,
+        step: &Step,
+        received: Option<Vec<usize>>,
+    ) -> Result<Vec<usize>, Damage> {
+        if let Some(sent) = received.as_ref().map(Vec::len).filter(|sent| *sent != step.count) {
+            return Err((step.at, format!("rank {rank} receives {} chunks here, but {sent} are sent", step.count)));
+        }
+        let mut result = Vec::new();
+        for offset in 0..step.count {
+            let mut sources: smallvec::SmallVec<[_; 2]> = received.iter().map(|nodes| nodes[offset]).collect();
+            for &(buffer, index) in &step.reads {
+                let unwritten =
+                    || (step.at, format!("rank {rank} reads {buffer} chunk {} before it is written", index + offset));
+                sources.push(self.read(file, rank, (buffer, index + offset)).ok_or_else(unwritten)?);
+            }
+            result.push(match sources[..] {
+                [local] if received.is_none() => local,
+                _ => self.add(rank, Made::From(sources[0], sources.get(1).copied()), step.at),
+            });
+        }
+        if let Some((buffer, first)) = step.writes {
+            self.cells.extend(result.iter().zip(first..).map(|(node, index)| ((rank, (buffer, index)), *node)));
+        }
+        Ok(result)
+    }
+}
+
+/// A rank and one of its blocks.
+type Place = (usize, usize);
+
+#[derive(Default)]
+struct Connection {
+    messages: VecDeque<(Vec<usize>, usize)>,
+    /// The blocks that send and receive on it.
+    ends: [Option<Place>; 2],
+}
+
+#[derive(Clone, Default)]
+struct Progress {
+    done: usize,
+    /// The result of a step that only waits for room to send it.
+    unsent: Option<Vec<usize>>,
+}
+
+/// For each rank, its blocks and steps in the order in which they ran.
+type Order = Vec<Vec<(usize, usize)>>;
+
+pub(super) fn trace(file: &File) -> Result<(Flow, Order), Damage> {
+    let places =
+        || file.gpus.iter().enumerate().flat_map(|(rank, gpu)| (0..gpu.blocks.len()).map(move |block| (rank, block)));
+    let links = |(rank, block): Place| {
+        let block = &file.gpus[rank].blocks[block];
+        [block.send.map(|to| (rank, to, block.channel)), block.receive.map(|from| (from, rank, block.channel))]
+    };
+    let mut connections = FxHashMap::<_, Connection>::default();
+    for (place, (end, link)) in
+        places().flat_map(|place| links(place).into_iter().enumerate().map(move |end| (place, end)))
+    {
+        if link.is_some_and(|link| connections.entry(link).or_default().ends[end].replace(place).is_some()) {
+            return Err((
+                file.gpus[place.0].at,
+                format!("`tb` {} shares a peer and a channel with an earlier one", place.1),
+            ));
+        }
+    }
+
+    let (mut flow, mut order) = (Flow::default(), vec![Vec::new(); file.gpus.len()]);
+    let mut progress: Vec<_> = file.gpus.iter().map(|gpu| vec![Progress::default(); gpu.blocks.len()]).collect();
+    let (mut stirred, mut waiting) = (places().collect::<VecDeque<_>>(), FxHashMap::<_, Vec<Place>>::default());
+    while let Some(place @ (rank, block)) = stirred.pop_front() {
+        let (blocks, [outgoing, incoming]) = (&file.gpus[rank].blocks, links(place));
+        while let Some(step) = blocks[block].steps.get(progress[rank][block].done) {
+            if let Some((other, its)) = step.after {
+                if blocks.get(other).is_none_or(|other| its >= other.steps.len()) {
+                    return Err((step.at, format!("there is no step {its} of `tb` {other} to wait for")));
+                } else if progress[rank][other].done <= its {
+                    waiting.entry((rank, other, its)).or_default().push(place);
+                    break;
+                }
+            }
+            let own = &mut progress[rank][block];
+            let result = match (
+                own.unsent.take(),
+                incoming.filter(|_| step.receives).and_then(|link| connections.get_mut(&link)),
+            ) {
+                (Some(result), _) => result,
+                (None, None) => flow.apply(file, rank, step, None)?,
+                (None, Some(connection)) => {
+                    let Some((message, _)) = connection.messages.pop_front() else { break };
+                    stirred.extend(connection.ends[0]);
+                    flow.apply(file, rank, step, Some(message))?
+                }
+            };
+            if let Some(connection) = outgoing.filter(|_| step.sends).and_then(|link| connections.get_mut(&link)) {
+                if connection.messages.len() == SLOTS {
+                    own.unsent = Some(result);
+                    break;
+                }
+                connection.messages.push_back((result, step.at));
+                stirred.extend(connection.ends[1]);
+            }
+            order[rank].push((block, own.done));
+            stirred.extend(waiting.remove(&(rank, block, own.done)).into_iter().flatten());
+            own.done += 1;
+        }
+    }
+
+    let stuck = places().filter_map(|(rank, block)| {
+        Some((rank, block, file.gpus[rank].blocks[block].steps.get(progress[rank][block].done)?))
+    });
+    // A step that waits for another of its own rank is not the cause.
+    if let Some((rank, block, step)) =
+        stuck.min_by_key(|(rank, _, step)| step.after.is_some_and(|(other, its)| progress[*rank][other].done <= its))
+    {
+        return Err((
+            step.at,
+            format!("rank {rank}, `tb` {block}, step {} waits for ever: a deadlock", progress[rank][block].done),
+        ));
+    }
+    match connections.values().filter_map(|connection| connection.messages.front()).map(|(_, at)| *at).min() {
+        Some(at) => Err((at, "what this step sends is never received".into())),
+        None => Ok((flow, order)),
+    }
+}

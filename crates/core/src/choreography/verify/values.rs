@@ -1,0 +1,144 @@
+//! Symbolic values: which inputs went into a chunk, and how.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+use smallvec::smallvec;
+
+use super::Order;
+use crate::Collective;
+use crate::choreography::goal::{Goal, Origins, coalesce};
+use crate::choreography::{Chunk, input};
+
+/// Inputs come first, and are not stored.
+pub(super) type Id = u32;
+
+#[derive(Clone)]
+struct Value {
+    origins: Origins,
+    /// Which chunk of their blocks.
+    part: u32,
+    /// Equal if the same operations made it.
+    bits: u32,
+    order: Order,
+    rounded: bool,
+}
+
+pub(super) struct Values {
+    collective: Collective,
+    ranks: u32,
+    chunks: u32,
+    leaves: Id,
+    made: Vec<Value>,
+    /// The bits of an operation's result, by those of its operands. Rounding has one operand twice.
+    operations: FxHashMap<[u32; 2], u32>,
+}
+
+/// The first origin in `some` that `others` lacks.
+fn first_outside(some: &Origins, others: &Origins) -> Option<u32> {
+    some.iter().find_map(|run| match others.get(others.partition_point(|other| other.end <= run.start)) {
+        Some(other) if other.start <= run.start => (other.end < run.end).then_some(other.end),
+        _ => Some(run.start),
+    })
+}
+
+impl Values {
+    pub fn new(goal: &Goal) -> Self {
+        let (ranks, chunks) = (goal.ranks as u32, goal.chunks as u32);
+        let leaves = ranks * chunks * goal.blocks[0] as u32;
+        Self { collective: goal.collective, ranks, chunks, leaves, made: Vec::new(), operations: FxHashMap::default() }
+    }
+
+    pub fn leaf(&self, chunk: Chunk) -> Id {
+        let (block, part) = (chunk.slot.index / self.chunks, chunk.slot.index % self.chunks);
+        (block * self.ranks + chunk.rank() as u32) * self.chunks + part
+    }
+
+    fn get(&self, id: Id) -> Cow<'_, Value> {
+        let (origin, part) = (id / self.chunks, id % self.chunks);
+        match id.checked_sub(self.leaves) {
+            Some(index) => Cow::Borrowed(&self.made[index as usize]),
+            None => Cow::Owned(Value {
+                origins: smallvec![origin..origin + 1],
+                part,
+                bits: id,
+                order: Order::Serial,
+                rounded: false,
+            }),
+        }
+    }
+
+    fn name(&self, origin: u32, part: u32) -> Chunk {
+        input((origin % self.ranks) as usize, (origin / self.ranks * self.chunks + part) as usize)
+    }
+
+    pub fn is_leaf(&self, id: Id) -> bool {
+        matches!(&self.get(id).origins[..], [only] if only.len() == 1)
+    }
+
+    pub fn is_rounded(&self, id: Id) -> bool {
+        self.get(id).rounded
+    }
+
+    pub fn order(&self, id: Id) -> Order {
+        self.get(id).order
+    }
+
+    pub fn bits(&self, id: Id) -> u32 {
+        self.get(id).bits
+    }
+
+    fn make(&mut self, mut operands: [u32; 2], value: Value) -> Id {
+        // Built-in operations commute bit for bit.
+        operands.sort_unstable();
+        let id = self.leaves + self.made.len() as Id;
+        self.made.push(Value { bits: *self.operations.entry(operands).or_insert(id), ..value });
+        id
+    }
+
+    pub fn round(&mut self, id: Id) -> Id {
+        let value = self.get(id).into_owned();
+        if value.rounded { id } else { self.make([value.bits; 2], Value { rounded: true, ..value }) }
+    }
+
+    /// The error says what is wrong with the right operand.
+    pub fn reduce(&mut self, left: Id, right: Id) -> Result<Id, String> {
+        let (a, b) = (self.get(left), self.get(right));
+        let (a_first, b_first) = (a.origins[0].start, b.origins[0].start);
+        // Only a custom collective's blocks are sure to be of one length.
+        let same_block = a_first / self.ranks == b_first / self.ranks || self.collective == Collective::Custom;
+        if a.part != b.part || !same_block {
+            return Err(format!(
+                "holds {}, which is reduced with {} of another place",
+                self.name(b_first, b.part),
+                self.name(a_first, a.part)
+            ));
+        }
+        let mut runs: Origins = a.origins.iter().chain(&b.origins).cloned().collect();
+        runs.sort_by_key(|run| run.start);
+        if let Some(twice) =
+            runs.windows(2).find(|pair| pair[1].start < pair[0].end).filter(|_| self.collective != Collective::Barrier)
+        {
+            return Err(format!("brings {} a second time", self.name(twice[1].start, a.part)));
+        }
+        let ascending = a.origins.last().is_some_and(|last| last.end <= b_first);
+        let bracket = if self.is_leaf(right) { Order::Serial } else { Order::ByRank };
+        let order = if ascending { a.order.min(b.order).min(bracket) } else { Order::Any };
+        let (operands, value) =
+            ([a.bits, b.bits], Value { origins: coalesce(runs), part: a.part, bits: 0, order, rounded: false });
+        Ok(self.make(operands, value))
+    }
+
+    /// An input in the value that is not among those expected.
+    pub fn stray(&self, id: Id, expected: &Origins, part: usize) -> Option<Chunk> {
+        let value = self.get(id);
+        let stray =
+            if value.part as usize == part { first_outside(&value.origins, expected)? } else { value.origins[0].start };
+        Some(self.name(stray, value.part))
+    }
+
+    pub fn missing(&self, id: Id, expected: &Origins) -> Option<Chunk> {
+        let value = self.get(id);
+        Some(self.name(first_outside(expected, &value.origins)?, value.part))
+    }
+}

@@ -1,0 +1,143 @@
+//! Runs a collective through the public API and counts its wrong elements, for the benchmarks and the doctor.
+
+mod sample;
+mod storage;
+
+use std::fmt;
+
+use conga::prelude::*;
+use conga::{Collective, DataType, ReduceOp, bf16, f16};
+use sample::Sample;
+pub use storage::Storage;
+
+pub type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+pub enum Buffers {
+    /// `Vec`s.
+    Heap,
+    /// From `Rank::alloc`.
+    Shared,
+    /// From `Device::alloc`.
+    Device,
+    /// cudarc's own `CudaSlice`s.
+    Cudarc,
+}
+
+/// How often a call is made.
+#[derive(Clone, Copy)]
+pub enum Calls {
+    /// The second call finds cached plans, pools and handles.
+    Twice,
+    Timed,
+}
+
+pub struct Report {
+    /// A call's time, with its input rewritten each time; 0 unless it was timed.
+    pub microseconds: f64,
+    /// The wrong elements that the last call left on all ranks.
+    pub wrong: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub collective: Collective,
+    pub data_type: DataType,
+    pub op: ReduceOp,
+    pub root: usize,
+    /// Elements in each block.
+    pub count: usize,
+}
+
+impl Case {
+    /// The case whose larger buffer has about `bytes`.
+    pub fn sized(collective: Collective, data_type: DataType, op: ReduceOp, bytes: usize, ranks: usize) -> Self {
+        let blocks = collective.blocks(ranks);
+        Self { collective, data_type, op, root: 0, count: bytes / data_type.size() / blocks[0].max(blocks[1]) }
+    }
+
+    /// Of the larger buffer.
+    pub fn bytes(&self, ranks: usize) -> usize {
+        let blocks = self.collective.blocks(ranks);
+        self.count * self.data_type.size() * blocks[0].max(blocks[1])
+    }
+
+    /// `group` is the world, with whatever algorithm is to run it.
+    pub async fn run(self, rank: &Rank, group: &Group, buffers: Buffers, calls: Calls) -> Fallible<Report> {
+        macro_rules! by_type {
+            ($($variant:ident $type:ty),*) => {
+                match self.data_type {
+                    $(DataType::$variant => Box::pin(self.run_as::<$type>(rank, group, buffers, calls)).await,)*
+                    other => Err(format!("there is no benchmark for {other}").into()),
+                }
+            };
+        }
+        by_type!(F32 f32, F64 f64, F16 f16, Bf16 bf16, I8 i8, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64)
+    }
+
+    async fn run_as<T: Sample>(self, rank: &Rank, group: &Group, buffers: Buffers, calls: Calls) -> Fallible<Report> {
+        let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
+        let [inputs, outputs] = collective.blocks(rank.size()).map(|blocks| blocks * count);
+        let values: Vec<_> = (0..inputs).map(|index| T::given(op, rank.id(), index)).collect();
+        let source = Storage::filled(rank, buffers, &values).await?;
+        let apart = vec![T::zeroed(); if collective.is_in_place() { 0 } else { outputs }];
+        let mut pair =
+            Some((Storage::filled(rank, buffers, &values).await?, Storage::filled(rank, buffers, &apart).await?));
+        let mut call = async || {
+            let (mut input, output) = pair.take().ok_or("the buffers were lost")?;
+            if !matches!(collective, Collective::Broadcast | Collective::Scatter) || rank.id() == root {
+                input.rewrite(&source)?;
+            }
+            pair = Some(match collective {
+                Collective::Barrier => group.barrier().await.map(|()| (input, output))?,
+                Collective::AllReduce => (group.all_reduce(input, op).await?, output),
+                Collective::Broadcast => (group.broadcast(input, root).await?, output),
+                Collective::Reduce => (group.reduce(input, op, root).await?, output),
+                Collective::Scan => (group.scan(input, op).await?, output),
+                Collective::ExclusiveScan => (group.exclusive_scan(input, op).await?, output),
+                Collective::AllGather => group.all_gather_into(input, output).await?,
+                Collective::Gather => group.gather_into(input, output, root).await?,
+                Collective::Scatter => group.scatter_into(input, output, root).await?,
+                Collective::ReduceScatter => group.reduce_scatter_into(input, output, op).await?,
+                Collective::AllToAll => group.all_to_all_into(input, output).await?,
+                other => return Err(format!("there is no benchmark for {other}").into()),
+            });
+            Ok(())
+        };
+        let microseconds = match calls {
+            Calls::Twice => call().await.and(call().await).map(|()| 0.0)?,
+            Calls::Timed => crate::bench::method::microseconds(world, call).await?,
+        };
+
+        let (input, output) = pair.ok_or("the buffers were lost")?;
+        let result = if collective.is_in_place() { input } else { output }.read()?;
+        let wrong = result.iter().enumerate().filter(|(index, found)| **found != self.expected(rank, *index)).count();
+        Ok(Report { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })
+    }
+
+    /// The serial answer.
+    fn expected<T: Sample>(&self, rank: &Rank, index: usize) -> T {
+        let (Self { op, root, count, .. }, me) = (*self, rank.id());
+        let given = |rank, index| T::given(op, rank, index);
+        let reduced = |ranks: usize, index| T::reduced(op, (0..ranks).map(|rank| given(rank, index)));
+        match self.collective {
+            Collective::Reduce if me != root => given(me, index),
+            Collective::AllReduce | Collective::Reduce => reduced(rank.size(), index),
+            Collective::ReduceScatter => reduced(rank.size(), me * count + index),
+            Collective::Scan => reduced(me + 1, index),
+            Collective::ExclusiveScan if me > 0 => reduced(me, index),
+            Collective::Broadcast => given(root, index),
+            Collective::Scatter => given(root, me * count + index),
+            Collective::Gather if me != root => T::zeroed(),
+            Collective::AllGather | Collective::Gather => given(index / count, index % count),
+            Collective::AllToAll => given(index / count, me * count + index % count),
+            _ => given(me, index),
+        }
+    }
+}
+
+impl fmt::Display for Case {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({}, root {}) of {} × {}", self.collective, self.op, self.root, self.count, self.data_type)
+    }
+}

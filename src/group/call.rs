@@ -1,0 +1,245 @@
+//! Checks a collective's arguments, and starts it.
+
+use conga_actors::Operand;
+use conga_actors::collective::{Call, Operands, Request, Sequel};
+use conga_core::choreography::{Blocks, Order, Placement};
+use conga_core::{Signature, digest};
+
+use super::Group;
+use crate::op::Reducer;
+use crate::{Buffer, Collective, DataType, Element, Error, Operator, Result};
+
+pub(super) type Prepared = (Signature, Result<Request>);
+
+/// A call's arguments, but for its buffers.
+pub(super) struct Arguments<'a> {
+    pub collective: Collective,
+    pub root: usize,
+    pub reducer: Option<Result<Reducer>>,
+    /// The length of each rank's block, if they vary.
+    pub counts: Option<&'a [usize]>,
+    /// How many blocks a custom collective's buffers have.
+    pub blocks: Option<Result<[usize; 2]>>,
+}
+
+impl<'a> Arguments<'a> {
+    #[inline]
+    pub fn of(collective: Collective) -> Self {
+        Self { collective, root: 0, reducer: None, counts: None, blocks: None }
+    }
+
+    #[inline]
+    pub fn reducing<T: Element>(collective: Collective, op: impl Operator<T>) -> Self {
+        Self { reducer: Some(op.reducer()), ..Self::of(collective) }
+    }
+
+    #[inline]
+    pub fn root(self, root: usize) -> Self {
+        Self { root, ..self }
+    }
+
+    pub fn counts(self, counts: &'a [usize]) -> Self {
+        Self { counts: Some(counts), ..self }
+    }
+}
+
+/// What checking needs to know of the group and of the element, so that it is compiled once.
+#[derive(Clone, Copy)]
+pub(super) struct Setting {
+    pub rank: usize,
+    pub ranks: usize,
+    reproducible: bool,
+    element_bytes: usize,
+    numbers: usize,
+    located: bool,
+    data_type: DataType,
+}
+
+pub(super) fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
+    if counts.len() != ranks {
+        return Err(Error::invalid(format!("there are {} counts for {ranks} ranks", counts.len())));
+    }
+    Blocks::varied(counts).ok_or_else(|| Error::invalid("the counts add up to more than any buffer holds"))
+}
+
+impl Setting {
+    /// With no input, the output is the call's one buffer.
+    #[inline]
+    pub fn prepare(
+        self,
+        arguments: Arguments<'_>,
+        input: Option<Result<Operand>>,
+        output: Result<Operand>,
+    ) -> Prepared {
+        let mut call = self.signature(arguments.collective);
+        call.root = arguments.root as u16;
+        let request = self.request(&mut call, arguments, input, output);
+        (call, request)
+    }
+
+    fn request(
+        self,
+        call: &mut Signature,
+        arguments: Arguments<'_>,
+        input: Option<Result<Operand>>,
+        output: Result<Operand>,
+    ) -> Result<Request> {
+        let (Self { rank, ranks, .. }, Arguments { collective, root, reducer, counts, blocks }) = (self, arguments);
+        let placement = match (collective.is_in_place(), input.is_some()) {
+            (true, true) => Placement::Apart,
+            (false, false) => Placement::InPlace,
+            _ => Placement::AsWritten,
+        };
+        if root >= ranks {
+            return Err(Error::NoSuchRank { rank: root, size: ranks });
+        }
+        let (mut blocks, one_buffer) = (blocks.unwrap_or(Ok(collective.blocks(ranks)))?, input.is_none());
+        let operands = Operands { input: input.transpose()?.unwrap_or_default(), output: output? };
+        let used = if one_buffer {
+            blocks = [blocks[0].max(blocks[1]); 2];
+            [false, true]
+        } else {
+            let only_the_roots = |kinds: [Collective; 2]| rank != root && kinds.contains(&collective);
+            [
+                !only_the_roots([Collective::Scatter, Collective::Broadcast]),
+                !only_the_roots([Collective::Gather, Collective::Reduce]),
+            ]
+        };
+        let (buffers, first) = ([&operands.input, &operands.output], usize::from(!used[0]));
+        let (layout, longest) = match counts {
+            None => {
+                let each = buffers[first].bytes() / (self.element_bytes * blocks[first]);
+                call.count = (each * self.numbers) as u64;
+                ([Blocks::Even(each), Blocks::Even(each)], each)
+            }
+            Some(counts) => {
+                let all = varied(counts, ranks)?;
+                call.vary(counts);
+                let layout =
+                    blocks.map(|blocks| if blocks == ranks { all.clone() } else { Blocks::Even(counts[rank]) });
+                (layout, counts.iter().copied().max().unwrap_or(0))
+            }
+        };
+        for side in (0..2).filter(|side| used[*side]) {
+            self.check_length(buffers[side], if one_buffer { 2 } else { side }, &layout[side], blocks[side])?;
+        }
+        let operands = self.keep_used(call, operands, used)?;
+
+        let (mut fold, mut order, mut own) = (None, Order::Any, None);
+        if let Some(reducer) = reducer.transpose()? {
+            (call.op, (fold, own)) = (reducer.op, reducer.own.unzip());
+            order = if self.reproducible && !reducer.exact { Order::Serial } else { reducer.order };
+        }
+        if own.is_some() || self.numbers > 1 {
+            let words = [own.unwrap_or(0), self.numbers as u64, self.located.into()];
+            call.operator = Signature::shorten(digest(words.map(u64::to_le_bytes)));
+        }
+        Ok(Request { operands, placement, element_bytes: self.element_bytes, blocks: layout, longest, fold, order })
+    }
+
+    /// `name` is 0 for the input, 1 for the output and 2 for a call's one buffer.
+    #[inline]
+    pub fn check_length(self, buffer: &Operand, name: usize, layout: &Blocks, blocks: usize) -> Result<()> {
+        let wanted = layout.range(blocks - 1).end;
+        if wanted.checked_mul(self.element_bytes) == Some(buffer.bytes()) {
+            return Ok(());
+        }
+        let (name, len) = (["input", "output", "buffer"][name], buffer.bytes() / self.element_bytes);
+        Err(Error::invalid(match layout {
+            Blocks::Even(each) if blocks > 1 => {
+                format!("the {name} holds {len} elements, but {blocks} blocks of {each} make {wanted}")
+            }
+            Blocks::Even(_) => format!("the {name} holds {len} elements, but the call takes {wanted}"),
+            Blocks::Varied(_) => format!("the {name} holds {len} elements, but the counts add up to {wanted}"),
+        }))
+    }
+
+    #[inline]
+    pub fn keep_used(self, call: &mut Signature, mut operands: Operands, used: [bool; 2]) -> Result<Operands> {
+        let Operands { input, output } = &mut operands;
+        [&mut *input, &mut *output]
+            .into_iter()
+            .zip(used)
+            .filter(|(_, used)| !used)
+            .for_each(|(buffer, _)| buffer.set_aside());
+        if used == [true; 2] && input.ordinal() != output.ordinal() {
+            return Err(Error::invalid("the input and the output must both be in host memory or on one GPU"));
+        }
+        call.on_device = input.ordinal().or(output.ordinal()).is_some();
+        Ok(operands)
+    }
+
+    pub fn signature(self, collective: Collective) -> Signature {
+        Signature::new(collective, self.data_type, 0)
+    }
+}
+
+impl Group {
+    #[inline]
+    pub(super) fn setting<T: Element>(&self) -> Setting {
+        Setting {
+            rank: self.rank(),
+            ranks: self.size(),
+            reproducible: self.options.reproducible,
+            element_bytes: size_of::<T>(),
+            numbers: size_of::<T>() / T::DATA_TYPE.size(),
+            located: T::LOCATED.is_some(),
+            data_type: T::DATA_TYPE,
+        }
+    }
+
+    pub(super) fn start(&self, prepared: Prepared, sequel: Option<Sequel>) -> Result<Call> {
+        self.inner().call(self.node(), prepared, &self.options, sequel)
+    }
+
+    #[inline]
+    pub(super) fn on_one<B: Buffer>(
+        &self,
+        arguments: Arguments<'_>,
+        buffer: B,
+    ) -> impl Future<Output = Result<B>> + Send + use<B> {
+        let call = self.start(self.setting::<B::Element>().prepare(arguments, None, Operand::new(buffer)), None);
+        async { Ok(call?.await?.operands().output.take()) }
+    }
+
+    #[inline]
+    pub(super) fn on_two<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        arguments: Arguments<'_>,
+        input: I,
+        output: O,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        let prepared = self.setting::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));
+        both(self.start(prepared, None))
+    }
+
+    /// `len` gives the output's length from the input's.
+    pub(super) fn to_vec<B: Buffer>(
+        &self,
+        arguments: Arguments<'_>,
+        input: B,
+        len: &dyn Fn(usize) -> usize,
+    ) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
+        let input = Operand::new(input);
+        let len = len(input.as_ref().map_or(0, Operand::bytes) / size_of::<B::Element>());
+        let call =
+            self.start(self.setting::<B::Element>().prepare(arguments, Some(input), zeros::<B::Element>(len)), None);
+        async { Ok(call?.await?.operands().output.take()) }
+    }
+}
+
+#[inline]
+pub(super) async fn both<I: Buffer, O: Buffer>(call: Result<Call>) -> Result<(I, O)> {
+    call?.await.map(|mut done| (done.operands().input.take(), done.operands().output.take()))
+}
+
+pub(super) fn zeros<T: Element>(len: usize) -> Result<Operand> {
+    let exhausted = || {
+        crate::memory::MemoryFailure::physical(
+            crate::memory::MemoryKind::Host,
+            len.saturating_mul(size_of::<T>()),
+            None,
+        )
+    };
+    Operand::new(bytemuck::try_zeroed_vec::<T>(len).map_err(|()| exhausted())?)
+}

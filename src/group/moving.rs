@@ -1,0 +1,233 @@
+//! Collectives that only move elements.
+
+use conga_actors::Operand;
+use conga_actors::collective::{Operands, Request};
+
+use super::Group;
+use super::call::{Arguments, both, varied, zeros};
+use crate::{Buffer, Collective, DataType, Error, Result, Signature};
+
+impl Group {
+    /// Waits until every rank has called it. It does not wait for messages: [`Remote::flush`](crate::Remote::flush) does.
+    #[inline]
+    pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let call = self.start(
+            (Signature::new(Collective::Barrier, DataType::U8, 0), Ok(Request::in_place(Operand::default(), 1))),
+            None,
+        );
+        async { call?.await.map(drop) }
+    }
+
+    /// Replaces `buffer` with that of rank `root`, which must be as long.
+    #[inline]
+    pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> impl Future<Output = Result<B>> + Send + use<B> {
+        self.on_one(Arguments::of(Collective::Broadcast).root(root), buffer)
+    }
+
+    /// As [`broadcast`](Self::broadcast), from `input`, which only the root uses, into `output`. Returns both.
+    #[inline]
+    pub fn broadcast_into<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        root: usize,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::Broadcast).root(root), input, output)
+    }
+
+    /// Gives rank `root` every rank's `input` as a block, in host memory. The others get nothing.
+    pub fn gather<B: Buffer>(
+        &self,
+        input: B,
+        root: usize,
+    ) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
+        self.to_vec(Arguments::of(Collective::Gather).root(root), input, &|len| {
+            if self.rank() == root { len * self.size() } else { 0 }
+        })
+    }
+
+    /// As [`gather`](Self::gather), into `output`, which only the root uses. Returns both.
+    #[inline]
+    pub fn gather_into<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        root: usize,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::Gather).root(root), input, output)
+    }
+
+    /// As [`gather`](Self::gather), from each rank's own block of `buffer` into the root's `buffer`.
+    #[inline]
+    pub fn gather_in_place<B: Buffer>(
+        &self,
+        buffer: B,
+        root: usize,
+    ) -> impl Future<Output = Result<B>> + Send + use<B> {
+        self.on_one(Arguments::of(Collective::Gather).root(root), buffer)
+    }
+
+    /// As [`gather_into`](Self::gather_into), where block r has `counts[r]` elements. All pass the same counts.
+    #[inline]
+    pub fn gather_varied<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        root: usize,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::Gather).root(root).counts(counts), input, output)
+    }
+
+    /// Gives every rank each rank's `input` as a block, in host memory.
+    pub fn all_gather<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
+        self.to_vec(Arguments::of(Collective::AllGather), input, &|len| len * self.size())
+    }
+
+    /// As [`all_gather`](Self::all_gather), into `output`. Returns both.
+    #[inline]
+    pub fn all_gather_into<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::AllGather), input, output)
+    }
+
+    /// As [`all_gather`](Self::all_gather), from each rank's own block of `buffer` into the others.
+    #[inline]
+    pub fn all_gather_in_place<B: Buffer>(&self, buffer: B) -> impl Future<Output = Result<B>> + Send + use<B> {
+        self.on_one(Arguments::of(Collective::AllGather), buffer)
+    }
+
+    /// As [`all_gather_into`](Self::all_gather_into), where block r has `counts[r]` elements. All pass the same counts.
+    #[inline]
+    pub fn all_gather_varied<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::AllGather).counts(counts), input, output)
+    }
+
+    /// Gives rank r block r of the root's `input`, in host memory. Blocks have `len` elements.
+    pub fn scatter<B: Buffer>(
+        &self,
+        input: B,
+        len: usize,
+        root: usize,
+    ) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
+        self.to_vec(Arguments::of(Collective::Scatter).root(root), input, &|_| len)
+    }
+
+    /// As [`scatter`](Self::scatter), from `input`, which only the root uses, into `output`. Returns both.
+    #[inline]
+    pub fn scatter_into<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        root: usize,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::Scatter).root(root), input, output)
+    }
+
+    /// As [`scatter`](Self::scatter), from the root's `buffer` into each rank's own block of `buffer`.
+    #[inline]
+    pub fn scatter_in_place<B: Buffer>(
+        &self,
+        buffer: B,
+        root: usize,
+    ) -> impl Future<Output = Result<B>> + Send + use<B> {
+        self.on_one(Arguments::of(Collective::Scatter).root(root), buffer)
+    }
+
+    /// As [`scatter_into`](Self::scatter_into), where block r has `counts[r]` elements. All pass the same counts.
+    #[inline]
+    pub fn scatter_varied<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        counts: &[usize],
+        root: usize,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::Scatter).root(root).counts(counts), input, output)
+    }
+
+    /// Gives rank r block r of every rank's `input`, in host memory.
+    pub fn all_to_all<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
+        self.to_vec(Arguments::of(Collective::AllToAll), input, &|len| len)
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), into `output`. Returns both.
+    #[inline]
+    pub fn all_to_all_into<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        self.on_two(Arguments::of(Collective::AllToAll), input, output)
+    }
+
+    /// As [`all_to_all`](Self::all_to_all), replacing the blocks of `buffer`.
+    #[inline]
+    pub fn all_to_all_in_place<B: Buffer>(&self, buffer: B) -> impl Future<Output = Result<B>> + Send + use<B> {
+        self.on_one(Arguments::of(Collective::AllToAll), buffer)
+    }
+
+    /// As [`all_to_all_into`](Self::all_to_all_into), with `input_counts[r]` elements for rank r and
+    /// `output_counts[r]` from it. The ranks first compare their counts, so it takes two of the group's call numbers.
+    pub fn all_to_all_varied<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        input: I,
+        output: O,
+        input_counts: &[usize],
+        output_counts: &[usize],
+    ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
+        let (setting, nodes, expected) =
+            (self.setting::<I::Element>(), self.members().nodes.clone(), output_counts.to_vec());
+        let mut call = setting.signature(Collective::AllToAll);
+        let checked = (|| {
+            let operands = Operands { input: Operand::new(input)?, output: Operand::new(output)? };
+            let blocks = [varied(input_counts, setting.ranks)?, varied(output_counts, setting.ranks)?];
+            setting.check_length(&operands.input, 0, &blocks[0], setting.ranks)?;
+            setting.check_length(&operands.output, 1, &blocks[1], setting.ranks)?;
+            Ok((setting.keep_used(&mut call, operands, [true; 2])?, blocks))
+        })();
+        let longest = input_counts.iter().copied().max().unwrap_or(0) as u64;
+        let announced: Vec<_> = input_counts.iter().map(|count| [*count as u64, longest]).collect();
+        let first = |input| {
+            self.setting::<[u64; 2]>().prepare(
+                Arguments::of(Collective::AllToAll),
+                Some(input),
+                zeros::<[u64; 2]>(self.size()),
+            )
+        };
+        let (operands, blocks) = match checked {
+            Ok(checked) => checked,
+            Err(error) => return both(self.start(first(Err(error)), None)),
+        };
+        let sequel = move |first: &mut Operands| {
+            let announced: Vec<[u64; 2]> = first.output.take();
+            let longest = announced.iter().map(|[_, longest]| *longest).max().unwrap_or(0) as usize;
+            call.vary(&[longest, size_of::<I::Element>()]);
+            let request = match (0..announced.len()).find(|rank| announced[*rank][0] != expected[*rank] as u64) {
+                None => Ok(Request {
+                    operands,
+                    blocks,
+                    longest,
+                    ..Request::in_place(Operand::default(), size_of::<I::Element>())
+                }),
+                Some(rank) => {
+                    let (from, to, sent) = (nodes[rank].0, nodes[setting.rank].0, announced[rank][0]);
+                    Err(Error::invalid(format!(
+                        "rank {from} sends {sent} elements to rank {to}, which expects {}",
+                        expected[rank]
+                    )))
+                }
+            };
+            (call, request)
+        };
+        both(self.start(first(Operand::new(announced)), Some(Box::new(sequel))))
+    }
+}

@@ -1,0 +1,119 @@
+//! Collectives of typed values. Each first tells the lengths, and so takes two of its group's call numbers.
+
+use std::sync::Arc;
+
+use conga_actors::collective::{Call, Operands};
+use conga_actors::{Node, Operand};
+use conga_core::wire::aligned_copy;
+
+use super::Group;
+use super::call::{Arguments, zeros};
+use crate::message::decode::Validated;
+use crate::message::encode::encode;
+use crate::message::layout::fingerprint_of;
+use crate::{Collective, Data, Error, Result};
+
+/// An archive's length and its type's fingerprint.
+type Label = [u64; 2];
+
+fn label<T: Data>(archive: &[u8]) -> Label {
+    [archive.len() as u64, fingerprint_of::<T, ()>()]
+}
+
+/// Returns the length.
+fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result<usize> {
+    if fingerprint != fingerprint_of::<T, ()>() {
+        return Err(Error::invalid(format!(
+            "rank {from} passed another type than rank {}'s `{}`",
+            node.id().0,
+            std::any::type_name::<T>()
+        )));
+    }
+    node.limits().check_message(len as usize).map(|()| len as usize)
+}
+
+fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
+    let archive = Validated::<T>::new(aligned_copy(archive), node.limits())?;
+    archive.decode(archive.get(), node.peer(node.id().index())?)
+}
+
+impl Group {
+    fn archive<T: Data>(&self, value: &T) -> Result<Vec<u8>> {
+        encode(value, self.node().peer(self.node().id().index())?, |body| body.parts().concat())
+    }
+
+    /// Gives every rank a copy of the `value` of rank `root`. The others pass `None`.
+    pub fn broadcast_message<T: Data>(
+        &self,
+        value: Option<&T>,
+        root: usize,
+    ) -> impl Future<Output = Result<T>> + Send + use<T> {
+        let (node, is_root, from) =
+            (self.node().clone(), self.rank() == root, self.node_of(root).map_or(0, |id| id.index()));
+        let archive = match value.filter(|_| is_root) {
+            None if is_root => Err(Error::invalid("the root of a broadcast passed no value")),
+            value => value.map_or(Ok(Vec::new()), |value| self.archive(value)),
+        };
+        let arguments = move || Arguments::of(Collective::Broadcast).root(root);
+        let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(label::<T>(archive)));
+        let (setting, checker) = (self.setting::<u8>(), node.clone());
+        let sequel = move |first: &mut Operands| {
+            let len = check::<T>(&checker, from, first.output.take());
+            setting.prepare(
+                arguments(),
+                None,
+                len.and_then(|len| if is_root { Operand::new(archive?) } else { zeros::<u8>(len) }),
+            )
+        };
+        let call = self.start(self.setting::<u64>().prepare(arguments(), None, first), Some(Box::new(sequel)));
+        async move { decode(&node, call?.await?.operands().output.read()) }
+    }
+
+    /// Gives rank `root` a copy of every rank's `value`, in rank order. The others get none.
+    pub fn gather_messages<T: Data>(
+        &self,
+        value: &T,
+        root: usize,
+    ) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        self.collect(value, Some(root))
+    }
+
+    /// Gives every rank a copy of every rank's `value`, in rank order.
+    pub fn all_gather_messages<T: Data>(&self, value: &T) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        self.collect(value, None)
+    }
+
+    fn collect<T: Data>(&self, value: &T, root: Option<usize>) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
+        let (node, nodes, archive) = (self.node().clone(), self.members().nodes.clone(), self.archive(value));
+        let (receives, (tell, told)) = (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
+        let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(vec![label::<T>(archive)]));
+        let first = self.setting::<Label>().prepare(
+            Arguments::of(Collective::AllGather),
+            Some(first),
+            zeros::<Label>(self.size()),
+        );
+        let (setting, checker) = (self.setting::<u8>(), node.clone());
+        let sequel = move |first: &mut Operands| {
+            let labels = first.output.take::<Vec<Label>>().into_iter().zip(nodes.iter());
+            let counts: Result<Vec<_>> =
+                labels.map(|(label, from)| check::<T>(&checker, from.index(), label)).collect();
+            let output = counts.clone().and_then(|counts| zeros::<u8>(if receives { counts.iter().sum() } else { 0 }));
+            let (counts, arguments) =
+                (counts.unwrap_or_default(), Arguments::of(root.map_or(Collective::AllGather, |_| Collective::Gather)));
+            let prepared = setting.prepare(
+                arguments.root(root.unwrap_or(0)).counts(&counts),
+                Some(archive.and_then(Operand::new)),
+                output,
+            );
+            let _ = tell.send(counts);
+            prepared
+        };
+        let call: Result<Call> = self.start(first, Some(Box::new(sequel)));
+        async move {
+            let mut done = call?.await?;
+            let (mut archives, counts) =
+                (done.operands().output.read(), told.try_iter().flatten().filter(|_| receives));
+            counts.map(|count| decode(&node, archives.split_off(..count).expect("the lengths were told"))).collect()
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! An allreduce that goes on without stragglers. Rank 0's actor decides each round, and answers all who ask.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use futures::channel::oneshot;
+use futures::future::{FutureExt, LocalBoxFuture, Shared};
+
+use crate::prelude::*;
+use crate::{Error, Interruption, Result, Team};
+
+/// When a round is decided.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct Quorum {
+    ranks: usize,
+    grace: Duration,
+}
+
+impl Quorum {
+    /// As soon as this many ranks have contributed.
+    pub fn of(ranks: usize) -> Self {
+        Self { ranks: ranks.max(1), grace: Duration::ZERO }
+    }
+
+    /// And then this much later, unless all have contributed by then.
+    pub fn with_grace(self, grace: Duration) -> Self {
+        Self { grace, ..self }
+    }
+}
+
+/// The result of one round, which has the same bits on every rank that gets it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Decision {
+    /// The round, from 0.
+    pub round: u64,
+    /// The sum of the contributors' values, in rank order.
+    pub sum: Vec<f32>,
+    /// The ranks of the group whose values are in it, in order.
+    pub contributors: Vec<usize>,
+}
+
+/// Sums vectors over whichever ranks are in time. A rank that is late gets the latest decision at once, in which
+/// it has no part, and goes on from that round.
+///
+/// Ranks that die or drop their handle are not waited for. The group's rank 0 may be late like any other, but it
+/// must live and its thread must not block, since its actor decides. Its quorum is the one that counts.
+#[derive(Debug)]
+pub struct QuorumAllReduce {
+    chair: Remote<Chair>,
+    round: u64,
+}
+
+impl QuorumAllReduce {
+    /// Starts it on every member of `group`.
+    ///
+    /// # Cancel safety
+    /// As for a collective.
+    pub fn start(group: &Group, quorum: Quorum) -> impl Future<Output = Result<Self>> + Send + use<> {
+        let (tell, told) = oneshot::channel();
+        let actor = group.spawn(move |team: Team<Chair>, context| {
+            let _ = tell.send(team.peers()[0].clone());
+            if team.group().rank() != 0 {
+                context.stop();
+            }
+            Chair {
+                active: vec![true; team.group().size()],
+                team,
+                quorum,
+                round: 0,
+                waiting: BTreeMap::new(),
+                latest: None,
+            }
+        });
+        async move {
+            actor.await?;
+            Ok(Self {
+                chair: told.await.map_err(|_| Error::Invalid { problem: "the rank has shut down".into() })?,
+                round: 0,
+            })
+        }
+    }
+
+    /// Contributes `values` to this rank's next round. It fails if too few ranks are left for a quorum.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the values may still count. The next call is then for the same round.
+    pub async fn all_reduce(&mut self, values: Vec<f32>) -> Result<Decision> {
+        let verdict = self.chair.ask(&Contribution { round: self.round, values }).await?;
+        let (round, sum, contributors) = verdict.map_err(|problem| Error::Invalid { problem })?;
+        self.round = round + 1;
+        Ok(Decision { round, sum, contributors: contributors.into_iter().map(|rank| rank as usize).collect() })
+    }
+}
+
+impl Drop for QuorumAllReduce {
+    fn drop(&mut self) {
+        // A priority of its own has credit even if contributions are waiting. An ask is not lost if rank 0 is gone.
+        drop(self.chair.with_priority(Priority::Critical).ask(&Retirement));
+    }
+}
+
+/// The round, the sum and the contributors.
+type Verdict = std::result::Result<(u64, Vec<f32>, Vec<u32>), String>;
+type Pending = Shared<LocalBoxFuture<'static, Verdict>>;
+
+#[crate::message(name = "conga::Contribution", reply = Verdict)]
+struct Contribution {
+    round: u64,
+    values: Vec<f32>,
+}
+
+#[crate::message(name = "conga::Retirement")]
+struct Retirement;
+
+struct Chair {
+    team: Team<Self>,
+    quorum: Quorum,
+    /// Ranks that may yet contribute.
+    active: Vec<bool>,
+    round: u64,
+    waiting: BTreeMap<usize, (Vec<f32>, oneshot::Sender<Pending>)>,
+    latest: Option<Pending>,
+}
+
+impl Actor for Chair {
+    type Context = Context<Self>;
+}
+
+crate::remote!(Chair: Contribution, Retirement);
+
+impl Chair {
+    fn review(&mut self, context: &mut Context<Self>) {
+        let awaited =
+            (0..self.active.len()).filter(|rank| self.active[*rank] && !self.waiting.contains_key(rank)).count();
+        let (given, needed) = (self.waiting.len(), self.quorum.ranks);
+        if given + awaited < needed {
+            let problem = format!("only {} ranks are left for a quorum of {needed}", given + awaited);
+            self.answer(async { Err(problem) }.boxed_local().shared());
+        } else if given >= needed && (awaited == 0 || self.quorum.grace.is_zero()) {
+            self.decide();
+        }
+        if !self.active.contains(&true) {
+            context.stop();
+        }
+    }
+
+    fn decide(&mut self) {
+        let (team, round) = (self.team.clone(), self.round);
+        let contributors = self.waiting.keys().map(|rank| *rank as u32).collect();
+        let all: Vec<_> = self.waiting.values_mut().map(|(values, _)| std::mem::take(values)).collect();
+        let verdict = async move {
+            let mut all = all.into_iter();
+            let mut sum = all.next().unwrap_or_default();
+            for values in all {
+                (sum, _) = team.reduce(sum, values, Sum).await.map_err(|error| format!("round {round}: {error}"))?;
+            }
+            Ok((round, sum, contributors))
+        };
+        let verdict = self.latest.insert(verdict.boxed_local().shared()).clone();
+        self.answer(verdict);
+        self.round += 1;
+    }
+
+    fn answer(&mut self, verdict: Pending) {
+        std::mem::take(&mut self.waiting).into_values().for_each(|(_, waiter)| _ = waiter.send(verdict.clone()));
+    }
+
+    fn retire(&mut self, rank: Option<usize>, context: &mut Context<Self>) {
+        rank.into_iter().for_each(|rank| self.active[rank] = false);
+        self.review(context);
+    }
+}
+
+impl Handler<Incoming<Contribution>> for Chair {
+    type Result = ResponseFuture<Verdict>;
+
+    fn handle(&mut self, contribution: Incoming<Contribution>, context: &mut Context<Self>) -> Self::Result {
+        if let Some(latest) = self.latest.clone().filter(|_| contribution.round < self.round) {
+            return Box::pin(latest);
+        }
+        let (waiter, decided) = oneshot::channel();
+        let values = contribution.values.iter().map(|value| value.to_native()).collect();
+        self.waiting.extend(self.team.group().rank_of(contribution.sender()).map(|rank| (rank, (values, waiter))));
+        if let (true, round) = (self.waiting.len() == self.quorum.ranks && !self.quorum.grace.is_zero(), self.round) {
+            context.run_later(self.quorum.grace, move |chair, _| {
+                if chair.round == round {
+                    chair.decide();
+                }
+            });
+        }
+        self.review(context);
+        Box::pin(async { decided.await.map_err(|_| "the contribution was replaced by a later one")?.await })
+    }
+}
+
+impl Handler<Incoming<Retirement>> for Chair {
+    type Result = ();
+
+    fn handle(&mut self, retirement: Incoming<Retirement>, context: &mut Context<Self>) {
+        self.retire(self.team.group().rank_of(retirement.sender()), context);
+    }
+}
+
+impl Handler<Interruption> for Chair {
+    type Result = ();
+
+    fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
+        if let Interruption::Lost { rank, .. } = interruption {
+            self.retire(Some(rank), context);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! Collective actors: one ordinary actor on each member of a group, for protocols that depend on data or timing.
+
+use std::fmt;
+use std::sync::Arc;
+
+use actix::{Addr, AsyncContext, Context, Handler};
+use conga_actors::messages::Registry;
+use conga_actors::scheduler::Address;
+use conga_core::NodeId;
+use futures::TryFutureExt;
+use futures::future::try_join_all;
+
+use crate::message::inbox::{self, Inbox};
+use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Remote, RemoteActor, Result, Revocation};
+
+/// What a collective actor is told when something goes wrong in its team. The team's collectives fail from then
+/// on, but messages between the living still work. Ranks go by their numbers in the team.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Interruption {
+    /// A member died or failed. Each is told of once.
+    Lost {
+        /// The member.
+        rank: usize,
+        /// How it went.
+        how: Departure,
+    },
+    /// A member called [`Team::cancel`], or dropped the future of one of the team's collectives.
+    Cancelled {
+        /// The member.
+        rank: usize,
+    },
+    /// One of the team's collectives failed in another way.
+    Failed(Revocation),
+}
+
+impl actix::Message for Interruption {
+    type Result = ();
+}
+
+/// A collective actor's view of its peers, from [`Group::spawn`]. It is cheap to clone.
+pub struct Team<A> {
+    group: Group,
+    peers: Arc<[Remote<A>]>,
+}
+
+impl<A> Team<A> {
+    /// The members as a group that nobody else has, for collectives and tagged sends.
+    pub fn group(&self) -> &Group {
+        &self.group
+    }
+
+    /// Each member's actor, in rank order, this one's included.
+    pub fn peers(&self) -> &[Remote<A>] {
+        &self.peers
+    }
+
+    /// A reduction task: reduces `next` into `total`, on the CPU or on the GPU that holds them, and returns
+    /// `total` and `next`. The rank's other work goes on meanwhile.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the buffers, and affects nothing else.
+    pub fn reduce<T: Buffer, N: Buffer<Element = T::Element>, R: Operator<T::Element>>(
+        &self,
+        total: T,
+        next: N,
+        op: R,
+    ) -> impl Future<Output = Result<(T, N)>> + Send + use<A, T, N, R> {
+        let task =
+            self.group.solo().map(|solo| solo.with_algorithm(&Algorithm::accumulate()).accumulate(next, total, op));
+        async { task?.map_ok(|(next, total)| (total, next)).await }
+    }
+
+    /// Tells every member's actor [`Interruption::Cancelled`], and fails the team's collectives.
+    pub fn cancel(&self) {
+        self.group.inner().cancel();
+    }
+
+    /// Waits until every member has called it and all that they told each other before is handled. An actor may
+    /// then stop without losing a message.
+    ///
+    /// # Cancel safety
+    /// As for a collective.
+    pub fn settle(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
+        let (flushed, group) = (try_join_all(self.peers.iter().map(Remote::flush)), self.group.clone());
+        async move {
+            let flushed = flushed.await;
+            group.barrier().await.and(flushed.map(drop))
+        }
+    }
+}
+
+impl<A> Clone for Team<A> {
+    fn clone(&self) -> Self {
+        Self { group: self.group.clone(), peers: self.peers.clone() }
+    }
+}
+
+impl<A> fmt::Debug for Team<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Team").field(&self.group).finish()
+    }
+}
+
+impl Group {
+    /// Starts a collective actor: `create` makes one on each member's thread, and it runs until it stops itself or
+    /// the job ends. No look-up finds it. This is a collective call, and takes two of the group's call numbers.
+    pub fn spawn<A, F>(&self, create: F) -> impl Future<Output = Result<Addr<A>>> + Send + use<A, F>
+    where
+        A: RemoteActor + Handler<Interruption>,
+        F: FnOnce(Team<A>, &mut Context<A>) -> A + Send + 'static,
+    {
+        let inbox = Registry::register_unnamed(self.node(), A::NAME).map(|mailbox| Inbox { mailbox, owns_actor: true });
+        let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
+        let (group, introductions) = (self.split(0, 0), self.plain().all_gather(vec![introduction]));
+        async move {
+            let ((group, introductions), inbox) = (futures::try_join!(group, introductions)?, inbox?);
+            let peers = introductions.into_iter().zip(group.ids()).map(|([id, kind], rank)| {
+                if kind != introduction[1] {
+                    return Err(Error::invalid(format!(
+                        "rank {rank} starts another collective actor than a {}",
+                        A::NAME
+                    )));
+                }
+                Remote::new(group.node().clone(), Address { node: NodeId(rank as u32), id, name: A::NAME.into() })
+            });
+            let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
+            Ok(inbox::start(&node, inbox, move |context| {
+                actix::spawn(relay_interruptions(team.group.inner().clone(), context.address().downgrade()));
+                create(team, context)
+            }))
+        }
+    }
+}
+
+async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
+    group: Arc<conga_actors::collective::Group>,
+    actor: actix::WeakAddr<A>,
+) -> Option<()> {
+    let in_team = |id: usize| group.members.rank_of(NodeId(id as u32));
+    let mut told = Vec::new();
+    for seen in 0.. {
+        let interruption = match group.notice(seen).await? {
+            Revocation::RankLost { rank, how } => {
+                // Members may give different accounts of one death.
+                if told.contains(&rank) {
+                    continue;
+                }
+                told.push(rank);
+                Interruption::Lost { rank: in_team(rank)?, how }
+            }
+            Revocation::Cancelled { rank, .. } => Interruption::Cancelled { rank: in_team(rank)? },
+            other => Interruption::Failed(other),
+        };
+        actor.upgrade()?.do_send(interruption);
+    }
+    None
+}
