@@ -104,8 +104,10 @@ impl<A> fmt::Debug for Team<A> {
 
 impl Group {
     /// Starts a collective actor: `create` makes one on each member's thread, and it runs until it stops itself or
-    /// the job ends. No look-up finds it. This is a collective call, and takes two of the group's call numbers.
-    pub fn spawn<A, F>(&self, create: F) -> impl Future<Output = Result<Addr<A>>> + Send + use<A, F>
+    /// the job ends. No look-up finds it. Returns this rank's actor and the team.
+    ///
+    /// This is a collective call, and takes two of the group's call numbers.
+    pub fn spawn<A, F>(&self, create: F) -> impl Future<Output = Result<(Addr<A>, Team<A>)>> + Send + use<A, F>
     where
         A: RemoteActor + Handler<Interruption>,
         F: FnOnce(Team<A>, &mut Context<A>) -> A + Send + 'static,
@@ -125,10 +127,12 @@ impl Group {
                 Remote::new(group.node().clone(), Address { node: NodeId(rank as u32), id, name: A::NAME.into() })
             });
             let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
-            Ok(inbox::start(&node, inbox, move |context| {
+            let given = team.clone();
+            let actor = inbox::start(&node, inbox, move |context| {
                 actix::spawn(relay_interruptions(team.group.inner().clone(), context.address().downgrade()));
                 create(team, context)
-            }))
+            });
+            Ok((actor, given))
         }
     }
 }

@@ -144,7 +144,9 @@ impl Bench {
     async fn time(&mut self, route: Route, len: usize, affinity: &Affinity) -> Result<f64> {
         let (start, mut fastest, mut trips) = (Instant::now(), Duration::MAX, 0);
         let same_host = self.node.member(self.other.id).host == self.node.member(self.node.id()).host;
-        while trips < TRIPS.0 || (trips < TRIPS.1 && start.elapsed() < POINT_TIME) {
+        // A ring is slow on its first lap, which touches its pages.
+        let least = if route.protocol == Protocol::Inline && route.lane == Lane::Shm { TRIPS.1 / 2 } else { TRIPS.0 };
+        while trips < least || (trips < TRIPS.1 && start.elapsed() < POINT_TIME) {
             let sent = Instant::now();
             self.send(route, len).await?;
             self.receive(route).await?;
@@ -184,7 +186,7 @@ impl Bench {
             }
             let spans = [
                 (Protocol::Inline, true, lane.least_eager / 2, lane.most_inline),
-                (Protocol::Eager, true, 2 * lane.least_eager, SLICE_BYTES),
+                (Protocol::Eager, true, 8 << 10, SLICE_BYTES),
                 (Protocol::Rendezvous, true, SLICE_BYTES / 2, LARGEST),
                 (Protocol::SingleCopy, lane.reads_heap, 16 << 10, LARGEST),
                 (Protocol::InPlace, lane.maps_memory, 4 << 10, SLICE_BYTES),

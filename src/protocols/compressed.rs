@@ -41,7 +41,7 @@ impl CompressedAllReduce {
             steps: 0,
         });
         async move {
-            let (all, this) = (all.await?, Self(actor.await?));
+            let (all, this) = (all.await?, Self(actor.await?.0));
             let problem = match all.iter().position(|theirs| *theirs != all[0]) {
                 Some(rank) => format!("ranks 0 and {rank} of the group differ in their length or compression"),
                 None if u32::try_from(len).is_err() => format!("{len} values are too many to compress"),

@@ -22,7 +22,7 @@ impl Gossip {
         let own = Share { sums: values.into_iter().map(f64::from).collect(), weight: 1.0 };
         let actor = group.spawn(|team, _| Gossiper { team, own, living, steps: 0 });
         async move {
-            let (lens, actor) = futures::try_join!(lens, actor)?;
+            let (lens, (actor, _)) = futures::try_join!(lens, actor)?;
             lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len)).map(|()| Self(actor))
         }
     }

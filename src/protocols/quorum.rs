@@ -58,9 +58,7 @@ impl QuorumAllReduce {
     /// # Cancel safety
     /// As for a collective.
     pub fn start(group: &Group, quorum: Quorum) -> impl Future<Output = Result<Self>> + Send + use<> {
-        let (tell, told) = oneshot::channel();
         let actor = group.spawn(move |team: Team<Chair>, context| {
-            let _ = tell.send(team.peers()[0].clone());
             if team.group().rank() != 0 {
                 context.stop();
             }
@@ -73,13 +71,7 @@ impl QuorumAllReduce {
                 latest: None,
             }
         });
-        async move {
-            actor.await?;
-            Ok(Self {
-                chair: told.await.map_err(|_| Error::Invalid { problem: "the rank has shut down".into() })?,
-                round: 0,
-            })
-        }
+        async { Ok(Self { chair: actor.await?.1.peers()[0].clone(), round: 0 }) }
     }
 
     /// Contributes `values` to this rank's next round. It fails if too few ranks are left for a quorum.

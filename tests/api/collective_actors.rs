@@ -49,9 +49,8 @@ impl Handler<Interruption> for Relay {
 }
 
 async fn relay(group: &Group) -> conga::Result<(Team<Relay>, impl StreamExt<Item = Seen> + Unpin + use<>)> {
-    let ((seen, all_seen), (tell, told)) = (unbounded(), futures::channel::oneshot::channel());
-    group.spawn(|team, _| (tell.send(team.clone()), Relay(team, seen)).1).await?;
-    Ok((told.await.unwrap(), all_seen))
+    let (seen, all_seen) = unbounded();
+    Ok((group.spawn(|team, _| Relay(team, seen)).await?.1, all_seen))
 }
 
 #[test]

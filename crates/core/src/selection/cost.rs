@@ -119,7 +119,11 @@ impl Costs {
     }
 
     pub fn of(&self, operation: Operation, route: Route) -> Cost {
-        let cost = self.get(route);
+        let mut cost = self.get(route);
+        if matches!(operation, Operation::Copy | Operation::Reduce) && route.protocol == Protocol::InPlace {
+            // A piece is read where it arrives, without a send's matching and its turn for the reading.
+            cost.overhead = cost.overhead.min(self.get(Route { protocol: Protocol::Eager, ..route }).overhead);
+        }
         // What was measured is a tagged send, which copies once into the receive's buffer.
         let copies = match (operation, route.protocol, route.lane) {
             // A reduction cannot read another process's heap, so the piece lands in this one's first.

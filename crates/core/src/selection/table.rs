@@ -6,6 +6,9 @@ use super::envelope::{Line, lower_envelope};
 use super::{Abilities, Cost, Costs, Operation, Protocol, Route};
 use crate::memory::MemoryKind;
 
+/// The longest send whose two buffers a last-level cache is taken to hold.
+const CACHED_BYTES: usize = 4 << 20;
+
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub route: Route,
@@ -21,7 +24,18 @@ impl Candidate {
             let route = Route { protocol, lane: lane.lane };
             Some(Self { route, sizes: protocol.sizes(operation, memory, lane)?, cost: costs.of(operation, route) })
         });
-        candidates.collect()
+        let mut candidates: Vec<_> = candidates.collect();
+        // Beyond the caches a copy waits for memory, where a rendezvous has two cores at work and a loan only one.
+        let in_place =
+            candidates.iter_mut().find(|each| operation == Operation::Send && each.route.protocol == Protocol::InPlace);
+        let uncached = in_place.map(|cached| {
+            let pulled = costs.get(Route { protocol: Protocol::Rendezvous, ..cached.route });
+            cached.sizes = *cached.sizes.start()..=CACHED_BYTES;
+            let cost = Cost { per_byte: cached.cost.per_byte.max(1.25 * pulled.per_byte), ..cached.cost };
+            Self { route: cached.route, sizes: CACHED_BYTES + 1..=usize::MAX, cost }
+        });
+        candidates.extend(uncached);
+        candidates
     }
 }
 
