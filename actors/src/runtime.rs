@@ -94,7 +94,7 @@ impl Runtime {
                             costs_sender.take_if(|_| id.0 == 0);
                             router.to(id).do_send(Lost(how));
                         }
-                        Some(Event::Costs(costs)) => drop(costs_sender.take().map(|sender| sender.send(*costs))),
+                        Some(Event::Costs(costs)) => drop(costs_sender.take().map(|sender| sender.send(*costs).ok())),
                         Some(event) => drop(ending_sender.send(event)),
                         None => return,
                     },

@@ -36,9 +36,8 @@ impl Group {
         op: R,
     ) -> impl Future<Output = Result<Vec<B>>> + Send + use<B, R> {
         let (setting, count) = (self.setting::<B::Element>(), buffers.len());
-        let start = |buffer| {
-            self.start(setting.prepare(Arguments::reducing(Collective::AllReduce, op.clone()), None, buffer), None)
-        };
+        let prepare = |buffer| setting.prepare(Arguments::reducing(Collective::AllReduce, op.clone()), None, buffer);
+        let start = |buffer| self.start(prepare(buffer), None);
         let (operands, calls): (Vec<_>, Vec<_>) =
             match buffers.into_iter().map(Operand::new).collect::<Result<Vec<_>>>() {
                 Err(error) => (Vec::new(), vec![start(Err(error))]),
@@ -46,8 +45,9 @@ impl Group {
                     (Vec::new(), operands.into_iter().map(Ok).map(start).collect())
                 }
                 Ok(mut operands) => {
-                    let fused = self.pack::<B::Element>(&mut operands);
-                    (operands, vec![start(fused)])
+                    let (mut call, request) = prepare(self.pack::<B::Element>(&mut operands));
+                    call.vary(&operands.iter().map(Operand::bytes).collect::<Vec<_>>());
+                    (operands, vec![self.start((call, request), None)])
                 }
             };
         let on_device = operands.len() < count;

@@ -23,7 +23,8 @@ impl Gossip {
         let actor = group.spawn(|team, _| Gossiper { team, own, living, steps: 0 });
         async move {
             let (lens, (actor, _)) = futures::try_join!(lens, actor)?;
-            lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len)).map(|()| Self(actor))
+            let checked = lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len));
+            checked.inspect_err(|_| actor.do_send(Abandon)).map(|()| Self(actor))
         }
     }
 
@@ -77,8 +78,9 @@ crate::remote!(Gossiper: Share);
 struct Add(Vec<f32>);
 struct Step;
 struct Finish;
+struct Abandon;
 
-super::local_messages!(Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>);
+super::local_messages!(Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>, Abandon => ());
 
 impl Handler<Incoming<Share>> for Gossiper {
     type Result = ();
@@ -130,10 +132,18 @@ impl Handler<Finish> for Gossiper {
             async { all?.await }.into_actor(gossiper)
         });
         Box::pin(summed.map(|sums, _, context| {
-            let mut sums = sums?;
             context.stop();
+            let mut sums = sums?;
             Ok(Share { weight: sums.pop().unwrap_or(1.0), sums }.estimate())
         }))
+    }
+}
+
+impl Handler<Abandon> for Gossiper {
+    type Result = ();
+
+    fn handle(&mut self, _: Abandon, context: &mut Context<Self>) {
+        context.stop();
     }
 }
 

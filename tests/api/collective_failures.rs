@@ -37,6 +37,14 @@ fn a_count_that_picks_another_algorithm_is_named() {
 }
 
 #[test]
+fn fused_buffers_in_another_order_are_a_mismatch() {
+    disagree("", "", async |world, odd| {
+        let buffers = if odd { [5, 3] } else { [3, 5] }.map(|len| vec![1f32; len]);
+        world.all_reduce_many(buffers.into(), Sum).await.map(|_| panic!("a wrong answer"))
+    });
+}
+
+#[test]
 fn another_type_is_named() {
     disagree("passed 1 × i32", "passed 1 × f32", async |world, odd| match odd {
         true => world.all_gather([1i32]).await.map(drop),

@@ -107,6 +107,10 @@ impl Group {
     }
 
     fn leave(&self) {
+        // Nobody waits for a group of one, and actors that outlive main still reduce with theirs.
+        if self.members.nodes.len() == 1 {
+            return;
+        }
         let cause = Revocation::RankLost { rank: self.members.my_node(), how: Departure::Left };
         self.drive(|engine| engine.revoke(engine.calls + 1, cause));
     }

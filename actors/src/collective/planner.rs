@@ -151,7 +151,7 @@ impl Planner {
                     )));
                 } else if proof.order < order {
                     return Err(unordered(name));
-                } else if variant.placement == Placement::InPlace && !proof.rounds_once {
+                } else if variant.placement == Placement::InPlace && !(proof.rounds_once && proof.runs_in_place) {
                     return Err(Error::invalid(format!(
                         "algorithm {name:?} keeps partial results in its output, so it cannot run in place"
                     )));

@@ -29,7 +29,9 @@ pub(super) struct InFlow {
 
 impl InFlow {
     pub fn new(peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
-        Self { peer, mailbox, priority, grant: Mutex::default() }
+        // What is still on its way to a stopped actor was sent on credit that its closed flow had given.
+        let grant = if mailbox.fate().is_some() { Grant::closed() } else { Grant::default() };
+        Self { peer, mailbox, priority, grant: Mutex::new(grant) }
     }
 
     #[inline]

@@ -113,6 +113,15 @@ impl Outbox {
         })
     }
 
+    /// A refused message waits nowhere, but the receiver must hear of it, or the credit might never come.
+    pub fn ask_for_credit(&mut self, to: &Address, priority: Priority, bytes: usize) {
+        let key = (to.id, priority);
+        if let Some(flow) = self.flows.get_mut(&key).filter(|flow| flow.waiting.is_empty()) {
+            flow.busy = true;
+            self.queues.appeal(key, flow.balance.appeal(message_cost(bytes), false));
+        }
+    }
+
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline]
     pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Result<Option<Ticket>> {

@@ -119,7 +119,10 @@ impl Peer {
     pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
         self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
             true => outbox.post(envelope, None, body).map(drop),
-            false => Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() }),
+            false => {
+                outbox.ask_for_credit(envelope.to, envelope.priority, body.len());
+                Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() })
+            }
         })
     }
 

@@ -127,18 +127,24 @@ impl Desk {
     }
 
     #[inline]
-    pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Result<((Parts, Contents), bool)>> {
+    pub fn poll(&mut self, number: u64, turns: &mut u8, waker: &Waker) -> Poll<Result<(Parts, Contents)>> {
         let wait = self.waits.get_mut(&number).expect("a transfer is not polled after its result");
+        // The result stays here meanwhile, so that dropping the future loses nothing.
+        if *turns > 0 && matches!(wait.outcome, Some(Ok(Finished { used_network: true, .. }))) {
+            *turns -= 1;
+            waker.wake_by_ref();
+            return Poll::Pending;
+        }
         let Some(outcome) = wait.outcome.take() else {
             wait.waker = Some(waker.clone());
             return Poll::Pending;
         };
         self.waits.remove(&number);
-        Poll::Ready(outcome.map(|Finished { parts, contents, used_network, claim }| {
+        Poll::Ready(outcome.map(|Finished { parts, contents, claim, .. }| {
             if let Claim::Buffered(arrival) = claim {
                 self.consume(arrival);
             }
-            ((parts, contents), used_network)
+            (parts, contents)
         }))
     }
 

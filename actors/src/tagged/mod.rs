@@ -89,7 +89,7 @@ impl Transfers {
 
     #[inline]
     fn transfer(self: &Arc<Self>, start: impl FnOnce(&mut Desk) -> Result<u64>) -> Result<Transfer> {
-        Ok(Transfer { number: Some(self.drive(start)?), transfers: self.clone(), finished: None })
+        Ok(Transfer { number: Some(self.drive(start)?), transfers: self.clone(), turns: NETWORK_TURNS })
     }
 
     #[inline]
@@ -169,8 +169,8 @@ impl Transfers {
 pub struct Transfer {
     transfers: Arc<Transfers>,
     number: Option<u64>,
-    /// The result, and how many turns the lanes' tasks still get before the user does.
-    finished: Option<((Parts, Contents), u8)>,
+    /// How many turns the network lanes' tasks get before the user has the result.
+    turns: u8,
 }
 
 impl Future for Transfer {
@@ -178,13 +178,11 @@ impl Future for Transfer {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let Some(number) = self.number {
-            let outcome = ready!(self.transfers.desk.lock().poll(number, context.waker()));
-            self.number = None;
-            let (result, used_network) = outcome?;
-            self.finished = Some((result, if used_network { NETWORK_TURNS } else { 0 }));
-        }
-        crate::poller::after_turns(&mut self.finished, context).map(Ok)
+        let Self { transfers, number, turns } = &mut *self;
+        let waiting = number.expect("a transfer is not polled after its result");
+        let outcome = ready!(transfers.desk.lock().poll(waiting, turns, context.waker()));
+        *number = None;
+        Poll::Ready(outcome)
     }
 }
 

@@ -286,6 +286,10 @@ impl Desk {
             other => Refusal::Rejected(other.to_string()),
         };
         end(&arrival.from, arrival.offer.send, Ending::Failed, &encode(&why));
+        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group != CALIBRATION {
+            // Its send has ended already, so the sender hears of it at shutdown.
+            self.partner(&arrival.from).unreceived += 1;
+        }
         match arrival.taken_by {
             Some(receive) => self.fail_receive(receive, error),
             None => self.matcher.remove_send(arrival.label(), number),

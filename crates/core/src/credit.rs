@@ -140,6 +140,10 @@ pub struct Grant {
 }
 
 impl Grant {
+    pub fn closed() -> Self {
+        Self { closed: true, ..Self::default() }
+    }
+
     #[inline]
     fn window(&self) -> usize {
         FIRST_CREDIT + self.lasting + self.single

@@ -32,7 +32,7 @@ impl<T> Lent<T> {
     /// `None` if it was lent for reading.
     pub fn get_mut(&mut self) -> Option<&mut [T]> {
         // SAFETY: as above, and the borrow is exclusive.
-        self.writable.then(|| unsafe { self.slice.as_mut() })
+        if self.writable { Some(unsafe { self.slice.as_mut() }) } else { None }
     }
 
     pub fn is_writable(&self) -> bool {

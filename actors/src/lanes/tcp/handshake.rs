@@ -107,13 +107,17 @@ pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Re
         proven.say(&[&node.id().0.to_le_bytes()[..], &[role.priority as u8, role.opens.into()]].concat()).await?;
         io::Result::Ok((proven.io().read_u8().await? != 0).then(|| proven.into_socket()))
     };
-    for _ in 1..ATTEMPTS {
-        match attempt(TcpStream::connect(address).await?).await {
-            Err(error) => tracing::debug!(%address, %error, "dialling again"),
+    let mut failures = 0;
+    loop {
+        let began = std::time::Instant::now();
+        let answer = attempt(TcpStream::connect(address).await?).await;
+        // Running out of time says that a rank was busy, not that the other is unwilling.
+        failures += usize::from(began.elapsed() < PROOF_TIME);
+        match answer {
+            Err(error) if failures < ATTEMPTS => tracing::debug!(%address, %error, "dialling again"),
             answered => return answered,
         }
     }
-    attempt(TcpStream::connect(address).await?).await
 }
 
 pub(crate) async fn greet(node: &Node, mut stream: TcpStream) -> io::Result<(NodeId, Role, Proven)> {

@@ -80,7 +80,11 @@ fn gather(script: &mut Script) {
     let (n, root, held) = (script.ranks(), script.root(), holding(script, output, input));
     script.sparse_round(
         |_| None,
-        |steps, rank| (rank == root).then(|| steps.copy(input(root, 0), held(0, 0))).unwrap_or(()),
+        |steps, rank| {
+            if rank == root {
+                steps.copy(input(root, 0), held(0, 0))
+            }
+        },
     );
     for bit in doublings(n) {
         script.sparse_round(
@@ -110,6 +114,10 @@ fn scatter(script: &mut Script) {
     }
     script.sparse_round(
         |_| None,
-        |steps, rank| (rank == root).then(|| steps.copy(held(0, 0), output(root, 0))).unwrap_or(()),
+        |steps, rank| {
+            if rank == root {
+                steps.copy(held(0, 0), output(root, 0))
+            }
+        },
     );
 }

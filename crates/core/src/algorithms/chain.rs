@@ -27,7 +27,11 @@ fn reducing_time(model: &Model, bytes: f64) -> f64 {
 fn hop(script: &mut Script, from: usize, actor: usize, steps: impl Fn(&mut Steps)) {
     script.sparse_round(
         |rank| (rank == from).then_some(actor),
-        |own, rank| (rank == actor).then(|| steps(own)).unwrap_or(()),
+        |own, rank| {
+            if rank == actor {
+                steps(own)
+            }
+        },
     );
 }
 
@@ -61,7 +65,11 @@ fn reduce(script: &mut Script) {
     let (root, result) = (script.root(), all_but_the_last(script, 1));
     script.sparse_round(
         |_| [root],
-        |steps, rank| (rank == root).then(|| steps.reduce(result(0), output(root, 0))).unwrap_or(()),
+        |steps, rank| {
+            if rank == root {
+                steps.reduce(result(0), output(root, 0))
+            }
+        },
     );
 }
 

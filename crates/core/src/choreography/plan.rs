@@ -181,6 +181,8 @@ struct Planner {
     written_by: FxHashMap<Slot, usize>,
     /// Sends of a chunk since it was last written.
     read_by: FxHashMap<Slot, Vec<usize>>,
+    /// Chunks that a fold has read since they were last written. That fold may be late, so no peer may write them.
+    read_here: FxHashSet<Chunk>,
     /// This rank's steps in the round before, and that round's first send.
     last_round: Vec<Step>,
     last_sends: usize,
@@ -189,8 +191,8 @@ struct Planner {
 impl Planner {
     fn new(goal: &Goal, me: usize) -> Self {
         let plan = Plan { chunks: goal.chunks, ..Plan::default() };
-        let (scratch, written_by, read_by, last_round) = Default::default();
-        Self { plan, me, ranks: goal.ranks, scratch, written_by, read_by, last_round, last_sends: 0 }
+        let (scratch, written_by, read_by, read_here, last_round) = Default::default();
+        Self { plan, me, ranks: goal.ranks, scratch, written_by, read_by, read_here, last_round, last_sends: 0 }
     }
 
     fn add(&mut self, mut round: Vec<Step>, divides: bool) {
@@ -206,16 +208,15 @@ impl Planner {
             self.send(&round[index], from.slot);
         }
         round.retain(|step| step.into.rank() == me);
-        let read_here: FxHashSet<_> =
-            round.iter().chain(&self.last_round).flat_map(|step| step.sources.clone()).collect();
+        self.read_here.extend(round.iter().flat_map(|step| &step.sources).filter(|source| source.rank() == me));
         for step in &round {
             let (into, sends) = (step.into.slot, &mut self.plan.sends);
+            let was_read = self.read_here.remove(&step.into);
             let after_sends = self.read_by.remove(&into).unwrap_or_default();
             after_sends.iter().filter(|send| **send >= first_send).for_each(|send| sends[*send].snapshot = true);
             if let ([send], [source], false) = (&after_sends[..], &step.sources[..], step.reduces) {
                 let in_last_round = (self.last_sends..first_send).contains(send);
-                sends[*send].writable =
-                    in_last_round && sends[*send].to == source.rank() && !read_here.contains(&step.into);
+                sends[*send].writable = in_last_round && sends[*send].to == source.rank() && !was_read;
             }
             self.written_by.insert(into, self.plan.folds.len());
             let sources = step.sources.iter().map(|source| match source.rank() {

@@ -122,7 +122,12 @@ impl Costs {
         let mut cost = self.get(route);
         if matches!(operation, Operation::Copy | Operation::Reduce) && route.protocol == Protocol::InPlace {
             // A piece is read where it arrives, without a send's matching and its turn for the reading.
-            cost.overhead = cost.overhead.min(self.get(Route { protocol: Protocol::Eager, ..route }).overhead);
+            let eager = self.get(Route { protocol: Protocol::Eager, ..route });
+            cost.overhead = cost.overhead.min(eager.overhead);
+            // It is the eager protocol without the sender's copy.
+            if cost.measured {
+                cost.per_byte = cost.per_byte.min((eager.per_byte - self.copy_per_byte).max(eager.per_byte / 2.0));
+            }
         }
         // What was measured is a tagged send, which copies once into the receive's buffer.
         let copies = match (operation, route.protocol, route.lane) {

@@ -37,6 +37,8 @@ pub struct Proof {
     pub same_bits: bool,
     /// Partial results stay in scratch, so `f16` and `bf16` are rounded once.
     pub rounds_once: bool,
+    /// It is still right when the output is this rank's block of the input.
+    pub runs_in_place: bool,
     /// The order of its reductions.
     pub order: Order,
     /// Rounds that have steps.
@@ -121,6 +123,7 @@ impl<'a> Run<'a> {
         let proof = Proof {
             same_bits: true,
             rounds_once: true,
+            runs_in_place: true,
             order: Order::Serial,
             rounds: 0,
             steps: 0,
@@ -146,6 +149,13 @@ impl<'a> Run<'a> {
         let leaf =
             || (chunk.slot.buffer == given && self.goal.has_input(chunk.rank())).then(|| self.values.leaf(chunk));
         self.cells.get(&chunk).map(|cell| cell.value).or_else(leaf)
+    }
+
+    /// The output chunk that would overwrite this input chunk in a call with one buffer.
+    fn alias(&self, chunk: Chunk) -> Option<Chunk> {
+        let Goal { collective, chunks, .. } = *self.goal;
+        let own_input = chunk.slot.buffer == Buffer::Input && chunk.index() / chunks == chunk.rank();
+        (collective == Collective::ReduceScatter && own_input).then(|| output(chunk.rank(), chunk.index() % chunks))
     }
 
     fn round(&mut self, number: usize, round: &[Step]) -> Result<(), Objection> {
@@ -196,6 +206,10 @@ impl<'a> Run<'a> {
                 return object(source, "is read after an earlier step of the same round overwrote it: a race");
             } else if source.rank() != into.rank() && step.sources.len() > 1 && !senders.insert(source.rank()) {
                 return object(source, "is a second source from one rank: reduce the two there first");
+            }
+            if let Some(alias) = self.alias(source) {
+                let just_written = source.rank() == into.rank() && written.contains(&alias);
+                self.proof.runs_in_place &= !just_written && !self.cells.contains_key(&alias);
             }
             let value = self.read(source).ok_or((source, "is read before it is written".into()))?;
             self.proof.rounds_once &= !(step.reduces && self.values.is_rounded(value));

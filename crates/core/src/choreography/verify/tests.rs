@@ -123,7 +123,11 @@ fn it_tells_whether_the_bits_agree_and_in_what_order_they_are_made() {
         (false, true, Order::Any)
     );
     let in_the_output = |s: &mut Script| {
-        s.round(|to, r| (r == 1).then(|| to.reduce([output(1, 0), output(2, 0)], output(1, 0))).unwrap_or(()));
+        s.round(|to, r| {
+            if r == 1 {
+                to.reduce([output(1, 0), output(2, 0)], output(1, 0))
+            }
+        });
         s.round(|to, r| to.reduce([output(0, 0), output(1, 0)], output(r, 0)));
     };
     assert_eq!(of_three(in_the_output), (true, false, Order::ByRank));
@@ -151,7 +155,11 @@ fn parts_compose_in_sequence_side_by_side_and_over_subgroups() {
 #[test]
 fn a_custom_collective_is_held_to_its_own_promise() {
     let sum = |s: &mut Script| {
-        s.round(|to, r| (r == 0).then(|| to.reduce([input(0, 1), input(1, 0)], output(0, 0))).unwrap_or(()))
+        s.round(|to, r| {
+            if r == 0 {
+                to.reduce([input(0, 1), input(1, 0)], output(0, 0))
+            }
+        })
     };
     assert_eq!(of_two(Collective::Custom, 1, sum).unwrap().steps, 1);
     assert!(of_two(Collective::Custom, 1, |s| s.round(|to, r| to.copy(input(1, 0), output(r, 0)))).is_err());
@@ -164,4 +172,40 @@ fn a_choreography_past_the_limit_is_refused() {
         verify(builtin(Collective::AllReduce, "ring").unwrap(), &Shape::new(usize::MAX)),
         Err(Error::Limit { .. })
     ));
+}
+
+#[test]
+fn reading_the_own_block_after_writing_the_output_rules_out_one_buffer() {
+    let at_once = |s: &mut Script| s.round(|to, r| to.reduce([input(0, r), input(1, r)], output(r, 0)));
+    let in_two = |s: &mut Script| {
+        s.round(|to, r| to.copy(input(1 - r, r), output(r, 0)));
+        s.round(|to, r| to.reduce([output(r, 0), input(r, r)], output(r, 0)));
+    };
+    assert!(of_two(Collective::ReduceScatter, 1, at_once).unwrap().runs_in_place);
+    assert!(!of_two(Collective::ReduceScatter, 1, in_two).unwrap().runs_in_place);
+}
+
+#[test]
+fn a_chunk_that_an_earlier_fold_reads_is_not_lent_for_writing() {
+    use crate::choreography::{Placement, Plan};
+    let sketch = Sketch(Collective::AllReduce, 1, |s| {
+        s.round(|to, r| match r {
+            0 => to.reduce([output(0, 0), output(2, 0)], scratch(0, 0)),
+            2 => to.copy(output(1, 0), scratch(2, 0)),
+            _ => {}
+        });
+        s.round(|to, r| {
+            if r == 1 {
+                to.reduce([output(0, 0), output(1, 0), output(2, 0)], output(1, 0))
+            }
+        });
+        s.round(|to, r| match r {
+            0 => to.copy(output(1, 0), output(0, 0)),
+            2 => to.reduce([scratch(0, 0), scratch(2, 0)], output(2, 0)),
+            _ => {}
+        });
+    });
+    verify(&sketch, &Shape::new(3)).unwrap();
+    let plan = Plan::project(&sketch, &Shape::new(3), 0, Placement::AsWritten, false).unwrap();
+    assert_eq!(plan.sends.iter().map(|send| send.writable).collect::<Vec<_>>(), [false, false]);
 }
