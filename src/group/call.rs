@@ -64,7 +64,6 @@ pub(super) fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
 
 impl Setting {
     /// With no input, the output is the call's one buffer.
-    #[inline]
     pub fn prepare(
         self,
         arguments: Arguments<'_>,
@@ -77,6 +76,7 @@ impl Setting {
         (call, request)
     }
 
+    #[inline(always)]
     fn request(
         self,
         call: &mut Signature,
@@ -138,7 +138,7 @@ impl Setting {
     }
 
     /// `name` is 0 for the input, 1 for the output and 2 for a call's one buffer.
-    #[inline]
+    #[inline(always)]
     pub fn check_length(self, buffer: &Operand, name: usize, layout: &Blocks, blocks: usize) -> Result<()> {
         let wanted = layout.range(blocks - 1).end;
         if wanted.checked_mul(self.element_bytes) == Some(buffer.bytes()) {
@@ -154,7 +154,7 @@ impl Setting {
         }))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn keep_used(self, call: &mut Signature, mut operands: Operands, used: [bool; 2]) -> Result<Operands> {
         let Operands { input, output } = &mut operands;
         [&mut *input, &mut *output]
@@ -192,13 +192,21 @@ impl Group {
         self.inner().call(self.node(), prepared, &self.options, sequel)
     }
 
+    /// `prepare` and `start` in one body, where the request is built in its place: small calls feel every move.
+    fn start_on_one(&self, setting: Setting, arguments: Arguments<'_>, buffer: Result<Operand>) -> Result<Call> {
+        let mut call = setting.signature(arguments.collective);
+        call.root = arguments.root as u16;
+        let request = setting.request(&mut call, arguments, None, buffer);
+        self.inner().call(self.node(), (call, request), &self.options, None)
+    }
+
     #[inline]
     pub(super) fn on_one<B: Buffer>(
         &self,
         arguments: Arguments<'_>,
         buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let call = self.start(self.setting::<B::Element>().prepare(arguments, None, Operand::new(buffer)), None);
+        let call = self.start_on_one(self.setting::<B::Element>(), arguments, Operand::new(buffer));
         async { Ok(call?.await?.operands().output.take()) }
     }
 

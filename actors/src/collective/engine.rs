@@ -71,7 +71,7 @@ impl Engine {
     }
 
     /// Queues a call, and returns its number.
-    #[inline]
+    #[inline(always)]
     pub fn call(
         &mut self,
         node: &Node,
@@ -103,7 +103,7 @@ impl Engine {
     }
 
     /// Does what can be done now. Returns whether it paused with more to do.
-    #[inline]
+    #[inline(never)]
     pub fn advance(&mut self) -> bool {
         while let Some(run) = self.queue.front_mut() {
             let number = run.number;

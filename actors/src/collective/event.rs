@@ -1,13 +1,12 @@
 //! What one member tells another about their group.
 
-use bytes::Bytes;
 use conga_core::limits::CHANNELS;
-use conga_core::memory::{MemoryFailure, MemoryKind};
+use conga_core::memory::MemoryFailure;
 use conga_core::wire::{Form, Header, PieceId};
 use conga_core::{Error, Result, Revocation, Signature};
 
 use super::engine::Engine;
-use super::exchange::Piece;
+use super::exchange::{Contents, Piece};
 use crate::Peer;
 use crate::lanes::Body;
 
@@ -25,22 +24,24 @@ pub(crate) enum Event {
 
 impl Event {
     /// Also gives its group.
-    #[inline]
+    #[inline(always)]
     pub fn piece(peer: &Peer, header: &Header, body: Body<'_>) -> Result<(u32, Self)> {
         let (PieceId { group, number, call, channel, form, confirm }, sent) =
             (PieceId::parse(header)?, header.len as usize);
         if form != Form::Data && !peer.shares_memory() {
             return Err(Error::malformed("an address came over the network"));
         }
-        let ((body, memory), lost) = match body.arrive() {
-            Ok(arrived) => (arrived, None),
-            Err(failure) => ((Bytes::new(), MemoryKind::Host), Some(Box::new(failure))),
+        let tiny = if let Body::Borrowed(bytes) = &body { Contents::tiny(bytes) } else { None };
+        let (body, lost) = match tiny {
+            Some(tiny) => (tiny, None),
+            None => match body.arrive() {
+                Ok((bytes, memory)) => {
+                    (Contents::Held { bytes, _charge: Box::new(peer.memory.queues.charge(memory, sent)) }, None)
+                }
+                Err(failure) => (Contents::Tiny(Default::default(), 0), Some(Box::new(failure))),
+            },
         };
-        let _charge = (sent > 0).then(|| peer.memory.queues.charge(memory, sent));
-        Ok((
-            group,
-            Self::Piece(channel, Piece { number: number.into(), call, form, confirm, body, sent, _charge }, lost),
-        ))
+        Ok((group, Self::Piece(channel, Piece { number: number.into(), call, form, confirm, body, sent }, lost)))
     }
 
     #[inline]
@@ -53,7 +54,7 @@ impl Event {
 }
 
 impl Engine {
-    #[inline]
+    #[inline(always)]
     pub fn handle(&mut self, from: usize, event: Event) {
         match event {
             Event::Piece(channel, mut piece, lost) => {

@@ -23,10 +23,48 @@ pub(crate) struct Piece {
     pub call: Signature,
     pub form: Form,
     pub confirm: bool,
-    pub body: Bytes,
+    pub body: Contents,
     /// The length of the body that was sent, even if it was lost.
     pub sent: usize,
-    pub _charge: Option<Reservation>,
+}
+
+const TINY_BYTES: usize = 32;
+
+pub(crate) enum Contents {
+    /// A loan or a few numbers, and their length. Allocating and charging these would cost more than using them.
+    Tiny([u64; TINY_BYTES / 8], u8),
+    Held {
+        bytes: Bytes,
+        _charge: Box<Reservation>,
+    },
+}
+
+impl Contents {
+    #[inline]
+    pub fn tiny(bytes: &[u8]) -> Option<Self> {
+        let mut words = [0; TINY_BYTES / 8];
+        bytemuck::bytes_of_mut(&mut words).get_mut(..bytes.len())?.copy_from_slice(bytes);
+        Some(Self::Tiny(words, bytes.len() as u8))
+    }
+
+    pub fn to_bytes(&self) -> Bytes {
+        match self {
+            Self::Tiny(..) => conga_core::wire::aligned_copy(self),
+            Self::Held { bytes, .. } => bytes.clone(),
+        }
+    }
+}
+
+impl std::ops::Deref for Contents {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Tiny(words, len) => &bytemuck::bytes_of(words)[..usize::from(*len)],
+            Self::Held { bytes, .. } => bytes,
+        }
+    }
 }
 
 impl Piece {

@@ -61,7 +61,7 @@ impl Group {
     }
 
     /// Changes the engine and lets it go on.
-    #[inline]
+    #[inline(always)]
     fn drive<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.engine.lock();
         let result = change(&mut engine);
@@ -76,7 +76,7 @@ impl Group {
     }
 
     /// Starts the group's next call. If `request` is an error, the other ranks get it too.
-    #[inline]
+    #[inline(always)]
     pub fn call(
         self: &Arc<Self>,
         node: &Node,

@@ -123,7 +123,7 @@ impl OnDevice {
         let inputs = task.ingredients().map(|ingredient| match ingredient {
             Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
             Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
-                (Input::Host(piece.body.clone()), stage)
+                (Input::Host(piece.body.to_bytes()), stage)
             }
             Ingredient::Arrived { piece, stage, .. } => {
                 (Input::Lent(piece.loan().expect("its length was read from it")), stage)

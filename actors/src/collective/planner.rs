@@ -57,7 +57,7 @@ impl Planner {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn run(
         &mut self,
         node: &Node,
