@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
@@ -25,6 +25,14 @@ const SELFISH_TIME: Duration = Duration::from_micros(50);
 const LOOKS: usize = 24;
 /// Frames that the rank sends itself before other tasks get a turn.
 const LOCAL_BURST: usize = 64;
+
+/// How often waiting futures may read the rings before other tasks get a turn.
+const SHORTCUTS: u8 = 16;
+
+thread_local! {
+    /// The poller of this thread's rank, unless it shares its core.
+    static POLLER: RefCell<Weak<Poller>> = const { RefCell::new(Weak::new()) };
+}
 
 /// How any thread gets the poller's attention.
 #[derive(Default)]
@@ -54,6 +62,7 @@ pub(crate) struct Poller {
     local: Arc<LocalQueue>,
     links: RefCell<Vec<(Arc<Peer>, ShmReader)>>,
     has_sockets: Cell<bool>,
+    shortcuts: Cell<u8>,
     faults: UnboundedSender<(NodeId, Error)>,
 }
 
@@ -64,7 +73,15 @@ impl Poller {
         local: Arc<LocalQueue>,
         faults: UnboundedSender<(NodeId, Error)>,
     ) -> Self {
-        Self { node, own, local, links: RefCell::default(), has_sockets: Cell::new(false), faults }
+        Self {
+            node,
+            own,
+            local,
+            links: RefCell::default(),
+            has_sockets: Cell::new(false),
+            shortcuts: Cell::new(0),
+            faults,
+        }
     }
 
     pub fn watch(&self, peer: Arc<Peer>, reader: ShmReader) {
@@ -90,8 +107,12 @@ impl Poller {
         let crowded = self.node.member(self.node.id()).crowding > 1;
         let signal = &*self.node.signal;
         let mut idle_since = None;
+        if !crowded {
+            POLLER.set(Rc::downgrade(&self));
+        }
         loop {
             let sockets = self.has_sockets.get();
+            self.shortcuts.set(if sockets { 0 } else { SHORTCUTS });
             let looks = if crowded || sockets { 1 } else { LOOKS };
             if (0..looks).any(|_| self.look()) {
                 idle_since = None;
@@ -158,6 +179,18 @@ impl Poller {
             .await;
         }
         self.links.borrow().iter().for_each(|(_, reader)| reader.bell.disarm());
+    }
+}
+
+/// For a future that is about to wait: reads the rings briefly in its own task, since going by way of the poller's
+/// costs a wake-up and two switches.
+#[inline]
+pub(crate) fn look_ahead() {
+    let Ok(Some(poller)) = POLLER.try_with(|poller| poller.borrow().upgrade()) else { return };
+    if let Some(left) = poller.shortcuts.take().checked_sub(1)
+        && (0..2 * LOOKS).any(|_| poller.look())
+    {
+        poller.shortcuts.set(left);
     }
 }
 

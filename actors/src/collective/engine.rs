@@ -165,6 +165,11 @@ impl Engine {
     }
 
     #[inline]
+    pub fn has_ended(&self, number: u64) -> bool {
+        self.position(number).is_some_and(|position| self.slots[position].outcome.is_some())
+    }
+
+    #[inline]
     pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Outcome> {
         let position = self.position(number).expect("a call is not polled after its result");
         let Some(outcome) = self.slots[position].outcome.take() else {

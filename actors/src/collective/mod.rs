@@ -177,6 +177,9 @@ impl Future for Call {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         if let Some(number) = self.number {
+            if !self.group.engine.lock().has_ended(number) {
+                crate::poller::look_ahead();
+            }
             let outcome = ready!(self.group.engine.lock().poll(number, context.waker()));
             self.number = None;
             let run = outcome.map_err(|error| *error)?;
