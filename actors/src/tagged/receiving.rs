@@ -286,10 +286,7 @@ impl Desk {
             other => Refusal::Rejected(other.to_string()),
         };
         end(&arrival.from, arrival.offer.send, Ending::Failed, &encode(&why));
-        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group != CALIBRATION {
-            // Its send has ended already, so the sender hears of it at shutdown.
-            self.partner(&arrival.from).unreceived += 1;
-        }
+        self.count_if_buffered(&arrival);
         match arrival.taken_by {
             Some(receive) => self.fail_receive(receive, error),
             None => self.matcher.remove_send(arrival.label(), number),
@@ -306,11 +303,16 @@ impl Desk {
     pub fn discard(&mut self, number: u64) {
         let Some(arrival) = self.consume(number) else { return };
         self.matcher.remove_send(arrival.label(), number);
-        match arrival.offer.carriage {
-            Carriage::Buffered => {
-                self.partner(&arrival.from).unreceived += u64::from(arrival.offer.group != CALIBRATION)
-            }
-            _ => end(&arrival.from, arrival.offer.send, Ending::Unwanted, &[]),
+        self.count_if_buffered(&arrival);
+        if arrival.offer.carriage != Carriage::Buffered {
+            end(&arrival.from, arrival.offer.send, Ending::Unwanted, &[]);
+        }
+    }
+
+    /// A buffered send has ended already, so its sender hears at shutdown that it was never received.
+    fn count_if_buffered(&mut self, arrival: &Arrival) {
+        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group != CALIBRATION {
+            self.partner(&arrival.from).unreceived += 1;
         }
     }
 
