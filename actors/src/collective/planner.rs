@@ -152,9 +152,12 @@ impl Planner {
                 } else if proof.order < order {
                     return Err(unordered(name));
                 } else if variant.placement == Placement::InPlace && !(proof.rounds_once && proof.runs_in_place) {
-                    return Err(Error::invalid(format!(
-                        "algorithm {name:?} keeps partial results in its output, so it cannot run in place"
-                    )));
+                    let cause = if proof.rounds_once {
+                        "reads a rank's own block after writing its output"
+                    } else {
+                        "keeps partial results in its output"
+                    };
+                    return Err(Error::invalid(format!("algorithm {name:?} {cause}, so it cannot run in place")));
                 }
                 let digest = Signature::shorten(digest([name.as_bytes(), &proof.digest.to_le_bytes()]));
                 let (me, divide_last) = (self.members.me, variant.averages && !proof.rounds_once);
