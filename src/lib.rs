@@ -18,6 +18,7 @@ mod rank;
 mod remote;
 mod shared_buffer;
 mod team;
+pub mod window;
 
 pub use actix;
 pub use bytes;
@@ -103,6 +104,7 @@ pub use remote::Remote;
 pub use rkyv;
 pub use shared_buffer::SharedBuffer;
 pub use team::{Interruption, Team};
+pub use window::{GlobalPtr, Window};
 
 /// Write, verify, draw, import and export the algorithms of collectives. docs/custom-collectives.md is the tutorial.
 pub mod choreography {
@@ -125,11 +127,11 @@ pub mod memory {
 pub mod prelude {
     pub use actix::{
         Actor, ActorContext, ActorFutureExt, Addr, AsyncContext, Context, Handler, MessageResult, ResponseActFuture,
-        ResponseFuture, WrapFuture,
+        ResponseFuture, StreamHandler, WrapFuture,
     };
 
     pub use crate::ReduceOp::{Max, Min, Product, Sum};
-    pub use crate::{Attachment, Group, Incoming, Priority, Rank, Remote};
+    pub use crate::{Attachment, GlobalPtr, Group, Incoming, Priority, Rank, Remote, Window};
 }
 
 /// For the macros and the `conga` program. Not part of the API.

@@ -4,9 +4,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use conga_actors::collective::HostFold;
+use conga_actors::collective::OwnOp;
 use conga_core::choreography::Order;
 use conga_core::digest;
+use conga_kernels::device::Kernel;
 
 use crate::{Element, Error, ReduceOp, Result};
 
@@ -14,7 +15,7 @@ use crate::{Element, Error, ReduceOp, Result};
 pub struct Reducer {
     pub(crate) op: ReduceOp,
     /// In place of the kernels, with a digest of what it does.
-    pub(crate) own: Option<(HostFold, u64)>,
+    pub(crate) own: Option<(Arc<OwnOp>, u64)>,
     pub(crate) order: Order,
     /// Whether the result is the same in any order.
     pub(crate) exact: bool,
@@ -31,7 +32,11 @@ impl<T: Element> Operator<T> for ReduceOp {
     fn reducer(self) -> Result<Reducer> {
         let picks = matches!(self, Self::Min | Self::Max);
         let own = match T::LOCATED {
-            Some(folds) if picks => Some((Arc::new(folds[usize::from(self == Self::Max)]) as HostFold, 0)),
+            Some(folds) if picks => {
+                let (data_type, max) = (T::DATA_TYPE, self == Self::Max);
+                let kernel = Some(Kernel::Located { data_type, max });
+                Some((Arc::new(OwnOp { on_host: Arc::new(folds[usize::from(max)]), kernel }), 0))
+            }
             Some(_) => {
                 return Err(Error::invalid(format!("{self} is not defined on located numbers; min and max are")));
             }
@@ -42,7 +47,7 @@ impl<T: Element> Operator<T> for ReduceOp {
     }
 }
 
-/// An operation of your own, on host memory. It must be associative, and is applied in rank order unless it is
+/// An operation of your own. It must be associative, and is applied in rank order unless it is
 /// declared [`commutative`](Self::commutative).
 ///
 /// ```
@@ -54,7 +59,7 @@ impl<T: Element> Operator<T> for ReduceOp {
 /// ```
 pub struct UserOp<T> {
     name: Arc<str>,
-    fold: HostFold,
+    fold: Arc<OwnOp>,
     order: Order,
     element: PhantomData<fn(T)>,
 }
@@ -69,7 +74,28 @@ impl<T: Element> UserOp<T> {
             let pairs = bytemuck::cast_slice_mut(totals).iter_mut().zip(bytemuck::cast_slice(next));
             pairs.for_each(|(total, next)| combine(total, next));
         };
-        Self { name: name.into(), fold: Arc::new(fold), order: Order::ByRank, element: PhantomData }
+        let fold = Arc::new(OwnOp { on_host: Arc::new(fold), kernel: None });
+        Self { name: name.into(), fold, order: Order::ByRank, element: PhantomData }
+    }
+
+    /// Lets it take GPU memory, which is otherwise refused. `entry` names a kernel in `ptx` that does what `combine`
+    /// does, and is launched with a thread for each element, in one dimension:
+    ///
+    /// ```c
+    /// extern "C" __global__ void entry(T *totals, const T *next, unsigned long long len) {
+    ///     unsigned long long i = (unsigned long long)blockIdx.x * blockDim.x + threadIdx.x;
+    ///     if (i < len) totals[i] = combine(totals[i], next[i]);
+    /// }
+    /// ```
+    ///
+    /// If the driver cannot load it, the call fails on every rank.
+    ///
+    /// # Safety
+    /// The kernel takes those three arguments, writes only `totals[..len]`, and reads only that and `next[..len]`.
+    pub unsafe fn with_kernel(self, ptx: &str, entry: &str) -> Self {
+        // SAFETY: the caller promises the same.
+        let kernel = Some(unsafe { Kernel::users(ptx, entry, size_of::<T>()) });
+        Self { fold: Arc::new(OwnOp { kernel, on_host: self.fold.on_host.clone() }), ..self }
     }
 
     /// Promises that the order of the operands does not matter, which allows every algorithm.

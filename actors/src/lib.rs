@@ -51,6 +51,7 @@ pub mod tagged;
 mod testing;
 #[cfg(test)]
 mod tests;
+pub mod window;
 
 pub use buffer::{Buffer, Memory, Operand};
 pub use calibration::counterparts;

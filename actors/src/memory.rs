@@ -16,6 +16,7 @@ pub struct Memories {
     pub queues: Domain,
     pub scratch: Domain,
     pub staging: Domain,
+    pub windows: Domain,
     /// For users' buffers that name no domain.
     pub user: Domain,
 }
@@ -42,6 +43,7 @@ impl Memories {
             queues: open(DomainKind::Queues, Some(budgets.queues)),
             scratch: open(DomainKind::Scratch, budgets.scratch),
             staging: open(DomainKind::Staging, budgets.staging),
+            windows: open(DomainKind::Windows, budgets.windows),
             user: open(DomainKind::User, budgets.user),
             accounts,
             arena,

@@ -18,6 +18,7 @@ use crate::messages::{self, CreditPool, Registry};
 use crate::poller::Signal;
 use crate::scheduler::{Answer, Scheduler};
 use crate::tagged::Transfers;
+use crate::window::Windows;
 use crate::{Peer, Settings};
 
 pub struct Node {
@@ -30,6 +31,7 @@ pub struct Node {
     pub registry: Registry,
     pub groups: Groups,
     pub devices: Devices,
+    pub(crate) windows: Windows,
     directory: Directory,
     /// What rank 0 published, and that with this rank's overrides.
     pub(crate) agreed_costs: OnceLock<Costs>,
@@ -44,7 +46,9 @@ pub struct Node {
 impl Node {
     pub(crate) fn new(settings: Settings, directory: Directory, scheduler: Addr<Scheduler>) -> Result<Arc<Self>> {
         let memory = Arc::new(Memories::new(&settings)?);
+        let windows = Windows::new(NodeId(settings.rank as u32), memory.clone())?;
         Ok(Arc::new_cyclic(|node| Self {
+            windows,
             signal: Arc::default(),
             scheduler,
             credit_pool: CreditPool::new(&settings),
@@ -217,6 +221,7 @@ impl Node {
     pub(crate) fn shut_down(&self) {
         let error = self.shut_down.get_or_init(|| Error::ShutDown { rank: self.settings.rank });
         self.known_peers().for_each(|peer| peer.close(error));
+        self.windows.stop(error);
         self.devices.stop();
         self.groups.shut_down(error);
         self.transfers.shut_down(error);

@@ -1,6 +1,6 @@
 //! Starts a rank's actors in the current actix system, and ends them.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,16 +11,17 @@ use conga_core::selection::Abilities;
 use conga_core::wire::{Member, Profile};
 use conga_core::{Departure, Error, Result};
 use futures::future::join_all;
+use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::connection::{self, Connections, Lost};
 use crate::lanes::local::{LocalQueue, LocalWriter};
 use crate::lanes::quic::endpoint::{self, Purpose};
-use crate::lanes::shm::handshake;
-use crate::lanes::tcp;
+use crate::lanes::{Listeners, bind};
 use crate::membership::{Command, Event, Membership};
 use crate::poller::Poller;
 use crate::scheduler::{LONG_WAIT, Scheduler};
+use crate::window::Windows;
 use crate::{Lane, Node, Settings, calibration};
 
 pub struct Runtime {
@@ -32,22 +33,17 @@ impl Runtime {
     /// Returns once every rank of the job has joined.
     pub async fn start(settings: Settings) -> Result<Self> {
         let root = if settings.size > 1 { Some(resolve(&settings).await?) } else { None };
-        let allows = |lane| settings.lanes.contains(&lane);
         let membership_socket = root.map(|root| bind(root, settings.rank, root.port())).transpose()?;
-        let data_socket = root.filter(|_| allows(Lane::Quic)).map(|root| bind(root, settings.rank, 0)).transpose()?;
-        let tcp_address = root.filter(|_| allows(Lane::Tls) || allows(Lane::Tcp));
-        let tcp = tcp_address.map(|root| tcp::handshake::listen(own_address(root, settings.rank, 0))).transpose();
-        let tcp = tcp.map_err(|error| Error::system("listen on TCP", error))?;
-        let listener = allows(Lane::Shm).then(handshake::listen).transpose();
-        let listener = listener.map_err(|error| Error::system("listen on a Unix socket", error))?;
-        let port = |socket: &Option<UdpSocket>| Some(socket.as_ref()?.local_addr().ok()?.port());
+        let (data, windows) = (Listeners::open(&settings, root)?, Listeners::open(&settings, root)?);
         let member = Member {
             ip: Ipv4Addr::LOCALHOST.into(),
-            membership_port: port(&membership_socket).unwrap_or(0),
-            data_port: port(&data_socket),
-            tcp_port: tcp.as_ref().and_then(|tcp| Some(tcp.local_addr().ok()?.port())),
+            membership_port: membership_socket
+                .as_ref()
+                .and_then(|socket| socket.local_addr().ok())
+                .map_or(0, |at| at.port()),
+            data: data.doors(),
+            windows: windows.doors(),
             lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
-            socket: listener.as_ref().map(|(name, _)| *name),
             message_bytes: settings.limits.message_bytes as u32,
             gpus: gpus(),
             host: 0,
@@ -58,12 +54,13 @@ impl Runtime {
         let (event_sender, mut events) = mpsc::unbounded_channel();
         let network = membership_socket.zip(root);
         let (membership, directory) = Membership::start(settings.clone(), network, profile, event_sender).await?;
-        let endpoint = data_socket.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
+        let endpoint = data.quic.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
         let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
         tracing::info!(rank = settings.rank, size = settings.size, "joined the job");
 
         let (address, mailbox) = actix::dev::channel::channel(0);
         let node = Node::new(settings, directory, Addr::new(address))?;
+        Windows::start(&node, windows, membership.watcher())?;
         let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
         let abilities = Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() };
         own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), abilities, None);
@@ -71,13 +68,16 @@ impl Runtime {
         let poller = Rc::new(Poller::new(node.clone(), own, local, fault_sender));
         let connections = Connections::new(node, endpoint.clone(), membership, poller.clone());
         Context::with_receiver(mailbox).run(Scheduler { connections: connections.clone(), poller });
-        if let Some((_, listener)) = listener {
+        let unheard = |error| Error::system("listen for links", error);
+        if let Some((_, listener)) = data.unix {
+            let listener = UnixListener::from_std(listener).map_err(unheard)?;
             actix::spawn(connection::listen_shm(connections.clone(), listener));
         }
         if let Some(endpoint) = endpoint {
             actix::spawn(connection::listen_quic(connections.clone(), endpoint));
         }
-        if let Some(listener) = tcp {
+        if let Some(listener) = data.tcp {
+            let listener = TcpListener::from_std(listener).map_err(unheard)?;
             actix::spawn(connection::listen_tcp(connections.clone(), listener));
         }
 
@@ -120,7 +120,7 @@ impl Runtime {
         let node = self.node().clone();
         node.registry.seal();
         node.groups.leave();
-        let unreceived = node.transfers.leave().await;
+        let (unapplied, unreceived) = tokio::join!(node.windows.leave(), node.transfers.leave());
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
         let (mut wave, mut settled) = (0, 0);
         loop {
@@ -135,7 +135,7 @@ impl Runtime {
         }
         let loss = node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss());
         self.close(Departure::Left).await;
-        loss.map_or(unreceived, Err)
+        loss.map_or(unreceived.and(unapplied), Err)
     }
 
     /// Leaves at once, and tells the other ranks why.
@@ -196,23 +196,6 @@ async fn resolve(settings: &Settings) -> Result<SocketAddr> {
     let addresses = tokio::net::lookup_host(&settings.root).await.map_err(|error| unknown(error.to_string()))?;
     // Every rank must pick the same address of a name that has several.
     addresses.min().ok_or_else(|| unknown("it has no address".into()))
-}
-
-/// A job whose root is on loopback listens nowhere else. Only rank 0 takes `port`.
-fn own_address(root: SocketAddr, rank: usize, port: u16) -> SocketAddr {
-    let ip: IpAddr = match (root.ip(), root.ip().is_loopback()) {
-        (ip, true) if rank == 0 => ip,
-        (IpAddr::V4(_), true) => Ipv4Addr::LOCALHOST.into(),
-        (IpAddr::V6(_), true) => Ipv6Addr::LOCALHOST.into(),
-        (IpAddr::V4(_), false) => Ipv4Addr::UNSPECIFIED.into(),
-        (IpAddr::V6(_), false) => Ipv6Addr::UNSPECIFIED.into(),
-    };
-    SocketAddr::new(ip, if rank == 0 { port } else { 0 })
-}
-
-fn bind(root: SocketAddr, rank: usize, port: u16) -> Result<UdpSocket> {
-    let address = own_address(root, rank, port);
-    UdpSocket::bind(address).map_err(|error| Error::startup(format!("cannot listen on UDP {address}: {error}")))
 }
 
 /// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets.

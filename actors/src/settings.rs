@@ -52,6 +52,7 @@ pub struct Budgets {
     pub queues: usize,
     pub scratch: Option<usize>,
     pub staging: Option<usize>,
+    pub windows: Option<usize>,
     pub user: Option<usize>,
 }
 
@@ -91,7 +92,7 @@ impl Default for Settings {
             measure: true,
             costs: Vec::new(),
             algorithms: Vec::new(),
-            budgets: Budgets { queues: CREDIT_POOL, scratch: None, staging: None, user: None },
+            budgets: Budgets { queues: CREDIT_POOL, scratch: None, staging: None, windows: None, user: None },
             gpu: None,
         }
     }

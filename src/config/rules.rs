@@ -25,8 +25,11 @@ pub(super) fn budgets(text: &str, budgets: &mut Budgets) -> Result<(), String> {
             "queues" => budgets.queues = bytes,
             "scratch" => budgets.scratch = Some(bytes),
             "staging" => budgets.staging = Some(bytes),
+            "windows" => budgets.windows = Some(bytes),
             "user" => budgets.user = Some(bytes),
-            _ => return Err(format!("there is no domain {name:?}; choose from queues, scratch, staging, user")),
+            _ => {
+                return Err(format!("there is no domain {name:?}; choose from queues, scratch, staging, windows, user"));
+            }
         }
     }
     Ok(())

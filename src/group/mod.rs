@@ -70,7 +70,7 @@ impl Group {
     }
 
     #[inline]
-    fn members(&self) -> &Arc<Members> {
+    pub(crate) fn members(&self) -> &Arc<Members> {
         &self.inner().members
     }
 

@@ -25,7 +25,7 @@ use crate::Result;
 /// A type that can travel between ranks, as a field or a reply.
 ///
 /// These are: numbers of fixed width, `bool`, `char`, `String`, `Duration`, [`Attachment`],
-/// [`Remote`](crate::Remote), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
+/// [`Remote`](crate::Remote), [`GlobalPtr`](crate::GlobalPtr), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
 /// `Box`, `Vec`, `VecDeque`, arrays, tuples, maps and sets of those. `usize` is not, since ranks may differ in it.
 pub trait Data:
     layout::Layout

@@ -34,7 +34,7 @@ pub use members::Members;
 use on_device::Finished;
 use parking_lot::Mutex;
 pub use planner::choose;
-pub use request::{Algorithm, HostFold, Operands, Options, Request, Sequel};
+pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
 
 use crate::lanes::NETWORK_TURNS;

@@ -3,19 +3,19 @@
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use conga_core::Result;
 use conga_core::choreography::{self, Buffer};
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::Protocol;
 use conga_core::wire::Form;
-use conga_kernels::device::Span;
+use conga_core::{Error, Result};
+use conga_kernels::device::{Kernel, Span};
 
 use super::channel::Offer;
 use super::exchange::describe;
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
-use super::{Group, Operands};
+use super::{Group, Operands, OwnOp};
 use crate::Peer;
 use crate::device::{Device, DeviceLoan, Input, Product, Work};
 use crate::lanes::Body;
@@ -30,6 +30,7 @@ pub(super) enum Finished {
 pub(super) struct OnDevice {
     device: Arc<Device>,
     group: Weak<Group>,
+    kernel: Option<Kernel>,
     /// Set once the user's streams have reached the call.
     scratch: Option<Option<Span>>,
     /// Tasks that have not finished.
@@ -37,8 +38,10 @@ pub(super) struct OnDevice {
 }
 
 impl OnDevice {
-    pub fn new(device: Arc<Device>, group: Weak<Group>) -> Self {
-        Self { device, group, scratch: None, tasks: 0 }
+    pub fn new(device: Arc<Device>, group: Weak<Group>, own: Option<Arc<OwnOp>>) -> Result<Box<Self>> {
+        let lacking = || Error::invalid("this operation has no kernel, so it takes host memory only");
+        let kernel = own.map(|own| own.kernel.clone().ok_or_else(lacking)).transpose()?;
+        Ok(Box::new(Self { device, group, kernel, scratch: None, tasks: 0 }))
     }
 
     pub fn is_ready(&self) -> bool {
@@ -95,7 +98,7 @@ impl OnDevice {
                 INTERNAL_FRAME_BYTES,
                 span.len(),
             )?;
-            self.submit(channel, Work::Download(span), move |product| {
+            self.submit(channel, Work::Download(vec![span]), move |product| {
                 Finished::Exported(Offer { route, ..Offer::new(Form::Data, Body::Owned(product.bytes)) })
             });
         } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
@@ -104,7 +107,7 @@ impl OnDevice {
                 describe(DeviceLoan { writable: send.writable.into(), ..loan }, room),
             )));
         } else {
-            self.submit(channel, Work::Snapshot(span), move |product| {
+            self.submit(channel, Work::Snapshot(vec![span]), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
                 Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
@@ -132,11 +135,9 @@ impl OnDevice {
         let (inputs, stage): (Vec<_>, _) = (inputs.collect(), stage(task.into.buffer));
         let writable =
             |source: usize| matches!(&inputs[source], (Input::Lent(loan), of) if loan.writable == 1 && *of == stage);
-        let returns = task
-            .fold
-            .returns
-            .iter()
-            .filter(|(source, _)| task.reduction.is_some() && *source < 32 && writable(*source));
+        let returns = task.fold.returns.iter().filter(|(source, _)| {
+            task.reduction.is_some() && self.kernel.is_none() && *source < 32 && writable(*source)
+        });
         let (write_back, delivered) =
             (returns.clone().map(|(source, _)| 1 << source).sum(), returns.map(|(_, send)| *send).collect());
         let fold = crate::device::Fold {
@@ -144,6 +145,7 @@ impl OnDevice {
             into: self.span(operands, &task.into),
             stage,
             reduction: task.reduction,
+            kernel: self.kernel.clone(),
             write_back,
         };
         self.submit(channel, Work::Fold(Some(fold)), |_| Finished::Folded);

@@ -16,7 +16,7 @@ use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::request::guarded;
 use super::run::{Ingredient, Task};
-use super::{HostFold, Operands};
+use super::{Operands, OwnOp};
 use crate::Peer;
 use crate::lanes::Body;
 use crate::memory::{Memories, Pooled};
@@ -30,7 +30,7 @@ pub(super) struct OnHost {
     pub memory: Arc<Memories>,
     /// In the arena, so that partial results are lent and not copied.
     pub scratch: Option<Pooled>,
-    pub fold: Option<HostFold>,
+    pub fold: Option<Arc<OwnOp>>,
 }
 
 /// The call's buffers, with a hole where the destination is.
@@ -115,7 +115,7 @@ impl OnHost {
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
         let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
         let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
-        Self::compute(self.fold.as_ref(), &around, into, task)?;
+        Self::compute(self.fold.as_deref(), &around, into, task)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
             if let Some(Ingredient::Arrived { from, piece, stage: of }) = task.ingredients().nth(source)
@@ -131,7 +131,7 @@ impl OnHost {
     }
 
     #[inline]
-    fn compute(own: Option<&HostFold>, around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
+    fn compute(own: Option<&OwnOp>, around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         for ingredient in task.ingredients() {
             let source = match ingredient {
@@ -179,7 +179,7 @@ impl OnHost {
 }
 
 /// Folds from left to right with an operation that may not commute.
-fn fold_with(fold: &HostFold, sources: &[Source<'_>], into: &mut [u8]) {
+fn fold_with(OwnOp { on_host: fold, .. }: &OwnOp, sources: &[Source<'_>], into: &mut [u8]) {
     let overwritten = sources[1..].iter().any(|source| matches!(source, Source::Destination));
     let before = overwritten.then(|| conga_core::wire::aligned_copy(into));
     for (index, source) in sources.iter().enumerate() {

@@ -86,10 +86,7 @@ impl Planner {
             Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(node).piece_bytes(on_device));
         let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
             None => Site::Host(OnHost { memory: node.memory.clone(), scratch: None, fold: request.fold }),
-            Some(_) if request.fold.is_some() => {
-                return Err(Error::invalid("this operation has no kernel, so it takes host memory only"));
-            }
-            Some(ordinal) => Site::Device(Box::new(OnDevice::new(node.devices.get(ordinal)?, self.group.clone()))),
+            Some(ordinal) => Site::Device(OnDevice::new(node.devices.get(ordinal)?, self.group.clone(), request.fold)?),
         };
         let priority = options.priority.unwrap_or(match collective {
             Collective::Barrier => Priority::Critical,

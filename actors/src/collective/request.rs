@@ -8,6 +8,7 @@ use std::time::Duration;
 use conga_core::choreography::{Blocks, Choreography, Order, Placement, Proof, Shape, verify};
 use conga_core::wire::Priority;
 use conga_core::{Error, Result, Signature};
+use conga_kernels::device::Kernel;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -20,7 +21,14 @@ pub struct Operands {
 }
 
 /// Folds the second slice's elements into the first's.
-pub type HostFold = Arc<dyn Fn(&mut [u8], &[u8]) + Send + Sync>;
+type HostFold = Arc<dyn Fn(&mut [u8], &[u8]) + Send + Sync>;
+
+/// An operation that the built-in folds do not know.
+#[derive(Clone)]
+pub struct OwnOp {
+    pub on_host: HostFold,
+    pub kernel: Option<Kernel>,
+}
 
 pub struct Request {
     pub operands: Operands,
@@ -30,7 +38,7 @@ pub struct Request {
     pub blocks: [Blocks; 2],
     pub longest: usize,
     /// In place of the kernels.
-    pub fold: Option<HostFold>,
+    pub fold: Option<Arc<OwnOp>>,
     pub order: Order,
 }
 

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::SocketAddr;
 use std::rc::Rc;
-use std::time::Duration;
 
 use conga_core::NodeId;
 use conga_core::wire::Priority;
@@ -12,6 +11,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::{Connections, Knock};
+use crate::lanes::accept_each;
 use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint;
 use crate::lanes::shm::handshake::{self, ShmLink};
@@ -57,7 +57,10 @@ impl Caller {
                 }
                 Ok(accept.then_some(Link::Quic(connection)))
             }
-            Self::Tcp(role, proven) => Ok(proven.answer(accept).await?.map(|socket| Link::Tcp(role, socket))),
+            Self::Tcp(role, proven) => {
+                let proven = proven.answer(accept).await?;
+                Ok(accept.then(|| Link::Tcp(role, proven.into_socket())))
+            }
         }
     }
 }
@@ -67,7 +70,7 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
     let node = &connections.node;
     let (ours, theirs) = (node.member(node.id()), node.member(peer));
     let network = ours.network_to(theirs).next();
-    if let Some(name) = theirs.socket.filter(|_| ours.socket.is_some()) {
+    if let Some(name) = theirs.data.socket.filter(|_| ours.data.socket.is_some()) {
         match handshake::connect(name).await {
             Ok(mut socket) => {
                 authenticate(node, Lane::Shm, &mut socket, true).await?;
@@ -83,7 +86,7 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
     let lane = network.ok_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"))?;
     // This dial never times out, since the peer's thread may be busy; the membership actor tells if it died.
     connections.membership.command(Command::Watch(peer));
-    let (Lane::Quic, Some(endpoint), Some(port)) = (lane, &connections.endpoint, theirs.data_port) else {
+    let (Lane::Quic, Some(endpoint), Some(port)) = (lane, &connections.endpoint, theirs.data.quic_port) else {
         return dial_tcp(connections, peer, Role { lane, priority: Priority::Critical, opens: true }).await;
     };
     let connection = endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?;
@@ -94,9 +97,9 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
 
 pub(super) async fn dial_tcp(connections: &Connections, peer: NodeId, role: Role) -> io::Result<Option<Link>> {
     let (node, theirs) = (&connections.node, connections.node.member(peer));
-    let port = theirs.tcp_port.ok_or_else(|| io::Error::other("it does not listen on TCP"))?;
-    let socket = tcp::handshake::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
-    Ok(socket.map(|socket| Link::Tcp(role, socket)))
+    let port = theirs.data.tcp_port.ok_or_else(|| io::Error::other("it does not listen on TCP"))?;
+    let proven = tcp::handshake::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
+    Ok(proven.map(|proven| Link::Tcp(role, proven.into_socket())))
 }
 
 fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
@@ -109,24 +112,13 @@ fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
     }
 }
 
-/// Greets each caller in a task of its own.
 async fn listen<S: 'static, A>(
     connections: Rc<Connections>,
     accept: impl AsyncFn() -> io::Result<(S, A)>,
     greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Caller)> + Copy + 'static,
 ) {
-    loop {
-        match accept().await {
-            Ok((socket, _)) => {
-                let connections = connections.clone();
-                actix::spawn(async move { admit(&connections, greet(&connections.node, socket).await) });
-            }
-            Err(error) => {
-                alert!("rank {} cannot accept a link: {error}", connections.node.id().0);
-                tokio::time::sleep(Duration::from_secs(1)).await;
-            }
-        }
-    }
+    let (me, accept) = (connections.node.id(), async || Ok(accept().await?.0));
+    accept_each(me, accept, async move |socket| admit(&connections, greet(&connections.node, socket).await)).await;
 }
 
 pub(crate) async fn listen_shm(connections: Rc<Connections>, listener: UnixListener) {

@@ -6,14 +6,13 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use bytes::Bytes;
-use conga_core::limits::CHANNELS;
 use conga_core::memory::Domain;
 use conga_core::{Error, Result};
 use conga_kernels::device::{Driver, Op, Span, Stream};
 use tokio::sync::oneshot;
 
 use super::store::{Owner, Store, UnmapRequest};
-use super::{Fold, Input, Product, Work};
+use super::{Product, SERVING, Work};
 use crate::poller::take_turns;
 
 const SWEEP: Duration = Duration::from_millis(100);
@@ -58,7 +57,7 @@ impl DeviceActor {
     pub fn new(driver: Result<Arc<dyn Driver>>, owner: Owner) -> Self {
         let open = driver.and_then(|driver| {
             let lane = |_| Ok(Lane { stream: driver.clone().stream()?, waiting: VecDeque::new() });
-            Ok(Open { lanes: (0..CHANNELS).map(lane).collect::<Result<_>>()?, store: Store::new(driver, owner) })
+            Ok(Open { lanes: (0..=SERVING).map(lane).collect::<Result<_>>()?, store: Store::new(driver, owner) })
         });
         tracing::debug!(error = ?open.as_ref().err(), "opened a device");
         Self { open, last_activity: Instant::now(), polling: false }
@@ -103,48 +102,14 @@ impl DeviceActor {
 }
 
 impl Open {
-    /// The operations for `work`, and the span that it gives.
-    fn plan(&mut self, work: Work) -> Result<(Vec<Op>, Option<Span>)> {
-        let memory = self.store.memory.clone();
-        Ok(match work {
-            Work::Prepare { fences, scratch_bytes } => {
-                let scratch =
-                    (scratch_bytes > 0).then(|| self.store.pooled(&memory.scratch, scratch_bytes)).transpose()?;
-                (fences.into_iter().map(Op::After).collect(), scratch)
-            }
-            Work::Fold(fold) => (fold.map_or(Ok(Vec::new()), |fold| self.plan_fold(fold))?, None),
-            Work::Snapshot(from) => {
-                let into = self.store.pooled(&memory.staging, from.len())?;
-                (vec![Op::Copy { from, into: into.clone() }], Some(into))
-            }
-            Work::Download(from) => (vec![Op::Download { into: self.store.pin(from.len())?, from }], None),
-        })
-    }
-
-    fn plan_fold(&mut self, Fold { inputs, into, stage, reduction, write_back }: Fold) -> Result<Vec<Op>> {
-        let (mut ops, mut sources) = (Vec::new(), Vec::new());
-        for (input, stage) in inputs {
-            let span = match input {
-                Input::Local(span) => span,
-                Input::Lent(loan) => self.store.map(&loan)?,
-                Input::Host(bytes) => {
-                    let mut from = self.store.pin(bytes.len())?;
-                    from[..bytes.len()].copy_from_slice(&bytes);
-                    if reduction.is_none() {
-                        return Ok(vec![Op::Upload { from, into }]);
-                    }
-                    let staged = self.store.pooled(&self.store.memory.staging.clone(), bytes.len())?;
-                    ops.push(Op::Upload { from, into: staged.clone() });
-                    staged
-                }
-            };
-            sources.push((span, stage));
+    /// The owner hears once the work that may still use the mapping has finished.
+    fn unmap(&mut self, request: &Arc<UnmapRequest>) {
+        self.store.unmap(request.allocation);
+        for lane in self.lanes.iter_mut().filter(|lane| !lane.waiting.is_empty()) {
+            let request = request.clone();
+            lane.stream.submit(Vec::new());
+            lane.waiting.push_back((Ok(None), Box::new(move |_| drop(request))));
         }
-        ops.push(match reduction {
-            Some(reduction) => Op::Fold { reduction, sources, into, stage, write_back },
-            None => Op::Copy { from: sources.remove(0).0, into },
-        });
-        Ok(ops)
     }
 
     /// Reports the work that has finished. Returns whether there was any.
@@ -192,7 +157,7 @@ impl Handler<Command> for DeviceActor {
                 };
                 // Work that fails here still queues an empty batch, so that it finishes in its turn.
                 let (ops, planned) =
-                    open.plan(work).map_or_else(|error| (Vec::new(), Err(error)), |(ops, span)| (ops, Ok(span)));
+                    open.store.plan(work).map_or_else(|error| (Vec::new(), Err(error)), |(ops, span)| (ops, Ok(span)));
                 open.lanes[channel].stream.submit(ops);
                 open.lanes[channel].waiting.push_back((planned, done));
                 self.last_activity = Instant::now();
@@ -202,7 +167,7 @@ impl Handler<Command> for DeviceActor {
             }
             Command::Driver(answer) => drop(answer.send(self.open().map(|open| open.store.driver.clone()))),
             Command::Allocate(domain, bytes, answer) => self.allocate(domain, bytes, answer, Instant::now(), context),
-            Command::Unmap(request) => drop(self.open().map(|open| open.store.unmap(request.allocation))),
+            Command::Unmap(request) => drop(self.open().map(|open| open.unmap(&request))),
             Command::Stop => System::current().stop(),
         }
     }

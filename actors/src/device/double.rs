@@ -144,9 +144,20 @@ impl Stream for Late {
     }
 }
 
+/// What the double takes every [`Kernel`](conga_kernels::device::Kernel) to do. The order of its operands matters.
+pub fn shift_and_add(totals: &mut [u8], next: &[u8]) {
+    totals.iter_mut().zip(next).for_each(|(total, next)| *total = total.wrapping_mul(3).wrapping_add(*next));
+}
+
 fn perform(op: &mut Op) {
     match op {
         Op::After(fence) => fence.downcast_ref().into_iter().for_each(|UserWork(span, bytes)| write(span, bytes)),
+        Op::Clear(span) => write(span, &vec![0; span.len()]),
+        Op::Combine { totals, next, .. } => {
+            let mut result = read(totals).to_vec();
+            shift_and_add(&mut result, &read(next));
+            write(totals, &result);
+        }
         Op::Copy { from, into } => write(into, &read(from)),
         Op::Upload { from, into } => write(into, &from[..into.len()]),
         Op::Download { from, into } => into[..from.len()].copy_from_slice(&read(from)),

@@ -4,6 +4,7 @@
 mod actor;
 #[cfg(test)]
 mod double;
+mod plan;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -16,16 +17,22 @@ use actix::{Addr, Context, System};
 use actor::{Command, DeviceActor};
 use bytemuck::{Pod, Zeroable};
 use bytes::Bytes;
+use conga_core::limits::CHANNELS;
 use conga_core::memory::Domain;
 use conga_core::{Error, NodeId, Result};
 use conga_kernels::device::cuda::Cuda;
-use conga_kernels::device::{Driver, Fence, Handle, Span};
+use conga_kernels::device::{Driver, Fence, Handle, Kernel, Span};
 use conga_kernels::{Reduction, Stage};
 use parking_lot::Mutex;
 use store::{Borrowers, Owner};
 use tokio::sync::oneshot;
 
 use crate::{Node, Peer};
+
+/// After the collectives' channels: one for tagged sends and windows' origins, which wait for users' streams, and
+/// one for windows' targets, which never do.
+pub(crate) const TRANSFERS: usize = CHANNELS;
+pub(crate) const SERVING: usize = CHANNELS + 1;
 
 /// Device memory that a neighbour may read until it says that it has.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -45,25 +52,47 @@ pub(crate) enum Input {
     Host(Bytes),
 }
 
+impl Input {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Local(span) => span.len(),
+            Self::Lent(loan) => loan.len as usize,
+            Self::Host(bytes) => bytes.len(),
+        }
+    }
+}
+
 pub(crate) struct Fold {
     pub inputs: Vec<(Input, Stage)>,
     pub into: Span,
     pub stage: Stage,
     /// `None` for a copy of the one input.
     pub reduction: Option<Reduction>,
+    /// In place of the reduction's own.
+    pub kernel: Option<Kernel>,
     /// A bit for each input that gets the result too.
     pub write_back: u32,
 }
 
 pub(crate) enum Work {
     /// Waits for the user's streams, and gives scratch memory if any is asked for.
-    Prepare { fences: Vec<Fence>, scratch_bytes: usize },
+    Prepare {
+        fences: Vec<Fence>,
+        scratch_bytes: usize,
+    },
     /// `None` for a fold with nothing to do, which still finishes in its turn.
     Fold(Option<Fold>),
-    /// Gives a copy that can be lent.
-    Snapshot(Span),
-    /// Gives the bytes.
-    Download(Span),
+    /// Gives a copy of them, one after another, that can be lent.
+    Snapshot(Vec<Span>),
+    /// Gives their bytes.
+    Download(Vec<Span>),
+    /// Fills the spans one after another.
+    Scatter(Input, Vec<Span>),
+    /// Gives memory that can be lent.
+    Room(usize),
+    /// Gives what a neighbour has lent.
+    Map(DeviceLoan),
+    Clear(Span),
 }
 
 #[derive(Default)]
@@ -83,6 +112,16 @@ impl Device {
     /// Work on one channel finishes in the order in which it was submitted.
     pub(crate) fn submit(&self, channel: usize, work: Work, done: impl FnOnce(Result<Product>) + Send + 'static) {
         self.actor.do_send(Command::Run(channel, work, Box::new(done)));
+    }
+
+    /// As `submit`, with the result as a future.
+    pub(crate) fn run(&self, channel: usize, work: Work) -> impl Future<Output = Result<Product>> + Send + use<> {
+        self.ask(move |answer| Command::Run(channel, work, Box::new(|product| drop(answer.send(product)))))
+    }
+
+    /// Drops `memory` once the channel's work so far has finished.
+    pub(crate) fn keep(&self, channel: usize, memory: impl Send + 'static) {
+        self.submit(channel, Work::Fold(None), |_| drop(memory));
     }
 
     /// `None` if the memory is not Conga's, and so cannot be mapped.
@@ -105,12 +144,15 @@ impl Device {
         self.ask(|answer| Command::Allocate(domain.clone(), bytes, answer)).await
     }
 
-    async fn ask<T>(&self, command: impl FnOnce(oneshot::Sender<Result<T>>) -> Command) -> Result<T> {
-        let (answer, answered) = oneshot::channel();
+    fn ask<T, C>(&self, command: C) -> impl Future<Output = Result<T>> + use<T, C>
+    where
+        C: FnOnce(oneshot::Sender<Result<T>>) -> Command,
+    {
+        let ((answer, answered), ordinal) = (oneshot::channel(), self.ordinal);
         self.actor.do_send(command(answer));
-        answered
-            .await
-            .unwrap_or_else(|_| Err(Error::Device { ordinal: self.ordinal, problem: "its rank has shut down".into() }))
+        async move {
+            answered.await.unwrap_or_else(|_| Err(Error::Device { ordinal, problem: "its rank has shut down".into() }))
+        }
     }
 }
 

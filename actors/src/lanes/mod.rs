@@ -3,6 +3,7 @@
 mod batch;
 mod body;
 mod crypto;
+mod listeners;
 pub(crate) mod local;
 mod order;
 pub(crate) mod proof;
@@ -16,6 +17,7 @@ pub use body::Body;
 use conga_core::Result;
 use conga_core::selection::Protocol;
 use conga_core::wire::{Decoded, Decoder, Header};
+pub(crate) use listeners::{Listeners, accept_each, bind};
 pub(crate) use order::Order;
 
 use crate::memory::Pooled;

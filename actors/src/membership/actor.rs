@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::channel::Channel;
 use super::roster::{Roster, Verdict};
-use super::{Command, Event, join};
+use super::{Command, Event, LossHook, join};
 use crate::lanes::quic::endpoint;
 
 pub(super) struct MembershipActor {
@@ -27,6 +27,8 @@ pub(super) struct MembershipActor {
     pub connections: Vec<(NodeId, Connection)>,
     /// Repeated to each new coordinator.
     pub last_report: Option<Wire>,
+    pub losses: Vec<(NodeId, Departure)>,
+    pub on_loss: Option<LossHook>,
 }
 
 /// A connection is ready. One that this rank dialled comes with the messages that waited for it.
@@ -117,6 +119,8 @@ impl MembershipActor {
             dismiss(&connection, format!("it gave up on this rank, which {how}"));
         }
         let _ = self.events.send(Event::Lost(id, how.clone()));
+        self.losses.push((id, how.clone()));
+        self.on_loss.iter().for_each(|hook| hook(id, how.clone()));
         let coordinator = self.roster.coordinator();
         if coordinator == self.me {
             self.announce(&Wire::Lost(id, how), context);
@@ -154,6 +158,10 @@ impl Handler<Command> for MembershipActor {
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
             Command::Watch(id) => self.watch(id, context),
+            Command::OnLoss(hook) => {
+                self.losses.iter().for_each(|(id, how)| hook(*id, how.clone()));
+                self.on_loss = Some(hook);
+            }
             Command::Publish(costs) => self.announce(&Wire::Costs(costs), context),
             Command::Lost(id, how) => self.lose(id, how, context),
             Command::Drained { wave, quiet } => {

@@ -20,8 +20,12 @@ use tokio::sync::{mpsc, oneshot};
 use crate::Settings;
 use crate::lanes::quic::endpoint::{self, Purpose};
 
+type LossHook = Box<dyn Fn(NodeId, Departure) + Send>;
+
 pub(crate) enum Command {
     Watch(NodeId),
+    /// Called on this thread for every rank that is lost, those so far included.
+    OnLoss(LossHook),
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
     Lost(NodeId, Departure),
@@ -40,6 +44,19 @@ pub(crate) enum Event {
     Drain(u64),
     /// Every rank has returned or died, and no message is on its way.
     Done,
+}
+
+/// For a thread that must hear of losses while the rank's own is busy.
+pub(crate) struct Watcher(Addr<MembershipActor>);
+
+impl Watcher {
+    pub fn watch(&self, id: NodeId) {
+        self.0.do_send(Command::Watch(id));
+    }
+
+    pub fn on_loss(&self, hook: impl Fn(NodeId, Departure) + Send + 'static) {
+        self.0.do_send(Command::OnLoss(Box::new(hook)));
+    }
 }
 
 struct Thread(Arbiter);
@@ -70,6 +87,10 @@ impl Membership {
         });
         let (actor, directory) = outcome.await.map_err(|_| Error::startup("the membership thread ended"))??;
         Ok((Self { actor, _thread: thread }, directory))
+    }
+
+    pub fn watcher(&self) -> Watcher {
+        Watcher(self.actor.clone())
     }
 
     pub fn command(&self, command: Command) {
@@ -108,6 +129,8 @@ async fn form(
         outboxes: HashMap::new(),
         connections: Vec::new(),
         last_report: None,
+        losses: Vec::new(),
+        on_loss: None,
     };
     let actor = actor.start();
     channels.into_iter().for_each(|(id, channel)| actor.do_send(Opened(id, channel, None)));

@@ -5,6 +5,7 @@
 
 mod desk;
 mod leaving;
+mod on_device;
 mod parts;
 mod receiving;
 mod sending;

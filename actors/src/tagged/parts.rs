@@ -1,72 +1,147 @@
 //! A transfer's buffers, seen as one run of bytes.
 
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
 
 use conga_core::{Error, Result};
+use conga_kernels::device::Span;
 use smallvec::SmallVec;
 
-use crate::{Buffer, Operand};
+use crate::device::{Device, Input, TRANSFERS, Work};
+use crate::{Buffer, Node, Operand};
 
-/// Each buffer, and where in the run it ends.
 #[derive(Default)]
-pub struct Parts(SmallVec<[(Operand, usize); 1]>);
+pub struct Parts {
+    /// Each buffer, and where in the run it ends.
+    buffers: SmallVec<[(Operand, usize); 1]>,
+    /// Set once buffers on a GPU are bound to its actor.
+    gpu: Option<Arc<Gpu>>,
+}
+
+pub(super) struct Gpu {
+    pub device: Arc<Device>,
+    failure: OnceLock<Error>,
+}
+
+impl Gpu {
+    fn submit(self: &Arc<Self>, work: Work) {
+        let gpu = self.clone();
+        self.device.submit(TRANSFERS, work, move |done| drop(done.map_err(|error| gpu.failure.set(error))));
+    }
+
+    /// Whether the work that has finished went well.
+    pub fn check(&self) -> Result<()> {
+        self.failure.get().cloned().map_or(Ok(()), Err)
+    }
+}
 
 impl Parts {
     #[inline]
     pub fn new<B: Buffer>(buffers: impl IntoIterator<Item = B>) -> Result<Self> {
         let mut parts = Self::default();
-        for buffer in buffers {
-            let operand = Operand::new(buffer)?;
-            if operand.ordinal().is_some() {
-                return Err(Error::invalid("tagged sends and receives take host memory only"));
-            }
-            let end = parts.len() + operand.bytes();
-            parts.0.push((operand, end));
-        }
-        Ok(parts)
+        buffers.into_iter().try_for_each(|buffer| parts.push(Operand::new(buffer)?)).map(|()| parts)
     }
 
     #[inline]
-    pub fn into_buffers<B: Buffer>(self) -> impl Iterator<Item = B> {
-        self.0.into_iter().map(|(mut operand, _)| operand.take())
+    pub(crate) fn push(&mut self, operand: Operand) -> Result<()> {
+        if self.buffers.first().is_some_and(|(first, _)| first.ordinal() != operand.ordinal()) {
+            return Err(Error::invalid("the buffers must all be in host memory or on one GPU"));
+        }
+        let end = self.len() + operand.bytes();
+        self.buffers.push((operand, end));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn into_buffers<B: Buffer>(mut self) -> impl Iterator<Item = B> {
+        std::mem::take(&mut self.buffers).into_iter().map(|(mut operand, _)| operand.take())
+    }
+
+    /// On a GPU, later work on them waits for the user's streams.
+    #[inline]
+    pub(super) fn bind(&mut self, node: &std::sync::Weak<Node>) -> Result<()> {
+        let ordinal = self.buffers.first().and_then(|(first, _)| first.ordinal()).filter(|_| self.len() > 0);
+        if let Some((ordinal, node)) = ordinal.and_then(|ordinal| Some((ordinal, node.upgrade()?))) {
+            let gpu = Arc::new(Gpu { device: node.devices.get(ordinal)?, failure: OnceLock::new() });
+            let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
+            gpu.submit(Work::Prepare { fences: fences.collect(), scratch_bytes: 0 });
+            self.gpu = Some(gpu);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn gpu(&self) -> Option<&Arc<Gpu>> {
+        self.gpu.as_ref()
     }
 
     #[inline]
     pub(super) fn len(&self) -> usize {
-        self.0.last().map_or(0, |(_, end)| *end)
+        self.buffers.last().map_or(0, |(_, end)| *end)
     }
 
     pub(super) fn is_borrowed(&self) -> bool {
-        self.0.iter().any(|(operand, _)| operand.borrowed)
+        self.buffers.iter().any(|(operand, _)| operand.borrowed)
     }
 
     /// The buffers that `range` touches, and the part of each.
     #[inline]
     fn within(&mut self, range: Range<usize>) -> impl Iterator<Item = (&mut Operand, Range<usize>)> {
-        let first = self.0.partition_point(|(_, end)| *end <= range.start);
-        self.0[first..].iter_mut().map_while(move |(operand, end)| {
+        let first = self.buffers.partition_point(|(_, end)| *end <= range.start);
+        let touched = self.buffers[first..].iter_mut().map_while(move |(operand, end)| {
             let start = *end - operand.bytes();
             (start < range.end).then(|| (operand, range.start.saturating_sub(start)..range.end.min(*end) - start))
-        })
+        });
+        touched.filter(|(_, part)| !part.is_empty())
     }
 
     #[inline]
     pub(super) fn read(&mut self, range: Range<usize>) -> SmallVec<[&[u8]; 2]> {
-        self.within(range).map(|(operand, part)| &operand.read()[part]).filter(|part| !part.is_empty()).collect()
+        self.within(range).map(|(operand, part)| &operand.read()[part]).collect()
     }
 
-    /// Lets `fill` write each stretch of `range`, given its distance from the range's start.
+    pub(super) fn spans(&mut self, range: Range<usize>) -> Vec<Span> {
+        self.within(range).filter_map(|(operand, part)| Some(operand.device.as_ref()?.span.slice(part))).collect()
+    }
+
+    /// The rest of the buffer that holds byte `start`.
+    pub(super) fn first_span(&mut self, start: usize) -> Option<Span> {
+        let (operand, part) = self.within(start..self.len()).next()?;
+        Some(operand.device.as_ref()?.span.slice(part))
+    }
+
+    /// Lets `fill` write each stretch of `range`, given its distance from the range's start. On a GPU the bytes
+    /// arrive later.
     #[inline]
     pub(super) fn write(
         &mut self,
         range: Range<usize>,
         mut fill: impl FnMut(usize, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
+        if self.gpu.is_some() && !range.is_empty() {
+            let mut bytes = vec![0; range.len()];
+            return fill(0, &mut bytes).map(|()| self.land(range.start, Input::Host(bytes.into())));
+        }
         let mut done = 0;
-        for (operand, part) in self.within(range).filter(|(_, part)| !part.is_empty()) {
+        for (operand, part) in self.within(range) {
             fill(done, &mut operand.host()[part.clone()])?;
             done += part.len();
         }
         Ok(())
+    }
+
+    /// Has the GPU copy `input` to the bytes from `start` on.
+    pub(super) fn land(&mut self, start: usize, input: Input) {
+        let into = self.spans(start..start + input.len());
+        self.gpu.as_ref().expect("they are bound to a GPU").submit(Work::Scatter(input, into));
+    }
+}
+
+impl Drop for Parts {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.buffers.is_empty()) {
+            gpu.device.keep(TRANSFERS, std::mem::take(&mut self.buffers));
+        }
     }
 }

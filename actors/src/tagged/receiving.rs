@@ -7,7 +7,7 @@ use conga_core::credit::message_cost;
 use conga_core::limits::{BUFFERED_SEND_CREDIT, SLICE_BYTES};
 use conga_core::matching::Label;
 use conga_core::memory::{MemoryKind, Reservation};
-use conga_core::wire::{Carriage, Ending, Header, Kind, Offer, Priority, Refusal, Segment, encode};
+use conga_core::wire::{Carriage, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, encode};
 use conga_core::{Error, Result};
 
 use super::desk::{Claim, Desk, Finished};
@@ -23,8 +23,8 @@ const PULLS: [usize; 2] = [4, 8];
 pub(super) struct Arrival {
     pub from: Arc<Peer>,
     pub offer: Offer,
-    priority: Priority,
-    bytes: usize,
+    pub priority: Priority,
+    pub bytes: usize,
     /// The data or the segments, unless there was no memory for them.
     body: Result<Bytes>,
     _charge: Reservation,
@@ -44,12 +44,12 @@ impl Arrival {
 pub(super) struct Receiving {
     pub receive: Receive,
     /// `None` for a probe.
-    parts: Option<Parts>,
+    pub parts: Option<Parts>,
     /// The send that it has matched.
     pub arrival: Option<u64>,
     /// Bytes asked for, and bytes in place.
     asked: usize,
-    done: usize,
+    pub done: usize,
     /// The loan's segment that is being read, and how much of it has been.
     cursor: (usize, usize),
 }
@@ -64,8 +64,9 @@ fn end(peer: &Peer, send: u64, ending: Ending, body: &[u8]) {
 
 impl Desk {
     #[inline]
-    pub fn post(&mut self, receive: Receive, parts: Option<Parts>) -> Result<u64> {
+    pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64> {
         self.check_open()?;
+        parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.node))?;
         let (number, pattern) = (self.open_wait(receive.deadline), receive.pattern);
         self.receives.insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0) });
         match self.matcher.oldest_send(pattern) {
@@ -177,9 +178,16 @@ impl Desk {
                     into.copy_from_slice(&data[start..][..into.len()]);
                     Ok(())
                 });
-                self.finish(number, contents, false, Claim::Buffered(arrival_number));
+                self.once_written(number, arrival_number, move |desk| {
+                    if desk.is_taking(number, arrival_number) {
+                        desk.finish(number, contents, false, Claim::Buffered(arrival_number));
+                    }
+                });
             }
-            (_, Carriage::Pulled) => {
+            (_, Carriage::DeviceLoan) if parts.gpu().is_some() && (arrival.from.shares_memory() || from == self.me) => {
+                self.pull_loan(number);
+            }
+            (_, Carriage::Pulled | Carriage::DeviceLoan) => {
                 let peer = arrival.from.clone();
                 self.partner(&peer).pulling.push_back(number);
                 self.pull(&peer);
@@ -187,6 +195,15 @@ impl Desk {
             _ => self.reading.push_back(number),
         }
         true
+    }
+
+    #[inline]
+    pub fn is_taking(&self, number: u64, arrival: u64) -> bool {
+        self.receives.get(&number).is_some_and(|receiving| receiving.arrival == Some(arrival))
+    }
+
+    pub fn arrival_of(&self, number: u64) -> Option<&Arrival> {
+        self.arrivals.get(&self.receives.get(&number)?.arrival?)
     }
 
     #[inline]
@@ -213,16 +230,28 @@ impl Desk {
         }
     }
 
-    pub fn chunk(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-        let partner = self.partner(peer);
-        partner.pulls = partner.pulls.saturating_sub(1);
+    /// A piece that was asked for is dealt with, which makes room for another.
+    fn pull_on(&mut self, peer: &Arc<Peer>) {
+        self.partners.get_mut(&peer.id).into_iter().for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
         self.pull(peer);
-        let Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. }) =
-            self.receives.get_mut(&header.target)
+    }
+
+    pub fn chunk(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+        if header.tag & LENT_PIECE != 0 {
+            return self.lent(peer, header, body);
+        }
+        let (receive, len) = (header.target, header.len as usize);
+        let staged = self.receives.get(&receive).and_then(|receiving| receiving.parts.as_ref()?.gpu()).is_some();
+        // A GPU that lags must hold the sender back.
+        let staged = staged && len > 0 && !matches!(body, Body::Lost(_));
+        if !staged {
+            self.pull_on(peer);
+        }
+        let Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. }) = self.receives.get_mut(&receive)
         else {
             return Ok(());
         };
-        let (number, arrival, len) = (*number, &self.arrivals[number], header.len as usize);
+        let (number, arrival) = (*number, &self.arrivals[number]);
         if let Body::Lost(failure) = body {
             self.abort(number, (*failure).into());
         } else if len == 0 && arrival.bytes > 0 {
@@ -235,9 +264,13 @@ impl Desk {
                 Ok(())
             })?;
             *done += len;
-            if *done == arrival.bytes {
-                self.complete(header.target, number);
-            }
+            let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
+            self.once_written(receive, number, move |desk| {
+                held_back.iter().for_each(|peer| desk.pull_on(peer));
+                if is_last {
+                    desk.complete(receive, number);
+                }
+            });
         }
         Ok(())
     }
@@ -268,11 +301,14 @@ impl Desk {
             *done += step;
             *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
         }
-        if *done == arrival.bytes { self.complete(number, arrival_number) } else { self.reading.push_back(number) }
+        let is_last = *done == arrival.bytes;
+        self.once_written(number, arrival_number, move |desk| {
+            if is_last { desk.complete(number, arrival_number) } else { desk.reading.push_back(number) }
+        });
     }
 
-    fn complete(&mut self, number: u64, arrival: u64) {
-        let Some(arrival) = self.consume(arrival) else { return };
+    pub fn complete(&mut self, number: u64, arrival: u64) {
+        let Some(arrival) = self.is_taking(number, arrival).then(|| self.consume(arrival)).flatten() else { return };
         end(&arrival.from, arrival.offer.send, Ending::Taken, &[]);
         let claim = if arrival.offer.group == CALIBRATION { Claim::Nothing } else { Claim::Confirmed };
         self.finish(number, arrival.contents(), !arrival.from.shares_memory(), claim);

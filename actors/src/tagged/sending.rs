@@ -6,8 +6,11 @@ use conga_core::credit::message_cost;
 use conga_core::limits::{self, BUFFERED_SEND_BYTES, BUFFERED_SEND_CREDIT, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Lane, Operation, Protocol, Route};
-use conga_core::wire::{Carriage, Control, Ending, Header, Kind, Offer, Priority, Refusal, Segment, decode};
+use conga_core::wire::{
+    Carriage, Control, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, decode,
+};
 use conga_core::{Departure, Error, Result};
+use conga_kernels::device::Span;
 
 use super::desk::{Claim, Desk, Finished};
 use super::{Contents, Parts, Send};
@@ -27,7 +30,9 @@ pub(super) struct Sending {
     pub to: Arc<Peer>,
     pub contents: Contents,
     /// Empty once it is withdrawn, unless it is lent.
-    parts: Parts,
+    pub parts: Parts,
+    /// The copy on a GPU that is lent in their place.
+    pub snapshot: Option<Span>,
     pub lent: bool,
     withdrawn: bool,
     /// Of its offer, and of its pieces.
@@ -39,7 +44,8 @@ impl Desk {
     #[inline]
     pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
         let (bytes, priority) = (parts.len(), send.priority.unwrap_or(Priority::Realtime));
-        let buffered = self.admit(&send, bytes)?;
+        parts.bind(&self.node)?;
+        let buffered = self.admit(&send, parts.gpu().is_none().then_some(bytes))?;
         let number = self.open_wait(send.deadline);
         let contents = Contents { from: self.me, tag: send.tag, data_type: send.data_type, bytes };
         let offer = Offer { send: number, ..send.offer() };
@@ -58,13 +64,15 @@ impl Desk {
         }
         let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
         self.partner(send.to).waiting_sends += 1;
-        self.sends
-            .insert(number, Sending { to: send.to.clone(), contents, parts, lent, withdrawn: false, priorities, lane });
+        self.sends.insert(
+            number,
+            Sending { to: send.to.clone(), contents, parts, snapshot: None, lent, withdrawn: false, priorities, lane },
+        );
         Ok(number)
     }
 
     pub fn try_send(&mut self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
-        if !self.admit(&send, bytes.len())? {
+        if !self.admit(&send, Some(bytes.len()))? {
             self.partner(send.to).sends -= 1;
             return Err(Error::WouldWait { rank: send.to.id.index(), bytes: bytes.len() });
         }
@@ -72,9 +80,9 @@ impl Desk {
         Ok(())
     }
 
-    /// Counts a send. Returns whether its receiver will buffer it.
+    /// Counts a send. Returns whether its receiver will buffer it, which takes `bytes` that are at hand.
     #[inline]
-    fn admit(&mut self, send: &Send<'_>, bytes: usize) -> Result<bool> {
+    fn admit(&mut self, send: &Send<'_>, bytes: Option<usize>) -> Result<bool> {
         self.check_open()?;
         let partner = self.partner(send.to);
         if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {
@@ -82,15 +90,22 @@ impl Desk {
         }
         limits::check("sends that wait for one rank's receives", WAITING_SENDS, partner.waiting_sends + 1)?;
         let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
-        let buffered = send.route.map_or(bytes <= BUFFERED_SEND_BYTES, at_once)
-            && partner.buffered + message_cost(bytes) <= BUFFERED_SEND_CREDIT;
-        partner.buffered += if buffered { message_cost(bytes) } else { 0 };
+        let cost = bytes.filter(|bytes| send.route.map_or(*bytes <= BUFFERED_SEND_BYTES, at_once)).map(message_cost);
+        let cost = cost.filter(|cost| partner.buffered + cost <= BUFFERED_SEND_CREDIT);
+        partner.buffered += cost.unwrap_or(0);
         partner.sends += 1;
-        Ok(buffered)
+        Ok(cost.is_some())
     }
 
     fn describe_parts(&self, send: &Send<'_>, parts: &mut Parts) -> (Carriage, Vec<Segment>, Option<Route>) {
         let bytes = parts.len();
+        if parts.gpu().is_some() {
+            // Before the link is open, the receiver decides.
+            let route = send.to.route(Operation::Send, MemoryKind::Device, bytes).filter(|_| send.to.id != self.me);
+            let staged = route.is_some_and(|route| route.protocol == Protocol::Streamed);
+            let carriage = if staged { Carriage::Pulled } else { Carriage::DeviceLoan };
+            return (carriage, vec![Segment { at: 0, len: bytes as u64 }], None);
+        }
         let slices = parts.read(0..bytes);
         let segment = |at, slice: &[u8]| Segment { at, len: slice.len() as u64 };
         let shared: Option<Vec<_>> =
@@ -110,16 +125,23 @@ impl Desk {
 
     /// Every pull is answered, with nothing if its send is gone, since the receiver counts the answers.
     pub fn pulled(&mut self, peer: &Arc<Peer>, header: &Header) -> Result<()> {
-        let (start, answer) =
-            (header.tag as usize, |priority| Header::new(Kind::Chunk, priority, header.token, header.tag, 0));
+        let (start, answer) = ((header.tag & !LENT_PIECE) as usize, |priority| {
+            Header::new(Kind::Chunk, priority, header.token, header.tag, 0)
+        });
+        let near = self.is_near(peer);
         let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id && !send.withdrawn)
         else {
             peer.send(answer(header.priority), Body::EMPTY);
             return Ok(());
         };
         let bytes = send.contents.bytes;
-        if start > bytes {
+        if start > bytes || (header.tag & LENT_PIECE != 0 && !(send.lent && send.parts.gpu().is_some() && near)) {
             return Err(Error::malformed("a pull lies outside its send"));
+        }
+        if send.parts.gpu().is_some() {
+            let answer = answer(send.priorities[1]);
+            self.export(header.target, answer);
+            return Ok(());
         }
         let parts = send.parts.read(start..bytes.min(start + chunk_bytes(bytes)));
         let route = send.lane.map(|lane| Route { protocol: Protocol::Eager, lane });

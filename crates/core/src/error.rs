@@ -99,6 +99,15 @@ pub enum Error {
     /// A tagged send or receive did not finish by its deadline.
     #[error("{what} did not finish within {deadline:?}")]
     Deadline { what: String, deadline: Duration },
+    /// A pointer or a range reaches past the elements that it stands for.
+    #[error("elements {start}..{end} lie outside the {len} that the pointer has")]
+    OutOfBounds { start: usize, end: usize, len: usize },
+    /// This rank has closed the window, or the pointer is from an earlier opening of it.
+    #[error("window {window:?} (generation {generation}) is closed")]
+    WindowClosed { window: String, generation: u32 },
+    /// The ranks disagree on a window, or it refused an operation.
+    #[error("window {window:?}: {problem}")]
+    Window { window: String, problem: String },
     /// The operating system refused something.
     #[error("{problem}")]
     System { problem: String },

@@ -36,6 +36,17 @@ pub const BUFFERED_SEND_CREDIT: usize = MIB;
 /// Tagged sends that wait for one rank's receives.
 pub const WAITING_SENDS: usize = 65_536;
 
+/// Window operations that wait to be sent to one rank. Past the first figure `issue` waits, and past the second
+/// further ones are refused.
+pub const WINDOW_BACKLOG: (usize, usize) = (2 * MIB, 256 * MIB);
+/// Regions in one rank's part of a window.
+pub const WINDOW_REGIONS: usize = 65_536;
+/// Notices that one rank has not read in one window.
+pub const WINDOW_NOTICES: usize = 65_536;
+/// Holders and waiters of one lock, besides one for each of the window's ranks.
+pub const LOCK_REQUESTS: usize = 1024;
+pub const DUCT_VALUE_BYTES: usize = MIB;
+
 pub const MEMORY_EVENTS: usize = 1024;
 /// How often a policy may have one request for memory tried.
 pub const MEMORY_ATTEMPTS: u32 = 8;

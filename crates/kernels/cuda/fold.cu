@@ -197,3 +197,28 @@ extern "C" __global__ void __launch_bounds__(256) fold(const __grid_constant__ A
     u64 index = ragged < args.head ? ragged : ragged + packs * LANES;
     if (index < args.len) fold_at<1>(args, index);
 }
+
+// The layout of conga_core::Located: the number's bytes, padded with zeros.
+struct Located { u64 number, location; };
+
+INLINE Wide number_of(const Located &located) {
+    Element number;
+    memcpy(&number, &located.number, sizeof number);
+    return widen(number);
+}
+
+// A NaN wins, -0 is below +0, and the lower location breaks a tie.
+template <bool GREATEST> INLINE void pick(Located *totals, const Located *next, u64 len) {
+    u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
+    if (index >= len) return;
+    Located total = totals[index], rival = next[index];
+    Wide ours = number_of(total), theirs = number_of(rival);
+    bool wins = rival.location != total.location ? rival.location < total.location : rival.number < total.number;
+    if ((ours != ours) != (theirs != theirs)) wins = theirs != theirs;
+    else if (theirs < ours || ours < theirs) wins = (theirs > ours) == GREATEST;
+    else if (ours == theirs && total.number != rival.number) wins = (rival.number < total.number) == GREATEST;
+    if (wins) totals[index] = rival;
+}
+
+extern "C" __global__ void located_min(Located *totals, const Located *next, u64 len) { pick<false>(totals, next, len); }
+extern "C" __global__ void located_max(Located *totals, const Located *next, u64 len) { pick<true>(totals, next, len); }

@@ -18,6 +18,7 @@ mod peer_arena;
 mod ring;
 #[cfg(not(loom))]
 mod scoped;
+pub mod window;
 
 pub use doorbell::Doorbell;
 pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};

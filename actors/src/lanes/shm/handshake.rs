@@ -76,7 +76,7 @@ pub(crate) async fn establish(
     })
 }
 
-async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> {
+pub(crate) async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> {
     let send = || {
         let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file]);
         let mut control = SendAncillaryBuffer::new(&mut space);
@@ -86,7 +86,7 @@ async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> 
     socket.async_io(Interest::WRITABLE, send).await
 }
 
-async fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
+pub(crate) async fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
     let receive = || {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
         let mut control = RecvAncillaryBuffer::new(&mut space);

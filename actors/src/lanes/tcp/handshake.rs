@@ -37,9 +37,9 @@ pub(crate) struct Role {
     pub opens: bool,
 }
 
-trait Duplex: AsyncRead + AsyncWrite + Unpin {}
+pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
 
-impl<S: AsyncRead + AsyncWrite + Unpin> Duplex for S {}
+impl<S: AsyncRead + AsyncWrite + Unpin + Send> Duplex for S {}
 
 /// A connection whose other end has proved the key.
 pub(crate) enum Proven {
@@ -60,12 +60,18 @@ impl Proven {
         self.io().flush().await
     }
 
-    pub async fn answer(mut self, keep: bool) -> io::Result<Option<Socket>> {
-        self.say(&[keep.into()]).await?;
-        Ok(keep.then(|| self.into_socket()))
+    pub async fn answer(mut self, keep: bool) -> io::Result<Self> {
+        self.say(&[keep.into()]).await.map(|()| self)
     }
 
-    fn into_socket(self) -> Socket {
+    pub fn into_duplex(self) -> Box<dyn Duplex> {
+        match self {
+            Self::Plain(stream) => Box::new(stream),
+            Self::Encrypted(stream) => stream,
+        }
+    }
+
+    pub fn into_socket(self) -> Socket {
         fn parts(inner: (TcpStream, impl Into<rustls::Connection>)) -> Socket {
             Socket { stream: inner.0, tls: Some(Box::new(inner.1.into())) }
         }
@@ -100,12 +106,12 @@ async fn prove(node: &Node, lane: Lane, mut stream: TcpStream, dialling: bool) -
 }
 
 /// `None` if the listener prefers its own link.
-pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Result<Option<Socket>> {
+pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Result<Option<Proven>> {
     let attempt = async |mut stream: TcpStream| {
         stream.write_u8(role.lane as u8).await?;
         let mut proven = prove(node, role.lane, stream, true).await?;
         proven.say(&[&node.id().0.to_le_bytes()[..], &[role.priority as u8, role.opens.into()]].concat()).await?;
-        io::Result::Ok((proven.io().read_u8().await? != 0).then(|| proven.into_socket()))
+        io::Result::Ok((proven.io().read_u8().await? != 0).then_some(proven))
     };
     let mut failures = 0;
     loop {

@@ -28,8 +28,7 @@ impl Operation {
     pub fn memories(self) -> &'static [MemoryKind] {
         match self {
             Self::Message => &[MemoryKind::Host],
-            Self::Send => &[MemoryKind::Host, MemoryKind::Shared],
-            Self::Copy | Self::Reduce => &[MemoryKind::Host, MemoryKind::Shared, MemoryKind::Device],
+            Self::Send | Self::Copy | Self::Reduce => &[MemoryKind::Host, MemoryKind::Shared, MemoryKind::Device],
         }
     }
 }

@@ -26,8 +26,8 @@ impl Candidate {
         });
         let mut candidates: Vec<_> = candidates.collect();
         // Beyond the caches a copy waits for memory, where a rendezvous has two cores at work and a loan only one.
-        let in_place =
-            candidates.iter_mut().find(|each| operation == Operation::Send && each.route.protocol == Protocol::InPlace);
+        let lent_send = operation == Operation::Send && memory == MemoryKind::Shared;
+        let in_place = candidates.iter_mut().find(|each| lent_send && each.route.protocol == Protocol::InPlace);
         let uncached = in_place.map(|cached| {
             let pulled = costs.get(Route { protocol: Protocol::Rendezvous, ..cached.route });
             cached.sizes = *cached.sizes.start()..=CACHED_BYTES;

@@ -7,11 +7,12 @@ mod header;
 mod offer;
 mod piece;
 mod startup;
+pub mod window;
 
 pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, Found, Refusal};
 pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
-pub use offer::{Carriage, Ending, Offer, Segment};
+pub use offer::{Carriage, Ending, LENT_PIECE, Offer, Segment};
 pub use piece::{Form, Loan, PieceId};
-pub use startup::{Directory, Member, Membership, Profile, Protocol};
+pub use startup::{Directory, Doors, Member, Membership, Profile, Protocol};

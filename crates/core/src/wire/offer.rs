@@ -18,7 +18,12 @@ pub enum Carriage {
     SharedLoan,
     /// The body lists [`Segment`]s of the sender's heap.
     HeapLoan,
+    /// As `Pulled`, but it is on a GPU, and a receive on one may pull loans of it.
+    DeviceLoan,
 }
+
+/// Set beside a piece's start, in a pull and in its answer, if the piece is to be lent from a GPU.
+pub const LENT_PIECE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]

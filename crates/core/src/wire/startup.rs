@@ -47,20 +47,27 @@ pub struct Profile {
     pub cpus: Vec<u32>,
 }
 
+/// Where one of a rank's threads listens.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Doors {
+    /// `None` if QUIC may not carry this rank's data.
+    pub quic_port: Option<u16>,
+    /// For whichever of `tls` and `tcp` it allows.
+    pub tcp_port: Option<u16>,
+    /// Names its Unix socket; `None` if shared memory may not carry its data.
+    pub socket: Option<u128>,
+}
+
 /// How to reach a rank.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub struct Member {
     /// As the root saw it.
     pub ip: IpAddr,
     pub membership_port: u16,
-    /// `None` if QUIC may not carry this rank's data.
-    pub data_port: Option<u16>,
-    /// Where it listens for whichever of `tls` and `tcp` it allows.
-    pub tcp_port: Option<u16>,
+    pub data: Doors,
+    pub windows: Doors,
     /// A bit for each lane that may carry its data.
     pub lanes: u8,
-    /// Names its Unix socket; `None` if shared memory may not carry its data.
-    pub socket: Option<u128>,
     pub message_bytes: u32,
     pub gpus: u32,
     /// The lowest rank on its host.

@@ -1,6 +1,7 @@
 //! What the device actor needs of a GPU, so that a test double can stand in for CUDA.
 
 pub mod cuda;
+mod kernel;
 
 use std::any::Any;
 use std::ops::Range;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use conga_core::Result;
+pub use kernel::Kernel;
 
 use crate::{Reduction, Stage};
 
@@ -63,6 +65,11 @@ impl Span {
         self.memory.address() + self.bytes.start as u64
     }
 
+    /// Whether both are the same bytes of the same memory.
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.memory, &other.memory) && self.bytes == other.bytes
+    }
+
     pub fn slice(&self, part: Range<usize>) -> Self {
         assert!(part.start <= part.end && part.end <= self.len());
         Self { memory: self.memory.clone(), bytes: self.bytes.start + part.start..self.bytes.start + part.end }
@@ -86,6 +93,12 @@ pub type Pinned = Box<dyn std::ops::DerefMut<Target = [u8]> + Send>;
 
 pub enum Op {
     After(Fence),
+    Clear(Span),
+    Combine {
+        kernel: Kernel,
+        totals: Span,
+        next: Span,
+    },
     Copy {
         from: Span,
         into: Span,

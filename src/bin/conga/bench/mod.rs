@@ -6,6 +6,7 @@ pub mod messages;
 pub mod method;
 mod priority;
 mod suite;
+mod windows;
 
 use std::process::ExitCode;
 
@@ -15,7 +16,7 @@ use crate::job;
 
 #[derive(clap::Subcommand)]
 pub enum Benchmark {
-    /// Times messages and collectives at the sizes that are compared with MPI.
+    /// Times messages, collectives and puts at the sizes that are compared with MPI.
     Suite(suite::Options),
     /// Times urgent asks while bulk messages fill the same link.
     Priority(priority::Options),

@@ -3,8 +3,8 @@
 use conga::prelude::*;
 use conga::{Collective, DataType};
 
-use super::messages;
 use super::method::microseconds;
+use super::{messages, windows};
 use crate::case::{Buffers, Calls, Case, Fallible, Report};
 
 const KIB: usize = 1 << 10;
@@ -25,7 +25,7 @@ pub struct Options {
     #[arg(long)]
     csv: bool,
     /// Runs only the tests with these names.
-    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall"])]
+    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "put"])]
     tests: Vec<String>,
 }
 
@@ -63,6 +63,9 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
                 Report { wrong, .. } => return Err(format!("{case} gave {wrong} wrong elements").into()),
             }
         }
+    }
+    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("put")) {
+        print("put", bytes, windows::put(world, bytes).await?);
     }
     Ok(())
 }

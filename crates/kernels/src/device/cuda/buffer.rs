@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use conga_core::{Element, Result};
+use conga_core::{Element, Error, Result};
 use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut};
 
 use super::memory::Unowned;
@@ -62,6 +62,29 @@ impl<T: Element> DeviceBuffer<T> {
     /// The elements, for copies and kernels that write them. A later collective waits for that work.
     pub fn view_mut(&mut self) -> CudaViewMut<'_, T> {
         self.slice.as_mut().expect("taken only on drop").as_view_mut()
+    }
+
+    /// Overwrites the elements with as many `values`, and waits for the copy.
+    pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
+        if values.len() != self.len() {
+            return Err(Error::invalid(format!("{} values do not fill a buffer of {}", values.len(), self.len())));
+        }
+        let slice = self.slice.as_mut().expect("taken only on drop");
+        let (stream, ordinal) = (slice.stream().clone(), slice.ordinal());
+        // SAFETY: elements are plain bytes.
+        let mut bytes = unsafe { slice.transmute_mut::<u8>(size_of_val(values)) }.expect("the lengths are equal");
+        let copied = stream.memcpy_htod(bytemuck::cast_slice::<_, u8>(values), &mut bytes);
+        copied.and_then(|()| stream.synchronize()).map_err(|error| failure(ordinal, "copy to the device", error))
+    }
+
+    /// A copy of the elements. It waits for the work that is queued for them.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let (slice, mut values) = (self.slice.as_ref().expect("taken only on drop"), bytemuck::zeroed_vec(self.len()));
+        // SAFETY: elements are plain bytes.
+        let bytes = unsafe { slice.transmute::<u8>(self.span.len()) }.expect("the lengths are equal");
+        let copied = slice.stream().memcpy_dtoh(&bytes, bytemuck::cast_slice_mut::<T, u8>(&mut values));
+        let finished = copied.and_then(|()| slice.stream().synchronize());
+        finished.map(|()| values).map_err(|error| failure(slice.ordinal(), "copy from the device", error))
     }
 
     #[doc(hidden)]

@@ -1,11 +1,11 @@
-//! Launches the kernel in cuda/fold.cu.
+//! Launches the kernels in cuda/fold.cu, and users' own.
 
-use conga_core::{DataType, Result, limits};
+use conga_core::{DataType, Error, Result, limits};
 use cudarc::driver::{CudaFunction, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
 
 use super::Cuda;
-use crate::device::Span;
+use crate::device::{Kernel, Span};
 use crate::{Reduction, Stage};
 
 const MAX_SOURCES: usize = 32;
@@ -40,13 +40,49 @@ fn ptx(data_type: DataType) -> &'static str {
     files!(F32 "f32", F64 "f64", F16 "f16", Bf16 "bf16", I8 "i8", I32 "i32", I64 "i64", U8 "u8", U32 "u32", U64 "u64")
 }
 
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Entry {
+    Builtin(DataType, &'static str),
+    Users(u64),
+}
+
+fn threads(count: u64) -> LaunchConfig {
+    let blocks = count.div_ceil(THREADS.into()).max(1);
+    LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 }
+}
+
 impl Cuda {
-    fn kernel(&self, data_type: DataType) -> Result<&CudaFunction> {
-        let load = || self.context.load_module(Ptx::from_src(ptx(data_type)))?.load_function("fold");
-        self.kernels[data_type as usize]
-            .get_or_init(|| self.attempt("load a kernel", load))
-            .as_ref()
-            .map_err(Clone::clone)
+    fn function(&self, key: Entry, ptx: &str, entry: &str) -> Result<CudaFunction> {
+        let mut kernels = self.kernels.lock();
+        if let Some(function) = kernels.get(&key) {
+            return Ok(function.clone());
+        }
+        // cudarc would panic.
+        if ptx.contains('\0') || entry.contains('\0') {
+            return Err(Error::invalid(format!("kernel {entry:?} has a NUL in its name or its PTX")));
+        }
+        let load = || self.context.load_module(Ptx::from_src(ptx))?.load_function(entry);
+        Ok(kernels.entry(key).or_insert(self.attempt(&format!("load kernel {entry:?}"), load)?).clone())
+    }
+
+    fn builtin(&self, data_type: DataType, entry: &'static str) -> Result<CudaFunction> {
+        self.function(Entry::Builtin(data_type, entry), ptx(data_type), entry)
+    }
+
+    /// Queues a kernel with a thread for each element. The spans must stay alive until it has run.
+    pub(super) fn combine(&self, stream: &CudaStream, kernel: &Kernel, totals: &Span, next: &Span) -> Result<()> {
+        let function = match kernel {
+            Kernel::Located { data_type, max } => {
+                self.builtin(*data_type, if *max { "located_max" } else { "located_min" })
+            }
+            Kernel::Users(kernel) => self.function(Entry::Users(kernel.digest), &kernel.ptx, &kernel.entry),
+        }?;
+        assert_eq!(totals.len(), next.len());
+        let (totals, next, len) = (totals.address(), next.address(), (next.len() / kernel.element_bytes()) as u64);
+        self.attempt("launch a kernel", || {
+            // SAFETY: a `Kernel` takes these arguments, and stays inside the spans.
+            unsafe { stream.launch_builder(&function).arg(&totals).arg(&next).arg(&len).launch(threads(len)) }.map(drop)
+        })
     }
 
     /// Queues a fold on `stream`. The spans must stay alive until it has run.
@@ -86,12 +122,10 @@ impl Cuda {
         }
         let lanes = 16 / reduction.data_type.size() as u64;
         let packs = (len - arguments.head) / lanes;
-        let blocks = (packs + len - packs * lanes).div_ceil(THREADS.into());
-        let config = LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 };
-        let kernel = self.kernel(reduction.data_type)?;
+        let (kernel, config) = (self.builtin(reduction.data_type, "fold")?, threads(packs + len - packs * lanes));
         self.attempt("launch a kernel", || {
             // SAFETY: the arguments match the kernel's, and it stays inside spans whose lengths were checked.
-            unsafe { stream.launch_builder(kernel).arg(&arguments).launch(config) }.map(drop)
+            unsafe { stream.launch_builder(&kernel).arg(&arguments).launch(config) }.map(drop)
         })
     }
 }

@@ -5,11 +5,13 @@ mod launch;
 mod memory;
 mod stream;
 
-use std::sync::{Arc, OnceLock};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 pub use buffer::{DeviceBuffer, foreign};
-use conga_core::{DataType, Error, Result};
+use conga_core::{Error, Result};
 use cudarc::driver::{CudaContext, CudaFunction, CudaStream, DriverError, sys};
+use parking_lot::Mutex;
 
 use super::{Driver, Handle, Pinned, Span, Stream};
 
@@ -17,7 +19,8 @@ pub struct Cuda {
     context: Arc<CudaContext>,
     /// The stream that users' work on Conga's buffers goes to.
     user_stream: Arc<CudaStream>,
-    kernels: [OnceLock<Result<CudaFunction>>; DataType::ALL.len()],
+    /// Those that have been loaded.
+    kernels: Mutex<HashMap<launch::Entry, CudaFunction>>,
 }
 
 fn failure(ordinal: usize, doing: &str, error: DriverError) -> Error {

@@ -24,6 +24,11 @@ impl Cuda {
             Op::Fold { reduction, sources, into, stage, write_back } => {
                 self.fold(stream, *reduction, sources, into, *stage, *write_back)
             }
+            Op::Combine { kernel, totals, next } => self.combine(stream, kernel, totals, next),
+            // SAFETY: the span is held until the batch's event.
+            Op::Clear(span) => {
+                self.attempt("clear memory", || unsafe { result::memset_d8_async(span.address(), 0, span.len(), raw) })
+            }
             Op::Copy { from, into } => self.attempt("copy", || {
                 assert_eq!(from.len(), into.len());
                 // SAFETY: the spans are of one length, and are held until the batch's event.

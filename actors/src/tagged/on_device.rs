@@ -1,0 +1,111 @@
+//! The steps of a transfer that wait for a GPU.
+//!
+//! Between two GPU buffers on one host, the receive pulls loans, one at a time. Otherwise pieces are staged.
+
+use std::sync::Arc;
+
+use conga_core::wire::{Header, Kind, LENT_PIECE};
+use conga_core::{Error, Result};
+
+use super::desk::Desk;
+use super::parts::Gpu;
+use super::sending::chunk_bytes;
+use crate::Peer;
+use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
+use crate::lanes::Body;
+
+/// What is copied at once from memory that cannot be lent.
+const SNAPSHOT_BYTES: usize = 256 << 20;
+/// A loan takes a turn on the GPU, so shorter buffers are gathered into one.
+const LEAST_LOAN: usize = 1 << 20;
+
+impl Desk {
+    fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<Product>) + Send + 'static) {
+        let (node, checked) = (self.node.clone(), gpu.clone());
+        gpu.device.submit(TRANSFERS, work, move |product| {
+            if let Some(node) = node.upgrade() {
+                node.transfers.drive(|desk| then(desk, checked.check().and(product)));
+            }
+        });
+    }
+
+    /// Goes on with a receive once what was written to its buffers is there. It may be gone by then.
+    #[inline]
+    pub fn once_written(&mut self, number: u64, arrival: u64, then: impl FnOnce(&mut Self) + Send + 'static) {
+        let Some(gpu) = self.receives.get(&number).and_then(|receiving| receiving.parts.as_ref()?.gpu()) else {
+            return then(self);
+        };
+        self.after(gpu, Work::Fold(None), move |desk, written| {
+            if let Some(error) = written.err().filter(|_| desk.is_taking(number, arrival)) {
+                desk.abort(arrival, error);
+            }
+            then(desk);
+        });
+    }
+
+    /// Answers a pull with `answer` once the piece is downloaded or can be lent.
+    pub fn export(&mut self, number: u64, answer: Header) {
+        let send = self.sends.get_mut(&number).expect("the pull was checked");
+        let (gpu, to) = (send.parts.gpu().expect("it is on a GPU").clone(), send.to.clone());
+        let (start, bytes, lends) =
+            ((answer.tag & !LENT_PIECE) as usize, send.contents.bytes, answer.tag & LENT_PIECE != 0);
+        let spans = send.parts.spans(start..bytes.min(start + if lends { SNAPSHOT_BYTES } else { chunk_bytes(bytes) }));
+        let rest = lends.then(|| send.parts.first_span(start)).flatten();
+        let own = rest.filter(|span| spans.len() == 1 || span.len() >= LEAST_LOAN);
+        let loan = own.and_then(|span| gpu.device.lend(&span, to.id));
+        let work = match (lends, loan) {
+            (true, Some(_)) => Work::Fold(None),
+            (true, None) => Work::Snapshot(spans),
+            (false, _) => Work::Download(spans),
+        };
+        // The receiver has finished with the last loan.
+        send.snapshot = None;
+        self.after(&gpu.clone(), work, move |desk, product| match (product, desk.sends.get_mut(&number)) {
+            (Ok(Product { span, bytes }), Some(send)) => {
+                let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
+                send.snapshot = span;
+                to.send(
+                    answer,
+                    loan.as_ref().map_or(Body::Owned(bytes), |loan| Body::Borrowed(bytemuck::bytes_of(loan))),
+                );
+            }
+            (product, _) => {
+                to.send(answer, Body::EMPTY);
+                product.err().into_iter().for_each(|error| desk.resolve(number, Err(error)));
+                desk.withdraw(number);
+            }
+        });
+    }
+
+    pub fn pull_loan(&mut self, number: u64) {
+        let (Some(receiving), Some(arrival)) = (self.receives.get(&number), self.arrival_of(number)) else { return };
+        let start = receiving.done as u64 | LENT_PIECE;
+        arrival.from.send(Header::new(Kind::Pull, arrival.priority, arrival.offer.send, start, number), Body::EMPTY);
+    }
+
+    pub fn lent(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+        let number = header.target;
+        // An empty answer is to a send that is withdrawn, and the notice of that is on its way.
+        let Some(arrival) = self.arrival_of(number).filter(|_| header.len > 0) else { return Ok(()) };
+        let (bytes, expected) = (arrival.bytes, arrival.from.id == peer.id && self.is_near(peer));
+        let loan = bytemuck::try_pod_read_unaligned::<DeviceLoan>(&body.arrive()?.0).ok().filter(|_| expected);
+        let receiving = self.receives.get_mut(&number).expect("it has an arrival");
+        let parts = receiving.parts.as_mut().filter(|parts| parts.gpu().is_some());
+        let loan = loan.filter(|loan| (1..=(bytes - receiving.done) as u64).contains(&loan.len));
+        let (Some(parts), Some(loan), Some(arrival)) = (parts, loan, receiving.arrival) else {
+            return Err(Error::malformed("a loan is not the one that was pulled"));
+        };
+        parts.land(receiving.done, Input::Lent(loan));
+        receiving.done += loan.len as usize;
+        let is_last = receiving.done == bytes;
+        self.once_written(number, arrival, move |desk| {
+            if is_last { desk.complete(number, arrival) } else { desk.pull_loan(number) }
+        });
+        Ok(())
+    }
+
+    /// Whether the peer can map this rank's GPU memory.
+    pub fn is_near(&self, peer: &Peer) -> bool {
+        peer.shares_memory() || peer.id == self.me
+    }
+}

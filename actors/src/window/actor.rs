@@ -1,0 +1,152 @@
+//! The actor itself: it dials and serves links, and acts on the loss of a rank.
+
+use std::cell::Cell;
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::dev::channel::AddressReceiver;
+use actix::prelude::*;
+use conga_core::{Departure, Error, NodeId};
+use futures::future::BoxFuture;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use super::link::Link;
+use super::transport::{Dialler, Pipe};
+use super::{pump, serve};
+use crate::Node;
+use crate::lanes::Listeners;
+use crate::lanes::quic::endpoint;
+use crate::membership::Watcher;
+
+/// How long the thread polls its sockets after a request or a reply, since another usually follows.
+const POLL_TIME: Duration = Duration::from_micros(100);
+/// How long the end of a link waits for the membership actor, which knows the cause.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+
+pub(super) enum Command {
+    Dial(Arc<Link>),
+    Spawn(BoxFuture<'static, ()>),
+    Lost(NodeId, Departure),
+}
+
+/// A rank has dialled, and proved the key.
+pub(super) struct Accepted(pub NodeId, pub Pipe);
+
+messages!(Command, Accepted);
+
+/// Keeps the thread from sleeping between one request or reply and the next.
+#[derive(Default)]
+pub(super) struct Vigil(Cell<bool>, Notify);
+
+impl Vigil {
+    pub fn stir(&self) {
+        if !self.0.replace(true) {
+            self.1.notify_one();
+        }
+    }
+
+    async fn keep(self: Rc<Self>) {
+        loop {
+            self.1.notified().await;
+            let mut since = Instant::now();
+            while since.elapsed() < POLL_TIME {
+                tokio::task::yield_now().await;
+                // The application's threads come first.
+                if self.0.replace(false) { since = Instant::now() } else { std::thread::yield_now() }
+            }
+        }
+    }
+}
+
+pub(super) struct WindowActor {
+    node: Arc<Node>,
+    dialler: Rc<Dialler>,
+    vigil: Rc<Vigil>,
+    /// The tasks that serve ranks beyond this host, which end if their rank is lost.
+    serving: HashMap<NodeId, JoinHandle<()>>,
+}
+
+impl Actor for WindowActor {
+    type Context = Context<Self>;
+}
+
+impl WindowActor {
+    pub fn run(node: Arc<Node>, listeners: Listeners, watcher: Watcher, mailbox: AddressReceiver<Self>) {
+        let (context, vigil) = (Context::with_receiver(mailbox), Rc::<Vigil>::default());
+        let (actor, told) = (context.address(), context.address());
+        watcher.on_loss(move |id, how| told.do_send(Command::Lost(id, how)));
+        if node.member(node.id()).crowding == 1 {
+            actix::spawn(vigil.clone().keep());
+        }
+        let dialler = Rc::new(Dialler::listen(node.clone(), listeners, watcher, actor));
+        context.run(Self { node, dialler, vigil, serving: HashMap::new() });
+    }
+
+    fn lose(&mut self, id: NodeId, how: Departure) {
+        let windows = &self.node.windows;
+        windows.table.lock().lost.insert(id, how.clone());
+        match self.serving.remove(&id) {
+            // It reaches the windows only through that task, so it can do no harm even if it resumes.
+            Some(task) => {
+                task.abort();
+                windows.reap(id);
+            }
+            // Any other departure is followed by the end of its link, which proves that it has let go.
+            None if matches!(how, Departure::Silent(_) | Departure::Unreachable(_)) => windows.condemn(id),
+            None => {}
+        }
+        windows.cut(&windows.link(id), &Error::RankLost { rank: id.index(), how });
+        windows.close_without(id);
+    }
+}
+
+impl Handler<Command> for WindowActor {
+    type Result = ();
+
+    fn handle(&mut self, command: Command, _: &mut Context<Self>) {
+        match command {
+            Command::Spawn(task) => drop(actix::spawn(task)),
+            Command::Lost(id, how) => self.lose(id, how),
+            Command::Dial(link) => {
+                let (node, dialler, vigil) = (self.node.clone(), self.dialler.clone(), self.vigil.clone());
+                actix::spawn(async move {
+                    let driven = async { pump::drive(&node, &link, dialler.dial(link.to).await?, &vigil).await };
+                    let Err(error) = tokio::select! {
+                        biased;
+                        ended = driven => ended,
+                        () = link.until_cut() => return,
+                    };
+                    tokio::time::sleep(LAST_WORDS).await;
+                    let how = endpoint::departure_by(&error, None);
+                    node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
+                });
+            }
+        }
+    }
+}
+
+impl Handler<Accepted> for WindowActor {
+    type Result = ();
+
+    fn handle(&mut self, Accepted(origin, pipe): Accepted, _: &mut Context<Self>) {
+        if origin.index() >= self.node.size() || self.node.windows.table.lock().lost.contains_key(&origin) {
+            return;
+        }
+        let (node, vigil, is_near) = (self.node.clone(), self.vigil.clone(), pipe.is_near);
+        let task = actix::spawn(async move {
+            let Err(error) = serve::run(&node, origin, pipe, &vigil).await;
+            tracing::debug!(origin = origin.0, %error, "a window link ended");
+            if is_near && error.kind() == std::io::ErrorKind::InvalidData {
+                node.windows.condemn(origin);
+            } else {
+                node.windows.reap(origin);
+            }
+        });
+        if !is_near {
+            self.serving.insert(origin, task);
+        }
+    }
+}

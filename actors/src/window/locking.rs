@@ -1,0 +1,217 @@
+//! Takes and gives up locks. A lock lies in its part, where neighbours use it directly; the owner's actor does so
+//! for ranks beyond the host.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use conga_core::wire::window::{Verb, WindowId};
+use conga_core::{Departure, Error, NodeId, Result};
+use conga_shm::window::LockWords;
+use conga_shm::window::lock::{self, Turn};
+
+use super::link::Link;
+use super::part::request;
+use super::transport::Neighbour;
+use super::{Opened, Part, Windows};
+use crate::Node;
+
+/// How long a waiter looks before it sleeps. Waking it takes three threads.
+const POLL_TIME: Duration = Duration::from_micros(50);
+
+type Lock = lock::Lock<LockWords>;
+/// A lock's window and owner, and a slot in it.
+type Place = (WindowId, NodeId, usize);
+
+impl Windows {
+    pub(super) fn wake(&self, place: Place) {
+        let waker = self.sleepers.lock().remove(&place);
+        waker.into_iter().for_each(std::task::Waker::wake);
+    }
+
+    fn wake_next(&self, lock: &Lock, window: WindowId, owner: NodeId) {
+        for (slot, waiter) in lock.sleepers() {
+            match if waiter.is_relayed() { owner } else { NodeId(waiter.rank().into()) } {
+                rank if rank == self.me => self.wake((window, owner, slot)),
+                rank => self.link(rank).tell(request(Verb::Wake, window, slot as u64, owner.0.into())),
+            }
+        }
+    }
+
+    fn repair(&self, change: impl Fn(&Lock)) {
+        for part in self.parts() {
+            change(&part.lock());
+            self.wake_next(&part.lock(), part.id, self.me);
+        }
+    }
+
+    /// The rank can never touch this rank's parts again.
+    pub(super) fn reap(&self, rank: NodeId) {
+        self.repair(|lock| lock.reap(rank.0 as u16));
+    }
+
+    /// The rank is lost, but may still touch them.
+    pub(super) fn condemn(&self, rank: NodeId) {
+        self.repair(|lock| lock.condemn(rank.0 as u16));
+    }
+}
+
+/// Returns the slot of `rank`'s request.
+pub(super) fn enqueue(
+    windows: &Windows,
+    lock: &Lock,
+    window: WindowId,
+    owner: NodeId,
+    (rank, exclusive): (NodeId, bool),
+) -> Result<usize> {
+    let slot = lock.enqueue(lock::Request::new(rank.0 as u16, exclusive, rank != windows.me));
+    windows.wake_next(lock, window, owner);
+    slot.ok_or(Error::Limit {
+        limit: "holders and waiters of one lock",
+        most: lock.capacity(),
+        asked: lock.capacity() + 1,
+    })
+}
+
+pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, slot): Place) {
+    if lock.has_dozed(slot) {
+        windows.sleepers.lock().remove(&place);
+    }
+    lock.release(slot);
+    windows.wake_next(lock, window, owner);
+}
+
+/// Waits until the slot holds the lock. Returns the rank that abandoned it. `link` is to the lock's owner.
+pub(super) async fn turn(windows: &Windows, lock: &Lock, place: Place, link: Option<&Link>) -> Result<Option<u16>> {
+    let (mut since, slot) = (None, place.2);
+    let turn = poll_fn(|context| {
+        let mut turn = lock.poll(slot);
+        if turn == Turn::Waiting && link.is_some() && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME {
+            std::thread::yield_now();
+            context.waker().wake_by_ref();
+        } else if turn == Turn::Waiting {
+            windows.sleepers.lock().insert(place, context.waker().clone());
+            lock.doze(slot);
+            turn = lock.poll(slot);
+        }
+        link.map_or(Ok(()), Link::check)?;
+        if turn == Turn::Waiting { Poll::Pending } else { Poll::Ready(Ok::<_, Error>(turn)) }
+    });
+    match turn.await? {
+        Turn::Stuck(rank) => {
+            let known = windows.table.lock().lost.get(&NodeId(rank.into())).cloned();
+            let how = known.unwrap_or(Departure::Unreachable("it is silent, and may still hold the lock".into()));
+            Err(Error::RankLost { rank: rank.into(), how })
+        }
+        Turn::Held(abandoned) => Ok(abandoned),
+        Turn::Waiting => unreachable!("the wait has ended"),
+    }
+}
+
+/// A slot that this rank has taken itself.
+struct Claim {
+    node: Arc<Node>,
+    lock: Lock,
+    place: Place,
+    _alive: Option<Arc<Neighbour>>,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        release(&self.node.windows, &self.lock, self.place);
+    }
+}
+
+enum Way {
+    Direct(Option<Claim>),
+    /// The operation that asked for it.
+    Relayed(u64),
+}
+
+/// A request for a lock, and then the lock. Dropping it gives up either.
+pub struct Held {
+    way: Way,
+    link: Arc<Link>,
+    /// It owns the memory that slices borrow.
+    part: Arc<Part>,
+    pub abandoned_by: Option<usize>,
+}
+
+impl Opened {
+    pub async fn lock(&self, rank: usize, exclusive: bool) -> Result<Held> {
+        let (attached, windows, part) = (self.attach(rank).await?, &self.node.windows, self.part.clone());
+        let (link, name) = (self.target(rank)?.link.clone(), &part.name);
+        let watch = || {
+            let name = name.clone();
+            windows.watch(move || format!("the lock of window {name:?} on rank {rank}"))
+        };
+        let Some(memory) = attached.memory.clone() else {
+            let ticket = link.ask(&part, part.request(Verb::Lock, exclusive.into(), 0), &[])?;
+            let (mut held, _waiting) =
+                (Held { way: Way::Relayed(ticket.number), link, part: part.clone(), abandoned_by: None }, watch());
+            held.abandoned_by = ticket.await?.try_into().ok().map(|rank| u16::from_le_bytes(rank).into());
+            return Ok(held);
+        };
+        let lock = lock::Lock(LockWords(memory));
+        let place = (part.id, link.to, enqueue(windows, &lock, part.id, link.to, (windows.me, exclusive))?);
+        let claim = Claim { node: self.node.clone(), lock, place, _alive: link.neighbour.get().cloned() };
+        let abandoned = match claim.lock.poll(place.2) {
+            Turn::Held(abandoned) => abandoned,
+            _ => {
+                let _waiting = watch();
+                turn(windows, &claim.lock, place, Some(&link)).await?
+            }
+        };
+        Ok(Held { way: Way::Direct(Some(claim)), link, part, abandoned_by: abandoned.map(usize::from) })
+    }
+
+    /// The holders of this rank's lock and then its waiters: each one's rank, whether it is exclusive, and whether
+    /// it holds.
+    pub fn lock_queue(&self) -> impl Iterator<Item = (usize, bool, bool)> {
+        self.part.lock().queue().into_iter().map(|each| (each.rank().into(), each.is_exclusive(), each.is_held()))
+    }
+}
+
+impl Held {
+    pub fn rank(&self) -> usize {
+        self.link.to.index()
+    }
+
+    fn own(&self) -> Result<&Claim> {
+        let problem = match &self.way {
+            Way::Direct(Some(claim)) if claim.node.id() == self.link.to && !self.part.is_on_device() => {
+                return Ok(claim);
+            }
+            _ => format!(
+                "only a rank's own elements in host memory are lent as a slice, and this lock is rank {}'s",
+                self.rank()
+            ),
+        };
+        Err(Error::Window { window: self.part.name.clone(), problem })
+    }
+
+    /// For a shared lock.
+    pub fn bytes(&self) -> Result<&[u8]> {
+        Ok(self.own()?.lock.bytes())
+    }
+
+    /// For an exclusive lock. The window actor may still be applying this rank's own operations.
+    pub async fn bytes_mut(&mut self) -> Result<&mut [u8]> {
+        self.own()?;
+        if self.link.is_busy() {
+            self.link.flush().await?;
+        }
+        let Way::Direct(Some(claim)) = &mut self.way else { unreachable!("it is this rank's own") };
+        Ok(claim.lock.bytes_mut())
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        match &mut self.way {
+            Way::Direct(claim) => self.link.outlive_accesses(claim.take()),
+            Way::Relayed(asked) => self.link.tell(self.part.request(Verb::Unlock, *asked, 0)),
+        }
+    }
+}

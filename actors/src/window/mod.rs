@@ -1,0 +1,172 @@
+//! The window actor: a rank's parts of windows, and its links to other ranks' actors.
+//!
+//! It has a thread and listeners of its own, so windows work whatever either rank's thread is doing. A neighbour's
+//! part is mapped and accessed directly, whenever nothing is on its way over the link that such an access could
+//! overtake.
+
+mod access;
+mod actor;
+mod closing;
+mod ducts;
+mod link;
+mod locking;
+mod on_device;
+mod opened;
+mod part;
+mod pump;
+mod serve;
+mod transport;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+
+pub use access::{Action, Piece};
+use actix::{Addr, Arbiter};
+use actor::{Command, WindowActor};
+use conga_core::wire::window::WindowId;
+use conga_core::{Departure, Error, NodeId, Result};
+use conga_shm::window::WindowFile;
+pub use conga_shm::window::duct::Keeps;
+pub use ducts::{DuctShape, Inlet, Outlet};
+use link::Link;
+pub use link::Ticket;
+pub use locking::Held;
+pub use opened::{Attached, Opened};
+use parking_lot::Mutex;
+pub use part::{Blueprint, Notice, Part, Region};
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, oneshot};
+
+use crate::lanes::Listeners;
+use crate::membership::Watcher;
+use crate::{Node, memory::Memories};
+
+#[derive(Default)]
+struct Table {
+    /// The latest opening of each name.
+    generations: FxHashMap<u64, u32>,
+    parts: BTreeMap<WindowId, Arc<Part>>,
+    /// Who has closed the windows whose closing this rank coordinates.
+    closers: BTreeMap<WindowId, BTreeSet<NodeId>>,
+    links: BTreeMap<NodeId, Arc<Link>>,
+    lost: BTreeMap<NodeId, Departure>,
+    /// Main has returned.
+    left: bool,
+    stopped: Option<Error>,
+    /// A failure that a freed window never reported.
+    loss: Option<Error>,
+}
+
+pub struct Windows {
+    me: NodeId,
+    memory: Arc<Memories>,
+    file: Arc<WindowFile>,
+    table: Mutex<Table>,
+    /// A window has opened, closed or entered a fence, or main has returned.
+    changed: Notify,
+    /// Waiters for locks, by the lock's window and owner and by their slots.
+    sleepers: Mutex<FxHashMap<(WindowId, NodeId, usize), Waker>>,
+    actor: OnceLock<Addr<WindowActor>>,
+    thread: Mutex<Option<Arbiter>>,
+}
+
+impl Windows {
+    pub(crate) fn new(me: NodeId, memory: Arc<Memories>) -> Result<Self> {
+        let file = WindowFile::new().map_err(|error| Error::system("create shared memory", error))?.into();
+        let (table, changed, sleepers, actor, thread) = Default::default();
+        Ok(Self { me, memory, file, table, changed, sleepers, actor, thread })
+    }
+
+    pub(crate) fn start(node: &Arc<Node>, listeners: Listeners, watcher: Watcher) -> Result<()> {
+        let thread = Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?;
+        let (address, mailbox) = actix::dev::channel::channel(0);
+        node.windows.actor.get_or_init(|| Addr::new(address));
+        let served = node.clone();
+        thread.spawn_fn(move || WindowActor::run(served, listeners, watcher, mailbox));
+        *node.windows.thread.lock() = Some(thread);
+        Ok(())
+    }
+
+    fn command(&self, command: Command) {
+        self.actor.get().expect("it starts with its rank").do_send(command);
+    }
+
+    fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.command(Command::Spawn(Box::pin(task)));
+    }
+
+    /// Logs that this rank waits for `what`, unless the result is dropped soon enough.
+    fn watch(&self, what: impl FnOnce() -> String + Send + 'static) -> oneshot::Sender<()> {
+        let ((waiting, ended), rank) = (oneshot::channel(), self.me.0);
+        self.spawn(async move {
+            let seconds = crate::scheduler::LONG_WAIT;
+            if tokio::time::timeout(std::time::Duration::from_secs(seconds.into()), ended).await.is_err() {
+                alert!("rank {rank} has waited {seconds} s for {}, and goes on waiting", what());
+            }
+        });
+        waiting
+    }
+
+    /// It is dialled when it is first used.
+    fn link(&self, to: NodeId) -> Arc<Link> {
+        let table = &mut *self.table.lock();
+        let open = || {
+            let lost = table.lost.get(&to).map(|how| Error::RankLost { rank: to.index(), how: how.clone() });
+            let actor = self.actor.get().expect("it starts with its rank").clone();
+            Link::new(to, actor, self.memory.staging.clone(), table.stopped.clone().or(lost))
+        };
+        table.links.entry(to).or_insert_with(open).clone()
+    }
+
+    fn part(&self, id: WindowId) -> Option<Arc<Part>> {
+        self.table.lock().parts.get(&id).cloned()
+    }
+
+    fn parts(&self) -> Vec<Arc<Part>> {
+        self.table.lock().parts.values().cloned().collect()
+    }
+
+    /// Waits until `look` finds something, looking again after each change.
+    async fn until<T>(&self, mut look: impl FnMut() -> Option<T>) -> T {
+        loop {
+            let changed = self.changed.notified();
+            match look() {
+                Some(found) => return found,
+                None => changed.await,
+            }
+        }
+    }
+
+    fn cut(&self, link: &Link, error: &Error) {
+        link.cut(error);
+        let sleepers = std::mem::take(&mut *self.sleepers.lock());
+        sleepers.into_values().for_each(Waker::wake);
+    }
+
+    /// Waits for this rank's operations. Fails if one of them failed and no call has said so.
+    pub(crate) async fn leave(&self) -> Result<()> {
+        let links: Vec<_> = {
+            let mut table = self.table.lock();
+            table.left = true;
+            table.links.values().cloned().collect()
+        };
+        self.changed.notify_waiters();
+        let settled = futures::future::join_all(links.iter().map(|link| link.settle())).await;
+        let untold = self.parts().iter().find_map(|part| part.take_loss()).or(self.table.lock().loss.take());
+        untold.map_or(settled.into_iter().collect(), Err)
+    }
+
+    pub(crate) fn stop(&self, error: &Error) {
+        if let Some(thread) = self.thread.lock().take() {
+            thread.stop();
+            let _ = thread.join();
+        }
+        let mut table = self.table.lock();
+        table.stopped = Some(error.clone());
+        let (links, parts) = (std::mem::take(&mut table.links), std::mem::take(&mut table.parts));
+        drop(table);
+        links.values().for_each(|link| self.cut(link, error));
+        parts.values().for_each(|part| part.retire());
+    }
+}

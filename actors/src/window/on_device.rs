@@ -1,0 +1,214 @@
+//! Windows whose elements are on a GPU, and operations whose buffers are.
+//!
+//! The owner's GPU applies every operation on its part, one after another, so they are atomic without atomics.
+//! An origin on the same host lends it GPU memory; anything else is staged.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use conga_core::limits::{CHANNELS, SLICE_BYTES};
+use conga_core::wire::window::{Request, Verb};
+use conga_core::{Error, Result};
+use conga_kernels::Stage;
+use conga_kernels::device::{DeviceMemory, Span};
+use futures::future::try_join_all;
+use parking_lot::Mutex;
+use tokio::io::AsyncWriteExt;
+
+use super::link::Link;
+use super::transport::Writing;
+use super::{Action, Blueprint, Opened, Part};
+use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, TRANSFERS, Work};
+use crate::{Node, Operand};
+
+/// What is pinned at once for a long upload.
+const UPLOAD_BYTES: usize = 8 << 20;
+
+async fn upload(device: &Device, channel: usize, bytes: Bytes, into: &Span) -> Result<()> {
+    for part in (0..bytes.len()).step_by(UPLOAD_BYTES).map(|start| start..bytes.len().min(start + UPLOAD_BYTES)) {
+        device.run(channel, Work::Scatter(Input::Host(bytes.slice(part.clone())), vec![into.slice(part)])).await?;
+    }
+    Ok(())
+}
+
+pub(super) struct DevicePart {
+    device: Arc<Device>,
+    span: Span,
+    /// Held by an operation of several steps.
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl DevicePart {
+    async fn change(&self, action: Action, operands: Input, into: Span) -> Result<()> {
+        let work = match action.verb {
+            Verb::Accumulate | Verb::GetAccumulate => {
+                let (inputs, stage) =
+                    (vec![(Input::Local(into.clone()), Stage::Final), (operands, Stage::Final)], Stage::Final);
+                Work::Fold(Some(Fold {
+                    inputs,
+                    into,
+                    stage,
+                    reduction: Some(action.reduction()),
+                    kernel: None,
+                    write_back: 0,
+                }))
+            }
+            _ => Work::Scatter(operands, vec![into]),
+        };
+        self.device.run(SERVING, work).await.map(drop)
+    }
+
+    pub async fn apply(
+        &self,
+        action: Action,
+        bytes: Range<usize>,
+        mut operands: &[u8],
+        fetched: &mut [u8],
+    ) -> Result<()> {
+        let (_turn, span) = (self.turn.lock().await, self.span.slice(bytes));
+        if !fetched.is_empty() {
+            fetched.copy_from_slice(&self.device.run(SERVING, Work::Download(vec![span.clone()])).await?.bytes);
+        }
+        if action.verb == Verb::CompareSwap {
+            operands = operands.strip_prefix(&*fetched).unwrap_or_default();
+        }
+        if operands.is_empty() {
+            Ok(())
+        } else {
+            self.change(action, Input::Host(Bytes::copy_from_slice(operands)), span).await
+        }
+    }
+
+    pub async fn apply_lent(&self, action: Action, bytes: Range<usize>, loan: &[u8]) -> Result<()> {
+        let loan =
+            bytemuck::try_pod_read_unaligned::<DeviceLoan>(loan).ok().filter(|loan| loan.len == bytes.len() as u64);
+        let loan = loan.ok_or_else(|| Error::malformed("a loan does not suit its request"))?;
+        let (_turn, span) = (self.turn.lock().await, self.span.slice(bytes));
+        if action.verb != Verb::Get {
+            return self.change(action, Input::Lent(loan), span).await;
+        }
+        let theirs = self.device.run(SERVING, Work::Map(loan)).await?.span.expect("mapping gives a span");
+        self.change(action, Input::Local(span), theirs).await
+    }
+}
+
+/// An origin's buffer while an operation uses it.
+struct Borrowed {
+    operand: Option<Operand>,
+    device: Arc<Device>,
+    /// What was lent in its place.
+    copy: Option<Span>,
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        self.operand.take().into_iter().for_each(|operand| self.device.keep(TRANSFERS, operand));
+    }
+}
+
+/// A put, get or accumulate whose buffer is on a GPU.
+pub(super) struct Export {
+    request: Request,
+    part: Arc<Part>,
+    buffer: Arc<Mutex<Borrowed>>,
+    device: Arc<Device>,
+    memory: DeviceMemory,
+    to_device: bool,
+}
+
+impl Export {
+    pub async fn send(self, link: &Link, number: u64, is_near: bool, pipe: &mut Writing) -> io::Result<()> {
+        let mut write = async |request: Request, body: &[u8]| {
+            let mut bytes = Vec::new();
+            request.write(body, &mut bytes);
+            pipe.write_all(&bytes).await?;
+            pipe.flush().await
+        };
+        let sent = match self
+            .device
+            .run(TRANSFERS, Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 })
+            .await
+        {
+            Ok(_) if is_near && self.to_device => match self.lend(link).await {
+                Ok(loan) => return write(Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await,
+                Err(error) => Err(error),
+            },
+            Ok(_) => self.stage(&mut write).await?,
+            Err(error) => Err(error),
+        };
+        let Err(error) = sent else { return Ok(()) };
+        link.fail(number, error).into_iter().for_each(|error| self.part.record_loss(error));
+        write(self.part.request(Verb::Skip, 0, 0), &[]).await
+    }
+
+    async fn lend(&self, link: &Link) -> Result<DeviceLoan> {
+        let span = &self.memory.span;
+        if let Some(loan) = self.device.lend(span, link.to) {
+            return Ok(loan);
+        }
+        let work =
+            if self.request.verb == Verb::Get { Work::Room(span.len()) } else { Work::Snapshot(vec![span.clone()]) };
+        let copy = self.device.run(TRANSFERS, work).await?.span.expect("both give a span");
+        Ok(self.device.lend(self.buffer.lock().copy.insert(copy), link.to).expect("pooled memory can be lent"))
+    }
+
+    /// Later slices are downloaded while earlier ones are sent.
+    async fn stage(&self, write: &mut impl AsyncFnMut(Request, &[u8]) -> io::Result<()>) -> io::Result<Result<()>> {
+        let (span, len) = (&self.memory.span, self.memory.span.len());
+        let slices = (0..len).step_by(SLICE_BYTES).map(|start| start..len.min(start + SLICE_BYTES));
+        let download = |slice| self.device.run(TRANSFERS, Work::Download(vec![span.slice(slice)]));
+        let mut downloads = slices.clone().filter(|_| self.request.verb != Verb::Get).map(download);
+        let mut ahead: VecDeque<_> = downloads.by_ref().take(CHANNELS).collect();
+        for slice in slices {
+            let body = match try_join_all(ahead.pop_front()).await {
+                Ok(mut products) => products.pop().unwrap_or_default().bytes,
+                Err(error) => return Ok(Err(error)),
+            };
+            ahead.extend(downloads.next());
+            let offset = self.request.offset.saturating_add(slice.start as u64);
+            write(Request { offset, bytes: slice.len() as u64, more: slice.end < len, ..self.request }, &body).await?;
+        }
+        Ok(Ok(()))
+    }
+}
+
+impl Opened {
+    pub async fn open_on(node: &Arc<Node>, mut blueprint: Blueprint, device: Arc<Device>) -> Result<Arc<Self>> {
+        let span = device.allocate(&node.memory.windows, blueprint.bytes as usize).await?;
+        device.run(SERVING, Work::Clear(span.clone())).await?;
+        for (region, contents) in &mut blueprint.regions {
+            let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
+            upload(&device, SERVING, std::mem::take(contents).into(), &into).await?;
+        }
+        Self::open_with(node, blueprint, Some(DevicePart { device, span, turn: Default::default() }))
+    }
+
+    /// As `access`, with a buffer on a GPU that is not empty. `to_device` if the part is on one too.
+    pub fn access_from_device(
+        &self,
+        rank: usize,
+        action: Action,
+        (offset, to_device): (u64, bool),
+        operand: Operand,
+    ) -> Result<impl Future<Output = Result<Operand>> + Send + use<>> {
+        let memory = operand.device.as_deref().expect("it is on a GPU").clone();
+        let (device, link, span) =
+            (self.node.devices.get(memory.ordinal)?, self.link_to(self.target(rank)?), memory.span.clone());
+        let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), device: device.clone(), copy: None }));
+        let (request, part) = (self.request(action, offset, span.len() as u64), self.part.clone());
+        let export = Export { request, part, buffer: buffer.clone(), device: device.clone(), memory, to_device };
+        let ticket = link.submit(&self.part, action.verb, true, |number, batch| batch.export(number, export))?;
+        link.outlive_accesses(buffer.clone());
+        Ok(async move {
+            upload(&device, TRANSFERS, ticket.await?.into(), &span).await?;
+            let copy = buffer.lock().copy.take();
+            if let Some(copy) = copy.filter(|_| action.verb == Verb::Get) {
+                device.run(TRANSFERS, Work::Scatter(Input::Local(copy), vec![span])).await?;
+            }
+            Ok(buffer.lock().operand.take().expect("it is taken once"))
+        })
+    }
+}

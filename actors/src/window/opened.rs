@@ -1,0 +1,270 @@
+//! A window as its origin uses it: each access goes straight to mapped memory, or else over a link.
+
+use std::os::fd::AsFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use conga_core::limits::SLICE_BYTES;
+use conga_core::wire::window::{Description, Request, Verb, WindowId};
+use conga_core::wire::{Priority, decode};
+use conga_core::{Error, NodeId, Result};
+use conga_shm::window::{Extent, WindowMemory};
+use futures::future::{BoxFuture, FutureExt, Shared, join_all};
+use parking_lot::Mutex;
+
+use super::link::Link;
+use super::on_device::DevicePart;
+use super::{Action, Blueprint, Part, Piece, Ticket};
+use crate::Node;
+
+/// What a rank has said of its part.
+pub struct Attached {
+    pub description: Description,
+    /// Set if it is on this host.
+    pub(super) memory: Option<Arc<WindowMemory>>,
+}
+
+type Attaching = Shared<BoxFuture<'static, Result<Arc<Attached>>>>;
+
+pub(super) struct Target {
+    pub link: Arc<Link>,
+    attaching: OnceLock<Attaching>,
+    attached: Arc<OnceLock<Arc<Attached>>>,
+    /// It is among those that a flush waits for.
+    is_linked: AtomicBool,
+}
+
+pub struct Opened {
+    pub node: Arc<Node>,
+    pub part: Arc<Part>,
+    /// By their numbers in the job.
+    targets: Box<[OnceLock<Box<Target>>]>,
+    linked: Mutex<Vec<Arc<Link>>>,
+    has_linked: AtomicBool,
+}
+
+impl Opened {
+    pub fn open(node: &Arc<Node>, blueprint: Blueprint) -> Result<Arc<Self>> {
+        Self::open_with(node, blueprint, None)
+    }
+
+    pub(super) fn open_with(
+        node: &Arc<Node>,
+        blueprint: Blueprint,
+        on_device: Option<DevicePart>,
+    ) -> Result<Arc<Self>> {
+        let (part, (linked, has_linked)) = (node.windows.publish(blueprint, on_device)?, Default::default());
+        let targets = (0..node.size()).map(|_| OnceLock::new()).collect();
+        Ok(Arc::new(Self { node: node.clone(), part, targets, linked, has_linked }))
+    }
+
+    pub fn problem(&self, problem: impl ToString) -> Error {
+        Error::Window { window: self.part.name.clone(), problem: problem.to_string() }
+    }
+
+    #[inline]
+    pub(super) fn target(&self, rank: usize) -> Result<&Target> {
+        match self.targets.get(rank).and_then(OnceLock::get) {
+            Some(target) if !self.part.closed.load(Relaxed) => Ok(target),
+            _ => self.meet(rank),
+        }
+    }
+
+    #[cold]
+    fn meet(&self, rank: usize) -> Result<&Target> {
+        let Part { name, id, members, closed, memory, .. } = &*self.part;
+        if closed.load(Relaxed) {
+            return Err(Error::WindowClosed { window: name.clone(), generation: id.generation });
+        }
+        let member = members.iter().find(|id| id.index() == rank);
+        let member = *member.ok_or_else(|| self.problem(format!("rank {rank} is not one of its ranks")))?;
+        Ok(self.targets[rank].get_or_init(|| {
+            let (attaching, attached, is_linked) = Default::default();
+            let target = Target { link: self.node.windows.link(member), attaching, attached, is_linked };
+            if member == self.node.id() {
+                let own = Attached { description: self.part.describe(member), memory: Some(memory.clone()) };
+                target.attached.get_or_init(|| Arc::new(own));
+            }
+            Box::new(target)
+        }))
+    }
+
+    /// Asks the target about its part, and maps that if it can. The actor sees it through.
+    fn attaching(&self, target: &Target) -> Attaching {
+        let begin = || {
+            let (link, part, slot) = (target.link.clone(), self.part.clone(), target.attached.clone());
+            let asked = link.ask(&part, part.request(Verb::Describe, 0, 0), &[]);
+            let (rank, name) = (link.to.0, part.name.clone());
+            let waiting = self.node.windows.watch(move || format!("rank {rank} to open window {name:?}"));
+            let attach = async move {
+                let description: Description = decode(&asked?.await?)?;
+                drop(waiting);
+                if description.kind != part.kind {
+                    let problem = format!("it is {} on rank {rank}, but {} here", description.kind, part.kind);
+                    return Err(Error::Window { window: part.name.clone(), problem });
+                }
+                let Description { start, lock_slots, bytes, on_device, .. } = description;
+                let extent = Extent { start, lock_slots, bytes: if on_device { 0 } else { bytes } };
+                let mapped = link.neighbour.get().map(|neighbour| WindowMemory::map(neighbour.file.as_fd(), extent));
+                let memory = mapped.transpose().map_err(|error| Error::system("map a neighbour's window", error))?;
+                Ok(slot.get_or_init(|| Arc::new(Attached { description, memory: memory.map(Arc::new) })).clone())
+            };
+            let attaching = attach.boxed().shared();
+            self.node.windows.spawn(attaching.clone().map(drop));
+            attaching
+        };
+        target.attaching.get_or_init(begin).clone()
+    }
+
+    /// Waits until the rank has opened the window.
+    pub async fn attach(&self, rank: usize) -> Result<Arc<Attached>> {
+        let target = self.target(rank)?;
+        target.link.check()?;
+        match target.attached.get() {
+            Some(attached) => Ok(attached.clone()),
+            None => self.attaching(target).await,
+        }
+    }
+
+    /// The link, which later flushes wait for.
+    pub(super) fn link_to<'a>(&self, target: &'a Target) -> &'a Arc<Link> {
+        if !target.is_linked.load(Acquire) {
+            let mut linked = self.linked.lock();
+            linked.extend((!target.is_linked.load(Relaxed)).then(|| target.link.clone()));
+            self.has_linked.store(true, Relaxed);
+            target.is_linked.store(true, Release);
+        }
+        if target.attached.get().is_none() && target.attaching.get().is_none() {
+            drop(self.attaching(target));
+        }
+        &target.link
+    }
+
+    pub(super) fn request(&self, action: Action, offset: u64, bytes: u64) -> Request {
+        Request { op: action.op, data_type: action.data_type, ..self.part.request(action.verb, offset, bytes) }
+    }
+
+    /// Without a ticket, it is done, and `fetched` is filled.
+    #[inline]
+    pub fn access(
+        &self,
+        rank: usize,
+        action: Action,
+        pieces: &[Piece<'_>],
+        mut fetched: &mut [u8],
+        priority: Priority,
+    ) -> Result<Option<Ticket>> {
+        let target = self.target(rank)?;
+        let Some(Attached { description, memory }) = target.attached.get().map(Arc::as_ref) else {
+            return self.access_by_link(target, action, pieces, priority);
+        };
+        pieces.iter().try_for_each(|piece| action.check(piece.offset, piece.bytes, description.bytes))?;
+        let Some(memory) = memory.as_ref().filter(|_| !description.on_device && target.link.is_idle()) else {
+            return self.access_by_link(target, action, pieces, priority);
+        };
+        for piece in pieces {
+            let into =
+                fetched.split_off_mut(..fetched.len().min(piece.bytes as usize)).expect("it is within the length");
+            action.apply(memory, piece.offset as usize, piece.operands, into);
+        }
+        if memory.is_open() { Ok(None) } else { Err(self.problem(format!("rank {rank} has shut down"))) }
+    }
+
+    #[inline(never)]
+    fn access_by_link(
+        &self,
+        target: &Target,
+        action: Action,
+        pieces: &[Piece<'_>],
+        priority: Priority,
+    ) -> Result<Option<Ticket>> {
+        let ticket = self.link_to(target).submit(&self.part, action.verb, priority != Priority::Bulk, |_, batch| {
+            for (index, Piece { offset, bytes, operands }) in pieces.iter().enumerate() {
+                for start in (0..*bytes.max(&1)).step_by(SLICE_BYTES) {
+                    let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());
+                    let more = end < *bytes || index + 1 < pieces.len();
+                    let request = Request { more, ..self.request(action, offset.saturating_add(start), end - start) };
+                    batch.push(&request, &operands[(start * times) as usize..(end * times) as usize]);
+                }
+            }
+        });
+        ticket.map(Some)
+    }
+
+    /// Has the target notice those bytes, after all that this rank has done there so far.
+    pub fn notify(&self, rank: usize, offset: u64, bytes: u64, tag: u64) -> Result<Ticket> {
+        self.link_to(self.target(rank)?).ask(
+            &self.part,
+            self.part.request(Verb::Notify, offset, bytes),
+            &tag.to_le_bytes(),
+        )
+    }
+
+    /// Waits for the operations so far, and fails if one did that nobody waited for.
+    #[inline]
+    pub fn flush(self: &Arc<Self>) -> impl Future<Output = Result<()>> + Send + use<> {
+        let mut waiting = None;
+        if self.has_linked.load(Relaxed) {
+            let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(Link::flush).collect();
+            waiting = (!flushes.is_empty()).then(|| Box::new((join_all(flushes), self.part.clone())));
+        }
+        let untold = (waiting.is_none() && self.part.has_loss()).then(|| self.part.clone());
+        async move {
+            let Some((flushes, part)) = waiting.map(|waiting| *waiting) else {
+                return untold.and_then(|part| part.take_loss()).map_or(Ok(()), Err);
+            };
+            let flushed = flushes.await;
+            part.take_loss().map_or(flushed.into_iter().collect(), Err)
+        }
+    }
+
+    /// For a window of two ranks, after a flush: waits until the other has come as far.
+    pub async fn meet_at_fence(&self) -> Result<()> {
+        let other = self.part.members.iter().find(|id| **id != self.node.id()).unwrap_or(&self.part.members[0]);
+        let (link, fence) = (&self.target(other.index())?.link, self.part.fences.fetch_add(1, SeqCst) + 1);
+        self.node.windows.changed.notify_waiters();
+        let (rank, name) = (other.0, self.part.name.clone());
+        let _waiting = self.node.windows.watch(move || format!("rank {rank} in fence #{fence} of window {name:?}"));
+        link.ask(&self.part, self.part.request(Verb::Fence, fence, 0), &[])?.await.map(drop)
+    }
+
+    /// Whether this rank has another opening of the window open.
+    pub fn is_open_here(&self, id: WindowId) -> bool {
+        self.node.windows.part(id).is_some_and(|part| !part.closed.load(Relaxed))
+    }
+
+    pub fn check_open(&self) -> Result<()> {
+        self.target(self.node.id().index())?.link.check()
+    }
+
+    /// How each rank that has been used is reached.
+    pub fn routes(&self) -> impl Iterator<Item = (NodeId, String)> {
+        self.targets.iter().filter_map(OnceLock::get).map(|target| {
+            let route = match (target.link.check(), target.attached.get()) {
+                (Err(error), _) => error.to_string(),
+                (_, None) => "not yet heard from".into(),
+                (_, Some(attached)) if attached.memory.is_some() && !attached.description.on_device => "mapped".into(),
+                (_, Some(_)) => "served by its window actor".into(),
+            };
+            (target.link.to, route)
+        })
+    }
+
+    /// The other ranks hear once this one's operations have been applied.
+    pub fn close(&self) {
+        if self.part.closed.swap(true, SeqCst) {
+            return;
+        }
+        let flushes: Vec<_> = self.linked.lock().iter().map(|link| link.drain()).collect();
+        let (node, part) = (self.node.clone(), self.part.clone());
+        self.node.windows.changed.notify_waiters();
+        self.node.windows.spawn(join_all(flushes).map(move |_| node.windows.announce_closing(&part)));
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

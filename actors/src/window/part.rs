@@ -1,0 +1,235 @@
+//! This rank's part of a window. It is served until every rank has closed the window.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use conga_core::limits::{self, LOCK_REQUESTS, WINDOW_NOTICES};
+use conga_core::memory::{MemoryFailure, MemoryKind, Reservation};
+use conga_core::wire::window::{Description, Request, Verb, WindowId};
+use conga_core::{DataType, Error, NodeId, ReduceOp, Result, digest};
+use conga_shm::window::lock::Lock;
+use conga_shm::window::{Extent, LockWords, WindowFile, WindowMemory};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::ducts::Feeds;
+use super::on_device::DevicePart;
+use super::{DuctShape, Windows};
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Region {
+    pub peer: NodeId,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+/// All that a part is made from.
+pub struct Blueprint {
+    pub name: String,
+    /// Tells it from other groups' windows of that name.
+    pub group: String,
+    pub members: Arc<[NodeId]>,
+    /// What the ranks must agree on, such as `an atomic window of f64`.
+    pub kind: String,
+    pub is_locked: bool,
+    pub bytes: u64,
+    pub regions: Vec<(Region, Vec<u8>)>,
+    pub ducts: Option<DuctShape>,
+}
+
+/// A put that is to be noticed.
+#[derive(Clone, Copy, Debug)]
+pub struct Notice {
+    pub from: NodeId,
+    pub tag: u64,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+pub struct Part {
+    pub id: WindowId,
+    pub name: String,
+    pub kind: String,
+    pub members: Arc<[NodeId]>,
+    pub bytes: u64,
+    pub regions: Vec<Region>,
+    pub(super) shape: u32,
+    /// Only the lock, if the elements are on a GPU.
+    pub(super) memory: Arc<WindowMemory>,
+    pub(super) on_device: Option<DevicePart>,
+    pub(super) feeds: Option<Feeds>,
+    /// This rank makes no more calls on it.
+    pub(super) closed: AtomicBool,
+    pub(super) fences: AtomicU64,
+    /// With whether no more can come.
+    notices: Mutex<(VecDeque<Notice>, bool)>,
+    noticed: Notify,
+    loss: Mutex<Option<Error>>,
+    has_loss: AtomicBool,
+    file: Arc<WindowFile>,
+    _charge: Reservation,
+}
+
+impl Windows {
+    pub(super) fn publish(&self, blueprint: Blueprint, on_device: Option<DevicePart>) -> Result<Arc<Part>> {
+        let Blueprint { name, group, members, kind, is_locked, bytes, regions, ducts } = blueprint;
+        let lock_slots = if is_locked { LOCK_REQUESTS + members.len() } else { 0 } as u32;
+        let extent = Extent { start: 0, lock_slots, bytes: if on_device.is_some() { 0 } else { bytes } };
+        let exhausted = |_| MemoryFailure::physical(MemoryKind::Shared, extent.total(), None).into();
+        let allocate = || self.file.allocate(lock_slots, extent.bytes).map_err(exhausted);
+        let (memory, _charge) = self.memory.windows.allocate(MemoryKind::Shared, extent.total(), None, allocate)?;
+        for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
+            memory.write(region.offset as usize, 0, contents);
+        }
+        let ranks: Vec<_> = members.iter().flat_map(|id| id.0.to_le_bytes()).collect();
+        // No text holds that byte.
+        let key = digest([name.as_bytes(), &[0xff], group.as_bytes(), &[0xff], &ranks]);
+
+        let mut table = self.table.lock();
+        table.stopped.clone().map_or(Ok(()), Err)?;
+        let generation = table.generations.entry(key).or_default();
+        limits::check("openings of one window", u32::MAX as usize, *generation as usize + 1)?;
+        *generation += 1;
+        let (closed, fences, notices, noticed, loss, has_loss) = Default::default();
+        let part = Arc::new(Part {
+            id: WindowId { name: key, generation: *generation },
+            shape: digest([&kind]) as u32,
+            regions: regions.into_iter().map(|(region, _)| region).collect(),
+            memory: Arc::new(memory),
+            feeds: ducts.map(Feeds::new),
+            file: self.file.clone(),
+            name,
+            kind,
+            members,
+            bytes,
+            on_device,
+            closed,
+            fences,
+            notices,
+            noticed,
+            loss,
+            has_loss,
+            _charge,
+        });
+        table.parts.insert(part.id, part.clone());
+        self.changed.notify_waiters();
+        Ok(part)
+    }
+
+    /// Waits until this rank has opened the window, or never will.
+    pub(super) async fn opening(&self, id: WindowId) -> Result<Arc<Part>> {
+        self.until(|| {
+            let table = self.table.lock();
+            let problem = match table.parts.get(&id) {
+                Some(part) => return Some(Ok(part.clone())),
+                None if table.has_opened(id) => "it is closed",
+                None => table.left.then_some("main returned without opening it")?,
+            };
+            Some(Err(Error::invalid(problem)))
+        })
+        .await
+    }
+}
+
+impl super::Table {
+    pub fn has_opened(&self, id: WindowId) -> bool {
+        self.generations.get(&id.name).is_some_and(|latest| *latest >= id.generation)
+    }
+}
+
+/// For a request that touches no element.
+pub(super) fn request(verb: Verb, window: WindowId, offset: u64, bytes: u64) -> Request {
+    let (op, data_type) = (ReduceOp::Sum, DataType::U8);
+    Request { verb, op, data_type, more: false, lent: false, window, shape: 0, offset, bytes }
+}
+
+impl Part {
+    pub(super) fn request(&self, verb: Verb, offset: u64, bytes: u64) -> Request {
+        Request { shape: self.shape, ..request(verb, self.id, offset, bytes) }
+    }
+
+    pub fn is_on_device(&self) -> bool {
+        self.on_device.is_some()
+    }
+
+    pub(super) fn lock(&self) -> Lock<LockWords> {
+        Lock(LockWords(self.memory.clone()))
+    }
+
+    pub(super) fn describe(&self, to: NodeId) -> Description {
+        let Extent { start, lock_slots, .. } = self.memory.extent;
+        let regions =
+            self.regions.iter().filter(|region| region.peer == to).map(|region| [region.offset, region.bytes]);
+        let (kind, on_device) = (self.kind.clone(), self.is_on_device());
+        Description { kind, bytes: self.bytes, on_device, regions: regions.collect(), start, lock_slots }
+    }
+
+    /// Waits until this rank has entered that fence, or never will.
+    pub(super) async fn entering(&self, windows: &Windows, fence: u64) -> Result<()> {
+        windows
+            .until(|| {
+                let gone = self.closed.load(SeqCst) || windows.table.lock().left;
+                let entered = (self.fences.load(SeqCst) >= fence).then_some(Ok(()));
+                entered.or_else(|| {
+                    gone.then(|| Err(Error::invalid(format!("it was closed, or main returned, before fence #{fence}"))))
+                })
+            })
+            .await
+    }
+
+    pub(super) fn notify(&self, notice: Notice) -> Result<()> {
+        let (notices, _) = &mut *self.notices.lock();
+        limits::check("notices that are not yet read", WINDOW_NOTICES, notices.len() + 1)?;
+        notices.push_back(notice);
+        self.noticed.notify_waiters();
+        Ok(())
+    }
+
+    /// `None` once the window is freed.
+    pub async fn next_notice(&self) -> Option<Notice> {
+        loop {
+            let noticed = self.noticed.notified();
+            let (notice, ended) = {
+                let (notices, ended) = &mut *self.notices.lock();
+                (notices.pop_front(), *ended)
+            };
+            if notice.is_some() || ended {
+                return notice;
+            }
+            noticed.await;
+        }
+    }
+
+    /// It is no longer served.
+    pub(super) fn retire(&self) {
+        self.notices.lock().1 = true;
+        self.noticed.notify_waiters();
+    }
+
+    /// Keeps the first failure that nobody waited for.
+    pub fn record_loss(&self, error: Error) {
+        let mut loss = self.loss.lock();
+        loss.get_or_insert(error);
+        self.has_loss.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn has_loss(&self) -> bool {
+        self.has_loss.load(Relaxed)
+    }
+
+    pub(super) fn take_loss(&self) -> Option<Error> {
+        let mut loss = self.loss.lock();
+        self.has_loss.store(false, Relaxed);
+        loss.take()
+    }
+}
+
+impl Drop for Part {
+    fn drop(&mut self) {
+        self.file.free(&self.memory);
+    }
+}

@@ -1,0 +1,149 @@
+//! The byte stream under a link: a Unix socket on one host, and otherwise the first network lane that both allow.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use actix::Addr;
+use conga_core::NodeId;
+use conga_core::wire::Priority;
+use quinn::Endpoint;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, UnixListener};
+
+use super::actor::{Accepted, WindowActor};
+use crate::lanes::proof::authenticate;
+use crate::lanes::quic::endpoint::{self, Purpose};
+use crate::lanes::shm::handshake::{self, receive_file, send_file};
+use crate::lanes::tcp::handshake::{self as tcp, Role};
+use crate::lanes::{Listeners, accept_each};
+use crate::membership::Watcher;
+use crate::{Lane, Node};
+
+/// What a rank's link to itself holds.
+const LOOP_BYTES: usize = 256 << 10;
+
+pub(super) type Reading = Box<dyn AsyncRead + Unpin + Send>;
+pub(super) type Writing = Box<dyn AsyncWrite + Unpin + Send>;
+
+pub(super) struct Pipe {
+    pub read: Reading,
+    pub write: Writing,
+    /// Whether both ends can map each other's memory.
+    pub is_near: bool,
+    pub neighbour: Option<Neighbour>,
+}
+
+/// What an origin has of a target on its host.
+pub(super) struct Neighbour {
+    pub file: OwnedFd,
+    /// The target takes this socket's end as proof that the origin's locks are abandoned, so every lock holds it.
+    _life: OwnedFd,
+}
+
+impl Pipe {
+    fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static, is_near: bool) -> Self {
+        let (read, write) = tokio::io::split(stream);
+        Self { read: Box::new(read), write: Box::new(write), is_near, neighbour: None }
+    }
+
+    fn quic((write, read): (quinn::SendStream, quinn::RecvStream)) -> Self {
+        Self { read: Box::new(read), write: Box::new(write), is_near: false, neighbour: None }
+    }
+}
+
+pub(super) struct Dialler {
+    node: Arc<Node>,
+    endpoint: Option<io::Result<Endpoint>>,
+    watcher: Watcher,
+    actor: Addr<WindowActor>,
+}
+
+impl Dialler {
+    pub fn listen(node: Arc<Node>, listeners: Listeners, watcher: Watcher, actor: Addr<WindowActor>) -> Self {
+        let Listeners { quic, tcp, unix } = listeners;
+        let endpoint = quic.map(|socket| endpoint::open(socket, &node.settings.key, &Purpose::Data));
+        let dialler = Self { node, endpoint, watcher, actor };
+        if let Some(Ok(endpoint)) = &dialler.endpoint {
+            let endpoint = endpoint.clone();
+            let accept =
+                async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
+            dialler.answer(accept, async |_, incoming: quinn::Incoming| {
+                let mut pipe = Pipe::quic(incoming.await?.accept_bi().await?);
+                Ok((NodeId(pipe.read.read_u32().await?), pipe))
+            });
+        }
+        if let Some(Ok(listener)) = tcp.map(TcpListener::from_std) {
+            dialler.answer(
+                async move || Ok(listener.accept().await?.0),
+                async |node, stream| {
+                    let (origin, _, proven) = tcp::greet(node, stream).await?;
+                    Ok((origin, Pipe::new(proven.answer(true).await?.into_duplex(), false)))
+                },
+            );
+        }
+        if let Some(Ok(listener)) = unix.map(|(_, listener)| UnixListener::from_std(listener)) {
+            dialler.answer(
+                async move || Ok(listener.accept().await?.0),
+                async |node, mut socket| {
+                    let origin = authenticate(node, Lane::Shm, &mut socket, false).await?;
+                    send_file(&socket, node.windows.file.file()).await?;
+                    Ok((origin, Pipe::new(socket, true)))
+                },
+            );
+        }
+        dialler
+    }
+
+    fn answer<S: 'static>(
+        &self,
+        accept: impl AsyncFn() -> io::Result<S> + 'static,
+        greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Pipe)> + Copy + 'static,
+    ) {
+        let (node, actor) = (self.node.clone(), self.actor.clone());
+        actix::spawn(accept_each(node.id(), accept, async move |caller| match greet(&node, caller).await {
+            Ok((origin, pipe)) => actor.do_send(Accepted(origin, pipe)),
+            Err(error) => tracing::debug!(%error, "turned a caller away"),
+        }));
+    }
+
+    pub async fn dial(&self, to: NodeId) -> io::Result<Pipe> {
+        let node = &*self.node;
+        if to == node.id() {
+            let (ours, theirs) = tokio::io::duplex(LOOP_BYTES);
+            self.actor.do_send(Accepted(to, Pipe::new(theirs, true)));
+            return Ok(Pipe::new(ours, true));
+        }
+        self.watcher.watch(to);
+        let (ours, theirs) = (node.member(node.id()), node.member(to));
+        let (network, doors) = (ours.network_to(theirs).next(), &theirs.windows);
+        if let Some(name) = doors.socket.filter(|_| ours.windows.socket.is_some()) {
+            match handshake::connect(name).await {
+                Ok(mut socket) => {
+                    authenticate(node, Lane::Shm, &mut socket, true).await?;
+                    let neighbour =
+                        Neighbour { file: receive_file(&socket).await?, _life: socket.as_fd().try_clone_to_owned()? };
+                    return Ok(Pipe { neighbour: Some(neighbour), ..Pipe::new(socket, true) });
+                }
+                Err(error) if ours.shares_memory_with(theirs) => return Err(error),
+                Err(error) => tracing::debug!(peer = to.0, %error, "no shared memory with this peer"),
+            }
+        }
+        match (network, &self.endpoint, doors.quic_port, doors.tcp_port) {
+            (Some(Lane::Quic), Some(endpoint), Some(port), _) => {
+                let endpoint = endpoint.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+                let mut pipe =
+                    Pipe::quic(endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?.open_bi().await?);
+                pipe.write.write_u32(node.id().0).await?;
+                Ok(pipe)
+            }
+            (Some(lane), _, _, Some(port)) => {
+                let role = Role { lane, priority: Priority::Realtime, opens: true };
+                let proven = tcp::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
+                Ok(Pipe::new(proven.ok_or_else(|| io::Error::other("it refused the link"))?.into_duplex(), false))
+            }
+            _ => Err(io::Error::other("CONGA_LANES leaves no lane between the two ranks")),
+        }
+    }
+}

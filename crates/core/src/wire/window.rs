@@ -1,0 +1,186 @@
+//! What window actors tell each other. An origin's link to a target carries requests one way and replies the other.
+
+use bytemuck::{Pod, Zeroable};
+use rkyv::{Archive, Deserialize, Serialize};
+use strum::FromRepr;
+
+use crate::limits::{self, INTERNAL_FRAME_BYTES};
+use crate::{DataType, Error, ReduceOp, Result, Revocation};
+
+/// Names one opening of a window on all its ranks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Archive, Serialize, Deserialize)]
+pub struct WindowId {
+    /// A digest of its name and its ranks.
+    pub name: u64,
+    /// Counts the openings of that name, from 1.
+    pub generation: u32,
+}
+
+/// The first six act on `bytes` at `offset`, with the body as their operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Verb {
+    Put,
+    Get,
+    Accumulate,
+    GetAccumulate,
+    Swap,
+    /// The body is the expected number and then the new one.
+    CompareSwap,
+    /// Those bytes have been put. The body is the tag.
+    Notify,
+    /// For the duct at `offset`, a value that stands for all puts up to number `bytes`.
+    Feed,
+    /// Answer with a [`Description`] once the window is open.
+    Describe,
+    /// Answer once the lock is held: exclusively, if `offset` is 1.
+    Lock,
+    /// Give up the lock that operation `offset` asked for.
+    Unlock,
+    /// The waiter in slot `offset` of rank `bytes`'s lock may have its turn.
+    Wake,
+    /// Answer once this rank has entered fence number `offset`.
+    Fence,
+    /// The origin has closed the window.
+    Closed,
+    /// Every rank has.
+    Free,
+    /// Ends an operation whose origin could not go on.
+    Skip,
+}
+
+impl Verb {
+    #[inline]
+    pub fn is_access(self) -> bool {
+        self as u8 <= Self::CompareSwap as u8
+    }
+
+    /// Whether a flush waits for it.
+    #[inline]
+    pub fn is_flushed(self) -> bool {
+        self.is_access() || self == Self::Notify
+    }
+
+    #[inline]
+    pub fn fetches(self) -> bool {
+        matches!(self, Self::Get | Self::GetAccumulate | Self::Swap | Self::CompareSwap)
+    }
+
+    /// How many bytes of operands an access has for each that it acts on.
+    #[inline]
+    pub fn operands(self) -> u64 {
+        match self {
+            Self::Get => 0,
+            Self::CompareSwap => 2,
+            _ => 1,
+        }
+    }
+}
+
+/// An operation is one or more of these. A link's operations are numbered from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    pub verb: Verb,
+    pub op: ReduceOp,
+    pub data_type: DataType,
+    /// Another request of the same operation follows.
+    pub more: bool,
+    /// The body describes GPU memory that holds the operands, or takes what is fetched.
+    pub lent: bool,
+    pub window: WindowId,
+    /// A digest of the window's kind and element.
+    pub shape: u32,
+    pub offset: u64,
+    pub bytes: u64,
+}
+
+pub const REQUEST_BYTES: usize = 40;
+
+impl Request {
+    #[inline]
+    pub fn write(&self, body: &[u8], into: &mut Vec<u8>) {
+        let flags = u8::from(self.more) | u8::from(self.lent) << 1;
+        let kind = u32::from_le_bytes([self.verb as u8, self.op as u8, self.data_type as u8, flags]);
+        let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
+        let (first, second) = (pair(body.len() as u32, kind), pair(self.window.generation, self.shape));
+        into.reserve(REQUEST_BYTES + body.len());
+        into.extend_from_slice(bytemuck::bytes_of(
+            &[first, second, self.window.name, self.offset, self.bytes].map(u64::to_le),
+        ));
+        into.extend_from_slice(body);
+    }
+
+    /// With the length of its body.
+    #[inline]
+    pub fn parse(bytes: &[u8; REQUEST_BYTES]) -> Result<(Self, usize)> {
+        let [first, second, name, offset, len] = bytemuck::cast::<_, [u64; 5]>(*bytes).map(u64::from_le);
+        let (Some(verb), Some(op), Some(data_type)) =
+            (Verb::from_repr(bytes[4]), ReduceOp::from_repr(bytes[5]), DataType::from_repr(bytes[6]))
+        else {
+            return Err(Error::malformed(format!("a window request is labelled {:#x}", first >> 32)));
+        };
+        let (window, shape) = (WindowId { name, generation: second as u32 }, (second >> 32) as u32);
+        let (more, lent) = (bytes[7] & 1 != 0, bytes[7] & 2 != 0);
+        Ok((Self { verb, op, data_type, more, lent, window, shape, offset, bytes: len }, body_len(first as u32)?))
+    }
+}
+
+fn body_len(len: u32) -> Result<usize> {
+    limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize).map(|()| len as usize)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u8)]
+pub enum Outcome {
+    /// Every operation up to this one has been applied, or waits for its answer.
+    Applied,
+    /// The next bytes that the operation fetched.
+    Fetched,
+    /// The body is a [`Failure`].
+    Failed,
+    /// For a request that waited.
+    Answered,
+}
+
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub struct Reply {
+    operation: u64,
+    len: u32,
+    outcome: u32,
+}
+
+impl Reply {
+    pub fn new(operation: u64, outcome: Outcome, len: usize) -> Self {
+        Self { operation: operation.to_le(), len: (len as u32).to_le(), outcome: (outcome as u32).to_le() }
+    }
+
+    /// The operation, what became of it, and the length of the body.
+    pub fn parse(self) -> Result<(u64, Outcome, usize)> {
+        let outcome = u8::try_from(u32::from_le(self.outcome)).ok().and_then(Outcome::from_repr);
+        let outcome = outcome.ok_or_else(|| Error::malformed("a window's reply has no known outcome"))?;
+        Ok((u64::from_le(self.operation), outcome, body_len(u32::from_le(self.len))?))
+    }
+}
+
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub struct Failure {
+    pub window: WindowId,
+    pub cause: Revocation,
+    /// Whether it must be reported even if nobody waits for the operation.
+    pub is_loss: bool,
+}
+
+/// A rank's part of a window, as told to one other rank.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Description {
+    /// Such as `an atomic window of f64`.
+    pub kind: String,
+    pub bytes: u64,
+    pub on_device: bool,
+    /// The offset and length of each region that was acquired for that rank, in bytes.
+    pub regions: Vec<[u64; 2]>,
+    /// Where the part is in its rank's file.
+    pub start: u64,
+    pub lock_slots: u32,
+}

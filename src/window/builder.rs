@@ -1,0 +1,139 @@
+//! A window before it opens.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use conga_actors::Node;
+use conga_actors::window::{Blueprint, Opened, Region};
+use conga_core::NodeId;
+use conga_core::limits::{self, NAME_BYTES, WINDOW_REGIONS};
+
+use super::{Access, Atomic, Locked, Window, element_name};
+use crate::{Device, Element, Error, Group, Priority, Rank, Result};
+
+const CACHE_LINE: u64 = 64;
+
+/// This rank's part of a [`Window`], before it opens. It has no operations:
+///
+/// ```compile_fail
+/// # conga::local(1, async |rank| {
+/// let unopened = rank.world().window::<u64>("counts", 8);
+/// unopened.flush().await
+/// # });
+/// ```
+///
+/// Opening consumes it, so no region is acquired afterwards:
+///
+/// ```compile_fail
+/// # conga::local(1, async |rank| {
+/// let builder = rank.world().window::<u64>("counts", 8);
+/// let window = builder.open()?;
+/// builder.acquire(0, &[1, 2])
+/// # });
+/// ```
+#[must_use = "it does nothing until it is opened"]
+pub struct WindowBuilder<T, K = Atomic> {
+    node: Arc<Node>,
+    group: Option<Group>,
+    blueprint: Mutex<Blueprint>,
+    types: PhantomData<fn() -> (T, K)>,
+}
+
+impl Group {
+    /// Begins a window of this group, in which this rank has `len` zeros and whatever it then acquires. Every rank
+    /// opens one of that name, with a length of its own. The nth opening of a name on one rank meets the nth on
+    /// the others.
+    pub fn window<T: Element>(&self, name: &str, len: usize) -> WindowBuilder<T> {
+        WindowBuilder::new(self.node(), Some(self.plain()), self.members().nodes.clone(), name, len)
+    }
+}
+
+impl Rank {
+    /// As [`Group::window`], between this rank and `peer` alone, which names this one in turn.
+    pub fn window_with<T: Element>(&self, peer: usize, name: &str, len: usize) -> Result<WindowBuilder<T>> {
+        let mut pair = vec![self.node().id(), self.node().peer(peer)?.id];
+        pair.sort();
+        pair.dedup();
+        Ok(WindowBuilder::new(self.node(), None, pair.into(), name, len))
+    }
+}
+
+impl<T: Element> WindowBuilder<T> {
+    fn new(node: &Arc<Node>, group: Option<Group>, members: Arc<[NodeId]>, name: &str, len: usize) -> Self {
+        let blueprint = Blueprint {
+            name: name.into(),
+            group: group.as_ref().map_or("", Group::name).into(),
+            members,
+            kind: format!("an atomic window of {}", element_name::<T>()),
+            is_locked: false,
+            bytes: len.saturating_mul(size_of::<T>()) as u64,
+            regions: Vec::new(),
+            ducts: None,
+        };
+        Self { node: node.clone(), group, blueprint: Mutex::new(blueprint), types: PhantomData }
+    }
+
+    /// Makes it a [`Locked`] window. All its ranks must.
+    pub fn locked(self) -> WindowBuilder<T, Locked> {
+        let (node, group, kind) =
+            (self.node.clone(), self.group.clone(), format!("a locked window of {}", element_name::<T>()));
+        let blueprint = Mutex::new(Blueprint { kind, is_locked: true, ..self.blueprint() });
+        WindowBuilder { node, group, blueprint, types: PhantomData }
+    }
+}
+
+impl<T: Element, K> WindowBuilder<T, K> {
+    /// Adds a region that holds `contents` to this rank's part, for `peer` to find with [`Window::regions_at`].
+    /// Returns its offset in elements, which begins a cache line. Any thread may call it.
+    pub fn acquire(&self, peer: usize, contents: &[T]) -> Result<usize> {
+        let (copy, size) = (bytemuck::cast_slice(contents).to_vec(), size_of::<T>() as u64);
+        let mut blueprint = self.blueprint.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(&peer) = blueprint.members.iter().find(|id| id.index() == peer) else {
+            let problem = format!("rank {peer} is not one of its ranks");
+            return Err(Error::Window { window: blueprint.name.clone(), problem });
+        };
+        limits::check("regions in one rank's part of a window", WINDOW_REGIONS, blueprint.regions.len() + 1)?;
+        let step = size * (CACHE_LINE >> size.trailing_zeros().min(CACHE_LINE.ilog2()));
+        let region =
+            Region { peer, offset: blueprint.bytes.div_ceil(step).saturating_mul(step), bytes: copy.len() as u64 };
+        blueprint.bytes = region.offset.saturating_add(region.bytes);
+        blueprint.regions.push((region, copy));
+        Ok((region.offset / size) as usize)
+    }
+
+    pub(super) fn blueprint(self) -> Blueprint {
+        self.blueprint.into_inner().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn finish(self) -> Result<(Arc<Node>, Blueprint, impl FnOnce(Arc<Opened>) -> Window<T, K>)> {
+        let (node, group, blueprint) = (self.node.clone(), self.group.clone(), self.blueprint());
+        limits::check("bytes in a window's name", NAME_BYTES, blueprint.name.len())?;
+        Ok((node, blueprint, |window| {
+            let access = Access { window, priority: Priority::Realtime, only: None, element: PhantomData };
+            Window { access, group, kind: PhantomData }
+        }))
+    }
+
+    /// Opens this rank's part, at the charge of its `windows` domain. It waits for no other rank, so windows can be
+    /// opened in any order.
+    pub fn open(self) -> Result<Window<T, K>> {
+        let (node, blueprint, wrap) = self.finish()?;
+        Opened::open(&node, blueprint).map(wrap)
+    }
+
+    /// As [`open`](Self::open), with this rank's elements on a GPU, which applies every operation on them.
+    ///
+    /// # Cancel safety
+    /// Dropping the future leaves the window unopened.
+    pub async fn open_on(self, device: &Device) -> Result<Window<T, K>> {
+        let (node, blueprint, wrap) = self.finish()?;
+        Opened::open_on(&node, blueprint, node.devices.get(device.ordinal())?).await.map(wrap)
+    }
+}
+
+impl<T, K> fmt::Debug for WindowBuilder<T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WindowBuilder").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,144 @@
+//! Best-effort channels, after Conduit.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use conga_actors::window::{self, Blueprint, DuctShape, Keeps, Opened};
+use conga_core::limits::{self, DUCT_VALUE_BYTES, NAME_BYTES};
+use futures::future::try_join_all;
+
+use super::{Topology, element_name};
+use crate::{Element, Error, Group, Result};
+
+/// What a duct does with values that its reader has not taken yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Duct {
+    /// Each replaces the one before.
+    Latest,
+    /// This many wait, and later ones are dropped. Between hosts, as many again may be on their way.
+    Bounded(usize),
+    /// They are added up, so none is lost.
+    Accumulating,
+}
+
+/// This rank's ends of a set of ducts, in the order that their [`Topology`] gives.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ducts<T> {
+    /// The ends that it writes to.
+    pub inlets: Vec<Inlet<T>>,
+    /// The ends that it reads from.
+    pub outlets: Vec<Outlet<T>>,
+}
+
+/// The writing end of a duct. It works from any thread, and needs no runtime.
+pub struct Inlet<T>(window::Inlet, usize, PhantomData<fn(T)>);
+
+/// The reading end of a duct. It works from any thread, and needs no runtime.
+pub struct Outlet<T>(window::Outlet, usize, PhantomData<fn() -> T>);
+
+impl Group {
+    /// Makes a duct for each edge of `topology`. Every rank calls it with the same arguments. The call opens this
+    /// rank's window of that name, and the future waits until the ranks that it writes to have called.
+    ///
+    /// # Cancel safety
+    /// Dropping the future closes this rank's ends.
+    pub fn ducts<T: Element>(
+        &self,
+        name: &str,
+        duct: Duct,
+        topology: &Topology,
+    ) -> impl Future<Output = Result<Ducts<T>>> + Send + use<T> {
+        let (nodes, (keeps, called)) = (
+            self.members().nodes.clone(),
+            match duct {
+                Duct::Latest => (Keeps::Latest, "latest-value ducts".into()),
+                Duct::Bounded(capacity) => (Keeps::Oldest(capacity as u64), format!("ducts for {capacity} values")),
+                Duct::Accumulating => (Keeps::Sum, "accumulating ducts".into()),
+            },
+        );
+        let opened = topology.wiring(self.rank(), self.size()).and_then(|wiring| {
+            limits::check("bytes in a window's name", NAME_BYTES, name.len())?;
+            limits::check("bytes in a duct's value", DUCT_VALUE_BYTES, size_of::<T>())?;
+            let kind = format!("{called} of {} over {}", element_name::<T>(), wiring.name);
+            if duct == Duct::Bounded(0) || (duct == Duct::Accumulating && T::LOCATED.is_some()) {
+                return Err(Error::invalid(format!("there are no {kind}")));
+            }
+            let shape = DuctShape { keeps, value_bytes: size_of::<T>(), data_type: T::DATA_TYPE };
+            let bytes = shape.bytes().saturating_mul(wiring.writers.len() + wiring.readers.len()) as u64;
+            let blueprint = Blueprint { kind, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).blueprint() };
+            Ok((Opened::open(self.node(), blueprint)?, wiring))
+        });
+        async move {
+            let (window, wiring) = opened?;
+            let outlets = wiring
+                .writers
+                .iter()
+                .enumerate()
+                .map(|(index, writer)| Ok(Outlet(window.outlet(index)?, *writer, PhantomData)));
+            let inlets = wiring.readers.iter().copied().zip(wiring.writers.len()..).map(|((reader, outlet), spare)| {
+                let inlet = window.inlet(nodes[reader].index(), outlet, spare);
+                async move { Ok::<_, Error>(Inlet(inlet.await?, reader, PhantomData)) }
+            });
+            let (outlets, inlets) = (outlets.collect::<Result<_>>()?, inlets.collect::<Vec<_>>());
+            Ok(Ducts { outlets, inlets: try_join_all(inlets).await? })
+        }
+    }
+}
+
+impl<T: Element> Inlet<T> {
+    /// The reader's rank in the group.
+    pub fn reader(&self) -> usize {
+        self.1
+    }
+
+    /// It never waits, and fails only if the reader's rank is lost or this one has shut down.
+    pub fn put(&mut self, value: &T) -> Result<()> {
+        self.0.put(bytemuck::bytes_of(value))
+    }
+
+    /// Waits until the reader's rank has all that was put, or knows that it was missed.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn flush(&mut self) -> Result<()> {
+        self.0.flush().await
+    }
+}
+
+impl<T: Element> Outlet<T> {
+    /// The writer's rank in the group.
+    pub fn writer(&self) -> usize {
+        self.1
+    }
+
+    /// The latest value, the oldest one or the sum, if there is one that has not been taken. It never waits, and
+    /// a value is always whole.
+    pub fn take(&mut self) -> Option<T> {
+        let mut value = T::zeroed();
+        self.0.reader.read(bytemuck::bytes_of_mut(&mut value)).then_some(value)
+    }
+
+    /// How many puts have been taken so far, alone or in sums.
+    pub fn received(&self) -> u64 {
+        self.0.reader.received()
+    }
+
+    /// How many puts so far were replaced by one that has been taken, or dropped.
+    pub fn missed(&self) -> u64 {
+        self.0.reader.missed()
+    }
+}
+
+impl<T> fmt::Debug for Inlet<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Inlet").field("reader", &self.1).finish_non_exhaustive()
+    }
+}
+
+impl<T> fmt::Debug for Outlet<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Outlet").field("writer", &self.1).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,227 @@
+//! One-sided access to other ranks' memory, and ducts. docs/windows.md is the manual.
+//!
+//! Windows name ranks by their numbers in the job, as errors do, even if a smaller group made them.
+
+mod access;
+mod builder;
+mod ducts;
+mod guards;
+mod operation;
+mod pointer;
+mod topology;
+
+use std::fmt::{self, Write};
+use std::marker::PhantomData;
+use std::ops::Deref;
+
+pub use access::Access;
+pub use builder::WindowBuilder;
+use conga_actors::window::Region;
+pub use ducts::{Duct, Ducts, Inlet, Outlet};
+use futures::Stream;
+pub use guards::{ExclusiveGuard, SharedGuard};
+pub use operation::Operation;
+pub use pointer::GlobalPtr;
+pub use topology::Topology;
+
+use crate::{Element, Group, Priority, Result};
+
+/// The kind of [`Window`] that takes copies and atomics at any time, and lends no slices.
+#[derive(Debug)]
+pub enum Atomic {}
+
+/// The kind of [`Window`] in which every access goes through a guard.
+#[derive(Debug)]
+pub enum Locked {}
+
+/// Memory of `T`s, with a part on each of its ranks, that they all reach without the owner's help. It is cheap to
+/// clone and works from any thread.
+///
+/// An atomic window derefs to its operations, in [`Access`]. A rank closes a window by dropping its last handle or
+/// guard. Its part is served until every rank has done so.
+pub struct Window<T, K = Atomic> {
+    access: Access<T>,
+    /// `None` for a pair.
+    group: Option<Group>,
+    kind: PhantomData<fn() -> K>,
+}
+
+/// Says that a [`put_notify`](Access::put_notify) has been applied to this rank's part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Notice<T> {
+    /// The rank that put.
+    pub from: usize,
+    /// The put's tag.
+    pub tag: u64,
+    /// What it wrote.
+    pub elements: GlobalPtr<T>,
+}
+
+/// Such as `f64` or `[u8; 3]`, the same in every build.
+fn element_name<T: Element>() -> String {
+    match (T::LOCATED, size_of::<T>() / T::DATA_TYPE.size()) {
+        (Some(_), _) => format!("{} bytes of located {}", size_of::<T>(), T::DATA_TYPE),
+        (None, 1) => T::DATA_TYPE.to_string(),
+        (None, numbers) => format!("[{}; {numbers}]", T::DATA_TYPE),
+    }
+}
+
+impl<T: Element, K> Window<T, K> {
+    /// The name that its ranks gave it.
+    pub fn name(&self) -> &str {
+        &self.access.window.part.name
+    }
+
+    /// All of this rank's part.
+    pub fn local(&self) -> GlobalPtr<T> {
+        self.own(0, self.access.window.part.bytes)
+    }
+
+    fn own(&self, offset: u64, bytes: u64) -> GlobalPtr<T> {
+        let window = &self.access.window;
+        GlobalPtr::within(window, window.node.id().index(), window.part.is_on_device(), [offset, bytes])
+    }
+
+    /// The regions that this rank acquired for `peer`, in the order in which it did.
+    pub fn regions_for(&self, peer: usize) -> Vec<GlobalPtr<T>> {
+        let regions = self.access.window.part.regions.iter().filter(|region| region.peer.index() == peer);
+        regions.map(|region| self.own(region.offset, region.bytes)).collect()
+    }
+
+    /// All of that rank's part. It waits until the rank has opened the window, and fails if it returns from main
+    /// first, or opened another kind or element.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    pub async fn part(&self, rank: usize) -> Result<GlobalPtr<T>> {
+        let (window, part) = (&self.access.window, &self.access.window.attach(rank).await?.description);
+        Ok(GlobalPtr::within(window, rank, part.on_device, [0, part.bytes]))
+    }
+
+    /// The regions that `rank` acquired for this one, in the order in which it did. It waits as
+    /// [`part`](Self::part) does.
+    pub async fn regions_at(&self, rank: usize) -> Result<Vec<GlobalPtr<T>>> {
+        let (window, part) = (&self.access.window, &self.access.window.attach(rank).await?.description);
+        Ok(part.regions.iter().map(|region| GlobalPtr::within(window, rank, part.on_device, *region)).collect())
+    }
+
+    /// The same window, with the operations made through this handle sent at `priority`. Small `Bulk` ones wait up
+    /// to 2 ms for a fuller batch. Nothing is reordered: a more urgent one takes those before it along.
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        Self { access: self.access.like(priority, None), ..self.clone() }
+    }
+
+    /// Waits until this rank's operations so far have been applied. Fails if one failed that nobody waited for.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
+    #[inline]
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<T, K> {
+        self.access.window.flush()
+    }
+
+    /// Waits until all the window's ranks have called it, and their earlier operations have been applied. It is a
+    /// flush and then a barrier of the window's group, so await it before that group's next collective.
+    ///
+    /// # Cancel safety
+    /// As for a barrier.
+    pub async fn fence(&self) -> Result<()> {
+        self.access.window.check_open()?;
+        let flushed = self.flush().await;
+        flushed.and(match &self.group {
+            Some(group) => group.barrier().await,
+            None => self.access.window.meet_at_fence().await,
+        })
+    }
+
+    /// The notices for this rank, in order from each origin; each goes to one stream. To wake an actor with them,
+    /// give this to its context's `add_stream`. It ends once every rank has closed the window.
+    pub fn notices(&self) -> impl Stream<Item = Notice<T>> + Send + use<T, K> {
+        let (part, all) = (self.access.window.part.clone(), self.local());
+        futures::stream::unfold(part, move |part| async move {
+            let notice = part.next_notice().await?;
+            let elements = all.at_bytes([notice.offset, notice.bytes]);
+            Some((Notice { from: notice.from.index(), tag: notice.tag, elements }, part))
+        })
+    }
+
+    /// Closes it for all this rank's handles and guards, and flushes. It never waits for another rank's program.
+    ///
+    /// # Cancel safety
+    /// It is closed by the call, and the operations go on if the future is dropped.
+    pub fn close(self) -> impl Future<Output = Result<()>> + Send + use<T, K> {
+        self.access.window.close();
+        self.flush()
+    }
+
+    /// Its ranks and how they are reached, this rank's regions, and who holds and waits for this rank's lock. The
+    /// text is for people, and may change.
+    pub fn describe(&self) -> String {
+        let (window, size) = (&self.access.window, size_of::<T>() as u64);
+        let (part, place) = (&window.part, if window.part.is_on_device() { "GPU" } else { "shared" });
+        let ranks: Vec<_> = part.members.iter().map(|id| id.0.to_string()).collect();
+        let mut text = format!(
+            "window {:?} (generation {}): {} on ranks {}\nrank {}'s part: {} elements in {place} memory\n",
+            part.name,
+            part.id.generation,
+            part.kind,
+            ranks.join(", "),
+            window.node.id().0,
+            part.bytes / size,
+        );
+        for (rank, route) in window.routes() {
+            let _ = writeln!(text, "rank {}: {route}", rank.0);
+        }
+        for Region { peer, offset, bytes } in &part.regions {
+            let _ = writeln!(text, "region {}..{} for rank {}", offset / size, (offset + bytes) / size, peer.0);
+        }
+        for (rank, exclusive, held) in window.lock_queue() {
+            let (mode, state) = (if exclusive { "exclusive" } else { "shared" }, if held { "held" } else { "awaited" });
+            let _ = writeln!(text, "{mode} lock {state} by rank {rank}");
+        }
+        text
+    }
+}
+
+impl<T: Element> Window<T, Locked> {
+    /// Waits until this task alone holds the lock of that rank's part. Requests are served in their order.
+    ///
+    /// # Cancel safety
+    /// Dropping the future gives up its place.
+    pub async fn lock(&self, rank: usize) -> Result<ExclusiveGuard<T>> {
+        Ok(ExclusiveGuard { held: self.access.window.lock(rank, true).await?, access: self.guarded(rank) })
+    }
+
+    /// As [`lock`](Self::lock), beside other readers. It waits behind an exclusive request that came first, so a
+    /// task must not take it twice.
+    pub async fn lock_shared(&self, rank: usize) -> Result<SharedGuard<T>> {
+        Ok(SharedGuard { held: self.access.window.lock(rank, false).await?, access: self.guarded(rank) })
+    }
+
+    fn guarded(&self, rank: usize) -> Access<T> {
+        self.access.like(self.access.priority, Some(rank))
+    }
+}
+
+impl<T> Deref for Window<T, Atomic> {
+    type Target = Access<T>;
+
+    #[inline]
+    fn deref(&self) -> &Access<T> {
+        &self.access
+    }
+}
+
+impl<T, K> Clone for Window<T, K> {
+    fn clone(&self) -> Self {
+        Self { access: self.access.like(self.access.priority, None), group: self.group.clone(), kind: PhantomData }
+    }
+}
+
+impl<T, K> fmt::Debug for Window<T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let part = &self.access.window.part;
+        f.debug_struct("Window").field("name", &part.name).field("generation", &part.id.generation).finish()
+    }
+}

@@ -1,0 +1,117 @@
+//! An operation that has been issued.
+
+use std::fmt;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use conga_actors::window::{Part, Ticket};
+
+use crate::{Error, Result};
+
+/// An operation on a window, which began when it was called. Await it for its result, which comes once it has been
+/// applied at its target; or [`issue`](Self::issue) many and flush.
+///
+/// # Cancel safety
+/// Dropping it does not take the operation back. The window's next flush, or else shutdown, reports a failure.
+#[must_use = "await it, or await its `issue()` and flush later"]
+pub struct Operation<R>(State<R>);
+
+enum State<R> {
+    Done(R),
+    Failed(Box<(Error, Arc<Part>)>),
+    /// What is fetched goes to the bytes of the value. A put and its notice have a ticket each.
+    Waiting(Box<(Vec<Ticket>, R, View<R>)>),
+    Taken,
+}
+
+pub(super) type View<R> = fn(&mut R) -> &mut [u8];
+
+impl<R> Operation<R> {
+    #[inline]
+    pub(super) fn new(part: &Arc<Part>, started: Result<(Option<Ticket>, R)>, view: View<R>) -> Self {
+        Self(match started {
+            Ok((None, value)) => State::Done(value),
+            Ok((Some(ticket), value)) => State::Waiting(Box::new((vec![ticket], value, view))),
+            Err(error) => State::Failed(Box::new((error, part.clone()))),
+        })
+    }
+
+    /// Lets it go on alone, until a flush. This waits only while 2 MiB are queued for its target, and fails if the
+    /// operation was refused at once.
+    #[inline]
+    pub fn issue(mut self) -> impl Future<Output = Result<()>> + Send + use<R> {
+        let room = match std::mem::replace(&mut self.0, State::Taken) {
+            State::Failed(failed) => Err(failed.0),
+            State::Waiting(mut waiting) => Ok(waiting.0.pop().map(Ticket::release)),
+            _ => Ok(None),
+        };
+        async {
+            if let Some(room) = room? {
+                room.await;
+            }
+            Ok(())
+        }
+    }
+}
+
+impl Operation<()> {
+    /// Follows it with another, unless it has failed.
+    pub(super) fn then(mut self, part: &Arc<Part>, next: impl FnOnce() -> Result<Ticket>) -> Self {
+        if matches!(self.0, State::Failed(_)) {
+            return self;
+        }
+        let mut both = Self::new(part, next().map(|ticket| (Some(ticket), ())), |()| &mut []);
+        if let (State::Waiting(first), State::Waiting(second)) = (&mut self.0, &mut both.0) {
+            second.0.append(&mut first.0);
+        }
+        both
+    }
+}
+
+impl<R: Unpin> Operation<R> {
+    /// Blocks the thread until the result is there. Any thread may, even the rank's own.
+    pub fn wait(self) -> Result<R> {
+        futures::executor::block_on(self)
+    }
+}
+
+impl<R: Unpin> Future for Operation<R> {
+    type Output = Result<R>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
+        while let State::Waiting(waiting) = &mut self.0
+            && let (tickets, value, view) = &mut **waiting
+            && let Some(ticket) = tickets.last_mut()
+        {
+            let fetched = ready!(Pin::new(ticket).poll(context))?;
+            if fetched.len() != view(value).len() {
+                return Poll::Ready(Err(Error::malformed("a window's target fetched the wrong length")));
+            }
+            view(value).copy_from_slice(&fetched);
+            tickets.pop();
+        }
+        Poll::Ready(match std::mem::replace(&mut self.0, State::Taken) {
+            State::Done(value) => Ok(value),
+            State::Waiting(waiting) => Ok(waiting.1),
+            State::Failed(failed) => Err(failed.0),
+            State::Taken => panic!("an operation was polled after its result"),
+        })
+    }
+}
+
+impl<R> Drop for Operation<R> {
+    #[inline]
+    fn drop(&mut self) {
+        if let State::Failed(failed) = &self.0 {
+            failed.1.record_loss(failed.0.clone());
+        }
+    }
+}
+
+impl<R> fmt::Debug for Operation<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Operation").finish_non_exhaustive()
+    }
+}
