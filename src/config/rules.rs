@@ -28,7 +28,9 @@ pub(super) fn budgets(text: &str, budgets: &mut Budgets) -> Result<(), String> {
             "windows" => budgets.windows = Some(bytes),
             "user" => budgets.user = Some(bytes),
             _ => {
-                return Err(format!("there is no domain {name:?}; choose from queues, scratch, staging, windows, user"));
+                return Err(format!(
+                    "there is no domain {name:?}; choose from queues, scratch, staging, windows, user"
+                ));
             }
         }
     }

@@ -5,16 +5,19 @@ mod choreographies;
 mod collective_actors;
 mod collective_failures;
 mod collectives;
+mod ducts;
 mod embedding;
 mod flow;
 mod grid;
 mod groups;
+mod locks;
 mod memory;
 mod message_failures;
 mod messages;
 mod operations;
 mod priorities;
 mod sends;
+mod windows;
 
 use conga::{Config, Lane, Rank, Result};
 

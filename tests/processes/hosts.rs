@@ -57,6 +57,34 @@ fn collectives_are_exact_over_shared_memory_and_the_network_together() {
 
 #[test]
 #[ignore = "needs root and iproute2"]
+fn neighbours_and_far_ranks_share_a_windows_atomics_and_lock() {
+    let rank = as_rank(async |rank: Rank| {
+        let atomic = rank.world().window::<f64>("atomic", 1).open()?;
+        let locked = rank.world().window::<u64>("locked", 1).locked().open()?;
+        let (sum, count) = (atomic.part(0).await?, locked.part(0).await?);
+        for _ in 0..500 {
+            atomic.accumulate(sum, &[1.0], Sum).issue().await?;
+            let guard = locked.lock(0).await?;
+            guard.put(count, &[guard.get(count).await?[0] + 1]).issue().await?;
+        }
+        atomic.flush().await.and(locked.fence().await)?;
+        println!(
+            "{:?} {:?}\n{}",
+            atomic.get(sum).await?,
+            locked.lock_shared(0).await?.get(count).await?,
+            atomic.describe()
+        );
+        Ok(())
+    });
+    let hosts = Hosts::new("windows");
+    for (id, rank) in hosts.start(5, rank).into_iter().enumerate() {
+        let (out, route) = (rank.finish().succeeded(), ["rank 0: mapped", "rank 0: served"][id % 2]);
+        assert!(out.contains("[2500.0] [2500]") && out.contains(route), "{out}");
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
 fn a_cut_link_fails_both_sides() {
     let rank = as_rank(async |rank: Rank| {
         assert_eq!(rank.local_id(), rank.id() / 2);

@@ -9,3 +9,4 @@ mod hosts;
 mod large;
 mod launcher;
 mod support;
+mod windows;

@@ -73,11 +73,17 @@ pub struct Double {
     /// Allocations and pins that succeed before one fails.
     pub allocations_left: AtomicIsize,
     pub broken: AtomicBool,
+    pub stalled: AtomicBool,
 }
 
 impl Double {
     pub fn new(card: &Arc<Card>) -> Arc<Self> {
-        Arc::new(Self { card: card.clone(), allocations_left: isize::MAX.into(), broken: false.into() })
+        Arc::new(Self {
+            card: card.clone(),
+            allocations_left: isize::MAX.into(),
+            broken: false.into(),
+            stalled: false.into(),
+        })
     }
 
     /// Memory that cannot be mapped, like a cudarc slice.
@@ -135,7 +141,8 @@ impl Stream for Late {
     }
 
     fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)> {
-        let mut batch = (self.random.u8(..8) == 0).then(|| self.batches.pop_front())??;
+        let mut batch =
+            (self.random.u8(..8) == 0 && !self.driver.stalled.load(SeqCst)).then(|| self.batches.pop_front())??;
         if self.driver.broken.load(SeqCst) {
             return Some((batch, Err(Error::Device { ordinal: 0, problem: "an illegal instruction".into() })));
         }

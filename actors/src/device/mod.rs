@@ -8,6 +8,8 @@ mod plan;
 mod store;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod transfer_tests;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};

@@ -13,15 +13,15 @@ use super::*;
 use crate::collective::{Operands, Options, Request};
 use crate::{Lane, Operand};
 
-struct Member {
-    node: Arc<Node>,
-    driver: Arc<Double>,
-    device: Arc<Device>,
-    card: Arc<Card>,
+pub(super) struct Member {
+    pub node: Arc<Node>,
+    pub driver: Arc<Double>,
+    pub device: Arc<Device>,
+    pub card: Arc<Card>,
 }
 
 impl Member {
-    fn id(&self) -> usize {
+    pub fn id(&self) -> usize {
         self.node.id().index()
     }
 
@@ -42,7 +42,7 @@ impl Member {
         self.start(call, request).await
     }
 
-    async fn start(&self, call: Signature, request: Request) -> Result<()> {
+    pub async fn start(&self, call: Signature, request: Request) -> Result<()> {
         self.node.groups.world.call(&self.node, (call, Ok(request)), &Options::default(), None)?.await.map(drop)
     }
 
@@ -58,7 +58,7 @@ impl Member {
         Ok(())
     }
 
-    async fn barrier(&self) {
+    pub async fn barrier(&self) {
         let call = Signature::new(Collective::Barrier, DataType::U8, 0);
         self.start(call, Request::in_place(Operand::default(), 1)).await.unwrap();
     }
@@ -76,7 +76,7 @@ fn values(rank: usize, count: usize) -> Vec<bf16> {
     (0..count).map(|index| value(rank, index)).collect()
 }
 
-fn job<T: Send>(size: usize, lane: Lane, body: impl AsyncFn(Member) -> T + Sync) -> Vec<T> {
+pub(super) fn job<T: Send>(size: usize, lane: Lane, body: impl AsyncFn(Member) -> T + Sync) -> Vec<T> {
     let card = Arc::<Card>::default();
     crate::testing::job(size, lane, async |node| {
         let driver = Double::new(&card);

@@ -34,7 +34,7 @@ fn cases(ranks: usize) -> Vec<(Case, Option<Algorithm>)> {
     cases
 }
 
-pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
+pub async fn check(rank: &Rank, kinds: [Buffers; 2]) -> Fallible<()> {
     let cases = cases(rank.size());
     for buffers in kinds {
         for (case, algorithm) in &cases {
@@ -43,7 +43,7 @@ pub async fn check(rank: Rank, kinds: [Buffers; 2]) -> Fallible<()> {
                 .map_or_else(|| rank.world().clone(), |algorithm| rank.world().with_algorithm(algorithm));
             let what = format!("{case} by {algorithm:?} on {buffers:?} buffers");
             let Report { wrong, .. } =
-                case.run(&rank, &group, buffers, Calls::Twice).await.map_err(|error| format!("{what}: {error}"))?;
+                case.run(rank, &group, buffers, Calls::Twice).await.map_err(|error| format!("{what}: {error}"))?;
             if wrong > 0 {
                 return Err(format!("{what} gave {wrong} wrong elements").into());
             }

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod kernels;
+mod transfers;
 
 use std::process::ExitCode;
 
@@ -13,7 +14,7 @@ use crate::job;
 
 #[derive(clap::Args)]
 pub struct Checks {
-    /// Checks the GPU: every kernel against the CPU's, then collectives on device buffers.
+    /// Checks the GPU: every kernel against the CPU's, then collectives, sends and windows on device buffers.
     #[arg(long)]
     gpu: bool,
 }
@@ -22,7 +23,10 @@ impl Checks {
     pub fn run(self) -> Result<ExitCode> {
         let buffers = if self.gpu { [Buffers::Device, Buffers::Cudarc] } else { [Buffers::Heap, Buffers::Shared] };
         if job::is_rank() {
-            return Ok(conga::__private::main(|rank| collectives::check(rank, buffers)));
+            return Ok(conga::__private::main(async move |rank| {
+                collectives::check(&rank, buffers).await?;
+                if self.gpu { transfers::check(&rank).await } else { Ok(()) }
+            }));
         }
         if self.gpu {
             kernels::check()?;
