@@ -1,9 +1,9 @@
 //! The actor itself: it dials and serves links, and acts on the loss of a rank.
 
-use std::cell::Cell;
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use actix::dev::channel::AddressReceiver;
@@ -39,23 +39,23 @@ messages!(Command, Accepted);
 
 /// Keeps the thread from sleeping between one request or reply and the next.
 #[derive(Default)]
-pub(super) struct Vigil(Cell<bool>, Notify);
+pub(super) struct Vigil(AtomicBool, Notify);
 
 impl Vigil {
     pub fn stir(&self) {
-        if !self.0.replace(true) {
+        if !self.0.swap(true, Relaxed) {
             self.1.notify_one();
         }
     }
 
-    async fn keep(self: Rc<Self>) {
+    async fn keep(self: Arc<Self>) {
         loop {
             self.1.notified().await;
             let mut since = Instant::now();
             while since.elapsed() < POLL_TIME {
                 tokio::task::yield_now().await;
                 // The application's threads come first.
-                if self.0.replace(false) { since = Instant::now() } else { std::thread::yield_now() }
+                if self.0.swap(false, Relaxed) { since = Instant::now() } else { std::thread::yield_now() }
             }
         }
     }
@@ -64,7 +64,7 @@ impl Vigil {
 pub(super) struct WindowActor {
     node: Arc<Node>,
     dialler: Rc<Dialler>,
-    vigil: Rc<Vigil>,
+    vigil: Arc<Vigil>,
     /// The tasks that serve ranks beyond this host, which end if their rank is lost.
     serving: HashMap<NodeId, JoinHandle<()>>,
 }
@@ -75,13 +75,13 @@ impl Actor for WindowActor {
 
 impl WindowActor {
     pub fn run(node: Arc<Node>, listeners: Listeners, watcher: Watcher, mailbox: AddressReceiver<Self>) {
-        let (context, vigil) = (Context::with_receiver(mailbox), Rc::<Vigil>::default());
+        let (context, vigil) = (Context::with_receiver(mailbox), Arc::<Vigil>::default());
         let (actor, told) = (context.address(), context.address());
         watcher.on_loss(move |id, how| told.do_send(Command::Lost(id, how)));
         if node.member(node.id()).crowding == 1 {
             actix::spawn(vigil.clone().keep());
         }
-        let dialler = Rc::new(Dialler::listen(node.clone(), listeners, watcher, actor));
+        let dialler = Rc::new(Dialler::listen(node.clone(), listeners, watcher, actor, vigil.clone()));
         context.run(Self { node, dialler, vigil, serving: HashMap::new() });
     }
 
@@ -103,6 +103,19 @@ impl WindowActor {
     }
 }
 
+/// Drives a link until it is cut, and cuts it if it ends.
+async fn carry(node: Arc<Node>, link: Arc<Link>, dialled: std::io::Result<Pipe>, vigil: Option<Arc<Vigil>>) {
+    let driven = async { pump::drive(&node, &link, dialled?, vigil.as_deref()).await };
+    let Err(error) = tokio::select! {
+        biased;
+        ended = driven => ended,
+        () = link.until_cut() => return,
+    };
+    let how = endpoint::departure_by(&error, None);
+    tokio::time::sleep(LAST_WORDS).await;
+    node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
+}
+
 impl Handler<Command> for WindowActor {
     type Result = ();
 
@@ -113,15 +126,19 @@ impl Handler<Command> for WindowActor {
             Command::Dial(link) => {
                 let (node, dialler, vigil) = (self.node.clone(), self.dialler.clone(), self.vigil.clone());
                 actix::spawn(async move {
-                    let driven = async { pump::drive(&node, &link, dialler.dial(link.to).await?, &vigil).await };
-                    let Err(error) = tokio::select! {
-                        biased;
-                        ended = driven => ended,
+                    let dialled = tokio::select! {
+                        dialled = dialler.dial(link.to) => dialled,
                         () = link.until_cut() => return,
                     };
-                    tokio::time::sleep(LAST_WORDS).await;
-                    let how = endpoint::departure_by(&error, None);
-                    node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
+                    match dialled.as_ref().ok().and_then(|pipe| pipe.courier.clone()) {
+                        Some(courier) => link.courier.get_or_init(|| courier).spawn(Box::pin(carry(
+                            node,
+                            link.clone(),
+                            dialled,
+                            None,
+                        ))),
+                        None => carry(node, link, dialled, Some(vigil)).await,
+                    }
                 });
             }
         }

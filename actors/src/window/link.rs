@@ -14,10 +14,11 @@ use conga_core::limits::{self, SLICE_BYTES, WINDOW_BACKLOG};
 use conga_core::memory::{Domain, MemoryKind};
 use conga_core::wire::window::{Request, Verb};
 use conga_core::{Error, NodeId, Result};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::Part;
 use super::actor::{Command, WindowActor};
+use super::courier::Courier;
 use super::on_device::Export;
 use super::transport::Neighbour;
 
@@ -25,6 +26,8 @@ use super::transport::Neighbour;
 const BATCH_BYTES: usize = 32 << 10;
 /// How long a task that waits for a reply looks for it, before it lets its thread sleep.
 const POLL_TIME: Duration = Duration::from_micros(200);
+/// After this, other threads get the CPU between looks, in case the target is waiting for it.
+const SELFISH_TIME: Duration = Duration::from_micros(50);
 
 pub(super) enum Outgoing {
     Requests(Vec<u8>),
@@ -98,17 +101,10 @@ impl Queue {
     }
 }
 
-/// Has a young wait look again at once, since waking its thread would take as long as the reply.
-fn look_again(since: &mut Option<Instant>, waker: &Waker) {
-    if since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME {
-        std::thread::yield_now();
-        waker.wake_by_ref();
-    }
-}
-
 pub(super) struct Link {
     pub to: NodeId,
     pub neighbour: OnceLock<Arc<Neighbour>>,
+    pub courier: OnceLock<Arc<Courier>>,
     actor: Addr<WindowActor>,
     staging: Domain,
     queue: Mutex<Queue>,
@@ -120,10 +116,11 @@ pub(super) struct Link {
 
 impl Link {
     pub fn new(to: NodeId, actor: Addr<WindowActor>, staging: Domain, cut: Option<Error>) -> Arc<Self> {
-        let ((neighbour, applied, last_access), is_cut) = (Default::default(), cut.is_some().into());
+        let ((neighbour, courier, applied, last_access), is_cut) = (Default::default(), cut.is_some().into());
         Arc::new(Self {
             to,
             neighbour,
+            courier,
             actor,
             staging,
             queue: Mutex::new(Queue { cut, ..Queue::default() }),
@@ -142,6 +139,34 @@ impl Link {
     #[inline]
     pub fn check(&self) -> Result<()> {
         if self.is_cut.load(Relaxed) { self.queue.lock().cut.clone().map_or(Ok(()), Err) } else { Ok(()) }
+    }
+
+    /// For a wait that began at `since` and goes on. While it is young, its thread runs the link and looks again
+    /// at once, since waking it would take as long as the reply.
+    fn attend(&self, since: &mut Option<Instant>, waker: &Waker) {
+        let waited = since.get_or_insert_with(Instant::now).elapsed();
+        if waited >= POLL_TIME {
+            return self.hand_back();
+        }
+        self.courier.get().into_iter().for_each(|courier| courier.help());
+        if waited >= SELFISH_TIME || self.courier.get().is_none() {
+            std::thread::yield_now();
+        }
+        waker.wake_by_ref();
+    }
+
+    fn hand_back(&self) {
+        self.courier.get().into_iter().for_each(|courier| courier.hand_back());
+    }
+
+    /// Unlocks the queue, and sends its latest operation if that is the only one. Others gather for a batch.
+    fn dispatch(&self, queue: MutexGuard<'_, Queue>) {
+        let is_alone = queue.hurried && queue.issued == self.applied.load(Relaxed) + 1;
+        drop(queue);
+        match self.courier.get() {
+            Some(courier) if is_alone => courier.push(),
+            _ => {}
+        }
     }
 
     fn enqueue(
@@ -187,6 +212,7 @@ impl Link {
         let mut queue = self.queue.lock();
         let number = self.enqueue(&mut queue, verb, hurry, build)?;
         queue.waits.insert(number, Wait::default());
+        self.dispatch(queue);
         Ok(Ticket { link: self.clone(), part: part.clone(), number, verb, since: None, ended: false })
     }
 
@@ -197,6 +223,7 @@ impl Link {
     /// For a request that has no answer, and does not matter if the target is gone.
     pub fn tell(self: &Arc<Self>, request: Request) {
         let _ = self.enqueue(&mut self.queue.lock(), request.verb, true, |_, batch| batch.push(&request, &[]));
+        self.courier.get().into_iter().for_each(|courier| courier.push());
     }
 
     /// Drops `value` once the accesses so far have been applied, and never if that cannot be known.
@@ -240,7 +267,7 @@ impl Link {
         poll_fn(move |context| {
             let drained = Pin::new(&mut drained).poll(context);
             match drained {
-                Poll::Pending => look_again(&mut since, context.waker()),
+                Poll::Pending => link.attend(&mut since, context.waker()),
                 Poll::Ready(Err(_)) => link.queue.lock().unattended = 0,
                 Poll::Ready(Ok(())) => {}
             }
@@ -364,7 +391,11 @@ impl Ticket {
         let link = self.link.clone();
         poll_fn(move |context| {
             let mut queue = link.queue.lock();
-            if queue.backlog < WINDOW_BACKLOG.0 { Poll::Ready(()) } else { queue.watch(context.waker()) }
+            if queue.backlog < WINDOW_BACKLOG.0 {
+                return Poll::Ready(());
+            }
+            link.hand_back();
+            queue.watch(context.waker())
         })
     }
 }
@@ -387,12 +418,11 @@ impl Future for Ticket {
             return Poll::Ready(failure.map_or(Ok(data), Err));
         }
         wait.waker = Some(context.waker().clone());
-        // Only the oldest operation looks, or many that are awaited together would crowd out the actor.
-        let is_next = *number == link.applied.load(Relaxed) + 1 && *verb != Verb::Feed;
         queue.hurry();
         drop(guard);
-        if is_next {
-            look_again(since, context.waker());
+        // The actor's own tasks wait for these.
+        if !matches!(verb, Verb::Feed | Verb::Describe) {
+            link.attend(since, context.waker());
         }
         Poll::Pending
     }

@@ -7,6 +7,7 @@
 mod access;
 mod actor;
 mod closing;
+mod courier;
 mod ducts;
 mod link;
 mod locking;

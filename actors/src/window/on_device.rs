@@ -14,7 +14,7 @@ use conga_core::wire::window::{Request, Verb};
 use conga_core::{Error, Result};
 use conga_kernels::Stage;
 use conga_kernels::device::{DeviceMemory, Span};
-use futures::future::try_join_all;
+use futures::future::OptionFuture;
 use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 
@@ -121,27 +121,20 @@ pub(super) struct Export {
 
 impl Export {
     pub async fn send(self, link: &Link, number: u64, is_near: bool, pipe: &mut Writing) -> io::Result<()> {
-        let mut write = async |request: Request, body: &[u8]| {
-            let mut bytes = Vec::new();
-            request.write(body, &mut bytes);
-            pipe.write_all(&bytes).await?;
-            pipe.flush().await
-        };
-        let sent = match self
-            .device
-            .run(TRANSFERS, Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 })
-            .await
-        {
+        let ready = Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 };
+        let sent = match self.device.run(TRANSFERS, ready).await {
             Ok(_) if is_near && self.to_device => match self.lend(link).await {
-                Ok(loan) => return write(Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await,
+                Ok(loan) => {
+                    return write(pipe, Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await;
+                }
                 Err(error) => Err(error),
             },
-            Ok(_) => self.stage(&mut write).await?,
+            Ok(_) => self.stage(pipe).await?,
             Err(error) => Err(error),
         };
         let Err(error) = sent else { return Ok(()) };
         link.fail(number, error).into_iter().for_each(|error| self.part.record_loss(error));
-        write(self.part.request(Verb::Skip, 0, 0), &[]).await
+        write(pipe, self.part.request(Verb::Skip, 0, 0), &[]).await
     }
 
     async fn lend(&self, link: &Link) -> Result<DeviceLoan> {
@@ -156,23 +149,31 @@ impl Export {
     }
 
     /// Later slices are downloaded while earlier ones are sent.
-    async fn stage(&self, write: &mut impl AsyncFnMut(Request, &[u8]) -> io::Result<()>) -> io::Result<Result<()>> {
+    async fn stage(&self, pipe: &mut Writing) -> io::Result<Result<()>> {
         let (span, len) = (&self.memory.span, self.memory.span.len());
-        let slices = (0..len).step_by(SLICE_BYTES).map(|start| start..len.min(start + SLICE_BYTES));
-        let download = |slice| self.device.run(TRANSFERS, Work::Download(vec![span.slice(slice)]));
-        let mut downloads = slices.clone().filter(|_| self.request.verb != Verb::Get).map(download);
-        let mut ahead: VecDeque<_> = downloads.by_ref().take(CHANNELS).collect();
-        for slice in slices {
-            let body = match try_join_all(ahead.pop_front()).await {
-                Ok(mut products) => products.pop().unwrap_or_default().bytes,
+        let slice = |start: usize| start..len.min(start + SLICE_BYTES);
+        let (mut ahead, mut asked) = (VecDeque::new(), if self.request.verb == Verb::Get { len } else { 0 });
+        for start in (0..len).step_by(SLICE_BYTES) {
+            while ahead.len() < CHANNELS && asked < len {
+                ahead.push_back(self.device.run(TRANSFERS, Work::Download(vec![span.slice(slice(asked))])));
+                asked += SLICE_BYTES;
+            }
+            let body = match OptionFuture::from(ahead.pop_front()).await.transpose() {
+                Ok(product) => product.unwrap_or_default().bytes,
                 Err(error) => return Ok(Err(error)),
             };
-            ahead.extend(downloads.next());
-            let offset = self.request.offset.saturating_add(slice.start as u64);
-            write(Request { offset, bytes: slice.len() as u64, more: slice.end < len, ..self.request }, &body).await?;
+            let (offset, bytes) = (self.request.offset.saturating_add(start as u64), slice(start).len() as u64);
+            write(pipe, Request { offset, bytes, more: slice(start).end < len, ..self.request }, &body).await?;
         }
         Ok(Ok(()))
     }
+}
+
+async fn write(pipe: &mut Writing, request: Request, body: &[u8]) -> io::Result<()> {
+    let mut bytes = Vec::new();
+    request.write(body, &mut bytes);
+    pipe.write_all(&bytes).await?;
+    pipe.flush().await
 }
 
 impl Opened {

@@ -24,7 +24,8 @@ pub(super) fn invalid(error: Error) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, error)
 }
 
-pub(super) async fn drive(node: &Node, link: &Link, pipe: Pipe, vigil: &Vigil) -> io::Result<Infallible> {
+/// `vigil` is for a link that the actor's thread drives.
+pub(super) async fn drive(node: &Node, link: &Link, pipe: Pipe, vigil: Option<&Vigil>) -> io::Result<Infallible> {
     pipe.neighbour.map(|neighbour| link.neighbour.set(Arc::new(neighbour)));
     tokio::select! {
         biased;
@@ -33,7 +34,7 @@ pub(super) async fn drive(node: &Node, link: &Link, pipe: Pipe, vigil: &Vigil) -
     }
 }
 
-async fn write(link: &Link, mut pipe: Writing, is_near: bool, vigil: &Vigil) -> io::Result<Infallible> {
+async fn write(link: &Link, mut pipe: Writing, is_near: bool, vigil: Option<&Vigil>) -> io::Result<Infallible> {
     loop {
         if !link.work(false).await {
             let _ = tokio::time::timeout(BATCH_TIME, link.work(true)).await;
@@ -47,21 +48,19 @@ async fn write(link: &Link, mut pipe: Writing, is_near: bool, vigil: &Vigil) -> 
                 Outgoing::Export(number, export) => export.send(link, number, is_near, &mut pipe).await?,
             }
             pipe.flush().await?;
-            vigil.stir();
-            // QUIC's driver sends it meanwhile, and later requests gather.
-            crate::poller::take_turns().await;
+            vigil.into_iter().for_each(Vigil::stir);
         }
     }
 }
 
-async fn read(node: &Node, link: &Link, pipe: Reading, vigil: &Vigil) -> io::Result<Infallible> {
+async fn read(node: &Node, link: &Link, pipe: Reading, vigil: Option<&Vigil>) -> io::Result<Infallible> {
     let (mut pipe, mut reply) = (BufReader::with_capacity(READ_BYTES, pipe), Reply::zeroed());
     loop {
         pipe.read_exact(bytemuck::bytes_of_mut(&mut reply)).await?;
         let (number, outcome, len) = reply.parse().map_err(invalid)?;
         let mut body = vec![0; len];
         pipe.read_exact(&mut body).await?;
-        vigil.stir();
+        vigil.into_iter().for_each(Vigil::stir);
         match outcome {
             Outcome::Applied => link.applied(number).map_err(invalid)?,
             Outcome::Fetched | Outcome::Answered => link.fetched(number, body, outcome == Outcome::Answered),

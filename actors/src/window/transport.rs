@@ -1,7 +1,8 @@
 //! The byte stream under a link: a Unix socket on one host, and otherwise the first network lane that both allow.
 
+use std::cell::OnceCell;
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use quinn::Endpoint;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener};
 
-use super::actor::{Accepted, WindowActor};
+use super::actor::{Accepted, Vigil, WindowActor};
+use super::courier::Courier;
 use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::lanes::shm::handshake::{self, receive_file, send_file};
@@ -33,6 +35,8 @@ pub(super) struct Pipe {
     /// Whether both ends can map each other's memory.
     pub is_near: bool,
     pub neighbour: Option<Neighbour>,
+    /// Set if its tasks belong to no thread.
+    pub courier: Option<Arc<Courier>>,
 }
 
 /// What an origin has of a target on its host.
@@ -45,28 +49,37 @@ pub(super) struct Neighbour {
 impl Pipe {
     fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static, is_near: bool) -> Self {
         let (read, write) = tokio::io::split(stream);
-        Self { read: Box::new(read), write: Box::new(write), is_near, neighbour: None }
+        Self { read: Box::new(read), write: Box::new(write), is_near, neighbour: None, courier: None }
     }
 
     fn quic((write, read): (quinn::SendStream, quinn::RecvStream)) -> Self {
-        Self { read: Box::new(read), write: Box::new(write), is_near: false, neighbour: None }
+        Self { read: Box::new(read), write: Box::new(write), is_near: false, neighbour: None, courier: None }
     }
 }
 
 pub(super) struct Dialler {
     node: Arc<Node>,
-    endpoint: Option<io::Result<Endpoint>>,
+    /// Where its QUIC listener is, and the endpoint for dialling from there once that is needed.
+    address: Option<SocketAddr>,
+    endpoint: OnceCell<(Endpoint, Arc<Courier>)>,
+    vigil: Arc<Vigil>,
     watcher: Watcher,
     actor: Addr<WindowActor>,
 }
 
 impl Dialler {
-    pub fn listen(node: Arc<Node>, listeners: Listeners, watcher: Watcher, actor: Addr<WindowActor>) -> Self {
+    pub fn listen(
+        node: Arc<Node>,
+        listeners: Listeners,
+        watcher: Watcher,
+        actor: Addr<WindowActor>,
+        vigil: Arc<Vigil>,
+    ) -> Self {
         let Listeners { quic, tcp, unix } = listeners;
+        let address = quic.as_ref().and_then(|socket| socket.local_addr().ok());
         let endpoint = quic.map(|socket| endpoint::open(socket, &node.settings.key, &Purpose::Data));
-        let dialler = Self { node, endpoint, watcher, actor };
-        if let Some(Ok(endpoint)) = &dialler.endpoint {
-            let endpoint = endpoint.clone();
+        let dialler = Self { node, address, endpoint: OnceCell::new(), vigil, watcher, actor };
+        if let Some(endpoint) = endpoint.and_then(|opened| dialler.heard(opened)) {
             let accept =
                 async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
             dialler.answer(accept, async |_, incoming: quinn::Incoming| {
@@ -74,7 +87,7 @@ impl Dialler {
                 Ok((NodeId(pipe.read.read_u32().await?), pipe))
             });
         }
-        if let Some(Ok(listener)) = tcp.map(TcpListener::from_std) {
+        if let Some(listener) = tcp.and_then(|listener| dialler.heard(TcpListener::from_std(listener))) {
             dialler.answer(
                 async move || Ok(listener.accept().await?.0),
                 async |node, stream| {
@@ -83,7 +96,7 @@ impl Dialler {
                 },
             );
         }
-        if let Some(Ok(listener)) = unix.map(|(_, listener)| UnixListener::from_std(listener)) {
+        if let Some(listener) = unix.and_then(|(_, listener)| dialler.heard(UnixListener::from_std(listener))) {
             dialler.answer(
                 async move || Ok(listener.accept().await?.0),
                 async |node, mut socket| {
@@ -94,6 +107,20 @@ impl Dialler {
             );
         }
         dialler
+    }
+
+    fn heard<L>(&self, listener: io::Result<L>) -> Option<L> {
+        listener.inspect_err(|error| alert!("rank {} cannot serve its windows: {error}", self.node.id().0)).ok()
+    }
+
+    fn endpoint(&self, ip: IpAddr) -> io::Result<&(Endpoint, Arc<Courier>)> {
+        if let Some(endpoint) = self.endpoint.get() {
+            return Ok(endpoint);
+        }
+        let (courier, socket) = (Courier::new(), UdpSocket::bind((ip, 0))?);
+        let endpoint = endpoint::open_on(courier.clone(), socket, &self.node.settings.key, &Purpose::Data)?;
+        actix::spawn(courier.clone().run(self.vigil.clone()));
+        Ok(self.endpoint.get_or_init(|| (endpoint, courier)))
     }
 
     fn answer<S: 'static>(
@@ -130,13 +157,13 @@ impl Dialler {
                 Err(error) => tracing::debug!(peer = to.0, %error, "no shared memory with this peer"),
             }
         }
-        match (network, &self.endpoint, doors.quic_port, doors.tcp_port) {
-            (Some(Lane::Quic), Some(endpoint), Some(port), _) => {
-                let endpoint = endpoint.as_ref().map_err(|error| io::Error::other(error.to_string()))?;
+        match (network, self.address, doors.quic_port, doors.tcp_port) {
+            (Some(Lane::Quic), Some(address), Some(port), _) => {
+                let (endpoint, courier) = self.endpoint(address.ip())?;
                 let mut pipe =
                     Pipe::quic(endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?.open_bi().await?);
                 pipe.write.write_u32(node.id().0).await?;
-                Ok(pipe)
+                Ok(Pipe { courier: Some(courier.clone()), ..pipe })
             }
             (Some(lane), _, _, Some(port)) => {
                 let role = Role { lane, priority: Priority::Realtime, opens: true };

@@ -58,6 +58,15 @@ fn transport(purpose: &Purpose) -> TransportConfig {
 }
 
 pub(crate) fn open(socket: UdpSocket, key: &Key, purpose: &Purpose) -> io::Result<Endpoint> {
+    open_on(Arc::new(InArbiter), socket, key, purpose)
+}
+
+pub(crate) fn open_on(
+    runtime: Arc<dyn quinn::Runtime>,
+    socket: UdpSocket,
+    key: &Key,
+    purpose: &Purpose,
+) -> io::Result<Endpoint> {
     sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BYTES)?;
     sockopt::set_socket_send_buffer_size(&socket, SOCKET_BYTES)?;
     let (client, server) = crypto::configure(key).map_err(io::Error::other)?;
@@ -71,7 +80,7 @@ pub(crate) fn open(socket: UdpSocket, key: &Key, purpose: &Purpose) -> io::Resul
     if matches!(purpose, Purpose::Data) {
         config.max_udp_payload_size(MTU).map_err(io::Error::other)?;
     }
-    let mut endpoint = Endpoint::new(config, Some(server), socket, Arc::new(InArbiter))?;
+    let mut endpoint = Endpoint::new(config, Some(server), socket, runtime)?;
     endpoint.set_default_client_config(client);
     Ok(endpoint)
 }

@@ -101,8 +101,9 @@ async fn windows(rank: &Rank) -> Fallible<()> {
         window.fence().await?;
         window.accumulate_from(first.slice(1..)?, fresh(rank, kind, &values(me, LONG)).await?, Sum).await?;
         let [drawn] = rank.world().all_reduce([1u32 << window.fetch_op(first, 1, Sum).await?], Sum).await?;
-        let serial =
-            |index: u32| (0..ranks as u32).chain([ranks as u32 - 1]).map(|rank| index * 7 + rank * 1_000_003).sum::<u32>();
+        let serial = |index: u32| {
+            (0..ranks as u32).chain([ranks as u32 - 1]).map(|rank| index * 7 + rank * 1_000_003).sum::<u32>()
+        };
         let sums = window.get(first.slice(1..=LONG)?).await?;
         require(drawn + 1 == 1 << ranks && sums.into_iter().eq((0..LONG as u32).map(serial)), &what)?;
         let [winners] =
