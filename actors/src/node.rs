@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 
 use crate::collective::{Event, Groups};
 use crate::device::Devices;
-use crate::lanes::Body;
+use crate::lanes::{Body, Parcel};
 use crate::memory::Memories;
 use crate::messages::{self, CreditPool, Registry};
 use crate::poller::Signal;
@@ -156,8 +156,8 @@ impl Node {
             Kind::Tell | Kind::Ask | Kind::Flush | Kind::Appeal => messages::deliver(self, peer, header, body)?,
             Kind::Reply => {
                 peer.took_reply(header.len as usize);
-                let reply = body.arrive().map(|(reply, kind)| {
-                    let charge = self.memory.queues.charge(kind, reply.len());
+                let reply = Parcel::of(body).map(|(reply, kind)| {
+                    let charge = (!reply.is_tiny()).then(|| self.memory.queues.charge(kind, reply.len()));
                     Answer::Reply(reply, charge)
                 });
                 peer.outbox.lock().resolve(header.token, reply.map_err(Error::from));
@@ -168,7 +168,8 @@ impl Node {
                 peer.drive(|outbox| outbox.refund((header.target, priority), credit));
             }
             Kind::ReplyCredit => peer.inbound.replies_taken(header.tag),
-            Kind::Piece => Event::piece(peer, header, body).map(|(id, event)| self.groups.deliver(id, peer, event))?,
+            Kind::Piece => Event::piece(peer, header, body)
+                .map(|(id, event, in_lane)| self.groups.deliver_with(id, peer, event, in_lane))?,
             Kind::Taken => Event::taken(header).map(|(id, event)| self.groups.deliver(id, peer, event))?,
             Kind::Offer | Kind::Pull | Kind::Chunk | Kind::Done => self.transfers.receive(peer, header, body)?,
             Kind::Control => self.control(peer, header.priority, decode(&body.arrive()?.0)?),

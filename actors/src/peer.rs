@@ -29,6 +29,8 @@ pub struct Peer {
     pub(crate) inbound: Inbound,
     /// Frames wait for room in the lane.
     pub(crate) backlog: AtomicBool,
+    /// A hint to the poller, which clears it.
+    pub(crate) was_sent_to: AtomicBool,
     /// The reason given in its goodbye.
     pub(crate) farewell: OnceLock<Departure>,
     /// Set once it is gone.
@@ -54,6 +56,7 @@ impl Peer {
             outbox: Mutex::new(Outbox::new(node.memory.clone())),
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),
+            was_sent_to: AtomicBool::new(false),
             farewell: OnceLock::new(),
             lost: OnceLock::new(),
             link: OnceLock::new(),
@@ -155,6 +158,7 @@ impl Peer {
     pub(crate) fn drive<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
         let result = self.drive_quietly(change);
         // An answer is likely, and polling finds it sooner than a wake-up.
+        self.was_sent_to.store(true, Relaxed);
         self.signal.stir();
         result
     }

@@ -29,6 +29,20 @@ const LOCAL_BURST: usize = 64;
 /// How often waiting futures may read the rings before other tasks get a turn.
 const SHORTCUTS: u8 = 16;
 
+/// After this many reads with nothing sent back, a peer is streaming.
+const STREAK: u8 = 3;
+/// Looks, over all links, for which its rings are then left alone after each read. Polling the line that it is
+/// about to write would stall it on every frame.
+const REST: usize = 40;
+
+/// A link's rings, and how they are polled.
+struct Watched {
+    peer: Arc<Peer>,
+    reader: ShmReader,
+    streak: u8,
+    rest: usize,
+}
+
 thread_local! {
     /// The poller of this thread's rank, unless it shares its core.
     static POLLER: RefCell<Weak<Poller>> = const { RefCell::new(Weak::new()) };
@@ -60,8 +74,10 @@ pub(crate) struct Poller {
     node: Arc<Node>,
     own: Arc<Peer>,
     local: Arc<LocalQueue>,
-    links: RefCell<Vec<(Arc<Peer>, ShmReader)>>,
+    links: RefCell<Vec<Watched>>,
     has_sockets: Cell<bool>,
+    /// Looks follow each other with no system call between.
+    spins: Cell<bool>,
     shortcuts: Cell<u8>,
     faults: UnboundedSender<(NodeId, Error)>,
 }
@@ -79,13 +95,14 @@ impl Poller {
             local,
             links: RefCell::default(),
             has_sockets: Cell::new(false),
+            spins: Cell::new(false),
             shortcuts: Cell::new(0),
             faults,
         }
     }
 
     pub fn watch(&self, peer: Arc<Peer>, reader: ShmReader) {
-        self.links.borrow_mut().push((peer, reader));
+        self.links.borrow_mut().push(Watched { peer, reader, streak: 0, rest: 0 });
         self.node.signal.wake();
     }
 
@@ -97,8 +114,8 @@ impl Poller {
     /// Reads what a departing peer left in its rings.
     pub fn unwatch(&self, id: NodeId) {
         let mut links = self.links.borrow_mut();
-        if let Some(index) = links.iter().position(|(peer, _)| peer.id == id) {
-            let (peer, mut reader) = links.swap_remove(index);
+        if let Some(index) = links.iter().position(|link| link.peer.id == id) {
+            let Watched { peer, mut reader, .. } = links.swap_remove(index);
             while reader.is_ready() && self.read(&peer, &mut reader).is_ok() {}
         }
     }
@@ -113,7 +130,8 @@ impl Poller {
         loop {
             let sockets = self.has_sockets.get();
             self.shortcuts.set(if sockets { 0 } else { SHORTCUTS });
-            let looks = if crowded || sockets { 1 } else { LOOKS };
+            self.spins.set(!crowded && !sockets);
+            let looks = if self.spins.get() { LOOKS } else { 1 };
             if (0..looks).any(|_| self.look()) {
                 idle_since = None;
             } else {
@@ -143,11 +161,21 @@ impl Poller {
             self.node.receive(&self.own, &header, body).expect("a rank's own frames are well formed");
             worked = true;
         }
-        self.links.borrow_mut().retain_mut(|(peer, reader)| {
+        let mut links = self.links.borrow_mut();
+        let count = links.len();
+        links.retain_mut(|Watched { peer, reader, streak, rest }| {
             let mut serve = || {
-                if reader.is_ready() {
+                if peer.was_sent_to.load(Relaxed) {
+                    peer.was_sent_to.store(false, Relaxed);
+                    (*streak, *rest) = (0, 0);
+                }
+                if *rest > 0 {
+                    *rest = rest.saturating_sub(count);
+                } else if reader.is_ready() {
                     worked = true;
                     self.read(peer, reader)?;
+                    *streak = streak.saturating_add(1);
+                    *rest = if *streak > STREAK && self.spins.get() && !reader.is_ready() { REST } else { 0 };
                 }
                 if peer.backlog.load(Acquire) {
                     let mut outbox = peer.outbox.lock();
@@ -170,7 +198,10 @@ impl Poller {
 
     async fn sleep(&self) {
         let signal = &self.node.signal;
-        self.links.borrow().iter().for_each(|(_, reader)| reader.bell.arm());
+        for link in self.links.borrow_mut().iter_mut() {
+            link.rest = 0;
+            link.reader.bell.arm();
+        }
         if !self.look() {
             poll_fn(|context| {
                 signal.waker.register(context.waker());
@@ -178,7 +209,7 @@ impl Poller {
             })
             .await;
         }
-        self.links.borrow().iter().for_each(|(_, reader)| reader.bell.disarm());
+        self.links.borrow().iter().for_each(|link| link.reader.bell.disarm());
     }
 }
 

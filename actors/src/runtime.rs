@@ -120,12 +120,14 @@ impl Runtime {
         let node = self.node().clone();
         node.registry.seal();
         node.groups.leave();
-        let (unapplied, unreceived) = tokio::join!(node.windows.leave(), node.transfers.leave());
+        node.windows.leave();
+        let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
         let (mut wave, mut settled) = (0, 0);
         loop {
             let before = sent();
             settle(&node).await;
+            node.windows.settle().await;
             let quiet = sent() == std::mem::replace(&mut settled, before);
             self.connections.membership.command(Command::Drained { wave, quiet });
             match self.next_wave(wave).await {
@@ -135,7 +137,7 @@ impl Runtime {
         }
         let loss = node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss());
         self.close(Departure::Left).await;
-        loss.map_or(unreceived.and(unapplied), Err)
+        loss.map_or(unreceived.and(node.windows.report()), Err)
     }
 
     /// Leaves at once, and tells the other ranks why.

@@ -192,21 +192,13 @@ impl Group {
         self.inner().call(self.node(), prepared, &self.options, sequel)
     }
 
-    /// `prepare` and `start` in one body, where the request is built in its place: small calls feel every move.
-    fn start_on_one(&self, setting: Setting, arguments: Arguments<'_>, buffer: Result<Operand>) -> Result<Call> {
-        let mut call = setting.signature(arguments.collective);
-        call.root = arguments.root as u16;
-        let request = setting.request(&mut call, arguments, None, buffer);
-        self.inner().call(self.node(), (call, request), &self.options, None)
-    }
-
     #[inline]
     pub(super) fn on_one<B: Buffer>(
         &self,
         arguments: Arguments<'_>,
         buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let call = self.start_on_one(self.setting::<B::Element>(), arguments, Operand::new(buffer));
+        let call = self.start(self.setting::<B::Element>().prepare(arguments, None, Operand::new(buffer)), None);
         async { Ok(call?.await?.operands().output.take()) }
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use conga_actors::collective::{Call, Operands};
+use conga_actors::lanes::Parcel;
 use conga_actors::{Node, Operand};
 use conga_core::wire::aligned_copy;
 
@@ -33,7 +34,7 @@ fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result
 }
 
 fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
-    let archive = Validated::<T>::new(aligned_copy(archive), node.limits())?;
+    let archive = Validated::<T>::new(Parcel::Held(aligned_copy(archive)), node.limits())?;
     archive.decode(archive.get(), node.peer(node.id().index())?)
 }
 

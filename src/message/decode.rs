@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use conga_actors::lanes::Parcel;
 use conga_actors::{Node, Peer};
 use conga_core::limits::Limits;
 use rkyv::Deserialize;
@@ -21,7 +22,7 @@ pub trait Check: Fallible<Error = BoxedError> + ArchiveContext {}
 impl Check for Checker<'_> {}
 
 pub struct Origin<'a> {
-    archive: &'a Bytes,
+    archive: &'a Parcel,
     sender: &'a Peer,
 }
 
@@ -36,9 +37,7 @@ pub trait Decode: Fallible<Error = BoxedError> {
 
 impl Decode for Decoder<'_> {
     fn share(&self, part: &[u8]) -> Bytes {
-        let whole = self.archive.as_ptr_range();
-        let inside = whole.start <= part.as_ptr() && part.as_ptr_range().end <= whole.end;
-        if inside { self.archive.slice_ref(part) } else { Bytes::copy_from_slice(part) }
+        self.archive.share(part)
     }
 
     fn node(&self) -> Result<Arc<Node>, BoxedError> {
@@ -48,13 +47,13 @@ impl Decode for Decoder<'_> {
 
 /// Bytes that are known to be a valid archive of a `T`.
 pub(crate) struct Validated<T> {
-    pub bytes: Bytes,
+    pub bytes: Parcel,
     archived: PhantomData<fn() -> T>,
 }
 
 impl<T: Data> Validated<T> {
     #[inline]
-    pub fn new(bytes: Bytes, limits: &Limits) -> Result<Self> {
+    pub fn new(bytes: Parcel, limits: &Limits) -> Result<Self> {
         // rkyv refuses the depth that it is given.
         let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting.saturating_add(1)));
         match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
@@ -65,7 +64,7 @@ impl<T: Data> Validated<T> {
 
     #[inline]
     pub fn get(&self) -> &T::Archived {
-        // SAFETY: `new` validated these bytes, which never change.
+        // SAFETY: `new` validated these bytes, which never change. An archive is valid at any aligned address.
         unsafe { rkyv::access_unchecked(&self.bytes) }
     }
 
@@ -101,7 +100,7 @@ mod tests {
             let mut bytes = intact[..intact.len() - random.usize(..2) * random.usize(..intact.len())].to_vec();
             let index = random.usize(..bytes.len());
             bytes[index] = random.u8(..);
-            match Validated::<Sample>::new(aligned_copy(&bytes), &Limits::default()) {
+            match Validated::<Sample>::new(Parcel::Held(aligned_copy(&bytes)), &Limits::default()) {
                 Ok(archive) => assert!(archive.get().iter().all(|entry| str::from_utf8(entry.0.as_bytes()).is_ok())),
                 Err(error) => refused += usize::from(matches!(error, Error::Malformed { .. })),
             }

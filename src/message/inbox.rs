@@ -51,7 +51,7 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
                     // A lone message never pays for the clock, and a burst seldom does.
                     since = since.or_else(|| (handled == 1).then(Instant::now));
                     actor.dispatch(letter, context);
-                    if since.is_some_and(|since| handled.is_power_of_two() && since.elapsed() > TURN) {
+                    if since.is_some_and(|since| [1, 4, 16].contains(&handled) && since.elapsed() > TURN) {
                         // tokio's yield lets sockets be looked at first.
                         let _ = pin!(tokio::task::yield_now()).poll(task);
                         return Poll::Pending;

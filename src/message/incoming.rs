@@ -4,9 +4,8 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use bytes::Bytes;
 use conga_actors::Peer;
-use conga_actors::lanes::Body;
+use conga_actors::lanes::{Body, Parcel};
 use conga_actors::messages::Receipt;
 
 use super::decode::Validated;
@@ -54,7 +53,10 @@ impl<M: Message> Outgoing for Incoming<M> {
     type Message = M;
 
     fn with_body<R>(&self, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
-        Ok(send(Body::Owned(self.archive.bytes.clone())))
+        Ok(send(match &self.archive.bytes {
+            Parcel::Held(bytes) => Body::Owned(bytes.clone()),
+            tiny => Body::Borrowed(tiny),
+        }))
     }
 }
 
@@ -66,7 +68,7 @@ pub struct Reply<T> {
 
 impl<T: Data> Reply<T> {
     #[inline]
-    pub(crate) fn new(bytes: Bytes, sender: Arc<Peer>) -> Result<Self> {
+    pub(crate) fn new(bytes: Parcel, sender: Arc<Peer>) -> Result<Self> {
         Ok(Self { archive: Validated::new(bytes, &sender.limits)?, sender })
     }
 

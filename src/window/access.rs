@@ -167,8 +167,9 @@ impl<T: Element> Access<T> {
     /// Writes `values`, and then adds to the target's [`notices`](super::Window::notices). If 65,536 are unread
     /// there, the values are written and the operation fails.
     pub fn put_notify(&self, to: GlobalPtr<T>, values: &[T], tag: u64) -> Operation<()> {
-        let notify = || self.window.notify(to.rank(), to.bytes()[0], size_of_val(values) as u64, tag);
-        self.put(to, values).then(&self.window.part, notify)
+        self.put(to, values).then(&self.window.part, |put| {
+            self.window.notify(to.rank(), to.bytes()[0], size_of_val(values) as u64, tag, put)
+        })
     }
 
     /// Writes several runs of values to places on one rank, as one operation.

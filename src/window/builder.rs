@@ -116,7 +116,7 @@ impl<T: Element, K> WindowBuilder<T, K> {
     }
 
     /// Opens this rank's part, at the charge of its `windows` domain. It waits for no other rank, so windows can be
-    /// opened in any order.
+    /// opened in any order. If it fails, so do the other ranks' calls that wait for this part.
     pub fn open(self) -> Result<Window<T, K>> {
         let (node, blueprint, wrap) = self.finish()?;
         Opened::open(&node, blueprint).map(wrap)
@@ -125,7 +125,7 @@ impl<T: Element, K> WindowBuilder<T, K> {
     /// As [`open`](Self::open), with this rank's elements on a GPU, which applies every operation on them.
     ///
     /// # Cancel safety
-    /// Dropping the future leaves the window unopened.
+    /// Dropping the future makes the opening fail.
     pub async fn open_on(self, device: &Device) -> Result<Window<T, K>> {
         let (node, blueprint, wrap) = self.finish()?;
         Opened::open_on(&node, blueprint, node.devices.get(device.ordinal())?).await.map(wrap)

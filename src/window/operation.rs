@@ -57,11 +57,13 @@ impl<R> Operation<R> {
 
 impl Operation<()> {
     /// Follows it with another, unless it has failed.
-    pub(super) fn then(mut self, part: &Arc<Part>, next: impl FnOnce() -> Result<Ticket>) -> Self {
-        if matches!(self.0, State::Failed(_)) {
-            return self;
-        }
-        let mut both = Self::new(part, next().map(|ticket| (Some(ticket), ())), |()| &mut []);
+    pub(super) fn then(mut self, part: &Arc<Part>, next: impl FnOnce(Option<&Ticket>) -> Result<Ticket>) -> Self {
+        let first = match &self.0 {
+            State::Failed(_) => return self,
+            State::Waiting(waiting) => waiting.0.first(),
+            _ => None,
+        };
+        let mut both = Self::new(part, next(first).map(|ticket| (Some(ticket), ())), |()| &mut []);
         if let (State::Waiting(first), State::Waiting(second)) = (&mut self.0, &mut both.0) {
             second.0.append(&mut first.0);
         }

@@ -107,3 +107,16 @@ fn a_lock_refuses_more_requests_than_it_has_room_for() {
         Ok(())
     });
 }
+
+#[test]
+fn closing_a_window_ends_this_ranks_waits_for_a_neighbours_lock() {
+    on_each([Config::new()], 2, async |rank| {
+        let window = rank.world().window::<u64>("closing", 1).locked().open()?;
+        if rank.id() == 1 {
+            let (_held, other) = (window.lock(0).await?, window.clone());
+            let close = tokio::time::sleep(Duration::from_millis(20)).then(|()| other.close());
+            assert!(matches!(futures::join!(window.lock(0), close), (Err(Error::WindowClosed { .. }), Ok(()))));
+        }
+        Ok(())
+    });
+}

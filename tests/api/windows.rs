@@ -62,6 +62,7 @@ fn regions_are_acquired_from_any_thread_and_found_by_their_peers() {
                 |peer: u8| [1, 50].map(|len| builder.acquire(peer.into(), &vec![[me, peer, len]; len.into()]));
             [0, 1, 2].map(|peer| scope.spawn(move || acquire(peer))).map(|thread| thread.join().unwrap())
         });
+        builder.acquire(0, &[])?;
         assert_says(builder.acquire(3, &[]).unwrap_err(), &["\"regions\"", "rank 3 is not"]);
         let window = builder.open()?;
         for (peer, offsets) in offsets.into_iter().enumerate() {
@@ -70,7 +71,7 @@ fn regions_are_acquired_from_any_thread_and_found_by_their_peers() {
             }
             let regions = window.regions_at(peer).await?;
             let expected = [vec![[peer as u8, me, 1]], vec![[peer as u8, me, 50]; 50]];
-            assert_eq!(try_join_all(regions.iter().map(|region| window.get(*region))).await?, expected);
+            assert_eq!(try_join_all(regions[..2].iter().map(|region| window.get(*region))).await?, expected);
         }
         assert_says(window.describe(), &["an atomic window of [u8; 3] on ranks 0, 1, 2", "region 64..65 for rank"]);
         Ok(())
@@ -177,9 +178,23 @@ fn a_window_is_charged_to_its_domain() {
         }
         drop(held);
         drains(&rank).await;
-        assert_eq!(open(600_000)?.local().generation(), 2);
+        assert_eq!(open(600_000)?.local().generation(), 4);
         Ok(())
     });
+}
+
+#[test]
+fn a_rank_that_fails_to_open_a_window_fails_the_others_and_all_free_it() {
+    for failing in [0, 1] {
+        on_each([Config::new().memory("windows=1MiB")], 3, async move |rank| {
+            let opened = rank.world().window::<u8>("w", if rank.id() == failing { 2 << 20 } else { 1 }).open();
+            let outcome = async { opened?.part(failing).await }.await;
+            assert!(matches!(outcome, Err(Error::OutOfMemory { failure }) if failure.domain.member == failing as u32));
+            rank.world().barrier().await?;
+            drains(&rank).await;
+            Ok(())
+        });
+    }
 }
 
 #[conga::message]

@@ -102,9 +102,10 @@ impl Engine {
         Ok(first)
     }
 
-    /// Does what can be done now. Returns whether it paused with more to do.
+    /// Does what can be done now. Returns whether it paused with more to do. `in_lane` is the body of the piece that
+    /// has none.
     #[inline(never)]
-    pub fn advance(&mut self) -> bool {
+    pub fn advance(&mut self, in_lane: &[u8]) -> bool {
         while let Some(run) = self.queue.front_mut() {
             let number = run.number;
             let mut started = Ok(());
@@ -117,7 +118,7 @@ impl Engine {
                 }
                 started = run.start(&mut self.channels);
             }
-            match started.and_then(|()| run.advance(&mut self.channels, &mut self.exchange)) {
+            match started.and_then(|()| run.advance(&mut self.channels, &mut self.exchange, in_lane)) {
                 Ok(Progress::Waiting) => return false,
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {

@@ -6,7 +6,7 @@ use conga_core::wire::{Form, Header, PieceId};
 use conga_core::{Error, Result, Revocation, Signature};
 
 use super::engine::Engine;
-use super::exchange::{Contents, Piece};
+use super::exchange::Piece;
 use crate::Peer;
 use crate::lanes::Body;
 
@@ -23,25 +23,25 @@ pub(crate) enum Event {
 }
 
 impl Event {
-    /// Also gives its group.
+    /// Also gives its group, and its bytes if they are still in their lane.
     #[inline(always)]
-    pub fn piece(peer: &Peer, header: &Header, body: Body<'_>) -> Result<(u32, Self)> {
+    pub fn piece<'a>(peer: &Peer, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
         let (PieceId { group, number, call, channel, form, confirm }, sent) =
             (PieceId::parse(header)?, header.len as usize);
         if form != Form::Data && !peer.shares_memory() {
             return Err(Error::malformed("an address came over the network"));
         }
-        let tiny = if let Body::Borrowed(bytes) = &body { Contents::tiny(bytes) } else { None };
-        let (body, lost) = match tiny {
-            Some(tiny) => (tiny, None),
-            None => match body.arrive() {
-                Ok((bytes, memory)) => {
-                    (Contents::Held { bytes, _charge: Box::new(peer.memory.queues.charge(memory, sent)) }, None)
-                }
-                Err(failure) => (Contents::Tiny(Default::default(), 0), Some(Box::new(failure))),
-            },
-        };
-        Ok((group, Self::Piece(channel, Piece { number: number.into(), call, form, confirm, body, sent }, lost)))
+        let mut piece = Piece { number: number.into(), call, form, confirm, body: None, charge: None, sent };
+        let (mut in_lane, mut lost) = (&[][..], None);
+        match body {
+            Body::Borrowed(bytes)
+                if form == Form::Data && !call.on_device && sent > 0 && bytes.as_ptr().addr() % 8 == 0 =>
+            {
+                in_lane = bytes
+            }
+            body => lost = piece.keep(body, peer).err().map(Box::new),
+        }
+        Ok((group, Self::Piece(channel, piece, lost), in_lane))
     }
 
     #[inline]

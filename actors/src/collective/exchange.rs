@@ -6,16 +6,15 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 
-use bytes::Bytes;
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
-use conga_core::memory::Reservation;
+use conga_core::memory::{MemoryFailure, Reservation};
 use conga_core::selection::Route;
 use conga_core::wire::{Control, Form, Header, Kind, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 
 use super::Members;
 use crate::device::DeviceLoan;
-use crate::lanes::Body;
+use crate::lanes::{Body, Parcel};
 use crate::{Node, Peer};
 
 pub(crate) struct Piece {
@@ -23,60 +22,32 @@ pub(crate) struct Piece {
     pub call: Signature,
     pub form: Form,
     pub confirm: bool,
-    pub body: Contents,
+    /// `None` while it is still in its lane, where the engine tries to use it first.
+    pub body: Option<Parcel>,
+    pub charge: Option<Box<Reservation>>,
     /// The length of the body that was sent, even if it was lost.
     pub sent: usize,
 }
 
-const TINY_BYTES: usize = 32;
-
-pub(crate) enum Contents {
-    /// A loan or a few numbers, and their length. Allocating and charging these would cost more than using them.
-    Tiny([u64; TINY_BYTES / 8], u8),
-    Held {
-        bytes: Bytes,
-        _charge: Box<Reservation>,
-    },
-}
-
-impl Contents {
-    #[inline]
-    pub fn tiny(bytes: &[u8]) -> Option<Self> {
-        let mut words = [0; TINY_BYTES / 8];
-        bytemuck::bytes_of_mut(&mut words).get_mut(..bytes.len())?.copy_from_slice(bytes);
-        Some(Self::Tiny(words, bytes.len() as u8))
-    }
-
-    pub fn to_bytes(&self) -> Bytes {
-        match self {
-            Self::Tiny(..) => conga_core::wire::aligned_copy(self),
-            Self::Held { bytes, .. } => bytes.clone(),
-        }
-    }
-}
-
-impl std::ops::Deref for Contents {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Tiny(words, len) => &bytemuck::bytes_of(words)[..usize::from(*len)],
-            Self::Held { bytes, .. } => bytes,
-        }
-    }
-}
-
 impl Piece {
+    #[inline(always)]
+    pub fn keep(&mut self, body: Body<'_>, peer: &Peer) -> Result<(), MemoryFailure> {
+        let (body, memory) = Parcel::of(body).inspect_err(|_| self.body = Some(Parcel::EMPTY))?;
+        self.charge = (!body.is_tiny()).then(|| Box::new(peer.memory.queues.charge(memory, self.sent)));
+        self.body = Some(body);
+        Ok(())
+    }
+
     pub fn loan<T: bytemuck::Pod>(&self) -> Result<T> {
-        bytemuck::try_pod_read_unaligned(&self.body).map_err(|_| Error::malformed("a loan has the wrong length"))
+        bytemuck::try_pod_read_unaligned(self.body.as_deref().unwrap_or_default())
+            .map_err(|_| Error::malformed("a loan has the wrong length"))
     }
 
     /// The bytes that it stands for, unless its form does not suit its call.
     #[inline]
     pub fn len(&self) -> Option<usize> {
         match (self.form, self.call.on_device) {
-            (Form::Data, _) => Some(self.body.len()),
+            (Form::Data, _) => Some(self.body.as_ref().map_or(self.sent, |body| body.len())),
             (Form::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
             (Form::SharedLoan | Form::HeapLoan, false) | (Form::Delivered, _) => {
                 Some(self.loan::<Loan>().ok()?.len as usize)
@@ -212,6 +183,15 @@ impl Exchange {
                 arrived.insert(arrived.partition_point(|earlier| earlier.number <= piece.number), piece);
             }
             _ => arrived.push_back(piece),
+        }
+    }
+
+    /// Copies the piece that was still in its lane, unless it has been used.
+    #[inline]
+    pub fn keep(&mut self, from: usize, channel: usize, bytes: &[u8]) {
+        let Some(Pair { peer, ways, .. }) = self.pairs[from].as_deref_mut() else { return };
+        if let Some(piece) = ways[channel].arrived.iter_mut().rfind(|piece| piece.body.is_none()) {
+            piece.keep(Body::Borrowed(bytes), peer).expect("only a body that was lost fails");
         }
     }
 

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Event, Group, Members};
+use crate::lanes::Body;
 use crate::{Node, Peer};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -111,17 +112,28 @@ impl Groups {
 
     #[inline]
     pub(crate) fn deliver(&self, id: u32, peer: &Arc<Peer>, event: Event) {
+        self.deliver_with(id, peer, event, &[]);
+    }
+
+    /// `in_lane` is the body of a piece that has none yet.
+    #[inline(always)]
+    pub(crate) fn deliver_with(&self, id: u32, peer: &Arc<Peer>, mut event: Event, in_lane: &[u8]) {
         if id == 0 {
-            return self.world.handle(peer, event);
+            return self.world.handle_with(peer, event, in_lane);
         }
         let mut table = self.table.lock();
         let group = match table.entries.get_mut(&id) {
             Some(Entry::Formed(group)) => group.clone(),
-            Some(Entry::Forming(parked)) => return parked.push((peer.clone(), event)),
+            Some(Entry::Forming(parked)) => {
+                if let (Event::Piece(_, piece, _), [_, ..]) = (&mut event, in_lane) {
+                    piece.keep(Body::Borrowed(in_lane), peer).expect("only a body that was lost fails");
+                }
+                return parked.push((peer.clone(), event));
+            }
             None => return table.turn_away(peer, id, &event),
         };
         drop(table);
-        group.handle(peer, event);
+        group.handle_with(peer, event, in_lane);
     }
 
     /// The peer has dropped the group that it numbered `theirs`.

@@ -32,7 +32,7 @@ use groups::Turns;
 pub use groups::{Forming, Groups};
 pub use members::Members;
 use on_device::Finished;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 pub use planner::choose;
 pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
@@ -65,14 +65,20 @@ impl Group {
     fn drive<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.engine.lock();
         let result = change(&mut engine);
-        if engine.advance() {
+        let paused = engine.advance(&[]);
+        self.rest(engine, paused);
+        result
+    }
+
+    #[inline(always)]
+    fn rest(&self, engine: MutexGuard<'_, Engine>, paused: bool) {
+        if paused {
             self.turns.add(&self.this);
         } else if engine.is_spent() {
             let failure = engine.first_notice();
             drop(engine);
             self.node.upgrade().inspect(|node| node.groups.remove(self.members.id_at(self.members.me), failure));
         }
-        result
     }
 
     /// Starts the group's next call. If `request` is an error, the other ranks get it too.
@@ -93,11 +99,21 @@ impl Group {
         *self.engine.lock().planner.model(node)
     }
 
-    #[inline]
     fn handle(&self, peer: &Peer, event: Event) {
-        if let Some(rank) = self.members.rank_of(peer.id) {
-            self.drive(|engine| engine.handle(rank, event));
+        self.handle_with(peer, event, &[]);
+    }
+
+    #[inline(always)]
+    fn handle_with(&self, peer: &Peer, event: Event, in_lane: &[u8]) {
+        let Some(rank) = self.members.rank_of(peer.id) else { return };
+        let (mut engine, channel) =
+            (self.engine.lock(), if let Event::Piece(channel, ..) = event { channel } else { 0 });
+        engine.handle(rank, event);
+        let paused = engine.advance(in_lane);
+        if !in_lane.is_empty() {
+            engine.exchange.keep(rank, channel.into(), in_lane);
         }
+        self.rest(engine, paused);
     }
 
     fn lose(&self, id: NodeId, how: &Departure) {

@@ -126,7 +126,7 @@ impl OnDevice {
         let inputs = task.ingredients().map(|ingredient| match ingredient {
             Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
             Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
-                (Input::Host(piece.body.to_bytes()), stage)
+                (Input::Host(piece.body.as_ref().map(|body| body.share(body)).unwrap_or_default()), stage)
             }
             Ingredient::Arrived { piece, stage, .. } => {
                 (Input::Lent(piece.loan().expect("its length was read from it")), stage)

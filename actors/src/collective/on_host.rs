@@ -137,7 +137,7 @@ impl OnHost {
             let source = match ingredient {
                 Ingredient::Local(region) => around.source(&region),
                 Ingredient::Arrived { from, piece, stage } => match piece.form {
-                    Form::Data => Source::Bytes(&piece.body, stage),
+                    Form::Data => Source::Bytes(piece.body.as_deref().unwrap_or(task.in_lane), stage),
                     Form::SharedLoan => Source::Bytes(read_shared(from, piece)?, stage),
                     Form::Delivered => return Err(Error::malformed("a piece to be reduced has no data")),
                     _ if task.reduction.is_none() => return read_heap(from, piece, into),

@@ -32,6 +32,7 @@ pub(super) struct Task<'a> {
     layout: &'a Layout,
     channel: &'a Channel,
     exchange: &'a Exchange,
+    pub in_lane: &'a [u8],
     pub into: Region,
     /// `None` for a plain copy.
     pub reduction: Option<Reduction>,
@@ -112,7 +113,7 @@ impl Run {
     }
 
     #[inline]
-    pub fn advance(&mut self, channels: &mut Channels, exchange: &mut Exchange) -> Result<Progress> {
+    pub fn advance(&mut self, channels: &mut Channels, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
         if matches!(&self.site, Site::Device(device) if !device.is_ready()) {
             return Ok(Progress::Waiting);
         }
@@ -125,7 +126,7 @@ impl Run {
             }
             let (mut moved, mut unfinished) = (false, false);
             for channel in channels.iter_mut().filter(|channel| channel.slice < slices) {
-                if self.fold_next(channel, exchange, &mut worked)? {
+                if self.fold_next(channel, exchange, in_lane, &mut worked)? {
                     self.send_all(channel, exchange, &mut worked)?;
                     moved = true;
                 }
@@ -195,7 +196,13 @@ impl Run {
 
     /// Begins the next fold if it can.
     #[inline]
-    fn fold_next(&mut self, channel: &mut Channel, exchange: &mut Exchange, worked: &mut usize) -> Result<bool> {
+    fn fold_next(
+        &mut self,
+        channel: &mut Channel,
+        exchange: &mut Exchange,
+        in_lane: &[u8],
+        worked: &mut usize,
+    ) -> Result<bool> {
         let Some(fold) = self.plan.folds.get(channel.folds_begun) else { return Ok(false) };
         let index = channel.index();
         let arrived = |rank| exchange.front(rank, index).is_some_and(|(_, piece)| piece.number <= self.number);
@@ -206,7 +213,7 @@ impl Run {
         let ranks = if fold.divides { self.divisor } else { 1 };
         let reduction =
             (fold.reduces || converts).then_some(Reduction { data_type: self.call.data_type, op: self.call.op, ranks });
-        let task = Task { fold, layout: &self.layout, channel, exchange, into, reduction };
+        let task = Task { fold, layout: &self.layout, channel, exchange, in_lane, into, reduction };
         match &mut self.site {
             Site::Host(host) => {
                 if !task.is_void() {

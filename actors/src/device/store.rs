@@ -14,8 +14,9 @@ use super::DeviceLoan;
 use crate::memory::{Charged, Memories};
 use crate::{Node, Peer};
 
-/// Pooled sizes are powers of two from here up.
+/// Pooled sizes are powers of two from the first up, and multiples of the second beyond that.
 const SMALLEST: usize = 64 << 10;
+const LARGEST_STEP: usize = 256 << 20;
 /// Sweeps for which pooled memory may lie unused before it is freed.
 const IDLE_SWEEPS: u32 = 100;
 
@@ -120,8 +121,10 @@ impl Store {
 
     /// It returns to the pool when the last span of it is dropped.
     pub fn pooled(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
-        let (size, fresh) =
-            (bytes.max(SMALLEST).next_power_of_two(), Role::Pooled { domain: domain.id(), idle_sweeps: 0 });
+        let (size, fresh) = (
+            bytes.max(SMALLEST).next_power_of_two().min(bytes.max(1).next_multiple_of(LARGEST_STEP)),
+            Role::Pooled { domain: domain.id(), idle_sweeps: 0 },
+        );
         let mut pooled = self
             .allocations
             .iter_mut()

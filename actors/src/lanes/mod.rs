@@ -6,6 +6,7 @@ mod crypto;
 mod listeners;
 pub(crate) mod local;
 mod order;
+mod parcel;
 pub(crate) mod proof;
 pub(crate) mod quic;
 pub(crate) mod shm;
@@ -19,6 +20,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoded, Decoder, Header};
 pub(crate) use listeners::{Listeners, accept_each, bind};
 pub(crate) use order::Order;
+pub use parcel::Parcel;
 
 use crate::memory::Pooled;
 use crate::{Node, Peer};

@@ -2,7 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use conga_core::credit::{Appeal, Credit, Grant, Pool};
+use conga_core::credit::{Appeal, Credit, Grant, Pool, message_cost};
+use conga_core::memory::MemoryKind;
 use conga_core::wire::{Control, Header, Kind, Priority};
 use conga_core::{Error, Result};
 use parking_lot::Mutex;
@@ -35,13 +36,18 @@ impl InFlow {
     }
 
     #[inline]
-    pub fn arrive(&self, cost: usize) -> Result<()> {
-        if self.grant.lock().arrive(cost) { Ok(()) } else { Err(Error::malformed("a message came without credit")) }
+    pub fn arrive(&self, bytes: usize, memory: MemoryKind) -> Result<()> {
+        if !self.grant.lock().arrive(message_cost(bytes)) {
+            return Err(Error::malformed("a message came without credit"));
+        }
+        self.peer.memory.queues.add(memory, memory.aligned(bytes));
+        Ok(())
     }
 
     #[inline]
-    pub fn release(self: &Arc<Self>, cost: usize) {
-        if self.grant.lock().release(cost) {
+    pub fn release(self: &Arc<Self>, bytes: usize, memory: MemoryKind) {
+        self.peer.memory.queues.subtract(memory, memory.aligned(bytes));
+        if self.grant.lock().release(message_cost(bytes)) {
             self.settle(|_, _| {});
         }
     }

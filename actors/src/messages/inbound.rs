@@ -8,7 +8,7 @@ use std::task::Waker;
 use conga_core::Result;
 use conga_core::credit::{Appeal, message_cost};
 use conga_core::limits::REPLY_CREDIT;
-use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
+use conga_core::wire::{Control, Header, Kind, Priority};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
@@ -96,13 +96,7 @@ pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body
     match header.kind {
         Kind::Appeal if flow.mailbox.fate().is_some() => refuse_for_the_departed(node, peer, header),
         Kind::Appeal => flow.hear(Appeal { wanted: header.tag as usize, given_up: header.token as usize }),
-        _ => {
-            let (letter, failure) = Letter::new(flow.clone(), header, body)?;
-            match (letter, failure) {
-                (letter, None) => flow.mailbox.push(letter),
-                (mut letter, Some(failure)) => letter.refuse(Refusal::OutOfMemory(failure)),
-            }
-        }
+        _ => Letter::post(flow, header, body)?,
     }
     Ok(())
 }

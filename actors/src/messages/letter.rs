@@ -2,15 +2,13 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use conga_core::Result;
-use conga_core::credit::message_cost;
-use conga_core::memory::{Domain, MemoryFailure, MemoryKind, Reservation};
+use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
 
 use super::flow::InFlow;
 use crate::Peer;
-use crate::lanes::Body;
+use crate::lanes::{Body, Parcel};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
@@ -22,12 +20,6 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    #[inline]
-    fn new(flow: Arc<InFlow>, bytes: usize, memory: MemoryKind) -> Self {
-        flow.peer.memory.queues.add(memory, memory.aligned(bytes));
-        Self { flow, bytes, memory, kept: None }
-    }
-
     pub fn sender(&self) -> &Arc<Peer> {
         &self.flow.peer
     }
@@ -35,15 +27,9 @@ impl Receipt {
     pub fn keep(&mut self, domain: &Domain) -> Result<()> {
         let reservation = domain.try_reserve(self.memory, self.bytes)?;
         if self.kept.replace(Box::new(reservation)).is_none() {
-            self.release();
+            self.flow.release(self.bytes, self.memory);
         }
         Ok(())
-    }
-
-    #[inline]
-    fn release(&self) {
-        self.flow.peer.memory.queues.subtract(self.memory, self.memory.aligned(self.bytes));
-        self.flow.release(message_cost(self.bytes));
     }
 }
 
@@ -51,7 +37,7 @@ impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
         if self.kept.is_none() {
-            self.release();
+            self.flow.release(self.bytes, self.memory);
         }
     }
 }
@@ -62,28 +48,33 @@ pub struct Letter {
     pub(super) kind: Kind,
     token: u64,
     fingerprint: u64,
-    /// `None` for a flush, and once it is opened.
-    contents: Option<(Bytes, Receipt)>,
     /// Its place among the tells whose handlers are still running.
     running: Option<u64>,
+    body: Parcel,
+    /// What it holds of its credit until it is opened: the length that was sent, and the kind of memory.
+    unopened: Option<(u32, MemoryKind)>,
     answered: bool,
 }
 
 impl Letter {
-    /// With a failure if its body was lost on the way.
-    #[inline]
-    pub(super) fn new(flow: Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<(Self, Option<MemoryFailure>)> {
-        let (kind, token, fingerprint, bytes) = (header.kind, header.token, header.tag, header.len as usize);
-        let (mut contents, mut lost) = (None, None);
+    /// Puts a frame in its actor's mailbox, or refuses it if its body was lost on the way.
+    #[inline(always)]
+    pub(super) fn post(flow: Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<()> {
+        let (kind, token, fingerprint, mut lost) = (header.kind, header.token, header.tag, None);
+        let (body, memory) = Parcel::of(body).unwrap_or_else(|failure| {
+            lost = Some(Box::new(failure));
+            (Parcel::EMPTY, MemoryKind::Host)
+        });
         if kind != Kind::Flush {
-            flow.arrive(message_cost(bytes))?;
-            let (body, memory) = body.arrive().unwrap_or_else(|failure| {
-                lost = Some(failure);
-                (Bytes::new(), MemoryKind::Host)
-            });
-            contents = Some((body, Receipt::new(flow.clone(), bytes, memory)));
+            flow.arrive(header.len as usize, memory)?;
         }
-        Ok((Self { flow, kind, token, fingerprint, contents, running: None, answered: false }, lost))
+        let (mailbox, unopened) = (flow.mailbox.clone(), (kind != Kind::Flush).then_some((header.len, memory)));
+        let mut letter = Self { flow, kind, token, fingerprint, running: None, body, unopened, answered: false };
+        match lost {
+            None => mailbox.push(letter),
+            Some(failure) => letter.refuse(Refusal::OutOfMemory(*failure)),
+        }
+        Ok(())
     }
 
     #[inline]
@@ -102,8 +93,10 @@ impl Letter {
     }
 
     #[inline]
-    pub fn open(&mut self) -> (Bytes, Receipt) {
-        self.contents.take().expect("a letter is opened once")
+    pub fn open(&mut self) -> (Parcel, Receipt) {
+        let (bytes, memory) = self.unopened.take().expect("a letter is opened once");
+        let receipt = Receipt { flow: self.flow.clone(), bytes: bytes as usize, memory, kept: None };
+        (std::mem::replace(&mut self.body, Parcel::EMPTY), receipt)
     }
 
     /// The handler goes on in a future, which later flushes wait for if this is a tell.
@@ -143,11 +136,11 @@ impl Letter {
         drop(self);
         mailbox.close(Refusal::Panicked(text));
     }
-}
 
-impl Drop for Letter {
-    #[inline]
-    fn drop(&mut self) {
+    fn conclude(&mut self) {
+        if let Some((bytes, memory)) = self.unopened {
+            self.flow.release(bytes as usize, memory);
+        }
         if self.kind == Kind::Flush {
             let (actor, tells, token) = (self.flow.mailbox.id, self.fingerprint, self.token);
             self.flow.peer.control(self.flow.priority, &Control::Flushed { actor, tells, token });
@@ -157,6 +150,15 @@ impl Drop for Letter {
         }
         if let Some(place) = self.running {
             self.flow.mailbox.stop_running(place);
+        }
+    }
+}
+
+impl Drop for Letter {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.answered || self.running.is_some() || self.unopened.is_some() {
+            self.conclude();
         }
     }
 }

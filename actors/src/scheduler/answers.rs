@@ -2,16 +2,17 @@
 
 use std::task::{Poll, Waker};
 
-use bytes::Bytes;
 use conga_core::memory::Reservation;
 use conga_core::wire::Found;
 use conga_core::{Error, Result};
 use slab::Slab;
 
+use crate::lanes::Parcel;
+
 #[derive(Debug)]
 pub enum Answer {
-    /// Charged to the queues until it is taken.
-    Reply(Bytes, Reservation),
+    /// Charged to the queues until it is taken, unless it is tiny.
+    Reply(Parcel, Option<Reservation>),
     Found(Option<Found>),
     Flushed,
 }

@@ -72,6 +72,7 @@ pub struct Request {
     peer: Arc<Peer>,
     token: Option<u64>,
     ticket: Option<Ticket>,
+    polled: bool,
 }
 
 impl Request {
@@ -86,6 +87,9 @@ impl Future for Request {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let token = self.token.expect("a request is not polled after its answer");
+        if !std::mem::replace(&mut self.polled, true) {
+            crate::poller::look_ahead();
+        }
         let answer = ready!(self.peer.outbox.lock().poll_request(token, context.waker()));
         self.token = None;
         Poll::Ready(answer)
@@ -131,7 +135,7 @@ impl Peer {
         self.drive(|outbox| {
             let token = outbox.open_request();
             let ticket = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))?;
-            Ok(Request { peer: self.clone(), token: Some(token), ticket })
+            Ok(Request { peer: self.clone(), token: Some(token), ticket, polled: false })
         })
     }
 
@@ -142,7 +146,8 @@ impl Peer {
         priority: Priority,
     ) -> impl Future<Output = Result<()>> + use<> {
         let token = self.drive(|outbox| outbox.flush(to, priority));
-        let request = token.map(|token| Request { peer: self.clone(), token: Some(token), ticket: None });
+        let request =
+            token.map(|token| Request { peer: self.clone(), token: Some(token), ticket: None, polled: false });
         let peer = self.clone();
         async move {
             match request {
@@ -165,7 +170,7 @@ impl Peer {
     pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
         let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request()))?;
-        let request = Request { peer: self.clone(), token: Some(token), ticket: None };
+        let request = Request { peer: self.clone(), token: Some(token), ticket: None, polled: false };
         self.control(Priority::Critical, &Control::Lookup { token, name: name.into() });
         match request.await? {
             Answer::Found(Some(found)) => Ok(found),

@@ -127,6 +127,11 @@ impl Desk {
     }
 
     #[inline]
+    pub fn has_ended(&self, number: u64) -> bool {
+        self.waits.get(&number).is_some_and(|wait| wait.outcome.is_some())
+    }
+
+    #[inline]
     pub fn poll(&mut self, number: u64, turns: &mut u8, waker: &Waker) -> Poll<Result<(Parts, Contents)>> {
         let wait = self.waits.get_mut(&number).expect("a transfer is not polled after its result");
         // The result stays here meanwhile, so that dropping the future loses nothing.

@@ -181,6 +181,9 @@ impl Future for Transfer {
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         let Self { transfers, number, turns } = &mut *self;
         let waiting = number.expect("a transfer is not polled after its result");
+        if !transfers.desk.lock().has_ended(waiting) {
+            crate::poller::look_ahead();
+        }
         let outcome = ready!(transfers.desk.lock().poll(waiting, turns, context.waker()));
         *number = None;
         Poll::Ready(outcome)

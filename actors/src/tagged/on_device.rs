@@ -60,19 +60,21 @@ impl Desk {
         };
         // The receiver has finished with the last loan.
         send.snapshot = None;
-        self.after(&gpu.clone(), work, move |desk, product| match (product, desk.sends.get_mut(&number)) {
-            (Ok(Product { span, bytes }), Some(send)) => {
-                let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
-                send.snapshot = span;
-                to.send(
-                    answer,
-                    loan.as_ref().map_or(Body::Owned(bytes), |loan| Body::Borrowed(bytemuck::bytes_of(loan))),
-                );
-            }
-            (product, _) => {
-                to.send(answer, Body::EMPTY);
-                product.err().into_iter().for_each(|error| desk.resolve(number, Err(error)));
-                desk.withdraw(number);
+        self.after(&gpu.clone(), work, move |desk, product| {
+            match (product, desk.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
+                (Ok(Product { span, bytes }), Some(send)) => {
+                    let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
+                    send.snapshot = span;
+                    to.send(
+                        answer,
+                        loan.as_ref().map_or(Body::Owned(bytes), |loan| Body::Borrowed(bytemuck::bytes_of(loan))),
+                    );
+                }
+                (product, _) => {
+                    to.send(answer, Body::EMPTY);
+                    product.err().into_iter().for_each(|error| desk.resolve(number, Err(error)));
+                    desk.withdraw(number);
+                }
             }
         });
     }

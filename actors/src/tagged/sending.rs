@@ -34,7 +34,7 @@ pub(super) struct Sending {
     /// The copy on a GPU that is lent in their place.
     pub snapshot: Option<Span>,
     pub lent: bool,
-    withdrawn: bool,
+    pub withdrawn: bool,
     /// Of its offer, and of its pieces.
     priorities: [Priority; 2],
     lane: Option<Lane>,

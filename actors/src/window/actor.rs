@@ -25,6 +25,8 @@ use crate::membership::Watcher;
 const POLL_TIME: Duration = Duration::from_micros(100);
 /// How long the end of a link waits for the membership actor, which knows the cause.
 const LAST_WORDS: Duration = Duration::from_millis(50);
+/// How long a neighbour that is lost may keep its locks before their waiters fail.
+const DYING_TIME: Duration = Duration::from_secs(1);
 
 pub(super) enum Command {
     Dial(Arc<Link>),
@@ -85,7 +87,7 @@ impl WindowActor {
         context.run(Self { node, dialler, vigil, serving: HashMap::new() });
     }
 
-    fn lose(&mut self, id: NodeId, how: Departure) {
+    fn lose(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
         let windows = &self.node.windows;
         windows.table.lock().lost.insert(id, how.clone());
         match self.serving.remove(&id) {
@@ -94,9 +96,8 @@ impl WindowActor {
                 task.abort();
                 windows.reap(id);
             }
-            // Any other departure is followed by the end of its link, which proves that it has let go.
-            None if matches!(how, Departure::Silent(_) | Departure::Unreachable(_)) => windows.condemn(id),
-            None => {}
+            // If its process has ended, the end of its link proves that first.
+            None => drop(context.run_later(DYING_TIME, move |actor, _| actor.node.windows.condemn(id))),
         }
         windows.cut(&windows.link(id), &Error::RankLost { rank: id.index(), how });
         windows.close_without(id);
@@ -119,10 +120,10 @@ async fn carry(node: Arc<Node>, link: Arc<Link>, dialled: std::io::Result<Pipe>,
 impl Handler<Command> for WindowActor {
     type Result = ();
 
-    fn handle(&mut self, command: Command, _: &mut Context<Self>) {
+    fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
             Command::Spawn(task) => drop(actix::spawn(task)),
-            Command::Lost(id, how) => self.lose(id, how),
+            Command::Lost(id, how) => self.lose(id, how, context),
             Command::Dial(link) => {
                 let (node, dialler, vigil) = (self.node.clone(), self.dialler.clone(), self.vigil.clone());
                 actix::spawn(async move {

@@ -11,15 +11,15 @@ use super::part::request;
 use super::{Part, Windows};
 
 impl Windows {
-    fn living(&self, part: &Part) -> Vec<NodeId> {
+    fn living(&self, members: &[NodeId]) -> Vec<NodeId> {
         let table = self.table.lock();
-        part.members.iter().copied().filter(|id| !table.lost.contains_key(id)).collect()
+        members.iter().copied().filter(|id| !table.lost.contains_key(id)).collect()
     }
 
-    pub(super) fn announce_closing(&self, part: &Part) {
-        match self.living(part)[0] {
-            first if first == self.me => self.closed_by(part.id, self.me),
-            first => self.link(first).tell(request(Verb::Closed, part.id, 0, 0)),
+    pub(super) fn announce_closing(&self, id: WindowId, members: &[NodeId]) {
+        match self.living(members)[0] {
+            first if first == self.me => self.closed_by(id, self.me),
+            first => self.link(first).tell(request(Verb::Closed, id, 0, 0)),
         }
     }
 
@@ -27,7 +27,7 @@ impl Windows {
         let mut guard = self.table.lock();
         let table = &mut *guard;
         let part = table.parts.get(&id).cloned();
-        // The last coordinator died while it was telling everyone.
+        // This rank failed to open it, or the last coordinator died while it was telling everyone.
         if part.is_none() && table.has_opened(id) {
             drop(guard);
             return self.tell_free(id, closer);
@@ -38,7 +38,7 @@ impl Windows {
         let enough = |part: &Part| closers.len() + table.lost.len() >= part.members.len();
         if let Some(part) = part.filter(|part| enough(part) && part.members.iter().all(gone)) {
             drop(guard);
-            self.living(&part).into_iter().for_each(|rank| self.tell_free(id, rank));
+            self.living(&part.members).into_iter().for_each(|rank| self.tell_free(id, rank));
         }
     }
 
@@ -50,14 +50,13 @@ impl Windows {
         let mut table = self.table.lock();
         table.closers.remove(&id);
         let Some(part) = table.parts.remove(&id) else { return };
-        table.loss = table.loss.take().or(part.take_loss());
         drop(table);
         part.retire();
     }
 
     /// The lost rank may have been the coordinator, or the last to close.
     pub(super) fn close_without(&self, lost: NodeId) {
-        let waits = |part: &Part| part.closed.load(SeqCst) && part.members.contains(&lost);
-        self.parts().iter().filter(|part| waits(part)).for_each(|part| self.announce_closing(part));
+        let waits = |part: &Part| part.drained.load(SeqCst) && part.members.contains(&lost);
+        self.parts().iter().filter(|part| waits(part)).for_each(|part| self.announce_closing(part.id, &part.members));
     }
 }

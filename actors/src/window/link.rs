@@ -50,6 +50,19 @@ impl Batch<'_> {
         self.1 += last.len() - before;
     }
 
+    pub fn apart(build: impl FnOnce(&mut Batch<'_>)) -> (VecDeque<Outgoing>, usize) {
+        let mut requests = VecDeque::new();
+        let mut batch = Batch(&mut requests, 0);
+        build(&mut batch);
+        let bytes = batch.1;
+        (requests, bytes)
+    }
+
+    pub fn append(&mut self, (requests, bytes): (VecDeque<Outgoing>, usize)) {
+        self.0.extend(requests);
+        self.1 += bytes;
+    }
+
     pub fn export(&mut self, operation: u64, export: Export) {
         self.0.push_back(Outgoing::Export(operation, Box::new(export)));
     }
@@ -177,13 +190,13 @@ impl Link {
         build: impl FnOnce(u64, &mut Batch<'_>),
     ) -> Result<u64> {
         queue.cut.clone().map_or(Ok(()), Err)?;
-        if verb.is_access() {
+        if verb.is_flushed() {
             limits::check("bytes of window operations that wait for one rank", WINDOW_BACKLOG.1, queue.backlog)?;
-            self.last_access.store(queue.issued + 1, Relaxed);
+            queue.last_flushed = queue.issued + 1;
         }
         queue.issued += 1;
-        if verb.is_flushed() {
-            queue.last_flushed = queue.issued;
+        if verb.is_access() {
+            self.last_access.store(queue.issued, Relaxed);
         }
         if queue.issued == 1 {
             self.actor.do_send(Command::Dial(self.clone()));
@@ -275,10 +288,10 @@ impl Link {
         })
     }
 
-    /// As `drain`, but fails only if nobody has heard of a lost operation.
-    pub async fn settle(self: &Arc<Self>) -> Result<()> {
-        let drained = self.drain().await;
-        if self.queue.lock().unattended > self.applied.load(Acquire) { drained } else { Ok(()) }
+    /// Why an operation that nobody waited for was never applied, unless a flush has said so.
+    pub fn loss(&self) -> Option<Error> {
+        let queue = self.queue.lock();
+        queue.cut.clone().filter(|_| queue.unattended > self.applied.load(Acquire))
     }
 
     /// Waits for something to send. If `patient`, only what is hurried counts.

@@ -30,6 +30,12 @@ impl Windows {
         waker.into_iter().for_each(std::task::Waker::wake);
     }
 
+    /// For a change that may end any wait.
+    pub(super) fn wake_all(&self) {
+        let sleepers = std::mem::take(&mut *self.sleepers.lock());
+        sleepers.into_values().for_each(std::task::Waker::wake);
+    }
+
     fn wake_next(&self, lock: &Lock, window: WindowId, owner: NodeId) {
         for (slot, waiter) in lock.sleepers() {
             match if waiter.is_relayed() { owner } else { NodeId(waiter.rank().into()) } {
@@ -82,12 +88,18 @@ pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, sl
     windows.wake_next(lock, window, owner);
 }
 
-/// Waits until the slot holds the lock. Returns the rank that abandoned it. `link` is to the lock's owner.
-pub(super) async fn turn(windows: &Windows, lock: &Lock, place: Place, link: Option<&Link>) -> Result<Option<u16>> {
+/// Waits until the slot holds the lock. Returns the rank that abandoned it. An origin gives its link to the owner,
+/// and its own part.
+pub(super) async fn turn(
+    windows: &Windows,
+    lock: &Lock,
+    place: Place,
+    origin: Option<(&Link, &Part)>,
+) -> Result<Option<u16>> {
     let (mut since, slot) = (None, place.2);
     let turn = poll_fn(|context| {
         let mut turn = lock.poll(slot);
-        if turn == Turn::Waiting && link.is_some() && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME {
+        if turn == Turn::Waiting && origin.is_some() && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME {
             std::thread::yield_now();
             context.waker().wake_by_ref();
         } else if turn == Turn::Waiting {
@@ -95,7 +107,7 @@ pub(super) async fn turn(windows: &Windows, lock: &Lock, place: Place, link: Opt
             lock.doze(slot);
             turn = lock.poll(slot);
         }
-        link.map_or(Ok(()), Link::check)?;
+        origin.map_or(Ok(()), |(link, part)| link.check().and_then(|()| part.check_open()))?;
         if turn == Turn::Waiting { Poll::Pending } else { Poll::Ready(Ok::<_, Error>(turn)) }
     });
     match turn.await? {
@@ -126,7 +138,10 @@ impl Drop for Claim {
 enum Way {
     Direct(Option<Claim>),
     /// The operation that asked for it.
-    Relayed(u64),
+    Relayed {
+        asked: u64,
+        exclusive: bool,
+    },
 }
 
 /// A request for a lock, and then the lock. Dropping it gives up either.
@@ -148,8 +163,15 @@ impl Opened {
         };
         let Some(memory) = attached.memory.clone() else {
             let ticket = link.ask(&part, part.request(Verb::Lock, exclusive.into(), 0), &[])?;
-            let (mut held, _waiting) =
-                (Held { way: Way::Relayed(ticket.number), link, part: part.clone(), abandoned_by: None }, watch());
+            let (mut held, _waiting) = (
+                Held {
+                    way: Way::Relayed { asked: ticket.number, exclusive },
+                    link,
+                    part: part.clone(),
+                    abandoned_by: None,
+                },
+                watch(),
+            );
             held.abandoned_by = ticket.await?.try_into().ok().map(|rank| u16::from_le_bytes(rank).into());
             return Ok(held);
         };
@@ -160,9 +182,12 @@ impl Opened {
             Turn::Held(abandoned) => abandoned,
             _ => {
                 let _waiting = watch();
-                turn(windows, &claim.lock, place, Some(&link)).await?
+                turn(windows, &claim.lock, place, Some((&link, &part))).await?
             }
         };
+        if exclusive && abandoned.is_some() {
+            claim.lock.forget_the_dead();
+        }
         Ok(Held { way: Way::Direct(Some(claim)), link, part, abandoned_by: abandoned.map(usize::from) })
     }
 
@@ -211,7 +236,10 @@ impl Drop for Held {
     fn drop(&mut self) {
         match &mut self.way {
             Way::Direct(claim) => self.link.outlive_accesses(claim.take()),
-            Way::Relayed(asked) => self.link.tell(self.part.request(Verb::Unlock, *asked, 0)),
+            Way::Relayed { asked, exclusive } => {
+                let was_told = *exclusive && self.abandoned_by.is_some();
+                self.link.tell(self.part.request(Verb::Unlock, *asked, was_told.into()));
+            }
         }
     }
 }

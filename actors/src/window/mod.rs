@@ -13,12 +13,13 @@ mod link;
 mod locking;
 mod on_device;
 mod opened;
+mod opening;
 mod part;
 mod pump;
 mod serve;
 mod transport;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
@@ -47,6 +48,9 @@ use crate::{Node, memory::Memories};
 struct Table {
     /// The latest opening of each name.
     generations: FxHashMap<u64, u32>,
+    opening: BTreeSet<WindowId>,
+    /// Why the latest openings that failed did so.
+    failures: VecDeque<(WindowId, Error)>,
     parts: BTreeMap<WindowId, Arc<Part>>,
     /// Who has closed the windows whose closing this rank coordinates.
     closers: BTreeMap<WindowId, BTreeSet<NodeId>>,
@@ -55,8 +59,6 @@ struct Table {
     /// Main has returned.
     left: bool,
     stopped: Option<Error>,
-    /// A failure that a freed window never reported.
-    loss: Option<Error>,
 }
 
 pub struct Windows {
@@ -64,6 +66,8 @@ pub struct Windows {
     memory: Arc<Memories>,
     file: Arc<WindowFile>,
     table: Mutex<Table>,
+    /// A failure that its window never reported.
+    untold: Arc<Mutex<Option<Error>>>,
     /// A window has opened, closed or entered a fence, or main has returned.
     changed: Notify,
     /// Waiters for locks, by the lock's window and owner and by their slots.
@@ -75,8 +79,8 @@ pub struct Windows {
 impl Windows {
     pub(crate) fn new(me: NodeId, memory: Arc<Memories>) -> Result<Self> {
         let file = WindowFile::new().map_err(|error| Error::system("create shared memory", error))?.into();
-        let (table, changed, sleepers, actor, thread) = Default::default();
-        Ok(Self { me, memory, file, table, changed, sleepers, actor, thread })
+        let (table, untold, changed, sleepers, actor, thread) = Default::default();
+        Ok(Self { me, memory, file, table, untold, changed, sleepers, actor, thread })
     }
 
     pub(crate) fn start(node: &Arc<Node>, listeners: Listeners, watcher: Watcher) -> Result<()> {
@@ -141,21 +145,23 @@ impl Windows {
 
     fn cut(&self, link: &Link, error: &Error) {
         link.cut(error);
-        let sleepers = std::mem::take(&mut *self.sleepers.lock());
-        sleepers.into_values().for_each(Waker::wake);
+        self.wake_all();
     }
 
-    /// Waits for this rank's operations. Fails if one of them failed and no call has said so.
-    pub(crate) async fn leave(&self) -> Result<()> {
-        let links: Vec<_> = {
-            let mut table = self.table.lock();
-            table.left = true;
-            table.links.values().cloned().collect()
-        };
+    pub(crate) fn leave(&self) {
+        self.table.lock().left = true;
         self.changed.notify_waiters();
-        let settled = futures::future::join_all(links.iter().map(|link| link.settle())).await;
-        let untold = self.parts().iter().find_map(|part| part.take_loss()).or(self.table.lock().loss.take());
-        untold.map_or(settled.into_iter().collect(), Err)
+    }
+
+    /// Waits for this rank's operations so far.
+    pub(crate) async fn settle(&self) {
+        let links: Vec<_> = self.table.lock().links.values().cloned().collect();
+        futures::future::join_all(links.iter().map(Link::drain)).await;
+    }
+
+    /// After `stop`: fails if an operation did, and no call has said so.
+    pub(crate) fn report(&self) -> Result<()> {
+        self.untold.lock().take().map_or(Ok(()), Err)
     }
 
     pub(crate) fn stop(&self, error: &Error) {
@@ -169,5 +175,8 @@ impl Windows {
         drop(table);
         links.values().for_each(|link| self.cut(link, error));
         parts.values().for_each(|part| part.retire());
+        let loss =
+            parts.values().find_map(|part| part.take_loss()).or_else(|| links.values().find_map(|link| link.loss()));
+        loss.into_iter().for_each(|loss| _ = self.untold.lock().get_or_insert(loss));
     }
 }

@@ -178,13 +178,18 @@ async fn write(pipe: &mut Writing, request: Request, body: &[u8]) -> io::Result<
 
 impl Opened {
     pub async fn open_on(node: &Arc<Node>, mut blueprint: Blueprint, device: Arc<Device>) -> Result<Arc<Self>> {
-        let span = device.allocate(&node.memory.windows, blueprint.bytes as usize).await?;
-        device.run(SERVING, Work::Clear(span.clone())).await?;
-        for (region, contents) in &mut blueprint.regions {
-            let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
-            upload(&device, SERVING, std::mem::take(contents).into(), &into).await?;
-        }
-        Self::open_with(node, blueprint, Some(DevicePart { device, span, turn: Default::default() }))
+        let opening = node.windows.begin(&blueprint)?;
+        let filled = async {
+            let span = device.allocate(&node.memory.windows, blueprint.bytes as usize).await?;
+            device.run(SERVING, Work::Clear(span.clone())).await?;
+            for (region, contents) in &mut blueprint.regions {
+                let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
+                upload(&device, SERVING, std::mem::take(contents).into(), &into).await?;
+            }
+            Ok(Some(DevicePart { device, span, turn: Default::default() }))
+        };
+        let on_device = filled.await;
+        Self::new(node, opening.publish(blueprint, on_device))
     }
 
     /// As `access`, with a buffer on a GPU that is not empty. `to_device` if the part is on one too.

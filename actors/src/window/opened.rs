@@ -13,8 +13,7 @@ use conga_shm::window::{Extent, WindowMemory};
 use futures::future::{BoxFuture, FutureExt, Shared, join_all};
 use parking_lot::Mutex;
 
-use super::link::Link;
-use super::on_device::DevicePart;
+use super::link::{Batch, Link};
 use super::{Action, Blueprint, Part, Piece, Ticket};
 use crate::Node;
 
@@ -46,17 +45,12 @@ pub struct Opened {
 
 impl Opened {
     pub fn open(node: &Arc<Node>, blueprint: Blueprint) -> Result<Arc<Self>> {
-        Self::open_with(node, blueprint, None)
+        Self::new(node, node.windows.begin(&blueprint)?.publish(blueprint, Ok(None)))
     }
 
-    pub(super) fn open_with(
-        node: &Arc<Node>,
-        blueprint: Blueprint,
-        on_device: Option<DevicePart>,
-    ) -> Result<Arc<Self>> {
-        let (part, (linked, has_linked)) = (node.windows.publish(blueprint, on_device)?, Default::default());
-        let targets = (0..node.size()).map(|_| OnceLock::new()).collect();
-        Ok(Arc::new(Self { node: node.clone(), part, targets, linked, has_linked }))
+    pub(super) fn new(node: &Arc<Node>, part: Result<Arc<Part>>) -> Result<Arc<Self>> {
+        let (targets, (linked, has_linked)) = ((0..node.size()).map(|_| OnceLock::new()).collect(), Default::default());
+        Ok(Arc::new(Self { node: node.clone(), part: part?, targets, linked, has_linked }))
     }
 
     pub fn problem(&self, problem: impl ToString) -> Error {
@@ -73,10 +67,8 @@ impl Opened {
 
     #[cold]
     fn meet(&self, rank: usize) -> Result<&Target> {
-        let Part { name, id, members, closed, memory, .. } = &*self.part;
-        if closed.load(Relaxed) {
-            return Err(Error::WindowClosed { window: name.clone(), generation: id.generation });
-        }
+        let Part { members, memory, .. } = &*self.part;
+        self.part.check_open()?;
         let member = members.iter().find(|id| id.index() == rank);
         let member = *member.ok_or_else(|| self.problem(format!("rank {rank} is not one of its ranks")))?;
         Ok(self.targets[rank].get_or_init(|| {
@@ -179,7 +171,7 @@ impl Opened {
         pieces: &[Piece<'_>],
         priority: Priority,
     ) -> Result<Option<Ticket>> {
-        let ticket = self.link_to(target).submit(&self.part, action.verb, priority != Priority::Bulk, |_, batch| {
+        let build = |batch: &mut Batch<'_>| {
             for (index, Piece { offset, bytes, operands }) in pieces.iter().enumerate() {
                 for start in (0..*bytes.max(&1)).step_by(SLICE_BYTES) {
                     let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());
@@ -188,16 +180,23 @@ impl Opened {
                     batch.push(&request, &operands[(start * times) as usize..(end * times) as usize]);
                 }
             }
-        });
-        ticket.map(Some)
+        };
+        let (link, hurry) = (self.link_to(target), priority != Priority::Bulk);
+        if pieces.iter().map(|piece| piece.operands.len()).sum::<usize>() <= SLICE_BYTES {
+            return link.submit(&self.part, action.verb, hurry, |_, batch| build(batch)).map(Some);
+        }
+        // A long copy under the link's lock would hold up the actor.
+        let built = Batch::apart(build);
+        link.submit(&self.part, action.verb, hurry, |_, batch| batch.append(built)).map(Some)
     }
 
-    /// Has the target notice those bytes, after all that this rank has done there so far.
-    pub fn notify(&self, rank: usize, offset: u64, bytes: u64, tag: u64) -> Result<Ticket> {
+    /// Has the target notice those bytes, after all that this rank has done there so far, unless `put` fails.
+    pub fn notify(&self, rank: usize, offset: u64, bytes: u64, tag: u64, put: Option<&Ticket>) -> Result<Ticket> {
+        let body = [tag, put.map_or(0, |put| put.number)].map(u64::to_le);
         self.link_to(self.target(rank)?).ask(
             &self.part,
             self.part.request(Verb::Notify, offset, bytes),
-            &tag.to_le_bytes(),
+            bytemuck::bytes_of(&body),
         )
     }
 
@@ -259,7 +258,11 @@ impl Opened {
         let flushes: Vec<_> = self.linked.lock().iter().map(|link| link.drain()).collect();
         let (node, part) = (self.node.clone(), self.part.clone());
         self.node.windows.changed.notify_waiters();
-        self.node.windows.spawn(join_all(flushes).map(move |_| node.windows.announce_closing(&part)));
+        self.node.windows.wake_all();
+        self.node.windows.spawn(join_all(flushes).map(move |_| {
+            part.drained.store(true, SeqCst);
+            node.windows.announce_closing(part.id, &part.members);
+        }));
     }
 }
 

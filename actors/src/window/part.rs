@@ -63,92 +63,69 @@ pub struct Part {
     pub(super) feeds: Option<Feeds>,
     /// This rank makes no more calls on it.
     pub(super) closed: AtomicBool,
+    /// And its operations have been applied.
+    pub(super) drained: AtomicBool,
     pub(super) fences: AtomicU64,
     /// With whether no more can come.
     notices: Mutex<(VecDeque<Notice>, bool)>,
     noticed: Notify,
     loss: Mutex<Option<Error>>,
     has_loss: AtomicBool,
+    untold: Arc<Mutex<Option<Error>>>,
     file: Arc<WindowFile>,
     _charge: Reservation,
 }
 
-impl Windows {
-    pub(super) fn publish(&self, blueprint: Blueprint, on_device: Option<DevicePart>) -> Result<Arc<Part>> {
-        let Blueprint { name, group, members, kind, is_locked, bytes, regions, ducts } = blueprint;
+impl Part {
+    pub(super) fn new(
+        windows: &Windows,
+        id: WindowId,
+        blueprint: Blueprint,
+        on_device: Option<DevicePart>,
+    ) -> Result<Self> {
+        let Blueprint { name, members, kind, is_locked, bytes, regions, ducts, .. } = blueprint;
         let lock_slots = if is_locked { LOCK_REQUESTS + members.len() } else { 0 } as u32;
         let extent = Extent { start: 0, lock_slots, bytes: if on_device.is_some() { 0 } else { bytes } };
         let exhausted = |_| MemoryFailure::physical(MemoryKind::Shared, extent.total(), None).into();
-        let allocate = || self.file.allocate(lock_slots, extent.bytes).map_err(exhausted);
-        let (memory, _charge) = self.memory.windows.allocate(MemoryKind::Shared, extent.total(), None, allocate)?;
+        let allocate = || windows.file.allocate(lock_slots, extent.bytes).map_err(exhausted);
+        let (memory, _charge) = windows.memory.windows.allocate(MemoryKind::Shared, extent.total(), None, allocate)?;
         for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
-            memory.write(region.offset as usize, 0, contents);
+            memory.write(region.offset as usize, 1, contents);
         }
-        let ranks: Vec<_> = members.iter().flat_map(|id| id.0.to_le_bytes()).collect();
-        // No text holds that byte.
-        let key = digest([name.as_bytes(), &[0xff], group.as_bytes(), &[0xff], &ranks]);
-
-        let mut table = self.table.lock();
-        table.stopped.clone().map_or(Ok(()), Err)?;
-        let generation = table.generations.entry(key).or_default();
-        limits::check("openings of one window", u32::MAX as usize, *generation as usize + 1)?;
-        *generation += 1;
-        let (closed, fences, notices, noticed, loss, has_loss) = Default::default();
-        let part = Arc::new(Part {
-            id: WindowId { name: key, generation: *generation },
+        let (closed, drained, fences, notices, noticed, loss, has_loss) = Default::default();
+        Ok(Self {
             shape: digest([&kind]) as u32,
             regions: regions.into_iter().map(|(region, _)| region).collect(),
             memory: Arc::new(memory),
             feeds: ducts.map(Feeds::new),
-            file: self.file.clone(),
+            file: windows.file.clone(),
+            untold: windows.untold.clone(),
+            id,
             name,
             kind,
             members,
             bytes,
             on_device,
             closed,
+            drained,
             fences,
             notices,
             noticed,
             loss,
             has_loss,
             _charge,
-        });
-        table.parts.insert(part.id, part.clone());
-        self.changed.notify_waiters();
-        Ok(part)
-    }
-
-    /// Waits until this rank has opened the window, or never will.
-    pub(super) async fn opening(&self, id: WindowId) -> Result<Arc<Part>> {
-        self.until(|| {
-            let table = self.table.lock();
-            let problem = match table.parts.get(&id) {
-                Some(part) => return Some(Ok(part.clone())),
-                None if table.has_opened(id) => "it is closed",
-                None => table.left.then_some("main returned without opening it")?,
-            };
-            Some(Err(Error::invalid(problem)))
         })
-        .await
     }
-}
 
-impl super::Table {
-    pub fn has_opened(&self, id: WindowId) -> bool {
-        self.generations.get(&id.name).is_some_and(|latest| *latest >= id.generation)
-    }
-}
-
-/// For a request that touches no element.
-pub(super) fn request(verb: Verb, window: WindowId, offset: u64, bytes: u64) -> Request {
-    let (op, data_type) = (ReduceOp::Sum, DataType::U8);
-    Request { verb, op, data_type, more: false, lent: false, window, shape: 0, offset, bytes }
-}
-
-impl Part {
     pub(super) fn request(&self, verb: Verb, offset: u64, bytes: u64) -> Request {
         Request { shape: self.shape, ..request(verb, self.id, offset, bytes) }
+    }
+
+    pub(super) fn check_open(&self) -> Result<()> {
+        match self.closed.load(SeqCst) {
+            true => Err(Error::WindowClosed { window: self.name.clone(), generation: self.id.generation }),
+            false => Ok(()),
+        }
     }
 
     pub fn is_on_device(&self) -> bool {
@@ -231,5 +208,12 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         self.file.free(&self.memory);
+        self.take_loss().into_iter().for_each(|loss| _ = self.untold.lock().get_or_insert(loss));
     }
+}
+
+/// For a request that touches no element.
+pub(super) fn request(verb: Verb, window: WindowId, offset: u64, bytes: u64) -> Request {
+    let (op, data_type) = (ReduceOp::Sum, DataType::U8);
+    Request { verb, op, data_type, more: false, lent: false, window, shape: 0, offset, bytes }
 }

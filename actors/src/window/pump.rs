@@ -79,7 +79,7 @@ async fn read(node: &Node, link: &Link, pipe: Reading, vigil: Option<&Vigil>) ->
                 if let Some(error) = link.fail(number, error).filter(|_| is_loss) {
                     match part {
                         Some(part) => part.record_loss(error),
-                        None => drop(node.windows.table.lock().loss.get_or_insert(error)),
+                        None => drop(node.windows.untold.lock().get_or_insert(error)),
                     }
                 }
             }

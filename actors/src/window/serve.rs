@@ -50,6 +50,8 @@ struct Server {
     replies: Replies,
     /// The operation that is being applied.
     number: u64,
+    /// The latest access that failed.
+    last_failed: u64,
     /// Requests that wait for their answers.
     waiting: JoinSet<()>,
     /// By the operations that asked for them: the part, the slot, and the task that waits for the turn.
@@ -66,7 +68,8 @@ fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
 pub(super) async fn run(node: &Arc<Node>, origin: NodeId, pipe: Pipe, vigil: &Vigil) -> io::Result<Infallible> {
     let replies = Replies(Rc::new(Mutex::new(BufWriter::new(pipe.write))), node.id());
     let ((waiting, locks, fetched), is_near) = (Default::default(), pipe.is_near);
-    let mut server = Server { node: node.clone(), origin, is_near, replies, number: 1, waiting, locks, fetched };
+    let mut server =
+        Server { node: node.clone(), origin, is_near, replies, number: 1, last_failed: 0, waiting, locks, fetched };
     let (mut pipe, mut header, mut words) =
         (BufReader::with_capacity(READ_BYTES, pipe.read), [0; REQUEST_BYTES], Vec::new());
     let (mut confirmed, mut unconfirmed_bytes) = (0, 0);
@@ -76,6 +79,7 @@ pub(super) async fn run(node: &Arc<Node>, origin: NodeId, pipe: Pipe, vigil: &Vi
         let body = room(&mut words, len);
         pipe.read_exact(body).await?;
         if let Err(error) = server.handle(&request, body).await? {
+            server.last_failed = if request.verb.is_access() { server.number } else { server.last_failed };
             server.replies.fail(server.number, &request, error).await?;
         }
         server.number += u64::from(!request.more);
@@ -136,16 +140,20 @@ impl Server {
         let (node, origin, Request { window, offset, bytes, .. }) = (self.node.clone(), self.origin, *request);
         match request.verb {
             Verb::Notify => {
-                let tag = u64::from_le_bytes(body.try_into().map_err(|_| Error::malformed("a notice has no tag"))?);
+                let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(body);
+                let [tag, put] = words.map_err(|_| Error::malformed("a notice has no tag"))?.map(u64::from_le);
+                if (1..=self.last_failed).contains(&put) {
+                    return Err(Error::invalid("a put failed, so its notice is withheld"));
+                }
                 self.part(request)?.notify(Notice { from: origin, tag, offset, bytes })?;
             }
             Verb::Feed => self.part(request)?.feed(offset as usize, bytes, body)?,
             Verb::Describe => {
-                self.defer(request, async move { Ok(encode(&node.windows.opening(window).await?.describe(origin))) });
+                self.defer(request, async move { Ok(encode(&node.windows.opened(window).await?.describe(origin))) });
             }
             Verb::Fence => {
                 self.defer(request, async move {
-                    node.windows.opening(window).await?.entering(&node.windows, offset).await.map(|()| Vec::new())
+                    node.windows.opened(window).await?.entering(&node.windows, offset).await.map(|()| Vec::new())
                 });
             }
             Verb::Lock => {
@@ -161,6 +169,9 @@ impl Server {
             Verb::Unlock => {
                 if let Some((part, slot, task)) = self.locks.remove(&offset) {
                     task.abort();
+                    if bytes == 1 {
+                        part.lock().forget_the_dead();
+                    }
                     locking::release(&node.windows, &part.lock(), (window, node.id(), slot));
                 }
             }

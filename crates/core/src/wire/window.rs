@@ -27,7 +27,7 @@ pub enum Verb {
     Swap,
     /// The body is the expected number and then the new one.
     CompareSwap,
-    /// Those bytes have been put. The body is the tag.
+    /// Those bytes have been put. The body is the tag, and the put's operation or 0.
     Notify,
     /// For the duct at `offset`, a value that stands for all puts up to number `bytes`.
     Feed,
@@ -35,7 +35,7 @@ pub enum Verb {
     Describe,
     /// Answer once the lock is held: exclusively, if `offset` is 1.
     Lock,
-    /// Give up the lock that operation `offset` asked for.
+    /// Give up the lock that operation `offset` asked for. `bytes` is 1 if its user heard of a dead holder.
     Unlock,
     /// The waiter in slot `offset` of rank `bytes`'s lock may have its turn.
     Wake,

@@ -69,7 +69,7 @@ impl Request {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
-    /// With the rank that died holding it, unless an exclusive holder has been told since.
+    /// With the rank that died holding it, unless that has been forgotten.
     Held(Option<u16>),
     Waiting,
     /// This rank is ahead, and neither answers nor is known to be dead.
@@ -128,10 +128,19 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         }
         turn.unwrap_or_else(|| {
             self.slots()[slot].fetch_or(HELD, Relaxed);
-            let word = self.word(ABANDONED);
-            let abandoned = if ours.is_exclusive() { word.swap(0, Relaxed) } else { word.load(Relaxed) };
-            Turn::Held(abandoned.checked_sub(1).map(|rank| rank as u16))
+            Turn::Held(self.word(ABANDONED).load(Relaxed).checked_sub(1).map(|rank| rank as u16))
         })
+    }
+
+    /// For an exclusive holder whose user has been told of the dead one.
+    pub fn forget_the_dead(&self) {
+        self.word(ABANDONED).store(0, Relaxed);
+    }
+
+    /// Even those of a rank that stopped before it counted its slot as used.
+    fn slots_of(&self, rank: u16) -> impl Iterator<Item = (usize, Request)> {
+        let requests = self.slots().iter().map(|slot| Request(slot.load(Acquire))).enumerate();
+        requests.filter(move |(_, request)| request.has(TAKEN) && request.rank() == rank)
     }
 
     /// For a waiter, which must poll again before it sleeps.
@@ -150,7 +159,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
 
     /// Clears the slots of a rank that can never touch the window again.
     pub fn reap(&self, rank: u16) {
-        for (slot, request) in self.requests().filter(|(_, request)| request.rank() == rank) {
+        for (slot, request) in self.slots_of(rank) {
             if request.is_held() {
                 self.word(ABANDONED).store(u64::from(rank) + 1, Relaxed);
             }
@@ -160,7 +169,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
 
     /// Fails those who wait behind a rank that may yet resume.
     pub fn condemn(&self, rank: u16) {
-        for (slot, _) in self.requests() {
+        for (slot, _) in self.slots_of(rank) {
             let theirs = |word| Request(word).has(TAKEN) && Request(word).rank() == rank;
             let _ = self.slots()[slot].fetch_update(AcqRel, Relaxed, |word| theirs(word).then_some(word | STUCK));
         }

@@ -196,11 +196,11 @@ impl Cells for DuctCells {
 
     fn store(&self, cell: u64, stamp: u64, value: &[u8]) {
         self.word_at(self.cell(cell)).store(stamp, Relaxed);
-        self.memory.write(self.cell(cell) + 8, 0, value);
+        self.memory.write(self.cell(cell) + 8, 1, value);
     }
 
     fn load(&self, cell: u64, value: &mut [u8]) -> u64 {
-        self.memory.read(self.cell(cell) + 8, 0, value);
+        self.memory.read(self.cell(cell) + 8, 1, value);
         self.word_at(self.cell(cell)).load(Relaxed)
     }
 }
