@@ -152,5 +152,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/custom-collectives.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/custom-collectives.md"))]
 struct Manual;
