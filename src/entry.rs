@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use conga_actors::{Runtime, Settings, panic_text};
 use futures::channel::oneshot;
-use futures::future::{BoxFuture, Shared};
+use futures::future::{BoxFuture, LocalBoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::launch::{self, Rendezvous};
@@ -21,16 +21,12 @@ enum Failure<E> {
     Panicked(Box<dyn Any + Send>),
 }
 
+/// Boxed, so that a rank's machinery is compiled once and not for every program and test.
+type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>> + 'a>;
+
 /// Runs a rank on this thread until `body` has returned and the job is over. `blame` hears which rank
 /// failed first, before any other rank can hear of this one's failure.
-fn run<T: 'static, E: Display + 'static, F>(
-    settings: Settings,
-    body: impl FnOnce(Rank) -> F,
-    blame: impl FnOnce(usize),
-) -> Result<T, Failure<E>>
-where
-    F: Future<Output = Result<T, E>> + 'static,
-{
+fn run<E: Display + 'static>(settings: Settings, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
     let _span = tracing::info_span!("rank", id = settings.rank).entered();
     actix::System::new().block_on(async {
         let runtime = Runtime::start(settings).await.map_err(Failure::Conga)?;
@@ -38,7 +34,7 @@ where
         // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
         let outcome = actix::spawn(AssertUnwindSafe(body(Rank::new(node.clone(), None))).catch_unwind()).await;
         let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {
-            Ok(Ok(value)) => return runtime.finish().await.map(|()| value).map_err(Failure::Conga),
+            Ok(Ok(())) => return runtime.finish().await.map_err(Failure::Conga),
             Ok(Err(error)) => (format!("{error:#}"), Failure::Returned(error)),
             Err(panic) => (format!("panicked: {}", panic_text(&*panic)), Failure::Panicked(panic)),
         };
@@ -66,6 +62,10 @@ impl<E: Display> Outcome for Result<(), E> {
 }
 
 pub fn main<F: Future<Output: Outcome> + 'static>(body: impl FnOnce(Rank) -> F) -> ExitCode {
+    run_main(Box::new(|rank| body(rank).map(Outcome::into_result).boxed_local()))
+}
+
+fn run_main(body: Body<'_, String>) -> ExitCode {
     let complain = |who: &str, why: &dyn Display| {
         // One write, so that several ranks' lines do not mix.
         let line = format!("{who}: {why}\n");
@@ -77,7 +77,7 @@ pub fn main<F: Future<Output: Outcome> + 'static>(body: impl FnOnce(Rank) -> F) 
         Err(error) => return complain("conga", &error),
     };
     let who = format!("rank {}", settings.rank);
-    match run(settings, |rank| body(rank).map(Outcome::into_result), launch::blame) {
+    match run(settings, body, &launch::blame) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure::Conga(error)) => complain(&who, &error),
         Err(Failure::Returned(why)) => complain(&who, &why),
@@ -110,14 +110,26 @@ impl Config {
         T: Send + 'static,
         F: AsyncFn(Rank) -> Result<T> + Send + Sync + 'static,
     {
-        let (_rendezvous, settings) = self.local_settings(ranks)?;
-        let (body, first_failed) = (Arc::new(body), std::sync::OnceLock::new());
+        let (body, (sender, values)) = (Arc::new(body), std::sync::mpsc::channel());
+        self.run_local(ranks, &|rank| {
+            let (body, sender, id) = (body.clone(), sender.clone(), rank.id());
+            Box::pin(async move { body(rank).await.map(|value| drop(sender.send((id, value)))) })
+        })?;
+        let mut in_order: Vec<_> = std::iter::repeat_with(|| None).take(ranks.max(1)).collect();
+        values.try_iter().for_each(|(id, value)| in_order[id] = Some(value));
+        Ok(in_order.into_iter().flatten().collect())
+    }
+
+    fn run_local(
+        self,
+        ranks: usize,
+        body: &(dyn Fn(Rank) -> LocalBoxFuture<'static, Result<()>> + Sync),
+    ) -> Result<()> {
+        let ((_rendezvous, settings), first_failed) = (self.local_settings(ranks)?, std::sync::OnceLock::new());
+        let blame = &|rank| _ = first_failed.set(rank);
         let mut outcomes: Vec<_> = std::thread::scope(|scope| {
-            let threads = settings.into_iter().map(|settings| {
-                let (body, blame) = (body.clone(), |rank| _ = first_failed.set(rank));
-                thread(&settings)
-                    .spawn_scoped(scope, move || run(settings, |rank| async move { body(rank).await }, blame))
-            });
+            let spawn = |settings| thread(&settings).spawn_scoped(scope, move || run(settings, Box::new(body), blame));
+            let threads = settings.into_iter().map(spawn);
             let threads: Vec<_> = threads.collect();
             let outcomes = threads.into_iter().map(|thread| match thread {
                 Ok(thread) => thread.join().unwrap_or_else(|panic| Err(Failure::Panicked(panic))),
@@ -185,10 +197,10 @@ async fn start(settings: Settings) -> Result<Rank> {
     let (ended_sender, ended) = oneshot::channel();
     let serve = |rank: Rank| {
         let _ = started_sender.send(rank);
-        stop.map(|_| Ok::<_, Error>(()))
+        stop.map(|_| Ok::<_, Error>(())).boxed_local()
     };
     let spawned = thread(&settings).spawn(|| {
-        ended_sender.send(run(settings, serve, drop).map_err(|failure| match failure {
+        ended_sender.send(run(settings, Box::new(serve), &drop).map_err(|failure| match failure {
             Failure::Conga(error) | Failure::Returned(error) => error,
             Failure::Panicked(panic) => resume_unwind(panic),
         }))

@@ -197,6 +197,9 @@ impl Bench {
                     (self.time(route, small, &affinity).await?, self.time(route, large, &affinity).await?);
                 measured.set(route, costs.get(route).through((small, quick), (large, slow), latency));
             }
+            if lane.maps_memory {
+                measured.reconcile();
+            }
             // A streamed message is copied as an eager one is in shared memory, and flows as pulled pieces do on a network.
             let like = measured.get(route(if lane.maps_memory { Protocol::Eager } else { Protocol::Rendezvous }));
             measured.set(

@@ -33,7 +33,9 @@ const SHORTCUTS: u8 = 16;
 const STREAK: u8 = 3;
 /// Looks, over all links, for which its rings are then left alone after each read. Polling the line that it is
 /// about to write would stall it on every frame.
-const REST: usize = 40;
+const REST: usize = 80;
+/// Lines that it has written by then.
+const GATHERED: u64 = 8;
 
 /// A link's rings, and how they are polled.
 struct Watched {
@@ -173,9 +175,12 @@ impl Poller {
                     *rest = rest.saturating_sub(count);
                 } else if reader.is_ready() {
                     worked = true;
-                    self.read(peer, reader)?;
+                    if *streak > STREAK {
+                        reader.look_ahead(GATHERED);
+                    }
+                    let emptied = self.read(peer, reader)?;
                     *streak = streak.saturating_add(1);
-                    *rest = if *streak > STREAK && self.spins.get() && !reader.is_ready() { REST } else { 0 };
+                    *rest = if *streak > STREAK && self.spins.get() && emptied { REST } else { 0 };
                 }
                 if peer.backlog.load(Acquire) {
                     let mut outbox = peer.outbox.lock();
@@ -192,7 +197,7 @@ impl Poller {
         worked
     }
 
-    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<()> {
+    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<bool> {
         reader.read(self.node.limits(), |header, body| self.node.receive(peer, header, body))
     }
 

@@ -140,8 +140,14 @@ impl ShmReader {
         self.rings.iter().any(Consumer::is_ready)
     }
 
-    /// Hands a burst of frames from each ring, most urgent first, to `receive`.
-    pub fn read(&mut self, limits: &Limits, mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>) -> Result<()> {
+    #[inline]
+    pub fn look_ahead(&self, lines: u64) {
+        self.rings.iter().filter(|ring| ring.is_ready()).for_each(|ring| ring.look_ahead(lines));
+    }
+
+    /// Hands a burst of frames from each ring, most urgent first, to `receive`. Returns whether that emptied
+    /// them.
+    pub fn read(&mut self, limits: &Limits, mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>) -> Result<bool> {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, limits)?;
@@ -157,17 +163,21 @@ impl ShmReader {
             };
             receive(&header, body)
         };
+        let mut emptied = true;
         for ring in self.rings.iter_mut().filter(|ring| ring.is_ready()) {
-            for _ in 0..BURST {
-                match ring.pop(&mut open).map_err(|_| Error::malformed("a record runs past its ring"))? {
-                    Some(result) => result?,
-                    None => break,
-                }
+            let mut left = BURST;
+            while left > 0
+                && let Some(result) =
+                    ring.pop(&mut open).map_err(|_| Error::malformed("a record runs past its ring"))?
+            {
+                result?;
+                left -= 1;
             }
+            emptied &= left > 0;
             if ring.hand_back() {
                 self.peer.knock();
             }
         }
-        Ok(())
+        Ok(emptied)
     }
 }

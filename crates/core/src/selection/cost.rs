@@ -118,15 +118,30 @@ impl Costs {
         self.routes[route.lane as usize][route.protocol as usize] = cost;
     }
 
+    /// Corrects the measurements of shared memory by what is certain: a ring and a block take the same copies, and
+    /// a block a further cache line. They are timed a moment apart, which may be enough for the cores to move.
+    pub fn reconcile(&mut self) {
+        let routes = [Protocol::Inline, Protocol::Eager].map(|protocol| Route { protocol, lane: Lane::Shm });
+        let [mut inline, mut eager] = routes.map(|route| self.get(route));
+        inline.per_byte = inline.per_byte.clamp(eager.per_byte, 1.15 * eager.per_byte);
+        (eager.latency, eager.overhead) = (inline.latency, inline.overhead + inline.latency / 2.0);
+        routes.into_iter().zip([inline, eager]).for_each(|(route, cost)| self.set(route, cost));
+    }
+
     pub fn of(&self, operation: Operation, route: Route) -> Cost {
         let mut cost = self.get(route);
-        if matches!(operation, Operation::Copy | Operation::Reduce) && route.protocol == Protocol::InPlace {
+        let is_piece = matches!(operation, Operation::Copy | Operation::Reduce);
+        if is_piece && route.protocol == Protocol::InPlace {
             // A piece is read where it arrives, without a send's matching and its turn for the reading.
-            let eager = self.get(Route { protocol: Protocol::Eager, ..route });
+            let [inline, eager] =
+                [Protocol::Inline, Protocol::Eager].map(|protocol| self.get(Route { protocol, ..route }));
             cost.overhead = cost.overhead.min(eager.overhead);
-            // It is the eager protocol without the sender's copy.
-            if cost.measured {
-                cost.per_byte = cost.per_byte.min((eager.per_byte - self.copy_per_byte).max(eager.per_byte / 2.0));
+            if cost.measured && inline.measured {
+                // It spares the sender's copy, and adds a confirmation, which ranks that reduce both wait for.
+                let (copied, waits) =
+                    (self.of(operation, Route { protocol: Protocol::Inline, ..route }), operation == Operation::Reduce);
+                let overhead = copied.overhead + copied.latency * if waits { 0.6 } else { 0.25 };
+                cost = Cost { overhead, latency: copied.latency, per_byte: copied.per_byte / 2.0, ..cost };
             }
         }
         // What was measured is a tagged send, which copies once into the receive's buffer.
@@ -135,6 +150,8 @@ impl Costs {
             (Operation::Reduce, Protocol::SingleCopy, _) => 1.0,
             // A message is serialised straight into its block, and read there.
             (Operation::Message, Protocol::Eager | Protocol::Streamed, Lane::Shm) => -1.0,
+            // A piece is used where it lies in the ring.
+            (_, Protocol::Inline, Lane::Shm) if is_piece => -1.0,
             _ => 0.0,
         };
         Cost { per_byte: (cost.per_byte + copies * self.copy_per_byte).max(cost.per_byte / 2.0), ..cost }

@@ -46,11 +46,13 @@ pub struct Producer {
     lines: Lines,
     tail: u64,
     known_head: u64,
+    /// Lines before this position may begin with an old payload, and not with an old stamp.
+    clean_from: u64,
 }
 
 impl Producer {
     pub(crate) fn new(lines: Lines) -> Self {
-        Self { lines, tail: 0, known_head: 0 }
+        Self { lines, tail: 0, known_head: 0, clean_from: 0 }
     }
 
     /// Publishes `len` bytes written by `fill`, unless the ring is full.
@@ -69,7 +71,7 @@ impl Producer {
             }
         }
         // The last lap's payload could look like the next record's stamp.
-        if self.lines.stamp(next).load(Relaxed) as u32 == mark(next) {
+        if next < self.clean_from && self.lines.stamp(next).load(Relaxed) as u32 == mark(next) {
             self.lines.stamp(next).store(u64::from(!mark(next)), Relaxed);
         }
         // SAFETY: the record does not wrap, and the consumer has handed its lines back.
@@ -79,9 +81,13 @@ impl Producer {
             self.lines.stamp(self.tail).store(stamp(self.tail, WRAP), Release);
         }
         self.tail = next;
-        // The next push would otherwise stall while its line leaves the consumer's cache.
+        if next > start + 1 {
+            self.clean_from = next + count;
+        }
+        // The next push would otherwise stall while its line leaves the consumer's cache. The nearest lines are
+        // asked for again, since the consumer's own prefetcher takes them back.
         if next + PREFETCH - self.known_head < count {
-            self.lines.prefetch(next + PREFETCH);
+            [1, 2, PREFETCH].into_iter().for_each(|ahead| self.lines.prefetch(next + ahead));
         }
         true
     }
@@ -106,6 +112,12 @@ impl Consumer {
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.lines.stamp(self.head).load(Relaxed) as u32 == mark(self.head)
+    }
+
+    /// For a consumer that has let records gather: fetches their lines together, and not each when it is read.
+    #[inline]
+    pub fn look_ahead(&self, lines: u64) {
+        (1..=lines).for_each(|ahead| _ = std::hint::black_box(self.lines.stamp(self.head + ahead).load(Relaxed)));
     }
 
     /// Shows the next record, if there is one, to `read`.

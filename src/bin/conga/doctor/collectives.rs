@@ -8,11 +8,11 @@ use crate::case::{Buffers, Calls, Case, Fallible, Report};
 
 /// Empty, fewer than the ranks, one algorithm's range, and another's.
 const COUNTS: [usize; 4] = [0, 2, 1001, 70_003];
-/// More slices than channels, even when staging.
-const LONG: usize = 15_000_001;
+/// More slices than channels: from host memory, and when staging from a GPU.
+const LONG: [usize; 2] = [2_000_001, 15_000_001];
 
 /// Each case, and the algorithm that is to run it if not the one that is chosen.
-fn cases(ranks: usize) -> Vec<(Case, Option<Algorithm>)> {
+fn cases(ranks: usize, long: usize) -> Vec<(Case, Option<Algorithm>)> {
     let case = |collective, data_type, op, count| Case { collective, data_type, op, root: ranks - 1, count };
     let pairs = DataType::ALL
         .iter()
@@ -24,7 +24,7 @@ fn cases(ranks: usize) -> Vec<(Case, Option<Algorithm>)> {
     }
     for collective in [Collective::AllReduce, Collective::Broadcast, Collective::AllGather] {
         cases
-            .extend(COUNTS.into_iter().chain([LONG]).map(|count| (case(collective, DataType::Bf16, Sum, count), None)));
+            .extend(COUNTS.into_iter().chain([long]).map(|count| (case(collective, DataType::Bf16, Sum, count), None)));
     }
     let mut random = fastrand::Rng::with_seed(ranks as u64);
     for (builtin, count) in builtins().flat_map(|builtin| COUNTS[1..].iter().map(move |count| (builtin, *count))) {
@@ -35,7 +35,7 @@ fn cases(ranks: usize) -> Vec<(Case, Option<Algorithm>)> {
 }
 
 pub async fn check(rank: &Rank, kinds: [Buffers; 2]) -> Fallible<()> {
-    let cases = cases(rank.size());
+    let cases = cases(rank.size(), LONG[usize::from(matches!(kinds[0], Buffers::Device))]);
     for buffers in kinds {
         for (case, algorithm) in &cases {
             let group = algorithm
