@@ -31,6 +31,7 @@ fn run<E: Display + 'static>(settings: Settings, body: Body<'_, E>, blame: &dyn 
     actix::System::new().block_on(async {
         let runtime = Runtime::start(settings).await.map_err(Failure::Conga)?;
         let node = runtime.node().clone();
+        crate::supervision::relay::start(&node);
         // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
         let outcome = actix::spawn(AssertUnwindSafe(body(Rank::new(node.clone(), None))).catch_unwind()).await;
         let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {

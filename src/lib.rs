@@ -17,6 +17,7 @@ pub mod protocols;
 mod rank;
 mod remote;
 mod shared_buffer;
+mod supervision;
 mod team;
 pub mod window;
 
@@ -103,6 +104,7 @@ pub use rank::Rank;
 pub use remote::Remote;
 pub use rkyv;
 pub use shared_buffer::SharedBuffer;
+pub use supervision::{Exit, Mesh, Restart, Spawn};
 pub use team::{Interruption, Team};
 pub use window::{GlobalPtr, Window};
 
@@ -152,5 +154,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/custom-collectives.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
 struct Manual;

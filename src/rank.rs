@@ -6,7 +6,6 @@ use std::sync::Arc;
 use actix::{Addr, Context};
 use conga_actors::Node;
 use conga_actors::messages::Registry;
-use conga_actors::scheduler::Address;
 
 use crate::entry::Lifetime;
 use crate::memory::{Accounts, Domain};
@@ -95,7 +94,7 @@ impl Rank {
         if found.type_name != A::NAME {
             return Err(Error::ActorType { rank, actor: name.into(), expected: A::NAME, found: found.type_name });
         }
-        Remote::new(self.node().clone(), Address { node: peer.id, id: found.id, name: name.into() })
+        Remote::at(self.node(), rank, found.id, name)
     }
 
     /// A buffer of `len` zeros in shared memory, which ranks on this host reduce without a copy.

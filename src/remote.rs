@@ -4,6 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use actix::{Actor, AsyncContext};
 use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType};
@@ -11,6 +12,8 @@ use conga_actors::{Node, Peer};
 use conga_core::NodeId;
 use conga_core::wire::Priority;
 use futures::FutureExt;
+use futures::future::{BoxFuture, Either, select};
+use futures_timer::Delay;
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::{Archive, Deserialize, Place, Serialize};
 
@@ -28,9 +31,10 @@ type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
 /// it is called, not when its future is first polled.
 pub struct Remote<A> {
     pub(crate) node: Arc<Node>,
-    peer: Arc<Peer>,
-    address: Address,
-    priority: Priority,
+    pub(crate) peer: Arc<Peer>,
+    pub(crate) address: Address,
+    pub(crate) priority: Priority,
+    deadline: Option<Duration>,
     actor: PhantomData<fn() -> A>,
 }
 
@@ -41,8 +45,13 @@ impl<A> Remote<A> {
             node,
             address,
             priority: Priority::Realtime,
+            deadline: None,
             actor: PhantomData,
         })
+    }
+
+    pub(crate) fn at(node: &Arc<Node>, rank: usize, id: u64, name: &str) -> Result<Self> {
+        Self::new(node.clone(), Address { node: NodeId(rank as u32), id, name: name.into() })
     }
 
     /// The rank that the actor is on.
@@ -61,10 +70,24 @@ impl<A> Remote<A> {
         Self { priority, ..self.clone() }
     }
 
+    /// The same actor, with the asks made through this handle failing if their replies take longer than `deadline`.
+    /// That is like dropping their futures. It is not kept in a message.
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { deadline: Some(deadline), ..self.clone() }
+    }
+
+    /// Resolves to the error of an ask whose time has run out.
+    #[cold]
+    fn expiry(&self, message: &'static str, deadline: Duration) -> Option<BoxFuture<'static, Error>> {
+        let (Address { node, name, .. }, _) = (self.address.clone(), Instant::now().checked_add(deadline)?);
+        let what = move || format!("asking actor {name:?} on rank {} `{message}`", node.0);
+        Some(Delay::new(deadline).map(move |()| Error::Deadline { what: what(), deadline }).boxed())
+    }
+
     #[inline]
     fn envelope<M: Message>(&self) -> Envelope<'_> {
         let message = MessageType { name: M::NAME, fingerprint: M::fingerprint() };
-        Envelope { to: &self.address, priority: self.priority, message }
+        Envelope { to: &self.address, priority: self.priority, message, origin: None }
     }
 
     #[inline]
@@ -138,9 +161,17 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
     {
         let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
+        let expiry = self.deadline.and_then(|deadline| self.expiry(O::Message::NAME, deadline));
         async {
             let mut request = request??;
-            match (&mut request).await? {
+            let answer = match expiry {
+                None => (&mut request).await,
+                Some(expiry) => match select(&mut request, expiry).await {
+                    Either::Left((answer, _)) => answer,
+                    Either::Right((late, _)) => Err(late),
+                },
+            };
+            match answer? {
                 Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
                 _ => Err(Error::malformed("an ask was answered with no reply")),
             }
@@ -164,6 +195,7 @@ impl<A> Clone for Remote<A> {
             peer: self.peer.clone(),
             address: self.address.clone(),
             priority: self.priority,
+            deadline: self.deadline,
             actor: PhantomData,
         }
     }

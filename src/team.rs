@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use actix::{Addr, AsyncContext, Context, Handler};
 use conga_actors::messages::Registry;
-use conga_actors::scheduler::Address;
 use conga_core::NodeId;
 use futures::TryFutureExt;
 use futures::future::try_join_all;
@@ -124,7 +123,7 @@ impl Group {
                         A::NAME
                     )));
                 }
-                Remote::new(group.node().clone(), Address { node: NodeId(rank as u32), id, name: A::NAME.into() })
+                Remote::at(group.node(), rank, id, A::NAME)
             });
             let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
             let given = team.clone();

@@ -12,7 +12,9 @@ use parking_lot::Mutex;
 
 use crate::collective::{Event, Groups};
 use crate::device::Devices;
+use crate::journal::Journal;
 use crate::lanes::{Body, Parcel};
+use crate::membership::Watcher;
 use crate::memory::Memories;
 use crate::messages::{self, CreditPool, Registry};
 use crate::poller::Signal;
@@ -32,6 +34,8 @@ pub struct Node {
     pub groups: Groups,
     pub devices: Devices,
     pub(crate) windows: Windows,
+    pub(crate) journal: Arc<Journal>,
+    pub(crate) membership: Watcher,
     directory: Directory,
     /// What rank 0 published, and that with this rank's overrides.
     pub(crate) agreed_costs: OnceLock<Costs>,
@@ -44,11 +48,18 @@ pub struct Node {
 }
 
 impl Node {
-    pub(crate) fn new(settings: Settings, directory: Directory, scheduler: Addr<Scheduler>) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        settings: Settings,
+        directory: Directory,
+        scheduler: Addr<Scheduler>,
+        membership: Watcher,
+    ) -> Result<Arc<Self>> {
         let memory = Arc::new(Memories::new(&settings)?);
         let windows = Windows::new(NodeId(settings.rank as u32), memory.clone())?;
         Ok(Arc::new_cyclic(|node| Self {
             windows,
+            membership,
+            journal: Arc::default(),
             signal: Arc::default(),
             scheduler,
             credit_pool: CreditPool::new(&settings),
@@ -136,6 +147,11 @@ impl Node {
         Ok(peer)
     }
 
+    /// Why that rank takes nothing more, if this one knows.
+    pub fn loss_of(&self, rank: usize) -> Option<Error> {
+        Some(Error::RankLost { rank, how: self.peers.get(rank)?.get()?.lost.get()?.clone() })
+    }
+
     pub(crate) fn known_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
         self.peers.iter().filter_map(OnceLock::get)
     }
@@ -188,6 +204,8 @@ impl Node {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
             }
             Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
+            Control::Monitor { actor, token, wanted } => self.registry.monitor(actor, peer, token, wanted),
+            Control::Exited { token, why } => peer.outbox.lock().resolve(token, Ok(Answer::Exited(why))),
             Control::Probe { group, number, call } => self.groups.deliver(group, peer, Event::Probe(number, call)),
             Control::Roll { group, number } => self.groups.deliver(group, peer, Event::Roll(number)),
             Control::Present { group, number } => self.groups.deliver(group, peer, Event::Present(number)),

@@ -13,6 +13,7 @@ use conga_core::{Departure, Error, NodeId, Result};
 use parking_lot::{Mutex, RwLock};
 
 use crate::Node;
+use crate::journal::Journal;
 use crate::lanes::shm::Neighbour;
 use crate::lanes::{Body, LaneWriter, Order};
 use crate::memory::Memories;
@@ -25,6 +26,7 @@ pub struct Peer {
     pub limits: Limits,
     pub memory: Arc<Memories>,
     pub(crate) node: Weak<Node>,
+    pub(crate) journal: Arc<Journal>,
     pub(crate) outbox: Mutex<Outbox>,
     pub(crate) inbound: Inbound,
     /// Frames wait for room in the lane.
@@ -53,6 +55,7 @@ impl Peer {
             limits: node.settings.limits,
             node: Arc::downgrade(node),
             memory: node.memory.clone(),
+            journal: node.journal.clone(),
             outbox: Mutex::new(Outbox::new(node.memory.clone())),
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),

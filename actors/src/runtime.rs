@@ -59,8 +59,9 @@ impl Runtime {
         tracing::info!(rank = settings.rank, size = settings.size, "joined the job");
 
         let (address, mailbox) = actix::dev::channel::channel(0);
-        let node = Node::new(settings, directory, Addr::new(address))?;
-        Windows::start(&node, windows, membership.watcher())?;
+        let node = Node::new(settings, directory, Addr::new(address), membership.watcher())?;
+        Windows::start(&node, windows)?;
+        membership.command(Command::Represent(Arc::downgrade(&node)));
         let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
         let abilities = Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() };
         own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), abilities, None);

@@ -3,6 +3,9 @@
 use std::net::UdpSocket;
 use std::sync::Arc;
 
+use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
+
 use crate::{Lane, Node, Runtime, Settings};
 
 /// Rank 0's settings for a job on loopback. The socket keeps the root's port for it.
@@ -13,17 +16,26 @@ pub fn settings(size: usize, lane: Lane) -> (Settings, UdpSocket) {
 }
 
 pub fn job<T: Send>(size: usize, lane: Lane, body: impl AsyncFn(Arc<Node>) -> T + Sync) -> Vec<T> {
+    let results: Vec<_> = (0..size).map(|_| Mutex::new(None)).collect();
+    run(size, lane, &|node| {
+        let (slot, body) = (&results[node.id().index()], &body);
+        Box::pin(async move {
+            let result = body(node).await;
+            *slot.lock() = Some(result);
+        })
+    });
+    results.into_iter().filter_map(Mutex::into_inner).collect()
+}
+
+/// Not generic, so that it is compiled once.
+fn run<'a>(size: usize, lane: Lane, body: &(dyn Fn(Arc<Node>) -> LocalBoxFuture<'a, ()> + Sync)) {
     let (settings, _port) = settings(size, lane);
-    let run = async |rank| {
+    let run = &async |rank| {
         let runtime = Runtime::start(Settings { rank, ..settings.clone() }).await.unwrap();
-        let result = body(runtime.node().clone()).await;
+        body(runtime.node().clone()).await;
         runtime.finish().await.unwrap();
-        result
     };
     std::thread::scope(|scope| {
-        let run = &run;
-        let threads: Vec<_> =
-            (0..size).map(|rank| scope.spawn(move || actix::System::new().block_on(run(rank)))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+        (0..size).for_each(|rank| drop(scope.spawn(move || actix::System::new().block_on(run(rank)))))
+    });
 }

@@ -10,7 +10,7 @@ use conga_core::wire::aligned_copy;
 use super::Group;
 use super::call::{Arguments, zeros};
 use crate::message::decode::Validated;
-use crate::message::encode::encode;
+use crate::message::encode::archive;
 use crate::message::layout::fingerprint_of;
 use crate::{Collective, Data, Error, Result};
 
@@ -39,10 +39,6 @@ fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
 }
 
 impl Group {
-    fn archive<T: Data>(&self, value: &T) -> Result<Vec<u8>> {
-        encode(value, self.node().peer(self.node().id().index())?, |body| body.parts().concat())
-    }
-
     /// Gives every rank a copy of the `value` of rank `root`. The others pass `None`.
     pub fn broadcast_message<T: Data>(
         &self,
@@ -53,7 +49,7 @@ impl Group {
             (self.node().clone(), self.rank() == root, self.node_of(root).map_or(0, |id| id.index()));
         let archive = match value.filter(|_| is_root) {
             None if is_root => Err(Error::invalid("the root of a broadcast passed no value")),
-            value => value.map_or(Ok(Vec::new()), |value| self.archive(value)),
+            value => value.map_or(Ok(Vec::new()), |value| archive(value, self.node())),
         };
         let arguments = move || Arguments::of(Collective::Broadcast).root(root);
         let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(label::<T>(archive)));
@@ -85,7 +81,7 @@ impl Group {
     }
 
     fn collect<T: Data>(&self, value: &T, root: Option<usize>) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
-        let (node, nodes, archive) = (self.node().clone(), self.members().nodes.clone(), self.archive(value));
+        let (node, nodes, archive) = (self.node().clone(), self.members().nodes.clone(), archive(value, self.node()));
         let (receives, (tell, told)) = (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
         let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(vec![label::<T>(archive)]));
         let first = self.setting::<Label>().prepare(

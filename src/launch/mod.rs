@@ -74,6 +74,8 @@ pub struct Launch {
     pub arguments: Vec<OsString>,
     pub ranks: usize,
     pub tag_output: bool,
+    /// A rank that fails does not end the others.
+    pub keep_going: bool,
     pub variables: Vec<(&'static str, String)>,
 }
 
@@ -82,7 +84,8 @@ impl Launch {
         // A bad setting is reported once, and not by every rank.
         let _ = Config::from_env()?;
         let tag_output = Variables::of_process().parse("CONGA_TAG_OUTPUT", switch)?.unwrap_or(false);
-        Ok(Self { program, arguments, ranks, tag_output, variables: Vec::new() })
+        let keep_going = Variables::of_process().parse("CONGA_KEEP_GOING", switch)?.unwrap_or(false);
+        Ok(Self { program, arguments, ranks, tag_output, keep_going, variables: Vec::new() })
     }
 
     pub fn this_program(ranks: usize) -> Result<Self> {
@@ -129,7 +132,7 @@ impl Launch {
                         continue;
                     }
                     failures.push((rank, status));
-                    if failures.len() > 1 {
+                    if failures.len() > 1 || self.keep_going {
                         continue;
                     }
                 }

@@ -1,11 +1,12 @@
 //! Serialises a message to where its lane wants it, so that a large one is copied once.
 
 use std::cell::Cell;
+use std::sync::Arc;
 
 use bytes::Bytes;
-use conga_actors::Peer;
 use conga_actors::lanes::Body;
 use conga_actors::memory::Pooled;
+use conga_actors::{Node, Peer};
 use conga_core::limits::SLICE_BYTES;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
 use rkyv::ser::allocator::ArenaHandle;
@@ -118,6 +119,11 @@ impl Writer<BoxedError> for Sink<'_> {
         self.len += bytes.len();
         Ok(())
     }
+}
+
+/// For a value that travels inside something else.
+pub(crate) fn archive<T: Data>(value: &T, node: &Arc<Node>) -> Result<Vec<u8>> {
+    encode(value, node.peer(node.id().index())?, |body| body.parts().concat())
 }
 
 #[inline]

@@ -85,15 +85,32 @@ pub(crate) fn start<A: RemoteActor>(
     inbox: Inbox,
     create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
 ) -> Addr<A> {
+    start_after(node, inbox, Duration::ZERO, create)
+}
+
+pub(crate) fn start_after<A: RemoteActor>(
+    node: &Node,
+    inbox: Inbox,
+    delay: Duration,
+    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
+) -> Addr<A> {
     /// actix's own default.
     const LOCAL_MAILBOX: usize = 16;
     let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
-    node.arbiter().spawn_fn(|| drop(actix::spawn(run(Context::with_receiver(receiver), create, inbox))));
+    node.arbiter().spawn_fn(move || drop(actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox))));
     Addr::new(address)
 }
 
 /// Reports a panic in any of the actor's futures, which actix would swallow.
-async fn run<A: RemoteActor>(mut context: Context<A>, create: impl FnOnce(&mut Context<A>) -> A, inbox: Inbox) {
+async fn run<A: RemoteActor>(
+    mut context: Context<A>,
+    delay: Duration,
+    create: impl FnOnce(&mut Context<A>) -> A,
+    inbox: Inbox,
+) {
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
+    }
     let mailbox = inbox.mailbox.clone();
     let actor = match catch_unwind(AssertUnwindSafe(|| create(&mut context))) {
         Ok(actor) => actor,

@@ -25,7 +25,7 @@ pub struct Incoming<M> {
 impl<M: Message> Incoming<M> {
     /// The rank that sent it.
     pub fn sender(&self) -> usize {
-        self.receipt.sender().id.index()
+        self.receipt.origin.index()
     }
 
     /// Gives the sender its credit back, and charges the message to `domain` until it is dropped. If the domain

@@ -9,8 +9,8 @@ use conga_actors::window::{Blueprint, Opened, Region};
 use conga_core::NodeId;
 use conga_core::limits::{self, NAME_BYTES, WINDOW_REGIONS};
 
-use super::{Access, Atomic, Locked, Window, element_name};
-use crate::{Device, Element, Error, Group, Priority, Rank, Result};
+use super::{Atomic, Locked, Window, element_name};
+use crate::{Device, Element, Error, Group, Rank, Result};
 
 const CACHE_LINE: u64 = 64;
 
@@ -106,20 +106,16 @@ impl<T: Element, K> WindowBuilder<T, K> {
         self.blueprint.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn finish(self) -> Result<(Arc<Node>, Blueprint, impl FnOnce(Arc<Opened>) -> Window<T, K>)> {
-        let (node, group, blueprint) = (self.node.clone(), self.group.clone(), self.blueprint());
-        limits::check("bytes in a window's name", NAME_BYTES, blueprint.name.len())?;
-        Ok((node, blueprint, |window| {
-            let access = Access { window, priority: Priority::Realtime, only: None, element: PhantomData };
-            Window { access, group, kind: PhantomData }
-        }))
+    fn checked(self) -> Result<Blueprint> {
+        let blueprint = self.blueprint();
+        limits::check("bytes in a window's name", NAME_BYTES, blueprint.name.len()).map(|()| blueprint)
     }
 
     /// Opens this rank's part, at the charge of its `windows` domain. It waits for no other rank, so windows can be
     /// opened in any order. If it fails, so do the other ranks' calls that wait for this part.
     pub fn open(self) -> Result<Window<T, K>> {
-        let (node, blueprint, wrap) = self.finish()?;
-        Opened::open(&node, blueprint).map(wrap)
+        let (node, group) = (self.node.clone(), self.group.clone());
+        Opened::open(&node, self.checked()?).map(|window| Window::new(window, group))
     }
 
     /// As [`open`](Self::open), with this rank's elements on a GPU, which applies every operation on them.
@@ -127,8 +123,10 @@ impl<T: Element, K> WindowBuilder<T, K> {
     /// # Cancel safety
     /// Dropping the future makes the opening fail.
     pub async fn open_on(self, device: &Device) -> Result<Window<T, K>> {
-        let (node, blueprint, wrap) = self.finish()?;
-        Opened::open_on(&node, blueprint, node.devices.get(device.ordinal())?).await.map(wrap)
+        let (node, group) = (self.node.clone(), self.group.clone());
+        Opened::open_on(&node, self.checked()?, node.devices.get(device.ordinal())?)
+            .await
+            .map(|window| Window::new(window, group))
     }
 }
 

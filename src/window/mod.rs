@@ -13,10 +13,11 @@ mod topology;
 use std::fmt::{self, Write};
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::sync::Arc;
 
 pub use access::Access;
 pub use builder::WindowBuilder;
-use conga_actors::window::Region;
+use conga_actors::window::{Opened, Region};
 pub use ducts::{Duct, Ducts, Inlet, Outlet};
 use futures::Stream;
 pub use guards::{ExclusiveGuard, SharedGuard};
@@ -68,6 +69,11 @@ fn element_name<T: Element>() -> String {
 }
 
 impl<T: Element, K> Window<T, K> {
+    fn new(window: Arc<Opened>, group: Option<Group>) -> Self {
+        let access = Access { window, priority: Priority::Realtime, only: None, element: PhantomData };
+        Self { access, group, kind: PhantomData }
+    }
+
     /// The name that its ranks gave it.
     pub fn name(&self) -> &str {
         &self.access.window.part.name

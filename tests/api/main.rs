@@ -17,6 +17,7 @@ mod messages;
 mod operations;
 mod priorities;
 mod sends;
+mod supervision;
 mod windows;
 
 use conga::{Config, Lane, Rank, Result};

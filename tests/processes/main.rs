@@ -8,5 +8,6 @@ mod flow;
 mod hosts;
 mod large;
 mod launcher;
+mod supervision;
 mod support;
 mod windows;

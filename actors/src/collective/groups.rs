@@ -2,18 +2,20 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
-use conga_core::wire::{Control, Priority};
+use conga_core::wire::{Control, Priority, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Event, Group, Members};
+use crate::journal::Journal;
 use crate::lanes::Body;
 use crate::{Node, Peer};
 
@@ -96,6 +98,17 @@ impl Groups {
             Entry::Forming(_) => None,
         });
         formed.chain([self.world.clone()]).collect()
+    }
+
+    /// For the membership thread, which must not wait for an engine that a user's operation holds.
+    pub(crate) fn whereabouts(&self, journal: &Journal, group: u32, call: u64) -> Whereabouts {
+        let groups = self.all();
+        let find = |id| groups.iter().find(|group| group.members.id_at(group.members.me) == id);
+        let entered = find(group).is_some_and(|group| {
+            group.explained.fetch_max(call, Relaxed);
+            group.entered.load(Relaxed) >= call
+        });
+        Whereabouts { entered, deeds: journal.recall(|id| Some(find(id)?.members.name.clone())) }
     }
 
     pub(super) fn remove(&self, id: u32, failure: Option<Revocation>) {
@@ -225,7 +238,10 @@ impl Actor for CollectiveActor {
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(TICK, |actor, _| {
             let (groups, now) = (actor.node.upgrade().map(|node| node.groups.all()), Instant::now());
-            groups.into_iter().flatten().for_each(|group| group.drive(|engine| engine.tick(now)));
+            groups
+                .into_iter()
+                .flatten()
+                .for_each(|group| group.drive(|engine| engine.tick(now, group.explained.load(Relaxed))));
         });
         let turns = self.turns.clone();
         actix::spawn(poll_fn(move |context| {

@@ -20,6 +20,7 @@ mod watching;
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
@@ -37,6 +38,7 @@ pub use planner::choose;
 pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
 
+use crate::journal::Deed;
 use crate::lanes::NETWORK_TURNS;
 use crate::{Node, Peer};
 
@@ -49,6 +51,9 @@ pub struct Group {
     this: Weak<Self>,
     node: Weak<Node>,
     turns: Arc<Turns>,
+    /// The latest call that this rank has made, and the latest whose stall another rank is reporting.
+    entered: AtomicU64,
+    explained: AtomicU64,
 }
 
 impl Group {
@@ -56,7 +61,7 @@ impl Group {
         let members = Arc::new(members);
         Arc::new_cyclic(|this| {
             let engine = Mutex::new(Engine::new(node.clone(), this.clone(), members.clone()));
-            Self { members, engine, this: this.clone(), node, turns }
+            Self { members, engine, this: this.clone(), node, turns, entered: 0.into(), explained: 0.into() }
         })
     }
 
@@ -90,7 +95,11 @@ impl Group {
         options: &Options,
         sequel: Option<Sequel>,
     ) -> Result<Call> {
-        let number = self.drive(|engine| engine.call(node, call, request, options, sequel));
+        let number = self.drive(|engine| {
+            node.journal.note(Deed::Called(call.collective, self.members.id_at(self.members.me), engine.calls + 1));
+            self.entered.store(engine.calls + 1 + u64::from(sequel.is_some()), Relaxed);
+            engine.call(node, call, request, options, sequel)
+        });
         node.signal.stir();
         Ok(Call { group: self.clone(), number: Some(number?), finished: None })
     }

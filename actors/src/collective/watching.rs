@@ -5,16 +5,21 @@ use std::time::{Duration, Instant};
 use conga_core::Revocation;
 use conga_core::wire::Control;
 
+use super::Members;
 use super::engine::Engine;
+use crate::membership::Inquiry;
 
 /// Ticks after which a waiting call shows its signature, and after which it is logged.
 const SHORT_WAIT: u32 = 2;
 const LONG_WAIT: u32 = 100;
+/// Later ranks wait more ticks, so that few ask everyone about one stall.
+const STAGGER: u32 = 3;
 /// How long before a deadline the members are asked whether they are in the call.
 const ROLL_TIME: Duration = Duration::from_millis(300);
 
 impl Engine {
-    pub fn tick(&mut self, now: Instant) {
+    /// `explained` is the latest call whose stall another rank is reporting.
+    pub fn tick(&mut self, now: Instant, explained: u64) {
         let Some(run) = self.queue.front() else { return };
         self.ticks += 1;
         let (number, call) = (run.number, run.call);
@@ -23,9 +28,13 @@ impl Engine {
             for rank in run.partners() {
                 self.exchange.pair(rank).control(|group| Control::Probe { group, number, call });
             }
-        } else if self.ticks == LONG_WAIT {
-            let (rank, collective, group) = (self.members.my_node(), call.collective, &self.members.name);
-            alert!("rank {rank} has been in {collective} #{number} on group {group:?} for 10 s, and goes on waiting");
+        } else if self.ticks == LONG_WAIT + STAGGER * (self.members.me + 1).ilog2() && explained < number {
+            let Members { name, me, nodes, .. } = &*self.members;
+            let stall =
+                format!("rank {} has been in {} #{number} on group {name:?} for 10 s", nodes[*me].0, call.collective);
+            let members =
+                (0..nodes.len()).filter(|rank| rank != me).map(|rank| (nodes[rank], self.members.id_at(rank)));
+            self.exchange.node().membership.inquire(Inquiry { stall, call: number, members: members.collect() });
         }
         self.keep_deadlines(now);
     }

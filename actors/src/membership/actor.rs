@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
+use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
@@ -11,8 +12,10 @@ use quinn::{Connection, Endpoint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::channel::Channel;
+use super::inquiry::{ANSWER_TIME, Findings};
 use super::roster::{Roster, Verdict};
-use super::{Command, Event, LossHook, join};
+use super::{Command, Event, Inquiry, join};
+use crate::Node;
 use crate::lanes::quic::endpoint;
 
 pub(super) struct MembershipActor {
@@ -27,8 +30,10 @@ pub(super) struct MembershipActor {
     pub connections: Vec<(NodeId, Connection)>,
     /// Repeated to each new coordinator.
     pub last_report: Option<Wire>,
+    /// Those before there was a rank to tell.
     pub losses: Vec<(NodeId, Departure)>,
-    pub on_loss: Option<LossHook>,
+    pub node: Weak<Node>,
+    pub inquiries: HashMap<u64, Findings>,
 }
 
 /// A connection is ready. One that this rank dialled comes with the messages that waited for it.
@@ -120,7 +125,7 @@ impl MembershipActor {
         }
         let _ = self.events.send(Event::Lost(id, how.clone()));
         self.losses.push((id, how.clone()));
-        self.on_loss.iter().for_each(|hook| hook(id, how.clone()));
+        self.tell_windows();
         let coordinator = self.roster.coordinator();
         if coordinator == self.me {
             self.announce(&Wire::Lost(id, how), context);
@@ -131,6 +136,22 @@ impl MembershipActor {
             self.send(coordinator, report, context);
         }
         self.coordinate(context);
+    }
+
+    fn tell_windows(&mut self) {
+        if let Some(node) = self.node.upgrade() {
+            self.losses.drain(..).for_each(|(id, how)| node.windows.lose(id, how));
+        }
+    }
+
+    fn inquire(&mut self, Inquiry { stall, call, members }: Inquiry, context: &mut Context<Self>) {
+        let (inquiry, answers) =
+            (crate::settings::random() as u64, members.iter().map(|(id, _)| (*id, None)).collect());
+        self.inquiries.insert(inquiry, Findings { stall, answers });
+        members.into_iter().for_each(|(id, group)| self.send(id, Wire::Inquire { inquiry, group, call }, context));
+        context.run_later(ANSWER_TIME, move |actor, _| {
+            actor.inquiries.remove(&inquiry).into_iter().for_each(|findings| alert!("{}", findings.report()));
+        });
     }
 
     fn coordinate(&mut self, context: &mut Context<Self>) {
@@ -158,10 +179,11 @@ impl Handler<Command> for MembershipActor {
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
             Command::Watch(id) => self.watch(id, context),
-            Command::OnLoss(hook) => {
-                self.losses.iter().for_each(|(id, how)| hook(*id, how.clone()));
-                self.on_loss = Some(hook);
+            Command::Represent(node) => {
+                self.node = node;
+                self.tell_windows();
             }
+            Command::Inquire(inquiry) => self.inquire(inquiry, context),
             Command::Publish(costs) => self.announce(&Wire::Costs(costs), context),
             Command::Lost(id, how) => self.lose(id, how, context),
             Command::Drained { wave, quiet } => {
@@ -226,6 +248,18 @@ impl Handler<Received> for MembershipActor {
             Wire::Drained { wave, quiet } => {
                 self.roster.report(from, wave, quiet);
                 self.coordinate(context);
+            }
+            Wire::Inquire { inquiry, group, call } => {
+                if let Some(node) = self.node.upgrade() {
+                    self.send(
+                        from,
+                        Wire::Answer(inquiry, node.groups.whereabouts(&node.journal, group, call)),
+                        context,
+                    );
+                }
+            }
+            Wire::Answer(inquiry, answer) => {
+                self.inquiries.get_mut(&inquiry).map(|findings| findings.answers.insert(from, Some(answer)));
             }
             Wire::Costs(costs) => drop(self.events.send(Event::Costs(costs))),
             Wire::Drain { wave } => drop(self.events.send(Event::Drain(wave))),

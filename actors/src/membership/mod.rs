@@ -3,29 +3,31 @@
 
 mod actor;
 mod channel;
+mod inquiry;
 mod join;
 mod roster;
 
 use std::collections::HashMap;
 use std::net::{SocketAddr, UdpSocket};
+use std::sync::Weak;
 
 use actix::{Actor, Addr, Arbiter};
 use actor::{MembershipActor, Opened};
 use conga_core::selection::Costs;
 use conga_core::wire::{Directory, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
+pub(crate) use inquiry::Inquiry;
 use roster::Roster;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::Settings;
 use crate::lanes::quic::endpoint::{self, Purpose};
-
-type LossHook = Box<dyn Fn(NodeId, Departure) + Send>;
+use crate::{Node, Settings};
 
 pub(crate) enum Command {
     Watch(NodeId),
-    /// Called on this thread for every rank that is lost, those so far included.
-    OnLoss(LossHook),
+    /// The rank, now that it exists. Its window actor is told of losses, and inquiries are answered for it.
+    Represent(Weak<Node>),
+    Inquire(Inquiry),
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
     Lost(NodeId, Departure),
@@ -46,7 +48,7 @@ pub(crate) enum Event {
     Done,
 }
 
-/// For a thread that must hear of losses while the rank's own is busy.
+/// How any thread reaches the membership actor.
 pub(crate) struct Watcher(Addr<MembershipActor>);
 
 impl Watcher {
@@ -54,8 +56,8 @@ impl Watcher {
         self.0.do_send(Command::Watch(id));
     }
 
-    pub fn on_loss(&self, hook: impl Fn(NodeId, Departure) + Send + 'static) {
-        self.0.do_send(Command::OnLoss(Box::new(hook)));
+    pub fn inquire(&self, inquiry: Inquiry) {
+        self.0.do_send(Command::Inquire(inquiry));
     }
 }
 
@@ -130,7 +132,8 @@ async fn form(
         connections: Vec::new(),
         last_report: None,
         losses: Vec::new(),
-        on_loss: None,
+        node: Weak::new(),
+        inquiries: HashMap::new(),
     };
     let actor = actor.start();
     channels.into_iter().for_each(|(id, channel)| actor.do_send(Opened(id, channel, None)));

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use conga_core::Result;
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
+use conga_core::{NodeId, Result};
 
 use super::flow::InFlow;
 use crate::Peer;
+use crate::journal::Deed;
 use crate::lanes::{Body, Parcel};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
@@ -15,6 +16,8 @@ pub struct Receipt {
     flow: Arc<InFlow>,
     bytes: usize,
     memory: MemoryKind,
+    /// The rank that sent it first.
+    pub origin: NodeId,
     /// What a domain of the user's is charged in place of both.
     kept: Option<Box<Reservation>>,
 }
@@ -95,7 +98,10 @@ impl Letter {
     #[inline]
     pub fn open(&mut self) -> (Parcel, Receipt) {
         let (bytes, memory) = self.unopened.take().expect("a letter is opened once");
-        let receipt = Receipt { flow: self.flow.clone(), bytes: bytes as usize, memory, kept: None };
+        let relayed = self.token.checked_sub(1).filter(|_| self.kind == Kind::Tell);
+        let origin = relayed.map_or(self.flow.peer.id, |origin| NodeId(origin as u32));
+        self.flow.peer.journal.note(Deed::BeganHandler(origin));
+        let receipt = Receipt { origin, flow: self.flow.clone(), bytes: bytes as usize, memory, kept: None };
         (std::mem::replace(&mut self.body, Parcel::EMPTY), receipt)
     }
 

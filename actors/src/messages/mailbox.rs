@@ -1,11 +1,12 @@
 //! Letters that wait for one actor. Credits bound it, and it serves higher priorities first but starves none.
 
 use std::any::Any;
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
-use conga_core::wire::{Kind, Refusal};
+use conga_core::NodeId;
+use conga_core::wire::{Control, Kind, Priority, Refusal};
 use parking_lot::Mutex;
 
 use super::Letter;
@@ -24,6 +25,8 @@ pub struct Mailbox {
     state: Mutex<State>,
 }
 
+type Successor = Box<dyn FnOnce(&Mailbox, &Refusal) + Send>;
+
 /// No letter may be dropped while this is locked, since dropping one answers it.
 #[derive(Default)]
 struct State {
@@ -37,6 +40,9 @@ struct State {
     running: BTreeSet<u64>,
     next_place: u64,
     flushes: VecDeque<(u64, Letter)>,
+    /// By their ranks and tokens.
+    monitors: BTreeMap<(NodeId, u64), Arc<Peer>>,
+    successor: Option<Successor>,
 }
 
 pub enum Next {
@@ -151,6 +157,22 @@ impl Mailbox {
         self.state.lock().fate.clone()
     }
 
+    /// `hook` runs when the actor ends, and may pass its name on.
+    pub fn before_freeing_name(&self, hook: impl FnOnce(&Self, &Refusal) + Send + 'static) {
+        self.state.lock().successor = Some(Box::new(hook));
+    }
+
+    /// Gives the actor's fate instead, if it has one.
+    pub(super) fn monitor(&self, peer: &Arc<Peer>, token: u64, wanted: bool) -> Option<Refusal> {
+        let mut state = self.state.lock();
+        if wanted && state.fate.is_none() {
+            state.monitors.insert((peer.id, token), peer.clone());
+        } else {
+            state.monitors.remove(&(peer.id, token));
+        }
+        state.fate.clone()
+    }
+
     /// Frees the name, and refuses every letter that waits or is still to come.
     pub fn close(&self, fate: Refusal) {
         let mut state = self.state.lock();
@@ -165,9 +187,14 @@ impl Mailbox {
         let (flushes, messages): (Vec<_>, Vec<_>) = letters.partition(|letter| letter.kind == Kind::Flush);
         flushes.into_iter().for_each(|flush| state.hold_flush(flush));
         state.waker.take().into_iter().for_each(Waker::wake);
+        let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());
         drop(state);
+        successor.into_iter().for_each(|hook| hook(self, &fate));
         if let Some(node) = self.node.upgrade() {
-            node.registry.free_name(self, fate);
+            node.registry.free_name(self, fate.clone());
+        }
+        for ((_, token), peer) in monitors {
+            peer.control(Priority::Critical, &Control::Exited { token, why: fate.clone() });
         }
         drop(messages);
         self.stop_running(closing);

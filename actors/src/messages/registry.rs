@@ -51,7 +51,7 @@ impl Registry {
         let mailbox = Arc::new(Mailbox::new(crate::settings::random() as u64, name, type_name, Arc::downgrade(node)));
         let mut waiting = registry.waiting.lock();
         match registry.by_name.entry(mailbox.name.clone()) {
-            Entry::Occupied(_) => return Err(Error::NameTaken { actor: name.into() }),
+            Entry::Occupied(_) => return Err(Error::NameTaken { rank: registry.rank, actor: name.into() }),
             Entry::Vacant(entry) => drop(entry.insert(mailbox.clone())),
         }
         registry.by_id.insert(mailbox.id, mailbox.clone());
@@ -64,11 +64,36 @@ impl Registry {
 
     /// For an actor that is reached only through references. Errors call it by its type.
     pub fn register_unnamed(node: &Arc<Node>, type_name: &'static str) -> Result<Arc<Mailbox>> {
-        node.check_running()?;
-        let mailbox =
-            Arc::new(Mailbox::new(crate::settings::random() as u64, type_name, type_name, Arc::downgrade(node)));
-        node.registry.by_id.insert(mailbox.id, mailbox.clone());
-        Ok(mailbox)
+        node.check_running().map(|()| Self::register_as(node, crate::settings::random() as u64, type_name))
+    }
+
+    /// For one of Conga's own, whose id every rank knows.
+    pub fn register_as(node: &Arc<Node>, id: u64, type_name: &'static str) -> Arc<Mailbox> {
+        let mailbox = Arc::new(Mailbox::new(id, type_name, type_name, Arc::downgrade(node)));
+        node.registry.by_id.insert(id, mailbox.clone());
+        mailbox
+    }
+
+    /// Passes the name of an actor that is ending to a new one.
+    pub fn succeed(node: &Arc<Node>, ended: &Mailbox) -> Option<Arc<Mailbox>> {
+        let id = crate::settings::random() as u64;
+        let mailbox = Arc::new(Mailbox::new(id, &ended.name, ended.type_name, Arc::downgrade(node)));
+        let mut named = node.registry.by_name.get_mut(&ended.name).filter(|named| named.id == ended.id)?;
+        node.registry.by_id.insert(id, mailbox.clone());
+        *named = mailbox.clone();
+        Some(mailbox)
+    }
+
+    pub fn named(&self, name: &str) -> Option<Found> {
+        self.by_name.get(name).map(|mailbox| Found { id: mailbox.id, type_name: mailbox.type_name.into() })
+    }
+
+    pub(crate) fn monitor(&self, actor: u64, peer: &Arc<Peer>, token: u64, wanted: bool) {
+        let fate =
+            self.mailbox(actor).map_or_else(|| Some(self.fate(actor)), |mailbox| mailbox.monitor(peer, token, wanted));
+        if let Some(why) = fate.filter(|_| wanted) {
+            peer.control(Priority::Critical, &Control::Exited { token, why });
+        }
     }
 
     pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String) {

@@ -3,7 +3,7 @@
 use std::task::{Poll, Waker};
 
 use conga_core::memory::Reservation;
-use conga_core::wire::Found;
+use conga_core::wire::{Found, Refusal};
 use conga_core::{Error, Result};
 use slab::Slab;
 
@@ -15,6 +15,7 @@ pub enum Answer {
     Reply(Parcel, Option<Reservation>),
     Found(Option<Found>),
     Flushed,
+    Exited(Refusal),
 }
 
 struct Slot {

@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use conga_core::credit::{Credit, message_cost};
 use conga_core::selection::{Lane, Route, Table};
 use conga_core::wire::{Header, Kind, Priority, Refusal};
-use conga_core::{Error, Result};
+use conga_core::{Error, NodeId, Result};
 use rustc_hash::FxHashMap;
 
 use super::answers::{Answer, Answers};
@@ -21,6 +21,8 @@ pub struct Envelope<'a> {
     pub to: &'a Address,
     pub priority: Priority,
     pub message: MessageType,
+    /// For a tell that this rank relays.
+    pub origin: Option<NodeId>,
 }
 
 /// A place in a flow's queue.
@@ -125,7 +127,7 @@ impl Outbox {
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline]
     pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Result<Option<Ticket>> {
-        let Envelope { to, priority, message } = envelope;
+        let Envelope { to, priority, message, origin } = envelope;
         let flow = self.flows.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
         flow.report()?;
         if let Some(error) = &self.closed {
@@ -135,7 +137,13 @@ impl Outbox {
         flow.tells += u64::from(token.is_none());
         self.messages += 1;
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
-        let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
+        let header = Header::new(
+            kind,
+            priority,
+            to.id,
+            message.fingerprint,
+            token.or(origin.map(|id| u64::from(id.0) + 1)).unwrap_or(0),
+        );
         let cost = message_cost(body.len());
         flow.busy = true;
         if flow.waiting.is_empty() && flow.balance.covers(cost) {

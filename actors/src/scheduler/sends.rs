@@ -4,12 +4,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use conga_core::wire::{Control, Found, Priority};
+use conga_core::wire::{Control, Found, Priority, Refusal};
 use conga_core::{Error, Result, limits};
 
 use super::outbox::{Envelope, Ticket};
 use super::{Address, Answer};
 use crate::Peer;
+use crate::journal::Deed;
 use crate::lanes::Body;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
@@ -108,9 +109,21 @@ impl Drop for Request {
     }
 }
 
+/// A request that its actor's rank holds until it is taken back.
+struct Monitor(Request, u64);
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        if let Some(token) = self.0.token {
+            self.0.peer.control(Priority::Critical, &Control::Monitor { actor: self.1, token, wanted: false });
+        }
+    }
+}
+
 impl Peer {
     #[inline]
     pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Admission> {
+        self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| {
             Ok(Admission(match outbox.post(envelope, None, body)? {
                 Some(ticket) => State::Waiting(self.clone(), ticket),
@@ -121,6 +134,7 @@ impl Peer {
     }
 
     pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
+        self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
             true => outbox.post(envelope, None, body).map(drop),
             false => {
@@ -132,6 +146,7 @@ impl Peer {
 
     #[inline]
     pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request> {
+        self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| {
             let token = outbox.open_request();
             let ticket = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))?;
@@ -163,6 +178,20 @@ impl Peer {
         async move {
             let settled = settled.await;
             peer.outbox.lock().take_loss(&to, priority).and(settled)
+        }
+    }
+
+    /// Waits until the actor is gone, and gives why.
+    pub fn monitor(self: &Arc<Self>, actor: u64) -> impl Future<Output = Result<Refusal>> + Send + use<> {
+        let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request())).map(|token| {
+            self.control(Priority::Critical, &Control::Monitor { actor, token, wanted: true });
+            Monitor(Request { peer: self.clone(), token: Some(token), ticket: None, polled: true }, actor)
+        });
+        async move {
+            match (&mut monitor?.0).await? {
+                Answer::Exited(why) => Ok(why),
+                _ => Err(Error::malformed("a monitor was answered with no exit")),
+            }
         }
     }
 

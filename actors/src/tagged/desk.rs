@@ -12,7 +12,8 @@ use rustc_hash::FxHashMap;
 use super::leaving::Partner;
 use super::receiving::{Arrival, Receiving};
 use super::sending::Sending;
-use super::{Contents, Parts};
+use super::{CALIBRATION, Contents, Parts};
+use crate::journal::Deed;
 use crate::memory::Memories;
 use crate::{Node, Peer};
 
@@ -97,6 +98,13 @@ impl Desk {
     #[inline]
     pub fn has_reading(&self) -> bool {
         !self.reading.is_empty()
+    }
+
+    #[inline]
+    pub fn note(&self, group: u32, deed: Deed) {
+        if let Some(node) = self.node.upgrade().filter(|_| group != CALIBRATION) {
+            node.journal.note(deed);
+        }
     }
 
     #[inline]

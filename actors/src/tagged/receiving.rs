@@ -14,6 +14,7 @@ use super::desk::{Claim, Desk, Finished};
 use super::sending::chunk_bytes;
 use super::{CALIBRATION, Contents, Parts, Receive};
 use crate::Peer;
+use crate::journal::Deed;
 use crate::lanes::Body;
 
 /// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
@@ -66,6 +67,7 @@ impl Desk {
     #[inline]
     pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64> {
         self.check_open()?;
+        self.note(receive.pattern.group, Deed::PostedReceive(receive.pattern.from));
         parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.node))?;
         let (number, pattern) = (self.open_wait(receive.deadline), receive.pattern);
         self.receives.insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0) });

@@ -15,6 +15,7 @@ use conga_kernels::device::Span;
 use super::desk::{Claim, Desk, Finished};
 use super::{Contents, Parts, Send};
 use crate::Peer;
+use crate::journal::Deed;
 use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
 
 /// Buffers that are shorter than this on average cost more to lend than to gather.
@@ -84,6 +85,7 @@ impl Desk {
     #[inline]
     fn admit(&mut self, send: &Send<'_>, bytes: Option<usize>) -> Result<bool> {
         self.check_open()?;
+        self.note(send.group, Deed::SentBuffer(send.to.id));
         let partner = self.partner(send.to);
         if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {
             return Err(Error::RankLost { rank: send.to.id.index(), how });

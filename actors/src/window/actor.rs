@@ -19,7 +19,6 @@ use super::{pump, serve};
 use crate::Node;
 use crate::lanes::Listeners;
 use crate::lanes::quic::endpoint;
-use crate::membership::Watcher;
 
 /// How long the thread polls its sockets after a request or a reply, since another usually follows.
 const POLL_TIME: Duration = Duration::from_micros(100);
@@ -76,14 +75,13 @@ impl Actor for WindowActor {
 }
 
 impl WindowActor {
-    pub fn run(node: Arc<Node>, listeners: Listeners, watcher: Watcher, mailbox: AddressReceiver<Self>) {
+    pub fn run(node: Arc<Node>, listeners: Listeners, mailbox: AddressReceiver<Self>) {
         let (context, vigil) = (Context::with_receiver(mailbox), Arc::<Vigil>::default());
-        let (actor, told) = (context.address(), context.address());
-        watcher.on_loss(move |id, how| told.do_send(Command::Lost(id, how)));
+        let actor = context.address();
         if node.member(node.id()).crowding == 1 {
             actix::spawn(vigil.clone().keep());
         }
-        let dialler = Rc::new(Dialler::listen(node.clone(), listeners, watcher, actor, vigil.clone()));
+        let dialler = Rc::new(Dialler::listen(node.clone(), listeners, actor, vigil.clone()));
         context.run(Self { node, dialler, vigil, serving: HashMap::new() });
     }
 

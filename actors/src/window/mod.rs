@@ -41,7 +41,6 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
 
 use crate::lanes::Listeners;
-use crate::membership::Watcher;
 use crate::{Node, memory::Memories};
 
 #[derive(Default)]
@@ -83,18 +82,23 @@ impl Windows {
         Ok(Self { me, memory, file, table, untold, changed, sleepers, actor, thread })
     }
 
-    pub(crate) fn start(node: &Arc<Node>, listeners: Listeners, watcher: Watcher) -> Result<()> {
+    pub(crate) fn start(node: &Arc<Node>, listeners: Listeners) -> Result<()> {
         let thread = Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?;
         let (address, mailbox) = actix::dev::channel::channel(0);
         node.windows.actor.get_or_init(|| Addr::new(address));
         let served = node.clone();
-        thread.spawn_fn(move || WindowActor::run(served, listeners, watcher, mailbox));
+        thread.spawn_fn(move || WindowActor::run(served, listeners, mailbox));
         *node.windows.thread.lock() = Some(thread);
         Ok(())
     }
 
     fn command(&self, command: Command) {
         self.actor.get().expect("it starts with its rank").do_send(command);
+    }
+
+    /// For the membership thread, since the rank's own may be busy.
+    pub(crate) fn lose(&self, id: NodeId, how: Departure) {
+        self.command(Command::Lost(id, how));
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {

@@ -20,7 +20,6 @@ use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::lanes::shm::handshake::{self, receive_file, send_file};
 use crate::lanes::tcp::handshake::{self as tcp, Role};
 use crate::lanes::{Listeners, accept_each};
-use crate::membership::Watcher;
 use crate::{Lane, Node};
 
 /// What a rank's link to itself holds.
@@ -63,22 +62,15 @@ pub(super) struct Dialler {
     address: Option<SocketAddr>,
     endpoint: OnceCell<(Endpoint, Arc<Courier>)>,
     vigil: Arc<Vigil>,
-    watcher: Watcher,
     actor: Addr<WindowActor>,
 }
 
 impl Dialler {
-    pub fn listen(
-        node: Arc<Node>,
-        listeners: Listeners,
-        watcher: Watcher,
-        actor: Addr<WindowActor>,
-        vigil: Arc<Vigil>,
-    ) -> Self {
+    pub fn listen(node: Arc<Node>, listeners: Listeners, actor: Addr<WindowActor>, vigil: Arc<Vigil>) -> Self {
         let Listeners { quic, tcp, unix } = listeners;
         let address = quic.as_ref().and_then(|socket| socket.local_addr().ok());
         let endpoint = quic.map(|socket| endpoint::open(socket, &node.settings.key, &Purpose::Data));
-        let dialler = Self { node, address, endpoint: OnceCell::new(), vigil, watcher, actor };
+        let dialler = Self { node, address, endpoint: OnceCell::new(), vigil, actor };
         if let Some(endpoint) = endpoint.and_then(|opened| dialler.heard(opened)) {
             let accept =
                 async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
@@ -142,7 +134,7 @@ impl Dialler {
             self.actor.do_send(Accepted(to, Pipe::new(theirs, true)));
             return Ok(Pipe::new(ours, true));
         }
-        self.watcher.watch(to);
+        node.membership.watch(to);
         let (ours, theirs) = (node.member(node.id()), node.member(to));
         let (network, doors) = (ours.network_to(theirs).next(), &theirs.windows);
         if let Some(name) = doors.socket.filter(|_| ours.windows.socket.is_some()) {

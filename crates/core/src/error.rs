@@ -37,9 +37,9 @@ pub enum Error {
     /// The caller's own rank has shut down.
     #[error("rank {rank} has shut down")]
     ShutDown { rank: usize },
-    /// A running actor on this rank already has the name.
-    #[error("an actor named {actor:?} is already running on this rank")]
-    NameTaken { actor: String },
+    /// A running actor on that rank already has the name.
+    #[error("an actor named {actor:?} is already running on rank {rank}")]
+    NameTaken { rank: usize, actor: String },
     /// The rank finished its main without an actor of that name.
     #[error("rank {rank} returned from main and has no actor named {actor:?}")]
     NoSuchActor { rank: usize, actor: String },
@@ -69,6 +69,9 @@ pub enum Error {
     /// A `tell` was dropped while it waited for credit, so its message was never sent.
     #[error("a message for actor {actor:?} on rank {rank} was dropped while it waited for credit")]
     Withdrawn { rank: usize, actor: String },
+    /// Some of a mesh's actors may not have handled a message. `cause` is why the first of them did not.
+    #[error("`{message}` may not have been handled on {}: {cause}", list(ranks))]
+    Undelivered { message: &'static str, ranks: Vec<usize>, cause: String },
     /// A collective failed. Calls on a group are numbered from 1.
     #[error("{collective} #{number} on group {group:?}: {cause}")]
     Collective { collective: Collective, number: u64, group: String, cause: Revocation },
@@ -96,7 +99,7 @@ pub enum Error {
     /// Tagged sends were never received.
     #[error("rank {rank} returned from main without receiving {count} of this rank's sends")]
     Unreceived { rank: usize, count: u64 },
-    /// A tagged send or receive did not finish by its deadline.
+    /// An ask, or a tagged send or receive, did not finish by its deadline.
     #[error("{what} did not finish within {deadline:?}")]
     Deadline { what: String, deadline: Duration },
     /// A pointer or a range reaches past the elements that it stands for.

@@ -30,6 +30,9 @@ enum Command {
         /// Puts the rank in front of every line of output.
         #[arg(long)]
         tag_output: bool,
+        /// Leaves the other ranks running when one fails. The exit code still tells of it.
+        #[arg(long)]
+        keep_going: bool,
         /// The program and its arguments.
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
@@ -51,8 +54,15 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { ranks, tag_output, mut command } => Launch::new(command.remove(0), command, ranks)
-            .and_then(|launch| Launch { tag_output: tag_output || launch.tag_output, ..launch }.run())
+        Command::Run { ranks, tag_output, keep_going, mut command } => Launch::new(command.remove(0), command, ranks)
+            .and_then(|launch| {
+                Launch {
+                    tag_output: tag_output || launch.tag_output,
+                    keep_going: keep_going || launch.keep_going,
+                    ..launch
+                }
+                .run()
+            })
             .map(ExitCode::from),
         Command::Bench(benchmark) => benchmark.run(),
         Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),

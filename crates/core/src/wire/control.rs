@@ -34,6 +34,16 @@ pub enum Control {
         actor: u64,
         why: Refusal,
     },
+    /// Answer `token` with `Exited` once the actor is gone; or, if not `wanted`, no longer.
+    Monitor {
+        actor: u64,
+        token: u64,
+        wanted: bool,
+    },
+    Exited {
+        token: u64,
+        why: Refusal,
+    },
     /// The sender has waited a while in this call; the receiver compares it with its own.
     Probe {
         group: u32,

@@ -32,7 +32,7 @@ impl Priority {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Kind {
-    /// To actor `target`, a message whose fingerprint is `tag`.
+    /// To actor `target`, a message whose fingerprint is `tag`. If it is relayed, `token` is 1 plus its origin.
     Tell = 1,
     /// The same, to be answered under `token`.
     Ask,

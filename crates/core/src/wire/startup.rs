@@ -102,6 +102,13 @@ pub struct Directory {
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Whereabouts {
+    pub entered: bool,
+    /// What the rank did, the latest first.
+    pub deeds: Vec<String>,
+}
+
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub enum Membership {
     /// The first message from a rank to the root.
     Join(NodeId, Profile),
@@ -117,6 +124,13 @@ pub enum Membership {
         wave: u64,
         quiet: bool,
     },
+    /// A collective has stalled. Has the receiver entered this call on the group that it numbers so?
+    Inquire {
+        inquiry: u64,
+        group: u32,
+        call: u64,
+    },
+    Answer(u64, Whereabouts),
     /// Drain again: messages were still moving.
     Drain {
         wave: u64,

@@ -25,10 +25,10 @@ impl Cuda {
                 self.fold(stream, *reduction, sources, into, *stage, *write_back)
             }
             Op::Combine { kernel, totals, next } => self.combine(stream, kernel, totals, next),
-            // SAFETY: the span is held until the batch's event.
-            Op::Clear(span) => {
-                self.attempt("clear memory", || unsafe { result::memset_d8_async(span.address(), 0, span.len(), raw) })
-            }
+            Op::Clear(span) => self.attempt("clear memory", || {
+                // SAFETY: the span is held until the batch's event.
+                unsafe { result::memset_d8_async(span.address(), 0, span.len(), raw) }
+            }),
             Op::Copy { from, into } => self.attempt("copy", || {
                 assert_eq!(from.len(), into.len());
                 // SAFETY: the spans are of one length, and are held until the batch's event.

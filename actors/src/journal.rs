@@ -1,0 +1,67 @@
+//! A rank's latest operations, by which a stall explains itself.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+
+use conga_core::{Collective, NodeId};
+
+const ENTRIES: usize = 4;
+
+#[derive(Clone, Copy)]
+pub(crate) enum Deed {
+    /// With the rank's own number for the group, and the call's.
+    Called(Collective, u32, u64),
+    SentBuffer(NodeId),
+    PostedReceive(Option<NodeId>),
+    SentMessage(NodeId),
+    BeganHandler(NodeId),
+}
+
+/// Each entry is one word, written without a lock: threads that race may lose one, which a hint can afford.
+#[derive(Default)]
+pub(crate) struct Journal {
+    entries: [AtomicU64; ENTRIES],
+    latest: AtomicUsize,
+}
+
+impl Journal {
+    /// A deed that repeats the one before takes no entry.
+    #[inline]
+    pub fn note(&self, deed: Deed) {
+        let (kind, subject, number) = match deed {
+            Deed::SentBuffer(to) => (1, to.0, 0),
+            Deed::PostedReceive(from) => (2, from.map_or(0, |from| from.0), from.is_some().into()),
+            Deed::SentMessage(to) => (3, to.0, 0),
+            Deed::BeganHandler(from) => (4, from.0, 0),
+            Deed::Called(collective, group, number) => (16 + collective as u64, group, number),
+        };
+        let (word, latest) = (kind | u64::from(subject & 0xff_ffff) << 8 | number << 32, self.latest.load(Relaxed));
+        if self.entries[latest % ENTRIES].load(Relaxed) != word {
+            self.entries[(latest + 1) % ENTRIES].store(word, Relaxed);
+            self.latest.store((latest + 1) % ENTRIES, Relaxed);
+        }
+    }
+
+    /// The latest first.
+    pub fn recall(&self, group_name: impl Fn(u32) -> Option<String>) -> Vec<String> {
+        let latest = self.latest.load(Relaxed) + ENTRIES;
+        let words = (0..ENTRIES).map(|age| self.entries[(latest - age) % ENTRIES].load(Relaxed));
+        let tell = |word: u64| {
+            let (subject, number) = (word as u32 >> 8, word >> 32);
+            Some(match word as u8 {
+                1 => format!("sent a buffer to rank {subject}"),
+                2 if number == 0 => "began a receive from any rank".into(),
+                2 => format!("began a receive from rank {subject}"),
+                3 => format!("sent a message to rank {subject}"),
+                4 => format!("began to handle a message from rank {subject}"),
+                kind => {
+                    let collective = Collective::from_repr(kind.checked_sub(16)?)?;
+                    let group =
+                        group_name(subject).map_or("a group that is gone".into(), |name| format!("group {name:?}"));
+                    format!("called {collective} #{number} on {group}")
+                }
+            })
+        };
+        words.filter_map(tell).collect()
+    }
+}

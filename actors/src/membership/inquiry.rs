@@ -1,0 +1,47 @@
+//! Finds out who holds up a collective. Membership actors ask and answer, since those ranks' threads may be blocked.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use conga_core::NodeId;
+use conga_core::wire::Whereabouts;
+
+/// How long answers are waited for.
+pub(super) const ANSWER_TIME: Duration = Duration::from_secs(1);
+/// Ranks that get a line each.
+const DESCRIBED: usize = 8;
+
+pub(crate) struct Inquiry {
+    /// Such as `rank 0 has been in barrier #3 on group "world" for 10 s`.
+    pub stall: String,
+    pub call: u64,
+    /// The other members, and their numbers for the group.
+    pub members: Vec<(NodeId, u32)>,
+}
+
+pub(super) struct Findings {
+    pub stall: String,
+    pub answers: BTreeMap<NodeId, Option<Whereabouts>>,
+}
+
+impl Findings {
+    pub fn report(&self) -> String {
+        let absent = self.answers.iter().filter(|(_, answer)| !answer.as_ref().is_some_and(|answer| answer.entered));
+        let lines = absent.map(|(NodeId(rank), answer)| match answer {
+            None => format!("\n  rank {rank} does not answer"),
+            Some(answer) if answer.deeds.is_empty() => {
+                format!("\n  rank {rank} has not entered it, and has made no call")
+            }
+            Some(answer) => {
+                format!("\n  rank {rank} has not entered it; it last {}", answer.deeds.join("; before that it "))
+            }
+        });
+        let mut lines: Vec<_> = lines.collect();
+        if lines.len() > DESCRIBED {
+            let more = lines.drain(DESCRIBED..).count();
+            lines.push(format!("\n  and so on for {more} more"));
+        }
+        let verdict = if lines.is_empty() { "; every rank has entered it".into() } else { lines.concat() };
+        format!("{}, and goes on waiting{verdict}", self.stall)
+    }
+}

@@ -1,0 +1,123 @@
+//! One handle for many actors.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, Stream};
+
+use super::relay::{self, Recipient, Relay};
+use crate::message::encode::archive;
+use crate::{Accepts, Error, Message, Priority, Remote, Result};
+
+/// Actors of one type on any ranks, from [`Group::spawn_on_all`](crate::Group::spawn_on_all),
+/// [`Group::lookup_all`](crate::Group::lookup_all) or `collect`. It is cheap to clone.
+///
+/// It derefs to their [`Remote`]s, so `mesh[2].ask(…)` asks one.
+pub struct Mesh<A>(Arc<[Remote<A>]>);
+
+impl<A> Mesh<A> {
+    /// The actors at these places, in that order.
+    pub fn subset(&self, places: impl IntoIterator<Item = usize>) -> Result<Self> {
+        let missing = |place| Error::invalid(format!("there is no actor {place} among the mesh's {}", self.len()));
+        places.into_iter().map(|place| self.get(place).cloned().ok_or_else(|| missing(place))).collect()
+    }
+
+    /// See [`Remote::with_priority`].
+    pub fn with_priority(&self, priority: Priority) -> Self {
+        self.iter().map(|actor| actor.with_priority(priority)).collect()
+    }
+
+    /// See [`Remote::with_deadline`].
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        self.iter().map(|actor| actor.with_deadline(deadline)).collect()
+    }
+
+    /// Sends every actor the message, over a tree of their ranks in which none sends more than four copies. It
+    /// resolves once all have handled it, or with [`Error::Undelivered`] once the rest have.
+    ///
+    /// While no rank is lost, calls on one mesh arrive in their order. They take another way than other messages, so
+    /// only awaiting this, or flushing those, orders the two.
+    ///
+    /// # Cancel safety
+    /// As for [`Remote::ask`].
+    pub fn tell_all<M: Message>(&self, message: &M) -> impl Future<Output = Result<()>> + Send + use<A, M>
+    where
+        A: Accepts<M>,
+    {
+        let sent = self.first().map(|Remote { node, priority, .. }| {
+            let mut recipients: Vec<_> = self.iter().map(Recipient::of).collect();
+            recipients.sort_by_key(|recipient| recipient.rank);
+            let (archive, origin) = (archive(message, node)?.into(), node.id().0);
+            let relay = Relay { origin, priority: *priority as u8, fingerprint: M::fingerprint(), archive, recipients };
+            Ok::<_, Error>(relay::pass_on(node, &relay, &relay.recipients))
+        });
+        async move {
+            let Some(sent) = sent else { return Ok(()) };
+            let mut misses = sent?.await;
+            misses.sort_by_key(|miss| miss.rank);
+            let Some(first) = misses.first() else { return Ok(()) };
+            let mut ranks: Vec<_> = misses.iter().map(|miss| miss.rank as usize).collect();
+            ranks.dedup();
+            Err(Error::Undelivered { message: M::NAME, ranks, cause: first.cause.clone() })
+        }
+    }
+
+    /// Asks every actor, and gives the replies in the mesh's order, or the first failure.
+    ///
+    /// # Cancel safety
+    /// As for [`Remote::ask`].
+    pub fn ask_all<M: Message<Reply: Send>>(
+        &self,
+        message: &M,
+    ) -> impl Future<Output = Result<Vec<M::Reply>>> + Send + use<A, M>
+    where
+        A: Accepts<M>,
+    {
+        try_join_all(self.iter().map(|actor| actor.ask(message)))
+    }
+
+    /// Asks every actor, and gives each one's place and outcome as it comes.
+    ///
+    /// # Cancel safety
+    /// Dropping the stream is like dropping the asks that are left.
+    pub fn ask_each<M: Message>(
+        &self,
+        message: &M,
+    ) -> impl Stream<Item = (usize, Result<M::Reply>)> + Send + Unpin + use<A, M>
+    where
+        A: Accepts<M>,
+    {
+        let asks = self.iter().enumerate().map(|(place, actor)| actor.ask(message).map(move |reply| (place, reply)));
+        asks.collect::<FuturesUnordered<_>>()
+    }
+}
+
+impl<A> Deref for Mesh<A> {
+    type Target = [Remote<A>];
+
+    fn deref(&self) -> &[Remote<A>] {
+        &self.0
+    }
+}
+
+impl<A> FromIterator<Remote<A>> for Mesh<A> {
+    fn from_iter<I: IntoIterator<Item = Remote<A>>>(actors: I) -> Self {
+        Self(actors.into_iter().collect())
+    }
+}
+
+impl<A> Clone for Mesh<A> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<A> fmt::Debug for Mesh<A> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Mesh").field(&self.0).finish()
+    }
+}

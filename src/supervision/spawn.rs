@@ -1,0 +1,162 @@
+//! Starts actors at another rank's request. Each type that a rank has enrolled has an actor that does so.
+
+use std::sync::Arc;
+
+use actix::{Actor, Context, Handler};
+use conga_actors::lanes::Parcel;
+use futures::future::try_join_all;
+
+use super::restart::supervise;
+use super::{Mesh, Restart};
+use crate::message::decode::Validated;
+use crate::message::encode::archive;
+use crate::message::layout::fingerprint_of;
+use crate::{Attachment, Data, Error, Group, Incoming, Rank, Remote, RemoteActor, Result};
+
+/// An actor that other ranks can start on one that has [enrolled](Rank::enroll) it.
+pub trait Spawn: RemoteActor {
+    /// What it is started with.
+    type Arguments: Data;
+
+    /// Whether it is started again, with the same arguments, when it ends.
+    const RESTART: Restart = Restart::NEVER;
+
+    /// Makes the actor, on its rank's thread.
+    fn build(arguments: Self::Arguments, rank: &Rank, context: &mut Context<Self>) -> Self;
+}
+
+#[conga::message(reply = Started)]
+struct Start {
+    name: String,
+    arguments: Attachment,
+    fingerprint: u64,
+    /// An actor that has the name already will do.
+    reuse: bool,
+}
+
+#[conga::message]
+enum Started {
+    Actor { id: u64, type_name: String },
+    NameTaken,
+    Failed(String),
+}
+
+struct Spawner {
+    rank: Rank,
+    start: fn(&Rank, &Start) -> Result<Started>,
+}
+
+impl Actor for Spawner {
+    type Context = Context<Self>;
+}
+
+conga::remote!(Spawner: Start);
+
+impl Handler<Incoming<Start>> for Spawner {
+    type Result = Started;
+
+    fn handle(&mut self, request: Incoming<Start>, _: &mut Context<Self>) -> Started {
+        let started = request.decode().and_then(|request| (self.start)(&self.rank, &request));
+        started.unwrap_or_else(|error| Started::Failed(error.to_string()))
+    }
+}
+
+fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
+    if request.fingerprint != fingerprint_of::<A::Arguments, ()>() {
+        return Err(Error::invalid(format!("a {} takes other arguments there: the builds differ", A::NAME)));
+    }
+    let (node, its_rank) = (rank.node(), rank.clone());
+    let arguments = Validated::<A::Arguments>::new(
+        Parcel::Held(conga_core::wire::aligned_copy(&request.arguments)),
+        node.limits(),
+    )?;
+    let own = node.peer(rank.id())?.clone();
+    arguments.decode::<A::Arguments>(arguments.get(), &own)?;
+    let create = Arc::new(move |context: &mut Context<A>| {
+        A::build(arguments.decode(arguments.get(), &own).expect("they have been decoded before"), &its_rank, context)
+    });
+    loop {
+        return Ok(match supervise(node, &request.name, A::RESTART, create.clone()) {
+            Ok(id) => Started::Actor { id, type_name: A::NAME.into() },
+            Err(Error::NameTaken { .. }) if request.reuse => match node.registry.named(&request.name) {
+                Some(found) => Started::Actor { id: found.id, type_name: found.type_name },
+                // It has just stopped, on another thread.
+                None => continue,
+            },
+            Err(Error::NameTaken { .. }) => Started::NameTaken,
+            Err(error) => return Err(error),
+        });
+    }
+}
+
+/// It shows in the log of a request that waits for its type.
+fn spawner_name<A: Spawn>() -> String {
+    format!("enroll::<{}>()", A::NAME)
+}
+
+impl Rank {
+    /// Lets any rank start actors of this type on this one. Types go by their names, without path or parameters.
+    pub fn enroll<A: Spawn>(&self) -> Result<()> {
+        let spawner = Spawner { rank: Self::new(self.node().clone(), None), start: start::<A> };
+        self.spawn(&spawner_name::<A>(), spawner).map(drop)
+    }
+
+    /// Starts an actor under `name` on any rank, this one included. It waits for that rank to
+    /// [`enroll`](Self::enroll) the type, until it returns from main or dies.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the actor may or may not be started.
+    pub async fn spawn_on<A: Spawn>(&self, rank: usize, name: &str, arguments: &A::Arguments) -> Result<Remote<A>> {
+        self.request(rank, &self.start_of::<A>(name, arguments, false)?).await
+    }
+
+    /// As [`spawn_on`](Self::spawn_on), unless that rank has an actor of that name. Calls that race all get one actor,
+    /// made from the arguments of the first.
+    pub async fn lookup_or_spawn<A: Spawn>(
+        &self,
+        rank: usize,
+        name: &str,
+        arguments: &A::Arguments,
+    ) -> Result<Remote<A>> {
+        self.request(rank, &self.start_of::<A>(name, arguments, true)?).await
+    }
+
+    fn start_of<A: Spawn>(&self, name: &str, arguments: &A::Arguments, reuse: bool) -> Result<Start> {
+        let (arguments, fingerprint) = (archive(arguments, self.node())?.into(), fingerprint_of::<A::Arguments, ()>());
+        Ok(Start { name: name.into(), arguments, fingerprint, reuse })
+    }
+
+    async fn request<A: Spawn>(&self, rank: usize, start: &Start) -> Result<Remote<A>> {
+        let spawner = self.lookup::<Spawner>(rank, &spawner_name::<A>()).await.map_err(|error| match error {
+            Error::NoSuchActor { .. } => {
+                Error::invalid(format!("rank {rank} returned from main without enrolling {}", A::NAME))
+            }
+            other => other,
+        })?;
+        let actor = start.name.clone();
+        match spawner.ask(start).await? {
+            Started::Actor { id, type_name } if type_name == A::NAME => Remote::at(self.node(), rank, id, &actor),
+            Started::Actor { type_name, .. } => {
+                Err(Error::ActorType { rank, actor, expected: A::NAME, found: type_name })
+            }
+            Started::NameTaken => Err(Error::NameTaken { rank, actor }),
+            Started::Failed(problem) => Err(Error::Rejected { rank, actor, problem }),
+        }
+    }
+}
+
+impl Group {
+    /// Starts an actor under `name` on every member, as [`Rank::spawn_on`] does. One rank calls it; it is no
+    /// collective. If it fails, the actors that were started go on running.
+    pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
+        let rank = Rank::new(self.node().clone(), None);
+        let start = rank.start_of::<A>(name, arguments, false)?;
+        try_join_all(self.ids().map(|member| rank.request(member, &start))).await.map(Mesh::from_iter)
+    }
+
+    /// Finds the actor of that name on every member, as [`Rank::lookup`] does.
+    pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
+        let rank = Rank::new(self.node().clone(), None);
+        try_join_all(self.ids().map(|member| rank.lookup(member, name))).await.map(Mesh::from_iter)
+    }
+}
