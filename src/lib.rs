@@ -96,7 +96,7 @@ pub use conga_macros::remote;
 pub use cudarc;
 pub use device::Device;
 pub use entry::local;
-pub use group::{Group, Status};
+pub use group::{Agreement, Group, Status};
 pub use half::{bf16, f16};
 pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};
 pub use op::{Operator, UserOp};
@@ -154,5 +154,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/failures.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
 struct Manual;

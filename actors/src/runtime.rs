@@ -121,6 +121,7 @@ impl Runtime {
         let node = self.node().clone();
         node.registry.seal();
         node.groups.leave();
+        self.connections.membership.command(Command::Retire);
         node.windows.leave();
         let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();

@@ -2,6 +2,7 @@
 
 mod call;
 mod moving;
+mod recovery;
 mod reducing;
 mod splitting;
 mod tagged;
@@ -14,6 +15,7 @@ use std::time::Duration;
 use conga_actors::Node;
 use conga_actors::collective::{self, Members, Options};
 use conga_core::NodeId;
+pub use recovery::Agreement;
 pub use tagged::Status;
 
 use crate::{Algorithm, Error, Priority, Result};

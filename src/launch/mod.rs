@@ -76,6 +76,8 @@ pub struct Launch {
     pub tag_output: bool,
     /// A rank that fails does not end the others.
     pub keep_going: bool,
+    /// A rank whose death is intended.
+    pub doomed: Option<usize>,
     pub variables: Vec<(&'static str, String)>,
 }
 
@@ -85,7 +87,7 @@ impl Launch {
         let _ = Config::from_env()?;
         let tag_output = Variables::of_process().parse("CONGA_TAG_OUTPUT", switch)?.unwrap_or(false);
         let keep_going = Variables::of_process().parse("CONGA_KEEP_GOING", switch)?.unwrap_or(false);
-        Ok(Self { program, arguments, ranks, tag_output, keep_going, variables: Vec::new() })
+        Ok(Self { program, arguments, ranks, tag_output, keep_going, doomed: None, variables: Vec::new() })
     }
 
     pub fn this_program(ranks: usize) -> Result<Self> {
@@ -128,7 +130,7 @@ impl Launch {
             tokio::select! {
                 Some((rank, status)) = running.next() => {
                     let status = status?;
-                    if status.success() || escalation.len() < 2 {
+                    if status.success() || self.doomed == Some(rank) || escalation.len() < 2 {
                         continue;
                     }
                     failures.push((rank, status));

@@ -16,6 +16,7 @@ mod message_failures;
 mod messages;
 mod operations;
 mod priorities;
+mod recovery;
 mod sends;
 mod supervision;
 mod windows;

@@ -8,6 +8,7 @@ mod flow;
 mod hosts;
 mod large;
 mod launcher;
+mod recovery;
 mod supervision;
 mod support;
 mod windows;

@@ -25,6 +25,7 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 
+use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
 use conga_core::{Departure, Error, NodeId, Result, Revocation, Signature};
 use engine::Engine;
@@ -40,6 +41,7 @@ use run::Run;
 
 use crate::journal::Deed;
 use crate::lanes::NETWORK_TURNS;
+use crate::membership::Entry;
 use crate::{Node, Peer};
 
 /// How long a rank that is closing waits for busy peers to end its loans.
@@ -54,6 +56,7 @@ pub struct Group {
     /// The latest call that this rank has made, and the latest whose stall another rank is reporting.
     entered: AtomicU64,
     explained: AtomicU64,
+    agreements: AtomicU64,
 }
 
 impl Group {
@@ -61,7 +64,16 @@ impl Group {
         let members = Arc::new(members);
         Arc::new_cyclic(|this| {
             let engine = Mutex::new(Engine::new(node.clone(), this.clone(), members.clone()));
-            Self { members, engine, this: this.clone(), node, turns, entered: 0.into(), explained: 0.into() }
+            Self {
+                members,
+                engine,
+                this: this.clone(),
+                node,
+                turns,
+                entered: 0.into(),
+                explained: 0.into(),
+                agreements: 0.into(),
+            }
         })
     }
 
@@ -102,6 +114,33 @@ impl Group {
         });
         node.signal.stir();
         Ok(Call { group: self.clone(), number: Some(number?), finished: None })
+    }
+
+    /// Casts this rank's vote in the group's next agreement, and gives that one's number.
+    pub fn agree(
+        &self,
+        node: &Node,
+        flags: u64,
+        group: u32,
+    ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
+        let (Members { name, nodes, .. }, number) = (&*self.members, self.agreements.fetch_add(1, Relaxed) + 1);
+        let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (conga_core::digest([name]), number));
+        node.membership.agree(Entry {
+            topic,
+            group: name.clone(),
+            members: nodes.clone(),
+            vote: Vote { flags, group },
+            outcome,
+        });
+        let (group, rank) = (name.clone(), node.id().index());
+        (number, async move {
+            match ended.await.map_err(|_| Error::ShutDown { rank })? {
+                Outcome::Decided(decision) => Ok(decision),
+                Outcome::NoQuorum { reached, of } => {
+                    Err(Error::NoQuorum { group, reached: reached as usize, of: of as usize })
+                }
+            }
+        })
     }
 
     pub fn model(&self, node: &Node) -> Model {

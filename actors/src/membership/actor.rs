@@ -6,10 +6,12 @@ use std::sync::Weak;
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
+use conga_core::agreement::{Agreements, Outcome, Topic};
 use conga_core::wire::{Directory, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use quinn::{Connection, Endpoint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
 
 use super::channel::Channel;
 use super::inquiry::{ANSWER_TIME, Findings};
@@ -34,6 +36,8 @@ pub(super) struct MembershipActor {
     pub losses: Vec<(NodeId, Departure)>,
     pub node: Weak<Node>,
     pub inquiries: HashMap<u64, Findings>,
+    pub agreements: Agreements,
+    pub voters: HashMap<Topic, oneshot::Sender<Outcome>>,
 }
 
 /// A connection is ready. One that this rank dialled comes with the messages that waited for it.
@@ -94,7 +98,7 @@ impl MembershipActor {
         });
     }
 
-    fn send(&mut self, id: NodeId, message: Wire, context: &mut Context<Self>) {
+    pub(super) fn send(&mut self, id: NodeId, message: Wire, context: &mut Context<Self>) {
         self.watch(id, context);
         match self.outboxes.get(&id) {
             Some(outbox) => drop(outbox.send(message)),
@@ -126,6 +130,7 @@ impl MembershipActor {
         let _ = self.events.send(Event::Lost(id, how.clone()));
         self.losses.push((id, how.clone()));
         self.tell_windows();
+        self.agree(context, |agreements| agreements.lose(id, how.is_proven()));
         let coordinator = self.roster.coordinator();
         if coordinator == self.me {
             self.announce(&Wire::Lost(id, how), context);
@@ -183,6 +188,8 @@ impl Handler<Command> for MembershipActor {
                 self.node = node;
                 self.tell_windows();
             }
+            Command::Agree(entry) => self.enter(entry, context),
+            Command::Retire => self.agree(context, Agreements::leave),
             Command::Inquire(inquiry) => self.inquire(inquiry, context),
             Command::Publish(costs) => self.announce(&Wire::Costs(costs), context),
             Command::Lost(id, how) => self.lose(id, how, context),
@@ -258,6 +265,7 @@ impl Handler<Received> for MembershipActor {
                     );
                 }
             }
+            Wire::Agree(topic, word) => self.agree(context, |agreements| agreements.hear(from, topic, word)),
             Wire::Answer(inquiry, answer) => {
                 self.inquiries.get_mut(&inquiry).map(|findings| findings.answers.insert(from, Some(answer)));
             }

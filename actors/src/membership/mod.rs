@@ -2,6 +2,7 @@
 //! own, so a rank whose thread is blocked never looks dead.
 
 mod actor;
+mod agreeing;
 mod channel;
 mod inquiry;
 mod join;
@@ -13,6 +14,8 @@ use std::sync::Weak;
 
 use actix::{Actor, Addr, Arbiter};
 use actor::{MembershipActor, Opened};
+pub(crate) use agreeing::Entry;
+use conga_core::agreement::Agreements;
 use conga_core::selection::Costs;
 use conga_core::wire::{Directory, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
@@ -28,6 +31,9 @@ pub(crate) enum Command {
     /// The rank, now that it exists. Its window actor is told of losses, and inquiries are answered for it.
     Represent(Weak<Node>),
     Inquire(Inquiry),
+    Agree(Entry),
+    /// Main has returned.
+    Retire,
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
     Lost(NodeId, Departure),
@@ -54,6 +60,10 @@ pub(crate) struct Watcher(Addr<MembershipActor>);
 impl Watcher {
     pub fn watch(&self, id: NodeId) {
         self.0.do_send(Command::Watch(id));
+    }
+
+    pub fn agree(&self, entry: Entry) {
+        self.0.do_send(Command::Agree(entry));
     }
 
     pub fn inquire(&self, inquiry: Inquiry) {
@@ -134,6 +144,8 @@ async fn form(
         losses: Vec::new(),
         node: Weak::new(),
         inquiries: HashMap::new(),
+        agreements: Agreements::new(NodeId(settings.rank as u32)),
+        voters: HashMap::new(),
     };
     let actor = actor.start();
     channels.into_iter().for_each(|(id, channel)| actor.do_send(Opened(id, channel, None)));

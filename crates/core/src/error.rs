@@ -75,6 +75,15 @@ pub enum Error {
     /// A collective failed. Calls on a group are numbered from 1.
     #[error("{collective} #{number} on group {group:?}: {cause}")]
     Collective { collective: Collective, number: u64, group: String, cause: Revocation },
+    /// A step of `commit` was dropped, since its group was revoked.
+    #[error("group {group:?} is revoked: {cause}")]
+    Revoked { group: String, cause: Revocation },
+    /// Too few members answer for this side to go on: the others may be doing so.
+    #[error("no quorum on group {group:?}: only {reached} of {of} ranks can be reached, and the rest may have gone on")]
+    NoQuorum { group: String, reached: usize, of: usize },
+    /// The other members have agreed to go on without this rank.
+    #[error("the other ranks of group {group:?} have gone on without this one")]
+    Evicted { group: String },
     /// The verifier refused a choreography.
     #[error("choreography {name:?} is wrong on {ranks} ranks: {flaw}")]
     Unverified { name: String, ranks: usize, flaw: Box<Flaw> },
@@ -164,6 +173,14 @@ pub enum Departure {
     /// The link to it failed, or it broke the protocol.
     #[error("is unreachable: {0}")]
     Unreachable(String),
+}
+
+impl Departure {
+    /// Whether the rank is known to take no further part, and is not merely out of reach.
+    #[doc(hidden)]
+    pub fn is_proven(&self) -> bool {
+        matches!(self, Self::Left | Self::Failed(_) | Self::Died)
+    }
 }
 
 /// Such as `rank 2` or `ranks 2, 5 and 7`.

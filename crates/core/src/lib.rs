@@ -1,6 +1,7 @@
 //! The parts of Conga that do no I/O. Internal: depend on `conga` instead.
 #![forbid(unsafe_code)]
 
+pub mod agreement;
 pub mod algorithms;
 pub mod choreography;
 pub mod credit;

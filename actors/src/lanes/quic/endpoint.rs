@@ -116,7 +116,8 @@ pub(crate) fn departure(error: ConnectionError, silence: Option<Duration>) -> De
             }
         }
         ConnectionError::TimedOut => Departure::Silent(silence.unwrap_or_default()),
-        ConnectionError::Reset => Departure::Died,
+        // Only a living endpoint can say so.
+        ConnectionError::Reset => Departure::Unreachable("it has given up on this rank".into()),
         other => Departure::Unreachable(other.to_string()),
     }
 }

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use rkyv::{Archive, Deserialize, Serialize};
 
+use crate::agreement::{Topic, Word};
 use crate::selection::{Costs, Lane};
 use crate::{Departure, Error, NodeId, Result};
 
@@ -131,6 +132,7 @@ pub enum Membership {
         call: u64,
     },
     Answer(u64, Whereabouts),
+    Agree(Topic, Word),
     /// Drain again: messages were still moving.
     Drain {
         wave: u64,

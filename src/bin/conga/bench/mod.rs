@@ -5,6 +5,7 @@ mod kernels;
 pub mod messages;
 pub mod method;
 mod priority;
+mod recovery;
 mod suite;
 mod windows;
 
@@ -20,6 +21,8 @@ pub enum Benchmark {
     Suite(suite::Options),
     /// Times urgent asks while bulk messages fill the same link.
     Priority(priority::Options),
+    /// Kills a rank, and times how soon the others finish an allreduce.
+    Recovery(recovery::Options),
     /// Times and checks allreduce over a range of sizes.
     Allreduce(collective::Options),
     /// Times and checks reduce over a range of sizes.
@@ -53,6 +56,7 @@ impl Benchmark {
         match self {
             Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
+            Self::Recovery(options) => options.run(),
             Self::Allreduce(options) => options.run(Collective::AllReduce),
             Self::Reduce(options) => options.run(Collective::Reduce),
             Self::ReduceScatter(options) => options.run(Collective::ReduceScatter),

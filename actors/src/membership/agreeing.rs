@@ -1,0 +1,53 @@
+//! Drives the rank's [`Agreements`] over the membership connections.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{AsyncContext, Context};
+use conga_core::NodeId;
+use conga_core::agreement::{Agreements, Outcome, Topic, Vote};
+use conga_core::wire::Membership as Wire;
+use tokio::sync::oneshot;
+
+use super::actor::MembershipActor;
+use crate::scheduler::LONG_WAIT;
+
+const TICK: Duration = Duration::from_millis(50);
+
+pub(crate) struct Entry {
+    pub topic: Topic,
+    pub group: String,
+    pub members: Arc<[NodeId]>,
+    pub vote: Vote,
+    pub outcome: oneshot::Sender<Outcome>,
+}
+
+impl MembershipActor {
+    pub(super) fn agree(&mut self, context: &mut Context<Self>, change: impl FnOnce(&mut Agreements)) {
+        change(&mut self.agreements);
+        for (to, topic, word) in std::mem::take(&mut self.agreements.outbox) {
+            self.send(to, Wire::Agree(topic, word), context);
+        }
+        for (topic, outcome) in self.agreements.ended.drain(..) {
+            self.voters.remove(&topic).map(|voter| voter.send(outcome));
+        }
+    }
+
+    pub(super) fn enter(&mut self, Entry { topic, group, members, vote, outcome }: Entry, context: &mut Context<Self>) {
+        self.voters.insert(topic, outcome);
+        self.agree(context, |agreements| agreements.enter(topic, members, vote));
+        self.attend(topic, group, 0, context);
+    }
+
+    fn attend(&mut self, topic: Topic, group: String, ticks: u32, context: &mut Context<Self>) {
+        context.run_later(TICK, move |actor, context| {
+            let Some(awaited) = actor.agreements.awaited(topic) else { return };
+            if TICK * ticks == Duration::from_secs(LONG_WAIT.into()) {
+                let (rank, awaited) = (actor.me.0, awaited.iter().take(16).map(|id| id.0).collect::<Vec<_>>());
+                alert!("rank {rank} has waited {LONG_WAIT} s for ranks {awaited:?} to agree on group {group:?}");
+            }
+            actor.agree(context, Agreements::tick);
+            actor.attend(topic, group, ticks + 1, context);
+        });
+    }
+}

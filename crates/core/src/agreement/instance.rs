@@ -1,0 +1,158 @@
+//! One agreement on one rank. It is Paxos with the leader's place in the group as the ballot: a rank never listens
+//! to one that it has excluded, so its vote for a later leader is a promise to ignore the earlier ones.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::{Decision, Outcome, Vote, Word};
+use crate::NodeId;
+
+enum Role {
+    /// Of the leader that has this rank's vote.
+    Follower(Option<NodeId>),
+    /// A leader, and those that it waits for.
+    Gathering(BTreeSet<NodeId>),
+    Proposing(BTreeSet<NodeId>, Decision),
+}
+
+pub(super) struct Instance {
+    me: NodeId,
+    members: Arc<[NodeId]>,
+    /// The place of the first member that is not excluded.
+    leader: usize,
+    role: Role,
+    /// Whether each has lost its vote too.
+    excluded: BTreeMap<NodeId, bool>,
+    votes: BTreeMap<NodeId, Vote>,
+    /// The latest proposal that this rank, or one that voted for it, has accepted.
+    accepted: Option<(u32, Decision)>,
+    askers: BTreeSet<NodeId>,
+    polled: BTreeSet<NodeId>,
+    outcome: Option<Outcome>,
+    pub outbox: Vec<(NodeId, Word)>,
+}
+
+impl Instance {
+    pub fn new(me: NodeId, members: Arc<[NodeId]>, vote: Vote) -> Self {
+        let (excluded, askers, polled, outbox) = Default::default();
+        let (role, votes) = (Role::Follower(None), BTreeMap::from([(me, vote)]));
+        Self { me, members, leader: 0, role, excluded, votes, accepted: None, askers, polled, outcome: None, outbox }
+    }
+
+    pub fn exclude(&mut self, id: NodeId, is_dead: bool) {
+        if id == self.me {
+            return;
+        }
+        *self.excluded.entry(id).or_default() |= is_dead;
+        while self.excluded.contains_key(&self.members[self.leader]) {
+            self.leader += 1;
+        }
+        if let Role::Gathering(awaited) | Role::Proposing(awaited, _) = &mut self.role {
+            awaited.remove(&id);
+        }
+    }
+
+    pub fn hear(&mut self, from: NodeId, word: Word) {
+        if self.excluded.contains_key(&from) {
+            return;
+        }
+        let is_leader = from == self.members[self.leader];
+        match (word, &mut self.role) {
+            (Word::Vote(vote, accepted), role) => {
+                if let Role::Gathering(awaited) = role {
+                    awaited.remove(&from);
+                }
+                self.votes.insert(from, vote);
+                self.askers.insert(from);
+                accepted.into_iter().for_each(|proposal| self.adopt(proposal));
+            }
+            (Word::Propose(decision), _) if is_leader => {
+                self.adopt((self.leader as u32, decision));
+                self.outbox.push((from, Word::Accept));
+            }
+            (Word::Accept, Role::Proposing(awaited, _)) => _ = awaited.remove(&from),
+            (Word::Ended(Outcome::NoQuorum { .. }), _) if !is_leader => self.exclude(from, false),
+            (Word::Ended(outcome), _) => self.outcome = Some(outcome),
+            (Word::Poll, _) => _ = self.askers.insert(from),
+            (Word::Absent, _) => self.exclude(from, true),
+            (Word::Propose(_) | Word::Accept, _) => {}
+        }
+    }
+
+    fn adopt(&mut self, proposal: (u32, Decision)) {
+        if self.accepted.as_ref().is_none_or(|(ballot, _)| *ballot < proposal.0) {
+            self.accepted = Some(proposal);
+        }
+    }
+
+    /// Takes every step that is due, and gives the outcome if that was the last.
+    pub fn advance(&mut self) -> Option<Outcome> {
+        while self.outcome.is_none() && self.step() {}
+        let outcome = self.outcome.take()?;
+        let askers = self.askers.iter().filter(|id| !self.excluded.contains_key(id));
+        self.outbox.extend(askers.map(|&id| (id, Word::Ended(outcome.clone()))));
+        Some(outcome)
+    }
+
+    fn step(&mut self) -> bool {
+        let leader = self.members[self.leader];
+        match &self.role {
+            Role::Follower(_) if leader == self.me => {
+                self.role = Role::Gathering(self.present().filter(|id| !self.votes.contains_key(id)).collect());
+            }
+            Role::Follower(followed) if *followed != Some(leader) => {
+                self.outbox.push((leader, Word::Vote(self.votes[&self.me], self.accepted.clone())));
+                self.role = Role::Follower(Some(leader));
+            }
+            Role::Gathering(awaited) if awaited.is_empty() => match self.lack_of_quorum() {
+                None => self.propose(),
+                lack => self.outcome = lack,
+            },
+            Role::Proposing(awaited, decision) if awaited.is_empty() => {
+                self.outcome = self.lack_of_quorum().or_else(|| Some(Outcome::Decided(decision.clone())));
+            }
+            _ => return false,
+        }
+        true
+    }
+
+    fn propose(&mut self) {
+        // An earlier leader may have announced what it had proposed.
+        let decision = self.accepted.take().map(|(_, decision)| decision).unwrap_or_else(|| Decision {
+            flags: self.present().fold(u64::MAX, |flags, id| flags & self.votes[&id].flags),
+            survivors: self.present().map(|id| (id, self.votes[&id].group)).collect(),
+        });
+        let others: BTreeSet<_> = self.present().filter(|id| *id != self.me).collect();
+        self.outbox.extend(others.iter().map(|&id| (id, Word::Propose(decision.clone()))));
+        self.role = Role::Proposing(others, decision);
+    }
+
+    fn present(&self) -> impl Iterator<Item = NodeId> {
+        self.members[self.leader..].iter().copied().filter(|id| !self.excluded.contains_key(id))
+    }
+
+    fn lack_of_quorum(&self) -> Option<Outcome> {
+        let electorate = || self.members.iter().filter(|id| self.excluded.get(id) != Some(&true));
+        let (reached, of) = (self.present().count() as u32, electorate().count() as u32);
+        let wins_a_tie = electorate().next() == Some(&self.me);
+        (2 * reached + u32::from(wins_a_tie) <= of).then_some(Outcome::NoQuorum { reached, of })
+    }
+
+    pub fn awaited(&self) -> Vec<NodeId> {
+        match &self.role {
+            Role::Follower(leader) => leader.iter().copied().collect(),
+            Role::Gathering(awaited) | Role::Proposing(awaited, _) => awaited.iter().copied().collect(),
+        }
+    }
+
+    /// Those awaited may have ended without this rank. Watching ever more of the next leaders finds a run of
+    /// silent ones in a few detection times, rather than one each.
+    pub fn poll(&mut self) {
+        let successors = self.present().take_while(|id| *id != self.me).take(2 * self.leader + 1);
+        for id in successors.chain(self.awaited()).collect::<Vec<_>>() {
+            if self.polled.insert(id) {
+                self.outbox.push((id, Word::Poll));
+            }
+        }
+    }
+}

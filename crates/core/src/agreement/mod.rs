@@ -1,0 +1,139 @@
+//! How a group's survivors agree on who they are, with no fixed coordinator. It does no I/O and reads no clock.
+
+mod instance;
+#[cfg(test)]
+mod simulation;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use instance::Instance;
+use rkyv::{Archive, Deserialize, Serialize};
+
+use crate::NodeId;
+
+/// Outcomes kept for members that missed them.
+const REMEMBERED: usize = 1024;
+
+/// A digest of the group's name, and the agreement's number in that group.
+pub type Topic = (u64, u64);
+
+#[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Vote {
+    pub flags: u64,
+    /// The voter's own number for a group of the survivors.
+    pub group: u32,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub struct Decision {
+    /// The bits that every survivor set.
+    pub flags: u64,
+    pub survivors: Vec<(NodeId, u32)>,
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Decided(Decision),
+    NoQuorum { reached: u32, of: u32 },
+}
+
+#[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
+pub enum Word {
+    /// With the last proposal that the voter accepted, and its proposer's place in the group.
+    Vote(Vote, Option<(u32, Decision)>),
+    Propose(Decision),
+    Accept,
+    Ended(Outcome),
+    /// Asks for the outcome. It also makes a connection, whose end tells of the other's death.
+    Poll,
+    /// The sender has returned from main, and will never vote.
+    Absent,
+}
+
+/// One rank's part in every agreement. The caller empties `outbox` and `ended` after each call.
+pub struct Agreements {
+    me: NodeId,
+    /// Whether each is proven dead.
+    lost: BTreeMap<NodeId, bool>,
+    running: BTreeMap<Topic, Instance>,
+    early: BTreeMap<Topic, Vec<(NodeId, Word)>>,
+    past: VecDeque<(Topic, Outcome)>,
+    has_left: bool,
+    pub outbox: Vec<(NodeId, Topic, Word)>,
+    pub ended: Vec<(Topic, Outcome)>,
+}
+
+impl Agreements {
+    pub fn new(me: NodeId) -> Self {
+        let (lost, running, early, past) = Default::default();
+        Self { me, lost, running, early, past, has_left: false, outbox: Vec::new(), ended: Vec::new() }
+    }
+
+    pub fn enter(&mut self, topic: Topic, members: Arc<[NodeId]>, vote: Vote) {
+        let mut instance = Instance::new(self.me, members, vote);
+        self.lost.iter().for_each(|(&id, &is_dead)| instance.exclude(id, is_dead));
+        let early = self.early.remove(&topic).unwrap_or_default();
+        early.into_iter().for_each(|(from, word)| instance.hear(from, word));
+        self.running.insert(topic, instance);
+        self.change(topic, |_| {});
+    }
+
+    pub fn hear(&mut self, from: NodeId, topic: Topic, word: Word) {
+        if self.running.contains_key(&topic) {
+            return self.change(topic, |instance| instance.hear(from, word));
+        }
+        if self.lost.contains_key(&from) || !matches!(word, Word::Vote(..) | Word::Propose(_) | Word::Poll) {
+            return;
+        }
+        match self.past.iter().rfind(|(past, _)| *past == topic) {
+            Some((_, outcome)) => self.outbox.push((from, topic, Word::Ended(outcome.clone()))),
+            None if self.has_left => self.outbox.push((from, topic, Word::Absent)),
+            None => self.early.entry(topic).or_default().push((from, word)),
+        }
+    }
+
+    /// For good: nothing that `id` says counts from now on.
+    pub fn lose(&mut self, id: NodeId, is_dead: bool) {
+        *self.lost.entry(id).or_default() |= is_dead;
+        self.change_all(|instance| instance.exclude(id, is_dead));
+    }
+
+    /// This rank will enter no more agreements.
+    pub fn leave(&mut self) {
+        self.has_left = true;
+        for (topic, words) in std::mem::take(&mut self.early) {
+            words.into_iter().for_each(|(from, word)| self.hear(from, topic, word));
+        }
+    }
+
+    /// Call it now and then while an agreement runs.
+    pub fn tick(&mut self) {
+        self.change_all(Instance::poll);
+    }
+
+    /// `None` once the agreement has ended.
+    pub fn awaited(&self, topic: Topic) -> Option<Vec<NodeId>> {
+        self.running.get(&topic).map(Instance::awaited)
+    }
+
+    fn change_all(&mut self, change: impl Fn(&mut Instance)) {
+        for topic in self.running.keys().copied().collect::<Vec<_>>() {
+            self.change(topic, &change);
+        }
+    }
+
+    fn change(&mut self, topic: Topic, change: impl FnOnce(&mut Instance)) {
+        let Some(instance) = self.running.get_mut(&topic) else { return };
+        change(instance);
+        let outcome = instance.advance();
+        self.outbox.extend(instance.outbox.drain(..).map(|(to, word)| (to, topic, word)));
+        let Some(outcome) = outcome else { return };
+        self.running.remove(&topic);
+        if self.past.len() == REMEMBERED {
+            self.past.pop_front();
+        }
+        self.past.push_back((topic, outcome.clone()));
+        self.ended.push((topic, outcome));
+    }
+}

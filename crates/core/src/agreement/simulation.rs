@@ -1,0 +1,197 @@
+//! Runs the real state machine under seeded schedules: late entries, crashes, departures and partitions.
+
+use fastrand::Rng;
+
+use super::*;
+
+const TOPIC: Topic = (7, 1);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Late,
+    Entered,
+    Left,
+    Crashed,
+}
+
+struct Rank {
+    agreements: Agreements,
+    state: State,
+    outcome: Option<Outcome>,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Event {
+    Enter(usize),
+    Leave(usize),
+    Crash(usize),
+    Partition,
+    Deliver(usize, usize),
+    /// The first rank notices that the second is gone.
+    Notice(usize, usize),
+    Tick(usize),
+}
+
+struct Job {
+    ranks: Vec<Rank>,
+    members: Arc<[NodeId]>,
+    /// A rank learns of a loss only over a link that one of the two has used.
+    links: BTreeMap<(usize, usize), VecDeque<Word>>,
+    sides: Vec<bool>,
+    is_split: bool,
+    events: Vec<Event>,
+    random: Rng,
+    words: usize,
+}
+
+fn vote(rank: usize) -> Vote {
+    Vote { flags: !(1 << (rank % 64)), group: 100 + rank as u32 }
+}
+
+impl Job {
+    fn new(seed: u64, size: usize) -> Self {
+        let members: Arc<[_]> = (0..size as u32).map(NodeId).collect();
+        let rank = |id: &NodeId| Rank { agreements: Agreements::new(*id), state: State::Late, outcome: None };
+        let (ranks, mut random) = (members.iter().map(rank).collect(), Rng::with_seed(seed));
+        let (sides, events) = ((0..size).map(|_| random.bool()).collect(), (0..size).map(Event::Enter).collect());
+        Self { ranks, members, links: BTreeMap::new(), sides, is_split: false, events, random, words: 0 }
+    }
+
+    fn is_cut(&self, from: usize, to: usize) -> bool {
+        self.is_split && self.sides[from] != self.sides[to]
+    }
+
+    fn notice_if_broken(&mut self, rank: usize, other: usize) {
+        if self.is_cut(rank, other) || self.ranks[other].state == State::Crashed {
+            self.events.push(Event::Notice(rank, other));
+        }
+    }
+
+    fn apply(&mut self, event: Event) {
+        match event {
+            Event::Crash(rank) => self.ranks[rank].state = State::Crashed,
+            Event::Partition => self.is_split = true,
+            Event::Deliver(from, to) => {
+                let word = self.links.get_mut(&(from, to)).unwrap().pop_front().unwrap();
+                if !self.is_cut(from, to) {
+                    self.act(to, |rank| rank.agreements.hear(NodeId(from as u32), TOPIC, word));
+                }
+            }
+            Event::Notice(rank, other) => {
+                let is_dead = self.ranks[other].state == State::Crashed;
+                self.act(rank, |rank| rank.agreements.lose(NodeId(other as u32), is_dead));
+            }
+            Event::Tick(rank) => self.act(rank, |rank| rank.agreements.tick()),
+            Event::Enter(id) if self.ranks[id].state == State::Late => {
+                let members = self.members.clone();
+                self.ranks[id].state = State::Entered;
+                self.act(id, |rank| rank.agreements.enter(TOPIC, members, vote(id)));
+            }
+            Event::Leave(id) if self.ranks[id].state == State::Late => {
+                self.ranks[id].state = State::Left;
+                self.act(id, |rank| rank.agreements.leave());
+            }
+            Event::Enter(_) | Event::Leave(_) => {}
+        }
+        if matches!(event, Event::Crash(_) | Event::Partition) {
+            for (rank, other) in self.links.keys().copied().collect::<Vec<_>>() {
+                self.notice_if_broken(rank, other);
+            }
+        }
+    }
+
+    fn act(&mut self, id: usize, action: impl FnOnce(&mut Rank)) {
+        let rank = &mut self.ranks[id];
+        if rank.state == State::Crashed {
+            return;
+        }
+        action(rank);
+        for (_, outcome) in rank.agreements.ended.drain(..) {
+            assert_eq!(rank.outcome.replace(outcome), None, "rank {id} ended twice");
+        }
+        for (to, _, word) in std::mem::take(&mut rank.agreements.outbox) {
+            if !self.links.contains_key(&(id, to.index())) {
+                for (rank, other) in [(id, to.index()), (to.index(), id)] {
+                    self.links.insert((rank, other), VecDeque::new());
+                    self.notice_if_broken(rank, other);
+                }
+            }
+            self.links.get_mut(&(id, to.index())).unwrap().push_back(word);
+            self.events.push(Event::Deliver(id, to.index()));
+            self.words += 1;
+        }
+    }
+
+    /// Each fault strikes after its number of steps. Ends when nothing moves, even after a tick.
+    fn run(&mut self, faults: &[(usize, Event)]) {
+        for step in 0.. {
+            faults.iter().filter(|(due, _)| *due == step).for_each(|(_, fault)| self.apply(*fault));
+            if self.events.is_empty() {
+                (0..self.ranks.len()).for_each(|rank| self.apply(Event::Tick(rank)));
+            }
+            if self.events.is_empty() {
+                return;
+            }
+            let next = match self.random.usize(..10) == 0 {
+                true => Event::Tick(self.random.usize(0..self.ranks.len())),
+                false => self.events.swap_remove(self.random.usize(0..self.events.len())),
+            };
+            self.apply(next);
+        }
+    }
+
+    fn check(&self) -> Result<(), String> {
+        let require = |holds: bool, problem: &str| holds.then_some(()).ok_or(problem.to_owned());
+        let mut decisions = self.ranks.iter().filter_map(|rank| match &rank.outcome {
+            Some(Outcome::Decided(decision)) => Some(decision),
+            _ => None,
+        });
+        let decision = decisions.next();
+        require(decisions.all(|other| Some(other) == decision), "two decisions differ")?;
+        let survivors = decision.map_or(&[][..], |decision| &decision.survivors);
+        let flags = survivors.iter().fold(u64::MAX, |flags, (id, _)| flags & vote(id.index()).flags);
+        require(decision.is_none_or(|decision| decision.flags == flags), "the flags are not the survivors'")?;
+        require(survivors.iter().all(|(id, group)| *group == vote(id.index()).group), "a group's number is wrong")?;
+        for (id, rank) in self.ranks.iter().enumerate().filter(|(_, rank)| rank.state == State::Entered) {
+            require(rank.outcome.is_some(), "a rank never ended")?;
+            let side = (0..self.ranks.len()).filter(|other| !self.is_cut(id, *other)).count();
+            if 2 * side + usize::from(!self.is_cut(id, 0)) > self.ranks.len() {
+                require(matches!(rank.outcome, Some(Outcome::Decided(_))), "the greater side did not go on")?;
+                require(survivors.iter().any(|(other, _)| other.index() == id), "a rank in reach was left out")?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn simulate(seed: u64) {
+    let size = 1 + seed as usize % 9;
+    let mut job = Job::new(seed, size);
+    let random = &mut job.random;
+    let faults: Vec<_> = match random.usize(..3) == 0 {
+        true => vec![(random.usize(0..6 * size), Event::Partition)],
+        // Low ranks lead, so they fail most.
+        false => (0..random.usize(0..=size))
+            .map(|nth| {
+                let rank = if random.bool() { nth } else { random.usize(0..size) };
+                let fault = if random.usize(..4) == 0 { Event::Leave(rank) } else { Event::Crash(rank) };
+                (random.usize(0..8 * size), fault)
+            })
+            .collect(),
+    };
+    job.run(&faults);
+    assert_eq!(job.check(), Ok(()), "seed {seed}: {size} ranks, {faults:?}");
+}
+
+#[test]
+fn survivors_agree_whatever_fails() {
+    (0..100_000).for_each(simulate);
+}
+
+#[test]
+fn a_large_job_outlives_two_leaders_with_a_few_words_for_each_rank() {
+    let mut job = Job::new(1, 1024);
+    job.run(&[(1500, Event::Crash(0)), (4000, Event::Crash(1))]);
+    assert_eq!(job.check(), Ok(()));
+    assert!(job.words < 20 * 1024, "{} words", job.words);
+}

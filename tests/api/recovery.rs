@@ -1,0 +1,63 @@
+//! Revoking, agreeing and shrinking. tests/processes/recovery.rs has the deaths.
+
+use conga::prelude::*;
+use conga::{Config, Error};
+
+use crate::{assert_says, on_each, on_each_lane};
+
+#[test]
+fn a_revoked_group_still_agrees_and_shrinks_to_a_fresh_one() {
+    on_each_lane(3, async |rank| {
+        let world = rank.world();
+        if rank.id() == 1 {
+            world.send([1u8], 0, 0).await?;
+            world.revoke();
+        }
+        assert_says(world.barrier().await.unwrap_err(), &["rank 1 cancelled"]);
+        let (yes, no) = futures::try_join!(world.agree(true), world.agree(rank.id() != 2))?;
+        assert_eq!((yes.all, no.all, yes.lost), (true, false, vec![]));
+        let fresh = world.shrink().await?;
+        assert_eq!((fresh.all_reduce([rank.id() as u32], Sum).await?, fresh.name()), ([3], "world/shrunk3"));
+        match rank.id() {
+            0 => assert_eq!((fresh.recv([0u8], 1, 0).await?.0, world.recv([0u8], 1, 0).await?.0), ([2], [1])),
+            1 => _ = fresh.send([2u8], 0, 0).await?,
+            _ => {}
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn ranks_that_return_are_left_out_even_the_first_and_most_of_them() {
+    on_each_lane(5, async |rank| {
+        let mut group = rank.world().clone();
+        for step in 0..3 {
+            if step == 1 && rank.id() % 2 == 0 {
+                return Ok(());
+            }
+            let sum = group.commit(async |group| group.all_reduce([rank.id() as u32], Sum).await).await?;
+            assert_eq!(sum, [if step == 0 { 10 } else { 4 }]);
+        }
+        assert_eq!((group.rank(), rank.world().agree(true).await?.lost), (rank.id() / 2, vec![0, 2, 4]));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_that_fails_on_one_rank_fails_on_all_whatever_they_wait_for() {
+    on_each([Config::new()], 4, async |rank| {
+        let mut group = rank.world().clone();
+        let failed = group.commit(async |group| match group.rank() {
+            0 => Ok(()),
+            1 => group.barrier().await,
+            2 => group.recv([0u8], 3, 0).await.map(drop),
+            _ => Err(Error::Invalid { problem: "bad input".into() }),
+        });
+        assert_says(
+            failed.await.unwrap_err(),
+            &[["failed on another rank", "cancelled", "cancelled", "bad input"][rank.id()]],
+        );
+        assert_eq!(group.commit(async |group| group.all_reduce([1u8], Sum).await).await?, [4]);
+        Ok(())
+    });
+}

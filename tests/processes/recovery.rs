@@ -1,0 +1,112 @@
+//! Jobs that go on after ranks are killed or stopped.
+
+use std::time::Duration;
+
+use conga::prelude::*;
+use rustix::process::Signal;
+
+use crate::support::*;
+
+/// Ranks that take checked steps until they are `until` many, and then say who is left.
+async fn steps(rank: Rank) -> conga::Result<()> {
+    let (mut group, until) = (rank.world().clone(), std::env::var("UNTIL").unwrap().parse().unwrap());
+    let mut announced = 0;
+    while group.size() > until {
+        let sums = group.commit(async |group| group.all_reduce(vec![1 << rank.id(); 300_001], Sum).await).await?;
+        let expected: u32 = group.ids().map(|id| 1 << id).sum();
+        assert!(sums.iter().all(|sum| *sum == expected));
+        if std::mem::replace(&mut announced, group.size()) != group.size() {
+            println!("with {} {:?}", group.size(), group.ids().collect::<Vec<_>>());
+        }
+    }
+    Ok(())
+}
+
+fn start(
+    job: &ByHand,
+    rank: impl Fn() -> std::process::Command,
+    lane: &str,
+    size: usize,
+    until: usize,
+) -> Vec<Running> {
+    let start = |id| {
+        let mut rank = job.rank(rank(), id, size);
+        Running::start(rank.env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "2").env("UNTIL", until.to_string()))
+    };
+    let mut ranks: Vec<_> = (0..size).map(start).collect();
+    ranks.iter_mut().for_each(|rank| drop(rank.line("with ")));
+    ranks
+}
+
+#[test]
+fn shrinking_twice_leaves_out_exactly_the_dead() {
+    let rank = as_rank(steps);
+    for (lane, [first, second], left) in
+        [("shm", [0, 1], "[2, 3, 4]"), ("tcp", [2, 0], "[1, 3, 4]"), ("quic", [3, 0], "[1, 2, 4]")]
+    {
+        let job = ByHand::new();
+        let mut ranks = start(&job, &rank, lane, 5, 3);
+        ranks[first].signal(Signal::KILL);
+        ranks[4].line("with 4");
+        ranks[second].signal(Signal::KILL);
+        for (_, rank) in ranks.into_iter().enumerate().filter(|(id, _)| ![first, second].contains(id)) {
+            let out = rank.finish().succeeded();
+            assert!(out.contains(&format!("with 3 {left}")), "over {lane}: {out}");
+        }
+    }
+}
+
+#[test]
+fn one_survivor_goes_on_although_the_others_die_during_its_recovery() {
+    let (rank, mut random) = (as_rank(steps), fastrand::Rng::with_seed(4));
+    for _ in 0..5 {
+        let job = ByHand::new();
+        let mut ranks = start(&job, &rank, "shm", 4, 1);
+        let last = ranks.pop().unwrap();
+        for rank in &ranks {
+            rank.signal(Signal::KILL);
+            std::thread::sleep(Duration::from_micros(random.u64(..3000)));
+        }
+        assert!(last.finish().succeeded().contains("with 1 [3]"));
+    }
+}
+
+#[test]
+fn a_stopped_rank_is_left_out_and_is_told_when_it_resumes() {
+    let rank = as_rank(async |rank: Rank| {
+        steps(rank).await?;
+        std::future::pending().await
+    });
+    for lane in ["shm", "quic"] {
+        let job = ByHand::new();
+        let mut ranks = start(&job, &rank, lane, 3, 2);
+        let stopped = ranks.remove(0);
+        stopped.signal(Signal::STOP);
+        ranks.iter_mut().for_each(|rank| assert_eq!(rank.line("with 2 "), "[1, 2]"));
+        stopped.signal(Signal::CONT);
+        stopped.finish().failed_with(&["no quorum", "only 1 of 3"]);
+    }
+}
+
+#[test]
+fn of_two_ranks_only_the_lower_goes_on_through_silence() {
+    let rank = as_rank(steps);
+    for stopped in [0, 1] {
+        let job = ByHand::new();
+        let mut ranks = start(&job, &rank, "quic", 2, 1);
+        ranks[stopped].signal(Signal::STOP);
+        let other = ranks.remove(1 - stopped).finish();
+        if stopped == 0 { other.failed_with(&["no quorum"]) } else { assert!(other.succeeded().contains("with 1 [0]")) }
+    }
+}
+
+#[test]
+fn the_survive_example_resumes_and_the_benchmark_prints_its_row() {
+    let mut job = launched(3, "shm", command(example("survive")));
+    let mut job = Running::start(job.args(["--steps", "100"]).env("CONGA_KEEP_GOING", "1"));
+    let pid = rustix::process::Pid::from_raw(job.line("rank 0 pid ").parse().unwrap()).unwrap();
+    rustix::process::kill_process(pid, Signal::KILL).unwrap();
+    let out = job.finish().out;
+    assert_eq!((out.matches("resumed with 2 ranks\n").count(), out.matches("done\n").count()), (2, 2), "{out}");
+    assert!(run(&mut conga(&["bench", "recovery", "--csv"])).succeeded().starts_with("recovery,4096,"));
+}
