@@ -34,7 +34,7 @@ pub struct Remote<A> {
     pub(crate) peer: Arc<Peer>,
     pub(crate) address: Address,
     pub(crate) priority: Priority,
-    deadline: Option<Duration>,
+    pub(crate) deadline: Option<Duration>,
     actor: PhantomData<fn() -> A>,
 }
 

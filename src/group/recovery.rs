@@ -35,7 +35,7 @@ impl Group {
     /// Gives all survivors the same answer, even if the group is revoked or ranks die meanwhile. Every living
     /// member calls it; `agree`, `shrink` and `commit` count as one sequence, apart from the collectives.
     ///
-    /// Ranks that died or said goodbye have no vote. Of the rest, more than half must be reached, or half with the
+    /// An actor that calls it after main has returned gets [`Error::ShutDown`]. Ranks that died or said goodbye have no vote. Of the rest, more than half must be reached, or half with the
     /// lowest rank; otherwise it fails with [`Error::NoQuorum`].
     ///
     /// # Cancel safety
@@ -93,7 +93,8 @@ impl Group {
                 return outcome;
             }
             let old = std::mem::replace(self, survivors);
-            if flags != NO_FAULT {
+            // Any error may come of a loss. One that does not will come again.
+            if self.size() == old.size() && flags != NO_FAULT {
                 let problem = format!("a step on group {:?} failed on another rank", old.name());
                 return Err(outcome.err().unwrap_or(Error::invalid(problem)));
             }

@@ -1,13 +1,13 @@
 //! One handle for many actors.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, Stream};
+use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
 
 use super::relay::{self, Recipient, Relay};
 use crate::message::encode::archive;
@@ -31,7 +31,7 @@ impl<A> Mesh<A> {
         self.iter().map(|actor| actor.with_priority(priority)).collect()
     }
 
-    /// See [`Remote::with_deadline`].
+    /// See [`Remote::with_deadline`]. It bounds [`tell_all`](Self::tell_all) too.
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         self.iter().map(|actor| actor.with_deadline(deadline)).collect()
     }
@@ -48,12 +48,12 @@ impl<A> Mesh<A> {
     where
         A: Accepts<M>,
     {
-        let sent = self.first().map(|Remote { node, priority, .. }| {
+        let sent = self.first().map(|Remote { node, priority, deadline, .. }| {
             let mut recipients: Vec<_> = self.iter().map(Recipient::of).collect();
             recipients.sort_by_key(|recipient| recipient.rank);
             let (archive, origin) = (archive(message, node)?.into(), node.id().0);
             let relay = Relay { origin, priority: *priority as u8, fingerprint: M::fingerprint(), archive, recipients };
-            Ok::<_, Error>(relay::pass_on(node, &relay, &relay.recipients))
+            Ok::<_, Error>(relay::pass_on(node, &relay, &relay.recipients, *deadline))
         });
         async move {
             let Some(sent) = sent else { return Ok(()) };
@@ -77,7 +77,7 @@ impl<A> Mesh<A> {
     where
         A: Accepts<M>,
     {
-        try_join_all(self.iter().map(|actor| actor.ask(message)))
+        all_or_first_error(self.iter().map(|actor| actor.ask(message)).collect())
     }
 
     /// Asks every actor, and gives each one's place and outcome as it comes.
@@ -94,6 +94,15 @@ impl<A> Mesh<A> {
         let asks = self.iter().enumerate().map(|(place, actor)| actor.ask(message).map(move |reply| (place, reply)));
         asks.collect::<FuturesUnordered<_>>()
     }
+}
+
+/// `try_join_all` holds an error back behind earlier futures, once it has many.
+pub(super) fn all_or_first_error<T, F: Future<Output = Result<T>>>(
+    futures: Vec<F>,
+) -> impl Future<Output = Result<Vec<T>>> {
+    let placed = futures.into_iter().enumerate().map(|(place, future)| future.map_ok(move |value| (place, value)));
+    let by_place = placed.collect::<FuturesUnordered<_>>().try_collect::<BTreeMap<_, _>>();
+    by_place.map_ok(|values| values.into_values().collect())
 }
 
 impl<A> Deref for Mesh<A> {

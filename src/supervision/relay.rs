@@ -1,6 +1,7 @@
 //! The actor on every rank that passes a mesh's messages down their tree.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Actor, Context, Handler, ResponseFuture};
 use conga_actors::Node;
@@ -80,7 +81,7 @@ impl Handler<Incoming<Relay>> for Relayer {
         let (node, relay) = (&self.0, relay.decode().expect("it is plain data"));
         let (own, others): (Vec<_>, Vec<_>) =
             relay.recipients.iter().cloned().partition(|each| each.rank == node.id().0);
-        let passed = pass_on(node, &relay, &others);
+        let passed = pass_on(node, &relay, &others, None);
         let delivered = join_all(own.into_iter().map(|recipient| {
             let handled = deliver(node, &relay, &recipient);
             async move { async { handled?.await }.await.err().map(|error| recipient.missed(&error)) }
@@ -101,8 +102,10 @@ fn deliver(node: &Arc<Node>, relay: &Relay, recipient: &Recipient) -> Result<imp
         (MessageType { name: "message", fingerprint: relay.fingerprint }, Some(NodeId(relay.origin)));
     let envelope = Envelope { to: &to, priority: relay.priority(), message, origin };
     let admitted = own.tell(envelope, Body::Borrowed(&relay.archive))?;
-    Ok(futures::future::join(admitted, own.flush(&to, relay.priority()))
-        .map(|(admitted, handled)| admitted.and(handled)))
+    let (flushed, own, priority) = (own.flush(&to, relay.priority()), own.clone(), relay.priority());
+    // A flush reports a loss once, and another relay's may have been first.
+    let outcomes = futures::future::join(admitted, flushed);
+    Ok(outcomes.map(move |(admitted, handled)| admitted.and(handled).and(own.final_loss(&to, priority))))
 }
 
 /// Gives each branch of `recipients` to its first rank, leaving out the ranks that are known to be lost.
@@ -110,6 +113,7 @@ pub(super) fn pass_on(
     node: &Arc<Node>,
     relay: &Relay,
     recipients: &[Recipient],
+    deadline: Option<Duration>,
 ) -> impl Future<Output = Vec<Miss>> + Send + use<> {
     let (mut ranks, mut misses) = (Vec::new(), Vec::new());
     for of_rank in recipients.chunk_by(|one, other| one.rank == other.rank) {
@@ -121,7 +125,10 @@ pub(super) fn pass_on(
     let branches = ranks.chunks(ranks.len().div_ceil(BRANCHES).max(1)).map(|branch| {
         let branch = Relay { archive: relay.archive.clone(), recipients: branch.concat(), ..*relay };
         let relayer = Remote::<Relayer>::at(node, branch.recipients[0].rank as usize, ID, Relayer::NAME);
-        let asked = relayer.map(|relayer| relayer.with_priority(relay.priority()).ask(&branch));
+        let asked = relayer.map(|mut relayer| {
+            (relayer.priority, relayer.deadline) = (relay.priority(), deadline);
+            relayer.ask(&branch)
+        });
         // It is not sent again, since some of the branch may have it.
         async { asked?.await }.map(move |answer| {
             answer.unwrap_or_else(|error| branch.recipients.iter().map(|each| each.missed(&error)).collect())

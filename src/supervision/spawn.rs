@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use actix::{Actor, Context, Handler};
 use conga_actors::lanes::Parcel;
-use futures::future::try_join_all;
 
+use super::mesh::all_or_first_error;
 use super::restart::supervise;
 use super::{Mesh, Restart};
 use crate::message::decode::Validated;
@@ -151,12 +151,12 @@ impl Group {
     pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
         let start = rank.start_of::<A>(name, arguments, false)?;
-        try_join_all(self.ids().map(|member| rank.request(member, &start))).await.map(Mesh::from_iter)
+        all_or_first_error(self.ids().map(|member| rank.request(member, &start)).collect()).await.map(Mesh::from_iter)
     }
 
     /// Finds the actor of that name on every member, as [`Rank::lookup`] does.
     pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
-        try_join_all(self.ids().map(|member| rank.lookup(member, name))).await.map(Mesh::from_iter)
+        all_or_first_error(self.ids().map(|member| rank.lookup(member, name)).collect()).await.map(Mesh::from_iter)
     }
 }

@@ -197,3 +197,20 @@ fn an_ask_has_a_deadline_and_a_handlers_error_keeps_its_type() {
         Ok(())
     });
 }
+
+#[test]
+fn a_large_mesh_reports_an_error_past_a_slow_actor_and_every_lost_tell() {
+    on_each([Config::new()], 1, async |rank| {
+        let mut clerks = Vec::new();
+        for (number, name) in (0..40).map(|number| (number, format!("clerk {number}"))) {
+            rank.spawn(&name, Clerk(number, Vec::new()))?;
+            clerks.push(rank.lookup::<Clerk>(0, &name).await?);
+        }
+        let mesh = Mesh::from_iter(clerks);
+        let last = mesh.subset([39])?;
+        let (crash, note) = futures::join!(last.tell_all(&Crash), last.tell_all(&Note(1)));
+        assert!(matches!((crash, note), (Err(Error::Undelivered { .. }), Err(Error::Undelivered { .. }))));
+        assert_says(mesh.ask_all(&Dawdle(0)).await.unwrap_err(), &["clerk 39"]);
+        Ok(())
+    });
+}

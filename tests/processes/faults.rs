@@ -138,6 +138,31 @@ fn a_rank_that_computes_past_the_timeout_is_not_dead() {
 }
 
 #[test]
+fn with_the_timeout_off_a_job_resumes_with_its_stopped_rank() {
+    let rank = as_rank(async |rank: Rank| {
+        rank.world().barrier().await?;
+        if rank.id() == 1 {
+            println!("stopping");
+            rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+        }
+        assert_eq!(rank.world().all_reduce([1 << rank.id()], Sum).await?, [7u8]);
+        Ok(())
+    });
+    let mut jobs = LANES.map(|lane| {
+        let job = ByHand::new();
+        let start = |id| Running::start(job.rank(rank(), id, 3).env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "off"));
+        ([0, 1, 2].map(start), job)
+    });
+    jobs.iter_mut().for_each(|(ranks, _)| drop(ranks[1].line("stopping")));
+    // Longer than the default timeout.
+    std::thread::sleep(Duration::from_secs(7));
+    for (ranks, _job) in jobs {
+        ranks[1].signal(Signal::CONT);
+        ranks.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    }
+}
+
+#[test]
 fn a_tell_that_its_rank_died_before_handling_fails_the_senders_shutdown() {
     let rank = as_rank(async |rank: Rank| {
         let other = blocked_actor(&rank).await?;

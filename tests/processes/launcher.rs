@@ -51,6 +51,31 @@ fn no_process_is_left_however_the_launcher_ends() {
 }
 
 #[test]
+fn ranks_killed_in_mid_transfer_leave_no_file_or_process() {
+    let rank = as_rank(async |rank: conga::Rank| {
+        let world = rank.world();
+        let pids = world.all_gather([std::process::id()]).await?;
+        let mut buffer = world.all_reduce(vec![1u8; 3_000_000], conga::ReduceOp::Max).await?;
+        println!("pids {} {} {}", pids[0], pids[1], pids[2]);
+        loop {
+            buffer = world.all_reduce(buffer, conga::ReduceOp::Max).await?;
+        }
+    });
+    let (folder, shared) = (tempfile::tempdir().unwrap(), || std::fs::read_dir("/dev/shm").unwrap().count());
+    let before = shared();
+    for round in 0..20 {
+        let mut job = launched(3, "shm", rank());
+        let mut job = Running::start(job.current_dir(&folder).env("TMPDIR", folder.path()));
+        let pids = job.line("pids ");
+        let victim = pids.split(' ').nth(round % 3).unwrap().parse().unwrap();
+        rustix::process::kill_process(rustix::process::Pid::from_raw(victim).unwrap(), Signal::KILL).unwrap();
+        job.finish().failed_with(&[&format!("rank {}", round % 3)]);
+        assert!(!pids.split(' ').any(is_alive), "of {pids}");
+    }
+    assert_eq!((std::fs::read_dir(&folder).unwrap().count(), shared()), (0, before));
+}
+
+#[test]
 fn a_local_job_has_its_own_key_and_listens_on_loopback_only() {
     let rank = as_rank(async |rank: Rank| {
         rank.world().barrier().await?;

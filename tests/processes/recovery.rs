@@ -91,12 +91,16 @@ fn a_stopped_rank_is_left_out_and_is_told_when_it_resumes() {
 #[test]
 fn of_two_ranks_only_the_lower_goes_on_through_silence() {
     let rank = as_rank(steps);
-    for stopped in [0, 1] {
+    for (lane, stopped) in [("quic", 0), ("quic", 1), ("shm", 1), ("tcp", 1)] {
         let job = ByHand::new();
-        let mut ranks = start(&job, &rank, "quic", 2, 1);
+        let mut ranks = start(&job, &rank, lane, 2, 1);
         ranks[stopped].signal(Signal::STOP);
-        let other = ranks.remove(1 - stopped).finish();
-        if stopped == 0 { other.failed_with(&["no quorum"]) } else { assert!(other.succeeded().contains("with 1 [0]")) }
+        let first = ranks.remove(1 - stopped).finish();
+        ranks[0].signal(Signal::CONT);
+        let resumed = ranks.remove(0).finish();
+        let (lower, higher) = if stopped == 0 { (resumed, first) } else { (first, resumed) };
+        assert!(lower.succeeded().contains("with 1 [0]"));
+        higher.failed_with(&["no quorum"]);
     }
 }
 

@@ -15,6 +15,7 @@ use tokio::sync::oneshot;
 
 use super::channel::Channel;
 use super::inquiry::{ANSWER_TIME, Findings};
+use super::pauses::Pauses;
 use super::roster::{Roster, Verdict};
 use super::{Command, Event, Inquiry, join};
 use crate::Node;
@@ -38,6 +39,7 @@ pub(super) struct MembershipActor {
     pub inquiries: HashMap<u64, Findings>,
     pub agreements: Agreements,
     pub voters: HashMap<Topic, oneshot::Sender<Outcome>>,
+    pub pauses: Pauses,
 }
 
 /// A connection is ready. One that this rank dialled comes with the messages that waited for it.
@@ -52,6 +54,9 @@ impl Actor for MembershipActor {
     fn started(&mut self, context: &mut Context<Self>) {
         if let Some(endpoint) = self.endpoint.clone() {
             actix::spawn(listen(endpoint, context.address()));
+        }
+        if let Some(silence) = self.silence.filter(|_| self.endpoint.is_some()) {
+            context.run_interval(silence / 8, move |actor, _| _ = actor.pauses.just_resumed(Instant::now(), silence));
         }
     }
 }
@@ -130,7 +135,9 @@ impl MembershipActor {
         let _ = self.events.send(Event::Lost(id, how.clone()));
         self.losses.push((id, how.clone()));
         self.tell_windows();
-        self.agree(context, |agreements| agreements.lose(id, how.is_proven()));
+        // A rank that gave up on this one while it was stopped has closed its links, just as a dead one has.
+        let just_resumed = self.silence.is_some_and(|silence| self.pauses.just_resumed(Instant::now(), silence));
+        self.agree(context, |agreements| agreements.lose(id, how.is_proven() && !just_resumed));
         let coordinator = self.roster.coordinator();
         if coordinator == self.me {
             self.announce(&Wire::Lost(id, how), context);

@@ -34,6 +34,10 @@ impl MembershipActor {
     }
 
     pub(super) fn enter(&mut self, Entry { topic, group, members, vote, outcome }: Entry, context: &mut Context<Self>) {
+        // The others may have been told not to wait for this rank. The voter learns that it has shut down.
+        if self.agreements.has_left && members.len() > 1 {
+            return;
+        }
         self.voters.insert(topic, outcome);
         self.agree(context, |agreements| agreements.enter(topic, members, vote));
         self.attend(topic, group, 0, context);

@@ -6,6 +6,7 @@ mod agreeing;
 mod channel;
 mod inquiry;
 mod join;
+mod pauses;
 mod roster;
 
 use std::collections::HashMap;
@@ -146,6 +147,7 @@ async fn form(
         inquiries: HashMap::new(),
         agreements: Agreements::new(NodeId(settings.rank as u32)),
         voters: HashMap::new(),
+        pauses: pauses::Pauses::default(),
     };
     let actor = actor.start();
     channels.into_iter().for_each(|(id, channel)| actor.do_send(Opened(id, channel, None)));

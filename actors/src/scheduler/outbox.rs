@@ -183,6 +183,10 @@ impl Outbox {
         flow.loss.take().or_else(|| std::mem::take(&mut flow.withdrew).then(withdrawn)).map_or(Ok(()), Err)
     }
 
+    pub fn final_loss(&self, to: &Address, priority: Priority) -> Option<Error> {
+        self.flows.get(&(to.id, priority)).filter(|flow| flow.told_of_loss)?.stopped.clone()
+    }
+
     pub fn take_any_loss(&mut self) -> Option<Error> {
         self.flows.values_mut().find_map(|flow| flow.loss.take())
     }

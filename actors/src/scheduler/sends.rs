@@ -181,6 +181,11 @@ impl Peer {
         }
     }
 
+    /// Fails if the actor has ended with a tell unhandled, even if that was reported.
+    pub fn final_loss(&self, to: &Address, priority: Priority) -> Result<()> {
+        self.outbox.lock().final_loss(to, priority).map_or(Ok(()), Err)
+    }
+
     /// Waits until the actor is gone, and gives why.
     pub fn monitor(self: &Arc<Self>, actor: u64) -> impl Future<Output = Result<Refusal>> + Send + use<> {
         let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request())).map(|token| {

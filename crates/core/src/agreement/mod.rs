@@ -12,8 +12,9 @@ use rkyv::{Archive, Deserialize, Serialize};
 
 use crate::NodeId;
 
-/// Outcomes kept for members that missed them.
-const REMEMBERED: usize = 1024;
+/// Outcomes kept for members that missed them. A busy group must not push out those of the others.
+const REMEMBERED: usize = 4096;
+const REMEMBERED_OF_A_GROUP: u64 = 64;
 
 /// A digest of the group's name, and the agreement's number in that group.
 pub type Topic = (u64, u64);
@@ -59,7 +60,7 @@ pub struct Agreements {
     running: BTreeMap<Topic, Instance>,
     early: BTreeMap<Topic, Vec<(NodeId, Word)>>,
     past: VecDeque<(Topic, Outcome)>,
-    has_left: bool,
+    pub has_left: bool,
     pub outbox: Vec<(NodeId, Topic, Word)>,
     pub ended: Vec<(Topic, Outcome)>,
 }
@@ -130,8 +131,10 @@ impl Agreements {
         self.outbox.extend(instance.outbox.drain(..).map(|(to, word)| (to, topic, word)));
         let Some(outcome) = outcome else { return };
         self.running.remove(&topic);
-        if self.past.len() == REMEMBERED {
-            self.past.pop_front();
+        let outdated = (topic.0, topic.1.wrapping_sub(REMEMBERED_OF_A_GROUP));
+        let forgotten = self.past.iter().rposition(|(past, _)| *past == outdated);
+        if let Some(place) = forgotten.or((self.past.len() == REMEMBERED).then_some(0)) {
+            self.past.remove(place);
         }
         self.past.push_back((topic, outcome.clone()));
         self.ended.push((topic, outcome));

@@ -195,3 +195,13 @@ fn a_large_job_outlives_two_leaders_with_a_few_words_for_each_rank() {
     assert_eq!(job.check(), Ok(()));
     assert!(job.words < 20 * 1024, "{} words", job.words);
 }
+
+#[test]
+fn a_busy_group_does_not_push_out_the_outcome_of_another() {
+    let mut rank = Agreements::new(NodeId(0));
+    for topic in [TOPIC].into_iter().chain((1..2 * REMEMBERED as u64).map(|number| (8, number))) {
+        rank.enter(topic, [NodeId(0)].into(), vote(0));
+    }
+    rank.hear(NodeId(1), TOPIC, Word::Poll);
+    assert!(matches!(rank.outbox[..], [(NodeId(1), TOPIC, Word::Ended(_))]));
+}

@@ -119,13 +119,16 @@ impl Costs {
     }
 
     /// Corrects the measurements of shared memory by what is certain: a ring and a block take the same copies, and
-    /// a block a further cache line. They are timed a moment apart, which may be enough for the cores to move.
+    /// a block a further cache line; reading in place takes one of a rendezvous's two copies. They are timed a
+    /// moment apart, which may be enough for the cores to move.
     pub fn reconcile(&mut self) {
-        let routes = [Protocol::Inline, Protocol::Eager].map(|protocol| Route { protocol, lane: Lane::Shm });
-        let [mut inline, mut eager] = routes.map(|route| self.get(route));
+        let routes = [Protocol::Inline, Protocol::Eager, Protocol::InPlace, Protocol::Rendezvous];
+        let routes = routes.map(|protocol| Route { protocol, lane: Lane::Shm });
+        let [mut inline, mut eager, mut in_place, rendezvous] = routes.map(|route| self.get(route));
         inline.per_byte = inline.per_byte.clamp(eager.per_byte, 1.15 * eager.per_byte);
         (eager.latency, eager.overhead) = (inline.latency, inline.overhead + inline.latency / 2.0);
-        routes.into_iter().zip([inline, eager]).for_each(|(route, cost)| self.set(route, cost));
+        in_place.per_byte = in_place.per_byte.min(0.85 * rendezvous.per_byte);
+        routes.into_iter().zip([inline, eager, in_place]).for_each(|(route, cost)| self.set(route, cost));
     }
 
     pub fn of(&self, operation: Operation, route: Route) -> Cost {
@@ -140,7 +143,7 @@ impl Costs {
                 // It spares the sender's copy, and adds a confirmation, which ranks that reduce both wait for.
                 let (copied, waits) =
                     (self.of(operation, Route { protocol: Protocol::Inline, ..route }), operation == Operation::Reduce);
-                let overhead = copied.overhead + copied.latency * if waits { 0.6 } else { 0.25 };
+                let overhead = copied.overhead + copied.latency * if waits { 1.1 } else { 0.25 };
                 cost = Cost { overhead, latency: copied.latency, per_byte: copied.per_byte / 2.0, ..cost };
             }
         }
