@@ -56,15 +56,16 @@ impl Node {
     ) -> Result<Arc<Self>> {
         let memory = Arc::new(Memories::new(&settings)?);
         let windows = Windows::new(NodeId(settings.rank as u32), memory.clone())?;
+        let journal = Arc::<Journal>::default();
         Ok(Arc::new_cyclic(|node| Self {
             windows,
             membership,
-            journal: Arc::default(),
             signal: Arc::default(),
             scheduler,
             credit_pool: CreditPool::new(&settings),
-            transfers: Transfers::start(node.clone(), NodeId(settings.rank as u32), memory.clone()),
+            transfers: Transfers::start(node.clone(), NodeId(settings.rank as u32), memory.clone(), journal.clone()),
             memory,
+            journal,
             registry: Registry::new(settings.rank),
             groups: Groups::start(node, NodeId(settings.rank as u32), &directory.members),
             devices: Devices::new(node.clone()),

@@ -234,12 +234,5 @@ pub(super) async fn both<I: Buffer, O: Buffer>(call: Result<Call>) -> Result<(I,
 }
 
 pub(super) fn zeros<T: Element>(len: usize) -> Result<Operand> {
-    let exhausted = || {
-        crate::memory::MemoryFailure::physical(
-            crate::memory::MemoryKind::Host,
-            len.saturating_mul(size_of::<T>()),
-            None,
-        )
-    };
-    Operand::new(bytemuck::try_zeroed_vec::<T>(len).map_err(|()| exhausted())?)
+    Operand::new(conga_core::memory::zeroed_vec::<T>(len)?)
 }

@@ -35,8 +35,9 @@ impl Group {
     /// Gives all survivors the same answer, even if the group is revoked or ranks die meanwhile. Every living
     /// member calls it; `agree`, `shrink` and `commit` count as one sequence, apart from the collectives.
     ///
-    /// An actor that calls it after main has returned gets [`Error::ShutDown`]. Ranks that died or said goodbye have no vote. Of the rest, more than half must be reached, or half with the
-    /// lowest rank; otherwise it fails with [`Error::NoQuorum`].
+    /// Ranks that died or said goodbye have no vote. Of the rest, more than half must be reached, or half with the
+    /// lowest rank; otherwise it fails with [`Error::NoQuorum`]. An actor that calls it after main has returned gets
+    /// [`Error::ShutDown`].
     ///
     /// # Cancel safety
     /// The vote is cast by the call, and counts if the future is dropped.

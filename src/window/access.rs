@@ -7,10 +7,10 @@ use std::sync::Arc;
 use bytemuck::{bytes_of_mut, cast_slice, cast_slice_mut};
 use conga_actors::Operand;
 use conga_actors::window::{Action, Opened, Piece, Ticket};
+use conga_core::memory::zeroed_vec;
 use conga_core::wire::window::Verb;
 
 use super::{GlobalPtr, Operation};
-use crate::memory::{MemoryFailure, MemoryKind};
 use crate::{Buffer, Element, Error, Priority, ReduceOp, Result};
 
 /// The operations of an atomic [`Window`](super::Window) and of an [`ExclusiveGuard`](super::ExclusiveGuard), which
@@ -35,11 +35,6 @@ impl<T> Access<T> {
 
 fn nothing((): &mut ()) -> &mut [u8] {
     &mut []
-}
-
-fn zeros<T: Element>(len: usize) -> Result<Vec<T>> {
-    let exhausted = |()| MemoryFailure::physical(MemoryKind::Host, len.saturating_mul(size_of::<T>()), None).into();
-    bytemuck::try_zeroed_vec(len).map_err(exhausted)
 }
 
 impl<T: Element> Access<T> {
@@ -98,7 +93,7 @@ impl<T: Element> Access<T> {
 
     fn fetch(&self, how: (Verb, ReduceOp), at: GlobalPtr<T>, len: usize, values: &[T]) -> Operation<Vec<T>> {
         let started =
-            zeros(len).and_then(|mut old| Ok((self.start(how, at, len, values, cast_slice_mut(&mut old))?, old)));
+            zeroed_vec(len).and_then(|mut old| Ok((self.start(how, at, len, values, cast_slice_mut(&mut old))?, old)));
         Operation::new(&self.window.part, started, |old| cast_slice_mut(old))
     }
 
@@ -195,7 +190,7 @@ impl<T: Element> Access<T> {
     /// Reads several places on one rank, and gives their elements one after another.
     pub fn get_vectored(&self, from: &[GlobalPtr<T>]) -> Operation<Vec<T>> {
         let pieces = from.iter().map(|from| (*from, from.len(), &[][..]));
-        let values = zeros(from.iter().fold(0, |len: usize, from| len.saturating_add(from.len())));
+        let values = zeroed_vec(from.iter().fold(0, |len: usize, from| len.saturating_add(from.len())));
         let started =
             values.and_then(|mut values| Ok((self.vectored(Verb::Get, pieces, cast_slice_mut(&mut values))?, values)));
         Operation::new(&self.window.part, started, |values| cast_slice_mut(values))

@@ -35,15 +35,10 @@ impl Engine {
 
     /// This rank cannot do its part in a call.
     pub fn fail(&mut self, number: u64, error: Error) {
-        let cause = match &error {
-            Error::RankLost { rank, how } => {
-                return self.revoke(number, Revocation::RankLost { rank: *rank, how: how.clone() });
-            }
-            Error::OutOfMemory { failure } => Revocation::OutOfMemory { failure: *failure },
-            own => Revocation::Failed { rank: self.members.my_node(), problem: own.to_string() },
-        };
-        self.revoke(number, cause);
-        self.resolve(number, Err(error.into()));
+        self.revoke(number, Revocation::caused_by(self.members.my_node(), &error));
+        if !matches!(error, Error::RankLost { .. }) {
+            self.resolve(number, Err(error.into()));
+        }
     }
 
     /// Fails every call from `first` on, here and on the ranks that this one deals with, which pass it on.

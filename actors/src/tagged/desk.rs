@@ -13,7 +13,7 @@ use super::leaving::Partner;
 use super::receiving::{Arrival, Receiving};
 use super::sending::Sending;
 use super::{CALIBRATION, Contents, Parts};
-use crate::journal::Deed;
+use crate::journal::{Deed, Journal};
 use crate::memory::Memories;
 use crate::{Node, Peer};
 
@@ -49,6 +49,7 @@ pub(super) struct Desk {
     pub node: Weak<Node>,
     pub me: NodeId,
     pub memory: Arc<Memories>,
+    journal: Arc<Journal>,
     /// Sends, receives and arrivals are numbered together, from 1.
     numbers: u64,
     waits: FxHashMap<u64, Wait>,
@@ -68,13 +69,14 @@ pub(super) struct Desk {
 }
 
 impl Desk {
-    pub fn new(node: Weak<Node>, me: NodeId, memory: Arc<Memories>) -> Self {
+    pub fn new(node: Weak<Node>, me: NodeId, memory: Arc<Memories>, journal: Arc<Journal>) -> Self {
         let (waits, sends, receives, arrivals, matcher, reading, partners, casualties) = Default::default();
         let (numbers, closed, calibrating, leaver) = (0, None, true, None);
         Self {
             node,
             me,
             memory,
+            journal,
             numbers,
             waits,
             sends,
@@ -102,8 +104,8 @@ impl Desk {
 
     #[inline]
     pub fn note(&self, group: u32, deed: Deed) {
-        if let Some(node) = self.node.upgrade().filter(|_| group != CALIBRATION) {
-            node.journal.note(deed);
+        if group != CALIBRATION {
+            self.journal.note(deed);
         }
     }
 

@@ -26,6 +26,7 @@ use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 pub use parts::Parts;
 
+use crate::journal::Journal;
 use crate::lanes::{Body, NETWORK_TURNS};
 use crate::memory::Memories;
 use crate::{Node, Peer};
@@ -72,8 +73,9 @@ pub struct Transfers {
 }
 
 impl Transfers {
-    pub(crate) fn start(node: Weak<Node>, me: NodeId, memory: Arc<Memories>) -> Arc<Self> {
-        let transfers = Arc::new(Self { desk: Mutex::new(Desk::new(node, me, memory)), more: AtomicWaker::new() });
+    pub(crate) fn start(node: Weak<Node>, me: NodeId, memory: Arc<Memories>, journal: Arc<Journal>) -> Arc<Self> {
+        let transfers =
+            Arc::new(Self { desk: Mutex::new(Desk::new(node, me, memory, journal)), more: AtomicWaker::new() });
         TransferActor(transfers.clone()).start();
         transfers
     }

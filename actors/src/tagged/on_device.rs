@@ -29,10 +29,15 @@ impl Desk {
         });
     }
 
+    #[inline]
+    pub fn gpu_of(&self, receive: u64) -> Option<&Arc<Gpu>> {
+        self.receives.get(&receive)?.parts.as_ref()?.gpu()
+    }
+
     /// Goes on with a receive once what was written to its buffers is there. It may be gone by then.
     #[inline]
     pub fn once_written(&mut self, number: u64, arrival: u64, then: impl FnOnce(&mut Self) + Send + 'static) {
-        let Some(gpu) = self.receives.get(&number).and_then(|receiving| receiving.parts.as_ref()?.gpu()) else {
+        let Some(gpu) = self.gpu_of(number) else {
             return then(self);
         };
         self.after(gpu, Work::Fold(None), move |desk, written| {

@@ -243,9 +243,8 @@ impl Desk {
             return self.lent(peer, header, body);
         }
         let (receive, len) = (header.target, header.len as usize);
-        let staged = self.receives.get(&receive).and_then(|receiving| receiving.parts.as_ref()?.gpu()).is_some();
         // A GPU that lags must hold the sender back.
-        let staged = staged && len > 0 && !matches!(body, Body::Lost(_));
+        let staged = self.gpu_of(receive).is_some() && len > 0 && !matches!(body, Body::Lost(_));
         if !staged {
             self.pull_on(peer);
         }

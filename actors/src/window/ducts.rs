@@ -145,10 +145,6 @@ async fn relay(
 }
 
 impl Inlet {
-    pub fn rank(&self) -> usize {
-        self.link.to.index()
-    }
-
     pub fn put(&mut self, value: &[u8]) -> Result<()> {
         self.link.check()?;
         self.puts += 1;

@@ -33,11 +33,7 @@ impl Replies {
     }
 
     async fn fail(&self, number: u64, request: &Request, error: Error) -> io::Result<()> {
-        let cause = match error {
-            Error::RankLost { rank, how } => Revocation::RankLost { rank, how },
-            Error::OutOfMemory { failure } => Revocation::OutOfMemory { failure },
-            other => Revocation::Failed { rank: self.1.index(), problem: other.to_string() },
-        };
+        let cause = Revocation::caused_by(self.1.index(), &error);
         let is_loss = request.verb.is_flushed();
         self.send(number, Outcome::Failed, &encode(&Failure { window: request.window, cause, is_loss }), true).await
     }

@@ -175,6 +175,18 @@ pub enum Departure {
     Unreachable(String),
 }
 
+impl Revocation {
+    /// What other ranks are told of an error that `rank` met.
+    #[doc(hidden)]
+    pub fn caused_by(rank: usize, error: &Error) -> Self {
+        match error {
+            Error::RankLost { rank, how } => Self::RankLost { rank: *rank, how: how.clone() },
+            Error::OutOfMemory { failure } => Self::OutOfMemory { failure: *failure },
+            own => Self::Failed { rank, problem: own.to_string() },
+        }
+    }
+}
+
 impl Departure {
     /// Whether the rank is known to take no further part, and is not merely out of reach.
     #[doc(hidden)]
