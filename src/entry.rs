@@ -6,11 +6,12 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
-use conga_actors::{Runtime, Settings, panic_text};
+use conga_actors::panic_text;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, LocalBoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
 
+use crate::config::Start;
 use crate::launch::{self, Rendezvous};
 use crate::{Config, Error, Rank, Result};
 
@@ -26,10 +27,10 @@ type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>
 
 /// Runs a rank on this thread until `body` has returned and the job is over. `blame` hears which rank
 /// failed first, before any other rank can hear of this one's failure.
-fn run<E: Display + 'static>(settings: Settings, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
-    let _span = tracing::info_span!("rank", id = settings.rank).entered();
+fn run<E: Display + 'static>(start: Start, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
+    let _span = tracing::info_span!("rank", id = start.settings.rank).entered();
     actix::System::new().block_on(async {
-        let runtime = Runtime::start(settings).await.map_err(Failure::Conga)?;
+        let runtime = start.run().await.map_err(Failure::Conga)?;
         let node = runtime.node().clone();
         crate::supervision::relay::start(&node);
         // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
@@ -73,12 +74,15 @@ fn run_main(body: Body<'_, String>) -> ExitCode {
         eprint!("{line}");
         ExitCode::FAILURE
     };
-    let settings = match launch::if_asked().and_then(|()| Config::from_env()?.into_settings()) {
-        Ok(settings) => settings,
+    let start = match launch::if_asked().and_then(|()| Config::from_env()?.prepare()) {
+        Ok(start) => start,
         Err(error) => return complain("conga", &error),
     };
-    let who = format!("rank {}", settings.rank);
-    match run(settings, body, &launch::blame) {
+    // A newcomer learns its number only when it has joined.
+    let id = std::cell::Cell::new((!start.settings.is_newcomer).then_some(start.settings.rank));
+    let outcome = run(start, Box::new(|rank| (id.set(Some(rank.id())), body(rank)).1), &launch::blame);
+    let who = id.get().map_or("conga".into(), |id| format!("rank {id}"));
+    match outcome {
         Ok(()) => ExitCode::SUCCESS,
         Err(Failure::Conga(error)) => complain(&who, &error),
         Err(Failure::Returned(why)) => complain(&who, &why),
@@ -152,7 +156,7 @@ impl Config {
     /// # Cancel safety
     /// If the future is dropped, the rank still joins the job, and then leaves it.
     pub async fn start(self) -> Result<Rank> {
-        start(self.into_settings()?).await
+        start(self.prepare()?).await
     }
 
     /// Starts a whole job in this process. Call [`Rank::shutdown`] on every rank before awaiting any of them.
@@ -164,16 +168,16 @@ impl Config {
         futures::future::try_join_all(settings.into_iter().map(start)).await
     }
 
-    fn local_settings(self, ranks: usize) -> Result<(Rendezvous, Vec<Settings>)> {
+    fn local_settings(self, ranks: usize) -> Result<(Rendezvous, Vec<Start>)> {
         conga_core::limits::check("ranks in a job", conga_core::limits::RANKS, ranks)?;
         let rendezvous = Rendezvous::new()?;
-        let of_rank = |rank| self.clone().rank(rank, ranks).root(&rendezvous.root).key(&rendezvous.key).into_settings();
+        let of_rank = |rank| self.clone().rank(rank, ranks).root(&rendezvous.root).key(&rendezvous.key).prepare();
         let settings = (0..ranks.max(1)).map(of_rank).collect::<Result<_>>()?;
         Ok((rendezvous, settings))
     }
 }
 
-fn thread(settings: &Settings) -> std::thread::Builder {
+fn thread(Start { settings, .. }: &Start) -> std::thread::Builder {
     /// As for a main thread, since users' code runs here.
     const STACK_BYTES: usize = 8 << 20;
     std::thread::Builder::new().name(format!("conga-rank{}", settings.rank)).stack_size(STACK_BYTES)
@@ -192,7 +196,7 @@ impl Lifetime {
     }
 }
 
-async fn start(settings: Settings) -> Result<Rank> {
+async fn start(settings: Start) -> Result<Rank> {
     let (started_sender, started) = oneshot::channel();
     let (alive, stop) = oneshot::channel::<()>();
     let (ended_sender, ended) = oneshot::channel();

@@ -25,7 +25,7 @@ pub use actix;
 pub use bytes;
 pub use config::Config;
 pub use conga_actors::collective::Algorithm;
-pub use conga_actors::{Buffer, Lane, Memory};
+pub use conga_actors::{Buffer, Lane, Memory, Traffic};
 pub use conga_core::wire::Priority;
 pub use conga_core::{
     Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature,
@@ -145,6 +145,15 @@ pub mod __private {
         rank.node()
     }
 
+    pub fn rank(node: std::sync::Arc<conga_actors::Node>) -> crate::Rank {
+        crate::Rank::new(node, None)
+    }
+
+    pub fn settings(config: crate::Config) -> crate::Result<conga_actors::Settings> {
+        config.prepare().map(|start| start.settings)
+    }
+
+    pub use crate::config::is_rank;
     pub use crate::entry::{Outcome, main};
     pub use crate::launch::Launch;
     pub use crate::message::decode::{Check, Decode};

@@ -10,7 +10,7 @@ use conga_actors::messages::Registry;
 use crate::entry::Lifetime;
 use crate::memory::{Accounts, Domain};
 use crate::message::inbox::{self, Inbox};
-use crate::{Config, Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer};
+use crate::{Config, Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
 
 /// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
 #[derive(Clone)]
@@ -29,7 +29,7 @@ impl Rank {
         self.world.node()
     }
 
-    /// Starts a rank from the `CONGA_*` variables, inside any async runtime, and waits until the job has formed.
+    /// Starts a rank from the variables of Conga or a launcher, inside any async runtime, and waits until the job has formed.
     /// End it with [`shutdown`](Self::shutdown).
     ///
     /// With `CONGA_LAUNCH=N` this never returns: it runs N copies of the program, and exits with them.
@@ -41,14 +41,33 @@ impl Rank {
         Config::from_env()?.start().await
     }
 
-    /// This rank's number, from 0.
+    /// This rank's number in the job, from 0. It never changes, and no other process gets it.
     pub fn id(&self) -> usize {
-        self.world.rank()
+        self.node().id().index()
     }
 
-    /// How many ranks the job has.
+    /// How many ranks the job has had: those that started it and those that joined since, lost or not.
     pub fn size(&self) -> usize {
-        self.world.size()
+        self.node().size()
+    }
+
+    /// Whether this process [joined](Config::join) a job that was running already.
+    pub fn is_newcomer(&self) -> bool {
+        self.node().settings.is_newcomer
+    }
+
+    /// Where a new process can ask this rank to let it [join](Config::join), as `CONGA_JOIN` takes it. `None` in a
+    /// world of one that was given no root and key.
+    pub fn address(&self) -> Option<String> {
+        let own = &self.node().directory()[self.id()];
+        let all = own.addresses.iter().map(|ip| std::net::SocketAddr::new(*ip, own.membership_port).to_string());
+        Some(all.collect::<Vec<_>>().join(",")).filter(|all| !all.is_empty())
+    }
+
+    /// What this rank has sent and received so far, for each peer, lane and priority that has been used. Windows
+    /// have links of their own, and are not counted.
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.node().traffic()
     }
 
     /// This rank's number among those on its host.
@@ -56,7 +75,7 @@ impl Rank {
         self.node().local_rank()
     }
 
-    /// The group of all ranks.
+    /// The group of the ranks that started the job. For a newcomer, it is the group that it joined.
     pub fn world(&self) -> &Group {
         &self.world
     }

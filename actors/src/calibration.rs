@@ -12,7 +12,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use crate::membership::{Command, Membership};
+use crate::membership::Command;
 use crate::memory::Pooled;
 use crate::tagged::{CALIBRATION, Parts, Receive, Send};
 use crate::{Buffer, Memory, Node, Peer};
@@ -232,7 +232,7 @@ pub fn counterparts(node: &Node) -> impl Iterator<Item = usize> {
 }
 
 /// `published` fails if rank 0 is lost first.
-pub(crate) async fn agree(node: &Arc<Node>, membership: &Membership, published: oneshot::Receiver<Costs>) {
+pub(crate) async fn agree(node: &Arc<Node>, published: oneshot::Receiver<Costs>) {
     let (rank, mut costs) = (node.id().index(), Costs::default());
     if rank == 0 {
         let measure = async {
@@ -246,15 +246,16 @@ pub(crate) async fn agree(node: &Arc<Node>, membership: &Membership, published: 
         let outcome = timeout(BUDGET, measure).await;
         tracing::debug!(?outcome, time = ?start.elapsed(), "measured the protocols");
         costs = costs.overridden(&node.settings.costs);
-        membership.command(Command::Publish(Box::new(costs.clone())));
+        node.membership.command(Command::Publish(Box::new(costs.clone())));
     } else {
         let echo = async {
-            if counterparts(node).any(|other| other == rank) {
+            if !node.settings.is_newcomer && counterparts(node).any(|other| other == rank) {
                 let _ = async { Bench::new(node, 0)?.echo().await }.await;
             }
             std::future::pending().await
         };
         costs = tokio::select! {
+            biased;
             published = published => published.unwrap_or(costs),
             never = echo => never,
         };

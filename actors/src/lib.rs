@@ -41,23 +41,32 @@ pub mod lanes;
 mod membership;
 pub mod memory;
 pub mod messages;
+mod meter;
 mod node;
 mod peer;
 mod poller;
+mod profile;
 mod runtime;
 pub mod scheduler;
+mod seats;
 mod settings;
+#[cfg(feature = "simulation")]
+pub mod simulation;
 pub mod tagged;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
 mod tests;
+pub mod trace;
 pub mod window;
 
 pub use buffer::{Buffer, Memory, Operand};
 pub use calibration::counterparts;
 pub use conga_core::selection::Lane;
+pub use membership::is_same_user;
+pub use meter::Traffic;
 pub use node::Node;
 pub use peer::Peer;
+pub use profile::cpus;
 pub use runtime::Runtime;
 pub use settings::{Budgets, Key, Settings};

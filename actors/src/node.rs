@@ -6,7 +6,7 @@ use actix::{Addr, ArbiterHandle};
 use conga_core::credit::Credit;
 use conga_core::limits::Limits;
 use conga_core::selection::Costs;
-use conga_core::wire::{Control, Directory, Header, Kind, Member, Priority, decode};
+use conga_core::wire::{Control, Header, Kind, Member, Priority, decode};
 use conga_core::{Departure, Error, NodeId, Result};
 use parking_lot::Mutex;
 
@@ -14,14 +14,17 @@ use crate::collective::{Event, Groups};
 use crate::device::Devices;
 use crate::journal::Journal;
 use crate::lanes::{Body, Parcel};
-use crate::membership::Watcher;
+use crate::membership::{Joined, Membership};
 use crate::memory::Memories;
 use crate::messages::{self, CreditPool, Registry};
+use crate::meter::Publisher;
 use crate::poller::Signal;
 use crate::scheduler::{Answer, Scheduler};
+use crate::seats::Seats;
 use crate::tagged::Transfers;
+use crate::trace::Tracer;
 use crate::window::Windows;
-use crate::{Peer, Settings};
+use crate::{Lane, Peer, Settings};
 
 pub struct Node {
     pub settings: Settings,
@@ -35,14 +38,15 @@ pub struct Node {
     pub devices: Devices,
     pub(crate) windows: Windows,
     pub(crate) journal: Arc<Journal>,
-    pub(crate) membership: Watcher,
-    directory: Directory,
+    pub(crate) membership: Membership,
+    pub(crate) tracer: Option<Arc<Tracer>>,
+    publisher: Mutex<Publisher>,
+    pub(crate) seats: Seats,
     /// What rank 0 published, and that with this rank's overrides.
     pub(crate) agreed_costs: OnceLock<Costs>,
     costs: Mutex<Costs>,
     arbiter: ArbiterHandle,
     thread: std::thread::ThreadId,
-    peers: Box<[OnceLock<Arc<Peer>>]>,
     first_loss: OnceLock<NodeId>,
     shut_down: OnceLock<Error>,
 }
@@ -50,12 +54,13 @@ pub struct Node {
 impl Node {
     pub(crate) fn new(
         settings: Settings,
-        directory: Directory,
+        Joined { me, members, admission, tracer }: Joined,
         scheduler: Addr<Scheduler>,
-        membership: Watcher,
+        membership: Membership,
     ) -> Result<Arc<Self>> {
+        let (seats, settings) = (Seats::new(members), Settings { rank: me.index(), ..settings });
         let memory = Arc::new(Memories::new(&settings)?);
-        let windows = Windows::new(NodeId(settings.rank as u32), memory.clone())?;
+        let windows = Windows::new(me, memory.clone(), settings.polls)?;
         let journal = Arc::<Journal>::default();
         Ok(Arc::new_cyclic(|node| Self {
             windows,
@@ -63,18 +68,19 @@ impl Node {
             signal: Arc::default(),
             scheduler,
             credit_pool: CreditPool::new(&settings),
-            transfers: Transfers::start(node.clone(), NodeId(settings.rank as u32), memory.clone(), journal.clone()),
+            transfers: Transfers::start(node.clone(), me, memory.clone(), journal.clone()),
             memory,
             journal,
             registry: Registry::new(settings.rank),
-            groups: Groups::start(node, NodeId(settings.rank as u32), &directory.members),
+            groups: Groups::start(node, me, &seats, admission.map(|admission| admission.group)),
             devices: Devices::new(node.clone()),
-            directory,
+            tracer,
+            publisher: Mutex::default(),
+            seats,
             agreed_costs: OnceLock::new(),
             costs: Mutex::new(Costs::default().overridden(&settings.costs)),
             arbiter: actix::Arbiter::current(),
             thread: std::thread::current().id(),
-            peers: (0..settings.size).map(|_| OnceLock::new()).collect(),
             first_loss: OnceLock::new(),
             shut_down: OnceLock::new(),
             settings,
@@ -85,8 +91,9 @@ impl Node {
         NodeId(self.settings.rank as u32)
     }
 
+    /// How many ranks the job has had.
     pub fn size(&self) -> usize {
-        self.settings.size
+        self.seats.count()
     }
 
     pub fn local_rank(&self) -> usize {
@@ -127,19 +134,19 @@ impl Node {
     }
 
     pub(crate) fn is_on_one_host(&self) -> bool {
-        self.directory.one_host
+        self.seats.members().all(|member| member.host == 0)
     }
 
-    pub fn directory(&self) -> &[Member] {
-        &self.directory.members
+    pub fn directory(&self) -> &Seats {
+        &self.seats
     }
 
     pub(crate) fn member(&self, id: NodeId) -> &Member {
-        &self.directory.members[id.index()]
+        &self.seats[id.index()]
     }
 
     pub fn peer(self: &Arc<Self>, rank: usize) -> Result<&Arc<Peer>> {
-        let slot = self.peers.get(rank).ok_or(Error::NoSuchRank { rank, size: self.size() })?;
+        let slot = self.seats.peer(rank).ok_or_else(|| Error::NoSuchRank { rank, size: self.size() })?;
         let peer = slot.get_or_init(|| Arc::new(Peer::new(NodeId(rank as u32), self)));
         // Shutdown closes only the peers that existed by then.
         if let Some(error) = self.shut_down.get() {
@@ -150,20 +157,31 @@ impl Node {
 
     /// Why that rank takes nothing more, if this one knows.
     pub fn loss_of(&self, rank: usize) -> Option<Error> {
-        Some(Error::RankLost { rank, how: self.peers.get(rank)?.get()?.lost.get()?.clone() })
+        Some(Error::RankLost { rank, how: self.seats.peer(rank)?.get()?.lost.get()?.clone() })
     }
 
     pub(crate) fn known_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
-        self.peers.iter().filter_map(OnceLock::get)
+        self.seats.peers()
+    }
+
+    pub(crate) fn publish_metrics(&self) {
+        self.publisher.lock().publish(self);
     }
 
     /// An error means that the peer broke the protocol.
     #[inline]
-    pub(crate) fn receive(self: &Arc<Self>, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub(crate) fn receive(
+        self: &Arc<Self>,
+        peer: &Arc<Peer>,
+        lane: Lane,
+        header: &Header,
+        body: Body<'_>,
+    ) -> Result<()> {
         if header.kind == Kind::Goodbye {
             let _ = peer.farewell.set(decode(&body.arrive()?.0)?);
             return Ok(());
         }
+        peer.meter.count(false, lane, header, peer.meter.start());
         peer.order.admit(header, body, &self.memory, |header, body| self.dispatch(peer, header, body))
     }
 

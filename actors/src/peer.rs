@@ -18,6 +18,7 @@ use crate::lanes::shm::Neighbour;
 use crate::lanes::{Body, LaneWriter, Order};
 use crate::memory::Memories;
 use crate::messages::Inbound;
+use crate::meter::Meter;
 use crate::poller::Signal;
 use crate::scheduler::{Open, Outbox};
 
@@ -25,6 +26,7 @@ pub struct Peer {
     pub id: NodeId,
     pub limits: Limits,
     pub memory: Arc<Memories>,
+    pub meter: Arc<Meter>,
     pub(crate) node: Weak<Node>,
     pub(crate) journal: Arc<Journal>,
     pub(crate) outbox: Mutex<Outbox>,
@@ -50,13 +52,15 @@ pub struct Peer {
 
 impl Peer {
     pub(crate) fn new(id: NodeId, node: &Arc<Node>) -> Self {
+        let meter = Arc::new(Meter::new(id, node.tracer.clone()));
         Self {
             id,
             limits: node.settings.limits,
             node: Arc::downgrade(node),
             memory: node.memory.clone(),
             journal: node.journal.clone(),
-            outbox: Mutex::new(Outbox::new(node.memory.clone())),
+            outbox: Mutex::new(Outbox::new(node.memory.clone(), meter.clone())),
+            meter,
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),
             was_sent_to: AtomicBool::new(false),

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::lanes::local::LocalQueue;
 use crate::lanes::shm::ShmReader;
-use crate::{Node, Peer};
+use crate::{Lane, Node, Peer};
 
 /// Sleeping and waking costs about 20 µs, and a peer's pause between two pieces is shorter than this.
 const POLL_TIME: Duration = Duration::from_micros(500);
@@ -123,6 +123,12 @@ impl Poller {
     }
 
     pub async fn run(self: Rc<Self>) {
+        if !self.node.settings.polls {
+            loop {
+                self.node.signal.stirred.store(false, SeqCst);
+                self.sleep().await;
+            }
+        }
         let crowded = self.node.member(self.node.id()).crowding > 1;
         let signal = &*self.node.signal;
         let mut idle_since = None;
@@ -160,7 +166,7 @@ impl Poller {
     fn look(&self) -> bool {
         let mut worked = false;
         for (header, body) in std::iter::from_fn(|| self.local.pop()).take(LOCAL_BURST) {
-            self.node.receive(&self.own, &header, body).expect("a rank's own frames are well formed");
+            self.node.receive(&self.own, Lane::Shm, &header, body).expect("a rank's own frames are well formed");
             worked = true;
         }
         let mut links = self.links.borrow_mut();
@@ -198,7 +204,7 @@ impl Poller {
     }
 
     fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<bool> {
-        reader.read(self.node.limits(), |header, body| self.node.receive(peer, header, body))
+        reader.read(self.node.limits(), |header, body| self.node.receive(peer, Lane::Shm, header, body))
     }
 
     async fn sleep(&self) {

@@ -1,99 +1,79 @@
 //! Starts a rank's actors in the current actix system, and ends them.
 
-use std::net::{Ipv4Addr, SocketAddr};
-use std::os::unix::fs::MetadataExt;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use actix::dev::channel::AddressReceiver;
 use actix::{Addr, Context};
 use conga_core::selection::Abilities;
-use conga_core::wire::{Member, Profile};
-use conga_core::{Departure, Error, Result};
+use conga_core::{Departure, Error, NodeId, Result};
 use futures::future::join_all;
+use quinn::Endpoint;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::connection::{self, Connections, Lost};
+use crate::connection::{self, Connections, Dial, Lost};
 use crate::lanes::local::{LocalQueue, LocalWriter};
 use crate::lanes::quic::endpoint::{self, Purpose};
-use crate::lanes::{Listeners, bind};
-use crate::membership::{Command, Event, Membership};
+use crate::membership::{self, Command, Event, Joined, Membership};
 use crate::poller::Poller;
+use crate::profile::Sockets;
 use crate::scheduler::{LONG_WAIT, Scheduler};
 use crate::window::Windows;
 use crate::{Lane, Node, Settings, calibration};
 
 pub struct Runtime {
-    connections: Rc<Connections>,
+    node: Arc<Node>,
+    endpoint: Option<Endpoint>,
     ending: mpsc::UnboundedReceiver<Event>,
+    _membership: Option<membership::Thread>,
 }
 
-impl Runtime {
-    /// Returns once every rank of the job has joined.
-    pub async fn start(settings: Settings) -> Result<Self> {
-        let root = if settings.size > 1 { Some(resolve(&settings).await?) } else { None };
-        let membership_socket = root.map(|root| bind(root, settings.rank, root.port())).transpose()?;
-        let (data, windows) = (Listeners::open(&settings, root)?, Listeners::open(&settings, root)?);
-        let member = Member {
-            ip: Ipv4Addr::LOCALHOST.into(),
-            membership_port: membership_socket
-                .as_ref()
-                .and_then(|socket| socket.local_addr().ok())
-                .map_or(0, |at| at.port()),
-            data: data.doors(),
-            windows: windows.doors(),
-            lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
-            message_bytes: settings.limits.message_bytes as u32,
-            gpus: gpus(),
-            host: 0,
-            local_rank: 0,
-            crowding: 1,
-        };
-        let profile = Profile { size: settings.size as u32, member, host: host(), cpus: cpus() };
-        let (event_sender, mut events) = mpsc::unbounded_channel();
-        let network = membership_socket.zip(root);
-        let (membership, directory) = Membership::start(settings.clone(), network, profile, event_sender).await?;
-        let endpoint = data.quic.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
-        let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
-        tracing::info!(rank = settings.rank, size = settings.size, "joined the job");
+/// A rank that has joined, and has yet to be given its links.
+pub(crate) struct Unlinked {
+    pub node: Arc<Node>,
+    poller: Rc<Poller>,
+    mailbox: AddressReceiver<Scheduler>,
+    faults: mpsc::UnboundedReceiver<(NodeId, Error)>,
+    /// A newcomer's come with its welcome.
+    costs: Option<Event>,
+}
 
+impl Unlinked {
+    pub fn new(settings: Settings, joined: Joined, membership: Membership) -> Result<Self> {
+        let costs = joined.admission.as_ref().map(|admission| Event::Costs(admission.costs.clone().into()));
         let (address, mailbox) = actix::dev::channel::channel(0);
-        let node = Node::new(settings, directory, Addr::new(address), membership.watcher())?;
-        Windows::start(&node, windows)?;
-        membership.command(Command::Represent(Arc::downgrade(&node)));
+        let node = Node::new(settings, joined, Addr::new(address), membership)?;
         let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
         let abilities = Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() };
         own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), abilities, None);
-        let (fault_sender, mut faults) = mpsc::unbounded_channel();
-        let poller = Rc::new(Poller::new(node.clone(), own, local, fault_sender));
-        let connections = Connections::new(node, endpoint.clone(), membership, poller.clone());
-        Context::with_receiver(mailbox).run(Scheduler { connections: connections.clone(), poller });
-        let unheard = |error| Error::system("listen for links", error);
-        if let Some((_, listener)) = data.unix {
-            let listener = UnixListener::from_std(listener).map_err(unheard)?;
-            actix::spawn(connection::listen_shm(connections.clone(), listener));
-        }
-        if let Some(endpoint) = endpoint {
-            actix::spawn(connection::listen_quic(connections.clone(), endpoint));
-        }
-        if let Some(listener) = data.tcp {
-            let listener = TcpListener::from_std(listener).map_err(unheard)?;
-            actix::spawn(connection::listen_tcp(connections.clone(), listener));
-        }
+        let (fault_sender, faults) = mpsc::unbounded_channel();
+        Ok(Self { poller: Rc::new(Poller::new(node.clone(), own, local, fault_sender)), node, mailbox, faults, costs })
+    }
 
-        let (costs_sender, costs) = oneshot::channel();
-        let mut costs_sender = Some(costs_sender);
-        let (ending_sender, ending) = mpsc::unbounded_channel();
-        let router = connections.clone();
+    /// Call it once the window actor has started. `dial` opens the link to a peer, and `lose` ends it.
+    pub async fn run(
+        self,
+        mut events: mpsc::UnboundedReceiver<Event>,
+        dial: impl Fn(NodeId) + 'static,
+        lose: impl Fn(NodeId, Lost) + 'static,
+    ) -> Result<Runtime> {
+        let Self { node, poller, mailbox, mut faults, costs: mut first } = self;
+        node.membership.command(Command::Represent(Arc::downgrade(&node)));
+        Context::with_receiver(mailbox).run(Scheduler { node: node.clone(), dial: Box::new(dial), poller });
+        let ((costs_sender, costs), (ending_sender, ending)) = (oneshot::channel(), mpsc::unbounded_channel());
+        let (mut costs_sender, routed) = (Some(costs_sender), node.clone());
         actix::spawn(async move {
             loop {
                 tokio::select! {
-                    Some((id, error)) = faults.recv() => router.to(id).do_send(Lost::fault(&error)),
-                    event = events.recv() => match event {
+                    biased;
+                    Some((id, error)) = faults.recv() => lose(id, Lost::fault(&error)),
+                    event = async { if first.is_some() { first.take() } else { events.recv().await } } => match event {
+                        Some(Event::Admitted(id, member)) => routed.seats.add(id, member),
                         Some(Event::Lost(id, how)) => {
                             costs_sender.take_if(|_| id.0 == 0);
-                            router.to(id).do_send(Lost(how));
+                            lose(id, Lost(how));
                         }
                         Some(Event::Costs(costs)) => drop(costs_sender.take().map(|sender| sender.send(*costs).ok())),
                         Some(event) => drop(ending_sender.send(event)),
@@ -102,17 +82,49 @@ impl Runtime {
                 }
             }
         });
-        let runtime = Self { connections, ending };
+        let runtime = Runtime { node: node.clone(), endpoint: None, ending, _membership: None };
         // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
-        let connections = runtime.connections.clone();
-        let agreed =
-            actix::spawn(async move { calibration::agree(&connections.node, &connections.membership, costs).await });
-        agreed.await.map_err(Error::startup)?;
+        actix::spawn(async move { calibration::agree(&node, costs).await }).await.map_err(Error::startup)?;
+        Ok(runtime)
+    }
+}
+
+impl Runtime {
+    /// Returns once every rank of the job has joined.
+    pub async fn start(settings: Settings) -> Result<Self> {
+        let sockets = Sockets::open(&settings)?;
+        let (profile, Sockets { membership, data, windows }) = (sockets.profile(&settings), sockets);
+        let (event_sender, events) = mpsc::unbounded_channel();
+        let (membership, joined, thread) =
+            Membership::start(settings.clone(), membership, profile, event_sender).await?;
+        let endpoint = data.quic.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
+        let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
+        tracing::info!(rank = joined.me.0, size = joined.members.len(), "joined the job");
+
+        let rank = Unlinked::new(settings, joined, membership)?;
+        Windows::start(&rank.node, windows)?;
+        let connections = Connections::new(rank.node.clone(), endpoint.clone(), rank.poller.clone());
+        let unheard = |error| Error::system("listen for links", error);
+        if let Some((_, listener)) = data.unix {
+            let listener = UnixListener::from_std(listener).map_err(unheard)?;
+            actix::spawn(connection::listen_shm(connections.clone(), listener));
+        }
+        if let Some(endpoint) = endpoint.clone() {
+            actix::spawn(connection::listen_quic(connections.clone(), endpoint));
+        }
+        if let Some(listener) = data.tcp {
+            let listener = TcpListener::from_std(listener).map_err(unheard)?;
+            actix::spawn(connection::listen_tcp(connections.clone(), listener));
+        }
+        let dialler = connections.clone();
+        let lose = move |id, lost| connections.to(id).do_send(lost);
+        let mut runtime = rank.run(events, move |id| dialler.to(id).do_send(Dial), lose).await?;
+        (runtime.endpoint, runtime._membership) = (endpoint, Some(thread));
         Ok(runtime)
     }
 
     pub fn node(&self) -> &Arc<Node> {
-        &self.connections.node
+        &self.node
     }
 
     /// Leaves every group, and serves until all ranks have done so and every message is handled.
@@ -121,7 +133,7 @@ impl Runtime {
         let node = self.node().clone();
         node.registry.seal();
         node.groups.leave();
-        self.connections.membership.command(Command::Retire);
+        node.membership.command(Command::Retire);
         node.windows.leave();
         let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
@@ -131,7 +143,7 @@ impl Runtime {
             settle(&node).await;
             node.windows.settle().await;
             let quiet = sent() == std::mem::replace(&mut settled, before);
-            self.connections.membership.command(Command::Drained { wave, quiet });
+            node.membership.command(Command::Drained { wave, quiet });
             match self.next_wave(wave).await {
                 Some(next) => wave = next,
                 None => break,
@@ -162,10 +174,11 @@ impl Runtime {
         tracing::debug!(rank = node.id().0, "this rank {how}");
         tokio::join!(node.groups.recall_loans(&how), node.transfers.recall_loans());
         node.known_peers().for_each(|peer| peer.say_goodbye(&how));
+        node.publish_metrics();
         node.shut_down();
         let (gone, left) = oneshot::channel();
-        self.connections.membership.command(Command::Leave(how.clone(), gone));
-        if let Some(endpoint) = &self.connections.endpoint {
+        node.membership.command(Command::Leave(how.clone(), gone));
+        if let Some(endpoint) = &self.endpoint {
             endpoint::close(endpoint, &how).await;
         }
         let _ = left.await;
@@ -193,33 +206,4 @@ async fn settle(node: &Node) {
         }
     });
     join_all(waits).await;
-}
-
-async fn resolve(settings: &Settings) -> Result<SocketAddr> {
-    let unknown = |problem| Error::setting("CONGA_ROOT", format!("cannot resolve {:?}: {problem}", settings.root));
-    let addresses = tokio::net::lookup_host(&settings.root).await.map_err(|error| unknown(error.to_string()))?;
-    // Every rank must pick the same address of a name that has several.
-    addresses.min().ok_or_else(|| unknown("it has no address".into()))
-}
-
-/// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets.
-fn host() -> String {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id");
-    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|namespace| namespace.ino());
-    match (boot, namespace) {
-        (Ok(boot), Ok(namespace)) => format!("{} {namespace}", boot.trim()),
-        _ => crate::settings::random().to_string(),
-    }
-}
-
-fn cpus() -> Vec<u32> {
-    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
-    (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
-}
-
-/// Counts device files, since starting CUDA would take most of a second. Only the choice of algorithm rests on it.
-fn gpus() -> u32 {
-    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
-    let files = std::fs::read_dir("/dev").into_iter().flatten().flatten();
-    files.filter(|file| file.file_name().to_str().is_some_and(is_gpu)).count() as u32
 }

@@ -1,6 +1,9 @@
 //! What a rank needs to know to start.
 
 use std::fmt;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use conga_core::algorithms::Builtin;
@@ -41,6 +44,10 @@ impl fmt::Debug for Key {
 }
 
 pub(crate) fn random() -> u128 {
+    #[cfg(feature = "simulation")]
+    if let Some(seeded) = crate::simulation::random() {
+        return seeded;
+    }
     let mut bytes = [0; 16];
     SystemRandom::new().fill(&mut bytes).expect("the system has a random generator");
     u128::from_le_bytes(bytes)
@@ -60,8 +67,17 @@ pub struct Budgets {
 pub struct Settings {
     pub rank: usize,
     pub size: usize,
-    /// Where rank 0 listens, as `host:port`.
+    /// Where rank 0 listens, as one `host:port` or several. Empty in a world of one that nothing can join.
     pub root: String,
+    /// The job is running already, and `root` is any of its ranks.
+    pub is_newcomer: bool,
+    /// The only one at which other hosts are to reach this rank.
+    pub address: Option<IpAddr>,
+    pub ports: Option<RangeInclusive<u16>>,
+    /// Where rank 0 writes the job's timeline.
+    pub trace: Option<PathBuf>,
+    /// Whether a short wait spins. That takes real time, which a simulation cannot replay.
+    pub polls: bool,
     pub key: Key,
     pub lanes: Vec<Lane>,
     pub limits: Limits,
@@ -78,12 +94,23 @@ pub struct Settings {
     pub gpu: Option<usize>,
 }
 
+impl Settings {
+    pub fn is_root(&self) -> bool {
+        self.rank == 0 && !self.is_newcomer
+    }
+}
+
 impl Default for Settings {
     fn default() -> Self {
         Self {
             rank: 0,
             size: 1,
             root: String::new(),
+            is_newcomer: false,
+            address: None,
+            ports: None,
+            trace: None,
+            polls: true,
             key: Key::new(&Key::random_secret()),
             lanes: vec![Lane::Shm, Lane::Quic, Lane::Tls],
             limits: Limits::default(),

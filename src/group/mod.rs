@@ -1,6 +1,7 @@
 //! Groups of ranks.
 
 mod call;
+mod growing;
 mod moving;
 mod recovery;
 mod reducing;

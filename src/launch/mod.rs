@@ -1,5 +1,6 @@
 //! Starts the ranks of a job as processes on this host, and sees them all end.
 
+mod binding;
 mod output;
 mod process_group;
 
@@ -76,6 +77,8 @@ pub struct Launch {
     pub tag_output: bool,
     /// A rank that fails does not end the others.
     pub keep_going: bool,
+    /// Pins each rank to a share of the CPUs.
+    pub bind: bool,
     /// A rank whose death is intended.
     pub doomed: Option<usize>,
     pub variables: Vec<(&'static str, String)>,
@@ -87,7 +90,8 @@ impl Launch {
         let _ = Config::from_env()?;
         let tag_output = Variables::of_process().parse("CONGA_TAG_OUTPUT", switch)?.unwrap_or(false);
         let keep_going = Variables::of_process().parse("CONGA_KEEP_GOING", switch)?.unwrap_or(false);
-        Ok(Self { program, arguments, ranks, tag_output, keep_going, doomed: None, variables: Vec::new() })
+        let bind = Variables::of_process().parse("CONGA_BIND", switch)?.unwrap_or(false);
+        Ok(Self { program, arguments, ranks, tag_output, keep_going, bind, doomed: None, variables: Vec::new() })
     }
 
     pub fn this_program(ranks: usize) -> Result<Self> {
@@ -115,7 +119,10 @@ impl Launch {
         }
         let group = ProcessGroup::new()?;
         let (mut running, mut taggers) = (FuturesUnordered::new(), Vec::new());
+        let shares = if self.bind { binding::shares(self.ranks) } else { Vec::new() };
         for rank in 0..self.ranks {
+            // A child starts with the CPUs of the thread that spawned it.
+            shares.get(rank).map(|share| rustix::thread::sched_setaffinity(None, share)).transpose()?;
             let mut child = self.command(rank, rendezvous)?.process_group(group.id()).spawn()?;
             tracing::debug!(rank, pid = child.id(), "launched");
             taggers.extend(output::tag(rank, &mut child));
@@ -167,6 +174,7 @@ impl Launch {
             .args(&self.arguments)
             .env_remove("CONGA_LAUNCH")
             .env_remove("CONGA_KEY_FILE")
+            .env_remove("CONGA_JOIN")
             .envs(self.variables.clone());
         command.env("CONGA_RANK", rank.to_string()).env("CONGA_WORLD_SIZE", self.ranks.to_string());
         command.env("CONGA_ROOT", &rendezvous.root).env("CONGA_KEY", &rendezvous.key);

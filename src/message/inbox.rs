@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{self, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::dev::MessageResponse;
 use actix::{ActorContext, ActorFuture, ActorState, Addr, AsyncContext, Context, Handler, ResponseFuture};
@@ -14,6 +14,7 @@ use conga_actors::{Node, panic_text};
 use conga_core::wire::Refusal;
 use futures::FutureExt;
 use tokio::sync::oneshot;
+use tokio::time::Instant;
 
 use super::decode::Validated;
 use super::encode::encode;
@@ -139,7 +140,12 @@ where
         Ok(archive) => Incoming::<M> { archive, receipt },
         Err(error) => return letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
     };
-    let mut response = match catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context))) {
+    let (peer, start) = (letter.peer(), letter.peer().meter.start());
+    let handled = catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context)));
+    if let Some(tracer) = &peer.meter.tracer {
+        tracer.handled(start, A::NAME, M::NAME, peer.id);
+    }
+    let mut response = match handled {
         Ok(response) => Some(response),
         Err(panic) => return letter.panicked(panic_text(&*panic)),
     };

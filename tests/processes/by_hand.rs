@@ -50,3 +50,20 @@ fn ranks_that_contradict_each_other_are_all_told() {
         ranks.into_iter().for_each(|rank| rank.finish().failed_with(&[complaint]));
     }
 }
+
+#[test]
+fn under_a_launcher_one_host_needs_no_setting_and_several_need_a_key_and_a_root() {
+    let under_mpirun = |rank: usize, on_host: &str| {
+        let mut hello = command(example("hello"));
+        hello.env("OMPI_COMM_WORLD_RANK", rank.to_string()).env("OMPI_COMM_WORLD_SIZE", "3");
+        hello.env("OMPI_COMM_WORLD_LOCAL_SIZE", on_host).env("PMIX_NAMESPACE", std::process::id().to_string());
+        hello
+    };
+    for rank in [2, 1, 0].map(|rank| Running::start(&mut under_mpirun(rank, "3"))) {
+        assert!(rank.finish().succeeded().ends_with("all count 303\n"));
+    }
+    run(&mut under_mpirun(1, "2")).failed_with(&["CONGA_KEY", "conga keygen"]);
+    let keys = [(); 2].map(|()| run(&mut conga(&["keygen"])).succeeded());
+    assert_ne!(keys[0], keys[1]);
+    run(under_mpirun(1, "2").env("CONGA_KEY", &keys[0])).failed_with(&["-x CONGA_ROOT"]);
+}

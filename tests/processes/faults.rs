@@ -180,3 +180,26 @@ fn a_tell_that_its_rank_died_before_handling_fails_the_senders_shutdown() {
     doomed.signal(Signal::KILL);
     sender.finish().failed_with(&["rank 0: rank 1 died"]);
 }
+
+#[test]
+fn a_killed_neighbour_is_missed_with_no_link_to_it_and_no_timeout() {
+    let rank = as_rank(async |rank: Rank| {
+        println!("idle");
+        let lost = rank
+            .world()
+            .clone()
+            .commit(async |group| match group.size() {
+                5 => std::future::pending().await,
+                _ => Ok(group.ids().collect::<Vec<_>>()),
+            })
+            .await?;
+        println!("left with {lost:?}");
+        Ok(())
+    });
+    let job = ByHand::new();
+    let start = |id| Running::start(job.rank(rank(), id, 5).env("CONGA_LANES", "quic").env("CONGA_TIMEOUT", "off"));
+    let mut ranks: Vec<_> = (0..5).map(start).collect();
+    ranks.iter_mut().for_each(|rank| drop(rank.line("idle")));
+    ranks.remove(3).signal(Signal::KILL);
+    ranks.into_iter().for_each(|rank| assert!(rank.finish().succeeded().contains("left with [0, 1, 2, 4]")));
+}

@@ -1,50 +1,10 @@
 //! The second tier: two network namespaces stand for two hosts.
 
-use std::process::Command;
-
 use conga::prelude::*;
 
+use crate::namespaces::Hosts;
+use crate::seeing::{events, flights};
 use crate::support::*;
-
-/// Two namespaces joined by one link and to nothing else.
-struct Hosts([String; 2]);
-
-fn ip(arguments: &str) {
-    run(command("ip").args(arguments.split(' '))).succeeded();
-}
-
-impl Hosts {
-    fn new(test: &str) -> Self {
-        let hosts = Self([0, 1].map(|host| format!("conga-{test}-{}-{host}", std::process::id())));
-        let [first, second] = &hosts.0;
-        hosts.0.iter().for_each(|host| ip(&format!("netns add {host}")));
-        ip(&format!("link add wire netns {first} type veth peer name wire netns {second}"));
-        for (index, host) in hosts.0.iter().enumerate() {
-            ip(&format!("-n {host} address add 192.0.2.{}/24 dev wire", index + 1));
-            ip(&format!("-n {host} link set wire up"));
-            ip(&format!("-n {host} link set lo up"));
-        }
-        hosts
-    }
-
-    /// Even ranks are on the first host, and odd ones on the second.
-    fn start(&self, size: usize, program: impl Fn() -> Command) -> Vec<Running> {
-        let mut job = ByHand::new();
-        job.root = "192.0.2.1:29500".into();
-        let start = |rank: usize| {
-            let (program, mut inside) = (program(), command("ip"));
-            inside.args(["netns", "exec", &self.0[rank % 2]]).arg(program.get_program()).args(program.get_args());
-            Running::start(&mut job.rank(inside, rank, size))
-        };
-        (0..size).map(start).collect()
-    }
-}
-
-impl Drop for Hosts {
-    fn drop(&mut self) {
-        self.0.iter().for_each(|host| drop(run(command("ip").args(["netns", "delete", host]))));
-    }
-}
 
 #[test]
 #[ignore = "needs root and iproute2"]
@@ -97,6 +57,17 @@ fn a_cut_link_fails_both_sides() {
     let hosts = Hosts::new("cut");
     let mut ranks = hosts.start(4, rank);
     ranks[0].line("under way");
-    ip(&format!("-n {} link set wire down", hosts.0[1]));
+    hosts.shell(1, "ip link set wire down");
     ranks.into_iter().for_each(|rank| rank.finish().failed_with(&["is cut off"]));
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and time namespaces"]
+fn a_timeline_is_on_one_clock_although_the_hosts_are_an_hour_apart() {
+    let (hosts, file) = (Hosts::new("clocks"), tempfile::NamedTempFile::new().unwrap());
+    let (mut root, mut ahead) = (command(example("hello")), command("unshare"));
+    root.env("CONGA_TRACE", file.path());
+    ahead.args(["--time", "--monotonic", "3600", "--fork", "--kill-child"]).arg(example("hello"));
+    [hosts.rank(0, 2, root), hosts.rank(1, 2, ahead)].into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    assert!(flights(&events(file.path())).iter().all(|flight| flight.abs() < 60e6));
 }

@@ -112,3 +112,19 @@ fn bad_launches_are_explained() {
         run(command(example("hello")).env("CONGA_LAUNCH", count)).failed_with(&["CONGA_LAUNCH", count]);
     }
 }
+
+#[test]
+fn bound_ranks_share_the_cpus_out_and_keep_them() {
+    let cpus = |set: rustix::thread::CpuSet| (0..1024).filter(move |cpu| set.is_set(*cpu));
+    let rank = as_rank(async move |rank: conga::Rank| {
+        rank.world().barrier().await?;
+        cpus(rustix::thread::sched_getaffinity(None).unwrap()).for_each(|cpu| println!("cpu {cpu}"));
+        Ok(())
+    });
+    let (all, program): (Vec<_>, _) = (cpus(rustix::thread::sched_getaffinity(None).unwrap()).collect(), rank());
+    let mut job = conga(&["run", "--bind", "-n", &all.len().min(3).to_string(), "--"]);
+    let out = run(job.arg(program.get_program()).args(program.get_args())).succeeded();
+    let mut used: Vec<usize> = out.lines().filter_map(|line| line.strip_prefix("cpu ")?.parse().ok()).collect();
+    used.sort();
+    assert_eq!(used, all);
+}

@@ -1,14 +1,19 @@
 //! Jobs of real processes, on loopback.
 
 mod by_hand;
+mod clusters;
 mod commands;
 mod examples;
 mod faults;
 mod flow;
 mod hosts;
+mod joining;
 mod large;
 mod launcher;
+mod namespaces;
+mod networks;
 mod recovery;
+mod seeing;
 mod supervision;
 mod support;
 mod windows;

@@ -29,6 +29,10 @@ pub fn example(name: &str) -> PathBuf {
     path
 }
 
+pub fn tool(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/processes/tools").join(name)
+}
+
 /// Lets a test be its own job: in a rank's process this runs `body` and exits, and otherwise it gives
 /// the command that starts such a process.
 pub fn as_rank<F>(body: impl FnOnce(Rank) -> F) -> impl Fn() -> Command

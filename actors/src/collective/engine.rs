@@ -18,6 +18,7 @@ use super::revoking::Ending;
 use super::run::{Progress, Rare, Run, Site};
 use super::{Group, Members, Options, Request, Sequel};
 use crate::Node;
+use crate::trace::{What, clock};
 
 /// Boxed, since it changes hands several times within a microsecond.
 pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
@@ -111,6 +112,10 @@ impl Engine {
             let mut started = Ok(());
             if self.current != number {
                 (self.current, self.ticks) = (number, 0);
+                if let Some(tracer) = &run.tracer {
+                    let (group, Signature { collective, count, .. }) = (self.members.clone(), run.call);
+                    tracer.record(clock(), What::Began { group, collective, number, count });
+                }
                 self.ledger.advance(number);
                 if let Err(cause) = self.ledger.observe(number, self.members.my_node(), run.call) {
                     self.revoke(number, cause);
@@ -123,6 +128,7 @@ impl Engine {
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {
                     let mut run = self.queue.pop_front().expect("it is at the front");
+                    self.trace_end(&run, None);
                     match run.rare.as_mut().and_then(|rare| rare.sequel.take()) {
                         Some(sequel) => self.go_on(*run, sequel),
                         None => self.resolve(number, Ok(run)),
@@ -133,6 +139,13 @@ impl Engine {
         }
         self.clear_up();
         false
+    }
+
+    #[inline]
+    pub fn trace_end(&self, run: &Run, failure: Option<&Error>) {
+        if let Some(tracer) = &run.tracer {
+            tracer.record(clock(), What::Ended { group: self.members.clone(), failure: failure.map(Error::to_string) });
+        }
     }
 
     #[cold]

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
 use std::time::{Duration, Instant};
@@ -17,6 +17,7 @@ use rustc_hash::FxHashMap;
 use super::{Event, Group, Members};
 use crate::journal::Journal;
 use crate::lanes::Body;
+use crate::seats::Seats;
 use crate::{Node, Peer};
 
 const TICK: Duration = Duration::from_millis(100);
@@ -59,21 +60,32 @@ pub struct Groups {
     pub world: Arc<Group>,
     table: Mutex<Table>,
     turns: Arc<Turns>,
+    pub(super) is_growing: AtomicBool,
 }
 
 /// A number for a group that is being formed.
 pub struct Forming {
     node: Arc<Node>,
     pub id: u32,
+    all_of: Option<usize>,
 }
 
 impl Groups {
-    pub(crate) fn start(node: &Weak<Node>, me: NodeId, directory: &[conga_core::wire::Member]) -> Self {
-        let (nodes, turns) = ((0..directory.len() as u32).map(NodeId).collect(), Arc::<Turns>::default());
-        let world =
-            Group::new(node.clone(), Members::new("world".into(), me, nodes, Vec::new(), directory), turns.clone());
+    /// A newcomer's world is the group that it `joined`.
+    pub(crate) fn start(
+        node: &Weak<Node>,
+        me: NodeId,
+        seats: &Seats,
+        joined: Option<(String, Vec<(NodeId, u32)>)>,
+    ) -> Self {
+        let (name, (nodes, ids)): (_, (Vec<_>, _)) = match joined {
+            Some((name, members)) => (name, members.into_iter().unzip()),
+            None => ("world".into(), ((0..seats.count() as u32).map(NodeId).collect(), Vec::new())),
+        };
+        let (members, turns) = (Members::new(name, me, nodes.into(), ids, seats), Arc::<Turns>::default());
+        let world = Group::new(node.clone(), members.of_all(Some(seats.count())), turns.clone());
         CollectiveActor { node: node.clone(), turns: turns.clone() }.start();
-        Self { world, table: Mutex::default(), turns }
+        Self { world, table: Mutex::default(), turns, is_growing: false.into() }
     }
 
     pub fn reserve(node: &Arc<Node>) -> Result<Forming> {
@@ -83,7 +95,7 @@ impl Groups {
         table.last_id += 1;
         let id = table.last_id;
         table.entries.insert(id, Entry::Forming(Vec::new()));
-        Ok(Forming { node: node.clone(), id })
+        Ok(Forming { node: node.clone(), id, all_of: None })
     }
 
     /// Besides the world.
@@ -198,10 +210,16 @@ impl Table {
 }
 
 impl Forming {
+    /// See [`Members::all_of`].
+    pub fn of_all(mut self, ranks: Option<usize>) -> Self {
+        self.all_of = ranks;
+        self
+    }
+
     /// `members` are each a rank and its number for the group, in the group's order. This rank is among them.
     pub fn form(self, name: String, members: impl IntoIterator<Item = (NodeId, u32)>) -> Result<Arc<Group>> {
         let (node, (nodes, ids)): (_, (Vec<_>, Vec<_>)) = (&self.node, members.into_iter().unzip());
-        let members = Members::new(name, node.id(), nodes.into(), ids, node.directory());
+        let members = Members::new(name, node.id(), nodes.into(), ids, node.directory()).of_all(self.all_of);
         let group = Group::new(Arc::downgrade(node), members, node.groups.turns.clone());
         // Locked throughout, so that no later frame or loss overtakes these.
         let mut table = node.groups.table.lock();

@@ -5,28 +5,30 @@ use std::sync::Arc;
 use conga_core::NodeId;
 use conga_core::algorithms::Placed;
 use conga_core::choreography::Shape;
-use conga_core::wire::Member;
 use rustc_hash::FxHashMap;
 
 use crate::Lane;
+use crate::seats::Seats;
 
 pub struct Members {
     pub name: String,
     /// This rank's place in `nodes`.
     pub me: usize,
     pub nodes: Arc<[NodeId]>,
-    /// Each member's own number for the group. Empty for the world, which all number 0.
+    /// Each member's own number for the group. Empty for the first world, which all number 0.
     ids: Vec<u32>,
     ranks: FxHashMap<NodeId, usize>,
     /// Ranks count as one host only if they share memory.
     pub shape: Shape,
     pub(super) placed: Placed,
+    /// Set if it has all of the job's first so many ranks, but for those that are lost or have returned.
+    pub all_of: Option<usize>,
 }
 
 impl Members {
-    pub(super) fn new(name: String, me: NodeId, nodes: Arc<[NodeId]>, ids: Vec<u32>, directory: &[Member]) -> Self {
+    pub(super) fn new(name: String, me: NodeId, nodes: Arc<[NodeId]>, ids: Vec<u32>, directory: &Seats) -> Self {
         let all = || nodes.iter().map(|id| (id, &directory[id.index()]));
-        let apart = |id: &NodeId| directory.len() as u32 + id.0;
+        let apart = |id: &NodeId| conga_core::limits::RANKS as u32 + id.0;
         let shape =
             Shape::on_hosts(all().map(|(id, member)| if member.allows(Lane::Shm) { member.host } else { apart(id) }));
         let sizes: Vec<_> = shape.hosts().iter().map(Vec::len).collect();
@@ -41,7 +43,11 @@ impl Members {
             one_gpu: all().all(|(_, member)| member.gpus <= 1),
         };
         let ranks: FxHashMap<_, _> = nodes.iter().copied().zip(0..ids.len()).collect();
-        Self { name, me: ranks.get(&me).copied().unwrap_or(me.index()), nodes, ids, ranks, shape, placed }
+        Self { name, me: ranks.get(&me).copied().unwrap_or(me.index()), nodes, ids, ranks, shape, placed, all_of: None }
+    }
+
+    pub(super) fn of_all(self, all_of: Option<usize>) -> Self {
+        Self { all_of, ..self }
     }
 
     #[inline]

@@ -8,6 +8,7 @@ mod engine;
 mod event;
 mod exchange;
 mod groups;
+mod growing;
 mod layout;
 mod members;
 mod on_device;
@@ -32,6 +33,7 @@ use engine::Engine;
 pub(crate) use event::Event;
 use groups::Turns;
 pub use groups::{Forming, Groups};
+pub use growing::Growing;
 pub use members::Members;
 use on_device::Finished;
 use parking_lot::{Mutex, MutexGuard};
@@ -41,7 +43,7 @@ use run::Run;
 
 use crate::journal::Deed;
 use crate::lanes::NETWORK_TURNS;
-use crate::membership::Entry;
+use crate::membership::{Command, Entry};
 use crate::{Node, Peer};
 
 /// How long a rank that is closing waits for busy peers to end its loans.
@@ -125,13 +127,13 @@ impl Group {
     ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
         let (Members { name, nodes, .. }, number) = (&*self.members, self.agreements.fetch_add(1, Relaxed) + 1);
         let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (conga_core::digest([name]), number));
-        node.membership.agree(Entry {
+        node.membership.command(Command::Agree(Entry {
             topic,
             group: name.clone(),
             members: nodes.clone(),
             vote: Vote { flags, group },
             outcome,
-        });
+        }));
         let (group, rank) = (name.clone(), node.id().index());
         (number, async move {
             match ended.await.map_err(|_| Error::ShutDown { rank })? {

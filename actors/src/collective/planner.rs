@@ -111,6 +111,7 @@ impl Planner {
             site,
             used_network: false,
             rare: None,
+            tracer: node.tracer.clone(),
         }))
     }
 

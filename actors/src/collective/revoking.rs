@@ -95,8 +95,9 @@ impl Engine {
 
     fn abandon_last(&mut self, error: Error) {
         let mut run = self.queue.pop_back().expect("there is a call to abandon");
-        self.resolve(run.number, Err(error.into()));
+        self.resolve(run.number, Err(error.clone().into()));
         if run.number == self.current {
+            self.trace_end(&run, Some(&error));
             // A sequel's buffers were never lent, and their owner may be waiting for them.
             run.rare = None;
             self.ending.wreck = Some(run);

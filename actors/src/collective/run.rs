@@ -17,6 +17,7 @@ use super::on_host::OnHost;
 use super::{Operands, Options, Sequel};
 use crate::Peer;
 use crate::device::DeviceLoan;
+use crate::trace::{Tracer, What, clock};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -94,6 +95,7 @@ pub(super) struct Run {
     /// Whether a frame went to a network lane, whose tasks must run before the user's do.
     pub used_network: bool,
     pub rare: Option<Box<Rare>>,
+    pub tracer: Option<Arc<Tracer>>,
 }
 
 impl Run {
@@ -214,6 +216,7 @@ impl Run {
         let reduction =
             (fold.reduces || converts).then_some(Reduction { data_type: self.call.data_type, op: self.call.op, ranks });
         let task = Task { fold, layout: &self.layout, channel, exchange, in_lane, into, reduction };
+        let step = self.tracer.as_ref().map(|tracer| (tracer, clock(), task.into.bytes.len()));
         match &mut self.site {
             Site::Host(host) => {
                 if !task.is_void() {
@@ -232,6 +235,9 @@ impl Run {
                 channel.delivered.extend(delivered);
                 channel.dues.push_back(fold.peers().map(|rank| exchange.take(rank, index)).collect());
             }
+        }
+        if let Some((tracer, start, bytes)) = step {
+            tracer.record(start, What::Step { reduces: fold.reduces, bytes, sources: fold.sources.len() });
         }
         channel.folds_begun += 1;
         Ok(true)

@@ -7,7 +7,7 @@ use conga_core::wire::Control;
 
 use super::Members;
 use super::engine::Engine;
-use crate::membership::Inquiry;
+use crate::membership::{Command, Inquiry};
 
 /// Ticks after which a waiting call shows its signature, and after which it is logged.
 const SHORT_WAIT: u32 = 2;
@@ -34,7 +34,11 @@ impl Engine {
                 format!("rank {} has been in {} #{number} on group {name:?} for 10 s", nodes[*me].0, call.collective);
             let members =
                 (0..nodes.len()).filter(|rank| rank != me).map(|rank| (nodes[rank], self.members.id_at(rank)));
-            self.exchange.node().membership.inquire(Inquiry { stall, call: number, members: members.collect() });
+            self.exchange.node().membership.command(Command::Inquire(Inquiry {
+                stall,
+                call: number,
+                members: members.collect(),
+            }));
         }
         self.keep_deadlines(now);
     }

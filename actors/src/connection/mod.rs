@@ -20,7 +20,7 @@ use tokio::net::UnixStream;
 use crate::lanes::quic::{self, QuicWriter, endpoint};
 use crate::lanes::tcp::handshake::Role;
 use crate::lanes::tcp::{self, Socket};
-use crate::membership::{Command, Membership};
+use crate::membership::Command;
 use crate::poller::Poller;
 use crate::{Lane, Node, Peer};
 
@@ -31,14 +31,13 @@ const LAST_WORDS: Duration = Duration::from_millis(50);
 pub(crate) struct Connections {
     pub node: Arc<Node>,
     pub endpoint: Option<Endpoint>,
-    pub membership: Membership,
     poller: Rc<Poller>,
     actors: RefCell<HashMap<NodeId, Addr<Connection>>>,
 }
 
 impl Connections {
-    pub fn new(node: Arc<Node>, endpoint: Option<Endpoint>, membership: Membership, poller: Rc<Poller>) -> Rc<Self> {
-        Rc::new(Self { node, endpoint, membership, poller, actors: RefCell::default() })
+    pub fn new(node: Arc<Node>, endpoint: Option<Endpoint>, poller: Rc<Poller>) -> Rc<Self> {
+        Rc::new(Self { node, endpoint, poller, actors: RefCell::default() })
     }
 
     pub fn to(self: &Rc<Self>, id: NodeId) -> Addr<Connection> {
@@ -143,14 +142,14 @@ impl Connection {
         self.connections.poller.unwatch(self.peer.id);
         let how = self.peer.farewell.get().cloned().unwrap_or(how);
         // If the peer is alive after all, it must not take the closed link for this rank's death.
-        let parting = Departure::Unreachable(format!("it gave up on this rank, which {how}"));
+        let parting = Departure::dismissal(&how);
         self.peer.say_goodbye(&parting);
         if let Some(connection) = self.quic.take() {
             let (code, reason) = endpoint::goodbye(&parting);
             connection.close(code, reason);
         }
         self.connections.node.lose(&self.peer, &how);
-        self.connections.membership.command(Command::Lost(self.peer.id, how));
+        self.connections.node.membership.command(Command::Lost(self.peer.id, how));
         context.stop();
     }
 
@@ -158,7 +157,7 @@ impl Connection {
         match result {
             Ok(Some(link)) => self.open(link, context),
             Ok(None) => {}
-            Err(error) => self.lose(endpoint::departure_by(&error, None), context),
+            Err(error) => self.lose(endpoint::departure_by(&error), context),
         }
     }
 }
@@ -178,7 +177,7 @@ async fn read_streams(node: Arc<Node>, peer: Arc<Peer>, connection: quinn::Conne
     loop {
         let stream = match connection.accept_uni().await {
             Ok(stream) => stream,
-            Err(error) => return actor.do_send(Lost(endpoint::departure(error, None))),
+            Err(error) => return actor.do_send(Lost(endpoint::departure(error))),
         };
         let (node, peer, actor) = (node.clone(), peer.clone(), actor.clone());
         actix::spawn(async move {

@@ -17,7 +17,6 @@ use crate::lanes::quic::endpoint;
 use crate::lanes::shm::handshake::{self, ShmLink};
 use crate::lanes::tcp::handshake::{Proven, Role};
 use crate::lanes::tcp::{self, Socket};
-use crate::membership::Command;
 use crate::{Lane, Node};
 
 pub(super) enum Link {
@@ -73,7 +72,7 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
     if let Some(name) = theirs.data.socket.filter(|_| ours.data.socket.is_some()) {
         match handshake::connect(name).await {
             Ok(mut socket) => {
-                authenticate(node, Lane::Shm, &mut socket, true).await?;
+                authenticate(&node.settings, Lane::Shm, &mut socket, true).await?;
                 if socket.read_u8().await? == 0 {
                     return Ok(None);
                 }
@@ -85,11 +84,10 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
     }
     let lane = network.ok_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"))?;
     // This dial never times out, since the peer's thread may be busy; the membership actor tells if it died.
-    connections.membership.command(Command::Watch(peer));
     let (Lane::Quic, Some(endpoint), Some(port)) = (lane, &connections.endpoint, theirs.data.quic_port) else {
         return dial_tcp(connections, peer, Role { lane, priority: Priority::Critical, opens: true }).await;
     };
-    let connection = endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?;
+    let connection = endpoint::connect(endpoint, SocketAddr::new(node.membership.route(peer).await, port)).await?;
     let (mut send, mut receive) = connection.open_bi().await?;
     send.write_u32(node.id().0).await?;
     Ok((receive.read_u8().await? != 0).then_some(Link::Quic(connection)))
@@ -98,13 +96,14 @@ pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<
 pub(super) async fn dial_tcp(connections: &Connections, peer: NodeId, role: Role) -> io::Result<Option<Link>> {
     let (node, theirs) = (&connections.node, connections.node.member(peer));
     let port = theirs.data.tcp_port.ok_or_else(|| io::Error::other("it does not listen on TCP"))?;
-    let proven = tcp::handshake::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
+    let proven = tcp::handshake::dial(node, SocketAddr::new(node.membership.route(peer).await, port), role).await?;
     Ok(proven.map(|proven| Link::Tcp(role, proven.into_socket())))
 }
 
-fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
+async fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller)>) {
     match called {
-        Ok((id, caller)) if id.index() < connections.node.size() && id != connections.node.id() => {
+        Ok((id, caller)) if id != connections.node.id() => {
+            connections.node.seats.until_taken(id).await;
             connections.to(id).do_send(Knock(caller));
         }
         Ok((id, _)) => tracing::warn!("a caller claims to be rank {}", id.0),
@@ -118,12 +117,13 @@ async fn listen<S: 'static, A>(
     greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Caller)> + Copy + 'static,
 ) {
     let (me, accept) = (connections.node.id(), async || Ok(accept().await?.0));
-    accept_each(me, accept, async move |socket| admit(&connections, greet(&connections.node, socket).await)).await;
+    accept_each(me, accept, async move |socket| admit(&connections, greet(&connections.node, socket).await).await)
+        .await;
 }
 
 pub(crate) async fn listen_shm(connections: Rc<Connections>, listener: UnixListener) {
     let greet = async |node: &Node, mut socket| {
-        Ok((authenticate(node, Lane::Shm, &mut socket, false).await?, Caller::Shm(socket)))
+        Ok((authenticate(&node.settings, Lane::Shm, &mut socket, false).await?, Caller::Shm(socket)))
     };
     listen(connections, async || listener.accept().await, greet).await;
 }
@@ -144,7 +144,7 @@ pub(crate) async fn listen_quic(connections: Rc<Connections>, endpoint: Endpoint
                 let (send, mut receive) = connection.accept_bi().await?;
                 Ok((NodeId(receive.read_u32().await?), Caller::Quic(connection, send)))
             };
-            admit(&connections, greet.await);
+            admit(&connections, greet.await).await;
         });
     }
 }

@@ -9,6 +9,7 @@ mod order;
 mod parcel;
 pub(crate) mod proof;
 pub(crate) mod quic;
+mod scope;
 pub(crate) mod shm;
 pub(crate) mod tcp;
 
@@ -18,12 +19,14 @@ pub use body::Body;
 use conga_core::Result;
 use conga_core::selection::Protocol;
 use conga_core::wire::{Decoded, Decoder, Header};
-pub(crate) use listeners::{Listeners, accept_each, bind};
+pub(crate) use listeners::{Listeners, accept_each};
 pub(crate) use order::Order;
 pub use parcel::Parcel;
+pub(crate) use scope::Scope;
+pub use scope::interfaces;
 
 use crate::memory::Pooled;
-use crate::{Node, Peer};
+use crate::{Lane, Node, Peer};
 
 /// A network lane sends up to this much at once, whatever its congestion window.
 pub(crate) const FIRE_AND_FORGET_BYTES: usize = 8 << 10;
@@ -51,7 +54,13 @@ pub(crate) trait LaneWriter: Send {
 }
 
 /// Hands a network lane's bytes to the rank. Fails only if the peer breaks the protocol.
-fn take_in(node: &Arc<Node>, peer: &Arc<Peer>, decoder: &mut Decoder<Pooled>, bytes: &[u8]) -> Result<()> {
+pub(crate) fn take_in(
+    node: &Arc<Node>,
+    peer: &Arc<Peer>,
+    lane: Lane,
+    decoder: &mut Decoder<Pooled>,
+    bytes: &[u8],
+) -> Result<()> {
     node.signal.stir();
     decoder.feed(
         bytes,
@@ -62,7 +71,7 @@ fn take_in(node: &Arc<Node>, peer: &Arc<Peer>, decoder: &mut Decoder<Pooled>, by
                 Decoded::Large(block) => Body::Block(block),
                 Decoded::Lost(failure) => Body::Lost(failure.into()),
             };
-            node.receive(peer, header, body)
+            node.receive(peer, lane, header, body)
         },
     )
 }

@@ -6,18 +6,23 @@ use conga_core::NodeId;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::settings::random;
-use crate::{Lane, Node};
+use crate::{Lane, Settings};
 
 /// Returns who is at the other end. It reads nothing beyond the proof.
-pub(crate) async fn authenticate<S>(node: &Node, lane: Lane, socket: &mut S, dialling: bool) -> io::Result<NodeId>
+pub(crate) async fn authenticate<S>(
+    settings: &Settings,
+    lane: Lane,
+    socket: &mut S,
+    dialling: bool,
+) -> io::Result<NodeId>
 where
     S: AsyncRead + AsyncWrite + Unpin,
 {
-    let ours = [&node.id().0.to_le_bytes()[..], &random().to_le_bytes()].concat();
+    let ours = [&(settings.rank as u32).to_le_bytes()[..], &random().to_le_bytes()].concat();
     let mut theirs = vec![0; ours.len()];
     socket.write_all(&ours).await?;
     socket.read_exact(&mut theirs).await?;
-    let (key, purpose, mut given) = (&node.settings.key, lane.to_string(), [0; 32]);
+    let (key, purpose, mut given) = (&settings.key, lane.to_string(), [0; 32]);
     let proof = key.derive(&purpose, &[&[u8::from(dialling)], &ours, &theirs]);
     // Whoever listens proves nothing to a stranger, who could guess at the key with it.
     if dialling {

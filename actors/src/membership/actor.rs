@@ -1,187 +1,191 @@
-//! The membership actor, which drives the [`Roster`] over its connections.
+//! The membership actor, which drives the [`Roster`] over its [`Wires`].
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
-use std::sync::Weak;
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use conga_core::agreement::{Agreements, Outcome, Topic};
-use conga_core::wire::{Directory, Membership as Wire};
+use conga_core::membership::{Effect, Roster, TICKS};
+use conga_core::wire::{Admission, Directory, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
-use quinn::{Connection, Endpoint};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use futures::future::LocalBoxFuture;
+use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
-use super::channel::Channel;
 use super::inquiry::{ANSWER_TIME, Findings};
-use super::pauses::Pauses;
-use super::roster::{Roster, Verdict};
-use super::{Command, Event, Inquiry, join};
-use crate::Node;
-use crate::lanes::quic::endpoint;
+use super::reporting::Reporter;
+use super::{Command, Event, Inquiry, Joined};
+use crate::trace::Timeline;
+use crate::{Node, Settings};
 
-pub(super) struct MembershipActor {
-    pub me: NodeId,
-    pub directory: Directory,
-    /// `None` in a world of one.
-    pub endpoint: Option<Endpoint>,
-    pub silence: Option<Duration>,
-    pub events: UnboundedSender<Event>,
-    pub roster: Roster,
-    pub outboxes: HashMap<NodeId, UnboundedSender<Wire>>,
-    pub connections: Vec<(NodeId, Connection)>,
-    /// Repeated to each new coordinator.
-    pub last_report: Option<Wire>,
-    /// Those before there was a rank to tell.
-    pub losses: Vec<(NodeId, Departure)>,
-    pub node: Weak<Node>,
-    pub inquiries: HashMap<u64, Findings>,
-    pub agreements: Agreements,
-    pub voters: HashMap<Topic, oneshot::Sender<Outcome>>,
-    pub pauses: Pauses,
+/// The ways to other ranks' membership actors. What arrives is sent to this one as [`Received`], and the end of a
+/// way as [`Command::Lost`].
+pub(crate) trait Wires {
+    fn send(&self, to: NodeId, message: Wire);
+
+    fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>);
+
+    /// Reports the end of a process on this host.
+    fn attend(&self, id: NodeId);
+
+    /// Adds the next member.
+    fn admit(&self, member: Arc<Member>);
+
+    /// Lets a new member in, if this is the rank that it asked.
+    fn welcome(&self, id: NodeId, lifeline: u128, welcome: &dyn Fn() -> Wire);
+
+    /// Tells a rank that it is given up on, now and whenever it calls.
+    fn dismiss(&self, id: NodeId, how: &Departure);
+
+    /// `culprit` is the first rank that this one lost.
+    fn close(&self, how: Departure, culprit: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()>;
 }
 
-/// A connection is ready. One that this rank dialled comes with the messages that waited for it.
-pub(super) struct Opened(pub NodeId, pub Channel, pub Option<UnboundedReceiver<Wire>>);
-struct Received(NodeId, Wire);
+pub(crate) struct MembershipActor {
+    pub(super) me: NodeId,
+    pub(super) roster: Roster,
+    /// `None` in a world of one that nothing can join.
+    wires: Option<Box<dyn Wires>>,
+    silence: Option<Duration>,
+    events: UnboundedSender<Event>,
+    node: Weak<Node>,
+    inquiries: HashMap<u64, Findings>,
+    pub(super) voters: HashMap<Topic, oneshot::Sender<Outcome>>,
+    pub(super) reporter: Option<Reporter>,
+}
 
-messages!(Command, Opened, Received);
+pub(crate) struct Received(pub NodeId, pub Wire);
+
+messages!(Command, Received);
+
+/// By tokio's clock, which a simulation sets.
+fn now() -> Instant {
+    tokio::time::Instant::now().into_std()
+}
 
 impl Actor for MembershipActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        if let Some(endpoint) = self.endpoint.clone() {
-            actix::spawn(listen(endpoint, context.address()));
+        if let Some(silence) = self.silence.filter(|_| self.wires.is_some()) {
+            context.run_interval(silence / TICKS, |actor, _| actor.drive(|roster| roster.tick(now())));
         }
-        if let Some(silence) = self.silence.filter(|_| self.endpoint.is_some()) {
-            context.run_interval(silence / 8, move |actor, _| _ = actor.pauses.just_resumed(Instant::now(), silence));
-        }
+        self.begin_reports(context);
+        self.drive(|_| ());
     }
-}
-
-async fn listen(endpoint: Endpoint, actor: Addr<MembershipActor>) {
-    while let Some(incoming) = endpoint.accept().await {
-        let actor = actor.clone();
-        actix::spawn(async move {
-            match join::greet(incoming).await {
-                Ok((Wire::Watch(id), channel)) => actor.do_send(Opened(id, channel, None)),
-                Ok((Wire::Join(id, _), channel)) => {
-                    dismiss(&channel.connection, format!("its job has formed, and already has a rank {}", id.0));
-                }
-                _ => tracing::debug!("turned a caller away"),
-            }
-        });
-    }
-}
-
-fn dismiss(connection: &Connection, why: String) {
-    let how = Departure::Unreachable(why);
-    let (code, reason) = endpoint::goodbye(&how);
-    connection.close(code, reason);
 }
 
 impl MembershipActor {
-    /// Makes sure of a connection to `id`, whose silence then means death.
-    fn watch(&mut self, id: NodeId, context: &mut Context<Self>) {
-        let Some(endpoint) = self.endpoint.clone() else { return };
-        if id == self.me || !self.roster.is_living(id) || self.outboxes.contains_key(&id) {
-            return;
-        }
-        let (outbox, queued) = unbounded_channel();
-        let _ = outbox.send(Wire::Watch(self.me));
-        self.outboxes.insert(id, outbox);
-        let member = &self.directory.members[id.index()];
-        let (address, actor, silence) =
-            (SocketAddr::new(member.ip, member.membership_port), context.address(), self.silence);
-        actix::spawn(async move {
-            match async { Channel::open(endpoint::connect(&endpoint, address).await?, true).await }.await {
-                Ok(channel) => actor.do_send(Opened(id, channel, Some(queued))),
-                Err(error) => actor.do_send(Command::Lost(id, endpoint::departure_by(&error, silence))),
-            }
-        });
-    }
-
-    pub(super) fn send(&mut self, id: NodeId, message: Wire, context: &mut Context<Self>) {
-        self.watch(id, context);
-        match self.outboxes.get(&id) {
-            Some(outbox) => drop(outbox.send(message)),
-            None if id == self.me => context.notify(Received(id, message)),
-            None => {}
+    pub fn new(
+        settings: &Settings,
+        Joined { me, members, admission, tracer }: &Joined,
+        wires: Option<Box<dyn Wires>>,
+        timeline: Option<Timeline>,
+        events: UnboundedSender<Event>,
+    ) -> Self {
+        let (founders, losses) = match admission {
+            Some(admission) => (admission.founders as usize, admission.losses.clone()),
+            None => (members.len(), Vec::new()),
+        };
+        let shares_clock = members[me.index()].host == 0;
+        Self {
+            me: *me,
+            roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence, now()),
+            wires,
+            silence: settings.silence,
+            events,
+            node: Weak::new(),
+            inquiries: HashMap::new(),
+            voters: HashMap::new(),
+            reporter: tracer.clone().map(|tracer| Reporter::new(*me, tracer, timeline, shares_clock)),
         }
     }
 
-    fn announce(&mut self, message: &Wire, context: &mut Context<Self>) {
-        for id in self.roster.living().collect::<Vec<_>>() {
-            self.send(id, message.clone(), context);
+    /// Changes the roster, and does what it then asks for.
+    pub(super) fn drive<R>(&mut self, change: impl FnOnce(&mut Roster) -> R) -> R {
+        let result = change(&mut self.roster);
+        for effect in std::mem::take(&mut self.roster.effects) {
+            let event = match (effect, &self.wires) {
+                (Effect::Send(to, message), Some(wires)) => {
+                    wires.send(to, message);
+                    continue;
+                }
+                (Effect::Attend(id), Some(wires)) => {
+                    wires.attend(id);
+                    continue;
+                }
+                (Effect::Agreed(topic, outcome), _) => {
+                    self.voters.remove(&topic).map(|voter| voter.send(outcome));
+                    continue;
+                }
+                (Effect::Admitted(id, member), Some(wires)) => {
+                    wires.admit(member.clone());
+                    Event::Admitted(id, member)
+                }
+                (Effect::Lost(id, how), Some(wires)) => {
+                    wires.dismiss(id, &how);
+                    self.node.upgrade().inspect(|node| node.windows.lose(id, how.clone()));
+                    Event::Lost(id, how)
+                }
+                (Effect::Drain(wave), _) => Event::Drain(wave),
+                (Effect::Done { restless }, _) => {
+                    if restless {
+                        alert!(
+                            "ending the job although actors still send messages long after every rank returned from main"
+                        );
+                    }
+                    Event::Done
+                }
+                (_, None) => continue,
+            };
+            let _ = self.events.send(event);
         }
-    }
-
-    fn lose(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
-        if id == self.me || !self.roster.is_living(id) {
-            return;
-        }
-        // A rank says goodbye only once the coordinator has ended the job.
-        if how == Departure::Left {
-            return drop(self.events.send(Event::Done));
-        }
-        let former = self.roster.coordinator();
-        self.roster.lose(id);
-        self.outboxes.remove(&id);
-        for (_, connection) in self.connections.extract_if(.., |(peer, _)| *peer == id) {
-            dismiss(&connection, format!("it gave up on this rank, which {how}"));
-        }
-        let _ = self.events.send(Event::Lost(id, how.clone()));
-        self.losses.push((id, how.clone()));
-        self.tell_windows();
-        // A rank that gave up on this one while it was stopped has closed its links, just as a dead one has.
-        let just_resumed = self.silence.is_some_and(|silence| self.pauses.just_resumed(Instant::now(), silence));
-        self.agree(context, |agreements| agreements.lose(id, how.is_proven() && !just_resumed));
-        let coordinator = self.roster.coordinator();
-        if coordinator == self.me {
-            self.announce(&Wire::Lost(id, how), context);
-        } else {
-            self.send(coordinator, Wire::Lost(id, how), context);
-        }
-        if let Some(report) = self.last_report.clone().filter(|_| coordinator != former) {
-            self.send(coordinator, report, context);
-        }
-        self.coordinate(context);
-    }
-
-    fn tell_windows(&mut self) {
-        if let Some(node) = self.node.upgrade() {
-            self.losses.drain(..).for_each(|(id, how)| node.windows.lose(id, how));
-        }
+        result
     }
 
     fn inquire(&mut self, Inquiry { stall, call, members }: Inquiry, context: &mut Context<Self>) {
         let (inquiry, answers) =
             (crate::settings::random() as u64, members.iter().map(|(id, _)| (*id, None)).collect());
         self.inquiries.insert(inquiry, Findings { stall, answers });
-        members.into_iter().for_each(|(id, group)| self.send(id, Wire::Inquire { inquiry, group, call }, context));
+        for (id, group) in members {
+            self.drive(|roster| roster.send(id, Wire::Inquire { inquiry, group, call }));
+        }
         context.run_later(ANSWER_TIME, move |actor, _| {
             actor.inquiries.remove(&inquiry).into_iter().for_each(|findings| alert!("{}", findings.report()));
         });
     }
 
-    fn coordinate(&mut self, context: &mut Context<Self>) {
-        if self.roster.coordinator() != self.me {
-            return;
+    fn admit(&mut self, newcomers: Vec<Member>, admission: Admission) {
+        let (Some(wires), (known, founders)) = (&self.wires, self.roster.members()) else { return };
+        let first = admission.id;
+        for id in (first.0..).take(newcomers.len()).map(NodeId) {
+            wires.welcome(id, newcomers[id.index() - first.index()].lifeline, &|| {
+                let old = known[..first.index()].iter().map(|member| Member::clone(member));
+                let directory =
+                    Directory { members: old.chain(newcomers.clone()).collect(), is_traced: self.reporter.is_some() };
+                let losses = self.roster.losses().to_vec();
+                Wire::Welcome(
+                    directory,
+                    Some(Box::new(Admission { id, founders: founders as u32, losses, ..admission.clone() })),
+                )
+            });
         }
-        match self.roster.decide(Instant::now()) {
-            None => {}
-            Some(Verdict::Drain { wave }) => self.announce(&Wire::Drain { wave }, context),
-            Some(verdict) => {
-                if verdict == Verdict::Restless {
-                    alert!(
-                        "ending the job although actors still send messages long after every rank returned from main"
-                    );
-                }
-                let _ = self.events.send(Event::Done);
+        self.drive(|roster| roster.admit(first, newcomers, now()));
+    }
+
+    fn leave(&mut self, how: Departure, gone: oneshot::Sender<()>, context: &mut Context<Self>) {
+        let (last_report, wires) = (self.end_reports(&how), self.wires.take());
+        let culprit = self.roster.losses().first().filter(|(_, how)| !how.is_dismissal()).cloned();
+        let close = async move {
+            last_report.await;
+            if let Some(wires) = wires {
+                wires.close(how, culprit).await;
             }
-        }
+            drop(gone);
+        };
+        context.wait(close.into_actor(self).map(|(), _, context| context.stop()));
     }
 }
 
@@ -190,95 +194,53 @@ impl Handler<Command> for MembershipActor {
 
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
-            Command::Watch(id) => self.watch(id, context),
+            Command::Route(id, answer) => {
+                self.drive(|roster| roster.meet(id));
+                if let Some(wires) = &self.wires {
+                    wires.route(id, answer);
+                }
+            }
             Command::Represent(node) => {
+                for (id, how) in self.roster.losses() {
+                    node.upgrade().inspect(|node| node.windows.lose(*id, how.clone()));
+                }
                 self.node = node;
-                self.tell_windows();
             }
             Command::Agree(entry) => self.enter(entry, context),
-            Command::Retire => self.agree(context, Agreements::leave),
+            Command::Admit(id, newcomers, group, costs) => {
+                self.admit(newcomers, Admission { id, founders: 0, losses: Vec::new(), group, costs: *costs });
+            }
+            Command::Retire => self.drive(|roster| roster.agree(Agreements::leave)),
             Command::Inquire(inquiry) => self.inquire(inquiry, context),
-            Command::Publish(costs) => self.announce(&Wire::Costs(costs), context),
-            Command::Lost(id, how) => self.lose(id, how, context),
+            Command::Publish(costs) => self.drive(|roster| roster.announce(&Wire::Costs(costs))),
+            Command::Lost(id, how) => self.drive(|roster| roster.lose(id, how, now())),
             Command::Drained { wave, quiet } => {
-                let report = self.last_report.insert(Wire::Drained { wave, quiet }).clone();
-                self.send(self.roster.coordinator(), report, context);
+                self.report(true);
+                self.drive(|roster| roster.drained(wave, quiet, now()));
             }
-            Command::Leave(how, gone) => {
-                let endpoint = self.endpoint.take();
-                let close = async move {
-                    if let Some(endpoint) = endpoint {
-                        endpoint::close(&endpoint, &how).await;
-                    }
-                    drop(gone);
-                };
-                context.wait(close.into_actor(self).map(|(), _, context| context.stop()));
-            }
+            Command::Leave(how, gone) => self.leave(how, gone, context),
         }
-    }
-}
-
-impl Handler<Opened> for MembershipActor {
-    type Result = ();
-
-    fn handle(&mut self, Opened(id, channel, queued): Opened, context: &mut Context<Self>) {
-        let Channel { connection, mut sender, mut receiver } = channel;
-        if !self.roster.is_living(id) {
-            return dismiss(&connection, "it has given up on this rank".into());
-        }
-        self.connections.push((id, connection.clone()));
-        // If both sides dialled, each writes to its own connection and reads both.
-        let (spare, unused) = unbounded_channel();
-        self.outboxes.entry(id).or_insert(spare);
-        let mut queued = queued.unwrap_or(unused);
-        actix::spawn(async move {
-            while let Some(message) = queued.recv().await {
-                let _ = sender.send(&message).await;
-            }
-            // Ending the stream would look like a failure.
-            std::future::pending::<()>().await;
-        });
-        let (actor, silence) = (context.address(), self.silence);
-        actix::spawn(async move {
-            let error = loop {
-                match receiver.receive().await {
-                    Ok(message) => actor.do_send(Received(id, message)),
-                    Err(error) => break error,
-                }
-            };
-            let how = connection.close_reason().map(|closed| endpoint::departure(closed, silence));
-            actor.do_send(Command::Lost(id, how.unwrap_or_else(|| Departure::Unreachable(error.to_string()))));
-        });
     }
 }
 
 impl Handler<Received> for MembershipActor {
     type Result = ();
 
-    fn handle(&mut self, Received(from, message): Received, context: &mut Context<Self>) {
-        match message {
-            _ if !self.roster.is_living(from) => {}
-            Wire::Lost(id, how) => self.lose(id, how, context),
-            Wire::Drained { wave, quiet } => {
-                self.roster.report(from, wave, quiet);
-                self.coordinate(context);
+    fn handle(&mut self, Received(from, message): Received, _: &mut Context<Self>) {
+        match self.drive(|roster| roster.hear(from, message, now())) {
+            None => {}
+            Some(Wire::Inquire { inquiry, group, call }) => {
+                let Some(node) = self.node.upgrade() else { return };
+                let answer = Wire::Answer(inquiry, node.groups.whereabouts(&node.journal, group, call));
+                self.drive(|roster| roster.send(from, answer));
             }
-            Wire::Inquire { inquiry, group, call } => {
-                if let Some(node) = self.node.upgrade() {
-                    self.send(
-                        from,
-                        Wire::Answer(inquiry, node.groups.whereabouts(&node.journal, group, call)),
-                        context,
-                    );
-                }
-            }
-            Wire::Agree(topic, word) => self.agree(context, |agreements| agreements.hear(from, topic, word)),
-            Wire::Answer(inquiry, answer) => {
+            Some(Wire::Answer(inquiry, answer)) => {
                 self.inquiries.get_mut(&inquiry).map(|findings| findings.answers.insert(from, Some(answer)));
             }
-            Wire::Costs(costs) => drop(self.events.send(Event::Costs(costs))),
-            Wire::Drain { wave } => drop(self.events.send(Event::Drain(wave))),
-            Wire::Join(..) | Wire::Watch(_) | Wire::Welcome(_) => tracing::warn!(from = from.0, "an untimely greeting"),
+            Some(Wire::Costs(costs)) => drop(self.events.send(Event::Costs(costs))),
+            Some(Wire::Clock(asked, answered)) => self.compare_clocks(from, asked, answered),
+            Some(Wire::Trace(events)) => self.reporter.iter().for_each(|reporter| reporter.write(&events)),
+            Some(_) => tracing::warn!(from = from.0, "an untimely greeting"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Drives the rank's [`Agreements`] over the membership connections.
+//! Enters the rank's [`Agreements`], and keeps an eye on those that take long.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -6,7 +6,6 @@ use std::time::Duration;
 use actix::{AsyncContext, Context};
 use conga_core::NodeId;
 use conga_core::agreement::{Agreements, Outcome, Topic, Vote};
-use conga_core::wire::Membership as Wire;
 use tokio::sync::oneshot;
 
 use super::actor::MembershipActor;
@@ -23,34 +22,24 @@ pub(crate) struct Entry {
 }
 
 impl MembershipActor {
-    pub(super) fn agree(&mut self, context: &mut Context<Self>, change: impl FnOnce(&mut Agreements)) {
-        change(&mut self.agreements);
-        for (to, topic, word) in std::mem::take(&mut self.agreements.outbox) {
-            self.send(to, Wire::Agree(topic, word), context);
-        }
-        for (topic, outcome) in self.agreements.ended.drain(..) {
-            self.voters.remove(&topic).map(|voter| voter.send(outcome));
-        }
-    }
-
     pub(super) fn enter(&mut self, Entry { topic, group, members, vote, outcome }: Entry, context: &mut Context<Self>) {
         // The others may have been told not to wait for this rank. The voter learns that it has shut down.
-        if self.agreements.has_left && members.len() > 1 {
+        if self.roster.agreements().has_left && members.len() > 1 {
             return;
         }
         self.voters.insert(topic, outcome);
-        self.agree(context, |agreements| agreements.enter(topic, members, vote));
+        self.drive(|roster| roster.agree(|agreements| agreements.enter(topic, members, vote)));
         self.attend(topic, group, 0, context);
     }
 
     fn attend(&mut self, topic: Topic, group: String, ticks: u32, context: &mut Context<Self>) {
         context.run_later(TICK, move |actor, context| {
-            let Some(awaited) = actor.agreements.awaited(topic) else { return };
+            let Some(awaited) = actor.roster.agreements().awaited(topic) else { return };
             if TICK * ticks == Duration::from_secs(LONG_WAIT.into()) {
                 let (rank, awaited) = (actor.me.0, awaited.iter().take(16).map(|id| id.0).collect::<Vec<_>>());
                 alert!("rank {rank} has waited {LONG_WAIT} s for ranks {awaited:?} to agree on group {group:?}");
             }
-            actor.agree(context, Agreements::tick);
+            actor.drive(|roster| roster.agree(Agreements::tick));
             actor.attend(topic, group, ticks + 1, context);
         });
     }

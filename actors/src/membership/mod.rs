@@ -3,36 +3,47 @@
 
 mod actor;
 mod agreeing;
+mod beacon;
 mod channel;
+mod gather;
 mod inquiry;
 mod join;
-mod pauses;
-mod roster;
+mod lifeline;
+mod lobby;
+mod network;
+mod reporting;
 
-use std::collections::HashMap;
-use std::net::{SocketAddr, UdpSocket};
-use std::sync::Weak;
+use std::net::{IpAddr, UdpSocket};
+use std::sync::{Arc, Weak};
 
-use actix::{Actor, Addr, Arbiter};
-use actor::{MembershipActor, Opened};
+use actix::{Addr, Arbiter, AsyncContext, Context};
+pub(crate) use actor::{MembershipActor, Received, Wires};
 pub(crate) use agreeing::Entry;
-use conga_core::agreement::Agreements;
+#[cfg(feature = "simulation")]
+pub(crate) use channel::{read_greeting, receive};
 use conga_core::selection::Costs;
-use conga_core::wire::{Directory, Profile};
+use conga_core::wire::{Admission, Member, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
 pub(crate) use inquiry::Inquiry;
-use roster::Roster;
+pub(crate) use lifeline::Lifeline;
+pub use lifeline::is_same_user;
+pub use lobby::Lobby;
+use network::Network;
 use tokio::sync::{mpsc, oneshot};
 
 use crate::lanes::quic::endpoint::{self, Purpose};
+use crate::trace::{Timeline, Tracer};
 use crate::{Node, Settings};
 
 pub(crate) enum Command {
-    Watch(NodeId),
+    /// Asks where a rank can be dialled. From then on it must answer this one.
+    Route(NodeId, oneshot::Sender<IpAddr>),
     /// The rank, now that it exists. Its window actor is told of losses, and inquiries are answered for it.
     Represent(Weak<Node>),
     Inquire(Inquiry),
     Agree(Entry),
+    /// A group, by its name and members, has taken in the ranks from this number on.
+    Admit(NodeId, Vec<Member>, (String, Vec<(NodeId, u32)>), Box<Costs>),
     /// Main has returned.
     Retire,
     /// Rank 0 tells everyone what it measured.
@@ -48,6 +59,7 @@ pub(crate) enum Command {
 
 #[derive(Debug)]
 pub(crate) enum Event {
+    Admitted(NodeId, Arc<Member>),
     Lost(NodeId, Departure),
     Costs(Box<Costs>),
     Drain(u64),
@@ -55,24 +67,24 @@ pub(crate) enum Event {
     Done,
 }
 
-/// How any thread reaches the membership actor.
-pub(crate) struct Watcher(Addr<MembershipActor>);
-
-impl Watcher {
-    pub fn watch(&self, id: NodeId) {
-        self.0.do_send(Command::Watch(id));
-    }
-
-    pub fn agree(&self, entry: Entry) {
-        self.0.do_send(Command::Agree(entry));
-    }
-
-    pub fn inquire(&self, inquiry: Inquiry) {
-        self.0.do_send(Command::Inquire(inquiry));
-    }
+/// What a rank knows once it is in the job.
+#[derive(Clone)]
+pub(crate) struct Joined {
+    pub me: NodeId,
+    pub members: Vec<Arc<Member>>,
+    /// Set if the job was running already.
+    pub admission: Option<Box<Admission>>,
+    pub tracer: Option<Arc<Tracer>>,
 }
 
-struct Thread(Arbiter);
+/// How any thread reaches the membership actor.
+#[derive(Clone)]
+pub(crate) struct Membership {
+    pub actor: Addr<MembershipActor>,
+    pub lobby: Arc<Lobby>,
+}
+
+pub(crate) struct Thread(Arbiter);
 
 impl Drop for Thread {
     fn drop(&mut self) {
@@ -80,76 +92,69 @@ impl Drop for Thread {
     }
 }
 
-pub(crate) struct Membership {
-    actor: Addr<MembershipActor>,
-    _thread: Thread,
-}
-
 impl Membership {
-    /// Returns once every rank has joined. `network` holds this rank's socket and the root's address.
+    /// Returns once every rank has joined. A world of one may have no `sockets`.
     pub async fn start(
         settings: Settings,
-        network: Option<(UdpSocket, SocketAddr)>,
+        sockets: Option<(UdpSocket, Lifeline)>,
         profile: Profile,
         events: mpsc::UnboundedSender<Event>,
-    ) -> Result<(Self, Directory)> {
+    ) -> Result<(Self, Joined, Thread)> {
         let thread = Thread(Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?);
         let (started, outcome) = oneshot::channel();
         thread.0.spawn_fn(move || {
-            actix::spawn(async move { started.send(form(settings, network, profile, events).await) });
+            actix::spawn(async move { started.send(form(settings, sockets, profile, events).await) });
         });
-        let (actor, directory) = outcome.await.map_err(|_| Error::startup("the membership thread ended"))??;
-        Ok((Self { actor, _thread: thread }, directory))
-    }
-
-    pub fn watcher(&self) -> Watcher {
-        Watcher(self.actor.clone())
+        let (membership, joined) = outcome.await.map_err(|_| Error::startup("the membership thread ended"))??;
+        Ok((membership, joined, thread))
     }
 
     pub fn command(&self, command: Command) {
         self.actor.do_send(command);
     }
+
+    /// Never returns if that rank is lost first, which its caller hears in another way.
+    pub async fn route(&self, id: NodeId) -> IpAddr {
+        let (answer, found) = oneshot::channel();
+        self.command(Command::Route(id, answer));
+        match found.await {
+            Ok(address) => address,
+            Err(_) => std::future::pending().await,
+        }
+    }
 }
 
 async fn form(
     settings: Settings,
-    network: Option<(UdpSocket, SocketAddr)>,
+    sockets: Option<(UdpSocket, Lifeline)>,
     profile: Profile,
     events: mpsc::UnboundedSender<Event>,
-) -> Result<(Addr<MembershipActor>, Directory)> {
-    let (endpoint, (directory, channels)) = match network {
-        None => (None, (join::directory(vec![profile]), Vec::new())),
-        Some((socket, root)) => {
-            let endpoint = endpoint::open(socket, &settings.key, &Purpose::Liveness { silence: settings.silence })
-                .map_err(|error| Error::system("open a QUIC endpoint", error))?;
-            let joined = match settings.rank {
-                0 => join::gather(&settings, &endpoint, profile).await,
-                _ => join::join(&settings, &endpoint, root, profile).await,
-            };
-            if let (Err(error), 1..) = (&joined, settings.rank) {
-                endpoint::close(&endpoint, &Departure::Failed(error.to_string())).await;
+) -> Result<(Membership, Joined)> {
+    let timeline = settings.trace.as_deref().filter(|_| settings.is_root()).map(Timeline::create).transpose()?;
+    let (socket, lifeline) = sockets.unzip();
+    let endpoint = socket.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Liveness)).transpose();
+    let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
+    let ((directory, channels), admission) = match &endpoint {
+        None => ((gather::directory(&settings, vec![profile]), Vec::new()), None),
+        Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
+        Some(endpoint) => match join::join(&settings, endpoint, profile).await {
+            Ok((directory, admission, channel)) => ((directory, vec![channel]), admission),
+            Err(error) => {
+                endpoint::close(endpoint, &Departure::Failed(error.to_string())).await;
+                return Err(error);
             }
-            (Some(endpoint), joined?)
-        }
+        },
     };
-    let actor = MembershipActor {
-        me: NodeId(settings.rank as u32),
-        directory: directory.clone(),
-        endpoint,
-        silence: settings.silence,
-        events,
-        roster: Roster::new(settings.size),
-        outboxes: HashMap::new(),
-        connections: Vec::new(),
-        last_report: None,
-        losses: Vec::new(),
-        node: Weak::new(),
-        inquiries: HashMap::new(),
-        agreements: Agreements::new(NodeId(settings.rank as u32)),
-        voters: HashMap::new(),
-        pauses: pauses::Pauses::default(),
+    let joined = Joined {
+        me: admission.as_ref().map_or(NodeId(settings.rank as u32), |admission| admission.id),
+        members: directory.members.into_iter().map(Arc::new).collect(),
+        admission,
+        tracer: directory.is_traced.then(Arc::default),
     };
-    let actor = actor.start();
-    channels.into_iter().for_each(|(id, channel)| actor.do_send(Opened(id, channel, None)));
-    Ok((actor, directory))
+    let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
+    let wires = endpoint.zip(lifeline).map(|(endpoint, lifeline)| -> Box<dyn Wires> {
+        Box::new(Network::start(&joined, endpoint, lifeline, channels, lobby.clone(), context.address()))
+    });
+    let actor = context.run(MembershipActor::new(&settings, &joined, wires, timeline, events));
+    Ok((Membership { actor, lobby }, joined))
 }

@@ -8,6 +8,7 @@ mod queues;
 mod sends;
 
 use std::rc::Rc;
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
@@ -18,7 +19,7 @@ pub use outbox::Envelope;
 pub(crate) use outbox::Outbox;
 pub use sends::{Admission, Request};
 
-use crate::connection::{Connections, Dial};
+use crate::Node;
 use crate::poller::Poller;
 
 const TICK: Duration = Duration::from_secs(1);
@@ -29,13 +30,15 @@ pub(crate) const LONG_WAIT: u32 = 10;
 const IDLE_TICKS: u8 = 2;
 
 pub(crate) struct Scheduler {
-    pub connections: Rc<Connections>,
+    pub node: Arc<Node>,
+    /// Opens the link to a peer.
+    pub dial: Box<dyn Fn(NodeId)>,
     pub poller: Rc<Poller>,
 }
 
 impl Scheduler {
     fn tick(&mut self) {
-        let node = &self.connections.node;
+        let node = &self.node;
         for peer in node.known_peers() {
             for (to, seconds) in peer.drive_quietly(|outbox| outbox.tick(LONG_WAIT)) {
                 let (rank, name, theirs) = (node.id().0, to.name, to.node.0);
@@ -43,6 +46,7 @@ impl Scheduler {
             }
         }
         node.registry.tick();
+        node.publish_metrics();
         node.memory.arena.trim(IDLE_TICKS);
     }
 }
@@ -66,6 +70,6 @@ impl Handler<Open> for Scheduler {
     type Result = ();
 
     fn handle(&mut self, Open(peer): Open, _: &mut Context<Self>) {
-        self.connections.to(peer).do_send(Dial);
+        (self.dial)(peer);
     }
 }

@@ -14,6 +14,7 @@ use super::flow::{Address, Flow, FlowKey, MessageType, Waiting};
 use super::queues::Queues;
 use crate::lanes::{Body, LaneWriter};
 use crate::memory::Memories;
+use crate::meter::Meter;
 
 /// A message on its way in.
 #[derive(Clone, Copy)]
@@ -39,9 +40,9 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(memory: Arc<Memories>) -> Self {
+    pub fn new(memory: Arc<Memories>, meter: Arc<Meter>) -> Self {
         let (flows, answers) = Default::default();
-        Self { queues: Queues::new(memory), flows, answers, closed: None, messages: 0 }
+        Self { queues: Queues::new(memory, meter), flows, answers, closed: None, messages: 0 }
     }
 
     /// Follow with `select`.
@@ -62,7 +63,7 @@ impl Outbox {
 
     /// Fails everything that waits, and all that comes later.
     pub fn close(&mut self, error: &Error) {
-        self.queues = Queues::new(self.queues.memory.clone());
+        self.queues = Queues::new(self.queues.memory.clone(), self.queues.meter.clone());
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.answers.fail_all(error);
         for flow in self.flows.values_mut() {

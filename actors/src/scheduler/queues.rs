@@ -11,6 +11,7 @@ use conga_core::wire::{Header, Kind, Priority};
 use super::flow::FlowKey;
 use crate::lanes::{Body, LaneWriter, Wrote};
 use crate::memory::Memories;
+use crate::meter::Meter;
 
 struct Queued {
     header: Header,
@@ -23,6 +24,7 @@ pub(super) struct Queues {
     pub lanes: [Option<Box<dyn LaneWriter>>; Lane::ALL.len()],
     pub table: Option<Arc<Table>>,
     pub memory: Arc<Memories>,
+    pub meter: Arc<Meter>,
     by_priority: [VecDeque<Queued>; 3],
     /// What the lane last did with each class.
     last: [Wrote; 3],
@@ -30,9 +32,9 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub fn new(memory: Arc<Memories>) -> Self {
+    pub fn new(memory: Arc<Memories>, meter: Arc<Meter>) -> Self {
         let (lanes, by_priority) = Default::default();
-        Self { lanes, table: None, memory, by_priority, last: [Wrote::All; 3], sequences: [0; 3] }
+        Self { lanes, table: None, memory, meter, by_priority, last: [Wrote::All; 3], sequences: [0; 3] }
     }
 
     /// Writes straight to the lane if nothing of this priority is ahead. With no route, it goes as a message would.
@@ -107,7 +109,11 @@ impl Queues {
         let Some(table) = &self.table else { return false };
         let route = route.unwrap_or_else(|| table.route(Operation::Message, MemoryKind::Host, header.len as usize));
         let Some(lane) = &mut self.lanes[route.lane as usize] else { return false };
+        let start = self.meter.start();
         let wrote = lane.write(header, body, route.protocol);
+        if wrote == Wrote::All {
+            self.meter.count(true, route.lane, header, start);
+        }
         self.last[header.priority as usize] = wrote;
         wrote == Wrote::All
     }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use actix::dev::channel::AddressReceiver;
 use actix::prelude::*;
 use conga_core::{Departure, Error, NodeId};
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, FutureExt, LocalBoxFuture};
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
@@ -26,6 +26,8 @@ const POLL_TIME: Duration = Duration::from_micros(100);
 const LAST_WORDS: Duration = Duration::from_millis(50);
 /// How long a neighbour that is lost may keep its locks before their waiters fail.
 const DYING_TIME: Duration = Duration::from_secs(1);
+/// What a rank's link to itself holds.
+const LOOP_BYTES: usize = 256 << 10;
 
 pub(super) enum Command {
     Dial(Arc<Link>),
@@ -34,7 +36,7 @@ pub(super) enum Command {
 }
 
 /// A rank has dialled, and proved the key.
-pub(super) struct Accepted(pub NodeId, pub Pipe);
+pub(crate) struct Accepted(pub NodeId, pub Pipe);
 
 messages!(Command, Accepted);
 
@@ -62,9 +64,12 @@ impl Vigil {
     }
 }
 
-pub(super) struct WindowActor {
+/// Opens the stream to another rank's actor.
+pub(crate) type Dial = Box<dyn Fn(NodeId) -> LocalBoxFuture<'static, std::io::Result<Pipe>>>;
+
+pub(crate) struct WindowActor {
     node: Arc<Node>,
-    dialler: Rc<Dialler>,
+    dial: Dial,
     vigil: Arc<Vigil>,
     /// The tasks that serve ranks beyond this host, which end if their rank is lost.
     serving: HashMap<NodeId, JoinHandle<()>>,
@@ -82,7 +87,18 @@ impl WindowActor {
             actix::spawn(vigil.clone().keep());
         }
         let dialler = Rc::new(Dialler::listen(node.clone(), listeners, actor, vigil.clone()));
-        context.run(Self { node, dialler, vigil, serving: HashMap::new() });
+        let dial = Box::new(move |to| {
+            let dialler = dialler.clone();
+            async move { dialler.dial(to).await }.boxed_local()
+        });
+        context.run(Self { node, dial, vigil, serving: HashMap::new() });
+    }
+
+    /// On this thread, with no listeners.
+    #[cfg(feature = "simulation")]
+    pub fn simulate(node: &Arc<Node>, dial: Dial) -> Addr<Self> {
+        let actor = Self { node: node.clone(), dial, vigil: Arc::default(), serving: HashMap::new() };
+        node.windows.actor.get_or_init(|| actor.start()).clone()
     }
 
     fn lose(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
@@ -110,7 +126,7 @@ async fn carry(node: Arc<Node>, link: Arc<Link>, dialled: std::io::Result<Pipe>,
         ended = driven => ended,
         () = link.until_cut() => return,
     };
-    let how = endpoint::departure_by(&error, None);
+    let how = endpoint::departure_by(&error);
     tokio::time::sleep(LAST_WORDS).await;
     node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
 }
@@ -123,10 +139,18 @@ impl Handler<Command> for WindowActor {
             Command::Spawn(task) => drop(actix::spawn(task)),
             Command::Lost(id, how) => self.lose(id, how, context),
             Command::Dial(link) => {
-                let (node, dialler, vigil) = (self.node.clone(), self.dialler.clone(), self.vigil.clone());
+                let (node, vigil) = (self.node.clone(), self.vigil.clone());
+                let dialled = if link.to == node.id() {
+                    let (ours, theirs) = tokio::io::duplex(LOOP_BYTES);
+                    context.notify(Accepted(link.to, Pipe::new(theirs, true)));
+                    std::future::ready(Ok(Pipe::new(ours, true))).boxed_local()
+                } else {
+                    (self.dial)(link.to)
+                };
                 actix::spawn(async move {
                     let dialled = tokio::select! {
-                        dialled = dialler.dial(link.to) => dialled,
+                        biased;
+                        dialled = dialled => dialled,
                         () = link.until_cut() => return,
                     };
                     match dialled.as_ref().ok().and_then(|pipe| pipe.courier.clone()) {
@@ -148,7 +172,7 @@ impl Handler<Accepted> for WindowActor {
     type Result = ();
 
     fn handle(&mut self, Accepted(origin, pipe): Accepted, _: &mut Context<Self>) {
-        if origin.index() >= self.node.size() || self.node.windows.table.lock().lost.contains_key(&origin) {
+        if self.node.windows.table.lock().lost.contains_key(&origin) {
             return;
         }
         let (node, vigil, is_near) = (self.node.clone(), self.vigil.clone(), pipe.is_near);

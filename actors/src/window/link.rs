@@ -120,6 +120,7 @@ pub(super) struct Link {
     pub courier: OnceLock<Arc<Courier>>,
     actor: Addr<WindowActor>,
     staging: Domain,
+    polls: bool,
     queue: Mutex<Queue>,
     /// The latest operation that the target has applied, and the latest that touches elements.
     applied: AtomicU64,
@@ -128,7 +129,7 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(to: NodeId, actor: Addr<WindowActor>, staging: Domain, cut: Option<Error>) -> Arc<Self> {
+    pub fn new(to: NodeId, actor: Addr<WindowActor>, staging: Domain, polls: bool, cut: Option<Error>) -> Arc<Self> {
         let ((neighbour, courier, applied, last_access), is_cut) = (Default::default(), cut.is_some().into());
         Arc::new(Self {
             to,
@@ -136,6 +137,7 @@ impl Link {
             courier,
             actor,
             staging,
+            polls,
             queue: Mutex::new(Queue { cut, ..Queue::default() }),
             applied,
             last_access,
@@ -158,7 +160,7 @@ impl Link {
     /// at once, since waking it would take as long as the reply.
     fn attend(&self, since: &mut Option<Instant>, waker: &Waker) {
         let waited = since.get_or_insert_with(Instant::now).elapsed();
-        if waited >= POLL_TIME {
+        if waited >= POLL_TIME || !self.polls {
             return self.hand_back();
         }
         self.courier.get().into_iter().for_each(|courier| courier.help());

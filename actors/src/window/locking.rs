@@ -99,7 +99,11 @@ pub(super) async fn turn(
     let (mut since, slot) = (None, place.2);
     let turn = poll_fn(|context| {
         let mut turn = lock.poll(slot);
-        if turn == Turn::Waiting && origin.is_some() && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME {
+        if turn == Turn::Waiting
+            && origin.is_some()
+            && windows.polls
+            && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME
+        {
             std::thread::yield_now();
             context.waker().wake_by_ref();
         } else if turn == Turn::Waiting {

@@ -25,7 +25,8 @@ use std::task::Waker;
 
 pub use access::{Action, Piece};
 use actix::{Addr, Arbiter};
-use actor::{Command, WindowActor};
+use actor::Command;
+pub(crate) use actor::WindowActor;
 use conga_core::wire::window::WindowId;
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_shm::window::WindowFile;
@@ -39,6 +40,8 @@ use parking_lot::Mutex;
 pub use part::{Blueprint, Notice, Part, Region};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, oneshot};
+#[cfg(feature = "simulation")]
+pub(crate) use {actor::Accepted, transport::Pipe};
 
 use crate::lanes::Listeners;
 use crate::{Node, memory::Memories};
@@ -62,6 +65,7 @@ struct Table {
 
 pub struct Windows {
     me: NodeId,
+    polls: bool,
     memory: Arc<Memories>,
     file: Arc<WindowFile>,
     table: Mutex<Table>,
@@ -76,10 +80,10 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub(crate) fn new(me: NodeId, memory: Arc<Memories>) -> Result<Self> {
+    pub(crate) fn new(me: NodeId, memory: Arc<Memories>, polls: bool) -> Result<Self> {
         let file = WindowFile::new().map_err(|error| Error::system("create shared memory", error))?.into();
         let (table, untold, changed, sleepers, actor, thread) = Default::default();
-        Ok(Self { me, memory, file, table, untold, changed, sleepers, actor, thread })
+        Ok(Self { me, polls, memory, file, table, untold, changed, sleepers, actor, thread })
     }
 
     pub(crate) fn start(node: &Arc<Node>, listeners: Listeners) -> Result<()> {
@@ -123,7 +127,7 @@ impl Windows {
         let open = || {
             let lost = table.lost.get(&to).map(|how| Error::RankLost { rank: to.index(), how: how.clone() });
             let actor = self.actor.get().expect("it starts with its rank").clone();
-            Link::new(to, actor, self.memory.staging.clone(), table.stopped.clone().or(lost))
+            Link::new(to, actor, self.memory.staging.clone(), self.polls, table.stopped.clone().or(lost))
         };
         table.links.entry(to).or_insert_with(open).clone()
     }

@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 use std::io;
-use std::net::{IpAddr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -19,23 +19,20 @@ use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::lanes::shm::handshake::{self, receive_file, send_file};
 use crate::lanes::tcp::handshake::{self as tcp, Role};
-use crate::lanes::{Listeners, accept_each};
+use crate::lanes::{Listeners, Scope, accept_each};
 use crate::{Lane, Node};
-
-/// What a rank's link to itself holds.
-const LOOP_BYTES: usize = 256 << 10;
 
 pub(super) type Reading = Box<dyn AsyncRead + Unpin + Send>;
 pub(super) type Writing = Box<dyn AsyncWrite + Unpin + Send>;
 
-pub(super) struct Pipe {
-    pub read: Reading,
-    pub write: Writing,
+pub(crate) struct Pipe {
+    pub(super) read: Reading,
+    pub(super) write: Writing,
     /// Whether both ends can map each other's memory.
-    pub is_near: bool,
-    pub neighbour: Option<Neighbour>,
+    pub(super) is_near: bool,
+    pub(super) neighbour: Option<Neighbour>,
     /// Set if its tasks belong to no thread.
-    pub courier: Option<Arc<Courier>>,
+    pub(super) courier: Option<Arc<Courier>>,
 }
 
 /// What an origin has of a target on its host.
@@ -46,7 +43,7 @@ pub(super) struct Neighbour {
 }
 
 impl Pipe {
-    fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static, is_near: bool) -> Self {
+    pub fn new(stream: impl AsyncRead + AsyncWrite + Send + 'static, is_near: bool) -> Self {
         let (read, write) = tokio::io::split(stream);
         Self { read: Box::new(read), write: Box::new(write), is_near, neighbour: None, courier: None }
     }
@@ -58,8 +55,7 @@ impl Pipe {
 
 pub(super) struct Dialler {
     node: Arc<Node>,
-    /// Where its QUIC listener is, and the endpoint for dialling from there once that is needed.
-    address: Option<SocketAddr>,
+    /// For dialling over QUIC, once that is needed.
     endpoint: OnceCell<(Endpoint, Arc<Courier>)>,
     vigil: Arc<Vigil>,
     actor: Addr<WindowActor>,
@@ -68,9 +64,8 @@ pub(super) struct Dialler {
 impl Dialler {
     pub fn listen(node: Arc<Node>, listeners: Listeners, actor: Addr<WindowActor>, vigil: Arc<Vigil>) -> Self {
         let Listeners { quic, tcp, unix } = listeners;
-        let address = quic.as_ref().and_then(|socket| socket.local_addr().ok());
         let endpoint = quic.map(|socket| endpoint::open(socket, &node.settings.key, &Purpose::Data));
-        let dialler = Self { node, address, endpoint: OnceCell::new(), vigil, actor };
+        let dialler = Self { node, endpoint: OnceCell::new(), vigil, actor };
         if let Some(endpoint) = endpoint.and_then(|opened| dialler.heard(opened)) {
             let accept =
                 async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
@@ -92,7 +87,7 @@ impl Dialler {
             dialler.answer(
                 async move || Ok(listener.accept().await?.0),
                 async |node, mut socket| {
-                    let origin = authenticate(node, Lane::Shm, &mut socket, false).await?;
+                    let origin = authenticate(&node.settings, Lane::Shm, &mut socket, false).await?;
                     send_file(&socket, node.windows.file.file()).await?;
                     Ok((origin, Pipe::new(socket, true)))
                 },
@@ -105,11 +100,12 @@ impl Dialler {
         listener.inspect_err(|error| alert!("rank {} cannot serve its windows: {error}", self.node.id().0)).ok()
     }
 
-    fn endpoint(&self, ip: IpAddr) -> io::Result<&(Endpoint, Arc<Courier>)> {
+    fn endpoint(&self) -> io::Result<&(Endpoint, Arc<Courier>)> {
         if let Some(endpoint) = self.endpoint.get() {
             return Ok(endpoint);
         }
-        let (courier, socket) = (Courier::new(), UdpSocket::bind((ip, 0))?);
+        let scope = Scope::of(&self.node.settings).expect("a rank that has peers listens");
+        let (courier, socket) = (Courier::new(), scope.udp().map_err(io::Error::other)?);
         let endpoint = endpoint::open_on(courier.clone(), socket, &self.node.settings.key, &Purpose::Data)?;
         actix::spawn(courier.clone().run(self.vigil.clone()));
         Ok(self.endpoint.get_or_init(|| (endpoint, courier)))
@@ -122,25 +118,22 @@ impl Dialler {
     ) {
         let (node, actor) = (self.node.clone(), self.actor.clone());
         actix::spawn(accept_each(node.id(), accept, async move |caller| match greet(&node, caller).await {
-            Ok((origin, pipe)) => actor.do_send(Accepted(origin, pipe)),
+            Ok((origin, pipe)) => {
+                node.seats.until_taken(origin).await;
+                actor.do_send(Accepted(origin, pipe));
+            }
             Err(error) => tracing::debug!(%error, "turned a caller away"),
         }));
     }
 
     pub async fn dial(&self, to: NodeId) -> io::Result<Pipe> {
         let node = &*self.node;
-        if to == node.id() {
-            let (ours, theirs) = tokio::io::duplex(LOOP_BYTES);
-            self.actor.do_send(Accepted(to, Pipe::new(theirs, true)));
-            return Ok(Pipe::new(ours, true));
-        }
-        node.membership.watch(to);
         let (ours, theirs) = (node.member(node.id()), node.member(to));
         let (network, doors) = (ours.network_to(theirs).next(), &theirs.windows);
         if let Some(name) = doors.socket.filter(|_| ours.windows.socket.is_some()) {
             match handshake::connect(name).await {
                 Ok(mut socket) => {
-                    authenticate(node, Lane::Shm, &mut socket, true).await?;
+                    authenticate(&node.settings, Lane::Shm, &mut socket, true).await?;
                     let neighbour =
                         Neighbour { file: receive_file(&socket).await?, _life: socket.as_fd().try_clone_to_owned()? };
                     return Ok(Pipe { neighbour: Some(neighbour), ..Pipe::new(socket, true) });
@@ -149,17 +142,18 @@ impl Dialler {
                 Err(error) => tracing::debug!(peer = to.0, %error, "no shared memory with this peer"),
             }
         }
-        match (network, self.address, doors.quic_port, doors.tcp_port) {
-            (Some(Lane::Quic), Some(address), Some(port), _) => {
-                let (endpoint, courier) = self.endpoint(address.ip())?;
+        let ip = node.membership.route(to).await;
+        match (network, doors.quic_port, doors.tcp_port) {
+            (Some(Lane::Quic), Some(port), _) => {
+                let (endpoint, courier) = self.endpoint()?;
                 let mut pipe =
-                    Pipe::quic(endpoint::connect(endpoint, SocketAddr::new(theirs.ip, port)).await?.open_bi().await?);
+                    Pipe::quic(endpoint::connect(endpoint, SocketAddr::new(ip, port)).await?.open_bi().await?);
                 pipe.write.write_u32(node.id().0).await?;
                 Ok(Pipe { courier: Some(courier.clone()), ..pipe })
             }
-            (Some(lane), _, _, Some(port)) => {
+            (Some(lane), _, Some(port)) => {
                 let role = Role { lane, priority: Priority::Realtime, opens: true };
-                let proven = tcp::dial(node, SocketAddr::new(theirs.ip, port), role).await?;
+                let proven = tcp::dial(node, SocketAddr::new(ip, port), role).await?;
                 Ok(Pipe::new(proven.ok_or_else(|| io::Error::other("it refused the link"))?.into_duplex(), false))
             }
             _ => Err(io::Error::other("CONGA_LANES leaves no lane between the two ranks")),

@@ -187,7 +187,20 @@ impl Revocation {
     }
 }
 
+const GAVE_UP: &str = "it gave up on this rank, which ";
+
 impl Departure {
+    /// What a rank that is given up on hears of the one that did so.
+    #[doc(hidden)]
+    pub fn dismissal(why: impl std::fmt::Display) -> Self {
+        Self::Unreachable(format!("{GAVE_UP}{why}"))
+    }
+
+    #[doc(hidden)]
+    pub fn is_dismissal(&self) -> bool {
+        matches!(self, Self::Unreachable(text) if text.starts_with(GAVE_UP))
+    }
+
     /// Whether the rank is known to take no further part, and is not merely out of reach.
     #[doc(hidden)]
     pub fn is_proven(&self) -> bool {

@@ -10,6 +10,7 @@ mod error;
 pub mod ledger;
 pub mod limits;
 pub mod matching;
+pub mod membership;
 pub mod memory;
 pub mod selection;
 mod signature;
@@ -19,7 +20,7 @@ pub use element::{DataType, Element, Located, ReduceOp};
 pub use error::{Departure, Error, Result, Revocation};
 pub use signature::{Collective, Signature, digest};
 
-/// A process's identity for the life of the job: its rank at start-up, which renumbering never changes.
+/// A process's identity for the life of the job: its rank at start-up or when it joined, which renumbering never changes.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
 )]

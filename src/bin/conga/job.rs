@@ -12,7 +12,8 @@ pub fn ranks(least: u64) -> RangedU64ValueParser<usize> {
 }
 
 pub fn is_rank() -> bool {
-    std::env::var_os("CONGA_RANK").is_some_and(|rank| !rank.is_empty())
+    // A rank reports a bad variable.
+    conga::__private::is_rank() != Ok(false)
 }
 
 /// Runs `body` if this process is a rank already, and otherwise starts `ranks` copies of it.

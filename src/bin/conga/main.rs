@@ -33,6 +33,9 @@ enum Command {
         /// Leaves the other ranks running when one fails. The exit code still tells of it.
         #[arg(long)]
         keep_going: bool,
+        /// Pins each rank to its own share of the CPUs.
+        #[arg(long)]
+        bind: bool,
         /// The program and its arguments.
         #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
         command: Vec<OsString>,
@@ -48,28 +51,37 @@ enum Command {
     Export(choreographies::Product),
     /// Shows which protocol, lane and algorithm each size gets, and why.
     Explain(explain::Options),
-    /// Checks that this host gives right results.
+    /// Checks this host or, under a launcher, a job, and says how to fix what is wrong.
     Doctor(doctor::Checks),
+    /// Prints a random key for CONGA_KEY or CONGA_KEY_FILE.
+    Keygen,
 }
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { ranks, tag_output, keep_going, mut command } => Launch::new(command.remove(0), command, ranks)
-            .and_then(|launch| {
-                Launch {
-                    tag_output: tag_output || launch.tag_output,
-                    keep_going: keep_going || launch.keep_going,
-                    ..launch
-                }
-                .run()
-            })
-            .map(ExitCode::from),
+        Command::Run { ranks, tag_output, keep_going, bind, mut command } => {
+            Launch::new(command.remove(0), command, ranks)
+                .and_then(|launch| {
+                    Launch {
+                        tag_output: tag_output || launch.tag_output,
+                        keep_going: keep_going || launch.keep_going,
+                        bind: bind || launch.bind,
+                        ..launch
+                    }
+                    .run()
+                })
+                .map(ExitCode::from)
+        }
         Command::Bench(benchmark) => benchmark.run(),
         Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),
         Command::Verify(subject) => subject.verify(),
         Command::Draw(product) => product.write(conga::choreography::draw),
         Command::Export(product) => product.write(conga::choreography::to_msccl),
         Command::Doctor(checks) => checks.run(),
+        Command::Keygen => {
+            println!("{}", conga_actors::Key::random_secret());
+            Ok(ExitCode::SUCCESS)
+        }
     };
     outcome.unwrap_or_else(|error| {
         eprintln!("conga: {error}");

@@ -25,21 +25,16 @@ const SOCKET_BYTES: usize = 8 << 20;
 const STREAM_WINDOW: u32 = 512 << 10;
 
 pub(crate) enum Purpose {
-    /// Runs on the rank's thread, which user code may block, so silence means nothing.
     Data,
-    Liveness {
-        silence: Option<Duration>,
-    },
+    Liveness,
 }
 
+/// No connection has an idle timeout: user code may block a data endpoint's thread, and the roster judges silence.
 fn transport(purpose: &Purpose) -> TransportConfig {
     let mut config = TransportConfig::default();
-    config.initial_rtt(Duration::from_millis(5)).datagram_receive_buffer_size(None);
+    config.initial_rtt(Duration::from_millis(5)).datagram_receive_buffer_size(None).max_idle_timeout(None);
     match *purpose {
-        Purpose::Liveness { silence } => {
-            config.max_idle_timeout(silence.and_then(|time| time.try_into().ok()));
-            config.keep_alive_interval(silence.map(|time| time / 5)).mtu_discovery_config(None);
-        }
+        Purpose::Liveness => _ = config.mtu_discovery_config(None),
         Purpose::Data => {
             let mut mtu = MtuDiscoveryConfig::default();
             mtu.upper_bound(MTU);
@@ -48,7 +43,7 @@ fn transport(purpose: &Purpose) -> TransportConfig {
             acks.ack_eliciting_threshold(10u8.into()).max_ack_delay(Some(Duration::from_millis(2)));
             let mut congestion = CubicConfig::default();
             congestion.initial_window(256 << 10);
-            config.max_idle_timeout(None).mtu_discovery_config(Some(mtu)).ack_frequency_config(Some(acks));
+            config.mtu_discovery_config(Some(mtu)).ack_frequency_config(Some(acks));
             config.congestion_controller_factory(Arc::new(congestion));
             // The streams share the send window; it exceeds all of theirs so that bulk never blocks urgent frames.
             config.stream_receive_window(STREAM_WINDOW.into()).send_window(8 * u64::from(STREAM_WINDOW));
@@ -104,7 +99,7 @@ pub(crate) fn goodbye(how: &Departure) -> (quinn::VarInt, &[u8]) {
     }
 }
 
-pub(crate) fn departure(error: ConnectionError, silence: Option<Duration>) -> Departure {
+pub(crate) fn departure(error: ConnectionError) -> Departure {
     match error {
         ConnectionError::ApplicationClosed(close) => {
             let text = String::from_utf8_lossy(&close.reason).into_owned();
@@ -115,19 +110,18 @@ pub(crate) fn departure(error: ConnectionError, silence: Option<Duration>) -> De
                 _ => Departure::Unreachable(text),
             }
         }
-        ConnectionError::TimedOut => Departure::Silent(silence.unwrap_or_default()),
         // Only a living endpoint can say so.
-        ConnectionError::Reset => Departure::Unreachable("it has given up on this rank".into()),
+        ConnectionError::Reset => Departure::dismissal("it no longer knows"),
         other => Departure::Unreachable(other.to_string()),
     }
 }
 
 /// What a failed handshake, on any lane, says of the peer.
-pub(crate) fn departure_by(error: &io::Error, silence: Option<Duration>) -> Departure {
+pub(crate) fn departure_by(error: &io::Error) -> Departure {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     let mut causes = std::iter::successors(error.get_ref().map(|inner| inner as &dyn Error), |cause| (*cause).source());
     match (causes.find_map(|cause| cause.downcast_ref::<ConnectionError>()), error.kind()) {
-        (Some(closed), _) => departure(closed.clone(), silence),
+        (Some(closed), _) => departure(closed.clone()),
         (None, ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe) => Departure::Died,
         _ => Departure::Unreachable(error.to_string()),
     }

@@ -18,7 +18,7 @@ use quinn::{Connection, RecvStream};
 use super::batch::Batch;
 use super::{Body, LaneWriter, Wrote};
 use crate::memory::Memories;
-use crate::{Node, Peer};
+use crate::{Lane, Node, Peer};
 
 struct Outgoing {
     batch: Batch,
@@ -89,7 +89,7 @@ pub(crate) async fn read_stream(node: &Arc<Node>, peer: &Arc<Peer>, mut stream: 
     let (mut chunks, mut taken) = ([const { Bytes::new() }; 16], 0);
     while let Ok(Some(count)) = stream.read_chunks(&mut chunks).await {
         for chunk in chunks[..count].iter_mut().map(std::mem::take) {
-            super::take_in(node, peer, &mut decoder, &chunk)?;
+            super::take_in(node, peer, Lane::Quic, &mut decoder, &chunk)?;
             taken += chunk.len();
         }
         if taken >= SLICE_BYTES {

@@ -11,14 +11,12 @@ use conga_core::NodeId;
 use conga_core::wire::Priority;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use crate::lanes::{crypto, proof};
 use crate::{Lane, Node};
 
-/// Every rank may dial one at once, three times. The kernel caps this at `net.core.somaxconn`.
-const BACKLOG: u32 = 4096;
 /// How long a caller has to prove the key. A rank that was too busy to do so dials again.
 const PROOF_TIME: Duration = Duration::from_secs(10);
 const ATTEMPTS: usize = 8;
@@ -85,16 +83,10 @@ impl Proven {
     }
 }
 
-pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
-}
-
 async fn prove(node: &Node, lane: Lane, mut stream: TcpStream, dialling: bool) -> io::Result<Proven> {
     stream.set_nodelay(true)?;
     if lane == Lane::Tcp {
-        proof::authenticate(node, lane, &mut stream, dialling).await?;
+        proof::authenticate(&node.settings, lane, &mut stream, dialling).await?;
         return Ok(Proven::Plain(stream));
     }
     let (client, server) = crypto::configure(&node.settings.key).map_err(io::Error::other)?;

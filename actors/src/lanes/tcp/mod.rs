@@ -21,7 +21,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
 use super::{Body, LaneWriter, Wrote};
-use crate::{Node, Peer};
+use crate::{Lane, Node, Peer};
 
 /// What one read takes in, unless it goes straight to a large body.
 const READ_BYTES: usize = 64 << 10;
@@ -115,10 +115,10 @@ async fn read(node: &Arc<Node>, peer: &Arc<Peer>, mut socket: OwnedReadHalf, sha
             let mut rest = &received[..];
             // The lock is not held while frames are handled, since that may send.
             while shared.pipe.lock().decrypt(&mut rest, &mut decoder, &mut plain)? {
-                super::take_in(node, peer, &mut decoder, &plain)?;
+                super::take_in(node, peer, Lane::Tls, &mut decoder, &plain)?;
             }
         } else {
-            super::take_in(node, peer, &mut decoder, &received)?;
+            super::take_in(node, peer, Lane::Tcp, &mut decoder, &received)?;
         }
         received.clear();
         if taken >= turn {

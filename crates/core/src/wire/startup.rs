@@ -43,13 +43,11 @@ impl fmt::Display for Protocol {
 pub struct Profile {
     pub size: u32,
     pub member: Member,
-    /// Equal for ranks under one running kernel.
-    pub host: String,
     pub cpus: Vec<u32>,
 }
 
 /// Where one of a rank's threads listens.
-#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Archive, Serialize, Deserialize)]
 pub struct Doors {
     /// `None` if QUIC may not carry this rank's data.
     pub quic_port: Option<u16>,
@@ -60,11 +58,17 @@ pub struct Doors {
 }
 
 /// How to reach a rank.
-#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Archive, Serialize, Deserialize)]
 pub struct Member {
-    /// As the root saw it.
-    pub ip: IpAddr,
+    /// Any of them may work, the first most likely.
+    pub addresses: Vec<IpAddr>,
+    /// Its one address was chosen by the user, or is on loopback.
+    pub is_pinned: bool,
     pub membership_port: u16,
+    /// Names the Unix socket whose end tells its neighbours of its own.
+    pub lifeline: u128,
+    /// Equal for ranks that can reach each other's Unix sockets.
+    pub machine: u64,
     pub data: Doors,
     pub windows: Doors,
     /// A bit for each lane that may carry its data.
@@ -80,6 +84,18 @@ pub struct Member {
 }
 
 impl Member {
+    pub fn is_on_loopback(&self) -> bool {
+        self.is_pinned && self.addresses.iter().all(IpAddr::is_loopback)
+    }
+
+    /// Another rank has reached it there.
+    pub fn seen_at(&mut self, address: IpAddr) {
+        if !self.is_pinned && !address.is_loopback() {
+            self.addresses.retain(|known| *known != address);
+            self.addresses.insert(0, address);
+        }
+    }
+
     pub fn allows(&self, lane: Lane) -> bool {
         self.lanes & 1 << lane as u8 != 0
     }
@@ -99,7 +115,20 @@ impl Member {
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub struct Directory {
     pub members: Vec<Member>,
-    pub one_host: bool,
+    /// Rank 0 writes a timeline.
+    pub is_traced: bool,
+}
+
+/// What a newcomer is told besides the directory.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Admission {
+    pub id: NodeId,
+    /// How many ranks started the job.
+    pub founders: u32,
+    pub losses: Vec<(NodeId, Departure)>,
+    /// The group that it joins: the name, and each member with its own number for it.
+    pub group: (String, Vec<(NodeId, u32)>),
+    pub costs: Costs,
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
@@ -112,10 +141,16 @@ pub struct Whereabouts {
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub enum Membership {
     /// The first message from a rank to the root.
-    Join(NodeId, Profile),
+    Join(Profile),
+    /// The first message from a process that asks to join a running job.
+    Apply(Profile),
     /// The first message on any other connection.
-    Watch(NodeId),
-    Welcome(Directory),
+    Watch,
+    Welcome(Directory, Option<Box<Admission>>),
+    /// The members from this number on.
+    Newcomers(NodeId, Vec<Member>),
+    Ping,
+    Pong,
     /// What rank 0 measured, which is the last step of start-up.
     Costs(Box<Costs>),
     Lost(NodeId, Departure),
@@ -124,6 +159,8 @@ pub enum Membership {
     Drained {
         wave: u64,
         quiet: bool,
+        /// How many the sender knows of.
+        members: u32,
     },
     /// A collective has stalled. Has the receiver entered this call on the group that it numbers so?
     Inquire {
@@ -137,4 +174,8 @@ pub enum Membership {
     Drain {
         wave: u64,
     },
+    /// The asker's clock, and in the answer rank 0's too.
+    Clock(u64, Option<u64>),
+    /// Events for rank 0's timeline.
+    Trace(String),
 }

@@ -123,17 +123,19 @@ async fn sweep(
         println!("#{:>11}{:>12}{:>6}{:>12}{:>9}{:>9}", "(B)", "(elements)", "", "(us)", "(GB/s)", "(GB/s)");
     }
     let sizes = std::iter::successors(Some(minbytes), |bytes| bytes.max(&1).checked_mul(options.stepfactor as usize));
-    let mut all_wrong = 0;
-    for bytes in sizes.take_while(|bytes| *bytes <= maxbytes) {
+    let sizes: Vec<_> = sizes.take_while(|bytes| *bytes <= maxbytes).collect();
+    let (progress, mut all_wrong) = (super::progress(&rank, sizes.len()), 0);
+    for bytes in sizes {
         let case = Case { root, ..Case::sized(collective, datatype, op, bytes, rank.size()) };
         let Report { microseconds: time, wrong } = case.run(&rank, &group, buffers, Calls::Timed).await?;
         let (bytes, count) = (case.bytes(rank.size()), case.count);
         let algbw = bytes as f64 / time / 1e3;
         if rank.id() == 0 {
-            println!(
-                "{bytes:>12}{count:>12}{datatype:>6}{time:>12.2}{algbw:>9.2}{:>9.2}{wrong:>8}",
-                algbw * bus_factor
-            );
+            let busbw = algbw * bus_factor;
+            progress.suspend(|| {
+                println!("{bytes:>12}{count:>12}{datatype:>6}{time:>12.2}{algbw:>9.2}{busbw:>9.2}{wrong:>8}")
+            });
+            progress.inc(1);
         }
         all_wrong += wrong;
     }

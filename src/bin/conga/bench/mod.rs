@@ -6,12 +6,14 @@ pub mod messages;
 pub mod method;
 mod priority;
 mod recovery;
+mod startup;
 mod suite;
 mod windows;
 
 use std::process::ExitCode;
 
-use conga::{Collective, Result};
+use conga::{Collective, Rank, Result};
+use indicatif::{ProgressBar, ProgressFinish};
 
 use crate::job;
 
@@ -23,6 +25,8 @@ pub enum Benchmark {
     Priority(priority::Options),
     /// Kills a rank, and times how soon the others finish an allreduce.
     Recovery(recovery::Options),
+    /// Times a whole short job, and measures the memory, CPU and links of an idle one.
+    Startup(startup::Options),
     /// Times and checks allreduce over a range of sizes.
     Allreduce(collective::Options),
     /// Times and checks reduce over a range of sizes.
@@ -57,6 +61,7 @@ impl Benchmark {
             Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
             Self::Recovery(options) => options.run(),
+            Self::Startup(options) => options.run(),
             Self::Allreduce(options) => options.run(Collective::AllReduce),
             Self::Reduce(options) => options.run(Collective::Reduce),
             Self::ReduceScatter(options) => options.run(Collective::ReduceScatter),
@@ -71,6 +76,13 @@ impl Benchmark {
             Self::Kernels(options) => kernels::run(&options).map(|()| ExitCode::SUCCESS),
         }
     }
+}
+
+/// Rank 0's, which shows only on a terminal. It is drawn between rows, so it takes nothing from them.
+fn progress(rank: &Rank, rows: usize) -> ProgressBar {
+    let bar = if rank.id() == 0 { ProgressBar::new(rows as u64) } else { ProgressBar::hidden() };
+    bar.tick();
+    bar.with_finish(ProgressFinish::AndClear)
 }
 
 fn print_row(csv: bool, test: &str, bytes: usize, microseconds: f64) {

@@ -32,9 +32,21 @@ pub struct Options {
 pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
     let world = rank.world();
     let wanted = |test: &str| options.tests.is_empty() || options.tests.iter().any(|wanted| wanted == test);
+    let collectives = [
+        (Collective::AllReduce, ALLREDUCE_SIZES),
+        (Collective::Broadcast, COPY_SIZES),
+        (Collective::AllGather, COPY_SIZES),
+        (Collective::ReduceScatter, COPY_SIZES),
+        (Collective::AllToAll, COPY_SIZES),
+    ];
+    let rows = ["pingpong", "stream", "put"].map(|test| (test.into(), MESSAGE_SIZES.len())).into_iter();
+    let rows =
+        rows.chain(collectives.map(|(each, sizes)| (each.to_string(), sizes.len()))).chain([("barrier".into(), 1)]);
+    let progress = super::progress(&rank, rows.filter(|(test, _)| wanted(test)).map(|(_, rows)| rows).sum());
     let print = |test: &str, bytes: usize, time: f64| {
         if rank.id() == 0 {
-            super::print_row(options.csv, test, bytes, time);
+            progress.suspend(|| super::print_row(options.csv, test, bytes, time));
+            progress.inc(1);
         }
     };
 
@@ -48,13 +60,6 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
     if wanted("barrier") {
         print("barrier", 0, microseconds(world, async || Ok(world.barrier().await?)).await?);
     }
-    let collectives = [
-        (Collective::AllReduce, ALLREDUCE_SIZES),
-        (Collective::Broadcast, COPY_SIZES),
-        (Collective::AllGather, COPY_SIZES),
-        (Collective::ReduceScatter, COPY_SIZES),
-        (Collective::AllToAll, COPY_SIZES),
-    ];
     for (collective, sizes) in collectives {
         for &bytes in sizes.iter().filter(|_| wanted(&collective.to_string())) {
             let case = Case::sized(collective, DataType::F32, Sum, bytes, rank.size());

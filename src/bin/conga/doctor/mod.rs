@@ -1,7 +1,9 @@
-//! `conga doctor`: exits with 0 only if every check ran and passed.
+//! `conga doctor`: exits with 0 only if every check ran and passed. A warning is about speed or scale.
 
 mod collectives;
+mod host;
 mod kernels;
+mod links;
 mod transfers;
 
 use std::process::ExitCode;
@@ -17,6 +19,9 @@ pub struct Checks {
     /// Checks the GPU: every kernel against the CPU's, then collectives, sends and windows on device buffers.
     #[arg(long)]
     gpu: bool,
+    /// For the jobs that it starts itself.
+    #[arg(long, hide = true)]
+    links_only: bool,
 }
 
 impl Checks {
@@ -24,10 +29,15 @@ impl Checks {
         let buffers = if self.gpu { [Buffers::Device, Buffers::Cudarc] } else { [Buffers::Heap, Buffers::Shared] };
         if job::is_rank() {
             return Ok(conga::__private::main(async move |rank| {
+                if !self.links_only {
+                    links::hosts(&rank).await?;
+                }
+                links::check(&rank).await?;
                 collectives::check(&rank, buffers).await?;
                 if self.gpu { transfers::check(&rank).await } else { Ok(()) }
             }));
         }
+        println!("{}", host::report(conga_actors::cpus().len()));
         if self.gpu {
             kernels::check()?;
         }
@@ -36,7 +46,9 @@ impl Checks {
         for (lane, way) in ["shm", "quic", "tls"].into_iter().zip(ways) {
             for ranks in [2, 3] {
                 println!("collectives between {ranks} processes over {way}:");
-                let launch = Launch { variables: vec![("CONGA_LANES", lane.into())], ..Launch::this_program(ranks)? };
+                let mut launch =
+                    Launch { variables: vec![("CONGA_LANES", lane.into())], ..Launch::this_program(ranks)? };
+                launch.arguments.push("--links-only".into());
                 if launch.run()? != 0 {
                     return Ok(ExitCode::FAILURE);
                 }

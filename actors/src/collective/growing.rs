@@ -1,0 +1,82 @@
+//! Takes newcomers into a group. Only one that has every living rank may grow, so no number is given out twice.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use conga_core::limits::{self, RANKS};
+use conga_core::wire::{Member, Profile, decode, encode};
+use conga_core::{Error, NodeId, Result};
+
+use super::{Forming, Group, Groups, Members};
+use crate::Node;
+use crate::membership::Command;
+
+/// A rank's one growth at a time.
+pub struct Growing {
+    node: Arc<Node>,
+    forming: Option<Forming>,
+}
+
+impl Growing {
+    pub fn begin(node: &Arc<Node>, group: &Members) -> Result<Self> {
+        if group.all_of != Some(node.size()) {
+            let (name, rule) = (&group.name, "only the world can, or the group that it has since shrunk or grown into");
+            return Err(Error::invalid(format!("group {name:?} cannot grow: {rule}")));
+        }
+        let forming = Some(Groups::reserve(node)?);
+        match node.groups.is_growing.swap(true, SeqCst) {
+            false => Ok(Self { node: node.clone(), forming }),
+            true => Err(Error::invalid("another group is growing")),
+        }
+    }
+
+    /// What this rank tells the others: its number for the new group, and who has asked it.
+    pub fn wish(&self) -> Vec<u8> {
+        encode(&(self.forming.as_ref().map_or(0, |forming| forming.id), self.node.membership.lobby.waiting()))
+    }
+
+    /// Given every member's wish, which all survivors must hold alike. `None` if nobody is waiting.
+    pub fn finish(mut self, group: &Members, wishes: &[Vec<u8>]) -> Result<Option<Arc<Group>>> {
+        let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
+        let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
+        let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).collect();
+        let (node, Some(first)) = (&self.node, group.all_of.filter(|_| !applicants.is_empty())) else {
+            return Ok(None);
+        };
+        limits::check("ranks in a job", RANKS, first + applicants.len())?;
+        for (id, applicant) in (first as u32..).map(NodeId).zip(applicants) {
+            node.seats.add(id, Arc::new(seat(node, &members, id, applicant)));
+            // To a newcomer, this is its world.
+            members.push((id, 0));
+        }
+        let (name, size) = (format!("world/grown{first}"), first + members.len() - group.nodes.len());
+        let newcomers = (first..size).map(|rank| node.seats[rank].clone()).collect();
+        let costs = node.agreed_costs.get().cloned().unwrap_or_default().into();
+        node.membership.command(Command::Admit(
+            NodeId(first as u32),
+            newcomers,
+            (name.clone(), members.clone()),
+            costs,
+        ));
+        self.forming.take().expect("it is taken once").of_all(Some(size)).form(name, members).map(Some)
+    }
+}
+
+/// A newcomer gets the first free place on its host, and so the GPU of a rank that it replaces.
+fn seat(node: &Node, members: &[(NodeId, u32)], id: NodeId, Profile { member, cpus, .. }: Profile) -> Member {
+    let is_near = |other: &&Member| other.machine == member.machine;
+    let taken: Vec<_> = members.iter().map(|(id, _)| node.member(*id)).filter(is_near).collect();
+    let local_rank = (0..).find(|place| taken.iter().all(|other| other.local_rank != *place)).unwrap_or(0);
+    Member {
+        host: node.seats.members().take(id.index()).find(is_near).map_or(id.0, |other| other.host),
+        crowding: (taken.len() + 1).div_ceil(cpus.len().max(1)) as u32,
+        local_rank,
+        ..member
+    }
+}
+
+impl Drop for Growing {
+    fn drop(&mut self) {
+        self.node.groups.is_growing.store(false, SeqCst);
+    }
+}

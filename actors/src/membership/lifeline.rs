@@ -1,0 +1,63 @@
+//! A Unix socket that a rank holds for as long as it lives. Ranks on its host connect and wait in its backlog, so the
+//! kernel tells them at once when it ends. They are accepted only to be told goodbye.
+
+use std::io::{self, ErrorKind, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
+use std::time::Duration;
+
+use conga_core::wire::{decode, encode};
+use conga_core::{Departure, NodeId};
+use tokio::io::AsyncReadExt;
+
+use crate::lanes::shm::handshake;
+
+/// How long a rank that could not say goodbye here is given to do so another way.
+const LAST_WORDS: Duration = Duration::from_millis(50);
+/// More than any goodbye needs.
+const MOST_BYTES: u64 = 64 << 10;
+
+/// How the rank went, and the first that it had lost.
+pub(super) type Goodbye = (Departure, Option<(NodeId, Departure)>);
+
+pub(crate) struct Lifeline {
+    pub name: u128,
+    listener: UnixListener,
+}
+
+/// Any user can reach such a socket.
+pub fn is_same_user(socket: impl AsFd) -> bool {
+    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+}
+
+impl Lifeline {
+    pub fn open() -> io::Result<Self> {
+        let (name, listener) = handshake::listen()?;
+        Ok(Self { name, listener: listener.into_std()? })
+    }
+
+    pub(super) fn say(&self, goodbye: &Goodbye) {
+        let bytes = encode(goodbye);
+        for mut watcher in self.listener.incoming().map_while(Result::ok).filter(|watcher| is_same_user(watcher)) {
+            let _ = watcher.set_nonblocking(true).and_then(|()| watcher.write_all(&bytes));
+        }
+    }
+}
+
+/// Returns when that rank has gone, or `None` if it cannot be followed.
+pub(super) async fn follow(name: u128) -> Option<Goodbye> {
+    let mut said = Vec::new();
+    match handshake::connect(name).await {
+        Ok(socket) => {
+            let is_trusted = is_same_user(&socket);
+            let _ = socket.take(MOST_BYTES).read_to_end(&mut said).await;
+            if is_trusted {
+                return Some(decode(&said).unwrap_or((Departure::Died, None)));
+            }
+        }
+        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
+        Err(_) => return None,
+    }
+    tokio::time::sleep(LAST_WORDS).await;
+    Some((Departure::Died, None))
+}

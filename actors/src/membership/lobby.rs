@@ -1,0 +1,40 @@
+//! Processes that have asked this rank to let them into the job, and wait for a group to grow.
+
+use conga_core::wire::{Member, Profile};
+use parking_lot::Mutex;
+
+use super::channel::Channel;
+
+#[derive(Default)]
+pub struct Lobby(Mutex<Vec<(Profile, Channel)>>);
+
+impl Lobby {
+    pub(super) fn enter(&self, mut profile: Profile, channel: Channel) {
+        profile.member.seen_at(channel.address());
+        self.0.lock().push((profile, channel));
+    }
+
+    /// Those that have not given up.
+    pub fn waiting(&self) -> Vec<Profile> {
+        let mut waiting = self.0.lock();
+        waiting.retain(|(_, channel)| channel.connection.close_reason().is_none());
+        waiting.iter().map(|(profile, _)| profile.clone()).collect()
+    }
+
+    pub(super) fn take(&self, lifeline: u128) -> Option<Channel> {
+        let mut waiting = self.0.lock();
+        let place = waiting.iter().position(|(profile, _)| profile.member.lifeline == lifeline)?;
+        Some(waiting.remove(place).1)
+    }
+}
+
+/// Why `applicant` cannot be in a job with `own`.
+pub(super) fn objection(own: &Member, applicant: &Member) -> Option<String> {
+    if applicant.message_bytes != own.message_bytes {
+        Some(format!("CONGA_MAX_MESSAGE is {} in the job but {} here", own.message_bytes, applicant.message_bytes))
+    } else if applicant.is_on_loopback() && !own.is_on_loopback() {
+        Some("the job listens beyond loopback, so CONGA_JOIN must too: give the host's name".into())
+    } else {
+        None
+    }
+}

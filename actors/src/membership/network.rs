@@ -1,0 +1,234 @@
+//! The membership actor's connections. Dialling one also finds the address at which a host can be reached.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::Addr;
+use conga_core::wire::{Member, Membership as Wire};
+use conga_core::{Departure, NodeId};
+use futures::FutureExt;
+use futures::future::{LocalBoxFuture, select_ok};
+use quinn::{Connection, Endpoint};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use super::channel::{Channel, receive, send};
+use super::{Command, Joined, Lifeline, Lobby, MembershipActor, Received, Wires, lifeline, lobby};
+use crate::lanes::quic::endpoint;
+
+struct Link {
+    outbox: UnboundedSender<Wire>,
+    /// The first connection takes it. If both sides dialled, each reads both.
+    queued: Option<UnboundedReceiver<Wire>>,
+    connections: Vec<Connection>,
+    dialling: Option<JoinHandle<()>>,
+    askers: Vec<oneshot::Sender<IpAddr>>,
+}
+
+impl Default for Link {
+    fn default() -> Self {
+        let (outbox, queued) = unbounded_channel();
+        Self { outbox, queued: Some(queued), connections: Vec::new(), dialling: None, askers: Vec::new() }
+    }
+}
+
+#[derive(Default)]
+struct State {
+    members: Vec<Arc<Member>>,
+    links: HashMap<NodeId, Link>,
+    /// What each lost rank is told.
+    dismissed: HashMap<NodeId, Departure>,
+    /// By host.
+    routes: HashMap<u32, IpAddr>,
+}
+
+pub(super) struct Shared {
+    me: NodeId,
+    own: Arc<Member>,
+    endpoint: Endpoint,
+    lifeline: Lifeline,
+    lobby: Arc<Lobby>,
+    actor: Addr<MembershipActor>,
+    state: RefCell<State>,
+}
+
+#[derive(Clone)]
+pub(super) struct Network(Rc<Shared>);
+
+fn close(connection: &Connection, how: &Departure) {
+    let (code, reason) = endpoint::goodbye(how);
+    connection.close(code, reason);
+}
+
+impl Network {
+    pub fn start(
+        Joined { me, members, .. }: &Joined,
+        endpoint: Endpoint,
+        lifeline: Lifeline,
+        channels: Vec<Channel>,
+        lobby: Arc<Lobby>,
+        actor: Addr<MembershipActor>,
+    ) -> Self {
+        let (own, state) = (members[me.index()].clone(), State { members: members.clone(), ..State::default() }.into());
+        let network = Self(Rc::new(Shared { me: *me, own, endpoint, lifeline, lobby, actor, state }));
+        channels.into_iter().for_each(|channel| network.adopt(channel));
+        actix::spawn(network.clone().listen());
+        network
+    }
+
+    async fn listen(self) {
+        while let Some(incoming) = self.0.endpoint.accept().await {
+            let network = self.clone();
+            actix::spawn(async move {
+                let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
+                match Channel::answer(incoming, network.0.me).await {
+                    Ok((Wire::Watch, channel)) => network.adopt(channel),
+                    Ok((Wire::Apply(profile), channel)) => match lobby::objection(&network.0.own, &profile.member) {
+                        None => network.0.lobby.enter(profile, channel),
+                        Some(why) => refuse(channel, why),
+                    },
+                    Ok((Wire::Join(_), channel)) => {
+                        let rank = channel.peer.0;
+                        refuse(channel, format!("its job has formed, and already has a rank {rank}; see CONGA_JOIN"));
+                    }
+                    _ => tracing::debug!("turned a caller away"),
+                }
+            });
+        }
+    }
+
+    /// The likeliest first. An address that this host holds too, such as a container bridge's, leads nowhere.
+    fn addresses(&self, member: &Member, known: Option<IpAddr>) -> Vec<IpAddr> {
+        if member.is_pinned && (member.is_on_loopback() || member.machine != self.0.own.machine) {
+            return member.addresses.clone();
+        } else if member.machine == self.0.own.machine {
+            return vec![Ipv4Addr::LOCALHOST.into()];
+        }
+        let others = member.addresses.iter().filter(|ip| Some(**ip) != known && !self.0.own.addresses.contains(ip));
+        known.into_iter().chain(others.copied()).collect()
+    }
+
+    async fn dial(self, id: NodeId, addresses: Vec<SocketAddr>) {
+        let dialled = async {
+            if addresses.is_empty() {
+                return Err(std::io::Error::other("it has no address but those of this host; set CONGA_INTERFACE"));
+            }
+            let attempts = Channel::dial(&self.0.endpoint, self.0.me, addresses, Some(id));
+            let (mut channel, _) = select_ok(attempts.map(Box::pin)).await?;
+            send(&mut channel.sender, &Wire::Watch).await.map(|()| channel)
+        };
+        match dialled.await {
+            Ok(channel) => self.adopt(channel),
+            Err(error) if self.0.state.borrow().links.get(&id).is_some_and(|link| link.connections.is_empty()) => {
+                self.0.actor.do_send(Command::Lost(id, endpoint::departure_by(&error)));
+            }
+            Err(_) => {}
+        }
+    }
+
+    /// Dials, unless there is a link or the rank is lost.
+    fn with_link(&self, id: NodeId, act: impl FnOnce(&mut Link)) {
+        let State { members, links, dismissed, routes } = &mut *self.0.state.borrow_mut();
+        if let Some(link) = links.get_mut(&id) {
+            return act(link);
+        }
+        let Some(member) = members.get(id.index()).filter(|_| !dismissed.contains_key(&id)) else { return };
+        let addresses = self.addresses(member, routes.get(&member.host).copied()).into_iter();
+        let dialled = self.clone().dial(id, addresses.map(|ip| SocketAddr::new(ip, member.membership_port)).collect());
+        act(links.entry(id).or_insert(Link { dialling: Some(actix::spawn(dialled)), ..Link::default() }));
+    }
+
+    fn adopt(&self, channel: Channel) {
+        let (address, Channel { peer, connection, mut sender, mut receiver }) = (channel.address(), channel);
+        let State { members, links, dismissed, routes } = &mut *self.0.state.borrow_mut();
+        if let Some(how) = dismissed.get(&peer) {
+            return close(&connection, how);
+        }
+        let far = members.get(peer.index()).filter(|member| member.machine != self.0.own.machine && !member.is_pinned);
+        if far.is_some_and(|member| routes.insert(member.host, address) != Some(address)) {
+            tracing::info!("rank {} reaches the host of rank {} at {address}", self.0.me.0, peer.0);
+        }
+        let link = links.entry(peer).or_default();
+        link.connections.push(connection.clone());
+        link.askers.drain(..).for_each(|asker| _ = asker.send(address));
+        let (mut queued, actor) = (link.queued.take(), self.0.actor.clone());
+        let write = async move {
+            while let Some(message) = async { queued.as_mut()?.recv().await }.await {
+                let _ = send(&mut sender, &message).await;
+            }
+            // Ending the stream would look like a failure.
+            std::future::pending().await
+        };
+        let read = async move {
+            let error = loop {
+                match receive(&mut receiver).await {
+                    Ok(message) => actor.do_send(Received(peer, message)),
+                    Err(error) => break error,
+                }
+            };
+            let how = connection.close_reason().map_or(Departure::Unreachable(error.to_string()), endpoint::departure);
+            actor.do_send(Command::Lost(peer, how));
+        };
+        actix::spawn(async move {
+            tokio::select! { () = write => {}, () = read => {} }
+        });
+    }
+}
+
+impl Wires for Network {
+    fn send(&self, to: NodeId, message: Wire) {
+        self.with_link(to, |link| drop(link.outbox.send(message)));
+    }
+
+    fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>) {
+        let member = self.0.state.borrow().members.get(to.index()).cloned();
+        match member.filter(|member| member.is_pinned || member.machine == self.0.own.machine) {
+            Some(member) => drop(answer.send(self.addresses(&member, None)[0])),
+            None => self.with_link(to, |link| match link.connections.first() {
+                Some(connection) => drop(answer.send(connection.remote_address().ip().to_canonical())),
+                None => link.askers.push(answer),
+            }),
+        }
+    }
+
+    fn attend(&self, id: NodeId) {
+        let (name, actor) = (self.0.state.borrow().members[id.index()].lifeline, self.0.actor.clone());
+        actix::spawn(async move {
+            let Some((how, culprit)) = lifeline::follow(name).await else { return };
+            culprit.into_iter().for_each(|(lost, how)| actor.do_send(Received(id, Wire::Lost(lost, how))));
+            actor.do_send(Command::Lost(id, how));
+        });
+    }
+
+    fn admit(&self, member: Arc<Member>) {
+        self.0.state.borrow_mut().members.push(member);
+    }
+
+    fn welcome(&self, id: NodeId, lifeline: u128, welcome: &dyn Fn() -> Wire) {
+        let Some(mut channel) = self.0.lobby.take(lifeline) else { return };
+        let (network, welcome) = (self.clone(), welcome());
+        actix::spawn(async move {
+            let _ = send(&mut channel.sender, &welcome).await;
+            network.adopt(Channel { peer: id, ..channel });
+        });
+    }
+
+    fn dismiss(&self, id: NodeId, how: &Departure) {
+        let (parting, mut state) = (Departure::dismissal(how), self.0.state.borrow_mut());
+        if let Some(link) = state.links.remove(&id) {
+            link.connections.iter().for_each(|connection| close(connection, &parting));
+            link.dialling.iter().for_each(JoinHandle::abort);
+        }
+        state.dismissed.insert(id, parting);
+    }
+
+    fn close(&self, how: Departure, culprit: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()> {
+        self.0.lifeline.say(&(how.clone(), culprit));
+        let endpoint = self.0.endpoint.clone();
+        async move { endpoint::close(&endpoint, &how).await }.boxed_local()
+    }
+}

@@ -1,0 +1,77 @@
+//! What a process says of itself when it joins a job.
+
+use std::net::UdpSocket;
+use std::os::unix::fs::MetadataExt;
+
+use conga_core::wire::{Member, Profile};
+use conga_core::{Error, Result, digest};
+
+use crate::Settings;
+use crate::lanes::{Listeners, Scope};
+use crate::membership::Lifeline;
+
+/// All that a rank listens on, opened before it joins.
+pub(crate) struct Sockets {
+    pub membership: Option<(UdpSocket, Lifeline)>,
+    pub data: Listeners,
+    pub windows: Listeners,
+}
+
+impl Sockets {
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let scope = Scope::of(settings);
+        let membership = scope.as_ref().map(|scope| {
+            let taken = |error| Error::startup(format!("cannot listen on UDP {}: {error}", settings.root));
+            let socket = if settings.is_root() { scope.root_udp().map_err(taken) } else { scope.udp() }?;
+            Result::<_>::Ok((
+                socket,
+                Lifeline::open().map_err(|error| Error::system("listen on a Unix socket", error))?,
+            ))
+        });
+        let listen = || Listeners::open(settings, scope.as_ref());
+        Ok(Self { membership: membership.transpose()?, data: listen()?, windows: listen()? })
+    }
+
+    pub fn profile(&self, settings: &Settings) -> Profile {
+        let (addresses, is_pinned) =
+            Scope::of(settings).map(|scope| scope.addresses(settings.address)).unwrap_or_default();
+        let port = self.membership.as_ref().and_then(|(socket, _)| socket.local_addr().ok());
+        let member = Member {
+            addresses,
+            is_pinned,
+            membership_port: port.map_or(0, |address| address.port()),
+            lifeline: self.membership.as_ref().map_or(0, |(_, lifeline)| lifeline.name),
+            machine: machine(),
+            data: self.data.doors(),
+            windows: self.windows.doors(),
+            lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
+            message_bytes: settings.limits.message_bytes as u32,
+            gpus: gpus(),
+            ..Member::default()
+        };
+        Profile { size: settings.size as u32, member, cpus: cpus() }
+    }
+}
+
+/// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets.
+fn machine() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|namespace| namespace.ino());
+    match (boot, namespace) {
+        (Ok(boot), Ok(namespace)) => digest([&boot[..], &namespace.to_le_bytes()]),
+        _ => crate::settings::random() as u64,
+    }
+}
+
+/// Those that this thread may run on.
+pub fn cpus() -> Vec<u32> {
+    let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
+    (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
+}
+
+/// Counts device files, since starting CUDA would take most of a second. Only the choice of algorithm rests on it.
+fn gpus() -> u32 {
+    let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
+    let files = std::fs::read_dir("/dev").into_iter().flatten().flatten();
+    files.filter(|file| file.file_name().to_str().is_some_and(is_gpu)).count() as u32
+}

@@ -1,0 +1,93 @@
+//! `CONGA_TRACE`: what a rank records, and how that becomes one timeline in the Trace Event format.
+
+mod render;
+mod timeline;
+
+use std::sync::Arc;
+
+use conga_core::wire::Header;
+use conga_core::{Collective, NodeId};
+use parking_lot::Mutex;
+pub(crate) use render::Renderer;
+use rustix::time::{ClockId, clock_gettime};
+pub(crate) use timeline::Timeline;
+
+use crate::Lane;
+use crate::collective::Members;
+
+/// In a rank's life. It bounds the memory that they take and the size of the file.
+const MOST_EVENTS: usize = 1_000_000;
+
+/// Nanoseconds, equal for all processes of a host.
+pub fn clock() -> u64 {
+    let now = clock_gettime(ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}
+
+pub(crate) enum What {
+    /// A call has begun to run. It shows even if it never ends.
+    Began {
+        group: Arc<Members>,
+        collective: Collective,
+        number: u64,
+        count: u64,
+    },
+    Ended {
+        group: Arc<Members>,
+        failure: Option<String>,
+    },
+    Step {
+        reduces: bool,
+        bytes: usize,
+        sources: usize,
+    },
+    Handler {
+        actor: &'static str,
+        message: &'static str,
+        from: NodeId,
+    },
+    Frame {
+        header: Header,
+        peer: NodeId,
+        lane: Lane,
+        is_sent: bool,
+    },
+}
+
+pub(crate) struct Record {
+    what: What,
+    thread: i32,
+    start: u64,
+    end: u64,
+}
+
+/// The records that are not yet reported, and how many there have been.
+#[derive(Default)]
+pub struct Tracer(Mutex<(Vec<Record>, usize)>);
+
+impl Tracer {
+    #[cold]
+    pub(crate) fn record(&self, start: u64, what: What) {
+        thread_local!(static THREAD: i32 = rustix::thread::gettid().as_raw_pid());
+        let record = Record { what, thread: THREAD.with(|id| *id), start, end: clock() };
+        let (records, count) = &mut *self.0.lock();
+        *count += 1;
+        records.extend((*count <= MOST_EVENTS).then_some(record));
+    }
+
+    /// A handler that began at `start` has returned.
+    pub fn handled(&self, start: u64, actor: &'static str, message: &'static str, from: NodeId) {
+        self.record(start, What::Handler { actor, message, from });
+    }
+
+    pub(crate) fn take(&self, me: NodeId) -> Vec<Record> {
+        let (records, count) = {
+            let (records, count) = &mut *self.0.lock();
+            (std::mem::take(records), *count)
+        };
+        if count >= MOST_EVENTS && !records.is_empty() {
+            alert!("rank {} has traced {MOST_EVENTS} events, and traces no more (CONGA_TRACE)", me.0);
+        }
+        records
+    }
+}

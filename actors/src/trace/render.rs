@@ -1,0 +1,104 @@
+//! Turns records into events. A rank is a process, with a track for each of its threads and groups.
+
+use std::collections::HashMap;
+use std::fmt::{Arguments, Write};
+
+use conga_core::NodeId;
+use conga_core::wire::{Header, Kind};
+use miniserde::json::to_string as quoted;
+
+use super::{Record, What};
+
+#[derive(PartialEq, Eq, Hash)]
+enum Track {
+    Thread(i32),
+    Group(String),
+}
+
+pub(crate) struct Renderer {
+    me: NodeId,
+    /// What rank 0's clock is ahead by.
+    pub offset: u64,
+    tracks: HashMap<Track, u32>,
+    text: String,
+}
+
+fn microseconds(nanoseconds: u64) -> String {
+    format!("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000)
+}
+
+impl Renderer {
+    pub fn new(me: NodeId) -> Self {
+        let mut renderer = Self { me, offset: 0, tracks: HashMap::new(), text: String::new() };
+        renderer.emit(format_args!(r#""ph":"M","name":"process_name","args":{{"name":"rank {}"}}"#, me.0));
+        renderer
+    }
+
+    fn emit(&mut self, fields: Arguments<'_>) {
+        // Viewers keep process 0 for the kernel's idle task.
+        let _ = write!(self.text, ",\n{{\"pid\":{},{fields}}}", self.me.0 + 1);
+    }
+
+    fn track(&mut self, track: Track) -> u32 {
+        if let Some(id) = self.tracks.get(&track) {
+            return *id;
+        }
+        let name = match &track {
+            Track::Thread(_) => quoted("thread"),
+            Track::Group(name) => quoted(&format!("group {name}")),
+        };
+        let id = self.tracks.len() as u32 + 1;
+        self.emit(format_args!(r#""ph":"M","name":"thread_name","tid":{id},"args":{{"name":{name}}}"#));
+        *self.tracks.entry(track).or_insert(id)
+    }
+
+    /// Each event comes after a comma.
+    pub fn render(&mut self, records: &[Record]) -> String {
+        for Record { what, thread, start, end } in records {
+            let (track, phase) = match what {
+                What::Began { group, .. } => (Track::Group(group.name.clone()), r#""B""#.into()),
+                What::Ended { group, .. } => (Track::Group(group.name.clone()), r#""E""#.into()),
+                _ => (Track::Thread(*thread), format!(r#""X","dur":{}"#, microseconds(end - start))),
+            };
+            let (track, time, fields) =
+                (self.track(track), microseconds(start.wrapping_add(self.offset)), self.describe(what));
+            self.emit(format_args!(r#""tid":{track},"ts":{time},"ph":{phase},{fields}"#));
+        }
+        std::mem::take(&mut self.text)
+    }
+
+    fn describe(&self, what: &What) -> String {
+        match what {
+            What::Began { collective, number, count, .. } => {
+                format!(r#""cat":"collective","name":"{collective}","args":{{"call":{number},"count":{count}}}"#)
+            }
+            What::Ended { failure: None, .. } => r#""args":{}"#.into(),
+            What::Ended { failure: Some(error), .. } => format!(r#""args":{{"error":{}}}"#, quoted(error)),
+            What::Step { reduces, bytes, sources } => {
+                let name = if *reduces { "reduce" } else { "copy" };
+                format!(r#""cat":"step","name":"{name}","args":{{"bytes":{bytes},"sources":{sources}}}"#)
+            }
+            What::Handler { actor, message, from: NodeId(from) } => {
+                let (actor, message) = (quoted(actor), quoted(message));
+                format!(r#""cat":"handler","name":{message},"args":{{"actor":{actor},"from":{from}}}"#)
+            }
+            What::Frame { header: Header { kind, priority, sequence, len, .. }, peer, lane, is_sent } => {
+                let (from, to, verb, end) = match is_sent {
+                    true => (self.me.0, peer.0, "send", "flow_out"),
+                    false => (peer.0, self.me.0, "receive", "flow_in"),
+                };
+                let noun = match kind {
+                    Kind::Tell => "tell",
+                    Kind::Ask => "ask",
+                    Kind::Reply => "reply",
+                    Kind::Piece => "piece",
+                    _ => "buffer",
+                };
+                // No more frames are traced than 30 bits count.
+                let id = u64::from(from << 16 | to) << 32 | u64::from(sequence << 2 | *priority as u32);
+                let way = format!(r#""from":{from},"to":{to},"bytes":{len},"lane":"{lane}","priority":"{priority}""#);
+                format!(r#""cat":"message","name":"{verb} {noun}","bind_id":"{id:#x}","{end}":true,"args":{{{way}}}"#)
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Whom a rank pings, and who has been silent for too long. It counts ticks and not time, so a rank that was
+//! stopped blames nobody for its own pause.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::NodeId;
+
+/// Ticks in the time for which a rank may be silent.
+pub const TICKS: u32 = 20;
+/// Several pings fit into that time, and a pause of four fifths of it goes unnoticed.
+const PING_TICKS: u32 = 3;
+
+#[derive(Default)]
+pub(super) struct Detector {
+    /// Ranks that are pinged whenever they are quiet. News goes to them.
+    pub watched: BTreeSet<NodeId>,
+    /// Ranks that this one deals with. A few at a time are checked, in case only the path to them is cut.
+    acquaintances: BTreeSet<NodeId>,
+    last_checked: u32,
+    /// Ticks since a word from each rank that is watched or being checked.
+    quiet: BTreeMap<NodeId, u32>,
+    answered: BTreeSet<NodeId>,
+    ticks: u32,
+}
+
+impl Detector {
+    /// Returns whether it is the first time.
+    pub fn meet(&mut self, id: NodeId) -> bool {
+        let is_new = self.acquaintances.insert(id);
+        if is_new {
+            self.quiet.entry(id).or_default();
+        }
+        is_new
+    }
+
+    /// Returns those that were not watched before.
+    pub fn watch(&mut self, ids: BTreeSet<NodeId>) -> Vec<NodeId> {
+        let new: Vec<_> = ids.difference(&self.watched).copied().collect();
+        new.iter().for_each(|id| _ = self.quiet.entry(*id).or_default());
+        self.watched = ids;
+        new
+    }
+
+    pub fn hear(&mut self, id: NodeId) {
+        self.answered.insert(id);
+        if self.watched.contains(&id) {
+            self.quiet.insert(id, 0);
+        } else {
+            self.quiet.remove(&id);
+        }
+    }
+
+    pub fn has_answered(&self, id: NodeId) -> bool {
+        self.answered.contains(&id)
+    }
+
+    pub fn forget(&mut self, id: NodeId) {
+        self.acquaintances.remove(&id);
+        self.quiet.remove(&id);
+    }
+
+    /// Returns the ranks to ping, and those that are silent.
+    pub fn tick(&mut self) -> (Vec<NodeId>, Vec<NodeId>) {
+        self.ticks = self.ticks.wrapping_add(1);
+        if self.ticks.is_multiple_of(PING_TICKS) {
+            let last = NodeId(self.last_checked);
+            let turn = self.acquaintances.range(NodeId(last.0 + 1)..).chain(self.acquaintances.range(..=last));
+            for id in turn.filter(|id| !self.watched.contains(id)).take(self.watched.len()) {
+                self.quiet.entry(*id).or_insert(PING_TICKS - 1);
+                self.last_checked = id.0;
+            }
+        }
+        let (mut pinged, mut silent) = (Vec::new(), Vec::new());
+        for (id, ticks) in &mut self.quiet {
+            *ticks += 1;
+            if *ticks >= TICKS {
+                silent.push(*id);
+            } else if ticks.is_multiple_of(PING_TICKS) {
+                pinged.push(*id);
+            }
+        }
+        (pinged, silent)
+    }
+}

@@ -1,0 +1,309 @@
+//! Who is in the job, who is lost, and when it is over. A state machine, with no I/O and no clock.
+//!
+//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or the first living one from there, and the next
+//! on its own host. It passes news on to them, and tells one that it begins to watch all that it knows. So all living
+//! ranks come to know the same, whoever dies meanwhile.
+
+mod detector;
+mod ending;
+mod pauses;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use detector::Detector;
+pub use detector::TICKS;
+use ending::{Ending, Verdict};
+use pauses::Pauses;
+
+use crate::agreement::{Agreements, Outcome, Topic};
+use crate::limits::RANKS;
+use crate::wire::{Member, Membership as Wire};
+use crate::{Departure, NodeId};
+
+#[derive(Debug)]
+pub enum Effect {
+    Send(NodeId, Wire),
+    /// Report the end of this process, which is on the same host.
+    Attend(NodeId),
+    Admitted(NodeId, Arc<Member>),
+    Lost(NodeId, Departure),
+    Agreed(Topic, Outcome),
+    Drain(u64),
+    /// Every rank has returned or died. If `restless`, actors are still sending.
+    Done {
+        restless: bool,
+    },
+}
+
+/// The caller empties `effects` after each call.
+pub struct Roster {
+    me: NodeId,
+    members: Vec<Arc<Member>>,
+    /// How many of them started the job.
+    founders: usize,
+    /// The most members that any rank is known to have counted.
+    rumoured: usize,
+    lost: BTreeSet<NodeId>,
+    /// In the order in which they became known, so that the first culprit is told first.
+    losses: Vec<(NodeId, Departure)>,
+    coordinator: NodeId,
+    silence: Option<Duration>,
+    detector: Detector,
+    last_tick: Instant,
+    pauses: Pauses,
+    agreements: Agreements,
+    ending: Ending,
+    /// Repeated to each new coordinator.
+    last_report: Option<Wire>,
+    pub effects: Vec<Effect>,
+}
+
+impl Roster {
+    pub fn new(
+        me: NodeId,
+        (members, founders): (Vec<Arc<Member>>, usize),
+        losses: Vec<(NodeId, Departure)>,
+        silence: Option<Duration>,
+        now: Instant,
+    ) -> Self {
+        let mut roster = Self {
+            me,
+            members,
+            founders,
+            rumoured: 0,
+            lost: BTreeSet::new(),
+            losses: Vec::new(),
+            coordinator: NodeId(0),
+            silence,
+            detector: Detector::default(),
+            last_tick: now,
+            pauses: Pauses::default(),
+            agreements: Agreements::new(me),
+            ending: Ending::default(),
+            last_report: None,
+            effects: Vec::new(),
+        };
+        losses.into_iter().for_each(|(id, how)| _ = roster.strike(id, how, now));
+        roster.rewatch();
+        roster
+    }
+
+    pub fn members(&self) -> (&[Arc<Member>], usize) {
+        (&self.members, self.founders)
+    }
+
+    pub fn losses(&self) -> &[(NodeId, Departure)] {
+        &self.losses
+    }
+
+    /// A newcomer that this rank has yet to hear of is not.
+    pub fn is_lost(&self, id: NodeId) -> bool {
+        self.lost.contains(&id)
+    }
+
+    fn is_other(&self, id: NodeId) -> bool {
+        id != self.me && id.index() < self.members.len() && !self.is_lost(id)
+    }
+
+    /// The other living ranks, around the ring from `first`.
+    fn around(&self, first: usize) -> impl Iterator<Item = NodeId> {
+        let size = self.members.len();
+        (first..first + size).map(move |place| NodeId((place % size) as u32)).filter(|id| self.is_other(*id))
+    }
+
+    fn is_near(&self, id: NodeId) -> bool {
+        self.members[id.index()].host == self.members[self.me.index()].host
+    }
+
+    fn rewatch(&mut self) {
+        let (me, size) = (self.me.index(), self.members.len());
+        let distances = std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|each| *each < size);
+        let ahead = distances.filter_map(|distance| self.around(me + distance).next());
+        let watched = ahead.chain(self.around(me).find(|id| self.is_near(*id))).collect();
+        for id in self.detector.watch(watched) {
+            if self.is_near(id) {
+                self.effects.push(Effect::Attend(id));
+            } else {
+                // A firewall shows at once, and not with the first message.
+                self.send(id, Wire::Ping);
+            }
+            self.newcomers(self.founders).into_iter().for_each(|news| self.send(id, news));
+            self.losses.clone().into_iter().for_each(|(lost, how)| self.pass_on(id, lost, how));
+        }
+    }
+
+    fn newcomers(&self, first: usize) -> Option<Wire> {
+        let members: Vec<_> = self.members[first..].iter().map(|member| Member::clone(member)).collect();
+        (!members.is_empty()).then_some(Wire::Newcomers(NodeId(first as u32), members))
+    }
+
+    /// A rank that was given up on is the culprit itself, and has nothing to tell.
+    fn pass_on(&mut self, to: NodeId, lost: NodeId, how: Departure) {
+        if !how.is_dismissal() {
+            self.send(to, Wire::Lost(lost, how));
+        }
+    }
+
+    /// From now on `id` must answer this rank.
+    pub fn meet(&mut self, id: NodeId) {
+        if self.is_other(id) && self.detector.meet(id) {
+            self.effects.extend(self.newcomers(self.founders).map(|news| Effect::Send(id, news)));
+        }
+    }
+
+    pub fn send(&mut self, id: NodeId, message: Wire) {
+        self.meet(id);
+        if self.is_other(id) {
+            self.effects.push(Effect::Send(id, message));
+        }
+    }
+
+    /// To all the other living ranks.
+    pub fn announce(&mut self, message: &Wire) {
+        self.around(0).collect::<Vec<_>>().into_iter().for_each(|id| self.send(id, message.clone()));
+    }
+
+    /// Gives back a message that is not its business.
+    pub fn hear(&mut self, from: NodeId, message: Wire, now: Instant) -> Option<Wire> {
+        if self.is_lost(from) {
+            return None;
+        }
+        self.detector.hear(from);
+        match message {
+            Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong)),
+            Wire::Pong => {}
+            Wire::Newcomers(first, members) => self.admit(first, members, now),
+            Wire::Lost(id, how) => self.lose(id, how, now),
+            Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
+            Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
+            Wire::Drained { wave, quiet, members } => {
+                self.rumoured = self.rumoured.max(members as usize);
+                self.ending.report(from, wave, quiet);
+                self.coordinate(now);
+            }
+            other => return Some(other),
+        }
+        None
+    }
+
+    /// Call it [`TICKS`] times in the time for which a rank may be silent.
+    pub fn tick(&mut self, now: Instant) {
+        // Ticks that were missed may come in a burst.
+        let Some(silence) = self.silence.filter(|silence| now - self.last_tick >= *silence / (2 * TICKS)) else {
+            return;
+        };
+        self.last_tick = now;
+        self.pauses.just_resumed(now, silence);
+        let (pinged, silent) = self.detector.tick();
+        pinged.into_iter().for_each(|id| self.send(id, Wire::Ping));
+        for id in silent {
+            let how = match self.detector.has_answered(id) || self.is_near(id) {
+                true => Departure::Silent(silence),
+                false => Departure::Unreachable(format!(
+                    "it died or is cut off, or a firewall blocks UDP: it never answered rank {} on port {} (CONGA_PORTS)",
+                    self.me.0,
+                    self.members[id.index()].membership_port,
+                )),
+            };
+            self.lose(id, how, now);
+        }
+    }
+
+    /// The ranks from `first` on, of which any may be known already.
+    pub fn admit(&mut self, first: NodeId, members: Vec<Member>, now: Instant) {
+        let known = self.members.len();
+        let Some(repeated) = known.checked_sub(first.index()) else { return };
+        for member in members.into_iter().skip(repeated).take(RANKS - known).map(Arc::new) {
+            self.effects.push(Effect::Admitted(NodeId(self.members.len() as u32), member.clone()));
+            self.members.push(member);
+        }
+        let Some(news) = self.newcomers(known) else { return };
+        self.detector.watched.clone().into_iter().for_each(|id| self.send(id, news.clone()));
+        self.rewatch();
+        self.coordinate(now);
+    }
+
+    pub fn lose(&mut self, id: NodeId, mut how: Departure, now: Instant) {
+        if how == Departure::Left && self.is_other(id) {
+            // A rank says goodbye once the coordinator has ended the job, which needs this rank's report.
+            if self.last_report.is_some() {
+                return self.effects.push(Effect::Done { restless: false });
+            }
+            how = Departure::dismissal("was too late for the end of the job");
+        }
+        let former = self.coordinator;
+        if !self.strike(id, how.clone(), now) {
+            return;
+        }
+        self.detector.watched.clone().into_iter().for_each(|to| self.pass_on(to, id, how.clone()));
+        self.rewatch();
+        match self.last_report.clone().filter(|_| self.coordinator != former) {
+            Some(report) => self.report(report, now),
+            None => self.coordinate(now),
+        }
+    }
+
+    /// Returns whether it was news.
+    fn strike(&mut self, id: NodeId, how: Departure, now: Instant) -> bool {
+        if !self.is_other(id) {
+            return false;
+        }
+        self.lost.insert(id);
+        self.losses.push((id, how.clone()));
+        self.detector.forget(id);
+        self.ending.forget(id);
+        while self.is_lost(self.coordinator) {
+            self.coordinator.0 += 1;
+        }
+        // A rank that gave up on this one while it was stopped has closed its links, just as a dead one has.
+        let just_resumed = self.silence.is_some_and(|silence| self.pauses.just_resumed(now, silence));
+        let is_dead = how.is_proven() && !just_resumed;
+        self.effects.push(Effect::Lost(id, how));
+        self.agree(|agreements| agreements.lose(id, is_dead));
+        true
+    }
+
+    pub fn agreements(&self) -> &Agreements {
+        &self.agreements
+    }
+
+    pub fn agree(&mut self, change: impl FnOnce(&mut Agreements)) {
+        change(&mut self.agreements);
+        for (to, topic, word) in std::mem::take(&mut self.agreements.outbox) {
+            self.send(to, Wire::Agree(topic, word));
+        }
+        self.effects.extend(self.agreements.ended.drain(..).map(|(topic, outcome)| Effect::Agreed(topic, outcome)));
+    }
+
+    /// Main has returned, and this rank's messages are handled.
+    pub fn drained(&mut self, wave: u64, quiet: bool, now: Instant) {
+        let report = self.last_report.insert(Wire::Drained { wave, quiet, members: self.members.len() as u32 }).clone();
+        self.report(report, now);
+    }
+
+    fn report(&mut self, report: Wire, now: Instant) {
+        match self.coordinator == self.me {
+            true => drop(self.hear(self.me, report, now)),
+            false => self.send(self.coordinator, report),
+        }
+    }
+
+    /// The lowest living rank coordinates the end.
+    fn coordinate(&mut self, now: Instant) {
+        if self.coordinator != self.me || self.rumoured > self.members.len() {
+            return;
+        }
+        match self.ending.decide(self.members.len() - self.lost.len(), now) {
+            None => {}
+            Some(Verdict::Drain { wave }) => {
+                self.announce(&Wire::Drain { wave });
+                self.effects.push(Effect::Drain(wave));
+            }
+            Some(verdict) => self.effects.push(Effect::Done { restless: verdict == Verdict::Restless }),
+        }
+    }
+}

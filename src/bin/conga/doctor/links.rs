@@ -1,0 +1,68 @@
+//! The lanes, latency and bandwidth from rank 0 to a neighbour and to other hosts.
+
+use conga::Lane;
+use conga::prelude::*;
+
+use super::host::finding;
+use crate::bench::method::microseconds;
+use crate::case::Fallible;
+
+const MOST_HOSTS: usize = 32;
+const BULK_BYTES: usize = 4 << 20;
+
+/// Half a round trip.
+async fn one_way(rank: &Rank, other: usize, bytes: usize) -> Fallible<f64> {
+    let (world, mut buffer) = (rank.world(), vec![0u8; bytes]);
+    let trip = async || {
+        for (from, to) in [(0, other), (other, 0)] {
+            if rank.id() == from {
+                buffer = world.send(std::mem::take(&mut buffer), to, 0).await?;
+            } else if rank.id() == to {
+                buffer = world.recv(std::mem::take(&mut buffer), Some(from), Some(0)).await?.0;
+            }
+        }
+        Ok(())
+    };
+    Ok(microseconds(world, trip).await? / 2.0)
+}
+
+pub async fn check(rank: &Rank) -> Fallible<()> {
+    let node = conga::__private::node(rank);
+    let (seats, root) = (node.directory(), &node.directory()[0]);
+    let is_first = |id: &usize| seats[*id].local_rank == u32::from(seats[*id].host == 0);
+    for other in (1..rank.size()).filter(is_first).take(MOST_HOSTS) {
+        let (latency, bulk) = (one_way(rank, other, 8).await?, one_way(rank, other, BULK_BYTES).await?);
+        let Some(table) = node.peer(other)?.table().filter(|_| rank.id() == 0) else { continue };
+        let (lanes, member) = (table.lanes.iter().map(|each| each.lane), &seats[other]);
+        let fix = if table.lanes[0].maps_memory {
+            (!table.lanes[0].reads_heap).then_some(
+                "ranks may not read each other's heaps, so large buffers are copied twice: \
+                 `sysctl -w kernel.yama.ptrace_scope=0`, or give the container CAP_SYS_PTRACE",
+            )
+        } else if root.shares_memory_with(member) {
+            Some("no shared memory between ranks of one host: let them reach abstract Unix sockets")
+        } else {
+            let is_missing = |lane: Lane| lanes.clone().all(|open| open != lane);
+            root.network_to(member)
+                .any(is_missing)
+                .then_some("TCP did not connect: open the ports of CONGA_PORTS to it")
+        };
+        let (names, speed) = (lanes.map(|lane| lane.to_string()).collect::<Vec<_>>(), BULK_BYTES as f64 / bulk / 1e3);
+        let fact = format!("{}, {latency:.1} µs one way, {speed:.2} GB/s", names.join(" and "));
+        println!("{}", finding(&format!("rank 0 to rank {other}"), fact, fix.map(Into::into)));
+    }
+    Ok(())
+}
+
+/// The first rank of each host reports on it.
+pub async fn hosts(rank: &Rank) -> Fallible<()> {
+    let node = conga::__private::node(rank);
+    let mut report = String::new();
+    if rank.local_id() == 0 {
+        let crowding = node.directory()[rank.id()].crowding;
+        let fix = (crowding > 1).then(|| "start fewer ranks here, or bind them to different CPUs".into());
+        report = format!("{}\n{}\n", super::host::report(rank.size()), finding("ranks per CPU", crowding, fix));
+    }
+    print!("{}", rank.world().gather_messages(&report, 0).await?.concat());
+    Ok(())
+}

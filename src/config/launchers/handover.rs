@@ -1,0 +1,64 @@
+//! On one host, rank 0 makes a root and a key and hands them over a Unix socket. Each side checks the other's user.
+
+use std::convert::Infallible;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use conga_actors::{Settings, is_same_user};
+use futures::future::{FutureExt, LocalBoxFuture, pending};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{UnixListener, UnixStream};
+
+use crate::launch::Rendezvous;
+use crate::{Error, Result};
+
+const RETRY: Duration = Duration::from_millis(5);
+const ADVICE: &str = "set CONGA_ROOT and CONGA_KEY instead";
+
+/// Gives the root and the key, and on rank 0 the future that hands them over.
+pub(super) async fn meet(
+    identity: &str,
+    settings: &Settings,
+) -> Result<(String, String, LocalBoxFuture<'static, Infallible>)> {
+    // In the abstract namespace, which leaves no file behind.
+    let name = format!("\0conga-{}-{:016x}", rustix::process::geteuid().as_raw(), conga_core::digest([identity]));
+    if settings.rank > 0 {
+        let waited = settings.start_timeout;
+        let late = |_| Error::startup(format!("rank 0 handed over no key within {waited:?} (CONGA_START_TIMEOUT)"));
+        let (root, key) = tokio::time::timeout(waited, ask(&name)).await.map_err(late)??;
+        return Ok((root, key, pending().boxed_local()));
+    }
+    let taken = |error| Error::startup(format!("cannot open this job's Unix socket ({error}); {ADVICE}"));
+    let (listener, rendezvous) = (UnixListener::bind(&name).map_err(taken)?, Rendezvous::new()?);
+    Ok((rendezvous.root.clone(), rendezvous.key.clone(), serve(listener, rendezvous).boxed_local()))
+}
+
+async fn serve(listener: UnixListener, rendezvous: Rendezvous) -> Infallible {
+    loop {
+        match listener.accept().await {
+            Ok((mut caller, _)) if is_same_user(&caller) => {
+                let _ = caller.write_all(format!("{} {}", rendezvous.root, rendezvous.key).as_bytes()).await;
+            }
+            Ok(_) => tracing::warn!("another user asked for the job's key"),
+            Err(_) => tokio::time::sleep(RETRY).await,
+        }
+    }
+}
+
+async fn ask(name: &str) -> Result<(String, String)> {
+    loop {
+        let mut answer = String::new();
+        match UnixStream::connect(name).await {
+            Ok(socket) if !is_same_user(&socket) => {
+                return Err(Error::startup(format!("another user holds this job's Unix socket; {ADVICE}")));
+            }
+            Ok(mut socket) => drop(socket.read_to_string(&mut answer).await),
+            Err(error) if matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::WouldBlock) => {}
+            Err(error) => return Err(Error::system("ask rank 0 for the job's key", error)),
+        }
+        match answer.split_once(' ') {
+            Some((root, key)) => return Ok((root.into(), key.into())),
+            None => tokio::time::sleep(RETRY).await,
+        }
+    }
+}

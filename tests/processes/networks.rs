@@ -1,0 +1,154 @@
+//! The second tier: routes, firewalls and bad links between hosts, and containers.
+
+use std::process::Command;
+
+use conga::Lane;
+use conga::prelude::*;
+
+use crate::namespaces::Hosts;
+use crate::support::*;
+
+/// Checks collectives and a window with every other rank, and prints how each was reached.
+async fn everything(rank: Rank) -> conga::Result<()> {
+    let (world, size, id) = (rank.world(), rank.size() as u64, rank.id() as u64);
+    for len in [1, 1001, 150_001] {
+        let sums = world.all_reduce((0..len).map(|index| index * (id + 1)).collect::<Vec<u64>>(), Sum).await?;
+        assert!(sums.into_iter().eq((0..len).map(|index| index * size * (size + 1) / 2)));
+    }
+    let got = world.all_to_all((0..size * 3001).map(|index| index * size + id).collect::<Vec<_>>()).await?;
+    assert!(got.into_iter().eq((0..size * 3001).map(|index| (id * 3001 + index % 3001) * size + index / 3001)));
+    let window = world.window::<u64>("marks", 1).open()?;
+    for other in 0..rank.size() {
+        window.accumulate(window.part(other).await?, &[1 << id], Sum).await?;
+    }
+    window.fence().await?;
+    assert_eq!(window.get(window.local()).await?, [(1 << size) - 1]);
+    let near = rank.traffic().into_iter().filter(|way| way.lane == Lane::Shm && way.peer != rank.id());
+    println!("shares memory with {:?}", near.map(|way| way.peer).collect::<std::collections::BTreeSet<_>>());
+    Ok(())
+}
+
+fn with(mut program: Command, variables: &[(&str, &str)]) -> Command {
+    program.envs(variables.iter().copied());
+    program
+}
+
+/// Two ranks to a host. Returns what they logged.
+fn finish(ranks: Vec<Running>) -> Vec<String> {
+    let size = ranks.len();
+    let check = |(id, rank): (usize, Running)| {
+        let ended = rank.finish();
+        let log = ended.err.clone();
+        assert!(ended.succeeded().contains(&format!("shares memory with {{{}}}", (id + size / 2) % size)));
+        log
+    };
+    ranks.into_iter().enumerate().map(check).collect()
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn the_route_is_found_despite_a_shared_bridge_address_and_names_on_loopback() {
+    let (rank, mut hosts) = (as_rank(everything), Hosts::apart("routes", 3));
+    for host in 0..3 {
+        hosts.shell(host, "ip link add name bridge0 type veth peer name container");
+        hosts.configure(host, "bridge0", "172.17.0.1/16");
+        hosts.resolve(host, &format!("127.0.1.1 node{host}\n{}", ["", "192.0.2.1 node0", "198.51.100.1 node0"][host]));
+    }
+    // Each pair has a network of its own, so the address that rank 0 sees is of no use to the others.
+    hosts.wire("one", [0, 1], "192.0.2.#/24");
+    hosts.wire("two", [0, 2], "198.51.100.#/24");
+    hosts.wire("three", [1, 2], "203.0.113.#/24");
+    hosts.root = "node0:29500".into();
+    let logs = finish(hosts.start(6, || with(rank(), &[("CONGA_LOG", "info"), ("CONGA_PORTS", "40000-40011")])));
+    assert!(logs[1].contains("reaches the host of rank") && logs[1].contains("at 203.0.113.3"), "{}", logs[1]);
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn ipv6_works_and_so_does_a_name_that_appears_late_as_in_an_indexed_job() {
+    let (rank, mut hosts) = (as_rank(everything), Hosts::apart("six", 2));
+    hosts.wire("wire", [0, 1], "2001:db8::#/64");
+    hosts.root = "[2001:db8::1]:29500".into();
+    finish(hosts.start(4, &rank));
+
+    hosts.root = "job-0.service:29500".into();
+    let pod = |id: usize| with(rank(), &[("CONGA_RANK", ""), ("JOB_COMPLETION_INDEX", &id.to_string())]);
+    let pods = (0..4).map(|id| hosts.rank(id, 4, pod(id))).collect();
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    (0..2).for_each(|host| hosts.resolve(host, "2001:db8::1 job-0.service"));
+    finish(pods);
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn data_keeps_to_the_chosen_interface() {
+    let (rank, hosts) = (as_rank(everything), Hosts::new("chosen"));
+    hosts.wire("fast", [0, 1], "198.51.100.#/24");
+    finish(hosts.start(4, || with(rank(), &[("CONGA_INTERFACE", "fast"), ("CONGA_MEASURE", "off")])));
+    let sent =
+        |wire| hosts.shell(1, &format!("cat /sys/class/net/{wire}/statistics/tx_bytes")).trim().parse::<u64>().unwrap();
+    assert!(sent("fast") > 1 << 20 && sent("wire") < 200 << 10, "{} and {}", sent("fast"), sent("wire"));
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_firewall_is_passed_on_its_open_ports_and_otherwise_named() {
+    let (rank, hosts) = (as_rank(everything), Hosts::new("wall"));
+    (0..2).for_each(|host| hosts.block(host, "meta l4proto udp udp dport != { 29500, 40000-40009 }"));
+    finish(hosts.start(4, || with(rank(), &[("CONGA_PORTS", "40000-40009")])));
+    hosts
+        .rank(0, 2, with(rank(), &[("CONGA_PORTS", "40000-40001")]))
+        .finish()
+        .failed_with(&["CONGA_PORTS", "no UDP port"]);
+
+    let mut ranks = hosts.start(2, &rank);
+    ranks.remove(1).finish().failed_with(&["answers over TCP, so UDP is blocked"]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and python3"]
+fn results_are_exact_with_loss_and_delay_at_either_mtu() {
+    let rank = as_rank(everything);
+    for (mtu, delay, loss) in [(1280, "0", "0.02"), (9000, "0", "0.02"), (1280, "0.02", "0"), (9000, "0.02", "0.02")] {
+        let hosts = Hosts::apart("lossy", 2);
+        let mut wire = Running::start(hosts.on(0, "python3").arg(tool("impair.py")).args([delay, loss]));
+        wire.line("ready");
+        hosts.shell(0, &format!("ip link set near mtu {mtu}; ip link set far mtu {mtu} netns {}", hosts.name(1)));
+        hosts.configure(0, "near", "192.0.2.#/24");
+        hosts.configure(1, "far", "192.0.2.#/24");
+        for lanes in ["shm,quic", "shm,quic,tls"] {
+            finish(hosts.start(4, || with(rank(), &[("CONGA_LANES", lanes)])));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn hierarchies_are_chosen_between_hosts() {
+    let hosts = Hosts::new("tiers");
+    let explain = || with(conga(&["explain"]), &[("CONGA_MEASURE", "off")]);
+    let outputs: Vec<_> = hosts.start(4, explain).into_iter().map(|rank| rank.finish().succeeded()).collect();
+    let is_chosen = |line: &str| line.starts_with("allreduce") && line.contains("hierarch");
+    assert!(outputs[0].lines().any(is_chosen), "{}", outputs[0]);
+}
+
+#[test]
+#[ignore = "needs root and user namespaces"]
+fn containers_fall_back_and_keep_working() {
+    // A process can name no other in a namespace of its own, so `process_vm_readv` fails.
+    let contained = || {
+        let mut container = command("unshare");
+        container.args(["--user", "--map-root-user", "--mount", "--pid", "--fork", "--kill-child", "sh", "-ec"]);
+        container.args([r#"mount -t tmpfs -o size=4k none /dev/shm; exec "$0" doctor"#, env!("CARGO_BIN_EXE_conga")]);
+        container
+    };
+    let job = ByHand::new();
+    let ranks: Vec<_> = (0..3).map(|id| Running::start(&mut job.rank(contained(), id, 3))).collect();
+    let reports: Vec<_> = ranks.into_iter().map(|rank| rank.finish().succeeded()).collect();
+    assert!(
+        reports[0].contains("rank 1: shm") && reports[0].contains("may not read each other's heaps"),
+        "{}",
+        reports[0]
+    );
+    assert_eq!(reports[0].matches("are exact").count(), 2);
+}
