@@ -233,8 +233,9 @@ pub fn counterparts(node: &Node) -> impl Iterator<Item = usize> {
 
 /// `published` fails if rank 0 is lost first.
 pub(crate) async fn agree(node: &Arc<Node>, published: oneshot::Receiver<Costs>) {
-    let (rank, mut costs) = (node.id().index(), Costs::default());
-    if rank == 0 {
+    let rank = node.id().index();
+    let costs = if rank == 0 {
+        let mut costs = Costs::default();
         let measure = async {
             for other in counterparts(node).filter(|_| node.settings.measure) {
                 costs.copy_per_byte = copy_per_byte();
@@ -247,6 +248,7 @@ pub(crate) async fn agree(node: &Arc<Node>, published: oneshot::Receiver<Costs>)
         tracing::debug!(?outcome, time = ?start.elapsed(), "measured the protocols");
         costs = costs.overridden(&node.settings.costs);
         node.membership.command(Command::Publish(Box::new(costs.clone())));
+        Some(costs)
     } else {
         let echo = async {
             if !node.settings.is_newcomer && counterparts(node).any(|other| other == rank) {
@@ -254,13 +256,13 @@ pub(crate) async fn agree(node: &Arc<Node>, published: oneshot::Receiver<Costs>)
             }
             std::future::pending().await
         };
-        costs = tokio::select! {
+        tokio::select! {
             biased;
-            published = published => published.unwrap_or(costs),
+            published = published => published.ok(),
             never = echo => never,
-        };
-    }
+        }
+    };
     node.transfers.end_calibration();
-    node.agreed_costs.get_or_init(|| costs.clone());
-    node.set_costs(costs.overridden(&node.settings.costs));
+    node.agreed_costs.lock().clone_from(&costs);
+    node.set_costs(costs.unwrap_or_default().overridden(&node.settings.costs));
 }

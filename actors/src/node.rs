@@ -42,8 +42,9 @@ pub struct Node {
     pub(crate) tracer: Option<Arc<Tracer>>,
     publisher: Mutex<Publisher>,
     pub(crate) seats: Seats,
-    /// What rank 0 published, and that with this rank's overrides.
-    pub(crate) agreed_costs: OnceLock<Costs>,
+    /// What rank 0 published, unless it was lost before every survivor had that.
+    pub(crate) agreed_costs: Arc<Mutex<Option<Costs>>>,
+    /// With this rank's overrides.
     costs: Mutex<Costs>,
     arbiter: ArbiterHandle,
     thread: std::thread::ThreadId,
@@ -77,7 +78,7 @@ impl Node {
             tracer,
             publisher: Mutex::default(),
             seats,
-            agreed_costs: OnceLock::new(),
+            agreed_costs: Arc::default(),
             costs: Mutex::new(Costs::default().overridden(&settings.costs)),
             arbiter: actix::Arbiter::current(),
             thread: std::thread::current().id(),

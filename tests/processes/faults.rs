@@ -37,6 +37,7 @@ async fn blocked_actor(rank: &Rank) -> conga::Result<Remote<Sequence>> {
     rank.spawn("sequence", Sequence(0))?;
     let actor = rank.lookup(1, "sequence").await?;
     rank.world().barrier().await?;
+    println!("past the barrier");
     if rank.id() == 1 {
         println!("blocked");
         std::thread::sleep(Duration::from_secs(600));
@@ -117,7 +118,8 @@ fn a_dead_rank_fails_whatever_waits_on_it_and_leaves_nothing_held() {
     for lane in LANES {
         let job = ByHand::new();
         let start = |id| Running::start(job.rank(rank(), id, 2).env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "2s"));
-        let (survivor, mut doomed) = (start(0), start(1));
+        let (mut survivor, mut doomed) = (start(0), start(1));
+        survivor.line("past the barrier");
         doomed.line("blocked");
         doomed.signal(Signal::KILL);
         survivor.finish().succeeded();
@@ -202,4 +204,37 @@ fn a_killed_neighbour_is_missed_with_no_link_to_it_and_no_timeout() {
     ranks.iter_mut().for_each(|rank| drop(rank.line("idle")));
     ranks.remove(3).signal(Signal::KILL);
     ranks.into_iter().for_each(|rank| assert!(rank.finish().succeeded().contains("left with [0, 1, 2, 4]")));
+}
+
+#[test]
+#[ignore = "takes half a minute"]
+fn for_thirty_seconds_a_handler_may_compute_but_a_process_may_stop_only_with_the_timeout_off() {
+    const LONG: Duration = Duration::from_secs(30);
+    let rank = as_rank(async |rank: Rank| {
+        rank.world().barrier().await?;
+        println!("under way");
+        if rank.id() == 1 && std::env::var("PAUSE").unwrap() == "compute" {
+            std::thread::sleep(LONG);
+        } else if rank.id() == 1 {
+            rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+        }
+        assert_eq!(rank.world().all_reduce([1 << rank.id()], Sum).await?, [7u8]);
+        Ok(())
+    });
+    let mut jobs = [("compute", ""), ("stop", "off"), ("stop", "")].map(|(pause, timeout)| {
+        let job = ByHand::new();
+        (
+            [0, 1, 2]
+                .map(|id| Running::start(job.rank(rank(), id, 3).env("PAUSE", pause).env("CONGA_TIMEOUT", timeout))),
+            job,
+        )
+    });
+    jobs.iter_mut().for_each(|(ranks, _)| drop(ranks[1].line("under way")));
+    std::thread::sleep(LONG);
+    jobs.iter().for_each(|(ranks, _)| ranks[1].signal(Signal::CONT));
+    let [(computed, _), (resumed, _), ([first, _, last], _)] = jobs;
+    computed.into_iter().chain(resumed).for_each(|rank| drop(rank.finish().succeeded()));
+    [first, last]
+        .into_iter()
+        .for_each(|rank| rank.finish().failed_with(&["rank 1 died or is cut off: it was silent for 5s"]));
 }

@@ -97,7 +97,7 @@ fn a_firewall_is_passed_on_its_open_ports_and_otherwise_named() {
     (0..2).for_each(|host| hosts.block(host, "meta l4proto udp udp dport != { 29500, 40000-40009 }"));
     finish(hosts.start(4, || with(rank(), &[("CONGA_PORTS", "40000-40009")])));
     hosts
-        .rank(0, 2, with(rank(), &[("CONGA_PORTS", "40000-40001")]))
+        .rank(0, 2, with(rank(), &[("CONGA_PORTS", "40000-40000")]))
         .finish()
         .failed_with(&["CONGA_PORTS", "no UDP port"]);
 

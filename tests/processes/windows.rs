@@ -7,12 +7,12 @@ use rustix::process::Signal;
 
 use crate::support::*;
 
-/// Starts three ranks by hand, and returns once rank 1 says that it is ready.
+/// Starts three ranks by hand, and returns once each says that it is ready: an earlier death could fail a barrier.
 fn start(lane: &str, rank: &impl Fn() -> std::process::Command) -> (ByHand, [Running; 3]) {
     let job = ByHand::new();
     let start = |id| Running::start(job.rank(rank(), id, 3).env("CONGA_LANES", lane).env("CONGA_TIMEOUT", "2"));
     let mut ranks = [0, 1, 2].map(start);
-    ranks[1].line("ready");
+    ranks.iter_mut().for_each(|rank| drop(rank.line("ready")));
     (job, ranks)
 }
 
@@ -23,9 +23,11 @@ async fn behind_a_holder(rank: Rank) -> conga::Result<()> {
     let cell = window.part(0).await?;
     let held = if rank.id() == 1 { Some(window.lock(0).await?) } else { None };
     rank.world().barrier().await?;
-    if let Some(held) = held {
+    if let Some(held) = &held {
         held.put(cell, &[7]).await?;
-        println!("ready");
+    }
+    println!("ready");
+    if held.is_some() {
         tokio::time::sleep(Duration::from_secs(600)).await;
     } else if rank.id() == 2 {
         match window.lock(0).await {

@@ -7,21 +7,23 @@ mod steps;
 
 use job::Plan;
 
-fn simulate(seed: u64) -> u64 {
+fn simulate(seed: u64) -> Result<u64, String> {
     let plan = Plan::new(seed);
-    plan.run().unwrap_or_else(|problem| panic!("SEEDS={seed}: {problem}\n{plan:?}"))
+    plan.run().map_err(|problem| format!("SEEDS={seed}: {problem}\n{plan:?}"))
 }
 
 #[test]
 fn results_are_right_survivors_agree_and_the_job_ends() {
-    let seeds = std::env::var("SEEDS").unwrap_or("0..400".into());
+    let seeds = std::env::var("SEEDS").unwrap_or("0..2000".into());
     let bounds: Vec<u64> = seeds.split("..").map(|bound| bound.trim().parse().expect("SEEDS is N or A..B")).collect();
-    (bounds[0]..bounds.get(1).copied().unwrap_or(bounds[0] + 1)).for_each(|seed| _ = simulate(seed));
+    let seeds = bounds[0]..bounds.get(1).copied().unwrap_or(bounds[0] + 1);
+    let failures: Vec<_> = seeds.filter_map(|seed| simulate(seed).err()).take(5).collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
 }
 
 #[test]
 fn a_seed_replays_exactly() {
-    let histories = || (1000..1040).map(simulate).collect::<Vec<_>>();
+    let histories = || (1000..1040).map(|seed| simulate(seed).unwrap()).collect::<Vec<_>>();
     let first = histories();
     assert_eq!(first, histories());
     assert!(first.windows(2).all(|pair| pair[0] != pair[1]));

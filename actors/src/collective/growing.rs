@@ -51,7 +51,7 @@ impl Growing {
         }
         let (name, size) = (format!("world/grown{first}"), first + members.len() - group.nodes.len());
         let newcomers = (first..size).map(|rank| node.seats[rank].clone()).collect();
-        let costs = node.agreed_costs.get().cloned().unwrap_or_default().into();
+        let costs = node.agreed_costs.lock().clone().unwrap_or_default().into();
         node.membership.command(Command::Admit(
             NodeId(first as u32),
             newcomers,

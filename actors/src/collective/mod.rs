@@ -125,6 +125,10 @@ impl Group {
         flags: u64,
         group: u32,
     ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
+        /// Ranks that choose algorithms by different costs would disagree on every call.
+        const HAS_COSTS: u64 = 1 << 63;
+        let costs = node.agreed_costs.clone();
+        let flags = if costs.lock().is_some() { flags | HAS_COSTS } else { flags };
         let (Members { name, nodes, .. }, number) = (&*self.members, self.agreements.fetch_add(1, Relaxed) + 1);
         let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (conga_core::digest([name]), number));
         node.membership.command(Command::Agree(Entry {
@@ -137,7 +141,10 @@ impl Group {
         let (group, rank) = (name.clone(), node.id().index());
         (number, async move {
             match ended.await.map_err(|_| Error::ShutDown { rank })? {
-                Outcome::Decided(decision) => Ok(decision),
+                Outcome::Decided(decision) => {
+                    costs.lock().take_if(|_| decision.flags & HAS_COSTS == 0);
+                    Ok(Decision { flags: decision.flags & !HAS_COSTS, ..decision })
+                }
                 Outcome::NoQuorum { reached, of } => {
                     Err(Error::NoQuorum { group, reached: reached as usize, of: of as usize })
                 }

@@ -53,7 +53,7 @@ impl Planner {
     #[inline]
     pub fn model(&mut self, node: &Node) -> &Model {
         self.model.get_or_insert_with(|| {
-            Model::new(self.members.placed, &node.agreed_costs.get().cloned().unwrap_or_default())
+            Model::new(self.members.placed, &node.agreed_costs.lock().clone().unwrap_or_default())
         })
     }
 
