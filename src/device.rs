@@ -48,6 +48,10 @@ impl Device {
         self.cuda.user_stream()
     }
 
+    pub(crate) fn cuda(&self) -> &Cuda {
+        &self.cuda
+    }
+
     /// A buffer of `len` zeros.
     ///
     /// # Cancel safety

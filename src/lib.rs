@@ -8,6 +8,7 @@ mod config;
 mod device;
 #[allow(missing_docs, reason = "its public items serve the macros")]
 mod entry;
+mod foreign_buffer;
 mod group;
 #[allow(missing_docs, reason = "its public items serve the program")]
 mod launch;
@@ -96,6 +97,7 @@ pub use conga_macros::remote;
 pub use cudarc;
 pub use device::Device;
 pub use entry::local;
+pub use foreign_buffer::ForeignBuffer;
 pub use group::{Agreement, Group, Status};
 pub use half::{bf16, f16};
 pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};

@@ -27,7 +27,7 @@ pub struct Memory<'a, T>(Place<'a, T>);
 
 enum Place<'a, T> {
     Host(&'a mut [T]),
-    /// Only the blocking handle lends these, and only as inputs.
+    /// Only ever an input.
     ReadOnly(&'a [T]),
     Device(Box<Result<DeviceMemory>>),
 }
@@ -36,6 +36,19 @@ impl<'a, T> From<&'a mut [T]> for Memory<'a, T> {
     #[inline]
     fn from(elements: &'a mut [T]) -> Self {
         Self(Place::Host(elements))
+    }
+}
+
+#[doc(hidden)]
+impl<'a, T> Memory<'a, T> {
+    /// For an input, which a call never writes.
+    #[inline]
+    pub fn read_only(elements: &'a [T]) -> Self {
+        Self(Place::ReadOnly(elements))
+    }
+
+    pub fn on_device(memory: DeviceMemory) -> Self {
+        Self(Place::Device(Box::new(Ok(memory))))
     }
 }
 

@@ -3,6 +3,7 @@
 use conga_actors::Operand;
 use conga_actors::collective::Groups;
 use futures::TryFutureExt;
+use futures::future::try_join_all;
 
 use super::Group;
 use super::call::{Arguments, zeros};
@@ -29,18 +30,67 @@ impl Group {
     /// Makes a group of `ranks`, in that order. Every rank of this group calls it with the same list, and those
     /// that are not in it get `None`.
     pub fn subgroup(&self, ranks: &[usize]) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
-        let mut listed = vec![false; self.size()];
-        let checked = ranks.iter().try_for_each(|rank| {
-            match listed.get_mut(*rank).map(|listed| std::mem::replace(listed, true)) {
-                None => Err(Error::NoSuchRank { rank: *rank, size: self.size() }),
-                Some(true) => Err(Error::invalid(format!("rank {rank} is listed twice"))),
-                Some(false) => Ok(()),
-            }
-        });
         let place = ranks.iter().position(|rank| *rank == self.rank()).map(|place| (0, place as i64));
-        self.divide(
-            checked.map(|()| (place, conga_core::digest(ranks.iter().map(|rank| (*rank as u64).to_le_bytes())))),
-        )
+        self.divide(self.digest_of(ranks).map(|digest| (place, digest)))
+    }
+
+    /// As [`subgroup`](Self::subgroup), but only `ranks` call it, and it is not one of this group's collectives. Each
+    /// group that is made from this one needs a `name` of its own.
+    ///
+    /// They meet through tagged sends with the top bit set, so none may be receiving any tag on this group meanwhile.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the others wait until their deadline, or their calls on the new group fail.
+    pub async fn subgroup_among(&self, ranks: &[usize], name: &str) -> Result<Self> {
+        let (digest, tag) = (self.digest_of(ranks)?, conga_core::digest([name]) | 1 << 63);
+        if !ranks.contains(&self.rank()) {
+            return Err(Error::invalid(format!("rank {} is not among those of group {name:?}", self.rank())));
+        }
+        let (forming, leader, others) = (Groups::reserve(self.node())?, ranks[0], &ranks[1..]);
+        // Each member's number for the group, and the digest of its list.
+        let mut entries = vec![[forming.id.into(), digest]];
+        let late = |rank: usize| {
+            move |error| match error {
+                Error::Deadline { deadline, .. } => {
+                    let what = format!("making group {name:?} with rank {}", self.members().nodes[rank].0);
+                    Error::Deadline { what, deadline }
+                }
+                other => other,
+            }
+        };
+        if self.rank() == leader {
+            let hear = |rank: &usize| self.recv([[0; 2]], *rank, tag).map_err(late(*rank));
+            let heard = try_join_all(others.iter().map(hear)).await?;
+            entries.extend(heard.into_iter().map(|([entry], _)| entry));
+            try_join_all(others.iter().map(|rank| self.send(entries.clone(), *rank, tag))).await?;
+        } else {
+            // With room for any list, so that one of another length fails by its digest.
+            let room = vec![[0; 2]; self.size()];
+            entries = self.send_recv(entries, leader, room, leader, tag).await.map_err(late(leader))?.1;
+        }
+        let nodes = ranks.iter().map(|rank| self.members().nodes[*rank]);
+        if let Some((other, _)) = nodes.clone().zip(&entries).find(|(_, entry)| entry[1] != digest) {
+            let me = self.node().id().0;
+            return Err(Error::invalid(format!(
+                "ranks {me} and {} listed different ranks for group {name:?}",
+                other.0
+            )));
+        }
+        let members = nodes.zip(entries.iter().map(|[id, _]| *id as u32));
+        Ok(Self::new(self.node().clone(), forming.form(format!("{}/{name}", self.name()), members)?))
+    }
+
+    /// Fails unless they are distinct members.
+    fn digest_of(&self, ranks: &[usize]) -> Result<u64> {
+        let mut listed = vec![false; self.size()];
+        for rank in ranks {
+            match listed.get_mut(*rank).map(|listed| std::mem::replace(listed, true)) {
+                None => return Err(Error::NoSuchRank { rank: *rank, size: self.size() }),
+                Some(true) => return Err(Error::invalid(format!("rank {rank} is listed twice"))),
+                Some(false) => {}
+            }
+        }
+        Ok(conga_core::digest(ranks.iter().map(|rank| (*rank as u64).to_le_bytes())))
     }
 
     /// A group of this rank alone.

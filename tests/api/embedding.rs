@@ -123,3 +123,26 @@ fn ranks_with_no_common_lane_say_so() {
         assert_says(first.lookup::<Log>(1, "log").await.unwrap_err(), &["rank 1", "CONGA_LANES"]);
     });
 }
+
+#[test]
+fn foreign_memory_is_used_in_place_and_its_owner_comes_back() {
+    use std::sync::Arc;
+
+    use conga::ForeignBuffer;
+
+    crate::on_each(crate::protocols(), 3, async |rank| {
+        const LEN: usize = 100_003;
+        let input: Arc<[u64]> = (0..LEN).map(|index| (index * 3 + rank.id()) as u64).collect();
+        // SAFETY: nothing writes an `Arc`'s elements, and a clone keeps them.
+        let lend = || unsafe { ForeignBuffer::input(&raw const *input, input.clone()) };
+        let mut sums = vec![0u64; LEN];
+        // SAFETY: moving a `Vec` leaves its elements where they are.
+        let output = unsafe { ForeignBuffer::new(std::ptr::slice_from_raw_parts_mut(sums.as_mut_ptr(), LEN), sums) };
+        let (reduced, gathered) = (rank.world().all_reduce_into(lend(), output, Sum), rank.world().all_gather(lend()));
+        let sums = reduced.await?.1.into_owner();
+        assert!(sums.into_iter().eq((0..LEN as u64).map(|index| index * 9 + 3)));
+        assert_eq!(gathered.await?[rank.id() * LEN..][..LEN], *input);
+        assert_eq!(Arc::strong_count(&input), 1);
+        Ok(())
+    });
+}

@@ -43,6 +43,38 @@ fn groups_split_by_colour_and_key_by_list_and_by_host() {
 }
 
 #[test]
+fn a_subgroup_forms_among_its_members_alone() {
+    on_each_lane(5, async |rank| {
+        let (world, me) = (rank.world(), rank.id());
+        // Rank 2 is in neither, and is already waiting in the world's next call.
+        let barrier = world.barrier();
+        for (name, ranks) in [("three", &[4, 0, 3][..]), ("two", &[1, 4]), ("one", &[1])] {
+            if !ranks.contains(&me) {
+                assert_says(world.subgroup_among(ranks, name).await.unwrap_err(), &["is not among those of"]);
+                continue;
+            }
+            let group = world.subgroup_among(ranks, name).await?;
+            assert_eq!(group.name(), format!("world/{name}"));
+            assert!(group.all_gather([me as u8]).await?.into_iter().map(usize::from).eq(ranks.iter().copied()));
+        }
+        barrier.await?;
+        match me {
+            0..3 => {
+                let error = world.subgroup_among(if me == 1 { &[0, 1] } else { &[0, 1, 2] }, "odd").await.unwrap_err();
+                assert_says(error, &["listed different ranks for group \"odd\""]);
+            }
+            3 => {
+                let hasty = world.with_deadline(Duration::from_millis(50));
+                let error = hasty.subgroup_among(&[3, 4], "late").await.unwrap_err();
+                assert_says(error, &["making group \"late\" with rank 4 did not finish"]);
+            }
+            _ => assert_says(world.subgroup_among(&[4, 9], "far").await.unwrap_err(), &["no rank 9"]),
+        }
+        world.barrier().await
+    });
+}
+
+#[test]
 fn thirty_two_groups_start_their_calls_in_a_different_order_on_each_rank() {
     on_each_lane(4, async |rank| {
         let groups = try_join_all(

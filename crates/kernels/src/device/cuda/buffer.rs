@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use conga_core::{Element, Error, Result};
-use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut};
+use cudarc::driver::{CudaSlice, CudaView, CudaViewMut, DevicePtrMut, result, sys};
 
 use super::memory::Unowned;
 use super::{Cuda, failure};
@@ -17,6 +17,28 @@ pub fn foreign<T>(slice: &mut CudaSlice<T>) -> Result<DeviceMemory> {
     let (address, _) = slice.device_ptr_mut(&stream);
     let event = stream.record_event(None).map_err(|error| failure(ordinal, "record an event", error))?;
     Ok(DeviceMemory { ordinal, span: Span::new(Arc::new(Unowned(address)), bytes), ready: Arc::new(event) })
+}
+
+impl Cuda {
+    /// Another library's memory as it is once the work queued on `stream` so far has run.
+    ///
+    /// # Safety
+    /// `stream` is a live stream of this device's primary context, and the memory outlives every use of the span.
+    pub unsafe fn external(&self, address: u64, bytes: usize, stream: sys::CUstream) -> Result<DeviceMemory> {
+        let ordinal = self.context.ordinal();
+        let record = || {
+            // The CUDA runtime takes its current device from the thread's context, so that is put back.
+            let before = result::ctx::get_current()?;
+            let recorded = self.context.new_event(None).and_then(|event| {
+                // SAFETY: both are alive, and of the context that making the event bound.
+                unsafe { result::event::record(event.cu_event(), stream) }.map(|()| event)
+            });
+            // SAFETY: it was current a moment ago.
+            before.map_or(Ok(()), |before| unsafe { result::ctx::set_current(before) }).and(recorded)
+        };
+        let event = record().map_err(|error| failure(ordinal, "record an event", error))?;
+        Ok(DeviceMemory { ordinal, span: Span::new(Arc::new(Unowned(address)), bytes), ready: Arc::new(event) })
+    }
 }
 
 /// GPU memory that ranks on one host read in place, over CUDA IPC.
@@ -38,7 +60,7 @@ impl<T: Element> DeviceBuffer<T> {
         let cleared = cuda.attempt("clear memory", || {
             let (address, _written) = slice.device_ptr_mut(stream);
             // SAFETY: as above.
-            unsafe { cudarc::driver::result::memset_d8_async(address, 0, span.len(), stream.cu_stream()) }
+            unsafe { result::memset_d8_async(address, 0, span.len(), stream.cu_stream()) }
         });
         let buffer = Self { slice: Some(slice), span };
         cleared.map(|()| buffer)

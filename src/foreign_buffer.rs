@@ -1,0 +1,82 @@
+//! Buffers whose memory belongs to another library.
+
+use std::fmt;
+
+use conga_kernels::device::DeviceMemory;
+use cudarc::driver::sys::CUstream;
+
+use crate::{Buffer, Device, Element, Memory, Result};
+
+/// Memory that another library allocated, such as a tensor's, with an `owner` that keeps it alive.
+///
+/// The owner is dropped with the buffer, which can happen on any thread and after a failed call has returned.
+pub struct ForeignBuffer<T, O> {
+    place: Place<T>,
+    owner: O,
+}
+
+enum Place<T> {
+    Host(*mut [T]),
+    HostInput(*const [T]),
+    Device(Box<DeviceMemory>),
+}
+
+// SAFETY: elements are plain numbers, and the constructors' callers promise that any thread may use them.
+unsafe impl<T: Element, O: Send> Send for ForeignBuffer<T, O> {}
+
+impl<T: Element, O> ForeignBuffer<T, O> {
+    /// Host memory, for any use.
+    ///
+    /// # Safety
+    /// The elements are aligned and valid for as long as `owner` lives, and nothing else uses them during a call.
+    pub unsafe fn new(elements: *mut [T], owner: O) -> Self {
+        Self { place: Place::Host(elements), owner }
+    }
+
+    /// Host memory that several calls may read at once.
+    ///
+    /// # Safety
+    /// The elements are aligned and valid for as long as `owner` lives, and nothing writes them during a call. The
+    /// buffer is only sent, or passed as a collective's `input`.
+    pub unsafe fn input(elements: *const [T], owner: O) -> Self {
+        Self { place: Place::HostInput(elements), owner }
+    }
+
+    /// `len` elements on a GPU. A call starts after the work that is queued on `stream` by now, so make a new buffer
+    /// for each call.
+    ///
+    /// # Safety
+    /// The memory and the stream belong to `device`'s primary context. The elements are aligned and valid for as long
+    /// as `owner` lives, and during a call nothing else writes them or reads those that it writes.
+    pub unsafe fn on_device(device: &Device, address: u64, len: usize, stream: CUstream, owner: O) -> Result<Self> {
+        // SAFETY: the caller promises the same, and a call holds the buffer while it uses the span.
+        let memory = unsafe { device.cuda().external(address, len * size_of::<T>(), stream) }?;
+        Ok(Self { place: Place::Device(Box::new(memory)), owner })
+    }
+
+    /// What keeps the memory alive.
+    pub fn into_owner(self) -> O {
+        self.owner
+    }
+}
+
+impl<T: Element, O: Send + 'static> Buffer for ForeignBuffer<T, O> {
+    type Element = T;
+
+    #[inline]
+    fn memory(&mut self) -> Memory<'_, T> {
+        match &self.place {
+            // SAFETY: as the caller of `new` promised.
+            Place::Host(elements) => unsafe { &mut **elements }.into(),
+            // SAFETY: as the caller of `input` promised.
+            Place::HostInput(elements) => Memory::read_only(unsafe { &**elements }),
+            Place::Device(memory) => Memory::on_device((**memory).clone()),
+        }
+    }
+}
+
+impl<T, O> fmt::Debug for ForeignBuffer<T, O> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ForeignBuffer").finish_non_exhaustive()
+    }
+}
