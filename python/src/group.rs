@@ -1,0 +1,125 @@
+//! A group, and the calls that start on it.
+
+use std::sync::Arc;
+
+use conga::{Collective, DataType};
+use futures::{FutureExt, TryFutureExt};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+
+use crate::call::Call;
+use crate::exchange::Exchange;
+use crate::job::{Shared, Unshared};
+use crate::raised;
+use crate::step::{Description, Step};
+use crate::tensor::{Tensor, with_element};
+use crate::waiting::{block_on, seconds};
+
+type Tensors<'py> = Vec<Option<Bound<'py, PyAny>>>;
+
+#[pyclass(frozen, module = "conga._native")]
+pub struct Group {
+    job: Arc<Unshared<Shared>>,
+    group: Unshared<conga::Group>,
+    /// The latest exchange's tag; torch's own have 32 bits. Its lock keeps a call's steps together.
+    tag: Mutex<u64>,
+}
+
+impl Group {
+    pub fn new(job: Arc<Unshared<Shared>>, group: conga::Group) -> Self {
+        Self { job, group: Unshared::new(group), tag: Mutex::new(u32::MAX.into()) }
+    }
+
+    fn within(&self, timeout: f64) -> conga::Group {
+        seconds(timeout).map_or_else(|| self.group.clone(), |deadline| self.group.with_deadline(deadline))
+    }
+
+    fn tensors(&self, tensors: Tensors<'_>) -> PyResult<Vec<Option<Tensor>>> {
+        tensors.iter().map(|tensor| tensor.as_ref().map(|tensor| Tensor::new(&self.job, tensor)).transpose()).collect()
+    }
+}
+
+#[pymethods]
+impl Group {
+    /// Only `ranks` call it.
+    fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, name: &str, timeout: f64) -> PyResult<Self> {
+        Ok(Self::new(self.job.clone(), block_on(py, self.within(timeout).subgroup_among(&ranks, name))?))
+    }
+
+    /// Starts collectives one after another, as one call.
+    fn run(&self, py: Python<'_>, steps: Vec<Description<'_>>, timeout: f64) -> PyResult<Call> {
+        let steps = steps.into_iter().map(|step| Step::new(&self.job, step)).collect::<PyResult<Vec<_>>>()?;
+        py.detach(|| {
+            let (group, _order) = (self.within(timeout), self.tag.lock());
+            let started = steps.into_iter().map(|step| step.start(&group)).collect::<conga::Result<Vec<_>>>()?;
+            let all = async {
+                for step in started {
+                    step.await.map_err(|error| error.to_string())?;
+                }
+                Ok(None)
+            };
+            Ok(Call::drive(&self.job.driver, all))
+        })
+        .map_err(raised::<conga::Error>)
+    }
+
+    /// Sends `inputs[r]` to rank r, and receives `outputs[r]` from it.
+    #[allow(clippy::too_many_arguments, reason = "Python calls it")]
+    fn exchange(
+        &self,
+        py: Python<'_>,
+        collective: usize,
+        data_type: usize,
+        root: usize,
+        inputs: Tensors<'_>,
+        outputs: Tensors<'_>,
+        timeout: f64,
+    ) -> PyResult<Call> {
+        let (collective, inputs, outputs) =
+            (Collective::ALL[collective], self.tensors(inputs)?, self.tensors(outputs)?);
+        let started = py.detach(|| {
+            let mut tag = self.tag.lock();
+            *tag += 1;
+            let exchange = Exchange { collective, root, tag: *tag, inputs, outputs };
+            with_element!(DataType::ALL[data_type], T => exchange.start::<T>(self.within(timeout)))
+        });
+        Ok(Call::drive(&self.job.driver, started.map_err(raised)?))
+    }
+
+    fn send(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>, data_type: usize, to: usize, tag: u32) -> PyResult<Call> {
+        let tensor = Tensor::new(&self.job, tensor)?;
+        let started = py.detach(|| {
+            with_element!(DataType::ALL[data_type], T => {
+                tensor.input::<T>().map(|buffer| self.group.send(buffer, to, tag.into()).map_ok(|_| None).boxed())
+            })
+        });
+        Ok(Call::drive(&self.job.driver, started.map_err(raised)?.map_err(|error| error.to_string())))
+    }
+
+    fn recv(
+        &self,
+        py: Python<'_>,
+        tensor: &Bound<'_, PyAny>,
+        data_type: usize,
+        source: Option<usize>,
+        tag: u32,
+    ) -> PyResult<Call> {
+        let tensor = Tensor::new(&self.job, tensor)?;
+        let started = py.detach(|| {
+            with_element!(DataType::ALL[data_type], T => tensor.output::<T>().map(|buffer| {
+                self.group.recv(buffer, source, u64::from(tag)).map_ok(|(_, status)| Some(status.from)).boxed()
+            }))
+        });
+        Ok(Call::drive(&self.job.driver, started.map_err(raised)?.map_err(|error| error.to_string())))
+    }
+
+    /// A member's number in the job, by which errors name it.
+    fn id_of(&self, rank: usize) -> Option<usize> {
+        self.group.ids().nth(rank)
+    }
+
+    /// Fails the running and later collectives on every member.
+    fn revoke(&self, py: Python<'_>) {
+        py.detach(|| self.group.revoke());
+    }
+}

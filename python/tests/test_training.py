@@ -1,0 +1,109 @@
+"""torch's own clients of a process group."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+import torch.distributed.checkpoint as checkpoint
+from ranks import PATIENCE, assert_same_bits, run, values
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+PYTHON = Path(__file__).parents[1]
+
+
+def output_of(*arguments):
+    done = subprocess.run([sys.executable, *arguments], stdout=subprocess.PIPE, text=True, timeout=2 * PATIENCE)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_the_digits_example_matches_one_process_under_torchrun(size):
+    launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={size}"]
+    lines = re.findall(
+        r"(\w+): the loss fell from (\S+) to (\S+), within (\S+)", output_of(*launcher, PYTHON / "examples/digits.py")
+    )
+    assert [name for name, *_ in lines] == ["DDP", "FSDP2"]
+    assert all(float(last) < float(first) / 5 and float(gap) < 1e-4 for _, first, last, gap in lines)
+
+
+def test_the_benchmark_runs_under_mp_spawn():
+    output = output_of(PYTHON / "benches/beside_gloo.py", "--rounds=1", "--only=4 KiB")
+    assert re.findall(r"(?m)^all_reduce \d+ KiB", output) == ["all_reduce 4 KiB", "all_reduce 64 KiB"]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14.1", reason="this torch reads no entry points")
+def test_torch_finds_the_backend_without_the_import():
+    script = "import torch.distributed as d; d.init_process_group('conga', store=d.HashStore(), rank=0, world_size=1)"
+    assert output_of("-c", f"{script}; print(d.group.WORLD.name())") == "conga\n"
+
+
+class Model(nn.Module):
+    def __init__(self, sparse=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.unused = nn.Embedding(50, 16, sparse=sparse), nn.Linear(2, 2)
+        self.rest = nn.Sequential(nn.Linear(16, 33), nn.BatchNorm1d(33), nn.Tanh(), nn.Linear(33, 1))
+
+    def forward(self, words):
+        return self.rest(self.words(words)).square().mean()
+
+
+def trained(model, rank, steps=4):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(values(8, torch.int64, rank, step) % 50).backward()
+        optimizer.step()
+    return model
+
+
+def ddp_variants(rank, size):
+    def states(group):
+        options = {"process_group": group, "find_unused_parameters": True}
+        yield trained(DistributedDataParallel(Model(sparse=True), **options), rank).state_dict()
+        viewing = DistributedDataParallel(Model(), bucket_cap_mb=1e-4, gradient_as_bucket_view=True, **options)
+        viewing.register_comm_hook(group, default_hooks.allreduce_hook)
+        yield trained(viewing, rank).state_dict()
+        uneven = DistributedDataParallel(Model(), **options)
+        with uneven.join():
+            trained(uneven, rank, steps=2 + rank)
+        yield uneven.state_dict()
+
+    torch.testing.assert_close(list(states(dist.group.WORLD)), list(states(dist.new_group(backend="gloo"))))
+
+
+def test_ddp_with_sparse_gradients_hooks_and_uneven_inputs_matches_gloo():
+    run(3, ddp_variants)
+
+
+def meshes(rank, size, folder):
+    mesh, whole = init_device_mesh("cpu", (2, 2), mesh_dim_names=("copies", "shards")), values((7, 10))
+    tensor = distribute_tensor(whole, mesh, [Shard(0), Shard(1)])
+    assert_same_bits(tensor.redistribute(mesh, [Replicate(), Shard(0)]).full_tensor(), whole)
+    torch.testing.assert_close((tensor @ tensor.t()).full_tensor(), whole @ whole.t())
+
+    dist.all_reduce(twice := functional.all_reduce(torch.tensor([rank]), "sum", dist.group.WORLD))
+    assert twice.tolist() == [size * sum(range(size))]
+
+    hybrid, copied = fully_shard(Model(), mesh=mesh), DistributedDataParallel(Model(), find_unused_parameters=True)
+    restored = fully_shard(Model(), mesh=mesh).state_dict()
+    checkpoint.async_save(trained(hybrid, rank).state_dict(), checkpoint_id=folder).result()
+    checkpoint.load(restored, checkpoint_id=folder)
+    for name, parameter in trained(copied, rank).module.named_parameters():
+        torch.testing.assert_close(restored[name].full_tensor(), parameter.detach())
+
+
+def test_device_meshes_dtensor_hybrid_sharding_and_checkpoints(tmp_path):
+    run(4, meshes, os.fspath(tmp_path))
