@@ -1,5 +1,6 @@
 """Finding the peers, making groups, and destroying them."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -122,6 +123,24 @@ def own_key(rank, size, url, keys):
 @pytest.mark.parametrize("other", ["a" * 20, "b" * 20])
 def test_a_key_of_ones_own_is_used_and_stays_out_of_the_store(other):
     run(2, own_key, ["a" * 20, other], backend=None)
+
+
+def within_ports(rank, size, url):
+    os.environ["CONGA_PORTS"] = "19100-19199"
+    dist.init_process_group("conga", url, world_size=size, rank=rank)
+    assert total(1) == size
+    own = set()
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            own.add(os.readlink(descriptor))
+    sockets = [line.split() for name in ("udp", "udp6") for line in Path(f"/proc/net/{name}").read_text().splitlines()]
+    bound = [fields[1].split(":") for fields in sockets if f"socket:[{fields[9]}]" in own]
+    assert bound and all(ip == "0100007F" and 19100 <= int(port, 16) < 19200 for ip, port in bound)
+    dist.barrier()
+
+
+def test_a_job_on_one_host_listens_on_loopback_and_within_conga_ports():
+    run(2, within_ports, backend=None)
 
 
 def forks(rank, size):

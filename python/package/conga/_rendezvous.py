@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import secrets
 import socket
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -98,12 +100,18 @@ def _choose_root(places: list[tuple[str, str | None]]) -> str:
     if ip is None:
         raise dist.DistNetworkError("conga finds no route to the other hosts: set CONGA_ROOT to host:port on rank 0")
     family, anywhere = (socket.AF_INET6, "::") if ":" in ip else (socket.AF_INET, "0.0.0.0")
-    first = secrets.randbelow(len(_PORTS))
-    for port in [*_PORTS[first:], *_PORTS[:first]]:
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            try:
-                probe.bind((anywhere if elsewhere else ip, port))
-            except OSError:
-                continue
-        return f"[{ip}]:{port}" if family == socket.AF_INET6 else f"{ip}:{port}"
-    raise dist.DistNetworkError(f"conga finds no free UDP port from {_PORTS[0]} to {_PORTS[-1]}: set CONGA_ROOT")
+    port = _free_port(family, anywhere if elsewhere else ip)
+    return f"[{ip}]:{port}" if family == socket.AF_INET6 else f"{ip}:{port}"
+
+
+def _free_port(family: socket.AddressFamily, ip: str) -> int:
+    # Starting the rank reports a setting that makes no sense.
+    bounds = [int(bound) for bound in re.findall(r"\d+", os.environ.get("CONGA_PORTS", ""))]
+    ports = range(bounds[0], bounds[1] + 1) if len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < 1 << 16 else _PORTS
+    first = secrets.randbelow(len(ports))
+    for port in [*ports[first:], *ports[:first]]:
+        with socket.socket(family, socket.SOCK_DGRAM) as udp, socket.socket(family) as tcp, suppress(OSError):
+            udp.bind((ip, port))
+            tcp.bind((ip, port))
+            return port
+    raise dist.DistNetworkError(f"conga finds no free port from {ports[0]} to {ports[-1]}: set CONGA_PORTS")
