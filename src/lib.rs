@@ -165,5 +165,5 @@ pub mod __private {
 }
 
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/failures.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
+#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/failures.md"), include_str!("../docs/observing.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
 struct Manual;

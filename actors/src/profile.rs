@@ -1,6 +1,5 @@
 //! What a process says of itself when it joins a job.
 
-use std::net::UdpSocket;
 use std::os::unix::fs::MetadataExt;
 
 use conga_core::wire::{Member, Profile};
@@ -8,11 +7,11 @@ use conga_core::{Error, Result, digest};
 
 use crate::Settings;
 use crate::lanes::{Listeners, Scope};
-use crate::membership::Lifeline;
+use crate::membership::{Lifeline, Posts};
 
 /// All that a rank listens on, opened before it joins.
 pub(crate) struct Sockets {
-    pub membership: Option<(UdpSocket, Lifeline)>,
+    pub membership: Option<Posts>,
     pub data: Listeners,
     pub windows: Listeners,
 }
@@ -22,11 +21,14 @@ impl Sockets {
         let scope = Scope::of(settings);
         let membership = scope.as_ref().map(|scope| {
             let taken = |error| Error::startup(format!("cannot listen on UDP {}: {error}", settings.root));
-            let socket = if settings.is_root() { scope.root_udp().map_err(taken) } else { scope.udp() }?;
-            Result::<_>::Ok((
-                socket,
-                Lifeline::open().map_err(|error| Error::system("listen on a Unix socket", error))?,
-            ))
+            let root = settings.is_root().then(|| scope.root_udp().map_err(taken)).transpose()?;
+            // That the root's port is open says nothing of those that data will use.
+            let (own, root) = match root {
+                Some(root) if scope.is_loopback() => (root, None),
+                root => (scope.udp()?, root),
+            };
+            let lifeline = Lifeline::open().map_err(|error| Error::system("listen on a Unix socket", error))?;
+            Result::<_>::Ok(Posts { own, root, lifeline })
         });
         let listen = || Listeners::open(settings, scope.as_ref());
         Ok(Self { membership: membership.transpose()?, data: listen()?, windows: listen()? })
@@ -35,12 +37,12 @@ impl Sockets {
     pub fn profile(&self, settings: &Settings) -> Profile {
         let (addresses, is_pinned) =
             Scope::of(settings).map(|scope| scope.addresses(settings.address)).unwrap_or_default();
-        let port = self.membership.as_ref().and_then(|(socket, _)| socket.local_addr().ok());
+        let port = self.membership.as_ref().and_then(|posts| posts.own.local_addr().ok());
         let member = Member {
             addresses,
             is_pinned,
             membership_port: port.map_or(0, |address| address.port()),
-            lifeline: self.membership.as_ref().map_or(0, |(_, lifeline)| lifeline.name),
+            lifeline: self.membership.as_ref().map_or(0, |posts| posts.lifeline.name),
             machine: machine(),
             data: self.data.doors(),
             windows: self.windows.doors(),

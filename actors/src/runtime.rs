@@ -156,6 +156,11 @@ impl Runtime {
 
     /// Leaves at once, and tells the other ranks why.
     pub async fn abort(self, why: String) {
+        /// For news of the rank that failed first, which the others must hear before they hear of this one.
+        const HEAD_START: Duration = Duration::from_millis(100);
+        if self.node.first_loss().is_some() && !self.node.is_on_one_host() {
+            tokio::time::sleep(HEAD_START).await;
+        }
         self.close(Departure::Failed(why)).await;
     }
 

@@ -71,6 +71,8 @@ pub struct Settings {
     pub root: String,
     /// The job is running already, and `root` is any of its ranks.
     pub is_newcomer: bool,
+    /// The job is known to span hosts, even if the root's address is on loopback here.
+    pub is_spread: bool,
     /// The only one at which other hosts are to reach this rank.
     pub address: Option<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
@@ -107,6 +109,7 @@ impl Default for Settings {
             size: 1,
             root: String::new(),
             is_newcomer: false,
+            is_spread: false,
             address: None,
             ports: None,
             trace: None,

@@ -106,6 +106,24 @@ fn a_firewall_is_passed_on_its_open_ports_and_otherwise_named() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn a_job_that_forms_but_cannot_send_says_why() {
+    let (rank, hosts) = (as_rank(everything), Hosts::new("formed"));
+    let fail = |variable| {
+        let ranks = hosts.start(2, || with(rank(), &[("CONGA_TIMEOUT", "1s"), variable]));
+        ranks.into_iter().for_each(|rank| rank.finish().failed_with(&["a firewall blocks UDP", "CONGA_PORTS"]));
+    };
+    for host in 0..2 {
+        hosts.shell(host, "ip link add name unplugged type veth peer name loose");
+        hosts.configure(host, "unplugged", "198.51.100.#/24");
+        hosts.shell(host, "ip link set loose up");
+    }
+    fail(("CONGA_INTERFACE", "unplugged"));
+    (0..2).for_each(|host| hosts.block(host, "udp dport != 29500 udp sport != 29500"));
+    fail(("CONGA_INTERFACE", ""));
+}
+
+#[test]
 #[ignore = "needs root, iproute2 and python3"]
 fn results_are_exact_with_loss_and_delay_at_either_mtu() {
     let rank = as_rank(everything);

@@ -39,7 +39,10 @@ impl Growing {
     pub fn finish(mut self, group: &Members, wishes: &[Vec<u8>]) -> Result<Option<Arc<Group>>> {
         let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
         let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
-        let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).collect();
+        // The last growth's newcomers may not have left their lobbies yet.
+        let seated = || self.node.seats.members().take(group.all_of.unwrap_or(0));
+        let is_new = |applicant: &Profile| seated().all(|member| member.lifeline != applicant.member.lifeline);
+        let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
         let (node, Some(first)) = (&self.node, group.all_of.filter(|_| !applicants.is_empty())) else {
             return Ok(None);
         };

@@ -40,7 +40,7 @@ impl Scope {
             Ok(ip) if ip.is_loopback() => Some(Ipv4Addr::LOCALHOST.into()),
             _ => host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()),
         };
-        Some(Self { loopback, ports: settings.ports.clone(), root_port })
+        Some(Self { loopback: loopback.filter(|_| !settings.is_spread), ports: settings.ports.clone(), root_port })
     }
 
     pub fn is_loopback(&self) -> bool {

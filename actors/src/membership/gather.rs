@@ -35,6 +35,10 @@ pub(super) async fn gather(
         match greeting {
             Ok((Membership::Join(mut profile), channel)) => {
                 let (id, from) = (channel.peer, channel.address());
+                // A rank that gave up waiting may be started again.
+                if joined.contains_key(&id) || joined.len() + 2 == settings.size {
+                    joined.retain(|_, (_, earlier): &mut (_, Channel)| earlier.connection.close_reason().is_none());
+                }
                 let problem = objection(&own, id, &profile)
                     .or_else(|| joined.contains_key(&id).then(|| format!("two processes claim to be rank {}", id.0)));
                 if let Some(problem) = problem {

@@ -27,7 +27,13 @@ pub(crate) struct Lifeline {
 
 /// Any user can reach such a socket.
 pub fn is_same_user(socket: impl AsFd) -> bool {
-    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == rustix::process::geteuid())
+    /// How a user namespace shows all the users that it does not map.
+    const UNMAPPED: u32 = 65_534;
+    let maps_all =
+        || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains(&u32::MAX.to_string()));
+    let own = rustix::process::geteuid();
+    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == own)
+        && (own.as_raw() != UNMAPPED || maps_all())
 }
 
 impl Lifeline {

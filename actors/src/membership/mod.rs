@@ -77,6 +77,14 @@ pub(crate) struct Joined {
     pub tracer: Option<Arc<Tracer>>,
 }
 
+/// What the membership actor listens on: sockets, and then their endpoints.
+pub(crate) struct Posts<S = UdpSocket> {
+    pub own: S,
+    /// Rank 0's well-known port, unless that is `own`.
+    pub root: Option<S>,
+    pub lifeline: Lifeline,
+}
+
 /// How any thread reaches the membership actor.
 #[derive(Clone)]
 pub(crate) struct Membership {
@@ -96,7 +104,7 @@ impl Membership {
     /// Returns once every rank has joined. A world of one may have no `sockets`.
     pub async fn start(
         settings: Settings,
-        sockets: Option<(UdpSocket, Lifeline)>,
+        sockets: Option<Posts>,
         profile: Profile,
         events: mpsc::UnboundedSender<Event>,
     ) -> Result<(Self, Joined, Thread)> {
@@ -126,15 +134,18 @@ impl Membership {
 
 async fn form(
     settings: Settings,
-    sockets: Option<(UdpSocket, Lifeline)>,
+    sockets: Option<Posts>,
     profile: Profile,
     events: mpsc::UnboundedSender<Event>,
 ) -> Result<(Membership, Joined)> {
     let timeline = settings.trace.as_deref().filter(|_| settings.is_root()).map(Timeline::create).transpose()?;
-    let (socket, lifeline) = sockets.unzip();
-    let endpoint = socket.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Liveness)).transpose();
-    let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
-    let ((directory, channels), admission) = match &endpoint {
+    let open = |socket| endpoint::open(socket, &settings.key, &Purpose::Liveness);
+    let open_all =
+        |Posts { own, root, lifeline }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, lifeline });
+    let posts = sockets.map(open_all).transpose();
+    let posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
+    let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))
+    {
         None => ((gather::directory(&settings, vec![profile]), Vec::new()), None),
         Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
         Some(endpoint) => match join::join(&settings, endpoint, profile).await {
@@ -152,8 +163,8 @@ async fn form(
         tracer: directory.is_traced.then(Arc::default),
     };
     let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
-    let wires = endpoint.zip(lifeline).map(|(endpoint, lifeline)| -> Box<dyn Wires> {
-        Box::new(Network::start(&joined, endpoint, lifeline, channels, lobby.clone(), context.address()))
+    let wires = posts.map(|posts| -> Box<dyn Wires> {
+        Box::new(Network::start(&joined, posts, settings.silence, channels, lobby.clone(), context.address()))
     });
     let actor = context.run(MembershipActor::new(&settings, &joined, wires, timeline, events));
     Ok((Membership { actor, lobby }, joined))

@@ -5,19 +5,21 @@ use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::Addr;
+use conga_core::membership::TICKS;
 use conga_core::wire::{Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use futures::FutureExt;
-use futures::future::{LocalBoxFuture, select_ok};
+use futures::future::{LocalBoxFuture, join_all, select_ok};
 use quinn::{Connection, Endpoint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::channel::{Channel, receive, send};
-use super::{Command, Joined, Lifeline, Lobby, MembershipActor, Received, Wires, lifeline, lobby};
+use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
 use crate::lanes::quic::endpoint;
 
 struct Link {
@@ -26,13 +28,15 @@ struct Link {
     queued: Option<UnboundedReceiver<Wire>>,
     connections: Vec<Connection>,
     dialling: Option<JoinHandle<()>>,
+    /// Where a dial of this rank's own has got through. Only that shows that a dial for data would.
+    route: Option<IpAddr>,
     askers: Vec<oneshot::Sender<IpAddr>>,
 }
 
 impl Default for Link {
     fn default() -> Self {
         let (outbox, queued) = unbounded_channel();
-        Self { outbox, queued: Some(queued), connections: Vec::new(), dialling: None, askers: Vec::new() }
+        Self { outbox, queued: Some(queued), connections: Vec::new(), dialling: None, route: None, askers: Vec::new() }
     }
 }
 
@@ -49,8 +53,8 @@ struct State {
 pub(super) struct Shared {
     me: NodeId,
     own: Arc<Member>,
-    endpoint: Endpoint,
-    lifeline: Lifeline,
+    posts: Posts<Endpoint>,
+    silence: Option<Duration>,
     lobby: Arc<Lobby>,
     actor: Addr<MembershipActor>,
     state: RefCell<State>,
@@ -67,21 +71,25 @@ fn close(connection: &Connection, how: &Departure) {
 impl Network {
     pub fn start(
         Joined { me, members, .. }: &Joined,
-        endpoint: Endpoint,
-        lifeline: Lifeline,
+        posts: Posts<Endpoint>,
+        silence: Option<Duration>,
         channels: Vec<Channel>,
         lobby: Arc<Lobby>,
         actor: Addr<MembershipActor>,
     ) -> Self {
         let (own, state) = (members[me.index()].clone(), State { members: members.clone(), ..State::default() }.into());
-        let network = Self(Rc::new(Shared { me: *me, own, endpoint, lifeline, lobby, actor, state }));
+        let network = Self(Rc::new(Shared { me: *me, own, posts, silence, lobby, actor, state }));
         channels.into_iter().for_each(|channel| network.adopt(channel));
-        actix::spawn(network.clone().listen());
+        network.endpoints().for_each(|endpoint| drop(actix::spawn(network.clone().listen(endpoint))));
         network
     }
 
-    async fn listen(self) {
-        while let Some(incoming) = self.0.endpoint.accept().await {
+    fn endpoints(&self) -> impl Iterator<Item = Endpoint> {
+        self.0.posts.root.iter().chain([&self.0.posts.own]).cloned()
+    }
+
+    async fn listen(self, endpoint: Endpoint) {
+        while let Some(incoming) = endpoint.accept().await {
             let network = self.clone();
             actix::spawn(async move {
                 let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
@@ -112,49 +120,83 @@ impl Network {
         known.into_iter().chain(others.copied()).collect()
     }
 
-    async fn dial(self, id: NodeId, addresses: Vec<SocketAddr>) {
+    async fn dial(self, id: NodeId) {
+        let (addresses, port) = {
+            let State { members, routes, .. } = &*self.0.state.borrow();
+            let member = &members[id.index()];
+            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port)
+        };
         let dialled = async {
             if addresses.is_empty() {
                 return Err(std::io::Error::other("it has no address but those of this host; set CONGA_INTERFACE"));
             }
-            let attempts = Channel::dial(&self.0.endpoint, self.0.me, addresses, Some(id));
-            let (mut channel, _) = select_ok(attempts.map(Box::pin)).await?;
+            let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
+            let (mut channel, _) =
+                select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
             send(&mut channel.sender, &Wire::Watch).await.map(|()| channel)
         };
-        match dialled.await {
-            Ok(channel) => self.adopt(channel),
-            Err(error) if self.0.state.borrow().links.get(&id).is_some_and(|link| link.connections.is_empty()) => {
-                self.0.actor.do_send(Command::Lost(id, endpoint::departure_by(&error)));
-            }
-            Err(_) => {}
+        let how = tokio::select! {
+            biased;
+            dialled = dialled => match dialled {
+                Ok(channel) => return self.adopt_own(channel),
+                Err(error) => endpoint::departure_by(&error),
+            },
+            () = self.patience() => Departure::unanswered(self.0.me, port),
+        };
+        let mut state = self.0.state.borrow_mut();
+        match state.links.get_mut(&id) {
+            // The other rank has dialled meanwhile, and that will do for words.
+            Some(link) if !link.connections.is_empty() && link.askers.is_empty() => link.dialling = None,
+            _ => self.0.actor.do_send(Command::Lost(id, how)),
         }
     }
 
-    /// Dials, unless there is a link or the rank is lost.
-    fn with_link(&self, id: NodeId, act: impl FnOnce(&mut Link)) {
-        let State { members, links, dismissed, routes } = &mut *self.0.state.borrow_mut();
-        if let Some(link) = links.get_mut(&id) {
-            return act(link);
+    /// A little longer than the roster's, and likewise in steps, of which a pause of this process takes only one.
+    async fn patience(&self) {
+        let Some(silence) = self.0.silence else { return std::future::pending().await };
+        for _ in 0..TICKS + 2 {
+            tokio::time::sleep(silence / TICKS).await;
         }
-        let Some(member) = members.get(id.index()).filter(|_| !dismissed.contains_key(&id)) else { return };
-        let addresses = self.addresses(member, routes.get(&member.host).copied()).into_iter();
-        let dialled = self.clone().dial(id, addresses.map(|ip| SocketAddr::new(ip, member.membership_port)).collect());
-        act(links.entry(id).or_insert(Link { dialling: Some(actix::spawn(dialled)), ..Link::default() }));
+    }
+
+    /// Does nothing if the rank is lost. It dials if there is no connection, or if `act` asks for a route.
+    fn with_link(&self, id: NodeId, act: impl FnOnce(&mut Link)) {
+        let State { members, links, dismissed, .. } = &mut *self.0.state.borrow_mut();
+        if dismissed.contains_key(&id) {
+            return;
+        }
+        let link = links.entry(id).or_default();
+        act(link);
+        if link.dialling.is_none()
+            && (link.connections.is_empty() || !link.askers.is_empty())
+            && id.index() < members.len()
+        {
+            link.dialling = Some(actix::spawn(self.clone().dial(id)));
+        }
+    }
+
+    fn adopt_own(&self, channel: Channel) {
+        let (id, address) = (channel.peer, channel.address());
+        self.adopt(channel);
+        self.with_link(id, |link| {
+            link.route = Some(address);
+            link.askers.drain(..).for_each(|asker| _ = asker.send(address));
+        });
+        let State { members, routes, .. } = &mut *self.0.state.borrow_mut();
+        let member = &members[id.index()];
+        if member.machine != self.0.own.machine && routes.insert(member.host, address) != Some(address) {
+            tracing::info!("rank {} reaches the host of rank {} at {address}", self.0.me.0, id.0);
+        }
     }
 
     fn adopt(&self, channel: Channel) {
-        let (address, Channel { peer, connection, mut sender, mut receiver }) = (channel.address(), channel);
-        let State { members, links, dismissed, routes } = &mut *self.0.state.borrow_mut();
+        let Channel { peer, connection, mut sender, mut receiver } = channel;
+        let State { links, dismissed, .. } = &mut *self.0.state.borrow_mut();
         if let Some(how) = dismissed.get(&peer) {
             return close(&connection, how);
         }
-        let far = members.get(peer.index()).filter(|member| member.machine != self.0.own.machine && !member.is_pinned);
-        if far.is_some_and(|member| routes.insert(member.host, address) != Some(address)) {
-            tracing::info!("rank {} reaches the host of rank {} at {address}", self.0.me.0, peer.0);
-        }
         let link = links.entry(peer).or_default();
         link.connections.push(connection.clone());
-        link.askers.drain(..).for_each(|asker| _ = asker.send(address));
         let (mut queued, actor) = (link.queued.take(), self.0.actor.clone());
         let write = async move {
             while let Some(message) = async { queued.as_mut()?.recv().await }.await {
@@ -186,10 +228,10 @@ impl Wires for Network {
 
     fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>) {
         let member = self.0.state.borrow().members.get(to.index()).cloned();
-        match member.filter(|member| member.is_pinned || member.machine == self.0.own.machine) {
+        match member.filter(|member| member.machine == self.0.own.machine) {
             Some(member) => drop(answer.send(self.addresses(&member, None)[0])),
-            None => self.with_link(to, |link| match link.connections.first() {
-                Some(connection) => drop(answer.send(connection.remote_address().ip().to_canonical())),
+            None => self.with_link(to, |link| match link.route {
+                Some(address) => drop(answer.send(address)),
                 None => link.askers.push(answer),
             }),
         }
@@ -227,8 +269,8 @@ impl Wires for Network {
     }
 
     fn close(&self, how: Departure, culprit: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()> {
-        self.0.lifeline.say(&(how.clone(), culprit));
-        let endpoint = self.0.endpoint.clone();
-        async move { endpoint::close(&endpoint, &how).await }.boxed_local()
+        self.0.posts.lifeline.say(&(how.clone(), culprit));
+        let endpoints: Vec<_> = self.endpoints().collect();
+        async move { drop(join_all(endpoints.iter().map(|each| endpoint::close(each, &how))).await) }.boxed_local()
     }
 }

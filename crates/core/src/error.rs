@@ -197,6 +197,12 @@ impl Departure {
     }
 
     #[doc(hidden)]
+    pub fn unanswered(crate::NodeId(caller): crate::NodeId, port: u16) -> Self {
+        let guess = "it died or is cut off, or a firewall blocks UDP";
+        Self::Unreachable(format!("{guess}: it never answered rank {caller} on port {port} (CONGA_PORTS)"))
+    }
+
+    #[doc(hidden)]
     pub fn is_dismissal(&self) -> bool {
         matches!(self, Self::Unreachable(text) if text.starts_with(GAVE_UP))
     }

@@ -5,6 +5,7 @@ mod pmi;
 mod slurm;
 
 use std::convert::Infallible;
+use std::ops::RangeInclusive;
 
 use conga_actors::{Key, Settings};
 use futures::future::{FutureExt, LocalBoxFuture, pending};
@@ -114,9 +115,11 @@ impl Launcher {
             _ => None,
         };
         let identity = format!("{} {}", self.identity, store.as_ref().map_or("", |store| &store.name));
-        // Below the ports that the kernel gives out by itself.
-        let ports = settings.ports.clone().unwrap_or(20_000..=29_499);
-        let port = ports.start() + (conga_core::digest([&identity]) % ports.len() as u64) as u16;
+        let port = if self.is_on_one_host || matches!(self.root, Root::At(_)) {
+            0
+        } else {
+            root_port(&identity, &mut settings.ports)
+        };
         let mut serving = pending().boxed_local();
         match (&self.root, &mut store) {
             _ if self.is_on_one_host => {
@@ -126,13 +129,20 @@ impl Launcher {
                 settings.key = if has_key { settings.key.clone() } else { Key::new(&key) };
             }
             (_, Some(store)) => settings.root = store.share_root(settings, port)?,
-            (Root::At(root), _) => settings.root = root.clone(),
+            (Root::At(root), _) => (settings.root, settings.is_spread) = (root.clone(), true),
             (Root::Node(nodes), _) => settings.root = format!("{}:{port}", slurm::first_address(nodes)?),
             (Root::Unknown(advice), _) => return Err(Error::setting("CONGA_ROOT", format!("is not set; {advice}"))),
             (Root::Store(_), None) => unreachable!("it was opened"),
         }
         store.map_or(Ok(()), Pmi::close).map(|()| serving)
     }
+}
+
+/// It is below those that the kernel gives out, or in the top tenth of the user's, which ranks then leave alone.
+fn root_port(identity: &str, ports: &mut Option<RangeInclusive<u16>>) -> u16 {
+    let (last, count) = ports.as_ref().map_or((29_499, 9500), |ports| (*ports.end(), ports.len().div_ceil(10) as u16));
+    *ports = ports.as_ref().map(|ports| *ports.start()..=(last - count).max(*ports.start()));
+    last - (conga_core::digest([identity]) % u64::from(count)) as u16
 }
 
 #[cfg(test)]

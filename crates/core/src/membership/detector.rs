@@ -15,19 +15,21 @@ pub(super) struct Detector {
     /// Ranks that are pinged whenever they are quiet. News goes to them.
     pub watched: BTreeSet<NodeId>,
     /// Ranks that this one deals with. A few at a time are checked, in case only the path to them is cut.
-    acquaintances: BTreeSet<NodeId>,
+    /// Each has the tick before which it is spared.
+    acquaintances: BTreeMap<NodeId, u64>,
     last_checked: u32,
     /// Ticks since a word from each rank that is watched or being checked.
     quiet: BTreeMap<NodeId, u32>,
     answered: BTreeSet<NodeId>,
-    ticks: u32,
+    ticks: u64,
 }
 
 impl Detector {
     /// Returns whether it is the first time.
     pub fn meet(&mut self, id: NodeId) -> bool {
-        let is_new = self.acquaintances.insert(id);
+        let is_new = !self.acquaintances.contains_key(&id);
         if is_new {
+            self.acquaintances.insert(id, 0);
             self.quiet.entry(id).or_default();
         }
         is_new
@@ -50,6 +52,16 @@ impl Detector {
         }
     }
 
+    pub fn callers(&self) -> u32 {
+        self.answered.len() as u32
+    }
+
+    /// A rank that many deal with is checked that much less often by each.
+    pub fn spare(&mut self, id: NodeId, callers: u32) {
+        let rounds = u64::from(callers) / self.watched.len().max(1) as u64;
+        self.acquaintances.entry(id).and_modify(|until| *until = self.ticks + rounds * u64::from(PING_TICKS));
+    }
+
     pub fn has_answered(&self, id: NodeId) -> bool {
         self.answered.contains(&id)
     }
@@ -61,11 +73,13 @@ impl Detector {
 
     /// Returns the ranks to ping, and those that are silent.
     pub fn tick(&mut self) -> (Vec<NodeId>, Vec<NodeId>) {
-        self.ticks = self.ticks.wrapping_add(1);
-        if self.ticks.is_multiple_of(PING_TICKS) {
+        self.ticks += 1;
+        if self.ticks.is_multiple_of(PING_TICKS.into()) {
             let last = NodeId(self.last_checked);
             let turn = self.acquaintances.range(NodeId(last.0 + 1)..).chain(self.acquaintances.range(..=last));
-            for id in turn.filter(|id| !self.watched.contains(id)).take(self.watched.len()) {
+            for (id, _) in
+                turn.filter(|(id, until)| **until <= self.ticks && !self.watched.contains(id)).take(self.watched.len())
+            {
                 self.quiet.entry(*id).or_insert(PING_TICKS - 1);
                 self.last_checked = id.0;
             }

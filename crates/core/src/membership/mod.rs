@@ -174,8 +174,8 @@ impl Roster {
         }
         self.detector.hear(from);
         match message {
-            Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong)),
-            Wire::Pong => {}
+            Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong(self.detector.callers()))),
+            Wire::Pong(callers) => self.detector.spare(from, callers),
             Wire::Newcomers(first, members) => self.admit(first, members, now),
             Wire::Lost(id, how) => self.lose(id, how, now),
             Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
@@ -203,11 +203,7 @@ impl Roster {
         for id in silent {
             let how = match self.detector.has_answered(id) || self.is_near(id) {
                 true => Departure::Silent(silence),
-                false => Departure::Unreachable(format!(
-                    "it died or is cut off, or a firewall blocks UDP: it never answered rank {} on port {} (CONGA_PORTS)",
-                    self.me.0,
-                    self.members[id.index()].membership_port,
-                )),
+                false => Departure::unanswered(self.me, self.members[id.index()].membership_port),
             };
             self.lose(id, how, now);
         }

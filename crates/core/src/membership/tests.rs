@@ -114,3 +114,13 @@ fn the_job_does_not_end_before_its_coordinator_has_heard_of_a_newcomer() {
     job.settle(&|_, _| false);
     assert!(job.is_done);
 }
+
+#[test]
+fn a_rank_that_all_deal_with_is_not_pinged_by_all() {
+    let mut job = Job::new(300);
+    job.rosters.iter_mut().for_each(|roster| roster.meet(NodeId(7)));
+    job.run(2 * TICKS, |_, _| false);
+    job.sent.fill(0);
+    job.run(15 * TICKS, |_, _| false);
+    assert!(job.sent[7] <= 3 * job.sent[100], "{} words against {}", job.sent[7], job.sent[100]);
+}

@@ -150,7 +150,8 @@ pub enum Membership {
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),
     Ping,
-    Pong,
+    /// With how many ranks the sender has heard from.
+    Pong(u32),
     /// What rank 0 measured, which is the last step of start-up.
     Costs(Box<Costs>),
     Lost(NodeId, Departure),
