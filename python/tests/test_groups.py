@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -105,6 +106,19 @@ def again_and_again(rank, size, url):
 
 def test_destroy_and_init_again_leave_nothing_behind():
     run(3, again_and_again, backend=None)
+
+
+def on_one_port(rank, size, _, port):
+    for turn in range(15):
+        dist.init_process_group("conga", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
+        assert total(turn, dist.new_group()) == size * turn
+        dist.destroy_process_group()
+
+
+def test_init_again_at_once_where_rank_0_serves_the_store():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    run(3, on_one_port, port, backend=None)
 
 
 def own_key(rank, size, url, keys):

@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as checkpoint
 from ranks import PATIENCE, assert_same_bits, run, values
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState, powerSGD_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -76,6 +77,12 @@ def ddp_variants(rank, size):
         viewing = DistributedDataParallel(Model(), bucket_cap_mb=1e-4, gradient_as_bucket_view=True, **options)
         viewing.register_comm_hook(group, default_hooks.allreduce_hook)
         yield trained(viewing, rank).state_dict()
+        compiled = DistributedDataParallel(Model(), **options)
+        trained(torch.compile(compiled, backend="aot_eager"), rank)
+        yield compiled.state_dict()
+        compressing = DistributedDataParallel(Model(), **options)
+        compressing.register_comm_hook(PowerSGDState(group, start_powerSGD_iter=2), powerSGD_hook)
+        yield trained(compressing, rank).state_dict()
         uneven = DistributedDataParallel(Model(), **options)
         with uneven.join():
             trained(uneven, rank, steps=2 + rank)
@@ -84,8 +91,24 @@ def ddp_variants(rank, size):
     torch.testing.assert_close(list(states(dist.group.WORLD)), list(states(dist.new_group(backend="gloo"))))
 
 
-def test_ddp_with_sparse_gradients_hooks_and_uneven_inputs_matches_gloo():
+def test_ddp_with_sparse_gradients_hooks_compilation_and_uneven_inputs_matches_gloo():
     run(3, ddp_variants)
+
+
+def compiled_calls(rank, size):
+    @torch.compile(backend="aot_eager")
+    def step(tensor):
+        dist.all_reduce(tensor := tensor * 2)
+        # These break the graph, and run as plain Python beneath the compiled function.
+        dist.barrier()
+        dist.broadcast(tensor := tensor + rank, 1, async_op=True).wait()
+        return tensor + 1
+
+    assert step(torch.tensor([1, rank])).tolist() == [2 * size + 2, 2 * sum(range(size)) + 2]
+
+
+def test_calls_inside_a_compiled_function():
+    run(3, compiled_calls)
 
 
 def meshes(rank, size, folder):

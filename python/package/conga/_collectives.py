@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from . import _native, _sparse, _steps
+from ._compiler import never_compiled
 from ._staging import Staging, readable
 from ._steps import BARRIER, Step
 from ._work import Epilogue, Transfer, Work
@@ -31,6 +32,7 @@ def _only(tensors: Sequence[Tensor] | Tensor) -> Tensor:
     return tensors[0]
 
 
+@never_compiled
 class Collectives(dist.ProcessGroup):
     """A call that some ranks could finish alone ends in a barrier. So each rank learns of a mismatch in the call that
     has it, and a rank that exits takes nothing with it that a slow one still needs."""

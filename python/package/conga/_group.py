@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any, NoReturn, cast
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import HashStore, PrefixStore, Store
 from torch.distributed.distributed_c10d import _world
 
 from . import _jobs, _native
 from ._collectives import Collectives
+from ._compiler import never_compiled
+from ._rendezvous import outlasting
 
 
 class _Closed:
@@ -25,6 +28,7 @@ class _Closed:
         raise dist.DistBackendError(f"this process group {self._why}")
 
 
+@never_compiled
 class Group(Collectives):
     supports_coalescing = supports_shrinking = supports_tensor_alloc = supports_time_estimate = False
     supports_splitting = True
@@ -66,9 +70,11 @@ class Group(Collectives):
 
     def shutdown(self) -> None:
         self._close("has been destroyed")
-        if self._job is not None:
-            job, self._job = self._job, None
-            _jobs.leave(job)
+        # A script may keep the group, and the store must close all the same.
+        store, job, self._store, self._job = self._store, self._job, HashStore(), None
+        if job is not None:
+            with outlasting(store) if self._rank > 0 and self is dist.group.WORLD else nullcontext():
+                _jobs.leave(job)
 
     def abort(self) -> None:
         if not isinstance(self._native, _Closed):
@@ -128,6 +134,7 @@ _groups: WeakSet[Group] = WeakSet()
 def _disown() -> None:
     for group in _groups:
         group._close("belongs to the process that forked this one")
+        group._job = None
 
 
 os.register_at_fork(after_in_child=_disown)

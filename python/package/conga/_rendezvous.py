@@ -6,8 +6,8 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 # Below the kernel's ephemeral ports, so that no other socket is given the port before rank 0 binds it.
 _PORTS = range(20_000, 29_000)
+# A store that stays open for this long is one that the script means to keep.
+_CLOSING_SECONDS = 1.0
 
 
 class Rendezvous:
@@ -59,6 +61,26 @@ class Rendezvous:
             time.sleep(min(0.001 + waited / 10, 0.1))
 
 
+@contextmanager
+def outlasting(store: Store) -> Iterator[None]:
+    """Ends once rank 0 has closed the store that it serves. A rank that began its next job sooner would join the
+    old store, and the new one would wait for it in vain."""
+    served, witness = _tcp_store(store), None
+    if served and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        with suppress(OSError):
+            witness = socket.create_connection((served.host, served.port), _CLOSING_SECONDS)
+    yield
+    if witness:
+        with witness, suppress(OSError):
+            witness.recv(1)
+
+
+def _tcp_store(store: Store) -> TCPStore | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store if isinstance(store, TCPStore) else None
+
+
 def _host() -> str:
     """Equal for processes that share a loopback interface."""
     try:
@@ -69,9 +91,8 @@ def _host() -> str:
 
 def _address_towards(store: Store) -> str | None:
     """This host's address as the store's host sees it."""
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return _source_address(store.host if isinstance(store, TCPStore) else socket.gethostname())
+    served = _tcp_store(store)
+    return _source_address(served.host if served else socket.gethostname())
 
 
 def _source_address(destination: str) -> str | None:

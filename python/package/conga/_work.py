@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.futures import Future
 
 from . import _completer, _native
+from ._compiler import never_compiled
 
 
 class Epilogue:
@@ -26,6 +27,7 @@ class Epilogue:
                 self._action = None
 
 
+@never_compiled
 class Work(dist.Work):
     _future: Future[list[Tensor]] | None = None
 
@@ -78,6 +80,7 @@ class Work(dist.Work):
         return self._future
 
 
+@never_compiled
 class Transfer(Work):
     """A send or a receive. As on Gloo, the group's timeout counts from the wait, so a receive can be posted early."""
 
