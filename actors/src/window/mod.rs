@@ -6,6 +6,7 @@
 
 mod access;
 mod actor;
+mod batch;
 mod closing;
 mod courier;
 mod ducts;

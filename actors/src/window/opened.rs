@@ -13,7 +13,8 @@ use conga_shm::window::{Extent, WindowMemory};
 use futures::future::{BoxFuture, FutureExt, Shared, join_all};
 use parking_lot::Mutex;
 
-use super::link::{Batch, Link};
+use super::batch::Batch;
+use super::link::Link;
 use super::{Action, Blueprint, Part, Piece, Ticket};
 use crate::Node;
 

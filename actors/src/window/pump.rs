@@ -12,7 +12,8 @@ use conga_core::{Error, Revocation};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 
 use super::actor::Vigil;
-use super::link::{Link, Outgoing};
+use super::batch::Outgoing;
+use super::link::Link;
 use super::transport::{Pipe, Reading, Writing};
 use crate::Node;
 
