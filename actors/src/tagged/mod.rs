@@ -4,6 +4,7 @@
 //! the sender's memory, or pulls it in pieces. The actor does the reading, a slice per turn.
 
 mod desk;
+mod fetching;
 mod leaving;
 mod on_device;
 mod parts;

@@ -1,24 +1,20 @@
-//! The receiver's side of a transfer.
+//! The receiver's side of a transfer: offers meet receives, and both end.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use conga_core::credit::message_cost;
-use conga_core::limits::{BUFFERED_SEND_CREDIT, SLICE_BYTES};
+use conga_core::limits::BUFFERED_SEND_CREDIT;
 use conga_core::matching::Label;
 use conga_core::memory::{MemoryKind, Reservation};
-use conga_core::wire::{Carriage, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, encode};
+use conga_core::wire::{Carriage, Ending, Header, Kind, Offer, Priority, Refusal, Segment, encode};
 use conga_core::{Error, Result};
 
 use super::desk::{Claim, Desk, Finished};
-use super::sending::chunk_bytes;
 use super::{CALIBRATION, Contents, Parts, Receive};
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::Body;
-
-/// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
-const PULLS: [usize; 2] = [4, 8];
 
 /// A send that no receive has finished with.
 pub(super) struct Arrival {
@@ -37,6 +33,10 @@ impl Arrival {
         Label { group: self.offer.group, from: self.from.id, tag: self.offer.tag }
     }
 
+    pub fn segments(&self) -> &[Segment] {
+        self.body.as_ref().map_or(&[], segments)
+    }
+
     fn contents(&self) -> Contents {
         Contents { from: self.from.id, tag: self.offer.tag, data_type: self.offer.data_type, bytes: self.bytes }
     }
@@ -49,10 +49,10 @@ pub(super) struct Receiving {
     /// The send that it has matched.
     pub arrival: Option<u64>,
     /// Bytes asked for, and bytes in place.
-    asked: usize,
+    pub asked: usize,
     pub done: usize,
     /// The loan's segment that is being read, and how much of it has been.
-    cursor: (usize, usize),
+    pub cursor: (usize, usize),
 }
 
 fn segments(body: &Bytes) -> &[Segment] {
@@ -212,100 +212,6 @@ impl Desk {
     fn finish(&mut self, number: u64, contents: Contents, used_network: bool, claim: Claim) {
         let parts = self.receives.remove(&number).and_then(|receiving| receiving.parts).unwrap_or_default();
         self.resolve(number, Ok(Finished { parts, contents, used_network, claim }));
-    }
-
-    /// Asks for further pieces, of each receive in turn.
-    fn pull(&mut self, peer: &Arc<Peer>) {
-        let Some(partner) = self.partners.get_mut(&peer.id) else { return };
-        while partner.pulls < PULLS[usize::from(!peer.shares_memory())]
-            && let Some(number) = partner.pulling.pop_front()
-        {
-            let Some(receiving) = self.receives.get_mut(&number) else { continue };
-            let Some(arrival) = receiving.arrival.and_then(|arrival| self.arrivals.get(&arrival)) else { continue };
-            peer.send(
-                Header::new(Kind::Pull, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
-                Body::EMPTY,
-            );
-            receiving.asked += chunk_bytes(arrival.bytes);
-            partner.pulls += 1;
-            partner.pulling.extend((receiving.asked < arrival.bytes).then_some(number));
-        }
-    }
-
-    /// A piece that was asked for is dealt with, which makes room for another.
-    fn pull_on(&mut self, peer: &Arc<Peer>) {
-        self.partners.get_mut(&peer.id).into_iter().for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
-        self.pull(peer);
-    }
-
-    pub fn chunk(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-        if header.tag & LENT_PIECE != 0 {
-            return self.lent(peer, header, body);
-        }
-        let (receive, len) = (header.target, header.len as usize);
-        // A GPU that lags must hold the sender back.
-        let staged = self.gpu_of(receive).is_some() && len > 0 && !matches!(body, Body::Lost(_));
-        if !staged {
-            self.pull_on(peer);
-        }
-        let Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. }) = self.receives.get_mut(&receive)
-        else {
-            return Ok(());
-        };
-        let (number, arrival) = (*number, &self.arrivals[number]);
-        if let Body::Lost(failure) = body {
-            self.abort(number, (*failure).into());
-        } else if len == 0 && arrival.bytes > 0 {
-            // Its send is withdrawn, and the notice of that is on its way.
-        } else if arrival.from.id != peer.id || header.tag != *done as u64 || len > arrival.bytes - *done {
-            return Err(Error::malformed("a piece is not the one that was pulled"));
-        } else {
-            parts.write(*done..*done + len, |skip, into| {
-                body.copy_into(skip, into);
-                Ok(())
-            })?;
-            *done += len;
-            let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
-            self.once_written(receive, number, move |desk| {
-                held_back.iter().for_each(|peer| desk.pull_on(peer));
-                if is_last {
-                    desk.complete(receive, number);
-                }
-            });
-        }
-        Ok(())
-    }
-
-    /// Reads on in the loan whose turn it is.
-    pub fn read_a_slice(&mut self) {
-        let Some(number) = self.reading.pop_front() else { return };
-        let Some(Receiving { parts: Some(parts), arrival: Some(arrival_number), done, cursor, .. }) =
-            self.receives.get_mut(&number)
-        else {
-            return;
-        };
-        let (arrival_number, arrival) = (*arrival_number, &self.arrivals[arrival_number]);
-        let (segments, stop) =
-            (arrival.body.as_ref().map_or(&[][..], segments), arrival.bytes.min(*done + SLICE_BYTES));
-        while *done < stop {
-            let Segment { at, len } = segments[cursor.0];
-            let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
-            let read = parts.write(*done..*done + step, |skip, into| {
-                match (arrival.offer.carriage, at.wrapping_add(skip as u64)) {
-                    (Carriage::HeapLoan, at) => arrival.from.read_heap(at, into),
-                    (_, at) => arrival.from.read_shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
-                }
-            });
-            if let Err(error) = read {
-                return self.abort(arrival_number, error);
-            }
-            *done += step;
-            *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
-        }
-        let is_last = *done == arrival.bytes;
-        self.once_written(number, arrival_number, move |desk| {
-            if is_last { desk.complete(number, arrival_number) } else { desk.reading.push_back(number) }
-        });
     }
 
     pub fn complete(&mut self, number: u64, arrival: u64) {
