@@ -36,6 +36,7 @@ mod calibration;
 pub mod collective;
 mod connection;
 pub mod device;
+mod dialling;
 mod journal;
 pub mod lanes;
 mod membership;

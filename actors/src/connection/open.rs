@@ -1,7 +1,6 @@
 //! Dialling and answering: shared memory if it works, otherwise the first network lane that both allow.
 
 use std::io;
-use std::net::SocketAddr;
 use std::rc::Rc;
 
 use conga_core::NodeId;
@@ -11,9 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::{Connections, Knock};
+use crate::dialling::{Callee, QuicCall};
 use crate::lanes::accept_each;
 use crate::lanes::proof::authenticate;
-use crate::lanes::quic::endpoint;
 use crate::lanes::shm::handshake::{self, ShmLink};
 use crate::lanes::tcp::handshake::{Proven, Role};
 use crate::lanes::tcp::{self, Socket};
@@ -67,36 +66,24 @@ impl Caller {
 /// `None` if the peer is dialling too, and its link wins.
 pub(super) async fn dial(connections: &Connections, peer: NodeId) -> io::Result<Option<Link>> {
     let node = &connections.node;
-    let (ours, theirs) = (node.member(node.id()), node.member(peer));
-    let network = ours.network_to(theirs).next();
-    if let Some(name) = theirs.data.socket.filter(|_| ours.data.socket.is_some()) {
-        match handshake::connect(name).await {
-            Ok(mut socket) => {
-                authenticate(&node.settings, Lane::Shm, &mut socket, true).await?;
-                if socket.read_u8().await? == 0 {
-                    return Ok(None);
-                }
-                return Ok(Some(Link::Shm(Box::new(handshake::establish(node, peer, socket, true).await?))));
-            }
-            Err(error) if network.is_none() && node.is_on_one_host() => return Err(error),
-            Err(error) => tracing::debug!(peer = peer.0, %error, "no shared memory with this peer"),
+    let callee = Callee::new(node, peer, |member| &member.data);
+    if let Some(mut socket) = callee.shm(|| callee.lane().is_ok() || !node.is_on_one_host()).await? {
+        if socket.read_u8().await? == 0 {
+            return Ok(None);
         }
+        return Ok(Some(Link::Shm(Box::new(handshake::establish(node, peer, socket, true).await?))));
     }
-    let lane = network.ok_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"))?;
-    // This dial never times out, since the peer's thread may be busy; the membership actor tells if it died.
-    let (Lane::Quic, Some(endpoint), Some(port)) = (lane, &connections.endpoint, theirs.data.quic_port) else {
-        return dial_tcp(connections, peer, Role { lane, priority: Priority::Critical, opens: true }).await;
-    };
-    let connection = endpoint::connect(endpoint, SocketAddr::new(node.membership.route(peer).await, port)).await?;
-    let (mut send, mut receive) = connection.open_bi().await?;
-    send.write_u32(node.id().0).await?;
-    Ok((receive.read_u8().await? != 0).then_some(Link::Quic(connection)))
+    match (callee.lane()?, &connections.endpoint) {
+        (Lane::Quic, Some(endpoint)) => {
+            let mut call = callee.quic(endpoint).await?;
+            Ok((call.receive.read_u8().await? != 0).then_some(Link::Quic(call.connection)))
+        }
+        (lane, _) => dial_tcp(connections, peer, Role { lane, priority: Priority::Critical, opens: true }).await,
+    }
 }
 
 pub(super) async fn dial_tcp(connections: &Connections, peer: NodeId, role: Role) -> io::Result<Option<Link>> {
-    let (node, theirs) = (&connections.node, connections.node.member(peer));
-    let port = theirs.data.tcp_port.ok_or_else(|| io::Error::other("it does not listen on TCP"))?;
-    let proven = tcp::handshake::dial(node, SocketAddr::new(node.membership.route(peer).await, port), role).await?;
+    let proven = Callee::new(&connections.node, peer, |member| &member.data).tcp(role).await?;
     Ok(proven.map(|proven| Link::Tcp(role, proven.into_socket())))
 }
 
@@ -139,12 +126,8 @@ pub(crate) async fn listen_quic(connections: Rc<Connections>, endpoint: Endpoint
     while let Some(incoming) = endpoint.accept().await {
         let connections = connections.clone();
         actix::spawn(async move {
-            let greet = async {
-                let connection = incoming.await?;
-                let (send, mut receive) = connection.accept_bi().await?;
-                Ok((NodeId(receive.read_u32().await?), Caller::Quic(connection, send)))
-            };
-            admit(&connections, greet.await).await;
+            let called = QuicCall::greet(incoming).await;
+            admit(&connections, called.map(|(id, call)| (id, Caller::Quic(call.connection, call.send)))).await;
         });
     }
 }

@@ -2,7 +2,6 @@
 
 use std::cell::OnceCell;
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -10,14 +9,15 @@ use actix::Addr;
 use conga_core::NodeId;
 use conga_core::wire::Priority;
 use quinn::Endpoint;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, UnixListener};
 
 use super::actor::{Accepted, Vigil, WindowActor};
 use super::courier::Courier;
+use crate::dialling::{Callee, QuicCall};
 use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint::{self, Purpose};
-use crate::lanes::shm::handshake::{self, receive_file, send_file};
+use crate::lanes::shm::handshake::{receive_file, send_file};
 use crate::lanes::tcp::handshake::{self as tcp, Role};
 use crate::lanes::{Listeners, Scope, accept_each};
 use crate::{Lane, Node};
@@ -48,8 +48,9 @@ impl Pipe {
         Self { read: Box::new(read), write: Box::new(write), is_near, neighbour: None, courier: None }
     }
 
-    fn quic((write, read): (quinn::SendStream, quinn::RecvStream)) -> Self {
-        Self { read: Box::new(read), write: Box::new(write), is_near: false, neighbour: None, courier: None }
+    fn quic(call: QuicCall) -> Self {
+        let (read, write) = (Box::new(call.receive), Box::new(call.send));
+        Self { read, write, is_near: false, neighbour: None, courier: None }
     }
 }
 
@@ -70,8 +71,7 @@ impl Dialler {
             let accept =
                 async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
             dialler.answer(accept, async |_, incoming: quinn::Incoming| {
-                let mut pipe = Pipe::quic(incoming.await?.accept_bi().await?);
-                Ok((NodeId(pipe.read.read_u32().await?), pipe))
+                QuicCall::greet(incoming).await.map(|(origin, call)| (origin, Pipe::quic(call)))
             });
         }
         if let Some(listener) = tcp.and_then(|listener| dialler.heard(TcpListener::from_std(listener))) {
@@ -128,35 +128,21 @@ impl Dialler {
 
     pub async fn dial(&self, to: NodeId) -> io::Result<Pipe> {
         let node = &*self.node;
-        let (ours, theirs) = (node.member(node.id()), node.member(to));
-        let (network, doors) = (ours.network_to(theirs).next(), &theirs.windows);
-        if let Some(name) = doors.socket.filter(|_| ours.windows.socket.is_some()) {
-            match handshake::connect(name).await {
-                Ok(mut socket) => {
-                    authenticate(&node.settings, Lane::Shm, &mut socket, true).await?;
-                    let neighbour =
-                        Neighbour { file: receive_file(&socket).await?, _life: socket.as_fd().try_clone_to_owned()? };
-                    return Ok(Pipe { neighbour: Some(neighbour), ..Pipe::new(socket, true) });
-                }
-                Err(error) if ours.shares_memory_with(theirs) => return Err(error),
-                Err(error) => tracing::debug!(peer = to.0, %error, "no shared memory with this peer"),
-            }
+        let callee = Callee::new(node, to, |member| &member.windows);
+        if let Some(socket) = callee.shm(|| !node.member(node.id()).shares_memory_with(node.member(to))).await? {
+            let neighbour =
+                Neighbour { file: receive_file(&socket).await?, _life: socket.as_fd().try_clone_to_owned()? };
+            return Ok(Pipe { neighbour: Some(neighbour), ..Pipe::new(socket, true) });
         }
-        let ip = node.membership.route(to).await;
-        match (network, doors.quic_port, doors.tcp_port) {
-            (Some(Lane::Quic), Some(port), _) => {
+        match callee.lane()? {
+            Lane::Quic => {
                 let (endpoint, courier) = self.endpoint()?;
-                let mut pipe =
-                    Pipe::quic(endpoint::connect(endpoint, SocketAddr::new(ip, port)).await?.open_bi().await?);
-                pipe.write.write_u32(node.id().0).await?;
-                Ok(Pipe { courier: Some(courier.clone()), ..pipe })
+                Ok(Pipe { courier: Some(courier.clone()), ..Pipe::quic(callee.quic(endpoint).await?) })
             }
-            (Some(lane), _, Some(port)) => {
-                let role = Role { lane, priority: Priority::Realtime, opens: true };
-                let proven = tcp::dial(node, SocketAddr::new(ip, port), role).await?;
+            lane => {
+                let proven = callee.tcp(Role { lane, priority: Priority::Realtime, opens: true }).await?;
                 Ok(Pipe::new(proven.ok_or_else(|| io::Error::other("it refused the link"))?.into_duplex(), false))
             }
-            _ => Err(io::Error::other("CONGA_LANES leaves no lane between the two ranks")),
         }
     }
 }
