@@ -20,6 +20,9 @@ use crate::{Lane, Node};
 /// How long a caller has to prove the key. A rank that was too busy to do so dials again.
 const PROOF_TIME: Duration = Duration::from_secs(10);
 const ATTEMPTS: usize = 8;
+/// Of those that run out of time. That usually says that a rank was busy, but a path that drops the handshake looks
+/// the same.
+const SLOW_ATTEMPTS: usize = 30;
 
 pub(crate) struct Socket {
     pub stream: TcpStream,
@@ -105,16 +108,24 @@ pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Re
         proven.say(&[&node.id().0.to_le_bytes()[..], &[role.priority as u8, role.opens.into()]].concat()).await?;
         io::Result::Ok((proven.io().read_u8().await? != 0).then_some(proven))
     };
-    let mut failures = 0;
+    let (mut refused, mut slow) = (0, 0);
     loop {
         let began = std::time::Instant::now();
-        let answer = attempt(TcpStream::connect(address).await?).await;
-        // Running out of time says that a rank was busy, not that the other is unwilling.
-        failures += usize::from(began.elapsed() < PROOF_TIME);
-        match answer {
-            Err(error) if failures < ATTEMPTS => tracing::debug!(%address, %error, "dialling again"),
-            answered => return answered,
+        let error = match attempt(TcpStream::connect(address).await?).await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        match began.elapsed() < PROOF_TIME {
+            true => refused += 1,
+            false => slow += 1,
         }
+        if refused == ATTEMPTS {
+            return Err(error);
+        } else if slow == SLOW_ATTEMPTS {
+            let problem = format!("{slow} handshakes over {} with {address} ran out of time", role.lane);
+            return Err(io::Error::new(io::ErrorKind::TimedOut, problem));
+        }
+        tracing::debug!(%address, %error, "dialling again");
     }
 }
 
