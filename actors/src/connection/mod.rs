@@ -12,10 +12,13 @@ use std::time::Duration;
 use actix::prelude::*;
 use conga_core::wire::Priority;
 use conga_core::{Departure, Error, NodeId};
+use conga_shm::Arena;
 use open::{Caller, Link};
 pub(crate) use open::{listen_quic, listen_shm, listen_tcp};
 use quinn::Endpoint;
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
 
 use crate::lanes::quic::{self, QuicWriter, endpoint};
 use crate::lanes::tcp::handshake::Role;
@@ -82,12 +85,13 @@ impl Connection {
                 tracing::debug!(peer = peer.id.0, reads_heap = link.abilities.reads_heap, "linked by shared memory");
                 peer.attach(Box::new(link.writer), link.abilities, Some(link.neighbour));
                 self.connections.poller.watch(peer, link.reader);
+                let process = link.socket.peer_cred().ok().and_then(|credentials| Pid::from_raw(credentials.pid()?));
                 let ended = relay_wake_ups(node, link.socket).into_actor(self);
-                context.spawn(ended.map(|(), connection, context| {
+                context.spawn(ended.map(move |(), connection, context| {
                     connection.lose(Departure::Died, context);
                     // A peer that said goodbye may live on, and still read its blocks.
                     if connection.peer.farewell.get().is_none() {
-                        connection.peer.memory.arena.reclaim(connection.peer.id.0);
+                        actix::spawn(reclaim_blocks(connection.peer.memory.arena.clone(), connection.peer.id, process));
                     }
                 }));
             }
@@ -171,6 +175,17 @@ async fn relay_wake_ups(node: Arc<Node>, socket: Arc<UnixStream>) {
             _ => return,
         }
     }
+}
+
+/// It waits for the holder's process to end, where the system can tell. A full ring has no room for a goodbye, and a
+/// holder that lives on reads its messages unchecked.
+async fn reclaim_blocks(arena: Arc<Arena>, holder: NodeId, process: Option<Pid>) {
+    let handle = process.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    // It is never read, so a pipe can stand in for `AsyncFd`, which takes `unsafe`.
+    if let Some(Ok(ended)) = handle.map(pipe::Receiver::from_owned_fd_unchecked) {
+        let _ = ended.readable().await;
+    }
+    arena.reclaim(holder.0);
 }
 
 async fn read_streams(node: Arc<Node>, peer: Arc<Peer>, connection: quinn::Connection, actor: Addr<Connection>) {
