@@ -83,7 +83,7 @@ impl Memory for Mapped {
 
 impl Drop for Mapped {
     fn drop(&mut self) {
-        // SAFETY: no span of it is left, so no queued operation uses it.
+        // SAFETY: no span of it is left, and a stream holds the spans of the operations that it has queued.
         let _ = self.context.bind_to_thread().map(|()| unsafe { sys::cuIpcCloseMemHandle(self.address) });
     }
 }

@@ -91,7 +91,11 @@ impl Stream for Queue {
     fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)> {
         let finished = match &self.batches.front()?.1 {
             Ok(None) => Ok(true),
-            Ok(Some(event)) => self.cuda.attempt("finish an operation", || event.try_is_complete()),
+            Ok(Some(event)) => {
+                let finished = self.cuda.attempt("finish an operation", || event.try_is_complete());
+                // cudarc reports an unrelated earlier failure here too, while the batch may still be running.
+                finished.inspect_err(|_| _ = event.synchronize())
+            }
             Err(error) => Err(error.clone()),
         };
         let (batch, event) = (finished != Ok(false)).then(|| self.batches.pop_front())??;
