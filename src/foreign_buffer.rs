@@ -28,7 +28,8 @@ impl<T: Element, O> ForeignBuffer<T, O> {
     /// Host memory, for any use.
     ///
     /// # Safety
-    /// The elements are aligned and valid for as long as `owner` lives, and nothing else uses them during a call.
+    /// The elements are aligned and valid for as long as `owner` lives, and nothing else uses them while a call holds
+    /// the buffer. One that has failed or was dropped holds it until `owner` is dropped.
     pub unsafe fn new(elements: *mut [T], owner: O) -> Self {
         Self { place: Place::Host(elements), owner }
     }
@@ -36,8 +37,8 @@ impl<T: Element, O> ForeignBuffer<T, O> {
     /// Host memory that several calls may read at once.
     ///
     /// # Safety
-    /// The elements are aligned and valid for as long as `owner` lives, and nothing writes them during a call. The
-    /// buffer is only sent, or passed as a collective's `input`.
+    /// The elements are aligned and valid for as long as `owner` lives, and nothing writes them while a call holds the
+    /// buffer. It is only sent, or passed as a collective's `input`.
     pub unsafe fn input(elements: *const [T], owner: O) -> Self {
         Self { place: Place::HostInput(elements), owner }
     }
@@ -47,7 +48,8 @@ impl<T: Element, O> ForeignBuffer<T, O> {
     ///
     /// # Safety
     /// The memory and the stream belong to `device`'s primary context. The elements are aligned and valid for as long
-    /// as `owner` lives, and during a call nothing else writes them or reads those that it writes.
+    /// as `owner` lives, and while a call holds the buffer, even after failing, nothing else writes them or reads
+    /// those that it writes.
     pub unsafe fn on_device(device: &Device, address: u64, len: usize, stream: CUstream, owner: O) -> Result<Self> {
         // SAFETY: the caller promises the same, and a call holds the buffer while it uses the span.
         let memory = unsafe { device.cuda().external(address, len * size_of::<T>(), stream) }?;

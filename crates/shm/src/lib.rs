@@ -1,6 +1,9 @@
 //! Memory that processes on one host share. Internal: depend on `conga` instead.
 //!
 //! Ranks of one job trust each other to follow the protocols here. Lengths and offsets are still checked.
+//!
+//! Loans, adopted blocks and a lock's bytes are sound only within those protocols, though their functions are not
+//! marked `unsafe`: `conga-actors` upholds them, and users never reach them.
 
 #[cfg(not(loom))]
 mod arena;

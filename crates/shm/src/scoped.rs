@@ -18,6 +18,8 @@ pub struct Lent<T> {
     slice: NonNull<[T]>,
     writable: bool,
     latch: Arc<Latch>,
+    /// Invariant, like the `&mut [T]` that it may stand for.
+    element: PhantomData<*mut T>,
 }
 
 // SAFETY: it stands for a `&mut [T]` or a `&[T]`.
@@ -65,7 +67,7 @@ impl<'a> Scope<'a> {
 
     fn lend<T>(&self, slice: NonNull<[T]>, writable: bool) -> Lent<T> {
         *self.latch.out.lock() += 1;
-        Lent { slice, writable, latch: self.latch.clone() }
+        Lent { slice, writable, latch: self.latch.clone(), element: PhantomData }
     }
 }
 

@@ -91,10 +91,13 @@ pub struct WindowMemory {
 
 /// A copy that may race. The compiler cannot see through the pointer, so it must allow for relaxed atomic accesses,
 /// which is what the machine makes.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes, and lie apart.
 #[inline]
 unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
     static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
-    // SAFETY: the caller gives two separate ranges of this length.
+    // SAFETY: the caller's promise.
     unsafe { (&raw const COPY).read_volatile()(into.cast(), from.cast(), len) };
 }
 
@@ -152,14 +155,14 @@ impl AsRef<[AtomicU64]> for LockWords {
 }
 
 impl Lock<LockWords> {
-    /// For a holder of the lock.
+    /// Sound only for a holder of the lock, which the caller must prove.
     pub fn bytes(&self) -> &[u8] {
         let len = self.0.0.extent.bytes as usize;
         // SAFETY: the bytes are mapped, and every writer needs the lock for itself.
         unsafe { std::slice::from_raw_parts(self.0.0.at(0, len), len) }
     }
 
-    /// For the exclusive holder, once its own operations have ended.
+    /// Sound only for the exclusive holder, once its own operations have ended.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         let len = self.0.0.extent.bytes as usize;
         // SAFETY: the bytes are mapped, and every other access needs the lock.
