@@ -11,7 +11,9 @@ macro_rules! alert {
         if tracing::dispatcher::has_been_set() {
             tracing::warn!($($text)*);
         } else {
-            eprintln!("conga: {}", format_args!($($text)*));
+            // `eprintln!` would panic on a closed pipe, and take an actor's thread down.
+            let line = format!("conga: {}\n", format_args!($($text)*));
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
         }
     };
 }

@@ -68,3 +68,12 @@ fn explain_shows_the_tables_with_the_users_overrides() {
         assert!(lines.iter().any(|line| line.starts_with(start)), "{start} in {out}");
     }
 }
+
+#[test]
+fn a_closed_pipe_is_not_a_failure() {
+    for arguments in [&["keygen"][..], &["verify", "ring"], &["draw", "allreduce/ring"], &["explain"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        run(conga(arguments).stdout(writer)).succeeded();
+    }
+}

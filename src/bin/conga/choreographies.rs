@@ -1,6 +1,5 @@
 //! `conga verify`, `conga draw` and `conga export`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
@@ -75,7 +74,7 @@ impl Subject {
             for choreography in choreographies {
                 let Proof { same_bits, rounds_once, order, rounds, steps, most_sent, .. } = verify(*choreography, shape)?;
                 let (name, collective) = (choreography.name().escape_debug(), choreography.collective());
-                println!("{collective}/{name} on {} ranks is right: {rounds} rounds, {steps} steps, at most {most_sent} chunks from one rank", shape.ranks());
+                say!("{collective}/{name} on {} ranks is right: {rounds} rounds, {steps} steps, at most {most_sent} chunks from one rank", shape.ranks());
                 let order = match order {
                     Order::Serial => "as a serial loop",
                     Order::ByRank => "in rank order",
@@ -83,7 +82,7 @@ impl Subject {
                 };
                 if collective.reduces() && collective != Collective::Barrier {
                     let bits = if same_bits { "all ranks get the same bits" } else { "ranks may get different bits" };
-                    println!("  {bits}; it reduces {order}, and rounds {}", if rounds_once { "once" } else { "more than once" });
+                    say!("  {bits}; it reduces {order}, and rounds {}", if rounds_once { "once" } else { "more than once" });
                 }
             }
             Ok(ExitCode::SUCCESS)
@@ -95,16 +94,14 @@ impl Product {
     pub fn write(&self, render: fn(&dyn Choreography, &Shape) -> Result<String>) -> Result<ExitCode> {
         let text = self.subject.with(|choreographies, shape| {
             if let [first, _, ..] = choreographies {
-                eprintln!("conga: taking {}/{}", first.collective(), first.name());
+                complain!("taking {}/{}", first.collective(), first.name());
             }
             render(choreographies[0], shape)
         })?;
         match &self.output {
             Some(path) => std::fs::write(path, text)
                 .map_err(|error| Error::system(&format!("write {}", path.display()), error))?,
-            None => std::io::stdout()
-                .write_all(text.as_bytes())
-                .map_err(|error| Error::system("write the output", error))?,
+            None => crate::output::write(&text),
         }
         Ok(ExitCode::SUCCESS)
     }

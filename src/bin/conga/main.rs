@@ -1,4 +1,8 @@
 //! The `conga` program: launches jobs, measures them and checks hosts.
+#![warn(clippy::print_stdout, clippy::print_stderr, reason = "they panic on a closed pipe")]
+
+#[macro_use]
+mod output;
 
 mod bench;
 mod case;
@@ -79,12 +83,12 @@ fn main() -> ExitCode {
         Command::Export(product) => product.write(conga::choreography::to_msccl),
         Command::Doctor(checks) => checks.run(),
         Command::Keygen => {
-            println!("{}", conga_actors::Key::random_secret());
+            say!("{}", conga_actors::Key::random_secret());
             Ok(ExitCode::SUCCESS)
         }
     };
     outcome.unwrap_or_else(|error| {
-        eprintln!("conga: {error}");
+        complain!("{error}");
         ExitCode::FAILURE
     })
 }

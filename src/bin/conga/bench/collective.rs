@@ -116,11 +116,8 @@ async fn sweep(
         _ => (ranks - 1.0) / ranks,
     };
     if rank.id() == 0 {
-        println!(
-            "#{:>11}{:>12}{:>6}{:>12}{:>9}{:>9}{:>8}",
-            "size", "count", "type", "time", "algbw", "busbw", "#wrong"
-        );
-        println!("#{:>11}{:>12}{:>6}{:>12}{:>9}{:>9}", "(B)", "(elements)", "", "(us)", "(GB/s)", "(GB/s)");
+        say!("#{:>11}{:>12}{:>6}{:>12}{:>9}{:>9}{:>8}", "size", "count", "type", "time", "algbw", "busbw", "#wrong");
+        say!("#{:>11}{:>12}{:>6}{:>12}{:>9}{:>9}", "(B)", "(elements)", "", "(us)", "(GB/s)", "(GB/s)");
     }
     let sizes = std::iter::successors(Some(minbytes), |bytes| bytes.max(&1).checked_mul(options.stepfactor as usize));
     let sizes: Vec<_> = sizes.take_while(|bytes| *bytes <= maxbytes).collect();
@@ -132,9 +129,8 @@ async fn sweep(
         let algbw = bytes as f64 / time / 1e3;
         if rank.id() == 0 {
             let busbw = algbw * bus_factor;
-            progress.suspend(|| {
-                println!("{bytes:>12}{count:>12}{datatype:>6}{time:>12.2}{algbw:>9.2}{busbw:>9.2}{wrong:>8}")
-            });
+            progress
+                .suspend(|| say!("{bytes:>12}{count:>12}{datatype:>6}{time:>12.2}{algbw:>9.2}{busbw:>9.2}{wrong:>8}"));
             progress.inc(1);
         }
         all_wrong += wrong;

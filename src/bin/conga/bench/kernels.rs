@@ -44,13 +44,13 @@ pub fn run(&Options { bytes, op }: &Options) -> Result<()> {
     cuda.run(vec![Op::Upload { from: noise, into: buffers[0].clone() }])?;
     cuda.run(buffers[1..].iter().map(|into| Op::Copy { from: buffers[0].clone(), into: into.clone() }).collect())?;
 
-    println!("{:<8}{:>6}{:>9}{:>12}{:>10}{:>9}{:>10}", "test", "type", "sources", "bytes", "us", "GB/s", "% of copy");
+    say!("{:<8}{:>6}{:>9}{:>12}{:>10}{:>9}{:>10}", "test", "type", "sources", "bytes", "us", "GB/s", "% of copy");
     let copy = microseconds(&cuda, Op::Copy { from: buffers[0].clone(), into: buffers[1].clone() })?;
     // Bytes read and bytes written both count.
     let rate = |sources: usize, time: f64| ((sources + 1) * bytes) as f64 / time / 1e3;
     let print = |test: &str, data_type: &str, sources, time| {
         let (speed, share) = (rate(sources, time), 100.0 * rate(sources, time) / rate(1, copy));
-        println!("{test:<8}{data_type:>6}{sources:>9}{bytes:>12}{time:>10.1}{speed:>9.0}{share:>10.1}");
+        say!("{test:<8}{data_type:>6}{sources:>9}{bytes:>12}{time:>10.1}{speed:>9.0}{share:>10.1}");
     };
     print("copy", "-", 1, copy);
     for &data_type in DataType::ALL.iter().filter(|data_type| op.supports(**data_type)) {

@@ -87,9 +87,9 @@ fn progress(rank: &Rank, rows: usize) -> ProgressBar {
 
 fn print_row(csv: bool, test: &str, bytes: usize, microseconds: f64) {
     if csv {
-        println!("{test},{bytes},{microseconds:.3}");
+        say!("{test},{bytes},{microseconds:.3}");
     } else {
-        println!("{test:<20}{bytes:>10} B{microseconds:>14.3} µs");
+        say!("{test:<20}{bytes:>10} B{microseconds:>14.3} µs");
     }
 }
 

@@ -38,7 +38,7 @@ impl Options {
             *time = start.elapsed();
         }
         times.sort();
-        println!("start, allreduce and exit {:>10.1} ms", times[RUNS / 2].as_secs_f64() * 1e3);
+        say!("start, allreduce and exit {:>10.1} ms", times[RUNS / 2].as_secs_f64() * 1e3);
         launch.arguments.push("--idle".into());
         launch.run().map(ExitCode::from)
     }
@@ -71,7 +71,7 @@ async fn live(rank: Rank, idles: bool) -> Fallible<()> {
     let (most, sums) = (rank.world().all_reduce(own, Max).await?, rank.world().all_reduce(own, Sum).await?);
     let names = ["memory of its own, MiB", "CPU while idle, %", "data links", "open files"];
     for ((name, most), sum) in names.iter().zip(most).zip(sums).filter(|_| rank.id() == 0) {
-        println!("{name:<25} {:>10.2} per rank, at most {most:.2}", sum / rank.size() as f64);
+        say!("{name:<25} {:>10.2} per rank, at most {most:.2}", sum / rank.size() as f64);
     }
     Ok(())
 }

@@ -49,7 +49,7 @@ pub async fn check(rank: &Rank, kinds: [Buffers; 2]) -> Fallible<()> {
             }
         }
         if rank.id() == 0 {
-            println!("  {} cases on {buffers:?} buffers are exact", cases.len());
+            say!("  {} cases on {buffers:?} buffers are exact", cases.len());
         }
     }
     Ok(())

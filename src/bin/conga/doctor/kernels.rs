@@ -53,7 +53,7 @@ pub fn check() -> Result<()> {
         }
         count += 1;
     }
-    println!("{count} folds of random and special values have the CPU's bits");
+    say!("{count} folds of random and special values have the CPU's bits");
     beyond_32_bits(&cuda)
 }
 
@@ -77,7 +77,7 @@ fn beyond_32_bits(cuda: &Cuda) -> Result<()> {
             return Err(wrong(format_args!("a sum of {LEN} × u8")));
         }
     }
-    println!("a fold of {LEN} elements is exact");
+    say!("a fold of {LEN} elements is exact");
     Ok(())
 }
 

@@ -49,7 +49,7 @@ pub async fn check(rank: &Rank) -> Fallible<()> {
         };
         let (names, speed) = (lanes.map(|lane| lane.to_string()).collect::<Vec<_>>(), BULK_BYTES as f64 / bulk / 1e3);
         let fact = format!("{}, {latency:.1} µs one way, {speed:.2} GB/s", names.join(" and "));
-        println!("{}", finding(&format!("rank 0 to rank {other}"), fact, fix.map(Into::into)));
+        say!("{}", finding(&format!("rank 0 to rank {other}"), fact, fix.map(Into::into)));
     }
     Ok(())
 }
@@ -63,6 +63,6 @@ pub async fn hosts(rank: &Rank) -> Fallible<()> {
         let fix = (crowding > 1).then(|| "start fewer ranks here, or bind them to different CPUs".into());
         report = format!("{}\n{}\n", super::host::report(rank.size()), finding("ranks per CPU", crowding, fix));
     }
-    print!("{}", rank.world().gather_messages(&report, 0).await?.concat());
+    crate::output::write(&rank.world().gather_messages(&report, 0).await?.concat());
     Ok(())
 }

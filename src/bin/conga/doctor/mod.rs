@@ -37,7 +37,7 @@ impl Checks {
                 if self.gpu { transfers::check(&rank).await } else { Ok(()) }
             }));
         }
-        println!("{}", host::report(conga_actors::cpus().len()));
+        say!("{}", host::report(conga_actors::cpus().len()));
         if self.gpu {
             kernels::check()?;
         }
@@ -45,7 +45,7 @@ impl Checks {
             if self.gpu { &["CUDA IPC", "pinned staging and QUIC"][..] } else { &["shared memory", "QUIC", "TLS"] };
         for (lane, way) in ["shm", "quic", "tls"].into_iter().zip(ways) {
             for ranks in [2, 3] {
-                println!("collectives between {ranks} processes over {way}:");
+                say!("collectives between {ranks} processes over {way}:");
                 let mut launch =
                     Launch { variables: vec![("CONGA_LANES", lane.into())], ..Launch::this_program(ranks)? };
                 launch.arguments.push("--links-only".into());
@@ -54,7 +54,7 @@ impl Checks {
                 }
             }
         }
-        println!("all checks passed");
+        say!("all checks passed");
         Ok(ExitCode::SUCCESS)
     }
 }

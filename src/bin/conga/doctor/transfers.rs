@@ -60,7 +60,7 @@ pub async fn check(rank: &Rank) -> Fallible<()> {
         if failure.memory == MemoryKind::Device && failure.device == Some(device.ordinal() as u32));
     require(exhausted, "asking for more memory than the GPU has")?;
     if rank.id() == 0 {
-        println!("  tagged sends, windows, a user's kernel and located numbers are exact");
+        say!("  tagged sends, windows, a user's kernel and located numbers are exact");
     }
     Ok(())
 }

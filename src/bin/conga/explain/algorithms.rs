@@ -10,13 +10,13 @@ const LARGEST: usize = 32;
 pub fn print(node: &Node) {
     let model = node.groups.world.model(node);
     let placed = model.placed;
-    println!(
+    say!(
         "Algorithms for {} ranks in {} sets that share memory, {} to a CPU\n",
         placed.ranks,
         placed.hosts,
         placed.crowding.max(1)
     );
-    println!("{:<16}{:>12}  {:<20}predicted µs at that size", "collective", "from B", "algorithm");
+    say!("{:<16}{:>12}  {:<20}predicted µs at that size", "collective", "from B", "algorithm");
     for &collective in Collective::ALL {
         let (mut last, sizes) = ("", if collective == Collective::Barrier { 0 } else { LARGEST });
         for bytes in (0..=sizes).map(|power| 1 << power >> 1) {
@@ -29,7 +29,7 @@ pub fn print(node: &Node) {
                     model.predictions(collective, bytes, Order::Any).filter(|(_, time)| time.is_finite()).collect();
                 all.sort_by(|a, b| a.1.total_cmp(&b.1));
                 let all: Vec<_> = all.iter().map(|(each, time)| format!("{} {:.1}", each.name(), time / 1e3)).collect();
-                println!("{:<16}{bytes:>12}  {last:<20}{}", collective.to_string(), all.join(", "));
+                say!("{:<16}{bytes:>12}  {last:<20}{}", collective.to_string(), all.join(", "));
             }
         }
     }

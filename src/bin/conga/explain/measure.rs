@@ -67,8 +67,8 @@ impl Trial<'_> {
 
 pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
     let (echo, costs) = (messages::connect(rank, 0).await?, conga::__private::node(rank).costs());
-    let say = |line: String| echo.iter().for_each(|_| println!("{line}"));
-    say(format!("{:<10}{:<8}{:>9}{:>13}  observed µs; * is chosen", "operation", "memory", "bytes", "chosen/best"));
+    let report = |line: String| echo.iter().for_each(|_| say!("{line}"));
+    report(format!("{:<10}{:<8}{:>9}{:>13}  observed µs; * is chosen", "operation", "memory", "bytes", "chosen/best"));
     let mut worst = 1f64;
     for (&operation, &memory) in
         Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |memory| (op, memory)))
@@ -98,7 +98,7 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
             let observed = routes.iter().zip(times).map(|(route, time)| {
                 format!("{}/{} {time:.2}{}", route.lane, route.protocol, if *route == chosen { "*" } else { "" })
             });
-            say(format!(
+            report(format!(
                 "{operation:<10}{:<8}{bytes:>9}{ratio:>13.2}  {}",
                 memory.to_string(),
                 observed.collect::<Vec<_>>().join(", ")
@@ -106,7 +106,7 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
             worst = worst.max(ratio);
         }
     }
-    say(format!("\nAt worst the chosen one took {worst:.2} times as long as the best.\n"));
+    report(format!("\nAt worst the chosen one took {worst:.2} times as long as the best.\n"));
     Ok(())
 }
 

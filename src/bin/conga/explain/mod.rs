@@ -31,10 +31,16 @@ fn describe(lane: &Abilities) -> String {
 }
 
 fn print(table: &Table, costs: &Costs) {
-    table.lanes.iter().for_each(|lane| println!("lane {}", describe(lane)));
-    println!(
+    table.lanes.iter().for_each(|lane| say!("lane {}", describe(lane)));
+    say!(
         "\n{:<10}{:<8}{:>8}{:>10}  {:<12}{:<6}{:>22}  cost",
-        "operation", "memory", "from B", "to B", "protocol", "lane", "predicted µs"
+        "operation",
+        "memory",
+        "from B",
+        "to B",
+        "protocol",
+        "lane",
+        "predicted µs"
     );
     for (&operation, &memory) in
         Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |memory| (op, memory)))
@@ -52,7 +58,7 @@ fn print(table: &Table, costs: &Costs) {
             // CUDA is not started to measure it, so a GPU's routes borrow the host's figures.
             let source =
                 if cost.measured && memory != conga::memory::MemoryKind::Device { "measured" } else { "assumed" };
-            println!(
+            say!(
                 "{operation:<10}{:<8}{first:>8}{last:>10}  {:<12}{:<6}{:>22}  {overhead:.2} + {latency:.2} µs, {rate:.2} GB/s ({source})",
                 memory.to_string(),
                 route.protocol,
@@ -81,9 +87,9 @@ pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
         let table = node.peer(partner)?.table().ok_or("the link did not open")?;
         if rank.id() == 0 {
             let kind = if table.lanes[0].crosses_hosts { "over the network" } else { "on this host" };
-            println!("From rank 0 to rank {other}, {kind}\n");
+            say!("From rank 0 to rank {other}, {kind}\n");
             print(&table, &node.costs());
-            println!();
+            say!("");
         }
         if options.measure {
             measure::run(&rank, &table).await?;
