@@ -101,7 +101,7 @@ impl Roster {
     }
 
     /// A newcomer that this rank has yet to hear of is not.
-    pub fn is_lost(&self, id: NodeId) -> bool {
+    fn is_lost(&self, id: NodeId) -> bool {
         self.lost.contains(&id)
     }
 
