@@ -21,11 +21,18 @@ pub struct Reducer {
     pub(crate) exact: bool,
 }
 
+/// Not exported, so that no other crate implements [`Operator`].
+pub trait Sealed {}
+
 /// What reduces elements of type `T`: a [`ReduceOp`] or a [`UserOp`].
-pub trait Operator<T: Element>: Send + 'static {
+pub trait Operator<T: Element>: Sealed + Send + 'static {
     #[doc(hidden)]
     fn reducer(self) -> Result<Reducer>;
 }
+
+impl Sealed for ReduceOp {}
+
+impl<T> Sealed for UserOp<T> {}
 
 impl<T: Element> Operator<T> for ReduceOp {
     #[inline]
@@ -99,6 +106,7 @@ impl<T: Element> UserOp<T> {
     }
 
     /// Promises that the order of the operands does not matter, which allows every algorithm.
+    #[must_use]
     pub fn commutative(self) -> Self {
         Self { order: Order::Any, ..self }
     }

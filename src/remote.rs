@@ -66,12 +66,14 @@ impl<A> Remote<A> {
 
     /// The same actor, with its messages and their replies sent at `priority` in place of `Realtime`.
     /// Each priority has its own order, credit and [`flush`](Self::flush). It is not kept in a message.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         Self { priority, ..self.clone() }
     }
 
     /// The same actor, with the asks made through this handle failing if their replies take longer than `deadline`.
     /// That is like dropping their futures. It is not kept in a message.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
     }

@@ -42,6 +42,18 @@ impl<T: Element> DerefMut for SharedBuffer<T> {
     }
 }
 
+impl<T: Element> AsRef<[T]> for SharedBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Element> AsMut<[T]> for SharedBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
+    }
+}
+
 impl<T: Element> Buffer for SharedBuffer<T> {
     type Element = T;
 

@@ -18,7 +18,7 @@ use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Remote, Remote
 #[non_exhaustive]
 pub enum Interruption {
     /// A member died or failed. Each is told of once.
-    Lost {
+    RankLost {
         /// The member.
         rank: usize,
         /// How it went.
@@ -150,7 +150,7 @@ async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
                     continue;
                 }
                 told.push(rank);
-                Interruption::Lost { rank: in_team(rank)?, how }
+                Interruption::RankLost { rank: in_team(rank)?, how }
             }
             Revocation::Cancelled { rank, .. } => Interruption::Cancelled { rank: in_team(rank)? },
             other => Interruption::Failed(other),

@@ -52,6 +52,12 @@ impl<'a, T> Memory<'a, T> {
     }
 }
 
+impl<T> std::fmt::Debug for Memory<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Memory").field("on_device", &matches!(self.0, Place::Device(_))).finish_non_exhaustive()
+    }
+}
+
 macro_rules! host_buffers {
     ($([$($generics:tt)*] $buffer:ty),*) => {$(
         impl<T: Element, $($generics)*> Buffer for $buffer {
@@ -67,6 +73,7 @@ macro_rules! host_buffers {
 
 host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
 
+#[doc(hidden)]
 impl<T: Element> Buffer for conga_shm::Lent<T> {
     type Element = T;
     const BORROWED: bool = true;

@@ -41,6 +41,16 @@ impl Group {
         &self.0
     }
 
+    /// This rank's number in the group.
+    pub fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    /// How many ranks it has.
+    pub fn size(&self) -> usize {
+        self.0.size()
+    }
+
     /// See [`Group::barrier`](crate::Group::barrier).
     pub fn barrier(&self) -> Result<()> {
         wait(self.0.node(), || self.0.barrier())
@@ -52,16 +62,24 @@ impl Group {
         reduce(write buffer; op: impl Operator<T>, root: usize);
         reduce_into(read input, write output; op: impl Operator<T>, root: usize);
         scan(write buffer; op: impl Operator<T>);
+        scan_into(read input, write output; op: impl Operator<T>);
         exclusive_scan(write buffer; op: impl Operator<T>);
+        exclusive_scan_into(read input, write output; op: impl Operator<T>);
+        reduce_scatter_in_place(write buffer; op: impl Operator<T>);
         reduce_scatter_into(read input, write output; op: impl Operator<T>);
         reduce_scatter_varied(read input, write output; counts: &[usize], op: impl Operator<T>);
         broadcast(write buffer; root: usize);
+        broadcast_into(read input, write output; root: usize);
+        gather_in_place(write buffer; root: usize);
         gather_into(read input, write output; root: usize);
         gather_varied(read input, write output; counts: &[usize], root: usize);
+        all_gather_in_place(write buffer;);
         all_gather_into(read input, write output;);
         all_gather_varied(read input, write output; counts: &[usize]);
+        scatter_in_place(write buffer; root: usize);
         scatter_into(read input, write output; root: usize);
         scatter_varied(read input, write output; counts: &[usize], root: usize);
+        all_to_all_in_place(write buffer;);
         all_to_all_into(read input, write output;);
         all_to_all_varied(read input, write output; input_counts: &[usize], output_counts: &[usize]);
     }

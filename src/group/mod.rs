@@ -117,23 +117,27 @@ impl Group {
 
     /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
     /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`. Calls on one group still run in order.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.with(|options| options.priority = Some(priority))
     }
 
     /// The same group, on which each call made through this handle fails if it takes longer than `deadline`, give
     /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         self.with(|options| options.deadline = Some(deadline))
     }
 
     /// The same group, with the collectives made through this handle run by `algorithm`. All ranks must agree on it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_algorithm(&self, algorithm: &Algorithm) -> Self {
         self.with(|options| options.algorithm = Some(algorithm.clone()))
     }
 
     /// The same group, on which a reduction made through this handle has the bits of a serial loop over the ranks,
     /// at any size and on any lane or device. All ranks must agree on it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn reproducible(&self) -> Self {
         self.with(|options| options.reproducible = true)
     }

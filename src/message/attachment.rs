@@ -18,7 +18,7 @@ use super::encode::Encode;
 ///
 /// They arrive aligned to 16, so a tensor can be cast in place. The owned copy that
 /// [`Incoming::decode`](super::Incoming::decode) gives shares the received memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Attachment(Bytes);
 
 impl Attachment {
@@ -50,6 +50,12 @@ impl Deref for Attachment {
     }
 }
 
+impl AsRef<[u8]> for Attachment {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 /// An [`Attachment`] as a handler sees it.
 #[derive(Debug, Portable, CheckBytes)]
 #[bytecheck(crate = rkyv::bytecheck)]
@@ -61,6 +67,12 @@ impl Deref for ArchivedAttachment {
 
     fn deref(&self) -> &[u8] {
         &self.0
+    }
+}
+
+impl AsRef<[u8]> for ArchivedAttachment {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -52,18 +52,26 @@ pub trait Message: Data {
     type Reply: Data;
 
     /// A hash of the names, order and types of its fields and its reply's. Ranks must agree on it.
+    #[doc(hidden)]
     fn fingerprint() -> u64;
 }
 
+/// Not exported, so that no other crate implements [`Outgoing`].
+pub trait Sealed {}
+
 /// What can be sent: a [`Message`], or an [`Incoming`] one, which is forwarded without being serialised again.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a message", note = "mark it with `#[conga::message]`")]
-pub trait Outgoing {
+pub trait Outgoing: Sealed {
     /// The message's type.
     type Message: Message;
 
     #[doc(hidden)]
     fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R>;
 }
+
+impl<M: Message> Sealed for M {}
+
+impl<M: Message> Sealed for Incoming<M> {}
 
 impl<M: Message> Outgoing for M {
     type Message = M;

@@ -151,7 +151,7 @@ impl Handler<Interruption> for Gossiper {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, _: &mut Context<Self>) {
-        if let Interruption::Lost { rank, .. } = interruption {
+        if let Interruption::RankLost { rank, .. } = interruption {
             self.living[rank] = false;
             // Gossip accepts the loss of what was on its way there, so it must not fail this rank's shutdown.
             crate::actix::spawn(self.team.peers()[rank].flush());

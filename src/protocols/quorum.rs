@@ -199,7 +199,7 @@ impl Handler<Interruption> for Chair {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
-        if let Interruption::Lost { rank, .. } = interruption {
+        if let Interruption::RankLost { rank, .. } = interruption {
             self.retire(Some(rank), context);
         }
     }

@@ -27,11 +27,13 @@ impl<A> Mesh<A> {
     }
 
     /// See [`Remote::with_priority`].
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.iter().map(|actor| actor.with_priority(priority)).collect()
     }
 
     /// See [`Remote::with_deadline`]. It bounds [`tell_all`](Self::tell_all) too.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         self.iter().map(|actor| actor.with_deadline(deadline)).collect()
     }
@@ -110,6 +112,15 @@ impl<A> Deref for Mesh<A> {
 
     fn deref(&self) -> &[Remote<A>] {
         &self.0
+    }
+}
+
+impl<'a, A> IntoIterator for &'a Mesh<A> {
+    type Item = &'a Remote<A>;
+    type IntoIter = std::slice::Iter<'a, Remote<A>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
     }
 }
 

@@ -13,7 +13,7 @@ use crate::{Element, Error, Group, Result};
 /// What a duct does with values that its reader has not taken yet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub enum Duct {
+pub enum DuctKind {
     /// Each replaces the one before.
     Latest,
     /// This many wait, and later ones are dropped. Between hosts, as many again may be on their way.
@@ -47,27 +47,28 @@ impl Group {
     pub fn ducts<T: Element>(
         &self,
         name: &str,
-        duct: Duct,
+        kind: DuctKind,
         topology: &Topology,
     ) -> impl Future<Output = Result<Ducts<T>>> + Send + use<T> {
         let (nodes, (keeps, called)) = (
             self.members().nodes.clone(),
-            match duct {
-                Duct::Latest => (Keeps::Latest, "latest-value ducts".into()),
-                Duct::Bounded(capacity) => (Keeps::Oldest(capacity as u64), format!("ducts for {capacity} values")),
-                Duct::Accumulating => (Keeps::Sum, "accumulating ducts".into()),
+            match kind {
+                DuctKind::Latest => (Keeps::Latest, "latest-value ducts".into()),
+                DuctKind::Bounded(capacity) => (Keeps::Oldest(capacity as u64), format!("ducts for {capacity} values")),
+                DuctKind::Accumulating => (Keeps::Sum, "accumulating ducts".into()),
             },
         );
         let opened = topology.wiring(self.rank(), self.size()).and_then(|wiring| {
             limits::check("bytes in a window's name", NAME_BYTES, name.len())?;
             limits::check("bytes in a duct's value", DUCT_VALUE_BYTES, size_of::<T>())?;
-            let kind = format!("{called} of {} over {}", element_name::<T>(), wiring.name);
-            if duct == Duct::Bounded(0) || (duct == Duct::Accumulating && T::LOCATED.is_some()) {
-                return Err(Error::invalid(format!("there are no {kind}")));
+            let description = format!("{called} of {} over {}", element_name::<T>(), wiring.name);
+            if kind == DuctKind::Bounded(0) || (kind == DuctKind::Accumulating && T::LOCATED.is_some()) {
+                return Err(Error::invalid(format!("there are no {description}")));
             }
             let shape = DuctShape { keeps, value_bytes: size_of::<T>(), data_type: T::DATA_TYPE };
             let bytes = shape.bytes().saturating_mul(wiring.writers.len() + wiring.readers.len()) as u64;
-            let blueprint = Blueprint { kind, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).blueprint() };
+            let blueprint =
+                Blueprint { kind: description, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).blueprint() };
             Ok((Opened::open(self.node(), blueprint)?, wiring))
         });
         async move {

@@ -18,7 +18,7 @@ use std::sync::Arc;
 pub use access::Access;
 pub use builder::WindowBuilder;
 use conga_actors::window::{Opened, Region};
-pub use ducts::{Duct, Ducts, Inlet, Outlet};
+pub use ducts::{DuctKind, Ducts, Inlet, Outlet};
 use futures::Stream;
 pub use guards::{ExclusiveGuard, SharedGuard};
 pub use operation::Operation;
@@ -114,6 +114,7 @@ impl<T: Element, K> Window<T, K> {
 
     /// The same window, with the operations made through this handle sent at `priority`. Small `Bulk` ones wait up
     /// to 2 ms for a fuller batch. Nothing is reordered: a more urgent one takes those before it along.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         Self { access: self.access.like(priority, None), ..self.clone() }
     }

@@ -9,7 +9,7 @@ use std::ops::{Bound, RangeBounds};
 use conga_actors::window::Opened;
 use conga_core::wire::window::WindowId;
 use rkyv::rancor::BoxedError;
-use rkyv::{Archive, Archived, Deserialize, Place, Resolver, Serialize};
+use rkyv::{Archive, Deserialize, Place, Serialize};
 
 use crate::message::decode::Decode;
 use crate::message::encode::Encode;
@@ -63,12 +63,7 @@ impl<T> GlobalPtr<T> {
         self.is_local
     }
 
-    /// A number for its window's name and ranks, the same on all of them.
-    pub fn window(self) -> u64 {
-        self.name
-    }
-
-    /// Which opening of that window it is for, from 1.
+    /// Which opening of its window it is for, from 1.
     pub fn generation(self) -> u32 {
         self.generation
     }
@@ -118,9 +113,9 @@ impl<T> GlobalPtr<T> {
         (self.name, self.generation, self.rank, self.offset, self.len)
     }
 
-    fn words(&self) -> [u64; 4] {
+    fn words(&self) -> Words {
         let labels = u64::from(self.generation) | u64::from(self.rank) << 32 | u64::from(self.on_device) << 48;
-        [self.name, self.offset, self.len, labels]
+        Words([self.name, self.offset, self.len, labels])
     }
 }
 
@@ -171,9 +166,14 @@ impl<T> fmt::Debug for GlobalPtr<T> {
     }
 }
 
+/// A [`GlobalPtr`] in a message.
+#[derive(Archive, Serialize)]
+#[rkyv(derive(Debug))]
+pub struct Words([u64; 4]);
+
 impl<T> Archive for GlobalPtr<T> {
-    type Archived = Archived<[u64; 4]>;
-    type Resolver = Resolver<[u64; 4]>;
+    type Archived = ArchivedWords;
+    type Resolver = WordsResolver;
 
     fn resolve(&self, resolver: Self::Resolver, out: Place<Self::Archived>) {
         self.words().resolve(resolver, out);
@@ -186,9 +186,9 @@ impl<T, S: Encode + ?Sized> Serialize<S> for GlobalPtr<T> {
     }
 }
 
-impl<T, D: Decode + ?Sized> Deserialize<GlobalPtr<T>, D> for [Archived<u64>; 4] {
+impl<T, D: Decode + ?Sized> Deserialize<GlobalPtr<T>, D> for ArchivedWords {
     fn deserialize(&self, deserializer: &mut D) -> Result<GlobalPtr<T>, BoxedError> {
-        let [name, offset, len, labels] = self.map(u64::from);
+        let [name, offset, len, labels] = self.0.map(u64::from);
         let (generation, rank, on_device) = (labels as u32, (labels >> 32) as u16, labels >> 48 != 0);
         let is_local = deserializer.node()?.id().0 == u32::from(rank);
         Ok(GlobalPtr { name, offset, len, generation, rank, is_local, on_device, element: PhantomData })

@@ -101,7 +101,7 @@ fn a_collective_actor_is_told_of_a_failure() {
         let (_team, mut seen) = relay(rank.world()).await?;
         before_the_failure(&rank).await?;
         if rank.id() != 1 {
-            let lost = Interruption::Lost { rank: 1, how: Departure::Failed("gave up".into()) };
+            let lost = Interruption::RankLost { rank: 1, how: Departure::Failed("gave up".into()) };
             assert_eq!(seen.next().await, Some(Seen::Interruption(lost)));
         }
         Ok(())

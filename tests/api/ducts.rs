@@ -1,6 +1,6 @@
 //! Ducts. No rank's thread awaits anything while values flow.
 
-use conga::window::{Duct, Ducts, Topology};
+use conga::window::{DuctKind, Ducts, Topology};
 use conga::{Config, Rank};
 
 use crate::memory::drains;
@@ -31,15 +31,19 @@ fn exchange(ducts: &mut Ducts<Value>) -> Vec<Vec<u64>> {
 #[test]
 fn values_are_whole_and_in_order_and_every_put_is_accounted_for() {
     on_each_lane(3, async |rank| {
-        for duct in [Duct::Latest, Duct::Bounded(5), Duct::Accumulating] {
+        for duct in [DuctKind::Latest, DuctKind::Bounded(5), DuctKind::Accumulating] {
             let mut ducts = rank.world().ducts("ring", duct, &Topology::ring()).await?;
             for (taken, outlet) in exchange(&mut ducts).into_iter().zip(&ducts.outlets) {
-                if duct == Duct::Accumulating {
+                if duct == DuctKind::Accumulating {
                     assert_eq!((taken.iter().sum(), outlet.missed()), ((1..=PUTS).sum::<u64>(), 0));
                     continue;
                 }
                 assert!(taken.is_sorted_by(|a, b| a < b) && taken.len() as u64 == outlet.received());
-                assert!(if duct == Duct::Latest { taken.last() == Some(&PUTS) } else { taken[..5] == [1, 2, 3, 4, 5] });
+                assert!(if duct == DuctKind::Latest {
+                    taken.last() == Some(&PUTS)
+                } else {
+                    taken[..5] == [1, 2, 3, 4, 5]
+                });
             }
         }
         drains(&rank).await;
@@ -51,7 +55,7 @@ fn values_are_whole_and_in_order_and_every_put_is_accounted_for() {
 async fn labels(rank: &Rank, topology: Topology) -> conga::Result<Vec<[u32; 2]>> {
     // In reverse, so that ranks in the group are not those in the job.
     let group = rank.world().split(0, -(rank.id() as i64)).await?;
-    let Ducts { mut inlets, mut outlets, .. } = group.ducts("labels", Duct::Latest, &topology).await?;
+    let Ducts { mut inlets, mut outlets, .. } = group.ducts("labels", DuctKind::Latest, &topology).await?;
     for (index, inlet) in (0..).zip(&mut inlets) {
         inlet.put(&[group.rank() as u32, index])?;
         inlet.flush().await?;
@@ -78,12 +82,15 @@ fn a_torus_and_a_graph_are_wired_as_they_say() {
 fn ducts_that_make_no_sense_or_differ_between_ranks_are_refused() {
     on_each([Config::new()], 2, async |rank| {
         let refusal = async |duct, topology| rank.world().ducts::<f32>("d", duct, &topology).await.unwrap_err();
-        assert_says(refusal(Duct::Latest, Topology::torus(&[3, 0])).await, &["[3, 0] does not have 2 ranks"]);
-        assert_says(refusal(Duct::Latest, Topology::graph([[1]])).await, &["1 lists for 2 ranks"]);
-        assert_says(refusal(Duct::Latest, Topology::graph([[1], [2]])).await, &["no rank 2"]);
-        assert_says(refusal(Duct::Bounded(0), Topology::ring()).await, &["no ducts for 0 values"]);
-        assert_says(refusal(Duct::Bounded(usize::MAX), Topology::ring()).await, &["cannot have"]);
-        assert_says(refusal(Duct::Bounded(1 + rank.id()), Topology::ring()).await, &["for 1 values", "for 2 values"]);
+        assert_says(refusal(DuctKind::Latest, Topology::torus(&[3, 0])).await, &["[3, 0] does not have 2 ranks"]);
+        assert_says(refusal(DuctKind::Latest, Topology::graph([[1]])).await, &["1 lists for 2 ranks"]);
+        assert_says(refusal(DuctKind::Latest, Topology::graph([[1], [2]])).await, &["no rank 2"]);
+        assert_says(refusal(DuctKind::Bounded(0), Topology::ring()).await, &["no ducts for 0 values"]);
+        assert_says(refusal(DuctKind::Bounded(usize::MAX), Topology::ring()).await, &["cannot have"]);
+        assert_says(
+            refusal(DuctKind::Bounded(1 + rank.id()), Topology::ring()).await,
+            &["for 1 values", "for 2 values"],
+        );
         Ok(())
     });
 }

@@ -35,7 +35,7 @@ fn buffers_are_charged_to_their_domain_and_refused_past_its_limit() {
         assert_eq!((used(&rank, DomainKind::User), cache.usage().of(MemoryKind::Shared)), (4096 + 8192, 8192));
         let Err(Error::OutOfMemory { failure }) = rank.alloc_in::<u64>(&cache, 8192) else { panic!() };
         assert_eq!((failure.source, failure.domain, failure.bytes), (Shortage::ReservationLimit, cache.id(), 65_536));
-        assert_eq!((failure.domain.id, failure.domain.member as usize), (7, rank.id()));
+        assert_eq!((failure.domain.id, failure.domain.rank), (7, rank.id()));
         assert_says(rank.alloc::<u8>(2 << 20).unwrap_err(), &["2097152 bytes of shared memory", "user domain 0"]);
         let last = *rank.memory().events(0).events.last().unwrap();
         assert!(last.kind == EventKind::Failed(Shortage::ReservationLimit) && last.pool_bytes >= Some(8192));
@@ -177,7 +177,7 @@ fn failing_any_allocation_is_reported_and_leaves_nothing_held() {
                 else {
                     panic!("allocation {nth} with {config:?}: {error}");
                 };
-                assert_eq!((failure.source, failure.domain.member), (Shortage::Physical, 1));
+                assert_eq!((failure.source, failure.domain.rank), (Shortage::Physical, 1));
             }
             assert_eq!(!errors.is_empty(), struck.load(SeqCst), "allocation {nth} with {config:?}");
             !errors.is_empty()

@@ -189,7 +189,7 @@ fn a_rank_that_fails_to_open_a_window_fails_the_others_and_all_free_it() {
         on_each([Config::new().memory("windows=1MiB")], 3, async move |rank| {
             let opened = rank.world().window::<u8>("w", if rank.id() == failing { 2 << 20 } else { 1 }).open();
             let outcome = async { opened?.part(failing).await }.await;
-            assert!(matches!(outcome, Err(Error::OutOfMemory { failure }) if failure.domain.member == failing as u32));
+            assert!(matches!(outcome, Err(Error::OutOfMemory { failure }) if failure.domain.rank == failing));
             rank.world().barrier().await?;
             drains(&rank).await;
             Ok(())

@@ -72,8 +72,10 @@ fn a_dead_target_fails_its_operations_locks_and_ducts() {
     let rank = as_rank(async |rank: Rank| {
         let window = rank.world().window::<u64>("data", 1000).open()?;
         let locked = rank.world().window::<u64>("locked", 1).locked().open()?;
-        let mut ducts =
-            rank.world().ducts::<u8>("ducts", conga::window::Duct::Latest, &conga::window::Topology::ring()).await?;
+        let mut ducts = rank
+            .world()
+            .ducts::<u8>("ducts", conga::window::DuctKind::Latest, &conga::window::Topology::ring())
+            .await?;
         let (place, _held) = (window.part(1).await?, locked.lock(rank.id()).await?);
         window.fence().await?;
         println!("ready");

@@ -194,7 +194,7 @@ fn running_out_at_any_allocation_fails_every_rank_and_hangs_none() {
                 match error {
                     Error::OutOfMemory { failure }
                     | Error::Collective { cause: Revocation::OutOfMemory { failure }, .. } => {
-                        assert_eq!((failure.domain.member, failure.device), (1, Some(0)), "on rank {rank}");
+                        assert_eq!((failure.domain.rank, failure.device), (1, Some(0)), "on rank {rank}");
                     }
                     other => panic!("{other}"),
                 }

@@ -45,7 +45,7 @@ impl Body<'_> {
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Borrowed(bytes) => bytes.len(),
-            Self::Lost(failure) => failure.bytes as usize,
+            Self::Lost(failure) => failure.bytes,
             other => other.parts().iter().map(|part| part.len()).sum(),
         }
     }

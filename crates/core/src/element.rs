@@ -1,28 +1,15 @@
 //! What collectives carry, and how they combine it.
 
 use std::marker::PhantomData;
-use std::str::FromStr;
 
 use half::{bf16, f16};
-use strum::{Display, FromRepr, VariantArray};
+use strum::Display;
 
 use crate::Error;
+use crate::catalogue::catalogue;
 
 /// An element type as a run-time value. It prints and parses as the Rust type's name.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    Display,
-    FromRepr,
-    VariantArray,
-    rkyv::Archive,
-    rkyv::Serialize,
-    rkyv::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
@@ -39,10 +26,9 @@ pub enum DataType {
     U64,
 }
 
-impl DataType {
-    /// Every type.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(DataType, "a data type": F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64);
 
+impl DataType {
     /// The size of one element in bytes.
     pub const fn size(self) -> usize {
         match self {
@@ -54,6 +40,7 @@ impl DataType {
     }
 
     /// The type in which a reduction keeps its partial results.
+    #[doc(hidden)]
     pub const fn accumulator(self) -> Self {
         match self {
             Self::F16 | Self::Bf16 => Self::F32,
@@ -70,20 +57,7 @@ impl DataType {
 /// How a reduction combines elements. It prints and parses in lower case.
 ///
 /// Integers wrap, and a NaN result is always the canonical quiet NaN.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    Display,
-    FromRepr,
-    VariantArray,
-    rkyv::Archive,
-    rkyv::Serialize,
-    rkyv::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
@@ -104,10 +78,9 @@ pub enum ReduceOp {
     BitXor,
 }
 
-impl ReduceOp {
-    /// Every operation.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(ReduceOp, "a reduction": Sum, Product, Min, Max, Average, BitAnd, BitOr, BitXor);
 
+impl ReduceOp {
     /// Whether the operation is defined on `data_type`.
     pub const fn supports(self, data_type: DataType) -> bool {
         !(data_type.is_float() && matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor))
@@ -119,28 +92,12 @@ pub(crate) fn plain(name: &str) -> String {
     name.to_lowercase().replace(|c: char| c.is_whitespace() || matches!(c, '-' | '_'), "")
 }
 
-pub(crate) fn parse<T: VariantArray + Copy + ToString>(text: &str, what: &str) -> Result<T, Error> {
-    let found = T::VARIANTS.iter().find(|variant| plain(&variant.to_string()) == plain(text));
+pub(crate) fn parse<T: Copy + ToString>(all: &[T], text: &str, what: &str) -> Result<T, Error> {
+    let found = all.iter().find(|variant| plain(&variant.to_string()) == plain(text));
     found.copied().ok_or_else(|| {
-        let known: Vec<_> = T::VARIANTS.iter().map(T::to_string).collect();
+        let known: Vec<_> = all.iter().map(T::to_string).collect();
         Error::invalid(format!("{text:?} is not {what}; choose from {}", known.join(", ")))
     })
-}
-
-impl FromStr for DataType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text, "a data type")
-    }
-}
-
-impl FromStr for ReduceOp {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text, "a reduction")
-    }
 }
 
 type ByteFold = fn(&mut [u8], &[u8]);

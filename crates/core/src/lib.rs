@@ -3,6 +3,7 @@
 
 pub mod agreement;
 pub mod algorithms;
+mod catalogue;
 pub mod choreography;
 pub mod credit;
 mod element;

@@ -1,28 +1,15 @@
 //! What all ranks must agree on in one collective call.
 
 use std::hash::Hasher;
-use std::str::FromStr;
 
-use strum::{Display, FromRepr, VariantArray};
+use strum::Display;
 
+use crate::catalogue::catalogue;
 use crate::choreography::Choreography;
-use crate::{DataType, Error, ReduceOp};
+use crate::{DataType, ReduceOp};
 
 /// A kind of collective. It prints and parses as in MPI and NCCL: `allreduce`, `reduce_scatter`.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    Display,
-    FromRepr,
-    VariantArray,
-    rkyv::Archive,
-    rkyv::Serialize,
-    rkyv::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
@@ -44,10 +31,13 @@ pub enum Collective {
     Custom,
 }
 
-impl Collective {
-    /// Every kind.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(Collective, "a collective":
+    Barrier, Broadcast, AllGather, AllReduce, Reduce, Gather, Scatter, ReduceScatter, AllToAll, Scan, ExclusiveScan,
+    Custom
+);
 
+#[doc(hidden)]
+impl Collective {
     /// Whether it combines elements, and does not only move them.
     pub const fn reduces(self) -> bool {
         !matches!(self, Self::Broadcast | Self::AllGather | Self::Gather | Self::Scatter | Self::AllToAll)
@@ -77,25 +67,24 @@ impl Collective {
     }
 }
 
-impl FromStr for Collective {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        crate::element::parse(text, "a collective")
-    }
-}
-
-/// One rank's arguments to a collective. Those that the collective does not take have fixed values.
+/// One rank's arguments to a collective, as a [`Revocation::Mismatch`](crate::Revocation::Mismatch) has them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[non_exhaustive]
 pub struct Signature {
+    /// What it called.
     pub collective: Collective,
+    /// The type of its numbers, unless it is a barrier.
     pub data_type: DataType,
+    /// This and the root have fixed values if the collective does not take them.
+    #[doc(hidden)]
     pub op: ReduceOp,
+    #[doc(hidden)]
     pub root: u16,
     /// Numbers in each block; or a digest of the counts, if they vary.
+    #[doc(hidden)]
     pub count: u64,
     /// Whether the blocks differ in length.
+    #[doc(hidden)]
     pub varied: bool,
     /// Whether the buffers are in a GPU's memory.
     pub on_device: bool,
@@ -116,6 +105,18 @@ pub fn digest(parts: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     parts.into_iter().for_each(|part| hasher.write(part.as_ref()));
     hasher.finish()
+}
+
+impl Signature {
+    /// How many numbers each block has, unless the blocks differ in length.
+    pub fn count(&self) -> Option<usize> {
+        (!self.varied).then_some(self.count as usize)
+    }
+
+    /// The root's rank in the group, if the collective has one.
+    pub fn root(&self) -> Option<usize> {
+        self.collective.is_rooted().then_some(self.root.into())
+    }
 }
 
 #[doc(hidden)]

@@ -17,8 +17,9 @@ fn time(model: &Model, bytes: f64) -> f64 {
 
 fn all_reduce(script: &mut Script) {
     let n = script.ranks();
-    let tree =
-        |half| Part::new(&TREE).among((0..n).map(|rank| (rank + half) % n)).output(move |rank, _| output(rank, half));
+    let tree = |half| {
+        Part::new(&TREE).among((0..n).map(|rank| (rank + half) % n)).with_output(move |rank, _| output(rank, half))
+    };
     script.side_by_side([tree(0), tree(1)]);
 }
 

@@ -75,7 +75,7 @@ fn all_reduce(script: &mut Script, leaders: usize, between: &'static Builtin) {
     script.side_by_side((0..leaders).map(|place| {
         Part::new(between)
             .among(hosts.iter().map(|host| host[place]))
-            .output(move |rank, chunk| scratch(rank, place * each + chunk))
+            .with_output(move |rank, chunk| scratch(rank, place * each + chunk))
     }));
     script.sparse_round(
         |_| None,

@@ -24,6 +24,7 @@ pub struct Slot {
 
 /// A piece of one rank's memory. Make one with [`input`], [`output`] or [`scratch`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
 pub struct Chunk {
     rank: u32,
     pub(super) slot: Slot,

@@ -31,7 +31,7 @@ impl Step {
 }
 
 /// One rank's steps in one round. They run in order.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Steps(Vec<Step>);
 
 impl Steps {
@@ -149,7 +149,7 @@ impl Script {
     }
 
     fn write(&mut self, writers: impl IntoIterator<Item = usize>, steps: impl Fn(&mut Steps, usize)) {
-        let (mut round, mut own) = (Vec::new(), Steps::default());
+        let (mut round, mut own) = (Vec::new(), Steps(Vec::new()));
         for (asked, rank) in writers.into_iter().enumerate() {
             if self.size > CHOREOGRAPHY_STEPS && self.viewpoint == Viewpoint::Everyone {
                 return;
@@ -238,18 +238,18 @@ impl<'a> Part<'a> {
     }
 
     /// With another root, by the part's own numbering.
-    pub fn root(self, root: usize) -> Self {
+    pub fn with_root(self, root: usize) -> Self {
         Self { root, ..self }
     }
 
     /// Says where its input is. `place` gets a rank of the whole and the index of a chunk of the part's input,
     /// and gives a chunk of that rank.
-    pub fn input(self, place: impl Fn(usize, usize) -> Chunk + 'a) -> Self {
+    pub fn with_input(self, place: impl Fn(usize, usize) -> Chunk + 'a) -> Self {
         Self { input: Box::new(place), ..self }
     }
 
     /// Likewise for its output, or for the one buffer of a part that works in place.
-    pub fn output(self, place: impl Fn(usize, usize) -> Chunk + 'a) -> Self {
+    pub fn with_output(self, place: impl Fn(usize, usize) -> Chunk + 'a) -> Self {
         Self { output: Box::new(place), ..self }
     }
 }

@@ -34,7 +34,7 @@ pub trait Pools: Send + Sync {
 type Policy = Arc<dyn Fn(&MemoryFailure, u32) -> Recovery + Send + Sync>;
 
 struct Books {
-    member: u32,
+    rank: usize,
     pools: Box<dyn Pools>,
     domains: Mutex<Vec<Weak<Account>>>,
     generation: AtomicU32,
@@ -81,7 +81,7 @@ impl Accounts {
         domain: DomainId,
         memory: MemoryKind,
         bytes: usize,
-        device: Option<u32>,
+        device: Option<usize>,
     ) {
         let sampled = matches!(kind, EventKind::Failed(_) | EventKind::Trimmed);
         let (time, pool_bytes) = if sampled { (Some(SystemTime::now()), self.0.pools.bytes()) } else { (None, None) };
@@ -97,7 +97,7 @@ impl Accounts {
                 Err(failure) => failure,
             };
             let MemoryFailure { source, domain, memory, bytes, device } = failure;
-            let record = |kind| self.record(kind, domain, memory, memory.aligned(bytes as usize), device);
+            let record = |kind| self.record(kind, domain, memory, memory.aligned(bytes), device);
             record(EventKind::Failed(source));
             attempts += 1;
             let policy = self.0.policy.lock().clone().filter(|_| attempts < MEMORY_ATTEMPTS);
@@ -119,9 +119,9 @@ impl Accounts {
 
 #[doc(hidden)]
 impl Accounts {
-    pub fn new(member: usize, pools: impl Pools + 'static) -> Self {
+    pub fn new(rank: usize, pools: impl Pools + 'static) -> Self {
         Self(Arc::new(Books {
-            member: member as u32,
+            rank,
             pools: Box::new(pools),
             domains: Mutex::default(),
             generation: AtomicU32::new(1),
@@ -132,7 +132,7 @@ impl Accounts {
     }
 
     pub fn open(&self, kind: DomainKind, id: u64, generation: u32, limits: DomainLimits) -> Domain {
-        let account = Arc::new(Account::new(DomainId { kind, id, generation, member: self.0.member }, limits, self));
+        let account = Arc::new(Account::new(DomainId { kind, id, generation, rank: self.0.rank }, limits, self));
         let mut domains = self.0.domains.lock();
         if domains.len() == domains.capacity() {
             domains.retain(|known| known.strong_count() > 0);

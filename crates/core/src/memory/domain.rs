@@ -309,7 +309,13 @@ impl Reservation {
     #[inline]
     fn record(&self, kind: EventKind) {
         if let Some(device) = self.recorded {
-            self.domain.0.accounts.record(kind, self.domain.id(), self.memory, self.bytes, device);
+            self.domain.0.accounts.record(
+                kind,
+                self.domain.id(),
+                self.memory,
+                self.bytes,
+                device.map(|gpu| gpu as usize),
+            );
         }
     }
 }

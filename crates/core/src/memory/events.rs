@@ -35,7 +35,7 @@ pub struct Event {
     /// The aligned size of the request.
     pub bytes: usize,
     /// The GPU's ordinal, if it is known.
-    pub device: Option<u32>,
+    pub device: Option<usize>,
     /// When, if that was sampled.
     pub time: Option<SystemTime>,
     /// The bytes that the shared-memory pool held, idle ones included, if that was sampled.
@@ -43,7 +43,7 @@ pub struct Event {
 }
 
 /// A run of events, from [`Accounts::events`](super::Accounts::events).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Events {
     /// Oldest first, with no gap.

@@ -30,6 +30,7 @@ pub enum MemoryKind {
 impl MemoryKind {
     /// What a request for `bytes` is charged: whole cache lines, pages, or CUDA's 256-byte units.
     #[inline]
+    #[doc(hidden)]
     pub fn aligned(self, bytes: usize) -> usize {
         let mask = match self {
             Self::Shared | Self::Pinned => 4095,
@@ -73,12 +74,12 @@ pub struct DomainId {
     /// Tells apart domains that were made with the same kind and number; it grows with each new one.
     pub generation: u32,
     /// The rank that owns it.
-    pub member: u32,
+    pub rank: usize,
 }
 
 impl fmt::Display for DomainId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} domain {} (generation {}) of rank {}", self.kind, self.id, self.generation, self.member)
+        write!(f, "{} domain {} (generation {}) of rank {}", self.kind, self.id, self.generation, self.rank)
     }
 }
 
@@ -113,9 +114,9 @@ pub struct MemoryFailure {
     /// The kind of memory asked for.
     pub memory: MemoryKind,
     /// The bytes asked for.
-    pub bytes: u64,
+    pub bytes: usize,
     /// The GPU's ordinal, if one was asked.
-    pub device: Option<u32>,
+    pub device: Option<usize>,
 }
 
 type Words = [u64; 4];
@@ -124,22 +125,22 @@ type Words = [u64; 4];
 impl MemoryFailure {
     /// For an allocator, which knows no domain: [`Domain::allocate`](super::Domain::allocate) fills that in.
     pub fn physical(memory: MemoryKind, bytes: usize, device: Option<usize>) -> Self {
-        let domain = DomainId { kind: DomainKind::User, id: 0, generation: 0, member: 0 };
-        Self { source: Shortage::Physical, domain, memory, bytes: bytes as u64, device: device.map(|gpu| gpu as u32) }
+        let domain = DomainId { kind: DomainKind::User, id: 0, generation: 0, rank: 0 };
+        Self { source: Shortage::Physical, domain, memory, bytes, device }
     }
 
     pub fn to_words(self) -> Words {
         let Self { source, domain, memory, bytes, device } = self;
         let kinds = u32::from_le_bytes([source.into(), domain.kind.into(), memory.into(), device.is_some().into()]);
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
-        [pair(kinds, device.unwrap_or(0)), pair(domain.generation, domain.member), domain.id, bytes]
+        [pair(kinds, device.unwrap_or(0) as u32), pair(domain.generation, domain.rank as u32), domain.id, bytes as u64]
     }
 
     pub fn from_words([kinds, owner, id, bytes]: Words) -> Self {
         let [source, kind, memory, has_device, ..] = kinds.to_le_bytes();
-        let domain = DomainId { kind: kind.into(), id, generation: owner as u32, member: (owner >> 32) as u32 };
-        let device = (has_device != 0).then_some((kinds >> 32) as u32);
-        Self { source: source.into(), domain, memory: memory.into(), bytes, device }
+        let domain = DomainId { kind: kind.into(), id, generation: owner as u32, rank: (owner >> 32) as usize };
+        let device = (has_device != 0).then_some((kinds >> 32) as usize);
+        Self { source: source.into(), domain, memory: memory.into(), bytes: bytes as usize, device }
     }
 }
 
@@ -150,6 +151,8 @@ impl fmt::Display for MemoryFailure {
         write!(f, " for {}: {}", self.domain, self.source)
     }
 }
+
+impl std::error::Error for MemoryFailure {}
 
 impl Archive for MemoryFailure {
     type Archived = Archived<Words>;

@@ -123,7 +123,7 @@ fn the_ring_admits_its_gaps_and_invents_no_samples() {
 
 #[test]
 fn a_newer_peers_kinds_survive_with_their_ids() {
-    let domain = DomainId { kind: 200.into(), id: u64::MAX - 1, generation: 4, member: 65_535 };
+    let domain = DomainId { kind: 200.into(), id: u64::MAX - 1, generation: 4, rank: 65_535 };
     let failure = MemoryFailure { source: 201.into(), domain, memory: 202.into(), bytes: 5 << 32, device: Some(0) };
     let Revocation::OutOfMemory { failure: received } = decode(&encode(&Revocation::OutOfMemory { failure })).unwrap()
     else {

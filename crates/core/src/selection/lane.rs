@@ -1,10 +1,10 @@
 //! What each lane is for, and what it can do.
 
-use strum::{Display, EnumString, FromRepr, VariantArray};
+use crate::catalogue::catalogue;
 
-/// A way for data to travel between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, EnumString, FromRepr, VariantArray)]
-#[strum(serialize_all = "lowercase", ascii_case_insensitive)]
+/// A way for data to travel between two ranks. It prints and parses in lower case.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
+#[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum Lane {
@@ -18,10 +18,9 @@ pub enum Lane {
     Tcp,
 }
 
-impl Lane {
-    /// Every lane.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(Lane, "a lane": Shm, Quic, Tls, Tcp);
 
+impl Lane {
     /// What the lane declares. A link may find that it can do less.
     #[doc(hidden)]
     pub const fn abilities(self) -> Abilities {

@@ -2,6 +2,7 @@
 
 use strum::FromRepr;
 
+use crate::catalogue::catalogue;
 use crate::limits::{self, INTERNAL_FRAME_BYTES, Limits};
 use crate::{Error, Result};
 
@@ -10,7 +11,7 @@ pub const HEADER_BYTES: usize = 40;
 
 /// How urgent a send or collective is. A higher class goes first and has its own way through every lane,
 /// but none is starved. Order holds only within a class.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, FromRepr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
@@ -22,6 +23,8 @@ pub enum Priority {
     /// For large data.
     Bulk,
 }
+
+catalogue!(Priority: Critical, Realtime, Bulk);
 
 impl Priority {
     #[doc(hidden)]

@@ -57,7 +57,7 @@ pub async fn check(rank: &Rank) -> Fallible<()> {
     located(rank, [0, 1, 2, 3, 1 << 63, u64::MAX]).await?;
     let device = rank.device().await?;
     let exhausted = matches!(device.alloc::<u8>(1 << 46).await, Err(Error::OutOfMemory { failure })
-        if failure.memory == MemoryKind::Device && failure.device == Some(device.ordinal() as u32));
+        if failure.memory == MemoryKind::Device && failure.device == Some(device.ordinal()));
     require(exhausted, "asking for more memory than the GPU has")?;
     if rank.id() == 0 {
         println!("  tagged sends, windows, a user's kernel and located numbers are exact");

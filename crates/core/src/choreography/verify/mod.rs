@@ -77,6 +77,8 @@ impl fmt::Display for Flaw {
     }
 }
 
+impl std::error::Error for Flaw {}
+
 /// Proves, for this shape, that every output gets each contribution once and in its place, that nothing unwritten
 /// is read, that no two steps race, and that no rank waits for ever even if a link holds only one chunk.
 pub fn verify(choreography: &dyn Choreography, shape: &Shape) -> Result<Proof> {

@@ -139,8 +139,8 @@ fn parts_compose_in_sequence_side_by_side_and_over_subgroups() {
         Part::new(builtin(collective, name).unwrap())
     }
     let scatter_then_gather = |s: &mut Script| {
-        s.then(part(Collective::ReduceScatter, "ring").output(|rank, _| output(rank, rank)));
-        s.then(part(Collective::AllGather, "bruck").input(|rank, _| scratch(rank, 0)));
+        s.then(part(Collective::ReduceScatter, "ring").with_output(|rank, _| output(rank, rank)));
+        s.then(part(Collective::AllGather, "bruck").with_input(|rank, _| scratch(rank, 0)));
     };
     let error = verify(&Sketch(Collective::AllReduce, 6, scatter_then_gather), &Shape::new(6)).unwrap_err();
     assert!(error.to_string().contains("scratch(0, 0) is read before"), "{error}");
