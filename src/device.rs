@@ -61,6 +61,9 @@ impl Device {
     }
 
     /// As [`alloc`](Self::alloc), at the charge of `domain`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future frees the memory.
     pub async fn alloc_in<T: Element>(&self, domain: &Domain, len: usize) -> Result<DeviceBuffer<T>> {
         DeviceBuffer::zeroed(&self.cuda, self.actor.allocate(domain, len.saturating_mul(size_of::<T>())).await?)
     }

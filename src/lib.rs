@@ -1,4 +1,6 @@
 #![doc = include_str!("../README.md")]
+#![doc = ""]
+#![doc = include_str!("rules.md")]
 #![warn(missing_docs)]
 
 extern crate self as conga;
@@ -110,7 +112,9 @@ pub use supervision::{Exit, Mesh, Restart, Spawn};
 pub use team::{Interruption, Team};
 pub use window::{GlobalPtr, Window};
 
-/// Write, verify, draw, import and export the algorithms of collectives. docs/custom-collectives.md is the tutorial.
+/// Write, verify, draw, import and export the algorithms of collectives.
+///
+/// The manual's page *Your own collectives* is the tutorial.
 pub mod choreography {
     pub use conga_core::algorithms::{Builtin, builtin, builtins};
     pub use conga_core::choreography::{
@@ -164,6 +168,16 @@ pub mod __private {
     pub use crate::message::layout::{Layout, Shape, cached_fingerprint, fingerprint};
 }
 
+// Every page of the manual that has Rust in it.
 #[cfg(doctest)]
-#[doc = concat!(include_str!("../docs/messages.md"), include_str!("../docs/collectives.md"), include_str!("../docs/memory.md"), include_str!("../docs/sends.md"), include_str!("../docs/windows.md"), include_str!("../docs/failures.md"), include_str!("../docs/observing.md"), include_str!("../docs/supervision.md"), include_str!("../docs/custom-collectives.md"))]
+#[doc = include_str!("../docs/collectives.md")]
+#[doc = include_str!("../docs/custom-collectives.md")]
+#[doc = include_str!("../docs/failures.md")]
+#[doc = include_str!("../docs/getting-started.md")]
+#[doc = include_str!("../docs/memory.md")]
+#[doc = include_str!("../docs/messages.md")]
+#[doc = include_str!("../docs/observing.md")]
+#[doc = include_str!("../docs/sends.md")]
+#[doc = include_str!("../docs/supervision.md")]
+#[doc = include_str!("../docs/windows.md")]
 struct Manual;

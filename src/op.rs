@@ -24,7 +24,7 @@ pub struct Reducer {
 /// Not exported, so that no other crate implements [`Operator`].
 pub trait Sealed {}
 
-/// What reduces elements of type `T`: a [`ReduceOp`] or a [`UserOp`].
+/// What reduces elements of type `T`: a [`ReduceOp`] or a [`UserOp`]. It is sealed.
 pub trait Operator<T: Element>: Sealed + Send + 'static {
     #[doc(hidden)]
     fn reducer(self) -> Result<Reducer>;
@@ -60,7 +60,9 @@ impl<T: Element> Operator<T> for ReduceOp {
 /// ```
 /// // Composes the maps x ↦ a·x + b.
 /// let compose = conga::UserOp::new("compose", |[a, b]: &mut [i64; 2], &[c, d]| (*a, *b) = (*a * c, *b * c + d));
-/// let maps = conga::local(3, async move |rank| rank.world().all_reduce(vec![[2, rank.id() as i64]], compose.clone()).await)?;
+/// let maps = conga::local(3, async move |rank| {
+///     rank.world().all_reduce(vec![[2, rank.id() as i64]], compose.clone()).await
+/// })?;
 /// assert_eq!(maps[0], [[8, 4]]);
 /// # Ok::<(), conga::Error>(())
 /// ```
@@ -99,6 +101,7 @@ impl<T: Element> UserOp<T> {
     ///
     /// # Safety
     /// The kernel takes those three arguments, writes only `totals[..len]`, and reads only that and `next[..len]`.
+    #[must_use]
     pub unsafe fn with_kernel(self, ptx: &str, entry: &str) -> Self {
         // SAFETY: the caller promises the same.
         let kernel = Some(unsafe { Kernel::users(ptx, entry, size_of::<T>()) });

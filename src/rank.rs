@@ -29,8 +29,8 @@ impl Rank {
         self.world.node()
     }
 
-    /// Starts a rank from the variables of Conga or a launcher, inside any async runtime, and waits until the job has formed.
-    /// End it with [`shutdown`](Self::shutdown).
+    /// Starts a rank from the variables of Conga or a launcher, inside any async runtime, and waits until the job has
+    /// formed. End it with [`shutdown`](Self::shutdown).
     ///
     /// With `CONGA_LAUNCH=N` this never returns: it runs N copies of the program, and exits with them.
     ///
@@ -140,6 +140,9 @@ impl Rank {
     }
 
     /// As [`device`](Self::device), for the GPU with this ordinal.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn device_at(&self, ordinal: usize) -> Result<Device> {
         Device::open(self.node(), Some(ordinal)).await
     }

@@ -27,8 +27,8 @@ type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
 /// One incarnation of an actor on some rank. It is cheap to clone, works from any thread, and can be
 /// sent in a message.
 ///
-/// Messages from one rank to one actor at one priority arrive once each, in the order of the calls. A send is queued when
-/// it is called, not when its future is first polled.
+/// Messages from one rank to one actor at one priority arrive once each, in the order of the calls. A send is
+/// queued when it is called, not when its future is first polled.
 pub struct Remote<A> {
     pub(crate) node: Arc<Node>,
     pub(crate) peer: Arc<Peer>,
@@ -54,7 +54,7 @@ impl<A> Remote<A> {
         Self::new(node.clone(), Address { node: NodeId(rank as u32), id, name: name.into() })
     }
 
-    /// The rank that the actor is on.
+    /// The number in the job of the actor's rank.
     pub fn rank(&self) -> usize {
         self.address.node.index()
     }
@@ -103,7 +103,8 @@ impl<A> Remote<A> {
     /// [`flush`](Self::flush) fails; if there is none, shutdown does.
     ///
     /// # Cancel safety
-    /// Dropping the future while it waits takes the message back, which the next `flush` reports.
+    /// Dropping the future while it waits for credit takes the message back, which the next `flush` reports. Otherwise
+    /// the message still goes.
     #[inline]
     pub fn tell<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<()>> + Send + use<A, O>
     where
@@ -113,7 +114,8 @@ impl<A> Remote<A> {
         async { admission?.await }
     }
 
-    /// Sends a message unless it would have to wait for the actor to read, in which case it fails with [`Error::Full`].
+    /// Sends a message unless it would have to wait for the actor to read, in which case it fails with
+    /// [`Error::Full`].
     pub fn try_tell<O: Outgoing>(&self, message: &O) -> Result<()>
     where
         A: Accepts<O::Message>,
@@ -154,6 +156,9 @@ impl<A> Remote<A> {
     }
 
     /// As [`ask`](Self::ask), but leaves the reply where it arrived.
+    ///
+    /// # Cancel safety
+    /// As for [`ask`](Self::ask).
     #[inline]
     pub fn ask_in_place<O: Outgoing>(
         &self,
@@ -180,8 +185,8 @@ impl<A> Remote<A> {
         }
     }
 
-    /// Waits until the actor has handled everything that this rank has told it at this priority, async handlers included.
-    /// Fails if any of it was lost.
+    /// Waits until the actor has handled everything that this rank has told it at this priority, async handlers
+    /// included. Fails if any of it was lost.
     ///
     /// # Cancel safety
     /// Dropping the future has no effect on the messages.

@@ -9,7 +9,8 @@ use conga_actors::memory::{Memories, Pooled};
 use crate::memory::Domain;
 use crate::{Buffer, Element, Memory, Result};
 
-/// A slice that ranks on this host read in place during collectives and sends. Make one with [`Rank::alloc`](crate::Rank::alloc).
+/// A slice that ranks on this host read in place during collectives and sends.
+/// Make one with [`Rank::alloc`](crate::Rank::alloc).
 pub struct SharedBuffer<T> {
     block: Pooled,
     element: PhantomData<T>,

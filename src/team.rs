@@ -79,7 +79,8 @@ impl<A> Team<A> {
     /// then stop without losing a message.
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// Dropping the future while this rank's messages are unhandled leaves the other members waiting for its next
+    /// collective on the team's group. After that, as for [any collective](Group#cancel-safety).
     pub fn settle(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
         let (flushed, group) = (try_join_all(self.peers.iter().map(Remote::flush)), self.group.clone());
         async move {
@@ -106,6 +107,10 @@ impl Group {
     /// the job ends. No look-up finds it. Returns this rank's actor and the team.
     ///
     /// This is a collective call, and takes two of the group's call numbers.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety). If it had finished, this rank starts no actor, and the others'
+    /// messages to it and their team's collectives fail.
     pub fn spawn<A, F>(&self, create: F) -> impl Future<Output = Result<(Addr<A>, Team<A>)>> + Send + use<A, F>
     where
         A: RemoteActor + Handler<Interruption>,

@@ -11,6 +11,8 @@ use cudarc::driver::CudaSlice;
 ///
 /// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
 /// That can happen inside Conga, so its `Drop` must not call Conga.
+///
+/// Implement it for a type of your own in host memory by returning `self.elements.as_mut_slice().into()`.
 pub trait Buffer: Send + 'static {
     /// What it holds.
     type Element: Element;

@@ -1,5 +1,8 @@
 //! The same calls for plain threads. They block, so they can borrow their buffers.
 //!
+//! They fail on the rank's own thread, which would have to serve them: in a handler, under `#[conga::main]` or in
+//! [`local`](crate::local). `From` makes a blocking handle of an async one, and `as_async` leads back.
+//!
 //! ```
 //! use conga::ReduceOp::Sum;
 //!
@@ -52,17 +55,17 @@ impl Rank {
         &self.0
     }
 
-    /// This rank's number, from 0.
+    /// See [`Rank::id`](crate::Rank::id).
     pub fn id(&self) -> usize {
         self.0.id()
     }
 
-    /// How many ranks the job has.
+    /// See [`Rank::size`](crate::Rank::size).
     pub fn size(&self) -> usize {
         self.0.size()
     }
 
-    /// The group of all ranks.
+    /// See [`Rank::world`](crate::Rank::world).
     pub fn world(&self) -> Group {
         self.0.world().clone().into()
     }

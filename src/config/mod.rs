@@ -22,7 +22,16 @@ use variables::{Variables, duration, lanes, number, read_key, switch};
 
 use crate::{Error, Lane, Result};
 
-/// How to start a rank. Each method stands for the `CONGA_*` variable that its errors name.
+/// How to start a rank. Each method stands for the `CONGA_*` variable that its errors name. Values are checked
+/// when the rank starts.
+///
+/// ```
+/// use conga::{Config, Lane};
+///
+/// let over_quic = Config::new().lanes([Lane::Quic]).algorithms("allreduce=ring");
+/// over_quic.local(2, async |rank| rank.world().barrier().await)?;
+/// # Ok::<(), conga::Error>(())
+/// ```
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Config {

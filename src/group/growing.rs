@@ -13,7 +13,7 @@ impl Group {
     /// the world can grow, or the latest group that it has shrunk or grown into.
     ///
     /// # Cancel safety
-    /// As for `commit`. If the others go on, their calls on the grown group fail.
+    /// As for [`commit`](Self::commit). If the others go on, their calls on the grown group fail.
     pub async fn grow(&mut self) -> Result<usize> {
         let (growing, wishes) = self
             .commit(async |group| {

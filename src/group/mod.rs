@@ -30,8 +30,26 @@ use crate::{Algorithm, Error, Priority, Result};
 /// A buffer with a *block* for each rank holds them one after another in rank order. A call's buffers are all in
 /// host memory or all on one GPU, but for those that only a root uses.
 ///
+/// It is cheap to clone and works from any thread. Clones, and the handles from the `with_…` methods, share one order.
+///
+/// ```
+/// use conga::prelude::*;
+///
+/// conga::local(3, async |rank| {
+///     let world = rank.world();
+///     let ids = world.all_gather([rank.id() as u32]); // both have begun
+///     let most = world.all_reduce([rank.id() as f32], Max);
+///     assert_eq!((ids.await?, most.await?), (vec![0, 1, 2], [2.0]));
+///     Ok(())
+/// })?;
+/// # Ok::<(), conga::Error>(())
+/// ```
+///
 /// # Cancel safety
-/// Dropping an unfinished collective's future makes that call and all later ones fail on every rank.
+/// Dropping the future of a collective that this rank has not finished revokes the group: that call and all later ones
+/// fail on every rank, though one that only had to send may learn of it on a later call. Earlier calls, tagged sends
+/// and other groups go on, and [`shrink`](Self::shrink) makes a fresh group. To bound a wait, use
+/// [`with_deadline`](Self::with_deadline), whose error names the late ranks.
 #[derive(Clone)]
 pub struct Group {
     shared: Arc<Shared>,

@@ -8,7 +8,11 @@ use super::call::{Arguments, both, varied, zeros};
 use crate::{Buffer, Collective, DataType, Error, Result, Signature};
 
 impl Group {
-    /// Waits until every rank has called it. It does not wait for messages: [`Remote::flush`](crate::Remote::flush) does.
+    /// Waits until every rank has called it. It does not wait for messages:
+    /// [`Remote::flush`](crate::Remote::flush) does.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let call = self.start(
@@ -19,12 +23,18 @@ impl Group {
     }
 
     /// Replaces `buffer` with that of rank `root`, which must be as long.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn broadcast<B: Buffer>(&self, buffer: B, root: usize) -> impl Future<Output = Result<B>> + Send + use<B> {
         self.on_one(Arguments::of(Collective::Broadcast).root(root), buffer)
     }
 
     /// As [`broadcast`](Self::broadcast), from `input`, which only the root uses, into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn broadcast_into<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -36,6 +46,9 @@ impl Group {
     }
 
     /// Gives rank `root` every rank's `input` as a block, in host memory. The others get nothing.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn gather<B: Buffer>(
         &self,
         input: B,
@@ -47,6 +60,9 @@ impl Group {
     }
 
     /// As [`gather`](Self::gather), into `output`, which only the root uses. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn gather_into<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -58,6 +74,9 @@ impl Group {
     }
 
     /// As [`gather`](Self::gather), from each rank's own block of `buffer` into the root's `buffer`.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn gather_in_place<B: Buffer>(
         &self,
@@ -68,6 +87,9 @@ impl Group {
     }
 
     /// As [`gather_into`](Self::gather_into), where block r has `counts[r]` elements. All pass the same counts.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn gather_varied<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -80,11 +102,17 @@ impl Group {
     }
 
     /// Gives every rank each rank's `input` as a block, in host memory.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn all_gather<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
         self.to_vec(Arguments::of(Collective::AllGather), input, &|len| len * self.size())
     }
 
     /// As [`all_gather`](Self::all_gather), into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_gather_into<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -95,12 +123,18 @@ impl Group {
     }
 
     /// As [`all_gather`](Self::all_gather), from each rank's own block of `buffer` into the others.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_gather_in_place<B: Buffer>(&self, buffer: B) -> impl Future<Output = Result<B>> + Send + use<B> {
         self.on_one(Arguments::of(Collective::AllGather), buffer)
     }
 
     /// As [`all_gather_into`](Self::all_gather_into), where block r has `counts[r]` elements. All pass the same counts.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_gather_varied<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -112,6 +146,9 @@ impl Group {
     }
 
     /// Gives rank r block r of the root's `input`, in host memory. Blocks have `len` elements.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn scatter<B: Buffer>(
         &self,
         input: B,
@@ -122,6 +159,9 @@ impl Group {
     }
 
     /// As [`scatter`](Self::scatter), from `input`, which only the root uses, into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn scatter_into<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -133,6 +173,9 @@ impl Group {
     }
 
     /// As [`scatter`](Self::scatter), from the root's `buffer` into each rank's own block of `buffer`.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn scatter_in_place<B: Buffer>(
         &self,
@@ -143,6 +186,9 @@ impl Group {
     }
 
     /// As [`scatter_into`](Self::scatter_into), where block r has `counts[r]` elements. All pass the same counts.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn scatter_varied<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -155,11 +201,17 @@ impl Group {
     }
 
     /// Gives rank r block r of every rank's `input`, in host memory.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn all_to_all<B: Buffer>(&self, input: B) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
         self.to_vec(Arguments::of(Collective::AllToAll), input, &|len| len)
     }
 
     /// As [`all_to_all`](Self::all_to_all), into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_to_all_into<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -170,6 +222,9 @@ impl Group {
     }
 
     /// As [`all_to_all`](Self::all_to_all), replacing the blocks of `buffer`.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_to_all_in_place<B: Buffer>(&self, buffer: B) -> impl Future<Output = Result<B>> + Send + use<B> {
         self.on_one(Arguments::of(Collective::AllToAll), buffer)
@@ -177,6 +232,9 @@ impl Group {
 
     /// As [`all_to_all_into`](Self::all_to_all_into), with `input_counts[r]` elements for rank r and
     /// `output_counts[r]` from it. The ranks first compare their counts, so it takes two of the group's call numbers.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn all_to_all_varied<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
         input: I,

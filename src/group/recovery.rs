@@ -83,7 +83,8 @@ impl Group {
     /// If a step fails for another reason, every survivor gets an error, and a fresh group in this handle.
     ///
     /// # Cancel safety
-    /// Dropping the future leaves the other ranks waiting until this one agrees, returns or dies.
+    /// Dropping the future during the step drops the step, and leaves the others waiting until this rank agrees,
+    /// returns or dies. After the step its vote counts, but this handle does not follow the others to a new group.
     pub async fn commit<T>(&mut self, mut step: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
         loop {
             let interrupted = self.inner().notice(0).map(|cause| self.interruption(cause));

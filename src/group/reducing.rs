@@ -9,6 +9,9 @@ use crate::{Algorithm, Buffer, Collective, Element, Error, Operator, ReduceOp, R
 
 impl Group {
     /// Replaces `buffer` with the reduction of all ranks' buffers, element by element. All get the same bits.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_reduce<B: Buffer, R: Operator<B::Element>>(
         &self,
@@ -19,6 +22,9 @@ impl Group {
     }
 
     /// As [`all_reduce`](Self::all_reduce), from `input` into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn all_reduce_into<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -30,6 +36,9 @@ impl Group {
     }
 
     /// As [`all_reduce`](Self::all_reduce), of several buffers in one call. On a GPU each takes a call of its own.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn all_reduce_many<B: Buffer, R: Operator<B::Element> + Clone>(
         &self,
         buffers: Vec<B>,
@@ -78,6 +87,9 @@ impl Group {
     }
 
     /// Replaces the `buffer` of rank `root` with the reduction of all ranks' buffers. The others' stay as they are.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn reduce<B: Buffer, R: Operator<B::Element>>(
         &self,
@@ -89,6 +101,9 @@ impl Group {
     }
 
     /// As [`reduce`](Self::reduce), from `input` into `output`, which only the root uses. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn reduce_into<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -101,6 +116,9 @@ impl Group {
     }
 
     /// Replaces rank r's `buffer` with the reduction of those of ranks 0 to r.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn scan<B: Buffer, R: Operator<B::Element>>(
         &self,
@@ -111,6 +129,9 @@ impl Group {
     }
 
     /// As [`scan`](Self::scan), from `input` into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn scan_into<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -122,6 +143,9 @@ impl Group {
     }
 
     /// Replaces rank r's `buffer` with the reduction of those of the ranks before it. Rank 0 gets its own back.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn exclusive_scan<B: Buffer, R: Operator<B::Element>>(
         &self,
@@ -132,6 +156,9 @@ impl Group {
     }
 
     /// As [`exclusive_scan`](Self::exclusive_scan), from `input` into `output`. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn exclusive_scan_into<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -143,6 +170,9 @@ impl Group {
     }
 
     /// Gives rank r the reduction of block r of every rank's `input`, in host memory.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn reduce_scatter<B: Buffer, R: Operator<B::Element>>(
         &self,
         input: B,
@@ -152,6 +182,9 @@ impl Group {
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), into `output`, which holds one block. Returns both.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn reduce_scatter_into<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -163,6 +196,9 @@ impl Group {
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), into this rank's own block of `buffer`.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn reduce_scatter_in_place<B: Buffer, R: Operator<B::Element>>(
         &self,
@@ -172,7 +208,11 @@ impl Group {
         self.on_one(Arguments::reducing(Collective::ReduceScatter, op), buffer)
     }
 
-    /// As [`reduce_scatter_into`](Self::reduce_scatter_into), where block r has `counts[r]` elements. All pass the same counts.
+    /// As [`reduce_scatter_into`](Self::reduce_scatter_into), where block r has `counts[r]` elements. All pass the
+    /// same counts.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn reduce_scatter_varied<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
@@ -186,6 +226,9 @@ impl Group {
 
     /// Runs a [`Collective::Custom`], whose choreography says how many blocks the buffers hold and what they
     /// become. Returns both. There is no average, since blocks may reduce different numbers of inputs.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn custom<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
         algorithm: &Algorithm,

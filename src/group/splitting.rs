@@ -15,20 +15,30 @@ type Wish = [u64; 5];
 
 impl Group {
     /// Makes a group of the ranks that pass the same `colour`, in the order of their keys and then of their ranks
-    /// here. It is a collective call on this group.
+    /// here. It is a collective call on this group. The new handle has no deadline, priority or algorithm of its own,
+    /// and is not [`reproducible`](Self::reproducible), whatever this one has.
     ///
     /// A group ends when its last handle is dropped and its calls have finished, and then costs nothing.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety). If it had finished, the others' calls on the new group fail.
     pub fn split(&self, colour: u64, key: i64) -> impl Future<Output = Result<Self>> + Send + use<> {
         self.divide(Ok((Some((colour, key)), 0))).map_ok(|group| group.expect("a rank is in its own colour"))
     }
 
     /// Makes a group of the ranks on each host.
+    ///
+    /// # Cancel safety
+    /// As for [`split`](Self::split).
     pub fn split_by_host(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
         self.split(self.node().directory()[self.node().id().index()].host.into(), 0)
     }
 
     /// Makes a group of `ranks`, in that order. Every rank of this group calls it with the same list, and those
     /// that are not in it get `None`.
+    ///
+    /// # Cancel safety
+    /// As for [`split`](Self::split).
     pub fn subgroup(&self, ranks: &[usize]) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
         let place = ranks.iter().position(|rank| *rank == self.rank()).map(|place| (0, place as i64));
         self.divide(self.digest_of(ranks).map(|digest| (place, digest)))

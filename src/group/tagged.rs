@@ -41,6 +41,9 @@ impl Group {
     }
 
     /// As [`send`](Self::send), of the buffers one after another. They are not packed first.
+    ///
+    /// # Cancel safety
+    /// As for [`send`](Self::send).
     pub fn send_vectored<B: Buffer>(
         &self,
         buffers: Vec<B>,
@@ -79,6 +82,9 @@ impl Group {
     }
 
     /// As [`recv`](Self::recv), into the buffers one after another. They need not be cut as the sender's were.
+    ///
+    /// # Cancel safety
+    /// As for [`recv`](Self::recv).
     pub fn recv_vectored<B: Buffer, R: Into<Option<usize>>, G: Into<Option<u64>>>(
         &self,
         buffers: Vec<B>,

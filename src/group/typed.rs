@@ -40,6 +40,11 @@ fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
 
 impl Group {
     /// Gives every rank a copy of the `value` of rank `root`. The others pass `None`.
+    ///
+    /// This and the other collectives of [`Data`] take two of the group's call numbers.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn broadcast_message<T: Data>(
         &self,
         value: Option<&T>,
@@ -67,6 +72,9 @@ impl Group {
     }
 
     /// Gives rank `root` a copy of every rank's `value`, in rank order. The others get none.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn gather_messages<T: Data>(
         &self,
         value: &T,
@@ -76,6 +84,9 @@ impl Group {
     }
 
     /// Gives every rank a copy of every rank's `value`, in rank order.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
     pub fn all_gather_messages<T: Data>(&self, value: &T) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
         self.collect(value, None)
     }

@@ -15,15 +15,16 @@ use crate::memory::Domain;
 
 /// A message from a rank. It derefs to the validated rkyv archive, which is read in place.
 ///
-/// It holds its sender's credit until it is dropped, so holding many makes the sender wait, unless you [`keep`](Self::keep) them. To forward it,
-/// pass it to [`Remote::tell`](crate::Remote::tell) or [`Remote::ask`](crate::Remote::ask).
+/// It holds its sender's credit until it is dropped, so holding many makes the sender wait, unless you
+/// [`keep`](Self::keep) them. To forward it, pass it to [`Remote::tell`](crate::Remote::tell) or
+/// [`Remote::ask`](crate::Remote::ask).
 pub struct Incoming<M> {
     pub(super) archive: Validated<M>,
     pub(super) receipt: Receipt,
 }
 
 impl<M: Message> Incoming<M> {
-    /// The rank that sent it.
+    /// The number in the job of the rank that sent it.
     pub fn sender(&self) -> usize {
         self.receipt.origin.index()
     }

@@ -24,9 +24,10 @@ use crate::Result;
 
 /// A type that can travel between ranks, as a field or a reply.
 ///
-/// These are: numbers of fixed width, `bool`, `char`, `String`, `Duration`, [`Attachment`],
-/// [`Remote`](crate::Remote), [`GlobalPtr`](crate::GlobalPtr), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
-/// `Box`, `Vec`, `VecDeque`, arrays, tuples, maps and sets of those. `usize` is not, since ranks may differ in it.
+/// These are: numbers of fixed width, `bool`, `char`, `String`, `Duration`, [`Attachment`], [`Remote`](crate::Remote),
+/// [`GlobalPtr`](crate::GlobalPtr), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
+/// `Range`, `Box`, `Vec`, `VecDeque`, arrays, tuples, maps and sets of those. `usize` is not, since ranks may differ in
+/// it. The attribute is the only way to add a type.
 pub trait Data:
     layout::Layout
     + Archive<Archived: for<'a> CheckBytes<decode::Checker<'a>> + for<'a> Deserialize<Self, decode::Decoder<'a>>>
@@ -42,7 +43,7 @@ impl<T> Data for T where
 {
 }
 
-/// A type that actors can be sent. [`#[conga::message]`](macro@crate::message) implements it.
+/// A type that actors can be sent. [`#[conga::message]`](macro@crate::message) implements it, and nothing else may.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a message", note = "mark it with `#[conga::message]`")]
 pub trait Message: Data {
     /// Its name in errors, which is the same in every build.
@@ -60,6 +61,8 @@ pub trait Message: Data {
 pub trait Sealed {}
 
 /// What can be sent: a [`Message`], or an [`Incoming`] one, which is forwarded without being serialised again.
+///
+/// It is sealed.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a message", note = "mark it with `#[conga::message]`")]
 pub trait Outgoing: Sealed {
     /// The message's type.
@@ -82,7 +85,7 @@ impl<M: Message> Outgoing for M {
     }
 }
 
-/// An actor that other ranks can reach. [`remote!`](crate::remote!) implements it.
+/// An actor that other ranks can reach. [`remote!`](crate::remote!) implements it, and nothing else may.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be reached from other ranks",
     note = "list its messages: `conga::remote!({Self}: SomeMessage);`"
@@ -95,7 +98,7 @@ pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<inbox::Inbox> {
     fn dispatch(&mut self, letter: Letter, context: &mut Context<Self>);
 }
 
-/// The actor accepts `M` from other ranks. [`remote!`](crate::remote!) implements it.
+/// The actor accepts `M` from other ranks. [`remote!`](crate::remote!) implements it, and nothing else may.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not accept `{M}` from other ranks",
     note = "implement `Handler<Incoming<{M}>>` for it, and list `{M}` in its `conga::remote!`"

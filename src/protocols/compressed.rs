@@ -23,7 +23,7 @@ impl CompressedAllReduce {
     /// Starts it on every member of `group`, for vectors of `len` values, which must be below 2³².
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// As for [`Group::spawn`].
     pub fn start(
         group: &Group,
         len: usize,
@@ -60,6 +60,9 @@ impl CompressedAllReduce {
     }
 
     /// What this rank has yet to send.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn residual(&self) -> Result<Vec<f32>> {
         super::call(&self.0, Residual).await
     }

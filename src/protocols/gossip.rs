@@ -15,7 +15,7 @@ impl Gossip {
     /// Starts it on every member of `group`, each with its own `values`, of one length.
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// As for [`Group::spawn`].
     pub fn start(group: &Group, values: Vec<f32>) -> impl Future<Output = Result<Self>> + Send + use<> {
         let (len, living) = (values.len(), vec![true; group.size()]);
         let lens = group.all_gather([len as u64]);
@@ -29,6 +29,9 @@ impl Gossip {
     }
 
     /// Adds `change` to this rank's values, which moves the mean by its n-th part.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the change is added whole or not at all.
     pub async fn add(&self, change: Vec<f32>) -> Result<()> {
         super::call(&self.0, Add(change)).await
     }
@@ -44,7 +47,8 @@ impl Gossip {
     /// Waits for every member to finish, and returns the exact mean. Without it, the actor runs until the job ends.
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// If the future is dropped, this rank may or may not finish. If it does not, the others wait until it returns from
+    /// main or dies.
     pub async fn finish(self) -> Result<Vec<f32>> {
         super::call(&self.0, Finish).await
     }

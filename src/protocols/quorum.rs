@@ -56,7 +56,7 @@ impl QuorumAllReduce {
     /// Starts it on every member of `group`.
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// As for [`Group::spawn`].
     pub fn start(group: &Group, quorum: Quorum) -> impl Future<Output = Result<Self>> + Send + use<> {
         let actor = group.spawn(move |team: Team<Chair>, context| {
             if team.group().rank() != 0 {

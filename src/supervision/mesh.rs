@@ -45,7 +45,8 @@ impl<A> Mesh<A> {
     /// only awaiting this, or flushing those, orders the two.
     ///
     /// # Cancel safety
-    /// As for [`Remote::ask`].
+    /// Copies that have left are still passed on and handled. Those that wait for credit are taken back, so some actors
+    /// may miss the message, and no call says so.
     pub fn tell_all<M: Message>(&self, message: &M) -> impl Future<Output = Result<()>> + Send + use<A, M>
     where
         A: Accepts<M>,
@@ -71,7 +72,7 @@ impl<A> Mesh<A> {
     /// Asks every actor, and gives the replies in the mesh's order, or the first failure.
     ///
     /// # Cancel safety
-    /// As for [`Remote::ask`].
+    /// As for [`Remote::ask`], for each actor.
     pub fn ask_all<M: Message<Reply: Send>>(
         &self,
         message: &M,

@@ -112,6 +112,9 @@ impl Rank {
 
     /// As [`spawn_on`](Self::spawn_on), unless that rank has an actor of that name. Calls that race all get one actor,
     /// made from the arguments of the first.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the actor may or may not be started.
     pub async fn lookup_or_spawn<A: Spawn>(
         &self,
         rank: usize,
@@ -148,6 +151,9 @@ impl Rank {
 impl Group {
     /// Starts an actor under `name` on every member, as [`Rank::spawn_on`] does. One rank calls it; it is no
     /// collective. If it fails, the actors that were started go on running.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, any of the actors may or may not be started.
     pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
         let start = rank.start_of::<A>(name, arguments, false)?;
@@ -155,6 +161,9 @@ impl Group {
     }
 
     /// Finds the actor of that name on every member, as [`Rank::lookup`] does.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
         all_or_first_error(self.ids().map(|member| rank.lookup(member, name)).collect()).await.map(Mesh::from_iter)

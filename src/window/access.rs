@@ -174,6 +174,9 @@ impl<T: Element> Access<T> {
     }
 
     /// As [`put`](Self::put), from a buffer that may be on a GPU. It gives the buffer back.
+    ///
+    /// # Cancel safety
+    /// As for an [`Operation`](Operation#cancel-safety).
     pub fn put_from<B: Buffer<Element = T>>(
         &self,
         to: GlobalPtr<T>,
@@ -197,6 +200,9 @@ impl<T: Element> Access<T> {
     }
 
     /// Fills a buffer, which may be on a GPU, from the front of the pointer.
+    ///
+    /// # Cancel safety
+    /// As for an [`Operation`](Operation#cancel-safety).
     pub fn get_into<B: Buffer<Element = T>>(
         &self,
         from: GlobalPtr<T>,
@@ -212,6 +218,9 @@ impl<T: Element> Access<T> {
     }
 
     /// As [`accumulate`](Self::accumulate), from a buffer that may be on a GPU. It gives the buffer back.
+    ///
+    /// # Cancel safety
+    /// As for an [`Operation`](Operation#cancel-safety).
     pub fn accumulate_from<B: Buffer<Element = T>>(
         &self,
         to: GlobalPtr<T>,

@@ -80,6 +80,9 @@ impl<T: Element> SharedGuard<T> {
     }
 
     /// See [`Access::get_into`].
+    ///
+    /// # Cancel safety
+    /// As for an [`Operation`](Operation#cancel-safety).
     pub fn get_into<B: Buffer<Element = T>>(
         &self,
         from: GlobalPtr<T>,

@@ -1,4 +1,4 @@
-//! One-sided access to other ranks' memory, and ducts. docs/windows.md is the manual.
+//! One-sided access to other ranks' memory, and ducts. The manual's page *Windows* says what races give.
 //!
 //! Windows name ranks by their numbers in the job, as errors do, even if a smaller group made them.
 
@@ -40,6 +40,20 @@ pub enum Locked {}
 ///
 /// An atomic window derefs to its operations, in [`Access`]. A rank closes a window by dropping its last handle or
 /// guard. Its part is served until every rank has done so.
+///
+/// ```
+/// use conga::prelude::*;
+///
+/// let totals = conga::local(3, async |rank| {
+///     let window = rank.world().window::<u64>("total", 1).open()?;
+///     let total = window.part(0).await?;
+///     window.accumulate(total, &[10], Sum).await?;
+///     window.fence().await?;
+///     window.get(total).await
+/// })?;
+/// assert_eq!(totals, [[30]; 3]);
+/// # Ok::<(), conga::Error>(())
+/// ```
 pub struct Window<T, K = Atomic> {
     access: Access<T>,
     /// `None` for a pair.
@@ -107,6 +121,9 @@ impl<T: Element, K> Window<T, K> {
 
     /// The regions that `rank` acquired for this one, in the order in which it did. It waits as
     /// [`part`](Self::part) does.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect.
     pub async fn regions_at(&self, rank: usize) -> Result<Vec<GlobalPtr<T>>> {
         let (window, part) = (&self.access.window, &self.access.window.attach(rank).await?.description);
         Ok(part.regions.iter().map(|region| GlobalPtr::within(window, rank, part.on_device, *region)).collect())
@@ -132,7 +149,8 @@ impl<T: Element, K> Window<T, K> {
     /// flush and then a barrier of the window's group, so await it before that group's next collective.
     ///
     /// # Cancel safety
-    /// As for a barrier.
+    /// If the future is dropped during the flush, this rank has not entered the fence, and the others go on waiting.
+    /// After that, as for [any collective](Group#cancel-safety); between a pair, the fence counts as entered.
     pub async fn fence(&self) -> Result<()> {
         self.access.window.check_open()?;
         let flushed = self.flush().await;
@@ -144,6 +162,9 @@ impl<T: Element, K> Window<T, K> {
 
     /// The notices for this rank, in order from each origin; each goes to one stream. To wake an actor with them,
     /// give this to its context's `add_stream`. It ends once every rank has closed the window.
+    ///
+    /// # Cancel safety
+    /// Dropping the stream leaves the unread notices for another.
     pub fn notices(&self) -> impl Stream<Item = Notice<T>> + Send + use<T, K> {
         let (part, all) = (self.access.window.part.clone(), self.local());
         futures::stream::unfold(part, move |part| async move {
@@ -202,6 +223,9 @@ impl<T: Element> Window<T, Locked> {
 
     /// As [`lock`](Self::lock), beside other readers. It waits behind an exclusive request that came first, so a
     /// task must not take it twice.
+    ///
+    /// # Cancel safety
+    /// Dropping the future gives up its place.
     pub async fn lock_shared(&self, rank: usize) -> Result<SharedGuard<T>> {
         Ok(SharedGuard { held: self.access.window.lock(rank, false).await?, access: self.guarded(rank) })
     }

@@ -39,6 +39,9 @@ impl<R> Operation<R> {
 
     /// Lets it go on alone, until a flush. This waits only while 2 MiB are queued for its target, and fails if the
     /// operation was refused at once.
+    ///
+    /// # Cancel safety
+    /// The operation goes on if the future is dropped. If it was refused at once, only the future says so.
     #[inline]
     pub fn issue(mut self) -> impl Future<Output = Result<()>> + Send + use<R> {
         let room = match std::mem::replace(&mut self.0, State::Taken) {

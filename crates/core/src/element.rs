@@ -14,22 +14,32 @@ use crate::catalogue::catalogue;
 #[repr(u8)]
 #[non_exhaustive]
 pub enum DataType {
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
+    /// IEEE half precision, `f16`.
     F16,
+    /// The top half of an `f32`, `bf16`.
     Bf16,
+    /// `i8`.
     I8,
+    /// `i32`.
     I32,
+    /// `i64`.
     I64,
+    /// `u8`.
     U8,
+    /// `u32`.
     U32,
+    /// `u64`.
     U64,
 }
 
 catalogue!(DataType, "a data type": F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64);
 
 impl DataType {
-    /// The size of one element in bytes.
+    /// The size of one number in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,
@@ -62,7 +72,9 @@ impl DataType {
 #[repr(u8)]
 #[non_exhaustive]
 pub enum ReduceOp {
+    /// Adds.
     Sum,
+    /// Multiplies.
     Product,
     /// NaN if any input is NaN; −0 is below +0.
     Min,
@@ -108,7 +120,7 @@ mod private {
 
 /// What buffers hold: a number of a [`DataType`], an array of elements, or a [`Located`] number.
 ///
-/// Built-in operations treat an array number by number, and a user's operation gets it whole.
+/// Built-in operations treat an array number by number, and a user's operation gets it whole. It is sealed.
 pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::Debug + private::Sealed {
     /// The type of its numbers, as a run-time value.
     const DATA_TYPE: DataType;

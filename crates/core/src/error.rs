@@ -9,7 +9,10 @@ use crate::{Collective, DataType, Signature};
 /// The result of a Conga call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. Match variants with `..`, since they may gain fields.
+/// Why a call failed. Later versions may add variants, but no fields to these.
+///
+/// A `rank` is a number in the job, an `actor`, `group`, `window` or `message` is a name, and a `problem` is text for
+/// people. For a failure of your own where Conga takes its `Result`, return [`Invalid`](Self::Invalid).
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -25,10 +28,10 @@ pub enum Error {
     /// An argument is wrong.
     #[error("{problem}")]
     Invalid { problem: String },
-    /// Something is larger than the named limit.
+    /// What was `asked` is more than the `most` that the named `limit` allows.
     #[error("{asked} is over the limit of {most} ({limit})")]
     Limit { limit: &'static str, most: usize, asked: usize },
-    /// The rank is outside the job or group.
+    /// The `rank`, as it was passed, is outside a job or group of that `size`.
     #[error("there is no rank {rank} among {size}")]
     NoSuchRank { rank: usize, size: usize },
     /// Another rank is gone.
@@ -78,7 +81,7 @@ pub enum Error {
     /// A step of `commit` was dropped, since its group was revoked.
     #[error("group {group:?} is revoked: {cause}")]
     Revoked { group: String, cause: Revocation },
-    /// Too few members answer for this side to go on: the others may be doing so.
+    /// Too few members answer for this side to go on, `reached` out `of` those with a vote. The others may go on.
     #[error("no quorum on group {group:?}: only {reached} of {of} ranks can be reached, and the rest may have gone on")]
     NoQuorum { group: String, reached: usize, of: usize },
     /// The other members have agreed to go on without this rank.
@@ -99,7 +102,7 @@ pub enum Error {
     /// `try_send` would have had to wait for the receive.
     #[error("a send of {bytes} bytes to rank {rank} would have to wait for its receive")]
     WouldWait { rank: usize, bytes: usize },
-    /// What arrived does not fit the receive's buffer. It is left for a later receive.
+    /// The numbers that were `sent` do not fit the `room` in the receive's buffer. They are left for a later receive.
     #[error("rank {rank} sent {sent} × {sent_type} with tag {tag}, but the receive has room for {room} × {room_type}")]
     Misfit { rank: usize, tag: u64, sent: usize, sent_type: DataType, room: usize, room_type: DataType },
     /// The other side of a tagged transfer gave it up.

@@ -14,17 +14,28 @@ use crate::{DataType, ReduceOp};
 #[repr(u8)]
 #[non_exhaustive]
 pub enum Collective {
+    /// No rank finishes before all have begun.
     Barrier,
+    /// Every rank gets the root's buffer.
     Broadcast,
+    /// Every rank gets every rank's block.
     AllGather,
+    /// Every rank gets the reduction of all buffers.
     AllReduce,
+    /// The root gets the reduction of all buffers.
     Reduce,
+    /// The root gets every rank's block.
     Gather,
+    /// Rank r gets the root's block r.
     Scatter,
+    /// Rank r gets the reduction of all blocks r.
     #[strum(to_string = "reduce_scatter")]
     ReduceScatter,
+    /// Rank r gets every rank's block r.
     AllToAll,
+    /// Rank r gets the reduction of the buffers of ranks 0 to r.
     Scan,
+    /// Rank r gets the reduction of the buffers of the ranks before it.
     #[strum(to_string = "exclusive_scan")]
     ExclusiveScan,
     /// One whose choreography says what it computes.
