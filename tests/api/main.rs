@@ -19,6 +19,7 @@ mod priorities;
 mod recovery;
 mod sends;
 mod supervision;
+mod surface;
 mod windows;
 
 use conga::{Config, Lane, Rank, Result};
