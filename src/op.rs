@@ -21,11 +21,18 @@ pub struct Reducer {
     pub(crate) exact: bool,
 }
 
-/// What reduces elements of type `T`: a [`ReduceOp`] or a [`UserOp`].
-pub trait Operator<T: Element>: Send + 'static {
+/// Not exported, so that no other crate implements [`Operator`].
+pub trait Sealed {}
+
+/// What reduces elements of type `T`: a [`ReduceOp`] or a [`UserOp`]. It is sealed.
+pub trait Operator<T: Element>: Sealed + Send + 'static {
     #[doc(hidden)]
     fn reducer(self) -> Result<Reducer>;
 }
+
+impl Sealed for ReduceOp {}
+
+impl<T> Sealed for UserOp<T> {}
 
 impl<T: Element> Operator<T> for ReduceOp {
     #[inline]
@@ -53,7 +60,9 @@ impl<T: Element> Operator<T> for ReduceOp {
 /// ```
 /// // Composes the maps x ↦ a·x + b.
 /// let compose = conga::UserOp::new("compose", |[a, b]: &mut [i64; 2], &[c, d]| (*a, *b) = (*a * c, *b * c + d));
-/// let maps = conga::local(3, async move |rank| rank.world().all_reduce(vec![[2, rank.id() as i64]], compose.clone()).await)?;
+/// let maps = conga::local(3, async move |rank| {
+///     rank.world().all_reduce(vec![[2, rank.id() as i64]], compose.clone()).await
+/// })?;
 /// assert_eq!(maps[0], [[8, 4]]);
 /// # Ok::<(), conga::Error>(())
 /// ```
@@ -92,6 +101,7 @@ impl<T: Element> UserOp<T> {
     ///
     /// # Safety
     /// The kernel takes those three arguments, writes only `totals[..len]`, and reads only that and `next[..len]`.
+    #[must_use]
     pub unsafe fn with_kernel(self, ptx: &str, entry: &str) -> Self {
         // SAFETY: the caller promises the same.
         let kernel = Some(unsafe { Kernel::users(ptx, entry, size_of::<T>()) });
@@ -99,6 +109,7 @@ impl<T: Element> UserOp<T> {
     }
 
     /// Promises that the order of the operands does not matter, which allows every algorithm.
+    #[must_use]
     pub fn commutative(self) -> Self {
         Self { order: Order::Any, ..self }
     }

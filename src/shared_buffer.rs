@@ -9,7 +9,8 @@ use conga_actors::memory::{Memories, Pooled};
 use crate::memory::Domain;
 use crate::{Buffer, Element, Memory, Result};
 
-/// A slice that ranks on this host read in place during collectives and sends. Make one with [`Rank::alloc`](crate::Rank::alloc).
+/// A slice that ranks on this host read in place during collectives and sends.
+/// Make one with [`Rank::alloc`](crate::Rank::alloc).
 pub struct SharedBuffer<T> {
     block: Pooled,
     element: PhantomData<T>,
@@ -39,6 +40,18 @@ impl<T: Element> Deref for SharedBuffer<T> {
 impl<T: Element> DerefMut for SharedBuffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         bytemuck::cast_slice_mut(&mut self.block)
+    }
+}
+
+impl<T: Element> AsRef<[T]> for SharedBuffer<T> {
+    fn as_ref(&self) -> &[T] {
+        self
+    }
+}
+
+impl<T: Element> AsMut<[T]> for SharedBuffer<T> {
+    fn as_mut(&mut self) -> &mut [T] {
+        self
     }
 }
 

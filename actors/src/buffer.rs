@@ -11,6 +11,8 @@ use cudarc::driver::CudaSlice;
 ///
 /// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
 /// That can happen inside Conga, so its `Drop` must not call Conga.
+///
+/// Implement it for a type of your own in host memory by returning `self.elements.as_mut_slice().into()`.
 pub trait Buffer: Send + 'static {
     /// What it holds.
     type Element: Element;
@@ -52,6 +54,12 @@ impl<'a, T> Memory<'a, T> {
     }
 }
 
+impl<T> std::fmt::Debug for Memory<'_, T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Memory").field("on_device", &matches!(self.0, Place::Device(_))).finish_non_exhaustive()
+    }
+}
+
 macro_rules! host_buffers {
     ($([$($generics:tt)*] $buffer:ty),*) => {$(
         impl<T: Element, $($generics)*> Buffer for $buffer {
@@ -67,6 +75,7 @@ macro_rules! host_buffers {
 
 host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
 
+#[doc(hidden)]
 impl<T: Element> Buffer for conga_shm::Lent<T> {
     type Element = T;
     const BORROWED: bool = true;

@@ -30,8 +30,26 @@ use crate::{Algorithm, Error, Priority, Result};
 /// A buffer with a *block* for each rank holds them one after another in rank order. A call's buffers are all in
 /// host memory or all on one GPU, but for those that only a root uses.
 ///
+/// It is cheap to clone and works from any thread. Clones, and the handles from the `with_…` methods, share one order.
+///
+/// ```
+/// use conga::prelude::*;
+///
+/// conga::local(3, async |rank| {
+///     let world = rank.world();
+///     let ids = world.all_gather([rank.id() as u32]); // both have begun
+///     let most = world.all_reduce([rank.id() as f32], Max);
+///     assert_eq!((ids.await?, most.await?), (vec![0, 1, 2], [2.0]));
+///     Ok(())
+/// })?;
+/// # Ok::<(), conga::Error>(())
+/// ```
+///
 /// # Cancel safety
-/// Dropping an unfinished collective's future makes that call and all later ones fail on every rank.
+/// Dropping the future of a collective that this rank has not finished revokes the group: that call and all later ones
+/// fail on every rank, though one that only had to send may learn of it on a later call. Earlier calls, tagged sends
+/// and other groups go on, and [`shrink`](Self::shrink) makes a fresh group. To bound a wait, use
+/// [`with_deadline`](Self::with_deadline), whose error names the late ranks.
 #[derive(Clone)]
 pub struct Group {
     shared: Arc<Shared>,
@@ -117,23 +135,27 @@ impl Group {
 
     /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
     /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`. Calls on one group still run in order.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.with(|options| options.priority = Some(priority))
     }
 
     /// The same group, on which each call made through this handle fails if it takes longer than `deadline`, give
     /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         self.with(|options| options.deadline = Some(deadline))
     }
 
     /// The same group, with the collectives made through this handle run by `algorithm`. All ranks must agree on it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_algorithm(&self, algorithm: &Algorithm) -> Self {
         self.with(|options| options.algorithm = Some(algorithm.clone()))
     }
 
     /// The same group, on which a reduction made through this handle has the bits of a serial loop over the ranks,
     /// at any size and on any lane or device. All ranks must agree on it.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn reproducible(&self) -> Self {
         self.with(|options| options.reproducible = true)
     }

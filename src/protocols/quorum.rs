@@ -56,7 +56,7 @@ impl QuorumAllReduce {
     /// Starts it on every member of `group`.
     ///
     /// # Cancel safety
-    /// As for a collective.
+    /// As for [`Group::spawn`].
     pub fn start(group: &Group, quorum: Quorum) -> impl Future<Output = Result<Self>> + Send + use<> {
         let actor = group.spawn(move |team: Team<Chair>, context| {
             if team.group().rank() != 0 {
@@ -199,7 +199,7 @@ impl Handler<Interruption> for Chair {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
-        if let Interruption::Lost { rank, .. } = interruption {
+        if let Interruption::RankLost { rank, .. } = interruption {
             self.retire(Some(rank), context);
         }
     }

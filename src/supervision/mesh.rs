@@ -27,11 +27,13 @@ impl<A> Mesh<A> {
     }
 
     /// See [`Remote::with_priority`].
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.iter().map(|actor| actor.with_priority(priority)).collect()
     }
 
     /// See [`Remote::with_deadline`]. It bounds [`tell_all`](Self::tell_all) too.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         self.iter().map(|actor| actor.with_deadline(deadline)).collect()
     }
@@ -43,7 +45,8 @@ impl<A> Mesh<A> {
     /// only awaiting this, or flushing those, orders the two.
     ///
     /// # Cancel safety
-    /// As for [`Remote::ask`].
+    /// Copies that have left are still passed on and handled. Those that wait for credit are taken back, so some actors
+    /// may miss the message, and no call says so.
     pub fn tell_all<M: Message>(&self, message: &M) -> impl Future<Output = Result<()>> + Send + use<A, M>
     where
         A: Accepts<M>,
@@ -69,7 +72,7 @@ impl<A> Mesh<A> {
     /// Asks every actor, and gives the replies in the mesh's order, or the first failure.
     ///
     /// # Cancel safety
-    /// As for [`Remote::ask`].
+    /// As for [`Remote::ask`], for each actor.
     pub fn ask_all<M: Message<Reply: Send>>(
         &self,
         message: &M,
@@ -110,6 +113,15 @@ impl<A> Deref for Mesh<A> {
 
     fn deref(&self) -> &[Remote<A>] {
         &self.0
+    }
+}
+
+impl<'a, A> IntoIterator for &'a Mesh<A> {
+    type Item = &'a Remote<A>;
+    type IntoIter = std::slice::Iter<'a, Remote<A>>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
     }
 }
 

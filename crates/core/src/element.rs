@@ -1,49 +1,45 @@
 //! What collectives carry, and how they combine it.
 
 use std::marker::PhantomData;
-use std::str::FromStr;
 
 use half::{bf16, f16};
-use strum::{Display, FromRepr, VariantArray};
+use strum::Display;
 
 use crate::Error;
+use crate::catalogue::catalogue;
 
 /// An element type as a run-time value. It prints and parses as the Rust type's name.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    Display,
-    FromRepr,
-    VariantArray,
-    rkyv::Archive,
-    rkyv::Serialize,
-    rkyv::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum DataType {
+    /// `f32`.
     F32,
+    /// `f64`.
     F64,
+    /// IEEE half precision, `f16`.
     F16,
+    /// The top half of an `f32`, `bf16`.
     Bf16,
+    /// `i8`.
     I8,
+    /// `i32`.
     I32,
+    /// `i64`.
     I64,
+    /// `u8`.
     U8,
+    /// `u32`.
     U32,
+    /// `u64`.
     U64,
 }
 
-impl DataType {
-    /// Every type.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(DataType, "a data type": F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64);
 
-    /// The size of one element in bytes.
+impl DataType {
+    /// The size of one number in bytes.
     pub const fn size(self) -> usize {
         match self {
             Self::I8 | Self::U8 => 1,
@@ -54,6 +50,7 @@ impl DataType {
     }
 
     /// The type in which a reduction keeps its partial results.
+    #[doc(hidden)]
     pub const fn accumulator(self) -> Self {
         match self {
             Self::F16 | Self::Bf16 => Self::F32,
@@ -70,25 +67,14 @@ impl DataType {
 /// How a reduction combines elements. It prints and parses in lower case.
 ///
 /// Integers wrap, and a NaN result is always the canonical quiet NaN.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    PartialEq,
-    Eq,
-    Hash,
-    Display,
-    FromRepr,
-    VariantArray,
-    rkyv::Archive,
-    rkyv::Serialize,
-    rkyv::Deserialize,
-)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Display, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize)]
 #[strum(serialize_all = "lowercase")]
 #[repr(u8)]
 #[non_exhaustive]
 pub enum ReduceOp {
+    /// Adds.
     Sum,
+    /// Multiplies.
     Product,
     /// NaN if any input is NaN; −0 is below +0.
     Min,
@@ -104,10 +90,9 @@ pub enum ReduceOp {
     BitXor,
 }
 
-impl ReduceOp {
-    /// Every operation.
-    pub const ALL: &[Self] = Self::VARIANTS;
+catalogue!(ReduceOp, "a reduction": Sum, Product, Min, Max, Average, BitAnd, BitOr, BitXor);
 
+impl ReduceOp {
     /// Whether the operation is defined on `data_type`.
     pub const fn supports(self, data_type: DataType) -> bool {
         !(data_type.is_float() && matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor))
@@ -119,28 +104,12 @@ pub(crate) fn plain(name: &str) -> String {
     name.to_lowercase().replace(|c: char| c.is_whitespace() || matches!(c, '-' | '_'), "")
 }
 
-pub(crate) fn parse<T: VariantArray + Copy + ToString>(text: &str, what: &str) -> Result<T, Error> {
-    let found = T::VARIANTS.iter().find(|variant| plain(&variant.to_string()) == plain(text));
+pub(crate) fn parse<T: Copy + ToString>(all: &[T], text: &str, what: &str) -> Result<T, Error> {
+    let found = all.iter().find(|variant| plain(&variant.to_string()) == plain(text));
     found.copied().ok_or_else(|| {
-        let known: Vec<_> = T::VARIANTS.iter().map(T::to_string).collect();
+        let known: Vec<_> = all.iter().map(T::to_string).collect();
         Error::invalid(format!("{text:?} is not {what}; choose from {}", known.join(", ")))
     })
-}
-
-impl FromStr for DataType {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text, "a data type")
-    }
-}
-
-impl FromStr for ReduceOp {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        parse(text, "a reduction")
-    }
 }
 
 type ByteFold = fn(&mut [u8], &[u8]);
@@ -151,7 +120,7 @@ mod private {
 
 /// What buffers hold: a number of a [`DataType`], an array of elements, or a [`Located`] number.
 ///
-/// Built-in operations treat an array number by number, and a user's operation gets it whole.
+/// Built-in operations treat an array number by number, and a user's operation gets it whole. It is sealed.
 pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::Debug + private::Sealed {
     /// The type of its numbers, as a run-time value.
     const DATA_TYPE: DataType;
