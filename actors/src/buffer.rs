@@ -1,10 +1,9 @@
 //! The memory that collectives and tagged transfers work on.
 
-use std::any::Any;
-
 use conga_core::{Element, Result};
 use conga_kernels::device::DeviceMemory;
 use conga_kernels::device::cuda::{self, DeviceBuffer};
+use conga_shm::{Anchored, View};
 use cudarc::driver::CudaSlice;
 
 /// Elements that a call owns while it runs: on the heap, in shared memory, on a GPU, or your own.
@@ -20,7 +19,7 @@ pub trait Buffer: Send + 'static {
     #[doc(hidden)]
     const BORROWED: bool = false;
 
-    /// Where the elements are. It must give the same place and length every time.
+    /// Where the elements are. It must give the same elements every time.
     fn memory(&mut self) -> Memory<'_, Self::Element>;
 }
 
@@ -101,25 +100,30 @@ impl<T: Element> Buffer for CudaSlice<T> {
     }
 }
 
-trait AnyBuffer: Any + Send {
-    fn place(&mut self) -> Place<'_, u8>;
+/// A buffer's place on a GPU, if it has one. Finding that out takes an event, so it is done once.
+pub struct Gpu(Option<Box<Result<DeviceMemory>>>);
+
+impl Gpu {
+    #[inline]
+    pub fn bytes(&self) -> Option<usize> {
+        Some(self.0.as_deref()?.as_ref().map_or(0, |memory| memory.span.len()))
+    }
 }
 
-impl<B: Buffer> AnyBuffer for B {
-    #[inline]
-    fn place(&mut self) -> Place<'_, u8> {
-        match self.memory().0 {
-            Place::Host(elements) => Place::Host(bytemuck::cast_slice_mut(elements)),
-            Place::ReadOnly(elements) => Place::ReadOnly(bytemuck::cast_slice(elements)),
-            Place::Device(memory) => Place::Device(memory),
-        }
+/// The view is empty if the buffer is on a GPU.
+#[inline]
+pub fn look_at<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
+    match buffer.memory().0 {
+        Place::Host(elements) => (View::Writable(bytemuck::cast_slice_mut(elements)), Gpu(None)),
+        Place::ReadOnly(elements) => (View::ReadOnly(bytemuck::cast_slice(elements)), Gpu(None)),
+        Place::Device(memory) => (View::ReadOnly(&[]), Gpu(Some(memory))),
     }
 }
 
 /// One of a call's buffers, with its type put aside.
 #[derive(Default)]
 pub struct Operand {
-    buffer: Option<Box<dyn AnyBuffer>>,
+    buffer: Option<Anchored>,
     pub(crate) device: Option<Box<DeviceMemory>>,
     pub(crate) bytes: usize,
     /// A thread waits to have it back, so it must never be leaked.
@@ -129,12 +133,16 @@ pub struct Operand {
 impl Operand {
     #[inline]
     pub fn new<B: Buffer>(buffer: B) -> Result<Self> {
-        let mut buffer = Box::new(buffer);
-        let (bytes, device) = match buffer.place() {
-            Place::Host(bytes) => (bytes.len(), None),
-            Place::ReadOnly(bytes) => (bytes.len(), None),
-            Place::Device(memory) => memory.map(|memory| (memory.span.len(), Some(Box::new(memory))))?,
-        };
+        Self::seen(buffer, Gpu(None))
+    }
+
+    /// For a buffer that has been looked at.
+    #[inline]
+    pub fn seen<B: Buffer>(buffer: B, gpu: Gpu) -> Result<Self> {
+        let (buffer, gpu) =
+            Anchored::new(buffer, |buffer| if gpu.0.is_some() { (View::ReadOnly(&[]), gpu) } else { look_at(buffer) });
+        let bytes = gpu.bytes().unwrap_or(buffer.bytes().len());
+        let device = gpu.0.map(|memory| memory.map(Box::new)).transpose()?;
         Ok(Self { buffer: Some(buffer), device, bytes, borrowed: B::BORROWED })
     }
 
@@ -145,7 +153,7 @@ impl Operand {
 
     #[inline]
     pub fn take<B: Buffer>(&mut self) -> B {
-        let buffer: Box<dyn Any> = self.buffer.take().expect("the operand has a buffer");
+        let buffer = self.buffer.take().expect("the operand has a buffer").take();
         *buffer.downcast().expect("a buffer comes back as the type it was")
     }
 
@@ -166,19 +174,12 @@ impl Operand {
 
     /// Empty unless it is in host memory.
     #[inline]
-    pub fn read(&mut self) -> &[u8] {
-        match self.buffer.as_mut().map(|buffer| buffer.place()) {
-            Some(Place::Host(bytes)) => bytes,
-            Some(Place::ReadOnly(bytes)) => bytes,
-            _ => &[],
-        }
+    pub fn read(&self) -> &[u8] {
+        self.buffer.as_ref().map_or(&[], Anchored::bytes)
     }
 
     #[inline]
     pub fn host(&mut self) -> &mut [u8] {
-        match self.buffer.as_mut().map(|buffer| buffer.place()) {
-            Some(Place::Host(bytes)) => bytes,
-            _ => &mut [],
-        }
+        self.buffer.as_mut().map_or(&mut [], Anchored::bytes_mut)
     }
 }

@@ -63,13 +63,14 @@ mod tests;
 pub mod trace;
 pub mod window;
 
-pub use buffer::{Buffer, Memory, Operand};
+pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};
 pub use calibration::counterparts;
 pub use conga_core::selection::Lane;
 pub use membership::is_same_user;
 pub use meter::Traffic;
 pub use node::Node;
 pub use peer::Peer;
+pub use poller::give_turns;
 pub use profile::cpus;
 pub use runtime::Runtime;
 pub use settings::{Budgets, Key, Settings};

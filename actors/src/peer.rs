@@ -186,6 +186,15 @@ impl Peer {
         result
     }
 
+    /// Writes what waited for room. Returns whether there was any room.
+    #[inline(never)]
+    pub(crate) fn pump(&self) -> bool {
+        let mut outbox = self.outbox.lock();
+        let worked = outbox.pump();
+        self.backlog.store(outbox.has_backlog(), Relaxed);
+        worked
+    }
+
     #[inline]
     pub(crate) fn send(&self, header: Header, body: Body<'_>) {
         self.drive(|outbox| outbox.send(header, body, None));

@@ -1,13 +1,15 @@
 //! Checks a collective's arguments, and starts it.
 
-use conga_actors::Operand;
-use conga_actors::collective::{Call, Operands, Request, Sequel};
+use conga_actors::collective::{Attempt, Call, Operands, REPLAY_BYTES, Request, Sequel};
+use conga_actors::{Operand, give_turns, look_at};
 use conga_core::choreography::{Blocks, Order, Placement};
+use conga_core::memory::zeroed_vec;
 use conga_core::{Signature, digest};
+use conga_shm::View;
 
 use super::Group;
 use crate::op::Reducer;
-use crate::{Buffer, Collective, DataType, Element, Error, Operator, Result};
+use crate::{Buffer, Collective, DataType, Element, Error, Operator, ReduceOp, Result};
 
 pub(super) type Prepared = (Signature, Result<Request>);
 
@@ -169,6 +171,23 @@ impl Setting {
         Ok(operands)
     }
 
+    /// All that a call's steps depend on, if it is small and plain enough to be replayed.
+    #[inline(always)]
+    fn likeness(self, arguments: &Arguments<'_>, input: Option<usize>, output: usize) -> Option<[u64; 2]> {
+        let &Arguments { collective, root, ref reducer, counts: None, blocks: None } = arguments else { return None };
+        let op = match reducer {
+            None => ReduceOp::Sum,
+            Some(Ok(Reducer { op, own: None, .. })) => *op,
+            Some(_) => return None,
+        };
+        let kinds =
+            [collective as u8, self.data_type as u8, op as u8, self.located as u8 | u8::from(input.is_some()) << 1];
+        let sizes = [u16::try_from(root).ok()?, u16::try_from(self.element_bytes).ok()?];
+        let lens = [input.unwrap_or(0), output];
+        (lens[0].max(lens[1]) <= REPLAY_BYTES)
+            .then(|| [bytemuck::cast([kinds, bytemuck::cast(sizes)]), bytemuck::cast(lens.map(|len| len as u32))])
+    }
+
     pub fn signature(self, collective: Collective) -> Signature {
         Signature::new(collective, self.data_type, 0)
     }
@@ -192,14 +211,36 @@ impl Group {
         self.inner().call(self.node(), prepared, &self.options, sequel)
     }
 
+    /// `views` are of the input, if there is one, and of the output. They are `None` if the input is on a GPU.
+    #[inline(always)]
+    pub(super) fn attempt<T: Element>(
+        &self,
+        arguments: &Arguments<'_>,
+        views: Option<(Option<&[u8]>, View<'_>)>,
+    ) -> Attempt<'_> {
+        if let Some((input, View::Writable(output))) = views
+            && let Some(likeness) = self.setting::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
+        {
+            return self.inner().attempt(self.node(), likeness, &self.options, input.unwrap_or_default(), output);
+        }
+        Attempt::Unfinished(self.inner().afresh())
+    }
+
     #[inline]
     pub(super) fn on_one<B: Buffer>(
         &self,
         arguments: Arguments<'_>,
-        buffer: B,
+        mut buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let call = self.start(self.setting::<B::Element>().prepare(arguments, None, Operand::new(buffer)), None);
-        async { Ok(call?.await?.operands().output.take()) }
+        let (view, gpu) = look_at(&mut buffer);
+        let started = match self.attempt::<B::Element>(&arguments, Some((None, view))) {
+            Attempt::Finished(turns) => Started::Finished(buffer, turns),
+            Attempt::Unfinished(rest) => {
+                let prepared = self.setting::<B::Element>().prepare(arguments, None, Operand::seen(buffer, gpu));
+                rest.run(self.node(), prepared, &self.options).into()
+            }
+        };
+        started.finish(|operands| operands.output.take())
     }
 
     #[inline]
@@ -209,8 +250,8 @@ impl Group {
         input: I,
         output: O,
     ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
-        let prepared = self.setting::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));
-        both(self.start(prepared, None))
+        self.start_two(arguments, input, |_| Ok(output))
+            .finish(|operands| (operands.input.take(), operands.output.take()))
     }
 
     /// `len` gives the output's length from the input's.
@@ -220,11 +261,62 @@ impl Group {
         input: B,
         len: &dyn Fn(usize) -> usize,
     ) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
-        let input = Operand::new(input);
-        let len = len(input.as_ref().map_or(0, Operand::bytes) / size_of::<B::Element>());
-        let call =
-            self.start(self.setting::<B::Element>().prepare(arguments, Some(input), zeros::<B::Element>(len)), None);
-        async { Ok(call?.await?.operands().output.take()) }
+        let started = match self.start_two(arguments, input, |bytes| zeroed_vec(len(bytes / size_of::<B::Element>()))) {
+            Started::Finished((_, output), turns) => Started::Finished(output, turns),
+            Started::Running(call) => Started::Running(call),
+        };
+        started.finish(|operands| operands.output.take())
+    }
+
+    /// `output` is given the input's bytes.
+    #[inline]
+    fn start_two<I: Buffer, O: Buffer<Element = I::Element>>(
+        &self,
+        arguments: Arguments<'_>,
+        mut input: I,
+        output: impl FnOnce(usize) -> Result<O>,
+    ) -> Started<(I, O)> {
+        let (setting, (from, input_gpu)) = (self.setting::<I::Element>(), look_at(&mut input));
+        let (rest, output) = match output(input_gpu.bytes().unwrap_or(from.bytes().len())) {
+            Err(error) => (self.inner().afresh(), Err(error)),
+            Ok(mut output) => {
+                let (into, gpu) = look_at(&mut output);
+                let views = input_gpu.bytes().is_none().then(|| (Some(from.bytes()), into));
+                match self.attempt::<I::Element>(&arguments, views) {
+                    Attempt::Finished(turns) => return Started::Finished((input, output), turns),
+                    Attempt::Unfinished(rest) => (rest, Operand::seen(output, gpu)),
+                }
+            }
+        };
+        let prepared = setting.prepare(arguments, Some(Operand::seen(input, input_gpu)), output);
+        rest.run(self.node(), prepared, &self.options).into()
+    }
+}
+
+/// A call that has taken its place.
+pub(super) enum Started<T> {
+    /// With its buffers, and the turns that other tasks get first.
+    Finished(T, u8),
+    Running(Result<Call, Box<Error>>),
+}
+
+impl<T> From<Result<Call>> for Started<T> {
+    #[inline]
+    fn from(call: Result<Call>) -> Self {
+        Self::Running(call.map_err(Box::new))
+    }
+}
+
+impl<T> Started<T> {
+    #[inline]
+    pub async fn finish(self, buffers: fn(&mut Operands) -> T) -> Result<T> {
+        match self {
+            Self::Finished(buffers, turns) => {
+                give_turns(turns).await;
+                Ok(buffers)
+            }
+            Self::Running(call) => Ok(buffers(call.map_err(|error| *error)?.await?.operands())),
+        }
     }
 }
 
@@ -234,5 +326,5 @@ pub(super) async fn both<I: Buffer, O: Buffer>(call: Result<Call>) -> Result<(I,
 }
 
 pub(super) fn zeros<T: Element>(len: usize) -> Result<Operand> {
-    Operand::new(conga_core::memory::zeroed_vec::<T>(len)?)
+    Operand::new(zeroed_vec::<T>(len)?)
 }

@@ -1,10 +1,11 @@
 //! Collectives that only move elements.
 
 use conga_actors::Operand;
-use conga_actors::collective::{Operands, Request};
+use conga_actors::collective::{Attempt, Operands, Request};
+use conga_shm::View;
 
 use super::Group;
-use super::call::{Arguments, both, varied, zeros};
+use super::call::{Arguments, Started, both, varied, zeros};
 use crate::{Buffer, Collective, DataType, Error, Result, Signature};
 
 impl Group {
@@ -15,11 +16,15 @@ impl Group {
     /// As for [any collective](Group#cancel-safety).
     #[inline]
     pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        let call = self.start(
-            (Signature::new(Collective::Barrier, DataType::U8, 0), Ok(Request::in_place(Operand::default(), 1))),
-            None,
-        );
-        async { call?.await.map(drop) }
+        let views = Some((None, View::Writable(&mut [])));
+        let started = match self.attempt::<u8>(&Arguments::of(Collective::Barrier), views) {
+            Attempt::Finished(turns) => Started::Finished((), turns),
+            Attempt::Unfinished(rest) => {
+                let call = Signature::new(Collective::Barrier, DataType::U8, 0);
+                rest.run(self.node(), (call, Ok(Request::in_place(Operand::default(), 1))), &self.options).into()
+            }
+        };
+        started.finish(|_| ())
     }
 
     /// Replaces `buffer` with that of rank `root`, which must be as long.

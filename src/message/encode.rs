@@ -9,7 +9,7 @@ use conga_actors::memory::Pooled;
 use conga_actors::{Node, Peer};
 use conga_core::limits::SLICE_BYTES;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
-use rkyv::ser::allocator::ArenaHandle;
+use rkyv::ser::allocator::{Arena, ArenaHandle};
 use rkyv::ser::{Allocator, Positional, Serializer, Writer};
 
 use super::Data;
@@ -18,9 +18,22 @@ use crate::{Error, Result};
 /// A thread keeps this much for serialising into, and attachments up to it are cheaper to copy than to gather.
 const SCRATCH_BYTES: usize = 16 << 10;
 
+/// What a thread keeps between messages.
+struct Scratch {
+    tail: Vec<u8>,
+    arena: Arena,
+}
+
 thread_local! {
-    /// The extra half page keeps it from lying just past a buffer of a power of two, where some processors copy slowly.
-    static SCRATCH: Cell<Vec<u8>> = Cell::new(Vec::with_capacity(SCRATCH_BYTES + 2048));
+    static SCRATCH: Cell<Option<Box<Scratch>>> = const { Cell::new(None) };
+}
+
+impl Scratch {
+    #[cold]
+    fn new() -> Box<Self> {
+        // The extra half page keeps it from lying just past a buffer of a power of two, where some processors copy slowly.
+        Box::new(Self { tail: Vec::with_capacity(SCRATCH_BYTES + 2048), arena: Arena::new() })
+    }
 }
 
 pub type Encoder<'a, 'b> = Strategy<Serializer<Sink<'a>, ArenaHandle<'b>, ()>, BoxedError>;
@@ -40,7 +53,7 @@ impl Encode for Encoder<'_, '_> {
         sink.admit(bytes.len())?;
         sink.seal();
         sink.rope.push(bytes.clone());
-        (sink.len, sink.most_inline) = (sink.len + bytes.len(), usize::MAX);
+        (sink.len, sink.most_inline) = (sink.len + bytes.len(), sink.to.limits.message_bytes);
         Ok(())
     }
 }
@@ -48,13 +61,13 @@ impl Encode for Encoder<'_, '_> {
 /// The archive so far: `rope` and then `tail`, or `block` alone.
 pub struct Sink<'a> {
     rope: Vec<Bytes>,
-    tail: Vec<u8>,
+    tail: &'a mut Vec<u8>,
     block: Option<Pooled>,
     len: usize,
-    /// Beyond this, the archive goes to a block.
+    /// Beyond this, the archive goes to a block or is too long.
     most_inline: usize,
     to: &'a Peer,
-    failure: Option<Error>,
+    failure: Option<Box<Error>>,
 }
 
 impl Sink<'_> {
@@ -65,7 +78,15 @@ impl Sink<'_> {
 
     #[cold]
     fn fail(&mut self, error: Error) -> BoxedError {
-        BoxedError::new(self.failure.insert(error).clone())
+        BoxedError::new(Error::clone(self.failure.insert(error.into())))
+    }
+
+    #[inline(never)]
+    fn large_body(&mut self) -> Body<'static> {
+        self.block.take().map(Body::Block).unwrap_or_else(|| {
+            self.seal();
+            Body::Rope(std::mem::take(&mut self.rope))
+        })
     }
 
     /// Moves what was written last to the rope.
@@ -77,20 +98,22 @@ impl Sink<'_> {
             let tail = if self.tail.len() <= SCRATCH_BYTES {
                 self.tail.drain(..).collect()
             } else {
-                std::mem::take(&mut self.tail)
+                std::mem::take(self.tail)
             };
             self.rope.push(self.to.memory.staged(tail));
         }
     }
 
+    #[inline(never)]
     fn write_to_block(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
+        self.admit(bytes.len())?;
         let (len, memory) = (self.len + bytes.len(), &self.to.memory);
         let block = match &mut self.block {
             Some(block) if len <= block.memory.capacity() => block,
             _ => {
                 let larger = memory.block(&memory.staging, len.max(2 * self.len).min(self.to.limits.message_bytes));
                 let mut larger = larger.map_err(|failure| self.fail(failure.into()))?;
-                larger[..self.len].copy_from_slice(self.block.as_deref().unwrap_or(&self.tail));
+                larger[..self.len].copy_from_slice(self.block.as_deref().unwrap_or(self.tail));
                 self.block.insert(larger)
             }
         };
@@ -110,7 +133,6 @@ impl Positional for Sink<'_> {
 impl Writer<BoxedError> for Sink<'_> {
     #[inline]
     fn write(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
-        self.admit(bytes.len())?;
         if self.len + bytes.len() > self.most_inline {
             self.write_to_block(bytes)?;
         } else {
@@ -128,22 +150,18 @@ pub(crate) fn archive<T: Data>(value: &T, node: &Arc<Node>) -> Result<Vec<u8>> {
 
 #[inline]
 pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
-    let (tail, most_inline) = (SCRATCH.take(), to.most_inline());
-    let sink = Sink { rope: Vec::new(), tail, block: None, len: 0, most_inline, to, failure: None };
-    let (written, mut sink) = rkyv::util::with_arena(|scratch| {
-        let mut serializer = Serializer::new(sink, scratch.acquire(), ());
-        (rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer), serializer.into_writer())
-    });
-    written.map_err(|error| sink.failure.take().unwrap_or_else(|| Error::invalid(error)))?;
-    let sent = match sink.block.take() {
-        Some(block) => send(Body::Block(block)),
-        None if sink.len <= SCRATCH_BYTES => send(Body::Borrowed(&sink.tail)),
-        None => {
-            sink.seal();
-            send(Body::Rope(sink.rope))
-        }
+    let mut scratch = SCRATCH.take().unwrap_or_else(Scratch::new);
+    let (Scratch { tail, arena }, most_inline) = (&mut *scratch, to.most_inline().min(to.limits.message_bytes));
+    let sent = {
+        let sink = Sink { rope: Vec::new(), tail, block: None, len: 0, most_inline, to, failure: None };
+        let mut serializer = Serializer::new(sink, arena.acquire(), ());
+        let written = rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer);
+        let sink = &mut serializer.writer;
+        written.map_err(|error| sink.failure.take().map_or_else(|| Error::invalid(error), |failure| *failure))?;
+        let is_small = sink.block.is_none() && sink.len <= SCRATCH_BYTES;
+        send(if is_small { Body::Borrowed(sink.tail) } else { sink.large_body() })
     };
-    sink.tail.clear();
-    SCRATCH.set(sink.tail);
+    scratch.tail.clear();
+    SCRATCH.set(Some(scratch));
     Ok(sent)
 }

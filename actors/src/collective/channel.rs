@@ -17,12 +17,14 @@ pub(super) struct Offer<'a> {
     pub route: Option<Route>,
     /// The copy on the device that the body lends.
     pub snapshot: Option<Span>,
+    /// The receiver may write to what is lent.
+    pub writable: bool,
 }
 
 impl<'a> Offer<'a> {
     #[inline]
     pub fn new(form: Form, body: Body<'a>) -> Self {
-        Self { form, body, route: None, snapshot: None }
+        Self { form, body, route: None, snapshot: None, writable: form == Form::DeviceLoan }
     }
 }
 
@@ -32,6 +34,7 @@ struct Unconfirmed {
     total: u64,
     /// The receiver reads this rank's memory until then: the chunk itself, unless there is a snapshot.
     lent: bool,
+    writable: bool,
     snapshot: Option<Span>,
 }
 
@@ -70,14 +73,14 @@ impl Channel {
     /// Makes the plan's next send.
     #[inline]
     pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, slices: usize, offer: Offer<'_>) {
-        let Offer { form, body, route, snapshot } = offer;
+        let Offer { form, body, route, snapshot, writable } = offer;
         // A network lane needs this thread until its data has left, so a call ends only once it has arrived.
         let slow = !pair.peer.shares_memory() && self.slice + CHANNELS >= slices && body.len() > FIRE_AND_FORGET_BYTES;
         let lent = !matches!(form, Form::Data | Form::Delivered);
         if let Some(total) =
             pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body, route)
         {
-            self.unconfirmed.push(Unconfirmed { send: self.sends, total, lent, snapshot });
+            self.unconfirmed.push(Unconfirmed { send: self.sends, total, lent, writable, snapshot });
         }
         self.sends += 1;
     }
@@ -119,6 +122,18 @@ impl Channel {
             exchange.known(plan.sends[piece.send].to).is_some_and(|pair| pair.peer.lost.get().is_none())
         };
         self.unconfirmed.iter().any(|piece| piece.lent && lives(piece) && !self.is_taken(piece, plan, exchange))
+    }
+
+    /// Whether a peer that was given up on, but may only be paused, could still write to this rank's memory.
+    pub fn is_exposed(&self, plan: &Plan, exchange: &Exchange) -> bool {
+        self.unconfirmed.iter().any(|piece| {
+            let send = &plan.sends[piece.send];
+            let lost = exchange.known(send.to).and_then(|pair| pair.peer.lost.get());
+            piece.writable
+                && send.writable
+                && lost.is_some_and(|how| !how.is_proven())
+                && !self.is_taken(piece, plan, exchange)
+        })
     }
 
     #[inline]

@@ -10,6 +10,7 @@ use std::time::Instant;
 use conga_core::ledger::Ledger;
 use conga_core::{Error, Result, Revocation, Signature};
 
+use super::attempt::Replays;
 use super::channel::Channels;
 use super::exchange::Exchange;
 use super::on_device::Finished;
@@ -43,7 +44,8 @@ pub(super) struct Engine {
     pub queue: VecDeque<Box<Run>>,
     pub channels: Channels,
     slots: VecDeque<Slot>,
-    ledger: Ledger,
+    pub ledger: Ledger,
+    pub replays: Replays,
     pub ending: Ending,
     /// Ticks for which `current` has run.
     pub ticks: u32,
@@ -65,6 +67,7 @@ impl Engine {
             channels,
             slots,
             ledger,
+            replays: Replays::default(),
             ending,
             ticks: 0,
             rolls,
@@ -72,7 +75,6 @@ impl Engine {
     }
 
     /// Queues a call, and returns its number.
-    #[inline(always)]
     pub fn call(
         &mut self,
         node: &Node,
@@ -107,23 +109,11 @@ impl Engine {
     /// has none.
     #[inline(never)]
     pub fn advance(&mut self, in_lane: &[u8]) -> bool {
-        while let Some(run) = self.queue.front_mut() {
-            let number = run.number;
-            let mut started = Ok(());
-            if self.current != number {
-                (self.current, self.ticks) = (number, 0);
-                if let Some(tracer) = &run.tracer {
-                    let (group, Signature { collective, count, .. }) = (self.members.clone(), run.call);
-                    tracer.record(clock(), What::Began { group, collective, number, count });
-                }
-                self.ledger.advance(number);
-                if let Err(cause) = self.ledger.observe(number, self.members.my_node(), run.call) {
-                    self.revoke(number, cause);
-                    continue;
-                }
-                started = run.start(&mut self.channels);
+        while let Some(number) = self.queue.front().map(|run| run.number) {
+            if self.current != number && !self.begin() {
+                continue;
             }
-            match started.and_then(|()| run.advance(&mut self.channels, &mut self.exchange, in_lane)) {
+            match self.queue[0].advance(&mut self.channels, &mut self.exchange, in_lane) {
                 Ok(Progress::Waiting) => return false,
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {
@@ -139,6 +129,24 @@ impl Engine {
         }
         self.clear_up();
         false
+    }
+
+    /// Starts the call at the front. Returns `false` if that failed it.
+    #[inline]
+    pub fn begin(&mut self) -> bool {
+        let run = &mut self.queue[0];
+        let number = run.number;
+        (self.current, self.ticks) = (number, 0);
+        if let Some(tracer) = &run.tracer {
+            let (group, Signature { collective, count, .. }) = (self.members.clone(), run.call);
+            tracer.record(clock(), What::Began { group, collective, number, count });
+        }
+        self.ledger.advance(number);
+        if let Err(cause) = self.ledger.observe(number, self.members.my_node(), run.call) {
+            self.revoke(number, cause);
+            return false;
+        }
+        run.start(&mut self.channels).map_err(|error| self.fail(number, error)).is_ok()
     }
 
     #[inline]

@@ -73,6 +73,18 @@ pub(super) struct Due {
     confirm: bool,
 }
 
+impl Due {
+    #[inline]
+    pub fn new(from: usize, bytes: usize, confirm: bool) -> Self {
+        Self { from, cost: cost(bytes), confirm }
+    }
+}
+
+#[inline]
+fn cost(bytes: usize) -> u64 {
+    bytes.max(PIECE_OVERHEAD) as u64
+}
+
 #[derive(Default)]
 pub(super) struct Way {
     sent: u64,
@@ -91,7 +103,7 @@ pub(super) struct Pair {
     /// The latest call that it has said that it entered.
     pub entered: u64,
     /// Its number for the group.
-    group: u32,
+    pub group: u32,
 }
 
 impl Pair {
@@ -106,6 +118,14 @@ impl Pair {
         self.peer.want_link() && way.sent.saturating_sub(way.taken) < CHANNEL_CREDIT as u64
     }
 
+    /// Sends a piece on the first channel, if the lane takes it at once.
+    #[inline(always)]
+    pub fn try_send(&mut self, header: Header, bytes: &[u8], route: Option<Route>) -> bool {
+        let sent = self.peer.drive(|outbox| outbox.try_write(header, &mut Body::Borrowed(bytes), route));
+        self.ways[0].sent += if sent { cost(bytes.len()) } else { 0 };
+        sent
+    }
+
     /// Returns the total that `taken` must reach, if the peer is to confirm this piece.
     #[inline]
     pub fn send(
@@ -117,7 +137,7 @@ impl Pair {
     ) -> Option<u64> {
         id.group = self.group;
         let way = &mut self.ways[usize::from(id.channel)];
-        way.sent += body.len().max(PIECE_OVERHEAD) as u64;
+        way.sent += cost(body.len());
         self.peer.drive(|outbox| {
             if !outbox.try_write(id.header(priority), &mut body, route) {
                 // The call must not end while its data is queued: the user may then block the thread.
@@ -205,7 +225,7 @@ impl Exchange {
     #[inline]
     pub fn take(&mut self, from: usize, channel: usize) -> Due {
         let piece = self.pair(from).ways[channel].arrived.pop_front().expect("it has arrived");
-        Due { from, cost: piece.sent.max(PIECE_OVERHEAD) as u64, confirm: piece.confirm }
+        Due::new(from, piece.sent, piece.confirm)
     }
 
     /// Returns whether that sent a frame over a network.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use conga_core::DataType;
-use conga_core::choreography::{Buffer, Geometry, Plan, Slot};
+use conga_core::choreography::{Buffer, Fold, Geometry, Plan, Slot, Source};
 use conga_core::limits::CHANNELS;
 use conga_kernels::Stage;
 
@@ -74,6 +74,21 @@ impl Layout {
             Buffer::Scratch => scratch_lens[slot.index as usize],
             side => self.geometry.range(side as usize, slot.index as usize, slice).len(),
         }
+    }
+
+    /// The length of a fold in the first slice, if this rank's own chunks tell it. A scratch chunk takes it on.
+    pub fn foresee(&self, fold: &Fold, scratch_lens: &mut [usize]) -> Option<usize> {
+        let sources = fold.sources.iter().filter_map(|source| match source {
+            Source::Local(slot) => Some(*slot),
+            Source::Peer { .. } => None,
+        });
+        let fixed = Some(fold.into).filter(|into| into.buffer != Buffer::Scratch);
+        let mut lens = sources.chain(fixed).map(|slot| self.len(slot, 0, scratch_lens));
+        let len = lens.next().filter(|first| lens.all(|len| len == *first))?;
+        if fixed.is_none() {
+            scratch_lens[fold.into.index as usize] = len;
+        }
+        Some(len)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 //! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits
 //! for the actor. The actor takes over long work, a turn at a time, and watches for stalls and deadlines.
 
+mod attempt;
 mod channel;
 mod engine;
 mod event;
@@ -14,6 +15,7 @@ mod members;
 mod on_device;
 mod on_host;
 mod planner;
+mod replay;
 mod request;
 mod revoking;
 mod run;
@@ -26,9 +28,10 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::{Duration, Instant};
 
+pub use attempt::{Attempt, Rest};
 use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
-use conga_core::{Departure, Error, NodeId, Result, Revocation, Signature};
+use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signature};
 use engine::Engine;
 pub(crate) use event::Event;
 use groups::Turns;
@@ -38,6 +41,7 @@ pub use members::Members;
 use on_device::Finished;
 use parking_lot::{Mutex, MutexGuard};
 pub use planner::choose;
+pub use replay::REPLAY_BYTES;
 pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
 
@@ -101,7 +105,6 @@ impl Group {
     }
 
     /// Starts the group's next call. If `request` is an error, the other ranks get it too.
-    #[inline(always)]
     pub fn call(
         self: &Arc<Self>,
         node: &Node,
@@ -109,13 +112,25 @@ impl Group {
         options: &Options,
         sequel: Option<Sequel>,
     ) -> Result<Call> {
-        let number = self.drive(|engine| {
-            node.journal.note(Deed::Called(call.collective, self.members.id_at(self.members.me), engine.calls + 1));
-            self.entered.store(engine.calls + 1 + u64::from(sequel.is_some()), Relaxed);
-            engine.call(node, call, request, options, sequel)
-        });
+        let mut engine = self.engine.lock();
+        self.enter(node, call.collective, engine.calls + 1, engine.calls + 1 + u64::from(sequel.is_some()));
+        let number = engine.call(node, call, request, options, sequel);
+        self.go_on(node, engine, number)
+    }
+
+    /// Notes a call's first and last numbers, for whoever asks why it stalls.
+    #[inline(always)]
+    fn enter(&self, node: &Node, collective: Collective, first: u64, last: u64) {
+        node.journal.note(Deed::Called(collective, self.members.id_at(self.members.me), first));
+        self.entered.store(last, Relaxed);
+    }
+
+    #[inline(always)]
+    fn go_on(self: &Arc<Self>, node: &Node, mut engine: MutexGuard<'_, Engine>, call: Result<u64>) -> Result<Call> {
+        let paused = engine.advance(&[]);
+        self.rest(engine, paused);
         node.signal.stir();
-        Ok(Call { group: self.clone(), number: Some(number?), finished: None })
+        Ok(Call { group: self.clone(), number: Some(call?), finished: None })
     }
 
     /// Casts this rank's vote in the group's next agreement, and gives that one's number.

@@ -9,6 +9,7 @@ use conga_core::selection::{Lane, Protocol};
 use conga_core::wire::{Form, Loan};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
+use conga_kernels::{Reduction, Stage};
 use smallvec::SmallVec;
 
 use super::channel::Offer;
@@ -34,15 +35,15 @@ pub(super) struct OnHost {
 }
 
 /// The call's buffers, with a hole where the destination is.
-struct Around<'a> {
+pub(super) struct Around<'a> {
     /// Per buffer: the part before the hole and the part after it, or all of it and nothing.
     parts: [(&'a [u8], &'a [u8]); 3],
     hole: Region,
 }
 
 impl<'a> Around<'a> {
-    #[inline]
-    fn carve(input: &'a [u8], writable: [&'a mut [u8]; 2], hole: &Region) -> (Self, &'a mut [u8]) {
+    #[inline(always)]
+    pub fn carve(input: &'a [u8], writable: [&'a mut [u8]; 2], hole: &Region) -> (Self, &'a mut [u8]) {
         let (mut parts, mut into) = ([(input, &[][..]); 3], &mut [][..]);
         for (index, buffer) in (1..).zip(writable) {
             if index == hole.buffer as usize {
@@ -56,8 +57,8 @@ impl<'a> Around<'a> {
         (Self { parts, hole: hole.clone() }, into)
     }
 
-    #[inline]
-    fn source(&self, region: &Region) -> Source<'a> {
+    #[inline(always)]
+    pub fn source(&self, region: &Region) -> Source<'a> {
         let ((before, after), hole) = (self.parts[region.buffer as usize], &self.hole.bytes);
         let bytes = if region.buffer != self.hole.buffer || region.bytes.end <= hole.start {
             &before[region.bytes.clone()]
@@ -83,7 +84,7 @@ impl OnHost {
     #[inline]
     pub fn offer<'a>(
         &'a mut self,
-        operands: &'a mut Operands,
+        operands: &'a Operands,
         region: &Region,
         peer: &Peer,
         send: &choreography::Send,
@@ -105,8 +106,11 @@ impl OnHost {
             (Some(Protocol::SingleCopy), _) => (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
             _ => return Offer { route, ..Offer::new(Form::Data, Body::Borrowed(bytes)) },
         };
-        let writable = (send.writable && form == Form::SharedLoan).into();
-        Offer::new(form, describe(Loan { at, len: bytes.len() as u64, writable }, room))
+        // Such a loan may have to be leaked, which a borrower would wait out.
+        let writable =
+            send.writable && form == Form::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
+        let loan = Loan { at, len: bytes.len() as u64, writable: writable.into() };
+        Offer { writable, ..Offer::new(form, describe(loan, room)) }
     }
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
@@ -151,14 +155,12 @@ impl OnHost {
         }
         // No source is wider than twice the destination.
         let stride = (2 * into.len()).next_multiple_of(64);
-        let mut finish = |sources: &[Source<'_>]| {
-            match (task.reduction, own, sources) {
-                (Some(_), Some(own), _) => return guarded("the operation", || fold_with(own, sources, into)),
-                (Some(reduction), None, _) => cpu::fold(reduction, sources, into, stage(task.into.buffer)),
-                (None, _, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
-                (None, ..) => {}
+        let mut finish = |sources: &[Source<'_>]| match own.filter(|_| task.reduction.is_some()) {
+            Some(own) => guarded("the operation", || fold_with(own, sources, into)),
+            None => {
+                combine(task.reduction, sources, into, stage(task.into.buffer));
+                Ok(())
             }
-            Ok(())
         };
         if in_heaps.is_empty() {
             return finish(&sources);
@@ -175,6 +177,16 @@ impl OnHost {
             }
             finish(&sources)
         })
+    }
+}
+
+/// With no reduction, it copies its one source.
+#[inline(always)]
+pub(super) fn combine(reduction: Option<Reduction>, sources: &[Source<'_>], into: &mut [u8], stage: Stage) {
+    match (reduction, sources) {
+        (Some(reduction), _) => cpu::fold(reduction, sources, into, stage),
+        (None, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
+        (None, _) => {}
     }
 }
 

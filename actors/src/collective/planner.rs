@@ -191,7 +191,12 @@ pub fn choose(
     preferred.copied().map_or_else(|| model.choose(collective, bytes, order, on_device), Ok)
 }
 
-fn remember<K: Eq + std::hash::Hash, V: Clone>(cache: &mut FxHashMap<K, V>, most: usize, key: K, value: V) -> V {
+pub(super) fn remember<K: Eq + std::hash::Hash, V: Clone>(
+    cache: &mut FxHashMap<K, V>,
+    most: usize,
+    key: K,
+    value: V,
+) -> V {
     if cache.len() >= most {
         cache.clear();
     }

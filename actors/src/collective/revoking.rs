@@ -33,6 +33,15 @@ impl Engine {
         })
     }
 
+    /// Whether a new call would begin at once, with nothing else to see to.
+    #[inline]
+    pub fn is_at_ease(&self) -> bool {
+        self.queue.is_empty()
+            && self.rolls.is_empty()
+            && self.ending.revoked.is_none()
+            && self.ending.shut_down.is_none()
+    }
+
     /// This rank cannot do its part in a call.
     pub fn fail(&mut self, number: u64, error: Error) {
         self.revoke(number, Revocation::caused_by(self.members.my_node(), &error));
@@ -122,7 +131,8 @@ impl Engine {
             return;
         }
         self.exchange.discard();
-        if self.ending.wreck.take_if(|run| !run.is_in_use(&self.channels, &self.exchange)).is_some() {
+        if let Some(run) = self.ending.wreck.take_if(|run| !run.is_in_use(&self.channels, &self.exchange)) {
+            self.dispose(run);
             self.channels = Default::default();
         }
     }
@@ -133,11 +143,18 @@ impl Engine {
         while !self.queue.is_empty() {
             self.abandon_last(error.clone());
         }
-        if let Some(run) = self.ending.wreck.take().filter(|run| run.is_in_use(&self.channels, &self.exchange)) {
-            // A peer that read freed memory could return a wrong result.
-            std::mem::forget(run);
+        if let Some(run) = self.ending.wreck.take() {
+            self.dispose(run);
         }
         self.exchange.forget_all();
+    }
+
+    /// Leaks a failed call's memory if a peer could return a wrong result from it, or wake up and write to it.
+    fn dispose(&self, run: Box<Run>) {
+        let exposed = self.channels.iter().any(|channel| channel.is_exposed(&run.plan, &self.exchange));
+        if exposed || run.is_in_use(&self.channels, &self.exchange) {
+            std::mem::forget(run);
+        }
     }
 
     /// An unfinished call whose memory a peer or the device may still read.

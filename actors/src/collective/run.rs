@@ -168,7 +168,7 @@ impl Run {
                 Form::Delivered,
                 describe(Loan { at: 0, len: region.bytes.len() as u64, writable: 0 }, &mut room),
             )),
-            Site::Host(host) => Some(host.offer(&mut self.operands, &region, &pair.peer, send, &mut room)),
+            Site::Host(host) => Some(host.offer(&self.operands, &region, &pair.peer, send, &mut room)),
             Site::Device(device) => {
                 device.offer(&self.operands, &region, &pair.peer, send, channel.index(), &mut room)?
             }
@@ -212,9 +212,7 @@ impl Run {
             return Ok(false);
         }
         let (into, converts) = self.measure(fold, channel, exchange)?;
-        let ranks = if fold.divides { self.divisor } else { 1 };
-        let reduction =
-            (fold.reduces || converts).then_some(Reduction { data_type: self.call.data_type, op: self.call.op, ranks });
+        let reduction = self.reduction(fold, converts);
         let task = Task { fold, layout: &self.layout, channel, exchange, in_lane, into, reduction };
         let step = self.tracer.as_ref().map(|tracer| (tracer, clock(), task.into.bytes.len()));
         match &mut self.site {
@@ -241,6 +239,13 @@ impl Run {
         }
         channel.folds_begun += 1;
         Ok(true)
+    }
+
+    /// `None` for a plain copy.
+    #[inline]
+    pub fn reduction(&self, fold: &Fold, converts: bool) -> Option<Reduction> {
+        let ranks = if fold.divides { self.divisor } else { 1 };
+        (fold.reduces || converts).then_some(Reduction { data_type: self.call.data_type, op: self.call.op, ranks })
     }
 
     /// Checks that a fold's sources belong to this call and are of one length. Returns the destination, and

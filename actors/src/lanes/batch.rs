@@ -31,6 +31,14 @@ impl Batch {
 
     /// Adds a frame, but for its first `sent` bytes.
     pub fn push(&mut self, header: &Header, body: Body<'_>, protocol: Protocol, sent: usize) {
+        let unsent_bytes = (header.len as usize + HEADER_BYTES).saturating_sub(sent);
+        if let (Body::Borrowed(bytes), 0, ..TAIL_BYTES) = (&body, sent, self.tail.len() + unsent_bytes) {
+            self.tail.reserve(unsent_bytes);
+            self.tail.extend_from_slice(&header.to_bytes());
+            return self.tail.extend_from_slice(bytes);
+        } else if unsent_bytes == 0 {
+            return;
+        }
         self.tail.extend_from_slice(&header.to_bytes()[sent.min(HEADER_BYTES)..]);
         let mut skip = sent.saturating_sub(HEADER_BYTES);
         let mut unsent = |len: usize| {
@@ -44,7 +52,7 @@ impl Batch {
             }
             Body::Owned(bytes) if protocol != Protocol::Inline => self.push_owned(bytes.slice(unsent(bytes.len()))),
             copied => {
-                self.tail.reserve((header.len as usize + HEADER_BYTES).saturating_sub(sent));
+                self.tail.reserve(unsent_bytes);
                 copied.parts().iter().for_each(|part| self.tail.extend_from_slice(&part[unsent(part.len())]));
             }
         }

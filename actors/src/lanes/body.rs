@@ -41,12 +41,16 @@ impl Body<'_> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn len(&self) -> usize {
+        #[inline(never)]
+        fn of_parts(body: &Body<'_>) -> usize {
+            body.parts().iter().map(|part| part.len()).sum()
+        }
         match self {
             Self::Borrowed(bytes) => bytes.len(),
             Self::Lost(failure) => failure.bytes,
-            other => other.parts().iter().map(|part| part.len()).sum(),
+            other => of_parts(other),
         }
     }
 

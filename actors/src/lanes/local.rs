@@ -20,10 +20,11 @@ pub(crate) struct LocalQueue {
 
 impl LocalQueue {
     #[inline]
+    pub fn is_filled(&self) -> bool {
+        self.filled.load(Acquire)
+    }
+
     pub fn pop(&self) -> Option<(Header, Body<'static>)> {
-        if !self.filled.load(Acquire) {
-            return None;
-        }
         let mut frames = self.frames.lock();
         self.filled.store(frames.len() > 1, Release);
         frames.pop_front()

@@ -26,6 +26,17 @@ pub(crate) struct Order {
 }
 
 impl Order {
+    #[inline]
+    pub fn expected(&self, priority: Priority) -> u32 {
+        self.expected[priority as usize].load(Relaxed)
+    }
+
+    /// The next frame was used elsewhere. It came by the link's only lane, so none has waited for it.
+    #[inline]
+    pub fn pass(&self, priority: Priority) {
+        self.expected[priority as usize].store(self.expected(priority).wrapping_add(1), Relaxed);
+    }
+
     /// Hands this frame to `receive` if it is the next, and then any that waited for it.
     #[inline]
     pub fn admit(

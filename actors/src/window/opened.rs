@@ -1,9 +1,11 @@
 //! A window as its origin uses it: each access goes straight to mapped memory, or else over a link.
 
+use std::future::poll_fn;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
+use std::task::Poll;
 
 use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
@@ -139,7 +141,7 @@ impl Opened {
     }
 
     /// Without a ticket, it is done, and `fetched` is filled.
-    #[inline]
+    #[inline(always)]
     pub fn access(
         &self,
         rank: usize,
@@ -202,21 +204,18 @@ impl Opened {
     }
 
     /// Waits for the operations so far, and fails if one did that nobody waited for.
-    #[inline]
-    pub fn flush(self: &Arc<Self>) -> impl Future<Output = Result<()>> + Send + use<> {
-        let mut waiting = None;
-        if self.has_linked.load(Relaxed) {
-            let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(Link::flush).collect();
-            waiting = (!flushes.is_empty()).then(|| Box::new((join_all(flushes), self.part.clone())));
-        }
-        let untold = (waiting.is_none() && self.part.has_loss()).then(|| self.part.clone());
-        async move {
-            let Some((flushes, part)) = waiting.map(|waiting| *waiting) else {
-                return untold.and_then(|part| part.take_loss()).map_or(Ok(()), Err);
-            };
-            let flushed = flushes.await;
-            part.take_loss().map_or(flushed.into_iter().collect(), Err)
-        }
+    #[inline(always)]
+    pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let busy = self.has_linked.load(Relaxed) || self.part.has_loss();
+        let mut waiting = if busy { self.flush_links() } else { None };
+        poll_fn(move |context| waiting.as_mut().map_or(Poll::Ready(Ok(())), |waiting| waiting.poll_unpin(context)))
+    }
+
+    /// `None` if there is nothing to wait for or to report.
+    fn flush_links(&self) -> Option<BoxFuture<'static, Result<()>>> {
+        let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(Link::flush).collect();
+        let part = (!flushes.is_empty() || self.part.has_loss()).then(|| self.part.clone())?;
+        Some(join_all(flushes).map(move |flushed| part.take_loss().map_or(flushed.into_iter().collect(), Err)).boxed())
     }
 
     /// For a window of two ranks, after a flush: waits until the other has come as far.

@@ -26,6 +26,7 @@ impl Ledger {
     }
 
     /// Forgets calls that lie too far behind `number` for any rank to be in them.
+    #[inline]
     pub fn advance(&mut self, number: u64) {
         while self.first + CALL_HISTORY < number {
             self.calls.pop_front();

@@ -80,6 +80,7 @@ impl Default for Limits {
 }
 
 impl Limits {
+    #[inline]
     pub fn check_message(&self, bytes: usize) -> Result<()> {
         check("CONGA_MAX_MESSAGE", self.message_bytes, bytes)
     }

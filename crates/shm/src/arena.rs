@@ -172,7 +172,8 @@ impl Arena {
         let fits = |segment: &usize| segment_start(*segment).max(*end) + bytes <= segment_start(segment + 1);
         let segment = (segment_of(*end)..SEGMENTS).find(fits).ok_or(io::ErrorKind::OutOfMemory)?;
         if self.segments[segment].get().is_none() {
-            ftruncate(&self.file, segment_start(segment + 1))?;
+            // It may be longer already, from a segment that could not be mapped, and it is sealed against shrinking.
+            ftruncate(&self.file, segment_start(segment + 1).max(rustix::fs::fstat(&self.file)?.st_size as u64))?;
             let mapping = map_segment(self.file(), segment)?;
             self.segments[segment].get_or_init(|| mapping);
         }

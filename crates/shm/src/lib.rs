@@ -6,6 +6,8 @@
 //! marked `unsafe`: `conga-actors` upholds them, and users never reach them.
 
 #[cfg(not(loom))]
+mod anchored;
+#[cfg(not(loom))]
 mod arena;
 mod doorbell;
 #[cfg(not(loom))]
@@ -27,6 +29,7 @@ pub use doorbell::Doorbell;
 pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 #[cfg(not(loom))]
 pub use {
+    anchored::{Anchored, View},
     arena::{Arena, Block},
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},

@@ -14,6 +14,7 @@ use quinn::{AckFrequencyConfig, AsyncTimer, AsyncUdpSocket, Connection, Connecti
 use quinn::{MtuDiscoveryConfig, TransportConfig};
 use rustix::net::sockopt;
 
+use super::socket::Socket;
 use crate::Key;
 use crate::lanes::crypto;
 
@@ -148,6 +149,6 @@ impl quinn::Runtime for InArbiter {
     }
 
     fn wrap_udp_socket(&self, socket: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
-        TokioRuntime.wrap_udp_socket(socket)
+        Ok(Arc::new(Socket::new(socket)?))
     }
 }

@@ -1,6 +1,7 @@
 //! QUIC. Each priority has a stream in each direction, and small frames are written in batches.
 
 pub(crate) mod endpoint;
+mod socket;
 
 use std::collections::VecDeque;
 use std::future::poll_fn;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use conga_core::limits::{Limits, SLICE_BYTES};
 use conga_core::memory::MemoryFailure;
 use conga_core::selection::{Abilities, Lane, Protocol};
-use conga_core::wire::{HEADER_BYTES, Header};
+use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_shm::{Consumer, Doorbell, PeerArena, PeerHeap, Producer, RINGS};
 use rustix::net::SendFlags;
@@ -88,35 +88,12 @@ impl ShmWriter {
         }
         end == len
     }
-}
 
-impl LaneWriter for ShmWriter {
-    #[inline]
-    fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
-        let len = header.len as usize;
-        let inline = len < LANE.least_eager || (protocol == Protocol::Inline && len <= LANE.most_inline);
-        if !inline && !matches!(body, Body::Block(_) | Body::Lost(_)) && !self.stage(header, body, protocol) {
-            return Wrote::Part;
-        }
-        let in_record = match body {
-            Body::Block(_) if len >= LANE.least_eager => size_of::<Offset>(),
-            Body::Lost(_) => size_of::<Failure>(),
-            _ => len,
-        };
-        let written = self.rings[header.priority as usize].push(HEADER_BYTES + in_record, |record| {
+    #[inline(always)]
+    fn push(&mut self, header: &Header, len: usize, fill: impl FnOnce(&mut [u8])) -> Wrote {
+        let written = self.rings[header.priority as usize].push(HEADER_BYTES + len, |record| {
             let (head, rest) = record.split_at_mut(HEADER_BYTES);
-            match body.take() {
-                Body::Borrowed(bytes) if len > POLLED_BODY => {
-                    rest[POLLED_BODY..].copy_from_slice(&bytes[POLLED_BODY..]);
-                    rest[..POLLED_BODY].copy_from_slice(&bytes[..POLLED_BODY]);
-                }
-                Body::Borrowed(bytes) => rest.copy_from_slice(bytes),
-                Body::Block(block) if in_record != len => {
-                    rest.copy_from_slice(&block.memory.give(self.holder.0).to_ne_bytes());
-                }
-                Body::Lost(failure) => rest.copy_from_slice(bytemuck::bytes_of(&failure.to_words())),
-                inline => inline.copy_into(0, rest),
-            }
+            fill(rest);
             head.copy_from_slice(&header.to_bytes());
         });
         if !written {
@@ -124,6 +101,41 @@ impl LaneWriter for ShmWriter {
         }
         self.peer.knock();
         Wrote::All
+    }
+
+    #[inline(never)]
+    fn write_any(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol, inline: bool) -> Wrote {
+        if !inline && !matches!(body, Body::Block(_) | Body::Lost(_)) && !self.stage(header, body, protocol) {
+            return Wrote::Part;
+        }
+        let (len, holder) = (header.len as usize, self.holder.0);
+        let in_record = match body {
+            Body::Block(_) if len >= LANE.least_eager => size_of::<Offset>(),
+            Body::Lost(_) => size_of::<Failure>(),
+            _ => len,
+        };
+        self.push(header, in_record, |rest| match body.take() {
+            Body::Block(block) if in_record != len => rest.copy_from_slice(&block.memory.give(holder).to_ne_bytes()),
+            Body::Lost(failure) => rest.copy_from_slice(bytemuck::bytes_of(&failure.to_words())),
+            inline => inline.copy_into(0, rest),
+        })
+    }
+}
+
+impl LaneWriter for ShmWriter {
+    fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
+        let len = header.len as usize;
+        let inline = len < LANE.least_eager || (protocol == Protocol::Inline && len <= LANE.most_inline);
+        let (&mut Body::Borrowed(bytes), true) = (&mut *body, inline) else {
+            return self.write_any(header, body, protocol, inline);
+        };
+        self.push(header, len, |rest| match bytes.split_first_chunk::<POLLED_BODY>() {
+            Some((polled, others)) => {
+                rest[POLLED_BODY..].copy_from_slice(others);
+                rest[..POLLED_BODY].copy_from_slice(polled);
+            }
+            None => rest.copy_from_slice(bytes),
+        })
     }
 }
 
@@ -135,7 +147,7 @@ pub(crate) struct ShmReader {
 }
 
 impl ShmReader {
-    #[inline]
+    #[inline(always)]
     pub fn is_ready(&self) -> bool {
         self.rings.iter().any(Consumer::is_ready)
     }
@@ -143,6 +155,20 @@ impl ShmReader {
     #[inline]
     pub fn look_ahead(&self, lines: u64) {
         self.rings.iter().filter(|ring| ring.is_ready()).for_each(|ring| ring.look_ahead(lines));
+    }
+
+    /// The next record of one ring: a header, and an inline body or what stands for another.
+    #[inline(always)]
+    pub fn front(&self, priority: Priority) -> Option<&[u8]> {
+        self.rings[priority as usize].front()
+    }
+
+    #[inline(always)]
+    pub fn skip(&mut self, priority: Priority) {
+        let ring = &mut self.rings[priority as usize];
+        if ring.pop(|_| ()).is_ok() && ring.hand_back() {
+            self.peer.knock();
+        }
     }
 
     /// Hands a burst of frames from each ring, most urgent first, to `receive`. Returns whether that emptied

@@ -8,6 +8,7 @@ mod pipe;
 
 use std::future::poll_fn;
 use std::io;
+use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
@@ -17,10 +18,13 @@ use conga_core::wire::{Decoder, Header};
 pub(crate) use handshake::Socket;
 use parking_lot::Mutex;
 use pipe::Pipe;
+use rustix::buffer::spare_capacity;
+use rustix::net::{RecvFlags, recv};
 use tokio::io::AsyncReadExt;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
 use super::{Body, LaneWriter, Wrote};
+use crate::poller::Prompt;
 use crate::{Lane, Node, Peer};
 
 /// What one read takes in, unless it goes straight to a large body.
@@ -29,6 +33,7 @@ const READ_BYTES: usize = 64 << 10;
 struct Shared {
     socket: OwnedWriteHalf,
     pipe: Mutex<Pipe>,
+    prompt: Arc<Prompt>,
 }
 
 /// Never full: credits bound what is given to it.
@@ -43,7 +48,8 @@ pub(crate) fn start(
 ) -> TcpWriter {
     TcpWriter(sockets.map(|Socket { stream, tls }| {
         let (reading, socket) = stream.into_split();
-        let shared = Arc::new(Shared { socket, pipe: Mutex::new(Pipe::new(tls, node.memory.clone())) });
+        let shared =
+            Arc::new(Shared { socket, pipe: Mutex::new(Pipe::new(tls, node.memory.clone())), prompt: Arc::default() });
         let (node, peer, ended, served) = (node.clone(), peer.clone(), ended.clone(), shared.clone());
         actix::spawn(async move {
             tokio::select! {
@@ -61,7 +67,10 @@ impl LaneWriter for TcpWriter {
         let shared = &self.0[header.priority as usize];
         let mut pipe = shared.pipe.lock();
         pipe.send(shared.socket.as_ref(), header, body.take(), protocol);
-        pipe.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = pipe.waker.take() {
+            waker.wake();
+            shared.prompt.expect(false);
+        }
         Wrote::All
     }
 
@@ -127,7 +136,15 @@ async fn read(node: &Arc<Node>, peer: &Arc<Peer>, mut socket: OwnedReadHalf, sha
         }
         let room = decoder.unfilled();
         let len = if encrypted || room.is_empty() {
-            socket.read_buf(&mut received).await
+            poll_fn(|context| {
+                if shared.prompt.is_due(context.waker())
+                    && let Ok((len, _)) = recv(socket.as_ref(), spare_capacity(&mut received), RecvFlags::DONTWAIT)
+                {
+                    return Poll::Ready(Ok(len));
+                }
+                pin!(socket.read_buf(&mut received)).poll(context)
+            })
+            .await
         } else {
             let most = room.len().min(turn);
             socket.read(&mut room[..most]).await.inspect(|len| decoder.filled(*len))
@@ -136,5 +153,6 @@ async fn read(node: &Arc<Node>, peer: &Arc<Peer>, mut socket: OwnedReadHalf, sha
             Ok(0) | Err(_) => return Ok(()),
             Ok(len) => taken += len,
         }
+        shared.prompt.expect(true);
     }
 }

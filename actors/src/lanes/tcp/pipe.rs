@@ -21,6 +21,8 @@ const ENCRYPTED_BYTES: usize = 64 << 10;
 /// A frame's first write may be this long, which takes a collective's piece without a copy.
 const AT_ONCE_BYTES: usize = SLICE_BYTES + HEADER_BYTES;
 const MOST_PARTS: usize = 64;
+/// Up to this, joining the parts costs less than the kernel takes to gather them.
+const JOINED_BYTES: usize = 1024;
 
 struct Raw<'a>(&'a TcpStream);
 
@@ -30,7 +32,12 @@ impl Write for Raw<'_> {
     }
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        self.0.try_write_vectored(parts)
+        if parts.iter().map(|part| part.len()).sum::<usize>() > JOINED_BYTES {
+            return self.0.try_write_vectored(parts);
+        }
+        let mut joined = SmallVec::<[u8; JOINED_BYTES]>::new();
+        parts.iter().for_each(|part| joined.extend_from_slice(part));
+        self.write(&joined)
     }
 
     fn flush(&mut self) -> io::Result<()> {

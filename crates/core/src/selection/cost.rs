@@ -91,7 +91,7 @@ impl Override {
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
 pub struct Costs {
     routes: [[Cost; Protocol::ALL.len()]; Lane::ALL.len()],
-    /// What the user's `off` and `first` multiply a cost by when routes are compared.
+    /// What a cost is multiplied by when routes are compared, as for the user's `off` and `first`.
     handicaps: [[f64; Protocol::ALL.len()]; Lane::ALL.len()],
     /// A copy within one core's cache.
     pub copy_per_byte: f64,
@@ -158,6 +158,12 @@ impl Costs {
             _ => 0.0,
         };
         Cost { per_byte: (cost.per_byte + copies * self.copy_per_byte).max(cost.per_byte / 2.0), ..cost }
+    }
+
+    /// QUIC's measurements must win by half to be chosen. They are as noisy as that, and taken one way at a time,
+    /// which hides that QUIC does on the rank's thread what TCP leaves to the kernel.
+    pub fn doubt_quic(&mut self) {
+        self.handicaps[Lane::Quic as usize] = [1.5; Protocol::ALL.len()];
     }
 
     pub fn handicap(&self, route: Route) -> f64 {

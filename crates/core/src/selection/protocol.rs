@@ -81,11 +81,6 @@ impl Protocol {
             _ => None,
         }
     }
-
-    /// Whether the receiver reads the sender's memory.
-    pub fn lends(self) -> bool {
-        matches!(self, Self::SingleCopy | Self::InPlace)
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

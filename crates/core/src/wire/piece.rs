@@ -65,8 +65,13 @@ impl PieceId {
         ];
         let small = small.into_iter().rev().fold(0, |bits, nibble| bits << 4 | u64::from(nibble));
         let token = small | u64::from(operator) << SMALL_BITS | u64::from(algorithm) << (SMALL_BITS + DIGEST_BITS);
-        let target = u64::from(self.group) << 32 | u64::from(self.number);
+        let target = Self::target(self.group, self.number);
         Header::new(Kind::Piece, priority, target, count | u64::from(root) << COUNT_BITS, token)
+    }
+
+    #[inline]
+    pub fn target(group: u32, number: u32) -> u64 {
+        u64::from(group) << 32 | u64::from(number)
     }
 
     #[inline]

@@ -74,8 +74,8 @@ impl Lines {
     /// # Safety
     /// The record must not wrap, and nobody may write to its lines.
     #[inline]
-    pub unsafe fn read<R>(&self, position: u64, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+    pub unsafe fn record(&self, position: u64, len: usize) -> &[u8] {
         // SAFETY: the caller's promise.
-        read(unsafe { slice::from_raw_parts(self.line(position).add(STAMP), len) })
+        unsafe { slice::from_raw_parts(self.line(position).add(STAMP), len) }
     }
 }

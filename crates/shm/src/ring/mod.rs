@@ -56,7 +56,7 @@ impl Producer {
     }
 
     /// Publishes `len` bytes written by `fill`, unless the ring is full.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let count = self.lines.count() as u64;
         assert!(len <= max_record(count as usize));
@@ -120,28 +120,41 @@ impl Consumer {
         (1..=lines).for_each(|ahead| _ = std::hint::black_box(self.lines.stamp(self.head + ahead).load(Relaxed)));
     }
 
-    /// Shows the next record, if there is one, to `read`.
-    #[inline]
-    pub fn pop<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<Option<R>, Corrupt> {
-        let count = self.lines.count() as u64;
+    /// Where the next record is, and its length.
+    #[inline(always)]
+    fn next(&self) -> Result<Option<(u64, usize)>, Corrupt> {
+        let (count, mut at) = (self.lines.count() as u64, self.head);
         loop {
-            let stamp = self.lines.stamp(self.head).load(Acquire);
-            if stamp as u32 != mark(self.head) {
+            let stamp = self.lines.stamp(at).load(Acquire);
+            if stamp as u32 != mark(at) {
                 return Ok(None);
             }
-            let (len, to_end) = ((stamp >> 32) as u32, count - (self.head & (count - 1)));
-            if len == WRAP {
-                self.head += to_end;
-                continue;
+            let (len, to_end) = ((stamp >> 32) as u32, count - (at & (count - 1)));
+            if len != WRAP {
+                return if lines_for(len as usize) > to_end { Err(Corrupt) } else { Ok(Some((at, len as usize))) };
             }
-            if lines_for(len as usize) > to_end {
-                return Err(Corrupt);
-            }
-            // SAFETY: the record does not wrap, and the stamp's acquire makes it ours until it is handed back.
-            let result = unsafe { self.lines.read(self.head, len as usize, read) };
-            self.head += lines_for(len as usize);
-            return Ok(Some(result));
+            at += to_end;
         }
+    }
+
+    /// The next record, which stays in the ring.
+    #[cfg(not(loom))]
+    #[inline(always)]
+    pub fn front(&self) -> Option<&[u8]> {
+        let (at, len) = self.next().ok()??;
+        // SAFETY: as in `pop`, and nothing is handed back while `self` is borrowed.
+        Some(unsafe { self.lines.record(at, len) })
+    }
+
+    /// Shows the next record, if there is one, to `read`.
+    #[inline(always)]
+    pub fn pop<R>(&mut self, read: impl FnOnce(&[u8]) -> R) -> Result<Option<R>, Corrupt> {
+        let Some((at, len)) = self.next()? else { return Ok(None) };
+        // SAFETY: the record does not wrap, and the stamp's acquire makes it ours until it is handed back.
+        let record = unsafe { self.lines.record(at, len) };
+        let result = read(&record[..len]);
+        self.head = at + lines_for(len);
+        Ok(Some(result))
     }
 
     /// Returns room to the producer once enough has gathered. If so, the producer may need waking.

@@ -50,10 +50,10 @@ impl Lines {
         }
     }
 
-    pub unsafe fn read<R>(&self, position: u64, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+    pub unsafe fn record(&self, position: u64, len: usize) -> Vec<u8> {
         let lines = &self.lines[position as usize % self.count()..][..(STAMP + len).div_ceil(LINE)];
         // SAFETY: loom fails the model if this races.
         let record: Vec<u8> = lines.iter().flat_map(|(_, cell)| cell.with(|line| unsafe { *line })).collect();
-        read(&record[STAMP..][..len])
+        record[STAMP..][..len].to_vec()
     }
 }

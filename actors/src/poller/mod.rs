@@ -1,5 +1,8 @@
 //! Watches the rings from the rank's thread: polls while anything happens and briefly after, then sleeps.
 
+mod lookout;
+mod prompt;
+
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::rc::{Rc, Weak};
@@ -11,6 +14,8 @@ use std::time::{Duration, Instant};
 
 use conga_core::{Error, NodeId, Result};
 use futures::task::AtomicWaker;
+pub(crate) use lookout::{Lookout, with_lookout};
+pub(crate) use prompt::Prompt;
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::lanes::local::LocalQueue;
@@ -22,7 +27,7 @@ const POLL_TIME: Duration = Duration::from_micros(500);
 /// After this, other threads get the CPU between looks, in case the peer is waiting for it.
 const SELFISH_TIME: Duration = Duration::from_micros(50);
 /// Looks at the rings between two turns of the other tasks.
-const LOOKS: usize = 24;
+const LOOKS: usize = 32;
 /// Frames that the rank sends itself before other tasks get a turn.
 const LOCAL_BURST: usize = 64;
 
@@ -46,8 +51,13 @@ struct Watched {
 }
 
 thread_local! {
-    /// The poller of this thread's rank, unless it shares its core.
+    /// The poller of this thread's rank.
     static POLLER: RefCell<Weak<Poller>> = const { RefCell::new(Weak::new()) };
+}
+
+#[inline]
+fn current() -> Option<Rc<Poller>> {
+    POLLER.try_with(|poller| poller.borrow().upgrade()).ok()?
 }
 
 /// How any thread gets the poller's attention.
@@ -77,7 +87,14 @@ pub(crate) struct Poller {
     own: Arc<Peer>,
     local: Arc<LocalQueue>,
     links: RefCell<Vec<Watched>>,
+    /// Ranks take turns on this one's CPU.
+    crowded: bool,
     has_sockets: Cell<bool>,
+    /// The socket that was last used, and whether anything has come from one since the last turn.
+    expected: RefCell<Option<Arc<Prompt>>>,
+    arrived: Cell<bool>,
+    /// A call has read the rings itself since the last turn, and will soon again.
+    attended: Cell<bool>,
     /// Looks follow each other with no system call between.
     spins: Cell<bool>,
     shortcuts: Cell<u8>,
@@ -92,11 +109,15 @@ impl Poller {
         faults: UnboundedSender<(NodeId, Error)>,
     ) -> Self {
         Self {
+            crowded: node.member(node.id()).crowding > 1,
             node,
             own,
             local,
             links: RefCell::default(),
             has_sockets: Cell::new(false),
+            expected: RefCell::default(),
+            arrived: Cell::new(false),
+            attended: Cell::new(false),
             spins: Cell::new(false),
             shortcuts: Cell::new(0),
             faults,
@@ -129,18 +150,14 @@ impl Poller {
                 self.sleep().await;
             }
         }
-        let crowded = self.node.member(self.node.id()).crowding > 1;
-        let signal = &*self.node.signal;
-        let mut idle_since = None;
-        if !crowded {
-            POLLER.set(Rc::downgrade(&self));
-        }
+        let (signal, crowded, mut idle_since) = (&*self.node.signal, self.crowded, None);
+        POLLER.set(Rc::downgrade(&self));
         loop {
-            let sockets = self.has_sockets.get();
-            self.shortcuts.set(if sockets { 0 } else { SHORTCUTS });
+            let (sockets, attended) = (self.has_sockets.get(), self.attended.take());
             self.spins.set(!crowded && !sockets);
-            let looks = if self.spins.get() { LOOKS } else { 1 };
-            if (0..looks).any(|_| self.look()) {
+            self.shortcuts.set(if self.spins.get() { SHORTCUTS } else { 0 });
+            let looks = if self.spins.get() && !attended { LOOKS } else { 1 };
+            if (0..looks).any(|_| self.look()) || (attended && self.spins.get()) {
                 idle_since = None;
             } else {
                 let now = Instant::now();
@@ -154,53 +171,72 @@ impl Poller {
                 }
                 if crowded || idle > SELFISH_TIME {
                     std::thread::yield_now();
+                } else if sockets && self.prompt().await {
+                    idle_since = None;
                 }
             }
             // tokio's yield also asks the kernel about sockets, which rings alone need not pay for.
-            if sockets { tokio::task::yield_now().await } else { take_turns().await }
+            if sockets {
+                self.arrived.set(false);
+                tokio::task::yield_now().await;
+            } else {
+                take_turns().await;
+            }
         }
     }
 
     /// Returns whether anything happened.
     #[inline]
     fn look(&self) -> bool {
-        let mut worked = false;
-        for (header, body) in std::iter::from_fn(|| self.local.pop()).take(LOCAL_BURST) {
-            self.node.receive(&self.own, Lane::Shm, &header, body).expect("a rank's own frames are well formed");
-            worked = true;
-        }
+        let mut worked = self.local.is_filled() && self.serve_self();
         let mut links = self.links.borrow_mut();
-        let count = links.len();
-        links.retain_mut(|Watched { peer, reader, streak, rest }| {
-            let mut serve = || {
-                if peer.was_sent_to.load(Relaxed) {
-                    peer.was_sent_to.store(false, Relaxed);
-                    (*streak, *rest) = (0, 0);
+        let (count, mut faulty) = (links.len(), None);
+        for (index, link) in links.iter_mut().enumerate() {
+            if link.peer.was_sent_to.load(Relaxed) {
+                link.peer.was_sent_to.store(false, Relaxed);
+                (link.streak, link.rest) = (0, 0);
+            }
+            if link.rest > 0 {
+                link.rest = link.rest.saturating_sub(count);
+            } else if link.reader.is_ready() {
+                worked = true;
+                if !self.serve(link) {
+                    faulty = Some(index);
+                    break;
                 }
-                if *rest > 0 {
-                    *rest = rest.saturating_sub(count);
-                } else if reader.is_ready() {
-                    worked = true;
-                    if *streak > STREAK {
-                        reader.look_ahead(GATHERED);
-                    }
-                    let emptied = self.read(peer, reader)?;
-                    *streak = streak.saturating_add(1);
-                    *rest = if *streak > STREAK && self.spins.get() && emptied { REST } else { 0 };
-                }
-                if peer.backlog.load(Acquire) {
-                    let mut outbox = peer.outbox.lock();
-                    worked |= outbox.pump();
-                    peer.backlog.store(outbox.has_backlog(), Relaxed);
-                }
-                Ok(())
-            };
-            serve().map_err(|error| self.faults.send((peer.id, error))).is_ok()
-        });
-        if !worked {
+            }
+            if link.peer.backlog.load(Acquire) {
+                worked |= link.peer.pump();
+            }
+        }
+        if let Some(index) = faulty {
+            links.remove(index);
+        } else if !worked {
             std::hint::spin_loop();
         }
         worked
+    }
+
+    #[inline(never)]
+    fn serve_self(&self) -> bool {
+        for (header, body) in std::iter::from_fn(|| self.local.pop()).take(LOCAL_BURST) {
+            self.node.receive(&self.own, Lane::Shm, &header, body).expect("a rank's own frames are well formed");
+        }
+        true
+    }
+
+    /// Returns `false` if the peer broke the protocol.
+    #[inline(never)]
+    fn serve(&self, Watched { peer, reader, streak, rest }: &mut Watched) -> bool {
+        if *streak > STREAK {
+            reader.look_ahead(GATHERED);
+        }
+        let Ok(emptied) = self.read(peer, reader).map_err(|error| drop(self.faults.send((peer.id, error)))) else {
+            return false;
+        };
+        *streak = streak.saturating_add(1);
+        *rest = if *streak > STREAK && self.spins.get() && emptied { REST } else { 0 };
+        true
     }
 
     fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<bool> {
@@ -228,7 +264,7 @@ impl Poller {
 /// costs a wake-up and two switches.
 #[inline]
 pub(crate) fn look_ahead() {
-    let Ok(Some(poller)) = POLLER.try_with(|poller| poller.borrow().upgrade()) else { return };
+    let Some(poller) = current() else { return };
     if let Some(left) = poller.shortcuts.take().checked_sub(1)
         && (0..2 * LOOKS).any(|_| poller.look())
     {
@@ -246,6 +282,14 @@ pub(crate) fn after_turns<T>(result: &mut Option<(T, u8)>, context: &std::task::
             context.waker().wake_by_ref();
             Poll::Pending
         }
+    }
+}
+
+/// Goes to the back of the run queue so many times.
+#[inline]
+pub async fn give_turns(turns: u8) {
+    for _ in 0..turns {
+        take_turns().await;
     }
 }
 

@@ -1,0 +1,165 @@
+//! Tries a call as a replay of an earlier one, and turns what is left of it into a run.
+
+use std::sync::Arc;
+
+use conga_core::{Error, Result, Signature};
+use parking_lot::MutexGuard;
+use rustc_hash::FxHashMap;
+
+use super::engine::Engine;
+use super::planner::remember;
+use super::replay::{Reached, Replay, Scene};
+use super::run::Site;
+use super::{Algorithm, Call, Group, Options, Request};
+use crate::Node;
+use crate::lanes::NETWORK_TURNS;
+use crate::poller::with_lookout;
+
+const MOST_REPLAYS: usize = 256;
+/// Replays give the thread's other tasks a turn after this many calls and KiB: some 20 µs.
+const TURN: usize = 64;
+
+/// A call's arguments and options, as far as its steps depend on them.
+type Key = [u64; 4];
+
+#[derive(Default)]
+pub(super) struct Replays {
+    /// `None` for a call that cannot be replayed.
+    known: FxHashMap<Key, Option<Arc<Replay>>>,
+    scratch: Vec<u64>,
+    since_turn: usize,
+}
+
+pub enum Attempt<'a> {
+    /// With the turns that the thread's other tasks get before the caller goes on.
+    Finished(u8),
+    Unfinished(Rest<'a>),
+}
+
+/// What is left of a call. It keeps the group locked, so that no other call comes between.
+pub struct Rest<'a> {
+    group: &'a Arc<Group>,
+    begun: Option<(MutexGuard<'a, Engine>, Reached)>,
+    /// Set if this is the first call of its kind.
+    key: Option<Key>,
+}
+
+impl Group {
+    /// Calls that are alike in `arguments` and `options` must be alike in everything but their buffers' contents.
+    pub fn attempt<'a>(
+        self: &'a Arc<Self>,
+        node: &Node,
+        arguments: [u64; 2],
+        options: &Options,
+        input: &[u8],
+        output: &mut [u8],
+    ) -> Attempt<'a> {
+        let settings = options.priority.map_or(0, |class| class as u64 + 1) << 1 | u64::from(options.reproducible);
+        let key = [arguments[0], arguments[1], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
+        let mut guard = self.engine.lock();
+        if !guard.is_at_ease() {
+            return Attempt::Unfinished(self.afresh());
+        }
+        let Engine { members, exchange, replays, ledger, calls, current, .. } = &mut *guard;
+        let (number, group) = (*calls + 1, members.id_at(members.me));
+        let replay = match replays.known.get(&key) {
+            Some(Some(replay)) => replay,
+            known => {
+                return Attempt::Unfinished(Rest { group: self, begun: None, key: known.is_none().then_some(key) });
+            }
+        };
+        ledger.advance(number);
+        if ledger.observe(number, members.my_node(), replay.call).is_err() {
+            return Attempt::Unfinished(self.afresh());
+        }
+        self.enter(node, replay.call.collective, number, number);
+        replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
+        let scratch = bytemuck::cast_slice_mut(&mut replays.scratch);
+        let (played, reached) = with_lookout(node, |lookout| {
+            let reached = Reached::default();
+            let mut scene = Scene { exchange, lookout, group, number, input, output, scratch, reached };
+            (replay.play(&mut scene), scene.reached)
+        });
+        if played.is_none() {
+            return Attempt::Unfinished(Rest { group: self, begun: Some((guard, reached)), key: None });
+        }
+        (*calls, *current) = (number, number);
+        let turns = if reached.used_network { NETWORK_TURNS } else { (replays.since_turn >= TURN).into() };
+        if turns > 0 {
+            replays.since_turn = 0;
+        }
+        Attempt::Finished(turns)
+    }
+
+    /// For a call that is not attempted.
+    #[inline]
+    pub fn afresh<'a>(self: &'a Arc<Self>) -> Rest<'a> {
+        Rest { group: self, begun: None, key: None }
+    }
+}
+
+impl Rest<'_> {
+    pub fn run(
+        mut self,
+        node: &Node,
+        (call, request): (Signature, Result<Request>),
+        options: &Options,
+    ) -> Result<Call> {
+        let (group, begun) = (self.group, self.begun.take());
+        let (mut engine, reached) = begun.map_or_else(|| (group.engine.lock(), None), |(lock, to)| (lock, Some(to)));
+        group.enter(node, call.collective, engine.calls + 1, engine.calls + 1);
+        let number = engine.call(node, call, request, options, None);
+        match (&number, reached, self.key) {
+            (Ok(_), Some(reached), _) => engine.resume(reached),
+            (Ok(_), None, Some(key)) => engine.learn(key),
+            _ => {}
+        }
+        group.go_on(node, engine, number)
+    }
+}
+
+impl Drop for Rest<'_> {
+    /// Pieces have gone out under the call's number, so no other call may take it.
+    #[inline]
+    fn drop(&mut self) {
+        if let Some((engine, _)) = &mut self.begun {
+            engine.calls += 1;
+            let number = engine.calls;
+            engine.fail(number, Error::invalid("a buffer's `memory` panicked"));
+        }
+    }
+}
+
+impl Engine {
+    /// Makes a replay of the call that was just queued.
+    #[cold]
+    fn learn(&mut self, key: Key) {
+        let Some(run) = self.queue.back() else { return };
+        if run.partners().into_iter().any(|rank| self.exchange.pair(rank).peer.table().is_none()) {
+            return;
+        }
+        let replay = Replay::of(run, &mut self.exchange).filter(|_| run.tracer.is_none());
+        let Replays { known, scratch, .. } = &mut self.replays;
+        scratch.resize(scratch.len().max(replay.as_ref().map_or(0, |replay| replay.scratch_bytes.div_ceil(8))), 0);
+        remember(known, MOST_REPLAYS, key, replay.map(Arc::new));
+    }
+
+    /// Starts the only queued call from where its replay stopped.
+    fn resume(&mut self, reached: Reached) {
+        self.replays.since_turn = 0;
+        if !self.begin() {
+            return;
+        }
+        let (run, channel) = (&mut self.queue[0], &mut self.channels[0]);
+        (channel.sends, channel.folds_begun, channel.folds_done) = (reached.sends, reached.folds, reached.folds);
+        run.used_network = reached.used_network;
+        if let (Site::Host(host), 1..) = (&mut run.site, reached.folds)
+            && let Some(scratch) = host.scratch.as_deref_mut()
+        {
+            scratch.copy_from_slice(&bytemuck::cast_slice(&self.replays.scratch)[..scratch.len()]);
+            run.plan.folds[..reached.folds]
+                .iter()
+                .for_each(|fold| _ = run.layout.foresee(fold, &mut channel.scratch_lens));
+        }
+    }
+}

@@ -1,0 +1,185 @@
+//! Repeats a small call step by step, without the engine's bookkeeping, for as long as no step has to wait long.
+//!
+//! A replay sends the frames that a run would, so the other ranks need not be replaying. Whatever is unexpected,
+//! a mismatch included, makes it stop where it is and leave the rest to a run.
+
+use conga_core::Signature;
+use conga_core::choreography::{self, Buffer};
+use conga_core::memory::MemoryKind;
+use conga_core::selection::{Protocol, Route};
+use conga_core::wire::{Form, Header, PieceId, Priority};
+use conga_kernels::cpu::Source;
+use conga_kernels::{Reduction, Stage};
+use smallvec::SmallVec;
+
+use super::exchange::{Due, Exchange};
+use super::layout::{Region, stage};
+use super::on_host::{Around, combine};
+use super::run::Run;
+use crate::lanes::FIRE_AND_FORGET_BYTES;
+use crate::poller::Lookout;
+
+/// The most that a replay's buffers, or its scratch, may hold.
+pub const REPLAY_BYTES: usize = 64 << 10;
+
+enum Ingredient {
+    Local(Region),
+    Piece { from: usize, bytes: usize, stage: Stage },
+}
+
+enum Step {
+    Send { to: usize, from: Region, route: Option<Route> },
+    Fold { into: Region, ingredients: Vec<Ingredient>, reduction: Option<Reduction> },
+}
+
+pub(super) struct Replay {
+    pub call: Signature,
+    /// Of every piece, but for the group and the call's number.
+    header: Header,
+    steps: Vec<Step>,
+    pub scratch_bytes: usize,
+}
+
+/// How far a replay got.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reached {
+    pub sends: usize,
+    pub folds: usize,
+    pub used_network: bool,
+}
+
+/// One replay's surroundings.
+pub(super) struct Scene<'a> {
+    pub exchange: &'a mut Exchange,
+    pub lookout: Lookout<'a>,
+    /// This rank's number for the group, and the call's.
+    pub group: u32,
+    pub number: u64,
+    pub input: &'a [u8],
+    pub output: &'a mut [u8],
+    pub scratch: &'a mut [u8],
+    pub reached: Reached,
+}
+
+impl Replay {
+    /// `None` unless every piece is small and has a length that this rank knows. The run's links must be open.
+    pub fn of(run: &Run, exchange: &mut Exchange) -> Option<Self> {
+        let Run { plan, layout, call, .. } = run;
+        if layout.slices() > 1 || layout.scratch_bytes() > REPLAY_BYTES {
+            return None;
+        }
+        let (mut steps, mut lens) = (Vec::new(), vec![0; plan.scratch_chunks]);
+        let mut sends = plan.sends.iter().peekable();
+        for done in 0..=plan.folds.len() {
+            while let Some(send) = sends.next_if(|send| send.after_folds <= done) {
+                let (from, peer) = (layout.region(send.from, 0, &lens), &exchange.pair(send.to).peer);
+                let route = peer.route(send.operation, MemoryKind::Host, from.bytes.len())?;
+                let route = match peer.shares_memory() {
+                    true if route.protocol == Protocol::Inline => Some(route),
+                    false if from.bytes.len() <= FIRE_AND_FORGET_BYTES => None,
+                    _ => return None,
+                };
+                steps.push(Step::Send { to: send.to, from, route });
+            }
+            let Some(fold) = plan.folds.get(done) else { break };
+            let (len, mut converts) = (layout.foresee(fold, &mut lens)?, false);
+            let ingredients = fold.sources.iter().map(|source| {
+                let (buffer, ingredient) = match *source {
+                    choreography::Source::Local(slot) => {
+                        (slot.buffer, Ingredient::Local(layout.region(slot, 0, &lens)))
+                    }
+                    choreography::Source::Peer { rank, buffer } => {
+                        let bytes = len * layout.element_bytes(buffer);
+                        (buffer, Ingredient::Piece { from: rank, bytes, stage: stage(buffer) })
+                    }
+                };
+                converts |= layout.element_bytes(buffer) != layout.element_bytes(fold.into.buffer);
+                ingredient
+            });
+            let (into, ingredients) = (layout.region(fold.into, 0, &lens), ingredients.collect());
+            steps.push(Step::Fold { into, ingredients, reduction: run.reduction(fold, converts) });
+        }
+        let id = PieceId { group: 0, number: 0, call: *call, channel: 0, form: Form::Data, confirm: false };
+        Some(Self { call: *call, header: id.header(run.priority), steps, scratch_bytes: layout.scratch_bytes() })
+    }
+
+    /// `None` if it stopped early.
+    #[inline(always)]
+    pub fn play(&self, scene: &mut Scene<'_>) -> Option<()> {
+        self.steps.iter().try_for_each(|step| match step {
+            Step::Send { to, from, route } => self.send(scene, *to, from, *route),
+            Step::Fold { into, ingredients, reduction } => self.fold(scene, into, ingredients, *reduction),
+        })
+    }
+
+    #[inline(always)]
+    fn header(&self, group: u32, number: u64, len: usize) -> Header {
+        Header { target: PieceId::target(group, number as u32), len: len as u32, ..self.header }
+    }
+
+    #[inline(always)]
+    fn send(&self, scene: &mut Scene<'_>, to: usize, from: &Region, route: Option<Route>) -> Option<()> {
+        let buffer = match from.buffer {
+            Buffer::Input => scene.input,
+            Buffer::Output => scene.output,
+            Buffer::Scratch => scene.scratch,
+        };
+        let (pair, bytes) = (scene.exchange.pair(to), &buffer[from.bytes.clone()]);
+        pair.may_send(0).then_some(())?;
+        while !pair.try_send(self.header(pair.group, scene.number, bytes.len()), bytes, route) {
+            scene.lookout.wait()?;
+        }
+        scene.reached.sends += 1;
+        scene.reached.used_network |= route.is_none();
+        Some(())
+    }
+
+    #[inline(always)]
+    fn fold(
+        &self,
+        scene: &mut Scene<'_>,
+        region: &Region,
+        ingredients: &[Ingredient],
+        reduction: Option<Reduction>,
+    ) -> Option<()> {
+        let Scene { exchange, lookout, group, number, .. } = scene;
+        let (around, into) = Around::carve(scene.input, [&mut *scene.output, &mut *scene.scratch], region);
+        let mut sources = SmallVec::<[Source<'_>; 4]>::new();
+        for ingredient in ingredients {
+            sources.push(match *ingredient {
+                Ingredient::Local(ref region) => around.source(region),
+                Ingredient::Piece { from, bytes, stage } => Source::Bytes(
+                    match exchange.front(from, 0) {
+                        None => lookout.watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes))?,
+                        Some((_, piece)) => piece.body.as_deref().filter(|body| {
+                            (piece.number, piece.call, piece.form, body.len())
+                                == (*number, self.call, Form::Data, bytes)
+                        })?,
+                    },
+                    stage,
+                ),
+            });
+        }
+        if !into.is_empty() {
+            combine(reduction, &sources, into, stage(region.buffer));
+        }
+        drop(sources);
+        for ingredient in ingredients {
+            let Ingredient::Piece { from, bytes, .. } = *ingredient else { continue };
+            let due = match exchange.front(from, 0) {
+                Some(_) => exchange.take(from, 0),
+                None => {
+                    lookout.take(&exchange.pair(from).peer, self.priority(), bytes);
+                    Due::new(from, bytes, false)
+                }
+            };
+            scene.reached.used_network |= exchange.settle(0, due);
+        }
+        scene.reached.folds += 1;
+        Some(())
+    }
+
+    fn priority(&self) -> Priority {
+        self.header.priority
+    }
+}
