@@ -1,0 +1,200 @@
+"""Times `conga bench suite` beside Open MPI, MPICH and Gloo, and prints the table of docs/performance.md.
+
+In each round every peer runs and then Conga, all on this host. Run nothing else meanwhile.
+"""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import NamedTuple
+
+BENCHES = Path(__file__).resolve().parent
+KIB, MIB = 1 << 10, 1 << 20
+MESSAGE_SIZES = (8, 4 * KIB, 64 * KIB, MIB)
+COPIES = ("broadcast", "allgather", "reduce_scatter", "alltoall")
+# Runs a command in a network namespace of its own, where there is only loopback.
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'PATH=$PATH:/sbin ip link set lo up && exec "$@"', "sh"]
+
+# Microseconds, by test and bytes.
+Times = dict[tuple[str, int], float]
+
+
+class Setup(NamedTuple):
+    lanes: str
+    peers: tuple[str, ...]
+    rows: dict[str, tuple[int, ...]]
+    ranks: int = 2
+    buffers: str = "heap"
+
+
+SETUPS = {
+    "shm": Setup(
+        "shm",
+        ("openmpi", "mpich"),
+        {
+            "pingpong": MESSAGE_SIZES,
+            "stream": MESSAGE_SIZES,
+            "barrier": (0,),
+            "allreduce": (*MESSAGE_SIZES, 16 * MIB, 64 * MIB),
+            **dict.fromkeys(COPIES, (4 * KIB, MIB, 16 * MIB)),
+            "put": MESSAGE_SIZES,
+        },
+    ),
+    "shared": Setup(
+        "shm",
+        ("openmpi", "mpich"),
+        {"allreduce": (64 * KIB, MIB, 16 * MIB, 64 * MIB), **dict.fromkeys(COPIES, (16 * MIB,))},
+        buffers="shared",
+    ),
+    "crowded": Setup("shm", ("openmpi",), {"barrier": (0,), "allreduce": (8, MIB, 16 * MIB)}, ranks=8),
+    "quic": Setup(
+        "quic", ("openmpi", "gloo"), {"pingpong": (8,), "stream": (8,), "barrier": (0,), "allreduce": (8, 16 * MIB)}
+    ),
+    "tls": Setup("quic,tls", ("openmpi", "gloo"), {"pingpong": (8,), "allreduce": (MIB, 16 * MIB, 64 * MIB)}),
+    "tcp": Setup(
+        "quic,tcp",
+        ("openmpi", "gloo"),
+        {"pingpong": (8,), "stream": (8,), "allreduce": (8, 64 * KIB, MIB, 16 * MIB, 64 * MIB)},
+    ),
+}
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def succeeds(command: list[str]) -> bool:
+    return shutil.which(command[0]) is not None and subprocess.run(command, capture_output=True).returncode == 0
+
+
+def run(command: list[str], **variables: str) -> str:
+    try:
+        done = subprocess.run(command, env={**os.environ, **variables}, capture_output=True, text=True)
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    if done.returncode != 0:
+        sys.exit(f"{done.stdout}{done.stderr}exit code {done.returncode} from: {shlex.join(command)}")
+    return done.stdout
+
+
+def find_mpi(peer: str, prefix: Path | None, folder: str) -> list[str] | None:
+    """Builds mpi_suite.c, and returns the launcher and the program."""
+    if prefix is None:
+        # Both have an mpiexec, so each is known by a program that the other lacks.
+        mark = shutil.which("ompi_info" if peer == "openmpi" else "mpichversion")
+        if mark is None:
+            return None
+        prefix = Path(mark).parent.parent
+    # Debian installs both in one prefix, with suffixes.
+    suffix = f".{peer}" if (prefix / f"bin/mpiexec.{peer}").exists() else ""
+    program, compiler = f"{folder}/{peer}", os.environ.get("CC", "cc")
+    build = [f"{prefix}/bin/mpicc{suffix}", "-O2", str(BENCHES / "mpi_suite.c"), "-o", program]
+    # conda's wrappers default to a compiler that is not installed with them, and its MPICH records no library path.
+    run([*build, f"-Wl,-rpath,{prefix.resolve()}/lib"], OMPI_CC=compiler, MPICH_CC=compiler)
+    return [f"{prefix}/bin/mpiexec{suffix}", program]
+
+
+def find_gloo(python: str | None) -> list[str] | None:
+    """Returns a Python that has torch, and the program."""
+    for candidate in [python] if python else [sys.executable, "python3"]:
+        if succeeds([candidate, "-c", "import torch.distributed as dist; assert dist.is_gloo_available()"]):
+            return [candidate, str(BENCHES / "gloo_suite.py")]
+    if python:
+        sys.exit(f"{python} is not a Python with torch and Gloo")
+    return None
+
+
+def peer_command(peer: str, launcher: str, program: str, setup: Setup) -> list[str]:
+    if peer == "gloo":
+        return [launcher, program, str(setup.ranks)]
+    if peer == "mpich":
+        flags = "-hosts 127.0.0.1 -iface lo -bind-to core"
+    else:
+        transport = "sm" if setup.lanes == "shm" else "tcp --mca btl_tcp_if_include lo"
+        flags = f"--allow-run-as-root --oversubscribe --mca pml ob1 --mca osc sm --mca btl self,{transport}"
+    return [launcher, *flags.split(), "-n", str(setup.ranks), program]
+
+
+def measure(command: list[str], setup: Setup, folder: str) -> Times:
+    output = run([*command, *setup.rows], CONGA_LANES=setup.lanes, TMPDIR=folder)
+    lines = (line.split(",") for line in output.splitlines())
+    return {(line[0], int(line[1])): float(line[2]) for line in lines if line[0] in setup.rows}
+
+
+def size_text(size: int) -> str:
+    units = ((MIB, "MiB"), (KIB, "KiB"), (1, "B"))
+    return next((f"{size // unit} {name}" for unit, name in units if size >= unit), "")
+
+
+def time_text(time: float) -> str:
+    return f"{time:,.{2 if time < 9.995 else 1 if time < 99.95 else 0}f}"
+
+
+def print_rows(name: str, rounds: list[list[Times]]) -> list[float]:
+    """A round has the peers' times and then Conga's. Returns the rows' ratios."""
+    ratios = []
+    for test, sizes in SETUPS[name].rows.items():
+        for size in sizes:
+            ours = [times[-1][test, size] for times in rounds]
+            best = [min(peer[test, size] for peer in times[:-1]) for times in rounds]
+            ratios.append(median(a / b for a, b in zip(ours, best, strict=True)))
+            cells = name, test, size_text(size), time_text(median(ours)), time_text(median(best)), f"{ratios[-1]:.2f}"
+            print("|", " | ".join(cells), "|", flush=True)
+    return ratios
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("conga", help="the conga program, built with --release")
+    parser.add_argument("setups", nargs="*", metavar="setup", help=f"of {', '.join(SETUPS)}; by default all")
+    parser.add_argument("--rounds", type=int, default=5, metavar="N", help="runs of each program; by default 5")
+    parser.add_argument("--openmpi", type=Path, metavar="PREFIX", help="the folder with Open MPI's bin/mpicc")
+    parser.add_argument("--mpich", type=Path, metavar="PREFIX", help="the folder with MPICH's bin/mpicc")
+    parser.add_argument("--gloo", metavar="PYTHON", help="a Python that has torch")
+    options = parser.parse_intermixed_args()
+    options.setups = options.setups or list(SETUPS)
+    if unknown := [name for name in options.setups if name not in SETUPS]:
+        parser.error(f"there is no setup {unknown[0]}, only {', '.join(SETUPS)}")
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if shutil.which(options.conga) is None:
+        parser.error(f"{options.conga} is not a program")
+    return options
+
+
+def compare(options: argparse.Namespace, folder: str) -> None:
+    peers = {}
+    for peer in dict.fromkeys(peer for name in options.setups for peer in SETUPS[name].peers):
+        if found := find_gloo(options.gloo) if peer == "gloo" else find_mpi(peer, getattr(options, peer), folder):
+            peers[peer] = found
+        else:
+            note(f"skipped: {peer} is not on PATH, and --{peer} is not given")
+    if not peers:
+        sys.exit("there is no peer to compare with")
+    isolated = ISOLATED if succeeds([*ISOLATED, "true"]) else []
+    if not isolated:
+        note("unshare cannot make a network namespace: data stays on loopback, but MPI may listen on other interfaces")
+
+    print("| Setup | Test | Size | Conga, µs | Peer, µs | Ratio |\n|---|---|--:|--:|--:|--:|")
+    ratios = []
+    for name in options.setups:
+        setup = SETUPS[name]
+        commands = [peer_command(peer, peers[peer][0], peers[peer][1], setup) for peer in setup.peers if peer in peers]
+        if not commands:
+            note(f"skipped: {name} needs {' or '.join(setup.peers)}")
+            continue
+        commands.append([options.conga, "bench", "suite", "--csv", "-n", str(setup.ranks), "--buffers", setup.buffers])
+        rounds = [[measure(isolated + command, setup, folder) for command in commands] for _ in range(options.rounds)]
+        ratios += print_rows(name, rounds)
+    print(f"\nThe geometric mean of the {len(ratios)} ratios is {geometric_mean(ratios):.2f}.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        compare(arguments(), temporary)
