@@ -47,8 +47,8 @@ use crate::{Algorithm, Error, Priority, Result};
 ///
 /// # Cancel safety
 /// Dropping the future of a collective that this rank has not finished revokes the group: that call and all later ones
-/// fail on every rank, though one that only had to send may learn of it on a later call. Earlier calls, tagged sends
-/// and other groups go on, and [`shrink`](Self::shrink) makes a fresh group. To bound a wait, use
+/// fail on every rank, though one that has all that it needs for its result may learn of it on a later call. Earlier
+/// calls, tagged sends and other groups go on, and [`shrink`](Self::shrink) makes a fresh group. To bound a wait, use
 /// [`with_deadline`](Self::with_deadline), whose error names the late ranks.
 #[derive(Clone)]
 pub struct Group {

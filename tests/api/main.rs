@@ -17,6 +17,7 @@ mod messages;
 mod operations;
 mod priorities;
 mod recovery;
+mod repeats;
 mod sends;
 mod supervision;
 mod surface;

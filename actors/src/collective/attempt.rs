@@ -16,7 +16,7 @@ use crate::lanes::NETWORK_TURNS;
 use crate::poller::with_lookout;
 
 const MOST_REPLAYS: usize = 256;
-/// Replays give the thread's other tasks a turn after this many calls and KiB: some 20 µs.
+/// Replays give the thread's other tasks a turn after this many calls and KiB, which take some 20 µs back to back.
 const TURN: usize = 64;
 
 /// A call's arguments and options, as far as its steps depend on them.
@@ -146,7 +146,6 @@ impl Engine {
 
     /// Starts the only queued call from where its replay stopped.
     fn resume(&mut self, reached: Reached) {
-        self.replays.since_turn = 0;
         if !self.begin() {
             return;
         }

@@ -110,7 +110,11 @@ impl OnDevice {
             self.submit(channel, Work::Snapshot(vec![span]), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
-                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
+                Finished::Exported(Offer {
+                    snapshot: product.span,
+                    writable: false,
+                    ..Offer::new(Form::DeviceLoan, body)
+                })
             });
         }
         Ok(None)

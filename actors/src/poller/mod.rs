@@ -2,6 +2,7 @@
 
 mod lookout;
 mod prompt;
+mod turns;
 
 use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
@@ -17,6 +18,9 @@ use futures::task::AtomicWaker;
 pub(crate) use lookout::{Lookout, with_lookout};
 pub(crate) use prompt::Prompt;
 use tokio::sync::mpsc::UnboundedSender;
+pub use turns::give_turns;
+pub(crate) use turns::{after_turns, take_turns};
+use turns::{tokio_has_looked, tokio_is_overdue, yield_to_tokio};
 
 use crate::lanes::local::LocalQueue;
 use crate::lanes::shm::ShmReader;
@@ -152,10 +156,15 @@ impl Poller {
         }
         let (signal, crowded, mut idle_since) = (&*self.node.signal, self.crowded, None);
         POLLER.set(Rc::downgrade(&self));
+        tokio_has_looked();
         loop {
             let (sockets, attended) = (self.has_sockets.get(), self.attended.take());
             self.spins.set(!crowded && !sockets);
             self.shortcuts.set(if self.spins.get() { SHORTCUTS } else { 0 });
+            if attended {
+                // A rest is counted in looks, which are now far apart.
+                self.links.borrow_mut().iter_mut().for_each(|link| link.rest = 0);
+            }
             let looks = if self.spins.get() && !attended { LOOKS } else { 1 };
             if (0..looks).any(|_| self.look()) || (attended && self.spins.get()) {
                 idle_since = None;
@@ -166,6 +175,7 @@ impl Poller {
                     idle_since = None;
                 } else if idle > POLL_TIME {
                     self.sleep().await;
+                    tokio_has_looked();
                     idle_since = None;
                     continue;
                 }
@@ -175,10 +185,10 @@ impl Poller {
                     idle_since = None;
                 }
             }
-            // tokio's yield also asks the kernel about sockets, which rings alone need not pay for.
-            if sockets {
+            // tokio's yield also asks the kernel about sockets, which rings alone seldom need pay for.
+            if sockets || tokio_is_overdue() {
                 self.arrived.set(false);
-                tokio::task::yield_now().await;
+                yield_to_tokio().await;
             } else {
                 take_turns().await;
             }
@@ -266,42 +276,9 @@ impl Poller {
 pub(crate) fn look_ahead() {
     let Some(poller) = current() else { return };
     if let Some(left) = poller.shortcuts.take().checked_sub(1)
+        && !tokio_is_overdue()
         && (0..2 * LOOKS).any(|_| poller.look())
     {
         poller.shortcuts.set(left);
     }
-}
-
-/// Gives out a result once the thread's other tasks have had as many turns as come with it.
-#[inline]
-pub(crate) fn after_turns<T>(result: &mut Option<(T, u8)>, context: &std::task::Context<'_>) -> Poll<T> {
-    match result.take().expect("a future is not polled after its result") {
-        (value, 0) => Poll::Ready(value),
-        (value, turns) => {
-            *result = Some((value, turns - 1));
-            context.waker().wake_by_ref();
-            Poll::Pending
-        }
-    }
-}
-
-/// Goes to the back of the run queue so many times.
-#[inline]
-pub async fn give_turns(turns: u8) {
-    for _ in 0..turns {
-        take_turns().await;
-    }
-}
-
-/// Goes to the back of the run queue.
-pub(crate) async fn take_turns() {
-    let mut waited = false;
-    poll_fn(|context| {
-        if std::mem::replace(&mut waited, true) {
-            return Poll::Ready(());
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
 }
