@@ -73,7 +73,7 @@ macro_rules! layouts {
 }
 
 layouts! {
-    "bool" bool []; "char" char []; "f32" f32 []; "f64" f64 [];
+    "bool" bool []; "char" char []; "f16" half::f16 []; "bf16" half::bf16 []; "f32" f32 []; "f64" f64 [];
     "i8" i8 []; "i16" i16 []; "i32" i32 []; "i64" i64 []; "i128" i128 [];
     "u8" u8 []; "u16" u16 []; "u32" u32 []; "u64" u64 []; "u128" u128 [];
     "String" String []; "str" str []; "Duration" std::time::Duration []; "Attachment" super::Attachment [];

@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use conga::prelude::*;
-use conga::{Data, Error};
+use conga::{Data, Error, bf16, f16};
 
 use crate::actors::*;
 use crate::on_each_lane;
@@ -74,6 +74,40 @@ fn nested_generic_and_recursive_messages_reach_every_rank_and_return() {
             let reply = mirror.ask_in_place(&folder(&[100_000])).await?;
             assert_eq!((reply.name.as_str(), reply.files[0].contents[254]), ("root", 1));
         }
+        Ok(())
+    });
+}
+
+#[conga::message(reply = (f16, Vec<bf16>))]
+struct Halves {
+    scale: f16,
+    weights: Vec<bf16>,
+}
+
+struct Unpacker;
+
+impl Actor for Unpacker {
+    type Context = Context<Self>;
+}
+
+impl Handler<Incoming<Halves>> for Unpacker {
+    type Result = MessageResult<Incoming<Halves>>;
+
+    fn handle(&mut self, halves: Incoming<Halves>, _: &mut Context<Self>) -> Self::Result {
+        MessageResult((halves.decode_field(&halves.scale).unwrap(), halves.decode_field(&halves.weights).unwrap()))
+    }
+}
+
+conga::remote!(Unpacker: Halves);
+
+#[test]
+fn half_precision_numbers_keep_their_bits() {
+    on_each_lane(2, async |rank| {
+        rank.spawn("unpacker", Unpacker)?;
+        let unpacker: Remote<Unpacker> = rank.lookup(1 - rank.id(), "unpacker").await?;
+        let halves = Halves { scale: f16::PI, weights: (0..=u16::MAX).map(bf16::from_bits).collect() };
+        let (scale, weights) = unpacker.ask(&halves).await?;
+        assert!(scale == f16::PI && weights.into_iter().map(bf16::to_bits).eq(0..=u16::MAX));
         Ok(())
     });
 }
