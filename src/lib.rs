@@ -60,6 +60,15 @@ pub use conga_macros::main;
 /// #[conga::message]
 /// struct Offsets(Vec<usize>);
 /// ```
+///
+/// So is a type of your own that lacks the attribute:
+///
+/// ```compile_fail,E0277
+/// struct Point(f32, f32);
+///
+/// #[conga::message]
+/// struct Path(Vec<Point>);
+/// ```
 pub use conga_macros::message;
 /// Declares which messages an actor accepts from other ranks: `remote!(Counter: Add, Reset)`, or for a
 /// generic actor `remote!(impl<T: Bound> Store<T>: Put<T>)`.
@@ -146,6 +155,7 @@ pub mod prelude {
 #[doc(hidden)]
 pub mod __private {
     pub use conga_actors::messages::Letter;
+    pub use conga_macros::erase;
 
     pub fn node(rank: &crate::Rank) -> &std::sync::Arc<conga_actors::Node> {
         rank.node()
@@ -165,7 +175,7 @@ pub mod __private {
     pub use crate::message::decode::{Check, Decode};
     pub use crate::message::encode::Encode;
     pub use crate::message::inbox::{Inbox, handle, refuse_unknown};
-    pub use crate::message::layout::{Layout, Shape, cached_fingerprint, fingerprint};
+    pub use crate::message::layout::{Checked, Layout, Shape, cached_fingerprint, fingerprint, message_field};
 }
 
 // Every page of the manual that has Rust in it.

@@ -10,11 +10,20 @@ use super::Message;
 
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot travel in a message",
+    label = "not a type that `conga::Data` lists",
     note = "mark your own types with `#[conga::message]`; in place of `usize` or `isize`, use `u64` or `i64`"
 )]
 pub trait Layout: 'static {
     fn describe(shape: &mut Shape);
 }
+
+/// Compiles only if `T` can travel.
+pub const fn message_field<T: Layout>() -> usize {
+    0
+}
+
+/// `T`, unless `CHECK` failed to compile.
+pub type Checked<T, const CHECK: usize> = <[T; CHECK] as IntoIterator>::Item;
 
 /// Hashes a description of a type with FNV-1a, which is the same in every build.
 pub struct Shape {

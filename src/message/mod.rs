@@ -28,6 +28,10 @@ use crate::Result;
 /// [`GlobalPtr`](crate::GlobalPtr), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
 /// `Range`, `Box`, `Vec`, `VecDeque`, arrays, tuples, maps and sets of those. `usize` is not, since ranks may differ in
 /// it. The attribute is the only way to add a type.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot travel in a message",
+    note = "mark your own types with `#[conga::message]`; in place of `usize` or `isize`, use `u64` or `i64`"
+)]
 pub trait Data:
     layout::Layout
     + Archive<Archived: for<'a> CheckBytes<decode::Checker<'a>> + for<'a> Deserialize<Self, decode::Decoder<'a>>>
@@ -36,6 +40,7 @@ pub trait Data:
 {
 }
 
+#[diagnostic::do_not_recommend]
 impl<T> Data for T where
     T: layout::Layout
         + Archive<Archived: for<'a> CheckBytes<decode::Checker<'a>> + for<'a> Deserialize<T, decode::Decoder<'a>>>

@@ -291,3 +291,17 @@ fn actors_can_be_generic() {
         Ok(())
     });
 }
+
+#[test]
+fn a_message_keeps_rkyvs_attributes_and_its_plain_copy() {
+    #[conga::message]
+    #[rkyv(derive(Debug))]
+    struct Point {
+        #[rkyv(attr(doc = "Where it is."))]
+        place: [f32; 3],
+    }
+
+    fn is_debug<T: std::fmt::Debug>() {}
+    is_debug::<ArchivedPoint>();
+    assert!(<Point as conga::rkyv::Archive>::COPY_OPTIMIZATION.is_enabled());
+}

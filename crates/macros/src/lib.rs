@@ -15,6 +15,12 @@ pub fn message(arguments: TokenStream, item: TokenStream) -> TokenStream {
     message::expand(options, parse_macro_input!(item)).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
+/// Drops its item, once the derives above it have seen it.
+#[proc_macro_attribute]
+pub fn erase(_: TokenStream, _: TokenStream) -> TokenStream {
+    TokenStream::new()
+}
+
 #[proc_macro]
 pub fn remote(input: TokenStream) -> TokenStream {
     remote::expand(parse_macro_input!(input)).into()

@@ -1,9 +1,9 @@
 //! `#[conga::message]`.
 
-use proc_macro2::{TokenStream, TokenTree};
-use quote::{ToTokens, quote};
+use proc_macro2::{Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote};
 use syn::meta::ParseNestedMeta;
-use syn::{Data, DeriveInput, Error, Field, Fields, Generics, Ident, LitStr, Result, Type, parse_quote};
+use syn::{Attribute, Data, DeriveInput, Error, Field, Fields, Generics, Ident, LitStr, Result, Type, parse_quote};
 
 #[derive(Default)]
 pub struct Options {
@@ -29,7 +29,10 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
         return Err(Error::new_spanned(lifetime, "a message owns its data, so it takes no lifetime"));
     }
     let name = options.name.map_or_else(|| item.ident.to_string(), |name| name.value());
-    let layout = layout(&item, &name)?;
+    // rkyv derives from a copy, so that the user's own item keeps its types as they were written.
+    let mut copy = item.clone();
+    let checks = check_fields(&mut copy);
+    let layout = layout(&copy, &name)?;
     let reply = options.reply.unwrap_or_else(|| parse_quote!(()));
     let (ident, generics) = (item.ident.clone(), item.generics.clone());
     let (parameters, arguments, bounds) = generics.split_for_impl();
@@ -53,10 +56,14 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
     as_reply.params.push(parse_quote!(__M: ::conga::actix::Message<Result = Self>));
     let reply_parameters = as_reply.split_for_impl().0;
 
-    let derives = rkyv_derives(&mut item);
+    let derives = rkyv_derives(&mut copy);
+    drop_rkyv_attributes(&mut item);
     Ok(quote! {
-        #derives
         #item
+        #checks
+        #derives
+        #[::conga::__private::erase]
+        #copy
         #layout
 
         impl #parameters ::conga::Message for #ident #arguments #message_bounds {
@@ -87,16 +94,49 @@ fn mentions(tokens: TokenStream, wanted: &dyn Fn(&Ident) -> bool) -> bool {
     })
 }
 
+fn fields(data: &mut Data) -> Vec<&mut Field> {
+    match data {
+        Data::Struct(data) => data.fields.iter_mut().collect(),
+        Data::Enum(data) => data.variants.iter_mut().flat_map(|variant| &mut variant.fields).collect(),
+        Data::Union(_) => Vec::new(),
+    }
+}
+
+/// Makes each field's type depend on a constant that compiles only if the type can travel. The compiler says nothing
+/// more of a type that depends on an error, so a bad field gives one error, and not one for each use in rkyv's code.
+fn check_fields(item: &mut DeriveInput) -> TokenStream {
+    // A constant cannot name a parameter, and one that names the message might depend on itself.
+    let mut barred = vec![item.ident.clone(), format_ident!("Self")];
+    barred.extend(item.generics.type_params().map(|parameter| parameter.ident.clone()));
+    barred.extend(item.generics.const_params().map(|parameter| parameter.ident.clone()));
+    let mut checks = TokenStream::new();
+    for (place, Field { ty, .. }) in fields(&mut item.data).into_iter().enumerate() {
+        if !mentions(ty.to_token_stream(), &|ident| barred.contains(ident)) {
+            let check = format_ident!("__{}_FIELD_{}", item.ident, place, span = Span::call_site());
+            checks.extend(quote! {
+                #[allow(non_upper_case_globals)]
+                const #check: usize = ::conga::__private::message_field::<#ty>();
+            });
+            *ty = parse_quote!(::conga::__private::Checked<#ty, #check>);
+        }
+    }
+    checks
+}
+
+fn drop_rkyv_attributes(item: &mut DeriveInput) {
+    let strip = |attributes: &mut Vec<Attribute>| attributes.retain(|attribute| !attribute.path().is_ident("rkyv"));
+    strip(&mut item.attrs);
+    if let Data::Enum(data) = &mut item.data {
+        data.variants.iter_mut().for_each(|variant| strip(&mut variant.attrs));
+    }
+    fields(&mut item.data).into_iter().for_each(|field| strip(&mut field.attrs));
+}
+
 /// rkyv bounds its impls on every field's type, which never resolves for a recursive one. Only fields
 /// that depend on a type parameter need such a bound, so the others go without.
 fn rkyv_derives(item: &mut DeriveInput) -> TokenStream {
     let parameters: Vec<Ident> = item.generics.type_params().map(|parameter| parameter.ident.clone()).collect();
-    let fields: Vec<&mut Field> = match &mut item.data {
-        Data::Struct(data) => data.fields.iter_mut().collect(),
-        Data::Enum(data) => data.variants.iter_mut().flat_map(|variant| &mut variant.fields).collect(),
-        Data::Union(_) => Vec::new(),
-    };
-    for field in fields {
+    for field in fields(&mut item.data) {
         let recurs = mentions(field.ty.to_token_stream(), &|ident| *ident == item.ident || ident == "Self");
         if recurs || !mentions(field.ty.to_token_stream(), &|ident| parameters.contains(ident)) {
             field.attrs.push(parse_quote!(#[rkyv(omit_bounds)]));
