@@ -1,5 +1,6 @@
 //! Promises of the API that its listing, docs/api.txt, cannot show.
 
+use std::io::ErrorKind;
 use std::path::Path;
 
 use conga::prelude::*;
@@ -49,6 +50,23 @@ fn every_async_fn_is_send<A: Spawn<Arguments: Sync>>(
 fn lanes_print_and_parse() {
     assert!(Lane::ALL.iter().all(|lane| lane.to_string().to_uppercase().parse() == Ok(*lane)));
     crate::assert_says("rdma".parse::<Lane>().unwrap_err(), &["not a lane", "shm, quic, tls, tcp"]);
+}
+
+#[test]
+fn an_error_reads_the_same_in_debug_and_as_an_io_error() {
+    let deadline = std::time::Duration::from_secs(1);
+    let late = Revocation::Deadline { deadline, absent: vec![1] };
+    for (error, kind) in [
+        (Error::NoSuchRank { rank: 4, size: 2 }, ErrorKind::InvalidInput),
+        (Error::RankLost { rank: 1, how: conga::Departure::Died }, ErrorKind::ConnectionAborted),
+        (Error::Revoked { group: "world".into(), cause: late }, ErrorKind::TimedOut),
+        (Error::Startup { problem: "no root".into() }, ErrorKind::Other),
+    ] {
+        assert_eq!(format!("{error:?}"), error.to_string());
+        let converted = std::io::Error::from(error.clone());
+        assert_eq!((converted.kind(), converted.to_string()), (kind, error.to_string()));
+        assert_eq!(converted.downcast::<Error>().unwrap(), error);
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! What can go wrong.
 
 use std::time::Duration;
+use std::{fmt, io};
 
 use crate::choreography::Flaw;
 use crate::memory::MemoryFailure;
@@ -13,7 +14,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// A `rank` is a number in the job, an `actor`, `group`, `window` or `message` is a name, and a `problem` is text for
 /// people. For a failure of your own where Conga takes its `Result`, return [`Invalid`](Self::Invalid).
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+///
+/// `Debug` prints the same sentence as `Display`, since that is what `unwrap` and a failing `main` show.
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A `CONGA_*` variable, or the same setting made in code, is wrong.
@@ -128,6 +131,54 @@ pub enum Error {
     System { problem: String },
 }
 
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// The kind is the nearest that fits, and [`io::Error::downcast`] gives the error back.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.io_kind(), error)
+    }
+}
+
+impl Error {
+    fn io_kind(&self) -> io::ErrorKind {
+        use io::ErrorKind as Kind;
+        match self {
+            Self::Setting { .. }
+            | Self::Invalid { .. }
+            | Self::Limit { .. }
+            | Self::NoSuchRank { .. }
+            | Self::ActorType { .. }
+            | Self::Unverified { .. }
+            | Self::Misfit { .. }
+            | Self::OutOfBounds { .. } => Kind::InvalidInput,
+            Self::Version { .. } | Self::MessageType { .. } | Self::Malformed { .. } | Self::Schedule { .. } => {
+                Kind::InvalidData
+            }
+            Self::RankLost { .. } | Self::NoQuorum { .. } | Self::Evicted { .. } => Kind::ConnectionAborted,
+            Self::ShutDown { .. } | Self::WindowClosed { .. } => Kind::NotConnected,
+            Self::ActorStopped { .. } | Self::ActorPanicked { .. } => Kind::BrokenPipe,
+            Self::NameTaken { .. } => Kind::AlreadyExists,
+            Self::NoSuchActor { .. } => Kind::NotFound,
+            Self::Full { .. } | Self::WouldWait { .. } => Kind::WouldBlock,
+            Self::Deadline { .. } => Kind::TimedOut,
+            Self::OutOfMemory { .. } => Kind::OutOfMemory,
+            Self::Collective { cause, .. } | Self::Revoked { cause, .. } => match cause {
+                Revocation::Mismatch { .. } => Kind::InvalidInput,
+                Revocation::RankLost { .. } => Kind::ConnectionAborted,
+                Revocation::Deadline { .. } => Kind::TimedOut,
+                Revocation::OutOfMemory { .. } => Kind::OutOfMemory,
+                _ => Kind::Other,
+            },
+            _ => Kind::Other,
+        }
+    }
+}
+
 impl From<MemoryFailure> for Error {
     fn from(failure: MemoryFailure) -> Self {
         Self::OutOfMemory { failure }
@@ -152,7 +203,7 @@ impl Error {
         Self::Setting { name, problem: problem.to_string() }
     }
 
-    pub fn system(doing: &str, cause: impl std::fmt::Display) -> Self {
+    pub fn system(doing: &str, cause: impl fmt::Display) -> Self {
         Self::System { problem: format!("cannot {doing}: {cause}") }
     }
 }
@@ -195,7 +246,7 @@ const GAVE_UP: &str = "it gave up on this rank, which ";
 impl Departure {
     /// What a rank that is given up on hears of the one that did so.
     #[doc(hidden)]
-    pub fn dismissal(why: impl std::fmt::Display) -> Self {
+    pub fn dismissal(why: impl fmt::Display) -> Self {
         Self::Unreachable(format!("{GAVE_UP}{why}"))
     }
 
