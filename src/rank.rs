@@ -148,7 +148,7 @@ impl Rank {
     }
 
     /// Leaves every group, serves until all ranks have done so and every message is handled, and stops
-    /// the rank's thread. Fails if a message was lost and no call has said so.
+    /// the rank's thread. Fails if a tell was lost or taken back, and no call has said so.
     ///
     /// Under `#[conga::main]` or [`local`](crate::local), returning does this, and calling it is an error.
     ///

@@ -103,8 +103,8 @@ impl<A> Remote<A> {
     /// [`flush`](Self::flush) fails; if there is none, shutdown does.
     ///
     /// # Cancel safety
-    /// Dropping the future while it waits for credit takes the message back, which the next `flush` reports. Otherwise
-    /// the message still goes.
+    /// Dropping the future while it waits for credit takes the message back. The next `flush` then fails with
+    /// [`Error::Withdrawn`]; if there is none, shutdown does. Otherwise the message still goes.
     #[inline]
     pub fn tell<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<()>> + Send + use<A, O>
     where

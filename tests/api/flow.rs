@@ -83,6 +83,20 @@ fn a_tell_that_is_dropped_while_waiting_is_taken_back_and_reported() {
 }
 
 #[test]
+fn a_tell_that_is_taken_back_and_never_flushed_fails_the_shutdown() {
+    let job = conga::local(2, async |rank| {
+        let log = next_log(&rank).await?;
+        if rank.id() == 0 {
+            fill(&log, 100_000).await?;
+            fill(&log, 0).await?;
+            drop(log.tell(&Push(1)));
+        }
+        Ok(())
+    });
+    assert_eq!(job, Err(Error::Withdrawn { rank: 1, actor: "log".into() }));
+}
+
+#[test]
 fn replies_to_a_blocked_rank_are_bounded_and_hold_up_nobody_else() {
     let unblock = std::sync::Arc::new(std::sync::Barrier::new(2));
     on_each_lane(3, async move |rank| {

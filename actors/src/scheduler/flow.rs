@@ -21,6 +21,10 @@ pub struct Address {
 }
 
 impl Address {
+    pub(super) fn withdrawal(&self) -> Error {
+        Error::Withdrawn { rank: self.node.index(), actor: self.name.to_string() }
+    }
+
     pub(crate) fn refusal(&self, why: Refusal, message: &'static str) -> Error {
         let (rank, actor) = (self.node.index(), self.name.to_string());
         match why {
@@ -63,6 +67,7 @@ pub(super) struct Flow {
     pub loss: Option<Error>,
     /// The actor stopped with tells unread, and `loss` has been set for that once.
     pub told_of_loss: bool,
+    /// A tell was taken back, and the user has not been told. Unlike a loss, that fails no later send.
     pub withdrew: bool,
     /// Tells so far, and how many of them a flush has confirmed.
     pub tells: u64,
@@ -113,6 +118,11 @@ impl Flow {
             return Ok(());
         }
         self.loss.take().or_else(|| self.stopped.clone()).map_or(Ok(()), Err)
+    }
+
+    /// Takes what a flush or shutdown must report.
+    pub fn take_loss(&mut self) -> Option<Error> {
+        self.loss.take().or_else(|| std::mem::take(&mut self.withdrew).then(|| self.address.withdrawal()))
     }
 
     pub fn position(&self, ticket: u64) -> Option<usize> {

@@ -179,9 +179,7 @@ impl Outbox {
 
     /// Takes the flow's unreported loss.
     pub fn take_loss(&mut self, to: &Address, priority: Priority) -> Result<()> {
-        let Some(flow) = self.flows.get_mut(&(to.id, priority)) else { return Ok(()) };
-        let withdrawn = || Error::Withdrawn { rank: to.node.index(), actor: to.name.to_string() };
-        flow.loss.take().or_else(|| std::mem::take(&mut flow.withdrew).then(withdrawn)).map_or(Ok(()), Err)
+        self.flows.get_mut(&(to.id, priority)).and_then(Flow::take_loss).map_or(Ok(()), Err)
     }
 
     pub fn final_loss(&self, to: &Address, priority: Priority) -> Option<Error> {
@@ -189,7 +187,7 @@ impl Outbox {
     }
 
     pub fn take_any_loss(&mut self) -> Option<Error> {
-        self.flows.values_mut().find_map(|flow| flow.loss.take())
+        self.flows.values_mut().find_map(Flow::take_loss)
     }
 
     /// Every flow that was ever used, since a flush that the user began may not have ended.
@@ -229,7 +227,7 @@ impl Outbox {
         }
     }
 
-    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` will report.
+    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` or shutdown reports.
     pub fn withdraw(&mut self, Ticket(key, ticket): Ticket) -> Option<Address> {
         let flow = self.flows.get_mut(&key)?;
         let was_tell = flow.waiting.remove(flow.position(ticket)?)?.header.kind == Kind::Tell;

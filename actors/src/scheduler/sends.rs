@@ -62,7 +62,7 @@ impl Drop for Admission {
         if let State::Waiting(peer, ticket) = &self.0
             && let Some(to) = peer.drive(|outbox| outbox.withdraw(*ticket))
         {
-            alert!("{}", Error::Withdrawn { rank: to.node.index(), actor: to.name.to_string() });
+            alert!("{}", to.withdrawal());
         }
     }
 }

@@ -73,7 +73,9 @@ pub enum Error {
     #[error("actor {actor:?} on rank {rank} has too much unread to take another message now")]
     Full { rank: usize, actor: String },
     /// A `tell` was dropped while it waited for credit, so its message was never sent.
-    #[error("a message for actor {actor:?} on rank {rank} was dropped while it waited for credit")]
+    #[error(
+        "a tell to actor {actor:?} on rank {rank} was never sent: its future was dropped while it waited for credit"
+    )]
     Withdrawn { rank: usize, actor: String },
     /// Some of a mesh's actors may not have handled a message. `cause` is why the first of them did not.
     #[error("`{message}` may not have been handled on {}: {cause}", list(ranks))]
