@@ -44,7 +44,8 @@ pub struct Team<A> {
 }
 
 impl<A> Team<A> {
-    /// The members as a group that nobody else has, for collectives and tagged sends.
+    /// The members as a group that nobody else has, for collectives and tagged sends. It has the settings of the
+    /// handle that spawned the team, but for the algorithm.
     pub fn group(&self) -> &Group {
         &self.group
     }
@@ -118,7 +119,7 @@ impl Group {
     {
         let inbox = Registry::register_unnamed(self.node(), A::NAME).map(|mailbox| Inbox { mailbox, owns_actor: true });
         let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
-        let (group, introductions) = (self.split(0, 0), self.plain().all_gather(vec![introduction]));
+        let (group, introductions) = (self.plain().split(0, 0), self.plain().all_gather(vec![introduction]));
         async move {
             let ((group, introductions), inbox) = (futures::try_join!(group, introductions)?, inbox?);
             let peers = introductions.into_iter().zip(group.ids()).map(|([id, kind], rank)| {

@@ -31,7 +31,7 @@ impl Group {
     }
 
     fn within(&self, timeout: f64) -> conga::Group {
-        seconds(timeout).map_or_else(|| self.group.clone(), |deadline| self.group.with_deadline(deadline))
+        self.group.with_deadline(seconds(timeout))
     }
 
     fn tensors(&self, tensors: Tensors<'_>) -> PyResult<Vec<Option<Tensor>>> {
@@ -43,7 +43,9 @@ impl Group {
 impl Group {
     /// Only `ranks` call it.
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, name: &str, timeout: f64) -> PyResult<Self> {
-        Ok(Self::new(self.job.clone(), block_on(py, self.within(timeout).subgroup_among(&ranks, name))?))
+        let group = block_on(py, self.within(timeout).subgroup_among(&ranks, name))?;
+        // The timeout is only for forming it: sends and receives have none.
+        Ok(Self::new(self.job.clone(), group.with_deadline(None)))
     }
 
     /// Starts collectives one after another, as one call.

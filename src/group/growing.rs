@@ -23,7 +23,7 @@ impl Group {
             })
             .await?;
         let Some(grown) = growing.finish(self.members(), &wishes)? else { return Ok(0) };
-        let grown = Self { options: self.options.clone(), ..Self::new(self.node().clone(), grown) };
+        let grown = self.child(grown);
         let before = std::mem::replace(self, grown).size();
         Ok(self.size() - before)
     }

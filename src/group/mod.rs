@@ -75,6 +75,11 @@ impl Group {
         Self { shared: Arc::new(Shared { node, group }), options: Options::default() }
     }
 
+    /// A handle to `group` with this one's settings.
+    fn child(&self, group: Arc<collective::Group>) -> Self {
+        Self { options: self.options.clone(), ..Self::new(self.node().clone(), group) }
+    }
+
     pub(crate) fn world(node: Arc<Node>) -> Self {
         let world = node.groups.world.clone();
         Self::new(node, world)
@@ -142,9 +147,10 @@ impl Group {
 
     /// The same group, on which each call made through this handle fails if it takes longer than `deadline`, give
     /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it.
+    /// `None` lifts a deadline.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
-    pub fn with_deadline(&self, deadline: Duration) -> Self {
-        self.with(|options| options.deadline = Some(deadline))
+    pub fn with_deadline(&self, deadline: impl Into<Option<Duration>>) -> Self {
+        self.with(|options| options.deadline = deadline.into())
     }
 
     /// The same group, with the collectives made through this handle run by `algorithm`. All ranks must agree on it.

@@ -68,11 +68,8 @@ impl Group {
             if survivors.iter().all(|(id, _)| *id != old.node().id()) {
                 return Err(Error::Evicted { group: old.name().into() });
             }
-            let new = Self::new(
-                old.node().clone(),
-                forming.of_all(old.members().all_of).form(format!("{}/shrunk{number}", old.name()), survivors)?,
-            );
-            Ok((flags, Self { options: old.options.clone(), ..new }))
+            let new = forming.of_all(old.members().all_of).form(format!("{}/shrunk{number}", old.name()), survivors)?;
+            Ok((flags, old.child(new)))
         }
     }
 

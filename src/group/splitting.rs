@@ -15,8 +15,8 @@ type Wish = [u64; 5];
 
 impl Group {
     /// Makes a group of the ranks that pass the same `colour`, in the order of their keys and then of their ranks
-    /// here. It is a collective call on this group. The new handle has no deadline, priority or algorithm of its own,
-    /// and is not [`reproducible`](Self::reproducible), whatever this one has.
+    /// here. It is a collective call on this group. Like every group that is made from another, the new one takes this
+    /// handle's deadline, priority, algorithm and [`reproducible`](Self::reproducible) mode.
     ///
     /// A group ends when its last handle is dropped and its calls have finished, and then costs nothing.
     ///
@@ -87,7 +87,7 @@ impl Group {
             )));
         }
         let members = nodes.zip(entries.iter().map(|[id, _]| *id as u32));
-        Ok(Self::new(self.node().clone(), forming.form(format!("{}/{name}", self.name()), members)?))
+        Ok(self.child(forming.form(format!("{}/{name}", self.name()), members)?))
     }
 
     /// Fails unless they are distinct members.
@@ -116,6 +116,8 @@ impl Group {
         choice: Result<(Option<(u64, i64)>, u64)>,
     ) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
         let (node, parent, forming) = (self.node().clone(), self.members().clone(), Groups::reserve(self.node()));
+        // Not a clone of the handle, which would keep the parent from ending.
+        let options = self.options.clone();
         let wish = choice.and_then(|(place, agreed)| {
             let ((colour, key), id) = (place.unwrap_or_default(), forming.as_ref().map_err(Error::clone)?.id);
             Operand::new(vec![[place.is_some().into(), colour, key as u64, id.into(), agreed]])
@@ -139,7 +141,7 @@ impl Group {
             members.sort_by_key(|(wish, _)| wish[2] as i64);
             let name = format!("{}/{}:{colour}", parent.name, done.number());
             let group = forming?.form(name, members.into_iter().map(|(wish, id)| (*id, wish[3] as u32)))?;
-            Ok(Some(Self::new(node, group)))
+            Ok(Some(Self { options, ..Self::new(node, group) }))
         }
     }
 }

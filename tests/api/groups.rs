@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use conga::prelude::*;
 use conga::{Algorithm, Error, Revocation};
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 
 use crate::actors::*;
 use crate::{assert_says, lanes, on_each, on_each_lane};
@@ -162,6 +162,33 @@ fn ranks_that_force_different_algorithms_are_named() {
         assert_says(forced.all_reduce([1f32; 8], Sum).await.unwrap_err(), &["ran star, but rank 3 ran ring"]);
         let unknown = second.with_algorithm(&Algorithm::named("bruck")).all_reduce([1f32], Sum).await.unwrap_err();
         assert_says(unknown, &["allreduce has no algorithm \"bruck\"; choose from"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_new_group_takes_the_settings_of_the_handle_that_made_it() {
+    async fn children(parent: Group, name: &str) -> conga::Result<[Group; 4]> {
+        Ok([
+            parent.split(0, 0).await?,
+            parent.subgroup(&[0, 1]).await?.unwrap(),
+            parent.subgroup_among(&[0, 1], name).await?,
+            parent.shrink().await?,
+        ])
+    }
+
+    on_each(lanes().take(1), 2, async |rank| {
+        // The call is refused only if both settings came along.
+        let strict = rank.world().reproducible().with_algorithm(&Algorithm::named("double-binary-tree"));
+        for group in children(strict, "strict").await? {
+            assert_says(group.all_reduce([1f32; 8], Sum).await.unwrap_err(), &["reproducible mode needs"]);
+        }
+        let hasty = children(rank.world().with_deadline(Duration::from_secs(2)), "hasty").await?;
+        let mut patient = Box::pin(hasty[0].with_deadline(None).recv([0u8], None, 1));
+        for late in join_all(hasty.iter().map(|group| group.recv([0u8], None, 0))).await {
+            assert!(matches!(late, Err(Error::Deadline { .. })));
+        }
+        assert!(futures::poll!(&mut patient).is_pending());
         Ok(())
     });
 }
