@@ -5,6 +5,7 @@ mod output;
 mod process_group;
 
 use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
 use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ExitStatus, Stdio};
@@ -108,7 +109,12 @@ impl Launch {
         };
         // The caller may be inside a runtime already.
         let outcome = std::thread::scope(|scope| scope.spawn(supervise).join().expect("the launcher does not panic"));
-        outcome.map_err(|error| Error::system(&format!("run {:?}", self.program), error))
+        outcome.map_err(|error| {
+            let was_searched = error.kind() == ErrorKind::NotFound && !self.program.as_encoded_bytes().contains(&b'/');
+            let hint =
+                if was_searched { "; it is not on PATH, and a file in this folder needs ./ in front" } else { "" };
+            Error::system(&format!("run {:?}", self.program), format!("{error}{hint}"))
+        })
     }
 
     async fn supervise(&self, rendezvous: &Rendezvous) -> std::io::Result<u8> {
@@ -129,7 +135,7 @@ impl Launch {
             running.push(async move { (rank, child.wait().await) });
         }
 
-        let (mut failures, mut interrupted) = (Vec::new(), None);
+        let (mut failures, mut succeeded, mut interrupted) = (Vec::new(), 0, None);
         // What to send the ranks when the timer next fires.
         let mut escalation = [Signal::TERM, Signal::KILL].into_iter();
         let mut timer = std::pin::pin!(tokio::time::sleep(Duration::MAX));
@@ -137,10 +143,14 @@ impl Launch {
             tokio::select! {
                 Some((rank, status)) = running.next() => {
                     let status = status?;
+                    succeeded += usize::from(status.success());
                     if status.success() || self.doomed == Some(rank) || escalation.len() < 2 {
                         continue;
                     }
                     failures.push((rank, status));
+                    if self.keep_going && !running.is_empty() {
+                        report(&format!("rank {rank} ended with {status}; the others are left running"));
+                    }
                     if failures.len() > 1 || self.keep_going {
                         continue;
                     }
@@ -161,7 +171,12 @@ impl Launch {
         let first = failures.iter().find(|(rank, _)| Some(*rank) == blamed).or(failures.first());
         Ok(match (first, interrupted) {
             (Some((rank, status)), _) => {
-                eprintln!("conga: rank {rank} failed first, with {status}");
+                let what = match blamed.filter(|lost| lost != rank && self.doomed != Some(*lost)) {
+                    // It fell silent, or exited with 0 in the middle of the job.
+                    Some(lost) => format!("rank {lost} was lost first, and then rank {rank} failed"),
+                    None => format!("rank {rank} failed first"),
+                };
+                report(&format!("{what}, with {status}; {succeeded} of {} ranks exited with 0", self.ranks));
                 exit_code(*status)
             }
             (None, signal) => signal.map_or(0, |signal| 128 + signal.as_raw() as u8),
@@ -185,6 +200,11 @@ impl Launch {
         }
         Ok(command)
     }
+}
+
+/// In one write, so that it does not mix with the ranks' lines.
+fn report(line: &str) {
+    let _ = std::io::stderr().write_all(format!("conga: {line}\n").as_bytes());
 }
 
 fn exit_code(status: ExitStatus) -> u8 {

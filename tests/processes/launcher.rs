@@ -39,6 +39,29 @@ fn the_rank_that_failed_is_named_and_not_one_that_noticed() {
 }
 
 #[test]
+fn with_keep_going_a_killed_rank_is_reported_and_the_rest_are_counted() {
+    let script = "[ $CONGA_RANK = 1 ] && kill -9 $$; sleep 2";
+    let ended = run(shell("3", script).env("CONGA_KEEP_GOING", "1"));
+    ended.failed_with(&[
+        "rank 1 ended with signal: 9 (SIGKILL); the others are left running",
+        "rank 1 failed first, with signal: 9 (SIGKILL); 2 of 3 ranks exited with 0",
+    ]);
+    assert_eq!(ended.code, Some(137));
+}
+
+#[test]
+fn a_rank_that_exits_with_zero_in_mid_job_is_named() {
+    let rank = as_rank(async |rank: Rank| {
+        rank.world().barrier().await?;
+        if rank.id() == 1 {
+            std::process::exit(0);
+        }
+        rank.world().barrier().await
+    });
+    run(&mut launched(2, "shm", rank())).failed_with(&["rank 1 was lost first, and then rank 0 failed"]);
+}
+
+#[test]
 fn no_process_is_left_however_the_launcher_ends() {
     for signal in [Some(Signal::KILL), Some(Signal::TERM), Some(Signal::INT), None] {
         let ending = if signal.is_some() { "trap '' TERM; wait" } else { "" };
@@ -106,6 +129,7 @@ fn a_local_job_has_its_own_key_and_listens_on_loopback_only() {
 #[test]
 fn bad_launches_are_explained() {
     run(&mut conga(&["run", "-n", "2", "--", "/no/such/program"])).failed_with(&["/no/such/program", "No such file"]);
+    run(&mut conga(&["run", "-n", "2", "no-such-program"])).failed_with(&["no-such-program", "not on PATH"]);
     run(&mut conga(&["run", "-n", "0", "--", "true"])).failed_with(&["--ranks"]);
     run(conga(&["run", "-n", "2", "true"]).env("CONGA_LANES", "smh")).failed_with(&["CONGA_LANES", "\"smh\""]);
     for count in ["four", "0", "70000"] {
