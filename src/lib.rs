@@ -187,6 +187,7 @@ pub mod __private {
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/messages.md")]
 #[doc = include_str!("../docs/observing.md")]
+#[doc = include_str!("../docs/running.md")]
 #[doc = include_str!("../docs/sends.md")]
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/windows.md")]
