@@ -189,6 +189,7 @@ fn a_new_group_takes_the_settings_of_the_handle_that_made_it() {
             assert!(matches!(late, Err(Error::Deadline { .. })));
         }
         assert!(futures::poll!(&mut patient).is_pending());
-        Ok(())
+        // A rank that left would end the other's receives early.
+        rank.world().barrier().await
     });
 }
