@@ -72,6 +72,8 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
 
             #[inline]
             fn fingerprint() -> u64 {
+                // The error of `Reply`'s own bound names only rkyv's trait.
+                const { ::conga::__private::message_field::<#reply>() };
                 #fingerprint
             }
         }
