@@ -1,5 +1,6 @@
 """Agrees, through torch's store, where rank 0 listens and what the job's key is."""
 
+import itertools
 import json
 import os
 import re
@@ -128,9 +129,10 @@ def _choose_root(places: list[tuple[str, str | None]]) -> str:
 def _free_port(family: socket.AddressFamily, ip: str) -> int:
     # Starting the rank reports a setting that makes no sense.
     bounds = [int(bound) for bound in re.findall(r"\d+", os.environ.get("CONGA_PORTS", ""))]
-    ports = range(bounds[0], bounds[1] + 1) if len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < 1 << 16 else _PORTS
+    is_range = len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < 1 << 16
+    ports: range = range(bounds[0], bounds[1] + 1) if is_range else _PORTS
     first = secrets.randbelow(len(ports))
-    for port in [*ports[first:], *ports[:first]]:
+    for port in itertools.chain(ports[first:], ports[:first]):
         with socket.socket(family, socket.SOCK_DGRAM) as udp, socket.socket(family) as tcp, suppress(OSError):
             udp.bind((ip, port))
             tcp.bind((ip, port))
