@@ -22,6 +22,9 @@ use crate::Peer;
 use crate::lanes::Body;
 use crate::memory::{Memories, Pooled};
 
+/// An output of this size does not stay in a core's share of the caches.
+const UNCACHED_BYTES: usize = 8 << 20;
+
 thread_local! {
     /// Where pieces of a neighbour's heap land before they are reduced. Reuse keeps it in the cache.
     static LANDING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
@@ -118,8 +121,12 @@ impl OnHost {
     #[inline]
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
         let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
+        // A chunk that was just sent is in a cache all the same.
+        let uncached = task.into.buffer == Buffer::Output
+            && writable[0].len() >= UNCACHED_BYTES
+            && task.fold.after_sends.is_empty();
         let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
-        Self::compute(self.fold.as_deref(), &around, into, task)?;
+        Self::compute(self.fold.as_deref(), &around, into, task, uncached)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
             if let Some(Ingredient::Arrived { from, piece, stage: of }) = task.ingredients().nth(source)
@@ -135,7 +142,13 @@ impl OnHost {
     }
 
     #[inline]
-    fn compute(own: Option<&OwnOp>, around: &Around<'_>, into: &mut [u8], task: &Task<'_>) -> Result<()> {
+    fn compute(
+        own: Option<&OwnOp>,
+        around: &Around<'_>,
+        into: &mut [u8],
+        task: &Task<'_>,
+        uncached: bool,
+    ) -> Result<()> {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         for ingredient in task.ingredients() {
             let source = match ingredient {
@@ -158,7 +171,10 @@ impl OnHost {
         let mut finish = |sources: &[Source<'_>]| match own.filter(|_| task.reduction.is_some()) {
             Some(own) => guarded("the operation", || fold_with(own, sources, into)),
             None => {
-                combine(task.reduction, sources, into, stage(task.into.buffer));
+                match (task.reduction, sources) {
+                    (None, [Source::Bytes(bytes, _)]) if uncached => cpu::copy_past_caches(into, bytes),
+                    _ => combine(task.reduction, sources, into, stage(task.into.buffer)),
+                }
                 Ok(())
             }
         };

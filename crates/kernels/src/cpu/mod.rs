@@ -1,6 +1,7 @@
 //! Folds in host memory, compiled for several instruction sets and chosen at run time.
 
 mod number;
+mod streaming;
 #[cfg(test)]
 mod tests;
 
@@ -8,6 +9,7 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use conga_core::{DataType, ReduceOp};
 use half::{bf16, f16};
 use number::{Accumulator, Half};
+pub use streaming::copy_past_caches;
 
 use crate::{Reduction, Stage};
 
