@@ -78,6 +78,7 @@ impl Lookout<'_> {
     pub fn take(&mut self, peer: &Peer, priority: Priority, len: usize) {
         let link = self.links.iter_mut().find(|link| std::ptr::eq(&*link.peer, peer)).expect("it was watched");
         link.reader.skip(priority);
+        link.replayed = Some(priority);
         peer.order.pass(priority);
         peer.meter.count(
             false,

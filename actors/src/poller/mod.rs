@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use conga_core::wire::Priority;
 use conga_core::{Error, NodeId, Result};
 use futures::task::AtomicWaker;
 pub(crate) use lookout::{Lookout, with_lookout};
@@ -52,6 +53,8 @@ struct Watched {
     reader: ShmReader,
     streak: u8,
     rest: usize,
+    /// The ring that a replay has taken a piece from since the last read.
+    replayed: Option<Priority>,
 }
 
 thread_local! {
@@ -129,7 +132,7 @@ impl Poller {
     }
 
     pub fn watch(&self, peer: Arc<Peer>, reader: ShmReader) {
-        self.links.borrow_mut().push(Watched { peer, reader, streak: 0, rest: 0 });
+        self.links.borrow_mut().push(Watched { peer, reader, streak: 0, rest: 0, replayed: None });
         self.node.signal.wake();
     }
 
@@ -143,7 +146,7 @@ impl Poller {
         let mut links = self.links.borrow_mut();
         if let Some(index) = links.iter().position(|link| link.peer.id == id) {
             let Watched { peer, mut reader, .. } = links.swap_remove(index);
-            while reader.is_ready() && self.read(&peer, &mut reader).is_ok() {}
+            while reader.is_ready() && self.read(&peer, &mut reader, None).is_ok() {}
         }
     }
 
@@ -161,12 +164,9 @@ impl Poller {
             let (sockets, attended) = (self.has_sockets.get(), self.attended.take());
             self.spins.set(!crowded && !sockets);
             self.shortcuts.set(if self.spins.get() { SHORTCUTS } else { 0 });
-            if attended {
-                // A rest is counted in looks, which are now far apart.
-                self.links.borrow_mut().iter_mut().for_each(|link| link.rest = 0);
-            }
-            let looks = if self.spins.get() && !attended { LOOKS } else { 1 };
-            if (0..looks).any(|_| self.look()) || (attended && self.spins.get()) {
+            let looks = if self.spins.get() { LOOKS } else { 1 };
+            let worked = if attended { self.glance() } else { (0..looks).any(|_| self.look()) };
+            if worked || (attended && self.spins.get()) {
                 idle_since = None;
             } else {
                 let now = Instant::now();
@@ -195,9 +195,21 @@ impl Poller {
         }
     }
 
-    /// Returns whether anything happened.
+    /// A look between replays. It leaves them their rings, or it would copy out the pieces that they use in place.
+    fn glance(&self) -> bool {
+        // A rest is counted in looks, which are now far apart.
+        self.links.borrow_mut().iter_mut().for_each(|link| link.rest = 0);
+        self.look_at(tokio_is_overdue())
+    }
+
     #[inline]
     fn look(&self) -> bool {
+        self.look_at(true)
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    fn look_at(&self, every_ring: bool) -> bool {
         let mut worked = self.local.is_filled() && self.serve_self();
         let mut links = self.links.borrow_mut();
         let (count, mut faulty) = (links.len(), None);
@@ -210,7 +222,7 @@ impl Poller {
                 link.rest = link.rest.saturating_sub(count);
             } else if link.reader.is_ready() {
                 worked = true;
-                if !self.serve(link) {
+                if !self.serve(link, every_ring) {
                     faulty = Some(index);
                     break;
                 }
@@ -237,11 +249,13 @@ impl Poller {
 
     /// Returns `false` if the peer broke the protocol.
     #[inline(never)]
-    fn serve(&self, Watched { peer, reader, streak, rest }: &mut Watched) -> bool {
+    fn serve(&self, Watched { peer, reader, streak, rest, replayed }: &mut Watched, every_ring: bool) -> bool {
         if *streak > STREAK {
             reader.look_ahead(GATHERED);
         }
-        let Ok(emptied) = self.read(peer, reader).map_err(|error| drop(self.faults.send((peer.id, error)))) else {
+        let spared = replayed.take().filter(|_| !every_ring);
+        let Ok(emptied) = self.read(peer, reader, spared).map_err(|error| drop(self.faults.send((peer.id, error))))
+        else {
             return false;
         };
         *streak = streak.saturating_add(1);
@@ -249,8 +263,8 @@ impl Poller {
         true
     }
 
-    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader) -> Result<bool> {
-        reader.read(self.node.limits(), |header, body| self.node.receive(peer, Lane::Shm, header, body))
+    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader, spared: Option<Priority>) -> Result<bool> {
+        reader.read(self.node.limits(), spared, |header, body| self.node.receive(peer, Lane::Shm, header, body))
     }
 
     async fn sleep(&self) {

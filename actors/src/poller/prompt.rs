@@ -27,11 +27,20 @@ impl Prompt {
         self.due.load(Relaxed) && self.due.swap(false, Relaxed)
     }
 
+    fn give(&self) {
+        self.due.store(true, Relaxed);
+        self.reader.wake();
+    }
+
     /// Something was written to the socket, or `arrived` on it.
     #[inline]
     pub fn expect(self: &Arc<Self>, arrived: bool) {
         let Some(poller) = current() else { return };
         poller.arrived.set(poller.arrived.get() | arrived);
+        // In an exchange, the peer's frame comes while this rank's is being written.
+        if !arrived && !poller.crowded {
+            self.give();
+        }
         let mut expected = poller.expected.borrow_mut();
         if !expected.as_ref().is_some_and(|known| Arc::ptr_eq(known, self)) {
             *expected = Some(self.clone());
@@ -47,8 +56,7 @@ impl Poller {
             if self.arrived.get() || self.node.signal.stirred.load(Relaxed) || self.look() {
                 return true;
             }
-            expected.due.store(true, Relaxed);
-            expected.reader.wake();
+            expected.give();
             take_turns().await;
         }
         false

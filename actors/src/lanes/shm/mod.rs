@@ -171,9 +171,14 @@ impl ShmReader {
         }
     }
 
-    /// Hands a burst of frames from each ring, most urgent first, to `receive`. Returns whether that emptied
-    /// them.
-    pub fn read(&mut self, limits: &Limits, mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>) -> Result<bool> {
+    /// Hands a burst of frames from each ring but `spared`, most urgent first, to `receive`. Returns whether that
+    /// emptied them.
+    pub fn read(
+        &mut self,
+        limits: &Limits,
+        spared: Option<Priority>,
+        mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>,
+    ) -> Result<bool> {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, limits)?;
@@ -190,7 +195,8 @@ impl ShmReader {
             receive(&header, body)
         };
         let mut emptied = true;
-        for ring in self.rings.iter_mut().filter(|ring| ring.is_ready()) {
+        let rings = Priority::ALL.into_iter().zip(&mut self.rings);
+        for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
             let mut left = BURST;
             while left > 0
                 && let Some(result) =
