@@ -22,6 +22,7 @@ use conga_core::wire::{Decoded, Decoder, Header};
 pub(crate) use listeners::{Listeners, accept_each};
 pub(crate) use order::Order;
 pub use parcel::Parcel;
+pub(crate) use parcel::TINY_BYTES;
 pub(crate) use scope::Scope;
 pub use scope::interfaces;
 

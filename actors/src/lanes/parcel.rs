@@ -8,7 +8,8 @@ use conga_core::wire::aligned_copy;
 
 use super::Body;
 
-const TINY_BYTES: usize = 32;
+/// A body up to this length has no memory of its own, so none is charged for it.
+pub(crate) const TINY_BYTES: usize = 32;
 
 /// Contiguous, and aligned for any archive.
 #[derive(Debug)]

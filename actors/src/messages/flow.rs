@@ -8,8 +8,8 @@ use conga_core::wire::{Control, Header, Kind, Priority};
 use conga_core::{Error, Result};
 use parking_lot::Mutex;
 
-use super::Mailbox;
-use crate::lanes::Body;
+use super::{BriefLock, Mailbox};
+use crate::lanes::{Body, TINY_BYTES};
 use crate::{Peer, Settings};
 
 /// Locked before any grant.
@@ -25,14 +25,14 @@ pub(super) struct InFlow {
     pub peer: Arc<Peer>,
     pub mailbox: Arc<Mailbox>,
     pub priority: Priority,
-    grant: Mutex<Grant>,
+    grant: BriefLock<Grant>,
 }
 
 impl InFlow {
     pub fn new(peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
         // What is still on its way to a stopped actor was sent on credit that its closed flow had given.
         let grant = if mailbox.fate().is_some() { Grant::closed() } else { Grant::default() };
-        Self { peer, mailbox, priority, grant: Mutex::new(grant) }
+        Self { peer, mailbox, priority, grant: BriefLock::new(grant) }
     }
 
     #[inline]
@@ -40,13 +40,17 @@ impl InFlow {
         if !self.grant.lock().arrive(message_cost(bytes)) {
             return Err(Error::malformed("a message came without credit"));
         }
-        self.peer.memory.queues.add(memory, memory.aligned(bytes));
+        if bytes > TINY_BYTES {
+            self.peer.memory.queues.add(memory, memory.aligned(bytes));
+        }
         Ok(())
     }
 
     #[inline]
     pub fn release(self: &Arc<Self>, bytes: usize, memory: MemoryKind) {
-        self.peer.memory.queues.subtract(memory, memory.aligned(bytes));
+        if bytes > TINY_BYTES {
+            self.peer.memory.queues.subtract(memory, memory.aligned(bytes));
+        }
         if self.grant.lock().release(message_cost(bytes)) {
             self.settle(|_, _| {});
         }

@@ -12,14 +12,15 @@ use conga_core::wire::{Control, Header, Kind, Priority};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use super::Letter;
 use super::flow::InFlow;
+use super::{BriefLock, Letter};
 use crate::lanes::Body;
 use crate::{Node, Peer};
 
 #[derive(Default)]
 pub(crate) struct Inbound {
-    flows: Mutex<FxHashMap<(u64, Priority), Arc<InFlow>>>,
+    /// Locked before a mailbox.
+    flows: BriefLock<FxHashMap<(u64, Priority), Arc<InFlow>>>,
     /// The cost of replies sent to the peer that it has not taken in.
     replies_out: AtomicUsize,
     /// The cost of the peer's replies that it has not been told were taken in.
@@ -82,21 +83,46 @@ impl Peer {
 /// Fails if the sender went past its credit.
 #[inline]
 pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-    let key = (header.target, header.priority);
-    let known = peer.inbound.flows.lock().get(&key).cloned();
+    let flows = peer.inbound.flows.lock();
+    let returned = match flows.get(&(header.target, header.priority)) {
+        Some(flow) if header.kind != Kind::Appeal => Letter::post(flow, header, body)?,
+        known => {
+            let known = known.cloned();
+            drop(flows);
+            return deliver_rare(node, peer, known, header, body);
+        }
+    };
+    drop(flows);
+    if returned.is_some() {
+        peer.inbound.forget(header.target);
+    }
+    Ok(())
+}
+
+/// An appeal, or the first frame of a flow.
+#[cold]
+fn deliver_rare(
+    node: &Node,
+    peer: &Arc<Peer>,
+    known: Option<Arc<InFlow>>,
+    header: &Header,
+    body: Body<'_>,
+) -> Result<()> {
     let flow = known.or_else(|| {
         let flow = Arc::new(InFlow::new(peer.clone(), node.registry.mailbox(header.target)?, header.priority));
-        peer.inbound.flows.lock().insert(key, flow.clone());
+        peer.inbound.flows.lock().insert((header.target, header.priority), flow.clone());
         Some(flow)
     });
-    let Some(flow) = flow else {
-        refuse_for_the_departed(node, peer, header);
-        return Ok(());
-    };
-    match header.kind {
-        Kind::Appeal if flow.mailbox.fate().is_some() => refuse_for_the_departed(node, peer, header),
-        Kind::Appeal => flow.hear(Appeal { wanted: header.tag as usize, given_up: header.token as usize }),
-        _ => Letter::post(flow, header, body)?,
+    match (flow, header.kind) {
+        (Some(flow), Kind::Appeal) if flow.mailbox.fate().is_none() => {
+            flow.hear(Appeal { wanted: header.tag as usize, given_up: header.token as usize });
+        }
+        (None, _) | (_, Kind::Appeal) => refuse_for_the_departed(node, peer, header),
+        (Some(flow), _) => {
+            if let Some(_returned) = Letter::post(&flow, header, body)? {
+                peer.inbound.forget(header.target);
+            }
+        }
     }
     Ok(())
 }

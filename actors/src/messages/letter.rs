@@ -60,9 +60,10 @@ pub struct Letter {
 }
 
 impl Letter {
-    /// Puts a frame in its actor's mailbox, or refuses it if its body was lost on the way.
+    /// Puts a frame in its actor's mailbox, or refuses it if its body was lost on the way. Gives the letter back if
+    /// the actor has ended.
     #[inline(always)]
-    pub(super) fn post(flow: Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub(super) fn post(flow: &Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<Option<Self>> {
         let (kind, token, fingerprint, mut lost) = (header.kind, header.token, header.tag, None);
         let (body, memory) = Parcel::of(body).unwrap_or_else(|failure| {
             lost = Some(Box::new(failure));
@@ -71,13 +72,12 @@ impl Letter {
         if kind != Kind::Flush {
             flow.arrive(header.len as usize, memory)?;
         }
-        let (mailbox, unopened) = (flow.mailbox.clone(), (kind != Kind::Flush).then_some((header.len, memory)));
-        let mut letter = Self { flow, kind, token, fingerprint, running: None, body, unopened, answered: false };
-        match lost {
-            None => mailbox.push(letter),
-            Some(failure) => letter.refuse(Refusal::OutOfMemory(*failure)),
-        }
-        Ok(())
+        let unopened = (kind != Kind::Flush).then_some((header.len, memory));
+        let mut letter =
+            Self { flow: flow.clone(), kind, token, fingerprint, running: None, body, unopened, answered: false };
+        let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
+        letter.refuse(Refusal::OutOfMemory(*failure));
+        Ok(None)
     }
 
     #[inline]

@@ -7,9 +7,8 @@ use std::task::Waker;
 
 use conga_core::NodeId;
 use conga_core::wire::{Control, Kind, Priority, Refusal};
-use parking_lot::Mutex;
 
-use super::Letter;
+use super::{BriefLock, Letter};
 use crate::{Node, Peer};
 
 /// A letter at the front of its class is passed over for this many of higher ones.
@@ -22,7 +21,7 @@ pub struct Mailbox {
     /// The actor's `Addr`, by which it is told that it sends to itself.
     pub owner: OnceLock<Box<dyn Any + Send + Sync>>,
     node: Weak<Node>,
-    state: Mutex<State>,
+    state: BriefLock<State>,
 }
 
 type Successor = Box<dyn FnOnce(&Mailbox, &Refusal) + Send>;
@@ -62,7 +61,7 @@ impl State {
         self.next_place - 1
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_in_turn(&mut self) -> Option<Letter> {
         let mut waiting = (0..3).filter(|class| !self.by_priority[*class].is_empty());
         let mut chosen = waiting.next()?;
@@ -74,7 +73,7 @@ impl State {
         self.by_priority[chosen].pop_front()
     }
 
-    #[inline]
+    #[inline(always)]
     fn pop(&mut self, waker: &Waker) -> Option<Letter> {
         if let Some(index) = self.held_back.iter().position(|(peer, _)| peer.inbound.poll_room(waker)) {
             let letter = self.held_back[index].1.pop_front();
@@ -97,26 +96,25 @@ impl State {
 
 impl Mailbox {
     pub(super) fn new(id: u64, name: &str, type_name: &'static str, node: Weak<Node>) -> Self {
-        Self { id, name: name.into(), type_name, owner: OnceLock::new(), node, state: Mutex::default() }
+        Self { id, name: name.into(), type_name, owner: OnceLock::new(), node, state: BriefLock::default() }
     }
 
-    #[inline]
-    pub(super) fn push(&self, letter: Letter) {
+    /// Gives the letter back if the actor has ended.
+    #[inline(always)]
+    pub(super) fn push(&self, letter: Letter) -> Option<Letter> {
         let mut state = self.state.lock();
-        if state.fate.is_some() {
-            if letter.kind == Kind::Flush && !state.running.is_empty() {
-                return state.hold_flush(letter);
-            }
-            drop(state);
-            return letter.peer().inbound.forget(self.id);
+        if state.fate.is_none() {
+            state.by_priority[letter.flow.priority as usize].push_back(letter);
+            state.waker.take().into_iter().for_each(Waker::wake);
+        } else if letter.kind == Kind::Flush && !state.running.is_empty() {
+            state.hold_flush(letter);
+        } else {
+            return Some(letter);
         }
-        state.by_priority[letter.flow.priority as usize].push_back(letter);
-        if let Some(waker) = state.waker.take() {
-            waker.wake();
-        }
+        None
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn next(&self, waker: &Waker) -> Next {
         loop {
             let mut state = self.state.lock();

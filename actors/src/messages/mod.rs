@@ -11,3 +11,6 @@ pub(crate) use inbound::{Inbound, deliver};
 pub use letter::{Letter, Receipt};
 pub use mailbox::{Mailbox, Next};
 pub use registry::Registry;
+
+/// For what every message locks, and other threads seldom do. Unlocking it takes no locked instruction.
+type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
