@@ -48,10 +48,15 @@ impl<T: Element> Access<T> {
         Ok(Action { verb, op, data_type: T::DATA_TYPE })
     }
 
+    #[inline]
+    fn reaches(&self, pointer: GlobalPtr<T>) -> bool {
+        pointer.window_id() == self.window.part.id && self.only.is_none_or(|rank| rank == pointer.rank())
+    }
+
     /// The first `len` elements of the pointer.
     #[inline]
     fn piece<'a>(&self, pointer: GlobalPtr<T>, len: usize, operands: &'a [T]) -> Result<Piece<'a>> {
-        if pointer.window_id() != self.window.part.id || self.only.is_some_and(|rank| rank != pointer.rank()) {
+        if !self.reaches(pointer) {
             return Err(self.stray(pointer));
         }
         let [offset, bytes] = pointer.slice(..len)?.bytes();
@@ -85,7 +90,7 @@ impl<T: Element> Access<T> {
         self.window.access(pointer.rank(), action, &[piece], fetched, self.priority)
     }
 
-    #[inline]
+    #[inline(never)]
     fn write(&self, how: (Verb, ReduceOp), to: GlobalPtr<T>, values: &[T]) -> Operation<()> {
         let started = self.start(how, to, values.len(), values, &mut []);
         Operation::new(&self.window.part, started.map(|ticket| (ticket, ())), nothing)
@@ -154,8 +159,14 @@ const SUM: ReduceOp = ReduceOp::Sum;
 
 impl<T: Element> Access<T> {
     /// Writes `values`.
-    #[inline]
+    #[inline(always)]
     pub fn put(&self, to: GlobalPtr<T>, values: &[T]) -> Operation<()> {
+        if self.reaches(to)
+            && values.len() <= to.len()
+            && self.window.put_directly(to.rank(), to.bytes()[0], T::DATA_TYPE, cast_slice(values)).is_some()
+        {
+            return Operation::done(());
+        }
         self.write((Verb::Put, SUM), to, values)
     }
 

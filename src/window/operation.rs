@@ -1,11 +1,13 @@
 //! An operation that has been issued.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use conga_actors::window::{Part, Ticket};
+use futures::future::{FutureExt, err};
 
 use crate::{Error, Result};
 
@@ -29,6 +31,11 @@ pub(super) type View<R> = fn(&mut R) -> &mut [u8];
 
 impl<R> Operation<R> {
     #[inline]
+    pub(super) fn done(value: R) -> Self {
+        Self(State::Done(value))
+    }
+
+    #[inline]
     pub(super) fn new(part: &Arc<Part>, started: Result<(Option<Ticket>, R)>, view: View<R>) -> Self {
         Self(match started {
             Ok((None, value)) => State::Done(value),
@@ -42,19 +49,16 @@ impl<R> Operation<R> {
     ///
     /// # Cancel safety
     /// The operation goes on if the future is dropped. If it was refused at once, only the future says so.
-    #[inline]
+    #[inline(always)]
     pub fn issue(mut self) -> impl Future<Output = Result<()>> + Send + use<R> {
-        let room = match std::mem::replace(&mut self.0, State::Taken) {
-            State::Failed(failed) => Err(failed.0),
-            State::Waiting(mut waiting) => Ok(waiting.0.pop().map(Ticket::release)),
-            _ => Ok(None),
+        let state = std::mem::replace(&mut self.0, State::Taken);
+        std::mem::forget(self);
+        let mut rest = match state {
+            State::Done(_) | State::Taken => None,
+            State::Failed(failed) => Some(err(failed.0).boxed()),
+            State::Waiting(mut waiting) => waiting.0.pop().map(|ticket| ticket.release().map(Ok).boxed()),
         };
-        async {
-            if let Some(room) = room? {
-                room.await;
-            }
-            Ok(())
-        }
+        poll_fn(move |context| rest.as_mut().map_or(Poll::Ready(Ok(())), |rest| rest.poll_unpin(context)))
     }
 }
 

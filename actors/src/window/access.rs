@@ -50,7 +50,7 @@ impl Action {
     }
 
     /// Both slices are aligned, and `fetched` is empty unless the verb fetches.
-    #[inline]
+    #[inline(always)]
     pub(super) fn apply(self, memory: &WindowMemory, offset: usize, operands: &[u8], fetched: &mut [u8]) {
         let width = self.data_type.size();
         match self.verb {

@@ -10,7 +10,7 @@ use std::task::Poll;
 use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::wire::{Priority, decode};
-use conga_core::{Error, NodeId, Result};
+use conga_core::{DataType, Error, NodeId, ReduceOp, Result};
 use conga_shm::window::{Extent, WindowMemory};
 use futures::future::{BoxFuture, FutureExt, Shared, join_all};
 use parking_lot::Mutex;
@@ -138,6 +138,18 @@ impl Opened {
 
     pub(super) fn request(&self, action: Action, offset: u64, bytes: u64) -> Request {
         Request { op: action.op, data_type: action.data_type, ..self.part.request(action.verb, offset, bytes) }
+    }
+
+    /// The usual put, with no errors to carry, which would take most of its time. If it fails, `access` says why.
+    #[inline(always)]
+    pub fn put_directly(&self, rank: usize, offset: u64, data_type: DataType, bytes: &[u8]) -> Option<()> {
+        let target = self.targets.get(rank)?.get()?;
+        let Attached { description, memory } = &**target.attached.get()?;
+        let is_inside = offset.checked_add(bytes.len() as u64)? <= description.bytes;
+        let is_direct = !description.on_device && !self.part.closed.load(Relaxed) && target.link.is_idle();
+        let memory = memory.as_ref().filter(|_| is_inside && is_direct)?;
+        Action { verb: Verb::Put, op: ReduceOp::Sum, data_type }.apply(memory, offset as usize, bytes, &mut []);
+        memory.is_open().then_some(())
     }
 
     /// Without a ticket, it is done, and `fetched` is filled.

@@ -119,7 +119,7 @@ impl WindowMemory {
     }
 
     /// One number of `width` bytes is written atomically.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, width: usize, bytes: &[u8]) {
         fence(Release);
         match bytes.len() == width {
