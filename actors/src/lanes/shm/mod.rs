@@ -100,6 +100,8 @@ impl ShmWriter {
             return Wrote::Nothing;
         }
         self.peer.knock();
+        // Only now, when the record is out and this rank would otherwise wait for the answer.
+        self.rings[header.priority as usize].prepare(HEADER_BYTES + len);
         Wrote::All
     }
 

@@ -91,6 +91,13 @@ impl Producer {
         }
         true
     }
+
+    /// Claims the lines of a next record of `len` bytes, which takes about as long as writing one does.
+    #[inline]
+    pub fn prepare(&self, len: usize) {
+        let end = (self.tail + lines_for(len)).min(self.known_head + self.lines.count() as u64);
+        (self.tail + 1..end).for_each(|line| self.lines.prefetch(line));
+    }
 }
 
 /// The producer broke the ring's layout.
