@@ -44,6 +44,8 @@ const STREAK: u8 = 3;
 /// Looks, over all links, for which its rings are then left alone after each read. Polling the line that it is
 /// about to write would stall it on every frame.
 const REST: usize = 80;
+/// Handling this many frames is rest enough.
+const BATCH: usize = 5;
 /// Lines that it has written by then.
 const GATHERED: u64 = 8;
 
@@ -254,16 +256,16 @@ impl Poller {
             reader.look_ahead(GATHERED);
         }
         let spared = replayed.take().filter(|_| !every_ring);
-        let Ok(emptied) = self.read(peer, reader, spared).map_err(|error| drop(self.faults.send((peer.id, error))))
+        let Ok(frames) = self.read(peer, reader, spared).map_err(|error| drop(self.faults.send((peer.id, error))))
         else {
             return false;
         };
         *streak = streak.saturating_add(1);
-        *rest = if *streak > STREAK && self.spins.get() && emptied { REST } else { 0 };
+        *rest = if *streak > STREAK && self.spins.get() && frames < BATCH { REST } else { 0 };
         true
     }
 
-    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader, spared: Option<Priority>) -> Result<bool> {
+    fn read(&self, peer: &Arc<Peer>, reader: &mut ShmReader, spared: Option<Priority>) -> Result<usize> {
         reader.read(self.node.limits(), spared, |header, body| self.node.receive(peer, Lane::Shm, header, body))
     }
 

@@ -173,14 +173,13 @@ impl ShmReader {
         }
     }
 
-    /// Hands a burst of frames from each ring but `spared`, most urgent first, to `receive`. Returns whether that
-    /// emptied them.
+    /// Hands a burst of frames from each ring but `spared`, most urgent first, to `receive`. Returns how many.
     pub fn read(
         &mut self,
         limits: &Limits,
         spared: Option<Priority>,
         mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>,
-    ) -> Result<bool> {
+    ) -> Result<usize> {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, limits)?;
@@ -196,7 +195,7 @@ impl ShmReader {
             };
             receive(&header, body)
         };
-        let mut emptied = true;
+        let mut frames = 0;
         let rings = Priority::ALL.into_iter().zip(&mut self.rings);
         for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
             let mut left = BURST;
@@ -207,11 +206,11 @@ impl ShmReader {
                 result?;
                 left -= 1;
             }
-            emptied &= left > 0;
+            frames += BURST - left;
             if ring.hand_back() {
                 self.peer.knock();
             }
         }
-        Ok(emptied)
+        Ok(frames)
     }
 }
