@@ -100,6 +100,8 @@ impl ShmWriter {
             return Wrote::Nothing;
         }
         self.peer.knock();
+        // Only now, when the record is out and this rank would otherwise wait for the answer.
+        self.rings[header.priority as usize].prepare(HEADER_BYTES + len);
         Wrote::All
     }
 
@@ -171,9 +173,13 @@ impl ShmReader {
         }
     }
 
-    /// Hands a burst of frames from each ring, most urgent first, to `receive`. Returns whether that emptied
-    /// them.
-    pub fn read(&mut self, limits: &Limits, mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>) -> Result<bool> {
+    /// Hands a burst of frames from each ring but `spared`, most urgent first, to `receive`. Returns how many.
+    pub fn read(
+        &mut self,
+        limits: &Limits,
+        spared: Option<Priority>,
+        mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>,
+    ) -> Result<usize> {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, limits)?;
@@ -189,8 +195,9 @@ impl ShmReader {
             };
             receive(&header, body)
         };
-        let mut emptied = true;
-        for ring in self.rings.iter_mut().filter(|ring| ring.is_ready()) {
+        let mut frames = 0;
+        let rings = Priority::ALL.into_iter().zip(&mut self.rings);
+        for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
             let mut left = BURST;
             while left > 0
                 && let Some(result) =
@@ -199,11 +206,11 @@ impl ShmReader {
                 result?;
                 left -= 1;
             }
-            emptied &= left > 0;
+            frames += BURST - left;
             if ring.hand_back() {
                 self.peer.knock();
             }
         }
-        Ok(emptied)
+        Ok(frames)
     }
 }
