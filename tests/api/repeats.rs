@@ -94,7 +94,7 @@ fn a_rank_that_computes_between_repeats_still_serves_its_timers() {
             world.barrier().await?;
         }
         let timer = tokio::spawn(tokio::time::sleep(Duration::from_millis(1)));
-        for _ in 0..8 {
+        for _ in 0..16 {
             // The slower rank always finds its piece waiting.
             if rank.id() == 0 {
                 std::thread::sleep(Duration::from_millis(12));

@@ -7,7 +7,7 @@ use std::task::Waker;
 
 use futures::task::AtomicWaker;
 
-use super::{Poller, current, take_turns};
+use super::{Poller, current, take_turns, tokio_is_overdue};
 
 /// Reads between two questions to epoll, which is how the other sockets are heard.
 const PROMPTS: usize = 6;
@@ -38,7 +38,7 @@ impl Prompt {
         let Some(poller) = current() else { return };
         poller.arrived.set(poller.arrived.get() | arrived);
         // In an exchange, the peer's frame comes while this rank's is being written.
-        if !arrived && !poller.crowded {
+        if !arrived && !poller.crowded && !tokio_is_overdue() {
             self.give();
         }
         let mut expected = poller.expected.borrow_mut();
