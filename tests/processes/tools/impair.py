@@ -12,7 +12,7 @@ import time
 TUNSETIFF, BARE_IP_PACKETS = 0x400454CA, 0x1001
 
 
-def interface(name):
+def interface(name: bytes) -> int:
     descriptor = os.open("/dev/net/tun", os.O_RDWR)
     fcntl.ioctl(descriptor, TUNSETIFF, struct.pack("16sH22x", name, BARE_IP_PACKETS))
     return descriptor
