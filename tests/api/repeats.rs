@@ -60,9 +60,10 @@ fn partial_sums_outlast_the_end_of_a_replay() {
             let group = rank.world().with_algorithm(&Algorithm::named(name));
             for call in 0..REPEATS {
                 dawdle(&rank, call);
-                let mine: Vec<_> = (0..23).map(|index| bf16::from_f32(given(call, rank.id(), index))).collect();
+                let len = [23, 0][call % 2];
+                let mine: Vec<_> = (0..len).map(|index| bf16::from_f32(given(call, rank.id(), index))).collect();
                 let exact = |index| bf16::from_f32((0..rank.size()).map(|from| given(call, from, index)).sum());
-                assert!(group.all_reduce(mine, Sum).await?.into_iter().eq((0..23).map(exact)), "{name}, call {call}");
+                assert!(group.all_reduce(mine, Sum).await?.into_iter().eq((0..len).map(exact)), "{name}, call {call}");
             }
         }
         Ok(())

@@ -156,9 +156,8 @@ impl Engine {
             && let Some(scratch) = host.scratch.as_deref_mut()
         {
             scratch.copy_from_slice(&bytemuck::cast_slice(&self.replays.scratch)[..scratch.len()]);
-            run.plan.folds[..reached.folds]
-                .iter()
-                .for_each(|fold| _ = run.layout.foresee(fold, &mut channel.scratch_lens));
         }
+        // Even with no scratch, since its chunks' lengths are still the last call's.
+        run.plan.folds[..reached.folds].iter().for_each(|fold| _ = run.layout.foresee(fold, &mut channel.scratch_lens));
     }
 }
