@@ -139,13 +139,19 @@ fn a_rank_that_computes_past_the_timeout_is_not_dead() {
     jobs.into_iter().for_each(|job| drop(job.finish().succeeded()));
 }
 
+fn stop_this_process() {
+    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+    // Another thread may take the signal, and this one run on until it has.
+    std::thread::sleep(Duration::from_secs(1));
+}
+
 #[test]
 fn with_the_timeout_off_a_job_resumes_with_its_stopped_rank() {
     let rank = as_rank(async |rank: Rank| {
         rank.world().barrier().await?;
         if rank.id() == 1 {
             println!("stopping");
-            rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+            stop_this_process();
         }
         assert_eq!(rank.world().all_reduce([1 << rank.id()], Sum).await?, [7u8]);
         Ok(())
@@ -216,7 +222,7 @@ fn for_thirty_seconds_a_handler_may_compute_but_a_process_may_stop_only_with_the
         if rank.id() == 1 && std::env::var("PAUSE").unwrap() == "compute" {
             std::thread::sleep(LONG);
         } else if rank.id() == 1 {
-            rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+            stop_this_process();
         }
         assert_eq!(rank.world().all_reduce([1 << rank.id()], Sum).await?, [7u8]);
         Ok(())

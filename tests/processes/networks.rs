@@ -111,7 +111,7 @@ fn a_job_that_forms_but_cannot_send_says_why() {
     let (rank, hosts) = (as_rank(everything), Hosts::new("formed"));
     let fail = |variable| {
         let ranks = hosts.start(2, || with(rank(), &[("CONGA_TIMEOUT", "1s"), variable]));
-        ranks.into_iter().for_each(|rank| rank.finish().failed_with(&["a firewall blocks UDP", "CONGA_PORTS"]));
+        ranks.into_iter().rev().for_each(|rank| rank.finish().failed_with(&["a firewall blocks UDP", "CONGA_PORTS"]));
     };
     for host in 0..2 {
         hosts.shell(host, "ip link add name unplugged type veth peer name loose");
@@ -119,7 +119,8 @@ fn a_job_that_forms_but_cannot_send_says_why() {
         hosts.shell(host, "ip link set loose up");
     }
     fail(("CONGA_INTERFACE", "unplugged"));
-    (0..2).for_each(|host| hosts.block(host, "udp dport != 29500 udp sport != 29500"));
+    // Sets, since nftables 1.0.6 merges two plain inequalities into a wrong one.
+    (0..2).for_each(|host| hosts.block(host, "udp dport != { 1, 29500 } udp sport != { 1, 29500 }"));
     fail(("CONGA_INTERFACE", ""));
 }
 
