@@ -80,7 +80,9 @@ def ddp_variants(rank, size):
         compiled = DistributedDataParallel(Model(), **options)
         trained(torch.compile(compiled, backend="aot_eager"), rank)
         yield compiled.state_dict()
-        compressing = DistributedDataParallel(Model(), **options)
+        # The search for unused parameters makes a call that would race with those of PowerSGD's callbacks.
+        (frozen := Model()).unused.requires_grad_(False)
+        compressing = DistributedDataParallel(frozen, process_group=group)
         compressing.register_comm_hook(PowerSGDState(group, start_powerSGD_iter=2), powerSGD_hook)
         yield trained(compressing, rank).state_dict()
         uneven = DistributedDataParallel(Model(), **options)
