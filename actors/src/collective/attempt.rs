@@ -138,7 +138,7 @@ impl Engine {
         if run.partners().into_iter().any(|rank| self.exchange.pair(rank).peer.table().is_none()) {
             return;
         }
-        let replay = Replay::of(run, &mut self.exchange).filter(|_| run.tracer.is_none());
+        let replay = Replay::of(run, &mut self.exchange);
         let Replays { known, scratch, .. } = &mut self.replays;
         scratch.resize(scratch.len().max(replay.as_ref().map_or(0, |replay| replay.scratch_bytes.div_ceil(8))), 0);
         remember(known, MOST_REPLAYS, key, replay.map(Arc::new));

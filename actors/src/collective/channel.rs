@@ -24,7 +24,7 @@ pub(super) struct Offer<'a> {
 impl<'a> Offer<'a> {
     #[inline]
     pub fn new(form: Form, body: Body<'a>) -> Self {
-        Self { form, body, route: None, snapshot: None, writable: form == Form::DeviceLoan }
+        Self { form, body, route: None, snapshot: None, writable: false }
     }
 }
 
@@ -127,12 +127,8 @@ impl Channel {
     /// Whether a peer that was given up on, but may only be paused, could still write to this rank's memory.
     pub fn is_exposed(&self, plan: &Plan, exchange: &Exchange) -> bool {
         self.unconfirmed.iter().any(|piece| {
-            let send = &plan.sends[piece.send];
-            let lost = exchange.known(send.to).and_then(|pair| pair.peer.lost.get());
-            piece.writable
-                && send.writable
-                && lost.is_some_and(|how| !how.is_proven())
-                && !self.is_taken(piece, plan, exchange)
+            let lost = exchange.known(plan.sends[piece.send].to).and_then(|pair| pair.peer.lost.get());
+            piece.writable && lost.is_some_and(|how| !how.is_proven()) && !self.is_taken(piece, plan, exchange)
         })
     }
 

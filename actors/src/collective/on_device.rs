@@ -102,19 +102,13 @@ impl OnDevice {
                 Finished::Exported(Offer { route, ..Offer::new(Form::Data, Body::Owned(product.bytes)) })
             });
         } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
-            return Ok(Some(Offer::new(
-                Form::DeviceLoan,
-                describe(DeviceLoan { writable: send.writable.into(), ..loan }, room),
-            )));
+            let body = describe(DeviceLoan { writable: send.writable.into(), ..loan }, room);
+            return Ok(Some(Offer { writable: send.writable, ..Offer::new(Form::DeviceLoan, body) }));
         } else {
             self.submit(channel, Work::Snapshot(vec![span]), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
-                Finished::Exported(Offer {
-                    snapshot: product.span,
-                    writable: false,
-                    ..Offer::new(Form::DeviceLoan, body)
-                })
+                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
             });
         }
         Ok(None)

@@ -168,15 +168,13 @@ impl OnHost {
         }
         // No source is wider than twice the destination.
         let stride = (2 * into.len()).next_multiple_of(64);
-        let mut finish = |sources: &[Source<'_>]| match own.filter(|_| task.reduction.is_some()) {
-            Some(own) => guarded("the operation", || fold_with(own, sources, into)),
-            None => {
-                match (task.reduction, sources) {
-                    (None, [Source::Bytes(bytes, _)]) if uncached => cpu::copy_past_caches(into, bytes),
-                    _ => combine(task.reduction, sources, into, stage(task.into.buffer)),
-                }
-                Ok(())
+        let mut finish = |sources: &[Source<'_>]| {
+            match (task.reduction, own, sources) {
+                (Some(_), Some(own), _) => return guarded("the operation", || fold_with(own, sources, into)),
+                (None, _, [Source::Bytes(bytes, _)]) if uncached => cpu::copy_past_caches(into, bytes),
+                _ => combine(task.reduction, sources, into, stage(task.into.buffer)),
             }
+            Ok(())
         };
         if in_heaps.is_empty() {
             return finish(&sources);

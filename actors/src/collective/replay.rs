@@ -7,7 +7,7 @@ use conga_core::Signature;
 use conga_core::choreography::{self, Buffer};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Protocol, Route};
-use conga_core::wire::{Form, Header, PieceId, Priority};
+use conga_core::wire::{Form, Header, PieceId};
 use conga_kernels::cpu::Source;
 use conga_kernels::{Reduction, Stage};
 use smallvec::SmallVec;
@@ -62,10 +62,11 @@ pub(super) struct Scene<'a> {
 }
 
 impl Replay {
-    /// `None` unless every piece is small and has a length that this rank knows. The run's links must be open.
+    /// `None` if it is traced, or unless every piece is small and has a length that this rank knows. The run's links
+    /// must be open.
     pub fn of(run: &Run, exchange: &mut Exchange) -> Option<Self> {
         let Run { plan, layout, call, .. } = run;
-        if layout.slices() > 1 || layout.scratch_bytes() > REPLAY_BYTES {
+        if run.tracer.is_some() || layout.slices() > 1 || layout.scratch_bytes() > REPLAY_BYTES {
             return None;
         }
         let (mut steps, mut lens) = (Vec::new(), vec![0; plan.scratch_chunks]);
@@ -99,8 +100,8 @@ impl Replay {
             let (into, ingredients) = (layout.region(fold.into, 0, &lens), ingredients.collect());
             steps.push(Step::Fold { into, ingredients, reduction: run.reduction(fold, converts) });
         }
-        let id = PieceId { group: 0, number: 0, call: *call, channel: 0, form: Form::Data, confirm: false };
-        Some(Self { call: *call, header: id.header(run.priority), steps, scratch_bytes: layout.scratch_bytes() })
+        let header = run.piece_id().header(run.priority);
+        Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes() })
     }
 
     /// `None` if it stopped early.
@@ -169,7 +170,7 @@ impl Replay {
             let due = match exchange.front(from, 0) {
                 Some(_) => exchange.take(from, 0),
                 None => {
-                    lookout.take(&exchange.pair(from).peer, self.priority(), bytes);
+                    lookout.take(&exchange.pair(from).peer, self.header.priority, bytes);
                     Due::new(from, bytes, false)
                 }
             };
@@ -177,9 +178,5 @@ impl Replay {
         }
         scene.reached.folds += 1;
         Some(())
-    }
-
-    fn priority(&self) -> Priority {
-        self.header.priority
     }
 }

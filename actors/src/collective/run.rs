@@ -185,7 +185,7 @@ impl Run {
 
     /// Its channel and its pair fill in the rest.
     #[inline]
-    fn piece_id(&self) -> PieceId {
+    pub fn piece_id(&self) -> PieceId {
         PieceId { group: 0, number: self.number as u32, call: self.call, channel: 0, form: Form::Data, confirm: false }
     }
 
