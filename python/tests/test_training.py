@@ -80,10 +80,10 @@ def ddp_variants(rank, size):
         compiled = DistributedDataParallel(Model(), **options)
         trained(torch.compile(compiled, backend="aot_eager"), rank)
         yield compiled.state_dict()
-        # The search for unused parameters makes a call that would race with those of PowerSGD's callbacks.
-        (frozen := Model()).unused.requires_grad_(False)
-        compressing = DistributedDataParallel(frozen, process_group=group)
-        compressing.register_comm_hook(PowerSGDState(group, start_powerSGD_iter=2), powerSGD_hook)
+        compressing = DistributedDataParallel(Model(), **options)
+        # On one group, the hook's calls would race with that of the search for unused parameters.
+        apart = dist.new_group(backend=dist.get_backend(group))
+        compressing.register_comm_hook(PowerSGDState(apart, start_powerSGD_iter=2), powerSGD_hook)
         yield trained(compressing, rank).state_dict()
         uneven = DistributedDataParallel(Model(), **options)
         with uneven.join():
