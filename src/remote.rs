@@ -93,8 +93,9 @@ impl<A> Remote<A> {
     }
 
     #[inline]
-    fn post<O: Outgoing>(&self, message: &O) -> Result<Admission> {
-        message.with_body(&self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body))?
+    fn post<O: Outgoing>(&self, message: &O) -> Admission {
+        let posted = message.with_body(&self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body));
+        posted.unwrap_or_else(Admission::refused)
     }
 
     /// Sends a message, and waits only while the actor has too much unread from this rank.
@@ -110,8 +111,7 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        let admission = self.post(message);
-        async { admission?.await }
+        self.post(message)
     }
 
     /// Sends a message unless it would have to wait for the actor to read, in which case it fails with
@@ -120,7 +120,9 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        message.with_body(&self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))?
+        message
+            .with_body(&self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))
+            .map_err(|error| *error)?
     }
 
     /// Sends from a sync handler. If the message has to wait, the calling actor takes no more messages
@@ -133,7 +135,7 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
         S: Actor<Context = actix::Context<S>>,
     {
-        if let Some(sent) = self.post(message)?.unattended() {
+        if let Some(sent) = self.post(message).unattended()? {
             let mailbox = self.node.registry.mailbox(self.address.id);
             let owner = mailbox.as_ref().and_then(|mailbox| mailbox.owner.get()?.downcast_ref());
             if owner != Some(&context.address()) {
@@ -170,15 +172,15 @@ impl<A> Remote<A> {
         let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
         let expiry = self.deadline.and_then(|deadline| self.expiry(O::Message::NAME, deadline));
         async {
-            let mut request = request??;
+            let mut request = request.flatten().map_err(|error| *error)?;
             let answer = match expiry {
                 None => (&mut request).await,
                 Some(expiry) => match select(&mut request, expiry).await {
                     Either::Left((answer, _)) => answer,
-                    Either::Right((late, _)) => Err(late),
+                    Either::Right((late, _)) => Err(late.into()),
                 },
             };
-            match answer? {
+            match answer.map_err(|error| *error)? {
                 Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
                 _ => Err(Error::malformed("an ask was answered with no reply")),
             }

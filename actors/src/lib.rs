@@ -49,6 +49,7 @@ mod node;
 mod peer;
 mod poller;
 mod profile;
+mod recycled;
 mod runtime;
 pub mod scheduler;
 mod seats;

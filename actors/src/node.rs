@@ -170,7 +170,7 @@ impl Node {
     }
 
     /// An error means that the peer broke the protocol.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn receive(
         self: &Arc<Self>,
         peer: &Arc<Peer>,
@@ -183,20 +183,30 @@ impl Node {
             return Ok(());
         }
         peer.meter.count(false, lane, header, peer.meter.start());
-        peer.order.admit(header, body, &self.memory, |header, body| self.dispatch(peer, header, body))
+        if !peer.order.admit(header) {
+            return peer.order.hold(header, body, &self.memory);
+        }
+        match header.kind {
+            Kind::Tell | Kind::Ask => messages::deliver(self, peer, header, body)?,
+            _ => self.dispatch(peer, header, body)?,
+        }
+        while let Some((header, body, _charge)) = peer.order.release(header.priority).map(|early| *early) {
+            self.dispatch(peer, &header, body)?;
+        }
+        Ok(())
     }
 
-    #[inline]
+    #[inline(never)]
     fn dispatch(self: &Arc<Self>, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
         match header.kind {
             Kind::Tell | Kind::Ask | Kind::Flush | Kind::Appeal => messages::deliver(self, peer, header, body)?,
             Kind::Reply => {
                 peer.took_reply(header.len as usize);
                 let reply = Parcel::of(body).map(|(reply, kind)| {
-                    let charge = (!reply.is_tiny()).then(|| self.memory.queues.charge(kind, reply.len()));
+                    let charge = reply.held().map(|bytes| Box::new(self.memory.queues.charge(kind, bytes.len())));
                     Answer::Reply(reply, charge)
                 });
-                peer.outbox.lock().resolve(header.token, reply.map_err(Error::from));
+                peer.outbox.lock().resolve(header.token, reply.map_err(|lost| Box::new((*lost).into())));
             }
             Kind::Credit => {
                 let priority = Priority::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a priority"))?;
@@ -218,14 +228,16 @@ impl Node {
         tracing::trace!(from = peer.id.0, ?message);
         match message {
             Control::Lookup { token, name } => self.registry.lookup(peer, token, name),
-            Control::Found { token, actor } => peer.outbox.lock().resolve(token, Ok(Answer::Found(actor))),
+            Control::Found { token, actor } => {
+                peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
+            }
             Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
             Control::Refused { actor, token, fingerprint, why } => {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
             }
             Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
             Control::Monitor { actor, token, wanted } => self.registry.monitor(actor, peer, token, wanted),
-            Control::Exited { token, why } => peer.outbox.lock().resolve(token, Ok(Answer::Exited(why))),
+            Control::Exited { token, why } => peer.outbox.lock().resolve(token, Ok(Answer::Exited(why.into()))),
             Control::Probe { group, number, call } => self.groups.deliver(group, peer, Event::Probe(number, call)),
             Control::Roll { group, number } => self.groups.deliver(group, peer, Event::Roll(number)),
             Control::Present { group, number } => self.groups.deliver(group, peer, Event::Present(number)),

@@ -10,14 +10,14 @@ use conga_core::memory::MemoryKind;
 use conga_core::selection::{Abilities, Costs, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId, Result};
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 
 use crate::Node;
 use crate::journal::Journal;
 use crate::lanes::shm::Neighbour;
 use crate::lanes::{Body, LaneWriter, Order};
 use crate::memory::Memories;
-use crate::messages::Inbound;
+use crate::messages::{BriefLock, Inbound};
 use crate::meter::Meter;
 use crate::poller::Signal;
 use crate::scheduler::{Open, Outbox};
@@ -29,7 +29,7 @@ pub struct Peer {
     pub meter: Arc<Meter>,
     pub(crate) node: Weak<Node>,
     pub(crate) journal: Arc<Journal>,
-    pub(crate) outbox: Mutex<Outbox>,
+    pub(crate) outbox: BriefLock<Outbox>,
     pub(crate) inbound: Inbound,
     /// Frames wait for room in the lane.
     pub(crate) backlog: AtomicBool,
@@ -59,7 +59,7 @@ impl Peer {
             node: Arc::downgrade(node),
             memory: node.memory.clone(),
             journal: node.journal.clone(),
-            outbox: Mutex::new(Outbox::new(node.memory.clone(), meter.clone())),
+            outbox: BriefLock::new(Outbox::new(node.memory.clone(), meter.clone())),
             meter,
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),
@@ -161,7 +161,7 @@ impl Peer {
     }
 
     /// Changes the outbox, and hands whatever is left waiting to the scheduler.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn drive<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
         let result = self.drive_quietly(change);
         // An answer is likely, and polling finds it sooner than a wake-up.
@@ -171,7 +171,7 @@ impl Peer {
     }
 
     /// As `drive`, for a change that expects no answer.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn drive_quietly<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
         let mut outbox = self.outbox.lock();
         let result = change(&mut outbox);

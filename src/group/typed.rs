@@ -34,7 +34,7 @@ fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result
 }
 
 fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
-    let archive = Validated::<T>::new(Parcel::Held(aligned_copy(archive)), node.limits())?;
+    let archive = Validated::<T>::new(Parcel::holding(aligned_copy(archive)), node.limits()).map_err(|error| *error)?;
     archive.decode(archive.get(), node.peer(node.id().index())?)
 }
 

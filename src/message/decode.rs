@@ -53,12 +53,12 @@ pub(crate) struct Validated<T> {
 
 impl<T: Data> Validated<T> {
     #[inline]
-    pub fn new(bytes: Parcel, limits: &Limits) -> Result<Self> {
+    pub fn new(bytes: Parcel, limits: &Limits) -> Result<Self, Box<Error>> {
         // rkyv refuses the depth that it is given.
         let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting.saturating_add(1)));
         match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
             Ok(_) => Ok(Self { bytes, archived: PhantomData }),
-            Err(error) => Err(explain(&error, limits)),
+            Err(error) => Err(Box::new(explain(&error, limits))),
         }
     }
 
@@ -100,9 +100,9 @@ mod tests {
             let mut bytes = intact[..intact.len() - random.usize(..2) * random.usize(..intact.len())].to_vec();
             let index = random.usize(..bytes.len());
             bytes[index] = random.u8(..);
-            match Validated::<Sample>::new(Parcel::Held(aligned_copy(&bytes)), &Limits::default()) {
+            match Validated::<Sample>::new(Parcel::holding(aligned_copy(&bytes)), &Limits::default()) {
                 Ok(archive) => assert!(archive.get().iter().all(|entry| str::from_utf8(entry.0.as_bytes()).is_ok())),
-                Err(error) => refused += usize::from(matches!(error, Error::Malformed { .. })),
+                Err(error) => refused += usize::from(matches!(*error, Error::Malformed { .. })),
             }
         }
         assert!(refused > 2500);

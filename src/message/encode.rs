@@ -145,11 +145,13 @@ impl Writer<BoxedError> for Sink<'_> {
 
 /// For a value that travels inside something else.
 pub(crate) fn archive<T: Data>(value: &T, node: &Arc<Node>) -> Result<Vec<u8>> {
-    encode(value, node.peer(node.id().index())?, |body| body.parts().concat())
+    encode(value, node.peer(node.id().index())?, |body| body.parts().concat()).map_err(|error| *error)
 }
 
+/// The error is boxed, here and on the rest of a message's way, so that results fit in registers. Moving a larger one
+/// waits for the stores before it, and so for the ring's line to come from the peer's cache.
 #[inline]
-pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
+pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
     let mut scratch = SCRATCH.take().unwrap_or_else(Scratch::new);
     let (Scratch { tail, arena }, most_inline) = (&mut *scratch, to.most_inline().min(to.limits.message_bytes));
     let sent = {
@@ -157,11 +159,11 @@ pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_
         let mut serializer = Serializer::new(sink, arena.acquire(), ());
         let written = rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer);
         let sink = &mut serializer.writer;
-        written.map_err(|error| sink.failure.take().map_or_else(|| Error::invalid(error), |failure| *failure))?;
+        written.map_err(|error| sink.failure.take().unwrap_or_else(|| Box::new(Error::invalid(error))))?;
         let is_small = sink.block.is_none() && sink.len <= SCRATCH_BYTES;
         send(if is_small { Body::Borrowed(sink.tail) } else { sink.large_body() })
     };
     scratch.tail.clear();
-    SCRATCH.set(Some(scratch));
+    SCRATCH.with(|kept| kept.set(Some(scratch)));
     Ok(sent)
 }

@@ -181,7 +181,7 @@ fn answer<T: Data>(mut letter: Letter, reply: &T) {
     if letter.wants_reply()
         && let Err(error) = encode(reply, letter.peer(), |body| letter.reply(body))
     {
-        letter.refuse(match error {
+        letter.refuse(match *error {
             crate::Error::OutOfMemory { failure } => Refusal::OutOfMemory(failure),
             error => Refusal::Rejected(format!("its reply: {error}")),
         });

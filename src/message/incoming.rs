@@ -10,8 +10,8 @@ use conga_actors::messages::Receipt;
 
 use super::decode::Validated;
 use super::{Data, Message, Outgoing};
-use crate::Result;
 use crate::memory::Domain;
+use crate::{Error, Result};
 
 /// A message from a rank. It derefs to the validated rkyv archive, which is read in place.
 ///
@@ -53,11 +53,9 @@ impl<M: Message> actix::Message for Incoming<M> {
 impl<M: Message> Outgoing for Incoming<M> {
     type Message = M;
 
-    fn with_body<R>(&self, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
-        Ok(send(match &self.archive.bytes {
-            Parcel::Held(bytes) => Body::Owned(bytes.clone()),
-            tiny => Body::Borrowed(tiny),
-        }))
+    fn with_body<R>(&self, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
+        let bytes = &self.archive.bytes;
+        Ok(send(bytes.held().cloned().map_or(Body::Borrowed(bytes), Body::Owned)))
     }
 }
 
@@ -70,7 +68,7 @@ pub struct Reply<T> {
 impl<T: Data> Reply<T> {
     #[inline]
     pub(crate) fn new(bytes: Parcel, sender: Arc<Peer>) -> Result<Self> {
-        Ok(Self { archive: Validated::new(bytes, &sender.limits)?, sender })
+        Ok(Self { archive: Validated::new(bytes, &sender.limits).map_err(|error| *error)?, sender })
     }
 
     /// An owned copy.

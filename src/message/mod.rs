@@ -20,7 +20,7 @@ pub use incoming::{Incoming, Reply};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::Result;
+use crate::{Error, Result};
 
 /// A type that can travel between ranks, as a field or a reply.
 ///
@@ -74,7 +74,7 @@ pub trait Outgoing: Sealed {
     type Message: Message;
 
     #[doc(hidden)]
-    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R>;
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>>;
 }
 
 impl<M: Message> Sealed for M {}
@@ -85,7 +85,7 @@ impl<M: Message> Outgoing for M {
     type Message = M;
 
     #[inline]
-    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R> {
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
         encode::encode(self, to, send)
     }
 }

@@ -101,7 +101,7 @@ fn deliver(node: &Arc<Node>, relay: &Relay, recipient: &Recipient) -> Result<imp
     let (message, origin) =
         (MessageType { name: "message", fingerprint: relay.fingerprint }, Some(NodeId(relay.origin)));
     let envelope = Envelope { to: &to, priority: relay.priority(), message, origin };
-    let admitted = own.tell(envelope, Body::Borrowed(&relay.archive))?;
+    let admitted = own.tell(envelope, Body::Borrowed(&relay.archive));
     let (flushed, own, priority) = (own.flush(&to, relay.priority()), own.clone(), relay.priority());
     // A flush reports a loss once, and another relay's may have been first.
     let outcomes = futures::future::join(admitted, flushed);

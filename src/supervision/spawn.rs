@@ -67,9 +67,10 @@ fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
     }
     let (node, its_rank) = (rank.node(), rank.clone());
     let arguments = Validated::<A::Arguments>::new(
-        Parcel::Held(conga_core::wire::aligned_copy(&request.arguments)),
+        Parcel::holding(conga_core::wire::aligned_copy(&request.arguments)),
         node.limits(),
-    )?;
+    )
+    .map_err(|error| *error)?;
     let own = node.peer(rank.id())?.clone();
     arguments.decode::<A::Arguments>(arguments.get(), &own)?;
     let create = Arc::new(move |context: &mut Context<A>| {

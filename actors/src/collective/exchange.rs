@@ -32,8 +32,9 @@ pub(crate) struct Piece {
 impl Piece {
     #[inline(always)]
     pub fn keep(&mut self, body: Body<'_>, peer: &Peer) -> Result<(), MemoryFailure> {
-        let (body, memory) = Parcel::of(body).inspect_err(|_| self.body = Some(Parcel::EMPTY))?;
-        self.charge = (!body.is_tiny()).then(|| Box::new(peer.memory.queues.charge(memory, self.sent)));
+        let (body, memory) =
+            Parcel::of(body).inspect_err(|_| self.body = Some(Parcel::empty())).map_err(|lost| *lost)?;
+        self.charge = body.held().map(|_| Box::new(peer.memory.queues.charge(memory, self.sent)));
         self.body = Some(body);
         Ok(())
     }

@@ -21,7 +21,7 @@ type Early = (Header, Body<'static>, Option<Reservation>);
 #[derive(Default)]
 pub(crate) struct Order {
     expected: [AtomicU32; 3],
-    early: Mutex<FxHashMap<(Priority, u32), Early>>,
+    early: Mutex<FxHashMap<(Priority, u32), Box<Early>>>,
     has_early: AtomicBool,
 }
 
@@ -31,54 +31,45 @@ impl Order {
         self.expected[priority as usize].load(Relaxed)
     }
 
-    /// The next frame was used elsewhere. It came by the link's only lane, so none has waited for it.
+    /// Counts the next frame. One that was used where it lay came by the link's only lane, so none has waited for it.
     #[inline]
     pub fn pass(&self, priority: Priority) {
         self.expected[priority as usize].store(self.expected(priority).wrapping_add(1), Relaxed);
     }
 
-    /// Hands this frame to `receive` if it is the next, and then any that waited for it.
+    /// Whether this frame is the next. If so, `release` gives any that waited for it; if not, `hold` it.
     #[inline]
-    pub fn admit(
-        &self,
-        header: &Header,
-        body: Body<'_>,
-        memory: &Memories,
-        mut receive: impl FnMut(&Header, Body<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let expected = &self.expected[header.priority as usize];
-        if header.sequence != expected.load(Relaxed) {
-            return self.hold(header, body, memory);
+    pub fn admit(&self, header: &Header) -> bool {
+        let is_next = header.sequence == self.expected(header.priority);
+        if is_next {
+            self.pass(header.priority);
         }
-        expected.store(header.sequence.wrapping_add(1), Relaxed);
-        receive(header, body)?;
-        while self.has_early.load(Relaxed)
-            && let Some((header, body, _charge)) = self.release(header.priority)
-        {
-            expected.store(header.sequence.wrapping_add(1), Relaxed);
-            receive(&header, body)?;
-        }
-        Ok(())
+        is_next
     }
 
     #[cold]
-    fn hold(&self, header: &Header, body: Body<'_>, memory: &Memories) -> Result<()> {
+    pub fn hold(&self, header: &Header, body: Body<'_>, memory: &Memories) -> Result<()> {
         let (expected, (body, charge)) =
             (self.expected[header.priority as usize].load(Relaxed), body.keep(&memory.queues));
         self.has_early.store(true, Relaxed);
         if header.sequence.wrapping_sub(expected) > MOST_AHEAD
-            || self.early.lock().insert((header.priority, header.sequence), (*header, body, charge)).is_some()
+            || self.early.lock().insert((header.priority, header.sequence), Box::new((*header, body, charge))).is_some()
         {
             return Err(Error::malformed(format!("frame {} arrived in place of frame {expected}", header.sequence)));
         }
         Ok(())
     }
 
-    fn release(&self, priority: Priority) -> Option<Early> {
+    #[inline]
+    pub fn release(&self, priority: Priority) -> Option<Box<Early>> {
+        if !self.has_early.load(Relaxed) {
+            return None;
+        }
         let mut early = self.early.lock();
-        let next = early.remove(&(priority, self.expected[priority as usize].load(Relaxed)));
+        let next = early.remove(&(priority, self.expected(priority)))?;
         self.has_early.store(!early.is_empty(), Relaxed);
-        next
+        self.pass(priority);
+        Some(next)
     }
 
     pub fn clear(&self) {

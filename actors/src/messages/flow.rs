@@ -35,7 +35,7 @@ impl InFlow {
         Self { peer, mailbox, priority, grant: BriefLock::new(grant) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn arrive(&self, bytes: usize, memory: MemoryKind) -> Result<()> {
         if !self.grant.lock().arrive(message_cost(bytes)) {
             return Err(Error::malformed("a message came without credit"));

@@ -81,7 +81,7 @@ impl Peer {
 }
 
 /// Fails if the sender went past its credit.
-#[inline]
+#[inline(always)]
 pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
     let flows = peer.inbound.flows.lock();
     let returned = match flows.get(&(header.target, header.priority)) {

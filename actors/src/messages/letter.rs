@@ -1,20 +1,22 @@
 //! A message in a mailbox, and the duty to answer it.
 
 use std::sync::Arc;
+use std::thread::LocalKey;
 
 use conga_core::memory::{Domain, MemoryKind, Reservation};
-use conga_core::wire::{Control, Header, Kind, Refusal};
+use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
 use conga_core::{NodeId, Result};
 
 use super::flow::InFlow;
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::{Body, Parcel};
+use crate::recycled::{Recycle, Recycled, Spares};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
     flow: Arc<InFlow>,
-    bytes: usize,
+    bytes: u32,
     memory: MemoryKind,
     /// The rank that sent it first.
     pub origin: NodeId,
@@ -28,9 +30,9 @@ impl Receipt {
     }
 
     pub fn keep(&mut self, domain: &Domain) -> Result<()> {
-        let reservation = domain.try_reserve(self.memory, self.bytes)?;
+        let reservation = domain.try_reserve(self.memory, self.bytes as usize)?;
         if self.kept.replace(Box::new(reservation)).is_none() {
-            self.flow.release(self.bytes, self.memory);
+            self.flow.release(self.bytes as usize, self.memory);
         }
         Ok(())
     }
@@ -40,23 +42,34 @@ impl Drop for Receipt {
     #[inline]
     fn drop(&mut self) {
         if self.kept.is_none() {
-            self.flow.release(self.bytes, self.memory);
+            self.flow.release(self.bytes as usize, self.memory);
         }
     }
 }
 
 /// Dropping a letter that was neither answered nor refused tells the sender that the actor stopped.
-pub struct Letter {
-    pub(super) flow: Arc<InFlow>,
-    pub(super) kind: Kind,
+pub struct Letter(Recycled<Duty>);
+
+struct Duty {
+    flow: Arc<InFlow>,
+    kind: Kind,
     token: u64,
     fingerprint: u64,
     /// Its place among the tells whose handlers are still running.
     running: Option<u64>,
-    body: Parcel,
-    /// What it holds of its credit until it is opened: the length that was sent, and the kind of memory.
-    unopened: Option<(u32, MemoryKind)>,
+    /// Until it is opened, when it also holds credit for `bytes` of `memory`. A flush has none.
+    body: Option<Parcel>,
+    bytes: u32,
+    memory: MemoryKind,
     answered: bool,
+}
+
+thread_local! {
+    static SPARES: Spares<Duty> = const { Spares::new(Vec::new()) };
+}
+
+impl Recycle for Duty {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
 impl Letter {
@@ -64,17 +77,18 @@ impl Letter {
     /// the actor has ended.
     #[inline(always)]
     pub(super) fn post(flow: &Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<Option<Self>> {
-        let (kind, token, fingerprint, mut lost) = (header.kind, header.token, header.tag, None);
+        let (&Header { kind, token, tag: fingerprint, len: bytes, .. }, mut lost) = (header, None);
         let (body, memory) = Parcel::of(body).unwrap_or_else(|failure| {
-            lost = Some(Box::new(failure));
-            (Parcel::EMPTY, MemoryKind::Host)
+            lost = Some(failure);
+            (Parcel::empty(), MemoryKind::Host)
         });
         if kind != Kind::Flush {
-            flow.arrive(header.len as usize, memory)?;
+            flow.arrive(bytes as usize, memory)?;
         }
-        let unopened = (kind != Kind::Flush).then_some((header.len, memory));
-        let mut letter =
-            Self { flow: flow.clone(), kind, token, fingerprint, running: None, body, unopened, answered: false };
+        let mut letter = Self(Recycled::new(|| {
+            let (flow, body) = (flow.clone(), (kind != Kind::Flush).then_some(body));
+            Duty { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false }
+        }));
         let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
         letter.refuse(Refusal::OutOfMemory(*failure));
         Ok(None)
@@ -82,70 +96,87 @@ impl Letter {
 
     #[inline]
     pub fn fingerprint(&self) -> u64 {
-        self.fingerprint
+        self.0.fingerprint
     }
 
     #[inline]
     pub fn peer(&self) -> &Arc<Peer> {
-        &self.flow.peer
+        &self.0.flow.peer
+    }
+
+    #[inline]
+    pub(super) fn priority(&self) -> Priority {
+        self.0.flow.priority
+    }
+
+    #[inline]
+    pub(super) fn is_flush(&self) -> bool {
+        self.0.kind == Kind::Flush
     }
 
     #[inline]
     pub fn wants_reply(&self) -> bool {
-        self.kind == Kind::Ask
+        self.0.kind == Kind::Ask
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self) -> (Parcel, Receipt) {
-        let (bytes, memory) = self.unopened.take().expect("a letter is opened once");
-        let relayed = self.token.checked_sub(1).filter(|_| self.kind == Kind::Tell);
-        let origin = relayed.map_or(self.flow.peer.id, |origin| NodeId(origin as u32));
-        self.flow.peer.journal.note(Deed::BeganHandler(origin));
-        let receipt = Receipt { origin, flow: self.flow.clone(), bytes: bytes as usize, memory, kept: None };
-        (std::mem::replace(&mut self.body, Parcel::EMPTY), receipt)
+        let Duty { ref flow, kind, token, ref mut body, bytes, memory, .. } = *self.0;
+        let relayed = token.checked_sub(1).filter(|_| kind == Kind::Tell);
+        let origin = relayed.map_or(flow.peer.id, |origin| NodeId(origin as u32));
+        flow.peer.journal.note(Deed::BeganHandler(origin));
+        let body = body.take().expect("a letter is opened once");
+        (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None })
     }
 
     /// The handler goes on in a future, which later flushes wait for if this is a tell.
     pub fn defer(&mut self) {
-        if self.kind == Kind::Tell {
-            self.running = Some(self.flow.mailbox.start_running());
+        if self.0.kind == Kind::Tell {
+            self.0.running = Some(self.0.flow.mailbox.start_running());
         }
     }
 
     #[inline]
     pub fn reply(&self, body: Body<'_>) {
-        let InFlow { peer, priority, .. } = &*self.flow;
+        let InFlow { peer, priority, mailbox, .. } = &*self.0.flow;
         if peer.lost.get().is_none() {
             peer.inbound.sent_reply(body.len());
-            peer.send(Header::new(Kind::Reply, *priority, 0, 0, self.token), body);
+            mailbox.expect_another();
+            peer.send(Header::new(Kind::Reply, *priority, 0, 0, self.0.token), body);
         }
     }
 
     /// It was handled, and any reply is sent.
     #[inline]
     pub fn finish(mut self) {
-        self.answered = true;
+        self.0.answered = true;
     }
 
     pub fn refuse(&mut self, why: Refusal) {
-        let (actor, token) = (self.flow.mailbox.id, self.wants_reply().then_some(self.token));
+        self.0.refuse(why);
+    }
+
+    /// The handler panicked, which stops the actor.
+    pub fn panicked(mut self, text: String) {
+        let mailbox = self.0.flow.mailbox.clone();
+        self.refuse(Refusal::Panicked(text.clone()));
+        drop(self);
+        mailbox.close(Refusal::Panicked(text));
+    }
+}
+
+impl Duty {
+    fn refuse(&mut self, why: Refusal) {
+        let (actor, token) = (self.flow.mailbox.id, (self.kind == Kind::Ask).then_some(self.token));
         self.answered = true;
         self.flow
             .peer
             .control(self.flow.priority, &Control::Refused { actor, token, fingerprint: self.fingerprint, why });
     }
 
-    /// The handler panicked, which stops the actor.
-    pub fn panicked(mut self, text: String) {
-        let mailbox = self.flow.mailbox.clone();
-        self.refuse(Refusal::Panicked(text.clone()));
-        drop(self);
-        mailbox.close(Refusal::Panicked(text));
-    }
-
     fn conclude(&mut self) {
-        if let Some((bytes, memory)) = self.unopened {
-            self.flow.release(bytes as usize, memory);
+        if self.body.is_some() {
+            self.flow.release(self.bytes as usize, self.memory);
         }
         if self.kind == Kind::Flush {
             let (actor, tells, token) = (self.flow.mailbox.id, self.fingerprint, self.token);
@@ -160,10 +191,10 @@ impl Letter {
     }
 }
 
-impl Drop for Letter {
+impl Drop for Duty {
     #[inline]
     fn drop(&mut self) {
-        if !self.answered || self.running.is_some() || self.unopened.is_some() {
+        if !self.answered || self.running.is_some() || self.body.is_some() {
             self.conclude();
         }
     }

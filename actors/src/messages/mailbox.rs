@@ -2,11 +2,13 @@
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use conga_core::NodeId;
-use conga_core::wire::{Control, Kind, Priority, Refusal};
+use conga_core::wire::{Control, Priority, Refusal};
 
 use super::{BriefLock, Letter};
 use crate::{Node, Peer};
@@ -22,6 +24,8 @@ pub struct Mailbox {
     pub owner: OnceLock<Box<dyn Any + Send + Sync>>,
     node: Weak<Node>,
     state: BriefLock<State>,
+    /// The last letter has had its reply.
+    replied: AtomicBool,
 }
 
 type Successor = Box<dyn FnOnce(&Mailbox, &Refusal) + Send>;
@@ -96,7 +100,8 @@ impl State {
 
 impl Mailbox {
     pub(super) fn new(id: u64, name: &str, type_name: &'static str, node: Weak<Node>) -> Self {
-        Self { id, name: name.into(), type_name, owner: OnceLock::new(), node, state: BriefLock::default() }
+        let (owner, state, replied) = Default::default();
+        Self { id, name: name.into(), type_name, owner, node, state, replied }
     }
 
     /// Gives the letter back if the actor has ended.
@@ -104,9 +109,9 @@ impl Mailbox {
     pub(super) fn push(&self, letter: Letter) -> Option<Letter> {
         let mut state = self.state.lock();
         if state.fate.is_none() {
-            state.by_priority[letter.flow.priority as usize].push_back(letter);
+            state.by_priority[letter.priority() as usize].push_back(letter);
             state.waker.take().into_iter().for_each(Waker::wake);
-        } else if letter.kind == Kind::Flush && !state.running.is_empty() {
+        } else if letter.is_flush() && !state.running.is_empty() {
             state.hold_flush(letter);
         } else {
             return Some(letter);
@@ -114,17 +119,29 @@ impl Mailbox {
         None
     }
 
+    /// An asker often asks again at once, and an actor that reads the rings itself meanwhile needs no wake-up.
+    #[inline]
+    pub(super) fn expect_another(&self) {
+        self.replied.store(true, Relaxed);
+    }
+
     #[inline(always)]
     pub fn next(&self, waker: &Waker) -> Next {
+        let mut lingers = self.replied.load(Relaxed);
+        self.replied.store(false, Relaxed);
         loop {
             let mut state = self.state.lock();
             if state.fate.is_some() {
                 return Next::Closed;
             }
             match state.pop(waker) {
-                Some(letter) if letter.kind != Kind::Flush => return Next::Letter(letter),
+                Some(letter) if !letter.is_flush() => return Next::Letter(letter),
                 Some(flush) if !state.running.is_empty() => state.hold_flush(flush),
                 Some(flush) => drop((state, flush)),
+                None if std::mem::take(&mut lingers) => {
+                    drop(state);
+                    crate::poller::look_ahead();
+                }
                 None => {
                     state.waker = Some(waker.clone());
                     return Next::Empty;
@@ -182,7 +199,7 @@ impl Mailbox {
         let closing = state.start_running();
         let held_back = std::mem::take(&mut state.held_back).into_iter().map(|(_, letters)| letters);
         let letters = held_back.chain(std::mem::take(&mut state.by_priority)).flatten();
-        let (flushes, messages): (Vec<_>, Vec<_>) = letters.partition(|letter| letter.kind == Kind::Flush);
+        let (flushes, messages): (Vec<_>, Vec<_>) = letters.partition(Letter::is_flush);
         flushes.into_iter().for_each(|flush| state.hold_flush(flush));
         state.waker.take().into_iter().for_each(Waker::wake);
         let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());

@@ -13,4 +13,4 @@ pub use mailbox::{Mailbox, Next};
 pub use registry::Registry;
 
 /// For what every message locks, and other threads seldom do. Unlocking it takes no locked instruction.
-type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
+pub(crate) type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;

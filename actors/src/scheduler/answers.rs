@@ -12,16 +12,18 @@ use crate::lanes::Parcel;
 #[derive(Debug)]
 pub enum Answer {
     /// Charged to the queues until it is taken, unless it is tiny.
-    Reply(Parcel, Option<Reservation>),
-    Found(Option<Found>),
+    Reply(Parcel, Option<Box<Reservation>>),
+    Found(Option<Box<Found>>),
     Flushed,
-    Exited(Refusal),
+    Exited(Box<Refusal>),
 }
+
+pub type Answered = Result<Answer, Box<Error>>;
 
 struct Slot {
     generation: u32,
     waker: Option<Waker>,
-    answer: Option<Result<Answer>>,
+    answer: Option<Answered>,
 }
 
 /// A token holds a slot and its generation, so that a late answer never reaches a newer request.
@@ -45,19 +47,19 @@ impl Answers {
     }
 
     #[inline]
-    pub fn resolve(&mut self, token: u64, answer: Result<Answer>) {
+    pub fn resolve(&mut self, token: u64, answer: Answered) {
         if let Some(slot) = self.slot(token) {
             slot.fill(answer);
         }
     }
 
     pub fn fail_all(&mut self, error: &Error) {
-        self.slots.iter_mut().for_each(|(_, slot)| slot.fill(Err(error.clone())));
+        self.slots.iter_mut().for_each(|(_, slot)| slot.fill(Err(error.clone().into())));
     }
 
     /// Frees the slot once it is ready.
     #[inline]
-    pub fn poll(&mut self, token: u64, waker: &Waker) -> Poll<Result<Answer>> {
+    pub fn poll(&mut self, token: u64, waker: &Waker) -> Poll<Answered> {
         let slot = self.slot(token).expect("a request is polled only while it is open");
         let Some(answer) = slot.answer.take() else {
             slot.waker = Some(waker.clone());
@@ -75,7 +77,7 @@ impl Answers {
 
 impl Slot {
     #[inline]
-    fn fill(&mut self, answer: Result<Answer>) {
+    fn fill(&mut self, answer: Answered) {
         self.answer.get_or_insert(answer);
         if let Some(waker) = self.waker.take() {
             waker.wake();

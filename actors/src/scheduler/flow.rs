@@ -111,12 +111,13 @@ impl Flow {
         self.types.iter().find(|known| known.fingerprint == fingerprint).map_or("message", |known| known.name)
     }
 
-    /// Takes the error that the user must hear before sending more.
     #[inline]
+    pub fn is_sound(&self) -> bool {
+        self.loss.is_none() && self.stopped.is_none()
+    }
+
+    /// Takes the error that the user must hear before sending more.
     pub fn report(&mut self) -> Result<(), Error> {
-        if self.loss.is_none() && self.stopped.is_none() {
-            return Ok(());
-        }
         self.loss.take().or_else(|| self.stopped.clone()).map_or(Ok(()), Err)
     }
 

@@ -9,7 +9,7 @@ use conga_core::wire::{Header, Kind, Priority, Refusal};
 use conga_core::{Error, NodeId, Result};
 use rustc_hash::FxHashMap;
 
-use super::answers::{Answer, Answers};
+use super::answers::{Answer, Answered, Answers};
 use super::flow::{Address, Flow, FlowKey, MessageType, Waiting};
 use super::queues::Queues;
 use crate::lanes::{Body, LaneWriter};
@@ -29,6 +29,8 @@ pub struct Envelope<'a> {
 /// A place in a flow's queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket(pub(super) FlowKey, u64);
+
+pub(super) type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
 
 pub(crate) struct Outbox {
     queues: Queues,
@@ -126,37 +128,51 @@ impl Outbox {
     }
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
-    #[inline]
-    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Result<Option<Ticket>> {
+    #[inline(always)]
+    pub(super) fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
         let Envelope { to, priority, message, origin } = envelope;
-        let flow = self.flows.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
-        flow.report()?;
-        if let Some(error) = &self.closed {
-            return Err(error.clone());
-        }
+        let flow = match self.flows.get_mut(&(to.id, priority)) {
+            Some(flow) if flow.is_sound() && self.closed.is_none() => flow,
+            _ => Self::start_flow(&mut self.flows, to, priority, &self.closed)?,
+        };
         flow.remember(message);
         flow.tells += u64::from(token.is_none());
         self.messages += 1;
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
-        let header = Header::new(
-            kind,
-            priority,
-            to.id,
-            message.fingerprint,
-            token.or(origin.map(|id| u64::from(id.0) + 1)).unwrap_or(0),
-        );
+        let token = token.or(origin.map(|id| u64::from(id.0) + 1)).unwrap_or(0);
+        let header = Header::new(kind, priority, to.id, message.fingerprint, token);
         let cost = message_cost(body.len());
         flow.busy = true;
-        if flow.waiting.is_empty() && flow.balance.covers(cost) {
-            flow.balance.spend(cost);
-            self.queues.send(header, body, None);
-            return Ok(None);
+        if !(flow.waiting.is_empty() && flow.balance.covers(cost)) {
+            return Ok(Some(self.hold(header, body)));
         }
+        flow.balance.spend(cost);
+        self.queues.send(header, body, None);
+        Ok(None)
+    }
+
+    /// Unless there is an error to report first.
+    #[cold]
+    fn start_flow<'a>(
+        flows: &'a mut FxHashMap<FlowKey, Flow>,
+        to: &Address,
+        priority: Priority,
+        closed: &Option<Error>,
+    ) -> Result<&'a mut Flow, Box<Error>> {
+        let flow = flows.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
+        flow.report()?;
+        closed.clone().map_or(Ok(flow), |error| Err(error.into()))
+    }
+
+    #[inline(never)]
+    fn hold(&mut self, header: Header, body: Body<'_>) -> Box<Ticket> {
+        let key = (header.target, header.priority);
+        let flow = self.flows.get_mut(&key).expect("flows are kept");
         flow.tickets += 1;
         let (ticket, (body, _charge)) = (flow.tickets, body.keep(&self.queues.memory.staging));
         flow.waiting.push_back(Waiting { ticket, header, body, _charge, waker: None });
-        self.refund((to.id, priority), Credit::default());
-        Ok(Some(Ticket((to.id, priority), ticket)))
+        self.refund(key, Credit::default());
+        Box::new(Ticket(key, ticket))
     }
 
     /// Asks to hear when everything posted so far has been handled. `None` if nothing can be outstanding.
@@ -242,7 +258,7 @@ impl Outbox {
         let is_final = matches!(why, Refusal::Stopped | Refusal::Panicked(_));
         let error = flow.address.refusal(why.clone(), flow.type_name(fingerprint));
         match token {
-            Some(token) => self.answers.resolve(token, Err(error.clone())),
+            Some(token) => self.answers.resolve(token, Err(error.clone().into())),
             // Whoever has heard that the actor stopped knows that the messages still on their way are lost.
             None if flow.stopped.is_some() && flow.told_of_loss => {}
             None => {
@@ -263,7 +279,7 @@ impl Outbox {
             match header.kind {
                 Kind::Tell if !std::mem::replace(&mut flow.told_of_loss, true) => flow.loss = Some(error.clone()),
                 Kind::Tell => {}
-                _ => self.answers.resolve(header.token, Err(error.clone())),
+                _ => self.answers.resolve(header.token, Err(error.clone().into())),
             }
             waker.into_iter().for_each(Waker::wake);
         }
@@ -292,12 +308,12 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn resolve(&mut self, token: u64, answer: Result<Answer>) {
+    pub fn resolve(&mut self, token: u64, answer: Answered) {
         self.answers.resolve(token, answer);
     }
 
     #[inline]
-    pub fn poll_request(&mut self, token: u64, waker: &Waker) -> Poll<Result<Answer>> {
+    pub fn poll_request(&mut self, token: u64, waker: &Waker) -> Poll<Answered> {
         self.answers.poll(token, waker)
     }
 

@@ -40,7 +40,7 @@ impl Queues {
     /// Writes straight to the lane if nothing of this priority is ahead. With no route, it goes as a message would.
     ///
     /// If it fails, an owned body must be passed to `send` next, since its lane may have begun on it.
-    #[inline]
+    #[inline(always)]
     pub fn try_write(&mut self, mut header: Header, body: &mut Body<'_>, route: Option<Route>) -> bool {
         let class = header.priority as usize;
         (header.len, header.sequence) = (body.len() as u32, self.sequences[class]);
@@ -50,11 +50,15 @@ impl Queues {
         written
     }
 
-    #[inline]
-    pub fn send(&mut self, mut header: Header, mut body: Body<'_>, route: Option<Route>) {
-        if self.try_write(header, &mut body, route) {
-            return;
+    #[inline(always)]
+    pub fn send(&mut self, header: Header, mut body: Body<'_>, route: Option<Route>) {
+        if !self.try_write(header, &mut body, route) {
+            self.enqueue(header, body, route);
         }
+    }
+
+    #[inline(never)]
+    fn enqueue(&mut self, mut header: Header, body: Body<'_>, route: Option<Route>) {
         let class = header.priority as usize;
         (header.len, header.sequence) = (body.len() as u32, self.sequences[class]);
         self.sequences[class] = header.sequence.wrapping_add(1);
@@ -104,7 +108,7 @@ impl Queues {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, header: &Header, body: &mut Body<'_>, route: Option<Route>) -> bool {
         let Some(table) = &self.table else { return false };
         let route = route.unwrap_or_else(|| table.route(Operation::Message, MemoryKind::Host, header.len as usize));

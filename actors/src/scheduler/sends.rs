@@ -2,11 +2,12 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll, Waker, ready};
 
 use conga_core::wire::{Control, Found, Priority, Refusal};
 use conga_core::{Error, Result, limits};
 
+use super::answers::Answered;
 use super::outbox::{Envelope, Ticket};
 use super::{Address, Answer};
 use crate::Peer;
@@ -15,54 +16,86 @@ use crate::lanes::Body;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
 #[derive(Debug)]
-pub struct Admission(State);
+pub struct Admission(Option<Box<Unsent>>);
 
 #[derive(Debug)]
-enum State {
-    Sent,
+enum Unsent {
+    Refused(Box<Error>),
     /// It has its credit, but the rank's thread needs turns to write it.
     Queued(Arc<Peer>, Priority),
     Waiting(Arc<Peer>, Ticket),
 }
 
 impl Admission {
-    /// If the message waits, a future for when it no longer does. A loss is left for a later call to report.
-    pub fn unattended(mut self) -> Option<impl Future<Output = ()>> {
-        let State::Waiting(peer, ticket) = std::mem::replace(&mut self.0, State::Sent) else { return None };
-        Some(std::future::poll_fn(move |context| {
-            peer.outbox.lock().poll_ticket(ticket, false, context.waker()).map(drop)
-        }))
+    #[cold]
+    pub fn refused(error: Box<Error>) -> Self {
+        Self(Some(Box::new(Unsent::Refused(error))))
+    }
+
+    /// If the message waits, a future for when it no longer does. A later loss is left for a later call to report.
+    pub fn unattended(mut self) -> Result<Option<impl Future<Output = ()>>> {
+        match self.0.take().map(|unsent| *unsent) {
+            Some(Unsent::Refused(error)) => Err(*error),
+            Some(Unsent::Waiting(peer, ticket)) => Ok(Some(std::future::poll_fn(move |context| {
+                peer.outbox.lock().poll_ticket(ticket, false, context.waker()).map(drop)
+            }))),
+            _ => Ok(None),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_unsent(&mut self, waker: &Waker) -> Poll<Result<(), Box<Error>>> {
+        let Some(mut unsent) = self.0.take() else { return Poll::Ready(Ok(())) };
+        let (peer, priority) = match *unsent {
+            Unsent::Refused(error) => return Poll::Ready(Err(error)),
+            Unsent::Queued(peer, priority) => (peer, priority),
+            Unsent::Waiting(ref peer, ticket) => {
+                let polled = peer.outbox.lock().poll_ticket(ticket, true, waker);
+                let Poll::Ready(admitted) = polled else {
+                    self.0 = Some(unsent);
+                    return Poll::Pending;
+                };
+                admitted?;
+                (peer.clone(), ticket.0.1)
+            }
+        };
+        // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so.
+        let streaming = peer.outbox.lock().is_streaming(priority);
+        if streaming && peer.node().is_some_and(|node| node.is_on_own_thread()) {
+            *unsent = Unsent::Queued(peer, priority);
+            self.0 = Some(unsent);
+        }
+        waker.wake_by_ref();
+        Poll::Pending
+    }
+
+    #[inline(never)]
+    fn withdraw(&self) {
+        if let Some(Unsent::Waiting(peer, ticket)) = self.0.as_deref()
+            && let Some(to) = peer.drive(|outbox| outbox.withdraw(*ticket))
+        {
+            alert!("{}", to.withdrawal());
+        }
     }
 }
 
 impl Future for Admission {
     type Output = Result<()>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
-        if let State::Waiting(peer, ticket) = &self.0 {
-            let admitted = ready!(peer.outbox.lock().poll_ticket(*ticket, true, context.waker()));
-            self.0 = State::Queued(peer.clone(), ticket.0.1);
-            admitted.inspect_err(|_| self.0 = State::Sent)?;
+        match self.0 {
+            None => Poll::Ready(Ok(())),
+            Some(_) => self.poll_unsent(context.waker()).map_err(|error| *error),
         }
-        let State::Queued(peer, priority) = &self.0 else { return Poll::Ready(Ok(())) };
-        // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so.
-        let streaming = peer.outbox.lock().is_streaming(*priority);
-        if !(streaming && peer.node().is_some_and(|node| node.is_on_own_thread())) {
-            self.0 = State::Sent;
-        }
-        context.waker().wake_by_ref();
-        Poll::Pending
     }
 }
 
 impl Drop for Admission {
     #[inline]
     fn drop(&mut self) {
-        if let State::Waiting(peer, ticket) = &self.0
-            && let Some(to) = peer.drive(|outbox| outbox.withdraw(*ticket))
-        {
-            alert!("{}", to.withdrawal());
+        if self.0.is_some() {
+            self.withdraw();
         }
     }
 }
@@ -72,7 +105,7 @@ impl Drop for Admission {
 pub struct Request {
     peer: Arc<Peer>,
     token: Option<u64>,
-    ticket: Option<Ticket>,
+    ticket: Option<Box<Ticket>>,
     polled: bool,
 }
 
@@ -83,7 +116,7 @@ impl Request {
 }
 
 impl Future for Request {
-    type Output = Result<Answer>;
+    type Output = Answered;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
@@ -103,7 +136,7 @@ impl Drop for Request {
         if let Some(token) = self.token {
             self.peer.drive(|outbox| {
                 outbox.close_request(token);
-                self.ticket.map(|ticket| outbox.withdraw(ticket))
+                self.ticket.as_deref().map(|ticket| outbox.withdraw(*ticket))
             });
         }
     }
@@ -122,21 +155,20 @@ impl Drop for Monitor {
 
 impl Peer {
     #[inline]
-    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Admission> {
+    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Admission {
         self.journal.note(Deed::SentMessage(self.id));
-        self.drive(|outbox| {
-            Ok(Admission(match outbox.post(envelope, None, body)? {
-                Some(ticket) => State::Waiting(self.clone(), ticket),
-                None if outbox.has_backlog() => State::Queued(self.clone(), envelope.priority),
-                None => State::Sent,
-            }))
+        self.drive(|outbox| match outbox.post(envelope, None, body) {
+            Ok(None) if !outbox.has_backlog() => Admission(None),
+            Ok(None) => Admission(Some(Box::new(Unsent::Queued(self.clone(), envelope.priority)))),
+            Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(self.clone(), *ticket)))),
+            Err(error) => Admission::refused(error),
         })
     }
 
     pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
         self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
-            true => outbox.post(envelope, None, body).map(drop),
+            true => outbox.post(envelope, None, body).map(drop).map_err(|error| *error),
             false => {
                 outbox.ask_for_credit(envelope.to, envelope.priority, body.len());
                 Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() })
@@ -145,13 +177,14 @@ impl Peer {
     }
 
     #[inline]
-    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request> {
+    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request, Box<Error>> {
         self.journal.note(Deed::SentMessage(self.id));
-        self.drive(|outbox| {
-            let token = outbox.open_request();
-            let ticket = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))?;
-            Ok(Request { peer: self.clone(), token: Some(token), ticket, polled: false })
-        })
+        let (peer, mut token) = (self.clone(), 0);
+        let ticket = self.drive(|outbox| {
+            token = outbox.open_request();
+            outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))
+        })?;
+        Ok(Request { peer, token: Some(token), ticket, polled: false })
     }
 
     /// Waits until what was sent so far is handled, without taking the news of a loss.
@@ -166,7 +199,7 @@ impl Peer {
         let peer = self.clone();
         async move {
             match request {
-                Some(request) => request.await.map(drop),
+                Some(request) => request.await.map(drop).map_err(|error| *error),
                 None => peer.outbox.lock().check_open(),
             }
         }
@@ -193,8 +226,8 @@ impl Peer {
             Monitor(Request { peer: self.clone(), token: Some(token), ticket: None, polled: true }, actor)
         });
         async move {
-            match (&mut monitor?.0).await? {
-                Answer::Exited(why) => Ok(why),
+            match (&mut monitor?.0).await.map_err(|error| *error)? {
+                Answer::Exited(why) => Ok(*why),
                 _ => Err(Error::malformed("a monitor was answered with no exit")),
             }
         }
@@ -206,8 +239,8 @@ impl Peer {
         let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request()))?;
         let request = Request { peer: self.clone(), token: Some(token), ticket: None, polled: false };
         self.control(Priority::Critical, &Control::Lookup { token, name: name.into() });
-        match request.await? {
-            Answer::Found(Some(found)) => Ok(found),
+        match request.await.map_err(|error| *error)? {
+            Answer::Found(Some(found)) => Ok(*found),
             _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
         }
     }

@@ -182,7 +182,7 @@ impl ShmReader {
     ) -> Result<usize> {
         let mut open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
-            let header = Header::parse(head, limits)?;
+            let header = Header::parse(head, limits).map_err(|error| *error)?;
             let len = header.len as usize;
             let body = if len == rest.len() {
                 Body::Borrowed(rest)

@@ -52,7 +52,8 @@ impl<R: DerefMut<Target = [u8]>> Decoder<R> {
                 Some(frame) => frame,
                 None => {
                     let Some(bytes) = gather(&mut self.spill, &mut input, HEADER_BYTES) else { return Ok(()) };
-                    let header = Header::parse(bytes.try_into().expect("it is whole"), &self.limits)?;
+                    let header =
+                        Header::parse(bytes.try_into().expect("it is whole"), &self.limits).map_err(|error| *error)?;
                     self.spill.clear();
                     let room = (header.len as usize > SMALL_BYTES).then(|| room(header.len as usize));
                     self.frame.insert(Partial { header, filled: 0, room })

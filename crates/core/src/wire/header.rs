@@ -98,11 +98,11 @@ impl Header {
     }
 
     /// Refuses an oversized frame before anything is allocated for it.
-    #[inline]
-    pub fn parse(bytes: &[u8; HEADER_BYTES], limits: &Limits) -> Result<Self> {
+    #[inline(always)]
+    pub fn parse(bytes: &[u8; HEADER_BYTES], limits: &Limits) -> Result<Self, Box<Error>> {
         let [first, second, target, tag, token] = bytemuck::cast::<_, [u64; 5]>(*bytes).map(u64::from_le);
         let (Some(kind), Some(priority)) = (Kind::from_repr(bytes[4]), Priority::from_repr(bytes[5])) else {
-            return Err(Error::malformed(format!("a frame has kind {} and priority {}", bytes[4], bytes[5])));
+            return Err(Error::malformed(format!("a frame has kind {} and priority {}", bytes[4], bytes[5])).into());
         };
         let (len, epoch, sequence, trace) = (first as u32, (first >> 48) as u16, second as u32, (second >> 32) as u32);
         match kind {
