@@ -18,8 +18,9 @@ use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 use crate::mapping::{Mapping, create_file};
 
 const PAGE: u64 = 4096;
-/// Two lines, so that fetching the data does not drag the state along.
-pub(crate) const BLOCK_HEADER: u64 = 128;
+/// Large heap buffers begin near the start of a page, and glibc copies backwards, up to a sixth slower, to a place
+/// just beyond its source's within the page. Data that begins mid-page avoids that in both directions.
+pub(crate) const BLOCK_HEADER: u64 = PAGE / 2;
 pub(crate) const FREE: u64 = 0;
 const IN_USE: u64 = 1;
 /// Plus the number of the neighbour that it was given to.
@@ -194,7 +195,7 @@ impl Arena {
     }
 }
 
-/// Bytes in this rank's arena, aligned to 128.
+/// Bytes in this rank's arena, aligned to half a page.
 #[derive(Debug)]
 pub struct Block {
     arena: Arc<Arena>,
