@@ -61,3 +61,32 @@ fn a_step_that_fails_on_one_rank_fails_on_all_whatever_they_wait_for() {
         Ok(())
     });
 }
+
+#[test]
+fn groups_of_one_name_have_agreements_of_their_own() {
+    conga::local(3, async |rank| {
+        let first = rank.world().subgroup_among(&[0, 1, 2], "team").await?;
+        assert!(first.agree(true).await?.all);
+        let second = rank.world().subgroup_among(&[0, 1, 2], "team").await?;
+        if rank.id() == 0 {
+            // The others' votes then find the first agreement ended, and the second not begun.
+            tokio::time::sleep(std::time::Duration::from_millis(100)).await;
+        }
+        assert!(!second.agree(rank.id() != 1).await?.all);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_name_stays_short_however_often_its_group_shrinks() {
+    conga::local(1, async |rank| {
+        let mut group = rank.world().clone();
+        for _ in 0..1000 {
+            group = group.shrink().await?;
+        }
+        assert_eq!(group.name(), format!("world/…{}", "/shrunk1".repeat(6)));
+        Ok(())
+    })
+    .unwrap();
+}

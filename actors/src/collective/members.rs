@@ -10,7 +10,11 @@ use rustc_hash::FxHashMap;
 use crate::Lane;
 use crate::seats::Seats;
 
+/// A name is a path of ancestors. One with more steps than this keeps only its first and its last few.
+const NAME_STEPS: usize = 8;
+
 pub struct Members {
+    /// For people. Several groups may have the same.
     pub name: String,
     /// This rank's place in `nodes`.
     pub me: usize,
@@ -43,7 +47,8 @@ impl Members {
             one_gpu: all().all(|(_, member)| member.gpus <= 1),
         };
         let ranks: FxHashMap<_, _> = nodes.iter().copied().zip(0..ids.len()).collect();
-        Self { name, me: ranks.get(&me).copied().unwrap_or(me.index()), nodes, ids, ranks, shape, placed, all_of: None }
+        let me = ranks.get(&me).copied().unwrap_or(me.index());
+        Self { name: abridge(name), me, nodes, ids, ranks, shape, placed, all_of: None }
     }
 
     pub(super) fn of_all(self, all_of: Option<usize>) -> Self {
@@ -65,8 +70,21 @@ impl Members {
         self.ids.get(rank).copied().unwrap_or(0)
     }
 
+    /// The same on every member, and on no other group of the job: its first member, with that one's number for it.
+    pub fn identity(&self) -> u64 {
+        u64::from(self.nodes[0].0) << 32 | u64::from(self.id_at(0))
+    }
+
     /// This rank's number in the job, by which errors name it.
     pub(super) fn my_node(&self) -> usize {
         self.nodes[self.me].index()
     }
+}
+
+fn abridge(name: String) -> String {
+    let steps: Vec<_> = name.split('/').collect();
+    if steps.len() <= NAME_STEPS {
+        return name;
+    }
+    format!("{}/…/{}", steps[0], steps[steps.len() + 2 - NAME_STEPS..].join("/"))
 }

@@ -145,7 +145,7 @@ impl Group {
         let costs = node.agreed_costs.clone();
         let flags = if costs.lock().is_some() { flags | HAS_COSTS } else { flags };
         let (Members { name, nodes, .. }, number) = (&*self.members, self.agreements.fetch_add(1, Relaxed) + 1);
-        let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (conga_core::digest([name]), number));
+        let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (self.members.identity(), number));
         node.membership.command(Command::Agree(Entry {
             topic,
             group: name.clone(),

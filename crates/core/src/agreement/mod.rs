@@ -16,7 +16,7 @@ use crate::NodeId;
 const REMEMBERED: usize = 4096;
 const REMEMBERED_OF_A_GROUP: u64 = 64;
 
-/// A digest of the group's name, and the agreement's number in that group.
+/// The group's identity, and the agreement's number in that group.
 pub type Topic = (u64, u64);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Copy, Debug, PartialEq, Eq)]
