@@ -1,19 +1,18 @@
 //! References to actors on any rank.
 
 use std::fmt;
+use std::future::poll_fn;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::{Actor, AsyncContext};
-use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType};
+use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType, flushing};
 use conga_actors::{Node, Peer};
 use conga_core::NodeId;
 use conga_core::wire::Priority;
 use futures::FutureExt;
-use futures::future::{BoxFuture, Either, select};
-use futures_timer::Delay;
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::{Archive, Deserialize, Place, Serialize};
 
@@ -71,19 +70,12 @@ impl<A> Remote<A> {
         Self { priority, ..self.clone() }
     }
 
-    /// The same actor, with the asks made through this handle failing if their replies take longer than `deadline`.
-    /// That is like dropping their futures. It is not kept in a message.
+    /// The same actor, with each ask, tell and flush made through this handle failing with [`Error::Deadline`] if it
+    /// takes longer than `deadline`. A message that still waits for credit is taken back; any other may yet be handled.
+    /// It is not kept in a message.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
-    }
-
-    /// Resolves to the error of an ask whose time has run out.
-    #[cold]
-    fn expiry(&self, message: &'static str, deadline: Duration) -> Option<BoxFuture<'static, Error>> {
-        let (Address { node, name, .. }, _) = (self.address.clone(), Instant::now().checked_add(deadline)?);
-        let what = move || format!("asking actor {name:?} on rank {} `{message}`", node.0);
-        Some(Delay::new(deadline).map(move |()| Error::Deadline { what: what(), deadline }).boxed())
     }
 
     #[inline]
@@ -111,7 +103,7 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        self.post(message)
+        self.post(message).within(self.deadline)
     }
 
     /// Sends a message unless it would have to wait for the actor to read, in which case it fails with
@@ -170,16 +162,11 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
     {
         let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
-        let expiry = self.deadline.and_then(|deadline| self.expiry(O::Message::NAME, deadline));
-        async {
+        let (mut timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
+        async move {
             let mut request = request.flatten().map_err(|error| *error)?;
-            let answer = match expiry {
-                None => (&mut request).await,
-                Some(expiry) => match select(&mut request, expiry).await {
-                    Either::Left((answer, _)) => answer,
-                    Either::Right((late, _)) => Err(late.into()),
-                },
-            };
+            let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{}`", O::Message::NAME);
+            let answer = poll_fn(|context| request.poll_within(&mut timer, context, describe)).await;
             match answer.map_err(|error| *error)? {
                 Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
                 _ => Err(Error::malformed("an ask was answered with no reply")),
@@ -193,7 +180,9 @@ impl<A> Remote<A> {
     /// # Cancel safety
     /// Dropping the future has no effect on the messages.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
-        self.peer.flush(&self.address, self.priority)
+        let (flushed, Address { node, name, .. }) =
+            (self.peer.flush(&self.address, self.priority), self.address.clone());
+        self.peer.waits.limit(self.deadline, flushed, move || flushing(&name, node))
     }
 }
 

@@ -62,6 +62,7 @@ mod testing;
 #[cfg(test)]
 mod tests;
 pub mod trace;
+pub mod waits;
 pub mod window;
 
 pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};

@@ -23,6 +23,7 @@ use crate::scheduler::{Answer, Scheduler};
 use crate::seats::Seats;
 use crate::tagged::Transfers;
 use crate::trace::Tracer;
+use crate::waits::Waits;
 use crate::window::Windows;
 use crate::{Lane, Peer, Settings};
 
@@ -33,6 +34,7 @@ pub struct Node {
     pub(crate) credit_pool: CreditPool,
     pub memory: Arc<Memories>,
     pub transfers: Arc<Transfers>,
+    pub waits: Arc<Waits>,
     pub registry: Registry,
     pub groups: Groups,
     pub devices: Devices,
@@ -65,6 +67,7 @@ impl Node {
         let journal = Arc::<Journal>::default();
         Ok(Arc::new_cyclic(|node| Self {
             windows,
+            waits: Waits::new(me),
             membership,
             signal: Arc::default(),
             scheduler,

@@ -21,6 +21,7 @@ use crate::messages::{BriefLock, Inbound};
 use crate::meter::Meter;
 use crate::poller::Signal;
 use crate::scheduler::{Open, Outbox};
+use crate::waits::Waits;
 
 pub struct Peer {
     pub id: NodeId,
@@ -29,6 +30,7 @@ pub struct Peer {
     pub meter: Arc<Meter>,
     pub(crate) node: Weak<Node>,
     pub(crate) journal: Arc<Journal>,
+    pub waits: Arc<Waits>,
     pub(crate) outbox: BriefLock<Outbox>,
     pub(crate) inbound: Inbound,
     /// Frames wait for room in the lane.
@@ -59,6 +61,7 @@ impl Peer {
             node: Arc::downgrade(node),
             memory: node.memory.clone(),
             journal: node.journal.clone(),
+            waits: node.waits.clone(),
             outbox: BriefLock::new(Outbox::new(node.memory.clone(), meter.clone())),
             meter,
             inbound: Inbound::default(),

@@ -19,7 +19,7 @@ use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::membership::{self, Command, Event, Joined, Membership};
 use crate::poller::Poller;
 use crate::profile::Sockets;
-use crate::scheduler::{LONG_WAIT, Scheduler};
+use crate::scheduler::Scheduler;
 use crate::window::Windows;
 use crate::{Lane, Node, Settings, calibration};
 
@@ -202,13 +202,5 @@ async fn settle(node: &Node) {
         let flows = peer.outbox.lock().flows();
         flows.into_iter().map(move |flow| (peer, flow))
     });
-    let patience = Duration::from_secs(LONG_WAIT.into());
-    let waits = flows.map(|(peer, (to, priority))| async move {
-        let mut settled = std::pin::pin!(peer.settle(&to, priority));
-        while tokio::time::timeout(patience, &mut settled).await.is_err() {
-            let (rank, name, theirs) = (node.id().0, &to.name, to.node.0);
-            alert!("rank {rank} has returned, and waits for actor {name:?} on rank {theirs} to handle its messages");
-        }
-    });
-    join_all(waits).await;
+    join_all(flows.map(|(peer, (to, priority))| peer.settle(&to, priority))).await;
 }

@@ -132,6 +132,10 @@ impl Group {
         self.members().rank_of(NodeId(id.try_into().ok()?))
     }
 
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.options.deadline
+    }
+
     fn with(&self, change: impl FnOnce(&mut Options)) -> Self {
         let mut group = self.clone();
         change(&mut group.options);

@@ -10,7 +10,7 @@ use std::time::Duration;
 use actix::dev::MessageResponse;
 use actix::{ActorContext, ActorFuture, ActorState, Addr, AsyncContext, Context, Handler, ResponseFuture};
 use conga_actors::messages::{Letter, Mailbox, Next};
-use conga_actors::{Node, panic_text};
+use conga_actors::{Node, panic_text, waits};
 use conga_core::wire::Refusal;
 use futures::FutureExt;
 use tokio::sync::oneshot;
@@ -40,7 +40,10 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
-        self.mailbox.owner.get_or_init(|| Box::new(context.address()));
+        self.mailbox.owner.get_or_init(|| {
+            waits::name_task(&self.mailbox.name);
+            Box::new(context.address())
+        });
         let mut since = None;
         for handled in 0..BURST {
             // actix polls again once the wait is over.
@@ -76,6 +79,7 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
 
 impl Drop for Inbox {
     fn drop(&mut self) {
+        waits::unname_task(&self.mailbox.name);
         self.mailbox.close(Refusal::Stopped);
     }
 }

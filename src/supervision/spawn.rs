@@ -158,7 +158,11 @@ impl Group {
     pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
         let start = rank.start_of::<A>(name, arguments, false)?;
-        all_or_first_error(self.ids().map(|member| rank.request(member, &start)).collect()).await.map(Mesh::from_iter)
+        let on_member = |member| {
+            let describe = move || format!("starting actor {name:?} on rank {member}");
+            self.node().waits.limit(self.deadline(), rank.request(member, &start), describe)
+        };
+        all_or_first_error(self.ids().map(on_member).collect()).await.map(Mesh::from_iter)
     }
 
     /// Finds the actor of that name on every member, as [`Rank::lookup`] does.
@@ -167,6 +171,10 @@ impl Group {
     /// Dropping the future has no effect.
     pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone(), None);
-        all_or_first_error(self.ids().map(|member| rank.lookup(member, name)).collect()).await.map(Mesh::from_iter)
+        let on_member = |member| {
+            let describe = move || format!("looking up actor {name:?} on rank {member}");
+            self.node().waits.limit(self.deadline(), rank.lookup(member, name), describe)
+        };
+        all_or_first_error(self.ids().map(on_member).collect()).await.map(Mesh::from_iter)
     }
 }

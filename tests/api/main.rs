@@ -5,6 +5,7 @@ mod choreographies;
 mod collective_actors;
 mod collective_failures;
 mod collectives;
+mod deadlines;
 mod ducts;
 mod embedding;
 mod flow;

@@ -9,7 +9,6 @@ use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 
 use super::Mailbox;
-use crate::scheduler::LONG_WAIT;
 use crate::{Node, Peer};
 
 /// Panics whose text is kept for messages that arrive afterwards.
@@ -19,7 +18,6 @@ struct Lookup {
     peer: Arc<Peer>,
     token: u64,
     name: String,
-    ticks: u32,
 }
 
 impl Lookup {
@@ -99,7 +97,7 @@ impl Registry {
     pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String) {
         let mut waiting = self.waiting.lock();
         let mailbox = self.by_name.get(name.as_str()).map(|entry| entry.clone());
-        let lookup = Lookup { peer: peer.clone(), token, name, ticks: 0 };
+        let lookup = Lookup { peer: peer.clone(), token, name };
         match (mailbox, &mut *waiting) {
             (None, Some(waiting)) => waiting.push(lookup),
             (mailbox, _) => lookup.answer(mailbox.as_deref()),
@@ -127,17 +125,6 @@ impl Registry {
 
     pub(super) fn forget(&self, id: u64) {
         self.by_id.remove(&id);
-    }
-
-    /// Logs the look-ups that have waited long, which is how a misspelt name shows.
-    pub(crate) fn tick(&self) {
-        for lookup in self.waiting.lock().iter_mut().flatten() {
-            lookup.ticks += 1;
-            if lookup.ticks == LONG_WAIT {
-                let (asker, name, rank) = (lookup.peer.id.0, &lookup.name, self.rank);
-                alert!("rank {asker} has waited {LONG_WAIT} s for an actor named {name:?} to appear on rank {rank}");
-            }
-        }
     }
 
     pub(crate) fn seal(&self) {

@@ -72,8 +72,6 @@ pub(super) struct Flow {
     /// Tells so far, and how many of them a flush has confirmed.
     pub tells: u64,
     pub flushed_tells: u64,
-    /// Ticks for which the front of the queue has not moved.
-    pub stalled_ticks: u32,
     /// Whether anything was posted since the last tick.
     pub busy: bool,
     /// Refusals name a type only by its fingerprint.
@@ -94,7 +92,6 @@ impl Flow {
             withdrew: false,
             tells: 0,
             flushed_tells: 0,
-            stalled_ticks: 0,
             busy: false,
             types: SmallVec::new(),
         }

@@ -17,7 +17,7 @@ use conga_core::NodeId;
 pub use flow::{Address, MessageType};
 pub use outbox::Envelope;
 pub(crate) use outbox::Outbox;
-pub use sends::{Admission, Request};
+pub use sends::{Admission, Request, flushing};
 
 use crate::Node;
 use crate::poller::Poller;
@@ -40,12 +40,8 @@ impl Scheduler {
     fn tick(&mut self) {
         let node = &self.node;
         for peer in node.known_peers() {
-            for (to, seconds) in peer.drive_quietly(|outbox| outbox.tick(LONG_WAIT)) {
-                let (rank, name, theirs) = (node.id().0, to.name, to.node.0);
-                alert!("rank {rank} has waited {seconds} s for actor {name:?} on rank {theirs} to read its messages");
-            }
+            peer.drive_quietly(Outbox::tick);
         }
-        node.registry.tick();
         node.publish_metrics();
         node.memory.arena.trim(IDLE_TICKS);
     }

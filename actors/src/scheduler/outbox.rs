@@ -222,7 +222,6 @@ impl Outbox {
                 flow.balance.spend(cost);
                 flow.admitted = ticket;
             }
-            flow.stalled_ticks = 0;
             self.queues.send(header, body, None);
             waker.into_iter().for_each(Waker::wake);
         }
@@ -243,11 +242,12 @@ impl Outbox {
         }
     }
 
-    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` or shutdown reports.
-    pub fn withdraw(&mut self, Ticket(key, ticket): Ticket) -> Option<Address> {
+    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` or shutdown reports
+    /// unless the caller `is_told`.
+    pub fn withdraw(&mut self, Ticket(key, ticket): Ticket, is_told: bool) -> Option<Address> {
         let flow = self.flows.get_mut(&key)?;
         let was_tell = flow.waiting.remove(flow.position(ticket)?)?.header.kind == Kind::Tell;
-        flow.withdrew |= was_tell;
+        flow.withdrew |= was_tell && !is_told;
         let address = was_tell.then(|| flow.address.clone());
         self.refund(key, Credit::default());
         address
@@ -286,20 +286,13 @@ impl Outbox {
         flow.stopped.get_or_insert(error);
     }
 
-    /// Gives up the credit of idle flows, and returns the flows that have waited a multiple of `ticks`.
-    pub fn tick(&mut self, ticks: u32) -> Vec<(Address, u32)> {
-        let mut stalled = Vec::new();
+    /// Gives up the credit of idle flows.
+    pub fn tick(&mut self) {
         for (key, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
-            if !flow.waiting.is_empty() {
-                flow.stalled_ticks += 1;
-                stalled.extend(
-                    flow.stalled_ticks.is_multiple_of(ticks).then(|| (flow.address.clone(), flow.stalled_ticks)),
-                );
-            } else if !std::mem::take(&mut flow.busy) {
+            if flow.waiting.is_empty() && !std::mem::take(&mut flow.busy) {
                 self.queues.appeal(*key, flow.balance.appeal(0, true));
             }
         }
-        stalled
     }
 
     #[inline]

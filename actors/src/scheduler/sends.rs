@@ -3,9 +3,11 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
 use conga_core::wire::{Control, Found, Priority, Refusal};
-use conga_core::{Error, Result, limits};
+use conga_core::{Error, NodeId, Result, limits};
+use futures::TryFutureExt;
 
 use super::answers::Answered;
 use super::outbox::{Envelope, Ticket};
@@ -13,6 +15,7 @@ use super::{Address, Answer};
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::Body;
+use crate::waits::Timer;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
 #[derive(Debug)]
@@ -22,8 +25,29 @@ pub struct Admission(Option<Box<Unsent>>);
 enum Unsent {
     Refused(Box<Error>),
     /// It has its credit, but the rank's thread needs turns to write it.
-    Queued(Arc<Peer>, Priority),
-    Waiting(Arc<Peer>, Ticket),
+    Queued(Told, Priority),
+    Waiting(Told, Ticket),
+}
+
+/// A tell that has to wait.
+#[derive(Debug)]
+struct Told {
+    peer: Arc<Peer>,
+    actor: Arc<str>,
+    message: &'static str,
+    timer: Timer,
+}
+
+impl Told {
+    fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>) -> Self {
+        Self { peer: peer.clone(), actor: to.name.clone(), message: message.name, timer: Timer::default() }
+    }
+
+    fn poll_timer(&mut self, waker: &Waker) -> Poll<Error> {
+        let Self { peer, actor, message, timer } = self;
+        let describe = || format!("telling actor {actor:?} on rank {} `{message}` (it has too much unread)", peer.id.0);
+        timer.poll(&peer.waits, waker, describe)
+    }
 }
 
 impl Admission {
@@ -32,12 +56,22 @@ impl Admission {
         Self(Some(Box::new(Unsent::Refused(error))))
     }
 
+    /// Past `deadline`, a message that still waits for credit is taken back, and the tell fails.
+    #[inline]
+    pub fn within(mut self, deadline: Option<Duration>) -> Self {
+        if let Some(Unsent::Queued(told, _) | Unsent::Waiting(told, _)) = self.0.as_deref_mut() {
+            told.timer = told.peer.waits.timer(deadline);
+        }
+        self
+    }
+
     /// If the message waits, a future for when it no longer does. A later loss is left for a later call to report.
     pub fn unattended(mut self) -> Result<Option<impl Future<Output = ()>>> {
         match self.0.take().map(|unsent| *unsent) {
             Some(Unsent::Refused(error)) => Err(*error),
-            Some(Unsent::Waiting(peer, ticket)) => Ok(Some(std::future::poll_fn(move |context| {
-                peer.outbox.lock().poll_ticket(ticket, false, context.waker()).map(drop)
+            Some(Unsent::Waiting(mut told, ticket)) => Ok(Some(std::future::poll_fn(move |context| {
+                let polled = told.peer.outbox.lock().poll_ticket(ticket, false, context.waker());
+                if polled.is_pending() { told.poll_timer(context.waker()).map(drop) } else { Poll::Ready(()) }
             }))),
             _ => Ok(None),
         }
@@ -45,25 +79,34 @@ impl Admission {
 
     #[inline(never)]
     fn poll_unsent(&mut self, waker: &Waker) -> Poll<Result<(), Box<Error>>> {
-        let Some(mut unsent) = self.0.take() else { return Poll::Ready(Ok(())) };
-        let (peer, priority) = match *unsent {
+        let Some(unsent) = self.0.take() else { return Poll::Ready(Ok(())) };
+        let (mut told, priority) = match *unsent {
             Unsent::Refused(error) => return Poll::Ready(Err(error)),
-            Unsent::Queued(peer, priority) => (peer, priority),
-            Unsent::Waiting(ref peer, ticket) => {
-                let polled = peer.outbox.lock().poll_ticket(ticket, true, waker);
+            Unsent::Queued(told, priority) => (told, priority),
+            Unsent::Waiting(mut told, ticket) => {
+                let polled = told.peer.outbox.lock().poll_ticket(ticket, true, waker);
                 let Poll::Ready(admitted) = polled else {
-                    self.0 = Some(unsent);
+                    match told.poll_timer(waker) {
+                        Poll::Ready(late) if told.peer.drive(|outbox| outbox.withdraw(ticket, true)).is_some() => {
+                            return Poll::Ready(Err(late.into()));
+                        }
+                        // If the deadline has passed, the credit came just then, and has woken this task.
+                        _ => self.0 = Some(Box::new(Unsent::Waiting(told, ticket))),
+                    }
                     return Poll::Pending;
                 };
                 admitted?;
-                (peer.clone(), ticket.0.1)
+                (told, ticket.0.1)
             }
         };
-        // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so.
-        let streaming = peer.outbox.lock().is_streaming(priority);
-        if streaming && peer.node().is_some_and(|node| node.is_on_own_thread()) {
-            *unsent = Unsent::Queued(peer, priority);
-            self.0 = Some(unsent);
+        // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so. It
+        // cannot be taken back any more, so a deadline only ends this wait.
+        let streaming = told.peer.outbox.lock().is_streaming(priority);
+        if streaming
+            && told.peer.node().is_some_and(|node| node.is_on_own_thread())
+            && told.poll_timer(waker).is_pending()
+        {
+            self.0 = Some(Box::new(Unsent::Queued(told, priority)));
         }
         waker.wake_by_ref();
         Poll::Pending
@@ -71,8 +114,8 @@ impl Admission {
 
     #[inline(never)]
     fn withdraw(&self) {
-        if let Some(Unsent::Waiting(peer, ticket)) = self.0.as_deref()
-            && let Some(to) = peer.drive(|outbox| outbox.withdraw(*ticket))
+        if let Some(Unsent::Waiting(told, ticket)) = self.0.as_deref()
+            && let Some(to) = told.peer.drive(|outbox| outbox.withdraw(*ticket, false))
         {
             alert!("{}", to.withdrawal());
         }
@@ -110,6 +153,22 @@ pub struct Request {
 }
 
 impl Request {
+    /// Polls it with a timer, which it uses only if it has to wait.
+    #[inline]
+    pub fn poll_within(
+        &mut self,
+        timer: &mut Timer,
+        context: &mut Context<'_>,
+        describe: impl FnOnce(NodeId) -> String,
+    ) -> Poll<Answered> {
+        match Pin::new(&mut *self).poll(context) {
+            Poll::Pending => {
+                timer.poll(&self.peer.waits, context.waker(), || describe(self.peer.id)).map(|late| Err(late.into()))
+            }
+            answered => answered,
+        }
+    }
+
     pub fn peer(&self) -> &Arc<Peer> {
         &self.peer
     }
@@ -136,7 +195,7 @@ impl Drop for Request {
         if let Some(token) = self.token {
             self.peer.drive(|outbox| {
                 outbox.close_request(token);
-                self.ticket.as_deref().map(|ticket| outbox.withdraw(*ticket))
+                self.ticket.as_deref().map(|ticket| outbox.withdraw(*ticket, true))
             });
         }
     }
@@ -153,14 +212,19 @@ impl Drop for Monitor {
     }
 }
 
+/// Describes a flush.
+pub fn flushing(actor: &str, rank: NodeId) -> String {
+    format!("flushing the messages to actor {actor:?} on rank {}", rank.0)
+}
+
 impl Peer {
     #[inline]
     pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Admission {
         self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| match outbox.post(envelope, None, body) {
             Ok(None) if !outbox.has_backlog() => Admission(None),
-            Ok(None) => Admission(Some(Box::new(Unsent::Queued(self.clone(), envelope.priority)))),
-            Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(self.clone(), *ticket)))),
+            Ok(None) => Admission(Some(Box::new(Unsent::Queued(Told::new(self, envelope), envelope.priority)))),
+            Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(Told::new(self, envelope), *ticket)))),
             Err(error) => Admission::refused(error),
         })
     }
@@ -196,13 +260,14 @@ impl Peer {
         let token = self.drive(|outbox| outbox.flush(to, priority));
         let request =
             token.map(|token| Request { peer: self.clone(), token: Some(token), ticket: None, polled: false });
-        let peer = self.clone();
-        async move {
+        let (peer, Address { node, name, .. }) = (self.clone(), to.clone());
+        let settled = async move {
             match request {
                 Some(request) => request.await.map(drop).map_err(|error| *error),
                 None => peer.outbox.lock().check_open(),
             }
-        }
+        };
+        self.waits.watch(None, settled, move || flushing(&name, node))
     }
 
     /// Waits until what was sent so far is handled, and fails if any of it was lost.
@@ -239,7 +304,8 @@ impl Peer {
         let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request()))?;
         let request = Request { peer: self.clone(), token: Some(token), ticket: None, polled: false };
         self.control(Priority::Critical, &Control::Lookup { token, name: name.into() });
-        match request.await.map_err(|error| *error)? {
+        let describe = || format!("looking up actor {name:?} on rank {}", self.id.0);
+        match self.waits.watch(None, request.map_err(|error| *error), describe).await? {
             Answer::Found(Some(found)) => Ok(*found),
             _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
         }

@@ -77,6 +77,11 @@ pub(crate) struct WindowActor {
 
 impl Actor for WindowActor {
     type Context = Context<Self>;
+
+    fn started(&mut self, _: &mut Context<Self>) {
+        // No user code ever blocks this thread.
+        actix::spawn(self.node.waits.clone().run());
+    }
 }
 
 impl WindowActor {

@@ -13,8 +13,10 @@ pub mod limits;
 pub mod matching;
 pub mod membership;
 pub mod memory;
+pub mod pending;
 pub mod selection;
 mod signature;
+pub mod timers;
 pub mod wire;
 
 pub use element::{DataType, Element, Located, ReduceOp};

@@ -1,0 +1,73 @@
+//! A deadline bounds every call that is made through its handle.
+
+use std::time::Duration;
+
+use conga::prelude::*;
+use conga::{Config, Error, Spawn};
+
+use crate::actors::*;
+use crate::flow::fill;
+use crate::{assert_says, on_each, on_each_lane};
+
+const SHORT: Duration = Duration::from_millis(30);
+
+#[track_caller]
+fn assert_late<T>(result: conga::Result<T>, parts: &[&str]) {
+    match result {
+        Err(error @ Error::Deadline { deadline: SHORT, .. }) => assert_says(error, parts),
+        other => panic!("{:?} is no missed deadline", other.err()),
+    }
+}
+
+impl Spawn for Log {
+    type Arguments = ();
+
+    fn build((): (), _: &Rank, _: &mut Context<Self>) -> Self {
+        Self::default()
+    }
+}
+
+#[test]
+fn a_tell_that_misses_its_deadline_is_taken_back_and_reported_once() {
+    on_each_lane(2, async |rank| {
+        let log = next_log(&rank).await?;
+        fill(&log, 100_000).await?;
+        fill(&log, 0).await?;
+        let hasty = log.with_deadline(SHORT);
+        assert_late(hasty.tell(&Push(1)).await, &["telling actor \"log\" on rank", "`Push`"]);
+        assert_late(hasty.ask(&Push(2)).await, &["asking actor \"log\" on rank", "`Push`"]);
+        let patient = log.tell(&Push(3));
+        assert_late(hasty.flush().await, &["flushing", "actor \"log\" on rank"]);
+        rank.world().barrier().await?;
+        rank.lookup::<Log>(rank.id(), "log").await?.ask(&Release).await?;
+        patient.await?;
+        log.flush().await?;
+        assert_eq!(log.ask(&Read).await?, [3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn looking_up_and_spawning_on_all_name_the_rank_that_is_late() {
+    on_each_lane(3, async |rank| {
+        if rank.id() == 0 {
+            let hasty = rank.world().with_deadline(SHORT);
+            assert_late(hasty.lookup_all::<Log>("log").await, &["looking up actor \"log\" on rank "]);
+            assert_late(hasty.spawn_on_all::<Log>("log", &()).await, &["starting actor \"log\" on rank "]);
+        }
+        rank.world().barrier().await
+    });
+}
+
+#[test]
+fn a_deadline_passes_while_the_ranks_thread_is_blocked() {
+    on_each([Config::new()], 1, async |rank| {
+        let (log, world) = (next_log(&rank).await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
+        let calls = async move {
+            assert_late(log.ask(&Read).await, &["`Read`"]);
+            assert_late(world.lookup_all::<Log>("log").await, &["looking up"]);
+        };
+        std::thread::spawn(|| futures::executor::block_on(calls)).join().unwrap();
+        Ok(())
+    });
+}
