@@ -35,7 +35,7 @@ use crate::{Error, Lane, Result};
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Config {
-    settings: Settings,
+    pub(crate) settings: Settings,
     key: Option<String>,
     costs: Option<String>,
     memory: Option<String>,
@@ -155,7 +155,7 @@ impl Config {
         self
     }
 
-    fn from_variables(variables: &Variables) -> Result<Self> {
+    pub(crate) fn from_variables(variables: &Variables) -> Result<Self> {
         let mut config = Self::new();
         config.settings.root = variables.get("CONGA_ROOT")?.unwrap_or_default();
         let (rank, size) = (variables.parse("CONGA_RANK", number)?, variables.parse("CONGA_WORLD_SIZE", number)?);

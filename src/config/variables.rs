@@ -55,7 +55,7 @@ pub(crate) fn switch(text: &str) -> Result<bool, &'static str> {
 }
 
 /// A bare number is in seconds.
-pub(super) fn duration(text: &str) -> Result<Duration, &'static str> {
+pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds
         .or_else(|| humantime::parse_duration(&text.to_lowercase()).ok())
