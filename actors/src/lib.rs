@@ -41,6 +41,7 @@ pub mod device;
 mod dialling;
 mod journal;
 pub mod lanes;
+mod loan;
 mod membership;
 pub mod memory;
 pub mod messages;

@@ -9,13 +9,13 @@ use conga_core::limits::Limits;
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Abilities, Costs, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
-use conga_core::{Departure, Error, NodeId, Result};
+use conga_core::{Departure, Error, NodeId};
 use parking_lot::RwLock;
 
 use crate::Node;
 use crate::journal::Journal;
-use crate::lanes::shm::Neighbour;
 use crate::lanes::{Body, LaneWriter, Order};
+use crate::loan::{Access, Neighbour};
 use crate::memory::Memories;
 use crate::messages::{BriefLock, Inbound};
 use crate::meter::Meter;
@@ -41,8 +41,9 @@ pub struct Peer {
     pub(crate) farewell: OnceLock<Departure>,
     /// Set once it is gone.
     pub(crate) lost: OnceLock<Departure>,
-    /// Set once the link is open; holds the peer's memory if that is shared.
-    link: OnceLock<Option<Neighbour>>,
+    /// Set once the link is open, to whether it is by shared memory.
+    link: OnceLock<bool>,
+    pub(crate) access: Access,
     link_wanted: AtomicBool,
     /// For the lanes that are open so far.
     table: RwLock<Option<Arc<Table>>>,
@@ -70,6 +71,7 @@ impl Peer {
             farewell: OnceLock::new(),
             lost: OnceLock::new(),
             link: OnceLock::new(),
+            access: Access::default(),
             link_wanted: AtomicBool::new(false),
             table: RwLock::default(),
             most_inline: AtomicUsize::new(usize::MAX),
@@ -100,30 +102,7 @@ impl Peer {
 
     #[inline]
     pub fn shares_memory(&self) -> bool {
-        self.neighbour().is_some()
-    }
-
-    #[inline]
-    pub(crate) fn neighbour(&self) -> Option<&Neighbour> {
-        self.link.get()?.as_ref()
-    }
-
-    /// Shared memory that the peer has lent.
-    pub(crate) fn read_shared(&self, at: u64, len: usize) -> Result<&[u8]> {
-        self.neighbour().expect("only neighbours' loans are accepted").arena.lent(at, len).map_err(Error::malformed)
-    }
-
-    /// Copies from a heap that the peer has lent.
-    pub(crate) fn read_heap(&self, at: u64, into: &mut [u8]) -> Result<()> {
-        let heap = self.neighbour().and_then(|neighbour| neighbour.heap);
-        let heap = heap.ok_or_else(|| Error::malformed("a neighbour lent a heap that cannot be read"))?;
-        // The probe succeeded, and a lender keeps its memory for as long as it lives.
-        heap.read(at, into).map_err(|error| match error.kind() {
-            std::io::ErrorKind::PermissionDenied => {
-                Error::system("read a neighbour's memory (try CONGA_COSTS=single-copy=off)", error)
-            }
-            _ => Error::RankLost { rank: self.id.index(), how: Departure::Died },
-        })
+        self.link.get() == Some(&true)
     }
 
     /// Adds a lane to the link. The first one opens it.
@@ -133,7 +112,10 @@ impl Peer {
             let lanes = self.table().iter().flat_map(|table| table.lanes.clone()).chain([lane]).collect();
             outbox.attach(lane.lane, writer);
             self.select(outbox, Table::new(lanes, &costs));
-            self.link.get_or_init(|| neighbour);
+            self.link.get_or_init(|| neighbour.is_some());
+            if let Some(neighbour) = neighbour.filter(|_| outbox.check_open().is_ok()) {
+                self.access.open(neighbour);
+            }
         });
     }
 
@@ -215,6 +197,7 @@ impl Peer {
         self.drive(|outbox| outbox.close(error));
         self.inbound.close();
         self.order.clear();
+        self.access.close();
     }
 }
 

@@ -177,7 +177,7 @@ impl Runtime {
     async fn close(self, how: Departure) {
         let node = self.node();
         tracing::debug!(rank = node.id().0, "this rank {how}");
-        tokio::join!(node.groups.recall_loans(&how), node.transfers.recall_loans());
+        node.groups.recall_loans(&how).await;
         node.known_peers().for_each(|peer| peer.say_goodbye(&how));
         node.publish_metrics();
         node.shut_down();

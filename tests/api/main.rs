@@ -11,6 +11,7 @@ mod embedding;
 mod flow;
 mod grid;
 mod groups;
+mod loans;
 mod locks;
 mod memory;
 mod message_failures;

@@ -139,12 +139,6 @@ fn a_rank_that_computes_past_the_timeout_is_not_dead() {
     jobs.into_iter().for_each(|job| drop(job.finish().succeeded()));
 }
 
-fn stop_this_process() {
-    rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
-    // Another thread may take the signal, and this one run on until it has.
-    std::thread::sleep(Duration::from_secs(1));
-}
-
 #[test]
 fn with_the_timeout_off_a_job_resumes_with_its_stopped_rank() {
     let rank = as_rank(async |rank: Rank| {

@@ -10,6 +10,7 @@ mod hosts;
 mod joining;
 mod large;
 mod launcher;
+mod loans;
 mod namespaces;
 mod networks;
 mod recovery;

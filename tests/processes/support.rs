@@ -145,3 +145,9 @@ pub fn eventually(what: &str, holds: impl Fn() -> bool) {
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+pub fn stop_this_process() {
+    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::STOP).unwrap();
+    // Another thread may take the signal, and this one run on until it has.
+    std::thread::sleep(Duration::from_secs(1));
+}

@@ -7,6 +7,7 @@ use conga_core::wire::{Form, PieceId, Priority};
 use conga_kernels::device::Span;
 
 use super::exchange::{Due, Exchange, Pair};
+use crate::Peer;
 use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
 
 /// A piece that is ready to go.
@@ -116,20 +117,10 @@ impl Channel {
         self.dues.pop_front().into_iter().flatten().for_each(|due| _ = exchange.settle(self.index(), due));
     }
 
-    /// Whether a living peer may still read this rank's memory.
-    pub fn is_lending(&self, plan: &Plan, exchange: &Exchange) -> bool {
-        let lives = |piece: &Unconfirmed| {
-            exchange.known(plan.sends[piece.send].to).is_some_and(|pair| pair.peer.lost.get().is_none())
-        };
-        self.unconfirmed.iter().any(|piece| piece.lent && lives(piece) && !self.is_taken(piece, plan, exchange))
-    }
-
-    /// Whether a peer that was given up on, but may only be paused, could still write to this rank's memory.
-    pub fn is_exposed(&self, plan: &Plan, exchange: &Exchange) -> bool {
-        self.unconfirmed.iter().any(|piece| {
-            let lost = exchange.known(plan.sends[piece.send].to).and_then(|pair| pair.peer.lost.get());
-            piece.writable && lost.is_some_and(|how| !how.is_proven()) && !self.is_taken(piece, plan, exchange)
-        })
+    /// The peers that have not confirmed what was lent to them for writing.
+    pub fn writers<'a>(&'a self, plan: &'a Plan, exchange: &'a Exchange) -> impl Iterator<Item = &'a Peer> {
+        let open = self.unconfirmed.iter().filter(|piece| piece.writable && !self.is_taken(piece, plan, exchange));
+        open.filter_map(|piece| Some(&*exchange.known(plan.sends[piece.send].to)?.peer))
     }
 
     #[inline]

@@ -236,6 +236,7 @@ impl Engine {
             Ok(Finished::Prepared(scratch)) => device.prepared(scratch),
             Ok(Finished::Exported(export)) => run.exported(channel, &mut self.exchange, export),
             Ok(Finished::Folded) => {}
+            Ok(Finished::Revoked) => run.is_spoilt = true,
             Err(error) => self.fail(self.current, error),
         }
     }

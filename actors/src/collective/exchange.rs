@@ -44,6 +44,16 @@ impl Piece {
             .map_err(|_| Error::malformed("a loan has the wrong length"))
     }
 
+    /// `None` unless it is a loan.
+    #[inline]
+    pub fn ticket(&self) -> Result<Option<u64>> {
+        Ok(match self.form {
+            Form::Data | Form::Delivered => None,
+            Form::SharedLoan | Form::HeapLoan => Some(self.loan::<Loan>()?.ticket),
+            Form::DeviceLoan => Some(self.loan::<DeviceLoan>()?.ticket),
+        })
+    }
+
     /// The bytes that it stands for, unless its form does not suit its call.
     #[inline]
     pub fn len(&self) -> Option<usize> {

@@ -50,7 +50,7 @@ use crate::lanes::NETWORK_TURNS;
 use crate::membership::{Command, Entry};
 use crate::{Node, Peer};
 
-/// How long a rank that is closing waits for busy peers to end its loans.
+/// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise leak.
 const RECALL_TIME: Duration = Duration::from_secs(1);
 
 pub struct Group {
@@ -223,8 +223,7 @@ impl Group {
             self.lose(self.members.nodes[self.members.me], how);
         }
         let deadline = Instant::now() + RECALL_TIME;
-        let borrowed = |run: &Run| run.operands.output.borrowed || run.operands.input.borrowed;
-        while self.drive(|engine| engine.lender().is_some_and(|run| borrowed(run) || Instant::now() < deadline)) {
+        while self.drive(|engine| engine.lender().is_some()) && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }

@@ -19,11 +19,14 @@ use super::{Group, Operands, OwnOp};
 use crate::Peer;
 use crate::device::{Device, DeviceLoan, Input, Product, Work};
 use crate::lanes::Body;
+use crate::loan::{self, Lending, Unread};
 
 /// What a finished task was for.
 pub(super) enum Finished {
     Prepared(Option<Span>),
     Folded,
+    /// A fold, one of whose loans was revoked.
+    Revoked,
     Exported(Offer<'static>),
 }
 
@@ -53,11 +56,20 @@ impl OnDevice {
     }
 
     fn submit(&mut self, channel: usize, work: Work, finished: impl FnOnce(Product) -> Finished + Send + 'static) {
+        self.submit_with(channel, work, |product| product.map(finished));
+    }
+
+    fn submit_with(
+        &mut self,
+        channel: usize,
+        work: Work,
+        finished: impl FnOnce(Result<Product>) -> Result<Finished> + Send + 'static,
+    ) {
         let (group, is_fold) = (self.group.clone(), matches!(work, Work::Fold(_)));
         self.tasks += 1;
         self.device.submit(channel, work, move |product| {
             if let Some(group) = group.upgrade() {
-                group.task_finished(channel, is_fold, product.map(finished));
+                group.task_finished(channel, is_fold, finished(product));
             }
         });
     }
@@ -80,7 +92,7 @@ impl OnDevice {
     /// A piece that can go at once, or `None` if the device first has to make it.
     pub fn offer<'a>(
         &mut self,
-        operands: &Operands,
+        (operands, lending): (&Operands, &mut Lending),
         region: &Region,
         peer: &Peer,
         send: &choreography::Send,
@@ -101,13 +113,16 @@ impl OnDevice {
             self.submit(channel, Work::Download(vec![span]), move |product| {
                 Finished::Exported(Offer { route, ..Offer::new(Form::Data, Body::Owned(product.bytes)) })
             });
-        } else if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
-            let body = describe(DeviceLoan { writable: send.writable.into(), ..loan }, room);
+            return Ok(None);
+        }
+        let ticket = lending.ticket(&peer.memory.arena)?;
+        if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
+            let body = describe(DeviceLoan { writable: send.writable.into(), ticket, ..loan }, room);
             return Ok(Some(Offer { writable: send.writable, ..Offer::new(Form::DeviceLoan, body) }));
         } else {
             self.submit(channel, Work::Snapshot(vec![span]), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
-                let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
+                let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&DeviceLoan { ticket, ..loan })));
                 Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
             });
         }
@@ -116,17 +131,18 @@ impl OnDevice {
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it reads.
     /// That spares each lender a copy, and a turn on a GPU that they share.
-    pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Vec<usize> {
+    pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Result<Vec<usize>, Unread> {
         if task.is_void() {
             self.submit(channel, Work::Fold(None), |_| Finished::Folded);
-            return Vec::new();
+            return Ok(Vec::new());
         }
+        let loans = task.borrow()?;
         let inputs = task.ingredients().map(|ingredient| match ingredient {
             Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
-            Ingredient::Arrived { piece, stage, .. } if piece.form == Form::Data => {
+            Ingredient::Arrived { piece, stage } if piece.form == Form::Data => {
                 (Input::Host(piece.body.as_ref().map(|body| body.share(body)).unwrap_or_default()), stage)
             }
-            Ingredient::Arrived { piece, stage, .. } => {
+            Ingredient::Arrived { piece, stage } => {
                 (Input::Lent(piece.loan().expect("its length was read from it")), stage)
             }
         });
@@ -146,7 +162,13 @@ impl OnDevice {
             kernel: self.kernel.clone(),
             write_back,
         };
-        self.submit(channel, Work::Fold(Some(fold)), |_| Finished::Folded);
-        delivered
+        self.submit_with(channel, Work::Fold(Some(fold)), move |product| {
+            match loan::check(loans.iter().map(|(_, loan)| loan), product) {
+                Ok(_) => Ok(Finished::Folded),
+                Err(Unread::Revoked) => Ok(Finished::Revoked),
+                Err(Unread::Failed(error)) => Err(error),
+            }
+        });
+        Ok(delivered)
     }
 }

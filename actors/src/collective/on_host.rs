@@ -16,10 +16,11 @@ use super::channel::Offer;
 use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::request::guarded;
-use super::run::{Ingredient, Task};
+use super::run::{Borrowings, Ingredient, Task};
 use super::{Operands, OwnOp};
 use crate::Peer;
 use crate::lanes::Body;
+use crate::loan::{self, Borrowing, Lending, Unread};
 use crate::memory::{Memories, Pooled};
 
 /// An output of this size does not stay in a core's share of the caches.
@@ -87,7 +88,7 @@ impl OnHost {
     #[inline]
     pub fn offer<'a>(
         &'a mut self,
-        operands: &'a Operands,
+        (operands, lending): (&'a Operands, &mut Lending),
         region: &Region,
         peer: &Peer,
         send: &choreography::Send,
@@ -109,32 +110,38 @@ impl OnHost {
             (Some(Protocol::SingleCopy), _) => (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
             _ => return Offer { route, ..Offer::new(Form::Data, Body::Borrowed(bytes)) },
         };
-        // Such a loan may have to be leaked, which a borrower would wait out.
+        let Ok(ticket) = lending.ticket(&self.memory.arena) else {
+            return Offer::new(Form::Data, Body::Borrowed(bytes));
+        };
+        // Such a loan may have to be kept long after its call, which a borrower would wait out.
         let writable =
             send.writable && form == Form::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
-        let loan = Loan { at, len: bytes.len() as u64, writable: writable.into() };
+        let loan = Loan { at, len: bytes.len() as u64, writable: writable.into(), ticket };
         Offer { writable, ..Offer::new(form, describe(loan, room)) }
     }
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
     /// while those are still in the cache.
     #[inline]
-    pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>> {
+    pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>, Unread> {
         let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
         // A chunk that was just sent is in a cache all the same.
         let uncached = task.into.buffer == Buffer::Output
             && writable[0].len() >= UNCACHED_BYTES
             && task.fold.after_sends.is_empty();
         let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
-        Self::compute(self.fold.as_deref(), &around, into, task, uncached)?;
+        let mut loans = task.borrow()?;
+        let computed = Self::compute(self.fold.as_deref(), &around, into, (task, &loans), uncached);
+        loan::check(loans.iter().map(|(_, loan)| loan), computed)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
-            if let Some(Ingredient::Arrived { from, piece, stage: of }) = task.ingredients().nth(source)
+            if let Some(Ingredient::Arrived { piece, stage: of }) = task.ingredients().nth(source)
                 && piece.form == Form::SharedLoan
                 && of == stage(task.into.buffer)
-                && let (Loan { at, writable: 1, .. }, Some(neighbour)) = (piece.loan()?, from.neighbour())
+                && let Loan { at, writable: 1, .. } = piece.loan()?
+                && let Ok(index) = loans.binary_search_by_key(&source, |(place, _)| *place)
             {
-                neighbour.arena.write_back(at, into).map_err(Error::malformed)?;
+                loans[index].1.write_back(at, into)?;
                 delivered.push(send);
             }
         }
@@ -146,20 +153,22 @@ impl OnHost {
         own: Option<&OwnOp>,
         around: &Around<'_>,
         into: &mut [u8],
-        task: &Task<'_>,
+        (task, loans): (&Task<'_>, &Borrowings),
         uncached: bool,
     ) -> Result<()> {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
+        let mut loans = loans.iter();
+        let mut next_loan = || &loans.next().expect("each lent piece has one").1;
         for ingredient in task.ingredients() {
             let source = match ingredient {
                 Ingredient::Local(region) => around.source(&region),
-                Ingredient::Arrived { from, piece, stage } => match piece.form {
+                Ingredient::Arrived { piece, stage } => match piece.form {
                     Form::Data => Source::Bytes(piece.body.as_deref().unwrap_or(task.in_lane), stage),
-                    Form::SharedLoan => Source::Bytes(read_shared(from, piece)?, stage),
+                    Form::SharedLoan => Source::Bytes(read_shared(next_loan(), piece)?, stage),
                     Form::Delivered => return Err(Error::malformed("a piece to be reduced has no data")),
-                    _ if task.reduction.is_none() => return read_heap(from, piece, into),
+                    _ if task.reduction.is_none() => return read_heap(next_loan(), piece, into),
                     _ => {
-                        in_heaps.push((sources.len(), from, piece, stage));
+                        in_heaps.push((sources.len(), next_loan(), piece, stage));
                         Source::Destination
                     }
                 },
@@ -218,11 +227,11 @@ fn fold_with(OwnOp { on_host: fold, .. }: &OwnOp, sources: &[Source<'_>], into: 
     }
 }
 
-fn read_shared<'a>(from: &'a Peer, piece: &Piece) -> Result<&'a [u8]> {
+fn read_shared<'a>(from: &'a Borrowing, piece: &Piece) -> Result<&'a [u8]> {
     let Loan { at, len, .. } = piece.loan()?;
-    from.read_shared(at, len as usize)
+    from.shared(at, len as usize)
 }
 
-fn read_heap(from: &Peer, piece: &Piece, into: &mut [u8]) -> Result<()> {
+fn read_heap(from: &Borrowing, piece: &Piece, into: &mut [u8]) -> Result<()> {
     from.read_heap(piece.loan::<Loan>()?.at, into)
 }

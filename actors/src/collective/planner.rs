@@ -101,6 +101,8 @@ impl Planner {
         } as u32;
         let operands = request.operands;
         Ok(Box::new(Run {
+            loan: Default::default(),
+            is_spoilt: false,
             number,
             call,
             plan,

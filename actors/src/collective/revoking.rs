@@ -1,9 +1,11 @@
 //! How a group ends: a revocation fails its calls from some number on, and spreads from member to member.
 
+use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use conga_core::wire::Control;
 use conga_core::{Departure, Error, Revocation, Signature};
+use parking_lot::Mutex;
 
 use super::engine::Engine;
 use super::run::Run;
@@ -12,7 +14,7 @@ use super::run::Run;
 pub(super) struct Ending {
     /// The first call that fails, and why.
     revoked: Option<(u64, Revocation)>,
-    /// A failed call, kept while others may read its memory. The channels stay as it left them.
+    /// A failed call, kept while the device uses its memory or a living peer may write to it. The channels stay as it left them.
     pub wreck: Option<Box<Run>>,
     shut_down: Option<Error>,
     released: bool,
@@ -109,6 +111,7 @@ impl Engine {
             self.trace_end(&run, Some(&error));
             // A sequel's buffers were never lent, and their owner may be waiting for them.
             run.rare = None;
+            run.loan.revoke();
             self.ending.wreck = Some(run);
         }
     }
@@ -123,7 +126,7 @@ impl Engine {
         }
     }
 
-    /// With no call left to run in a revoked group, ends the peers' loans and frees what they no longer read.
+    /// With no call left to run in a revoked group, ends the peers' loans and frees what they no longer write.
     #[inline]
     pub fn clear_up(&mut self) {
         let Some((first, _)) = self.ending.revoked else { return };
@@ -149,15 +152,15 @@ impl Engine {
         self.exchange.forget_all();
     }
 
-    /// Leaks a failed call's memory if a peer could return a wrong result from it, or wake up and write to it.
+    /// Frees a failed call's memory, as soon as no peer could wake up and write to it.
     fn dispose(&self, run: Box<Run>) {
-        let exposed = self.channels.iter().any(|channel| channel.is_exposed(&run.plan, &self.exchange));
-        if exposed || run.is_in_use(&self.channels, &self.exchange) {
-            std::mem::forget(run);
+        let run = Arc::new(Mutex::new(run));
+        for peer in run.lock().writers(&self.channels, &self.exchange) {
+            peer.keep_until_released(run.clone());
         }
     }
 
-    /// An unfinished call whose memory a peer or the device may still read.
+    /// An unfinished call that waits for the device, or for a living peer that may write to its memory.
     pub fn lender(&self) -> Option<&Run> {
         let run = self.ending.wreck.as_ref().or(self.queue.front());
         run.map(|run| &**run).filter(|run| run.is_in_use(&self.channels, &self.exchange))

@@ -8,6 +8,7 @@ use conga_core::choreography::{Buffer, Fold, Plan, Source};
 use conga_core::wire::{Form, Loan, PieceId, Priority};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
+use smallvec::SmallVec;
 
 use super::channel::{Channel, Channels, Offer};
 use super::exchange::{Exchange, Piece, describe};
@@ -17,6 +18,7 @@ use super::on_host::OnHost;
 use super::{Operands, Options, Sequel};
 use crate::Peer;
 use crate::device::DeviceLoan;
+use crate::loan::{Borrowing, Lending, Unread};
 use crate::trace::{Tracer, What, clock};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
@@ -24,7 +26,7 @@ const TURN_BYTES: usize = 1 << 20;
 
 pub(super) enum Ingredient<'a> {
     Local(Region),
-    Arrived { from: &'a Peer, piece: &'a Piece, stage: Stage },
+    Arrived { piece: &'a Piece, stage: Stage },
 }
 
 /// A fold whose ingredients are all at hand.
@@ -54,12 +56,29 @@ impl<'a> Task<'a> {
                 Ingredient::Local(self.layout.region(slot, self.channel.slice, &self.channel.scratch_lens))
             }
             Source::Peer { rank, buffer } => {
-                let (from, piece) = self.exchange.front(rank, self.channel.index()).expect("it has arrived");
-                Ingredient::Arrived { from, piece, stage: stage(buffer) }
+                let (_, piece) = self.exchange.front(rank, self.channel.index()).expect("it has arrived");
+                Ingredient::Arrived { piece, stage: stage(buffer) }
             }
         })
     }
+
+    /// The loans that it reads, each with its place among the ingredients.
+    #[inline]
+    pub fn borrow(&self) -> Result<Borrowings, Unread> {
+        let mut loans = Borrowings::new();
+        for (place, source) in self.fold.sources.iter().enumerate() {
+            if let Source::Peer { rank, .. } = *source
+                && let Some((from, piece)) = self.exchange.front(rank, self.channel.index())
+                && let Some(ticket) = piece.ticket()?
+            {
+                loans.push((place, from.borrow(ticket)?));
+            }
+        }
+        Ok(loans)
+    }
 }
+
+pub(super) type Borrowings = SmallVec<[(usize, Borrowing); 2]>;
 
 pub(super) enum Site {
     Host(OnHost),
@@ -83,6 +102,9 @@ pub(super) struct Rare {
 }
 
 pub(super) struct Run {
+    pub loan: Lending,
+    /// A loan that it read was revoked. It does nothing more until the news of that fails it.
+    pub is_spoilt: bool,
     pub number: u64,
     pub call: Signature,
     pub plan: Arc<Plan>,
@@ -116,7 +138,7 @@ impl Run {
 
     #[inline]
     pub fn advance(&mut self, channels: &mut Channels, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
-        if matches!(&self.site, Site::Device(device) if !device.is_ready()) {
+        if self.is_spoilt || matches!(&self.site, Site::Device(device) if !device.is_ready()) {
             return Ok(Progress::Waiting);
         }
         let (channels, slices) = (&mut channels[..self.layout.channels()], self.layout.slices());
@@ -128,15 +150,26 @@ impl Run {
             }
             let (mut moved, mut unfinished) = (false, false);
             for channel in channels.iter_mut().filter(|channel| channel.slice < slices) {
-                if self.fold_next(channel, exchange, in_lane, &mut worked)? {
-                    self.send_all(channel, exchange, &mut worked)?;
-                    moved = true;
+                match self.fold_next(channel, exchange, in_lane, &mut worked) {
+                    Ok(false) => {}
+                    Ok(true) => {
+                        self.send_all(channel, exchange, &mut worked)?;
+                        moved = true;
+                    }
+                    Err(Unread::Revoked) => {
+                        self.is_spoilt = true;
+                        return Ok(Progress::Waiting);
+                    }
+                    Err(Unread::Failed(error)) => return Err(error),
                 }
                 moved |= channel.next_slice(&self.plan, exchange);
                 unfinished |= channel.slice < slices;
             }
             match (unfinished, moved) {
-                (false, _) => return Ok(Progress::Finished),
+                (false, _) => {
+                    self.loan.confirm();
+                    return Ok(Progress::Finished);
+                }
                 (true, false) => return Ok(Progress::Waiting),
                 (true, true) if worked >= TURN_BYTES => return Ok(Progress::Paused),
                 (true, true) => {}
@@ -166,11 +199,13 @@ impl Run {
         let offer = match &mut self.site {
             _ if channel.delivered.contains(&channel.sends) => Some(Offer::new(
                 Form::Delivered,
-                describe(Loan { at: 0, len: region.bytes.len() as u64, writable: 0 }, &mut room),
+                describe(Loan { len: region.bytes.len() as u64, ..Loan::default() }, &mut room),
             )),
-            Site::Host(host) => Some(host.offer(&self.operands, &region, &pair.peer, send, &mut room)),
+            Site::Host(host) => {
+                Some(host.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, &mut room))
+            }
             Site::Device(device) => {
-                device.offer(&self.operands, &region, &pair.peer, send, channel.index(), &mut room)?
+                device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel.index(), &mut room)?
             }
         };
         match offer {
@@ -204,7 +239,7 @@ impl Run {
         exchange: &mut Exchange,
         in_lane: &[u8],
         worked: &mut usize,
-    ) -> Result<bool> {
+    ) -> Result<bool, Unread> {
         let Some(fold) = self.plan.folds.get(channel.folds_begun) else { return Ok(false) };
         let index = channel.index();
         let arrived = |rank| exchange.front(rank, index).is_some_and(|(_, piece)| piece.number <= self.number);
@@ -229,7 +264,7 @@ impl Run {
                 channel.folds_done += 1;
             }
             Site::Device(device) => {
-                let delivered = device.fold(&self.operands, &task, index);
+                let delivered = device.fold(&self.operands, &task, index)?;
                 channel.delivered.extend(delivered);
                 channel.dues.push_back(fold.peers().map(|rank| exchange.take(rank, index)).collect());
             }
@@ -279,9 +314,14 @@ impl Run {
         Ok((layout.region(fold.into, channel.slice, &channel.scratch_lens), converts))
     }
 
-    /// Whether the device or a living peer may still read this call's memory.
+    /// The peers that could still write to this call's memory.
+    pub fn writers<'a>(&'a self, channels: &'a Channels, exchange: &'a Exchange) -> impl Iterator<Item = &'a Peer> {
+        channels.iter().flat_map(|channel| channel.writers(&self.plan, exchange))
+    }
+
+    /// Whether it waits for the device, or for a living peer that could write to its memory.
     pub fn is_in_use(&self, channels: &Channels, exchange: &Exchange) -> bool {
-        self.is_device_busy() || channels.iter().any(|channel| channel.is_lending(&self.plan, exchange))
+        self.is_device_busy() || self.writers(channels, exchange).any(|peer| peer.lost.get().is_none())
     }
 
     pub fn is_device_busy(&self) -> bool {

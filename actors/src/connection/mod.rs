@@ -12,15 +12,13 @@ use std::time::Duration;
 use actix::prelude::*;
 use conga_core::wire::Priority;
 use conga_core::{Departure, Error, NodeId};
-use conga_shm::Arena;
 use open::{Caller, Link};
 pub(crate) use open::{listen_quic, listen_shm, listen_tcp};
 use quinn::Endpoint;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use tokio::net::UnixStream;
-use tokio::net::unix::pipe;
 
 use crate::lanes::quic::{self, QuicWriter, endpoint};
+use crate::lanes::shm::LINK_END;
 use crate::lanes::tcp::handshake::Role;
 use crate::lanes::tcp::{self, Socket};
 use crate::membership::Command;
@@ -85,15 +83,7 @@ impl Connection {
                 tracing::debug!(peer = peer.id.0, reads_heap = link.abilities.reads_heap, "linked by shared memory");
                 peer.attach(Box::new(link.writer), link.abilities, Some(link.neighbour));
                 self.connections.poller.watch(peer, link.reader);
-                let process = link.socket.peer_cred().ok().and_then(|credentials| Pid::from_raw(credentials.pid()?));
-                let ended = relay_wake_ups(node, link.socket).into_actor(self);
-                context.spawn(ended.map(move |(), connection, context| {
-                    connection.lose(Departure::Died, context);
-                    // A peer that said goodbye may live on, and still read its blocks.
-                    if connection.peer.farewell.get().is_none() {
-                        actix::spawn(reclaim_blocks(connection.peer.memory.arena.clone(), connection.peer.id, process));
-                    }
-                }));
+                actix::spawn(read_socket(node, self.peer.clone(), link.socket, me));
             }
             Link::Quic(connection) => {
                 tracing::debug!(peer = peer.id.0, address = %connection.remote_address(), "linked by QUIC");
@@ -166,26 +156,20 @@ impl Connection {
     }
 }
 
-/// Returns when the peer's process has closed the socket.
-async fn relay_wake_ups(node: Arc<Node>, socket: Arc<UnixStream>) {
+/// Follows a shared-memory link's socket to its end, which may come long after that of the link.
+async fn read_socket(node: Arc<Node>, peer: Arc<Peer>, socket: Arc<UnixStream>, actor: Addr<Connection>) {
+    let mut bytes = [0; 64];
     while socket.readable().await.is_ok() {
-        match socket.try_read(&mut [0; 64]) {
+        match socket.try_read(&mut bytes) {
+            Ok(len @ 1..) if bytes[..len].contains(&LINK_END) => actor.do_send(Lost(Departure::Died)),
             Ok(1..) => node.signal.wake(),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            _ => return,
+            _ => break,
         }
     }
-}
-
-/// It waits for the holder's process to end, where the system can tell. A full ring has no room for a goodbye, and a
-/// holder that lives on reads its messages unchecked.
-async fn reclaim_blocks(arena: Arc<Arena>, holder: NodeId, process: Option<Pid>) {
-    let handle = process.and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-    // It is never read, so a pipe can stand in for `AsyncFd`, which takes `unsafe`.
-    if let Some(Ok(ended)) = handle.map(pipe::Receiver::from_owned_fd_unchecked) {
-        let _ = ended.readable().await;
-    }
-    arena.reclaim(holder.0);
+    // It answers, or has stopped, once the link is closed here too.
+    let _ = actor.send(Lost(Departure::Died)).await;
+    peer.released();
 }
 
 async fn read_streams(node: Arc<Node>, peer: Arc<Peer>, connection: quinn::Connection, actor: Addr<Connection>) {

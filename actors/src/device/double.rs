@@ -74,6 +74,7 @@ pub struct Double {
     pub allocations_left: AtomicIsize,
     pub broken: AtomicBool,
     pub stalled: AtomicBool,
+    pub stalls_on_mapping: AtomicBool,
 }
 
 impl Double {
@@ -83,6 +84,7 @@ impl Double {
             allocations_left: isize::MAX.into(),
             broken: false.into(),
             stalled: false.into(),
+            stalls_on_mapping: false.into(),
         })
     }
 
@@ -115,6 +117,7 @@ impl Driver for Double {
     }
 
     fn map(&self, handle: &Handle) -> Result<Span> {
+        self.stalled.fetch_or(self.stalls_on_mapping.load(SeqCst), SeqCst);
         self.card.maps.fetch_add(1, SeqCst);
         Ok(self.span(self.card.allocations.lock()[&handle.allocation].upgrade().expect("it is not freed"), None))
     }

@@ -45,6 +45,8 @@ pub(crate) struct DeviceLoan {
     pub len: u64,
     /// 1 if the borrower may overwrite it with the result that the lender waits for.
     pub writable: u64,
+    /// 0 for a window's operation, whose buffer is kept until the target has answered or died.
+    pub ticket: u64,
 }
 
 pub(crate) enum Input {
@@ -134,6 +136,7 @@ impl Device {
             offset: span.bytes().start as u64,
             len: span.len() as u64,
             writable: 0,
+            ticket: 0,
         })
     }
 

@@ -212,7 +212,8 @@ impl Store {
             .extract_if(.., |allocation| {
                 let unused = allocation.is_unused();
                 let ranks = borrowers.entry(allocation.id).or_default();
-                ranks.retain(|rank| node.peer(rank.index()).is_ok_and(|peer| peer.lost.get().is_none()));
+                let may_map = |peer: &Arc<Peer>| peer.lost.get().is_none() || peer.maps_our_memory();
+                ranks.retain(|rank| node.peer(rank.index()).is_ok_and(may_map));
                 match &mut allocation.role {
                     _ if !unused => return false,
                     Role::Pooled { idle_sweeps, .. } if *idle_sweeps < patience => {

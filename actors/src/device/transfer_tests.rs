@@ -257,3 +257,47 @@ fn an_operation_runs_its_kernel_in_rank_order_and_is_refused_without_one() {
         });
     }
 }
+
+#[test]
+fn a_device_that_reads_a_loan_after_it_was_revoked_fails_its_call() {
+    for is_collective in [false, true] {
+        // The lender overwrites its memory between the first meeting and the second.
+        let meeting = std::sync::Barrier::new(2);
+        let outcomes = job(2, Lane::Shm, async |member| {
+            member.barrier().await;
+            let (operand, span) = member.buffer(Kind::Own, &bytes(member.id(), 100_001)).await;
+            let mut call = Box::pin(async {
+                if is_collective {
+                    let mut call = Signature::new(Collective::Broadcast, DataType::U8, 100_001);
+                    call.on_device = true;
+                    return member.start(call, Request::in_place(operand, 1)).await;
+                }
+                let mut parts = Parts::default();
+                parts.push(operand).unwrap();
+                if member.id() == 0 { member.send(1, parts) } else { member.receive(0, parts) }.await.map(drop)
+            });
+            // The reader's device stalls once it has mapped the loan.
+            member.driver.stalls_on_mapping.store(member.id() == 1, SeqCst);
+            while member.card.maps.load(SeqCst) == 0 {
+                let pause = std::time::Duration::from_millis(1);
+                tokio::time::timeout(pause, &mut call).await.expect_err("it waits for the reader's device");
+            }
+            if member.id() == 0 {
+                meeting.wait();
+                drop(call);
+                double::write(&span.unwrap(), &[0xee; 100_001]);
+                meeting.wait();
+                return None;
+            }
+            meeting.wait();
+            meeting.wait();
+            member.driver.stalled.store(false, SeqCst);
+            // The device finishes while this thread cannot hear why the loan was revoked.
+            let finished = member.device.run(if is_collective { 0 } else { super::TRANSFERS }, super::Work::Fold(None));
+            futures::executor::block_on(finished).unwrap();
+            Some(call.await)
+        });
+        let error = outcomes[1].clone().unwrap().unwrap_err();
+        assert!(error.to_string().contains("rank 0 cancelled"), "{error}");
+    }
+}

@@ -221,8 +221,7 @@ impl Desk {
         for number in self.waits.keys().copied().collect::<Vec<_>>() {
             self.resolve(number, Err(error.clone()));
         }
-        // A peer that read freed memory could return a wrong result.
-        self.sends.drain().filter(|(_, send)| send.lent).for_each(std::mem::forget);
+        self.sends.clear();
         (self.receives, self.arrivals, self.matcher, self.reading, self.partners) = Default::default();
     }
 }

@@ -11,6 +11,7 @@ use super::receiving::Receiving;
 use super::sending::chunk_bytes;
 use crate::Peer;
 use crate::lanes::Body;
+use crate::loan::{self, Borrowing, Unread};
 
 /// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
 const PULLS: [usize; 2] = [4, 8];
@@ -88,20 +89,26 @@ impl Desk {
         };
         let (arrival_number, arrival) = (*arrival_number, &self.arrivals[arrival_number]);
         let (segments, stop) = (arrival.segments(), arrival.bytes.min(*done + SLICE_BYTES));
-        while *done < stop {
-            let Segment { at, len } = segments[cursor.0];
-            let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
-            let read = parts.write(*done..*done + step, |skip, into| {
-                match (arrival.offer.carriage, at.wrapping_add(skip as u64)) {
-                    (Carriage::HeapLoan, at) => arrival.from.read_heap(at, into),
-                    (_, at) => arrival.from.read_shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
-                }
-            });
-            if let Err(error) = read {
-                return self.abort(arrival_number, error);
+        let mut read = |from: &Borrowing| {
+            while *done < stop {
+                let Segment { at, len } = segments[cursor.0];
+                let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
+                parts.write(*done..*done + step, |skip, into| {
+                    match (arrival.offer.carriage, at.wrapping_add(skip as u64)) {
+                        (Carriage::HeapLoan, at) => from.read_heap(at, into),
+                        (_, at) => from.shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
+                    }
+                })?;
+                *done += step;
+                *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
             }
-            *done += step;
-            *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
+            Ok(())
+        };
+        let ticket = segments.last().map_or(0, |segment| segment.at);
+        match arrival.from.borrow(ticket).and_then(|from| loan::check([&from], read(&from))) {
+            Ok(()) => {}
+            Err(Unread::Revoked) => return,
+            Err(Unread::Failed(error)) => return self.abort(arrival_number, error),
         }
         let is_last = *done == arrival.bytes;
         self.once_written(number, arrival_number, move |desk| {

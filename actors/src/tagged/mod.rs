@@ -33,8 +33,6 @@ use crate::memory::Memories;
 use crate::{Node, Peer};
 
 const TICK: Duration = Duration::from_millis(100);
-/// How long a rank that is closing waits for busy peers to end its loans.
-const RECALL_TIME: Duration = Duration::from_secs(1);
 /// The group of the measurements at start-up, whose leftovers are nobody's loss.
 pub(crate) const CALIBRATION: u32 = u32::MAX;
 
@@ -153,15 +151,6 @@ impl Transfers {
     pub(crate) async fn leave(&self) -> Result<()> {
         self.drive(Desk::leave);
         poll_fn(|context| self.desk.lock().poll_tallies(context.waker())).await
-    }
-
-    /// Withdraws every send, and gives the peers time to let go of its memory.
-    pub(crate) async fn recall_loans(&self) {
-        self.drive(Desk::withdraw_all);
-        let deadline = Instant::now() + RECALL_TIME;
-        while self.drive(|desk| desk.loans().any(|parts| parts.is_borrowed() || Instant::now() < deadline)) {
-            tokio::time::sleep(Duration::from_millis(1)).await;
-        }
     }
 
     pub(crate) fn shut_down(&self, error: &Error) {

@@ -13,6 +13,7 @@ use super::sending::chunk_bytes;
 use crate::Peer;
 use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
 use crate::lanes::Body;
+use crate::loan::{self, Unread};
 
 /// What is copied at once from memory that cannot be lent.
 const SNAPSHOT_BYTES: usize = 256 << 20;
@@ -63,12 +64,15 @@ impl Desk {
             (true, None) => Work::Snapshot(spans),
             (false, _) => Work::Download(spans),
         };
+        let ticket = if lends { send.parts.loan.ticket(&to.memory.arena) } else { Ok(0) };
         // The receiver has finished with the last loan.
         send.snapshot = None;
         self.after(&gpu.clone(), work, move |desk, product| {
+            let product = product.and_then(|product| Ok((product, ticket?)));
             match (product, desk.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
-                (Ok(Product { span, bytes }), Some(send)) => {
+                (Ok((Product { span, bytes }, ticket)), Some(send)) => {
                     let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
+                    let loan = loan.map(|loan| DeviceLoan { ticket, ..loan });
                     send.snapshot = span;
                     to.send(
                         answer,
@@ -102,11 +106,19 @@ impl Desk {
         let (Some(parts), Some(loan), Some(arrival)) = (parts, loan, receiving.arrival) else {
             return Err(Error::malformed("a loan is not the one that was pulled"));
         };
+        let from = match peer.borrow(loan.ticket) {
+            Ok(from) => from,
+            Err(Unread::Revoked) => return Ok(()),
+            Err(Unread::Failed(error)) => return Err(error),
+        };
         parts.land(receiving.done, Input::Lent(loan));
         receiving.done += loan.len as usize;
-        let is_last = receiving.done == bytes;
-        self.once_written(number, arrival, move |desk| {
-            if is_last { desk.complete(number, arrival) } else { desk.pull_loan(number) }
+        let (is_last, gpu) = (receiving.done == bytes, parts.gpu().expect("it was checked").clone());
+        self.after(&gpu, Work::Fold(None), move |desk, written| match loan::check([&from], written) {
+            Ok(_) if is_last => desk.complete(number, arrival),
+            Ok(_) => desk.pull_loan(number),
+            Err(Unread::Failed(error)) if desk.is_taking(number, arrival) => desk.abort(arrival, error),
+            Err(_) => {}
         });
         Ok(())
     }

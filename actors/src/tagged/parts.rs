@@ -8,10 +8,12 @@ use conga_kernels::device::Span;
 use smallvec::SmallVec;
 
 use crate::device::{Device, Input, TRANSFERS, Work};
+use crate::loan::Lending;
 use crate::{Buffer, Node, Operand};
 
 #[derive(Default)]
 pub struct Parts {
+    pub(super) loan: Lending,
     /// Each buffer, and where in the run it ends.
     buffers: SmallVec<[(Operand, usize); 1]>,
     /// Set once buffers on a GPU are bound to its actor.
@@ -80,10 +82,6 @@ impl Parts {
         self.buffers.last().map_or(0, |(_, end)| *end)
     }
 
-    pub(super) fn is_borrowed(&self) -> bool {
-        self.buffers.iter().any(|(operand, _)| operand.borrowed)
-    }
-
     /// The buffers that `range` touches, and the part of each.
     #[inline]
     fn within(&mut self, range: Range<usize>) -> impl Iterator<Item = (&mut Operand, Range<usize>)> {
@@ -140,6 +138,7 @@ impl Parts {
 impl Drop for Parts {
     #[inline]
     fn drop(&mut self) {
+        self.loan.revoke();
         if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.buffers.is_empty()) {
             gpu.device.keep(TRANSFERS, std::mem::take(&mut self.buffers));
         }

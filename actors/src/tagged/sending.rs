@@ -30,11 +30,10 @@ pub(super) fn chunk_bytes(bytes: usize) -> usize {
 pub(super) struct Sending {
     pub to: Arc<Peer>,
     pub contents: Contents,
-    /// Empty once it is withdrawn, unless it is lent.
+    /// Empty once it is withdrawn. Their loan covers the snapshot too.
     pub parts: Parts,
     /// The copy on a GPU that is lent in their place.
     pub snapshot: Option<Span>,
-    pub lent: bool,
     pub withdrawn: bool,
     /// Of its offer, and of its pieces.
     priorities: [Priority; 2],
@@ -50,7 +49,7 @@ impl Desk {
         let number = self.open_wait(send.deadline);
         let contents = Contents { from: self.me, tag: send.tag, data_type: send.data_type, bytes };
         let offer = Offer { send: number, ..send.offer() };
-        let (mut lent, mut lane) = (false, None);
+        let mut lane = None;
         if buffered {
             let used_network = !send.to.shares_memory();
             let sure = !used_network || bytes <= FIRE_AND_FORGET_BYTES;
@@ -60,14 +59,14 @@ impl Desk {
             }
         } else {
             let (carriage, segments, route) = self.describe_parts(&send, &mut parts);
-            (lent, lane) = (carriage != Carriage::Pulled, route.map(|route| route.lane));
+            lane = route.map(|route| route.lane);
             send.to.send(Offer { carriage, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
         let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
         self.partner(send.to).waiting_sends += 1;
         self.sends.insert(
             number,
-            Sending { to: send.to.clone(), contents, parts, snapshot: None, lent, withdrawn: false, priorities, lane },
+            Sending { to: send.to.clone(), contents, parts, snapshot: None, withdrawn: false, priorities, lane },
         );
         Ok(number)
     }
@@ -115,14 +114,22 @@ impl Desk {
         let memory = if shared.is_some() { MemoryKind::Shared } else { MemoryKind::Host };
         let route = send.route.or_else(|| send.to.route(Operation::Send, memory, bytes));
         let worthwhile = slices.len() <= MOST_SEGMENTS.min(bytes / LEAST_SEGMENT);
-        match (route.filter(|_| worthwhile).map(|route| route.protocol), shared) {
-            (Some(Protocol::InPlace), Some(segments)) => (Carriage::SharedLoan, segments, route),
+        let lent = match (route.filter(|_| worthwhile).map(|route| route.protocol), shared) {
+            (Some(Protocol::InPlace), Some(segments)) => Some((Carriage::SharedLoan, segments)),
             (Some(Protocol::SingleCopy), _) => {
                 let segments = slices.iter().map(|slice| segment(slice.as_ptr().expose_provenance() as u64, slice));
-                (Carriage::HeapLoan, segments.collect(), route)
+                Some((Carriage::HeapLoan, segments.collect()))
             }
-            _ => (Carriage::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route),
+            _ => None,
+        };
+        drop(slices);
+        if let Some((carriage, mut segments)) = lent
+            && let Ok(ticket) = parts.loan.ticket(&self.memory.arena)
+        {
+            segments.push(Segment { at: ticket, len: 0 });
+            return (carriage, segments, route);
         }
+        (Carriage::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route)
     }
 
     /// Every pull is answered, with nothing if its send is gone, since the receiver counts the answers.
@@ -137,7 +144,7 @@ impl Desk {
             return Ok(());
         };
         let bytes = send.contents.bytes;
-        if start > bytes || (header.tag & LENT_PIECE != 0 && !(send.lent && send.parts.gpu().is_some() && near)) {
+        if start > bytes || (header.tag & LENT_PIECE != 0 && !(send.parts.gpu().is_some() && near)) {
             return Err(Error::malformed("a pull lies outside its send"));
         }
         if send.parts.gpu().is_some() {
@@ -173,7 +180,12 @@ impl Desk {
     }
 
     pub fn end_send(&mut self, number: u64, failure: Option<Error>) {
-        let Some(Sending { to, parts, contents, .. }) = self.sends.remove(&number) else { return };
+        let Some(mut send) = self.sends.remove(&number) else { return };
+        match failure {
+            None => send.parts.loan.confirm(),
+            Some(_) => send.parts.loan.revoke(),
+        }
+        let Sending { to, parts, contents, .. } = send;
         self.partner(&to).waiting_sends -= 1;
         let finished = Finished { parts, contents, used_network: false, claim: Claim::Nothing };
         self.resolve(number, failure.map_or(Ok(finished), Err));
@@ -182,23 +194,10 @@ impl Desk {
     pub fn withdraw(&mut self, number: u64) {
         if let Some(send) = self.sends.get_mut(&number).filter(|send| !send.withdrawn) {
             send.withdrawn = true;
-            if !send.lent {
-                send.parts = Parts::default();
-            }
+            send.parts = Parts::default();
+            send.snapshot = None;
             send.to.control(send.priorities[0], &Control::Withdraw { send: number });
         }
-    }
-
-    pub fn withdraw_all(&mut self) {
-        for number in self.sends.keys().copied().collect::<Vec<_>>() {
-            self.resolve(number, Err(Error::ShutDown { rank: self.me.index() }));
-            self.withdraw(number);
-        }
-    }
-
-    /// Buffers that a peer may still read.
-    pub fn loans(&self) -> impl Iterator<Item = &Parts> {
-        self.sends.values().filter(|send| send.lent).map(|send| &send.parts)
     }
 }
 

@@ -15,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate, ftruncate};
 
+use crate::loan::first_ticket;
 use crate::mapping::{Mapping, create_file};
 
 const PAGE: u64 = 4096;
@@ -65,6 +66,8 @@ struct Class {
 #[derive(Debug, Default)]
 struct Blocks {
     classes: Vec<Class>,
+    /// Those that no loan has. Their words are never used for anything else, since a reader may check at any time.
+    tickets: Vec<u64>,
     end: u64,
 }
 
@@ -104,7 +107,7 @@ impl Arena {
             Some(offset) => offset,
             None => self.extend(&mut blocks.end, class_bytes(index))?,
         };
-        self.state(offset).store(IN_USE, Relaxed);
+        self.word(offset).store(IN_USE, Relaxed);
         blocks.classes[index].out.push_back(offset);
         let (mapping, start) = self.place(offset + BLOCK_HEADER);
         let capacity = (class_bytes(index) - BLOCK_HEADER) as usize;
@@ -124,10 +127,10 @@ impl Arena {
         Ok(rustix::fs::fstat(&self.file)?.st_blocks as usize * 512)
     }
 
-    /// Frees the blocks that were given to a neighbour whose process has ended.
+    /// Frees the blocks that were given to a neighbour that no longer maps the arena.
     pub fn reclaim(&self, holder: u32) {
         for offset in self.blocks.lock().classes.iter().flat_map(|class| &class.out) {
-            let _ = self.state(*offset).compare_exchange(GIVEN + u64::from(holder), FREE, Relaxed, Relaxed);
+            let _ = self.word(*offset).compare_exchange(GIVEN + u64::from(holder), FREE, Relaxed, Relaxed);
         }
     }
 
@@ -147,8 +150,24 @@ impl Arena {
         }
     }
 
+    pub(crate) fn take_ticket(&self) -> io::Result<u64> {
+        let mut blocks = self.blocks.lock();
+        if blocks.tickets.is_empty() {
+            let page = self.extend(&mut blocks.end, PAGE)?;
+            for offset in (page..page + PAGE).step_by(8) {
+                self.word(offset).store(first_ticket(offset), Relaxed);
+                blocks.tickets.push(first_ticket(offset));
+            }
+        }
+        Ok(blocks.tickets.pop().expect("a page has many"))
+    }
+
+    pub(crate) fn return_ticket(&self, ticket: u64) {
+        self.blocks.lock().tickets.push(ticket);
+    }
+
     fn reuse(&self, class: &mut Class) -> Option<u64> {
-        while class.out.front().is_some_and(|offset| self.state(*offset).load(Acquire) == FREE) {
+        while class.out.front().is_some_and(|offset| self.word(*offset).load(Acquire) == FREE) {
             self.collect(class, 1);
         }
         if class.free.is_empty() {
@@ -161,7 +180,7 @@ impl Arena {
     fn collect(&self, class: &mut Class, count: usize) {
         for _ in 0..count {
             match class.out.pop_front() {
-                Some(offset) if self.state(offset).load(Acquire) == FREE => {
+                Some(offset) if self.word(offset).load(Acquire) == FREE => {
                     class.free.push(FreeBlock { offset, idle_trims: 0 });
                 }
                 held => class.out.extend(held),
@@ -189,7 +208,7 @@ impl Arena {
         (mapping, (offset - segment_start(segment)) as usize)
     }
 
-    fn state(&self, offset: u64) -> &AtomicU64 {
+    pub(crate) fn word(&self, offset: u64) -> &AtomicU64 {
         let (mapping, start) = self.place(offset);
         mapping.word(start)
     }
@@ -223,7 +242,7 @@ impl Block {
     /// Gives the block away: the neighbour that adopts this offset frees it.
     pub fn give(mut self, holder: u32) -> u64 {
         let offset = self.offset.take().expect("a block is given away once");
-        self.arena.state(offset).store(GIVEN + u64::from(holder), Relaxed);
+        self.arena.word(offset).store(GIVEN + u64::from(holder), Relaxed);
         offset
     }
 }
@@ -255,7 +274,7 @@ impl AsRef<[u8]> for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if let Some(offset) = self.offset {
-            self.arena.state(offset).store(FREE, Release);
+            self.arena.word(offset).store(FREE, Release);
         }
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! Ranks of one job trust each other to follow the protocols here. Lengths and offsets are still checked.
 //!
-//! Loans, adopted blocks and a lock's bytes are sound only within those protocols, though their functions are not
+//! Adopted blocks and a lock's bytes are sound only within those protocols, though their functions are not
 //! marked `unsafe`: `conga-actors` upholds them, and users never reach them.
 
 #[cfg(not(loom))]
@@ -14,6 +14,8 @@ mod doorbell;
 mod heap;
 #[cfg(not(loom))]
 mod link;
+#[cfg(not(loom))]
+mod loan;
 #[cfg(not(loom))]
 mod mapping;
 #[cfg(all(loom, test))]
@@ -33,6 +35,7 @@ pub use {
     arena::{Arena, Block},
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},
+    loan::{Lease, Loan},
     peer_arena::{PeerArena, PeerBlock},
     scoped::{Lent, Scope, lend},
 };

@@ -1,8 +1,10 @@
 //! A neighbour's arena, mapped as it is needed.
 
+use std::any::Any;
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Release;
 use std::sync::{Arc, OnceLock};
 
@@ -13,6 +15,7 @@ use crate::mapping::Mapping;
 pub struct PeerArena {
     file: OwnedFd,
     segments: [OnceLock<Mapping>; SEGMENTS],
+    _notice: Box<dyn Any + Send + Sync>,
 }
 
 fn outside() -> io::Error {
@@ -20,26 +23,21 @@ fn outside() -> io::Error {
 }
 
 impl PeerArena {
-    pub fn new(file: OwnedFd) -> Arc<Self> {
-        Arc::new(Self { file, segments: Default::default() })
+    /// `notice` is dropped once nothing here can touch the arena any more.
+    pub fn new(file: OwnedFd, notice: impl Any + Send + Sync) -> Arc<Self> {
+        Arc::new(Self { file, segments: Default::default(), _notice: Box::new(notice) })
     }
 
-    /// Bytes that the neighbour has lent, and leaves alone until it hears that they were read.
     #[inline]
-    pub fn lent(&self, offset: u64, len: usize) -> io::Result<&[u8]> {
+    pub(crate) fn span(&self, offset: u64, len: usize) -> io::Result<NonNull<u8>> {
         let (mapping, start) = self.place(offset)?;
-        let data = mapping.at(start, len).ok_or_else(outside)?;
-        // SAFETY: the bytes are mapped while `self` lives, and the lender does not write to them.
-        Ok(unsafe { std::slice::from_raw_parts(data.as_ptr(), len) })
+        mapping.at(start, len).ok_or_else(outside)
     }
 
-    /// Overwrites bytes that the neighbour has lent for that, once nothing from [`lent`](Self::lent) refers to them.
-    pub fn write_back(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        let (mapping, start) = self.place(offset)?;
-        let data = mapping.at(start, bytes.len()).ok_or_else(outside)?;
-        // SAFETY: the bytes are mapped, and the lender keeps off them until it hears that the loan has ended.
-        unsafe { data.as_ptr().copy_from(bytes.as_ptr(), bytes.len()) };
-        Ok(())
+    /// `offset` is a multiple of 8.
+    #[inline]
+    pub(crate) fn word(&self, offset: u64) -> io::Result<&AtomicU64> {
+        self.place(offset).map(|(mapping, start)| mapping.word(start))
     }
 
     /// Takes over a block that the neighbour gave away. It stays readable if the neighbour exits.
@@ -87,8 +85,8 @@ impl AsRef<[u8]> for PeerBlock {
 
 impl Drop for PeerBlock {
     fn drop(&mut self) {
-        if let Ok((mapping, start)) = self.arena.place(self.offset) {
-            mapping.word(start).store(FREE, Release);
+        if let Ok(state) = self.arena.word(self.offset) {
+            state.store(FREE, Release);
         }
     }
 }
@@ -96,11 +94,11 @@ impl Drop for PeerBlock {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Arena;
+    use crate::{Arena, Lease, Loan};
 
     fn pair() -> (Arc<Arena>, Arc<PeerArena>) {
         let arena = Arena::new().unwrap();
-        let view = PeerArena::new(arena.file().try_clone_to_owned().unwrap());
+        let view = PeerArena::new(arena.file().try_clone_to_owned().unwrap(), ());
         (arena, view)
     }
 
@@ -144,14 +142,16 @@ mod tests {
         arena.allocate(70 << 20).unwrap().fill(1);
         (0..3).for_each(|_| arena.trim(2));
         assert!(resident(&arena) < 1 << 20);
-        assert_eq!(view.lent(arena.locate(&kept).unwrap(), 5000).unwrap(), [7; 5000]);
+        let loan = Loan::new(&arena).unwrap();
+        let lease = Lease::new(view, loan.ticket()).unwrap().unwrap();
+        assert_eq!(lease.bytes(arena.locate(&kept).unwrap(), 5000).unwrap(), [7; 5000]);
     }
 
     #[test]
     fn bad_offsets_are_errors() {
         let (arena, view) = pair();
         let _block = arena.allocate(1).unwrap();
-        assert!(view.lent(0, usize::MAX).is_err() && view.lent(1 << 30, 1).is_err() && view.lent(u64::MAX, 1).is_err());
+        assert!(view.span(0, usize::MAX).is_err() && view.span(1 << 30, 1).is_err() && view.span(u64::MAX, 1).is_err());
         assert!(view.adopt(3, 1).is_err() && arena.allocate(usize::MAX).is_err());
         assert_eq!(arena.locate(&[1, 2, 3]), None);
     }

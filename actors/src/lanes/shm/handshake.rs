@@ -1,6 +1,6 @@
 //! Opens a shared-memory link over a Unix socket: both sides prove the key, then swap files.
 //!
-//! The socket stays open to carry wake-ups, and its end is the notice of the peer's death.
+//! The socket stays open. It carries wake-ups, then the end of the link, then the release of the other's memory.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -14,8 +14,9 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillary
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Knocker, Neighbour, ShmReader, ShmWriter};
+use super::{Knocker, Release, ShmReader, ShmWriter};
 use crate::Node;
+use crate::loan::Neighbour;
 use crate::settings::random;
 
 pub(crate) struct ShmLink {
@@ -55,7 +56,7 @@ pub(crate) async fn establish(
     };
     send_file(&socket, node.memory.arena.file()).await?;
     socket.write_u64(PeerHeap::beacon()).await?;
-    let arena = PeerArena::new(receive_file(&socket).await?);
+    let file = receive_file(&socket).await?;
     let beacon = socket.read_u64().await?;
     // Some sandboxes kill a process for trying.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
@@ -66,6 +67,7 @@ pub(crate) async fn establish(
     let reads_heap = socket.read_u8().await? != 0;
 
     let socket = Arc::new(socket);
+    let arena = PeerArena::new(file, Release(socket.clone()));
     let peer = Knocker { bell: end.peer_bell, socket: socket.clone() };
     Ok(ShmLink {
         writer: ShmWriter::new(end.producers, node.memory.clone(), with, peer.clone()),

@@ -9,8 +9,8 @@ use conga_core::memory::MemoryFailure;
 use conga_core::selection::{Abilities, Lane, Protocol};
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use conga_core::{Error, NodeId, Result};
-use conga_shm::{Consumer, Doorbell, PeerArena, PeerHeap, Producer, RINGS};
-use rustix::net::SendFlags;
+use conga_shm::{Consumer, Doorbell, PeerArena, Producer, RINGS};
+use rustix::net::{SendFlags, Shutdown};
 use tokio::net::UnixStream;
 
 use super::{Body, LaneWriter, Wrote};
@@ -29,11 +29,17 @@ const POLLED_BODY: usize = conga_shm::POLLED_BYTES - HEADER_BYTES;
 /// Frames taken from one ring before the others get a turn.
 const BURST: usize = 32;
 
-/// The memory of a peer on this host.
-#[derive(Debug)]
-pub(crate) struct Neighbour {
-    pub arena: Arc<PeerArena>,
-    pub heap: Option<PeerHeap>,
+/// The bytes that the link's socket carries.
+const WAKE_UP: u8 = 0;
+pub(crate) const LINK_END: u8 = 1;
+
+/// Tells the peer that its memory is released, by the end of the socket's stream. So does this process's death.
+struct Release(Arc<UnixStream>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&*self.0, Shutdown::Write);
+    }
 }
 
 /// Wakes the peer if it sleeps.
@@ -47,9 +53,13 @@ impl Knocker {
     #[inline]
     fn knock(&self) {
         if self.bell.claim() {
-            // A full socket already holds a wake-up, and the connection actor notices a closed one.
-            let _ = rustix::net::send(&*self.socket, &[0], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+            self.say(WAKE_UP);
         }
+    }
+
+    /// A byte goes only when the peer has gone to sleep, so the socket never fills.
+    fn say(&self, byte: u8) {
+        let _ = rustix::net::send(&*self.socket, &[byte], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 }
 
@@ -121,6 +131,12 @@ impl ShmWriter {
             Body::Lost(failure) => rest.copy_from_slice(bytemuck::bytes_of(&failure.to_words())),
             inline => inline.copy_into(0, rest),
         })
+    }
+}
+
+impl Drop for ShmWriter {
+    fn drop(&mut self) {
+        self.peer.say(LINK_END);
     }
 }
 

@@ -14,9 +14,10 @@ pub enum Carriage {
     Buffered,
     /// The receiver pulls it. The body is one [`Segment`], for its length.
     Pulled,
-    /// The body lists [`Segment`]s of the sender's shared memory.
+    /// The body lists [`Segment`]s of the sender's shared memory, and then an empty one whose `at` is the loan's
+    /// ticket.
     SharedLoan,
-    /// The body lists [`Segment`]s of the sender's heap.
+    /// The same, of the sender's heap.
     HeapLoan,
     /// As `Pulled`, but it is on a GPU, and a receive on one may pull loans of it.
     DeviceLoan,

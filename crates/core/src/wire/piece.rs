@@ -28,14 +28,16 @@ pub enum Form {
     Delivered,
 }
 
-/// Memory that the sender leaves untouched until the receiver has taken it.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+/// Memory that the sender leaves untouched until the receiver has taken it, or it has revoked the loan.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Loan {
     pub at: u64,
     pub len: u64,
     /// 1 if the receiver may overwrite it with the result that the sender waits for. Never a heap.
     pub writable: u64,
+    /// By which the receiver checks that the loan was not revoked.
+    pub ticket: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
