@@ -117,8 +117,8 @@ impl Runtime {
             actix::spawn(connection::listen_tcp(connections.clone(), listener));
         }
         let dialler = connections.clone();
-        let lose = move |id, lost| connections.to(id).do_send(lost);
-        let mut runtime = rank.run(events, move |id| dialler.to(id).do_send(Dial), lose).await?;
+        let lose = move |id, lost| connections.send(id, lost);
+        let mut runtime = rank.run(events, move |id| dialler.send(id, Dial), lose).await?;
         (runtime.endpoint, runtime._membership) = (endpoint, Some(thread));
         Ok(runtime)
     }
@@ -128,7 +128,7 @@ impl Runtime {
     }
 
     /// Leaves every group, and serves until all ranks have done so and every message is handled.
-    /// Fails if a message was lost and no call has said so.
+    /// Fails if a message was lost and no call has said so, or if its actors were still sending when time ran out.
     pub async fn finish(mut self) -> Result<()> {
         let node = self.node().clone();
         node.registry.seal();
@@ -138,7 +138,7 @@ impl Runtime {
         let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
         let (mut wave, mut settled) = (0, 0);
-        loop {
+        let is_cut_off = loop {
             let before = sent();
             settle(&node).await;
             node.windows.settle().await;
@@ -146,10 +146,14 @@ impl Runtime {
             node.membership.command(Command::Drained { wave, quiet });
             match self.next_wave(wave).await {
                 Some(next) => wave = next,
-                None => break,
+                None => break wave > 0 && !quiet,
             }
-        }
-        let loss = node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss());
+        };
+        let cut_off = is_cut_off.then(|| Error::Deadline {
+            what: "the messaging between actors after every rank had returned from main (CONGA_LINGER)".into(),
+            deadline: node.settings.linger,
+        });
+        let loss = cut_off.or_else(|| node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss()));
         self.close(Departure::Left).await;
         loss.map_or(unreceived.and(node.windows.report()), Err)
     }

@@ -86,6 +86,8 @@ pub struct Settings {
     pub start_timeout: Duration,
     /// How long a rank may be silent before it counts as dead.
     pub silence: Option<Duration>,
+    /// How long actors may go on messaging each other after the last main has returned.
+    pub linger: Duration,
     /// Whether rank 0 measures the protocols' costs at start-up.
     pub measure: bool,
     pub costs: Vec<Override>,
@@ -119,6 +121,7 @@ impl Default for Settings {
             limits: Limits::default(),
             start_timeout: Duration::from_secs(60),
             silence: Some(Duration::from_secs(5)),
+            linger: Duration::from_secs(60),
             measure: true,
             costs: Vec::new(),
             algorithms: Vec::new(),

@@ -13,6 +13,7 @@ mod launcher;
 mod loans;
 mod namespaces;
 mod networks;
+mod one_history;
 mod recovery;
 mod seeing;
 mod supervision;

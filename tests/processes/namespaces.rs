@@ -55,7 +55,12 @@ impl Hosts {
 
     /// Drops what arrives at the host and fits an nftables rule.
     pub fn block(&self, host: usize, rule: &str) {
-        let chain = format!("chain input {{ type filter hook input priority 0; iifname != lo {rule} drop; }}");
+        self.filter(host, &format!("iifname != lo {rule} drop"));
+    }
+
+    /// Applies an nftables rule to all that arrives at the host.
+    pub fn filter(&self, host: usize, rule: &str) {
+        let chain = format!("chain input {{ type filter hook input priority 0; {rule}; }}");
         self.shell(host, &format!("echo 'table inet wall {{\n{chain}\n}}' | nft -f -"));
     }
 

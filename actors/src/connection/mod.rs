@@ -1,4 +1,7 @@
 //! The connection actor: one peer's lanes, from handshake to goodbye. It starts on first use.
+//!
+//! A connection that ends proves nothing of its rank. Unless the peer has said why, the membership actor checks on it,
+//! and what waits for the peer fails with that one's verdict.
 
 mod open;
 
@@ -7,15 +10,15 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
 
 use actix::prelude::*;
-use conga_core::wire::Priority;
+use conga_core::wire::{Loss, Priority};
 use conga_core::{Departure, Error, NodeId};
 use open::{Caller, Link};
 pub(crate) use open::{listen_quic, listen_shm, listen_tcp};
 use quinn::Endpoint;
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 
 use crate::lanes::quic::{self, QuicWriter, endpoint};
 use crate::lanes::shm::LINK_END;
@@ -24,9 +27,6 @@ use crate::lanes::tcp::{self, Socket};
 use crate::membership::Command;
 use crate::poller::Poller;
 use crate::{Lane, Node, Peer};
-
-/// How long the end of a TCP connection waits for a goodbye that took another way.
-const LAST_WORDS: Duration = Duration::from_millis(50);
 
 /// A rank's connection actors, and what they share.
 pub(crate) struct Connections {
@@ -41,13 +41,19 @@ impl Connections {
         Rc::new(Self { node, endpoint, poller, actors: RefCell::default() })
     }
 
-    pub fn to(self: &Rc<Self>, id: NodeId) -> Addr<Connection> {
+    /// Starts the peer's actor if need be. A peer that is lost has none.
+    pub fn send<M: Message<Result = ()> + Send + 'static>(self: &Rc<Self>, id: NodeId, message: M)
+    where
+        Connection: Handler<M>,
+    {
+        let peer = self.node.peer(id.index()).expect("ids are checked where they arrive");
         let start = || {
-            let peer = self.node.peer(id.index()).expect("ids are checked where they arrive").clone();
-            Connection { connections: self.clone(), peer, state: State::Idle, quic: None, sockets: HashMap::new() }
-                .start()
+            let (connections, peer, sockets) = (self.clone(), peer.clone(), HashMap::new());
+            Connection { connections, peer, state: State::Idle, quic: None, sockets, closing: None }.start()
         };
-        self.actors.borrow_mut().entry(id).or_insert_with(start).clone()
+        if peer.lost.get().is_none() {
+            self.actors.borrow_mut().entry(id).or_insert_with(start).do_send(message);
+        }
     }
 }
 
@@ -66,6 +72,8 @@ pub(crate) struct Connection {
     quic: Option<quinn::Connection>,
     /// Connections of TCP lanes that do not have all three yet.
     sockets: HashMap<Lane, [Option<Socket>; 3]>,
+    /// Dropped when a shared-memory link closes.
+    closing: Option<oneshot::Sender<()>>,
 }
 
 impl Actor for Connection {
@@ -83,7 +91,9 @@ impl Connection {
                 tracing::debug!(peer = peer.id.0, reads_heap = link.abilities.reads_heap, "linked by shared memory");
                 peer.attach(Box::new(link.writer), link.abilities, Some(link.neighbour));
                 self.connections.poller.watch(peer, link.reader);
-                actix::spawn(read_socket(node, self.peer.clone(), link.socket, me));
+                let (closing, closed) = oneshot::channel();
+                self.closing = Some(closing);
+                actix::spawn(read_socket(node, self.peer.clone(), link.socket, me, closed));
             }
             Link::Quic(connection) => {
                 tracing::debug!(peer = peer.id.0, address = %connection.remote_address(), "linked by QUIC");
@@ -101,7 +111,7 @@ impl Connection {
                 tracing::debug!(peer = peer.id.0, "linked by {lane}");
                 let sockets = std::mem::take(sockets).map(|socket| socket.expect("all are there"));
                 let writer = tcp::start(&node, &peer, sockets, move |result| match result {
-                    Ok(()) => me.do_send(HungUp),
+                    Ok(()) => me.do_send(HungUp(Departure::hung_up())),
                     Err(error) => me.do_send(Lost::fault(&error)),
                 });
                 peer.attach(Box::new(writer), lane.abilities(), None);
@@ -128,14 +138,23 @@ impl Connection {
         }
     }
 
-    fn lose(&mut self, how: Departure, context: &mut Context<Self>) {
+    fn hang_up(&mut self, how: Departure, context: &mut Context<Self>) {
         self.state = State::Settled;
+        self.connections.poller.unwatch(self.peer.id);
+        let how = self.peer.farewell.get().cloned().unwrap_or(how);
+        self.connections.node.membership.command(Command::Check(self.peer.id, how.clone()));
+        if matches!(how, Departure::Left | Departure::Failed(_)) || how.is_dismissal() {
+            self.close(how, context);
+        }
+    }
+
+    fn close(&mut self, how: Departure, context: &mut Context<Self>) {
         if self.peer.lost.get().is_some() {
             return;
         }
         self.connections.poller.unwatch(self.peer.id);
         let how = self.peer.farewell.get().cloned().unwrap_or(how);
-        // If the peer is alive after all, it must not take the closed link for this rank's death.
+        // The peer may be alive after all.
         let parting = Departure::dismissal(&how);
         self.peer.say_goodbye(&parting);
         if let Some(connection) = self.quic.take() {
@@ -143,7 +162,8 @@ impl Connection {
             connection.close(code, reason);
         }
         self.connections.node.lose(&self.peer, &how);
-        self.connections.node.membership.command(Command::Lost(self.peer.id, how));
+        self.connections.actors.borrow_mut().remove(&self.peer.id);
+        (self.state, self.closing) = (State::Settled, None);
         context.stop();
     }
 
@@ -151,24 +171,30 @@ impl Connection {
         match result {
             Ok(Some(link)) => self.open(link, context),
             Ok(None) => {}
-            Err(error) => self.lose(endpoint::departure_by(&error), context),
+            Err(error) => self.hang_up(endpoint::departure_by(&error), context),
         }
     }
 }
 
 /// Follows a shared-memory link's socket to its end, which may come long after that of the link.
-async fn read_socket(node: Arc<Node>, peer: Arc<Peer>, socket: Arc<UnixStream>, actor: Addr<Connection>) {
+async fn read_socket(
+    node: Arc<Node>,
+    peer: Arc<Peer>,
+    socket: Arc<UnixStream>,
+    actor: Addr<Connection>,
+    closed: oneshot::Receiver<()>,
+) {
     let mut bytes = [0; 64];
     while socket.readable().await.is_ok() {
         match socket.try_read(&mut bytes) {
-            Ok(len @ 1..) if bytes[..len].contains(&LINK_END) => actor.do_send(Lost(Departure::Died)),
+            Ok(len @ 1..) if bytes[..len].contains(&LINK_END) => actor.do_send(HungUp(Departure::hung_up())),
             Ok(1..) => node.signal.wake(),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             _ => break,
         }
     }
-    // It answers, or has stopped, once the link is closed here too.
-    let _ = actor.send(Lost(Departure::Died)).await;
+    actor.do_send(HungUp(Departure::hung_up()));
+    let _ = closed.await;
     peer.released();
 }
 
@@ -176,7 +202,7 @@ async fn read_streams(node: Arc<Node>, peer: Arc<Peer>, connection: quinn::Conne
     loop {
         let stream = match connection.accept_uni().await {
             Ok(stream) => stream,
-            Err(error) => return actor.do_send(Lost(endpoint::departure(error))),
+            Err(error) => return actor.do_send(HungUp(endpoint::departure(error))),
         };
         let (node, peer, actor) = (node.clone(), peer.clone(), actor.clone());
         actix::spawn(async move {
@@ -193,6 +219,7 @@ pub(crate) struct Dial;
 /// The peer has dialled.
 struct Knock(Caller);
 
+/// The membership actor has given up on the peer, or the peer has broken the protocol.
 pub(crate) struct Lost(pub Departure);
 
 impl Lost {
@@ -201,8 +228,8 @@ impl Lost {
     }
 }
 
-/// A TCP connection has ended.
-struct HungUp;
+/// One of the link's connections has ended.
+pub(crate) struct HungUp(pub Departure);
 
 messages!(Dial, Knock, Lost, HungUp);
 
@@ -252,15 +279,15 @@ impl Handler<Lost> for Connection {
     type Result = ();
 
     fn handle(&mut self, Lost(how): Lost, context: &mut Context<Self>) {
-        self.lose(how, context);
+        self.connections.node.membership.command(Command::Lost(Loss::unproven(self.peer.id, how.clone())));
+        self.close(how, context);
     }
 }
 
 impl Handler<HungUp> for Connection {
     type Result = ();
 
-    fn handle(&mut self, _: HungUp, context: &mut Context<Self>) {
-        let patience = if self.peer.farewell.get().is_some() { Duration::ZERO } else { LAST_WORDS };
-        context.run_later(patience, |connection, context| connection.lose(Departure::Died, context));
+    fn handle(&mut self, HungUp(how): HungUp, context: &mut Context<Self>) {
+        self.hang_up(how, context);
     }
 }

@@ -91,7 +91,7 @@ async fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller
     match called {
         Ok((id, caller)) if id != connections.node.id() => {
             connections.node.seats.until_taken(id).await;
-            connections.to(id).do_send(Knock(caller));
+            connections.send(id, Knock(caller));
         }
         Ok((id, _)) => tracing::warn!("a caller claims to be rank {}", id.0),
         Err(error) => tracing::debug!(%error, "turned a caller away"),

@@ -1,6 +1,6 @@
 //! The membership actor, which drives the [`Roster`] over its [`Wires`].
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use actix::prelude::*;
 use conga_core::agreement::{Agreements, Outcome, Topic};
 use conga_core::membership::{Effect, Roster, TICKS};
-use conga_core::wire::{Admission, Directory, Member, Membership as Wire};
+use conga_core::wire::{Admission, Directory, Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use futures::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedSender;
@@ -20,15 +20,23 @@ use super::{Command, Event, Inquiry, Joined};
 use crate::trace::Timeline;
 use crate::{Node, Settings};
 
+/// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
+/// of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and not of two.
+const CHECK_TIME: Duration = Duration::from_millis(500);
+
 /// The ways to other ranks' membership actors. What arrives is sent to this one as [`Received`], and the end of a
-/// way as [`Command::Lost`].
+/// way as [`Command::Lost`] or [`Command::Check`].
 pub(crate) trait Wires {
     fn send(&self, to: NodeId, message: Wire);
 
     fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>);
 
-    /// Reports the end of a process on this host.
+    /// Reports the end of a process on this host, with the proof.
     fn attend(&self, id: NodeId);
+
+    /// Makes sure that any proof of this rank's end names the `outvoted`. If it cannot yet, it returns `false`, and
+    /// sends [`Command::Retry`] later.
+    fn record(&self, outvoted: &BTreeSet<NodeId>) -> bool;
 
     /// Adds the next member.
     fn admit(&self, member: Arc<Member>);
@@ -40,7 +48,7 @@ pub(crate) trait Wires {
     fn dismiss(&self, id: NodeId, how: &Departure);
 
     /// `culprit` is the first rank that this one lost.
-    fn close(&self, how: Departure, culprit: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()>;
+    fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()>;
 }
 
 pub(crate) struct MembershipActor {
@@ -52,6 +60,10 @@ pub(crate) struct MembershipActor {
     events: UnboundedSender<Event>,
     node: Weak<Node>,
     inquiries: HashMap<u64, Findings>,
+    /// How many outvoted ranks are recorded, and how many members there were then.
+    recorded: (usize, usize),
+    /// What agreements may not yet say or give out, since that is out of date.
+    held: Vec<Effect>,
     pub(super) voters: HashMap<Topic, oneshot::Sender<Outcome>>,
     pub(super) reporter: Option<Reporter>,
 }
@@ -92,12 +104,15 @@ impl MembershipActor {
         let shares_clock = members[me.index()].host == 0;
         Self {
             me: *me,
-            roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence, now()),
+            roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence, now())
+                .with_linger(settings.linger),
             wires,
             silence: settings.silence,
             events,
             node: Weak::new(),
             inquiries: HashMap::new(),
+            recorded: (0, 0),
+            held: Vec::new(),
             voters: HashMap::new(),
             reporter: tracer.clone().map(|tracer| Reporter::new(*me, tracer, timeline, shares_clock)),
         }
@@ -106,8 +121,19 @@ impl MembershipActor {
     /// Changes the roster, and does what it then asks for.
     pub(super) fn drive<R>(&mut self, change: impl FnOnce(&mut Roster) -> R) -> R {
         let result = change(&mut self.roster);
-        for effect in std::mem::take(&mut self.roster.effects) {
+        // A newcomer may be a neighbour, who must have the record too.
+        for effect in &self.roster.effects {
+            if let (Effect::Admitted(_, member), Some(wires)) = (effect, &self.wires) {
+                wires.admit(member.clone());
+            }
+        }
+        let is_recorded = self.record();
+        for effect in std::mem::take(&mut self.held).into_iter().chain(std::mem::take(&mut self.roster.effects)) {
             let event = match (effect, &self.wires) {
+                (effect @ (Effect::Send(_, Wire::Agree(..)) | Effect::Agreed(..)), _) if !is_recorded => {
+                    self.held.push(effect);
+                    continue;
+                }
                 (Effect::Send(to, message), Some(wires)) => {
                     wires.send(to, message);
                     continue;
@@ -120,29 +146,44 @@ impl MembershipActor {
                     self.voters.remove(&topic).map(|voter| voter.send(outcome));
                     continue;
                 }
-                (Effect::Admitted(id, member), Some(wires)) => {
-                    wires.admit(member.clone());
-                    Event::Admitted(id, member)
-                }
+                (Effect::Admitted(id, member), _) => Event::Admitted(id, member),
                 (Effect::Lost(id, how), Some(wires)) => {
                     wires.dismiss(id, &how);
                     self.node.upgrade().inspect(|node| node.windows.lose(id, how.clone()));
                     Event::Lost(id, how)
                 }
                 (Effect::Drain(wave), _) => Event::Drain(wave),
-                (Effect::Done { restless }, _) => {
-                    if restless {
-                        alert!(
-                            "ending the job although actors still send messages long after every rank returned from main"
-                        );
-                    }
-                    Event::Done
-                }
+                (Effect::Done, _) => Event::Done,
                 (_, None) => continue,
             };
             let _ = self.events.send(event);
         }
         result
+    }
+
+    fn record(&mut self) -> bool {
+        let outvoted = self.roster.agreements().outvoted();
+        let wanted = (outvoted.len(), self.roster.members().0.len());
+        if outvoted.is_empty() || self.recorded == wanted {
+            return true;
+        }
+        let Some(wires) = &self.wires else { return false };
+        let is_recorded = wires.record(outvoted);
+        if is_recorded {
+            self.recorded = wanted;
+        }
+        is_recorded
+    }
+
+    fn check(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
+        let is_certain = how == Departure::Left || how.is_dismissal();
+        let lose = move |actor: &mut Self| actor.drive(|roster| roster.lose(Loss::unproven(id, how), now()));
+        if is_certain {
+            return lose(self);
+        }
+        self.drive(|roster| roster.check(id));
+        let time = self.silence.map_or(CHECK_TIME, |silence| CHECK_TIME.min(silence / 2));
+        context.run_later(if self.me < id { time } else { 2 * time }, |actor, _| lose(actor));
     }
 
     fn inquire(&mut self, Inquiry { stall, call, members }: Inquiry, context: &mut Context<Self>) {
@@ -177,11 +218,12 @@ impl MembershipActor {
 
     fn leave(&mut self, how: Departure, gone: oneshot::Sender<()>, context: &mut Context<Self>) {
         let (last_report, wires) = (self.end_reports(&how), self.wires.take());
-        let culprit = self.roster.losses().first().filter(|(_, how)| !how.is_dismissal()).cloned();
+        let culprit = self.roster.losses().first().filter(|loss| !loss.how.is_dismissal()).cloned();
+        let outvoted = self.roster.agreements().outvoted().iter().copied().collect();
         let close = async move {
             last_report.await;
             if let Some(wires) = wires {
-                wires.close(how, culprit).await;
+                wires.close(how, culprit, outvoted).await;
             }
             drop(gone);
         };
@@ -201,7 +243,7 @@ impl Handler<Command> for MembershipActor {
                 }
             }
             Command::Represent(node) => {
-                for (id, how) in self.roster.losses() {
+                for Loss { id, how, .. } in self.roster.losses() {
                     node.upgrade().inspect(|node| node.windows.lose(*id, how.clone()));
                 }
                 self.node = node;
@@ -213,7 +255,9 @@ impl Handler<Command> for MembershipActor {
             Command::Retire => self.drive(|roster| roster.agree(Agreements::leave)),
             Command::Inquire(inquiry) => self.inquire(inquiry, context),
             Command::Publish(costs) => self.drive(|roster| roster.announce(&Wire::Costs(costs))),
-            Command::Lost(id, how) => self.drive(|roster| roster.lose(id, how, now())),
+            Command::Lost(loss) => self.drive(|roster| roster.lose(loss, now())),
+            Command::Check(id, how) => self.check(id, how, context),
+            Command::Retry => self.drive(|_| ()),
             Command::Drained { wave, quiet } => {
                 self.report(true);
                 self.drive(|roster| roster.drained(wave, quiet, now()));

@@ -61,7 +61,7 @@ pub(super) async fn join(
             }
             Ok(_) => return Err(Error::malformed(format!("{} sent no directory", joining.whom))),
             // A root that is still gathering drops such a caller.
-            Err(error) if settings.is_newcomer && endpoint::departure_by(&error) == Departure::Died => {
+            Err(error) if settings.is_newcomer && endpoint::departure_by(&error) == Departure::hung_up() => {
                 tokio::time::sleep(PAUSE).await;
             }
             Err(error) => return Err(joining.refusal(&error)),

@@ -1,28 +1,34 @@
 //! A Unix socket that a rank holds for as long as it lives. Ranks on its host connect and wait in its backlog, so the
-//! kernel tells them at once when it ends. They are accepted only to be told goodbye.
+//! kernel tells them at once when it ends. They are accepted only to be told goodbye. No network can forge either.
 
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use conga_core::wire::{decode, encode};
-use conga_core::{Departure, NodeId};
+use conga_core::Departure;
+use conga_core::wire::{Loss, decode, encode};
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
+use super::outvoted::Notes;
+use crate::Key;
 use crate::lanes::shm::handshake;
 
 /// How long a rank that could not say goodbye here is given to do so another way.
 const LAST_WORDS: Duration = Duration::from_millis(50);
+/// Between tries, while this rank has no descriptor or that one's backlog is full.
+const PAUSE: Duration = Duration::from_millis(100);
 /// More than any goodbye needs.
 const MOST_BYTES: u64 = 64 << 10;
 
 /// How the rank went, and the first that it had lost.
-pub(super) type Goodbye = (Departure, Option<(NodeId, Departure)>);
+pub(super) type Goodbye = (Departure, Option<Loss>);
 
 pub(crate) struct Lifeline {
     pub name: u128,
     listener: UnixListener,
+    pub(super) notes: Mutex<Notes>,
 }
 
 /// Any user can reach such a socket.
@@ -37,9 +43,9 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
 }
 
 impl Lifeline {
-    pub fn open() -> io::Result<Self> {
+    pub fn open(key: &Key) -> io::Result<Self> {
         let (name, listener) = handshake::listen()?;
-        Ok(Self { name, listener: listener.into_std()? })
+        Ok(Self { name, listener: listener.into_std()?, notes: Notes::open(name, key.clone())?.into() })
     }
 
     pub(super) fn say(&self, goodbye: &Goodbye) {
@@ -50,20 +56,22 @@ impl Lifeline {
     }
 }
 
-/// Returns when that rank has gone, or `None` if it cannot be followed.
-pub(super) async fn follow(name: u128) -> Option<Goodbye> {
-    let mut said = Vec::new();
-    match handshake::connect(name).await {
-        Ok(socket) => {
-            let is_trusted = is_same_user(&socket);
-            let _ = socket.take(MOST_BYTES).read_to_end(&mut said).await;
-            if is_trusted {
-                return Some(decode(&said).unwrap_or((Departure::Died, None)));
+/// Returns when that rank has gone.
+pub(super) async fn follow(name: u128) -> Goodbye {
+    loop {
+        match handshake::connect(name).await {
+            Ok(socket) => {
+                let (is_trusted, mut said) = (is_same_user(&socket), Vec::new());
+                let _ = socket.take(MOST_BYTES).read_to_end(&mut said).await;
+                if is_trusted {
+                    return decode(&said).unwrap_or((Departure::Died, None));
+                }
+                break;
             }
+            Err(error) if error.kind() == ErrorKind::ConnectionRefused => break,
+            Err(_) => tokio::time::sleep(PAUSE).await,
         }
-        Err(error) if error.kind() == ErrorKind::ConnectionRefused => {}
-        Err(_) => return None,
     }
     tokio::time::sleep(LAST_WORDS).await;
-    Some((Departure::Died, None))
+    (Departure::Died, None)
 }

@@ -11,6 +11,7 @@ mod join;
 mod lifeline;
 mod lobby;
 mod network;
+mod outvoted;
 mod reporting;
 
 use std::net::{IpAddr, UdpSocket};
@@ -22,7 +23,7 @@ pub(crate) use agreeing::Entry;
 #[cfg(feature = "simulation")]
 pub(crate) use channel::{read_greeting, receive};
 use conga_core::selection::Costs;
-use conga_core::wire::{Admission, Member, Profile};
+use conga_core::wire::{Admission, Loss, Member, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
 pub(crate) use inquiry::Inquiry;
 pub(crate) use lifeline::Lifeline;
@@ -48,7 +49,11 @@ pub(crate) enum Command {
     Retire,
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
-    Lost(NodeId, Departure),
+    Lost(Loss),
+    /// A connection to this rank has ended in this way. It is lost, but it may be alive, or its proof still on the way.
+    Check(NodeId, Departure),
+    /// `Wires::record` may succeed now.
+    Retry,
     Drained {
         wave: u64,
         quiet: bool,

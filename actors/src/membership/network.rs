@@ -1,7 +1,7 @@
 //! The membership actor's connections. Dialling one also finds the address at which a host can be reached.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use actix::Addr;
 use conga_core::membership::TICKS;
-use conga_core::wire::{Member, Membership as Wire};
+use conga_core::timers::LONG_WAIT;
+use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use futures::FutureExt;
 use futures::future::{LocalBoxFuture, join_all, select_ok};
@@ -21,6 +22,11 @@ use tokio::task::JoinHandle;
 use super::channel::{Channel, receive, send};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
 use crate::lanes::quic::endpoint;
+
+/// How often neighbours' notes are read, so that they never fill the backlog.
+const COLLECT_TIME: Duration = Duration::from_secs(1);
+/// Between tries to leave one.
+const RETRY_TIME: Duration = Duration::from_millis(20);
 
 struct Link {
     outbox: UnboundedSender<Wire>,
@@ -48,6 +54,9 @@ struct State {
     dismissed: HashMap<NodeId, Departure>,
     /// By host.
     routes: HashMap<u32, IpAddr>,
+    /// While outvoted ranks are being recorded: how many they are, the next member to be told, and the tries so far.
+    recording: (usize, usize, u32),
+    is_retrying: bool,
 }
 
 pub(super) struct Shared {
@@ -81,6 +90,12 @@ impl Network {
         let network = Self(Rc::new(Shared { me: *me, own, posts, silence, lobby, actor, state }));
         channels.into_iter().for_each(|channel| network.adopt(channel));
         network.endpoints().for_each(|endpoint| drop(actix::spawn(network.clone().listen(endpoint))));
+        let shared = Rc::downgrade(&network.0);
+        actix::spawn(async move {
+            while shared.upgrade().map(|shared| shared.posts.lifeline.notes.lock().collect()).is_some() {
+                tokio::time::sleep(COLLECT_TIME).await;
+            }
+        });
         network
     }
 
@@ -135,19 +150,19 @@ impl Network {
                 select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
             send(&mut channel.sender, &Wire::Watch).await.map(|()| channel)
         };
-        let how = tokio::select! {
+        let news = tokio::select! {
             biased;
             dialled = dialled => match dialled {
                 Ok(channel) => return self.adopt_own(channel),
-                Err(error) => endpoint::departure_by(&error),
+                Err(error) => Command::Check(id, endpoint::departure_by(&error)),
             },
-            () = self.patience() => Departure::unanswered(self.0.me, port),
+            () = self.patience() => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
         };
         let mut state = self.0.state.borrow_mut();
         match state.links.get_mut(&id) {
             // The other rank has dialled meanwhile, and that will do for words.
             Some(link) if !link.connections.is_empty() && link.askers.is_empty() => link.dialling = None,
-            _ => self.0.actor.do_send(Command::Lost(id, how)),
+            _ => self.0.actor.do_send(news),
         }
     }
 
@@ -173,6 +188,21 @@ impl Network {
         {
             link.dialling = Some(actix::spawn(self.clone().dial(id)));
         }
+    }
+
+    /// Goes on from where it failed, so that no neighbour's backlog fills with repeats.
+    fn tell_neighbours(&self, outvoted: Vec<NodeId>) -> std::io::Result<()> {
+        let State { members, recording, .. } = &mut *self.0.state.borrow_mut();
+        if recording.0 != outvoted.len() {
+            *recording = (outvoted.len(), 0, 0);
+        }
+        while let Some(member) = members.get(recording.1) {
+            if member.host == self.0.own.host && recording.1 != self.0.me.index() {
+                self.0.posts.lifeline.notes.lock().leave(member.lifeline, self.0.me, &outvoted)?;
+            }
+            recording.1 += 1;
+        }
+        Ok(())
     }
 
     fn adopt_own(&self, channel: Channel) {
@@ -212,8 +242,12 @@ impl Network {
                     Err(error) => break error,
                 }
             };
+            let proof = connection.close_reason().as_ref().and_then(endpoint::proof);
             let how = connection.close_reason().map_or(Departure::Unreachable(error.to_string()), endpoint::departure);
-            actor.do_send(Command::Lost(peer, how));
+            actor.do_send(match proof {
+                Some(_) => Command::Lost(Loss { id: peer, how, proof }),
+                None => Command::Check(peer, how),
+            });
         };
         actix::spawn(async move {
             tokio::select! { () = write => {}, () = read => {} }
@@ -238,12 +272,33 @@ impl Wires for Network {
     }
 
     fn attend(&self, id: NodeId) {
-        let (name, actor) = (self.0.state.borrow().members[id.index()].lifeline, self.0.actor.clone());
+        let (name, Self(shared)) = (self.0.state.borrow().members[id.index()].lifeline, self.clone());
         actix::spawn(async move {
-            let Some((how, culprit)) = lifeline::follow(name).await else { return };
-            culprit.into_iter().for_each(|(lost, how)| actor.do_send(Received(id, Wire::Lost(lost, how))));
-            actor.do_send(Command::Lost(id, how));
+            let (how, culprit) = lifeline::follow(name).await;
+            if let Some(culprit) = culprit {
+                shared.actor.do_send(Received(id, Wire::Lost(culprit)));
+            }
+            let proof = shared.posts.lifeline.notes.lock().proof(id);
+            shared.actor.do_send(Command::Lost(Loss { id, how, proof }));
         });
+    }
+
+    fn record(&self, outvoted: &BTreeSet<NodeId>) -> bool {
+        let Err(error) = self.tell_neighbours(outvoted.iter().copied().collect()) else { return true };
+        let State { recording: (_, next, tries), is_retrying, .. } = &mut *self.0.state.borrow_mut();
+        if !std::mem::replace(is_retrying, true) {
+            *tries += 1;
+            if RETRY_TIME * *tries == LONG_WAIT {
+                alert!("rank {} cannot agree until it can leave a note for rank {next}: {error}", self.0.me.0);
+            }
+            let Self(shared) = self.clone();
+            actix::spawn(async move {
+                tokio::time::sleep(RETRY_TIME).await;
+                shared.state.borrow_mut().is_retrying = false;
+                shared.actor.do_send(Command::Retry);
+            });
+        }
+        false
     }
 
     fn admit(&self, member: Arc<Member>) {
@@ -268,9 +323,9 @@ impl Wires for Network {
         state.dismissed.insert(id, parting);
     }
 
-    fn close(&self, how: Departure, culprit: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()> {
+    fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()> {
         self.0.posts.lifeline.say(&(how.clone(), culprit));
         let endpoints: Vec<_> = self.endpoints().collect();
-        async move { drop(join_all(endpoints.iter().map(|each| endpoint::close(each, &how))).await) }.boxed_local()
+        async move { drop(join_all(endpoints.iter().map(|each| endpoint::close_with_proof(each, &how, &outvoted))).await) }.boxed_local()
     }
 }

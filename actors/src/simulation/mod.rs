@@ -11,7 +11,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix::{Addr, AsyncContext, Context};
-use conga_core::wire::{Decoder, Member};
+use conga_core::wire::{Decoder, Loss, Member};
 use conga_core::{NodeId, Result};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
@@ -119,7 +119,11 @@ impl Job {
         let peer = || node.peer(from.index()).expect("it is in the job");
         match packet {
             Packet::Word(message) if wiring.accepts(from) => node.membership.actor.do_send(Received(from, message)),
-            Packet::Closed(how) => node.membership.command(Command::Lost(from, how)),
+            Packet::Closed(how) => node.membership.command(Command::Lost(Loss {
+                id: from,
+                proof: (!how.is_dismissal()).then(|| self.network.outvoted_by(from)),
+                how,
+            })),
             Packet::Open(lane) if lanes.insert((from, lane as u8)) => {
                 self.network.post(to, from, Packet::Open(lane));
                 peer().attach(

@@ -55,6 +55,7 @@ struct State {
     /// Who follows each rank's lifeline.
     attendants: Vec<BTreeSet<NodeId>>,
     is_killed: Vec<bool>,
+    outvoted: BTreeMap<NodeId, Vec<NodeId>>,
     history: FxHasher,
 }
 
@@ -75,11 +76,23 @@ pub struct Network(Arc<(Mutex<State>, Notify, Notify)>);
 
 impl Network {
     pub(super) fn new(seed: u64, size: usize) -> Self {
-        let (travelling, tails, held, history) = Default::default();
+        let (travelling, tails, held, outvoted, history) = Default::default();
         let (random, began, flags) = (fastrand::Rng::with_seed(!seed), Instant::now(), || vec![false; size]);
         let (sides, gone, is_killed, attendants) = (flags(), flags(), flags(), vec![BTreeSet::new(); size]);
-        let state =
-            State { random, began, travelling, posted: 0, tails, held, sides, gone, attendants, is_killed, history };
+        let state = State {
+            random,
+            began,
+            travelling,
+            posted: 0,
+            tails,
+            held,
+            sides,
+            gone,
+            attendants,
+            is_killed,
+            outvoted,
+            history,
+        };
         Self(Arc::new((state.into(), Notify::new(), Notify::new())))
     }
 
@@ -109,6 +122,14 @@ impl Network {
     /// A digest of when every packet arrived, and what it held.
     pub fn history(&self) -> u64 {
         self.state().history.finish()
+    }
+
+    pub(super) fn record(&self, id: NodeId, outvoted: Vec<NodeId>) {
+        self.state().outvoted.insert(id, outvoted);
+    }
+
+    pub(super) fn outvoted_by(&self, id: NodeId) -> Vec<NodeId> {
+        self.state().outvoted.get(&id).cloned().unwrap_or_default()
     }
 
     pub(super) fn attend(&self, attendant: NodeId, id: NodeId) {

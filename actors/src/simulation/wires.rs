@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
 use std::sync::Arc;
 
-use conga_core::wire::{Member, Membership as Wire};
+use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use futures::future::LocalBoxFuture;
 use tokio::sync::oneshot;
@@ -53,6 +53,11 @@ impl Wires for Wiring {
         self.network.attend(self.me, id);
     }
 
+    fn record(&self, outvoted: &BTreeSet<NodeId>) -> bool {
+        self.network.record(self.me, outvoted.iter().copied().collect());
+        true
+    }
+
     fn admit(&self, _: Arc<Member>) {
         unreachable!("no process applies to a simulated job");
     }
@@ -68,7 +73,7 @@ impl Wires for Wiring {
         }
     }
 
-    fn close(&self, how: Departure, _: Option<(NodeId, Departure)>) -> LocalBoxFuture<'static, ()> {
+    fn close(&self, how: Departure, _: Option<Loss>, _: Vec<NodeId>) -> LocalBoxFuture<'static, ()> {
         let dismissed = self.dismissed.borrow();
         self.network.depart(
             self.me,

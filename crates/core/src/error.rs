@@ -220,7 +220,7 @@ pub enum Departure {
     /// Its main returned this error, or panicked.
     #[error("failed: {0}")]
     Failed(String),
-    /// Its process ended without a goodbye.
+    /// Its process ended without a goodbye, as a rank on its host saw.
     #[error("died")]
     Died,
     /// Nothing was heard from it for this long.
@@ -263,10 +263,10 @@ impl Departure {
         matches!(self, Self::Unreachable(text) if text.starts_with(GAVE_UP))
     }
 
-    /// Whether the rank is known to take no further part, and is not merely out of reach.
+    /// What the end of a connection shows, and no more.
     #[doc(hidden)]
-    pub fn is_proven(&self) -> bool {
-        matches!(self, Self::Left | Self::Failed(_) | Self::Died)
+    pub fn hung_up() -> Self {
+        Self::Unreachable("it died or is cut off: the connection to it ended".into())
     }
 }
 

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use conga_core::Departure;
+use conga_core::{Departure, NodeId};
 use quinn::congestion::CubicConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
 use quinn::{AckFrequencyConfig, AsyncTimer, AsyncUdpSocket, Connection, ConnectionError, Endpoint, TokioRuntime};
@@ -90,6 +90,10 @@ const DROPPED: u8 = 0;
 const LEFT: u8 = 3;
 const FAILED: u8 = 1;
 const GAVE_UP: u8 = 2;
+/// As `FAILED`, but the text follows a count and that many outvoted ranks, each in two bytes.
+const FAILED_WITH_PROOF: u8 = 4;
+/// A close must fit in one packet.
+const MOST_OUTVOTED: usize = 256;
 
 /// A goodbye travels as the close itself, since closing may discard stream data.
 pub(crate) fn goodbye(how: &Departure) -> (quinn::VarInt, &[u8]) {
@@ -105,9 +109,13 @@ pub(crate) fn departure(error: ConnectionError) -> Departure {
         ConnectionError::ApplicationClosed(close) => {
             let text = String::from_utf8_lossy(&close.reason).into_owned();
             match u8::try_from(close.error_code.into_inner()) {
-                Ok(DROPPED) => Departure::Died,
+                Ok(DROPPED) => Departure::hung_up(),
                 Ok(LEFT) => Departure::Left,
                 Ok(FAILED) => Departure::Failed(text),
+                Ok(FAILED_WITH_PROOF) => {
+                    let text = split_proof(&close.reason).map_or(&[][..], |(_, text)| text);
+                    Departure::Failed(String::from_utf8_lossy(text).into_owned())
+                }
                 _ => Departure::Unreachable(text),
             }
         }
@@ -117,13 +125,25 @@ pub(crate) fn departure(error: ConnectionError) -> Departure {
     }
 }
 
+/// The ranks that the peer had outvoted, if its goodbye says.
+pub(crate) fn proof(error: &ConnectionError) -> Option<Vec<NodeId>> {
+    let ConnectionError::ApplicationClosed(close) = error else { return None };
+    let (outvoted, _) = split_proof(&close.reason).filter(|_| close.error_code == FAILED_WITH_PROOF.into())?;
+    Some(outvoted.as_chunks().0.iter().map(|id| NodeId(u16::from_le_bytes(*id).into())).collect())
+}
+
+fn split_proof(reason: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (count, rest) = reason.split_first_chunk()?;
+    rest.split_at_checked(2 * usize::from(u16::from_le_bytes(*count)))
+}
+
 /// What a failed handshake, on any lane, says of the peer.
 pub(crate) fn departure_by(error: &io::Error) -> Departure {
     use io::ErrorKind::{BrokenPipe, ConnectionRefused, ConnectionReset, UnexpectedEof};
     let mut causes = std::iter::successors(error.get_ref().map(|inner| inner as &dyn Error), |cause| (*cause).source());
     match (causes.find_map(|cause| cause.downcast_ref::<ConnectionError>()), error.kind()) {
         (Some(closed), _) => departure(closed.clone()),
-        (None, ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe) => Departure::Died,
+        (None, ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe) => Departure::hung_up(),
         _ => Departure::Unreachable(error.to_string()),
     }
 }
@@ -133,6 +153,17 @@ pub(crate) async fn close(endpoint: &Endpoint, how: &Departure) {
     let (code, reason) = goodbye(how);
     endpoint.close(code, reason);
     let _ = tokio::time::timeout(Duration::from_millis(2), endpoint.wait_idle()).await;
+}
+
+/// For the membership actor, whose goodbye proves that the rank will vote no more.
+pub(crate) async fn close_with_proof(endpoint: &Endpoint, how: &Departure, outvoted: &[NodeId]) {
+    if let (Departure::Failed(text), ..=MOST_OUTVOTED) = (how, outvoted.len()) {
+        let numbers = [outvoted.len() as u16].into_iter().chain(outvoted.iter().map(|id| id.0 as u16));
+        let reason: Vec<_> = numbers.flat_map(u16::to_le_bytes).chain(text.bytes()).collect();
+        // A connection keeps the reason that it was first closed with.
+        endpoint.close(FAILED_WITH_PROOF.into(), &reason);
+    }
+    close(endpoint, how).await;
 }
 
 /// Keeps quinn's drivers in the same run queue as the actors, which saves a scheduler round per frame.

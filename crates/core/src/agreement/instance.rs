@@ -12,7 +12,13 @@ enum Role {
     Follower(Option<NodeId>),
     /// A leader, and those that it waits for.
     Gathering(BTreeSet<NodeId>),
-    Proposing(BTreeSet<NodeId>, Decision),
+    Proposing(BTreeSet<NodeId>, Proposal),
+}
+
+struct Proposal {
+    decision: Decision,
+    round: u32,
+    outvoted: BTreeSet<NodeId>,
 }
 
 pub(super) struct Instance {
@@ -30,13 +36,27 @@ pub(super) struct Instance {
     polled: BTreeSet<NodeId>,
     outcome: Option<Outcome>,
     pub outbox: Vec<(NodeId, Word)>,
+    pub outvoted: Vec<NodeId>,
 }
 
 impl Instance {
     pub fn new(me: NodeId, members: Arc<[NodeId]>, vote: Vote) -> Self {
-        let (excluded, askers, polled, outbox) = Default::default();
+        let (excluded, askers, polled, outbox, outvoted) = Default::default();
         let (role, votes) = (Role::Follower(None), BTreeMap::from([(me, vote)]));
-        Self { me, members, leader: 0, role, excluded, votes, accepted: None, askers, polled, outcome: None, outbox }
+        Self {
+            me,
+            members,
+            leader: 0,
+            role,
+            excluded,
+            votes,
+            accepted: None,
+            askers,
+            polled,
+            outcome: None,
+            outbox,
+            outvoted,
+        }
     }
 
     pub fn exclude(&mut self, id: NodeId, is_dead: bool) {
@@ -66,16 +86,19 @@ impl Instance {
                 self.askers.insert(from);
                 accepted.into_iter().for_each(|proposal| self.adopt(proposal));
             }
-            (Word::Propose(decision), _) if is_leader => {
+            (Word::Propose { decision, round, outvoted }, _) if is_leader => {
                 self.adopt((self.leader as u32, decision));
-                self.outbox.push((from, Word::Accept));
+                self.outvoted.extend(outvoted);
+                self.outbox.push((from, Word::Accept { round }));
             }
-            (Word::Accept, Role::Proposing(awaited, _)) => _ = awaited.remove(&from),
+            (Word::Accept { round }, Role::Proposing(awaited, proposal)) if round == proposal.round => {
+                awaited.remove(&from);
+            }
             (Word::Ended(Outcome::NoQuorum { .. }), _) if !is_leader => self.exclude(from, false),
             (Word::Ended(outcome), _) => self.outcome = Some(outcome),
             (Word::Poll, _) => _ = self.askers.insert(from),
             (Word::Absent, _) => self.exclude(from, true),
-            (Word::Propose(_) | Word::Accept, _) => {}
+            (Word::Propose { .. } | Word::Accept { .. }, _) => {}
         }
     }
 
@@ -105,26 +128,46 @@ impl Instance {
                 self.role = Role::Follower(Some(leader));
             }
             Role::Gathering(awaited) if awaited.is_empty() => match self.lack_of_quorum() {
-                None => self.propose(),
+                None => {
+                    let decision = self.choose();
+                    self.propose(decision, 0);
+                }
                 lack => self.outcome = lack,
             },
-            Role::Proposing(awaited, decision) if awaited.is_empty() => {
-                self.outcome = self.lack_of_quorum().or_else(|| Some(Outcome::Decided(decision.clone())));
+            Role::Proposing(awaited, Proposal { decision, round, outvoted }) if awaited.is_empty() => {
+                match self.lack_of_quorum() {
+                    None if self.left_out().is_subset(outvoted) => {
+                        self.outcome = Some(Outcome::Decided(decision.clone()))
+                    }
+                    None => self.propose(decision.clone(), round + 1),
+                    lack => self.outcome = lack,
+                }
             }
             _ => return false,
         }
         true
     }
 
-    fn propose(&mut self) {
+    fn choose(&mut self) -> Decision {
         // An earlier leader may have announced what it had proposed.
-        let decision = self.accepted.take().map(|(_, decision)| decision).unwrap_or_else(|| Decision {
+        self.accepted.take().map(|(_, decision)| decision).unwrap_or_else(|| Decision {
             flags: self.present().fold(u64::MAX, |flags, id| flags & self.votes[&id].flags),
             survivors: self.present().map(|id| (id, self.votes[&id].group)).collect(),
-        });
-        let others: BTreeSet<_> = self.present().filter(|id| *id != self.me).collect();
-        self.outbox.extend(others.iter().map(|&id| (id, Word::Propose(decision.clone()))));
-        self.role = Role::Proposing(others, decision);
+        })
+    }
+
+    fn propose(&mut self, decision: Decision, round: u32) {
+        let (others, outvoted): (BTreeSet<_>, _) =
+            (self.present().filter(|id| *id != self.me).collect(), self.left_out());
+        let word = Word::Propose { decision: decision.clone(), round, outvoted: outvoted.iter().copied().collect() };
+        self.outbox.extend(others.iter().map(|&id| (id, word.clone())));
+        self.outvoted.extend(&outvoted);
+        self.role = Role::Proposing(others, Proposal { decision, round, outvoted });
+    }
+
+    /// The members that are excluded, but have a vote.
+    fn left_out(&self) -> BTreeSet<NodeId> {
+        self.members.iter().copied().filter(|id| self.excluded.get(id) == Some(&false)).collect()
     }
 
     fn present(&self) -> impl Iterator<Item = NodeId> {

@@ -1,10 +1,17 @@
 //! How a group's survivors agree on who they are, with no fixed coordinator. It does no I/O and reads no clock.
+//!
+//! A dead rank has no vote, so that one survivor is enough. But it may have helped to decide something before it died,
+//! on the other side of a partition. So a rank notes those that a proposal leaves out, its [outvoted], before it makes
+//! or accepts that proposal, and its death does not take its vote away in their eyes. Two sides that both decided would
+//! then each have counted the other, and each have been the greater.
+//!
+//! [outvoted]: Agreements::outvoted
 
 mod instance;
 #[cfg(test)]
 mod simulation;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use instance::Instance;
@@ -43,8 +50,15 @@ pub enum Outcome {
 pub enum Word {
     /// With the last proposal that the voter accepted, and its proposer's place in the group.
     Vote(Vote, Option<(u32, Decision)>),
-    Propose(Decision),
-    Accept,
+    /// A leader proposes again, in a further round, if it has to leave out more ranks that have a vote.
+    Propose {
+        decision: Decision,
+        round: u32,
+        outvoted: Vec<NodeId>,
+    },
+    Accept {
+        round: u32,
+    },
     Ended(Outcome),
     /// Asks for the outcome. It also makes a connection, whose end tells of the other's death.
     Poll,
@@ -55,8 +69,9 @@ pub enum Word {
 /// One rank's part in every agreement. The caller empties `outbox` and `ended` after each call.
 pub struct Agreements {
     me: NodeId,
-    /// Whether each is proven dead.
+    /// Whether each has lost its vote too.
     lost: BTreeMap<NodeId, bool>,
+    outvoted: BTreeSet<NodeId>,
     running: BTreeMap<Topic, Instance>,
     early: BTreeMap<Topic, Vec<(NodeId, Word)>>,
     past: VecDeque<(Topic, Outcome)>,
@@ -67,8 +82,8 @@ pub struct Agreements {
 
 impl Agreements {
     pub fn new(me: NodeId) -> Self {
-        let (lost, running, early, past) = Default::default();
-        Self { me, lost, running, early, past, has_left: false, outbox: Vec::new(), ended: Vec::new() }
+        let (lost, outvoted, running, early, past) = Default::default();
+        Self { me, lost, outvoted, running, early, past, has_left: false, outbox: Vec::new(), ended: Vec::new() }
     }
 
     pub fn enter(&mut self, topic: Topic, members: Arc<[NodeId]>, vote: Vote) {
@@ -84,7 +99,7 @@ impl Agreements {
         if self.running.contains_key(&topic) {
             return self.change(topic, |instance| instance.hear(from, word));
         }
-        if self.lost.contains_key(&from) || !matches!(word, Word::Vote(..) | Word::Propose(_) | Word::Poll) {
+        if self.lost.contains_key(&from) || !matches!(word, Word::Vote(..) | Word::Propose { .. } | Word::Poll) {
             return;
         }
         match self.past.iter().rfind(|(past, _)| *past == topic) {
@@ -94,7 +109,14 @@ impl Agreements {
         }
     }
 
-    /// For good: nothing that `id` says counts from now on.
+    /// The ranks that this one has agreed to go on without, although they had a vote. Whoever could see this rank die
+    /// must be able to learn them before anything in `outbox` or `ended` is acted on.
+    pub fn outvoted(&self) -> &BTreeSet<NodeId> {
+        &self.outvoted
+    }
+
+    /// For good: nothing that `id` says counts from now on. `is_dead` only if it has ended, and had not outvoted this
+    /// rank.
     pub fn lose(&mut self, id: NodeId, is_dead: bool) {
         *self.lost.entry(id).or_default() |= is_dead;
         self.change_all(|instance| instance.exclude(id, is_dead));
@@ -128,6 +150,7 @@ impl Agreements {
         let Some(instance) = self.running.get_mut(&topic) else { return };
         change(instance);
         let outcome = instance.advance();
+        self.outvoted.extend(instance.outvoted.drain(..));
         self.outbox.extend(instance.outbox.drain(..).map(|(to, word)| (to, topic, word)));
         let Some(outcome) = outcome else { return };
         self.running.remove(&topic);

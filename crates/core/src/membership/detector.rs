@@ -68,6 +68,7 @@ impl Detector {
 
     pub fn forget(&mut self, id: NodeId) {
         self.acquaintances.remove(&id);
+        self.answered.remove(&id);
         self.quiet.remove(&id);
     }
 

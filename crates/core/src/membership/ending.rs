@@ -8,21 +8,18 @@ use std::time::{Duration, Instant};
 
 use crate::NodeId;
 
-/// How long after the last main has returned actors may keep the job alive by messaging each other.
-const LINGER: Duration = Duration::from_secs(10);
-
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Drain {
         wave: u64,
     },
+    /// A rank whose last report was not quiet knows by that that its actors were cut off.
     Done,
-    /// Done, although actors are still sending.
-    Restless,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Ending {
+    pub linger: Duration,
     /// Each rank's latest wave, and whether it was quiet.
     reports: BTreeMap<NodeId, (u64, bool)>,
     requested: u64,
@@ -48,8 +45,8 @@ impl Ending {
         if level && self.reports.values().all(|(_, quiet)| *quiet) {
             return Some(Verdict::Done);
         }
-        if level && latest > 0 && now - *self.all_returned.get_or_insert(now) > LINGER {
-            return Some(Verdict::Restless);
+        if level && latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger {
+            return Some(Verdict::Done);
         }
         // Ranks can be a wave apart if the last coordinator died while it was announcing one.
         let wave = latest.saturating_add(level.into());
@@ -75,10 +72,10 @@ mod tests {
 
     #[test]
     fn endless_chatter_does_not_keep_the_job_alive() {
-        let (mut ending, start) = (Ending::default(), Instant::now());
-        for (wave, verdict) in [(1, Verdict::Drain { wave: 2 }), (2, Verdict::Restless)] {
+        let (mut ending, start) = (Ending { linger: Duration::from_secs(60), ..Ending::default() }, Instant::now());
+        for (wave, verdict) in [(1, Verdict::Drain { wave: 2 }), (2, Verdict::Drain { wave: 3 }), (3, Verdict::Done)] {
             ending.report(NodeId(0), wave, false);
-            assert_eq!(ending.decide(1, start + LINGER * 2 * wave as u32), Some(verdict));
+            assert_eq!(ending.decide(1, start + Duration::from_secs(40 * wave)), Some(verdict));
         }
     }
 }

@@ -3,10 +3,11 @@
 //! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or the first living one from there, and the next
 //! on its own host. It passes news on to them, and tells one that it begins to watch all that it knows. So all living
 //! ranks come to know the same, whoever dies meanwhile.
+//!
+//! A rank that is lost stays lost. It also loses its vote if the news comes with a proof, which may follow later.
 
 mod detector;
 mod ending;
-mod pauses;
 #[cfg(test)]
 mod tests;
 
@@ -17,11 +18,10 @@ use std::time::{Duration, Instant};
 use detector::Detector;
 pub use detector::TICKS;
 use ending::{Ending, Verdict};
-use pauses::Pauses;
 
 use crate::agreement::{Agreements, Outcome, Topic};
 use crate::limits::RANKS;
-use crate::wire::{Member, Membership as Wire};
+use crate::wire::{Loss, Member, Membership as Wire};
 use crate::{Departure, NodeId};
 
 #[derive(Debug)]
@@ -33,10 +33,8 @@ pub enum Effect {
     Lost(NodeId, Departure),
     Agreed(Topic, Outcome),
     Drain(u64),
-    /// Every rank has returned or died. If `restless`, actors are still sending.
-    Done {
-        restless: bool,
-    },
+    /// Every rank has returned or died, and its actors are quiet or out of time.
+    Done,
 }
 
 /// The caller empties `effects` after each call.
@@ -49,12 +47,13 @@ pub struct Roster {
     rumoured: usize,
     lost: BTreeSet<NodeId>,
     /// In the order in which they became known, so that the first culprit is told first.
-    losses: Vec<(NodeId, Departure)>,
+    losses: Vec<Loss>,
+    /// Neighbours whose end will be reported.
+    attended: BTreeSet<NodeId>,
     coordinator: NodeId,
     silence: Option<Duration>,
     detector: Detector,
     last_tick: Instant,
-    pauses: Pauses,
     agreements: Agreements,
     ending: Ending,
     /// Repeated to each new coordinator.
@@ -66,7 +65,7 @@ impl Roster {
     pub fn new(
         me: NodeId,
         (members, founders): (Vec<Arc<Member>>, usize),
-        losses: Vec<(NodeId, Departure)>,
+        losses: Vec<Loss>,
         silence: Option<Duration>,
         now: Instant,
     ) -> Self {
@@ -77,26 +76,32 @@ impl Roster {
             rumoured: 0,
             lost: BTreeSet::new(),
             losses: Vec::new(),
+            attended: BTreeSet::new(),
             coordinator: NodeId(0),
             silence,
             detector: Detector::default(),
             last_tick: now,
-            pauses: Pauses::default(),
             agreements: Agreements::new(me),
             ending: Ending::default(),
             last_report: None,
             effects: Vec::new(),
         };
-        losses.into_iter().for_each(|(id, how)| _ = roster.strike(id, how, now));
+        losses.into_iter().for_each(|loss| _ = roster.strike(loss));
         roster.rewatch();
         roster
+    }
+
+    /// How long after the last main has returned actors may keep the job alive by messaging each other.
+    pub fn with_linger(mut self, linger: Duration) -> Self {
+        self.ending.linger = linger;
+        self
     }
 
     pub fn members(&self) -> (&[Arc<Member>], usize) {
         (&self.members, self.founders)
     }
 
-    pub fn losses(&self) -> &[(NodeId, Departure)] {
+    pub fn losses(&self) -> &[Loss] {
         &self.losses
     }
 
@@ -126,14 +131,29 @@ impl Roster {
         let watched = ahead.chain(self.around(me).find(|id| self.is_near(*id))).collect();
         for id in self.detector.watch(watched) {
             if self.is_near(id) {
-                self.effects.push(Effect::Attend(id));
+                self.attend(id);
             } else {
                 // A firewall shows at once, and not with the first message.
                 self.send(id, Wire::Ping);
             }
             self.newcomers(self.founders).into_iter().for_each(|news| self.send(id, news));
-            self.losses.clone().into_iter().for_each(|(lost, how)| self.pass_on(id, lost, how));
+            self.losses.clone().into_iter().for_each(|loss| self.pass_on(id, loss));
         }
+    }
+
+    fn attend(&mut self, id: NodeId) {
+        if self.attended.insert(id) {
+            self.effects.push(Effect::Attend(id));
+        }
+    }
+
+    /// A connection to `id` has ended. If it has died, a neighbour's proof follows; if it has given up on this rank, it
+    /// answers the ping with that.
+    pub fn check(&mut self, id: NodeId) {
+        if self.is_other(id) && self.is_near(id) {
+            self.attend(id);
+        }
+        self.send(id, Wire::Ping);
     }
 
     fn newcomers(&self, first: usize) -> Option<Wire> {
@@ -142,9 +162,9 @@ impl Roster {
     }
 
     /// A rank that was given up on is the culprit itself, and has nothing to tell.
-    fn pass_on(&mut self, to: NodeId, lost: NodeId, how: Departure) {
-        if !how.is_dismissal() {
-            self.send(to, Wire::Lost(lost, how));
+    fn pass_on(&mut self, to: NodeId, loss: Loss) {
+        if !loss.how.is_dismissal() {
+            self.send(to, Wire::Lost(loss));
         }
     }
 
@@ -177,7 +197,7 @@ impl Roster {
             Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong(self.detector.callers()))),
             Wire::Pong(callers) => self.detector.spare(from, callers),
             Wire::Newcomers(first, members) => self.admit(first, members, now),
-            Wire::Lost(id, how) => self.lose(id, how, now),
+            Wire::Lost(loss) => self.lose(loss, now),
             Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
             Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
             Wire::Drained { wave, quiet, members } => {
@@ -197,7 +217,6 @@ impl Roster {
             return;
         };
         self.last_tick = now;
-        self.pauses.just_resumed(now, silence);
         let (pinged, silent) = self.detector.tick();
         pinged.into_iter().for_each(|id| self.send(id, Wire::Ping));
         for id in silent {
@@ -205,7 +224,7 @@ impl Roster {
                 true => Departure::Silent(silence),
                 false => Departure::unanswered(self.me, self.members[id.index()].membership_port),
             };
-            self.lose(id, how, now);
+            self.lose(Loss::unproven(id, how), now);
         }
     }
 
@@ -223,19 +242,19 @@ impl Roster {
         self.coordinate(now);
     }
 
-    pub fn lose(&mut self, id: NodeId, mut how: Departure, now: Instant) {
-        if how == Departure::Left && self.is_other(id) {
+    pub fn lose(&mut self, mut loss: Loss, now: Instant) {
+        if loss.how == Departure::Left {
             // A rank says goodbye once the coordinator has ended the job, which needs this rank's report.
-            if self.last_report.is_some() {
-                return self.effects.push(Effect::Done { restless: false });
+            if self.is_other(loss.id) && self.last_report.is_some() {
+                return self.effects.push(Effect::Done);
             }
-            how = Departure::dismissal("was too late for the end of the job");
+            loss = Loss::unproven(loss.id, Departure::dismissal("was too late for the end of the job"));
         }
         let former = self.coordinator;
-        if !self.strike(id, how.clone(), now) {
+        if !self.strike(loss.clone()) {
             return;
         }
-        self.detector.watched.clone().into_iter().for_each(|to| self.pass_on(to, id, how.clone()));
+        self.detector.watched.clone().into_iter().for_each(|to| self.pass_on(to, loss.clone()));
         self.rewatch();
         match self.last_report.clone().filter(|_| self.coordinator != former) {
             Some(report) => self.report(report, now),
@@ -244,21 +263,23 @@ impl Roster {
     }
 
     /// Returns whether it was news.
-    fn strike(&mut self, id: NodeId, how: Departure, now: Instant) -> bool {
-        if !self.is_other(id) {
-            return false;
+    fn strike(&mut self, loss: Loss) -> bool {
+        let (id, is_dead) = (loss.id, loss.proof.as_ref().is_some_and(|outvoted| !outvoted.contains(&self.me)));
+        if self.is_other(id) {
+            self.lost.insert(id);
+            self.attended.remove(&id);
+            self.detector.forget(id);
+            self.ending.forget(id);
+            while self.is_lost(self.coordinator) {
+                self.coordinator.0 += 1;
+            }
+            self.effects.push(Effect::Lost(id, loss.how.clone()));
+            self.losses.push(loss);
+        } else {
+            let known = self.losses.iter_mut().find(|known| known.id == id);
+            let Some(known) = known.filter(|known| known.proof.is_none() && loss.proof.is_some()) else { return false };
+            *known = loss;
         }
-        self.lost.insert(id);
-        self.losses.push((id, how.clone()));
-        self.detector.forget(id);
-        self.ending.forget(id);
-        while self.is_lost(self.coordinator) {
-            self.coordinator.0 += 1;
-        }
-        // A rank that gave up on this one while it was stopped has closed its links, just as a dead one has.
-        let just_resumed = self.silence.is_some_and(|silence| self.pauses.just_resumed(now, silence));
-        let is_dead = how.is_proven() && !just_resumed;
-        self.effects.push(Effect::Lost(id, how));
         self.agree(|agreements| agreements.lose(id, is_dead));
         true
     }
@@ -299,7 +320,7 @@ impl Roster {
                 self.announce(&Wire::Drain { wave });
                 self.effects.push(Effect::Drain(wave));
             }
-            Some(verdict) => self.effects.push(Effect::Done { restless: verdict == Verdict::Restless }),
+            Some(Verdict::Done) => self.effects.push(Effect::Done),
         }
     }
 }

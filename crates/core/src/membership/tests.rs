@@ -27,7 +27,7 @@ impl Job {
         let mut busy: VecDeque<_> = (0..self.rosters.len()).collect();
         while let Some(from) = busy.pop_front() {
             for effect in std::mem::take(&mut self.rosters[from].effects) {
-                self.is_done |= matches!(effect, Effect::Done { .. });
+                self.is_done |= matches!(effect, Effect::Done);
                 let Effect::Send(to, message) = effect else { continue };
                 self.sent[from] += 1;
                 if let Some(roster) = self.rosters.get_mut(to.index()).filter(|_| !is_cut(from, to.index())) {
@@ -123,4 +123,28 @@ fn a_rank_that_all_deal_with_is_not_pinged_by_all() {
     job.sent.fill(0);
     job.run(15 * TICKS, |_, _| false);
     assert!(job.sent[7] <= 3 * job.sent[100], "{} words against {}", job.sent[7], job.sent[100]);
+}
+
+/// What rank 1 of 3 makes of an agreement that it enters after these losses.
+fn alone_after(losses: impl IntoIterator<Item = Loss>) -> Outcome {
+    let Job { mut rosters, now, .. } = Job::new(3);
+    let roster = &mut rosters[1];
+    losses.into_iter().for_each(|loss| roster.lose(loss, now));
+    let vote = crate::agreement::Vote { flags: 0, group: 1 };
+    roster.agree(|agreements| agreements.enter((0, 1), (0..3).map(NodeId).collect(), vote));
+    let outcome = |effect| if let Effect::Agreed(_, outcome) = effect { Some(outcome) } else { None };
+    roster.effects.drain(..).find_map(outcome).expect("nobody is left to wait for")
+}
+
+#[test]
+fn a_rank_loses_its_vote_only_by_a_proof_and_never_in_the_eyes_of_one_that_it_outvoted() {
+    let loss = |id, proof: Option<&[u32]>| Loss {
+        id: NodeId(id),
+        how: Departure::Died,
+        proof: proof.map(|outvoted| outvoted.iter().copied().map(NodeId).collect()),
+    };
+    assert_eq!(alone_after([loss(0, None), loss(2, None)]), Outcome::NoQuorum { reached: 1, of: 3 });
+    assert_eq!(alone_after([loss(0, Some(&[1])), loss(2, Some(&[]))]), Outcome::NoQuorum { reached: 1, of: 2 });
+    let proven_late = [loss(0, None), loss(2, None), loss(0, Some(&[2]))];
+    assert!(matches!(alone_after(proven_late), Outcome::Decided(_)));
 }

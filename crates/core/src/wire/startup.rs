@@ -119,13 +119,30 @@ pub struct Directory {
     pub is_traced: bool,
 }
 
+/// News that a rank is gone.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Loss {
+    pub id: NodeId,
+    pub how: Departure,
+    /// Set if it said goodbye or a neighbour saw it end, to the ranks that it had
+    /// [outvoted](crate::agreement::Agreements::outvoted).
+    pub proof: Option<Vec<NodeId>>,
+}
+
+impl Loss {
+    /// It may be alive, and keeps its vote.
+    pub fn unproven(id: NodeId, how: Departure) -> Self {
+        Self { id, how, proof: None }
+    }
+}
+
 /// What a newcomer is told besides the directory.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub struct Admission {
     pub id: NodeId,
     /// How many ranks started the job.
     pub founders: u32,
-    pub losses: Vec<(NodeId, Departure)>,
+    pub losses: Vec<Loss>,
     /// The group that it joins: the name, and each member with its own number for it.
     pub group: (String, Vec<(NodeId, u32)>),
     pub costs: Costs,
@@ -154,7 +171,7 @@ pub enum Membership {
     Pong(u32),
     /// What rank 0 measured, which is the last step of start-up.
     Costs(Box<Costs>),
-    Lost(NodeId, Departure),
+    Lost(Loss),
     /// The sender's main has returned and its messages are handled, as of this wave.
     /// `quiet` if it sent nothing since the wave before.
     Drained {

@@ -1,0 +1,127 @@
+//! How a rank's neighbours learn whom it has outvoted, since they may have to prove its death.
+//!
+//! It leaves a note in the backlog of a Unix socket that each of them listens on. That needs no answer, works while the
+//! neighbour is stopped or the network is down, and outlasts the writer. A neighbour reads all its notes before it
+//! vouches for a death.
+
+use std::collections::{BTreeSet, HashMap};
+use std::io::{self, ErrorKind, Read};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixListener;
+
+use conga_core::NodeId;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::Key;
+
+const PURPOSE: &str = "outvoted";
+/// Keeps a note well within a socket's buffer.
+const RANKS_IN_A_NOTE: usize = 4096;
+const SIGNATURE_BYTES: usize = 32;
+
+/// A note is a signature, the writer's number and those of the outvoted.
+pub(crate) struct Notes {
+    /// That of this rank's lifeline.
+    name: u128,
+    listener: UnixListener,
+    key: Key,
+    /// Closed for as long as notes are read or written, so that a rank with no descriptor left can still agree.
+    spare: Option<OwnedFd>,
+    read: HashMap<NodeId, BTreeSet<NodeId>>,
+}
+
+fn socket() -> io::Result<OwnedFd> {
+    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?)
+}
+
+fn address(name: u128) -> io::Result<SocketAddrUnix> {
+    Ok(SocketAddrUnix::new_abstract_name(format!("conga-{name:032x}-notes").as_bytes())?)
+}
+
+impl Notes {
+    pub fn open(name: u128, key: Key) -> io::Result<Self> {
+        let listener = socket()?;
+        net::bind(&listener, &address(name)?)?;
+        net::listen(&listener, i32::MAX)?;
+        Ok(Self { name, listener: listener.into(), key, spare: Some(socket()?), read: HashMap::new() })
+    }
+
+    fn with_spare<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
+        self.spare = None;
+        let result = work(self);
+        self.spare = socket().ok();
+        result
+    }
+
+    /// Succeeds too if that neighbour has ended.
+    pub fn leave(&mut self, neighbour: u128, me: NodeId, outvoted: &[NodeId]) -> io::Result<()> {
+        let leave_one = |key: &Key, ranks: &[NodeId]| {
+            let body: Vec<_> = [me].iter().chain(ranks).flat_map(|id| id.0.to_le_bytes()).collect();
+            let note = [&key.derive(PURPOSE, &[&neighbour.to_le_bytes(), &body])[..], &body].concat();
+            let socket = socket()?;
+            match net::connect(&socket, &address(neighbour)?) {
+                Err(Errno::CONNREFUSED) => return Ok(()),
+                connected => connected?,
+            }
+            let is_whole = net::send(&socket, &note, SendFlags::NOSIGNAL)? == note.len();
+            is_whole.then_some(()).ok_or_else(|| io::Error::from(ErrorKind::WriteZero))
+        };
+        self.with_spare(|notes| outvoted.chunks(RANKS_IN_A_NOTE).try_for_each(|ranks| leave_one(&notes.key, ranks)))
+    }
+
+    /// Reads every note that has been left.
+    pub fn collect(&mut self) -> io::Result<()> {
+        self.with_spare(|notes| {
+            loop {
+                let stream = match notes.listener.accept() {
+                    Ok((stream, _)) => stream,
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
+                    Err(error) => return Err(error),
+                };
+                // A note that is not there yet now fails its writer, who leaves it again.
+                stream.shutdown(Shutdown::Read)?;
+                let mut note = Vec::new();
+                stream.take((SIGNATURE_BYTES + 4 + 4 * RANKS_IN_A_NOTE) as u64).read_to_end(&mut note)?;
+                notes.keep(&note);
+            }
+        })
+    }
+
+    fn keep(&mut self, note: &[u8]) {
+        let Some((signature, body)) = note.split_at_checked(SIGNATURE_BYTES) else { return };
+        let mut ranks = body.as_chunks().0.iter().map(|id| NodeId(u32::from_le_bytes(*id)));
+        if self.key.verify(PURPOSE, &[&self.name.to_le_bytes(), body], signature)
+            && let Some(writer) = ranks.next()
+        {
+            self.read.entry(writer).or_default().extend(ranks);
+        }
+    }
+
+    /// All whom a neighbour that has ended had outvoted. `None` if a note may be unread.
+    pub fn proof(&mut self, id: NodeId) -> Option<Vec<NodeId>> {
+        self.collect().ok().map(|()| self.read.remove(&id).into_iter().flatten().collect())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::settings::random;
+
+    #[test]
+    fn notes_outlast_their_writer_and_only_a_holder_of_the_key_can_leave_one() {
+        let open = |key| Notes::open(random(), Key::new(key)).unwrap();
+        let (mut witness, mut writer, mut stranger) = (open("the job's"), open("the job's"), open("another"));
+        let outvoted: Vec<_> = (3..9003).map(NodeId).collect();
+        writer.leave(witness.name, NodeId(1), &outvoted).unwrap();
+        stranger.leave(witness.name, NodeId(2), &outvoted).unwrap();
+        let idle = socket().unwrap();
+        net::connect(&idle, &address(witness.name).unwrap()).unwrap();
+        let ended = writer.name;
+        drop(writer);
+        assert_eq!((witness.proof(NodeId(1)), witness.proof(NodeId(2))), (Some(outvoted), Some(Vec::new())));
+        witness.leave(ended, NodeId(0), &[NodeId(1)]).unwrap();
+    }
+}
