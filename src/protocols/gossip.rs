@@ -8,6 +8,8 @@ const LEAST_WEIGHT: f64 = 1e-6;
 
 /// Averages a vector over a group without any rank waiting for another. Each step brings every rank's estimate
 /// closer to the mean; log₂ n steps of all ranks reach everyone. What a dead rank held is lost to the mean.
+///
+/// An estimate depends on which shares have arrived. What [`finish`](Self::finish) returns does not.
 #[derive(Debug)]
 pub struct Gossip(Addr<Gossiper>);
 
@@ -20,7 +22,7 @@ impl Gossip {
         let (len, living) = (values.len(), vec![true; group.size()]);
         let lens = group.all_gather([len as u64]);
         let own = Share { sums: values.into_iter().map(f64::from).collect(), weight: 1.0 };
-        let actor = group.spawn(|team, _| Gossiper { team, own, living, steps: 0 });
+        let actor = group.spawn(|team, _| Gossiper { team, contributed: own.sums.clone(), own, living, steps: 0 });
         async move {
             let (lens, (actor, _)) = futures::try_join!(lens, actor)?;
             let checked = lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len));
@@ -69,6 +71,8 @@ impl Share {
 struct Gossiper {
     team: Team<Self>,
     own: Share,
+    /// This rank's values with its changes. Unlike its share, they are not rounded in the order of arrival.
+    contributed: Vec<f64>,
     living: Vec<bool>,
     steps: u32,
 }
@@ -100,7 +104,9 @@ impl Handler<Add> for Gossiper {
 
     fn handle(&mut self, Add(change): Add, _: &mut Context<Self>) -> Result<()> {
         super::check_len(change.len(), self.own.sums.len())?;
-        self.own.sums.iter_mut().zip(change).for_each(|(sum, change)| *sum += f64::from(change));
+        for sums in [&mut self.own.sums, &mut self.contributed] {
+            sums.iter_mut().zip(&change).for_each(|(sum, change)| *sum += f64::from(*change));
+        }
         Ok(())
     }
 }
@@ -131,14 +137,12 @@ impl Handler<Finish> for Gossiper {
 
     fn handle(&mut self, _: Finish, _: &mut Context<Self>) -> Self::Result {
         let summed = self.team.settle().into_actor(self).then(|settled, gossiper: &mut Self, _| {
-            let Share { sums, weight } = &gossiper.own;
-            let all = settled.map(|()| gossiper.team.group().all_reduce([&sums[..], &[*weight]].concat(), Sum));
+            let all = settled.map(|()| gossiper.team.group().all_reduce(gossiper.contributed.clone(), Sum));
             async { all?.await }.into_actor(gossiper)
         });
-        Box::pin(summed.map(|sums, _, context| {
+        Box::pin(summed.map(|sums, gossiper, context| {
             context.stop();
-            let mut sums = sums?;
-            Ok(Share { weight: sums.pop().unwrap_or(1.0), sums }.estimate())
+            Ok(Share { sums: sums?, weight: gossiper.living.len() as f64 }.estimate())
         }))
     }
 }

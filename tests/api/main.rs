@@ -20,6 +20,7 @@ mod operations;
 mod priorities;
 mod recovery;
 mod repeats;
+mod same_bits;
 mod sends;
 mod supervision;
 mod surface;

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use conga_core::algorithms::{Builtin, Model, builtin};
+use conga_core::algorithms::{Arithmetic, Builtin, Model, builtin};
 use conga_core::choreography::{Choreography, Order, Placement, Plan};
 use conga_core::wire::Priority;
 use conga_core::{Collective, Error, ReduceOp, Result, Signature, digest};
@@ -32,6 +32,18 @@ struct Variant {
     averages: bool,
 }
 
+/// All that the choice of an algorithm depends on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Case {
+    variant: Variant,
+    bytes: usize,
+    on_device: bool,
+    /// Every algorithm would give the same bits.
+    has_one_result: bool,
+    /// The id of the algorithm that was asked for, or 0.
+    asked: u64,
+}
+
 /// A plan, and its algorithm's digest.
 type Planned = (Arc<Plan>, u32);
 
@@ -40,8 +52,7 @@ pub(super) struct Planner {
     members: Arc<Members>,
     /// Made at the first call, by when the costs are agreed.
     model: Option<Model>,
-    /// By the size, whether it is on a GPU, and the algorithm that was asked for.
-    choices: FxHashMap<(Variant, usize, bool, u64), Planned>,
+    choices: FxHashMap<Case, Planned>,
     plans: FxHashMap<(Variant, u32), Arc<Plan>>,
 }
 
@@ -72,13 +83,21 @@ impl Planner {
             Variant { collective, root, placement: *placement, order: *order, averages: call.op == ReduceOp::Average };
         let [inputs, outputs] = collective.blocks(ranks);
         let bytes = request.longest * request.element_bytes * inputs.max(outputs);
-        let key = (variant, bytes, on_device, options.algorithm.as_ref().map_or(0, Algorithm::id));
+        let arithmetic = match call.op {
+            _ if request.fold.is_some() => Arithmetic::Unknown,
+            ReduceOp::Min | ReduceOp::Max => Arithmetic::Exact,
+            _ if call.data_type.is_float() => Arithmetic::Rounded,
+            _ => Arithmetic::Exact,
+        };
+        let has_one_result = self.members.placed.has_one_result(collective, arithmetic, *order);
+        let asked = options.algorithm.as_ref().map_or(0, Algorithm::id);
+        let case = Case { variant, bytes, on_device, has_one_result, asked };
         let plan;
-        (plan, call.algorithm) = match self.choices.get(&key) {
+        (plan, call.algorithm) = match self.choices.get(&case) {
             Some(planned) => planned.clone(),
             None => {
-                let planned = self.choose(node, variant, bytes, on_device, options.algorithm.as_ref())?;
-                remember(&mut self.choices, MOST_CHOICES, key, planned)
+                let planned = self.choose(node, case, options.algorithm.as_ref())?;
+                remember(&mut self.choices, MOST_CHOICES, case, planned)
             }
         };
         let widens = collective.reduces() && request.fold.is_none();
@@ -118,14 +137,8 @@ impl Planner {
     }
 
     #[cold]
-    fn choose(
-        &mut self,
-        node: &Node,
-        variant: Variant,
-        bytes: usize,
-        on_device: bool,
-        asked: Option<&Algorithm>,
-    ) -> Result<Planned> {
+    fn choose(&mut self, node: &Node, case: Case, asked: Option<&Algorithm>) -> Result<Planned> {
+        let Case { variant, bytes, on_device, has_one_result, .. } = case;
         let Variant { collective, order, .. } = variant;
         let shape = self.members.shape.clone().with_root(variant.root.into());
         let unordered = |name: &str| {
@@ -137,7 +150,11 @@ impl Planner {
             Error::invalid(format!("{need}, which algorithm {name:?} does not keep"))
         };
         let chosen = match asked.map(|algorithm| (algorithm, algorithm.kind())) {
-            None => choose(node, self.model(node), collective, bytes, order, on_device)?,
+            None => {
+                // Measurements differ from run to run, and a result must not.
+                let model = if has_one_result { *self.model(node) } else { Model::estimated(self.members.placed) };
+                choose(node, &model, collective, bytes, order, on_device)?
+            }
             Some((_, Kind::Named(name))) => {
                 Some(builtin(collective, name)?).filter(|each| each.keeps(order)).ok_or_else(|| unordered(name))?
             }

@@ -19,7 +19,7 @@ mod star;
 mod tests;
 
 use model::Work;
-pub use model::{Model, Placed};
+pub use model::{Arithmetic, Model, Placed};
 
 use crate::choreography::{Choreography, Order, Script, Shape};
 use crate::{Collective, Error, Result};

@@ -50,6 +50,29 @@ pub(super) struct Work {
     pub busy: f64,
 }
 
+/// What a call's operation does to the bits when its operands are taken in another order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// Nothing: integers, `min` and `max`.
+    Exact,
+    /// It rounds, so the brackets matter, but it commutes: sums and products of floats.
+    Rounded,
+    /// A user's operation.
+    Unknown,
+}
+
+impl Placed {
+    /// Whether all algorithms that keep `order` give the same bits, so that measured costs may choose among them.
+    pub fn has_one_result(&self, collective: Collective, arithmetic: Arithmetic, order: Order) -> bool {
+        let is_pair = self.ranks == 2 && matches!(collective, Collective::AllReduce | Collective::ReduceScatter);
+        !collective.reduces()
+            || collective == Collective::Barrier
+            || order == Order::Serial
+            || arithmetic == Arithmetic::Exact
+            || (arithmetic == Arithmetic::Rounded && is_pair)
+    }
+}
+
 impl Work {
     /// Every rank moves one chunk in each round.
     pub fn rounds(rounds: f64, moved: f64, reduced: f64) -> Self {
@@ -70,6 +93,11 @@ pub struct Model {
 }
 
 impl Model {
+    /// By the built-in estimates, which are the same in every run. It chooses wherever the choice shows in the result.
+    pub fn estimated(placed: Placed) -> Self {
+        Self::new(placed, &Costs::default())
+    }
+
     pub fn new(placed: Placed, costs: &Costs) -> Self {
         let link = |lane: Lane| {
             let (small, large) = (

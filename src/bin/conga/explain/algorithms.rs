@@ -3,6 +3,7 @@
 use conga::Collective;
 use conga::choreography::{Choreography, Order};
 use conga_actors::Node;
+use conga_core::algorithms::{Arithmetic, Model};
 
 /// The largest size is 2 to this power.
 const LARGEST: usize = 32;
@@ -16,12 +17,19 @@ pub fn print(node: &Node) {
         placed.hosts,
         placed.crowding.max(1)
     );
+    print_table(node, &model, Collective::ALL.iter().copied());
+    say!("\nWhere the order shows in the result, built-in estimates choose, so that every run gives the same bits.");
+    say!("These are for sums, products and averages of floats:\n");
+    let rounds = |collective: &Collective| !placed.has_one_result(*collective, Arithmetic::Rounded, Order::Any);
+    print_table(node, &Model::estimated(placed), Collective::ALL.iter().copied().filter(rounds));
+}
+
+fn print_table(node: &Node, model: &Model, collectives: impl Iterator<Item = Collective>) {
     say!("{:<16}{:>12}  {:<20}predicted µs at that size", "collective", "from B", "algorithm");
-    for &collective in Collective::ALL {
+    for collective in collectives {
         let (mut last, sizes) = ("", if collective == Collective::Barrier { 0 } else { LARGEST });
         for bytes in (0..=sizes).map(|power| 1 << power >> 1) {
-            let Ok(chosen) = conga_actors::collective::choose(node, &model, collective, bytes, Order::Any, false)
-            else {
+            let Ok(chosen) = conga_actors::collective::choose(node, model, collective, bytes, Order::Any, false) else {
                 continue;
             };
             if std::mem::replace(&mut last, chosen.name()) != chosen.name() {
