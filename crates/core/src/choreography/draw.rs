@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::script::{Step, Viewpoint};
+use super::script::Step;
 use super::xml::{Attributes, Xml};
 use super::{Buffer, Choreography, Script, Shape};
-use crate::limits::{self, CHOREOGRAPHY_STEPS, DRAWN_ARROWS, DRAWN_RANKS};
+use crate::limits::{self, DRAWN_ARROWS, DRAWN_RANKS};
 use crate::{Error, Result};
 
 const COLUMN: f64 = 96.0;
@@ -51,8 +51,7 @@ pub fn draw(choreography: &dyn Choreography, shape: &Shape) -> Result<String> {
     if shape.root() >= ranks {
         return Err(Error::NoSuchRank { rank: shape.root(), size: ranks });
     }
-    let script = Script::record(choreography, shape, Viewpoint::Everyone);
-    limits::check("steps in a choreography", CHOREOGRAPHY_STEPS, script.size)?;
+    let script = Script::whole(choreography, shape)?;
     let rounds = script.rounds.iter().enumerate().filter(|(_, round)| !round.is_empty());
     let rows: Vec<_> = rounds.map(|(number, round)| (number + 1, round, arrows(round, ranks))).collect();
     limits::check("arrows in a drawing", DRAWN_ARROWS, rows.iter().map(|(.., arrows)| arrows.len()).sum())?;

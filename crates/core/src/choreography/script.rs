@@ -3,7 +3,8 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::{Buffer, Choreography, Chunk, Shape, input, output};
-use crate::limits::CHOREOGRAPHY_STEPS;
+use crate::Result;
+use crate::limits::{self, CHOREOGRAPHY_STEPS};
 
 /// `into` becomes a copy of its one source, or the reduction of its sources from left to right.
 #[derive(Clone, Debug)]
@@ -69,6 +70,8 @@ pub(super) enum Viewpoint {
     Rank(usize),
     /// Only how many rounds there are.
     Outsider,
+    /// Only the size of everyone's steps, up to the limit.
+    Counter,
 }
 
 /// The rounds of a choreography, as [`Choreography::describe`] writes them.
@@ -81,11 +84,18 @@ pub struct Script {
     viewpoint: Viewpoint,
     pub(super) rounds: Vec<Vec<Step>>,
     scopes: u16,
-    /// Steps so far, and ranks that were asked for steps. Recording stops once it is over the limit.
+    /// Steps so far, and ranks that were asked for steps. Counting stops once it is over the limit.
     pub(super) size: usize,
 }
 
 impl Script {
+    /// Everyone's steps. They are counted first, so that refusing too many takes no memory.
+    pub(super) fn whole(choreography: &dyn Choreography, shape: &Shape) -> Result<Self> {
+        let size = Self::record(choreography, shape, Viewpoint::Counter).size;
+        limits::check("steps in a choreography", CHOREOGRAPHY_STEPS, size)?;
+        Ok(Self::record(choreography, shape, Viewpoint::Everyone))
+    }
+
     pub(super) fn record(choreography: &dyn Choreography, shape: &Shape, viewpoint: Viewpoint) -> Self {
         let mut script = Self { shape: shape.clone(), viewpoint, rounds: Vec::new(), scopes: 1, size: 0 };
         choreography.describe(&mut script);
@@ -151,13 +161,16 @@ impl Script {
     fn write(&mut self, writers: impl IntoIterator<Item = usize>, steps: impl Fn(&mut Steps, usize)) {
         let (mut round, mut own) = (Vec::new(), Steps(Vec::new()));
         for (asked, rank) in writers.into_iter().enumerate() {
-            if self.size > CHOREOGRAPHY_STEPS && self.viewpoint == Viewpoint::Everyone {
+            if self.size > CHOREOGRAPHY_STEPS && self.viewpoint == Viewpoint::Counter {
                 return;
             }
             steps(&mut own, rank);
             // Asking a rank that has no step costs a small share of one.
             self.size +=
                 own.0.iter().map(|step| step.sources.len().div_ceil(2)).sum::<usize>() + usize::from(asked % 16 == 0);
+            if self.viewpoint == Viewpoint::Counter {
+                own.0.clear();
+            }
             for mut step in own.0.drain(..) {
                 step.misdeclared = (step.into.rank() != rank).then_some(Misdeclared::Writer);
                 let concerns = |me| rank == me || step.sources.iter().any(|source| source.rank() == me);
@@ -185,7 +198,7 @@ impl Script {
                 }
                 other => other,
             };
-            if ranks.is_empty() || (self.size > CHOREOGRAPHY_STEPS && viewpoint == Viewpoint::Everyone) {
+            if ranks.is_empty() || (self.size > CHOREOGRAPHY_STEPS && viewpoint == Viewpoint::Counter) {
                 continue;
             }
             let mut inner = Self::record(choreography, &self.shape.among(&ranks).with_root(root), viewpoint);

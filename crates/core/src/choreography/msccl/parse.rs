@@ -9,6 +9,10 @@ use crate::Collective;
 use crate::choreography::Buffer;
 use crate::limits::{CHOREOGRAPHY_STEPS, RANKS};
 
+/// Chunks that a file may move besides one for each of its bytes. Checking takes time and memory for every chunk, and a
+/// few digits could ask for millions.
+const FREE_CHUNKS: usize = 1 << 16;
+
 /// A chunk of one rank. In a schedule that works in place, input and output have one name.
 pub(super) type Cell = (Buffer, usize);
 
@@ -49,6 +53,8 @@ pub(super) struct File {
     pub gpus: Vec<Gpu>,
     /// Chunks that its steps move.
     size: usize,
+    /// The limit on those, and on half the chunks of all outputs.
+    most_chunks: usize,
 }
 
 struct Element {
@@ -96,7 +102,7 @@ impl Element {
 }
 
 impl File {
-    fn new(algo: &Element) -> Result<Self, Damage> {
+    fn new(algo: &Element, bytes: usize) -> Result<Self, Damage> {
         let (coll, ranks) = (algo.text("coll")?, algo.number("ngpus", 1..RANKS + 1)?);
         let known = COLLECTIVES.iter().find(|(name, _)| coll.replace('_', "").eq_ignore_ascii_case(name));
         let (_, collective) = *known.ok_or_else(|| (algo.at, format!("there is no collective {coll:?}")))?;
@@ -107,7 +113,19 @@ impl File {
         let in_place = algo.or("inplace", 0..2, 0)? == 1 && algo.or("outofplace", 0..2, 0)? == 0;
         let (name, root) = (algo.text("name").unwrap_or("unnamed").into(), algo.or("root", 0..ranks, 0)?);
         let chunks = all / blocks[0].max(blocks[1]);
-        Ok(Self { at: algo.at, name, collective, root, ranks, chunks, in_place, gpus: Vec::new(), size: 0 })
+        let (gpus, most_chunks) = (Vec::new(), (FREE_CHUNKS + bytes).min(CHOREOGRAPHY_STEPS / 2));
+        let file = Self { at: algo.at, name, collective, root, ranks, chunks, in_place, gpus, size: 0, most_chunks };
+        let (results, most) = (file.receivers().len() * file.chunk_counts()[1], 2 * most_chunks);
+        if results > most {
+            return Err((algo.at, format!("the outputs have {results} chunks; a file of this size may have {most}")));
+        }
+        Ok(file)
+    }
+
+    /// The ranks that get a result.
+    pub fn receivers(&self) -> Range<usize> {
+        let is_for_root = matches!(self.collective, Collective::Reduce | Collective::Gather);
+        if is_for_root { self.root..self.root + 1 } else { 0..self.ranks }
     }
 
     /// In the input and the output.
@@ -162,8 +180,9 @@ impl File {
             .map(|block| Ok((block, step.number("deps", 0..usize::MAX)?)))
             .transpose()?;
         self.size += count;
-        if self.size > CHOREOGRAPHY_STEPS / 2 {
-            return Err((at, format!("the schedule moves more than the limit of {} chunks", CHOREOGRAPHY_STEPS / 2)));
+        if self.size > self.most_chunks {
+            let most = self.most_chunks;
+            return Err((at, format!("the schedule moves more than the {most} chunks that a file of this size may")));
         }
         Ok(Step { at, receives, sends, reads, writes, count, after })
     }
@@ -203,7 +222,7 @@ pub(super) fn file(text: &str) -> Result<File, Damage> {
                     return Err((at, format!("<{name}> does not belong here")));
                 }
                 match &mut file {
-                    None => file = Some(File::new(&Element::new(&tag, at)?)?),
+                    None => file = Some(File::new(&Element::new(&tag, at)?, text.len())?),
                     Some(file) => file.add(depth, &Element::new(&tag, at)?)?,
                 }
                 depth += 1;

@@ -6,7 +6,6 @@ use std::collections::BinaryHeap;
 use super::Move;
 use super::flow::{Flow, Made};
 use super::parse::File;
-use crate::Collective;
 use crate::choreography::{Buffer, Chunk, input, output, scratch};
 
 #[derive(Clone, Default)]
@@ -34,9 +33,7 @@ fn read_in(placing: &mut Placing, round: usize) {
 }
 
 pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
-    let rooted = matches!(file.collective, Collective::Reduce | Collective::Gather);
-    let outputs = (0..file.gpus.len()).filter(|rank| !rooted || *rank == file.root);
-    let outputs = outputs.flat_map(|rank| (0..file.chunk_counts()[1]).map(move |index| output(rank, index)));
+    let outputs = file.receivers().flat_map(|rank| (0..file.chunk_counts()[1]).map(move |index| output(rank, index)));
     let results: Vec<_> = outputs
         .filter_map(|chunk| {
             Some((chunk, flow.read(file, chunk.rank(), file.cell(chunk.rank(), Buffer::Output, chunk.index()))?))

@@ -82,3 +82,29 @@ fn a_name_stays_text_in_exports_and_drawings() {
     let svg = crate::choreography::draw(&read, read.shape()).unwrap();
     assert!(svg.contains("&lt;script&gt;") && !svg.contains("<script") && svg.matches("marker-end").count() == 4);
 }
+
+#[test]
+fn a_small_file_cannot_ask_for_much_work() {
+    let schedule = |coll: &str, ranks: usize, chunks: usize, steps: &str| {
+        let others: String = (1..ranks).map(|id| format!(r#"<gpu id="{id}"/>"#)).collect();
+        let first =
+            format!(r#"<gpu id="0" s_chunks="8000000"><tb id="0" send="-1" recv="-1" chan="0">{steps}</tb></gpu>"#);
+        let xml = format!(r#"<algo coll="{coll}" ngpus="{ranks}" nchunksperloop="{chunks}">{first}{others}</algo>"#);
+        Msccl::parse(xml.as_bytes())
+    };
+    let copy = |number: usize, count: usize| {
+        let buffers = r#"srcbuf="i" srcoff="0" dstbuf="o" dstoff="0""#;
+        format!(r#"<step s="{number}" type="cpy" {buffers} cnt="{count}" depid="-1"/>"#)
+    };
+    let repeated: String = (0..100).map(|number| copy(number, 60_000)).collect();
+    let refused = [
+        schedule("allreduce", 1, 8_000_000, &copy(0, 8_000_000)),
+        schedule("allreduce", 1, 16_000_000, ""),
+        schedule("alltoall", 4000, 4000, ""),
+        schedule("allgather", 1, 60_000, &repeated),
+    ];
+    for error in refused.map(|outcome| outcome.map(drop).unwrap_err().to_string()) {
+        assert!(error.contains("a file of this size"), "{error}");
+    }
+    schedule("allgather", 1, 1000, &copy(0, 1000)).unwrap();
+}

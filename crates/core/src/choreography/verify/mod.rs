@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use values::{Id, Values};
 
 use super::goal::Goal;
-use super::script::{Misdeclared, Step, Viewpoint};
+use super::script::{Misdeclared, Step};
 use super::{Buffer, Choreography, Chunk, Script, Shape, output};
 use crate::limits::{self, CHOREOGRAPHY_STEPS};
 use crate::{Collective, Error, Result};
@@ -85,8 +85,7 @@ pub fn verify(choreography: &dyn Choreography, shape: &Shape) -> Result<Proof> {
     let goal = Goal::of(choreography, shape)?;
     let cells = goal.blocks.iter().max().unwrap_or(&1).saturating_mul(goal.chunks).saturating_mul(goal.ranks);
     limits::check("chunks in a choreography", CHOREOGRAPHY_STEPS, cells)?;
-    let script = Script::record(choreography, shape, Viewpoint::Everyone);
-    limits::check("steps in a choreography", CHOREOGRAPHY_STEPS, script.size)?;
+    let script = Script::whole(choreography, shape)?;
     let refusal =
         |flaw| Error::Unverified { name: choreography.name().into(), ranks: goal.ranks, flaw: Box::new(flaw) };
     let mut run = Run::new(&goal);

@@ -10,6 +10,9 @@ use crate::Collective;
 use crate::choreography::goal::{Goal, Origins, coalesce};
 use crate::choreography::{Chunk, input};
 
+/// A partial result of every second rank has a run for each, so a few steps can take much memory. This bounds that.
+const MOST_RUNS: usize = 4 * crate::limits::CHOREOGRAPHY_STEPS;
+
 /// Inputs come first, and are not stored.
 pub(super) type Id = u32;
 
@@ -30,6 +33,8 @@ pub(super) struct Values {
     chunks: u32,
     leaves: Id,
     made: Vec<Value>,
+    /// Of the origins in `made`.
+    runs: usize,
     /// The bits of an operation's result, by those of its operands. Rounding has one operand twice.
     operations: FxHashMap<[u32; 2], u32>,
 }
@@ -46,7 +51,8 @@ impl Values {
     pub fn new(goal: &Goal) -> Self {
         let (ranks, chunks) = (goal.ranks as u32, goal.chunks as u32);
         let leaves = ranks * chunks * goal.blocks[0] as u32;
-        Self { collective: goal.collective, ranks, chunks, leaves, made: Vec::new(), operations: FxHashMap::default() }
+        let (made, operations) = Default::default();
+        Self { collective: goal.collective, ranks, chunks, leaves, made, runs: 0, operations }
     }
 
     pub fn leaf(&self, chunk: Chunk) -> Id {
@@ -92,6 +98,7 @@ impl Values {
         // Built-in operations commute bit for bit.
         operands.sort_unstable();
         let id = self.leaves + self.made.len() as Id;
+        self.runs += value.origins.len();
         self.made.push(Value { bits: *self.operations.entry(operands).or_insert(id), ..value });
         id
     }
@@ -103,6 +110,9 @@ impl Values {
 
     /// The error says what is wrong with the right operand.
     pub fn reduce(&mut self, left: Id, right: Id) -> Result<Id, String> {
+        if self.runs > MOST_RUNS {
+            return Err("cannot be checked: the partial results so far are of too many scattered ranks".into());
+        }
         let (a, b) = (self.get(left), self.get(right));
         let (a_first, b_first) = (a.origins[0].start, b.origins[0].start);
         // Only a custom collective's blocks are sure to be of one length.
