@@ -18,8 +18,18 @@ use super::encode::Encode;
 ///
 /// They arrive aligned to 16, so a tensor can be cast in place. The owned copy that
 /// [`Incoming::decode`](super::Incoming::decode) gives shares the received memory.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Attachment(Bytes);
+
+impl Default for Attachment {
+    /// Empty, and aligned like any other. An empty `Bytes` lies at address 1, where a cast to floats would fail.
+    fn default() -> Self {
+        #[repr(align(16))]
+        struct Aligned([u8; 0]);
+        static NOTHING: Aligned = Aligned([]);
+        Self(Bytes::from_static(&NOTHING.0))
+    }
+}
 
 impl Attachment {
     /// The bytes, without a copy.
@@ -30,7 +40,8 @@ impl Attachment {
 
 impl<T: Into<Bytes>> From<T> for Attachment {
     fn from(bytes: T) -> Self {
-        Self(bytes.into())
+        let bytes = bytes.into();
+        if bytes.is_empty() { Self::default() } else { Self(bytes) }
     }
 }
 
@@ -96,6 +107,6 @@ impl<S: Encode + ?Sized> Serialize<S> for Attachment {
 
 impl<D: Decode + ?Sized> Deserialize<Attachment, D> for ArchivedAttachment {
     fn deserialize(&self, deserializer: &mut D) -> Result<Attachment, BoxedError> {
-        Ok(Attachment(deserializer.share(self)))
+        Ok(deserializer.share(self).into())
     }
 }

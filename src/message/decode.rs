@@ -13,6 +13,7 @@ use rkyv::validation::ArchiveContext;
 use rkyv::validation::archive::ArchiveValidator;
 
 use super::Data;
+use super::stack::with_room_for;
 use crate::{Error, Result};
 
 pub type Checker<'a> = Strategy<ArchiveValidator<'a>, BoxedError>;
@@ -70,7 +71,8 @@ impl<T: Data> Validated<T> {
 
     #[inline]
     pub fn decode<F: Data>(&self, part: &F::Archived, sender: &Peer) -> Result<F> {
-        part.deserialize(Strategy::wrap(&mut Origin { archive: &self.bytes, sender })).map_err(Error::malformed)
+        let origin = &mut Origin { archive: &self.bytes, sender };
+        with_room_for::<F, _>(|| part.deserialize(Strategy::wrap(origin))).map_err(Error::malformed)
     }
 }
 

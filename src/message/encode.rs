@@ -13,6 +13,7 @@ use rkyv::ser::allocator::{Arena, ArenaHandle};
 use rkyv::ser::{Allocator, Positional, Serializer, Writer};
 
 use super::Data;
+use super::stack::with_room_for;
 use crate::{Error, Result};
 
 /// A thread keeps this much for serialising into, and attachments up to it are cheaper to copy than to gather.
@@ -157,7 +158,7 @@ pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_
     let sent = {
         let sink = Sink { rope: Vec::new(), tail, block: None, len: 0, most_inline, to, failure: None };
         let mut serializer = Serializer::new(sink, arena.acquire(), ());
-        let written = rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer);
+        let written = with_room_for::<T, _>(|| rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer));
         let sink = &mut serializer.writer;
         written.map_err(|error| sink.failure.take().unwrap_or_else(|| Box::new(Error::invalid(error))))?;
         let is_small = sink.block.is_none() && sink.len <= SCRATCH_BYTES;

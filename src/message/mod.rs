@@ -10,6 +10,7 @@ pub(crate) mod inbox;
 mod incoming;
 #[doc(hidden)]
 pub(crate) mod layout;
+mod stack;
 
 use actix::{Actor, Context, Handler};
 pub use attachment::{ArchivedAttachment, Attachment};

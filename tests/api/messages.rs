@@ -305,3 +305,98 @@ fn a_message_keeps_rkyvs_attributes_and_its_plain_copy() {
     is_debug::<ArchivedPoint>();
     assert!(<Point as conga::rkyv::Archive>::COPY_OPTIMIZATION.is_enabled());
 }
+
+#[conga::message(reply = Blob)]
+struct Blob(u8, Attachment, Vec<Attachment>);
+
+type Matrix = [[f32; 1024]; 4096];
+
+#[conga::message(reply = Option<Box<Matrix>>)]
+struct Weights(Box<Matrix>);
+
+#[conga::message]
+struct Layer<T> {
+    weights: Option<T>,
+}
+
+#[conga::message(reply = Vec<Layer<Matrix>>)]
+struct Layers(Vec<Layer<Matrix>>);
+
+#[conga::message(reply = Pages)]
+struct Pages([u8; 40_000], Option<Box<Pages>>);
+
+/// Sends back what it gets.
+struct Reflector;
+
+impl Actor for Reflector {
+    type Context = Context<Self>;
+}
+
+fn is_aligned(bytes: &[u8]) -> bool {
+    bytes.as_ptr().addr().is_multiple_of(16)
+}
+
+handler!(Reflector, Blob => Blob, |_, blob, _| {
+    let (owned, field): (_, Attachment) = (blob.decode().unwrap(), blob.decode_field(&blob.1).unwrap());
+    assert!(is_aligned(&blob.1) && is_aligned(&field) && is_aligned(&owned.1.clone().into_bytes()));
+    owned
+});
+handler!(Reflector, Weights => Option<Box<Matrix>>, |_, weights, _| {
+    assert_eq!(weights.0[4095][1023], 4_194_303.0);
+    Some(weights.decode().unwrap().0)
+});
+handler!(Reflector, Layers => Vec<Layer<Matrix>>, |_, layers, _| layers.decode_field(&layers.0).unwrap());
+handler!(Reflector, Pages => Pages, |_, pages, _| pages.decode().unwrap());
+conga::remote!(Reflector: Blob, Weights, Layers, Pages);
+
+#[test]
+fn an_empty_attachment_is_aligned_like_any_other() {
+    on_each_lane(2, async |rank| {
+        rank.spawn("reflector", Reflector)?;
+        for (to, len) in [0, 1].into_iter().flat_map(|to| [0, 5, 3001, 300_001].map(|len| (to, len))) {
+            let others = if len == 0 { vec![] } else { vec![vec![1; len].into(), vec![].into()] };
+            let blob = Blob(1, Vec::new().into(), others);
+            let back = rank.lookup::<Reflector>(to, "reflector").await?.ask(&blob).await?;
+            for Blob(_, empty, others) in rank.world().all_gather_messages(&blob).await?.into_iter().chain([back]) {
+                assert!(empty.is_empty() && is_aligned(&empty) && others.iter().all(|other| is_aligned(other)));
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn values_that_are_larger_than_a_stack_arrive() {
+    fn matrix() -> Box<Matrix> {
+        let rows: Vec<_> = (0..4096).map(|row| std::array::from_fn(|column| (1024 * row + column) as f32)).collect();
+        rows.try_into().unwrap()
+    }
+    let job = conga::local(2, async |rank| {
+        rank.spawn("reflector", Reflector)?;
+        if rank.id() == 1 {
+            return Ok(());
+        }
+        let reflector: Remote<Reflector> = rank.lookup(1, "reflector").await?;
+        assert!(reflector.ask(&Weights(matrix())).await? == Some(matrix()));
+
+        let builder = std::thread::Builder::new().stack_size(256 << 20);
+        let layers = builder.spawn(|| vec![Layer { weights: Some(*matrix()) }, Layer { weights: None }]);
+        let back = reflector.ask(&Layers(layers.unwrap().join().unwrap())).await?;
+        assert!(back[0].weights.as_ref() == Some(&*matrix()) && back[1].weights.is_none());
+        Ok(())
+    });
+    job.unwrap();
+}
+
+#[test]
+fn a_long_list_of_large_values_arrives() {
+    let job = conga::local(1, async |rank| {
+        rank.spawn("reflector", Reflector)?;
+        let pages = (1..100).fold(Pages([0; 40_000], None), |rest, page| Pages([page; 40_000], Some(rest.into())));
+        let back = rank.lookup::<Reflector>(0, "reflector").await?.ask(&pages).await?;
+        let firsts = std::iter::successors(Some(&back), |page| page.1.as_deref()).map(|page| page.0[39_999]);
+        assert!(firsts.eq((0..100).rev()));
+        Ok(())
+    });
+    job.unwrap();
+}

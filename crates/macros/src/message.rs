@@ -183,11 +183,28 @@ fn layout(item: &DeriveInput, name: &str) -> Result<TokenStream> {
         }
         Data::Union(_) => return Err(Error::new_spanned(&item.ident, "a message is a struct or an enum")),
     };
+    let types: Vec<Type> = fields(&mut item.data.clone()).into_iter().map(|field| field.ty.clone()).collect();
+    let footprint = if item.generics.params.is_empty() {
+        quote! {
+            static FOOTPRINT: ::std::sync::OnceLock<usize> = ::std::sync::OnceLock::new();
+            *FOOTPRINT.get_or_init(<Self as ::conga::__private::Layout>::measure)
+        }
+    } else {
+        quote!(<Self as ::conga::__private::Layout>::measure_once())
+    };
     let mut generics: Generics = item.generics.clone();
     generics.type_params_mut().for_each(|parameter| parameter.bounds.push(parse_quote!(::conga::__private::Layout)));
     let (ident, (parameters, arguments, bounds)) = (&item.ident, generics.split_for_impl());
     Ok(quote! {
         impl #parameters ::conga::__private::Layout for #ident #arguments #bounds {
+            const BYTES: usize = ::std::mem::size_of::<Self>();
+            const IS_FLAT: bool = true #(&& <#types as ::conga::__private::Layout>::IS_FLAT)*;
+
+            #[inline]
+            fn footprint() -> usize {
+                #footprint
+            }
+
             fn describe(shape: &mut ::conga::__private::Shape) {
                 shape.word(#name);
                 #body
