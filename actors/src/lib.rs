@@ -35,6 +35,7 @@ pub fn panic_text(panic: &(dyn std::any::Any + Send)) -> String {
 
 mod buffer;
 mod calibration;
+mod census;
 pub mod collective;
 mod connection;
 pub mod device;

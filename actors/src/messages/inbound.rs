@@ -60,6 +60,10 @@ impl Inbound {
         flows.iter().for_each(|(_, flow)| flow.close());
     }
 
+    pub fn count_flows(&self) -> usize {
+        self.flows.lock().len()
+    }
+
     pub fn close(&self) {
         let flows = std::mem::take(&mut *self.flows.lock());
         flows.values().for_each(|flow| flow.close());

@@ -177,6 +177,10 @@ impl Mailbox {
         self.state.lock().successor = Some(Box::new(hook));
     }
 
+    pub(super) fn count_monitors(&self) -> usize {
+        self.state.lock().monitors.len()
+    }
+
     /// Gives the actor's fate instead, if it has one.
     pub(super) fn monitor(&self, peer: &Arc<Peer>, token: u64, wanted: bool) -> Option<Refusal> {
         let mut state = self.state.lock();

@@ -127,6 +127,15 @@ impl Registry {
         self.by_id.remove(&id);
     }
 
+    pub(crate) fn census(&self) -> [(&'static str, usize); 4] {
+        [
+            ("actors", self.by_id.len()),
+            ("names", self.by_name.len()),
+            ("look-ups", self.waiting.lock().as_ref().map_or(0, Vec::len)),
+            ("monitors", self.by_id.iter().map(|mailbox| mailbox.count_monitors()).sum()),
+        ]
+    }
+
     pub(crate) fn seal(&self) {
         self.waiting.lock().take().into_iter().flatten().for_each(|lookup| lookup.answer(None));
     }

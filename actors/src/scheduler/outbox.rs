@@ -295,6 +295,14 @@ impl Outbox {
         }
     }
 
+    pub fn count_flows(&self) -> usize {
+        self.flows.len()
+    }
+
+    pub fn count_requests(&self) -> usize {
+        self.answers.calls.count()
+    }
+
     #[inline]
     pub fn open_request(&mut self) -> u64 {
         self.answers.open()
