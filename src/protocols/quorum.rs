@@ -69,6 +69,7 @@ impl QuorumAllReduce {
                 round: 0,
                 waiting: BTreeMap::new(),
                 latest: None,
+                shortfall: None,
             }
         });
         async { Ok(Self { chair: actor.await?.1.peers()[0].clone(), round: 0 }) }
@@ -114,6 +115,8 @@ struct Chair {
     round: u64,
     waiting: BTreeMap<usize, (Vec<f32>, oneshot::Sender<Pending>)>,
     latest: Option<Pending>,
+    /// Why no round can be decided any more. All ranks hear the same, however late they ask.
+    shortfall: Option<String>,
 }
 
 impl Actor for Chair {
@@ -128,7 +131,8 @@ impl Chair {
             (0..self.active.len()).filter(|rank| self.active[*rank] && !self.waiting.contains_key(rank)).count();
         let (given, needed) = (self.waiting.len(), self.quorum.ranks);
         if given + awaited < needed {
-            let problem = format!("only {} ranks are left for a quorum of {needed}", given + awaited);
+            let describe = || format!("only {} ranks are left for a quorum of {needed}", given + awaited);
+            let problem = self.shortfall.get_or_insert_with(describe).clone();
             self.answer(async { Err(problem) }.boxed_local().shared());
         } else if given >= needed && (awaited == 0 || self.quorum.grace.is_zero()) {
             self.decide();
