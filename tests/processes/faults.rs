@@ -238,27 +238,3 @@ fn for_thirty_seconds_a_handler_may_compute_but_a_process_may_stop_only_with_the
         .into_iter()
         .for_each(|rank| rank.finish().failed_with(&["rank 1 died or is cut off: it was silent for 5s"]));
 }
-
-#[test]
-#[ignore = "takes both cores for a while"]
-fn sixty_four_busy_ranks_on_two_cores_are_not_taken_for_silent() {
-    const BLOCK: usize = 4096;
-    let rank = as_rank(async |rank: Rank| {
-        let (world, id, size) =
-            (rank.world().with_algorithm(&conga::Algorithm::named("pairwise")), rank.id(), rank.size());
-        for _ in 0..3 {
-            let got =
-                world.all_to_all((0..size * BLOCK).map(|index| (index * size + id) as u32).collect::<Vec<_>>()).await?;
-            assert!(
-                got.into_iter()
-                    .eq((0..size * BLOCK).map(|index| ((id * BLOCK + index % BLOCK) * size + index / BLOCK) as u32))
-            );
-        }
-        Ok(())
-    });
-    let job = launched(64, "quic,tls", rank());
-    let mut on_two_cores = command("taskset");
-    let cpus: Vec<_> = conga_actors::cpus().iter().take(2).map(u32::to_string).collect();
-    on_two_cores.args(["--cpu-list", &cpus.join(",")]).arg(job.get_program()).args(job.get_args());
-    run(on_two_cores.env("CONGA_LANES", "quic,tls")).succeeded();
-}

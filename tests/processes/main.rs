@@ -3,6 +3,7 @@
 mod by_hand;
 mod clusters;
 mod commands;
+mod crowded;
 mod examples;
 mod faults;
 mod flow;

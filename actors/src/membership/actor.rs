@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use conga_core::agreement::{Agreements, Outcome, Topic};
-use conga_core::membership::{Effect, Roster, TICKS};
+use conga_core::membership::{Effect, Roster, Ticker};
 use conga_core::wire::{Admission, Directory, Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use futures::future::LocalBoxFuture;
@@ -82,7 +82,7 @@ impl Actor for MembershipActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         if let Some(silence) = self.silence.filter(|_| self.wires.is_some()) {
-            context.run_interval(silence / TICKS, |actor, _| actor.drive(|roster| roster.tick(now())));
+            Self::keep_time(Ticker::new(silence, now()), context);
         }
         self.begin_reports(context);
         self.drive(|_| ());
@@ -104,7 +104,7 @@ impl MembershipActor {
         let shares_clock = members[me.index()].host == 0;
         Self {
             me: *me,
-            roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence, now())
+            roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence)
                 .with_linger(settings.linger),
             wires,
             silence: settings.silence,
@@ -159,6 +159,15 @@ impl MembershipActor {
             let _ = self.events.send(event);
         }
         result
+    }
+
+    fn keep_time(mut ticker: Ticker, context: &mut Context<Self>) {
+        context.run_later(ticker.interval(), move |actor, context| {
+            if ticker.advance(now()) {
+                actor.drive(|roster| roster.tick(now()));
+            }
+            Self::keep_time(ticker, context);
+        });
     }
 
     fn record(&mut self) -> bool {
@@ -237,7 +246,7 @@ impl Handler<Command> for MembershipActor {
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
             Command::Route(id, answer) => {
-                self.drive(|roster| roster.meet(id));
+                self.drive(|roster| roster.link(id));
                 if let Some(wires) = &self.wires {
                     wires.route(id, answer);
                 }

@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use actix::Addr;
-use conga_core::membership::TICKS;
+use conga_core::membership::{TICKS, Ticker};
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
@@ -166,11 +166,13 @@ impl Network {
         }
     }
 
-    /// A little longer than the roster's, and likewise in steps, of which a pause of this process takes only one.
+    /// A little longer than the roster's, and by the same clock.
     async fn patience(&self) {
         let Some(silence) = self.0.silence else { return std::future::pending().await };
-        for _ in 0..TICKS + 2 {
-            tokio::time::sleep(silence / TICKS).await;
+        let (mut ticker, mut ticks) = (Ticker::new(silence, Instant::now()), 0);
+        while ticks < TICKS + 2 {
+            tokio::time::sleep(ticker.interval()).await;
+            ticks += u32::from(ticker.advance(Instant::now()));
         }
     }
 

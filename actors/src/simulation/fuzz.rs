@@ -21,7 +21,7 @@ pub fn handshake(mut bytes: &[u8]) {
 
     let Some(Ok(from)) = read_greeting(&mut bytes).now_or_never() else { return };
     let (members, mut now) = (vec![Arc::<Member>::default(); 5], Instant::now());
-    let mut roster = Roster::new(NodeId(1), (members, 5), Vec::new(), settings.silence, now);
+    let mut roster = Roster::new(NodeId(1), (members, 5), Vec::new(), settings.silence);
     let (everyone, vote) = ((0..5).map(NodeId).collect(), Vote { flags: 0, group: 1 });
     roster.agree(|agreements| agreements.enter((0, 0), everyone, vote));
     while let Some(Ok(message)) = receive(&mut bytes).now_or_never() {

@@ -1,5 +1,4 @@
-//! Whom a rank pings, and who has been silent for too long. It counts ticks and not time, so a rank that was
-//! stopped blames nobody for its own pause.
+//! Whom a rank pings, and who has been silent for too long. It counts the ticks of a [`Ticker`](super::Ticker).
 
 use std::collections::{BTreeMap, BTreeSet};
 

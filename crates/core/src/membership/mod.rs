@@ -10,6 +10,7 @@ mod detector;
 mod ending;
 #[cfg(test)]
 mod tests;
+mod ticker;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 use detector::Detector;
 pub use detector::TICKS;
 use ending::{Ending, Verdict};
+pub use ticker::Ticker;
 
 use crate::agreement::{Agreements, Outcome, Topic};
 use crate::limits::RANKS;
@@ -53,7 +55,6 @@ pub struct Roster {
     coordinator: NodeId,
     silence: Option<Duration>,
     detector: Detector,
-    last_tick: Instant,
     agreements: Agreements,
     ending: Ending,
     /// Repeated to each new coordinator.
@@ -67,7 +68,6 @@ impl Roster {
         (members, founders): (Vec<Arc<Member>>, usize),
         losses: Vec<Loss>,
         silence: Option<Duration>,
-        now: Instant,
     ) -> Self {
         let mut roster = Self {
             me,
@@ -80,7 +80,6 @@ impl Roster {
             coordinator: NodeId(0),
             silence,
             detector: Detector::default(),
-            last_tick: now,
             agreements: Agreements::new(me),
             ending: Ending::default(),
             last_report: None,
@@ -168,8 +167,16 @@ impl Roster {
         }
     }
 
+    /// Data is about to flow to `id`. No cut can part just two ranks of one host, so a neighbour is left to its
+    /// watchers, which spares a crowded host a handshake for every pair.
+    pub fn link(&mut self, id: NodeId) {
+        if self.is_other(id) && !self.is_near(id) {
+            self.meet(id);
+        }
+    }
+
     /// From now on `id` must answer this rank.
-    pub fn meet(&mut self, id: NodeId) {
+    fn meet(&mut self, id: NodeId) {
         if self.is_other(id) && self.detector.meet(id) {
             self.effects.extend(self.newcomers(self.founders).map(|news| Effect::Send(id, news)));
         }
@@ -210,13 +217,9 @@ impl Roster {
         None
     }
 
-    /// Call it [`TICKS`] times in the time for which a rank may be silent.
+    /// Call it at each tick of a [`Ticker`].
     pub fn tick(&mut self, now: Instant) {
-        // Ticks that were missed may come in a burst.
-        let Some(silence) = self.silence.filter(|silence| now - self.last_tick >= *silence / (2 * TICKS)) else {
-            return;
-        };
-        self.last_tick = now;
+        let Some(silence) = self.silence else { return };
         let (pinged, silent) = self.detector.tick();
         pinged.into_iter().for_each(|id| self.send(id, Wire::Ping));
         for id in silent {

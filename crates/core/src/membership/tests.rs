@@ -19,7 +19,7 @@ fn member(host: usize) -> Member {
 impl Job {
     fn new(size: usize) -> Self {
         let (members, now): (Vec<_>, _) = ((0..size).map(member).map(Arc::new).collect(), Instant::now());
-        let roster = |id| Roster::new(NodeId(id as u32), (members.clone(), size), Vec::new(), Some(SILENCE), now);
+        let roster = |id| Roster::new(NodeId(id as u32), (members.clone(), size), Vec::new(), Some(SILENCE));
         Self { rosters: (0..size).map(roster).collect(), now, sent: vec![0; size], is_done: false }
     }
 
