@@ -162,6 +162,7 @@ pub mod __private {
     }
 
     pub fn rank(node: std::sync::Arc<conga_actors::Node>) -> crate::Rank {
+        crate::supervision::relay::start(&node);
         crate::Rank::new(node, None)
     }
 

@@ -33,7 +33,7 @@ pub struct Runtime {
 /// A rank that has joined, and has yet to be given its links.
 pub(crate) struct Unlinked {
     pub node: Arc<Node>,
-    poller: Rc<Poller>,
+    pub poller: Rc<Poller>,
     mailbox: AddressReceiver<Scheduler>,
     faults: mpsc::UnboundedReceiver<(NodeId, Error)>,
     /// A newcomer's come with its welcome.

@@ -1,136 +1,120 @@
-//! One simulated job, and what must hold of it.
+//! One simulated job: its seeded plan, and what must hold when it has ended.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, BTreeSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
+use std::sync::Once;
 use std::time::Duration;
 
-use conga::prelude::*;
-use conga::{Collective, Config, Error};
-use conga_actors::simulation::{self, Starting};
+use conga::{Config, Lane};
+use conga_actors::simulation::{self, Main};
 use fastrand::Rng;
 
-use crate::faults::{Fault, Faults};
-use crate::side_traffic::{Handled, SideTraffic};
-use crate::steps::Step;
+use crate::collectives::Call;
+use crate::faults::{Faults, Progress};
+use crate::program::Program;
+use crate::record::Record;
+use crate::steps::{Step, Work};
 
 /// In times for which a rank may be silent.
-const PATIENCE: u32 = 40;
+const PATIENCE: u32 = 15;
+
+thread_local! {
+    static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
+}
 
 #[derive(Debug)]
 pub struct Plan {
-    seed: u64,
-    size: usize,
-    hosts: usize,
+    pub seed: u64,
+    /// Of each rank that starts the job.
+    pub hosts: Vec<usize>,
+    shares_memory: bool,
     silence: Duration,
+    costs: &'static str,
     queues: &'static str,
-    steps: Vec<Step>,
-    faults: Faults,
-}
-
-#[derive(Default)]
-pub struct Record {
-    problem: RefCell<Option<String>>,
-    /// Who took part in each step.
-    committed: RefCell<BTreeMap<usize, Vec<usize>>>,
-    counted: RefCell<BTreeSet<(&'static str, usize, u64)>>,
-    pub handled: Handled,
-    pub told: RefCell<BTreeMap<(usize, usize, u8), u64>>,
-}
-
-impl Record {
-    pub fn require(&self, holds: bool, problem: impl FnOnce() -> String) {
-        if !holds {
-            self.problem.borrow_mut().get_or_insert_with(problem);
-        }
-    }
-
-    pub fn saw(&self, window: &'static str, owner: usize, value: u64) {
-        let is_new = self.counted.borrow_mut().insert((window, owner, value));
-        self.require(is_new, || format!("the {window} counter of rank {owner} gave {value} twice"));
-    }
+    pub steps: Vec<Step>,
+    pub faults: Faults,
 }
 
 impl Plan {
     pub fn new(seed: u64) -> Rc<Self> {
-        let mut random = Rng::with_seed(seed);
-        let (size, silence) = (random.usize(2..=7), Duration::from_millis(600));
-        let (hosts, queues) = (random.usize(1..=size), ["queues=1MiB", "queues=96MiB"][random.usize(..2)]);
-        let steps = (0..random.usize(2..=5)).map(|_| Step::new(&mut random)).collect();
-        Rc::new(Self { seed, size, hosts, silence, queues, steps, faults: Faults::new(&mut random, size, silence) })
+        let random = &mut Rng::with_seed(seed);
+        let (size, silence) = (random.choice([2, 2, 3, 3, 3, 4, 4, 5, 6, 7]).unwrap(), Duration::from_millis(600));
+        let host_count = if random.bool() { random.usize(1..=2) } else { random.usize(1..=size) };
+        let hosts: Vec<_> = (0..size).map(|rank| rank % host_count).collect();
+        let mut steps: Vec<_> = (0..random.usize(2..=5)).map(|_| Step::new(random, size)).collect();
+        let newcomers = if random.u8(..6) == 0 { random.usize(1..=2) } else { 0 };
+        (0..newcomers).for_each(|_| steps.insert(random.usize(..steps.len()), Step::Grow));
+        let faults = Faults::new(random, &hosts, steps.len(), newcomers, silence);
+        if faults.stops_in_write() {
+            steps.insert(0, Step::Commit(Work::Collective(Call::written_back(random, size))));
+        }
+        Rc::new(Self {
+            seed,
+            shares_memory: random.u8(..5) > 0,
+            silence,
+            costs: random
+                .choice(["", "single-copy=first, in-place=first", "single-copy=first, in-place=first"])
+                .unwrap(),
+            queues: random.choice(["queues=1MiB", "queues=96MiB"]).unwrap(),
+            faults,
+            hosts,
+            steps,
+        })
     }
 
     pub fn large(size: usize) -> Rc<Self> {
-        let step = |salt| Step { collective: Collective::AllReduce, algorithm: None, count: 11, salt };
-        let script =
-            vec![(150, Fault::Crash { rank: 0, is_killed: true }), (20, Fault::Crash { rank: 700, is_killed: false })];
-        let (faults, silence) =
-            (Faults { script, sides: vec![false; size], is_chaotic: false }, Duration::from_secs(5));
-        Rc::new(Self { seed: 1, size, hosts: size / 8, silence, queues: "", steps: (1..4).map(step).collect(), faults })
+        Rc::new(Self {
+            seed: 1,
+            hosts: (0..size).map(|rank| rank % (size / 8)).collect(),
+            shares_memory: false,
+            silence: Duration::from_secs(5),
+            costs: "",
+            queues: "",
+            steps: (1..4).map(|salt| Step::Commit(Work::Collective(Call::small_sum(salt)))).collect(),
+            faults: Faults::two_crashes(size, [0, 700]),
+        })
+    }
+
+    fn settings(&self) -> conga_actors::Settings {
+        // Small frames take one network lane and large ones the other, so they overtake each other.
+        let config = Config::new().costs(&format!("quic=1us+1GB/s, tls=3us+2GB/s, {}", self.costs));
+        let config = config.memory(&format!("{}, {}", self.queues, self.faults.limits)).timeout(Some(self.silence));
+        let mut settings = conga::__private::settings(config).unwrap();
+        settings.lanes.retain(|lane| self.shares_memory || *lane != Lane::Shm);
+        settings
     }
 
     /// Returns a digest of all that happened.
     pub fn run(self: &Rc<Self>) -> Result<u64, String> {
-        // Small frames take one lane and large ones the other, so they overtake each other.
-        let config =
-            Config::new().costs("quic=1us+1GB/s, tls=3us+2GB/s").memory(self.queues).timeout(Some(self.silence));
-        let (mut settings, record) = (conga::__private::settings(config).unwrap(), Rc::<Record>::default());
-        settings.size = self.size;
-        let history = simulation::run(self.seed, &settings, self.hosts, async |network, ranks| {
-            let live = |(id, starting)| conga::actix::spawn(self.clone().live(id, starting, record.clone()));
-            let lives: Vec<_> = ranks.into_iter().enumerate().map(live).collect();
-            self.faults.inflict(&network, |rank| lives[rank].abort()).await;
-            let deadline = tokio::time::Instant::now() + PATIENCE * self.silence;
-            for (id, life) in lives.into_iter().enumerate() {
-                let ended = tokio::time::timeout_at(deadline, life).await;
-                record.require(ended.is_ok(), || format!("rank {id} hangs"));
-                record.require(!matches!(ended, Ok(Err(error)) if error.is_panic()), || format!("rank {id} panicked"));
-            }
-            network.history()
+        watch_for_panics();
+        let (record, progress) = (Rc::<Record>::default(), Progress::default());
+        let main: Main = Box::new({
+            let (plan, record, progress) = (self.clone(), record.clone(), progress.clone());
+            move |runtime| Box::pin(Program::run(plan.clone(), record.clone(), progress.clone(), runtime))
         });
-        let handled = record.handled.lock().unwrap();
-        for (way @ (to, from, _), told) in record.told.borrow().iter() {
-            let is_owed = self.faults.must_finish(*to) && self.faults.must_finish(*from);
-            record.require(!is_owed || handled.get(way) == Some(told), || {
-                format!("rank {to} missed messages of rank {from}")
-            });
-        }
-        record.problem.take().map_or(Ok(history), Err)
+        let packets = simulation::run(self.seed, &self.settings(), &self.hosts, main, async |job| {
+            self.faults.inflict(&job, &progress);
+            let _ = tokio::time::timeout(PATIENCE * self.silence, job.until_ended()).await;
+            let hanging = job.living_ranks();
+            record.require(hanging.is_empty(), || format!("ranks {hanging:?} hang: {progress:?}"));
+            record.require(record.reused.is_intact(), || "a peer wrote to memory that had been reused".into());
+            job.history()
+        });
+        let mut digest = DefaultHasher::new();
+        (packets, &*record.history.borrow(), &*record.handled.borrow(), &*record.counted.borrow()).hash(&mut digest);
+        PANIC.take().or(record.problem.take()).map_or(Ok(digest.finish()), Err)
     }
+}
 
-    async fn live(self: Rc<Self>, id: usize, starting: Starting, record: Rc<Record>) {
-        let runtime = starting.await.unwrap();
-        match self.main(conga::__private::rank(runtime.node().clone()), &record).await {
-            Ok(()) => self.excuse(id, runtime.finish().await, &record),
-            Err(error) => {
-                let is_left_out = matches!(error, Error::NoQuorum { .. } | Error::Evicted { .. });
-                record.require(is_left_out && !self.faults.must_finish(id), || format!("rank {id} failed: {error}"));
-                runtime.abort(error.to_string()).await;
-            }
-        }
-    }
-
-    fn excuse(&self, id: usize, outcome: conga::Result<()>, record: &Record) {
-        let Err(error) = outcome else { return };
-        let is_fair = matches!(error, Error::RankLost { rank, .. } if self.faults.may_blame(id, rank));
-        record.require(is_fair, || format!("rank {id} met this: {error}"));
-    }
-
-    async fn main(&self, rank: Rank, record: &Rc<Record>) -> conga::Result<()> {
-        let (id, mut group) = (rank.id(), rank.world().clone());
-        let mut side_traffic = SideTraffic::new(&rank, record.clone(), self.seed)?;
-        for (number, step) in self.steps.iter().enumerate() {
-            let (output, aside) =
-                futures::join!(group.commit(async |group| step.run(group, id).await), side_traffic.act());
-            self.excuse(id, aside, record);
-            let (output, ids) = (output?, group.ids().collect::<Vec<_>>());
-            record.require(output == step.answer(&ids, group.rank()), || format!("rank {id} got step {number} wrong"));
-            let first = record.committed.borrow_mut().entry(number).or_insert_with(|| ids.clone()).clone();
-            record.require(first == ids, || format!("step {number} was committed by both {first:?} and {ids:?}"));
-            let wronged =
-                (0..self.size).find(|other| self.faults.must_finish(*other) && group.rank_of(*other).is_none());
-            record.require(wronged.is_none(), || format!("{ids:?} left out the healthy rank {wronged:?}"));
-        }
-        Ok(())
-    }
+/// A task's panic would otherwise only end that task.
+fn watch_for_panics() {
+    static WATCHING: Once = Once::new();
+    WATCHING.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            PANIC.with_borrow_mut(|first| _ = first.get_or_insert_with(|| panic.to_string()));
+            report(panic);
+        }));
+    });
 }

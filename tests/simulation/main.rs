@@ -1,9 +1,16 @@
-//! Whole jobs under seeded delays, crashes and partitions. `SEEDS=7` replays one, and `SEEDS=0..100000` runs many.
+//! Whole jobs under seeded delays, cancellations and faults. `SEEDS=7` replays one, and `SEEDS=0..100000` runs many.
 
+mod buffers;
+mod cancellation;
+mod collectives;
 mod faults;
 mod job;
-mod side_traffic;
+mod messages;
+mod program;
+mod record;
+mod sends;
 mod steps;
+mod windows;
 
 use job::Plan;
 

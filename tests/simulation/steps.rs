@@ -1,77 +1,111 @@
-//! The collectives that a job commits, and their serial answers.
+//! What all ranks do together: commits, agreements and growth.
 
-use conga::choreography::{Choreography, builtins};
+use std::time::Duration;
+
+use conga::Error;
 use conga::prelude::*;
-use conga::{Algorithm, Collective};
 use fastrand::Rng;
 
-#[derive(Clone, Debug)]
-pub struct Step {
-    pub collective: Collective,
-    /// The cost model chooses if there is none.
-    pub algorithm: Option<String>,
-    pub count: usize,
-    pub salt: u32,
+use crate::collectives::Call;
+use crate::program::Program;
+use crate::sends::Sends;
+use crate::windows::Counters;
+
+#[derive(Debug)]
+pub enum Step {
+    Commit(Work),
+    Agree { dissenter: usize },
+    Shrink,
+    Grow,
+}
+
+#[derive(Debug)]
+pub enum Work {
+    Collective(Call),
+    Sends(Sends),
+    /// Makes two groups with one name, and agrees on each. One rank is late for the second.
+    Namesakes {
+        dissenter: usize,
+        latecomer: usize,
+    },
+    /// Reaches into the next rank's window, and then waits for all.
+    Window,
 }
 
 impl Step {
-    pub fn new(random: &mut Rng) -> Self {
-        use Collective::{AllGather, AllReduce, AllToAll, Broadcast, ReduceScatter, Scan};
-        let collective =
-            random.choice([AllReduce, AllReduce, AllGather, AllToAll, Broadcast, ReduceScatter, Scan]).unwrap();
-        let names: Vec<_> =
-            builtins().filter(|each| each.collective() == collective).map(|each| each.name().to_owned()).collect();
-        // The longest take several slices, and run out of credit.
-        let most = match random.usize(..200) {
-            0 if matches!(collective, AllReduce | Broadcast) => 1_500_000,
-            ..30 => 6000,
-            _ => 40,
+    pub fn new(random: &mut Rng, size: usize) -> Self {
+        match random.usize(..20) {
+            ..10 => Self::Commit(Work::Collective(Call::new(random, size))),
+            10..14 => Self::Commit(Work::Sends(Sends::new(random, size))),
+            14 => Self::Commit(Work::Namesakes { dissenter: random.usize(..size), latecomer: random.usize(..size) }),
+            15 => Self::Commit(Work::Window),
+            16 => Self::Shrink,
+            _ => Self::Agree { dissenter: random.usize(..2 * size) },
+        }
+    }
+
+    /// Returns what every rank must say of it. It fails only on a rank that is left out.
+    pub async fn run(
+        &self,
+        program: &Program,
+        counters: Option<&Counters>,
+        group: &mut Group,
+    ) -> conga::Result<String> {
+        let outcome = match self {
+            Self::Commit(work) => group.commit(async |group| work.run(program, counters, group).await).await,
+            Self::Agree { dissenter } => return agree(program, group, Some(*dissenter)).await,
+            Self::Shrink => group.shrink().await.map(|survivors| *group = survivors),
+            Self::Grow => group.grow().await.map(drop),
         };
-        Self {
-            collective,
-            algorithm: random.choice(names).filter(|_| random.bool()),
-            count: random.usize(..most),
-            salt: random.u32(..),
+        match outcome {
+            Ok(()) => Ok("done".into()),
+            Err(error @ (Error::NoQuorum { .. } | Error::Evicted { .. })) => Err(error),
+            Err(error) => {
+                let faults = &program.plan.faults;
+                let has_cause = match self {
+                    Self::Commit(Work::Collective(call)) => call.may_fail(),
+                    Self::Commit(Work::Window) => faults.fails_window_link(),
+                    _ => false,
+                };
+                program.require(has_cause || faults.lacks_memory(), || format!("failed in {self:?}: {error}"));
+                Ok("failed".into())
+            }
         }
     }
+}
 
-    fn input(&self, id: usize, len: usize) -> impl Iterator<Item = u32> + use<> {
-        let start = self.salt.wrapping_mul(2 * id as u32 + 1);
-        (0..len as u32).map(move |index| (start ^ index).wrapping_mul(0x9e37_79b9))
-    }
-
-    fn input_len(&self, ranks: usize) -> usize {
-        self.count * if matches!(self.collective, Collective::AllToAll | Collective::ReduceScatter) { ranks } else { 1 }
-    }
-
-    pub async fn run(&self, group: &Group, id: usize) -> conga::Result<Vec<u32>> {
-        let group = self.algorithm.as_ref().map_or(group.clone(), |name| group.with_algorithm(&Algorithm::named(name)));
-        let input: Vec<_> = self.input(id, self.input_len(group.size())).collect();
-        match self.collective {
-            Collective::AllReduce => group.all_reduce(input, Sum).await,
-            Collective::AllGather => group.all_gather(input).await,
-            Collective::AllToAll => group.all_to_all(input).await,
-            Collective::Broadcast => group.broadcast(input, self.salt as usize % group.size()).await,
-            Collective::ReduceScatter => group.reduce_scatter(input, Sum).await,
-            _ => group.scan(input, Sum).await,
+impl Work {
+    async fn run(&self, program: &Program, counters: Option<&Counters>, group: &Group) -> conga::Result<()> {
+        match self {
+            Self::Collective(call) => call.run(program, group).await,
+            Self::Sends(sends) => sends.run(program, group).await,
+            Self::Namesakes { dissenter, latecomer } => {
+                let everyone: Vec<_> = (0..group.size()).collect();
+                for dissenter in [None, Some(*dissenter)] {
+                    let team = group.subgroup_among(&everyone, "team").await?;
+                    if dissenter.is_some() && program.id == *latecomer {
+                        tokio::time::sleep(Duration::from_millis(20)).await;
+                    }
+                    let agreement = agree(program, &team, dissenter).await?;
+                    program.record.concur(format!("{} of {dissenter:?}", program.attempt(group)), agreement);
+                }
+                Ok(())
+            }
+            Self::Window => {
+                let next = group.ids().nth((group.rank() + 1) % group.size()).unwrap();
+                if let Some(counters) = counters.filter(|_| next < program.plan.hosts.len()) {
+                    counters.count(next, &mut Rng::with_seed(program.plan.seed)).await?;
+                }
+                group.barrier().await
+            }
         }
     }
+}
 
-    pub fn answer(&self, ids: &[usize], place: usize) -> Vec<u32> {
-        let input = |id: &usize| self.input(*id, self.input_len(ids.len()));
-        let block = |id: &usize| input(id).skip(place * self.count).take(self.count);
-        let mut sum = vec![0u32; self.count];
-        let mut add = |values: &mut dyn Iterator<Item = u32>| {
-            sum.iter_mut().zip(values).for_each(|(sum, value)| *sum = sum.wrapping_add(value))
-        };
-        match self.collective {
-            Collective::AllGather => return ids.iter().flat_map(input).collect(),
-            Collective::AllToAll => return ids.iter().flat_map(block).collect(),
-            Collective::Broadcast => return input(&ids[self.salt as usize % ids.len()]).collect(),
-            Collective::AllReduce => ids.iter().for_each(|id| add(&mut input(id))),
-            Collective::ReduceScatter => ids.iter().for_each(|id| add(&mut block(id))),
-            _ => ids[..=place].iter().for_each(|id| add(&mut input(id))),
-        }
-        sum
-    }
+async fn agree(program: &Program, group: &Group, dissenter: Option<usize>) -> conga::Result<String> {
+    let agreement = group.agree(dissenter != Some(program.id)).await?;
+    let has_dissent = dissenter.is_some_and(|id| group.rank_of(id).is_some() && !agreement.lost.contains(&id));
+    program.require(agreement.all != has_dissent, || format!("got {agreement:?} though {dissenter:?} voted false"));
+    program.require_none_wronged(|id| agreement.lost.contains(&id));
+    Ok(format!("{agreement:?}"))
 }

@@ -26,7 +26,7 @@ use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 pub use attempt::{Attempt, Rest};
 use conga_core::agreement::{Decision, Outcome, Vote};
@@ -44,6 +44,7 @@ pub use planner::choose;
 pub use replay::REPLAY_BYTES;
 pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
+use tokio::time::Instant;
 
 use crate::journal::Deed;
 use crate::lanes::NETWORK_TURNS;

@@ -14,8 +14,8 @@ use std::sync::Arc;
 use actix::prelude::*;
 use conga_core::wire::{Loss, Priority};
 use conga_core::{Departure, Error, NodeId};
-use open::{Caller, Link};
-pub(crate) use open::{listen_quic, listen_shm, listen_tcp};
+use open::Caller;
+pub(crate) use open::{Link, listen_quic, listen_shm, listen_tcp};
 use quinn::Endpoint;
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
@@ -272,6 +272,22 @@ impl Handler<Knock> for Connection {
                 connection.opened(result, context);
             }
         }));
+    }
+}
+
+/// A simulation has dialled or answered in this actor's place.
+#[cfg(feature = "simulation")]
+pub(crate) struct Opened(pub io::Result<Option<Link>>);
+
+#[cfg(feature = "simulation")]
+messages!(Opened);
+
+#[cfg(feature = "simulation")]
+impl Handler<Opened> for Connection {
+    type Result = ();
+
+    fn handle(&mut self, Opened(result): Opened, context: &mut Context<Self>) {
+        self.opened(result, context);
     }
 }
 

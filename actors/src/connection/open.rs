@@ -18,7 +18,7 @@ use crate::lanes::tcp::handshake::{Proven, Role};
 use crate::lanes::tcp::{self, Socket};
 use crate::{Lane, Node};
 
-pub(super) enum Link {
+pub(crate) enum Link {
     Shm(Box<ShmLink>),
     Quic(Connection),
     /// One of a lane's three.

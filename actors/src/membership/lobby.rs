@@ -6,25 +6,40 @@ use parking_lot::Mutex;
 use super::channel::Channel;
 
 #[derive(Default)]
-pub struct Lobby(Mutex<Vec<(Profile, Channel)>>);
+pub struct Lobby(Mutex<Vec<Applicant>>);
+
+pub(crate) struct Applicant {
+    profile: Profile,
+    /// A simulated one has none.
+    channel: Option<Channel>,
+}
 
 impl Lobby {
     pub(super) fn enter(&self, mut profile: Profile, channel: Channel) {
         profile.member.seen_at(channel.address());
-        self.0.lock().push((profile, channel));
+        self.0.lock().push(Applicant { profile, channel: Some(channel) });
+    }
+
+    #[cfg(feature = "simulation")]
+    pub(crate) fn simulate(&self, profile: Profile) {
+        self.0.lock().push(Applicant { profile, channel: None });
     }
 
     /// Those that have not given up.
     pub fn waiting(&self) -> Vec<Profile> {
         let mut waiting = self.0.lock();
-        waiting.retain(|(_, channel)| channel.connection.close_reason().is_none());
-        waiting.iter().map(|(profile, _)| profile.clone()).collect()
+        waiting.retain(|each| each.channel.as_ref().is_none_or(|channel| channel.connection.close_reason().is_none()));
+        waiting.iter().map(|each| each.profile.clone()).collect()
     }
 
     pub(super) fn take(&self, lifeline: u128) -> Option<Channel> {
+        self.remove(lifeline)?.channel
+    }
+
+    pub(crate) fn remove(&self, lifeline: u128) -> Option<Applicant> {
         let mut waiting = self.0.lock();
-        let place = waiting.iter().position(|(profile, _)| profile.member.lifeline == lifeline)?;
-        Some(waiting.remove(place).1)
+        let place = waiting.iter().position(|each| each.profile.member.lifeline == lifeline)?;
+        Some(waiting.remove(place))
     }
 }
 

@@ -1,33 +1,41 @@
-//! Whole jobs on one thread, with a simulated clock and network. The ranks are the real ones from the lanes upwards,
-//! and a seed fixes everything that happens.
+//! Whole jobs on one thread, with a simulated clock and network. The ranks are the real ones but for their network
+//! sockets, and a seed fixes everything that happens.
 
+mod faults;
 pub mod fuzz;
+mod links;
 mod network;
+mod process;
 mod wires;
+mod writes;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
 use actix::{Addr, AsyncContext, Context};
-use conga_core::wire::{Decoder, Loss, Member};
-use conga_core::{NodeId, Result};
+use conga_core::NodeId;
+use conga_core::wire::{Member, Membership as Wire};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
-pub use network::Network;
-use network::{Packet, Writer};
+use network::{Network, Packet};
+use process::Process;
+use tokio::sync::Notify;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use wires::Wiring;
+use writes::WriteStop;
+pub(crate) use writes::{is_stopped_in_write, wrote_back};
 
-use crate::connection::Lost;
-use crate::membership::{Command, Joined, Membership, MembershipActor, Received};
-use crate::memory::Pooled;
+use crate::connection::Connections;
+use crate::membership::{Joined, Lobby, Membership, MembershipActor};
 use crate::runtime::Unlinked;
-use crate::window::{Accepted, Pipe, WindowActor};
-use crate::{Lane, Node, Runtime, Settings};
+use crate::window::WindowActor;
+use crate::{Node, Runtime, Settings};
 
 thread_local! {
     static RANDOM: RefCell<Option<fastrand::Rng>> = const { RefCell::new(None) };
+    static JOB: RefCell<Weak<Job>> = const { RefCell::new(Weak::new()) };
 }
 
 /// In place of the system's, on a thread that is simulating.
@@ -35,23 +43,24 @@ pub(crate) fn random() -> Option<u128> {
     RANDOM.with_borrow_mut(|random| Some(random.as_mut()?.u128(..)))
 }
 
-/// Resolves to a rank once it has started.
-pub type Starting = LocalBoxFuture<'static, Result<Runtime>>;
+/// What each rank runs. Its process exits when that returns.
+pub type Main = Box<dyn Fn(Runtime) -> LocalBoxFuture<'static, ()>>;
 
-/// Rank `r` is on host `r % hosts`. Time passes only while every task waits.
-pub fn run<T>(seed: u64, settings: &Settings, hosts: usize, body: impl AsyncFnOnce(Network, Vec<Starting>) -> T) -> T {
+/// Starts a rank on each of `hosts`, and runs `body` beside them. Time passes only while every task waits.
+pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body: impl AsyncFnOnce(Rc<Job>) -> T) -> T {
     RANDOM.set(Some(fastrand::Rng::with_seed(seed)));
-    let clock = || tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
-    let result = actix::System::with_tokio_rt(|| clock().expect("it needs nothing of the system")).block_on(async {
-        let network = Network::new(seed, settings.size);
-        let job = Rc::new(Job { network: network.clone(), ranks: RefCell::default(), streams: RefCell::default() });
-        let member =
-            |rank: usize| Member { host: (rank % hosts) as u32, lanes: 0b111, crowding: 1, ..Member::default() };
-        let members: Vec<_> = (0..settings.size).map(member).map(Arc::new).collect();
-        let start = |rank| {
-            job.start(settings, Joined { me: NodeId(rank), members: members.clone(), admission: None, tracer: None })
-        };
-        let ranks = (0..settings.size as u32).map(start).collect();
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build();
+    let result = actix::System::with_tokio_rt(|| runtime().expect("there are descriptors for it")).block_on(async {
+        let settings = Settings { size: hosts.len(), polls: false, measure: false, ..settings.clone() };
+        let (ranks, early, neighbours, ended) = Default::default();
+        let job = Rc::new(Job { settings, main, network: Network::new(seed), ranks, early, neighbours, ended });
+        JOB.set(Rc::downgrade(&job));
+        let first_on = |host: &usize| hosts.iter().position(|other| other == host).unwrap_or(0) as u32;
+        let seated = |host: &usize| Arc::new(Member { host: first_on(host), ..member(&job.settings, *host) });
+        let members: Vec<_> = hosts.iter().map(seated).collect();
+        for me in (0..hosts.len() as u32).map(NodeId) {
+            job.start(Joined { me, members: members.clone(), admission: None, tracer: None });
+        }
         let delivering = job.clone();
         actix::spawn(async move {
             loop {
@@ -59,91 +68,127 @@ pub fn run<T>(seed: u64, settings: &Settings, hosts: usize, body: impl AsyncFnOn
                 delivering.deliver(from, to, packet);
             }
         });
-        let result = body(network, ranks).await;
-        job.streams.take();
-        job.ranks.take().iter().for_each(|rank| rank.node.shut_down());
+        let result = body(job.clone()).await;
+        for rank in job.ranks.take().into_values() {
+            rank.process.exit();
+            rank.node.shut_down();
+            // Memory that is kept for a neighbour would be leaked, and its arena with it.
+            rank.node.known_peers().for_each(|peer| peer.released());
+        }
         result
     });
     RANDOM.set(None);
     result
 }
 
-struct Rank {
-    node: Arc<Node>,
-    wiring: Wiring,
-    windows: Addr<WindowActor>,
-    lanes: BTreeSet<(NodeId, u8)>,
+fn member(settings: &Settings, host: usize) -> Member {
+    let lanes = settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8);
+    Member { machine: host as u64, lanes, crowding: 1, ..Member::default() }
 }
 
-/// Its ends, lane and priority.
-type Stream = (NodeId, NodeId, u8, u8);
+struct Rank {
+    node: Arc<Node>,
+    process: Process,
+    connections: Rc<Connections>,
+    windows: Addr<WindowActor>,
+    /// What has arrived for membership, and from each peer for the rank's own thread.
+    words: UnboundedSender<(NodeId, Packet)>,
+    data: RefCell<BTreeMap<NodeId, UnboundedSender<Packet>>>,
+    fails_link: Cell<bool>,
+    fails_window_link: Cell<bool>,
+    write_stop: Cell<WriteStop>,
+}
 
-struct Job {
+pub struct Job {
+    settings: Settings,
+    main: Main,
     network: Network,
-    ranks: RefCell<Vec<Rank>>,
-    streams: RefCell<BTreeMap<Stream, Decoder<Pooled>>>,
+    ranks: RefCell<BTreeMap<NodeId, Rc<Rank>>>,
+    /// What has reached newcomers before their welcome.
+    early: RefCell<BTreeMap<NodeId, Vec<(NodeId, Packet)>>>,
+    /// Pairs of which one has dialled the other over shared memory.
+    neighbours: RefCell<BTreeSet<(NodeId, NodeId)>>,
+    ended: Notify,
 }
 
 impl Job {
-    fn start(self: &Rc<Self>, settings: &Settings, joined: Joined) -> Starting {
-        let (me, settings) = (joined.me, Settings { polls: false, measure: false, ..settings.clone() });
-        let ((sender, events), context) = (tokio::sync::mpsc::unbounded_channel(), Context::new());
-        let (wiring, membership) =
-            (Wiring::new(me, self.network.clone()), Membership { actor: context.address(), lobby: Arc::default() });
-        context.run(MembershipActor::new(&settings, &joined, Some(Box::new(wiring.clone())), None, sender));
-        let rank = Unlinked::new(settings, joined, membership).expect("there is memory for a rank");
-        let (node, job) = (rank.node.clone(), self.clone());
-        let windows =
-            WindowActor::simulate(&node, Box::new(move |to| job.clone().dial_window(me, to).map(Ok).boxed_local()));
-        self.ranks.borrow_mut().push(Rank { node: node.clone(), wiring, windows, lanes: BTreeSet::new() });
-        let (network, dialler) = (self.network.clone(), node.clone());
-        let dial = move |to| {
-            dialler.membership.command(Command::Route(to, tokio::sync::oneshot::channel().0));
-            [Lane::Quic, Lane::Tls].into_iter().for_each(|lane| network.post(me, to, Packet::Open(lane)));
-        };
-        rank.run(events, dial, move |id, lost| lose(&node, id, lost)).boxed_local()
+    /// Those that have started, and have neither exited nor crashed.
+    pub fn living_ranks(&self) -> Vec<usize> {
+        self.ranks.borrow().iter().filter(|(_, rank)| !rank.process.is_gone()).map(|(id, _)| id.index()).collect()
     }
 
-    async fn dial_window(self: Rc<Self>, from: NodeId, to: NodeId) -> Pipe {
-        let membership = self.ranks.borrow()[from.index()].node.membership.clone();
-        membership.route(to).await;
-        self.network.cross(from, to).await;
-        let (ours, theirs) = self.network.pipe(from, to);
-        self.ranks.borrow()[to.index()].windows.do_send(Accepted(from, Pipe::new(theirs, false)));
-        Pipe::new(ours, false)
-    }
-
-    fn deliver(&self, from: NodeId, to: NodeId, packet: Packet) {
-        let mut ranks = self.ranks.borrow_mut();
-        let Some(Rank { node, wiring, lanes, .. }) = ranks.get_mut(to.index()) else { return };
-        let peer = || node.peer(from.index()).expect("it is in the job");
-        match packet {
-            Packet::Word(message) if wiring.accepts(from) => node.membership.actor.do_send(Received(from, message)),
-            Packet::Closed(how) => node.membership.command(Command::Lost(Loss {
-                id: from,
-                proof: (!how.is_dismissal()).then(|| self.network.outvoted_by(from)),
-                how,
-            })),
-            Packet::Open(lane) if lanes.insert((from, lane as u8)) => {
-                self.network.post(to, from, Packet::Open(lane));
-                peer().attach(
-                    Box::new(Writer { network: self.network.clone(), from: to, to: from, lane }),
-                    lane.abilities(),
-                    None,
-                );
-                node.groups.nudge();
-            }
-            Packet::Bytes(lane, priority, bytes) if peer().lost.get().is_none() => {
-                let mut streams = self.streams.borrow_mut();
-                let stream = streams.entry((from, to, lane as u8, priority as u8));
-                let decoder = stream.or_insert_with(|| Decoder::new(node.settings.limits));
-                crate::lanes::take_in(node, peer(), lane, decoder, &bytes).expect("no rank breaks the protocol");
-            }
-            _ => {}
+    pub async fn until_ended(&self) {
+        while !self.living_ranks().is_empty() {
+            self.ended.notified().await;
         }
     }
-}
 
-fn lose(node: &Arc<Node>, id: NodeId, Lost(how): Lost) {
-    node.lose(node.peer(id.index()).expect("it is in the job"), &how);
+    /// A digest of when every packet arrived, and what it held.
+    pub fn history(&self) -> u64 {
+        self.network.history()
+    }
+
+    fn rank(&self, id: NodeId) -> Rc<Rank> {
+        self.ranks.borrow()[&id].clone()
+    }
+
+    fn living(&self, id: NodeId) -> Option<Rc<Rank>> {
+        self.ranks.borrow().get(&id).filter(|rank| !rank.process.is_gone()).cloned()
+    }
+
+    fn start(self: &Rc<Self>, joined: Joined) {
+        let (me, settings) = (joined.me, Settings { is_newcomer: joined.admission.is_some(), ..self.settings.clone() });
+        let process = Process::start(self.network.random());
+
+        let in_background = process.background.tasks().enter();
+        let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
+        let ((sender, events), (words, arrived)) = (unbounded_channel(), unbounded_channel());
+        let wiring = Wiring::new(&joined, self.network.clone(), lobby.clone());
+        let membership = Membership { actor: context.address(), lobby };
+        actix::spawn(wiring.clone().read(arrived, context.address()));
+        context.run(MembershipActor::new(&settings, &joined, Some(Box::new(wiring)), None, sender));
+        let unlinked = {
+            let _on_main = process.main.tasks().enter();
+            Unlinked::new(settings, joined, membership).expect("there is memory for a rank")
+        };
+        let (node, job) = (unlinked.node.clone(), self.clone());
+        let windows = WindowActor::simulate(&node, Box::new(move |to| job.clone().dial_window(me, to).boxed_local()));
+        drop(in_background);
+
+        let connections = Connections::new(node.clone(), None, unlinked.poller.clone());
+        let (job, dialler, losing) = (self.clone(), self.clone(), connections.clone());
+        process.main.tasks().spawn_local(async move {
+            let started = unlinked.run(events, move |to| dialler.dial(me, to), move |id, lost| losing.send(id, lost));
+            (job.main)(started.await.expect("a simulated rank starts")).await;
+            job.rank(me).process.exit();
+            job.ended.notify_waiters();
+        });
+        let (data, fails_link, fails_window_link, write_stop) = Default::default();
+        let rank = Rank { node, process, connections, windows, words, data, fails_link, fails_window_link, write_stop };
+        self.ranks.borrow_mut().insert(me, Rc::new(rank));
+    }
+
+    fn deliver(self: &Rc<Self>, from: NodeId, to: NodeId, packet: Packet) {
+        let rank = self.ranks.borrow().get(&to).cloned();
+        match (rank, packet) {
+            (Some(_), Packet::Word(Wire::Welcome(..))) => panic!("two newcomers were given the number {}", to.0),
+            (None, Packet::Word(Wire::Welcome(directory, admission))) => {
+                let members = directory.members.into_iter().map(Arc::new).collect();
+                self.start(Joined { me: to, members, admission, tracer: None });
+                let early = self.early.borrow_mut().remove(&to);
+                early.into_iter().flatten().for_each(|(from, packet)| self.deliver(from, to, packet));
+            }
+            (None, packet) => self.early.borrow_mut().entry(to).or_default().push((from, packet)),
+            (Some(rank), _) if rank.process.has_exited() => {}
+            (Some(rank), packet) if packet.is_for_membership() => drop(rank.words.send((from, packet))),
+            (Some(rank), packet) => {
+                let listen = || {
+                    let (sender, packets) = unbounded_channel();
+                    rank.process.main.tasks().spawn_local(self.clone().read(from, to, packets));
+                    sender
+                };
+                let _ = rank.data.borrow_mut().entry(from).or_insert_with(listen).send(packet);
+            }
+        }
+    }
 }

@@ -1,0 +1,88 @@
+//! What a test can do to a job. A fault for a rank that has not started, or is gone, does nothing.
+
+use std::time::Duration;
+
+use conga_core::NodeId;
+use conga_core::wire::{Member, Profile};
+
+use super::{Job, WriteStop};
+
+fn id(rank: usize) -> NodeId {
+    NodeId(rank as u32)
+}
+
+impl Job {
+    /// A killed process is missed at once on its host. One whose host fails only falls silent.
+    pub fn crash(&self, rank: usize, is_killed: bool) {
+        let Some(crashed) = self.living(id(rank)) else { return };
+        self.network.crash(id(rank), is_killed);
+        if is_killed {
+            crashed.process.exit();
+        } else {
+            crashed.process.stop_for_good();
+        }
+        self.ended.notify_waiters();
+    }
+
+    /// As SIGSTOP, and SIGCONT after `time`.
+    pub fn stop(&self, rank: usize, time: Duration) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.process.stop(time);
+        }
+    }
+
+    /// As `stop`, once the rank is in the middle of writing into a neighbour's loan.
+    pub fn stop_in_write(&self, rank: usize, time: Duration) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.write_stop.set(WriteStop::Due(time));
+        }
+    }
+
+    /// As a handler that computes for `time`. Membership and windows go on.
+    pub fn block(&self, rank: usize, time: Duration) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.process.main.hold(time);
+        }
+    }
+
+    /// The network carries nothing between `ranks` and the others until a later call. Unix sockets and shared memory
+    /// are not affected.
+    pub fn partition(&self, ranks: &[usize]) {
+        self.network.partition(ranks.iter().copied().map(id).collect());
+    }
+
+    /// Resets the TCP connections between `ranks` and the others, and loses what they were carrying.
+    pub fn reset(&self, ranks: &[usize]) {
+        let others = self.living_ranks().into_iter().filter(|other| !ranks.contains(other));
+        others.for_each(|other| ranks.iter().for_each(|rank| self.network.reset(id(*rank), id(other))));
+    }
+
+    /// Counting from 1.
+    pub fn fail_allocation(&self, rank: usize, nth: usize) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.node.memory.accounts.fail_allocation(nth);
+        }
+    }
+
+    /// The rank finds no descriptor for the next data link that it dials.
+    pub fn fail_link(&self, rank: usize) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.fails_link.set(true);
+        }
+    }
+
+    /// The same, for a link of its windows.
+    pub fn fail_window_link(&self, rank: usize) {
+        if let Some(rank) = self.living(id(rank)) {
+            rank.fails_window_link.set(true);
+        }
+    }
+
+    /// A process on `host` asks `rank` to let it in. It starts once it is welcomed.
+    pub fn apply(&self, rank: usize, host: usize) {
+        if let Some(rank) = self.living(id(rank)) {
+            let member = Member { lifeline: self.network.random().u128(..), ..super::member(&self.settings, host) };
+            rank.node.membership.lobby.simulate(Profile { size: 1, member, cpus: (0..64).collect() });
+        }
+    }
+}
