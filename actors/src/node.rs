@@ -63,11 +63,11 @@ impl Node {
     ) -> Result<Arc<Self>> {
         let (seats, settings) = (Seats::new(members), Settings { rank: me.index(), ..settings });
         let memory = Arc::new(Memories::new(&settings)?);
-        let windows = Windows::new(me, memory.clone(), settings.polls)?;
+        let (window_file, waits) = (Windows::file()?, Waits::new(me));
         let journal = Arc::<Journal>::default();
         Ok(Arc::new_cyclic(|node| Self {
-            windows,
-            waits: Waits::new(me),
+            windows: Windows::new(node.clone(), window_file, memory.clone(), waits.clone(), &settings),
+            waits,
             membership,
             signal: Arc::default(),
             scheduler,

@@ -24,6 +24,9 @@ pub struct Agreement {
 const DONE: u64 = 1;
 const NO_LOSS: u64 = 2;
 const NO_FAULT: u64 = 4;
+/// How often in a row a step is run again for a lost rank that then votes. It may have died just after its vote, but
+/// if it goes on voting, only a link to it is broken.
+const RETRIES: usize = 2;
 
 impl Group {
     /// Fails the group's running and later collectives on every member. One rank calls it, so that the others
@@ -83,6 +86,7 @@ impl Group {
     /// Dropping the future during the step drops the step, and leaves the others waiting until this rank agrees,
     /// returns or dies. After the step its vote counts, but this handle does not follow the others to a new group.
     pub async fn commit<T>(&mut self, mut step: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
+        let mut fruitless = 0;
         loop {
             let interrupted = self.inner().notice(0).map(|cause| self.interruption(cause));
             let outcome = match select(pin!(step(self)), pin!(interrupted)).await {
@@ -95,8 +99,9 @@ impl Group {
                 return outcome;
             }
             let old = std::mem::replace(self, survivors);
+            fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
             // Any error may come of a loss. One that does not will come again.
-            if self.size() == old.size() && flags != NO_FAULT {
+            if fruitless > if flags == NO_FAULT { RETRIES } else { 0 } {
                 let problem = format!("a step on group {:?} failed on another rank", old.name());
                 return Err(outcome.err().unwrap_or(Error::invalid(problem)));
             }
@@ -116,7 +121,8 @@ impl Group {
             Error::RankLost { rank, how } | Error::Collective { cause: Revocation::RankLost { rank, how }, .. }
                 if self.rank_of(*rank).is_some() =>
             {
-                (NO_FAULT, *how != Departure::Left)
+                // A link that broke is no news to the others.
+                (NO_FAULT, *how != Departure::Left && self.node().loss_of(*rank).is_some())
             }
             Error::Revoked { cause: Revocation::Cancelled { .. }, .. }
             | Error::Collective { cause: Revocation::Cancelled { .. }, .. } => (NO_LOSS | NO_FAULT, false),

@@ -43,7 +43,7 @@ pub struct WindowBuilder<T, K = Atomic> {
 impl Group {
     /// Begins a window of this group, in which this rank has `len` zeros and whatever it then acquires. Every rank
     /// opens one of that name, with a length of its own. The nth opening of a name on one rank meets the nth on
-    /// the others.
+    /// the others. This handle's [deadline](Self::with_deadline) bounds every call on the window.
     pub fn window<T: Element>(&self, name: &str, len: usize) -> WindowBuilder<T> {
         WindowBuilder::new(self.node(), Some(self.plain()), self.members().nodes.clone(), name, len)
     }
@@ -63,7 +63,8 @@ impl<T: Element> WindowBuilder<T> {
     fn new(node: &Arc<Node>, group: Option<Group>, members: Arc<[NodeId]>, name: &str, len: usize) -> Self {
         let blueprint = Blueprint {
             name: name.into(),
-            group: group.as_ref().map_or("", Group::name).into(),
+            group: group.as_ref().map(|group| group.members().clone()),
+            deadline: group.as_ref().and_then(Group::deadline),
             members,
             kind: format!("an atomic window of {}", element_name::<T>()),
             is_locked: false,

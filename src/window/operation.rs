@@ -56,7 +56,7 @@ impl<R> Operation<R> {
         let mut rest = match state {
             State::Done(_) | State::Taken => None,
             State::Failed(failed) => Some(err(failed.0).boxed()),
-            State::Waiting(mut waiting) => waiting.0.pop().map(|ticket| ticket.release().map(Ok).boxed()),
+            State::Waiting(mut waiting) => waiting.0.pop().map(|ticket| ticket.release().boxed()),
         };
         poll_fn(move |context| rest.as_mut().map_or(Poll::Ready(Ok(())), |rest| rest.poll_unpin(context)))
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use conga::prelude::*;
+use conga::window::{DuctKind, Topology};
 use conga::{Config, Error, Spawn};
 
 use crate::actors::*;
@@ -68,6 +69,34 @@ fn a_deadline_passes_while_the_ranks_thread_is_blocked() {
             assert_late(world.lookup_all::<Log>("log").await, &["looking up"]);
         };
         std::thread::spawn(|| futures::executor::block_on(calls)).join().unwrap();
+        Ok(())
+    });
+}
+
+#[test]
+fn a_windows_calls_take_the_deadline_of_its_group() {
+    on_each_lane(2, async |rank| {
+        let (world, hasty) = (rank.world(), rank.world().with_deadline(SHORT));
+        let early = (rank.id() == 0).then(|| hasty.window::<u8>("late", 1).open()).transpose()?;
+        if let Some(window) = &early {
+            assert_late(window.part(1).await, &["rank 1 to open window \"late\""]);
+            assert_late(window.regions_at(1).await, &["rank 1 to open window \"late\""]);
+            assert_late(hasty.ducts::<u8>("ducts", DuctKind::Latest, &Topology::ring()).await, &["\"ducts\""]);
+        }
+        let locked = if rank.id() == 0 { &hasty } else { world }.window::<u8>("locked", 1).locked().open()?;
+        let held = if rank.id() == 1 { Some(locked.lock(1).await?) } else { None };
+        world.barrier().await?;
+        if rank.id() == 0 {
+            while let Err(Error::Deadline { .. }) = locked.part(1).await {}
+            assert_late(locked.lock(1).await, &["the lock of window \"locked\" of rank 1"]);
+            assert_late(locked.lock_shared(1).await, &["the lock of window \"locked\" of rank 1"]);
+        }
+        world.barrier().await?;
+        // The requests that were late have given up their places.
+        if let Some(held) = held {
+            drop(held);
+            drop(locked.lock(1).await?);
+        }
         Ok(())
     });
 }

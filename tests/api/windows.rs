@@ -394,3 +394,76 @@ fn a_window_fails_once_its_rank_has_shut_down() {
         assert!(matches!(window.put(window.local(), &[1]).wait(), Err(Error::ShutDown { .. })));
     }
 }
+
+#[test]
+fn windows_and_ducts_of_one_name_on_groups_of_one_name_are_kept_apart() {
+    on_each_lane(3, async |rank| {
+        let first = rank.world().subgroup_among(&[0, 1, 2], "twin").await?;
+        let second = rank.world().subgroup_among(&[0, 1, 2], "twin").await?;
+        let mut groups = [(1u8, first), (2, second)];
+        groups.rotate_left(rank.id() % 2);
+        let mut opened = Vec::new();
+        for (mark, group) in &groups {
+            let ring = conga::window::Topology::ring();
+            let ducts = group.ducts::<u8>("d", conga::window::DuctKind::Latest, &ring);
+            opened.push((*mark, group.window::<u8>("w", usize::from(*mark)).open()?, ducts));
+        }
+        let mut outlets = Vec::new();
+        for (mark, window, ducts) in opened {
+            assert_eq!(window.part(next(&rank)).await?.len(), usize::from(mark));
+            let mut ducts = ducts.await?;
+            for inlet in &mut ducts.inlets {
+                inlet.put(&mark)?;
+                inlet.flush().await?;
+            }
+            outlets.extend(ducts.outlets.into_iter().map(|outlet| (mark, outlet)));
+        }
+        rank.world().barrier().await?;
+        assert!(outlets.iter_mut().all(|(mark, outlet)| outlet.take() == Some(*mark)));
+        Ok(())
+    });
+}
+
+#[test]
+fn a_window_that_a_rank_drops_its_group_without_opening_fails_there_and_is_freed() {
+    on_each_lane(3, async |rank| {
+        for absent in 0..3 {
+            let (group, rest) = (rank.world().split(0, 0).await?, rank.world().split((rank.id() == absent).into(), 0));
+            let (rest, other) = (rest.await?, (3 - absent).wrapping_sub(rank.id()));
+            if rank.id() == absent {
+                continue;
+            }
+            let window = group.window::<u8>("w", 1).open()?;
+            assert_says(window.part(absent).await.unwrap_err(), &["its group has been dropped"]);
+            // The first to close goes on serving the other.
+            if rank.id() < other {
+                window.close().await?;
+                rest.barrier().await?;
+            } else {
+                rest.barrier().await?;
+                assert_eq!(window.swap(window.part(other).await?, 1).await?, 0);
+            }
+        }
+        drains(&rank).await;
+        Ok(())
+    });
+}
+
+#[test]
+fn operations_past_the_backlog_are_refused_and_the_rest_are_applied() {
+    on_each([Config::new().lanes([Lane::Tcp]).measure(false)], 2, async |rank| {
+        let window = rank.world().window::<u8>("w", 4 << 20).open()?;
+        if rank.id() == 0 {
+            let (place, mut last) = (window.part(1).await?, 0);
+            let puts: Vec<_> = (1..=100).map(|mark| (mark, window.put(place, &vec![mark; 4 << 20]))).collect();
+            for (mark, put) in puts {
+                match put.await {
+                    Ok(()) => last = mark,
+                    Err(error) => assert!(matches!(error, Error::Limit { .. }) && mark > 64, "{error}"),
+                }
+            }
+            assert_eq!(window.get(place.slice(..3)?).await?, [last; 3]);
+        }
+        window.fence().await
+    });
+}

@@ -124,3 +124,84 @@ fn heat_matches_the_serial_run_and_draws_the_same_picture() {
     });
     assert!(pictures[0].starts_with(b"\x89PNG") && pictures.iter().all(|picture| *picture == pictures[0]));
 }
+
+/// Lets this process open no more files, until the result is called.
+fn exhaust_descriptors() -> impl FnOnce() {
+    use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+    let before = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..before }).unwrap();
+    move || setrlimit(Resource::Nofile, before).unwrap()
+}
+
+#[test]
+fn a_rank_with_no_descriptor_left_fails_the_step_on_every_rank_and_recovers() {
+    let rank = as_rank(async |rank: Rank| {
+        let (mut group, me) = (rank.world().clone(), rank.id());
+        let window = group.window::<u64>("w", 1).open()?;
+        let origin: usize = std::env::var("ORIGIN").unwrap().parse().unwrap();
+        // Every link but the windows' is open.
+        for (to, from) in [1, 2].map(|step| ((me + step) % 3, (me + 3 - step) % 3)) {
+            group.send_recv([0u8], to, [0u8], from, 0).await?;
+        }
+        group.agree(true).await?;
+        let restore = (me == 1).then(exhaust_descriptors);
+        group.barrier().await?;
+        let step = async |group: &Group| {
+            if me == origin {
+                window.accumulate(window.part(1 - origin).await?, &[1], Sum).await?;
+            }
+            group.barrier().await
+        };
+        println!("saw {}", group.commit(step).await.unwrap_err());
+        restore.into_iter().for_each(|restore| restore());
+        group.barrier().await?;
+        group.commit(step).await?;
+        assert_eq!((group.size(), window.get(window.local()).await?), (3, vec![(me + origin == 1).into()]));
+        Ok(())
+    });
+    // Rank 1 cannot dial, or cannot accept. QUIC accepts with no descriptor.
+    for (lane, origin) in [("shm", 1), ("quic", 1), ("tcp", 1), ("shm", 0), ("tcp", 0)] {
+        let mut job = launched(3, lane, rank());
+        let said = run(job.env("ORIGIN", origin.to_string()).env("CONGA_TIMEOUT", "2")).succeeded();
+        let cause = format!("saw cannot reach the windows of rank {}", 1 - origin);
+        assert!(said.matches("saw ").count() == 3 && said.contains(&cause), "over {lane}: {said}");
+    }
+}
+
+#[test]
+fn a_deadline_bounds_operations_on_a_stopped_target() {
+    let rank = as_rank(async |rank: Rank| {
+        let hasty = rank.world().with_deadline(Duration::from_millis(100));
+        let window = hasty.window::<u8>("w", 1 << 20).open()?;
+        let place = loop {
+            if let Ok(place) = window.part(1).await {
+                break place;
+            }
+        };
+        rank.world().barrier().await?;
+        println!("ready");
+        let is_late = |outcome| matches!(outcome, Err(conga::Error::Deadline { .. }));
+        if rank.id() == 0 {
+            while !is_late(window.swap(place, 1).await.map(drop)) {}
+            while !is_late(window.put(place, &vec![2; 1 << 20]).issue().await) {}
+            while !is_late(window.put(place, &[3]).await) {}
+            while !is_late(window.put(place, &[3]).issue().await.and(window.flush().await)) {}
+            println!("late");
+            while is_late(window.flush().await) {}
+        }
+        rank.world().barrier().await?;
+        // They were not taken back.
+        assert!(rank.id() != 1 || window.get(place.slice(..2)?).await? == [3, 2]);
+        Ok(())
+    });
+    let job = ByHand::new();
+    let start = |id| Running::start(job.rank(rank(), id, 2).env("CONGA_LANES", "quic").env("CONGA_TIMEOUT", "60"));
+    let [mut origin, mut target] = [0, 1].map(start);
+    target.line("ready");
+    origin.line("ready");
+    target.signal(Signal::STOP);
+    origin.line("late");
+    target.signal(Signal::CONT);
+    origin.finish().succeeded();
+    target.finish().succeeded();
+}

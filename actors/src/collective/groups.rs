@@ -103,6 +103,11 @@ impl Groups {
         self.table.lock().entries.len()
     }
 
+    /// Whether this rank may still use the group that it numbered `id`.
+    pub(crate) fn has(&self, id: u32) -> bool {
+        id == 0 || self.table.lock().entries.contains_key(&id)
+    }
+
     fn all(&self) -> Vec<Arc<Group>> {
         let table = self.table.lock();
         let formed = table.entries.values().filter_map(|entry| match entry {
@@ -131,7 +136,11 @@ impl Groups {
                 failure.into_iter().for_each(|failure| table.failures.push_front((id, failure)));
                 table.failures.truncate(REMEMBERED_FAILURES);
             }
-            None => {}
+            None => return,
+        }
+        drop(table);
+        if let Some(node) = self.world.node.upgrade() {
+            node.windows.end_group(id);
         }
     }
 

@@ -84,7 +84,8 @@ impl Member {
         let region = (Region { peer: self.node.id(), offset: 0, bytes: 3 }, vec![1, 2, 3]);
         let blueprint = Blueprint {
             name: "w".into(),
-            group: String::new(),
+            group: None,
+            deadline: None,
             members: self.node.groups.world.members.nodes.clone(),
             kind: "bytes".into(),
             is_locked: false,

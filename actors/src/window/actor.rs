@@ -1,6 +1,7 @@
 //! The actor itself: it dials and serves links, and acts on the loss of a rank.
 
 use std::collections::HashMap;
+use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -10,10 +11,12 @@ use actix::dev::channel::AddressReceiver;
 use actix::prelude::*;
 use conga_core::{Departure, Error, NodeId};
 use futures::future::{BoxFuture, FutureExt, LocalBoxFuture};
+use tokio::io::AsyncReadExt;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
 use super::link::Link;
+use super::opening::Owner;
 use super::transport::{Dialler, Pipe};
 use super::{pump, serve};
 use crate::Node;
@@ -26,6 +29,8 @@ const POLL_TIME: Duration = Duration::from_micros(100);
 const LAST_WORDS: Duration = Duration::from_millis(50);
 /// How long a neighbour that is lost may keep its locks before their waiters fail.
 const DYING_TIME: Duration = Duration::from_secs(1);
+/// Between a refusal of a link's operations and the next attempt to dial it.
+const REDIAL_TIME: Duration = Duration::from_millis(100);
 /// What a rank's link to itself holds.
 const LOOP_BYTES: usize = 256 << 10;
 
@@ -69,10 +74,10 @@ pub(crate) type Dial = Box<dyn Fn(NodeId) -> LocalBoxFuture<'static, std::io::Re
 
 pub(crate) struct WindowActor {
     node: Arc<Node>,
-    dial: Dial,
+    dial: Rc<Dial>,
     vigil: Arc<Vigil>,
     /// The tasks that serve ranks beyond this host, which end if their rank is lost.
-    serving: HashMap<NodeId, JoinHandle<()>>,
+    serving: HashMap<NodeId, Vec<JoinHandle<()>>>,
 }
 
 impl Actor for WindowActor {
@@ -92,35 +97,90 @@ impl WindowActor {
             actix::spawn(vigil.clone().keep());
         }
         let dialler = Rc::new(Dialler::listen(node.clone(), listeners, actor, vigil.clone()));
-        let dial = Box::new(move |to| {
+        let dial: Dial = Box::new(move |to| {
             let dialler = dialler.clone();
             async move { dialler.dial(to).await }.boxed_local()
         });
-        context.run(Self { node, dial, vigil, serving: HashMap::new() });
+        context.run(Self { node, dial: dial.into(), vigil, serving: HashMap::new() });
     }
 
     /// On this thread, with no listeners.
     #[cfg(feature = "simulation")]
     pub fn simulate(node: &Arc<Node>, dial: Dial) -> Addr<Self> {
-        let actor = Self { node: node.clone(), dial, vigil: Arc::default(), serving: HashMap::new() };
+        let actor = Self { node: node.clone(), dial: dial.into(), vigil: Arc::default(), serving: HashMap::new() };
         node.windows.actor.get_or_init(|| actor.start()).clone()
     }
 
     fn lose(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
         let windows = &self.node.windows;
-        windows.table.lock().lost.insert(id, how.clone());
+        let mut table = windows.table.lock();
+        table.lost.insert(id, how.clone());
+        table.forget(Owner::Pair(id));
+        let link = table.links.remove(&id);
+        drop(table);
         match self.serving.remove(&id) {
-            // It reaches the windows only through that task, so it can do no harm even if it resumes.
-            Some(task) => {
-                task.abort();
+            // It reaches the windows only through those tasks, so it can do no harm even if it resumes.
+            Some(tasks) => {
+                tasks.iter().for_each(JoinHandle::abort);
                 windows.reap(id);
             }
             // If its process has ended, the end of its link proves that first.
             None => drop(context.run_later(DYING_TIME, move |actor, _| actor.node.windows.condemn(id))),
         }
-        windows.cut(&windows.link(id), &Error::RankLost { rank: id.index(), how });
+        if let Some(link) = link {
+            windows.cut(&link, &Error::RankLost { rank: id.index(), how: how.clone() });
+            if matches!(how, Departure::Left | Departure::Failed(_) | Departure::Died) {
+                link.release_kept();
+            }
+        }
         windows.close_without(id);
     }
+}
+
+/// Fails if the target is not seen to be lost, and yet does not answer. Its actor never waits for user code, so it can
+/// only be that it cannot accept the link, or that the path is blocked.
+async fn dial_in_time(node: &Node, dial: &Dial, to: NodeId) -> io::Result<Pipe> {
+    /// Time is counted in steps, so that a pause of this rank's own uses up only one.
+    const STEPS: u32 = 8;
+    let mut dialled = dial(to);
+    let Some(silence) = node.settings.silence else { return dialled.await };
+    for _ in 0..2 * STEPS {
+        if let Ok(dialled) = tokio::time::timeout(silence / STEPS, &mut dialled).await {
+            return dialled;
+        }
+    }
+    Err(io::Error::other("it lives but accepts no link; is it out of descriptors, or behind a firewall?"))
+}
+
+/// Dials until the link opens or its target is gone. Any other failure refuses only the operations so far.
+async fn open(node: &Node, dial: &Dial, link: &Arc<Link>) -> io::Result<Pipe> {
+    let mut was_dropped = false;
+    loop {
+        let error = match dial_in_time(node, dial, link.to).await {
+            Ok(pipe) => return Ok(pipe),
+            Err(error) => error,
+        };
+        if error.kind() == ErrorKind::ConnectionRefused || error.get_ref().is_some_and(is_from_quic) {
+            return Err(error);
+        }
+        // A target that died during the handshake refuses the next attempt.
+        let is_dropped =
+            matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+        if is_dropped && !std::mem::replace(&mut was_dropped, true) {
+            tokio::time::sleep(LAST_WORDS).await;
+            continue;
+        }
+        let error = Error::system(&format!("reach the windows of rank {}", link.to.0), error);
+        link.refuse(&error, |window| node.windows.record_loss(window, error.clone()));
+        was_dropped = false;
+        tokio::time::sleep(REDIAL_TIME).await;
+        link.work(false).await;
+    }
+}
+
+fn is_from_quic(error: &(dyn std::error::Error + Send + Sync + 'static)) -> bool {
+    let mut causes = std::iter::successors(Some(error as &dyn std::error::Error), |cause| cause.source());
+    causes.any(|cause| cause.is::<quinn::ConnectionError>())
 }
 
 /// Drives a link until it is cut, and cuts it if it ends.
@@ -150,7 +210,8 @@ impl Handler<Command> for WindowActor {
                     context.notify(Accepted(link.to, Pipe::new(theirs, true)));
                     std::future::ready(Ok(Pipe::new(ours, true))).boxed_local()
                 } else {
-                    (self.dial)(link.to)
+                    let (node, dial, link) = (node.clone(), self.dial.clone(), link.clone());
+                    async move { open(&node, &dial, &link).await }.boxed_local()
                 };
                 actix::spawn(async move {
                     let dialled = tokio::select! {
@@ -176,22 +237,26 @@ impl Handler<Command> for WindowActor {
 impl Handler<Accepted> for WindowActor {
     type Result = ();
 
-    fn handle(&mut self, Accepted(origin, pipe): Accepted, _: &mut Context<Self>) {
+    fn handle(&mut self, Accepted(origin, mut pipe): Accepted, _: &mut Context<Self>) {
         if self.node.windows.table.lock().lost.contains_key(&origin) {
             return;
         }
         let (node, vigil, is_near) = (self.node.clone(), self.vigil.clone(), pipe.is_near);
         let task = actix::spawn(async move {
-            let Err(error) = serve::run(&node, origin, pipe, &vigil).await;
+            // An origin that gave up while it dialled holds no lock through this link, but may through the next.
+            let Ok(first @ 1..) = pipe.read.read_u64_le().await else { return };
+            let Err(error) = serve::run(&node, origin, pipe, first, &vigil).await;
             tracing::debug!(origin = origin.0, %error, "a window link ended");
-            if is_near && error.kind() == std::io::ErrorKind::InvalidData {
+            if is_near && error.kind() == ErrorKind::InvalidData {
                 node.windows.condemn(origin);
             } else {
                 node.windows.reap(origin);
             }
         });
         if !is_near {
-            self.serving.insert(origin, task);
+            let tasks = self.serving.entry(origin).or_default();
+            tasks.retain(|task| !task.is_finished());
+            tasks.push(task);
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use conga_core::limits::SLICE_BYTES;
-use conga_core::wire::window::Request;
+use conga_core::wire::window::{REQUEST_BYTES, Request};
 
 use super::on_device::Export;
 
@@ -11,6 +11,22 @@ pub(super) enum Outgoing {
     Requests(Vec<u8>),
     /// An operation on GPU memory, whose requests are made in their turn.
     Export(u64, Box<Export>),
+}
+
+impl Outgoing {
+    /// Without their bodies. An export counts as one.
+    pub fn requests(&self) -> impl Iterator<Item = Request> {
+        let (mut bytes, export) = match self {
+            Self::Requests(bytes) => (&bytes[..], None),
+            Self::Export(_, export) => (&[][..], Some(export.request)),
+        };
+        let packed = std::iter::from_fn(move || {
+            let (request, len) = Request::parse(bytes.first_chunk()?).expect("this rank wrote it");
+            bytes = &bytes[REQUEST_BYTES + len..];
+            Some(request)
+        });
+        packed.chain(export)
+    }
 }
 
 /// Requests that are being added to a link.

@@ -1,6 +1,9 @@
 //! Frees a window once all its ranks have closed it or are lost, so that closing never waits.
 //!
-//! Each tells the first living rank, which tells them all.
+//! Each tells the first living rank, the *coordinator*, which tells them all. A rank may also never open the window:
+//! its opening fails, it drops the group, or its main returns. Such a rank answers whoever tells it of a closing as if
+//! it had closed too. So the coordinator tells everyone when it has closed, and a rank that hears this answer from its
+//! coordinator turns to the next.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -10,35 +13,66 @@ use conga_core::wire::window::{Verb, WindowId};
 use super::part::request;
 use super::{Part, Windows};
 
+/// In an answer. No group has this number, so the request never waits for an opening.
+const NO_GROUP: u32 = u32::MAX;
+
 impl Windows {
-    fn living(&self, members: &[NodeId]) -> Vec<NodeId> {
+    /// Each with its number for the window's group.
+    fn living(&self, part: &Part) -> Vec<(NodeId, u64)> {
         let table = self.table.lock();
-        members.iter().copied().filter(|id| !table.lost.contains_key(id)).collect()
+        part.members.iter().filter(|id| !table.lost.contains_key(id)).map(|id| (*id, part.group_at(*id))).collect()
     }
 
-    pub(super) fn announce_closing(&self, id: WindowId, members: &[NodeId]) {
-        match self.living(members)[0] {
-            first if first == self.me => self.closed_by(id, self.me),
-            first => self.link(first).tell(request(Verb::Closed, id, 0, 0)),
+    pub(super) fn announce_closing(&self, part: &Part) {
+        let living = self.living(part);
+        let first = living.iter().position(|(rank, _)| *rank == self.me || !part.closers.lock().contains(rank));
+        let Some(first) = first else { return };
+        let (coordinator, group) = living[first];
+        if coordinator != self.me {
+            return self.link(coordinator).tell(part.request(Verb::Closed, 0, group));
+        }
+        for (rank, group) in &living[first + 1..] {
+            if !part.closers.lock().contains(rank) {
+                self.link(*rank).tell(part.request(Verb::Closing, 0, *group));
+            }
+        }
+        self.closed_by(part, self.me);
+    }
+
+    pub(super) async fn hear_closed(&self, id: WindowId, group: u32, closer: NodeId) {
+        match self.opened(id, group).await {
+            Ok(part) => {
+                let is_earlier = part.members.iter().take_while(|id| **id != self.me).any(|id| *id == closer);
+                self.closed_by(&part, closer);
+                if is_earlier && part.drained.load(SeqCst) {
+                    self.announce_closing(&part);
+                }
+            }
+            Err(_) if group == NO_GROUP => {}
+            // Or it has freed the window, and the last coordinator died while it was telling everyone.
+            Err(_) => self.answer_closing(id, closer),
         }
     }
 
-    pub(super) fn closed_by(&self, id: WindowId, closer: NodeId) {
-        let mut guard = self.table.lock();
-        let table = &mut *guard;
-        let part = table.parts.get(&id).cloned();
-        // This rank failed to open it, or the last coordinator died while it was telling everyone.
-        if part.is_none() && table.has_opened(id) {
-            drop(guard);
-            return self.tell_free(id, closer);
+    pub(super) async fn hear_closing(&self, id: WindowId, group: u32, coordinator: NodeId) {
+        if self.opened(id, group).await.is_err() {
+            self.answer_closing(id, coordinator);
         }
-        let closers = table.closers.entry(id).or_default();
+    }
+
+    fn answer_closing(&self, id: WindowId, to: NodeId) {
+        self.link(to).tell(request(Verb::Closed, id, 0, NO_GROUP.into()));
+    }
+
+    fn closed_by(&self, part: &Part, closer: NodeId) {
+        let mut closers = part.closers.lock();
         closers.insert(closer);
+        let table = self.table.lock();
         let gone = |rank: &NodeId| closers.contains(rank) || table.lost.contains_key(rank);
-        let enough = |part: &Part| closers.len() + table.lost.len() >= part.members.len();
-        if let Some(part) = part.filter(|part| enough(part) && part.members.iter().all(gone)) {
-            drop(guard);
-            self.living(&part.members).into_iter().for_each(|rank| self.tell_free(id, rank));
+        let is_over = closers.len() + table.lost.len() >= part.members.len() && part.members.iter().all(gone);
+        drop((table, closers));
+        if is_over {
+            self.living(part).into_iter().for_each(|(rank, _)| self.tell_free(part.id, rank));
         }
     }
 
@@ -47,16 +81,15 @@ impl Windows {
     }
 
     pub(super) fn free(&self, id: WindowId) {
-        let mut table = self.table.lock();
-        table.closers.remove(&id);
-        let Some(part) = table.parts.remove(&id) else { return };
-        drop(table);
-        part.retire();
+        let part = self.table.lock().parts.remove(&id);
+        if let Some(part) = part {
+            part.retire();
+        }
     }
 
     /// The lost rank may have been the coordinator, or the last to close.
     pub(super) fn close_without(&self, lost: NodeId) {
         let waits = |part: &Part| part.drained.load(SeqCst) && part.members.contains(&lost);
-        self.parts().iter().filter(|part| waits(part)).for_each(|part| self.announce_closing(part.id, &part.members));
+        self.parts().iter().filter(|part| waits(part)).for_each(|part| self.announce_closing(part));
     }
 }

@@ -113,19 +113,26 @@ impl Courier {
     }
 
     /// The actor's share of the work. Its tasks end with it, while their timers still work.
-    pub async fn run(self: Arc<Self>, vigil: Arc<Vigil>) -> io::Result<()> {
+    pub async fn run(self: Arc<Self>, vigil: Arc<Vigil>) {
         let stop = Stop(self);
         let (this, signal) = (&*stop.0, &stop.0.signal);
         let socket = this.socket.get().expect("its endpoint has a socket");
+        let mut copy = None;
         loop {
             // Only meanwhile is the socket in the thread's poll set, where every reply would wake it.
-            let watched = tokio::net::UdpSocket::from_std(socket.udp.try_clone()?)?;
+            let copied = copy.take().map_or_else(|| socket.udp.try_clone(), Ok);
+            let Ok(watched) = copied.and_then(tokio::net::UdpSocket::from_std) else {
+                // No descriptor is left. The links must go on, so they are polled until there is one.
+                this.turn(&mut this.tasks.lock(), true);
+                tokio::time::sleep(TICK).await;
+                continue;
+            };
             poll_fn(|context| {
                 signal.thread.register(context.waker());
                 if signal.attended.load(SeqCst) {
-                    return Poll::Ready(io::Result::Ok(()));
+                    return Poll::Ready(());
                 }
-                let readable = watched.poll_recv_ready(context)?.is_ready();
+                let readable = watched.poll_recv_ready(context).is_ready();
                 if readable {
                     // The turn empties the socket, or wakes its own task to.
                     let _ = watched.try_io(Interest::READABLE, || io::Result::<()>::Err(ErrorKind::WouldBlock.into()));
@@ -137,8 +144,8 @@ impl Courier {
                 }
                 Poll::Pending
             })
-            .await?;
-            drop(watched);
+            .await;
+            copy = watched.into_std().ok();
             while signal.attended.load(SeqCst) {
                 let handed_back = poll_fn(|context| {
                     signal.thread.register(context.waker());

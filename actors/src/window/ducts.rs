@@ -155,10 +155,17 @@ impl Inlet {
 
     pub async fn flush(&mut self) -> Result<()> {
         let Some((_, relayed)) = &mut self.relay else { return Ok(()) };
-        if relayed.wait_for(|relayed| *relayed >= self.puts).await.is_ok() {
+        let (Part { name, deadline, waits, .. }, puts, link) = (&*self.window.part, self.puts, &self.link);
+        if *relayed.borrow() >= puts {
             return Ok(());
         }
-        self.link.check().and(Err(self.window.problem("a duct's values no longer reach their reader")))
+        let flushed = async {
+            if relayed.wait_for(|relayed| *relayed >= puts).await.is_ok() {
+                return Ok(());
+            }
+            link.check().and(Err(self.window.problem("a duct's values no longer reach their reader")))
+        };
+        waits.watch(*deadline, flushed, || format!("flushing duct {name:?} to rank {}", link.to.0)).await
     }
 }
 

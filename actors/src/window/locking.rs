@@ -160,22 +160,11 @@ pub struct Held {
 impl Opened {
     pub async fn lock(&self, rank: usize, exclusive: bool) -> Result<Held> {
         let (attached, windows, part) = (self.attach(rank).await?, &self.node.windows, self.part.clone());
-        let (link, name) = (self.target(rank)?.link.clone(), &part.name);
-        let watch = || {
-            let name = name.clone();
-            windows.watch(move || format!("the lock of window {name:?} on rank {rank}"))
-        };
+        let link = self.target(rank)?.link.clone();
         let Some(memory) = attached.memory.clone() else {
             let ticket = link.ask(&part, part.request(Verb::Lock, exclusive.into(), 0), &[])?;
-            let (mut held, _waiting) = (
-                Held {
-                    way: Way::Relayed { asked: ticket.number, exclusive },
-                    link,
-                    part: part.clone(),
-                    abandoned_by: None,
-                },
-                watch(),
-            );
+            let mut held =
+                Held { way: Way::Relayed { asked: ticket.number, exclusive }, link, part, abandoned_by: None };
             held.abandoned_by = ticket.await?.try_into().ok().map(|rank| u16::from_le_bytes(rank).into());
             return Ok(held);
         };
@@ -185,8 +174,15 @@ impl Opened {
         let abandoned = match claim.lock.poll(place.2) {
             Turn::Held(abandoned) => abandoned,
             _ => {
-                let _waiting = watch();
-                turn(windows, &claim.lock, place, Some((&link, &part))).await?
+                let describe = || {
+                    let holder = claim.lock.queue().into_iter().find(|request| request.is_held());
+                    let holder =
+                        holder.map_or_else(String::new, |holder| format!(" (rank {} holds it)", holder.rank()));
+                    format!("taking the lock of window {:?} of rank {rank}{holder}", part.name)
+                };
+                part.waits
+                    .watch(part.deadline, turn(windows, &claim.lock, place, Some((&link, &part))), describe)
+                    .await?
             }
         };
         if exclusive && abandoned.is_some() {
@@ -229,7 +225,7 @@ impl Held {
     pub async fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.own()?;
         if self.link.is_busy() {
-            self.link.flush().await?;
+            self.link.flush(&self.part).await?;
         }
         let Way::Direct(Some(claim)) = &mut self.way else { unreachable!("it is this rank's own") };
         Ok(claim.lock.bytes_mut())

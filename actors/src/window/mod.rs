@@ -21,7 +21,7 @@ mod serve;
 mod transport;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 pub use access::{Action, Piece};
@@ -37,26 +37,29 @@ use link::Link;
 pub use link::Ticket;
 pub use locking::Held;
 pub use opened::{Attached, Opened};
+use opening::Owner;
 use parking_lot::Mutex;
 pub use part::{Blueprint, Notice, Part, Region};
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::Notify;
 #[cfg(feature = "simulation")]
 pub(crate) use {actor::Accepted, transport::Pipe};
 
 use crate::lanes::Listeners;
-use crate::{Node, memory::Memories};
+use crate::waits::Waits;
+use crate::{Node, Settings, memory::Memories};
 
 #[derive(Default)]
 struct Table {
     /// The latest opening of each name.
-    generations: FxHashMap<u64, u32>,
+    generations: FxHashMap<u64, (Owner, u32)>,
+    /// In their place for every pair whose other rank is lost, and at least as high as those were.
+    lost_pairs_generation: u32,
     opening: BTreeSet<WindowId>,
     /// Why the latest openings that failed did so.
     failures: VecDeque<(WindowId, Error)>,
     parts: BTreeMap<WindowId, Arc<Part>>,
-    /// Who has closed the windows whose closing this rank coordinates.
-    closers: BTreeMap<WindowId, BTreeSet<NodeId>>,
+    /// To the ranks that are not lost.
     links: BTreeMap<NodeId, Arc<Link>>,
     lost: BTreeMap<NodeId, Departure>,
     /// Main has returned.
@@ -64,14 +67,23 @@ struct Table {
     stopped: Option<Error>,
 }
 
+/// Failures of operations that nobody waited for, and that no flush has reported.
+#[derive(Default)]
+struct Untold {
+    /// The first whose window is gone.
+    by_window: Option<Error>,
+    by_link: BTreeMap<NodeId, Error>,
+}
+
 pub struct Windows {
+    node: Weak<Node>,
+    waits: Arc<Waits>,
     me: NodeId,
     polls: bool,
     memory: Arc<Memories>,
     file: Arc<WindowFile>,
     table: Mutex<Table>,
-    /// A failure that its window never reported.
-    untold: Arc<Mutex<Option<Error>>>,
+    untold: Arc<Mutex<Untold>>,
     /// A window has opened, closed or entered a fence, or main has returned.
     changed: Notify,
     /// Waiters for locks, by the lock's window and owner and by their slots.
@@ -81,10 +93,20 @@ pub struct Windows {
 }
 
 impl Windows {
-    pub(crate) fn new(me: NodeId, memory: Arc<Memories>, polls: bool) -> Result<Self> {
-        let file = WindowFile::new().map_err(|error| Error::system("create shared memory", error))?.into();
+    pub(crate) fn file() -> Result<WindowFile> {
+        WindowFile::new().map_err(|error| Error::system("create shared memory", error))
+    }
+
+    pub(crate) fn new(
+        node: Weak<Node>,
+        file: WindowFile,
+        memory: Arc<Memories>,
+        waits: Arc<Waits>,
+        settings: &Settings,
+    ) -> Self {
+        let (me, polls, file) = (NodeId(settings.rank as u32), settings.polls, file.into());
         let (table, untold, changed, sleepers, actor, thread) = Default::default();
-        Ok(Self { me, polls, memory, file, table, untold, changed, sleepers, actor, thread })
+        Self { node, waits, me, polls, memory, file, table, untold, changed, sleepers, actor, thread }
     }
 
     pub(crate) fn start(node: &Arc<Node>, listeners: Listeners) -> Result<()> {
@@ -110,27 +132,22 @@ impl Windows {
         self.command(Command::Spawn(Box::pin(task)));
     }
 
-    /// Logs that this rank waits for `what`, unless the result is dropped soon enough.
-    fn watch(&self, what: impl FnOnce() -> String + Send + 'static) -> oneshot::Sender<()> {
-        let ((waiting, ended), rank) = (oneshot::channel(), self.me.0);
-        self.spawn(async move {
-            let seconds = crate::scheduler::LONG_WAIT;
-            if tokio::time::timeout(std::time::Duration::from_secs(seconds.into()), ended).await.is_err() {
-                alert!("rank {rank} has waited {seconds} s for {}, and goes on waiting", what());
-            }
-        });
-        waiting
-    }
-
     /// It is dialled when it is first used.
     fn link(&self, to: NodeId) -> Arc<Link> {
         let table = &mut *self.table.lock();
-        let open = || {
-            let lost = table.lost.get(&to).map(|how| Error::RankLost { rank: to.index(), how: how.clone() });
-            let actor = self.actor.get().expect("it starts with its rank").clone();
-            Link::new(to, actor, self.memory.staging.clone(), self.polls, table.stopped.clone().or(lost))
-        };
-        table.links.entry(to).or_insert_with(open).clone()
+        let lost = table.lost.get(&to).map(|how| Error::RankLost { rank: to.index(), how: how.clone() });
+        match table.stopped.clone().or(lost) {
+            None => table.links.entry(to).or_insert_with(|| Link::new(self, to, None)).clone(),
+            cut => Link::new(self, to, cut),
+        }
+    }
+
+    /// For an operation that nobody waited for.
+    fn record_loss(&self, window: WindowId, error: Error) {
+        match self.part(window) {
+            Some(part) => part.record_loss(error),
+            None => drop(self.untold.lock().by_window.get_or_insert(error)),
+        }
     }
 
     fn part(&self, id: WindowId) -> Option<Arc<Part>> {
@@ -165,12 +182,17 @@ impl Windows {
     /// Waits for this rank's operations so far.
     pub(crate) async fn settle(&self) {
         let links: Vec<_> = self.table.lock().links.values().cloned().collect();
-        futures::future::join_all(links.iter().map(Link::drain)).await;
+        let drain = |link: &Arc<Link>| {
+            let rank = link.to.0;
+            self.waits.watch(None, link.drain(), move || format!("flushing the windows of rank {rank}"))
+        };
+        futures::future::join_all(links.iter().map(drain)).await;
     }
 
     /// After `stop`: fails if an operation did, and no call has said so.
     pub(crate) fn report(&self) -> Result<()> {
-        self.untold.lock().take().map_or(Ok(()), Err)
+        let Untold { by_window, by_link } = std::mem::take(&mut *self.untold.lock());
+        by_window.or(by_link.into_values().next()).map_or(Ok(()), Err)
     }
 
     pub(crate) fn stop(&self, error: &Error) {
@@ -184,8 +206,8 @@ impl Windows {
         drop(table);
         links.values().for_each(|link| self.cut(link, error));
         parts.values().for_each(|part| part.retire());
-        let loss =
-            parts.values().find_map(|part| part.take_loss()).or_else(|| links.values().find_map(|link| link.loss()));
-        loss.into_iter().for_each(|loss| _ = self.untold.lock().get_or_insert(loss));
+        if let Some(loss) = parts.values().find_map(|part| part.take_loss()) {
+            self.untold.lock().by_window.get_or_insert(loss);
+        }
     }
 }

@@ -111,7 +111,7 @@ impl Drop for Borrowed {
 
 /// A put, get or accumulate whose buffer is on a GPU.
 pub(super) struct Export {
-    request: Request,
+    pub request: Request,
     part: Arc<Part>,
     buffer: Arc<Mutex<Borrowed>>,
     device: Arc<Device>,

@@ -31,7 +31,7 @@ type Attaching = Shared<BoxFuture<'static, Result<Arc<Attached>>>>;
 
 pub(super) struct Target {
     pub link: Arc<Link>,
-    attaching: OnceLock<Attaching>,
+    attaching: Mutex<Option<Attaching>>,
     attached: Arc<OnceLock<Arc<Attached>>>,
     /// It is among those that a flush waits for.
     is_linked: AtomicBool,
@@ -89,12 +89,10 @@ impl Opened {
     fn attaching(&self, target: &Target) -> Attaching {
         let begin = || {
             let (link, part, slot) = (target.link.clone(), self.part.clone(), target.attached.clone());
-            let asked = link.ask(&part, part.request(Verb::Describe, 0, 0), &[]);
-            let (rank, name) = (link.to.0, part.name.clone());
-            let waiting = self.node.windows.watch(move || format!("rank {rank} to open window {name:?}"));
+            let asked = link.ask(&part, part.request(Verb::Describe, 0, part.group_at(link.to)), &[]);
+            let rank = link.to.0;
             let attach = async move {
                 let description: Description = decode(&asked?.await?)?;
-                drop(waiting);
                 if description.kind != part.kind {
                     let problem = format!("it is {} on rank {rank}, but {} here", description.kind, part.kind);
                     return Err(Error::Window { window: part.name.clone(), problem });
@@ -109,7 +107,10 @@ impl Opened {
             self.node.windows.spawn(attaching.clone().map(drop));
             attaching
         };
-        target.attaching.get_or_init(begin).clone()
+        let mut attaching = target.attaching.lock();
+        // Descriptors or address space may have been freed since.
+        attaching.take_if(|attaching| matches!(attaching.peek(), Some(Err(Error::System { .. }))));
+        attaching.get_or_insert_with(begin).clone()
     }
 
     /// Waits until the rank has opened the window.
@@ -118,7 +119,10 @@ impl Opened {
         target.link.check()?;
         match target.attached.get() {
             Some(attached) => Ok(attached.clone()),
-            None => self.attaching(target).await,
+            None => {
+                let describe = || format!("waiting for rank {rank} to open window {:?}", self.part.name);
+                self.part.waits.watch(self.part.deadline, self.attaching(target), describe).await
+            }
         }
     }
 
@@ -130,7 +134,7 @@ impl Opened {
             self.has_linked.store(true, Relaxed);
             target.is_linked.store(true, Release);
         }
-        if target.attached.get().is_none() && target.attaching.get().is_none() {
+        if target.attached.get().is_none() {
             drop(self.attaching(target));
         }
         &target.link
@@ -225,7 +229,8 @@ impl Opened {
 
     /// `None` if there is nothing to wait for or to report.
     fn flush_links(&self) -> Option<BoxFuture<'static, Result<()>>> {
-        let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(Link::flush).collect();
+        let flushes: Vec<_> =
+            self.linked.lock().iter().filter(|link| link.is_busy()).map(|link| link.flush(&self.part)).collect();
         let part = (!flushes.is_empty() || self.part.has_loss()).then(|| self.part.clone())?;
         Some(join_all(flushes).map(move |flushed| part.take_loss().map_or(flushed.into_iter().collect(), Err)).boxed())
     }
@@ -235,8 +240,6 @@ impl Opened {
         let other = self.part.members.iter().find(|id| **id != self.node.id()).unwrap_or(&self.part.members[0]);
         let (link, fence) = (&self.target(other.index())?.link, self.part.fences.fetch_add(1, SeqCst) + 1);
         self.node.windows.changed.notify_waiters();
-        let (rank, name) = (other.0, self.part.name.clone());
-        let _waiting = self.node.windows.watch(move || format!("rank {rank} in fence #{fence} of window {name:?}"));
         link.ask(&self.part, self.part.request(Verb::Fence, fence, 0), &[])?.await.map(drop)
     }
 
@@ -273,7 +276,7 @@ impl Opened {
         self.node.windows.wake_all();
         self.node.windows.spawn(join_all(flushes).map(move |_| {
             part.drained.store(true, SeqCst);
-            node.windows.announce_closing(part.id, &part.members);
+            node.windows.announce_closing(&part);
         }));
     }
 }

@@ -1,9 +1,10 @@
 //! This rank's part of a window. It is served until every rank has closed the window.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use conga_core::limits::{self, LOCK_REQUESTS, WINDOW_NOTICES};
 use conga_core::memory::{MemoryFailure, MemoryKind, Reservation};
@@ -16,7 +17,9 @@ use tokio::sync::Notify;
 
 use super::ducts::Feeds;
 use super::on_device::DevicePart;
-use super::{DuctShape, Windows};
+use super::{DuctShape, Untold, Windows};
+use crate::collective::Members;
+use crate::waits::{Timer, Waits};
 
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
@@ -29,8 +32,10 @@ pub struct Region {
 /// All that a part is made from.
 pub struct Blueprint {
     pub name: String,
-    /// Tells it from other groups' windows of that name.
-    pub group: String,
+    /// `None` for a pair.
+    pub group: Option<Arc<Members>>,
+    /// For every call on it.
+    pub deadline: Option<Duration>,
     pub members: Arc<[NodeId]>,
     /// What the ranks must agree on, such as `an atomic window of f64`.
     pub kind: String,
@@ -56,6 +61,9 @@ pub struct Part {
     pub members: Arc<[NodeId]>,
     pub bytes: u64,
     pub regions: Vec<Region>,
+    group: Option<Arc<Members>>,
+    pub(super) deadline: Option<Duration>,
+    pub(super) waits: Arc<Waits>,
     pub(super) shape: u32,
     /// Only the lock, if the elements are on a GPU.
     pub(super) memory: Arc<WindowMemory>,
@@ -65,13 +73,15 @@ pub struct Part {
     pub(super) closed: AtomicBool,
     /// And its operations have been applied.
     pub(super) drained: AtomicBool,
+    /// Who has told this rank that it has closed the window. It is locked before the table.
+    pub(super) closers: Mutex<BTreeSet<NodeId>>,
     pub(super) fences: AtomicU64,
     /// With whether no more can come.
     notices: Mutex<(VecDeque<Notice>, bool)>,
     noticed: Notify,
     loss: Mutex<Option<Error>>,
     has_loss: AtomicBool,
-    untold: Arc<Mutex<Option<Error>>>,
+    untold: Arc<Mutex<Untold>>,
     file: Arc<WindowFile>,
     _charge: Reservation,
 }
@@ -83,7 +93,7 @@ impl Part {
         blueprint: Blueprint,
         on_device: Option<DevicePart>,
     ) -> Result<Self> {
-        let Blueprint { name, members, kind, is_locked, bytes, regions, ducts, .. } = blueprint;
+        let Blueprint { name, group, deadline, members, kind, is_locked, bytes, regions, ducts } = blueprint;
         let lock_slots = if is_locked { LOCK_REQUESTS + members.len() } else { 0 } as u32;
         let extent = Extent { start: 0, lock_slots, bytes: if on_device.is_some() { 0 } else { bytes } };
         let exhausted = |_| MemoryFailure::physical(MemoryKind::Shared, extent.total(), None).into();
@@ -92,7 +102,7 @@ impl Part {
         for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
             memory.write(region.offset as usize, 1, contents);
         }
-        let (closed, drained, fences, notices, noticed, loss, has_loss) = Default::default();
+        let (closed, drained, closers, fences, notices, noticed, loss, has_loss) = Default::default();
         Ok(Self {
             shape: digest([&kind]) as u32,
             regions: regions.into_iter().map(|(region, _)| region).collect(),
@@ -100,7 +110,10 @@ impl Part {
             feeds: ducts.map(Feeds::new),
             file: windows.file.clone(),
             untold: windows.untold.clone(),
+            waits: windows.waits.clone(),
             id,
+            group,
+            deadline,
             name,
             kind,
             members,
@@ -108,6 +121,7 @@ impl Part {
             on_device,
             closed,
             drained,
+            closers,
             fences,
             notices,
             noticed,
@@ -119,6 +133,17 @@ impl Part {
 
     pub(super) fn request(&self, verb: Verb, offset: u64, bytes: u64) -> Request {
         Request { shape: self.shape, ..request(verb, self.id, offset, bytes) }
+    }
+
+    /// That member's number for the window's group. A pair goes by the world's, which never ends.
+    pub(super) fn group_at(&self, member: NodeId) -> u64 {
+        self.group.as_ref().and_then(|group| Some(group.id_at(group.rank_of(member)?))).unwrap_or(0).into()
+    }
+
+    /// For a call on the window that did not complete at once.
+    #[inline]
+    pub(super) fn timer(&self) -> Timer {
+        self.waits.timer(self.deadline)
     }
 
     pub(super) fn check_open(&self) -> Result<()> {
@@ -208,7 +233,7 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         self.file.free(&self.memory);
-        self.take_loss().into_iter().for_each(|loss| _ = self.untold.lock().get_or_insert(loss));
+        self.take_loss().into_iter().for_each(|loss| _ = self.untold.lock().by_window.get_or_insert(loss));
     }
 }
 

@@ -36,6 +36,7 @@ pub(super) async fn drive(node: &Node, link: &Link, pipe: Pipe, vigil: Option<&V
 }
 
 async fn write(link: &Link, mut pipe: Writing, is_near: bool, vigil: Option<&Vigil>) -> io::Result<Infallible> {
+    pipe.write_u64_le(link.first_unsent()).await?;
     loop {
         if !link.work(false).await {
             let _ = tokio::time::timeout(BATCH_TIME, link.work(true)).await;
@@ -78,10 +79,7 @@ async fn read(node: &Node, link: &Link, pipe: Reading, vigil: Option<&Vigil>) ->
                     }
                 };
                 if let Some(error) = link.fail(number, error).filter(|_| is_loss) {
-                    match part {
-                        Some(part) => part.record_loss(error),
-                        None => drop(node.windows.untold.lock().get_or_insert(error)),
-                    }
+                    node.windows.record_loss(window, error);
                 }
             }
         }

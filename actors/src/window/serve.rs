@@ -61,14 +61,21 @@ fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
     &mut bytemuck::cast_slice_mut(words)[..bytes]
 }
 
-pub(super) async fn run(node: &Arc<Node>, origin: NodeId, pipe: Pipe, vigil: &Vigil) -> io::Result<Infallible> {
+/// Serves a link whose `first` operation has that number.
+pub(super) async fn run(
+    node: &Arc<Node>,
+    origin: NodeId,
+    pipe: Pipe,
+    first: u64,
+    vigil: &Vigil,
+) -> io::Result<Infallible> {
     let replies = Replies(Rc::new(Mutex::new(BufWriter::new(pipe.write))), node.id());
     let ((waiting, locks, fetched), is_near) = (Default::default(), pipe.is_near);
     let mut server =
-        Server { node: node.clone(), origin, is_near, replies, number: 1, last_failed: 0, waiting, locks, fetched };
+        Server { node: node.clone(), origin, is_near, replies, number: first, last_failed: 0, waiting, locks, fetched };
     let (mut pipe, mut header, mut words) =
         (BufReader::with_capacity(READ_BYTES, pipe.read), [0; REQUEST_BYTES], Vec::new());
-    let (mut confirmed, mut unconfirmed_bytes) = (0, 0);
+    let (mut confirmed, mut unconfirmed_bytes) = (first - 1, 0);
     loop {
         pipe.read_exact(&mut header).await?;
         let (request, len) = Request::parse(&header).map_err(invalid)?;
@@ -145,11 +152,13 @@ impl Server {
             }
             Verb::Feed => self.part(request)?.feed(offset as usize, bytes, body)?,
             Verb::Describe => {
-                self.defer(request, async move { Ok(encode(&node.windows.opened(window).await?.describe(origin))) });
+                self.defer(request, async move {
+                    Ok(encode(&node.windows.opened(window, bytes as u32).await?.describe(origin)))
+                });
             }
             Verb::Fence => {
                 self.defer(request, async move {
-                    node.windows.opened(window).await?.entering(&node.windows, offset).await.map(|()| Vec::new())
+                    node.windows.opened(window, 0).await?.entering(&node.windows, offset).await.map(|()| Vec::new())
                 });
             }
             Verb::Lock => {
@@ -172,17 +181,25 @@ impl Server {
                 }
             }
             Verb::Wake => node.windows.wake((window, NodeId(bytes as u32), offset as usize)),
-            Verb::Closed => node.windows.closed_by(window, origin),
+            Verb::Closed => _ = self.spawn(async move { node.windows.hear_closed(window, bytes as u32, origin).await }),
+            Verb::Closing => {
+                _ = self.spawn(async move { node.windows.hear_closing(window, bytes as u32, origin).await })
+            }
             Verb::Free => node.windows.free(window),
             _ => {}
         }
         Ok(())
     }
 
-    fn defer(&mut self, request: &Request, answer: impl Future<Output = Result<Vec<u8>>> + 'static) -> AbortHandle {
+    /// The task ends with the link.
+    fn spawn(&mut self, task: impl Future<Output = ()> + 'static) -> AbortHandle {
         while self.waiting.try_join_next().is_some() {}
+        self.waiting.spawn_local(task)
+    }
+
+    fn defer(&mut self, request: &Request, answer: impl Future<Output = Result<Vec<u8>>> + 'static) -> AbortHandle {
         let (replies, number, request) = (self.replies.clone(), self.number, *request);
-        self.waiting.spawn_local(async move {
+        self.spawn(async move {
             let answer = answer.await;
             // A task of its own, since aborting this one must not cut a reply short.
             actix::spawn(async move {

@@ -1,11 +1,13 @@
 //! The actor's side of a link: it takes requests away, and brings replies or the link's end.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::task::{Poll, Waker};
 
 use conga_core::limits::WINDOW_BACKLOG;
 use conga_core::memory::MemoryKind;
+use conga_core::wire::window::WindowId;
 use conga_core::{Error, Result};
 
 use super::Link;
@@ -23,6 +25,35 @@ impl Link {
             Poll::Pending
         })
         .await
+    }
+
+    /// The number of the first operation in the queue, while nothing has been written.
+    pub fn first_unsent(&self) -> u64 {
+        self.applied.load(Relaxed) + 1
+    }
+
+    /// Fails the operations so far, after dialling has failed. `lose` is called with the window of each that nobody
+    /// waits for. What the actors tell each other stays queued, since another rank may be waiting for it.
+    pub fn refuse(self: &Arc<Self>, error: &Error, lose: impl Fn(WindowId)) {
+        let mut guard = self.queue.lock();
+        let (queue, mut lost) = (&mut *guard, Vec::new());
+        let (unsent, last, mut number) = (std::mem::take(&mut queue.out), queue.issued, self.first_unsent());
+        self.staging.subtract(MemoryKind::Host, std::mem::take(&mut queue.backlog));
+        queue.hurried = false;
+        for request in unsent.iter().flat_map(Outgoing::requests).filter(|request| !request.more) {
+            if request.verb.is_one_way() {
+                let _ = self.enqueue(queue, request.verb, true, |_, batch| batch.push(&request, &[]));
+            } else if queue.calls.waiting(number).is_some() {
+                queue.calls.resolve(number, Err(error.clone()));
+            } else if request.verb.is_flushed() {
+                lost.push(request.window);
+            }
+            number += 1;
+        }
+        drop((guard, unsent));
+        // Before a flush can end.
+        lost.into_iter().for_each(lose);
+        let _ = self.applied(last);
     }
 
     pub fn next(&self) -> Option<Outgoing> {
@@ -50,7 +81,12 @@ impl Link {
             return Err(Error::malformed("a window's target applied an operation that is not the next"));
         }
         self.applied.store(last, Release);
-        queue.waits.range_mut(first..=last).filter_map(|(_, wait)| wait.waker.take()).for_each(Waker::wake);
+        // Most operations of a stream have no call.
+        if queue.calls.count() > 0 {
+            for number in first..=last {
+                queue.calls.resolve_with(number, |progress| (!progress.is_deferred).then(|| progress.end()));
+            }
+        }
         queue.watchers.drain(..).for_each(Waker::wake);
         let ended = queue.kept.iter().take_while(|(number, _)| *number <= last).count();
         let kept: Vec<_> = queue.kept.drain(..ended).collect();
@@ -60,39 +96,46 @@ impl Link {
     }
 
     pub fn fetched(&self, number: u64, data: Vec<u8>, answers: bool) {
-        if let Some(wait) = self.queue.lock().waits.get_mut(&number) {
-            if wait.data.is_empty() {
-                wait.data = data
+        self.queue.lock().calls.resolve_with(number, |progress| {
+            if progress.data.is_empty() {
+                progress.data = data
             } else {
-                wait.data.extend(data)
+                progress.data.extend(data)
             }
-            wait.answered = answers;
-            wait.waker.take_if(|_| answers).into_iter().for_each(Waker::wake);
-        }
+            answers.then(|| progress.end())
+        });
     }
 
     /// Gives the error back if nobody waits for the operation.
     pub fn fail(&self, number: u64, error: Error) -> Option<Error> {
-        let mut queue = self.queue.lock();
-        let Some(wait) = queue.waits.get_mut(&number) else { return Some(error) };
-        wait.failure.get_or_insert(error);
-        wait.waker.take().into_iter().for_each(Waker::wake);
-        None
+        let mut unheard = Some(error);
+        self.queue.lock().calls.resolve_with(number, |progress| {
+            progress.failure = progress.failure.take().or(unheard.take());
+            progress.is_deferred.then(|| progress.end())
+        });
+        unheard
     }
 
     /// Fails everything that waits, and all that comes later.
     pub fn cut(&self, error: &Error) {
         let mut guard = self.queue.lock();
         let queue = &mut *guard;
-        queue.cut.get_or_insert_with(|| error.clone());
+        let error = queue.cut.get_or_insert_with(|| error.clone());
         self.is_cut.store(true, Relaxed);
         self.staging.subtract(MemoryKind::Host, std::mem::take(&mut queue.backlog));
-        let waits = queue.waits.values_mut().filter_map(|wait| wait.waker.take());
-        waits.chain(queue.watchers.drain(..)).chain(queue.reader.take()).for_each(Waker::wake);
-        // A target that is only silent may yet act on them.
-        std::mem::forget(std::mem::take(&mut queue.kept));
+        queue.calls.resolve_all(|_| Err(error.clone()));
+        queue.watchers.drain(..).chain(queue.reader.take()).for_each(Waker::wake);
+        self.note_loss(queue);
         let unsent = std::mem::take(&mut queue.out);
         drop((guard, unsent));
+    }
+
+    /// The target is known to have stopped for good, so nothing need outlive its operations.
+    pub fn release_kept(&self) {
+        let mut queue = self.queue.lock();
+        queue.is_dead = true;
+        let kept = std::mem::take(&mut queue.kept);
+        drop((queue, kept));
     }
 
     pub async fn until_cut(&self) {

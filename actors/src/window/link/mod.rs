@@ -1,9 +1,13 @@
 //! An origin's operations on one target, in their order: what is still to be sent, and who waits for what.
+//!
+//! A link is dialled at its first operation. If that fails while the target lives, say for want of a descriptor, the
+//! operations so far are *refused*, and the next one dials again. Once it has been open, a link that ends is *cut* for
+//! good, since the target has then given this rank's locks to others.
 
 mod carrying;
 mod ticket;
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -15,16 +19,17 @@ use std::time::{Duration, Instant};
 use actix::Addr;
 use conga_core::limits::{self, WINDOW_BACKLOG};
 use conga_core::memory::{Domain, MemoryKind};
+use conga_core::pending::Pending;
 use conga_core::wire::window::{Request, Verb};
 use conga_core::{Error, NodeId, Result};
 use parking_lot::{Mutex, MutexGuard};
 pub use ticket::Ticket;
 
-use super::Part;
 use super::actor::{Command, WindowActor};
 use super::batch::{Batch, Outgoing};
 use super::courier::Courier;
 use super::transport::Neighbour;
+use super::{Part, Untold, Windows};
 
 /// Unhurried requests go once there are this many bytes of them.
 const BATCH_BYTES: usize = 32 << 10;
@@ -33,12 +38,18 @@ const POLL_TIME: Duration = Duration::from_micros(200);
 /// After this, other threads get the CPU between looks, in case the target is waiting for it.
 const SELFISH_TIME: Duration = Duration::from_micros(50);
 
-#[derive(Default)]
-struct Wait {
-    waker: Option<Waker>,
+/// What has come back of an operation that has not ended.
+struct Progress {
     data: Vec<u8>,
+    /// An operation that failed may have further requests on their way.
     failure: Option<Error>,
-    answered: bool,
+    is_deferred: bool,
+}
+
+impl Progress {
+    fn end(&mut self) -> Result<Vec<u8>> {
+        self.failure.take().map_or(Ok(std::mem::take(&mut self.data)), Err)
+    }
 }
 
 #[derive(Default)]
@@ -52,7 +63,7 @@ struct Queue {
     /// Somebody waits for what is in `out`.
     hurried: bool,
     writer: Option<Waker>,
-    waits: BTreeMap<u64, Wait>,
+    calls: Pending<Result<Vec<u8>>, Progress>,
     /// Those that wait for room, or for all operations up to some number.
     watchers: Vec<Waker>,
     /// What must outlive an operation.
@@ -60,6 +71,8 @@ struct Queue {
     /// The latest operation whose failure only a flush or shutdown would report.
     unattended: u64,
     cut: Option<Error>,
+    /// The target will never act on anything again.
+    is_dead: bool,
     reader: Option<Waker>,
 }
 
@@ -70,12 +83,11 @@ impl Queue {
         }
     }
 
-    fn watch<T>(&mut self, waker: &Waker) -> Poll<T> {
+    fn watch(&mut self, waker: &Waker) {
         self.hurry();
         if !self.watchers.last().is_some_and(|last| last.will_wake(waker)) {
             self.watchers.push(waker.clone());
         }
-        Poll::Pending
     }
 }
 
@@ -85,6 +97,7 @@ pub(super) struct Link {
     pub courier: OnceLock<Arc<Courier>>,
     actor: Addr<WindowActor>,
     staging: Domain,
+    untold: Arc<Mutex<Untold>>,
     polls: bool,
     queue: Mutex<Queue>,
     /// The latest operation that the target has applied, and the latest that touches elements.
@@ -94,15 +107,16 @@ pub(super) struct Link {
 }
 
 impl Link {
-    pub fn new(to: NodeId, actor: Addr<WindowActor>, staging: Domain, polls: bool, cut: Option<Error>) -> Arc<Self> {
+    pub fn new(windows: &Windows, to: NodeId, cut: Option<Error>) -> Arc<Self> {
         let ((neighbour, courier, applied, last_access), is_cut) = (Default::default(), cut.is_some().into());
         Arc::new(Self {
             to,
             neighbour,
             courier,
-            actor,
-            staging,
-            polls,
+            actor: windows.actor.get().expect("it starts with its rank").clone(),
+            staging: windows.memory.staging.clone(),
+            untold: windows.untold.clone(),
+            polls: windows.polls,
             queue: Mutex::new(Queue { cut, ..Queue::default() }),
             applied,
             last_access,
@@ -122,17 +136,19 @@ impl Link {
     }
 
     /// For a wait that began at `since` and goes on. While it is young, its thread runs the link and looks again
-    /// at once, since waking it would take as long as the reply.
-    fn attend(&self, since: &mut Option<Instant>, waker: &Waker) {
+    /// at once, since waking it would take as long as the reply. Returns whether it does.
+    fn attend(&self, since: &mut Option<Instant>, waker: &Waker) -> bool {
         let waited = since.get_or_insert_with(Instant::now).elapsed();
         if waited >= POLL_TIME || !self.polls {
-            return self.hand_back();
+            self.hand_back();
+            return false;
         }
         self.courier.get().into_iter().for_each(|courier| courier.help());
         if waited >= SELFISH_TIME || self.courier.get().is_none() {
             std::thread::yield_now();
         }
         waker.wake_by_ref();
+        true
     }
 
     fn hand_back(&self) {
@@ -190,7 +206,7 @@ impl Link {
     ) -> Result<Ticket> {
         let mut queue = self.queue.lock();
         let number = self.enqueue(&mut queue, verb, hurry, build)?;
-        queue.waits.insert(number, Wait::default());
+        queue.calls.open(number, Progress { data: Vec::new(), failure: None, is_deferred: verb.is_deferred() });
         self.dispatch(queue);
         Ok(Ticket::new(self.clone(), part.clone(), number, verb))
     }
@@ -205,17 +221,15 @@ impl Link {
         self.courier.get().into_iter().for_each(|courier| courier.push());
     }
 
-    /// Drops `value` once the accesses so far have been applied, and never if that cannot be known.
+    /// Drops `value` once the accesses so far have been applied or the target is dead, and never if neither is known.
     pub fn outlive_accesses(&self, value: impl Send + 'static) {
         let last = self.last_access.load(Relaxed);
         if self.applied.load(Acquire) >= last {
             return;
         }
         let mut queue = self.queue.lock();
-        if self.applied.load(Relaxed) >= last {
+        if self.applied.load(Relaxed) >= last || queue.is_dead {
             drop(queue);
-        } else if queue.cut.is_some() {
-            std::mem::forget(value);
         } else {
             queue.hurry();
             queue.kept.push_back((last, Box::new(value)));
@@ -235,28 +249,47 @@ impl Link {
             match queue.cut.clone() {
                 _ if link.applied.load(Acquire) >= last => Poll::Ready(Ok(())),
                 Some(error) => Poll::Ready(Err(error)),
-                None => queue.watch(context.waker()),
+                None => {
+                    queue.watch(context.waker());
+                    Poll::Pending
+                }
             }
         })
     }
 
     /// As `drain`, for a user, who then knows of a loss.
-    pub fn flush(self: &Arc<Self>) -> impl Future<Output = Result<()>> + Send + use<> {
-        let (link, mut drained, mut since) = (self.clone(), self.drain(), None);
+    pub fn flush(self: &Arc<Self>, part: &Arc<Part>) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (link, part, mut drained, mut since) = (self.clone(), part.clone(), self.drain(), None);
+        let mut timer = part.timer();
         poll_fn(move |context| {
             let drained = Pin::new(&mut drained).poll(context);
             match drained {
-                Poll::Pending => link.attend(&mut since, context.waker()),
-                Poll::Ready(Err(_)) => link.queue.lock().unattended = 0,
-                Poll::Ready(Ok(())) => {}
+                Poll::Pending if !link.attend(&mut since, context.waker()) => {
+                    let describe = || format!("flushing window {:?} of rank {}", part.name, link.to.0);
+                    return timer.poll(&part.waits, context.waker(), describe).map(Err);
+                }
+                Poll::Ready(Err(_)) => {
+                    let mut queue = link.queue.lock();
+                    queue.unattended = 0;
+                    link.untold.lock().by_link.remove(&link.to);
+                }
+                _ => {}
             }
             drained
         })
     }
 
-    /// Why an operation that nobody waited for was never applied, unless a flush has said so.
-    pub fn loss(&self) -> Option<Error> {
-        let queue = self.queue.lock();
-        queue.cut.clone().filter(|_| queue.unattended > self.applied.load(Acquire))
+    /// Has shutdown report an operation that nobody waited for and that was never applied, unless a flush does.
+    fn note_loss(&self, queue: &Queue) {
+        if let Some(error) = queue.cut.as_ref().filter(|_| queue.unattended > self.applied.load(Acquire)) {
+            self.untold.lock().by_link.insert(self.to, error.clone());
+        }
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        // A target that is only silent may yet act on them.
+        self.queue.get_mut().kept.drain(..).for_each(std::mem::forget);
     }
 }

@@ -3,15 +3,16 @@
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Acquire;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use conga_core::Result;
 use conga_core::limits::WINDOW_BACKLOG;
+use conga_core::pending::Closed;
 use conga_core::wire::window::Verb;
+use conga_core::{Error, Result};
 
 use super::Link;
+use crate::waits::Timer;
 use crate::window::Part;
 
 /// Resolves to what an operation fetched. If it is dropped earlier, the operation goes on, and its window's next
@@ -22,27 +23,51 @@ pub struct Ticket {
     pub(crate) number: u64,
     verb: Verb,
     since: Option<Instant>,
+    timer: Timer,
     ended: bool,
 }
 
 impl Ticket {
     #[inline]
     pub(super) fn new(link: Arc<Link>, part: Arc<Part>, number: u64, verb: Verb) -> Self {
-        Self { link, part, number, verb, since: None, ended: false }
+        let timer = if is_users(verb) { part.timer() } else { Timer::default() };
+        Self { link, part, number, verb, since: None, timer, ended: false }
     }
 
     /// Lets the operation go on alone, and waits only while too much is queued.
-    pub fn release(self) -> impl Future<Output = ()> + Send + use<> {
-        let link = self.link.clone();
+    pub fn release(mut self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (link, part, mut timer) = (self.link.clone(), self.part.clone(), std::mem::take(&mut self.timer));
         poll_fn(move |context| {
             let mut queue = link.queue.lock();
             if queue.backlog < WINDOW_BACKLOG.0 {
-                return Poll::Ready(());
+                return Poll::Ready(Ok(()));
             }
             link.hand_back();
-            queue.watch(context.waker())
+            queue.watch(context.waker());
+            drop(queue);
+            let describe = || format!("issuing an operation on window {:?} of rank {}", part.name, link.to.0);
+            timer.poll(&part.waits, context.waker(), describe).map(Err)
         })
     }
+
+    fn poll_timer(&mut self, waker: &Waker) -> Poll<Error> {
+        let Self { link, part, verb, timer, .. } = self;
+        timer.poll(&part.waits, waker, || {
+            let what = match verb {
+                Verb::Put | Verb::Notify => "a put to",
+                Verb::Get => "a get from",
+                Verb::Lock => "taking the lock of",
+                Verb::Fence => "a fence with",
+                _ => "an atomic operation on",
+            };
+            format!("{what} window {:?} of rank {}", part.name, link.to.0)
+        })
+    }
+}
+
+/// The actor's own tasks wait for the others.
+fn is_users(verb: Verb) -> bool {
+    !matches!(verb, Verb::Feed | Verb::Describe)
 }
 
 impl Future for Ticket {
@@ -50,26 +75,17 @@ impl Future for Ticket {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { link, number, verb, since, ended, .. } = &mut *self;
-        let mut guard = link.queue.lock();
-        let queue = &mut *guard;
-        let wait = queue.waits.get_mut(number).expect("a ticket is not polled after its result");
-        let waits = matches!(verb, Verb::Describe | Verb::Lock | Verb::Fence);
-        let done = if waits { wait.answered } else { link.applied.load(Acquire) >= *number };
-        // An operation that failed may have further requests on their way.
-        let failure = wait.failure.take_if(|_| waits || done).or_else(|| queue.cut.clone().filter(|_| !done));
-        if done || failure.is_some() {
+        let mut queue = link.queue.lock();
+        if let Poll::Ready(outcome) = queue.calls.poll(*number, context.waker()) {
             *ended = true;
-            let data = queue.waits.remove(number).map(|wait| wait.data).unwrap_or_default();
-            return Poll::Ready(failure.map_or(Ok(data), Err));
+            return Poll::Ready(outcome);
         }
-        wait.waker = Some(context.waker().clone());
         queue.hurry();
-        drop(guard);
-        // The actor's own tasks wait for these.
-        if !matches!(verb, Verb::Feed | Verb::Describe) {
-            link.attend(since, context.waker());
+        drop(queue);
+        if !is_users(*verb) || link.attend(since, context.waker()) {
+            return Poll::Pending;
         }
-        Poll::Pending
+        self.poll_timer(context.waker()).map(Err)
     }
 }
 
@@ -79,9 +95,15 @@ impl Drop for Ticket {
             return;
         }
         let mut queue = self.link.queue.lock();
-        let failure = queue.waits.remove(&self.number).and_then(|wait| wait.failure);
+        let failure = match queue.calls.close(self.number) {
+            Some(Closed::Waiting(progress)) => progress.failure,
+            // The link reports its own end, once for all windows.
+            Some(Closed::Resolved(Err(error))) if queue.cut.as_ref() != Some(&error) => Some(error),
+            _ => None,
+        };
         if self.verb.is_flushed() {
             queue.unattended = queue.unattended.max(self.number);
+            self.link.note_loss(&queue);
             failure.into_iter().for_each(|error| self.part.record_loss(error));
         }
     }

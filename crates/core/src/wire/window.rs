@@ -1,4 +1,5 @@
 //! What window actors tell each other. An origin's link to a target carries requests one way and replies the other.
+//! The requests follow eight bytes with the number of the first operation.
 
 use bytemuck::{Pod, Zeroable};
 use rkyv::{Archive, Deserialize, Serialize};
@@ -10,13 +11,14 @@ use crate::{DataType, Error, ReduceOp, Result, Revocation};
 /// Names one opening of a window on all its ranks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Archive, Serialize, Deserialize)]
 pub struct WindowId {
-    /// A digest of its name and its ranks.
+    /// A digest of its name, and of the identity of its group or pair.
     pub name: u64,
     /// Counts the openings of that name, from 1.
     pub generation: u32,
 }
 
-/// The first six act on `bytes` at `offset`, with the body as their operands.
+/// The first six act on `bytes` at `offset`, with the body as their operands. For `Describe`, `Closed` and `Closing`,
+/// `bytes` is the target's number for the window's group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Verb {
@@ -41,8 +43,10 @@ pub enum Verb {
     Wake,
     /// Answer once this rank has entered fence number `offset`.
     Fence,
-    /// The origin has closed the window.
+    /// The origin has closed the window, or will never open it.
     Closed,
+    /// The origin has closed the window and coordinates its closing. Send it `Closed` if the window will never open.
+    Closing,
     /// Every rank has.
     Free,
     /// Ends an operation whose origin could not go on.
@@ -59,6 +63,17 @@ impl Verb {
     #[inline]
     pub fn is_flushed(self) -> bool {
         self.is_access() || self == Self::Notify
+    }
+
+    /// Whether its answer comes when the target is ready, and not in the order of the operations.
+    #[inline]
+    pub fn is_deferred(self) -> bool {
+        matches!(self, Self::Describe | Self::Lock | Self::Fence)
+    }
+
+    /// Whether the window actors tell it to each other, with nobody waiting for an answer.
+    pub fn is_one_way(self) -> bool {
+        matches!(self, Self::Unlock | Self::Wake | Self::Closed | Self::Closing | Self::Free)
     }
 
     #[inline]
