@@ -1,8 +1,10 @@
-//! A job that goes on when ranks are killed, and takes in new ones.
+//! A job that goes on when ranks are killed, takes in new ones, and stops at one step when it is asked to.
 //!
-//!     export CONGA_KEY=$(conga keygen)
-//!     CONGA_ROOT=localhost:29500 cargo run --example elastic &
-//!     CONGA_JOIN=localhost:29500 cargo run --example elastic
+//!     cargo build --example elastic
+//!     conga run -n 4 --restart 3 -- target/debug/examples/elastic
+//!
+//! Kill a process that it names, or press Ctrl-C. A newcomer can also be started by hand, with the job's key and
+//! `CONGA_JOIN` set to any rank's address.
 
 use std::time::Duration;
 
@@ -19,7 +21,13 @@ async fn main(rank: Rank) -> conga::Result<()> {
         if std::mem::take(&mut has_grown) || group.grow().await? > 0 {
             [step] = group.commit(async |group| group.all_reduce([step], Max).await).await?;
         }
+        if group.commit(async |group| group.stop_requested().await).await? {
+            break;
+        }
         let [ranks] = group.commit(async |group| group.all_reduce([1u32], Sum).await).await?;
+        if announced.is_empty() {
+            println!("rank {} is process {}", rank.id(), std::process::id());
+        }
         if !group.ids().eq(announced.clone()) {
             announced = group.ids().collect();
             println!(
@@ -31,5 +39,6 @@ async fn main(rank: Rank) -> conga::Result<()> {
         step += 1;
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
+    println!("rank {} ends at step {step} with {} ranks", rank.id(), group.size());
     Ok(())
 }

@@ -12,7 +12,7 @@ use futures::future::{BoxFuture, LocalBoxFuture, Shared};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::config::Start;
-use crate::launch::{self, Rendezvous};
+use crate::launch::{self, Rendezvous, Session};
 use crate::{Config, Error, Rank, Result};
 
 enum Failure<E> {
@@ -30,18 +30,28 @@ type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>
 fn run<E: Display + 'static>(start: Start, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
     let _span = tracing::info_span!("rank", id = start.settings.rank).entered();
     actix::System::new().block_on(async {
+        let mut session = Session::open(&start.settings).await;
         let runtime = start.run().await.map_err(Failure::Conga)?;
         let node = runtime.node().clone();
         crate::supervision::relay::start(&node);
+        let rank = Rank::new(node.clone(), None);
+        session.joined(&rank).await;
         // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
-        let outcome = actix::spawn(AssertUnwindSafe(body(Rank::new(node.clone(), None))).catch_unwind()).await;
+        let outcome = actix::spawn(AssertUnwindSafe(body(rank.clone())).catch_unwind()).await;
         let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {
-            Ok(Ok(())) => return runtime.finish().await.map_err(Failure::Conga),
+            Ok(Ok(())) => {
+                let (finished, ()) = futures::future::join(runtime.finish(), session.returned(None)).await;
+                session.left(&rank).await;
+                return finished.map_err(Failure::Conga);
+            }
             Ok(Err(error)) => (format!("{error:#}"), Failure::Returned(error)),
             Err(panic) => (format!("panicked: {}", panic_text(&*panic)), Failure::Panicked(panic)),
         };
-        blame(node.first_loss().unwrap_or(node.id()).index());
+        let first_failed = node.first_loss().unwrap_or(node.id()).index();
+        blame(first_failed);
+        session.returned(Some(first_failed)).await;
         runtime.abort(why).await;
+        session.left(&rank).await;
         Err(failure)
     })
 }
@@ -80,7 +90,7 @@ fn run_main(body: Body<'_, String>) -> ExitCode {
     };
     // A newcomer learns its number only when it has joined.
     let id = std::cell::Cell::new((!start.settings.is_newcomer).then_some(start.settings.rank));
-    let outcome = run(start, Box::new(|rank| (id.set(Some(rank.id())), body(rank)).1), &launch::blame);
+    let outcome = run(start, Box::new(|rank| (id.set(Some(rank.id())), body(rank)).1), &drop);
     let who = id.get().map_or("conga".into(), |id| format!("rank {id}"));
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -56,6 +56,11 @@ impl Group {
         wait(self.0.node(), || self.0.barrier())
     }
 
+    /// See [`Group::stop_requested`](crate::Group::stop_requested).
+    pub fn stop_requested(&self) -> Result<bool> {
+        wait(self.0.node(), || self.0.stop_requested())
+    }
+
     calls! {
         all_reduce(write buffer; op: impl Operator<T>);
         all_reduce_into(read input, write output; op: impl Operator<T>);

@@ -6,6 +6,7 @@ mod moving;
 mod recovery;
 mod reducing;
 mod splitting;
+mod stopping;
 mod tagged;
 mod typed;
 

@@ -1,61 +1,46 @@
-//! Starts the ranks of a job as processes on this host, and sees them all end.
+//! Starts the ranks of a job as processes, on this host or on several, and sees them all end.
+//!
+//! The launcher's [`supervisor`] decides, its [`driver`] does the I/O, and an [`agent`] on each host runs the ranks
+//! there. Each rank has a [`session`] with its agent.
 
+mod agent;
 mod binding;
+mod driver;
+mod hosts;
+mod input;
 mod output;
 mod process_group;
+mod protocol;
+mod relay;
+mod remote;
+mod rendezvous;
+mod session;
+mod sessions;
+mod signals;
+mod supervisor;
 
-use std::ffi::OsString;
-use std::io::{ErrorKind, Write};
-use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
-use std::os::unix::process::ExitStatusExt;
-use std::process::{ExitStatus, Stdio};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use conga_actors::Key;
+use conga_actors::Settings;
 use conga_core::limits::RANKS;
-use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use process_group::ProcessGroup;
-use rustix::process::Signal;
-use tokio::signal::unix::{SignalKind, signal};
+use hosts::Host;
+use protocol::Setup;
+pub(crate) use rendezvous::Rendezvous;
+pub(crate) use session::Session;
+pub(crate) use signals::stop_requested;
 
-use crate::config::variables::{Variables, number, switch};
+use crate::config::variables::{Variables, duration, number, switch};
 use crate::{Config, Error, Result};
 
-/// After a failure, how long the other ranks get to report it themselves, and then to obey SIGTERM.
-const GRACE: Duration = Duration::from_secs(1);
-
-/// A fresh key, and a root address on loopback that no other job gets.
-pub(crate) struct Rendezvous {
-    pub root: String,
-    pub key: String,
-    /// Holding the port on 127.0.0.1 keeps it free for rank 0 on 127.0.0.2. Failing ranks also report here.
-    socket: UdpSocket,
-}
-
-impl Rendezvous {
-    pub fn new() -> Result<Self> {
-        let bound = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| {
-            socket.set_nonblocking(true)?;
-            Ok(Self { root: format!("127.0.0.2:{}", socket.local_addr()?.port()), key: Key::random_secret(), socket })
-        });
-        bound.map_err(|error| Error::system("listen on loopback", error))
-    }
-
-    fn first_blamed(&self) -> Option<usize> {
-        let mut rank = [0; size_of::<usize>()];
-        self.socket.recv(&mut rank).ok().map(|_| usize::from_ne_bytes(rank))
-    }
-}
-
-/// Tells the launcher, if there is one, which rank failed first. The order of exits does not show that:
-/// a rank that hears of a failure can exit before the one that failed.
-pub(crate) fn blame(rank: usize) {
-    if let Ok(Some(launcher)) = Variables::of_process().parse("CONGA_LAUNCHER", str::parse::<SocketAddr>) {
-        let _ =
-            UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| socket.send_to(&rank.to_ne_bytes(), launcher));
-    }
-}
+/// As long as Slurm, Kubernetes and torchrun wait.
+const GRACE: Duration = Duration::from_secs(30);
+/// A host's connection may be silent for this many times `CONGA_TIMEOUT`. The ranks do not need it, so it gets longer.
+const PATIENCE: u32 = 12;
+/// Beside Conga's own, the variables that other hosts get without being named.
+const CARRIED: [&str; 2] = ["RUST_BACKTRACE", "RUST_LOG"];
 
 /// With `CONGA_LAUNCH` set, runs this program as a job and exits with it.
 pub(crate) fn if_asked() -> Result<()> {
@@ -75,24 +60,55 @@ pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub ranks: usize,
+    /// None stands for this host.
+    pub hosts: Vec<Host>,
+    /// The command that comes before a host's name. It has at least one word.
+    pub remote_shell: Vec<String>,
+    pub directory: Option<PathBuf>,
     pub tag_output: bool,
     /// A rank that fails does not end the others.
     pub keep_going: bool,
+    /// How many newcomers may be started in place of ranks that fail.
+    pub restarts: usize,
+    /// From SIGTERM to SIGKILL.
+    pub grace: Duration,
     /// Pins each rank to a share of the CPUs.
     pub bind: bool,
     /// A rank whose death is intended.
     pub doomed: Option<usize>,
+    /// For the ranks: Conga's own choices, and then the user's.
     pub variables: Vec<(&'static str, String)>,
+    pub exported: Vec<(OsString, OsString)>,
 }
 
 impl Launch {
     pub fn new(program: OsString, arguments: Vec<OsString>, ranks: usize) -> Result<Self> {
-        // A bad setting is reported once, and not by every rank.
-        let _ = Config::from_env()?;
-        let tag_output = Variables::of_process().parse("CONGA_TAG_OUTPUT", switch)?.unwrap_or(false);
-        let keep_going = Variables::of_process().parse("CONGA_KEEP_GOING", switch)?.unwrap_or(false);
-        let bind = Variables::of_process().parse("CONGA_BIND", switch)?.unwrap_or(false);
-        Ok(Self { program, arguments, ranks, tag_output, keep_going, bind, doomed: None, variables: Vec::new() })
+        let variables = Variables::of_process();
+        let ssh = || remote::SSH.map(Into::into).into();
+        Ok(Self {
+            program,
+            arguments,
+            ranks,
+            hosts: Vec::new(),
+            remote_shell: Self::remote_shell_variable()?.unwrap_or_else(ssh),
+            directory: None,
+            tag_output: variables.parse("CONGA_TAG_OUTPUT", switch)?.unwrap_or(false),
+            keep_going: variables.parse("CONGA_KEEP_GOING", switch)?.unwrap_or(false),
+            restarts: variables.parse("CONGA_RESTART", number)?.unwrap_or(0),
+            grace: variables.parse("CONGA_GRACE", duration)?.unwrap_or(GRACE),
+            bind: variables.parse("CONGA_BIND", switch)?.unwrap_or(false),
+            doomed: None,
+            variables: Vec::new(),
+            exported: Vec::new(),
+        })
+    }
+
+    /// Unlike other settings, it keeps its quotes, which belong to its words.
+    fn remote_shell_variable() -> Result<Option<Vec<String>>> {
+        const NAME: &str = "CONGA_REMOTE_SHELL";
+        let Some(_) = Variables::of_process().get(NAME)? else { return Ok(None) };
+        let command = std::env::var(NAME).unwrap_or_default();
+        Self::parse_command(command.trim()).map(Some).map_err(|problem| Error::setting(NAME, problem))
     }
 
     pub fn this_program(ranks: usize) -> Result<Self> {
@@ -100,113 +116,87 @@ impl Launch {
         Self::new(program.into(), std::env::args_os().skip(1).collect(), ranks)
     }
 
+    pub fn parse_time(text: &str) -> Result<Duration, &'static str> {
+        duration(text)
+    }
+
+    pub fn parse_command(text: &str) -> Result<Vec<String>, &'static str> {
+        shlex::split(text).filter(|words| !words.is_empty()).ok_or("expected a command such as `ssh -p 2222`")
+    }
+
+    /// Takes the hosts from a list or a file. Without `ranks`, each slot gets one.
+    pub fn on_hosts(self, list: &[String], file: Option<&Path>, ranks: Option<usize>) -> Result<Self> {
+        let hosts = match file {
+            Some(file) => hosts::from_file(file)?,
+            None if list.is_empty() => return Ok(self),
+            None => hosts::from_list(&list.join(","))?,
+        };
+        let ranks = ranks.unwrap_or(hosts::slots(&hosts));
+        conga_core::limits::check("ranks in a job", RANKS, ranks)?;
+        Ok(Self { hosts, ranks, ..self })
+    }
+
     /// Returns the exit code of the first rank that failed, or 0.
     pub fn run(&self) -> Result<u8> {
-        let rendezvous = Rendezvous::new()?;
-        let supervise = || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(self.supervise(&rendezvous))
+        // A bad setting is reported once, and not by every rank.
+        self.settings()?;
+        let placement = match self.hosts.is_empty() {
+            true => vec![(Host::local(), self.ranks)],
+            false => hosts::place(&self.hosts, self.ranks)?,
         };
         // The caller may be inside a runtime already.
-        let outcome = std::thread::scope(|scope| scope.spawn(supervise).join().expect("the launcher does not panic"));
-        outcome.map_err(|error| {
-            let was_searched = error.kind() == ErrorKind::NotFound && !self.program.as_encoded_bytes().contains(&b'/');
-            let hint =
-                if was_searched { "; it is not on PATH, and a file in this folder needs ./ in front" } else { "" };
-            Error::system(&format!("run {:?}", self.program), format!("{error}{hint}"))
-        })
+        let drive = || block_on(driver::run(self, &placement));
+        let outcome = std::thread::scope(|scope| scope.spawn(drive).join().expect("the launcher does not panic"))?;
+        if outcome.is_interrupted {
+            // A shell leaves its loop or script only if the program died of the signal.
+            signals::suffer(libc::SIGINT);
+        }
+        Ok(outcome.code)
     }
 
-    async fn supervise(&self, rendezvous: &Rendezvous) -> std::io::Result<u8> {
-        let mut signals = futures::stream::SelectAll::new();
-        for number in [Signal::INT, Signal::TERM, Signal::HUP] {
-            let mut arrivals = signal(SignalKind::from_raw(number.as_raw()))?;
-            signals.push(futures::stream::poll_fn(move |context| arrivals.poll_recv(context).map(|_| Some(number))));
-        }
-        let group = ProcessGroup::new()?;
-        let (mut running, mut taggers) = (FuturesUnordered::new(), Vec::new());
-        let shares = if self.bind { binding::shares(self.ranks) } else { Vec::new() };
-        for rank in 0..self.ranks {
-            // A child starts with the CPUs of the thread that spawned it.
-            shares.get(rank).map(|share| rustix::thread::sched_setaffinity(None, share)).transpose()?;
-            let mut child = self.command(rank, rendezvous)?.process_group(group.id()).spawn()?;
-            tracing::debug!(rank, pid = child.id(), "launched");
-            taggers.extend(output::tag(rank, &mut child));
-            running.push(async move { (rank, child.wait().await) });
-        }
-
-        let (mut failures, mut succeeded, mut interrupted) = (Vec::new(), 0, None);
-        // What to send the ranks when the timer next fires.
-        let mut escalation = [Signal::TERM, Signal::KILL].into_iter();
-        let mut timer = std::pin::pin!(tokio::time::sleep(Duration::MAX));
-        while !running.is_empty() {
-            tokio::select! {
-                Some((rank, status)) = running.next() => {
-                    let status = status?;
-                    succeeded += usize::from(status.success());
-                    if status.success() || self.doomed == Some(rank) || escalation.len() < 2 {
-                        continue;
-                    }
-                    failures.push((rank, status));
-                    if self.keep_going && !running.is_empty() {
-                        report(&format!("rank {rank} ended with {status}; the others are left running"));
-                    }
-                    if failures.len() > 1 || self.keep_going {
-                        continue;
-                    }
-                }
-                Some(number) = signals.next() => {
-                    interrupted = Some(number);
-                    escalation.next();
-                    group.signal(if escalation.len() == 1 { number } else { Signal::KILL });
-                }
-                () = &mut timer => group.signal(escalation.next().unwrap_or(Signal::KILL)),
-            }
-            timer.set(tokio::time::sleep(GRACE));
-        }
-        drop(group);
-        output::finish(taggers).await;
-
-        let blamed = rendezvous.first_blamed();
-        let first = failures.iter().find(|(rank, _)| Some(*rank) == blamed).or(failures.first());
-        Ok(match (first, interrupted) {
-            (Some((rank, status)), _) => {
-                let what = match blamed.filter(|lost| lost != rank && self.doomed != Some(*lost)) {
-                    // It fell silent, or exited with 0 in the middle of the job.
-                    Some(lost) => format!("rank {lost} was lost first, and then rank {rank} failed"),
-                    None => format!("rank {rank} failed first"),
-                };
-                report(&format!("{what}, with {status}; {succeeded} of {} ranks exited with 0", self.ranks));
-                exit_code(*status)
-            }
-            (None, signal) => signal.map_or(0, |signal| 128 + signal.as_raw() as u8),
-        })
+    /// Runs a host's ranks for a launcher that is at the other end of the standard input and output.
+    pub fn serve() -> Result<()> {
+        block_on(async { remote::serve().await.map_err(|error| Error::system("reach the launcher", error)) })
     }
 
-    fn command(&self, rank: usize, rendezvous: &Rendezvous) -> std::io::Result<tokio::process::Command> {
-        let mut command = tokio::process::Command::new(&self.program);
-        command
-            .args(&self.arguments)
-            .env_remove("CONGA_LAUNCH")
-            .env_remove("CONGA_KEY_FILE")
-            .env_remove("CONGA_JOIN")
-            .envs(self.variables.clone());
-        command.env("CONGA_RANK", rank.to_string()).env("CONGA_WORLD_SIZE", self.ranks.to_string());
-        command.env("CONGA_ROOT", &rendezvous.root).env("CONGA_KEY", &rendezvous.key);
-        command.env("CONGA_LAUNCHER", rendezvous.socket.local_addr()?.to_string());
-        command.stdin(if rank == 0 { output::stdin()? } else { Stdio::null() });
-        if self.tag_output {
-            command.stdout(Stdio::piped()).stderr(Stdio::piped());
-        }
-        Ok(command)
+    fn chosen_variables(&self) -> impl Iterator<Item = (OsString, OsString)> {
+        let own = self.variables.iter().map(|(name, value)| (name.into(), value.into()));
+        own.chain(self.exported.iter().cloned())
+    }
+
+    fn settings(&self) -> Result<Settings> {
+        let variables = Variables(std::env::vars_os().chain(self.chosen_variables()).collect());
+        Ok(Config::from_variables(&variables)?.settings)
+    }
+
+    fn setup(&self, host: &Host, ranks: usize) -> Result<Setup> {
+        let is_local = host.is_local();
+        let is_carried =
+            |name: &OsStr| name.as_bytes().starts_with(b"CONGA_") || CARRIED.iter().any(|one| name == *one);
+        let carried = std::env::vars_os().filter(|(name, _)| !is_local && is_carried(name));
+        let directory = match &self.directory {
+            None if is_local => Ok(None),
+            None => std::env::current_dir().map(Some),
+            Some(directory) => std::path::absolute(directory).map(Some),
+        };
+        let directory = directory.map_err(|error| Error::system("find the working directory", error))?;
+        let patience = self.settings()?.silence.map(|time| time.saturating_mul(PATIENCE).max(remote::BEAT * 6));
+        Ok(Setup {
+            program: self.program.as_bytes().into(),
+            arguments: self.arguments.iter().map(|argument| argument.as_bytes().into()).collect(),
+            directory: directory.map(|directory| directory.into_os_string().into_vec()),
+            variables: carried.chain(self.chosen_variables()).map(|(a, b)| (a.into_vec(), b.into_vec())).collect(),
+            ranks: ranks as u32,
+            bind: self.bind,
+            relays_input: !is_local,
+            relays_output: self.tag_output || !is_local,
+            patience: patience.map(|time| time.as_millis() as u64),
+        })
     }
 }
 
-/// In one write, so that it does not mix with the ranks' lines.
-fn report(line: &str) {
-    let _ = std::io::stderr().write_all(format!("conga: {line}\n").as_bytes());
-}
-
-fn exit_code(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    let runtime = runtime.map_err(|error| Error::system("start the launcher", error))?;
+    tokio::task::LocalSet::new().block_on(&runtime, work)
 }

@@ -4,11 +4,11 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use super::signals;
 
 /// The group's leader waits for its input to end, which the kernel sees to when the launcher goes.
 /// A parent-death signal would miss the children of a wrapper such as `cargo run`.
-const WATCHDOG: &str = "trap '' INT TERM HUP; read -r _; kill -s KILL 0";
+const WATCHDOG: &str = "read -r _; kill -s KILL 0";
 
 pub(super) struct ProcessGroup(Child);
 
@@ -16,6 +16,12 @@ impl ProcessGroup {
     pub fn new() -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", WATCHDOG]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        let deafen = || {
+            signals::ignore_relayed();
+            Ok(())
+        };
+        // SAFETY: it only calls `sigaction`, which a forked child may.
+        unsafe { shell.pre_exec(deafen) };
         shell.spawn().map(Self).map_err(|error| io::Error::other(format!("the launcher needs /bin/sh: {error}")))
     }
 
@@ -23,15 +29,51 @@ impl ProcessGroup {
         self.0.id() as i32
     }
 
-    pub fn signal(&self, signal: Signal) {
+    pub fn signal(&self, number: i32) {
         // The leader is not reaped until `drop`, so the id is still this group's.
-        let _ = kill_process_group(Pid::from_child(&self.0), signal);
+        signal(self.id(), number);
+    }
+
+    /// Whether a member that does not ignore this signal is still running, and so may be acting on it.
+    pub fn is_handling(&self, number: i32) -> bool {
+        let all = std::fs::read_dir("/proc").into_iter().flatten().flatten();
+        let mut all = all.filter_map(|entry| Status::of(entry.file_name().to_str()?.parse().ok()?));
+        all.any(|each| each.group == self.id() && each.state != 'Z' && each.ignored >> (number - 1) & 1 == 0)
     }
 }
 
 impl Drop for ProcessGroup {
     fn drop(&mut self) {
-        self.signal(Signal::KILL);
+        self.signal(libc::SIGKILL);
         let _ = self.0.wait();
+    }
+}
+
+pub(super) fn signal(group: i32, number: i32) {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::killpg(group, number) };
+}
+
+pub(super) fn is_stopped(pid: i32) -> bool {
+    Status::of(pid).is_some_and(|status| status.state == 'T')
+}
+
+struct Status {
+    state: char,
+    group: i32,
+    /// Bit 0 stands for signal 1.
+    ignored: u64,
+}
+
+impl Status {
+    fn of(pid: i32) -> Option<Self> {
+        let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+        let text = String::from_utf8_lossy(&bytes);
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
+        Some(Self {
+            state: field("State:")?.chars().next()?,
+            group: field("NSpgid:")?.parse().ok()?,
+            ignored: u64::from_str_radix(field("SigIgn:")?, 16).ok()?,
+        })
     }
 }

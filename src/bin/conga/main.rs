@@ -10,8 +10,8 @@ mod choreographies;
 mod doctor;
 mod explain;
 mod job;
+mod run;
 
-use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -26,24 +26,11 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Runs a program as a job of several processes on this host.
-    Run {
-        /// How many ranks.
-        #[arg(short = 'n', long, value_parser = job::ranks(1))]
-        ranks: usize,
-        /// Puts the rank in front of every line of output.
-        #[arg(long)]
-        tag_output: bool,
-        /// Leaves the other ranks running when one fails. The exit code still tells of it.
-        #[arg(long)]
-        keep_going: bool,
-        /// Pins each rank to its own share of the CPUs.
-        #[arg(long)]
-        bind: bool,
-        /// The program and its arguments.
-        #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
-        command: Vec<OsString>,
-    },
+    /// Runs a program as a job, on this host or on several.
+    Run(run::Options),
+    /// Runs one host's ranks for `conga run`, which starts it there.
+    #[command(hide = true)]
+    Agent,
     /// Measures messages, collectives or kernels.
     #[command(subcommand)]
     Bench(bench::Benchmark),
@@ -63,19 +50,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Arguments::parse().command {
-        Command::Run { ranks, tag_output, keep_going, bind, mut command } => {
-            Launch::new(command.remove(0), command, ranks)
-                .and_then(|launch| {
-                    Launch {
-                        tag_output: tag_output || launch.tag_output,
-                        keep_going: keep_going || launch.keep_going,
-                        bind: bind || launch.bind,
-                        ..launch
-                    }
-                    .run()
-                })
-                .map(ExitCode::from)
-        }
+        Command::Run(options) => options.run(),
+        Command::Agent => Launch::serve().map(|()| ExitCode::SUCCESS),
         Command::Bench(benchmark) => benchmark.run(),
         Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),
         Command::Verify(subject) => subject.verify(),

@@ -1,14 +1,77 @@
+//! `conga run`.
+
+mod output;
+mod remote;
+mod restarts;
+mod signals;
+mod ssh;
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
 use conga::prelude::*;
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
-fn shell(ranks: &str, script: &str) -> std::process::Command {
-    conga(&["run", "-n", ranks, "--tag-output", "--", "sh", "-c", script])
+/// Flags that spread a job over two stand-in hosts, `a` and `b`.
+const HOSTS: &str = "--hosts a,b";
+/// What holds on one host holds on several.
+const PLACES: [&str; 2] = ["", HOSTS];
+
+/// `conga run FLAGS --`, as an interactive shell starts a job, whatever signals the tests' own parent ignores.
+fn launcher(flags: &str) -> Command {
+    let mut job = conga(&["run"]);
+    let stand_in = shlex::try_quote(tool("remote-shell").to_str().unwrap()).unwrap().into_owned();
+    job.args(flags.split_whitespace()).arg("--").env("CONGA_REMOTE_SHELL", stand_in).process_group(0);
+    for number in [libc::SIGINT, libc::SIGQUIT, libc::SIGHUP, libc::SIGTSTP] {
+        dispose(&mut job, number, libc::SIG_DFL);
+    }
+    job
+}
+
+fn dispose(command: &mut Command, number: i32, action: libc::sighandler_t) {
+    // SAFETY: a forked child may call `signal`, and the action is no function.
+    unsafe {
+        command.pre_exec(move || {
+            libc::signal(number, action);
+            Ok(())
+        })
+    };
+}
+
+fn script(flags: &str, script: &str) -> Command {
+    let mut job = launcher(flags);
+    job.args(["sh", "-c", script]);
+    job
+}
+
+fn shell(ranks: &str, text: &str) -> Command {
+    script(&format!("-n {ranks} --tag-output"), text)
+}
+
+fn job_of(flags: &str, rank: Command) -> Command {
+    let mut job = launcher(flags);
+    job.arg(rank.get_program()).args(rank.get_args());
+    job
+}
+
+fn state(pid: &str) -> Option<char> {
+    std::fs::read_to_string(format!("/proc/{pid}/stat")).ok()?.rsplit_once(") ")?.1.chars().next()
 }
 
 fn is_alive(pid: &str) -> bool {
-    std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+    state(pid).is_some_and(|state| state != 'Z')
+}
+
+fn send(pid: &str, signal: Signal) {
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), signal).unwrap();
+}
+
+fn sorted(text: &str) -> Vec<&str> {
+    let mut lines: Vec<_> = text.lines().collect();
+    lines.sort();
+    lines
 }
 
 #[test]
@@ -21,7 +84,7 @@ fn output_is_tagged_and_arguments_stay_as_typed() {
 
 #[test]
 fn the_first_failure_is_named_and_ends_the_job() {
-    let ended = run(&mut shell("3", "[ $CONGA_RANK = 1 ] && exit 7; trap '' TERM; sleep 600"));
+    let ended = run(&mut script("-n 3 --grace 1", "[ $CONGA_RANK = 1 ] && exit 7; trap '' TERM; sleep 600"));
     ended.failed_with(&["rank 1 failed first, with exit status: 7"]);
     assert_eq!(ended.code, Some(7));
 }
@@ -50,6 +113,26 @@ fn with_keep_going_a_killed_rank_is_reported_and_the_rest_are_counted() {
 }
 
 #[test]
+fn the_launcher_does_not_wait_for_a_stopped_rank_that_was_left_out() {
+    let rank = as_rank(async |rank: Rank| {
+        let mut group = rank.world().clone();
+        while group.size() == 3 {
+            group.commit(async |group| group.barrier().await).await?;
+            if rank.id() == 2 {
+                kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+            }
+        }
+        Ok(())
+    });
+    for place in PLACES {
+        // Under a wrapper, so that the stopped process is not the launcher's child.
+        let (mut job, rank) = (script(&format!("-n 3 --keep-going {place}"), r#""$0" "$@"; exit"#), rank());
+        let ended = run(job.arg(rank.get_program()).args(rank.get_args()).env("CONGA_TIMEOUT", "3s"));
+        ended.failed_with(&["was left out of the job and is still stopped; killing it", "2 of 3 ranks exited with 0"]);
+    }
+}
+
+#[test]
 fn a_rank_that_exits_with_zero_in_mid_job_is_named() {
     let rank = as_rank(async |rank: Rank| {
         rank.world().barrier().await?;
@@ -64,8 +147,8 @@ fn a_rank_that_exits_with_zero_in_mid_job_is_named() {
 #[test]
 fn no_process_is_left_however_the_launcher_ends() {
     for signal in [Some(Signal::KILL), Some(Signal::TERM), Some(Signal::INT), None] {
-        let ending = if signal.is_some() { "trap '' TERM; wait" } else { "" };
-        let mut job = Running::start(&mut shell("1", &format!("sleep 600 & echo $$ $!; {ending}")));
+        let ending = if signal.is_some() { "wait" } else { "" };
+        let mut job = Running::start(shell("1", &format!("trap '' TERM; sleep 600 & echo $$ $!; {ending}")).env("CONGA_GRACE", "1"));
         let pids = job.line("[0] ");
         signal.inspect(|signal| job.signal(*signal));
         assert_eq!(job.finish().code == Some(0), signal.is_none());
@@ -90,8 +173,7 @@ fn ranks_killed_in_mid_transfer_leave_no_file_or_process() {
         let mut job = launched(3, "shm", rank());
         let mut job = Running::start(job.current_dir(&folder).env("TMPDIR", folder.path()));
         let pids = job.line("pids ");
-        let victim = pids.split(' ').nth(round % 3).unwrap().parse().unwrap();
-        rustix::process::kill_process(rustix::process::Pid::from_raw(victim).unwrap(), Signal::KILL).unwrap();
+        send(pids.split(' ').nth(round % 3).unwrap(), Signal::KILL);
         job.finish().failed_with(&[&format!("rank {}", round % 3)]);
         assert!(!pids.split(' ').any(is_alive), "of {pids}");
     }
@@ -132,6 +214,16 @@ fn bad_launches_are_explained() {
     run(&mut conga(&["run", "-n", "2", "no-such-program"])).failed_with(&["no-such-program", "not on PATH"]);
     run(&mut conga(&["run", "-n", "0", "--", "true"])).failed_with(&["--ranks"]);
     run(conga(&["run", "-n", "2", "true"]).env("CONGA_LANES", "smh")).failed_with(&["CONGA_LANES", "\"smh\""]);
+    for (flags, cause) in [
+        ("", "--ranks"),
+        ("-n 1 --grace soon", "expected a time"),
+        ("-n 1 --restart many", "--restart"),
+        ("-n 1 -x NO_SUCH_VARIABLE", "no such variable"),
+        ("-n 1 -x CONGA_LANES=smh", "CONGA_LANES"),
+        ("-n 1 --wdir /no/such/folder", "cannot work in \"/no/such/folder\""),
+    ] {
+        run(launcher(flags).arg("true")).failed_with(&[cause]);
+    }
     for count in ["four", "0", "70000"] {
         run(command(example("hello")).env("CONGA_LAUNCH", count)).failed_with(&["CONGA_LAUNCH", count]);
     }

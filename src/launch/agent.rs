@@ -1,0 +1,241 @@
+//! Does on one host what the launcher orders: starts ranks, signals them, and reports what becomes of them.
+//!
+//! On the launcher's host it is a task, and on any other a process. When its orders end, so do the ranks.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::io::{self, ErrorKind};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitStatus, Stdio};
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures::future::{FutureExt, LocalBoxFuture};
+use futures::stream::{FuturesUnordered, StreamExt};
+use rustix::process::{Pid, Signal, getpgid, kill_process};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use tokio::io::AsyncWriteExt;
+use tokio::process::{ChildStdin, Command};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::task::JoinSet;
+
+use super::process_group::{self, ProcessGroup};
+use super::protocol::{Order, Report, Setup, Stream};
+use super::relay::Relays;
+use super::rendezvous::{self, Rendezvous};
+use super::sessions::Sessions;
+use super::{binding, session};
+use crate::config::variables::Variables;
+use crate::{Config, Error, Result};
+
+/// Between looks at processes that outlive their rank's first one.
+const POLL: Duration = Duration::from_millis(50);
+/// They would make a rank launch a job of its own, or take another's place.
+const UNINHERITED: [&str; 3] = ["CONGA_LAUNCH", "CONGA_KEY_FILE", "CONGA_JOIN"];
+
+struct Agent {
+    setup: Setup,
+    reports: UnboundedSender<Report>,
+    group: Rc<ProcessGroup>,
+    shares: Vec<CpuSet>,
+    /// Of the processes that have not been waited for.
+    pids: HashMap<u32, Pid>,
+    exits: FuturesUnordered<LocalBoxFuture<'static, (u32, io::Result<ExitStatus>)>>,
+    sessions: Sessions,
+    relays: Relays,
+    input: Option<UnboundedSender<Vec<u8>>>,
+    rendezvous: Option<Rendezvous>,
+    tasks: JoinSet<()>,
+}
+
+/// Call it inside a `LocalSet`.
+pub(super) async fn run(mut orders: UnboundedReceiver<Order>, reports: UnboundedSender<Report>) {
+    let Some(Order::Prepare(setup)) = orders.recv().await else { return };
+    let serve = async {
+        let mut agent = Agent::new(setup, reports.clone())?;
+        agent.report(Report::Ready { machine: rendezvous::machine() });
+        loop {
+            tokio::select! {
+                order = orders.recv() => match order {
+                    Some(order) => agent.obey(order)?,
+                    None => return Ok::<_, Error>(()),
+                },
+                Some((process, status)) = agent.exits.next() => {
+                    let status = status.map_err(|error| Error::system("wait for a rank", error))?;
+                    agent.pids.remove(&process);
+                    agent.report(Report::Ended(process, status.into_raw()));
+                }
+            }
+        }
+    };
+    if let Err(error) = serve.await {
+        let _ = reports.send(Report::Failed(error.to_string()));
+    }
+}
+
+impl Agent {
+    fn new(setup: Setup, reports: UnboundedSender<Report>) -> Result<Self> {
+        if let Some(directory) = setup.directory.as_deref().map(OsStr::from_bytes) {
+            let refused = |error| Error::system(&format!("work in {directory:?}"), format!("{error}; see --wdir"));
+            std::fs::metadata(std::path::Path::new(directory).join(".")).map_err(refused)?;
+        }
+        Ok(Self {
+            group: Rc::new(ProcessGroup::new().map_err(|error| Error::system("start ranks", error))?),
+            shares: if setup.bind { binding::shares(setup.ranks as usize) } else { Vec::new() },
+            pids: HashMap::new(),
+            exits: FuturesUnordered::new(),
+            sessions: Sessions::listen(reports.clone()).map_err(|error| Error::system("listen for ranks", error))?,
+            relays: Relays::new(reports.clone()),
+            input: None,
+            rendezvous: None,
+            tasks: JoinSet::new(),
+            setup,
+            reports,
+        })
+    }
+
+    fn report(&self, report: Report) {
+        let _ = self.reports.send(report);
+    }
+
+    fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Prepare(_) => return Err(Error::malformed("a second setup")),
+            Order::FindRoot { on_loopback } => {
+                let rendezvous = if on_loopback { Rendezvous::new()? } else { self.rendezvous_for_other_hosts()? };
+                self.report(Report::Root(rendezvous.root.clone()));
+                self.rendezvous = Some(rendezvous);
+            }
+            Order::Start { process, place, variables } => {
+                if let Err(error) = self.start(process, place, variables) {
+                    self.report(Report::Unstarted(process, self.explain(&error).to_string()));
+                }
+            }
+            Order::Signal(number) => {
+                self.signal(number);
+                if number == libc::SIGTSTP {
+                    self.report(Report::Suspended);
+                }
+            }
+            Order::Kill(process) => self.kill(process),
+            Order::KillIfStopped(process) => {
+                if self.sessions.pid(process).is_some_and(|pid| process_group::is_stopped(pid.as_raw_pid())) {
+                    self.report(Report::WasStopped(process));
+                    self.kill(process);
+                }
+            }
+            Order::Input(bytes) => drop(self.input.as_ref().map(|input| input.send(bytes))),
+            Order::Written(stream) => self.relays.written(stream),
+            Order::Close(stream) => self.relays.close(stream),
+            Order::Finish { after } => self.finish(after),
+        }
+        Ok(())
+    }
+
+    fn rendezvous_for_other_hosts(&self) -> Result<Rendezvous> {
+        let carried = self.variables().map(|(name, value)| (name.into(), value.into()));
+        let all = std::env::vars_os().chain(carried);
+        let variables = Variables(all.filter(|(name, _)| name == "CONGA_INTERFACE" || name == "CONGA_PORTS").collect());
+        Rendezvous::for_other_hosts(&Config::from_variables(&variables)?.prepare()?.settings)
+    }
+
+    fn variables(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.setup.variables.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)))
+    }
+
+    fn start(&mut self, process: u32, place: u32, variables: Vec<(String, String)>) -> io::Result<()> {
+        let Setup { program, arguments, directory, relays_input, relays_output, .. } = &self.setup;
+        let mut command = Command::new(OsStr::from_bytes(program));
+        command.args(arguments.iter().map(|argument| OsStr::from_bytes(argument))).envs(self.variables());
+        for name in UNINHERITED {
+            command.env_remove(name);
+        }
+        command.envs(variables).env(session::VARIABLE, session::locator(self.sessions.name(), process));
+        if let Some(directory) = directory.as_deref().map(OsStr::from_bytes) {
+            command.current_dir(directory).env("PWD", directory);
+        }
+        command.process_group(self.group.id()).stdin(match process {
+            0 if *relays_input => Stdio::piped(),
+            0 => Stdio::inherit(),
+            _ => Stdio::null(),
+        });
+        if *relays_output {
+            command.stdout(Stdio::piped()).stderr(Stdio::piped());
+        }
+        let mut child = on_cpus(self.shares.get(place as usize), || command.spawn())?;
+        tracing::debug!(process, pid = child.id(), "launched");
+
+        if let Some(pipe) = child.stdin.take() {
+            let (input, pieces) = unbounded_channel();
+            self.input = Some(input);
+            self.tasks.spawn_local(feed(pipe, pieces, self.reports.clone()));
+        }
+        if let Some((out, err)) = child.stdout.take().zip(child.stderr.take()) {
+            self.relays.add(process, Stream::Out, out);
+            self.relays.add(process, Stream::Err, err);
+        }
+        self.pids.extend(child.id().and_then(|pid| Some((process, Pid::from_raw(pid as i32)?))));
+        self.exits.push(async move { (process, child.wait().await) }.boxed_local());
+        Ok(())
+    }
+
+    fn explain(&self, error: &io::Error) -> Error {
+        let was_searched = error.kind() == ErrorKind::NotFound && !self.setup.program.contains(&b'/');
+        let hint = if was_searched { "; it is not on PATH, and a file in this folder needs ./ in front" } else { "" };
+        Error::system(&format!("run {:?}", OsStr::from_bytes(&self.setup.program)), format!("{error}{hint}"))
+    }
+
+    fn signal(&self, number: i32) {
+        self.group.signal(number);
+        // Some wrappers, such as `timeout`, make a group of their own. One that is not waited for keeps its id.
+        for leader in self.pids.values().filter(|pid| getpgid(Some(**pid)) == Ok(**pid)) {
+            process_group::signal(leader.as_raw_pid(), number);
+        }
+    }
+
+    /// Under a wrapper, the process that was started is not the one that is the rank.
+    fn kill(&self, process: u32) {
+        for pid in self.sessions.pid(process).into_iter().chain(self.pids.get(&process).copied()) {
+            let _ = kill_process(pid, Signal::KILL);
+        }
+    }
+
+    fn finish(&mut self, after: Option<i32>) {
+        let (group, output, reports) = (self.group.clone(), self.relays.finish(), self.reports.clone());
+        self.tasks.spawn_local(async move {
+            // A signal may end a wrapper script at once, while the program under it writes a checkpoint.
+            while after.is_some_and(|number| group.is_handling(number)) {
+                tokio::time::sleep(POLL).await;
+            }
+            group.signal(libc::SIGKILL);
+            output.await;
+            let _ = reports.send(Report::Finished);
+        });
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        self.signal(libc::SIGKILL);
+    }
+}
+
+/// A child starts with the CPUs of the thread that spawned it.
+fn on_cpus<T>(share: Option<&CpuSet>, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let Some(share) = share else { return spawn() };
+    let own = sched_getaffinity(None)?;
+    sched_setaffinity(None, share)?;
+    let child = spawn();
+    let _ = sched_setaffinity(None, &own);
+    child
+}
+
+async fn feed(mut pipe: ChildStdin, mut pieces: UnboundedReceiver<Vec<u8>>, reports: UnboundedSender<Report>) {
+    while let Some(piece) = pieces.recv().await
+        && !piece.is_empty()
+        && pipe.write_all(&piece).await.is_ok()
+    {
+        let _ = reports.send(Report::InputTaken);
+    }
+}

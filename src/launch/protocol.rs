@@ -1,0 +1,153 @@
+//! What the launcher, its agents and their ranks say to each other.
+//!
+//! The launcher numbers the processes that it starts. A first rank's process has the rank's number. Paths and
+//! arguments travel as bytes, since they need not be UTF-8.
+
+use std::io;
+
+use conga_core::wire::{decode, encode};
+use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::BoxedError;
+use rkyv::ser::allocator::ArenaHandle;
+use rkyv::{Archive, Deserialize, Serialize};
+use tokio::io::{AsyncRead, AsyncReadExt};
+
+/// The number after the slash changes with the messages.
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+/// More than the kernel allows for a command line and its environment.
+const LONGEST_FRAME: usize = 16 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) enum Stream {
+    Out,
+    Err,
+}
+
+/// What an agent needs to know before it starts ranks.
+#[derive(Clone, Debug, Default, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) struct Setup {
+    pub program: Vec<u8>,
+    pub arguments: Vec<Vec<u8>>,
+    pub directory: Option<Vec<u8>>,
+    pub variables: Vec<(Vec<u8>, Vec<u8>)>,
+    /// How many the host runs.
+    pub ranks: u32,
+    pub bind: bool,
+    /// Whether these go through the launcher. If not, the ranks share the agent's.
+    pub relays_input: bool,
+    pub relays_output: bool,
+    /// For how many milliseconds the launcher may be silent.
+    pub patience: Option<u64>,
+}
+
+/// From the launcher to an agent.
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) enum Order {
+    Prepare(Setup),
+    /// Asks the host of rank 0 for a `CONGA_ROOT`.
+    FindRoot {
+        on_loopback: bool,
+    },
+    Start {
+        process: u32,
+        /// Its number among the host's ranks.
+        place: u32,
+        variables: Vec<(String, String)>,
+    },
+    /// For every rank and its children.
+    Signal(i32),
+    Kill(u32),
+    KillIfStopped(u32),
+    /// For rank 0. Empty at the end.
+    Input(Vec<u8>),
+    /// One [`Report::Output`] is written, so another may come.
+    Written(Stream),
+    /// The stream takes no more, and ranks that write to it should find it closed.
+    Close(Stream),
+    /// Every rank has ended. Kills what they left, once all that handles the signal `after` has ended too.
+    Finish {
+        after: Option<i32>,
+    },
+}
+
+/// From an agent to the launcher.
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) enum Report {
+    /// Agents with the same `machine` reach each other over loopback.
+    Ready {
+        machine: String,
+    },
+    Root(String),
+    /// The agent cannot go on.
+    Failed(String),
+    Unstarted(u32, String),
+    Noted(u32, Note),
+    /// The answer to [`Order::KillIfStopped`], if it was.
+    WasStopped(u32),
+    /// With its status from `wait`.
+    Ended(u32, i32),
+    Output(u32, Stream, Vec<u8>),
+    /// Rank 0 has taken an [`Order::Input`], so another may come.
+    InputTaken,
+    /// The ranks have been sent SIGTSTP.
+    Suspended,
+    /// The agent itself got SIGTERM, as when its host shuts down.
+    Terminated,
+    /// Nothing is left running, and all output has been reported.
+    Finished,
+}
+
+/// From a rank to its agent, which passes it on and then answers [`Notice::Taken`].
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) enum Note {
+    /// The first on a connection: which process this is.
+    Hello(u32),
+    Joined {
+        id: u32,
+        /// Where newcomers can ask it to let them in.
+        address: Option<String>,
+    },
+    /// Its main is over, so it will let nobody in. If main failed, `blamed` is the rank that failed first.
+    Returned { blamed: Option<u32> },
+    /// It is out of the job, in which it had given up on these ranks.
+    Left { lost: Vec<u32> },
+}
+
+/// From an agent to a rank.
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) enum Notice {
+    Taken,
+}
+
+/// A message travels as its length in four bytes, and then its archive.
+pub(super) trait Framed: Sized {
+    fn frame(&self) -> Vec<u8>;
+
+    fn from_body(body: &[u8]) -> io::Result<Self>;
+}
+
+impl<T> Framed for T
+where
+    T: Archive + for<'a> Serialize<HighSerializer<Vec<u8>, ArenaHandle<'a>, BoxedError>>,
+    T::Archived: for<'a> CheckBytes<HighValidator<'a, BoxedError>> + Deserialize<T, HighDeserializer<BoxedError>>,
+{
+    fn frame(&self) -> Vec<u8> {
+        let body = encode(self);
+        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
+    }
+
+    fn from_body(body: &[u8]) -> io::Result<Self> {
+        decode(body).map_err(io::Error::other)
+    }
+}
+
+pub(super) async fn receive<T: Framed>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let length = from.read_u32_le().await? as usize;
+    if length > LONGEST_FRAME {
+        return Err(io::Error::other("something else wrote to the connection"));
+    }
+    let mut body = vec![0; length];
+    from.read_exact(&mut body).await?;
+    T::from_body(&body)
+}

@@ -1,0 +1,227 @@
+//! Carries orders and reports between the launcher and an agent on another host, through a remote shell.
+//!
+//! The remote command is the one word `sh`, so it makes no difference whether or how a login shell reads it. Its input
+//! is a line that starts the agent. Once the agent has greeted, the two streams carry frames. So the program, its
+//! arguments, the variables and the key never meet a shell or a command line.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStrExt;
+use std::pin::pin;
+use std::process::Stdio;
+use std::time::Duration;
+
+use futures::StreamExt;
+use rustix::process::{Signal, set_parent_process_death_signal, setsid};
+use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::timeout;
+
+use super::protocol::{Framed, Order, Report, VERSION, receive};
+use super::{agent, signals};
+
+/// With no terminal, ssh could not ask for a password anyway. `-T` overrules a configuration that would mangle frames.
+pub(super) const SSH: [&str; 4] = ["ssh", "-T", "-o", "BatchMode=yes"];
+const GREETING: &str = "conga agent ";
+/// Each side sends something this often, and counts the other's silence in such steps, of which its own pause takes one.
+pub(super) const BEAT: Duration = Duration::from_millis(500);
+/// How long a remote shell whose connection has ended gets to say why.
+const LAST_WORDS: Duration = Duration::from_secs(5);
+const LONGEST_LINE: u64 = 4096;
+
+/// The launcher's end. `deliver` gets the agent's reports, and `say` the remote shell's complaints. It returns when the
+/// connection has ended, with the reason.
+pub(super) async fn connect(
+    shell: &[String],
+    host: &str,
+    patience: Option<Duration>,
+    mut orders: UnboundedReceiver<Order>,
+    deliver: impl Fn(Report),
+    say: impl Fn(String),
+) -> String {
+    let mut child = match spawn(shell, host) {
+        Ok(child) => child,
+        Err(error) => return format!("cannot run {:?}: {error}; see --remote-shell", shell[0]),
+    };
+    let (mut to, from, errors) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+    let (mut from, mut errors) = (BufReader::new(from.expect("it is piped")), BufReader::new(errors.expect("too")));
+    let mut has_greeted = false;
+    let talk = async {
+        let mut to = to.take().expect("it is piped");
+        // If this fails, the remote shell has ended, and will say why.
+        let _ = to.write_all(&starter()?).await;
+        greeting(&mut from).await?;
+        has_greeted = true;
+        let patience = Cell::new(patience);
+        tokio::select! {
+            error = receive_all(&mut from, &patience, deliver) => Err(error),
+            never = send_all(&mut to, &mut orders) => never,
+        }
+    };
+    let complaints = async {
+        while let Ok(line) = line(&mut errors).await {
+            say(line.trim_end().into());
+        }
+    };
+    let mut complaints = pin!(futures::future::maybe_done(complaints));
+    let beside = async {
+        complaints.as_mut().await;
+        std::future::pending().await
+    };
+    let ended: io::Result<()> = tokio::select! { ended = talk => ended, never = beside => never };
+    match ended {
+        Err(error) if error.kind() != ErrorKind::UnexpectedEof => error.to_string(),
+        _ => {
+            let _ = timeout(LAST_WORDS, futures::future::join(complaints, child.wait())).await;
+            let Ok(Some(status)) = child.try_wait() else { return "the connection ended".into() };
+            let advice = match status.code() {
+                _ if has_greeted => String::new(),
+                Some(2 | 126 | 127) => {
+                    format!("; conga {} must be there, at its path here or on PATH", release(VERSION))
+                }
+                _ => format!("; `{} {host} true` must work with no question asked", shell.join(" ")),
+            };
+            format!("{} ended with {status}{advice}", shell[0])
+        }
+    }
+}
+
+fn release(version: &str) -> &str {
+    version.split('/').next().unwrap_or(version)
+}
+
+fn spawn(shell: &[String], host: &str) -> io::Result<Child> {
+    let mut command = Command::new(&shell[0]);
+    command.args(&shell[1..]).args([host, "sh"]).kill_on_drop(true);
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    // A signal that is meant for the ranks must not cut the connection to them, and ssh leaves ignored ones alone.
+    let detach = || {
+        signals::ignore_relayed();
+        setsid()?;
+        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+    };
+    // SAFETY: it only makes system calls, which a forked child may.
+    unsafe { command.pre_exec(detach) };
+    command.spawn()
+}
+
+/// The line that turns the remote `sh` into an agent.
+fn starter() -> io::Result<Vec<u8>> {
+    let program = std::env::current_exe()?;
+    let path = shlex::bytes::try_quote(program.as_os_str().as_bytes()).map_err(io::Error::other)?;
+    Ok([b"set -- ", &*path, b"; [ -x \"$1\" ] || set -- conga; exec \"$1\" agent\n"].concat())
+}
+
+async fn line(from: &mut (impl AsyncBufRead + Unpin)) -> io::Result<String> {
+    let mut line = Vec::new();
+    match from.take(LONGEST_LINE).read_until(b'\n', &mut line).await? {
+        0 => Err(ErrorKind::UnexpectedEof.into()),
+        _ => Ok(String::from_utf8_lossy(&line).into()),
+    }
+}
+
+/// Skips what the user's login scripts print.
+async fn greeting(from: &mut (impl AsyncBufRead + Unpin)) -> io::Result<()> {
+    loop {
+        match line(from).await?.strip_prefix(GREETING).and_then(|rest| rest.strip_suffix('\n')) {
+            Some(VERSION) => return Ok(()),
+            Some(other) if other.ends_with('\r') => {
+                return Err(io::Error::other("the remote shell uses a terminal, and must not: leave out its -t"));
+            }
+            Some(other) => return Err(io::Error::other(format!("conga is {other} there but {VERSION} here"))),
+            None => {}
+        }
+    }
+}
+
+/// `None` is the beat. This never returns: the reading side finds out that the connection has ended.
+async fn send_all<T, R>(to: &mut (impl AsyncWrite + Unpin), messages: &mut UnboundedReceiver<T>) -> R
+where
+    Option<T>: Framed,
+{
+    loop {
+        let message = match timeout(BEAT, messages.recv()).await {
+            Ok(None) => break,
+            Ok(message) => message,
+            Err(_) => None,
+        };
+        if to.write_all(&message.frame()).await.is_err() {
+            break;
+        }
+    }
+    std::future::pending().await
+}
+
+async fn receive_all<T>(
+    from: &mut (impl AsyncRead + Unpin),
+    patience: &Cell<Option<Duration>>,
+    mut deliver: impl FnMut(T),
+) -> io::Error
+where
+    Option<T>: Framed,
+{
+    loop {
+        let (mut next, mut silence) = (pin!(receive::<Option<T>>(from)), Duration::ZERO);
+        loop {
+            match timeout(BEAT, &mut next).await {
+                Ok(Ok(message)) => break message.into_iter().for_each(&mut deliver),
+                Ok(Err(error)) => return error,
+                Err(_) => silence += BEAT,
+            }
+            if patience.get().is_some_and(|patience| silence >= patience) {
+                return io::Error::other(format!("the connection was silent for {silence:?}"));
+            }
+        }
+    }
+}
+
+/// The agent's end, on this process's standard input and output. Its ranks are gone when it returns.
+pub(super) async fn serve() -> io::Result<()> {
+    // The remote shell gives pipes or sockets, which can be polled alike.
+    let (input, output) = (io::stdin().as_fd().try_clone_to_owned()?, io::stdout().as_fd().try_clone_to_owned()?);
+    rustix::io::ioctl_fionbio(&input, true)?;
+    rustix::io::ioctl_fionbio(&output, true)?;
+    let mut from = BufReader::new(pipe::Receiver::from_owned_fd_unchecked(input)?);
+    let mut to = pipe::Sender::from_owned_fd_unchecked(output)?;
+    // A scheduler may signal every process of a job. The ranks then get theirs from the launcher, or from it.
+    let mut caught = signals::catch(signals::relayed())?;
+    to.write_all(format!("\n{GREETING}{VERSION}\n").as_bytes()).await?;
+
+    let ((order_sender, orders), (report_sender, mut reports)) = (unbounded_channel(), unbounded_channel());
+    let (mut usual, patience) = (None, Cell::new(None));
+    let deliver = |order| {
+        match &order {
+            Order::Prepare(setup) => {
+                usual = setup.patience.map(Duration::from_millis);
+                patience.set(usual);
+            }
+            // The launcher is suspended along with its ranks, for as long as the user likes.
+            Order::Signal(libc::SIGTSTP) => patience.set(None),
+            Order::Signal(libc::SIGCONT) => patience.set(usual),
+            _ => {}
+        }
+        let _ = order_sender.send(order);
+    };
+    let work = async {
+        let watch = async {
+            while let Some(number) = caught.next().await {
+                if number == libc::SIGTERM {
+                    let _ = report_sender.send(Report::Terminated);
+                }
+            }
+        };
+        futures::future::join(agent::run(orders, report_sender.clone()), watch).await;
+        Ok(())
+    };
+    tokio::select! {
+        error = receive_all(&mut from, &patience, deliver) => match error.kind() {
+            ErrorKind::UnexpectedEof => Ok(()),
+            _ => Err(io::Error::other(format!("{error}, so the ranks on this host were killed"))),
+        },
+        never = send_all(&mut to, &mut reports) => never,
+        never = work => never,
+    }
+}

@@ -1,0 +1,77 @@
+//! The job's exit code, and the rank that is named for it.
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use libc::SIGINT;
+
+use super::Supervisor;
+use crate::Result;
+
+/// As ssh exits when it loses its connection.
+const HOST_LOST: u8 = 255;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Outcome {
+    pub code: u8,
+    /// Ctrl-C ended the job, and nothing handled it.
+    pub is_interrupted: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Ending {
+    Status(ExitStatus),
+    HostLost,
+}
+
+impl Supervisor {
+    pub(super) fn conclude(&mut self) -> Result<Outcome> {
+        let blamed = self.blamed.iter().copied().find(|id| !self.replaced.contains(id));
+        let first = self.failures.iter().find(|(process, _)| self.id(*process) == blamed).or(self.failures.first());
+        let Some(&(process, ending)) = first else {
+            return self.error.take().map_or(Ok(Outcome { code: 0, is_interrupted: false }), Err);
+        };
+        if let Some(error) = self.error.take() {
+            self.say(error.to_string());
+        }
+        let is_other = |lost: &u32| Some(*lost) != self.id(process) && self.plan.doomed != Some(*lost as usize);
+        let what = match blamed.filter(is_other) {
+            // It fell silent, or exited with 0 in the middle of the job.
+            Some(lost) => format!("rank {lost} was lost first, and then {} failed", self.who(process)),
+            None => format!("{} failed first", self.who(process)),
+        };
+        // A job that the user's own signal ended needs no comment.
+        let is_as_asked = self.stop.is_some() && ending.signal() == self.stop && self.succeeded == 0;
+        if !is_as_asked {
+            self.say(format!("{what}, with {ending}; {} of {} ranks exited with 0", self.succeeded, self.size()));
+        }
+        let is_interrupted = self.stop == Some(SIGINT) && ending.signal() == self.stop;
+        Ok(Outcome { code: ending.code(), is_interrupted })
+    }
+}
+
+impl Ending {
+    pub(super) fn signal(self) -> Option<i32> {
+        match self {
+            Self::Status(status) => status.signal(),
+            Self::HostLost => None,
+        }
+    }
+
+    fn code(self) -> u8 {
+        match self {
+            Self::Status(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8,
+            Self::HostLost => HOST_LOST,
+        }
+    }
+}
+
+impl fmt::Display for Ending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Status(status) => status.fmt(f),
+            Self::HostLost => f.write_str("the loss of its host"),
+        }
+    }
+}

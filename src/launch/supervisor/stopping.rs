@@ -1,0 +1,94 @@
+//! Signals, the grace period, and kills.
+
+use libc::{SIGCONT, SIGINT, SIGKILL, SIGTERM};
+
+use super::{CONFIRMING, Effect, Order, Outcome, Process, Stage, Supervisor};
+use crate::launch::signals::{HARMLESS, STOPS};
+
+impl Supervisor {
+    /// A rank that the job went on without ends by itself, unless it is stopped.
+    pub(super) fn kill_stopped(&mut self) {
+        let is_left_out = |process: &Process| process.id.is_some_and(|id| self.left_out.contains(&id));
+        if !self.left_out.is_empty() && self.members().all(|(_, member)| is_left_out(member)) {
+            let orders =
+                self.members().map(|(number, member)| Effect::Order(member.host, Order::KillIfStopped(number)));
+            self.effects.extend(orders.collect::<Vec<_>>());
+        }
+    }
+
+    pub fn signal(&mut self, number: i32) {
+        if self.stage == Stage::Connecting {
+            if !HARMLESS.contains(&number) {
+                self.outcome = Some(Ok(Outcome { code: 128 + number as u8, is_interrupted: number == SIGINT }));
+                self.enter(Stage::Overdue, CONFIRMING);
+            }
+            return;
+        }
+        if number == SIGINT && self.stop.is_some() {
+            return self.escalate("a second interrupt");
+        }
+        self.relayed.insert(number);
+        self.order_all(&Order::Signal(number));
+        if STOPS.contains(&number) && self.stop.is_none() {
+            self.stop = Some(number);
+            self.begin_grace();
+        }
+    }
+
+    fn begin_grace(&mut self) {
+        // A stopped rank could not act on the signal.
+        self.order_all(&Order::Signal(SIGCONT));
+        if self.stage <= Stage::Stopping {
+            self.enter(Stage::Stopping, self.plan.grace);
+        } else {
+            self.effects.push(Effect::Wake(CONFIRMING));
+        }
+    }
+
+    pub fn wake(&mut self) {
+        let is_waiting_for_ranks = self.finishing != Some(false);
+        // A failed job's output is kept for however slow a reader.
+        if !is_waiting_for_ranks && self.stop.is_none() {
+            return;
+        }
+        match self.stage {
+            Stage::Failing => {
+                self.order_all(&Order::Signal(SIGTERM));
+                self.begin_grace();
+            }
+            _ => {
+                let grace = humantime::format_duration(self.plan.grace);
+                self.escalate(&format!("the grace period of {grace} (--grace)"));
+            }
+        }
+    }
+
+    fn escalate(&mut self, cause: &str) {
+        match self.stage {
+            Stage::Killed => {
+                for host in self.active().collect::<Vec<_>>() {
+                    self.lose(host, "the ranks' end or their last output is overdue");
+                }
+                self.enter(Stage::Overdue, CONFIRMING);
+            }
+            Stage::Overdue | Stage::Abandoned => self.stage = Stage::Abandoned,
+            _ => {
+                let names: Vec<_> = self.running().map(|(process, _)| self.who(process)).collect();
+                let whom = match names.len() {
+                    0 => (self.finishing == Some(true) && self.outcome.is_none()).then(|| "the ranks' children".into()),
+                    1..=4 => Some(names.join(", ")),
+                    count => Some(format!("{count} ranks")),
+                };
+                if let Some(whom) = whom {
+                    self.say(format!("killing {whom} after {cause}"));
+                }
+                self.kill();
+            }
+        }
+    }
+
+    pub(super) fn kill(&mut self) {
+        self.order_all(&Order::Signal(SIGKILL));
+        self.enter(Stage::Killed, CONFIRMING);
+    }
+}
