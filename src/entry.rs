@@ -27,10 +27,10 @@ type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>
 
 /// Runs a rank on this thread until `body` has returned and the job is over. `blame` hears which rank
 /// failed first, before any other rank can hear of this one's failure.
-fn run<E: Display + 'static>(start: Start, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
+fn run<E: Display + 'static>(mut start: Start, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
     let _span = tracing::info_span!("rank", id = start.settings.rank).entered();
     actix::System::new().block_on(async {
-        let mut session = Session::open(&start.settings).await;
+        let mut session = Session::open(&mut start.settings).await;
         let runtime = start.run().await.map_err(Failure::Conga)?;
         let node = runtime.node().clone();
         crate::supervision::relay::start(&node);

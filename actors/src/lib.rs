@@ -70,7 +70,7 @@ pub mod window;
 pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};
 pub use calibration::counterparts;
 pub use conga_core::selection::Lane;
-pub use membership::is_same_user;
+pub use membership::{Witness, WitnessAddress, is_same_user};
 pub use meter::Traffic;
 pub use node::Node;
 pub use peer::Peer;

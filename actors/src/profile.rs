@@ -27,8 +27,7 @@ impl Sockets {
                 Some(root) if scope.is_loopback() => (root, None),
                 root => (scope.udp()?, root),
             };
-            let lifeline =
-                Lifeline::open(&settings.key).map_err(|error| Error::system("listen on a Unix socket", error))?;
+            let lifeline = Lifeline::open(settings).map_err(|error| Error::system("listen on a Unix socket", error))?;
             Result::<_>::Ok(Posts { own, root, lifeline })
         });
         let listen = || Listeners::open(settings, scope.as_ref());

@@ -96,6 +96,8 @@ pub struct Settings {
     pub budgets: Budgets,
     /// The GPU to use in place of the one for the local rank.
     pub gpu: Option<usize>,
+    /// Who can prove this rank's end, beside its neighbours.
+    pub witness: Option<crate::WitnessAddress>,
 }
 
 impl Settings {
@@ -127,6 +129,7 @@ impl Default for Settings {
             algorithms: Vec::new(),
             budgets: Budgets { queues: CREDIT_POOL, scratch: None, staging: None, windows: None, user: None },
             gpu: None,
+            witness: None,
         }
     }
 }

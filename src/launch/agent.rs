@@ -85,7 +85,8 @@ impl Agent {
             shares: if setup.bind { binding::shares(setup.ranks as usize) } else { Vec::new() },
             pids: HashMap::new(),
             exits: FuturesUnordered::new(),
-            sessions: Sessions::listen(reports.clone()).map_err(|error| Error::system("listen for ranks", error))?,
+            sessions: Sessions::listen(reports.clone(), setup.is_witness)
+                .map_err(|error| Error::system("listen for ranks", error))?,
             relays: Relays::new(reports.clone()),
             input: None,
             rendezvous: None,
@@ -125,6 +126,7 @@ impl Agent {
                     self.kill(process);
                 }
             }
+            Order::Announce(testimony) => self.sessions.announce(&testimony),
             Order::Input(bytes) => drop(self.input.as_ref().map(|input| input.send(bytes))),
             Order::Written(stream) => self.relays.written(stream),
             Order::Close(stream) => self.relays.close(stream),

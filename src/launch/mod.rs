@@ -188,6 +188,7 @@ impl Launch {
             variables: carried.chain(self.chosen_variables()).map(|(a, b)| (a.into_vec(), b.into_vec())).collect(),
             ranks: ranks as u32,
             bind: self.bind,
+            is_witness: ranks < self.ranks,
             relays_input: !is_local,
             relays_output: self.tag_output || !is_local,
             patience: patience.map(|time| time.as_millis() as u64),

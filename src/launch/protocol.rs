@@ -5,7 +5,8 @@
 
 use std::io;
 
-use conga_core::wire::{decode, encode};
+use conga_core::wire::{Loss, decode, encode};
+use conga_core::{Departure, NodeId};
 use rkyv::api::high::{HighDeserializer, HighSerializer, HighValidator};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
@@ -34,11 +35,30 @@ pub(super) struct Setup {
     /// How many the host runs.
     pub ranks: u32,
     pub bind: bool,
+    /// The job has other hosts, whose ranks cannot see those here end.
+    pub is_witness: bool,
     /// Whether these go through the launcher. If not, the ranks share the agent's.
     pub relays_input: bool,
     pub relays_output: bool,
     /// For how many milliseconds the launcher may be silent.
     pub patience: Option<u64>,
+}
+
+/// An agent's word that a rank has ended. Other ranks take it as they would a neighbour's.
+#[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
+pub(super) struct Testimony {
+    pub id: NodeId,
+    /// Tells the rank from those of the same number in other jobs that the same launch runs.
+    pub lifeline: u128,
+    pub how: Departure,
+    /// The ranks for which this is no proof, since the dead one had agreed to go on without them.
+    pub outvoted: Vec<NodeId>,
+}
+
+impl Testimony {
+    pub fn loss(self) -> Loss {
+        Loss { id: self.id, how: self.how, proof: Some(self.outvoted) }
+    }
 }
 
 /// From the launcher to an agent.
@@ -59,6 +79,8 @@ pub(super) enum Order {
     Signal(i32),
     Kill(u32),
     KillIfStopped(u32),
+    /// For every rank.
+    Announce(Testimony),
     /// For rank 0. Empty at the end.
     Input(Vec<u8>),
     /// One [`Report::Output`] is written, so another may come.
@@ -83,6 +105,7 @@ pub(super) enum Report {
     Failed(String),
     Unstarted(u32, String),
     Noted(u32, Note),
+    Witnessed(Testimony),
     /// The answer to [`Order::KillIfStopped`], if it was.
     WasStopped(u32),
     /// With its status from `wait`.
@@ -107,6 +130,8 @@ pub(super) enum Note {
         id: u32,
         /// Where newcomers can ask it to let them in.
         address: Option<String>,
+        /// Set if it leaves notes for the witness that it was given.
+        lifeline: Option<u128>,
     },
     /// Its main is over, so it will let nobody in. If main failed, `blamed` is the rank that failed first.
     Returned { blamed: Option<u32> },
@@ -118,6 +143,12 @@ pub(super) enum Note {
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
 pub(super) enum Notice {
     Taken,
+    /// In place of `Taken`, for a hello: where to leave notes of whom the rank outvotes, and how to sign them.
+    Witness {
+        name: u128,
+        key: String,
+    },
+    Ended(Testimony),
 }
 
 /// A message travels as its length in four bytes, and then its archive.
@@ -142,12 +173,25 @@ where
     }
 }
 
-pub(super) async fn receive<T: Framed>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
-    let length = from.read_u32_le().await? as usize;
-    if length > LONGEST_FRAME {
-        return Err(io::Error::other("something else wrote to the connection"));
+fn room(length: [u8; 4]) -> io::Result<Vec<u8>> {
+    match u32::from_le_bytes(length) as usize {
+        length @ ..=LONGEST_FRAME => Ok(vec![0; length]),
+        _ => Err(io::Error::other("something else wrote to the connection")),
     }
-    let mut body = vec![0; length];
+}
+
+pub(super) async fn receive<T: Framed>(from: &mut (impl AsyncRead + Unpin)) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length).await?;
+    let mut body = room(length)?;
     from.read_exact(&mut body).await?;
+    T::from_body(&body)
+}
+
+pub(super) fn receive_blocking<T: Framed>(from: &mut impl io::Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let mut body = room(length)?;
+    from.read_exact(&mut body)?;
     T::from_body(&body)
 }

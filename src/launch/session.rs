@@ -1,24 +1,32 @@
 //! A rank's connection to the agent that started it, over a Unix socket.
 //!
 //! The rank waits until each note is taken, so the launcher has it before the rank's later output and its exit.
+//! A thread reads what the agent says, since the rank's own may be computing when another rank dies.
 
+use std::io::{self, Write};
+use std::net::Shutdown;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
-use conga_actors::{Settings, is_same_user};
-use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
+use conga_actors::{Key, Node, Settings, Witness, WitnessAddress, is_same_user};
+use rustix::process::{Signal, getpid, kill_process};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::protocol::{Framed, Note, Notice, VERSION, receive};
-use crate::Rank;
+use super::protocol::{Framed, Note, Notice, VERSION, receive_blocking};
 use crate::config::variables::Variables;
+use crate::{Departure, Error, Rank};
 
 pub(super) const VARIABLE: &str = "CONGA_LAUNCHER";
 /// A launcher that is stopped must not stop the job.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 /// In the abstract namespace, which leaves no file behind. A program of another release does not find it.
-pub(super) fn socket(name: &str) -> String {
-    format!("\0conga-launcher-{VERSION}-{name}")
+pub(super) fn socket(name: &str) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("conga-launcher-{VERSION}-{name}"))
 }
 
 /// The value of [`VARIABLE`].
@@ -27,26 +35,36 @@ pub(super) fn locator(name: &str, process: u32) -> String {
 }
 
 /// Does nothing for a rank that Conga's launcher did not start.
-pub(crate) struct Session(Option<UnixStream>);
+pub(crate) struct Session(Option<Open>);
+
+struct Open {
+    connection: Arc<Connection>,
+    answers: UnboundedReceiver<Notice>,
+    /// Gives the reading thread the rank, once there is one.
+    node: mpsc::Sender<Weak<Node>>,
+}
+
+struct Connection {
+    stream: UnixStream,
+    is_closed_here: AtomicBool,
+}
 
 impl Session {
-    pub async fn open(settings: &Settings) -> Self {
-        let connect = async {
-            let variables = Variables::of_process();
-            let get = |name| variables.get(name).ok().flatten();
-            // A launched program may run other jobs too.
-            get("CONGA_JOIN").or_else(|| get("CONGA_ROOT")).filter(|root| *root == settings.root)?;
-            let locator = get(VARIABLE)?;
-            let (name, process) = locator.split_once(':')?;
-            let mut stream = UnixStream::connect(socket(name)).await.ok().filter(|stream| is_same_user(stream))?;
-            stream.write_all(&Note::Hello(process.parse().ok()?).frame()).await.ok()?;
-            Some(stream)
-        };
-        Self(connect.await)
+    /// Also gives the rank its witness, if the agent is one.
+    pub async fn open(settings: &mut Settings) -> Self {
+        let Some((process, open)) = Open::connect(settings) else { return Self(None) };
+        let mut session = Self(Some(open));
+        if let Some(Notice::Witness { name, key }) = session.tell(Note::Hello(process)).await {
+            settings.witness = Some(WitnessAddress { name, key: Key::new(&key) });
+        }
+        session
     }
 
     pub async fn joined(&mut self, rank: &Rank) {
-        self.tell(Note::Joined { id: rank.id() as u32, address: rank.address() }).await;
+        let (Some(open), node) = (&self.0, rank.node()) else { return };
+        let _ = open.node.send(Arc::downgrade(node));
+        let lifeline = node.settings.witness.is_some().then(|| node.directory()[rank.id()].lifeline);
+        self.tell(Note::Joined { id: rank.id() as u32, address: rank.address(), lifeline }).await;
     }
 
     /// If main failed, `blamed` is the rank that failed first. The order of exits does not show that: a rank that
@@ -56,22 +74,68 @@ impl Session {
     }
 
     pub async fn left(&mut self, rank: &Rank) {
-        let is_lost = |id: &usize| match rank.node().loss_of(*id) {
-            Some(crate::Error::RankLost { how, .. }) => !how.is_proven(),
-            _ => false,
+        let may_live = |id: &usize| {
+            let loss = rank.node().loss_of(*id);
+            matches!(loss, Some(Error::RankLost { how: Departure::Silent(_) | Departure::Unreachable(_), .. }))
         };
-        let lost: Vec<_> = (0..rank.size()).filter(is_lost).map(|id| id as u32).collect();
+        let lost: Vec<_> = (0..rank.size()).filter(may_live).map(|id| id as u32).collect();
         if !lost.is_empty() {
             self.tell(Note::Left { lost }).await;
         }
     }
 
-    async fn tell(&mut self, note: Note) {
-        let Some(stream) = &mut self.0 else { return };
-        let exchange = async {
-            stream.write_all(&note.frame()).await?;
-            receive::<Notice>(stream).await
+    async fn tell(&mut self, note: Note) -> Option<Notice> {
+        let open = self.0.as_mut()?;
+        (&open.connection.stream).write_all(&note.frame()).ok()?;
+        tokio::time::timeout(PATIENCE, open.answers.recv()).await.ok()?
+    }
+}
+
+impl Open {
+    /// Also gives the launcher's number for this process.
+    fn connect(settings: &Settings) -> Option<(u32, Self)> {
+        let variables = Variables::of_process();
+        let get = |name| variables.get(name).ok().flatten();
+        // A launched program may run other jobs too.
+        get("CONGA_JOIN").or_else(|| get("CONGA_ROOT")).filter(|root| *root == settings.root)?;
+        let locator = get(VARIABLE)?;
+        let (name, process) = locator.split_once(':')?;
+        let process = process.parse().ok()?;
+        let stream = UnixStream::connect_addr(&socket(name).ok()?).ok().filter(|stream| is_same_user(stream))?;
+        stream.set_write_timeout(Some(PATIENCE)).ok()?;
+
+        let connection = Arc::new(Connection { stream, is_closed_here: AtomicBool::new(false) });
+        let ((answer, answers), (node, nodes), shared) = (unbounded_channel(), mpsc::channel(), connection.clone());
+        std::thread::Builder::new().name("conga-launcher".into()).spawn(move || shared.read(&answer, &nodes)).ok()?;
+        Some((process, Self { connection, answers, node }))
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        self.connection.is_closed_here.store(true, SeqCst);
+        let _ = self.connection.stream.shutdown(Shutdown::Both);
+    }
+}
+
+impl Connection {
+    fn read(&self, answers: &UnboundedSender<Notice>, nodes: &mpsc::Receiver<Weak<Node>>) {
+        let node = std::cell::LazyCell::new(|| nodes.recv().unwrap_or_default());
+        let error = loop {
+            match receive_blocking(&mut &self.stream) {
+                Ok(Notice::Ended(testimony)) => {
+                    if let Some(node) = node.upgrade() {
+                        Witness::deliver(&node, testimony.lifeline, testimony.loss());
+                    }
+                }
+                Ok(answer) => drop(answers.send(answer)),
+                Err(error) => break error,
+            }
         };
-        let _ = tokio::time::timeout(PATIENCE, exchange).await;
+        // No rank outlives the launcher, not even one that has left its process group.
+        let is_gone = matches!(error.kind(), io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset);
+        if is_gone && !self.is_closed_here.load(SeqCst) {
+            let _ = kill_process(getpid(), Signal::KILL);
+        }
     }
 }

@@ -1,51 +1,58 @@
 //! An agent's side of its ranks' [sessions](super::session).
+//!
+//! In a job on several hosts, the agent is also each rank's [`Witness`]. That the process which it started has ended
+//! would prove nothing, since that may be a wrapper.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::io;
 use std::rc::Rc;
+use std::task::Poll;
 use std::time::Duration;
 
-use conga_actors::{Key, is_same_user};
+use conga_actors::{Key, Witness, is_same_user};
+use conga_core::wire::Loss;
+use conga_core::{Departure, NodeId};
+use futures::FutureExt;
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::{JoinHandle, JoinSet};
 
-use super::protocol::{Framed, Note, Notice, Report, receive};
+use super::protocol::{Framed, Note, Notice, Report, Testimony, receive};
 use super::session;
 
 /// After a failure to accept, such as for want of descriptors.
 const RETRY: Duration = Duration::from_millis(50);
 
-/// By process, while its session lasts.
-type Pids = Rc<RefCell<HashMap<u32, Pid>>>;
+struct Attendee {
+    /// `None` in a process namespace that the agent cannot see into.
+    pid: Option<Pid>,
+    notices: UnboundedSender<Notice>,
+}
+
+struct Shared {
+    /// By process, while its session lasts.
+    attendees: RefCell<HashMap<u32, Attendee>>,
+    reports: UnboundedSender<Report>,
+    is_witness: bool,
+}
 
 pub(super) struct Sessions {
     name: String,
-    pids: Pids,
+    shared: Rc<Shared>,
     listening: JoinHandle<()>,
 }
 
 impl Sessions {
-    pub fn listen(reports: UnboundedSender<Report>) -> io::Result<Self> {
-        let (name, pids) = (Key::random_secret()[..32].to_owned(), Pids::default());
-        let (listener, known) = (UnixListener::bind(session::socket(&name))?, pids.clone());
-        let listening = tokio::task::spawn_local(async move {
-            let mut sessions = JoinSet::new();
-            loop {
-                match listener.accept().await {
-                    Ok((socket, _)) if is_same_user(&socket) => {
-                        sessions.spawn_local(serve(socket, known.clone(), reports.clone()));
-                    }
-                    Ok(_) => tracing::warn!("another user called the launcher"),
-                    Err(_) => tokio::time::sleep(RETRY).await,
-                }
-                while sessions.try_join_next().is_some() {}
-            }
-        });
-        Ok(Self { name, pids, listening })
+    pub fn listen(reports: UnboundedSender<Report>, is_witness: bool) -> io::Result<Self> {
+        let name = Key::random_secret()[..32].to_owned();
+        let listener = std::os::unix::net::UnixListener::bind_addr(&session::socket(&name)?)?;
+        listener.set_nonblocking(true)?;
+        let shared = Rc::new(Shared { attendees: RefCell::default(), reports, is_witness });
+        let listening = tokio::task::spawn_local(shared.clone().accept(UnixListener::from_std(listener)?));
+        Ok(Self { name, shared, listening })
     }
 
     pub fn name(&self) -> &str {
@@ -53,7 +60,13 @@ impl Sessions {
     }
 
     pub fn pid(&self, process: u32) -> Option<Pid> {
-        self.pids.borrow().get(&process).copied()
+        self.shared.attendees.borrow().get(&process)?.pid
+    }
+
+    pub fn announce(&self, testimony: &Testimony) {
+        for attendee in self.shared.attendees.borrow().values() {
+            let _ = attendee.notices.send(Notice::Ended(testimony.clone()));
+        }
     }
 }
 
@@ -63,13 +76,68 @@ impl Drop for Sessions {
     }
 }
 
-async fn serve(mut socket: UnixStream, pids: Pids, reports: UnboundedSender<Report>) {
-    let Ok(Note::Hello(process)) = receive(&mut socket).await else { return };
-    let pid = socket.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
-    pids.borrow_mut().extend(pid.map(|pid| (process, pid)));
-    while let Ok(note) = receive(&mut socket).await {
-        let _ = reports.send(Report::Noted(process, note));
-        let _ = socket.write_all(&Notice::Taken.frame()).await;
+impl Shared {
+    async fn accept(self: Rc<Self>, listener: UnixListener) {
+        let mut sessions = JoinSet::new();
+        loop {
+            match listener.accept().await {
+                Ok((socket, _)) if is_same_user(&socket) => drop(sessions.spawn_local(self.clone().serve(socket))),
+                Ok(_) => tracing::warn!("another user called the launcher"),
+                Err(_) => tokio::time::sleep(RETRY).await,
+            }
+            while sessions.try_join_next().is_some() {}
+        }
     }
-    pids.borrow_mut().retain(|_, other| Some(*other) != pid);
+
+    async fn serve(self: Rc<Self>, mut socket: UnixStream) {
+        let Ok(Note::Hello(process)) = receive(&mut socket).await else { return };
+        let pid = socket.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
+        let ((notices, mut queued), (mut from, mut to)) = (unbounded_channel(), socket.split());
+        let (mut witness, answer) = self.witness().unzip();
+        let _ = notices.send(answer.unwrap_or(Notice::Taken));
+        self.attendees.borrow_mut().insert(process, Attendee { pid, notices: notices.clone() });
+
+        let read = async {
+            while let Ok(note) = receive(&mut from).await {
+                if let Note::Joined { id, lifeline: Some(lifeline), .. } = note
+                    && let Some(witness) = witness.take()
+                {
+                    // The rank cannot end in good order before it has the answer, by when this has begun.
+                    let mut watch = testify(witness, id, lifeline, self.reports.clone()).boxed_local();
+                    if futures::poll!(&mut watch) == Poll::Pending {
+                        tokio::task::spawn_local(watch);
+                    }
+                }
+                let _ = self.reports.send(Report::Noted(process, note));
+                let _ = notices.send(Notice::Taken);
+            }
+        };
+        let write = async {
+            while let Some(notice) = queued.recv().await {
+                let _ = to.write_all(&notice.frame()).await;
+            }
+        };
+        tokio::select! { () = read => {}, () = write => {} }
+        // A script may have started its next program.
+        self.attendees.borrow_mut().retain(|_, attendee| !attendee.notices.same_channel(&notices));
+    }
+
+    fn witness(&self) -> Option<(Witness, Notice)> {
+        let key = self.is_witness.then(Key::random_secret)?;
+        match Witness::open(Key::new(&key)) {
+            Ok((witness, name)) => Some((witness, Notice::Witness { name, key })),
+            Err(error) => {
+                conga_actors::alert!("the launcher will not be able to prove a rank's death: {error}");
+                None
+            }
+        }
+    }
+}
+
+async fn testify(witness: Witness, id: u32, lifeline: u128, reports: UnboundedSender<Report>) {
+    let Loss { id, how, proof } = witness.follow(NodeId(id), lifeline).await;
+    // A rank leaves only when the whole job has ended.
+    if let Some(outvoted) = proof.filter(|_| how != Departure::Left) {
+        let _ = reports.send(Report::Witnessed(Testimony { id, lifeline, how, outvoted }));
+    }
 }

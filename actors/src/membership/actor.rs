@@ -23,6 +23,8 @@ use crate::{Node, Settings};
 /// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
 /// of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and not of two.
 const CHECK_TIME: Duration = Duration::from_millis(500);
+/// A launcher's proof has further to go: from the rank's host to the launcher's, and from there to this one.
+const WITNESSED_CHECK_TIME: Duration = Duration::from_millis(1500);
 
 /// The ways to other ranks' membership actors. What arrives is sent to this one as [`Received`], and the end of a
 /// way as [`Command::Lost`] or [`Command::Check`].
@@ -57,6 +59,7 @@ pub(crate) struct MembershipActor {
     /// `None` in a world of one that nothing can join.
     wires: Option<Box<dyn Wires>>,
     silence: Option<Duration>,
+    check_time: Duration,
     events: UnboundedSender<Event>,
     node: Weak<Node>,
     inquiries: HashMap<u64, Findings>,
@@ -108,6 +111,7 @@ impl MembershipActor {
                 .with_linger(settings.linger),
             wires,
             silence: settings.silence,
+            check_time: if settings.witness.is_some() { WITNESSED_CHECK_TIME } else { CHECK_TIME },
             events,
             node: Weak::new(),
             inquiries: HashMap::new(),
@@ -191,7 +195,7 @@ impl MembershipActor {
             return lose(self);
         }
         self.drive(|roster| roster.check(id));
-        let time = self.silence.map_or(CHECK_TIME, |silence| CHECK_TIME.min(silence / 2));
+        let time = self.silence.map_or(self.check_time, |silence| self.check_time.min(silence / 2));
         context.run_later(if self.me < id { time } else { 2 * time }, |actor, _| lose(actor));
     }
 
@@ -265,6 +269,11 @@ impl Handler<Command> for MembershipActor {
             Command::Inquire(inquiry) => self.inquire(inquiry, context),
             Command::Publish(costs) => self.drive(|roster| roster.announce(&Wire::Costs(costs))),
             Command::Lost(loss) => self.drive(|roster| roster.lose(loss, now())),
+            Command::Witnessed(lifeline, loss) => {
+                if self.roster.members().0.get(loss.id.index()).is_some_and(|member| member.lifeline == lifeline) {
+                    self.drive(|roster| roster.lose(loss, now()));
+                }
+            }
             Command::Check(id, how) => self.check(id, how, context),
             Command::Retry => self.drive(|_| ()),
             Command::Drained { wave, quiet } => {

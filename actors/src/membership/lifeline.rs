@@ -6,13 +6,14 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
-use conga_core::Departure;
 use conga_core::wire::{Loss, decode, encode};
+use conga_core::{Departure, NodeId};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
+use super::WitnessAddress;
 use super::outvoted::Notes;
-use crate::Key;
+use crate::Settings;
 use crate::lanes::shm::handshake;
 
 /// How long a rank that could not say goodbye here is given to do so another way.
@@ -29,6 +30,7 @@ pub(crate) struct Lifeline {
     pub name: u128,
     listener: UnixListener,
     pub(super) notes: Mutex<Notes>,
+    witness: Option<WitnessAddress>,
 }
 
 /// Any user can reach such a socket.
@@ -43,9 +45,15 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
 }
 
 impl Lifeline {
-    pub fn open(key: &Key) -> io::Result<Self> {
+    pub fn open(Settings { key, witness, .. }: &Settings) -> io::Result<Self> {
         let (name, listener) = handshake::listen()?;
-        Ok(Self { name, listener: listener.into_std()?, notes: Notes::open(name, key.clone())?.into() })
+        let notes = Notes::open(name, key.clone())?.into();
+        Ok(Self { name, listener: listener.into_std()?, notes, witness: witness.clone() })
+    }
+
+    pub(super) fn tell_witness(&self, me: NodeId, outvoted: &[NodeId]) -> io::Result<()> {
+        let Some(WitnessAddress { name, key }) = &self.witness else { return Ok(()) };
+        self.notes.lock().leave_signed(*name, key, me, outvoted)
     }
 
     pub(super) fn say(&self, goodbye: &Goodbye) {

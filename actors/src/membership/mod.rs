@@ -13,6 +13,7 @@ mod lobby;
 mod network;
 mod outvoted;
 mod reporting;
+mod witness;
 
 use std::net::{IpAddr, UdpSocket};
 use std::sync::{Arc, Weak};
@@ -31,6 +32,7 @@ pub use lifeline::is_same_user;
 pub use lobby::Lobby;
 use network::Network;
 use tokio::sync::{mpsc, oneshot};
+pub use witness::{Witness, WitnessAddress};
 
 use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::trace::{Timeline, Tracer};
@@ -50,6 +52,8 @@ pub(crate) enum Command {
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
     Lost(Loss),
+    /// From the [`Witness`] of the rank that has this lifeline.
+    Witnessed(u128, Loss),
     /// A connection to this rank has ended in this way. It is lost, but it may be alive, or its proof still on the way.
     Check(NodeId, Departure),
     /// `Wires::record` may succeed now.

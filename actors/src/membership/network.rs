@@ -24,7 +24,7 @@ use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lif
 use crate::lanes::quic::endpoint;
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
-const COLLECT_TIME: Duration = Duration::from_secs(1);
+pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
 /// Between tries to leave one.
 const RETRY_TIME: Duration = Duration::from_millis(20);
 
@@ -204,7 +204,7 @@ impl Network {
             }
             recording.1 += 1;
         }
-        Ok(())
+        self.0.posts.lifeline.tell_witness(self.0.me, &outvoted)
     }
 
     fn adopt_own(&self, channel: Channel) {

@@ -57,7 +57,11 @@ impl Notes {
 
     /// Succeeds too if that neighbour has ended.
     pub fn leave(&mut self, neighbour: u128, me: NodeId, outvoted: &[NodeId]) -> io::Result<()> {
-        let leave_one = |key: &Key, ranks: &[NodeId]| {
+        self.leave_signed(neighbour, &self.key.clone(), me, outvoted)
+    }
+
+    pub fn leave_signed(&mut self, neighbour: u128, key: &Key, me: NodeId, outvoted: &[NodeId]) -> io::Result<()> {
+        let leave_one = |ranks: &[NodeId]| {
             let body: Vec<_> = [me].iter().chain(ranks).flat_map(|id| id.0.to_le_bytes()).collect();
             let note = [&key.derive(PURPOSE, &[&neighbour.to_le_bytes(), &body])[..], &body].concat();
             let socket = socket()?;
@@ -68,7 +72,7 @@ impl Notes {
             let is_whole = net::send(&socket, &note, SendFlags::NOSIGNAL)? == note.len();
             is_whole.then_some(()).ok_or_else(|| io::Error::from(ErrorKind::WriteZero))
         };
-        self.with_spare(|notes| outvoted.chunks(RANKS_IN_A_NOTE).try_for_each(|ranks| leave_one(&notes.key, ranks)))
+        self.with_spare(|_| outvoted.chunks(RANKS_IN_A_NOTE).try_for_each(leave_one))
     }
 
     /// Reads every note that has been left.

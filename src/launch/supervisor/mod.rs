@@ -212,6 +212,7 @@ impl Supervisor {
             Report::Ended(process, status) if is_there(&process) => {
                 self.end(process, Ending::Status(ExitStatus::from_raw(status)));
             }
+            Report::Witnessed(testimony) => self.order_all(&Order::Announce(testimony)),
             Report::Terminated if self.stop.is_none() => {
                 self.say(format!("the agent{} got SIGTERM; stopping the job", self.on(host)));
                 self.signal(SIGTERM);
@@ -268,7 +269,7 @@ impl Supervisor {
         let noted = &mut self.processes[process as usize];
         match note {
             Note::Hello(_) => {}
-            Note::Joined { id, address } => {
+            Note::Joined { id, address, .. } => {
                 (noted.id, noted.address, noted.has_joined) = (Some(id), address, true);
                 let can_serve = !noted.is_withdrawn && !noted.has_ended;
                 if let Some(Application { dead, .. }) = noted.application.take_if(|_| can_serve) {

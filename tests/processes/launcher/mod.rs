@@ -148,11 +148,29 @@ fn a_rank_that_exits_with_zero_in_mid_job_is_named() {
 fn no_process_is_left_however_the_launcher_ends() {
     for signal in [Some(Signal::KILL), Some(Signal::TERM), Some(Signal::INT), None] {
         let ending = if signal.is_some() { "wait" } else { "" };
-        let mut job = Running::start(shell("1", &format!("trap '' TERM; sleep 600 & echo $$ $!; {ending}")).env("CONGA_GRACE", "1"));
+        let mut job = Running::start(
+            shell("1", &format!("trap '' TERM; sleep 600 & echo $$ $!; {ending}")).env("CONGA_GRACE", "1"),
+        );
         let pids = job.line("[0] ");
         signal.inspect(|signal| job.signal(*signal));
         assert_eq!(job.finish().code == Some(0), signal.is_none());
         eventually("the rank and its child are gone", || !pids.split(' ').any(is_alive));
+    }
+}
+
+#[test]
+fn a_rank_that_has_left_the_process_group_still_ends_with_the_launcher() {
+    let rank = as_rank(async |_: Rank| {
+        println!("is {}", std::process::id());
+        std::future::pending().await
+    });
+    for place in PLACES {
+        let (mut job, rank) = (launcher(&format!("-n 2 {place}")), rank());
+        let mut job =
+            Running::start(job.args(["setsid", "--wait", "--fork"]).arg(rank.get_program()).args(rank.get_args()));
+        let pids = [job.line("is "), job.line("is ")];
+        job.signal(Signal::KILL);
+        eventually("the ranks are gone", || !pids.iter().any(|pid| is_alive(pid)));
     }
 }
 

@@ -6,7 +6,7 @@ use super::*;
 
 /// A job of `examples/elastic.rs`, and what its ranks have said.
 pub struct Elastic {
-    job: Running,
+    pub job: Running,
     lines: Vec<String>,
 }
 
@@ -56,6 +56,11 @@ fn the_elastic_example_survives_three_kills_and_ends_at_full_size() {
         assert!(ended.err.contains("restart 3 of 3") && ended.err.contains("rank 6 has joined in place of rank 4"));
         assert!(ended.out.contains("[6] rank 6 ends at"), "{ended:#?}");
     }
+}
+
+#[test]
+fn ranks_that_die_together_are_all_replaced() {
+    Elastic::start(&mut launcher("-n 4 --restart 20")).survives(4, &[&[0, 1, 2]]);
 }
 
 #[test]

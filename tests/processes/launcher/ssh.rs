@@ -1,6 +1,7 @@
 //! Jobs over OpenSSH, between network namespaces.
 
 use super::remote::assert_on_no_command_line;
+use super::restarts::Elastic;
 use super::*;
 use crate::namespaces::Hosts;
 
@@ -111,4 +112,34 @@ fn no_rank_outlives_a_killed_launcher_or_a_cut_cable() {
     cluster.hosts.shell(1, "nft flush ruleset");
     let left = || run(command("ip").args(["netns", "pids", cluster.hosts.name(1)])).succeeded().lines().count();
     eventually("only the server is left", || left() == 1);
+}
+
+/// No rank has a neighbour to see it die, and one that is left alone has no majority without the launcher's word.
+#[test]
+#[ignore = "needs root, iproute2 and OpenSSH"]
+fn the_launcher_proves_deaths_to_other_hosts_and_replaces_the_dead() {
+    let cluster = Cluster::new("ssh-restart");
+    for lanes in ["quic", "quic,tls"] {
+        let job = Elastic::start(cluster.launcher("--hosts a,b --restart 3").env("CONGA_LANES", lanes));
+        job.survives(2, &[&[0], &[1], &[2]]);
+    }
+    Elastic::start(&mut cluster.launcher("--hosts a:2,b --restart 3")).survives(3, &[&[0, 1], &[2]]);
+}
+
+#[test]
+#[ignore = "needs root, iproute2, nftables and OpenSSH"]
+fn the_launchers_word_is_no_proof_for_a_rank_that_the_dead_one_had_outvoted() {
+    let cluster = Cluster::new("ssh-history");
+    let mut elastic = Elastic::start(cluster.launcher("--hosts a,b --keep-going").env("CONGA_LANES", "quic"));
+    let pids = elastic.formed(&[0, 1]);
+    // Rank 1 sleeps through it all, and hears only from the launcher.
+    send(&pids[&1], Signal::STOP);
+    cluster.hosts.block(1, "meta l4proto udp");
+    elastic.formed(&[0]);
+    send(&pids[&0], Signal::KILL);
+    eventually("rank 0 is gone", || state(&pids[&0]).is_none());
+    send(&pids[&1], Signal::CONT);
+    let ended = elastic.job.finish();
+    assert!(!ended.out.contains("has 1 ranks"), "{ended:#?}");
+    ended.failed_with(&["quorum"]);
 }
