@@ -56,6 +56,7 @@ mod runtime;
 pub mod scheduler;
 mod seats;
 mod settings;
+mod silence;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 pub mod tagged;

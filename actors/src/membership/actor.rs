@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::agreement::{Agreements, Outcome, Topic};
@@ -18,6 +18,7 @@ use super::inquiry::{ANSWER_TIME, Findings};
 use super::reporting::Reporter;
 use super::{Command, Event, Inquiry, Joined};
 use crate::trace::Timeline;
+use crate::waits::now;
 use crate::{Node, Settings};
 
 /// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
@@ -74,11 +75,6 @@ pub(crate) struct MembershipActor {
 pub(crate) struct Received(pub NodeId, pub Wire);
 
 messages!(Command, Received);
-
-/// By tokio's clock, which a simulation sets.
-fn now() -> Instant {
-    tokio::time::Instant::now().into_std()
-}
 
 impl Actor for MembershipActor {
     type Context = Context<Self>;
@@ -155,6 +151,12 @@ impl MembershipActor {
                     wires.dismiss(id, &how);
                     self.node.upgrade().inspect(|node| node.windows.lose(id, how.clone()));
                     Event::Lost(id, how)
+                }
+                (Effect::Proven(id, how), _) => {
+                    if let Some(node) = self.node.upgrade() {
+                        node.windows.lose(id, how);
+                    }
+                    continue;
                 }
                 (Effect::Drain(wave), _) => Event::Drain(wave),
                 (Effect::Done, _) => Event::Done,

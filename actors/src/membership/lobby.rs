@@ -1,7 +1,7 @@
 //! Processes that have asked this rank to let them into the job, and wait for a group to grow.
 
 use conga_core::wire::{Member, Profile};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::channel::Channel;
 
@@ -17,7 +17,7 @@ pub(crate) struct Applicant {
 impl Lobby {
     pub(super) fn enter(&self, mut profile: Profile, channel: Channel) {
         profile.member.seen_at(channel.address());
-        self.0.lock().push(Applicant { profile, channel: Some(channel) });
+        self.present().push(Applicant { profile, channel: Some(channel) });
     }
 
     #[cfg(feature = "simulation")]
@@ -26,10 +26,14 @@ impl Lobby {
     }
 
     /// Those that have not given up.
-    pub fn waiting(&self) -> Vec<Profile> {
+    fn present(&self) -> MutexGuard<'_, Vec<Applicant>> {
         let mut waiting = self.0.lock();
         waiting.retain(|each| each.channel.as_ref().is_none_or(|channel| channel.connection.close_reason().is_none()));
-        waiting.iter().map(|each| each.profile.clone()).collect()
+        waiting
+    }
+
+    pub fn waiting(&self) -> Vec<Profile> {
+        self.present().iter().map(|each| each.profile.clone()).collect()
     }
 
     pub(super) fn take(&self, lifeline: u128) -> Option<Channel> {

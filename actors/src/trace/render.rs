@@ -12,7 +12,8 @@ use super::{Record, What};
 #[derive(PartialEq, Eq, Hash)]
 enum Track {
     Thread(i32),
-    Group(String),
+    /// Its identity and its name.
+    Group(u64, String),
 }
 
 pub(crate) struct Renderer {
@@ -45,7 +46,7 @@ impl Renderer {
         }
         let name = match &track {
             Track::Thread(_) => quoted("thread"),
-            Track::Group(name) => quoted(&format!("group {name}")),
+            Track::Group(_, name) => quoted(&format!("group {name}")),
         };
         let id = self.tracks.len() as u32 + 1;
         self.emit(format_args!(r#""ph":"M","name":"thread_name","tid":{id},"args":{{"name":{name}}}"#));
@@ -56,8 +57,8 @@ impl Renderer {
     pub fn render(&mut self, records: &[Record]) -> String {
         for Record { what, thread, start, end } in records {
             let (track, phase) = match what {
-                What::Began { group, .. } => (Track::Group(group.name.clone()), r#""B""#.into()),
-                What::Ended { group, .. } => (Track::Group(group.name.clone()), r#""E""#.into()),
+                What::Began { group, .. } => (Track::Group(group.identity(), group.name.clone()), r#""B""#.into()),
+                What::Ended { group, .. } => (Track::Group(group.identity(), group.name.clone()), r#""E""#.into()),
                 _ => (Track::Thread(*thread), format!(r#""X","dur":{}"#, microseconds(end - start))),
             };
             let (track, time, fields) =

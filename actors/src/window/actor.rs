@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use actix::dev::channel::AddressReceiver;
 use actix::prelude::*;
+use conga_core::membership::TICKS;
 use conga_core::{Departure, Error, NodeId};
 use futures::future::{BoxFuture, FutureExt, LocalBoxFuture};
 use tokio::io::AsyncReadExt;
@@ -19,13 +20,13 @@ use super::link::Link;
 use super::opening::Owner;
 use super::transport::{Dialler, Pipe};
 use super::{pump, serve};
-use crate::Node;
 use crate::lanes::Listeners;
 use crate::lanes::quic::endpoint;
+use crate::{Node, membership, silence};
 
 /// How long the thread polls its sockets after a request or a reply, since another usually follows.
 const POLL_TIME: Duration = Duration::from_micros(100);
-/// How long the end of a link waits for the membership actor, which knows the cause.
+/// How long a target that dropped a handshake is given to finish dying.
 const LAST_WORDS: Duration = Duration::from_millis(50);
 /// How long a neighbour that is lost may keep its locks before their waiters fail.
 const DYING_TIME: Duration = Duration::from_secs(1);
@@ -78,6 +79,8 @@ pub(crate) struct WindowActor {
     vigil: Arc<Vigil>,
     /// The tasks that serve ranks beyond this host, which end if their rank is lost.
     serving: HashMap<NodeId, Vec<JoinHandle<()>>>,
+    /// Links to lost ranks that may be alive, and so may still act on what was sent to them.
+    unproven: HashMap<NodeId, Arc<Link>>,
 }
 
 impl Actor for WindowActor {
@@ -101,17 +104,35 @@ impl WindowActor {
             let dialler = dialler.clone();
             async move { dialler.dial(to).await }.boxed_local()
         });
-        context.run(Self { node, dial: dial.into(), vigil, serving: HashMap::new() });
+        context.run(Self { node, dial: dial.into(), vigil, serving: HashMap::new(), unproven: HashMap::new() });
     }
 
     /// On this thread, with no listeners.
     #[cfg(feature = "simulation")]
     pub fn simulate(node: &Arc<Node>, dial: Dial) -> Addr<Self> {
-        let actor = Self { node: node.clone(), dial: dial.into(), vigil: Arc::default(), serving: HashMap::new() };
+        let actor = Self {
+            node: node.clone(),
+            dial: dial.into(),
+            vigil: Arc::default(),
+            serving: HashMap::new(),
+            unproven: HashMap::new(),
+        };
         node.windows.actor.get_or_init(|| actor.start()).clone()
     }
 
+    /// It is called again if the rank is later seen to end.
     fn lose(&mut self, id: NodeId, how: Departure, context: &mut Context<Self>) {
+        if !self.node.windows.table.lock().lost.contains_key(&id) {
+            self.give_up(id, &how, context);
+        }
+        if matches!(how, Departure::Left | Departure::Failed(_) | Departure::Died)
+            && let Some(link) = self.unproven.remove(&id)
+        {
+            link.release_kept();
+        }
+    }
+
+    fn give_up(&mut self, id: NodeId, how: &Departure, context: &mut Context<Self>) {
         let windows = &self.node.windows;
         let mut table = windows.table.lock();
         table.lost.insert(id, how.clone());
@@ -129,9 +150,7 @@ impl WindowActor {
         }
         if let Some(link) = link {
             windows.cut(&link, &Error::RankLost { rank: id.index(), how: how.clone() });
-            if matches!(how, Departure::Left | Departure::Failed(_) | Departure::Died) {
-                link.release_kept();
-            }
+            self.unproven.insert(id, link);
         }
         windows.close_without(id);
     }
@@ -140,16 +159,13 @@ impl WindowActor {
 /// Fails if the target is not seen to be lost, and yet does not answer. Its actor never waits for user code, so it can
 /// only be that it cannot accept the link, or that the path is blocked.
 async fn dial_in_time(node: &Node, dial: &Dial, to: NodeId) -> io::Result<Pipe> {
-    /// Time is counted in steps, so that a pause of this rank's own uses up only one.
-    const STEPS: u32 = 8;
-    let mut dialled = dial(to);
-    let Some(silence) = node.settings.silence else { return dialled.await };
-    for _ in 0..2 * STEPS {
-        if let Ok(dialled) = tokio::time::timeout(silence / STEPS, &mut dialled).await {
-            return dialled;
+    tokio::select! {
+        biased;
+        dialled = dial(to) => dialled,
+        () = silence::ticks(node.settings.silence, 2 * TICKS) => {
+            Err(io::Error::other("it lives but accepts no link; is it out of descriptors, or behind a firewall?"))
         }
     }
-    Err(io::Error::other("it lives but accepts no link; is it out of descriptors, or behind a firewall?"))
 }
 
 /// Dials until the link opens or its target is gone. Any other failure refuses only the operations so far.
@@ -183,7 +199,7 @@ fn is_from_quic(error: &(dyn std::error::Error + Send + Sync + 'static)) -> bool
     causes.any(|cause| cause.is::<quinn::ConnectionError>())
 }
 
-/// Drives a link until it is cut, and cuts it if it ends.
+/// Drives a link until it is cut. If it ends first, the membership actor finds out why, and that verdict cuts it.
 async fn carry(node: Arc<Node>, link: Arc<Link>, dialled: std::io::Result<Pipe>, vigil: Option<Arc<Vigil>>) {
     let driven = async { pump::drive(&node, &link, dialled?, vigil.as_deref()).await };
     let Err(error) = tokio::select! {
@@ -192,8 +208,11 @@ async fn carry(node: Arc<Node>, link: Arc<Link>, dialled: std::io::Result<Pipe>,
         () = link.until_cut() => return,
     };
     let how = endpoint::departure_by(&error);
-    tokio::time::sleep(LAST_WORDS).await;
-    node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
+    if link.to == node.id() {
+        node.windows.cut(&link, &Error::RankLost { rank: link.to.index(), how });
+    } else {
+        node.membership.command(membership::Command::Check(link.to, how));
+    }
 }
 
 impl Handler<Command> for WindowActor {

@@ -119,6 +119,10 @@ impl Agreements {
     /// rank.
     pub fn lose(&mut self, id: NodeId, is_dead: bool) {
         *self.lost.entry(id).or_default() |= is_dead;
+        self.early.retain(|_, words| {
+            words.retain(|(from, _)| *from != id);
+            !words.is_empty()
+        });
         self.change_all(|instance| instance.exclude(id, is_dead));
     }
 

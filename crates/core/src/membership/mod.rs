@@ -33,6 +33,8 @@ pub enum Effect {
     Attend(NodeId),
     Admitted(NodeId, Arc<Member>),
     Lost(NodeId, Departure),
+    /// A rank that was lost is now known to have ended.
+    Proven(NodeId, Departure),
     Agreed(Topic, Outcome),
     Drain(u64),
     /// Every rank has returned or died, and its actors are quiet or out of time.
@@ -281,6 +283,7 @@ impl Roster {
         } else {
             let known = self.losses.iter_mut().find(|known| known.id == id);
             let Some(known) = known.filter(|known| known.proof.is_none() && loss.proof.is_some()) else { return false };
+            self.effects.push(Effect::Proven(id, loss.how.clone()));
             *known = loss;
         }
         self.agree(|agreements| agreements.lose(id, is_dead));
