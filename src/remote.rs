@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, AsyncContext};
+use conga_actors::messages::{Mailbox, Scope};
 use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType, flushing};
 use conga_actors::{Node, Peer};
 use conga_core::NodeId;
@@ -79,7 +80,7 @@ impl<A> Remote<A> {
     }
 
     #[inline]
-    fn envelope<M: Message>(&self) -> Envelope<'_> {
+    pub(crate) fn envelope<M: Message>(&self) -> Envelope<'_> {
         let message = MessageType { name: M::NAME, fingerprint: M::fingerprint() };
         Envelope { to: &self.address, priority: self.priority, message, origin: None }
     }
@@ -87,7 +88,7 @@ impl<A> Remote<A> {
     #[inline]
     fn post<O: Outgoing>(&self, message: &O) -> Admission {
         let posted = message.with_body(&self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body));
-        posted.unwrap_or_else(Admission::refused)
+        posted.unwrap_or_else(|error| Admission::refused(error, &self.peer, &self.address, self.priority))
     }
 
     /// Sends a message, and waits only while the actor has too much unread from this rank.
@@ -120,19 +121,22 @@ impl<A> Remote<A> {
     /// Sends from a sync handler. If the message has to wait, the calling actor takes no more messages
     /// until it has gone, so pressure passes back to that actor's own senders.
     ///
-    /// Actors that flood each other in a cycle can end up waiting for each other, which is logged; break
-    /// such a cycle with [`try_tell`](Self::try_tell). An actor that sends to itself is never paused.
+    /// An actor that would wait for itself, directly or round a cycle, goes on with the messages of that cycle. If
+    /// they multiply beyond what may wait for one actor, this fails with [`Error::Deadlock`].
     pub fn tell_from<O: Outgoing, S>(&self, message: &O, context: &mut actix::Context<S>) -> Result<()>
     where
         A: Accepts<O::Message>,
         S: Actor<Context = actix::Context<S>>,
     {
-        if let Some(sent) = self.post(message).unattended()? {
-            let mailbox = self.node.registry.mailbox(self.address.id);
-            let owner = mailbox.as_ref().and_then(|mailbox| mailbox.owner.get()?.downcast_ref());
-            if owner != Some(&context.address()) {
-                context.wait(actix::fut::wrap_future(sent));
-            }
+        // An actor that was named with `register` runs in no scope.
+        let find_registered = || {
+            let address = context.address();
+            let is_own =
+                |mailbox: &Arc<Mailbox>| mailbox.owner.get().and_then(|own| own.downcast_ref()) == Some(&address);
+            self.node.registry.mailboxes().into_iter().find(is_own)
+        };
+        if let Some(resumed) = self.post(message).unattended(&|| Scope::actor().or_else(find_registered))? {
+            context.wait(actix::fut::wrap_future(resumed));
         }
         Ok(())
     }

@@ -230,15 +230,19 @@ impl Node {
     fn control(self: &Arc<Self>, peer: &Arc<Peer>, priority: Priority, message: Control) {
         tracing::trace!(from = peer.id.0, ?message);
         match message {
-            Control::Lookup { token, name } => self.registry.lookup(peer, token, name),
+            Control::Lookup { token, name, wanted } => self.registry.lookup(peer, token, name, wanted),
             Control::Found { token, actor } => {
                 peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
             }
             Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
             Control::Refused { actor, token, fingerprint, why } => {
-                peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
+                peer.drive_quietly(|outbox| outbox.refuse((actor, priority), token, fingerprint, why));
             }
-            Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
+            Control::Gone { actor, why } => peer.drive_quietly(|outbox| outbox.stop((actor, priority), why)),
+            Control::Search(search) => messages::follow_search(self, peer, priority, search),
+            Control::Deadlock { actor, cycle } => {
+                peer.drive(|outbox| outbox.fail_waiting((actor, priority), Error::Deadlock { cycle }));
+            }
             Control::Monitor { actor, token, wanted } => self.registry.monitor(actor, peer, token, wanted),
             Control::Exited { token, why } => peer.outbox.lock().resolve(token, Ok(Answer::Exited(why.into()))),
             Control::Probe { group, number, call } => self.groups.deliver(group, peer, Event::Probe(number, call)),
@@ -268,6 +272,7 @@ impl Node {
             self.first_loss.get_or_init(|| peer.id);
         }
         peer.close(&Error::RankLost { rank, how: how.clone() });
+        self.registry.lose(peer.id);
         self.groups.lose(peer.id, how);
         self.transfers.lose(peer, how);
     }

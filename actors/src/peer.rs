@@ -63,7 +63,7 @@ impl Peer {
             memory: node.memory.clone(),
             journal: node.journal.clone(),
             waits: node.waits.clone(),
-            outbox: BriefLock::new(Outbox::new(node.memory.clone(), meter.clone())),
+            outbox: BriefLock::new(Outbox::new(id, node.memory.clone(), meter.clone(), node.limits())),
             meter,
             inbound: Inbound::default(),
             backlog: AtomicBool::new(false),

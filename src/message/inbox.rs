@@ -1,6 +1,7 @@
 //! Feeds a mailbox to an ordinary actix actor, and sends back what its handlers return.
 
 use std::any::Any;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -8,8 +9,12 @@ use std::task::{self, Poll};
 use std::time::Duration;
 
 use actix::dev::MessageResponse;
-use actix::{ActorContext, ActorFuture, ActorState, Addr, AsyncContext, Context, Handler, ResponseFuture};
-use conga_actors::messages::{Letter, Mailbox, Next};
+use actix::{
+    ActorContext, ActorFuture, ActorFutureExt, ActorState, Addr, AsyncContext, Context, Handler, ResponseActFuture,
+    ResponseFuture,
+};
+use conga_actors::lanes::Body;
+use conga_actors::messages::{Letter, Mailbox, Next, Scope};
 use conga_actors::{Node, panic_text, waits};
 use conga_core::wire::Refusal;
 use futures::FutureExt;
@@ -116,15 +121,16 @@ async fn run<A: RemoteActor>(
     if !delay.is_zero() {
         tokio::time::sleep(delay).await;
     }
-    let mailbox = inbox.mailbox.clone();
-    let actor = match catch_unwind(AssertUnwindSafe(|| create(&mut context))) {
+    let (mailbox, mut scope) = (inbox.mailbox.clone(), inbox.mailbox.scope());
+    let actor = match catch_unwind(AssertUnwindSafe(|| scope.enter(|| create(&mut context)))) {
         Ok(actor) => actor,
         Err(panic) => return mailbox.close(Refusal::Panicked(panic_text(&*panic))),
     };
     context.spawn(inbox);
     // Borrowed, so that the cause is known before the actor's pending replies are dropped.
     let mut running = context.into_future(actor);
-    if let Err(panic) = AssertUnwindSafe(&mut running).catch_unwind().await {
+    let scoped = poll_fn(|task| scope.enter(|| running.poll_unpin(task)));
+    if let Err(panic) = AssertUnwindSafe(scoped).catch_unwind().await {
         mailbox.close(Refusal::Panicked(panic_text(&*panic)));
     }
 }
@@ -157,21 +163,45 @@ where
     // These checks are resolved at compile time.
     if let Some(reply) = take_as::<M::Reply>(&mut response) {
         answer(letter, &reply);
-    } else if let Some(future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
+    } else if let Some(mut future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
+        let mut scope = letter.defer(false);
+        let future = poll_fn(move |task| scope.enter(|| future.poll_unpin(task)));
         // actix would spawn this where its panic is lost.
-        letter.defer();
         actix::spawn(AssertUnwindSafe(future).catch_unwind().map(|outcome| match outcome {
             Ok(reply) => answer(letter, &reply),
             Err(panic) => letter.panicked(panic_text(&*panic)),
         }));
+    } else if let Some(future) = take_as::<ResponseActFuture<A, M::Reply>>(&mut response) {
+        let (sender, receiver) = oneshot::channel();
+        context.spawn(Scoped { future, scope: letter.defer(true) }.map(|reply, _, _| drop(sender.send(reply))));
+        answer_later(letter, receiver);
     } else if let Some(response) = response {
         let (sender, mut receiver) = oneshot::channel();
         response.handle(context, Some(sender));
         if let Ok(reply) = receiver.try_recv() {
             return answer(letter, &reply);
         }
-        letter.defer();
-        actix::spawn(receiver.map(|outcome| outcome.map(|reply| answer(letter, &reply))));
+        letter.defer_to_actor();
+        answer_later(letter, receiver);
+    }
+}
+
+/// In a task of its own, so that if the actor ends first, its fate is known by the time that the letter is refused.
+fn answer_later<T: Data>(letter: Letter, reply: oneshot::Receiver<T>) {
+    actix::spawn(reply.map(|outcome| outcome.map(|reply| answer(letter, &reply))));
+}
+
+struct Scoped<A, T> {
+    future: ResponseActFuture<A, T>,
+    scope: Scope,
+}
+
+impl<A: RemoteActor, T> ActorFuture<A> for Scoped<A, T> {
+    type Output = T;
+
+    fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<T> {
+        let Self { future, scope } = self.get_mut();
+        scope.enter(|| future.as_mut().poll(actor, context, task))
     }
 }
 
@@ -182,7 +212,9 @@ fn take_as<T: 'static>(value: &mut dyn Any) -> Option<T> {
 
 #[inline]
 fn answer<T: Data>(mut letter: Letter, reply: &T) {
-    if letter.wants_reply()
+    if letter.is_relayed() {
+        letter.reply(Body::EMPTY);
+    } else if letter.wants_reply()
         && let Err(error) = encode(reply, letter.peer(), |body| letter.reply(body))
     {
         letter.refuse(match *error {

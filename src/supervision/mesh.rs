@@ -6,10 +6,12 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
+use conga_actors::scheduler::Admission;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
 
-use super::relay::{self, Recipient, Relay};
+use super::branches::Branches;
+use super::relay::{Recipient, Relay};
 use crate::message::encode::archive;
 use crate::{Accepts, Error, Message, Priority, Remote, Result};
 
@@ -45,25 +47,32 @@ impl<A> Mesh<A> {
     /// only awaiting this, or flushing those, orders the two.
     ///
     /// # Cancel safety
-    /// Copies that have left are still passed on and handled. Those that wait for credit are taken back, so some actors
-    /// may miss the message, and no call says so.
+    /// As for [`Remote::tell`], for each actor: copies that wait for credit are taken back, and the others still go. The
+    /// next `flush` of an actor that missed the message fails; if there is none, shutdown does.
     pub fn tell_all<M: Message>(&self, message: &M) -> impl Future<Output = Result<()>> + Send + use<A, M>
     where
         A: Accepts<M>,
     {
-        let sent = self.first().map(|Remote { node, priority, deadline, .. }| {
+        let sent = self.first().map(|Remote { node, peer, address, priority, deadline, .. }| {
             let mut recipients: Vec<_> = self.iter().map(Recipient::of).collect();
             recipients.sort_by_key(|recipient| recipient.rank);
-            let (archive, origin) = (archive(message, node)?.into(), node.id().0);
+            let archive =
+                archive(message, node).map_err(|error| Admission::refused(error.into(), peer, address, *priority));
+            let (archive, origin) = (archive?.into(), node.id().0);
             let relay = Relay { origin, priority: *priority as u8, fingerprint: M::fingerprint(), archive, recipients };
-            Ok::<_, Error>(relay::pass_on(node, &relay, &relay.recipients, *deadline))
+            let mut branches = Branches::send(node, &relay, &relay.recipients, *deadline);
+            branches.attended = Some(M::NAME);
+            Ok::<_, Admission>(branches)
         });
         async move {
-            let Some(sent) = sent else { return Ok(()) };
-            let mut misses = sent?.await;
-            misses.sort_by_key(|miss| miss.rank);
+            let mut misses = match sent {
+                None => return Ok(()),
+                Some(Err(refusal)) => return refusal.await,
+                Some(Ok(branches)) => branches.await,
+            };
+            misses.sort_by_key(|miss| miss.recipient.rank);
             let Some(first) = misses.first() else { return Ok(()) };
-            let mut ranks: Vec<_> = misses.iter().map(|miss| miss.rank as usize).collect();
+            let mut ranks: Vec<_> = misses.iter().map(|miss| miss.recipient.rank as usize).collect();
             ranks.dedup();
             Err(Error::Undelivered { message: M::NAME, ranks, cause: first.cause.clone() })
         }

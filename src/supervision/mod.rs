@@ -1,5 +1,6 @@
 //! Actors across ranks: starting them elsewhere, reaching many at once, watching them and restarting them.
 
+mod branches;
 mod exit;
 mod mesh;
 pub(crate) mod relay;

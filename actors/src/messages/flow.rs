@@ -1,23 +1,37 @@
 //! The receiver's side of one peer's messages to one actor at one priority, and the pool that credits them.
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use conga_core::credit::{Appeal, Credit, Grant, Pool, message_cost};
 use conga_core::memory::MemoryKind;
-use conga_core::wire::{Control, Header, Kind, Priority};
-use conga_core::{Error, Result};
+use conga_core::wire::{Control, FlowName, Header, Kind, Priority};
+use conga_core::{Error, NodeId, Result};
 use parking_lot::Mutex;
 
+use super::deadlock::{self, Watch};
+use super::handlers::{Account, Budget};
 use super::{BriefLock, Mailbox};
 use crate::lanes::{Body, TINY_BYTES};
-use crate::{Peer, Settings};
+use crate::{Node, Peer, Settings};
 
-/// Locked before any grant.
-pub(crate) struct CreditPool(Mutex<Pool<Weak<InFlow>>>);
+/// Tells one actor's flows apart.
+pub(super) type Source = (NodeId, Priority);
+
+/// What all flows to a rank's actors share.
+pub(crate) struct CreditPool {
+    /// Locked before any grant.
+    pool: Mutex<Pool<Weak<InFlow>>>,
+    handlers: Arc<Budget>,
+    /// For deadlocks, so far.
+    pub(super) searches: AtomicU64,
+}
 
 impl CreditPool {
     pub fn new(settings: &Settings) -> Self {
-        Self(Mutex::new(Pool::new(settings.budgets.queues, settings.limits.message_bytes)))
+        let pool = Mutex::new(Pool::new(settings.budgets.queues, &settings.limits));
+        Self { pool, handlers: Arc::new(Budget::new(settings)), searches: AtomicU64::new(0) }
     }
 }
 
@@ -25,14 +39,60 @@ pub(super) struct InFlow {
     pub peer: Arc<Peer>,
     pub mailbox: Arc<Mailbox>,
     pub priority: Priority,
+    pub handlers: Account,
+    pub watch: Watch,
+    /// Counts the credits that were sent, and the async handlers that began or ended.
+    pub events: AtomicU64,
     grant: BriefLock<Grant>,
 }
 
 impl InFlow {
-    pub fn new(peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
+    pub fn new(node: &Node, peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
         // What is still on its way to a stopped actor was sent on credit that its closed flow had given.
         let grant = if mailbox.fate().is_some() { Grant::closed() } else { Grant::default() };
-        Self { peer, mailbox, priority, grant: BriefLock::new(grant) }
+        let (handlers, (watch, events)) = (Account::new(node.credit_pool.handlers.clone()), Default::default());
+        Self { peer, mailbox, priority, handlers, watch, events, grant: BriefLock::new(grant) }
+    }
+
+    #[inline]
+    pub fn source(&self) -> Source {
+        (self.peer.id, self.priority)
+    }
+
+    pub fn name(&self, node: &Node) -> FlowName {
+        FlowName {
+            sender: self.peer.id.0,
+            receiver: node.id().0,
+            actor: self.mailbox.id,
+            priority: self.priority as u8,
+        }
+    }
+
+    /// Changes whenever the flow moves.
+    pub fn progress(&self) -> (u64, usize) {
+        (self.events.load(Relaxed), self.grant.lock().read())
+    }
+
+    pub fn is_short(&self) -> bool {
+        self.grant.lock().is_short()
+    }
+
+    pub fn waits_for_pool(&self) -> bool {
+        self.grant.lock().waits_for_pool()
+    }
+
+    /// Returns `false` if the pool cannot give that much.
+    pub fn overdraw(self: &Arc<Self>, cost: usize) -> bool {
+        let mut was_given = true;
+        self.settle(|grant, pool| {
+            // Otherwise what was read earlier would count as repaying it.
+            self.tell(grant.settle(pool, || Arc::downgrade(self)));
+            match grant.overdraw(cost, pool) {
+                Some(credit) => self.tell(credit),
+                None => was_given = false,
+            }
+        });
+        was_given
     }
 
     #[inline(always)]
@@ -58,6 +118,9 @@ impl InFlow {
 
     pub fn hear(self: &Arc<Self>, appeal: Appeal) {
         self.settle(|grant, pool| grant.hear(appeal, pool));
+        if self.is_short() {
+            deadlock::watch(self);
+        }
     }
 
     /// The actor or the peer is gone.
@@ -70,7 +133,7 @@ impl InFlow {
 
     fn settle(self: &Arc<Self>, change: impl FnOnce(&mut Grant, &mut Pool<Weak<Self>>)) {
         let Some(node) = self.peer.node() else { return };
-        let pool = &mut *node.credit_pool.0.lock();
+        let pool = &mut *node.credit_pool.pool.lock();
         let mut grant = self.grant.lock();
         change(&mut grant, pool);
         self.tell(grant.settle(pool, || Arc::downgrade(self)));
@@ -88,6 +151,7 @@ impl InFlow {
 
     fn tell(&self, credit: Credit) {
         if credit != Credit::default() {
+            self.events.fetch_add(1, Relaxed);
             let token = (credit.widened << 8) as u64 | self.priority as u64;
             let header = Header::new(Kind::Credit, Priority::Critical, self.mailbox.id, credit.read as u64, token);
             self.peer.send(header, Body::EMPTY);

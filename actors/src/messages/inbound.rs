@@ -55,6 +55,10 @@ impl Inbound {
         self.held_back.lock().drain(..).for_each(Waker::wake);
     }
 
+    pub(super) fn flow(&self, actor: u64, priority: Priority) -> Option<Arc<InFlow>> {
+        self.flows.lock().get(&(actor, priority)).cloned()
+    }
+
     pub(super) fn forget(&self, actor: u64) {
         let flows: Vec<_> = self.flows.lock().extract_if(|(id, _), _| *id == actor).collect();
         flows.iter().for_each(|(_, flow)| flow.close());
@@ -113,7 +117,7 @@ fn deliver_rare(
     body: Body<'_>,
 ) -> Result<()> {
     let flow = known.or_else(|| {
-        let flow = Arc::new(InFlow::new(peer.clone(), node.registry.mailbox(header.target)?, header.priority));
+        let flow = Arc::new(InFlow::new(node, peer.clone(), node.registry.mailbox(header.target)?, header.priority));
         peer.inbound.flows.lock().insert((header.target, header.priority), flow.clone());
         Some(flow)
     });

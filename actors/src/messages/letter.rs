@@ -1,13 +1,19 @@
 //! A message in a mailbox, and the duty to answer it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::thread::LocalKey;
 
+use conga_core::credit::message_cost;
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
 use conga_core::{NodeId, Result};
 
-use super::flow::InFlow;
+use super::Scope;
+use super::flow::{InFlow, Source};
+use super::handlers::handler_cost;
+use super::mailbox::Handler;
+use super::waiter::Waiter;
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::{Body, Parcel};
@@ -20,7 +26,7 @@ pub struct Receipt {
     memory: MemoryKind,
     /// The rank that sent it first.
     pub origin: NodeId,
-    /// What a domain of the user's is charged in place of both.
+    /// What a domain of the user's is charged in place of both, and of the budget for an async handler.
     kept: Option<Box<Reservation>>,
 }
 
@@ -33,6 +39,8 @@ impl Receipt {
         let reservation = domain.try_reserve(self.memory, self.bytes as usize)?;
         if self.kept.replace(Box::new(reservation)).is_none() {
             self.flow.release(self.bytes as usize, self.memory);
+            self.flow.handlers.refund(handler_cost(self.bytes));
+            self.flow.mailbox.state.lock().wake();
         }
         Ok(())
     }
@@ -43,6 +51,8 @@ impl Drop for Receipt {
     fn drop(&mut self) {
         if self.kept.is_none() {
             self.flow.release(self.bytes as usize, self.memory);
+        } else {
+            self.flow.handlers.charge(handler_cost(self.bytes));
         }
     }
 }
@@ -55,7 +65,7 @@ struct Duty {
     kind: Kind,
     token: u64,
     fingerprint: u64,
-    /// Its place among the tells whose handlers are still running.
+    /// Its place among the letters whose async handlers are still running.
     running: Option<u64>,
     /// Until it is opened, when it also holds credit for `bytes` of `memory`. A flush has none.
     body: Option<Parcel>,
@@ -110,6 +120,28 @@ impl Letter {
     }
 
     #[inline]
+    pub(super) fn flow(&self) -> &Arc<InFlow> {
+        &self.0.flow
+    }
+
+    pub(super) fn source(&self) -> Source {
+        self.0.flow.source()
+    }
+
+    pub(super) fn cost(&self) -> usize {
+        message_cost(self.0.bytes as usize)
+    }
+
+    pub(super) fn handler_cost(&self) -> usize {
+        handler_cost(self.0.bytes)
+    }
+
+    /// Its token, if it is an ask.
+    pub(super) fn ask(&self) -> Option<u64> {
+        self.wants_reply().then_some(self.0.token)
+    }
+
+    #[inline]
     pub(super) fn is_flush(&self) -> bool {
         self.0.kind == Kind::Flush
     }
@@ -119,21 +151,41 @@ impl Letter {
         self.0.kind == Kind::Ask
     }
 
+    /// Whether it is a tell of a mesh. Its reply only says that it was handled.
+    #[inline]
+    pub fn is_relayed(&self) -> bool {
+        Header::origin_of(self.0.token).is_some()
+    }
+
     #[inline(always)]
     pub fn open(&mut self) -> (Parcel, Receipt) {
-        let Duty { ref flow, kind, token, ref mut body, bytes, memory, .. } = *self.0;
-        let relayed = token.checked_sub(1).filter(|_| kind == Kind::Tell);
-        let origin = relayed.map_or(flow.peer.id, |origin| NodeId(origin as u32));
+        let Duty { ref flow, token, ref mut body, bytes, memory, .. } = *self.0;
+        let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
         flow.peer.journal.note(Deed::BeganHandler(origin));
         let body = body.take().expect("a letter is opened once");
         (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None })
     }
 
-    /// The handler goes on in a future, which later flushes wait for if this is a tell.
-    pub fn defer(&mut self) {
-        if self.0.kind == Kind::Tell {
-            self.0.running = Some(self.0.flow.mailbox.start_running());
-        }
+    /// The handler goes on in a future, which is to be polled in the scope that this gives. Later flushes wait for it
+    /// if this is a tell.
+    pub fn defer(&mut self, runs_in_actor: bool) -> Scope {
+        let waiter = Arc::<Waiter>::default();
+        self.start_running(waiter.clone(), runs_in_actor);
+        Scope::new(waiter)
+    }
+
+    /// As `defer`, for a future that actix has taken, and that runs in its actor's scope.
+    pub fn defer_to_actor(&mut self) {
+        self.start_running(self.0.flow.mailbox.waiter.clone(), true);
+    }
+
+    fn start_running(&mut self, waiter: Arc<Waiter>, runs_in_actor: bool) {
+        let (flow, is_tell) = (&self.0.flow, !self.wants_reply() || self.is_relayed());
+        let handler = Handler { source: self.source(), ask: self.ask(), is_tell, waiter, runs_in_actor };
+        flow.handlers.charge(self.handler_cost());
+        flow.events.fetch_add(1, Relaxed);
+        let place = flow.mailbox.start_handler(handler);
+        self.0.running = Some(place);
     }
 
     #[inline]
@@ -186,6 +238,8 @@ impl Duty {
             self.refuse(self.flow.mailbox.fate().unwrap_or_else(dropped));
         }
         if let Some(place) = self.running {
+            self.flow.handlers.refund(handler_cost(self.bytes));
+            self.flow.events.fetch_add(1, Relaxed);
             self.flow.mailbox.stop_running(place);
         }
     }

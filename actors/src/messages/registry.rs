@@ -1,10 +1,10 @@
 //! A rank's actors by name and by id, and the look-ups that wait for a name.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use conga_core::wire::{Control, Found, Priority, Refusal};
-use conga_core::{Error, Result, limits};
+use conga_core::{Error, NodeId, Result, limits};
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 
@@ -14,17 +14,12 @@ use crate::{Node, Peer};
 /// Panics whose text is kept for messages that arrive afterwards.
 const REMEMBERED_PANICS: usize = 256;
 
-struct Lookup {
-    peer: Arc<Peer>,
-    token: u64,
-    name: String,
-}
+/// By the name, the rank that waits for it, and the token.
+type Lookups = BTreeMap<(String, NodeId, u64), Arc<Peer>>;
 
-impl Lookup {
-    fn answer(&self, mailbox: Option<&Mailbox>) {
-        let actor = mailbox.map(|mailbox| Found { id: mailbox.id, type_name: mailbox.type_name.into() });
-        self.peer.control(Priority::Critical, &Control::Found { token: self.token, actor });
-    }
+fn answer(peer: &Peer, token: u64, mailbox: Option<&Mailbox>) {
+    let actor = mailbox.map(|mailbox| Found { id: mailbox.id, type_name: mailbox.type_name.into() });
+    peer.control(Priority::Critical, &Control::Found { token, actor });
 }
 
 pub struct Registry {
@@ -32,13 +27,13 @@ pub struct Registry {
     by_name: DashMap<Arc<str>, Arc<Mailbox>>,
     by_id: DashMap<u64, Arc<Mailbox>>,
     /// `None` once main has returned, after which no look-up waits.
-    waiting: Mutex<Option<Vec<Lookup>>>,
+    waiting: Mutex<Option<Lookups>>,
     panics: Mutex<VecDeque<(u64, Refusal)>>,
 }
 
 impl Registry {
     pub(crate) fn new(rank: usize) -> Self {
-        let waiting = Mutex::new(Some(Vec::new()));
+        let waiting = Mutex::new(Some(Lookups::new()));
         Self { rank, by_name: DashMap::new(), by_id: DashMap::new(), waiting, panics: Mutex::default() }
     }
 
@@ -46,15 +41,18 @@ impl Registry {
         node.check_running()?;
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
         let registry = &node.registry;
-        let mailbox = Arc::new(Mailbox::new(crate::settings::random() as u64, name, type_name, Arc::downgrade(node)));
+        let mailbox = Mailbox::new(crate::settings::random() as u64, name, type_name, Arc::downgrade(node));
         let mut waiting = registry.waiting.lock();
         match registry.by_name.entry(mailbox.name.clone()) {
             Entry::Occupied(_) => return Err(Error::NameTaken { rank: registry.rank, actor: name.into() }),
             Entry::Vacant(entry) => drop(entry.insert(mailbox.clone())),
         }
         registry.by_id.insert(mailbox.id, mailbox.clone());
-        for lookup in waiting.iter_mut().flat_map(|waiting| waiting.extract_if(.., |lookup| lookup.name == name)) {
-            lookup.answer(Some(&mailbox));
+        if let Some(waiting) = &mut *waiting {
+            let of_name = (name.to_string(), NodeId(0), 0)..=(name.to_string(), NodeId(u32::MAX), u64::MAX);
+            for ((.., token), peer) in waiting.extract_if(of_name, |_, _| true) {
+                answer(&peer, token, Some(&mailbox));
+            }
         }
         tracing::debug!(rank = registry.rank, name, type_name, "registered an actor");
         Ok(mailbox)
@@ -67,7 +65,7 @@ impl Registry {
 
     /// For one of Conga's own, whose id every rank knows.
     pub fn register_as(node: &Arc<Node>, id: u64, type_name: &'static str) -> Arc<Mailbox> {
-        let mailbox = Arc::new(Mailbox::new(id, type_name, type_name, Arc::downgrade(node)));
+        let mailbox = Mailbox::new(id, type_name, type_name, Arc::downgrade(node));
         node.registry.by_id.insert(id, mailbox.clone());
         mailbox
     }
@@ -75,7 +73,7 @@ impl Registry {
     /// Passes the name of an actor that is ending to a new one.
     pub fn succeed(node: &Arc<Node>, ended: &Mailbox) -> Option<Arc<Mailbox>> {
         let id = crate::settings::random() as u64;
-        let mailbox = Arc::new(Mailbox::new(id, &ended.name, ended.type_name, Arc::downgrade(node)));
+        let mailbox = Mailbox::new(id, &ended.name, ended.type_name, Arc::downgrade(node));
         let mut named = node.registry.by_name.get_mut(&ended.name).filter(|named| named.id == ended.id)?;
         node.registry.by_id.insert(id, mailbox.clone());
         *named = mailbox.clone();
@@ -87,6 +85,7 @@ impl Registry {
     }
 
     pub(crate) fn monitor(&self, actor: u64, peer: &Arc<Peer>, token: u64, wanted: bool) {
+        let wanted = wanted && peer.lost.get().is_none();
         let fate =
             self.mailbox(actor).map_or_else(|| Some(self.fate(actor)), |mailbox| mailbox.monitor(peer, token, wanted));
         if let Some(why) = fate.filter(|_| wanted) {
@@ -94,14 +93,27 @@ impl Registry {
         }
     }
 
-    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String) {
+    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, wanted: bool) {
         let mut waiting = self.waiting.lock();
         let mailbox = self.by_name.get(name.as_str()).map(|entry| entry.clone());
-        let lookup = Lookup { peer: peer.clone(), token, name };
         match (mailbox, &mut *waiting) {
-            (None, Some(waiting)) => waiting.push(lookup),
-            (mailbox, _) => lookup.answer(mailbox.as_deref()),
+            (_, Some(waiting)) if !wanted => drop(waiting.remove(&(name, peer.id, token))),
+            _ if !wanted || peer.lost.get().is_some() => {}
+            (None, Some(waiting)) => drop(waiting.insert((name, peer.id, token), peer.clone())),
+            (mailbox, _) => answer(peer, token, mailbox.as_deref()),
         }
+    }
+
+    /// Drops the look-ups and monitors of a rank that is gone.
+    pub(crate) fn lose(&self, rank: NodeId) {
+        if let Some(waiting) = &mut *self.waiting.lock() {
+            waiting.retain(|(_, asker, _), _| *asker != rank);
+        }
+        self.mailboxes().iter().for_each(|mailbox| mailbox.drop_monitors_of(rank));
+    }
+
+    pub fn mailboxes(&self) -> Vec<Arc<Mailbox>> {
+        self.by_id.iter().map(|entry| entry.clone()).collect()
     }
 
     pub fn mailbox(&self, id: u64) -> Option<Arc<Mailbox>> {
@@ -127,22 +139,25 @@ impl Registry {
         self.by_id.remove(&id);
     }
 
-    pub(crate) fn census(&self) -> [(&'static str, usize); 4] {
+    pub(crate) fn census(&self) -> [(&'static str, usize); 6] {
+        let mailboxes = self.mailboxes();
         [
             ("actors", self.by_id.len()),
             ("names", self.by_name.len()),
-            ("look-ups", self.waiting.lock().as_ref().map_or(0, Vec::len)),
-            ("monitors", self.by_id.iter().map(|mailbox| mailbox.count_monitors()).sum()),
+            ("look-ups", self.waiting.lock().as_ref().map_or(0, Lookups::len)),
+            ("monitors", mailboxes.iter().map(|mailbox| mailbox.count_monitors()).sum()),
+            ("letters", mailboxes.iter().map(|mailbox| mailbox.count_letters()).sum()),
+            ("async handlers", mailboxes.iter().map(|mailbox| mailbox.count_handlers()).sum()),
         ]
     }
 
     pub(crate) fn seal(&self) {
-        self.waiting.lock().take().into_iter().flatten().for_each(|lookup| lookup.answer(None));
+        let waiting = self.waiting.lock().take();
+        waiting.into_iter().flatten().for_each(|((.., token), peer)| answer(&peer, token, None));
     }
 
     pub(crate) fn close_all(&self) {
         self.seal();
-        let mailboxes: Vec<_> = self.by_id.iter().map(|entry| entry.clone()).collect();
-        mailboxes.iter().for_each(|mailbox| mailbox.close(Refusal::Stopped));
+        self.mailboxes().iter().for_each(|mailbox| mailbox.close(Refusal::Stopped));
     }
 }

@@ -4,8 +4,8 @@ use std::task::{Poll, Waker};
 
 use conga_core::memory::Reservation;
 use conga_core::pending::Pending;
-use conga_core::wire::{Found, Refusal};
-use conga_core::{Error, Result};
+use conga_core::wire::{Found, Header, Refusal};
+use conga_core::{Error, NodeId, Result};
 
 use crate::lanes::Parcel;
 
@@ -24,15 +24,16 @@ pub type Answered = Result<Answer, Box<Error>>;
 #[derive(Default)]
 pub(super) struct Answers {
     pub calls: Pending<Answered>,
-    last_token: u64,
+    count: u64,
 }
 
 impl Answers {
     #[inline]
-    pub fn open(&mut self) -> u64 {
-        self.last_token += 1;
-        self.calls.open(self.last_token, ());
-        self.last_token
+    pub fn open(&mut self, origin: Option<NodeId>) -> u64 {
+        self.count += 1;
+        let token = Header::request_token(self.count, origin);
+        self.calls.open(token, ());
+        token
     }
 
     #[inline]

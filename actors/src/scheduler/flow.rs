@@ -1,16 +1,15 @@
 //! The sender's view of its messages to one actor at one priority.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::task::Waker;
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+use std::sync::{Arc, Weak};
 
 use conga_core::credit::Balance;
-use conga_core::memory::Reservation;
-use conga_core::wire::{Header, Priority, Refusal};
+use conga_core::wire::{Priority, Refusal};
 use conga_core::{Error, NodeId};
 use smallvec::SmallVec;
 
-use crate::lanes::Body;
+use super::backlog::Backlog;
 
 /// One incarnation of an actor.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -21,7 +20,7 @@ pub struct Address {
 }
 
 impl Address {
-    pub(super) fn withdrawal(&self) -> Error {
+    pub fn withdrawal(&self) -> Error {
         Error::Withdrawn { rank: self.node.index(), actor: self.name.to_string() }
     }
 
@@ -33,6 +32,7 @@ impl Address {
             Refusal::UnknownType => Error::MessageType { rank, actor, message },
             Refusal::OutOfMemory(failure) => failure.into(),
             Refusal::Rejected(problem) => Error::Rejected { rank, actor, problem },
+            Refusal::Deadlock(cycle) => Error::Deadlock { cycle },
         }
     }
 }
@@ -43,26 +43,35 @@ pub struct MessageType {
     pub fingerprint: u64,
 }
 
-pub(super) type FlowKey = (u64, Priority);
+pub(crate) type FlowKey = (u64, Priority);
 
-pub(super) struct Waiting {
-    pub ticket: u64,
-    pub header: Header,
-    pub body: Body<'static>,
-    pub _charge: Option<Reservation>,
-    pub waker: Option<Waker>,
+pub(super) struct SharedFlush {
+    pub token: u64,
+    /// The token of the flush whose answer it takes.
+    pub sent: u64,
 }
 
 pub(super) struct Flow {
+    /// Its name is not shared with any handle. A call that needs the flow to stay holds a clone of that.
     pub address: Address,
+    handle: Weak<str>,
     pub balance: Balance,
-    /// In the order of the calls, and so of their tickets.
-    pub waiting: VecDeque<Waiting>,
-    pub tickets: u64,
+    pub waiting: Backlog,
     /// Tickets up to this one have left the queue for the lane.
     pub admitted: u64,
+    /// The tickets that were last failed together, and why.
+    pub failed: Option<Box<(RangeInclusive<u64>, Error)>>,
     /// Why the actor takes nothing more.
     pub stopped: Option<Error>,
+    pub is_finished: bool,
+    /// [Detours](super::Detour), and flushes that the receiver has answered and that wait for earlier ones. Both are
+    /// numbered as requests.
+    pub detours: BTreeSet<u64>,
+    pub late_flushes: Vec<u64>,
+    /// The token of an unanswered flush that no message has followed, or 0. Flushes take no credit, so further ones
+    /// share its frame.
+    pub open_flush: u64,
+    pub sharing: Vec<SharedFlush>,
     /// A message was lost, and the user has not been told.
     pub loss: Option<Error>,
     /// The actor stopped with tells unread, and `loss` has been set for that once.
@@ -81,12 +90,18 @@ pub(super) struct Flow {
 impl Flow {
     pub fn new(address: &Address) -> Self {
         Self {
-            address: address.clone(),
+            address: Address { name: Arc::from(&*address.name), ..*address },
+            handle: Arc::downgrade(&address.name),
             balance: Balance::default(),
-            waiting: VecDeque::new(),
-            tickets: 0,
+            waiting: Backlog::default(),
             admitted: 0,
+            failed: None,
             stopped: None,
+            is_finished: false,
+            detours: BTreeSet::new(),
+            late_flushes: Vec::new(),
+            open_flush: 0,
+            sharing: Vec::new(),
             loss: None,
             told_of_loss: false,
             withdrew: false,
@@ -123,7 +138,31 @@ impl Flow {
         self.loss.take().or_else(|| std::mem::take(&mut self.withdrew).then(|| self.address.withdrawal()))
     }
 
-    pub fn position(&self, ticket: u64) -> Option<usize> {
-        self.waiting.binary_search_by_key(&ticket, |waiting| waiting.ticket).ok()
+    pub fn has_loss(&self) -> bool {
+        self.loss.is_some() || self.withdrew
+    }
+
+    pub fn note_handle(&mut self, to: &Address) {
+        if self.handle.strong_count() == 0 {
+            self.handle = Arc::downgrade(&to.name);
+        }
+    }
+
+    /// Whether a call still waits on it, or the handle that began it is alive.
+    pub fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.address.name) > 1 || self.handle.strong_count() > 0 || !self.detours.is_empty()
+    }
+
+    /// Whether only detours ever used it. Then the receiver may not know of it, and would never say that its actor went.
+    pub fn is_blank(&self) -> bool {
+        self.types.is_empty() && self.stopped.is_none() && self.detours.is_empty() && self.sharing.is_empty()
+    }
+
+    /// The tokens that the answer to this flush is for.
+    pub fn end_flush(&mut self, sent: u64) -> SmallVec<[u64; 1]> {
+        if self.open_flush == sent {
+            self.open_flush = 0;
+        }
+        self.sharing.extract_if(.., |flush| flush.sent == sent).map(|flush| flush.token).chain([sent]).collect()
     }
 }

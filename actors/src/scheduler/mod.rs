@@ -1,8 +1,11 @@
 //! The scheduler: what goes out next. An uncontended send writes straight to its lane through the peer's
 //! [`Outbox`]; the actor takes over whatever has to wait.
 
+mod abandoned;
 mod answers;
+mod backlog;
 mod flow;
+mod flows;
 mod outbox;
 mod queues;
 mod sends;
@@ -11,12 +14,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use abandoned::Detour;
 use actix::prelude::*;
 pub use answers::Answer;
 use conga_core::NodeId;
+pub(crate) use flow::FlowKey;
 pub use flow::{Address, MessageType};
 pub use outbox::Envelope;
-pub(crate) use outbox::Outbox;
+pub(crate) use outbox::{Outbox, Ticket};
 pub use sends::{Admission, Request, flushing};
 
 use crate::Node;

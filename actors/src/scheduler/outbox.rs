@@ -4,17 +4,25 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use conga_core::credit::{Credit, message_cost};
+use conga_core::limits::{self, Limits};
 use conga_core::selection::{Lane, Route, Table};
 use conga_core::wire::{Header, Kind, Priority, Refusal};
 use conga_core::{Error, NodeId, Result};
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
 use super::answers::{Answer, Answered, Answers};
-use super::flow::{Address, Flow, FlowKey, MessageType, Waiting};
+use super::backlog::Waiting;
+use super::flow::{Address, Flow, FlowKey, MessageType, SharedFlush};
+use super::flows::Flows;
 use super::queues::Queues;
 use crate::lanes::{Body, LaneWriter};
 use crate::memory::Memories;
 use crate::meter::Meter;
+
+/// The limit on a flow's backlog, as errors name it.
+pub(super) const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MAX_MESSAGE, or at least 64 MiB";
+/// The token of the flush that follows an actor's stop, after which nothing more is heard of its messages.
+const LAST_FLUSH: u64 = u64::MAX;
 
 /// A message on its way in.
 #[derive(Clone, Copy)]
@@ -22,19 +30,25 @@ pub struct Envelope<'a> {
     pub to: &'a Address,
     pub priority: Priority,
     pub message: MessageType,
-    /// For a tell that this rank relays.
+    /// For a tell that this rank relays. It goes as an ask, so that its fate is its own, and not its flow's.
     pub origin: Option<NodeId>,
 }
 
-/// A place in a flow's queue.
+/// A place in a flow's backlog.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket(pub(super) FlowKey, u64);
+pub(crate) struct Ticket {
+    pub flow: FlowKey,
+    pub number: u64,
+}
 
 pub(super) type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
 
 pub(crate) struct Outbox {
+    peer: NodeId,
     queues: Queues,
-    flows: FxHashMap<FlowKey, Flow>,
+    flows: Flows,
+    tickets: u64,
+    most_waiting: usize,
     answers: Answers,
     closed: Option<Error>,
     /// Users' messages so far, by which shutdown tells whether the job is quiet.
@@ -42,9 +56,10 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(memory: Arc<Memories>, meter: Arc<Meter>) -> Self {
+    pub fn new(peer: NodeId, memory: Arc<Memories>, meter: Arc<Meter>, limits: &Limits) -> Self {
         let (flows, answers) = Default::default();
-        Self { queues: Queues::new(memory, meter), flows, answers, closed: None, messages: 0 }
+        let (queues, most_waiting) = (Queues::new(memory, meter), limits.backlog_bytes());
+        Self { peer, queues, flows, tickets: 0, most_waiting, answers, closed: None, messages: 0 }
     }
 
     /// Follow with `select`.
@@ -66,15 +81,18 @@ impl Outbox {
     /// Fails everything that waits, and all that comes later.
     pub fn close(&mut self, error: &Error) {
         self.queues = Queues::new(self.queues.memory.clone(), self.queues.meter.clone());
+        // Once this rank has shut down, it says so, whether or not it had heard that the peer left.
+        self.closed.take_if(|_| matches!(error, Error::ShutDown { .. }));
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.answers.fail_all(error);
-        for flow in self.flows.values_mut() {
-            if flow.tells > flow.flushed_tells && flow.stopped.is_none() {
+        for flow in self.flows.by_key.values_mut() {
+            if (flow.tells > flow.flushed_tells || !flow.detours.is_empty()) && flow.stopped.is_none() {
                 flow.loss.get_or_insert_with(|| error.clone());
             }
             flow.stopped.get_or_insert_with(|| error.clone());
-            flow.waiting.drain(..).filter_map(|waiting| waiting.waker).for_each(Waker::wake);
+            flow.waiting.take_all().into_iter().filter_map(|waiting| waiting.waker).for_each(Waker::wake);
         }
+        self.flows.close();
     }
 
     #[inline]
@@ -113,7 +131,7 @@ impl Outbox {
     /// Whether a message would not have to wait for the actor to read. It may wait for a wider window.
     pub fn has_credit(&self, to: &Address, priority: Priority, bytes: usize) -> bool {
         let cost = message_cost(bytes);
-        self.flows.get(&(to.id, priority)).is_none_or(|Flow { stopped, waiting, balance, .. }| {
+        self.flows.by_key.get(&(to.id, priority)).is_none_or(|Flow { stopped, waiting, balance, .. }| {
             stopped.is_some() || (waiting.is_empty() && (balance.covers(cost) || balance.is_too_narrow(cost)))
         })
     }
@@ -121,7 +139,7 @@ impl Outbox {
     /// A refused message waits nowhere, but the receiver must hear of it, or the credit might never come.
     pub fn ask_for_credit(&mut self, to: &Address, priority: Priority, bytes: usize) {
         let key = (to.id, priority);
-        if let Some(flow) = self.flows.get_mut(&key).filter(|flow| flow.waiting.is_empty()) {
+        if let Some(flow) = self.flows.get(key).filter(|flow| flow.waiting.is_empty()) {
             flow.busy = true;
             self.queues.appeal(key, flow.balance.appeal(message_cost(bytes), false));
         }
@@ -130,22 +148,21 @@ impl Outbox {
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
     pub(super) fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
-        let Envelope { to, priority, message, origin } = envelope;
-        let flow = match self.flows.get_mut(&(to.id, priority)) {
+        let Envelope { to, priority, message, .. } = envelope;
+        let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.closed.is_none() => flow,
-            _ => Self::start_flow(&mut self.flows, to, priority, &self.closed)?,
+            _ => Self::start_flow(&mut self.flows, envelope, &self.closed)?,
         };
         flow.remember(message);
-        flow.tells += u64::from(token.is_none());
-        self.messages += 1;
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
-        let token = token.or(origin.map(|id| u64::from(id.0) + 1)).unwrap_or(0);
-        let header = Header::new(kind, priority, to.id, message.fingerprint, token);
+        let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
         let cost = message_cost(body.len());
-        flow.busy = true;
+        (flow.busy, flow.open_flush) = (true, 0);
         if !(flow.waiting.is_empty() && flow.balance.covers(cost)) {
-            return Ok(Some(self.hold(header, body)));
+            return self.hold(header, body);
         }
+        flow.tells += u64::from(kind == Kind::Tell);
+        self.messages += 1;
         flow.balance.spend(cost);
         self.queues.send(header, body, None);
         Ok(None)
@@ -154,107 +171,205 @@ impl Outbox {
     /// Unless there is an error to report first.
     #[cold]
     fn start_flow<'a>(
-        flows: &'a mut FxHashMap<FlowKey, Flow>,
-        to: &Address,
-        priority: Priority,
+        flows: &'a mut Flows,
+        Envelope { to, priority, origin, .. }: Envelope<'_>,
         closed: &Option<Error>,
     ) -> Result<&'a mut Flow, Box<Error>> {
-        let flow = flows.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
-        flow.report()?;
-        closed.clone().map_or(Ok(flow), |error| Err(error.into()))
+        if let Some(error) = closed {
+            flows.get((to.id, priority)).map_or(Ok(()), Flow::report)?;
+            return Err(error.clone().into());
+        }
+        let flow = flows.start(to, priority);
+        match origin {
+            // A loss is this rank's own user's to hear of.
+            Some(_) => flow.stopped.clone().map_or(Ok(()), Err)?,
+            None => flow.report()?,
+        }
+        Ok(flow)
     }
 
     #[inline(never)]
-    fn hold(&mut self, header: Header, body: Body<'_>) -> Box<Ticket> {
+    fn hold(&mut self, header: Header, body: Body<'_>) -> Posted {
         let key = (header.target, header.priority);
-        let flow = self.flows.get_mut(&key).expect("flows are kept");
-        flow.tickets += 1;
-        let (ticket, (body, _charge)) = (flow.tickets, body.keep(&self.queues.memory.staging));
-        flow.waiting.push_back(Waiting { ticket, header, body, _charge, waker: None });
+        let flow = self.flows.get(key).expect("it was just posted to");
+        limits::check(BACKLOG, self.most_waiting, flow.waiting.cost() + message_cost(body.len()))?;
+        flow.tells += u64::from(header.kind == Kind::Tell);
+        (self.messages, self.tickets) = (self.messages + 1, self.tickets + 1);
+        let (body, _charge) = body.keep(&self.queues.memory.staging);
+        flow.waiting.push(Waiting { ticket: self.tickets, header, body, _charge, waker: None });
         self.refund(key, Credit::default());
-        Box::new(Ticket(key, ticket))
+        Ok(Some(Box::new(Ticket { flow: key, number: self.tickets })))
+    }
+
+    /// The flow stays in the table for as long as this copy of its actor's name lives.
+    pub(super) fn pin(&mut self, key: FlowKey) -> Option<Arc<str>> {
+        self.flows.get(key).map(|flow| flow.address.name.clone())
     }
 
     /// Asks to hear when everything posted so far has been handled. `None` if nothing can be outstanding.
     pub fn flush(&mut self, to: &Address, priority: Priority) -> Option<u64> {
-        let flow = self.flows.get_mut(&(to.id, priority)).filter(|_| self.closed.is_none())?;
-        let token = self.answers.open();
-        let header = Header::new(Kind::Flush, priority, to.id, flow.tells, token);
-        flow.tickets += 1;
-        flow.waiting.push_back(Waiting { ticket: flow.tickets, header, body: Body::EMPTY, _charge: None, waker: None });
-        self.refund((to.id, priority), Credit::default());
+        let key = (to.id, priority);
+        let is_open = |flow: &&mut Flow| self.closed.is_none() && !(flow.is_finished && flow.detours.is_empty());
+        let (flow, token) = (self.flows.get(key).filter(is_open)?, self.answers.open(None));
+        if flow.open_flush == 0 {
+            flow.open_flush = token;
+            self.queue_flush(key, token);
+        } else {
+            if flow.sharing.len() == flow.sharing.capacity() {
+                flow.sharing.retain(|flush| self.answers.calls.waiting(flush.token).is_some());
+                flow.sharing.reserve(flow.sharing.len());
+            }
+            flow.sharing.push(SharedFlush { token, sent: flow.open_flush });
+        }
         Some(token)
     }
 
-    pub fn flushed(&mut self, key: FlowKey, tells: u64, token: u64) {
-        if let Some(flow) = self.flows.get_mut(&key) {
-            flow.flushed_tells = flow.flushed_tells.max(tells);
+    fn queue_flush(&mut self, key @ (actor, priority): FlowKey, token: u64) {
+        let Some(flow) = self.flows.get(key) else { return };
+        let header = Header::new(Kind::Flush, priority, actor, flow.tells, token);
+        self.tickets += 1;
+        flow.waiting.push(Waiting { ticket: self.tickets, header, body: Body::EMPTY, _charge: None, waker: None });
+        self.refund(key, Credit::default());
+    }
+
+    pub fn flushed(&mut self, key: FlowKey, tells: u64, sent: u64) {
+        let Some(flow) = self.flows.get(key) else { return self.answers.resolve(sent, Ok(Answer::Flushed)) };
+        flow.flushed_tells = flow.flushed_tells.max(tells);
+        if sent == LAST_FLUSH && self.closed.is_none() {
+            return self.flows.finish(key);
         }
-        self.answers.resolve(token, Ok(Answer::Flushed));
+        for token in flow.end_flush(sent) {
+            if flow.detours.first().is_some_and(|detour| *detour < token) {
+                flow.late_flushes.push(token);
+            } else {
+                self.answers.resolve(token, Ok(Answer::Flushed));
+            }
+        }
+    }
+
+    pub(super) fn begin_detour(&mut self, to: &Address, priority: Priority) -> u64 {
+        let number = self.answers.open(None);
+        self.answers.close(number);
+        let flow = self.flows.start(to, priority);
+        flow.detours.insert(number);
+        // No flush would wait for it.
+        flow.loss = flow.loss.take().or_else(|| self.closed.clone());
+        number
+    }
+
+    pub(super) fn end_detour(&mut self, key: FlowKey, number: u64) {
+        let Some(flow) = self.flows.get(key) else { return };
+        flow.detours.remove(&number);
+        let oldest = flow.detours.first().copied().unwrap_or(u64::MAX);
+        for token in flow.late_flushes.extract_if(.., |token| *token < oldest) {
+            self.answers.resolve(token, Ok(Answer::Flushed));
+        }
+    }
+
+    pub(super) fn note_loss(&mut self, to: &Address, priority: Priority, loss: Error) {
+        self.flows.start(to, priority).loss.get_or_insert(loss);
+    }
+
+    pub(super) fn note_withdrawal(&mut self, to: &Address, priority: Priority) {
+        self.flows.start(to, priority).withdrew = true;
     }
 
     /// Takes the flow's unreported loss.
     pub fn take_loss(&mut self, to: &Address, priority: Priority) -> Result<()> {
-        self.flows.get_mut(&(to.id, priority)).and_then(Flow::take_loss).map_or(Ok(()), Err)
-    }
-
-    pub fn final_loss(&self, to: &Address, priority: Priority) -> Option<Error> {
-        self.flows.get(&(to.id, priority)).filter(|flow| flow.told_of_loss)?.stopped.clone()
+        self.flows.get((to.id, priority)).and_then(Flow::take_loss).map_or(Ok(()), Err)
     }
 
     pub fn take_any_loss(&mut self) -> Option<Error> {
-        self.flows.values_mut().find_map(Flow::take_loss)
+        self.flows.take_any_loss()
     }
 
-    /// Every flow that was ever used, since a flush that the user began may not have ended.
+    /// Every flow in the table, since a flush that the user began may not have ended.
     pub fn flows(&self) -> Vec<(Address, Priority)> {
-        self.flows.iter().map(|((_, priority), flow)| (flow.address.clone(), *priority)).collect()
+        self.flows.by_key.iter().map(|((_, priority), flow)| (flow.address.clone(), *priority)).collect()
     }
 
     /// Adds credit, admits what it covers, and asks for what it does not.
     pub fn refund(&mut self, key: FlowKey, credit: Credit) {
-        let Some(flow) = self.flows.get_mut(&key) else { return };
+        let Some(flow) = self.flows.get(key) else { return };
         flow.balance.refund(credit);
-        let cost = |next: &Waiting| if next.header.kind == Kind::Flush { 0 } else { message_cost(next.body.len()) };
-        while let Some(cost) = flow.waiting.front().map(cost).filter(|cost| flow.balance.covers(*cost)) {
-            let Some(Waiting { ticket, header, body, waker, .. }) = flow.waiting.pop_front() else { break };
-            if header.kind != Kind::Flush {
-                flow.balance.spend(cost);
-                flow.admitted = ticket;
+        while let Some(next) = flow.waiting.pop_if(|next| flow.balance.covers(next.cost())) {
+            if next.header.kind != Kind::Flush {
+                flow.balance.spend(next.cost());
+                flow.admitted = next.ticket;
             }
-            self.queues.send(header, body, None);
-            waker.into_iter().for_each(Waker::wake);
+            self.queues.send(next.header, next.body, None);
+            next.waker.into_iter().for_each(Waker::wake);
         }
-        self.queues.appeal(key, flow.balance.appeal(flow.waiting.front().map_or(0, cost), false));
+        self.queues.appeal(key, flow.balance.appeal(flow.waiting.front().map_or(0, Waiting::cost), false));
+    }
+
+    /// The cost of all that waits on a ticket's flow, unless the ticket's own message has left. `waker` hears when it does.
+    pub fn backlog_with(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<usize> {
+        let backlog = &mut self.flows.get(ticket.flow)?.waiting;
+        let waiting = backlog.get_mut(ticket.number)?;
+        if let Some(waker) = waker {
+            waiting.waker = Some(waker.clone());
+        }
+        Some(backlog.cost())
+    }
+
+    /// The credit that it takes to send the tell with this ticket, and the requests with these tokens.
+    pub fn credit_needed(&mut self, key: FlowKey, ticket: u64, tokens: &FxHashSet<u64>) -> usize {
+        let Some(flow) = self.flows.get(key) else { return 0 };
+        let shared: FxHashSet<_> =
+            flow.sharing.iter().filter(|flush| tokens.contains(&flush.token)).map(|flush| flush.sent).collect();
+        let (mut total, mut needed) = (0, 0);
+        for waiting in flow.waiting.iter() {
+            total += waiting.cost();
+            if waiting.ticket <= ticket
+                || tokens.contains(&waiting.header.token)
+                || shared.contains(&waiting.header.token)
+            {
+                needed = total;
+            }
+        }
+        needed
     }
 
     /// A failure counts as reported only if a user `attends` to it.
-    pub fn poll_ticket(&mut self, Ticket(key, ticket): Ticket, attends: bool, waker: &Waker) -> Poll<Result<()>> {
-        let flow = self.flows.get_mut(&key).expect("flows are kept");
-        match flow.position(ticket) {
-            Some(position) => {
-                flow.waiting[position].waker = Some(waker.clone());
-                Poll::Pending
-            }
-            None if ticket <= flow.admitted => Poll::Ready(Ok(())),
-            None if attends => Poll::Ready(flow.report()),
-            None => Poll::Ready(Ok(())),
+    pub fn poll_ticket(&mut self, ticket: Ticket, attends: bool, waker: &Waker) -> Poll<Result<()>> {
+        if self.backlog_with(ticket, Some(waker)).is_some() {
+            return Poll::Pending;
         }
+        Poll::Ready(match self.flows.get(ticket.flow) {
+            _ if !attends => Ok(()),
+            None => self.check_open(),
+            Some(flow) => match flow.failed.as_deref() {
+                Some((tickets, error)) if tickets.contains(&ticket.number) => {
+                    flow.loss.take_if(|loss| *loss == *error);
+                    Err(error.clone())
+                }
+                _ if ticket.number <= flow.admitted => Ok(()),
+                _ => flow.report(),
+            },
+        })
     }
 
-    /// Takes back a message that still waits. Returns its actor if it was a tell, which `flush` or shutdown reports
+    /// Takes back a message that still waits, and returns its actor. If it was a tell, `flush` or shutdown reports that
     /// unless the caller `is_told`.
-    pub fn withdraw(&mut self, Ticket(key, ticket): Ticket, is_told: bool) -> Option<Address> {
-        let flow = self.flows.get_mut(&key)?;
-        let was_tell = flow.waiting.remove(flow.position(ticket)?)?.header.kind == Kind::Tell;
+    pub fn withdraw(&mut self, ticket: Ticket, is_told: bool) -> Option<Address> {
+        let flow = self.flows.get(ticket.flow)?;
+        let was_tell = flow.waiting.remove(ticket.number)?.header.kind == Kind::Tell;
         flow.withdrew |= was_tell && !is_told;
-        let address = was_tell.then(|| flow.address.clone());
-        self.refund(key, Credit::default());
-        address
+        let address = flow.address.clone();
+        self.refund(ticket.flow, Credit::default());
+        Some(address)
     }
 
     pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal) {
-        let Some(flow) = self.flows.get_mut(&key) else { return };
+        let Some(flow) = self.flows.get(key) else {
+            // An ask's handler can outlive its actor, and so the flow.
+            if let Some(token) = token {
+                let actor = Address { node: self.peer, id: key.0, name: "(stopped)".into() };
+                self.answers.resolve(token, Err(actor.refusal(why, "message").into()));
+            }
+            return;
+        };
         let is_final = matches!(why, Refusal::Stopped | Refusal::Panicked(_));
         let error = flow.address.refusal(why.clone(), flow.type_name(fingerprint));
         match token {
@@ -273,30 +388,56 @@ impl Outbox {
 
     /// The actor takes nothing more.
     pub fn stop(&mut self, key: FlowKey, why: Refusal) {
-        let Some(flow) = self.flows.get_mut(&key) else { return };
+        let Some(flow) = self.flows.get(key).filter(|flow| flow.stopped.is_none()) else { return };
         let error = flow.address.refusal(why, "message");
-        for Waiting { header, waker, .. } in std::mem::take(&mut flow.waiting) {
+        for Waiting { header, waker, .. } in flow.waiting.take_all() {
             match header.kind {
                 Kind::Tell if !std::mem::replace(&mut flow.told_of_loss, true) => flow.loss = Some(error.clone()),
                 Kind::Tell => {}
+                Kind::Flush => {
+                    for token in flow.end_flush(header.token) {
+                        self.answers.resolve(token, Err(error.clone().into()));
+                    }
+                }
                 _ => self.answers.resolve(header.token, Err(error.clone().into())),
             }
             waker.into_iter().for_each(Waker::wake);
         }
-        flow.stopped.get_or_insert(error);
+        flow.stopped = Some(error);
+        self.queue_flush(key, LAST_FLUSH);
     }
 
-    /// Gives up the credit of idle flows.
+    /// Fails the messages that wait for credit. The actor takes later ones.
+    pub fn fail_waiting(&mut self, key: FlowKey, error: Error) {
+        let Some(flow) = self.flows.get(key) else { return };
+        let Some(first) = flow.waiting.front().map(|first| first.ticket) else { return };
+        for waiting in flow.waiting.take_all() {
+            match waiting.header.kind {
+                Kind::Flush => flow.waiting.push(waiting),
+                Kind::Ask => self.answers.resolve(waiting.header.token, Err(error.clone().into())),
+                _ => {
+                    flow.loss.get_or_insert_with(|| error.clone());
+                    waiting.waker.into_iter().for_each(Waker::wake);
+                }
+            }
+        }
+        flow.failed = Some(Box::new((first..=self.tickets, error)));
+        self.refund(key, Credit::default());
+    }
+
+    /// Gives up the credit of idle flows, and forgets those that are done with.
     pub fn tick(&mut self) {
-        for (key, flow) in self.flows.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
+        self.flows.sweep(self.closed.is_some());
+        for (key, flow) in self.flows.by_key.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
             if flow.waiting.is_empty() && !std::mem::take(&mut flow.busy) {
+                flow.waiting.shrink();
                 self.queues.appeal(*key, flow.balance.appeal(0, true));
             }
         }
     }
 
     pub fn count_flows(&self) -> usize {
-        self.flows.len()
+        self.flows.count()
     }
 
     pub fn count_requests(&self) -> usize {
@@ -304,8 +445,8 @@ impl Outbox {
     }
 
     #[inline]
-    pub fn open_request(&mut self) -> u64 {
-        self.answers.open()
+    pub fn open_request(&mut self, origin: Option<NodeId>) -> u64 {
+        self.answers.open(origin)
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use conga_core::wire::{Control, Found, Priority, Refusal};
@@ -10,11 +10,13 @@ use conga_core::{Error, NodeId, Result, limits};
 use futures::TryFutureExt;
 
 use super::answers::Answered;
-use super::outbox::{Envelope, Ticket};
+use super::flow::FlowKey;
+use super::outbox::{BACKLOG, Envelope, Ticket};
 use super::{Address, Answer};
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::Body;
+use crate::messages::{Awaited, Entry, Mailbox, Wait};
 use crate::waits::Timer;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
@@ -23,7 +25,7 @@ pub struct Admission(Option<Box<Unsent>>);
 
 #[derive(Debug)]
 enum Unsent {
-    Refused(Box<Error>),
+    Refused(Box<Error>, Arc<Peer>, Address, Priority),
     /// It has its credit, but the rank's thread needs turns to write it.
     Queued(Told, Priority),
     Waiting(Told, Ticket),
@@ -36,24 +38,38 @@ struct Told {
     actor: Arc<str>,
     message: &'static str,
     timer: Timer,
+    entry: Option<Box<Entry>>,
 }
 
 impl Told {
-    fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>) -> Self {
-        Self { peer: peer.clone(), actor: to.name.clone(), message: message.name, timer: Timer::default() }
+    /// `pinned` is the flow's own copy of the actor's name.
+    fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>, pinned: Option<Arc<str>>) -> Self {
+        let actor = pinned.unwrap_or_else(|| to.name.clone());
+        Self { peer: peer.clone(), actor, message: message.name, timer: Timer::default(), entry: None }
     }
 
     fn poll_timer(&mut self, waker: &Waker) -> Poll<Error> {
-        let Self { peer, actor, message, timer } = self;
+        let Self { peer, actor, message, timer, .. } = self;
         let describe = || format!("telling actor {actor:?} on rank {} `{message}` (it has too much unread)", peer.id.0);
         timer.poll(&peer.waits, waker, describe)
+    }
+
+    fn until_resumed(mut self, ticket: Ticket, mailbox: Option<Arc<Mailbox>>) -> impl Future<Output = ()> {
+        std::future::poll_fn(move |context| {
+            let has_left = self.peer.outbox.lock().poll_ticket(ticket, false, context.waker()).is_ready();
+            if has_left || mailbox.as_ref().is_some_and(|mailbox| mailbox.poll_passes(context.waker())) {
+                return Poll::Ready(());
+            }
+            self.poll_timer(context.waker()).map(drop)
+        })
     }
 }
 
 impl Admission {
+    /// If it is dropped unpolled, `error` is left for a later call to report.
     #[cold]
-    pub fn refused(error: Box<Error>) -> Self {
-        Self(Some(Box::new(Unsent::Refused(error))))
+    pub fn refused(error: Box<Error>, peer: &Arc<Peer>, to: &Address, priority: Priority) -> Self {
+        Self(Some(Box::new(Unsent::Refused(error, peer.clone(), to.clone(), priority))))
     }
 
     /// Past `deadline`, a message that still waits for credit is taken back, and the tell fails.
@@ -65,14 +81,23 @@ impl Admission {
         self
     }
 
-    /// If the message waits, a future for when it no longer does. A later loss is left for a later call to report.
-    pub fn unattended(mut self) -> Result<Option<impl Future<Output = ()>>> {
+    /// For a sync handler of the actor whose mailbox `sender` finds. If the actor must pause, gives a future for when
+    /// it no longer must. A later loss is left for a later call to report.
+    pub fn unattended(
+        mut self,
+        sender: &dyn Fn() -> Option<Arc<Mailbox>>,
+    ) -> Result<Option<impl Future<Output = ()> + use<>>> {
         match self.0.take().map(|unsent| *unsent) {
-            Some(Unsent::Refused(error)) => Err(*error),
-            Some(Unsent::Waiting(mut told, ticket)) => Ok(Some(std::future::poll_fn(move |context| {
-                let polled = told.peer.outbox.lock().poll_ticket(ticket, false, context.waker());
-                if polled.is_pending() { told.poll_timer(context.waker()).map(drop) } else { Poll::Ready(()) }
-            }))),
+            Some(Unsent::Refused(error, _, to, _)) => {
+                let is_full = matches!(*error, Error::Limit { limit: BACKLOG, .. });
+                let cycle = is_full.then(sender).flatten().and_then(|mailbox| mailbox.cycle(&to));
+                Err(cycle.map_or(*error, |cycle| Error::Deadlock { cycle }))
+            }
+            Some(Unsent::Waiting(told, ticket)) => {
+                let mailbox = sender();
+                let must_wait = mailbox.as_ref().is_none_or(|mailbox| mailbox.pause(&told.peer, ticket));
+                Ok(must_wait.then(|| told.until_resumed(ticket, mailbox)))
+            }
             _ => Ok(None),
         }
     }
@@ -81,11 +106,13 @@ impl Admission {
     fn poll_unsent(&mut self, waker: &Waker) -> Poll<Result<(), Box<Error>>> {
         let Some(unsent) = self.0.take() else { return Poll::Ready(Ok(())) };
         let (mut told, priority) = match *unsent {
-            Unsent::Refused(error) => return Poll::Ready(Err(error)),
+            Unsent::Refused(error, ..) => return Poll::Ready(Err(error)),
             Unsent::Queued(told, priority) => (told, priority),
             Unsent::Waiting(mut told, ticket) => {
                 let polled = told.peer.outbox.lock().poll_ticket(ticket, true, waker);
                 let Poll::Ready(admitted) = polled else {
+                    let (peer, flow, awaited) = (&told.peer, ticket.flow, Awaited::Credit(ticket.number));
+                    told.entry = told.entry.or_else(|| Entry::new(|| Wait { peer: peer.clone(), flow, awaited }));
                     match told.poll_timer(waker) {
                         Poll::Ready(late) if told.peer.drive(|outbox| outbox.withdraw(ticket, true)).is_some() => {
                             return Poll::Ready(Err(late.into()));
@@ -96,7 +123,7 @@ impl Admission {
                     return Poll::Pending;
                 };
                 admitted?;
-                (told, ticket.0.1)
+                (told, ticket.flow.1)
             }
         };
         // If the caller went on to compute on the rank's thread, a message that is partly copied would stay so. It
@@ -113,11 +140,15 @@ impl Admission {
     }
 
     #[inline(never)]
-    fn withdraw(&self) {
-        if let Some(Unsent::Waiting(told, ticket)) = self.0.as_deref()
-            && let Some(to) = told.peer.drive(|outbox| outbox.withdraw(*ticket, false))
-        {
-            alert!("{}", to.withdrawal());
+    fn abandon(&mut self) {
+        match self.0.take().map(|unsent| *unsent) {
+            Some(Unsent::Refused(error, peer, to, priority)) => peer.note_loss(&to, priority, *error),
+            Some(Unsent::Waiting(told, ticket)) => {
+                if let Some(to) = told.peer.drive(|outbox| outbox.withdraw(ticket, false)) {
+                    alert!("{}", to.withdrawal());
+                }
+            }
+            _ => {}
         }
     }
 }
@@ -138,7 +169,7 @@ impl Drop for Admission {
     #[inline]
     fn drop(&mut self) {
         if self.0.is_some() {
-            self.withdraw();
+            self.abandon();
         }
     }
 }
@@ -150,9 +181,40 @@ pub struct Request {
     token: Option<u64>,
     ticket: Option<Box<Ticket>>,
     polled: bool,
+    subject: Subject,
+}
+
+/// What a search for a deadlock is told of a request.
+#[derive(Debug)]
+enum Subject {
+    Nothing,
+    Ask(u64, Priority),
+    Flush(u64, Priority),
+    Entered { _entry: Box<Entry> },
 }
 
 impl Request {
+    fn new(peer: &Arc<Peer>, token: u64, subject: Subject) -> Self {
+        Self { peer: peer.clone(), token: Some(token), ticket: None, polled: false, subject }
+    }
+
+    /// Takes the message back if it still waits for credit, and returns whether it did.
+    pub fn withdraw(&mut self) -> bool {
+        self.ticket.take().is_some_and(|ticket| self.peer.drive(|outbox| outbox.withdraw(*ticket, true)).is_some())
+    }
+
+    #[inline]
+    fn enter_scope(&mut self, token: u64) {
+        let (flow, awaited): (FlowKey, _) = match self.subject {
+            Subject::Ask(actor, priority) => ((actor, priority), Awaited::Reply(token)),
+            Subject::Flush(actor, priority) => ((actor, priority), Awaited::Flush(token)),
+            _ => return,
+        };
+        if let Some(_entry) = Entry::new(|| Wait { peer: self.peer.clone(), flow, awaited }) {
+            self.subject = Subject::Entered { _entry };
+        }
+    }
+
     /// Polls it with a timer, which it uses only if it has to wait.
     #[inline]
     pub fn poll_within(
@@ -183,9 +245,12 @@ impl Future for Request {
         if !std::mem::replace(&mut self.polled, true) {
             crate::poller::look_ahead();
         }
-        let answer = ready!(self.peer.outbox.lock().poll_request(token, context.waker()));
-        self.token = None;
-        Poll::Ready(answer)
+        let answer = self.peer.outbox.lock().poll_request(token, context.waker());
+        match answer {
+            Poll::Ready(_) => self.token = None,
+            Poll::Pending => self.enter_scope(token),
+        }
+        answer
     }
 }
 
@@ -212,6 +277,17 @@ impl Drop for Monitor {
     }
 }
 
+/// Likewise, for a name.
+struct Lookup<'a>(Request, &'a str);
+
+impl Drop for Lookup<'_> {
+    fn drop(&mut self) {
+        if let Some(token) = self.0.token {
+            self.0.peer.control(Priority::Critical, &Control::Lookup { token, name: self.1.into(), wanted: false });
+        }
+    }
+}
+
 /// Describes a flush.
 pub fn flushing(actor: &str, rank: NodeId) -> String {
     format!("flushing the messages to actor {actor:?} on rank {}", rank.0)
@@ -223,9 +299,11 @@ impl Peer {
         self.journal.note(Deed::SentMessage(self.id));
         self.drive(|outbox| match outbox.post(envelope, None, body) {
             Ok(None) if !outbox.has_backlog() => Admission(None),
-            Ok(None) => Admission(Some(Box::new(Unsent::Queued(Told::new(self, envelope), envelope.priority)))),
-            Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(Told::new(self, envelope), *ticket)))),
-            Err(error) => Admission::refused(error),
+            Ok(None) => Admission(Some(Box::new(Unsent::Queued(Told::new(self, envelope, None), envelope.priority)))),
+            Ok(Some(ticket)) => {
+                Admission(Some(Box::new(Unsent::Waiting(Told::new(self, envelope, outbox.pin(ticket.flow)), *ticket))))
+            }
+            Err(error) => Admission::refused(error, self, envelope.to, envelope.priority),
         })
     }
 
@@ -245,10 +323,11 @@ impl Peer {
         self.journal.note(Deed::SentMessage(self.id));
         let (peer, mut token) = (self.clone(), 0);
         let ticket = self.drive(|outbox| {
-            token = outbox.open_request();
+            token = outbox.open_request(envelope.origin);
             outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))
         })?;
-        Ok(Request { peer, token: Some(token), ticket, polled: false })
+        let subject = Subject::Ask(envelope.to.id, envelope.priority);
+        Ok(Request { peer, token: Some(token), ticket, polled: false, subject })
     }
 
     /// Waits until what was sent so far is handled, without taking the news of a loss.
@@ -258,8 +337,7 @@ impl Peer {
         priority: Priority,
     ) -> impl Future<Output = Result<()>> + use<> {
         let token = self.drive(|outbox| outbox.flush(to, priority));
-        let request =
-            token.map(|token| Request { peer: self.clone(), token: Some(token), ticket: None, polled: false });
+        let request = token.map(|token| Request::new(self, token, Subject::Flush(to.id, priority)));
         let (peer, Address { node, name, .. }) = (self.clone(), to.clone());
         let settled = async move {
             match request {
@@ -272,23 +350,21 @@ impl Peer {
 
     /// Waits until what was sent so far is handled, and fails if any of it was lost.
     pub fn flush(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
-        let (settled, peer, to) = (self.settle(to, priority), self.clone(), to.clone());
+        let name = self.outbox.lock().pin((to.id, priority)).unwrap_or_else(|| to.name.clone());
+        let (settled, peer, to) = (self.settle(to, priority), self.clone(), Address { name, ..*to });
         async move {
             let settled = settled.await;
             peer.outbox.lock().take_loss(&to, priority).and(settled)
         }
     }
 
-    /// Fails if the actor has ended with a tell unhandled, even if that was reported.
-    pub fn final_loss(&self, to: &Address, priority: Priority) -> Result<()> {
-        self.outbox.lock().final_loss(to, priority).map_or(Ok(()), Err)
-    }
-
     /// Waits until the actor is gone, and gives why.
     pub fn monitor(self: &Arc<Self>, actor: u64) -> impl Future<Output = Result<Refusal>> + Send + use<> {
-        let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request())).map(|token| {
+        let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None))).map(|token| {
             self.control(Priority::Critical, &Control::Monitor { actor, token, wanted: true });
-            Monitor(Request { peer: self.clone(), token: Some(token), ticket: None, polled: true }, actor)
+            let mut request = Request::new(self, token, Subject::Nothing);
+            request.polled = true;
+            Monitor(request, actor)
         });
         async move {
             match (&mut monitor?.0).await.map_err(|error| *error)? {
@@ -301,11 +377,11 @@ impl Peer {
     /// Waits until the peer has an actor of this name, or has returned from main without one.
     pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
-        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request()))?;
-        let request = Request { peer: self.clone(), token: Some(token), ticket: None, polled: false };
-        self.control(Priority::Critical, &Control::Lookup { token, name: name.into() });
+        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None)))?;
+        let mut lookup = Lookup(Request::new(self, token, Subject::Nothing), name);
+        self.control(Priority::Critical, &Control::Lookup { token, name: name.into(), wanted: true });
         let describe = || format!("looking up actor {name:?} on rank {}", self.id.0);
-        match self.waits.watch(None, request.map_err(|error| *error), describe).await? {
+        match self.waits.watch(None, (&mut lookup.0).map_err(|error| *error), describe).await? {
             Answer::Found(Some(found)) => Ok(*found),
             _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
         }

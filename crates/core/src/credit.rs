@@ -2,11 +2,12 @@
 //! window come from the receiver's pool.
 //!
 //! A sender that is short says what it wants. The receiver then widens the window for good, if the pool's
-//! share for that lasts, or for the one message.
+//! share for that lasts, or for the one message. A flow that is part of a deadlock gets an overdraft, which it repays
+//! as it is read.
 
 use std::collections::VecDeque;
 
-use crate::limits::{FIRST_CREDIT, FLOW_CREDIT, MESSAGE_OVERHEAD};
+use crate::limits::{DEADLOCK_SLACK, FIRST_CREDIT, FLOW_CREDIT, Limits, MESSAGE_OVERHEAD};
 
 #[inline]
 pub fn message_cost(bytes: usize) -> usize {
@@ -81,20 +82,21 @@ enum Share {
     Windows,
     Singles,
     Giants,
+    Overdrafts,
 }
 
 /// What one rank has to grant, and the flows that wait for it, oldest first.
 #[derive(Debug)]
 pub struct Pool<F> {
-    sizes: [usize; 3],
-    lent: [usize; 3],
+    sizes: [usize; 4],
+    lent: [usize; 4],
     waiting: [VecDeque<(F, usize)>; 3],
 }
 
 impl<F> Pool<F> {
-    pub fn new(bytes: usize, largest_message: usize) -> Self {
-        let sizes = [bytes - bytes / 3, bytes / 3, 4 * message_cost(largest_message)];
-        Self { sizes, lent: [0; 3], waiting: Default::default() }
+    pub fn new(bytes: usize, limits: &Limits) -> Self {
+        let sizes = [bytes - bytes / 3, bytes / 3, 4 * message_cost(limits.message_bytes), limits.backlog_bytes()];
+        Self { sizes, lent: [0; 4], waiting: Default::default() }
     }
 
     pub fn lent(&self) -> usize {
@@ -103,7 +105,8 @@ impl<F> Pool<F> {
 
     fn take(&mut self, share: Share, bytes: usize) -> bool {
         let lent = &mut self.lent[share as usize];
-        let fits = *lent + bytes <= self.sizes[share as usize] || (*lent == 0 && share != Share::Windows);
+        let is_only_message = *lent == 0 && matches!(share, Share::Singles | Share::Giants);
+        let fits = *lent + bytes <= self.sizes[share as usize] || is_only_message;
         *lent += if fits { bytes } else { 0 };
         fits
     }
@@ -130,6 +133,7 @@ pub struct Grant {
     single_share: Option<Share>,
     /// The message that `single` was for has been read.
     single_read: bool,
+    overdraft: usize,
     /// Arrived, and not yet reported as read.
     unread: usize,
     /// The part of `unread` that has been read.
@@ -146,7 +150,29 @@ impl Grant {
 
     #[inline]
     fn window(&self) -> usize {
-        FIRST_CREDIT + self.lasting + self.single
+        FIRST_CREDIT + self.lasting + self.single + self.overdraft
+    }
+
+    /// Whether the sender has a message that it may not send yet.
+    pub fn is_short(&self) -> bool {
+        self.wanted > 0 && !self.closed
+    }
+
+    /// Whether that message waits for other flows to be read, and not for this one.
+    pub fn waits_for_pool(&self) -> bool {
+        self.in_line && self.wanted > self.window()
+    }
+
+    /// Changes whenever a message is read, until the next `settle`.
+    pub fn read(&self) -> usize {
+        self.read
+    }
+
+    /// Makes room for `cost` more than has arrived, unless the pool has none left. Call [`settle`](Self::settle) next.
+    pub fn overdraw<F>(&mut self, cost: usize, pool: &mut Pool<F>) -> Option<Credit> {
+        let more = if self.closed { 0 } else { (self.unread + cost + DEADLOCK_SLACK).saturating_sub(self.window()) };
+        self.overdraft += pool.take(Share::Overdrafts, more).then_some(more)?;
+        Some(Credit { read: 0, widened: more as isize })
     }
 
     /// Returns `false` if the sender had no credit for this.
@@ -180,6 +206,7 @@ impl Grant {
         if std::mem::take(&mut self.single_read) {
             self.repay_single(read, pool);
         }
+        self.repay_overdraft(read - (before - self.window()), pool);
         if self.wanted > 0 && !self.closed && share_for(self.wanted) == Share::Singles {
             let more =
                 (8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).saturating_sub(FIRST_CREDIT + self.lasting);
@@ -208,6 +235,7 @@ impl Grant {
     }
 
     fn narrow<F>(&mut self, bytes: usize, pool: &mut Pool<F>) {
+        let bytes = bytes - self.repay_overdraft(bytes, pool);
         let lasting = bytes.min(self.lasting);
         self.lasting -= lasting;
         pool.lent[Share::Windows as usize] -= lasting;
@@ -217,6 +245,13 @@ impl Grant {
     pub fn close<F>(&mut self, pool: &mut Pool<F>) {
         self.closed = true;
         self.narrow(usize::MAX, pool);
+    }
+
+    fn repay_overdraft<F>(&mut self, most: usize, pool: &mut Pool<F>) -> usize {
+        let bytes = most.min(self.overdraft);
+        self.overdraft -= bytes;
+        pool.lent[Share::Overdrafts as usize] -= bytes;
+        bytes
     }
 
     fn repay_single<F>(&mut self, most: usize, pool: &mut Pool<F>) {
@@ -273,6 +308,11 @@ mod tests {
                 }
                 None => {}
             },
+            3 if flow.grant.is_short() && random.u8(..16) == 0 => {
+                let cost = flow.grant.wanted;
+                flow.back.extend(flow.grant.overdraw(cost, pool));
+                settle = true;
+            }
             3 => flow.back.pop_front().into_iter().for_each(|credit| flow.balance.refund(credit)),
             _ if flow.unread.is_empty() => {}
             _ => settle = flow.grant.release(flow.unread.swap_remove(random.usize(..flow.unread.len()))),
@@ -292,7 +332,7 @@ mod tests {
         for seed in 0..SEEDS {
             let mut random = fastrand::Rng::with_seed(seed);
             let (size, top) = (random.usize(3 << 20..30 << 20), [21, 25][seed as usize % 2]);
-            let mut pool = Pool::new(size, 1 << 24);
+            let mut pool = Pool::new(size, &Limits { message_bytes: 1 << 24, ..Limits::default() });
             let mut flows: Vec<_> = (0..12).map(|_| Flow::default()).collect();
             for flow in &mut flows {
                 let cost = |_| (random.u32(..top), random.usize(..));
@@ -302,7 +342,8 @@ mod tests {
                 step(&mut flows, &mut pool, random.usize(..12), &mut random);
                 let unread: usize = flows.iter().flat_map(|flow| &flow.unread).sum();
                 assert!(unread <= pool.lent() + 12 * FIRST_CREDIT, "seed {seed}");
-                assert!(top > 21 || pool.lent() <= size + MESSAGE_OVERHEAD, "seed {seed}");
+                let overdrawn = pool.lent[Share::Overdrafts as usize];
+                assert!(top > 21 || pool.lent() - overdrawn <= size + MESSAGE_OVERHEAD, "seed {seed}");
             }
             let stuck = flows.iter().find(|flow| !flow.to_send.is_empty() || flow.grant.window() > FIRST_CREDIT);
             assert!(

@@ -72,11 +72,14 @@ pub enum Error {
     /// `try_tell` found no credit.
     #[error("actor {actor:?} on rank {rank} has too much unread to take another message now")]
     Full { rank: usize, actor: String },
-    /// A `tell` was dropped while it waited for credit, so its message was never sent.
+    /// A `tell` or `tell_all` was dropped while it waited for credit, so its message was never sent.
     #[error(
         "a tell to actor {actor:?} on rank {rank} was never sent: its future was dropped while it waited for credit"
     )]
     Withdrawn { rank: usize, actor: String },
+    /// Actors wait for each other's credit, and their messages need more room than is set aside for that.
+    #[error("deadlock: {cycle}; these wait for each other, with more messages than 4 × CONGA_MAX_MESSAGE has room for")]
+    Deadlock { cycle: String },
     /// Some of a mesh's actors may not have handled a message. `cause` is why the first of them did not.
     #[error("`{message}` may not have been handled on {}: {cause}", list(ranks))]
     Undelivered { message: &'static str, ranks: Vec<usize>, cause: String },
@@ -167,6 +170,7 @@ impl Error {
             Self::NameTaken { .. } => Kind::AlreadyExists,
             Self::NoSuchActor { .. } => Kind::NotFound,
             Self::Full { .. } | Self::WouldWait { .. } => Kind::WouldBlock,
+            Self::Deadlock { .. } => Kind::Deadlock,
             Self::Deadline { .. } => Kind::TimedOut,
             Self::OutOfMemory { .. } => Kind::OutOfMemory,
             Self::Collective { cause, .. } | Self::Revoked { cause, .. } => match cause {

@@ -23,6 +23,14 @@ pub const FLOW_CREDIT: (usize, usize) = (MIB, 4 * MIB + 64 * KIB);
 pub const CREDIT_POOL: usize = 96 * MIB;
 /// Charged on top of a message's bytes, for its place in a queue.
 pub const MESSAGE_OVERHEAD: usize = 128;
+/// Charged on top of a message's bytes while its async handler runs, for the future.
+pub const HANDLER_OVERHEAD: usize = 512;
+/// What one flow's async handlers may be charged even when other flows have used up the rank's budget for them.
+pub const FLOW_HANDLERS: usize = 256 * KIB;
+/// Given beyond what ends a deadlock, so that a chain of small messages does not stall at every link.
+pub const DEADLOCK_SLACK: usize = 64 * KIB;
+/// What an actor may have waiting for itself before it leaves other senders' messages unread.
+pub const OWN_BACKLOG: usize = 16 * MIB;
 /// Replies that one rank has not yet taken in; past this, its further asks wait.
 pub const REPLY_CREDIT: usize = 16 * MIB;
 
@@ -80,6 +88,11 @@ impl Default for Limits {
 }
 
 impl Limits {
+    /// What may wait for one flow's credit, and what a rank takes in beyond its pool to end deadlocks.
+    pub fn backlog_bytes(&self) -> usize {
+        (4 * self.message_bytes).max(64 * MIB)
+    }
+
     #[inline]
     pub fn check_message(&self, bytes: usize) -> Result<()> {
         check("CONGA_MAX_MESSAGE", self.message_bytes, bytes)

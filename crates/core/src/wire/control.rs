@@ -7,10 +7,11 @@ use crate::{Revocation, Signature};
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub enum Control {
-    /// Answer `token` with [`Found`] once an actor has this name.
+    /// Answer `token` with [`Found`] once an actor has this name; or, if not `wanted`, no longer.
     Lookup {
         token: u64,
         name: String,
+        wanted: bool,
     },
     Found {
         token: u64,
@@ -33,6 +34,12 @@ pub enum Control {
     Gone {
         actor: u64,
         why: Refusal,
+    },
+    Search(CycleSearch),
+    /// The messages that wait for the actor's credit are part of this cycle, and the receiver has no room for them.
+    Deadlock {
+        actor: u64,
+        cycle: String,
     },
     /// Answer `token` with `Exited` once the actor is gone; or, if not `wanted`, no longer.
     Monitor {
@@ -94,6 +101,40 @@ pub enum Control {
     },
 }
 
+/// One rank's messages to one actor at one priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Archive, Serialize, Deserialize)]
+pub struct FlowName {
+    pub sender: u32,
+    pub receiver: u32,
+    pub actor: u64,
+    pub priority: u8,
+}
+
+/// Where a search for a deadlock began, and how far it has come.
+#[derive(Clone, Debug, Archive, Serialize, Deserialize)]
+pub struct Trail {
+    /// The flow that is stalled. The search has found a cycle if it comes back there.
+    pub origin: FlowName,
+    /// Counts the searches of the origin's rank.
+    pub serial: u64,
+    /// If it left the origin through its actor's pause: the bytes that the actor has waiting.
+    pub paused_with: Option<u64>,
+    /// The first actors on the way, in words.
+    pub actors: Vec<String>,
+}
+
+/// The last actor of the trail waits for `actor`, at this frame's priority.
+#[derive(Debug, Archive, Serialize, Deserialize)]
+pub struct CycleSearch {
+    pub trail: Trail,
+    pub actor: u64,
+    /// The credit that it waits for, with that of the messages before its own.
+    pub credit: u64,
+    /// The tokens of the asks whose replies it waits for.
+    pub asks: Vec<u64>,
+    pub waits_for_flush: bool,
+}
+
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub struct Found {
     pub id: u64,
@@ -107,4 +148,6 @@ pub enum Refusal {
     UnknownType,
     Rejected(String),
     OutOfMemory(MemoryFailure),
+    /// The message is part of this cycle, and there is no room to handle it.
+    Deadlock(String),
 }

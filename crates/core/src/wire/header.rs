@@ -4,7 +4,7 @@ use strum::FromRepr;
 
 use crate::catalogue::catalogue;
 use crate::limits::{self, INTERNAL_FRAME_BYTES, Limits};
-use crate::{Error, Result};
+use crate::{Error, NodeId, Result};
 
 /// With a ring's 8-byte stamp, this leaves 16 bytes of body in the first cache line.
 pub const HEADER_BYTES: usize = 40;
@@ -35,9 +35,10 @@ impl Priority {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
 pub enum Kind {
-    /// To actor `target`, a message whose fingerprint is `tag`. If it is relayed, `token` is 1 plus its origin.
+    /// To actor `target`, a message whose fingerprint is `tag`.
     Tell = 1,
-    /// The same, to be answered under `token`.
+    /// The same, to be answered under `token`. If that names an [origin](Header::origin_of), it is a relayed tell, whose
+    /// reply is empty.
     Ask,
     /// Answer `token` once actor `target` has handled what came before, which includes `tag` tells.
     Flush,
@@ -84,6 +85,20 @@ pub struct Header {
 }
 
 impl Header {
+    /// The bits of a request's token that count. Above them is 1 plus the origin of a relayed tell, or 0.
+    const COUNTING_BITS: u32 = 47;
+
+    #[inline]
+    pub fn request_token(count: u64, origin: Option<NodeId>) -> u64 {
+        let origin = origin.map_or(0, |NodeId(rank)| u64::from(rank) + 1);
+        origin << Self::COUNTING_BITS | count & ((1 << Self::COUNTING_BITS) - 1)
+    }
+
+    #[inline]
+    pub fn origin_of(token: u64) -> Option<NodeId> {
+        (token >> Self::COUNTING_BITS).checked_sub(1).map(|rank| NodeId(rank as u32))
+    }
+
     #[inline]
     pub fn new(kind: Kind, priority: Priority, target: u64, tag: u64, token: u64) -> Self {
         Self { len: 0, kind, priority, epoch: 0, sequence: 0, trace: 0, target, tag, token }

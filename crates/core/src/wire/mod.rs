@@ -10,7 +10,7 @@ mod startup;
 pub mod window;
 
 pub use archive::{aligned_concat, aligned_copy, decode, encode};
-pub use control::{Control, Found, Refusal};
+pub use control::{Control, CycleSearch, FlowName, Found, Refusal, Trail};
 pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
 pub use offer::{Carriage, Ending, LENT_PIECE, Offer, Segment};
