@@ -427,6 +427,7 @@ impl Outbox {
 
     /// Gives up the credit of idle flows, and forgets those that are done with.
     pub fn tick(&mut self) {
+        self.queues.shrink();
         self.flows.sweep(self.closed.is_some());
         for (key, flow) in self.flows.by_key.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
             if flow.waiting.is_empty() && !std::mem::take(&mut flow.busy) {

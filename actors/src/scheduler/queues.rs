@@ -93,6 +93,12 @@ impl Queues {
         self.by_priority.iter().map(VecDeque::len).sum()
     }
 
+    /// Gives back the room of a burst.
+    pub fn shrink(&mut self) {
+        const KEPT_FRAMES: usize = 1024;
+        self.by_priority.iter_mut().for_each(|queue| queue.shrink_to(KEPT_FRAMES.max(4 * queue.len())));
+    }
+
     pub fn is_streaming(&self, priority: Priority) -> bool {
         self.last[priority as usize] == Wrote::Part
     }
