@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use conga_core::wire::{Member, Profile};
+use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
 
 use crate::Settings;
@@ -20,8 +20,7 @@ impl Sockets {
     pub fn open(settings: &Settings) -> Result<Self> {
         let scope = Scope::of(settings);
         let membership = scope.as_ref().map(|scope| {
-            let taken = |error| Error::startup(format!("cannot listen on UDP {}: {error}", settings.root));
-            let root = settings.is_root().then(|| scope.root_udp().map_err(taken)).transpose()?;
+            let root = settings.is_root().then(|| scope.root_udp(settings)).transpose()?;
             // That the root's port is open says nothing of those that data will use.
             let (own, root) = match root {
                 Some(root) if scope.is_loopback() => (root, None),
@@ -35,8 +34,7 @@ impl Sockets {
     }
 
     pub fn profile(&self, settings: &Settings) -> Profile {
-        let (addresses, is_pinned) =
-            Scope::of(settings).map(|scope| scope.addresses(settings.address)).unwrap_or_default();
+        let (addresses, is_pinned) = Scope::of(settings).map(|scope| scope.addresses()).unwrap_or_default();
         let port = self.membership.as_ref().and_then(|posts| posts.own.local_addr().ok());
         let member = Member {
             addresses,
@@ -51,7 +49,7 @@ impl Sockets {
             gpus: gpus(),
             ..Member::default()
         };
-        Profile { size: settings.size as u32, member, cpus: cpus() }
+        Profile { job: settings.job.clone(), size: settings.size as u32, member, cpus: cpus(), quota: quota() }
     }
 }
 
@@ -69,6 +67,21 @@ fn machine() -> u64 {
 pub fn cpus() -> Vec<u32> {
     let allowed = rustix::thread::sched_getaffinity(None).unwrap_or_default();
     (0..rustix::thread::CpuSet::MAX_CPU).filter(|cpu| allowed.is_set(*cpu)).map(|cpu| cpu as u32).collect()
+}
+
+/// The limit that a cgroup sets on this process's CPU time, if it is below what its CPUs could give.
+fn quota() -> Option<Quota> {
+    // The standard library gives the lesser of the quota and the thread's CPUs, so it is asked on an unbound thread.
+    let ask = || {
+        let mut all = rustix::thread::CpuSet::new();
+        (0..rustix::thread::CpuSet::MAX_CPU).for_each(|cpu| all.set(cpu));
+        let _ = rustix::thread::sched_setaffinity(None, &all);
+        Some(std::thread::available_parallelism().ok()?.get()).filter(|most| *most < cpus().len())
+    };
+    let cpus = std::thread::Builder::new().spawn(ask).ok()?.join().ok()?? as u32;
+    // Containers all call their own cgroup `/`.
+    let namespace = std::fs::metadata("/proc/self/ns/cgroup").map_or(0, |namespace| namespace.ino());
+    Some(Quota { cgroup: digest([&std::fs::read("/proc/self/cgroup").ok()?[..], &namespace.to_le_bytes()]), cpus })
 }
 
 /// Counts device files, since starting CUDA would take most of a second. Only the choice of algorithm rests on it.

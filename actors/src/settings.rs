@@ -69,11 +69,15 @@ pub struct Settings {
     pub size: usize,
     /// Where rank 0 listens, as one `host:port` or several. Empty in a world of one that nothing can join.
     pub root: String,
+    /// If any are given, rank 0 takes the first that is free, on one of the hosts in `root`, and the others search.
+    pub root_ports: Vec<u16>,
+    /// What the launcher calls the job. Ranks that differ in it never join each other.
+    pub job: String,
     /// The job is running already, and `root` is any of its ranks.
     pub is_newcomer: bool,
     /// The job is known to span hosts, even if the root's address is on loopback here.
     pub is_spread: bool,
-    /// The only one at which other hosts are to reach this rank.
+    /// The only one at which this rank listens.
     pub address: Option<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
     /// Where rank 0 writes the job's timeline.
@@ -101,6 +105,9 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// How long a rank waits for others at start-up before it says so.
+    pub const START_NOTICE: Duration = Duration::from_secs(8);
+
     pub fn is_root(&self) -> bool {
         self.rank == 0 && !self.is_newcomer
     }
@@ -112,6 +119,8 @@ impl Default for Settings {
             rank: 0,
             size: 1,
             root: String::new(),
+            root_ports: Vec::new(),
+            job: String::new(),
             is_newcomer: false,
             is_spread: false,
             address: None,

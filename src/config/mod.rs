@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use conga_actors::Settings;
-use launchers::Launcher;
+use launchers::{Ancestry, Identity, Launcher};
 pub(crate) use start::Start;
 use tracing::level_filters::LevelFilter;
 use variables::{Variables, duration, lanes, number, read_key, switch};
@@ -42,7 +42,9 @@ pub struct Config {
     algorithms: Option<String>,
     interface: Option<String>,
     log: Option<LevelFilter>,
-    launcher: Option<Launcher>,
+    launcher: Option<Result<Launcher>>,
+    /// Stand for the variables that name this rank, which its children are to ignore.
+    marks: Vec<u64>,
 }
 
 impl Config {
@@ -59,12 +61,17 @@ impl Config {
     /// `CONGA_RANK` and `CONGA_WORLD_SIZE`.
     pub fn rank(mut self, rank: usize, size: usize) -> Self {
         (self.settings.rank, self.settings.size) = (rank, size);
+        self.launcher
+            .take_if(|found| !found.as_ref().is_ok_and(|found| (found.rank, found.size) == (rank, Some(size))));
+        // A program that forms a job itself may take its ranks from several launches.
+        self.settings.job.clear();
         self
     }
 
     /// `CONGA_ROOT`: the `host:port` where rank 0 listens on UDP.
     pub fn root(mut self, address: &str) -> Self {
         (self.settings.root, self.settings.is_newcomer) = (address.into(), false);
+        self.settings.job.clear();
         self
     }
 
@@ -72,10 +79,11 @@ impl Config {
     /// starts once the job calls [`Group::grow`](crate::Group::grow).
     pub fn join(mut self, address: &str) -> Self {
         (self.settings.root, self.settings.is_newcomer) = (address.into(), true);
+        self.launcher = None;
         self.rank(0, 1)
     }
 
-    /// `CONGA_INTERFACE`: the interface, subnet or address at which other hosts reach this rank, such as `ib0` or
+    /// `CONGA_INTERFACE`: the interface, subnet or address on which this rank listens, such as `ib0` or
     /// `10.1.0.0/16`. Of several with commas between, the first that the host has counts.
     pub fn interface(mut self, choices: &str) -> Self {
         self.interface = Some(choices.into());
@@ -156,20 +164,29 @@ impl Config {
     }
 
     pub(crate) fn from_variables(variables: &Variables) -> Result<Self> {
-        let mut config = Self::new();
-        config.settings.root = variables.get("CONGA_ROOT")?.unwrap_or_default();
-        let (rank, size) = (variables.parse("CONGA_RANK", number)?, variables.parse("CONGA_WORLD_SIZE", number)?);
-        config.launcher = if rank.is_none() { Launcher::detect(variables)? } else { None };
-        config = match (variables.get("CONGA_JOIN")?, config.launcher.clone(), rank, size) {
-            (Some(address), ..) => config.join(&address),
-            (_, Some(launcher), ..) => config.rank(launcher.rank, launcher.size),
-            (.., Some(rank), Some(size)) => config.rank(rank, size),
-            (.., Some(_), None) => return Err(Error::setting("CONGA_WORLD_SIZE", "must be set along with CONGA_RANK")),
-            (.., None, Some(2..)) => {
+        let Identity { own, launcher, is_in_other_job, is_newcomer, marks } =
+            Identity::find(variables, Ancestry::of_process)?;
+        let mut config = Self { marks, ..Self::new() };
+        let size = variables.parse("CONGA_WORLD_SIZE", number)?;
+        if !is_in_other_job {
+            config.settings.root = variables.get("CONGA_ROOT")?.unwrap_or_default();
+        }
+        match (own, launcher) {
+            _ if is_newcomer => config = config.join(&variables.get("CONGA_JOIN")?.unwrap_or_default()),
+            (Some((rank, size)), _) => config = config.rank(rank, size),
+            (None, Some(launcher)) => {
+                if let Ok(Launcher { rank, size, job, .. }) = &launcher {
+                    config = config.rank(*rank, size.unwrap_or(1));
+                    config.settings.job.clone_from(job);
+                }
+                config.launcher = Some(launcher);
+            }
+            (None, None) if is_in_other_job => {}
+            (None, None) if size > Some(1) => {
                 return Err(Error::setting("CONGA_RANK", "must be set along with CONGA_WORLD_SIZE"));
             }
-            (.., None, size) => config.rank(0, size.unwrap_or(1)),
-        };
+            (None, None) => config = config.rank(0, size.unwrap_or(1)),
+        }
         (config.interface, config.log) = (variables.get("CONGA_INTERFACE")?, variables.parse("CONGA_LOG", str::parse)?);
         config.key = match (variables.get("CONGA_KEY")?, variables.parse("CONGA_KEY_FILE", read_key)?) {
             (Some(_), Some(_)) => {
@@ -179,7 +196,7 @@ impl Config {
         };
         let settings = &mut config.settings;
         settings.ports = variables.parse("CONGA_PORTS", network::ports)?;
-        settings.trace = variables.get("CONGA_TRACE")?.map(Into::into);
+        settings.trace = variables.get("CONGA_TRACE")?.filter(|_| !is_in_other_job).map(Into::into);
         settings.gpu = variables.parse("CONGA_GPU", number)?;
         variables.update("CONGA_LANES", lanes, &mut settings.lanes)?;
         let size = |text: &str| parse_size::parse_size(text).map(|bytes| bytes as usize);
@@ -197,9 +214,13 @@ impl Config {
 
 /// Whether the variables make this process one rank of a job.
 pub fn is_rank() -> Result<bool> {
-    let variables = Variables::of_process();
-    Ok(variables.get("CONGA_RANK")?.or(variables.get("CONGA_JOIN")?).is_some()
-        || Launcher::detect(&variables)?.is_some())
+    let identity = Identity::find(&Variables::of_process(), Ancestry::of_process)?;
+    Ok(identity.own.is_some() || identity.launcher.is_some() || identity.is_newcomer)
+}
+
+/// Whether `CONGA_RANK` is set for this process, and not inherited from a rank or overruled by an inner launcher.
+pub(crate) fn has_own_rank() -> bool {
+    !matches!(Identity::find(&Variables::of_process(), Ancestry::of_process), Ok(Identity { own: None, .. }))
 }
 
 impl fmt::Debug for Config {

@@ -9,6 +9,7 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
+use super::launchers::{self, Pmix};
 use super::{Config, Launcher, network, rules};
 use crate::{Error, Result};
 
@@ -19,6 +20,8 @@ pub(crate) struct Start {
     /// A launcher may have yet to give the root and the key.
     pub settings: Settings,
     launcher: Option<Launcher>,
+    session: Option<Pmix>,
+    marks: Vec<u64>,
     has_key: bool,
     log: Option<LevelFilter>,
 }
@@ -26,7 +29,12 @@ pub(crate) struct Start {
 impl Config {
     pub(crate) fn prepare(self) -> Result<Start> {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
-        let Self { mut settings, key, costs, memory, algorithms, interface, log, launcher } = self;
+        let Self { mut settings, key, costs, memory, algorithms, interface, log, launcher, marks } = self;
+        let (mut launcher, mut session) = (launcher.transpose()?, None);
+        if let Some(launcher) = &mut launcher {
+            session = launcher.ask_size(&settings)?;
+            settings.size = launcher.size.unwrap_or(settings.size);
+        }
         let chosen = interface.map(|choices| network::address(&choices, &interfaces())).transpose();
         settings.address = chosen.map_err(|problem| Error::setting("CONGA_INTERFACE", problem))?;
         settings.algorithms = rules::algorithms(&algorithms.unwrap_or_default())
@@ -67,8 +75,7 @@ impl Config {
         )?;
         let (has_key, is_alone) =
             (key.as_ref().is_some_and(|key| key.len() >= SHORTEST_KEY), size == 1 && !settings.is_newcomer);
-        let launcher = launcher
-            .filter(|launcher| !is_alone && !settings.is_newcomer && (launcher.rank, launcher.size) == (rank, size));
+        let launcher = launcher.filter(|_| !is_alone);
         if is_alone {
             // With both, others can join it later.
             settings.root = if has_key && network::is_address(root) { settings.root } else { String::new() };
@@ -86,22 +93,26 @@ impl Config {
             )?;
         }
         settings.key = key.filter(|_| has_key).map_or(settings.key, |key| Key::new(&key));
-        Ok(Start { settings, launcher, has_key, log })
+        Ok(Start { settings, launcher, session, marks, has_key, log })
     }
 }
 
 impl Start {
     /// Returns once every rank has joined. Call it on the rank's thread.
     pub async fn run(self) -> Result<Runtime> {
-        let Self { mut settings, launcher, has_key, log } = self;
+        let Self { mut settings, launcher, session, marks, has_key, log } = self;
+        launchers::mark(&marks)?;
         if let Some(level) = log {
             let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
             // A subscriber that the program has set stays.
             let _ =
                 tracing_subscriber::registry().with(lines).with(Targets::new().with_target("conga", level)).try_init();
         }
-        let Some(launcher) = launcher else { return Runtime::start(settings).await };
-        let serving = launcher.meet(&mut settings, has_key).await?;
+        let Some(launcher) = launcher else {
+            drop(session);
+            return Runtime::start(settings).await;
+        };
+        let serving = launcher.meet(&mut settings, has_key, session).await?;
         tokio::select! {
             started = Runtime::start(settings) => started,
             never = serving => match never {},

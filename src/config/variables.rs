@@ -17,6 +17,13 @@ impl Variables {
         Self(std::env::vars_os().collect())
     }
 
+    /// From `NAME=value` pairs with spaces between.
+    #[cfg(test)]
+    pub fn of_text(text: &str) -> Self {
+        let pairs = text.split_whitespace().filter_map(|pair| pair.split_once('='));
+        Self(pairs.map(|(name, value)| (name.into(), value.into())).collect())
+    }
+
     pub fn get(&self, name: &'static str) -> Result<Option<String>> {
         let Some(value) = self.0.get(std::ffi::OsStr::new(name)) else { return Ok(None) };
         let text = value.to_str().ok_or_else(|| Error::setting(name, "is not UTF-8"))?;

@@ -46,7 +46,7 @@ const CARRIED: [&str; 2] = ["RUST_BACKTRACE", "RUST_LOG"];
 pub(crate) fn if_asked() -> Result<()> {
     let variables = Variables::of_process();
     let Some(ranks) = variables.parse("CONGA_LAUNCH", number)? else { return Ok(()) };
-    if variables.get("CONGA_RANK")?.is_some() {
+    if variables.get("CONGA_RANK")?.is_some() && crate::config::has_own_rank() {
         return Err(Error::setting("CONGA_LAUNCH", "is set, and so is CONGA_RANK: keep one"));
     }
     if !(1..=RANKS).contains(&ranks) {

@@ -65,5 +65,5 @@ fn under_a_launcher_one_host_needs_no_setting_and_several_need_a_key_and_a_root(
     run(&mut under_mpirun(1, "2")).failed_with(&["CONGA_KEY", "conga keygen"]);
     let keys = [(); 2].map(|()| run(&mut conga(&["keygen"])).succeeded());
     assert_ne!(keys[0], keys[1]);
-    run(under_mpirun(1, "2").env("CONGA_KEY", &keys[0])).failed_with(&["-x CONGA_ROOT"]);
+    run(under_mpirun(1, "2").env("CONGA_KEY", &keys[0])).failed_with(&["PMIx", "-x CONGA_ROOT"]);
 }

@@ -8,6 +8,7 @@ mod examples;
 mod faults;
 mod flow;
 mod hosts;
+mod identity;
 mod joining;
 mod large;
 mod launcher;

@@ -81,13 +81,42 @@ fn ipv6_works_and_so_does_a_name_that_appears_late_as_in_an_indexed_job() {
 
 #[test]
 #[ignore = "needs root and iproute2"]
-fn data_keeps_to_the_chosen_interface() {
+fn listening_and_data_keep_to_the_chosen_interface() {
     let (rank, hosts) = (as_rank(everything), Hosts::new("chosen"));
     hosts.wire("fast", [0, 1], "198.51.100.#/24");
-    finish(hosts.start(4, || with(rank(), &[("CONGA_INTERFACE", "fast"), ("CONGA_MEASURE", "off")])));
+    // Such a host drops what arrives on one network from an address on another.
+    (0..2).for_each(|host| drop(hosts.shell(host, "echo 1 >/proc/sys/net/ipv4/conf/all/rp_filter")));
+    let chosen = || with(rank(), &[("CONGA_INTERFACE", "fast"), ("CONGA_MEASURE", "off")]);
+    let mut ranks: Vec<_> = (0..3).map(|id| hosts.rank(id, 4, chosen())).collect();
+    let listening = |host| hosts.shell(host, "ss -Hltun | awk '{ print $1, $5 }'");
+    eventually("rank 1 has dialled", || {
+        listening(1).contains("udp 192.0.2.2:") && listening(0).contains("tcp 192.0.2.1:")
+    });
+    let elsewhere = |host| listening(host).lines().filter(|line| !line.contains(" 198.51.100.")).count();
+    // Each dialler has one socket on the root's network, which takes no calls, and the root has its two.
+    eventually("only those are elsewhere", || (elsewhere(0), elsewhere(1)) == (3, 1));
+    assert_eq!(listening(0).matches(" 192.0.2.1:29500").count(), 2);
+    assert_eq!(listening(0).matches(" 192.0.2.1:").count(), 3);
+    ranks.push(hosts.rank(3, 4, chosen()));
+    finish(ranks);
     let sent =
         |wire| hosts.shell(1, &format!("cat /sys/class/net/{wire}/statistics/tx_bytes")).trim().parse::<u64>().unwrap();
     assert!(sent("fast") > 1 << 20 && sent("wire") < 200 << 10, "{} and {}", sent("fast"), sent("wire"));
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn rank_0_alone_may_be_told_that_it_is_at_localhost() {
+    let hosts = Hosts::new("kubeflow");
+    let pod = |id: usize| {
+        let master = if id == 0 { "localhost" } else { "192.0.2.1" };
+        let place = [("RANK", &*id.to_string()), ("WORLD_SIZE", "3"), ("MASTER_ADDR", master)]
+            .map(|(name, value)| (name, value.to_owned()));
+        Running::start(hosts.on(id % 2, example("hello")).envs(place).env("CONGA_KEY", "a key of sixteen or more"))
+    };
+    for rank in [0, 1, 2].map(pod) {
+        assert!(rank.finish().succeeded().ends_with("all count 303\n"));
+    }
 }
 
 #[test]

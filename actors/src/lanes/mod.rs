@@ -11,6 +11,7 @@ pub(crate) mod proof;
 pub(crate) mod quic;
 mod scope;
 pub(crate) mod shm;
+mod strangers;
 pub(crate) mod tcp;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use parcel::Parcel;
 pub(crate) use parcel::TINY_BYTES;
 pub(crate) use scope::Scope;
 pub use scope::interfaces;
+pub(crate) use strangers::Strangers;
 
 use crate::memory::Pooled;
 use crate::{Lane, Node, Peer};

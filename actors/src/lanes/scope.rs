@@ -1,7 +1,7 @@
-//! Where a rank listens: on loopback alone if the root's address is there, and otherwise on every interface.
+//! Where a rank listens: on loopback alone if the root's address is there, else on the chosen interface, else on all.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
@@ -16,6 +16,7 @@ const BACKLOG: i32 = 4096;
 
 pub(crate) struct Scope {
     loopback: Option<IpAddr>,
+    chosen: Option<IpAddr>,
     ports: Option<RangeInclusive<u16>>,
     root_port: u16,
 }
@@ -40,22 +41,28 @@ impl Scope {
             Ok(ip) if ip.is_loopback() => Some(Ipv4Addr::LOCALHOST.into()),
             _ => host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()),
         };
-        Some(Self { loopback: loopback.filter(|_| !settings.is_spread), ports: settings.ports.clone(), root_port })
+        let loopback = loopback.filter(|_| !settings.is_spread);
+        Some(Self { loopback, chosen: settings.address, ports: settings.ports.clone(), root_port })
     }
 
     pub fn is_loopback(&self) -> bool {
         self.loopback.is_some()
     }
 
+    /// `None` for every interface.
+    fn only(&self) -> Option<IpAddr> {
+        self.loopback.or(self.chosen)
+    }
+
     /// What others should dial, and whether nothing else will do.
-    pub fn addresses(&self, chosen: Option<IpAddr>) -> (Vec<IpAddr>, bool) {
-        match self.loopback.or(chosen) {
+    pub fn addresses(&self) -> (Vec<IpAddr>, bool) {
+        match self.only() {
             Some(only) => (vec![only], true),
             None => (interfaces().into_iter().map(|(_, ip)| ip).collect(), false),
         }
     }
 
-    fn bind(&self, kind: SocketType, port: u16) -> io::Result<OwnedFd> {
+    fn bind(kind: SocketType, only: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
         let open = |ip: IpAddr| {
             let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
             let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
@@ -72,19 +79,28 @@ impl Scope {
             }
             Ok(socket)
         };
-        Ok(match open(self.loopback.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
-            Err(rustix::io::Errno::AFNOSUPPORT) if !self.is_loopback() => open(Ipv4Addr::UNSPECIFIED.into()),
+        Ok(match open(only.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
+            Err(rustix::io::Errno::AFNOSUPPORT) if only.is_none() => open(Ipv4Addr::UNSPECIFIED.into()),
             opened => opened,
         }?)
     }
 
-    fn bind_any(&self, kind: SocketType, name: &str) -> Result<OwnedFd> {
+    /// `None` if all of the ports are taken.
+    fn bind_first(
+        kind: SocketType,
+        only: Option<IpAddr>,
+        ports: impl Iterator<Item = u16>,
+    ) -> Option<io::Result<OwnedFd>> {
+        let mut tries = ports.map(|port| Self::bind(kind, only, port));
+        tries.find(|tried| !tried.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse))
+    }
+
+    fn bind_any(&self, kind: SocketType, only: Option<IpAddr>, name: &str) -> Result<OwnedFd> {
         let failed = |error| Error::system(&format!("listen on {name}"), error);
-        let Some(range) = &self.ports else { return self.bind(kind, 0).map_err(failed) };
+        let Some(range) = &self.ports else { return Self::bind(kind, only, 0).map_err(failed) };
         // Ranks that start together would otherwise all try the same ports.
         let ports = range.clone().cycle().skip(random() as usize % range.len()).take(range.len());
-        let mut tries = ports.filter(|port| *port != self.root_port).map(|port| self.bind(kind, port));
-        let found = tries.find(|tried| !tried.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse));
+        let found = Self::bind_first(kind, only, ports.filter(|port| *port != self.root_port));
         let full = || {
             let (first, last) = (range.start(), range.end());
             Error::setting("CONGA_PORTS", format!("no {name} port is free in {first}-{last}; each rank takes up to 4"))
@@ -93,18 +109,58 @@ impl Scope {
     }
 
     pub fn udp(&self) -> Result<UdpSocket> {
-        self.bind_any(SocketType::DGRAM, "UDP").map(Into::into)
+        self.udp_at(self.only())
+    }
+
+    pub fn udp_at(&self, only: Option<IpAddr>) -> Result<UdpSocket> {
+        self.bind_any(SocketType::DGRAM, only, "UDP").map(Into::into)
     }
 
     pub fn tcp(&self) -> Result<TcpListener> {
-        self.bind_any(SocketType::STREAM, "TCP").map(Into::into)
+        self.bind_any(SocketType::STREAM, self.only(), "TCP").map(Into::into)
     }
 
-    pub fn root_udp(&self) -> io::Result<UdpSocket> {
-        self.bind(SocketType::DGRAM, self.root_port).map(Into::into)
+    /// This host's address on the way to `root`, if that way is not over the chosen interface. Many hosts drop a packet
+    /// that arrives on one network from an address on another.
+    pub fn other_source(&self, root: SocketAddr) -> io::Result<Option<IpAddr>> {
+        let Some(chosen) = self.chosen.filter(|_| !self.is_loopback()) else { return Ok(None) };
+        let any: IpAddr = if root.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        // This asks the routing table, and sends nothing.
+        let probe = UdpSocket::bind((any, 0))?;
+        probe.connect(root)?;
+        Ok(Some(probe.local_addr()?.ip()).filter(|source| *source != chosen))
     }
 
-    pub fn root_tcp(&self) -> io::Result<TcpListener> {
-        self.bind(SocketType::STREAM, self.root_port).map(Into::into)
+    /// With a chosen interface, the root's port is open only at the root's address. That is unknown, so it is open on
+    /// all, if the root's name maps to loopback here or to no address of this host.
+    fn root_address(&self, root: &str) -> Option<IpAddr> {
+        let (None, Some(chosen)) = (self.loopback, self.chosen) else { return self.loopback };
+        let own: Vec<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
+        let here = root.split(',').find_map(|name| {
+            let all = name.trim().to_socket_addrs().ok()?.map(|address| address.ip());
+            all.filter(|ip| ip.is_loopback() || own.contains(ip)).min_by_key(|ip| (ip.is_loopback(), *ip != chosen))
+        });
+        here.filter(|ip| !ip.is_loopback())
+    }
+
+    pub fn root_udp(&self, Settings { root, root_ports, .. }: &Settings) -> Result<UdpSocket> {
+        let only = self.root_address(root);
+        let bound = match root_ports.first() {
+            None => Self::bind(SocketType::DGRAM, only, self.root_port),
+            Some(first) => Self::bind_first(SocketType::DGRAM, only, root_ports.iter().copied()).ok_or_else(|| {
+                let count = root_ports.len();
+                Error::setting(
+                    "CONGA_PORTS",
+                    format!("rank 0 tried {first} and others, {count} UDP ports in all: none is free"),
+                )
+            })?,
+        };
+        bound.map(Into::into).map_err(|error| Error::startup(format!("cannot listen on UDP {root}: {error}")))
+    }
+
+    /// On TCP, at the address of a UDP socket.
+    pub fn tcp_beside(address: SocketAddr) -> io::Result<TcpListener> {
+        let only = Some(address.ip()).filter(|ip| !ip.is_unspecified());
+        Self::bind(SocketType::STREAM, only, address.port()).map(Into::into)
     }
 }

@@ -6,31 +6,36 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
+use quinn::Endpoint;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::Settings;
 use crate::lanes::Scope;
 
-const SIGN: [u8; 8] = *b"conga 0\n";
 const LOOK_TIME: Duration = Duration::from_secs(1);
 
+/// Another job's root may hold the port that a rank looks at.
+fn sign(settings: &Settings) -> [u8; 8] {
+    conga_core::digest(["root of", &settings.job]).to_le_bytes()
+}
+
 /// It does without if the port is taken, as under torchrun.
-pub(super) async fn shine(settings: &Settings) -> Infallible {
-    let scope = Scope::of(settings).filter(|scope| !scope.is_loopback());
-    if let Some(Ok(listener)) = scope.map(|scope| TcpListener::from_std(scope.root_tcp()?)) {
+pub(super) async fn shine(settings: &Settings, endpoint: &Endpoint) -> Infallible {
+    let address = endpoint.local_addr().ok().filter(|address| !address.ip().is_loopback());
+    if let Some(Ok(listener)) = address.map(|address| TcpListener::from_std(Scope::tcp_beside(address)?)) {
         while let Ok((mut caller, _)) = listener.accept().await {
-            let _ = caller.write_all(&SIGN).await;
+            let _ = caller.write_all(&sign(settings)).await;
         }
     }
     std::future::pending().await
 }
 
-pub(super) async fn is_seen(addresses: &[SocketAddr]) -> bool {
+pub(super) async fn is_seen(settings: &Settings, addresses: &[SocketAddr]) -> bool {
     let look = async |address| {
-        let mut sign = [0; SIGN.len()];
+        let mut sign = [0; 8];
         TcpStream::connect(address).await.ok()?.read_exact(&mut sign).await.ok().map(|_| sign)
     };
     let looks: FuturesUnordered<_> = addresses.iter().map(look).collect();
-    tokio::time::timeout(LOOK_TIME, looks.any(async |sign| sign == Some(SIGN))).await == Ok(true)
+    tokio::time::timeout(LOOK_TIME, looks.any(async |seen| seen == Some(sign(settings)))).await == Ok(true)
 }

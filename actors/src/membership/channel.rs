@@ -14,8 +14,6 @@ use crate::lanes::quic::endpoint;
 
 /// What a process says of itself before it is in a job.
 pub(super) const NOBODY: NodeId = NodeId(u32::MAX);
-/// How long a caller has to say what it wants.
-const GREETING_TIME: Duration = Duration::from_secs(60);
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(50);
 
@@ -54,11 +52,8 @@ impl Channel {
 
     /// Also gives what the caller wants.
     pub async fn answer(incoming: quinn::Incoming, me: NodeId) -> io::Result<(Membership, Self)> {
-        let greeting = async {
-            let mut channel = Self::open(incoming.await?, me, false).await?;
-            Ok((receive(&mut channel.receiver).await?, channel))
-        };
-        tokio::time::timeout(GREETING_TIME, greeting).await?
+        let mut channel = Self::open(incoming.await?, me, false).await?;
+        Ok((receive(&mut channel.receiver).await?, channel))
     }
 
     /// An attempt for each address. One may lead to another rank than `wanted`, since hosts share private addresses.

@@ -1,17 +1,19 @@
 //! The root's side of forming a job: every rank says how to reach it, and gets everyone's answer back.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::io;
+use std::time::Duration;
 
 use conga_core::wire::{Directory, Member, Membership, Profile, encode};
 use conga_core::{Departure, Error, NodeId, Result};
 use futures::StreamExt;
-use futures::stream::FuturesUnordered;
 use quinn::Endpoint;
 use tokio::time::Instant;
 
 use super::beacon;
-use super::channel::{Channel, conga_error, send_encoded};
+use super::channel::{Channel, conga_error, receive, send, send_encoded};
 use crate::Settings;
+use crate::lanes::Strangers;
 use crate::lanes::quic::endpoint;
 
 pub(super) async fn gather(
@@ -20,19 +22,31 @@ pub(super) async fn gather(
     own: Profile,
 ) -> Result<(Directory, Vec<Channel>)> {
     let deadline = Instant::now() + settings.start_timeout;
-    let (mut joined, mut greetings) = (BTreeMap::new(), FuturesUnordered::new());
-    let mut beacon = std::pin::pin!(beacon::shine(settings));
+    let mut joined = BTreeMap::new();
+    let mut greetings =
+        std::pin::pin!(Strangers::of_membership().greet_all(endpoint, |caller| greet(settings, caller)));
+    let mut beacon = std::pin::pin!(beacon::shine(settings, endpoint));
+    let mut notices = tokio::time::interval_at(Instant::now() + Settings::START_NOTICE, Duration::from_secs(60));
     while joined.len() + 1 < settings.size {
         let greeting = tokio::select! {
-            Some(incoming) = endpoint.accept() => {
-                greetings.push(Channel::answer(incoming, NodeId(0)));
-                continue;
-            }
             Some(greeting) = greetings.next() => greeting,
             never = &mut beacon => match never {},
-            () = tokio::time::sleep_until(deadline) => return Err(refuse(endpoint, missing(settings, &joined)).await),
+            _ = notices.tick() => {
+                alert!("rank 0 is waiting for rank {} to join", missing(settings, &joined));
+                continue;
+            }
+            () = tokio::time::sleep_until(deadline) => {
+                return Err(refuse(endpoint, late(settings, endpoint, &missing(settings, &joined))).await);
+            }
         };
         match greeting {
+            Ok((Membership::Join(profile), channel)) if profile.job != own.job => {
+                let [ours, theirs] =
+                    [&own.job, &profile.job].map(|job| if job.is_empty() { "a job with no name" } else { job });
+                let why = Departure::Unreachable(format!("it is in {ours}, and this rank in {theirs}"));
+                let (code, reason) = endpoint::goodbye(&why);
+                channel.connection.close(code, reason);
+            }
             Ok((Membership::Join(mut profile), channel)) => {
                 let (id, from) = (channel.peer, channel.address());
                 // A rank that gave up waiting may be started again.
@@ -45,11 +59,12 @@ pub(super) async fn gather(
                     return Err(refuse(endpoint, Error::startup(format!("{problem} (from {from})"))).await);
                 }
                 profile.member.seen_at(from);
-                joined.insert(id, (profile, channel));
+                joined.insert(id, (*profile, channel));
             }
             // A newcomer asks again, once the job has formed.
             Ok(_) => tracing::debug!("a caller is not one of the job's first ranks"),
-            Err(error) => match conga_error(&error) {
+            // Where ranks search for their root, a caller of another version may be of another job.
+            Err(error) => match conga_error(&error).filter(|_| settings.root_ports.is_empty()) {
                 Some(error) => return Err(refuse(endpoint, error).await),
                 None => tracing::warn!(%error, "turned a caller away"),
             },
@@ -68,6 +83,26 @@ pub(super) async fn gather(
     let sends = channels.iter_mut().map(|channel| send_encoded(&mut channel.sender, &welcome));
     let _ = tokio::time::timeout(settings.start_timeout, futures::future::join_all(sends)).await;
     Ok((directory, channels))
+}
+
+/// Gives what the caller wants. One that seeks this job is told that it has found it, and then says more.
+async fn greet(settings: &Settings, incoming: quinn::Incoming) -> io::Result<(Membership, Channel)> {
+    match Channel::answer(incoming, NodeId(0)).await? {
+        (Membership::Seek(job), mut channel) if job == settings.job => {
+            send(&mut channel.sender, &Membership::Seek(job)).await?;
+            Ok((receive(&mut channel.receiver).await?, channel))
+        }
+        greeting => Ok(greeting),
+    }
+}
+
+fn late(settings: &Settings, endpoint: &Endpoint, missing: &str) -> Error {
+    let place = match endpoint.local_addr() {
+        Ok(address) if !settings.root_ports.is_empty() => format!("port {}", address.port()),
+        _ => settings.root.clone(),
+    };
+    let waited = settings.start_timeout;
+    Error::startup(format!("no word over UDP at {place} within {waited:?} (CONGA_START_TIMEOUT) from rank {missing}"))
 }
 
 /// Ends the start-up. The caller still holds its channels, since dropping them would close them without the reason.
@@ -89,28 +124,32 @@ fn objection(own: &Profile, NodeId(rank): NodeId, profile: &Profile) -> Option<S
     }
 }
 
-fn missing<T>(settings: &Settings, joined: &BTreeMap<NodeId, T>) -> Error {
+fn missing<T>(settings: &Settings, joined: &BTreeMap<NodeId, T>) -> String {
     const NAMED: usize = 16;
     let absent = (1..settings.size as u32).filter(|rank| !joined.contains_key(&NodeId(*rank)));
     let mut names: Vec<_> = absent.take(NAMED + 1).map(|rank| rank.to_string()).collect();
     if let Some(last) = names.get_mut(NAMED) {
         *last = "…".into();
     }
-    let (root, waited, names) = (&settings.root, settings.start_timeout, names.join(", "));
-    Error::startup(format!("no word over UDP at {root} within {waited:?} (CONGA_START_TIMEOUT) from rank {names}"))
+    names.join(", ")
 }
 
 pub(super) fn directory(settings: &Settings, mut profiles: Vec<Profile>) -> Directory {
     let mut hosts = HashMap::<u64, (usize, BTreeSet<u32>, u32)>::new();
+    let mut cgroups = HashMap::<(u32, u64), u32>::new();
     for (rank, profile) in (0..).zip(&mut profiles) {
         let (ranks, cpus, first) = hosts.entry(profile.member.machine).or_insert((0, BTreeSet::new(), rank));
         (profile.member.host, profile.member.local_rank) = (*first, *ranks as u32);
         *ranks += 1;
         cpus.extend(&profile.cpus);
+        if let Some(quota) = profile.quota {
+            *cgroups.entry((*first, quota.cgroup)).or_default() += 1;
+        }
     }
-    let members = profiles.into_iter().map(|Profile { member, .. }| {
+    let members = profiles.into_iter().map(|Profile { member, quota, .. }| {
         let (ranks, cpus, _) = &hosts[&member.machine];
-        Member { crowding: ranks.div_ceil(cpus.len().max(1)) as u32, ..member }
+        let by_quota = quota.map_or(1, |quota| cgroups[&(member.host, quota.cgroup)].div_ceil(quota.cpus.max(1)));
+        Member { crowding: by_quota.max(ranks.div_ceil(cpus.len().max(1)) as u32), ..member }
     });
     Directory { members: members.collect(), is_traced: settings.trace.is_some() }
 }

@@ -89,7 +89,7 @@ pub(crate) struct Joined {
 /// What the membership actor listens on: sockets, and then their endpoints.
 pub(crate) struct Posts<S = UdpSocket> {
     pub own: S,
-    /// Rank 0's well-known port, unless that is `own`.
+    /// Rank 0's well-known port, or the one from which another rank dialled it, unless that is `own`.
     pub root: Option<S>,
     pub lifeline: Lifeline,
 }
@@ -152,18 +152,17 @@ async fn form(
     let open_all =
         |Posts { own, root, lifeline }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, lifeline });
     let posts = sockets.map(open_all).transpose();
-    let posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
+    let mut posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
     let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))
     {
         None => ((gather::directory(&settings, vec![profile]), Vec::new()), None),
         Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
-        Some(endpoint) => match join::join(&settings, endpoint, profile).await {
-            Ok((directory, admission, channel)) => ((directory, vec![channel]), admission),
-            Err(error) => {
-                endpoint::close(endpoint, &Departure::Failed(error.to_string())).await;
-                return Err(error);
-            }
-        },
+        Some(endpoint) => {
+            let join::Welcomed { directory, admission, channel, dialler } =
+                join::join(&settings, endpoint, profile).await?;
+            posts.as_mut().expect("it has an endpoint").root = dialler;
+            ((directory, vec![channel]), admission)
+        }
     };
     let joined = Joined {
         me: admission.as_ref().map_or(NodeId(settings.rank as u32), |admission| admission.id),

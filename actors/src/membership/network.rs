@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,8 +13,8 @@ use conga_core::membership::{TICKS, Ticker};
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
-use futures::FutureExt;
 use futures::future::{LocalBoxFuture, join_all, select_ok};
+use futures::{FutureExt, StreamExt};
 use quinn::{Connection, Endpoint};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
@@ -21,6 +22,7 @@ use tokio::task::JoinHandle;
 
 use super::channel::{Channel, receive, send};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
+use crate::lanes::Strangers;
 use crate::lanes::quic::endpoint;
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
@@ -104,29 +106,29 @@ impl Network {
     }
 
     async fn listen(self, endpoint: Endpoint) {
-        while let Some(incoming) = endpoint.accept().await {
-            let network = self.clone();
-            actix::spawn(async move {
-                let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
-                match Channel::answer(incoming, network.0.me).await {
-                    Ok((Wire::Watch, channel)) => network.adopt(channel),
-                    Ok((Wire::Apply(profile), channel)) => match lobby::objection(&network.0.own, &profile.member) {
-                        None => network.0.lobby.enter(profile, channel),
-                        Some(why) => refuse(channel, why),
-                    },
-                    Ok((Wire::Join(_), channel)) => {
-                        let rank = channel.peer.0;
-                        refuse(channel, format!("its job has formed, and already has a rank {rank}; see CONGA_JOIN"));
-                    }
-                    _ => tracing::debug!("turned a caller away"),
+        let me = self.0.me;
+        let mut greetings = pin!(Strangers::of_membership().greet_all(&endpoint, |caller| Channel::answer(caller, me)));
+        let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
+        while let Some(greeting) = greetings.next().await {
+            match greeting {
+                Ok((Wire::Watch(callee), channel)) if callee == self.0.own.lifeline => self.adopt(channel),
+                Ok((Wire::Watch(_), channel)) => refuse(channel, "a rank of another job answers at its address".into()),
+                Ok((Wire::Apply(profile), channel)) => match lobby::objection(&self.0.own, &profile.member) {
+                    None => self.0.lobby.enter(*profile, channel),
+                    Some(why) => refuse(channel, why),
+                },
+                Ok((Wire::Join(_), channel)) => {
+                    let rank = channel.peer.0;
+                    refuse(channel, format!("its job has formed, and already has a rank {rank}; see CONGA_JOIN"));
                 }
-            });
+                _ => tracing::debug!("turned a caller away"),
+            }
         }
     }
 
     /// The likeliest first. An address that this host holds too, such as a container bridge's, leads nowhere.
     fn addresses(&self, member: &Member, known: Option<IpAddr>) -> Vec<IpAddr> {
-        if member.is_pinned && (member.is_on_loopback() || member.machine != self.0.own.machine) {
+        if member.is_pinned {
             return member.addresses.clone();
         } else if member.machine == self.0.own.machine {
             return vec![Ipv4Addr::LOCALHOST.into()];
@@ -136,10 +138,10 @@ impl Network {
     }
 
     async fn dial(self, id: NodeId) {
-        let (addresses, port) = {
+        let (addresses, port, lifeline) = {
             let State { members, routes, .. } = &*self.0.state.borrow();
             let member = &members[id.index()];
-            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port)
+            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port, member.lifeline)
         };
         let dialled = async {
             if addresses.is_empty() {
@@ -148,7 +150,7 @@ impl Network {
             let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
             let (mut channel, _) =
                 select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
-            send(&mut channel.sender, &Wire::Watch).await.map(|()| channel)
+            send(&mut channel.sender, &Wire::Watch(lifeline)).await.map(|()| channel)
         };
         let news = tokio::select! {
             biased;

@@ -82,7 +82,13 @@ impl Job {
     pub fn apply(&self, rank: usize, host: usize) {
         if let Some(rank) = self.living(id(rank)) {
             let member = Member { lifeline: self.network.random().u128(..), ..super::member(&self.settings, host) };
-            rank.node.membership.lobby.simulate(Profile { size: 1, member, cpus: (0..64).collect() });
+            rank.node.membership.lobby.simulate(Profile {
+                job: String::new(),
+                size: 1,
+                member,
+                cpus: (0..64).collect(),
+                quota: None,
+            });
         }
     }
 }

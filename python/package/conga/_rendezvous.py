@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 import os
 import re
 import secrets
@@ -18,6 +19,8 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 _PORTS = range(20_000, 29_000)
 # A store that stays open for this long is one that the script means to keep.
 _CLOSING_SECONDS = 1.0
+# A rank that has waited this long for others says so.
+_NOTICE_SECONDS = 8.0
 
 
 class Rendezvous:
@@ -39,7 +42,7 @@ class Rendezvous:
             return root, key
         self._wait_for(self._places)
         places = [json.loads(self._store.get(place)) for place in self._places.values()]
-        root = os.environ.get("CONGA_ROOT", "").strip() or _choose_root(places)
+        root = os.environ.get("CONGA_ROOT", "").strip() or _choose_root(places, _address_towards(self._store))
         given = any(os.environ.get(name, "").strip() for name in ("CONGA_KEY", "CONGA_KEY_FILE"))
         key = None if given else secrets.token_hex(32)
         self._store.set(self._invitation, json.dumps([root, key]))
@@ -53,12 +56,15 @@ class Rendezvous:
 
     def _wait_for(self, entries: Mapping[int, str]) -> None:
         # The store's own wait ignores Ctrl-C, and cannot say who is missing.
-        start = time.monotonic()
+        start, next_word = time.monotonic(), min(_NOTICE_SECONDS, self._timeout)
         while entries and not self._store.check(list(entries.values())):
             waited = time.monotonic() - start
-            if waited > self._timeout and (absent := [r for r, key in entries.items() if not self._store.check([key])]):
+            if waited > next_word and (absent := [r for r, key in entries.items() if not self._store.check([key])]):
                 who = f"rank {', '.join(map(str, absent))}" + (", which waits for all the others" * (self._rank > 0))
-                raise dist.DistStoreError(f"init_process_group: no word within {self._timeout:g} s from {who}")
+                if waited > self._timeout:
+                    raise dist.DistStoreError(f"init_process_group: no word within {self._timeout:g} s from {who}")
+                logging.getLogger("conga").warning("conga: rank %d is waiting for %s", self._rank, who)
+                next_word = self._timeout
             time.sleep(min(0.001 + waited / 10, 0.1))
 
 
@@ -114,9 +120,10 @@ def _source_address(destination: str) -> str | None:
     return None
 
 
-def _choose_root(places: list[tuple[str, str | None]]) -> str:
+def _choose_root(places: list[tuple[str, str | None]], own_address: str | None) -> str:
     own = _host()
-    elsewhere = [address for host, address in places if host != own]
+    # Clones of one virtual machine differ only in their addresses.
+    elsewhere = [address for host, address in places if host != own or address not in (None, own_address)]
     sources = (_source_address(address) for address in elsewhere if address)
     ip = next(filter(None, sources), None) if elsewhere else "127.0.0.1"
     if ip is None:

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use conga_actors::{Settings, is_same_user};
+use conga_actors::{Settings, alert, is_same_user};
 use futures::future::{FutureExt, LocalBoxFuture, pending};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -25,7 +25,15 @@ pub(super) async fn meet(
     if settings.rank > 0 {
         let waited = settings.start_timeout;
         let late = |_| Error::startup(format!("rank 0 handed over no key within {waited:?} (CONGA_START_TIMEOUT)"));
-        let (root, key) = tokio::time::timeout(waited, ask(&name)).await.map_err(late)??;
+        let notice = async {
+            tokio::time::sleep(Settings::START_NOTICE).await;
+            alert!("rank {} is waiting for rank 0 to start on this host", settings.rank);
+            pending().await
+        };
+        let (root, key) = tokio::select! {
+            asked = tokio::time::timeout(waited, ask(&name)) => asked.map_err(late)??,
+            never = notice => never,
+        };
         return Ok((root, key, pending().boxed_local()));
     }
     let taken = |error| Error::startup(format!("cannot open this job's Unix socket ({error}); {ADVICE}"));

@@ -1,20 +1,17 @@
 //! The text protocol of PMI-1, which MPICH's `mpiexec` and `srun --mpi=pmi2` speak on a socket.
 
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::net::{Ipv4Addr, SocketAddr};
+use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::time::Duration;
 
-use conga_actors::Settings;
-use conga_actors::lanes::interfaces;
+use rustix::io::{FdFlags, fcntl_getfd, retry_on_intr};
+use rustix::net::{SendFlags, send};
 
 use crate::{Error, Result};
 
-/// So many fit into a value of 1,024 characters.
-const MOST_ADDRESSES: usize = 16;
-
+/// A session, which ends when this is dropped.
 pub(super) struct Pmi {
     socket: BufReader<UnixStream>,
     /// Of the job's key-value store.
@@ -26,52 +23,61 @@ fn failed(problem: impl std::fmt::Display) -> Error {
 }
 
 impl Pmi {
-    pub fn open(descriptor: i32, timeout: Duration) -> Result<Self> {
+    /// `None` if a wrapper has closed the descriptor, or an earlier program has had its one session.
+    pub fn open(descriptor: i32) -> Result<Option<Self>> {
         static IS_USED: AtomicBool = AtomicBool::new(false);
-        if IS_USED.swap(true, SeqCst) {
-            return Err(failed("it serves a process only once"));
+        let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
+        if IS_USED.swap(true, SeqCst) || !file.is_ok_and(|file| file.file_type().is_socket()) {
+            return Ok(None);
         }
-        let open = || {
-            std::fs::metadata(format!("/proc/self/fd/{descriptor}"))?;
-            // SAFETY: it is open, and the launcher gave it to the process for this use.
-            let socket = UnixStream::from(unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned()?);
-            socket.set_nonblocking(false)?;
-            socket.set_read_timeout(Some(timeout)).map(|()| BufReader::new(socket))
+        // SAFETY: it is open, and the launcher gave it to the process for this use.
+        let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
+        // This one was not inherited, so its number has been reused.
+        if fcntl_getfd(descriptor).map_err(failed)?.contains(FdFlags::CLOEXEC) {
+            return Ok(None);
+        }
+        let socket = UnixStream::from(descriptor.try_clone_to_owned().map_err(failed)?);
+        socket.set_nonblocking(false).map_err(failed)?;
+        let mut pmi = Self { socket: BufReader::new(socket), name: String::new() };
+        match pmi.ask("init pmi_version=1 pmi_subversion=1", "cmd") {
+            Err(error) if error.kind() != ErrorKind::InvalidData => return Ok(None),
+            answer => answer.map_err(failed)?,
         };
-        let mut pmi = Self { socket: open().map_err(failed)?, name: String::new() };
-        pmi.ask("init pmi_version=1 pmi_subversion=1", "cmd")?;
-        pmi.name = pmi.ask("get_my_kvsname", "kvsname")?;
-        Ok(pmi)
+        pmi.name = pmi.ask("get_my_kvsname", "kvsname").map_err(failed)?;
+        Ok(Some(pmi))
     }
 
     /// Returns one field of the answer.
-    fn ask(&mut self, command: &str, wanted: &str) -> Result<String> {
-        let mut answer = String::new();
-        let sent = self.socket.get_mut().write_all(format!("cmd={command}\n").as_bytes());
-        sent.and_then(|()| self.socket.read_line(&mut answer)).map_err(|error: io::Error| match error.kind() {
-            ErrorKind::WouldBlock => failed(format!("`{command}` had no answer in time (CONGA_START_TIMEOUT)")),
-            _ => failed(error),
-        })?;
+    fn ask(&mut self, command: &str, wanted: &str) -> io::Result<String> {
+        let (line, mut answer) = (format!("cmd={command}\n"), String::new());
+        // A line is far shorter than the socket's buffer, so it is sent whole.
+        retry_on_intr(|| send(self.socket.get_ref(), line.as_bytes(), SendFlags::NOSIGNAL))?;
+        if self.socket.read_line(&mut answer)? == 0 {
+            return Err(io::Error::new(ErrorKind::UnexpectedEof, "the launcher has closed it"));
+        }
         let field = |name: &str| answer.split_whitespace().find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
         let found = field(wanted).filter(|_| field("rc").is_none_or(|code| code == "0"));
-        found.map(Into::into).ok_or_else(|| failed(format!("the answer to `{command}` was {answer:?}")))
+        let refused = || io::Error::new(ErrorKind::InvalidData, format!("the answer to `{command}` was {answer:?}"));
+        found.map(Into::into).ok_or_else(refused)
     }
 
-    /// Rank 0 gives all of its addresses, since its name may mean nothing to the others.
-    pub fn share_root(&mut self, settings: &Settings, port: u16) -> Result<String> {
+    /// Every rank gets the text that rank 0 gives.
+    pub fn share(mut self, text: Option<String>) -> Result<String> {
         let name = self.name.clone();
-        if settings.rank == 0 {
-            let all = || interfaces().into_iter().map(|(_, ip)| ip).take(MOST_ADDRESSES).collect();
-            let mut addresses = settings.address.map_or_else(all, |chosen| vec![chosen]);
-            addresses.extend(addresses.is_empty().then_some(std::net::IpAddr::from(Ipv4Addr::LOCALHOST)));
-            let root: Vec<_> = addresses.into_iter().map(|ip| SocketAddr::new(ip, port).to_string()).collect();
-            self.ask(&format!("put kvsname={name} key=conga-root value={}", root.join(",")), "cmd")?;
+        if let Some(text) = text {
+            self.ask(&format!("put kvsname={name} key=conga-root value={text}"), "cmd").map_err(failed)?;
         }
-        self.ask("barrier_in", "cmd")?;
-        self.ask(&format!("get kvsname={name} key=conga-root"), "value")
+        self.ask("barrier_in", "cmd").map_err(failed)?;
+        self.ask(&format!("get kvsname={name} key=conga-root"), "value").map_err(failed)
     }
+}
 
-    pub fn close(mut self) -> Result<()> {
-        self.ask("finalize", "cmd").map(drop)
+impl Drop for Pmi {
+    /// A launcher takes a process that exits in the middle of a session for one that failed.
+    fn drop(&mut self) {
+        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
+        if self.socket.get_ref().set_read_timeout(Some(PATIENCE)).is_ok() {
+            let _ = self.ask("finalize", "cmd");
+        }
     }
 }

@@ -71,7 +71,8 @@ pub(crate) fn open_on(
         quinn::ServerConfig::with_crypto(Arc::new(QuicServerConfig::try_from(server).map_err(io::Error::other)?));
     let transport = Arc::new(transport(purpose));
     client.transport_config(transport.clone());
-    server.transport_config(transport);
+    // These bound what callers can queue before they are accepted. The others' packets are dropped, and sent again.
+    server.transport_config(transport).max_incoming(4096).incoming_buffer_size_total(8 << 20);
     let mut config = quinn::EndpointConfig::default();
     if matches!(purpose, Purpose::Data) {
         config.max_udp_payload_size(MTU).map_err(io::Error::other)?;
@@ -145,6 +146,23 @@ pub(crate) fn departure_by(error: &io::Error) -> Departure {
         (Some(closed), _) => departure(closed.clone()),
         (None, ConnectionRefused | ConnectionReset | UnexpectedEof | BrokenPipe) => Departure::hung_up(),
         _ => Departure::Unreachable(error.to_string()),
+    }
+}
+
+/// Whether the other end let the connection go and gave no reason, as it does with a caller that it has no use or no
+/// room for.
+pub(crate) fn was_dropped(error: &io::Error) -> bool {
+    use quinn::TransportErrorCode as Code;
+    let mut causes = std::iter::successors(error.get_ref().map(|inner| inner as &dyn Error), |cause| (*cause).source());
+    match causes.find_map(|cause| cause.downcast_ref()) {
+        Some(ConnectionError::ApplicationClosed(close)) => close.error_code == DROPPED.into(),
+        // During the handshake, QUIC hides an application's code.
+        Some(ConnectionError::ConnectionClosed(close)) => {
+            [Code::APPLICATION_ERROR, Code::CONNECTION_REFUSED].contains(&close.error_code)
+        }
+        // It has forgotten the connection, since the caller was too busy to hear the close.
+        Some(ConnectionError::Reset) => true,
+        _ => false,
     }
 }
 

@@ -15,4 +15,4 @@ pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
 pub use offer::{Carriage, Ending, LENT_PIECE, Offer, Segment};
 pub use piece::{Form, Loan, PieceId};
-pub use startup::{Admission, Directory, Doors, Loss, Member, Membership, Profile, Protocol, Whereabouts};
+pub use startup::{Admission, Directory, Doors, Loss, Member, Membership, Profile, Protocol, Quota, Whereabouts};

@@ -41,9 +41,19 @@ impl fmt::Display for Protocol {
 /// What a rank says of itself when it joins.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub struct Profile {
+    /// What its launcher calls the job.
+    pub job: String,
     pub size: u32,
     pub member: Member,
     pub cpus: Vec<u32>,
+    pub quota: Option<Quota>,
+}
+
+/// A limit on CPU time, which the ranks in one cgroup share.
+#[derive(Clone, Copy, Debug, Archive, Serialize, Deserialize)]
+pub struct Quota {
+    pub cgroup: u64,
+    pub cpus: u32,
 }
 
 /// Where one of a rank's threads listens.
@@ -157,12 +167,15 @@ pub struct Whereabouts {
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub enum Membership {
-    /// The first message from a rank to the root.
-    Join(Profile),
+    /// From a rank that searches for the root of this job. That root alone says it back.
+    Seek(String),
+    /// The first message from a rank to the root, or the next after `Seek`.
+    Join(Box<Profile>),
     /// The first message from a process that asks to join a running job.
-    Apply(Profile),
-    /// The first message on any other connection.
-    Watch,
+    Apply(Box<Profile>),
+    /// The first message on any other connection. It names the callee by its lifeline, since a rank of another job
+    /// with the same key may have taken its port.
+    Watch(u128),
     Welcome(Directory, Option<Box<Admission>>),
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),
