@@ -6,6 +6,7 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
+use conga_actors::lanes::descriptors;
 use conga_actors::panic_text;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, LocalBoxFuture, Shared};
@@ -88,9 +89,15 @@ fn run_main(body: Body<'_, String>) -> ExitCode {
         Ok(start) => start,
         Err(error) => return complain("conga", &error),
     };
-    // A newcomer learns its number only when it has joined.
+    descriptors::raise_limit(start.settings.size);
+    // A newcomer learns its number, and the job's size, only when it has joined.
     let id = std::cell::Cell::new((!start.settings.is_newcomer).then_some(start.settings.rank));
-    let outcome = run(start, Box::new(|rank| (id.set(Some(rank.id())), body(rank)).1), &drop);
+    let joined = |rank: Rank| {
+        id.set(Some(rank.id()));
+        descriptors::raise_limit(rank.size());
+        body(rank)
+    };
+    let outcome = run(start, Box::new(joined), &drop);
     let who = id.get().map_or("conga".into(), |id| format!("rank {id}"));
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

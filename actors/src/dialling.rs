@@ -11,8 +11,9 @@ use tokio::net::UnixStream;
 
 use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint;
+use crate::lanes::strangers::{Stranger, persist};
 use crate::lanes::tcp::handshake::{Proven, Role};
-use crate::lanes::{shm, tcp};
+use crate::lanes::{descriptors, shm, tcp};
 use crate::{Lane, Node};
 
 /// A connection, and its first stream.
@@ -24,10 +25,15 @@ pub(crate) struct QuicCall {
 
 impl QuicCall {
     /// Also gives who is calling.
-    pub async fn greet(incoming: Incoming) -> io::Result<(NodeId, Self)> {
-        let connection = incoming.await?;
-        let (send, mut receive) = connection.accept_bi().await?;
-        Ok((NodeId(receive.read_u32().await?), Self { connection, send, receive }))
+    pub async fn greet(incoming: Incoming, stranger: Stranger) -> io::Result<(NodeId, Self)> {
+        let greeting = async {
+            let connection = incoming.await?;
+            let (send, mut receive) = connection.accept_bi().await?;
+            Ok((NodeId(receive.read_u32().await?), Self { connection, send, receive }))
+        };
+        let (caller, mut call) = stranger.limit(greeting).await?;
+        // By this the caller knows that it was not dropped for being slow.
+        call.send.write_u8(0).await.map(|()| (caller, call))
     }
 }
 
@@ -47,11 +53,13 @@ impl<'a> Callee<'a> {
     /// A socket on which both have proved the key, or `None` if the network is to be tried.
     pub async fn shm(&self, may_fall_back: impl FnOnce() -> bool) -> io::Result<Option<UnixStream>> {
         let Some(name) = self.ours.socket.and(self.theirs.socket) else { return Ok(None) };
-        match shm::handshake::connect(name).await {
-            Ok(mut socket) => {
-                authenticate(&self.node.settings, Lane::Shm, &mut socket, true).await?;
-                Ok(Some(socket))
-            }
+        let attempt = || async {
+            let mut socket = shm::handshake::connect(name).await?;
+            descriptors::check_room_beside(&socket)?;
+            Ok(authenticate(&self.node.settings, Lane::Shm, &mut socket, true).await.map(|_| socket))
+        };
+        match persist(None, attempt).await {
+            Ok(socket) => Ok(Some(socket)),
             Err(error) if may_fall_back() => {
                 tracing::debug!(peer = self.id.0, %error, "no shared memory with this peer");
                 Ok(None)
@@ -68,10 +76,21 @@ impl<'a> Callee<'a> {
 
     /// It never times out, since the callee's thread may be busy; the membership actor tells if it died.
     pub async fn quic(&self, endpoint: &Endpoint) -> io::Result<QuicCall> {
-        let connection = endpoint::connect(endpoint, self.address(self.theirs.quic_port, "UDP").await?).await?;
-        let (mut send, receive) = connection.open_bi().await?;
-        send.write_u32(self.node.id().0).await?;
-        Ok(QuicCall { connection, send, receive })
+        let address = self.address(self.theirs.quic_port, "UDP").await?;
+        let call = || async {
+            let connection = endpoint::connect(endpoint, address).await?;
+            let (mut send, mut receive) = connection.open_bi().await?;
+            send.write_u32(self.node.id().0).await?;
+            receive.read_u8().await?;
+            Ok(QuicCall { connection, send, receive })
+        };
+        let attempt = || async {
+            match call().await {
+                Err(error) if !endpoint::was_dropped(&error) => Err(error),
+                called => Ok(called),
+            }
+        };
+        persist(None, attempt).await
     }
 
     /// `None` if the callee prefers its own link.

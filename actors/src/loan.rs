@@ -89,12 +89,12 @@ impl Borrowing {
 
     pub fn shared(&self, at: u64, len: usize) -> Result<&[u8]> {
         let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
-        lease.bytes(at, len).map_err(Error::malformed)
+        lease.bytes(at, len).map_err(mapping_failure)
     }
 
     pub fn write_back(&mut self, at: u64, bytes: &[u8]) -> Result<()> {
         let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
-        lease.write_back(at, bytes).map_err(Error::malformed)
+        lease.write_back(at, bytes).map_err(mapping_failure)
     }
 
     pub fn read_heap(&self, at: u64, into: &mut [u8]) -> Result<()> {
@@ -107,6 +107,14 @@ impl Borrowing {
 
 fn not_a_neighbour() -> Error {
     Error::malformed("a rank lent its shared memory to itself")
+}
+
+#[cold]
+fn mapping_failure(error: io::Error) -> Error {
+    match error.raw_os_error() {
+        Some(_) => Error::system("map a neighbour's shared memory (see `ulimit -v`)", error),
+        None => Error::malformed(error),
+    }
 }
 
 fn heap_failure(lender: NodeId, error: io::Error) -> Error {
@@ -166,7 +174,7 @@ impl Peer {
             let own = is_own.then(|| Borrowing::FromItself { arena: self.memory.arena.clone(), ticket });
             return own.filter(Borrowing::stands).ok_or(Unread::Revoked);
         };
-        let lease = Lease::new(arena, ticket).map_err(Error::malformed)?.ok_or(Unread::Revoked)?;
+        let lease = Lease::new(arena, ticket).map_err(mapping_failure)?.ok_or(Unread::Revoked)?;
         Ok(Borrowing::FromNeighbour { lender: self.id, lease, heap })
     }
 

@@ -1,12 +1,13 @@
 //! What a process says of itself when it joins a job.
 
+use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 
 use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
 
 use crate::Settings;
-use crate::lanes::{Listeners, Scope};
+use crate::lanes::{Listeners, Scope, interfaces};
 use crate::membership::{Lifeline, Posts};
 
 /// All that a rank listens on, opened before it joins.
@@ -53,12 +54,16 @@ impl Sockets {
     }
 }
 
-/// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets.
+/// Equal for ranks that share a kernel and a network namespace, and so can reach each other's Unix sockets. Clones of
+/// a running virtual machine agree in both numbers, but seldom in their addresses. Joining finds out the rest.
 fn machine() -> u64 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
     let namespace = std::fs::metadata("/proc/thread-self/ns/net").map(|namespace| namespace.ino());
     match (boot, namespace) {
-        (Ok(boot), Ok(namespace)) => digest([&boot[..], &namespace.to_le_bytes()]),
+        (Ok(boot), Ok(namespace)) => {
+            let addresses: BTreeSet<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
+            digest([&boot[..], &namespace.to_le_bytes(), format!("{addresses:?}").as_bytes()])
+        }
         _ => crate::settings::random() as u64,
     }
 }

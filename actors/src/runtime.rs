@@ -91,12 +91,13 @@ impl Unlinked {
 
 impl Runtime {
     /// Returns once every rank of the job has joined.
-    pub async fn start(settings: Settings) -> Result<Self> {
+    pub async fn start(mut settings: Settings) -> Result<Self> {
         let sockets = Sockets::open(&settings)?;
         let (profile, Sockets { membership, data, windows }) = (sockets.profile(&settings), sockets);
         let (event_sender, events) = mpsc::unbounded_channel();
         let (membership, joined, thread) =
             Membership::start(settings.clone(), membership, profile, event_sender).await?;
+        settings.key = settings.key.of_job(joined.members[0].lifeline);
         let endpoint = data.quic.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
         let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
         tracing::info!(rank = joined.me.0, size = joined.members.len(), "joined the job");

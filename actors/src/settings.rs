@@ -25,6 +25,11 @@ impl Key {
         format!("{:032x}{:032x}", random(), random())
     }
 
+    /// Jobs may share a key, and a port may pass from one to another. Each one's links use a key of its own.
+    pub(crate) fn of_job(&self, nonce: u128) -> Self {
+        Self(hmac::Key::new(hmac::HMAC_SHA256, &self.derive("job", &[&nonce.to_le_bytes()])))
+    }
+
     /// 32 bytes that only a holder of the key can compute.
     pub(crate) fn derive(&self, purpose: &str, parts: &[&[u8]]) -> [u8; 32] {
         let tag = hmac::sign(&self.0, &[purpose.as_bytes(), &parts.concat()].concat());

@@ -80,6 +80,7 @@ impl Agent {
             let refused = |error| Error::system(&format!("work in {directory:?}"), format!("{error}; see --wdir"));
             std::fs::metadata(std::path::Path::new(directory).join(".")).map_err(refused)?;
         }
+        conga_actors::lanes::descriptors::raise_limit(setup.ranks as usize);
         Ok(Self {
             group: Rc::new(ProcessGroup::new().map_err(|error| Error::system("start ranks", error))?),
             shares: if setup.bind { binding::shares(setup.ranks as usize) } else { Vec::new() },

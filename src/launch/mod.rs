@@ -140,6 +140,7 @@ impl Launch {
     pub fn run(&self) -> Result<u8> {
         // A bad setting is reported once, and not by every rank.
         self.settings()?;
+        conga_actors::lanes::descriptors::raise_limit(self.ranks);
         let placement = match self.hosts.is_empty() {
             true => vec![(Host::local(), self.ranks)],
             false => hosts::place(&self.hosts, self.ranks)?,

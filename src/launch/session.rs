@@ -102,6 +102,7 @@ impl Open {
         let (name, process) = locator.split_once(':')?;
         let process = process.parse().ok()?;
         let stream = UnixStream::connect_addr(&socket(name).ok()?).ok().filter(|stream| is_same_user(stream))?;
+        conga_shm::close_on_fork(&stream);
         stream.set_write_timeout(Some(PATIENCE)).ok()?;
 
         let connection = Arc::new(Connection { stream, is_closed_here: AtomicBool::new(false) });

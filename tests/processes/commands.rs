@@ -77,3 +77,18 @@ fn a_closed_pipe_is_not_a_failure() {
         run(conga(arguments).stdout(writer)).succeeded();
     }
 }
+
+#[test]
+fn doctor_finds_bad_settings_and_limits_before_it_starts_a_job() {
+    run(conga(&["doctor"]).env("CONGA_COSTS", "rdma=off")).failed_with(&["CONGA_COSTS"]);
+    let key = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&key, "a key of sixteen or more").unwrap();
+    let mut shell = command("sh");
+    let script = r#"chmod 644 "$CONGA_KEY_FILE"; ulimit -f 100; ulimit -n 200; exec "$0" doctor"#;
+    shell.args(["-ec", script, env!("CARGO_BIN_EXE_conga")]).env("CONGA_KEY_FILE", key.path());
+    let ended = run(shell.env("CONGA_TIMOUT", "1s").env("CONGA_TIMEOUT", "1m"));
+    ended.failed_with(&["ulimit -f"]);
+    for warning in ["unknown settings: CONGA_TIMOUT\n", "key file", "file size", "open files"] {
+        assert!(ended.out.contains(&format!("warning  {warning}")), "{warning} in {}", ended.out);
+    }
+}

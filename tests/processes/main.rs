@@ -7,6 +7,7 @@ mod crowded;
 mod examples;
 mod faults;
 mod flow;
+mod guests;
 mod hosts;
 mod identity;
 mod joining;

@@ -200,3 +200,55 @@ fn containers_fall_back_and_keep_working() {
     );
     assert_eq!(reports[0].matches("are exact").count(), 2);
 }
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn doctor_names_a_link_that_drops_long_packets() {
+    let hosts = Hosts::new("doctor");
+    (0..2).for_each(|host| hosts.block(host, "meta length > 1400"));
+    let ranks = hosts.start(2, || with(conga(&["doctor"]), &[("CONGA_LANES", "tls"), ("CONGA_TIMEOUT", "10m")]));
+    let ended: Vec<_> = ranks.into_iter().map(Running::finish).collect();
+    assert!(ended.iter().all(|rank| rank.code == Some(1)), "{ended:?}");
+    assert!(ended.iter().any(|rank| rank.err.contains("between rank 0 and rank 1 did not finish")), "{ended:?}");
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn clones_of_one_machine_are_two_hosts() {
+    let rank = as_rank(async |rank: Rank| {
+        assert_eq!(rank.local_id(), rank.id() / 2);
+        everything(rank).await
+    });
+    // Namespaces share their boot id already. This gives them one inode too.
+    let clone = || {
+        let script = r#"mount -t tmpfs none /proc; mkdir -p /proc/sys/kernel/random /proc/thread-self/ns
+            echo one >/proc/sys/kernel/random/boot_id; ln -s /etc/passwd /proc/thread-self/ns/net; exec "$0" "$@""#;
+        let (mut shell, rank) = (command("sh"), rank());
+        shell.args(["-ec", script]).arg(rank.get_program()).args(rank.get_args());
+        shell
+    };
+    let hosts = Hosts::new("clones");
+    finish(hosts.start(4, clone));
+    // As behind NAT, their interfaces no longer show the addresses that tell them apart.
+    for host in 0..2 {
+        let own = format!("192.0.2.{}", host + 1);
+        let routes = format!("ip route add local {own} dev lo; ip route add 192.0.2.0/24 dev wire src {own}");
+        hosts.shell(host, &format!("ip address flush dev wire; {routes}"));
+    }
+    finish(hosts.start(4, clone));
+}
+
+#[test]
+#[ignore = "needs root and cgroup namespaces"]
+fn a_cpu_quota_counts_as_fewer_cpus() {
+    let rank = as_rank(async |rank: Rank| {
+        println!("ranks per CPU: {}", conga::__private::node(&rank).directory()[0].crowding);
+        Ok(())
+    });
+    // The files of both versions, which set nothing.
+    let script = r#"mount -t tmpfs none /sys/fs/cgroup; (cd /sys/fs/cgroup; mkdir cpu; : >cgroup.controllers
+        echo 1000 1000 >cpu.max; echo 1000 | tee cpu/cpu.cfs_quota_us >cpu/cpu.cfs_period_us); exec "$0" "$@""#;
+    let (mut container, job) = (command("unshare"), launched(3, "shm", rank()));
+    container.args(["--cgroup", "--mount", "sh", "-ec", script]).arg(job.get_program()).args(job.get_args());
+    assert!(run(container.env("CONGA_BIND", "on")).succeeded().contains("ranks per CPU: 3\n"));
+}

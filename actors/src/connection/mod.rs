@@ -20,6 +20,7 @@ use quinn::Endpoint;
 use tokio::net::UnixStream;
 use tokio::sync::oneshot;
 
+use crate::lanes::descriptors;
 use crate::lanes::quic::{self, QuicWriter, endpoint};
 use crate::lanes::shm::LINK_END;
 use crate::lanes::tcp::handshake::Role;
@@ -171,7 +172,11 @@ impl Connection {
         match result {
             Ok(Some(link)) => self.open(link, context),
             Ok(None) => {}
-            Err(error) => self.hang_up(endpoint::departure_by(&error), context),
+            Err(error) => match descriptors::shortage(self.connections.node.id(), &error) {
+                // There is nothing to check, and the peer should hear the cause before it guesses at one.
+                Some(cause) => self.handle(Lost(Departure::Unreachable(cause)), context),
+                None => self.hang_up(endpoint::departure_by(&error), context),
+            },
         }
     }
 }

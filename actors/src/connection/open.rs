@@ -11,11 +11,10 @@ use tokio::net::{TcpListener, UnixListener, UnixStream};
 
 use super::{Connections, Knock};
 use crate::dialling::{Callee, QuicCall};
-use crate::lanes::accept_each;
-use crate::lanes::proof::authenticate;
 use crate::lanes::shm::handshake::{self, ShmLink};
 use crate::lanes::tcp::handshake::{Proven, Role};
 use crate::lanes::tcp::{self, Socket};
+use crate::lanes::{Stranger, accept_each, greet_unix};
 use crate::{Lane, Node};
 
 pub(crate) enum Link {
@@ -98,36 +97,38 @@ async fn admit(connections: &Rc<Connections>, called: io::Result<(NodeId, Caller
     }
 }
 
-async fn listen<S: 'static, A>(
+async fn listen<S: 'static>(
     connections: Rc<Connections>,
-    accept: impl AsyncFn() -> io::Result<(S, A)>,
-    greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Caller)> + Copy + 'static,
+    accept: impl AsyncFn() -> io::Result<S>,
+    greet: impl AsyncFn(&Node, S, Stranger) -> io::Result<(NodeId, Caller)> + Copy + 'static,
 ) {
-    let (me, accept) = (connections.node.id(), async || Ok(accept().await?.0));
-    accept_each(me, accept, async move |socket| admit(&connections, greet(&connections.node, socket).await).await)
-        .await;
+    let me = connections.node.id();
+    let greet =
+        async move |caller, stranger| admit(&connections, greet(&connections.node, caller, stranger).await).await;
+    accept_each(me, accept, greet).await;
 }
 
 pub(crate) async fn listen_shm(connections: Rc<Connections>, listener: UnixListener) {
-    let greet = async |node: &Node, mut socket| {
-        Ok((authenticate(&node.settings, Lane::Shm, &mut socket, false).await?, Caller::Shm(socket)))
+    let greet = async |node: &Node, mut socket, stranger| {
+        Ok((greet_unix(&node.settings, &mut socket, stranger).await?, Caller::Shm(socket)))
     };
-    listen(connections, async || listener.accept().await, greet).await;
+    listen(connections, async || Ok(listener.accept().await?.0), greet).await;
 }
 
 pub(crate) async fn listen_tcp(connections: Rc<Connections>, listener: TcpListener) {
-    let greet = async |node: &Node, stream| {
-        tcp::handshake::greet(node, stream).await.map(|(id, role, proven)| (id, Caller::Tcp(role, proven)))
+    let greet = async |node: &Node, stream, stranger| {
+        tcp::handshake::greet(node, stream, stranger).await.map(|(id, role, proven)| (id, Caller::Tcp(role, proven)))
     };
-    listen(connections, async || listener.accept().await, greet).await;
+    listen(connections, async || Ok(listener.accept().await?.0), greet).await;
 }
 
 pub(crate) async fn listen_quic(connections: Rc<Connections>, endpoint: Endpoint) {
-    while let Some(incoming) = endpoint.accept().await {
-        let connections = connections.clone();
-        actix::spawn(async move {
-            let called = QuicCall::greet(incoming).await;
-            admit(&connections, called.map(|(id, call)| (id, Caller::Quic(call.connection, call.send)))).await;
-        });
-    }
+    let greet = async |_: &Node, incoming, stranger| {
+        QuicCall::greet(incoming, stranger).await.map(|(id, call)| (id, Caller::Quic(call.connection, call.send)))
+    };
+    let accept = async || match endpoint.accept().await {
+        Some(incoming) => Ok(incoming),
+        None => std::future::pending().await,
+    };
+    listen(connections, accept, greet).await;
 }

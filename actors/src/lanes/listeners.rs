@@ -2,13 +2,17 @@
 
 use std::io;
 use std::net::{TcpListener, UdpSocket};
-use std::os::unix::net::UnixListener;
-use std::time::Duration;
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::time::{Duration, Instant};
 
+use conga_core::timers::LONG_WAIT;
 use conga_core::wire::Doors;
 use conga_core::{Error, NodeId, Result};
+use futures::FutureExt;
+use tokio::net::UnixStream;
 
-use super::{Scope, shm};
+use super::proof::authenticate;
+use super::{Scope, Stranger, Strangers, shm};
 use crate::{Lane, Settings};
 
 /// They belong to no runtime yet.
@@ -38,22 +42,41 @@ impl Listeners {
     }
 }
 
-/// Greets each caller in a task of its own.
+/// Greets each caller in a task of its own. The greeting must put the proof of the key under the stranger's limit.
 pub(crate) async fn accept_each<S: 'static>(
     me: NodeId,
     accept: impl AsyncFn() -> io::Result<S>,
-    greet: impl AsyncFn(S) + Clone + 'static,
+    greet: impl AsyncFn(S, Stranger) + Clone + 'static,
 ) {
+    const PAUSE: Duration = Duration::from_millis(50);
+    let reserve = || UnixDatagram::unbound().ok();
+    let (strangers, mut spare, mut alerted) = (Strangers::of_links(), reserve(), None::<Instant>);
     loop {
         match accept().await {
             Ok(caller) => {
-                let greet = greet.clone();
-                actix::spawn(async move { greet(caller).await });
+                let (greet, stranger) = (greet.clone(), strangers.admit().await);
+                actix::spawn(async move { greet(caller, stranger).await });
+                spare = spare.or_else(reserve);
             }
             Err(error) => {
-                alert!("rank {} cannot accept a link: {error}", me.0);
-                tokio::time::sleep(Duration::from_secs(1)).await;
+                if alerted.is_none_or(|at| at.elapsed() > LONG_WAIT) {
+                    alert!("rank {} cannot accept a link: {error}", me.0);
+                    alerted = Some(Instant::now());
+                }
+                // With no descriptor left, the caller would wait for ever. One that is dropped tries again, and then
+                // takes another lane or fails.
+                drop(spare);
+                drop(accept().now_or_never());
+                spare = reserve();
+                tokio::time::sleep(PAUSE).await;
             }
         }
     }
+}
+
+/// The callee's first step on a Unix socket.
+pub(crate) async fn greet_unix(settings: &Settings, socket: &mut UnixStream, stranger: Stranger) -> io::Result<NodeId> {
+    conga_shm::close_on_fork(&*socket);
+    super::descriptors::check_room_beside(socket)?;
+    stranger.limit(authenticate(settings, Lane::Shm, socket, false)).await
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod body;
 mod crypto;
+pub mod descriptors;
 mod listeners;
 pub(crate) mod local;
 mod order;
@@ -11,7 +12,7 @@ pub(crate) mod proof;
 pub(crate) mod quic;
 mod scope;
 pub(crate) mod shm;
-mod strangers;
+pub(crate) mod strangers;
 pub(crate) mod tcp;
 
 use std::sync::Arc;
@@ -20,13 +21,13 @@ pub use body::Body;
 use conga_core::Result;
 use conga_core::selection::Protocol;
 use conga_core::wire::{Decoded, Decoder, Header};
-pub(crate) use listeners::{Listeners, accept_each};
+pub(crate) use listeners::{Listeners, accept_each, greet_unix};
 pub(crate) use order::Order;
 pub use parcel::Parcel;
 pub(crate) use parcel::TINY_BYTES;
 pub(crate) use scope::Scope;
 pub use scope::interfaces;
-pub(crate) use strangers::Strangers;
+pub(crate) use strangers::{Stranger, Strangers};
 
 use crate::memory::Pooled;
 use crate::{Lane, Node, Peer};

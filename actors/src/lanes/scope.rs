@@ -66,6 +66,7 @@ impl Scope {
         let open = |ip: IpAddr| {
             let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
             let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+            conga_shm::close_on_fork(&socket);
             if ip == Ipv6Addr::UNSPECIFIED {
                 sockopt::set_ipv6_v6only(&socket, false)?;
             }

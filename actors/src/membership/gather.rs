@@ -10,8 +10,8 @@ use futures::StreamExt;
 use quinn::Endpoint;
 use tokio::time::Instant;
 
-use super::beacon;
 use super::channel::{Channel, conga_error, receive, send, send_encoded};
+use super::{beacon, clones};
 use crate::Settings;
 use crate::lanes::Strangers;
 use crate::lanes::quic::endpoint;
@@ -71,7 +71,8 @@ pub(super) async fn gather(
         }
     }
 
-    let (profiles, mut channels): (Vec<_>, Vec<_>) = joined.into_values().unzip();
+    let (mut profiles, mut channels): (Vec<_>, Vec<_>) = joined.into_values().unzip();
+    clones::tell_apart(&own, &mut profiles, &mut channels).await;
     let directory = directory(settings, [own].into_iter().chain(profiles).collect());
     let hidden = directory.members.iter().position(Member::is_on_loopback);
     if let Some(rank) = hidden.filter(|_| directory.members.iter().any(|member| member.host != 0)) {

@@ -16,8 +16,8 @@ use futures::stream::FuturesUnordered;
 use quinn::{ConnectionError, Endpoint};
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::beacon;
 use super::channel::{Channel, NOBODY, conga_error, receive, send};
+use super::{beacon, clones};
 use crate::Settings;
 use crate::lanes::Scope;
 use crate::lanes::quic::endpoint::{self, Purpose};
@@ -131,7 +131,14 @@ impl Joining<'_> {
             self.problem.replace(lateness.into());
             let exchange = async {
                 send(&mut channel.sender, &request).await?;
-                receive(&mut channel.receiver).await
+                loop {
+                    match receive(&mut channel.receiver).await? {
+                        Membership::Probe(lifeline) => {
+                            send(&mut channel.sender, &Membership::Reached(clones::reaches(lifeline).await)).await?;
+                        }
+                        answer => return io::Result::Ok(answer),
+                    }
+                }
             };
             // The root knows who is missing, so it gets a moment to say so.
             let answer = timeout_at(self.deadline + ATTEMPT, exchange).await.map_err(|_| self.late())?;
@@ -139,6 +146,9 @@ impl Joining<'_> {
                 Ok(Membership::Welcome(mut directory, admission))
                     if fits(self.settings, &directory, &admission, &channel) =>
                 {
+                    if let Some(admission) = &admission {
+                        clones::check_newcomer(&directory, admission).await?;
+                    }
                     let host = directory.members[channel.peer.index()].host;
                     let there = directory.members.iter_mut().filter(|member| member.host == host);
                     there.for_each(|member| member.seen_at(channel.address()));

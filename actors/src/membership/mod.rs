@@ -5,6 +5,7 @@ mod actor;
 mod agreeing;
 mod beacon;
 mod channel;
+mod clones;
 mod gather;
 mod inquiry;
 mod join;

@@ -134,7 +134,9 @@ impl Network {
             return vec![Ipv4Addr::LOCALHOST.into()];
         }
         let others = member.addresses.iter().filter(|ip| Some(**ip) != known && !self.0.own.addresses.contains(ip));
-        known.into_iter().chain(others.copied()).collect()
+        let found: Vec<_> = known.into_iter().chain(others.copied()).collect();
+        // With no address but this host's, it may be here after all, and have started before the host gained one.
+        if found.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { found }
     }
 
     async fn dial(self, id: NodeId) {
@@ -144,9 +146,6 @@ impl Network {
             (self.addresses(member, routes.get(&member.host).copied()), member.membership_port, member.lifeline)
         };
         let dialled = async {
-            if addresses.is_empty() {
-                return Err(std::io::Error::other("it has no address but those of this host; set CONGA_INTERFACE"));
-            }
             let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
             let (mut channel, _) =
                 select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;

@@ -43,6 +43,7 @@ fn address(name: u128) -> io::Result<SocketAddrUnix> {
 impl Notes {
     pub fn open(name: u128, key: Key) -> io::Result<Self> {
         let listener = socket()?;
+        conga_shm::close_on_fork(&listener);
         net::bind(&listener, &address(name)?)?;
         net::listen(&listener, i32::MAX)?;
         Ok(Self { name, listener: listener.into(), key, spare: Some(socket()?), read: HashMap::new() })

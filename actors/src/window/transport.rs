@@ -15,11 +15,10 @@ use tokio::net::{TcpListener, UnixListener};
 use super::actor::{Accepted, Vigil, WindowActor};
 use super::courier::Courier;
 use crate::dialling::{Callee, QuicCall};
-use crate::lanes::proof::authenticate;
 use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::lanes::shm::handshake::{receive_file, send_file};
 use crate::lanes::tcp::handshake::{self as tcp, Role};
-use crate::lanes::{Listeners, Scope, accept_each};
+use crate::lanes::{Listeners, Scope, Stranger, accept_each, greet_unix};
 use crate::{Lane, Node};
 
 pub(super) type Reading = Box<dyn AsyncRead + Unpin + Send>;
@@ -70,15 +69,15 @@ impl Dialler {
         if let Some(endpoint) = endpoint.and_then(|opened| dialler.heard(opened)) {
             let accept =
                 async move || endpoint.accept().await.ok_or_else(|| io::Error::other("its endpoint is closed"));
-            dialler.answer(accept, async |_, incoming: quinn::Incoming| {
-                QuicCall::greet(incoming).await.map(|(origin, call)| (origin, Pipe::quic(call)))
+            dialler.answer(accept, async |_, incoming: quinn::Incoming, stranger| {
+                QuicCall::greet(incoming, stranger).await.map(|(origin, call)| (origin, Pipe::quic(call)))
             });
         }
         if let Some(listener) = tcp.and_then(|listener| dialler.heard(TcpListener::from_std(listener))) {
             dialler.answer(
                 async move || Ok(listener.accept().await?.0),
-                async |node, stream| {
-                    let (origin, _, proven) = tcp::greet(node, stream).await?;
+                async |node, stream, stranger| {
+                    let (origin, _, proven) = tcp::greet(node, stream, stranger).await?;
                     Ok((origin, Pipe::new(proven.answer(true).await?.into_duplex(), false)))
                 },
             );
@@ -86,8 +85,8 @@ impl Dialler {
         if let Some(listener) = unix.and_then(|(_, listener)| dialler.heard(UnixListener::from_std(listener))) {
             dialler.answer(
                 async move || Ok(listener.accept().await?.0),
-                async |node, mut socket| {
-                    let origin = authenticate(&node.settings, Lane::Shm, &mut socket, false).await?;
+                async |node, mut socket, stranger| {
+                    let origin = greet_unix(&node.settings, &mut socket, stranger).await?;
                     send_file(&socket, node.windows.file.file()).await?;
                     Ok((origin, Pipe::new(socket, true)))
                 },
@@ -114,15 +113,17 @@ impl Dialler {
     fn answer<S: 'static>(
         &self,
         accept: impl AsyncFn() -> io::Result<S> + 'static,
-        greet: impl AsyncFn(&Node, S) -> io::Result<(NodeId, Pipe)> + Copy + 'static,
+        greet: impl AsyncFn(&Node, S, Stranger) -> io::Result<(NodeId, Pipe)> + Copy + 'static,
     ) {
         let (node, actor) = (self.node.clone(), self.actor.clone());
-        actix::spawn(accept_each(node.id(), accept, async move |caller| match greet(&node, caller).await {
-            Ok((origin, pipe)) => {
-                node.seats.until_taken(origin).await;
-                actor.do_send(Accepted(origin, pipe));
+        actix::spawn(accept_each(node.id(), accept, async move |caller, stranger| {
+            match greet(&node, caller, stranger).await {
+                Ok((origin, pipe)) => {
+                    node.seats.until_taken(origin).await;
+                    actor.do_send(Accepted(origin, pipe));
+                }
+                Err(error) => tracing::debug!(%error, "turned a caller away"),
             }
-            Err(error) => tracing::debug!(%error, "turned a caller away"),
         }));
     }
 

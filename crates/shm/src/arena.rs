@@ -13,10 +13,10 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate, ftruncate};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::loan::first_ticket;
-use crate::mapping::{Mapping, create_file};
+use crate::mapping::{Mapping, create_file, grow_file};
 
 const PAGE: u64 = 4096;
 /// Large heap buffers begin near the start of a page, and glibc copies backwards, up to a sixth slower, to a place
@@ -193,7 +193,7 @@ impl Arena {
         let segment = (segment_of(*end)..SEGMENTS).find(fits).ok_or(io::ErrorKind::OutOfMemory)?;
         if self.segments[segment].get().is_none() {
             // It may be longer already, from a segment that could not be mapped, and it is sealed against shrinking.
-            ftruncate(&self.file, segment_start(segment + 1).max(rustix::fs::fstat(&self.file)?.st_size as u64))?;
+            grow_file(&self.file, segment_start(segment + 1).max(rustix::fs::fstat(&self.file)?.st_size as u64))?;
             let mapping = map_segment(self.file(), segment)?;
             self.segments[segment].get_or_init(|| mapping);
         }

@@ -11,6 +11,8 @@ mod anchored;
 mod arena;
 mod doorbell;
 #[cfg(not(loom))]
+mod fork;
+#[cfg(not(loom))]
 mod heap;
 #[cfg(not(loom))]
 mod link;
@@ -33,6 +35,7 @@ pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 pub use {
     anchored::{Anchored, View},
     arena::{Arena, Block},
+    fork::close_on_fork,
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},
     loan::{Lease, Loan},

@@ -1,18 +1,27 @@
 //! Sealed memfds, which leave no file behind, and their mappings.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, memfd_create};
+use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::process::{Resource, getrlimit};
 
 /// An empty file that can only grow, so that a mapping of it stays valid.
 pub(crate) fn create_file(name: &str) -> io::Result<OwnedFd> {
     let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
     fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
     Ok(file)
+}
+
+/// Fails where `ftruncate` would raise SIGXFSZ, which ends a process: `ulimit -f` holds for memfds too.
+pub(crate) fn grow_file(file: impl AsFd, len: u64) -> io::Result<()> {
+    if getrlimit(Resource::Fsize).current.is_some_and(|most| len > most) {
+        return Err(rustix::io::Errno::FBIG.into());
+    }
+    Ok(ftruncate(file, len)?)
 }
 
 #[derive(Debug)]

@@ -50,6 +50,15 @@ impl PeerArena {
         Ok(PeerBlock { arena: self.clone(), offset, data, len })
     }
 
+    /// Frees a block whose segment there is no room to map, if there is room for one page.
+    pub fn discard(&self, offset: u64) {
+        /// The largest that Linux has. Every segment is a multiple of it.
+        const PAGE: u64 = 64 << 10;
+        if let Ok(mapping) = Mapping::new(self.file.as_fd(), offset - offset % PAGE, PAGE as usize) {
+            mapping.word((offset % PAGE) as usize).store(FREE, Release);
+        }
+    }
+
     #[inline]
     fn place(&self, offset: u64) -> io::Result<(&Mapping, usize)> {
         let segment = segment_of(offset);

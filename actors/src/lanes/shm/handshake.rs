@@ -6,10 +6,13 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
+use std::time::Duration;
 
 use conga_core::NodeId;
 use conga_core::selection::{Abilities, Lane, Protocol, Route, Verdict};
-use conga_shm::{LinkEnd, PeerArena, PeerHeap};
+use conga_core::timers::LONG_WAIT;
+use conga_shm::{LinkEnd, PeerArena, PeerHeap, close_on_fork};
+use rustix::io::Errno;
 use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
@@ -34,11 +37,36 @@ fn address(name: u128) -> String {
 
 pub(crate) fn listen() -> io::Result<(u128, UnixListener)> {
     let name = random();
-    Ok((name, UnixListener::bind(address(name))?))
+    let listener = UnixListener::bind(address(name))?;
+    close_on_fork(&listener);
+    Ok((name, listener))
 }
 
+/// Waits while the backlog is full.
 pub(crate) async fn connect(name: u128) -> io::Result<UnixStream> {
-    UnixStream::connect(address(name)).await
+    let attempt = async || UnixStream::connect(address(name)).await;
+    retry_while(Errno::AGAIN, "the backlog of a neighbour's Unix socket is full", attempt)
+        .await
+        .inspect(|socket| close_on_fork(socket))
+}
+
+/// The kernel gives no notice when these conditions end.
+async fn retry_while<T, F>(code: Errno, condition: &str, attempt: impl Fn() -> F) -> io::Result<T>
+where
+    F: Future<Output = io::Result<T>>,
+{
+    const PAUSE: Duration = Duration::from_millis(10);
+    let mut waited = Duration::ZERO;
+    loop {
+        match attempt().await {
+            Err(error) if Errno::from_io_error(&error) == Some(code) => tokio::time::sleep(PAUSE).await,
+            result => return result,
+        }
+        waited += PAUSE;
+        if waited == LONG_WAIT {
+            alert!("a link has waited for {waited:?} because {condition}");
+        }
+    }
 }
 
 pub(crate) async fn establish(
@@ -47,16 +75,20 @@ pub(crate) async fn establish(
     mut socket: UnixStream,
     dialling: bool,
 ) -> io::Result<ShmLink> {
-    let end = if dialling {
-        LinkEnd::open(receive_file(&socket).await?.as_fd())?
+    // They take turns, so that no file is on its way to a rank that is itself waiting to send one.
+    let (end, file) = if dialling {
+        let end = LinkEnd::open(receive_file(&socket).await?.as_fd())?;
+        let file = receive_file(&socket).await?;
+        send_file(&socket, node.memory.arena.file()).await?;
+        (end, file)
     } else {
         let (end, file) = LinkEnd::create()?;
         send_file(&socket, file.as_fd()).await?;
-        end
+        drop(file);
+        send_file(&socket, node.memory.arena.file()).await?;
+        (end, receive_file(&socket).await?)
     };
-    send_file(&socket, node.memory.arena.file()).await?;
     socket.write_u64(PeerHeap::beacon()).await?;
-    let file = receive_file(&socket).await?;
     let beacon = socket.read_u64().await?;
     // Some sandboxes kill a process for trying.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
@@ -71,13 +103,14 @@ pub(crate) async fn establish(
     let peer = Knocker { bell: end.peer_bell, socket: socket.clone() };
     Ok(ShmLink {
         writer: ShmWriter::new(end.producers, node.memory.clone(), with, peer.clone()),
-        reader: ShmReader { rings: end.consumers, arena: arena.clone(), bell: end.own_bell, peer },
+        reader: ShmReader { rings: end.consumers, arena: arena.clone(), me: node.id(), bell: end.own_bell, peer },
         neighbour: Neighbour { arena, heap },
         abilities: Abilities { reads_heap, ..Lane::Shm.abilities() },
         socket,
     })
 }
 
+/// All of a user's processes together may have only as many files on their way as the sender may have open.
 pub(crate) async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> {
     let send = || {
         let (mut space, files) = ([MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))], [file]);
@@ -85,7 +118,8 @@ pub(crate) async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::
         control.push(SendAncillaryMessage::ScmRights(&files));
         Ok(net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, net::SendFlags::NOSIGNAL).map(drop)?)
     };
-    socket.async_io(Interest::WRITABLE, send).await
+    let condition = "this user's processes are passing more files than `ulimit -n` allows";
+    retry_while(Errno::TOOMANYREFS, condition, || socket.async_io(Interest::WRITABLE, send)).await
 }
 
 pub(crate) async fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
@@ -100,8 +134,21 @@ pub(crate) async fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
         });
         file.ok_or_else(|| match received.bytes {
             0 => io::ErrorKind::UnexpectedEof.into(),
-            _ => io::Error::other("no file descriptor arrived; is `ulimit -n` too low?"),
+            // The kernel drops a file that it has no number for.
+            _ => Errno::MFILE.into(),
         })
     };
     socket.async_io(Interest::READABLE, receive).await
+}
+
+#[cfg(test)]
+#[tokio::test]
+async fn a_full_backlog_is_waited_out() {
+    let (name, listener) = listen().unwrap();
+    net::listen(&listener, 0).unwrap();
+    let _first = connect(name).await.unwrap();
+    let mut second = std::pin::pin!(connect(name));
+    assert!(futures::poll!(&mut second).is_pending());
+    listener.accept().await.unwrap();
+    second.await.unwrap();
 }

@@ -5,7 +5,7 @@ pub(crate) mod handshake;
 use std::sync::Arc;
 
 use conga_core::limits::{Limits, SLICE_BYTES};
-use conga_core::memory::MemoryFailure;
+use conga_core::memory::{DomainKind, MemoryFailure, MemoryKind};
 use conga_core::selection::{Abilities, Lane, Protocol};
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use conga_core::{Error, NodeId, Result};
@@ -164,8 +164,21 @@ impl LaneWriter for ShmWriter {
 pub(crate) struct ShmReader {
     rings: [Consumer; RINGS],
     arena: Arc<PeerArena>,
+    me: NodeId,
     pub bell: Doorbell,
     peer: Knocker,
+}
+
+/// A block that this rank has no room to map fails only its own frame.
+#[cold]
+fn unmapped(arena: &PeerArena, me: NodeId, offset: u64, len: usize, error: std::io::Error) -> Result<Body<'static>> {
+    if error.raw_os_error().is_none() {
+        return Err(Error::malformed(error));
+    }
+    arena.discard(offset);
+    let mut failure = MemoryFailure::physical(MemoryKind::Shared, len, None);
+    (failure.domain.kind, failure.domain.rank) = (DomainKind::Staging, me.index());
+    Ok(Body::Lost(Box::new(failure)))
 }
 
 impl ShmReader {
@@ -207,7 +220,11 @@ impl ShmReader {
             let body = if len == rest.len() {
                 Body::Borrowed(rest)
             } else if let Ok(offset) = Offset::try_from(rest) {
-                Body::Adopted(self.arena.adopt(u64::from_ne_bytes(offset), len).map_err(Error::malformed)?)
+                let offset = u64::from_ne_bytes(offset);
+                match self.arena.adopt(offset, len) {
+                    Ok(block) => Body::Adopted(block),
+                    Err(error) => unmapped(&self.arena, self.me, offset, len, error)?,
+                }
             } else if let Ok(failure) = Failure::try_from(rest) {
                 Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure))))
             } else {

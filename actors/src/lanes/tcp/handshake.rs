@@ -14,15 +14,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
+use super::quiet::Quiet;
+use crate::lanes::strangers::{Stranger, persist};
 use crate::lanes::{crypto, proof};
 use crate::{Lane, Node};
 
-/// How long a caller has to prove the key. A rank that was too busy to do so dials again.
-const PROOF_TIME: Duration = Duration::from_secs(10);
-const ATTEMPTS: usize = 8;
-/// Of those that run out of time. That usually says that a rank was busy, but a path that drops the handshake looks
-/// the same.
-const SLOW_ATTEMPTS: usize = 30;
+/// A slow handshake usually says that a rank was busy, but a path that drops it looks the same.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Socket {
     pub stream: TcpStream,
@@ -45,7 +43,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Duplex for S {}
 /// A connection whose other end has proved the key.
 pub(crate) enum Proven {
     Plain(TcpStream),
-    Encrypted(Box<TlsStream<TcpStream>>),
+    Encrypted(Box<TlsStream<Quiet>>),
 }
 
 impl Proven {
@@ -73,8 +71,8 @@ impl Proven {
     }
 
     pub fn into_socket(self) -> Socket {
-        fn parts(inner: (TcpStream, impl Into<rustls::Connection>)) -> Socket {
-            Socket { stream: inner.0, tls: Some(Box::new(inner.1.into())) }
+        fn parts(inner: (Quiet, impl Into<rustls::Connection>)) -> Socket {
+            Socket { stream: inner.0.0, tls: Some(Box::new(inner.1.into())) }
         }
         match self {
             Self::Plain(stream) => Socket { stream, tls: None },
@@ -87,6 +85,7 @@ impl Proven {
 }
 
 async fn prove(node: &Node, lane: Lane, mut stream: TcpStream, dialling: bool) -> io::Result<Proven> {
+    conga_shm::close_on_fork(&stream);
     stream.set_nodelay(true)?;
     if lane == Lane::Tcp {
         proof::authenticate(&node.settings, lane, &mut stream, dialling).await?;
@@ -95,8 +94,8 @@ async fn prove(node: &Node, lane: Lane, mut stream: TcpStream, dialling: bool) -
     let (client, server) = crypto::configure(&node.settings.key).map_err(io::Error::other)?;
     let name = ServerName::try_from("conga").map_err(io::Error::other)?;
     Ok(Proven::Encrypted(Box::new(match dialling {
-        true => TlsConnector::from(client).connect(name, stream).await?.into(),
-        false => TlsAcceptor::from(server).accept(stream).await?.into(),
+        true => TlsConnector::from(client).connect(name, Quiet(stream)).await?.into(),
+        false => TlsAcceptor::from(server).accept(Quiet(stream)).await?.into(),
     })))
 }
 
@@ -108,28 +107,14 @@ pub(crate) async fn dial(node: &Node, address: SocketAddr, role: Role) -> io::Re
         proven.say(&[&node.id().0.to_le_bytes()[..], &[role.priority as u8, role.opens.into()]].concat()).await?;
         io::Result::Ok((proven.io().read_u8().await? != 0).then_some(proven))
     };
-    let (mut refused, mut slow) = (0, 0);
-    loop {
-        let began = std::time::Instant::now();
-        let error = match attempt(TcpStream::connect(address).await?).await {
-            Ok(answer) => return Ok(answer),
-            Err(error) => error,
-        };
-        match began.elapsed() < PROOF_TIME {
-            true => refused += 1,
-            false => slow += 1,
-        }
-        if refused == ATTEMPTS {
-            return Err(error);
-        } else if slow == SLOW_ATTEMPTS {
-            let problem = format!("{slow} handshakes over {} with {address} ran out of time", role.lane);
-            return Err(io::Error::new(io::ErrorKind::TimedOut, problem));
-        }
-        tracing::debug!(%address, %error, "dialling again");
-    }
+    persist(Some(PATIENCE), || async { Ok(attempt(TcpStream::connect(address).await?).await) }).await
 }
 
-pub(crate) async fn greet(node: &Node, mut stream: TcpStream) -> io::Result<(NodeId, Role, Proven)> {
+pub(crate) async fn greet(
+    node: &Node,
+    mut stream: TcpStream,
+    stranger: Stranger,
+) -> io::Result<(NodeId, Role, Proven)> {
     let greeting = async {
         let allowed = |lane: &Lane| matches!(lane, Lane::Tls | Lane::Tcp) && node.settings.lanes.contains(lane);
         let lane = Lane::from_repr(stream.read_u8().await?).filter(allowed);
@@ -140,5 +125,5 @@ pub(crate) async fn greet(node: &Node, mut stream: TcpStream) -> io::Result<(Nod
         let priority = Priority::from_repr(priority).ok_or_else(|| io::Error::other("it named no priority"))?;
         Ok((NodeId(u32::from_le_bytes(id)), Role { lane, priority, opens: opens != 0 }, proven))
     };
-    tokio::time::timeout(PROOF_TIME, greeting).await?
+    stranger.limit(greeting).await
 }

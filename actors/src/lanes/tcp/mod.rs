@@ -5,6 +5,7 @@
 
 pub(crate) mod handshake;
 mod pipe;
+mod quiet;
 
 use std::future::poll_fn;
 use std::io;

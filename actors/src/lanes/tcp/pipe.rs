@@ -10,8 +10,10 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoder, HEADER_BYTES, Header};
 use conga_core::{Error, Result};
 use smallvec::SmallVec;
+use tokio::io::Interest;
 use tokio::net::TcpStream;
 
+use super::quiet::send_vectored;
 use crate::lanes::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::{Memories, Pooled};
@@ -33,7 +35,7 @@ impl Write for Raw<'_> {
 
     fn write_vectored(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
         if parts.iter().map(|part| part.len()).sum::<usize>() > JOINED_BYTES {
-            return self.0.try_write_vectored(parts);
+            return self.0.try_io(Interest::WRITABLE, || send_vectored(self.0, parts));
         }
         let mut joined = SmallVec::<[u8; JOINED_BYTES]>::new();
         parts.iter().for_each(|part| joined.extend_from_slice(part));

@@ -176,6 +176,9 @@ pub enum Membership {
     /// The first message on any other connection. It names the callee by its lifeline, since a rank of another job
     /// with the same key may have taken its port.
     Watch(u128),
+    /// From the root: can the receiver reach this lifeline, which seems to be on its host?
+    Probe(u128),
+    Reached(bool),
     Welcome(Directory, Option<Box<Admission>>),
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),

@@ -11,12 +11,12 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate, ftruncate};
+use rustix::fs::{FallocateFlags, fallocate};
 
 use super::duct::{self, Cells};
 use super::lock::{FIXED_WORDS, Lock};
 use super::numbers::Number;
-use crate::mapping::{Mapping, create_file};
+use crate::mapping::{Mapping, create_file, grow_file};
 
 /// The largest page size, to which mappings must be aligned.
 const ALIGNMENT: u64 = 64 << 10;
@@ -65,7 +65,7 @@ impl WindowFile {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         *end += (extent.total() as u64).next_multiple_of(ALIGNMENT);
-        ftruncate(&self.file, *end)?;
+        grow_file(&self.file, *end)?;
         let memory = WindowMemory::map(self.file(), extent)?;
         memory.mapping.word(0).store(1, Release);
         Ok(memory)

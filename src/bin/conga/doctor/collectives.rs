@@ -4,6 +4,7 @@ use conga::choreography::{Choreography, builtins};
 use conga::prelude::*;
 use conga::{Algorithm, Collective, DataType, ReduceOp};
 
+use super::watchdog::{STEP_TIME, Watchdog};
 use crate::case::{Buffers, Calls, Case, Fallible, Report};
 
 /// Empty, fewer than the ranks, one algorithm's range, and another's.
@@ -34,7 +35,7 @@ fn cases(ranks: usize, long: usize) -> Vec<(Case, Option<Algorithm>)> {
     cases
 }
 
-pub async fn check(rank: &Rank, kinds: [Buffers; 2]) -> Fallible<()> {
+pub async fn check(rank: &Rank, kinds: [Buffers; 2], watchdog: &Watchdog) -> Fallible<()> {
     let cases = cases(rank.size(), LONG[usize::from(matches!(kinds[0], Buffers::Device))]);
     for buffers in kinds {
         for (case, algorithm) in &cases {
@@ -42,6 +43,8 @@ pub async fn check(rank: &Rank, kinds: [Buffers; 2]) -> Fallible<()> {
                 .as_ref()
                 .map_or_else(|| rank.world().clone(), |algorithm| rank.world().with_algorithm(algorithm));
             let what = format!("{case} by {algorithm:?} on {buffers:?} buffers");
+            // The longest moves megabytes for each rank.
+            watchdog.step(&what, STEP_TIME * (4 + rank.size() as u32 / 8));
             let Report { wrong, .. } =
                 case.run(rank, &group, buffers, Calls::Twice).await.map_err(|error| format!("{what}: {error}"))?;
             if wrong > 0 {

@@ -1,11 +1,10 @@
 //! What a host has and lacks.
 
+use conga_actors::lanes::descriptors;
 use rustix::process::{Resource, getrlimit};
 
 /// What Conga asks for, per UDP socket.
 const SOCKET_BYTES: u64 = 8 << 20;
-/// For the links to one other rank: its lanes, and its windows.
-const FILES_PER_PEER: u64 = 8;
 
 /// A line of the report. One with a fix is a warning.
 pub fn finding(subject: &str, fact: impl std::fmt::Display, fix: Option<String>) -> String {
@@ -25,9 +24,36 @@ fn socket_buffer(name: &str) -> String {
 }
 
 fn files(ranks: usize) -> String {
-    let (limit, needed) = (getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX), 64 + FILES_PER_PEER * ranks as u64);
-    let fix = (limit < needed).then(|| format!("`ulimit -n {needed}`, for links between all of {ranks} ranks"));
-    finding("open files", format!("at most {limit}"), fix)
+    let (hard, needed) = (getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX), descriptors::needed(ranks));
+    let fix = (hard < needed).then(|| format!("a hard limit (`ulimit -Hn`) of {needed}, to link all of {ranks} ranks"));
+    finding("open files", format!("at most {}, and the hard limit is {hard}", descriptors::limit()), fix)
+}
+
+/// Only those that are set.
+fn limits(ranks: usize) -> impl Iterator<Item = String> {
+    /// Conga's own, in each rank.
+    const THREADS: u64 = 5;
+    let bytes = |resource, subject, fix: &str| {
+        getrlimit(resource).current.map(|most| finding(subject, format!("at most {most} bytes"), Some(fix.into())))
+    };
+    let threads = getrlimit(Resource::Nproc).current.filter(|most| *most < 2 * THREADS * ranks as u64).map(|most| {
+        finding("threads", format!("at most {most}"), Some(format!("raise `ulimit -u`: each rank has up to {THREADS}")))
+    });
+    let (cpus, usable) =
+        (conga_actors::cpus().len(), std::thread::available_parallelism().map_or(usize::MAX, Into::into));
+    let quota = (usable < cpus).then(|| {
+        let fix = format!("start no more than {usable} ranks in this cgroup, or raise its quota");
+        finding("CPU quota", format!("{usable} of {cpus} CPUs"), Some(fix))
+    });
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok();
+    let yama = scope.filter(|scope| scope.trim() != "0").map(|scope| {
+        let fix = "`sysctl -w kernel.yama.ptrace_scope=0`, or large heap buffers are copied twice";
+        finding("Yama", format!("ptrace_scope is {}", scope.trim()), Some(fix.into()))
+    });
+    let space =
+        bytes(Resource::As, "address space", "`ulimit -v unlimited`: a rank maps 64 MiB or more of each neighbour's");
+    let size = bytes(Resource::Fsize, "file size", "`ulimit -f unlimited`: it also bounds shared memory and windows");
+    [space, size, threads, quota, yama].into_iter().flatten()
 }
 
 fn interfaces() -> String {
@@ -48,6 +74,7 @@ fn gpu() -> String {
 
 pub fn report(ranks: usize) -> String {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let findings = [interfaces(), socket_buffer("rmem_max"), socket_buffer("wmem_max"), files(ranks), gpu()];
+    let always = [interfaces(), socket_buffer("rmem_max"), socket_buffer("wmem_max"), files(ranks), gpu()];
+    let findings: Vec<_> = always.into_iter().chain(limits(ranks)).chain(super::settings::findings()).collect();
     format!("host {name}:\n{}", findings.join("\n"))
 }

@@ -4,6 +4,7 @@ use conga::Lane;
 use conga::prelude::*;
 
 use super::host::finding;
+use super::watchdog::{STEP_TIME, Watchdog};
 use crate::bench::method::microseconds;
 use crate::case::Fallible;
 
@@ -11,9 +12,17 @@ const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
 
 /// Half a round trip.
-async fn one_way(rank: &Rank, other: usize, bytes: usize) -> Fallible<f64> {
+async fn one_way(rank: &Rank, other: usize, bytes: usize, watchdog: &Watchdog) -> Fallible<f64> {
     let (world, mut buffer) = (rank.world(), vec![0u8; bytes]);
+    let what = format!("a round trip of {bytes} bytes between rank 0 and rank {other}");
+    // The other ranks wait for all of the trips.
+    let time = if [0, other].contains(&rank.id()) { STEP_TIME } else { 20 * STEP_TIME };
+    watchdog.step(&what, time);
     let trip = async || {
+        // Short trips are too many, and too quick, to report one by one.
+        if bytes == BULK_BYTES {
+            watchdog.step(&what, time);
+        }
         for (from, to) in [(0, other), (other, 0)] {
             if rank.id() == from {
                 buffer = world.send(std::mem::take(&mut buffer), to, 0).await?;
@@ -26,12 +35,13 @@ async fn one_way(rank: &Rank, other: usize, bytes: usize) -> Fallible<f64> {
     Ok(microseconds(world, trip).await? / 2.0)
 }
 
-pub async fn check(rank: &Rank) -> Fallible<()> {
+pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
     let node = conga::__private::node(rank);
     let (seats, root) = (node.directory(), &node.directory()[0]);
     let is_first = |id: &usize| seats[*id].local_rank == u32::from(seats[*id].host == 0);
     for other in (1..rank.size()).filter(is_first).take(MOST_HOSTS) {
-        let (latency, bulk) = (one_way(rank, other, 8).await?, one_way(rank, other, BULK_BYTES).await?);
+        let (latency, bulk) =
+            (one_way(rank, other, 8, watchdog).await?, one_way(rank, other, BULK_BYTES, watchdog).await?);
         let Some(table) = node.peer(other)?.table().filter(|_| rank.id() == 0) else { continue };
         let (lanes, member) = (table.lanes.iter().map(|each| each.lane), &seats[other]);
         let fix = if table.lanes[0].maps_memory {
@@ -60,7 +70,8 @@ pub async fn hosts(rank: &Rank) -> Fallible<()> {
     let mut report = String::new();
     if rank.local_id() == 0 {
         let crowding = node.directory()[rank.id()].crowding;
-        let fix = (crowding > 1).then(|| "start fewer ranks here, or bind them to different CPUs".into());
+        let fix = (crowding > 1)
+            .then(|| "start fewer ranks here, bind them to different CPUs, or raise the CPU quota".into());
         report = format!("{}\n{}\n", super::host::report(rank.size()), finding("ranks per CPU", crowding, fix));
     }
     crate::output::write(&rank.world().gather_messages(&report, 0).await?.concat());

@@ -4,14 +4,17 @@ mod collectives;
 mod host;
 mod kernels;
 mod links;
+mod settings;
 mod transfers;
+mod watchdog;
 
 use std::process::ExitCode;
 
 use conga::__private::Launch;
-use conga::Result;
+use conga::{Config, Result};
+use watchdog::{STEP_TIME, Watchdog};
 
-use crate::case::Buffers;
+use crate::case::{Buffers, Fallible};
 use crate::job;
 
 #[derive(clap::Args)]
@@ -28,15 +31,27 @@ impl Checks {
     pub fn run(self) -> Result<ExitCode> {
         let buffers = if self.gpu { [Buffers::Device, Buffers::Cudarc] } else { [Buffers::Heap, Buffers::Shared] };
         if job::is_rank() {
-            return Ok(conga::__private::main(async move |rank| {
+            // The checks measure every link themselves, and can then name one that stalls.
+            // SAFETY: the process has no other thread yet.
+            unsafe { std::env::set_var("CONGA_MEASURE", "off") };
+            let watching = Watchdog::start()?;
+            let watchdog = watching.clone();
+            return Ok(conga::__private::main(async move |rank| -> Fallible<()> {
                 if !self.links_only {
+                    watchdog.step("gathering the hosts' reports on rank 0", 2 * STEP_TIME);
                     links::hosts(&rank).await?;
                 }
-                links::check(&rank).await?;
-                collectives::check(&rank, buffers).await?;
-                if self.gpu { transfers::check(&rank).await } else { Ok(()) }
+                links::check(&rank, &watchdog).await?;
+                collectives::check(&rank, buffers, &watchdog).await?;
+                if self.gpu {
+                    watchdog.step("the transfers between GPUs", 20 * STEP_TIME);
+                    transfers::check(&rank).await?;
+                }
+                watchdog.step("ending the job", 4 * STEP_TIME);
+                Ok(())
             }));
         }
+        conga::__private::settings(Config::from_env()?)?;
         say!("{}", host::report(conga_actors::cpus().len()));
         if self.gpu {
             kernels::check()?;

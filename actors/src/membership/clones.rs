@@ -1,0 +1,73 @@
+//! Makes sure that ranks which seem to share a host do.
+//!
+//! Clones of a running virtual machine can look alike in everything. Their ranks would find each other's lifelines
+//! missing, and take that for proof of death. So a rank counts as another's neighbour only once it has reached a
+//! lifeline of that host.
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::time::Duration;
+
+use conga_core::wire::{Admission, Directory, Membership, Profile};
+use conga_core::{Error, Result};
+use futures::future::join_all;
+
+use super::channel::{Channel, receive, send};
+use crate::lanes::shm::handshake;
+use crate::settings::random;
+
+/// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
+const ANSWER_TIME: Duration = Duration::from_secs(10);
+
+pub(super) async fn reaches(lifeline: u128) -> bool {
+    !handshake::connect(lifeline).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+}
+
+/// For the root. In each round, every rank probes the first that has its `machine`. Those that fail get a new number in
+/// common, and go on to the next round.
+pub(super) async fn tell_apart(root: &Profile, profiles: &mut [Profile], channels: &mut [Channel]) {
+    let mut firsts = HashMap::from([(root.member.machine, root.member.lifeline)]);
+    // One that reached the root over loopback has shown where it is.
+    let mut doubtful: Vec<_> = profiles.iter_mut().map(|profile| &mut profile.member).zip(channels).collect();
+    doubtful.retain(|(_, channel)| !channel.address().is_loopback());
+    while !doubtful.is_empty() {
+        let probes = doubtful.into_iter().map(|(member, channel)| {
+            let first = *firsts.entry(member.machine).or_insert(member.lifeline);
+            async move {
+                if first == member.lifeline {
+                    return None;
+                }
+                let ask = async {
+                    send(&mut channel.sender, &Membership::Probe(first)).await?;
+                    receive(&mut channel.receiver).await
+                };
+                match tokio::time::timeout(ANSWER_TIME, ask).await {
+                    Ok(Ok(Membership::Reached(true))) => return None,
+                    Ok(Ok(Membership::Reached(false))) => {
+                        member.machine = member.machine.wrapping_add(1);
+                        return Some((member, channel));
+                    }
+                    _ => member.machine = random() as u64,
+                }
+                None
+            }
+        });
+        doubtful = join_all(probes).await.into_iter().flatten().collect();
+    }
+}
+
+/// A newcomer is seated before it can be asked, so it must not start if it is taken for a neighbour of another host's.
+pub(super) async fn check_newcomer(Directory { members, .. }: &Directory, admission: &Admission) -> Result<()> {
+    let (me, mut unreached) = (admission.id.index(), None);
+    let is_living = |rank: &usize| admission.losses.iter().all(|loss| loss.id.index() != *rank);
+    for rank in (0..me).filter(|rank| members[*rank].machine == members[me].machine).filter(is_living) {
+        if reaches(members[rank].lifeline).await {
+            return Ok(());
+        }
+        unreached = Some(rank);
+    }
+    unreached.map_or(Ok(()), |rank| {
+        let likeness = "has this host's boot id and addresses, but is not here";
+        Err(Error::startup(format!("rank {rank} {likeness}: it has just ended, or its host is a clone of this one")))
+    })
+}
