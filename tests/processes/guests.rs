@@ -128,7 +128,12 @@ fn a_rank_with_no_descriptor_left_takes_another_lane_or_names_the_limit() {
     let rank = as_rank(async |rank: Rank| {
         let open = || File::open("/dev/null").ok().filter(|_| rank.id() == 1);
         let _files: Vec<_> = std::iter::from_fn(open).collect();
-        let world = rank.world();
+        // A folder takes no descriptor to make.
+        let (world, exhausted) = (rank.world(), std::env::var_os("EXHAUSTED").unwrap());
+        match rank.id() {
+            1 => std::fs::create_dir(exhausted).unwrap(),
+            _ => eventually("rank 1 has none left", || std::fs::exists(&exhausted).unwrap()),
+        }
         let sender: usize = std::env::var("SENDER").unwrap().parse().unwrap();
         match rank.id() == sender {
             true => drop(world.send(vec![7u8], 1 - sender, 0).await?),
@@ -137,7 +142,10 @@ fn a_rank_with_no_descriptor_left_takes_another_lane_or_names_the_limit() {
         world.barrier().await
     });
     for sender in ["0", "1"] {
-        let job = |lanes| run(limited("-n 300", &launched(2, lanes, rank())).env("SENDER", sender));
+        let job = |lanes| {
+            let (mut job, folder) = (limited("-n 300", &launched(2, lanes, rank())), tempfile::tempdir().unwrap());
+            run(job.env("SENDER", sender).env("EXHAUSTED", folder.path().join("exhausted")))
+        };
         job("shm,quic").succeeded();
         let ended = job("shm");
         ended.failed_with(&["ulimit -n"]);
@@ -177,12 +185,14 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 
 #[test]
 fn a_heap_that_may_not_be_read_is_copied_or_named() {
-    let rank = as_rank(async |rank: Rank| {
-        if std::env::var_os("LINKED").is_some() {
-            rank.world().barrier().await?;
-        }
-        // Yama refuses in the same way.
-        rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+    // Yama refuses in the same way.
+    let hide = || rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+    if std::env::var_os("CONGA_RANK").is_some() && std::env::var_os("LINKED").is_none() {
+        hide();
+    }
+    let rank = as_rank(async move |rank: Rank| {
+        rank.world().barrier().await?;
+        hide();
         rank.world().barrier().await?;
         assert_eq!(rank.world().all_reduce(vec![1u32; 1 << 20], Sum).await?, vec![2; 1 << 20]);
         Ok(())
