@@ -1,16 +1,20 @@
 //! Collective actors: one ordinary actor on each member of a group, for protocols that depend on data or timing.
 
 use std::fmt;
+use std::pin::pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Addr, AsyncContext, Context, Handler};
+use conga_actors::Node;
 use conga_actors::messages::Registry;
 use conga_core::NodeId;
+use conga_core::timers::LONG_WAIT;
 use futures::TryFutureExt;
-use futures::future::try_join_all;
+use futures::future::{Either, select, try_join_all};
 
 use crate::message::inbox::{self, Inbox};
-use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Remote, RemoteActor, Result, Revocation};
+use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Priority, Remote, RemoteActor, Result, Revocation};
 
 /// What a collective actor is told when something goes wrong in its team. The team's collectives fail from then
 /// on, but messages between the living still work. Ranks go by their numbers in the team.
@@ -18,6 +22,10 @@ use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Remote, Remote
 #[non_exhaustive]
 pub enum Interruption {
     /// A member died or failed. Each is told of once.
+    ///
+    /// With [`Departure::Left`], it has returned from main, and this rank, which has not, has since sent and received
+    /// nothing for 10 s: it seems to wait for a message that will not come. That member's actor still serves. An actor
+    /// whose messages all have replies is never told this, since its callers wait for those and not for a member's main.
     RankLost {
         /// The member.
         rank: usize,
@@ -134,7 +142,11 @@ impl Group {
             let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
             let given = team.clone();
             let actor = inbox::start(&node, inbox, move |context| {
-                actix::spawn(relay_interruptions(team.group.inner().clone(), context.address().downgrade()));
+                actix::spawn(relay_interruptions(
+                    team.group.node().clone(),
+                    team.group.inner().clone(),
+                    context.address().downgrade(),
+                ));
                 create(team, context)
             });
             Ok((actor, given))
@@ -143,25 +155,66 @@ impl Group {
 }
 
 async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
+    node: Arc<Node>,
     group: Arc<conga_actors::collective::Group>,
     actor: actix::WeakAddr<A>,
 ) -> Option<()> {
     let in_team = |id: usize| group.members.rank_of(NodeId(id as u32));
     let mut told = Vec::new();
-    for seen in 0.. {
-        let interruption = match group.notice(seen).await? {
-            Revocation::RankLost { rank, how } => {
-                // Members may give different accounts of one death.
-                if told.contains(&rank) {
-                    continue;
-                }
-                told.push(rank);
-                Interruption::RankLost { rank: in_team(rank)?, how }
+    let mut seen = 0;
+    loop {
+        let departure = until_stalled_by(&node, &group.members.nodes, &told, A::TAKES_TELLS);
+        let causes = match select(pin!(group.notice(seen)), pin!(departure)).await {
+            Either::Left((notice, _)) => vec![notice?],
+            Either::Right((ranks, _)) => {
+                ranks.into_iter().map(|rank| Revocation::RankLost { rank, how: Departure::Left }).collect()
             }
-            Revocation::Cancelled { rank, .. } => Interruption::Cancelled { rank: in_team(rank)? },
-            other => Interruption::Failed(other),
         };
-        actor.upgrade()?.do_send(interruption);
+        for cause in causes {
+            let has_left = matches!(cause, Revocation::RankLost { how: Departure::Left, .. });
+            seen += usize::from(!has_left);
+            let interruption = match cause {
+                // Members may give different accounts of one death. One that has left may still die.
+                Revocation::RankLost { rank, .. } if told.contains(&(rank, has_left)) => continue,
+                Revocation::RankLost { rank, how } => {
+                    told.push((rank, has_left));
+                    Interruption::RankLost { rank: in_team(rank)?, how }
+                }
+                Revocation::Cancelled { rank, .. } => Interruption::Cancelled { rank: in_team(rank)? },
+                other => Interruption::Failed(other),
+            };
+            actor.upgrade()?.do_send(interruption);
+        }
     }
-    None
+}
+
+/// Waits until this rank has long been idle while members have returned from main, and gives those not yet `told` of.
+///
+/// Returning is no interruption by itself, since the member's actor goes on serving, and nothing says whom an actor waits
+/// for. Time is counted in turns of the rank's thread, so a thread that computes is not idle.
+async fn until_stalled_by(node: &Arc<Node>, members: &[NodeId], told: &[(usize, bool)], can_stall: bool) -> Vec<usize> {
+    const TICK: Duration = Duration::from_secs(1);
+    if !can_stall {
+        return std::future::pending().await;
+    }
+    // Conga's own questions, such as the one below, are critical.
+    let frames = || {
+        let ways = node.traffic().into_iter().filter(|way| way.priority != Priority::Critical);
+        ways.map(|way| way.frames_sent + way.frames_received).sum::<u64>()
+    };
+    let (mut idle, mut before) = (Duration::ZERO, None);
+    loop {
+        tokio::time::sleep(TICK).await;
+        let now = Some(frames());
+        idle = if std::mem::replace(&mut before, now) == now { idle + TICK } else { Duration::ZERO };
+        if idle + TICK < LONG_WAIT {
+            continue;
+        }
+        let untold = members.iter().map(|id| id.index()).filter(|rank| told.iter().all(|(told, _)| told != rank));
+        let left: Vec<_> =
+            untold.filter(|rank| node.peer(*rank).is_ok_and(|peer| node.transfers.has_left(peer))).collect();
+        if idle >= LONG_WAIT && !left.is_empty() {
+            return left;
+        }
+    }
 }

@@ -105,7 +105,17 @@ impl Bench {
         let (tag, parts) =
             ((sched_getcpu() as u64) << 16 | (route.lane as u64) << 8 | route.protocol as u64, self.take(route, len)?);
         let (group, to, data_type) = (CALIBRATION, &self.other, DataType::U8);
-        let send = Send { group, to, tag, data_type, priority: None, deadline: None, route: Some(route) };
+        let send = Send {
+            group,
+            to,
+            tag,
+            data_type,
+            priority: None,
+            deadline: None,
+            step: 0,
+            is_synchronous: false,
+            route: Some(route),
+        };
         let (parts, _) = self.node.transfers.send(send, parts)?.await?;
         self.put_back(parts);
         Ok(())

@@ -13,6 +13,8 @@ impl Node {
             ("incoming flows", of_peers(|peer| peer.inbound.count_flows())),
         ];
         tables.extend(self.registry.census());
+        tables.extend(self.transfers.census());
+        tables.extend(self.windows.census());
         tables
     }
 }

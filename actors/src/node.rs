@@ -67,14 +67,14 @@ impl Node {
         let journal = Arc::<Journal>::default();
         Ok(Arc::new_cyclic(|node| Self {
             windows: Windows::new(node.clone(), window_file, memory.clone(), waits.clone(), &settings),
-            waits,
             membership,
             signal: Arc::default(),
             scheduler,
             credit_pool: CreditPool::new(&settings),
-            transfers: Transfers::start(node.clone(), me, memory.clone(), journal.clone()),
+            transfers: Transfers::start(node.clone(), me, memory.clone(), journal.clone(), waits.clone()),
             memory,
             journal,
+            waits,
             registry: Registry::new(settings.rank),
             groups: Groups::start(node, me, &seats, admission.map(|admission| admission.group)),
             devices: Devices::new(node.clone()),

@@ -58,6 +58,22 @@ impl From<String> for Description {
     }
 }
 
+/// The ranks that a call waits for, which another thread keeps up to date.
+#[derive(Clone, Default)]
+pub struct Awaited(Arc<Mutex<Vec<usize>>>);
+
+impl Awaited {
+    pub(crate) fn set(&self, ranks: impl IntoIterator<Item = NodeId>) {
+        *self.0.lock() = ranks.into_iter().map(NodeId::index).collect();
+    }
+
+    /// Such as ` with ranks 1 and 2`.
+    pub fn describe(&self) -> String {
+        let ranks = self.0.lock();
+        if ranks.is_empty() { String::new() } else { format!(" with {}", conga_core::list_ranks(&ranks)) }
+    }
+}
+
 pub struct Waits {
     me: NodeId,
     timers: Mutex<Timers>,
@@ -175,6 +191,11 @@ impl Timer {
             Due::Nothing => Poll::Pending,
             due => waits.act(due, describe().into()),
         }
+    }
+
+    /// For a quiet timer.
+    pub(crate) fn has_expired(&mut self, waits: &Arc<Waits>, waker: &Waker) -> bool {
+        matches!(self.due(waits, waker), Due::Deadline(_))
     }
 
     fn due(&mut self, waits: &Arc<Waits>, waker: &Waker) -> Due {

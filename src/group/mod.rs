@@ -10,14 +10,16 @@ mod stopping;
 mod tagged;
 mod typed;
 
+use std::collections::VecDeque;
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use conga_actors::Node;
 use conga_actors::collective::{self, Members, Options};
 use conga_core::NodeId;
 pub use recovery::Agreement;
+use recovery::Vote;
 pub use tagged::Status;
 
 use crate::{Algorithm, Error, Priority, Result};
@@ -60,6 +62,8 @@ pub struct Group {
 struct Shared {
     node: Arc<Node>,
     group: Arc<collective::Group>,
+    /// The agreements of `shrink` and `commit` whose deadlines passed, oldest first.
+    unfinished: Mutex<VecDeque<Vote>>,
 }
 
 impl Drop for Shared {
@@ -73,7 +77,7 @@ impl Drop for Shared {
 
 impl Group {
     fn new(node: Arc<Node>, group: Arc<collective::Group>) -> Self {
-        Self { shared: Arc::new(Shared { node, group }), options: Options::default() }
+        Self { shared: Arc::new(Shared { node, group, unfinished: Mutex::default() }), options: Options::default() }
     }
 
     /// A handle to `group` with this one's settings.
@@ -151,8 +155,9 @@ impl Group {
     }
 
     /// The same group, on which each call made through this handle fails if it takes longer than `deadline`, give
-    /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it.
-    /// `None` lifts a deadline.
+    /// or take 0.2 s. A collective then revokes the group, and names the ranks that had not entered it; any other call
+    /// fails with [`Error::Deadline`]. It holds for the windows, ducts and groups that the handle makes, too. In
+    /// [`commit`](Self::commit) it bounds each call of the step, and the agreement. `None` lifts a deadline.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: impl Into<Option<Duration>>) -> Self {
         self.with(|options| options.deadline = deadline.into())

@@ -2,16 +2,21 @@
 
 use conga_actors::Operand;
 use conga_actors::collective::Groups;
+use conga_actors::tagged::{INTERNAL, Parts, Send as Sending};
 use futures::TryFutureExt;
 use futures::future::try_join_all;
 
 use super::Group;
 use super::call::{Arguments, zeros};
-use crate::{Collective, Error, Result};
+use super::tagged::only;
+use crate::{Collective, DataType, Error, Result};
 
 /// What each member says: whether it takes part, its colour, its key, its number for the new group, and something
 /// that all must agree on.
 type Wish = [u64; 5];
+
+/// A member's number for a group that only its members make, and the digest of its list of them.
+type Entry = [u64; 2];
 
 impl Group {
     /// Makes a group of the ranks that pass the same `colour`, in the order of their keys and then of their ranks
@@ -44,21 +49,20 @@ impl Group {
         self.divide(self.digest_of(ranks).map(|digest| (place, digest)))
     }
 
-    /// As [`subgroup`](Self::subgroup), but only `ranks` call it, and it is not one of this group's collectives. Each
-    /// group that is made from this one needs a `name` of its own.
-    ///
-    /// They meet through tagged sends with the top bit set, so none may be receiving any tag on this group meanwhile.
+    /// As [`subgroup`](Self::subgroup), but only `ranks` call it, and it is not one of this group's collectives. Calls with
+    /// different names may be made in any order. Two ranks' calls with one name meet in the order in which they are first
+    /// polled, and each makes a group of its own.
     ///
     /// # Cancel safety
-    /// If the future is dropped, the others wait until their deadline, or their calls on the new group fail.
+    /// If the future is dropped, the others wait for this rank's next call or their deadline, or their calls on the new
+    /// group fail.
     pub async fn subgroup_among(&self, ranks: &[usize], name: &str) -> Result<Self> {
-        let (digest, tag) = (self.digest_of(ranks)?, conga_core::digest([name]) | 1 << 63);
+        let (digest, tag) = (self.digest_of(ranks)?, conga_core::digest([name]));
         if !ranks.contains(&self.rank()) {
             return Err(Error::invalid(format!("rank {} is not among those of group {name:?}", self.rank())));
         }
         let (forming, leader, others) = (Groups::reserve(self.node())?, ranks[0], &ranks[1..]);
-        // Each member's number for the group, and the digest of its list.
-        let mut entries = vec![[forming.id.into(), digest]];
+        let mut entries: Vec<Entry> = vec![[forming.id.into(), digest]];
         let late = |rank: usize| {
             move |error| match error {
                 Error::Deadline { deadline, .. } => {
@@ -68,15 +72,28 @@ impl Group {
                 other => other,
             }
         };
+        let hear = |rank: usize, group: u32, room: usize| {
+            let room = Parts::new([vec![Entry::default(); room]]).map(Some);
+            let heard = self.post(INTERNAL | group, room, DataType::U64, Some(rank), Some(tag));
+            async { Ok(only::<Vec<Entry>>(heard?.await?.0)) }.map_err(late(rank))
+        };
+        let say = |rank: usize, group: u32, entries: &[Entry], is_synchronous: bool| {
+            let said = self.sending::<Entry>(rank, tag).and_then(|send| {
+                let send = Sending { group: INTERNAL | group, is_synchronous, ..send };
+                self.node().transfers.send(send, Parts::new([entries.to_vec()])?)
+            });
+            async { said?.await.map(drop) }.map_err(late(rank))
+        };
+        // A member's entry can be taken back, and the answer goes to its number for the new group. So neither reaches a
+        // later call of this name.
         if self.rank() == leader {
-            let hear = |rank: &usize| self.recv([[0; 2]], *rank, tag).map_err(late(*rank));
-            let heard = try_join_all(others.iter().map(hear)).await?;
-            entries.extend(heard.into_iter().map(|([entry], _)| entry));
-            try_join_all(others.iter().map(|rank| self.send(entries.clone(), *rank, tag))).await?;
+            entries.extend(try_join_all(others.iter().map(|rank| hear(*rank, self.own_id(), 1))).await?.concat());
+            let answer = |(rank, [id, _]): (&usize, &Entry)| say(*rank, *id as u32, &entries, false);
+            try_join_all(others.iter().zip(&entries[1..]).map(answer)).await?;
         } else {
             // With room for any list, so that one of another length fails by its digest.
-            let room = vec![[0; 2]; self.size()];
-            entries = self.send_recv(entries, leader, room, leader, tag).await.map_err(late(leader))?.1;
+            let answer = hear(leader, forming.id, self.size());
+            entries = futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?.1;
         }
         let nodes = ranks.iter().map(|rank| self.members().nodes[*rank]);
         if let Some((other, _)) = nodes.clone().zip(&entries).find(|(_, entry)| entry[1] != digest) {

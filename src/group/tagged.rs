@@ -1,9 +1,13 @@
 //! Tagged sends and receives of buffers, as in MPI.
 
-use conga_actors::collective::Options;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::Poll;
+
+use conga_actors::collective::{Members, Options};
 use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
 use conga_core::matching::Pattern;
-use futures::TryFutureExt;
+use futures::{FutureExt, TryFutureExt};
 
 use super::Group;
 use crate::{Buffer, DataType, Element, Error, Result};
@@ -22,8 +26,14 @@ pub struct Status {
     pub len: usize,
 }
 
-fn only<B: Buffer>(parts: Parts) -> B {
+pub(super) fn only<B: Buffer>(parts: Parts) -> B {
     parts.into_buffers().next().expect("one buffer went in")
+}
+
+async fn received(transfer: Result<Transfer>, members: Arc<Members>) -> Result<(Parts, Status)> {
+    let (parts, Contents { from, tag, data_type, bytes }) = transfer?.await?;
+    let from = members.rank_of(from).ok_or_else(|| Error::malformed("a send came from outside its group"))?;
+    Ok((parts, Status { from, tag, data_type, len: bytes / data_type.size() }))
 }
 
 impl Group {
@@ -67,8 +77,7 @@ impl Group {
     /// died or all others have left.
     ///
     /// # Cancel safety
-    /// Dropping the future leaves the send for a later receive. If more than 64 KiB had arrived whole, that is
-    /// lost, and its sender's shutdown fails.
+    /// Dropping the future leaves the send for a later receive.
     #[inline]
     pub fn recv<B: Buffer, R: Into<Option<usize>>, G: Into<Option<u64>>>(
         &self,
@@ -108,8 +117,20 @@ impl Group {
         from: R,
         tag: u64,
     ) -> impl Future<Output = Result<(S, B, Status)>> + Send + use<S, B, R> {
-        let both = futures::future::try_join(self.recv(incoming, from.into(), tag), self.send(outgoing, to, tag));
-        both.map_ok(|((incoming, status), outgoing)| (outgoing, incoming, status))
+        let receive =
+            self.post(self.own_id(), Parts::new([incoming]).map(Some), B::Element::DATA_TYPE, from.into(), Some(tag));
+        let (send, members) = (self.start_send::<S>(Parts::new([outgoing]), to, tag), self.members().clone());
+        async move {
+            let (mut receive, mut send) = (receive?, send?);
+            // What is received is taken last, so that it is not lost if the send fails or the future is dropped.
+            let sent = poll_fn(|context| match send.poll_unpin(context) {
+                Poll::Pending => receive.poll_failure(context).map(Err),
+                sent => sent,
+            });
+            let outgoing = only(sent.await?.0);
+            let (incoming, status) = received(Ok(receive), members).await?;
+            Ok((outgoing, only(incoming), status))
+        }
     }
 
     /// Waits for a send that [`recv`](Self::recv) would take, and leaves it there.
@@ -125,10 +146,20 @@ impl Group {
     }
 
     #[inline]
-    fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
-        let (group, Options { priority, deadline, .. }) = (self.members().id_at(to), &self.options);
+    pub(super) fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
+        let (group, Options { priority, deadline, step, .. }) = (self.members().id_at(to), &self.options);
         let (to, priority, deadline) = (self.node().peer(self.node_of(to)?.index())?, *priority, *deadline);
-        Ok(Sending { group, to, tag, data_type: T::DATA_TYPE, priority, deadline, route: None })
+        Ok(Sending {
+            group,
+            to,
+            tag,
+            data_type: T::DATA_TYPE,
+            priority,
+            deadline,
+            step: *step,
+            is_synchronous: false,
+            route: None,
+        })
     }
 
     #[inline]
@@ -144,15 +175,26 @@ impl Group {
         from: Option<usize>,
         tag: Option<u64>,
     ) -> impl Future<Output = Result<(Parts, Status)>> + Send + use<> {
-        let members = self.members().clone();
-        let transfer = from.map(|rank| self.node_of(rank)).transpose().and_then(|from| {
-            let (pattern, deadline) = (Pattern { group: members.id_at(members.me), from, tag }, self.options.deadline);
-            self.node().transfers.post(Receive { pattern, members: members.nodes.clone(), data_type, deadline }, parts?)
-        });
-        async move {
-            let (parts, Contents { from, tag, data_type, bytes }) = transfer?.await?;
-            let from = members.rank_of(from).ok_or_else(|| Error::malformed("a send came from outside its group"))?;
-            Ok((parts, Status { from, tag, data_type, len: bytes / data_type.size() }))
-        }
+        received(self.post(self.own_id(), parts, data_type, from, tag), self.members().clone())
+    }
+
+    #[inline]
+    pub(super) fn own_id(&self) -> u32 {
+        self.members().id_at(self.rank())
+    }
+
+    /// Posts a receive for what is sent to this rank's group number `group`.
+    #[inline]
+    pub(super) fn post(
+        &self,
+        group: u32,
+        parts: Result<Option<Parts>>,
+        data_type: DataType,
+        from: Option<usize>,
+        tag: Option<u64>,
+    ) -> Result<Transfer> {
+        let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank)).transpose()?, tag };
+        let (members, deadline) = (self.members().nodes.clone(), self.options.deadline);
+        self.node().transfers.post(Receive { pattern, members, data_type, deadline }, parts?)
     }
 }

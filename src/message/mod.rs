@@ -100,6 +100,10 @@ pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<inbox::Inbox> {
     /// The type's name, which a look-up checks.
     const NAME: &'static str;
 
+    /// Whether one of its messages has no reply.
+    #[doc(hidden)]
+    const TAKES_TELLS: bool;
+
     #[doc(hidden)]
     fn dispatch(&mut self, letter: Letter, context: &mut Context<Self>);
 }

@@ -7,7 +7,7 @@ use futures::channel::oneshot;
 use futures::future::{FutureExt, LocalBoxFuture, Shared};
 
 use crate::prelude::*;
-use crate::{Error, Interruption, Result, Team};
+use crate::{Departure, Error, Interruption, Result, Team};
 
 /// When a round is decided.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -203,7 +203,10 @@ impl Handler<Interruption> for Chair {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
-        if let Interruption::RankLost { rank, .. } = interruption {
+        // A rank that has returned from main retires when its handle is dropped.
+        if let Interruption::RankLost { rank, how } = interruption
+            && how != Departure::Left
+        {
             self.retire(Some(rank), context);
         }
     }

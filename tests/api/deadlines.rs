@@ -62,14 +62,19 @@ fn looking_up_and_spawning_on_all_name_the_rank_that_is_late() {
 
 #[test]
 fn a_deadline_passes_while_the_ranks_thread_is_blocked() {
-    on_each([Config::new()], 1, async |rank| {
+    on_each([Config::new()], 2, async |rank| {
         let (log, world) = (next_log(&rank).await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
+        if rank.id() == 1 {
+            return rank.world().agree(true).await.map(drop);
+        }
         let calls = async move {
             assert_late(log.ask(&Read).await, &["`Read`"]);
             assert_late(world.lookup_all::<Log>("log").await, &["looking up"]);
+            assert_late(world.recv([0u8], 1, 0).await, &["a receive from rank 1 with tag 0"]);
+            assert_says(world.barrier().await.unwrap_err(), &["its deadline of 30ms passed"]);
         };
         std::thread::spawn(|| futures::executor::block_on(calls)).join().unwrap();
-        Ok(())
+        rank.world().agree(true).await.map(drop)
     });
 }
 
@@ -98,5 +103,74 @@ fn a_windows_calls_take_the_deadline_of_its_group() {
             drop(locked.lock(1).await?);
         }
         Ok(())
+    });
+}
+
+#[test]
+fn agreements_fail_by_their_deadline_and_name_who_is_late() {
+    on_each([Config::new()], 2, async |rank| {
+        let mut groups = Vec::new();
+        for _ in 0..4 {
+            groups.push(rank.world().split(0, 0).await?.with_deadline(SHORT));
+        }
+        if rank.id() == 0 {
+            assert_late(groups[0].agree(true).await, &["agreeing on group \"world/1:0\""]);
+            assert_late(groups[1].shrink().await, &["agreeing on group"]);
+            assert_late(groups[2].commit(async |group| group.barrier().await).await, &["agreeing on group"]);
+            assert_late(groups[3].subgroup_among(&[0, 1], "pair").await, &["making group \"pair\" with rank 1"]);
+            let mut world = rank.world().with_deadline(SHORT);
+            assert_late(world.grow().await, &["agreeing on group \"world\""]);
+            rank.world().send([0u8], 1, 0).await?;
+        } else {
+            rank.world().recv([0u8], 0, 0).await?;
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_shrink_or_commit_that_was_late_is_taken_up_by_the_next() {
+    on_each_lane(3, async |rank| {
+        let (world, is_slow) = (rank.world(), rank.id() == 1);
+        let mut group = world.split(0, 0).await?;
+        if !is_slow {
+            assert_late(group.with_deadline(SHORT).shrink().await, &[]);
+        }
+        world.barrier().await?;
+        group = group.shrink().await?;
+
+        // The slow rank finds the group revoked, so nobody commits the step.
+        if !is_slow {
+            assert_late(group.with_deadline(SHORT).commit(async |_| Ok(())).await, &[]);
+        }
+        world.barrier().await?;
+        if is_slow {
+            assert!(group.commit(async |group| group.barrier().await).await.is_err());
+        }
+        assert_eq!(group.commit(async |group| group.all_reduce([1u8], Sum).await).await?, [3]);
+
+        // Its step needs nobody, so it commits; then no rank goes on as if all had.
+        if !is_slow {
+            assert_late(group.with_deadline(SHORT).commit(async |_| Ok(())).await, &[]);
+        }
+        world.barrier().await?;
+        if is_slow {
+            group.commit(async |_| Ok(())).await?;
+        }
+        let error = group.commit(async |_| Ok(())).await.unwrap_err();
+        assert_eq!(matches!(error, Error::Evicted { .. }), !is_slow, "{error}");
+        assert_eq!(group.commit(async |group| group.all_reduce([1u8], Sum).await).await?, [3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_collective_that_nobody_polls_still_fails_its_group_by_its_deadline() {
+    on_each([Config::new()], 2, async |rank| {
+        if rank.id() == 0 {
+            let _unpolled = rank.world().with_deadline(SHORT).barrier();
+            assert_says(rank.world().barrier().await.unwrap_err(), &["barrier #2", "its deadline of 30ms passed"]);
+        }
+        rank.world().agree(true).await.map(drop)
     });
 }

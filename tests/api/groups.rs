@@ -193,3 +193,33 @@ fn a_new_group_takes_the_settings_of_the_handle_that_made_it() {
         rank.world().barrier().await
     });
 }
+
+#[test]
+fn groups_of_one_name_are_kept_apart_and_hidden_from_any_receive() {
+    on_each_lane(3, async |rank| {
+        let (world, me) = (rank.world(), rank.id());
+        let mut any = Box::pin(world.recv([0u64; 8], None, None));
+        // An attempt that is given up leaves nothing for the later ones to find.
+        if me == 1 {
+            let late = world.with_deadline(Duration::from_millis(20)).subgroup_among(&[0, 1], "twin").await;
+            assert!(matches!(late, Err(Error::Deadline { .. })));
+            world.send([0u8], 0, 0).await?;
+        } else if me == 0 {
+            assert!(matches!((&mut any).await, Err(Error::Misfit { .. })));
+            world.recv([0u8], 1, 0).await?;
+            any = Box::pin(world.recv([0u64; 8], None, None));
+        }
+        let lists = [&[0, 1, 2][..], &[0, 1], &[0, 2], &[0, 1, 2], &[2, 1, 0], &[1, 2]];
+        let mine: Vec<_> = lists.into_iter().enumerate().filter(|(_, list)| list.contains(&me)).collect();
+        let groups = try_join_all(mine.iter().map(|(_, list)| world.subgroup_among(list, "twin"))).await?;
+        let mut sums: Vec<_> = mine.iter().zip(&groups).collect();
+        sums.rotate_left(me);
+        let sums = sums.into_iter().map(|((number, list), group)| {
+            let sum = group.all_reduce([*number as u32], Sum);
+            async move { sum.await.map(|[sum]| assert_eq!(sum as usize, number * list.len())) }
+        });
+        try_join_all(sums.collect::<Vec<_>>()).await?;
+        assert!(futures::poll!(&mut any).is_pending());
+        world.barrier().await
+    });
+}

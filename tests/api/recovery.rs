@@ -90,3 +90,30 @@ fn a_name_stays_short_however_often_its_group_shrinks() {
     })
     .unwrap();
 }
+
+#[test]
+fn only_the_sends_of_a_step_that_is_given_up_are_nobodys_loss() {
+    for config in crate::lanes() {
+        let job = config.local(3, async |rank| {
+            let mut group = rank.world().clone();
+            // The first step runs on the world, which lasts, and the second on a group that is then dropped.
+            for _ in 0..2 {
+                let (before, other) = (group.clone(), (rank.id() + 1) % 3);
+                before.send([1u8], other, 0).await?;
+                let step = async |group: &Group| {
+                    group.send([2u8], other, 0).await?;
+                    group.with_priority(Priority::Bulk).try_send(&[3u8; 20_000], other, 1)?;
+                    group.split(0, 0).await?.send([4u8], other, 0).await?;
+                    Err::<(), _>(Error::Invalid { problem: "bad input".into() })
+                };
+                assert!(group.commit(step).await.is_err());
+                assert_eq!(before.recv([0u8], None, 0).await?.0, [1]);
+            }
+            crate::memory::drains(&rank).await;
+            group.barrier().await?;
+            // Nobody receives this one, and its step commits.
+            group.commit(async |group| if group.rank() == 2 { group.try_send(&[5u8], 0, 0) } else { Ok(()) }).await
+        });
+        assert_eq!(job.unwrap_err(), Error::Unreceived { rank: 0, count: 1 });
+    }
+}

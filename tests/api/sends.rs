@@ -115,29 +115,96 @@ fn a_send_that_does_not_fit_is_named_and_left_for_a_later_receive() {
 }
 
 #[test]
-fn a_receive_that_is_dropped_at_any_moment_loses_nothing_until_it_is_whole() {
+fn a_receive_that_is_dropped_at_any_moment_loses_nothing() {
     on_each(lanes().chain(protocols()), 2, async |rank| {
-        for (turns, len) in (0..6).flat_map(|turns| [(turns, 10), (turns, 4_000_001)]) {
+        for (turns, len) in (0..6).flat_map(|turns| [(turns, 10), (turns, 1_000_001)]) {
             if rank.id() == 0 {
                 rank.world().send(values(turns, len), 1, 0).await?;
                 continue;
             }
             rank.world().probe(0, 0).await?;
-            let mut dropped = Box::pin(rank.world().recv(vec![0u32; len], 0, 0));
-            let mut early = None;
-            for _ in 0..turns {
+            let dropped = rank.world().recv(vec![0u32; len], 0, 0);
+            for _ in 0..turns * turns {
                 tokio::task::yield_now().await;
-                early = early.or_else(|| (len > 10).then(|| (&mut dropped).now_or_never())?);
             }
             drop(dropped);
-            let (got, _) = match early {
-                Some(finished) => finished?,
-                None => rank.world().recv(vec![0u32; len], 0, 0).await?,
-            };
-            assert!(got == values(turns, len));
+            assert!(rank.world().recv(vec![0u32; len], 0, 0).await?.0 == values(turns, len));
         }
         Ok(())
     });
+}
+
+#[test]
+fn receives_that_are_dropped_after_their_senders_have_finished_leave_the_sends_in_order() {
+    on_each(lanes().chain(protocols()), 2, async |rank| {
+        let (world, lens) = (rank.world(), [LONG, 3, 25_000]);
+        if rank.id() == 0 {
+            for (number, len) in lens.into_iter().enumerate() {
+                world.send(values(number, len), 1, 0).await?;
+            }
+            return world.send([0u8], 1, 1).await.map(drop);
+        }
+        let first = world.recv_vectored(vec![vec![0u32; 77], vec![0; LONG]], 0, 0);
+        let second = world.recv(vec![0u32; LONG], 0, None);
+        // Its send to this very rank waits for ever.
+        let mut third = Box::pin(world.send_recv(values(9, LONG), 1, vec![0u32; LONG], 0, 0));
+        world.recv([0u8], 0, 1).await?;
+        for _ in 0..5 {
+            assert!((&mut third).now_or_never().is_none());
+        }
+        drop((third, first, second));
+        drop(world.recv(vec![0u32; LONG], 0, 0));
+        for (number, len) in lens.into_iter().enumerate() {
+            let (got, status) = world.recv(vec![0u32; LONG], 0, None).await?;
+            assert!(status.len == len && got[..len] == values(number, len));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn sends_past_the_limit_fail_although_they_are_awaited_in_order() {
+    on_each(lanes().take(2), 2, async |rank| {
+        let group = rank.world().split(0, 0).await?;
+        let mut delivered = 0;
+        if rank.id() == 0 {
+            let sends: Vec<_> = (0..100_000u32).map(|number| group.send([number], 1, 0)).collect();
+            for send in sends {
+                match send.await {
+                    Ok(_) => delivered += 1,
+                    Err(Error::Limit { most: 65_536, .. }) => break,
+                    Err(other) => return Err(other),
+                }
+            }
+            assert!(delivered < 100_000);
+        }
+        let [delivered] = rank.world().broadcast([delivered], 0).await?;
+        for number in (0..delivered).filter(|_| rank.id() == 1) {
+            assert_eq!(group.recv([0u32], 0, 0).await?.0, [number]);
+        }
+        rank.world().barrier().await
+    });
+}
+
+#[test]
+fn sends_to_a_group_that_was_dropped_are_freed_and_reported() {
+    for config in lanes() {
+        let job = config.local(2, async |rank| {
+            let group = rank.world().split(0, 0).await?;
+            if rank.id() == 0 {
+                group.send([1u8; 1000], 1, 0).await?;
+                assert_says(group.send(values(0, LONG), 1, 5).await.unwrap_err(), &["rank 1 has dropped the group"]);
+                group.send([2u8; 1000], 1, 0).await?;
+            } else {
+                group.probe(0, 5).await?;
+            }
+            drop(group);
+            rank.world().barrier().await?;
+            crate::memory::drains(&rank).await;
+            Ok(())
+        });
+        assert_eq!(job.unwrap_err(), Error::Unreceived { rank: 1, count: 2 });
+    }
 }
 
 #[test]

@@ -21,4 +21,5 @@ mod recovery;
 mod seeing;
 mod supervision;
 mod support;
+mod waits;
 mod windows;

@@ -114,3 +114,28 @@ fn the_survive_example_resumes_and_the_benchmark_prints_its_row() {
     assert_eq!((out.matches("resumed with 2 ranks\n").count(), out.matches("done\n").count()), (2, 2), "{out}");
     assert!(run(&mut conga(&["bench", "recovery", "--csv"])).succeeded().starts_with("recovery,4096,"));
 }
+
+#[test]
+fn survivors_succeed_although_a_step_that_was_given_up_had_sent_to_them() {
+    let rank = as_rank(async |rank: Rank| {
+        let mut group = rank.world().clone();
+        let step = async |group: &Group| {
+            let (next, previous) =
+                ((group.rank() + 1) % group.size(), (group.rank() + group.size() - 1) % group.size());
+            group.send([group.size() as u8], next, 0).await?;
+            if group.size() == 3 {
+                println!("with 3");
+                std::future::pending::<()>().await;
+            }
+            group.recv([0u8], previous, 0).await
+        };
+        assert_eq!(group.commit(step).await?.0, [2]);
+        Ok(())
+    });
+    for lane in ["shm", "quic"] {
+        let job = ByHand::new();
+        let mut ranks = start(&job, &rank, lane, 3, 2);
+        ranks.pop().unwrap().signal(Signal::KILL);
+        ranks.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    }
+}

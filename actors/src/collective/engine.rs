@@ -5,9 +5,9 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
-use std::time::Instant;
 
 use conga_core::ledger::Ledger;
+use conga_core::pending::{Closed, Pending};
 use conga_core::{Error, Result, Revocation, Signature};
 
 use super::attempt::Replays;
@@ -17,21 +17,13 @@ use super::on_device::Finished;
 use super::planner::Planner;
 use super::revoking::Ending;
 use super::run::{Progress, Rare, Run, Site};
+use super::watching::Countdown;
 use super::{Group, Members, Options, Request, Sequel};
 use crate::Node;
 use crate::trace::{What, clock};
 
 /// Boxed, since it changes hands several times within a microsecond.
 pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
-
-/// What a call's future waits on.
-struct Slot {
-    /// A call with a sequel has two numbers.
-    first: u64,
-    last: u64,
-    waker: Option<Waker>,
-    outcome: Option<Outcome>,
-}
 
 pub(super) struct Engine {
     pub members: Arc<Members>,
@@ -43,7 +35,10 @@ pub(super) struct Engine {
     pub current: u64,
     pub queue: VecDeque<Box<Run>>,
     pub channels: Channels,
-    slots: VecDeque<Slot>,
+    /// By their first numbers, with whether they have a sequel, which takes the next.
+    pending: Pending<Outcome, bool>,
+    /// What the calls' timers wake.
+    pub alarm: Waker,
     pub ledger: Ledger,
     pub replays: Replays,
     pub ending: Ending,
@@ -54,9 +49,9 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(node: Weak<Node>, group: Weak<Group>, members: Arc<Members>) -> Self {
+    pub fn new(node: Weak<Node>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
         let (exchange, planner) = (Exchange::new(node, members.clone()), Planner::new(group, members.clone()));
-        let (queue, channels, slots, ledger, ending, rolls) = Default::default();
+        let (queue, channels, pending, ledger, ending, rolls) = Default::default();
         Self {
             members,
             exchange,
@@ -65,7 +60,8 @@ impl Engine {
             current: 0,
             queue,
             channels,
-            slots,
+            pending,
+            alarm,
             ledger,
             replays: Replays::default(),
             ending,
@@ -96,11 +92,11 @@ impl Engine {
         let run =
             request.and_then(|request| self.planner.run(node, first, call, request, plain.as_ref().unwrap_or(options)));
         let mut run = run.inspect_err(|error| self.fail(first, error.clone()))?;
+        self.pending.open(first, sequel.is_some());
         if sequel.is_some() || options.deadline.is_some() {
-            let due = options.deadline.and_then(|deadline| Instant::now().checked_add(deadline));
-            run.rare = Some(Box::new(Rare { sequel, options: options.clone(), due, rolled: false }));
+            let countdown = options.deadline.map(|deadline| Countdown::start(&node.waits, deadline, &self.alarm));
+            run.rare = Some(Box::new(Rare { sequel, options: options.clone(), countdown }));
         }
-        self.slots.push_back(Slot { first, last: self.calls, waker: None, outcome: None });
         self.queue.push_back(run);
         Ok(first)
     }
@@ -171,45 +167,23 @@ impl Engine {
 
     #[inline]
     pub fn resolve(&mut self, number: u64, outcome: Outcome) {
-        if let Some(slot) = self.position(number).map(|position| &mut self.slots[position]) {
-            slot.outcome = Some(outcome);
-            slot.waker.take().into_iter().for_each(Waker::wake);
-        }
-    }
-
-    #[inline]
-    fn position(&self, number: u64) -> Option<usize> {
-        let index = match self.slots.front() {
-            Some(slot) if slot.last >= number => 0,
-            _ => self.slots.partition_point(|slot| slot.last < number),
-        };
-        self.slots.get(index).is_some_and(|slot| slot.first <= number).then_some(index)
+        let is_sequel = self.pending.waiting(number.wrapping_sub(1)).is_some_and(|has_sequel| *has_sequel);
+        self.pending.resolve(number - u64::from(is_sequel), outcome);
     }
 
     #[inline]
     pub fn has_ended(&self, number: u64) -> bool {
-        self.position(number).is_some_and(|position| self.slots[position].outcome.is_some())
+        self.pending.outcome(number).is_some()
     }
 
     #[inline]
     pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Outcome> {
-        let position = self.position(number).expect("a call is not polled after its result");
-        let Some(outcome) = self.slots[position].outcome.take() else {
-            self.slots[position].waker = Some(waker.clone());
-            return Poll::Pending;
-        };
-        if position == 0 {
-            self.slots.pop_front()
-        } else {
-            self.slots.remove(position)
-        };
-        Poll::Ready(outcome)
+        self.pending.poll(number, waker)
     }
 
     /// The call's future was dropped.
     pub fn cancel(&mut self, number: u64) {
-        let slot = self.position(number).and_then(|position| self.slots.remove(position));
-        if slot.is_some_and(|slot| slot.outcome.is_none()) {
+        if let Some(Closed::Waiting(_)) = self.pending.close(number) {
             self.revoke(number, Revocation::Cancelled { rank: self.members.my_node(), number });
         }
     }

@@ -5,7 +5,7 @@ use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::wire::{Control, Priority, Whereabouts};
@@ -90,8 +90,12 @@ impl Groups {
 
     pub fn reserve(node: &Arc<Node>) -> Result<Forming> {
         let mut table = node.groups.table.lock();
-        // The last number is the calibration's.
-        conga_core::limits::check("groups in a rank's life", u32::MAX as usize - 1, table.last_id as usize + 1)?;
+        // With that bit set, the last number is the calibration's.
+        conga_core::limits::check(
+            "groups in a rank's life",
+            crate::tagged::INTERNAL as usize - 2,
+            table.last_id as usize + 1,
+        )?;
         table.last_id += 1;
         let id = table.last_id;
         table.entries.insert(id, Entry::Forming(Vec::new()));
@@ -141,6 +145,7 @@ impl Groups {
         drop(table);
         if let Some(node) = self.world.node.upgrade() {
             node.windows.end_group(id);
+            node.transfers.end_group(id);
         }
     }
 
@@ -264,17 +269,20 @@ impl Actor for CollectiveActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(TICK, |actor, _| {
-            let (groups, now) = (actor.node.upgrade().map(|node| node.groups.all()), Instant::now());
+            let groups = actor.node.upgrade().map(|node| node.groups.all());
             groups
                 .into_iter()
                 .flatten()
-                .for_each(|group| group.drive(|engine| engine.tick(now, group.explained.load(Relaxed))));
+                .for_each(|group| group.drive(|engine| engine.tick(group.explained.load(Relaxed))));
         });
         let turns = self.turns.clone();
         actix::spawn(poll_fn(move |context| {
             turns.waker.register(context.waker());
             let paused = std::mem::take(&mut *turns.paused.lock());
-            paused.iter().filter_map(Weak::upgrade).for_each(|group| group.drive(|_| ()));
+            for group in paused.iter().filter_map(Weak::upgrade) {
+                group.keep_deadlines();
+                group.drive(|_| ());
+            }
             Poll::<()>::Pending
         }));
     }

@@ -25,7 +25,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::task::{self, Poll, ready};
+use std::task::{self, Poll};
 use std::time::Duration;
 
 pub use attempt::{Attempt, Rest};
@@ -45,10 +45,12 @@ pub use replay::REPLAY_BYTES;
 pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
 use run::Run;
 use tokio::time::Instant;
+use watching::Alarm;
 
 use crate::journal::Deed;
 use crate::lanes::NETWORK_TURNS;
 use crate::membership::{Command, Entry};
+use crate::waits::Awaited;
 use crate::{Node, Peer};
 
 /// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise leak.
@@ -60,6 +62,7 @@ pub struct Group {
     this: Weak<Self>,
     node: Weak<Node>,
     turns: Arc<Turns>,
+    alarm: Arc<Alarm>,
     /// The latest call that this rank has made, and the latest whose stall another rank is reporting.
     entered: AtomicU64,
     explained: AtomicU64,
@@ -70,13 +73,15 @@ impl Group {
     fn new(node: Weak<Node>, members: Members, turns: Arc<Turns>) -> Arc<Self> {
         let members = Arc::new(members);
         Arc::new_cyclic(|this| {
-            let engine = Mutex::new(Engine::new(node.clone(), this.clone(), members.clone()));
+            let alarm = Alarm::new(this.clone(), turns.clone());
+            let engine = Mutex::new(Engine::new(node.clone(), this.clone(), members.clone(), alarm.clone().into()));
             Self {
                 members,
                 engine,
                 this: this.clone(),
                 node,
                 turns,
+                alarm,
                 entered: 0.into(),
                 explained: 0.into(),
                 agreements: 0.into(),
@@ -140,6 +145,7 @@ impl Group {
         node: &Node,
         flags: u64,
         group: u32,
+        awaited: Awaited,
     ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
         /// Ranks that choose algorithms by different costs would disagree on every call.
         const HAS_COSTS: u64 = 1 << 63;
@@ -149,7 +155,7 @@ impl Group {
         let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (self.members.identity(), number));
         node.membership.command(Command::Agree(Entry {
             topic,
-            group: name.clone(),
+            awaited,
             members: nodes.clone(),
             vote: Vote { flags, group },
             outcome,
@@ -268,7 +274,11 @@ impl Future for Call {
             if !self.group.engine.lock().has_ended(number) {
                 crate::poller::look_ahead();
             }
-            let outcome = ready!(self.group.engine.lock().poll(number, context.waker()));
+            let Poll::Ready(outcome) = self.group.engine.lock().poll(number, context.waker()) else {
+                self.group.alarm.listen(context.waker());
+                self.group.keep_deadlines();
+                return Poll::Pending;
+            };
             self.number = None;
             let run = outcome.map_err(|error| *error)?;
             let turns = if run.used_network { NETWORK_TURNS } else { 0 };

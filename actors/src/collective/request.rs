@@ -70,6 +70,8 @@ pub struct Options {
     pub deadline: Option<Duration>,
     pub algorithm: Option<Algorithm>,
     pub reproducible: bool,
+    /// The step of `commit` that tagged sends are part of, or 0.
+    pub step: u64,
 }
 
 /// An algorithm to run collectives with. It is cheap to clone, and remembers what it was verified for.

@@ -46,10 +46,12 @@ impl Engine {
 
     /// This rank cannot do its part in a call.
     pub fn fail(&mut self, number: u64, error: Error) {
-        self.revoke(number, Revocation::caused_by(self.members.my_node(), &error));
+        let cause = Revocation::caused_by(self.members.my_node(), &error);
+        // First, since a call's first outcome counts.
         if !matches!(error, Error::RankLost { .. }) {
             self.resolve(number, Err(error.into()));
         }
+        self.revoke(number, cause);
     }
 
     /// Fails every call from `first` on, here and on the ranks that this one deals with, which pass it on.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Instant;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
 use conga_core::wire::{Form, Loan, PieceId, Priority};
@@ -15,6 +14,7 @@ use super::exchange::{Exchange, Piece, describe};
 use super::layout::{Layout, Region, stage};
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
+use super::watching::Countdown;
 use super::{Operands, Options, Sequel};
 use crate::Peer;
 use crate::device::DeviceLoan;
@@ -96,9 +96,7 @@ pub(super) enum Progress {
 pub(super) struct Rare {
     pub sequel: Option<Sequel>,
     pub options: Options,
-    pub due: Option<Instant>,
-    /// The members have been asked whether they are in it.
-    pub rolled: bool,
+    pub countdown: Option<Countdown>,
 }
 
 pub(super) struct Run {

@@ -1,13 +1,20 @@
 //! Calls that take long: they may hide a mismatch, or run into their deadline.
 
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+use std::task::{Wake, Waker};
+use std::time::Duration;
 
 use conga_core::Revocation;
 use conga_core::wire::Control;
+use futures::task::AtomicWaker;
 
-use super::Members;
 use super::engine::Engine;
+use super::groups::Turns;
+use super::run::Rare;
+use super::{Group, Members};
 use crate::membership::{Command, Inquiry};
+use crate::waits::{Timer, Waits};
 
 /// Ticks after which a waiting call shows its signature, and after which it is logged.
 const SHORT_WAIT: u32 = 2;
@@ -16,10 +23,74 @@ const LONG_WAIT: u32 = 100;
 const STAGGER: u32 = 3;
 /// How long before a deadline the members are asked whether they are in the call.
 const ROLL_TIME: Duration = Duration::from_millis(300);
+/// The least that their answers are waited for.
+const ANSWER_TIME: Duration = Duration::from_millis(100);
+
+/// A call's way to its deadline. The members are asked shortly before it, so that the error can say who was absent.
+pub(super) struct Countdown {
+    timer: Timer,
+    /// The time between asking and failing, until the members have been asked.
+    after_roll: Option<Duration>,
+}
+
+impl Countdown {
+    pub fn start(waits: &Arc<Waits>, deadline: Duration, alarm: &Waker) -> Self {
+        let after_roll = Some(deadline.clamp(ANSWER_TIME, ROLL_TIME));
+        Self { timer: ring_after(waits, deadline.saturating_sub(ROLL_TIME), alarm), after_roll }
+    }
+}
+
+fn ring_after(waits: &Arc<Waits>, time: Duration, alarm: &Waker) -> Timer {
+    let mut timer = waits.quiet_timer(Some(time));
+    if timer.has_expired(waits, alarm) {
+        alarm.wake_by_ref();
+    }
+    timer
+}
+
+/// What a group's timers wake. The deadlines are then kept by the collective actor, since the call's future may not be
+/// polled; or by the latest task to wait, since the actor's thread may be blocked.
+pub(super) struct Alarm {
+    group: Weak<Group>,
+    turns: Arc<Turns>,
+    listener: AtomicWaker,
+    is_ringing: AtomicBool,
+}
+
+impl Alarm {
+    pub fn new(group: Weak<Group>, turns: Arc<Turns>) -> Arc<Self> {
+        Arc::new(Self { group, turns, listener: AtomicWaker::new(), is_ringing: false.into() })
+    }
+
+    #[inline]
+    pub fn listen(&self, waker: &Waker) {
+        self.listener.register(waker);
+    }
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.is_ringing.store(true, SeqCst);
+        self.turns.add(&self.group);
+        self.listener.wake();
+    }
+}
+
+impl Group {
+    #[inline]
+    pub(super) fn keep_deadlines(&self) {
+        let is_ringing = &self.alarm.is_ringing;
+        if let Some(node) =
+            (is_ringing.load(SeqCst) && is_ringing.swap(false, SeqCst)).then(|| self.node.upgrade()).flatten()
+        {
+            self.drive(|engine| engine.keep_deadlines(&node.waits));
+        }
+    }
+}
 
 impl Engine {
     /// `explained` is the latest call whose stall another rank is reporting.
-    pub fn tick(&mut self, now: Instant, explained: u64) {
+    pub fn tick(&mut self, explained: u64) {
         let Some(run) = self.queue.front() else { return };
         self.ticks += 1;
         let (number, call) = (run.number, run.call);
@@ -40,20 +111,20 @@ impl Engine {
                 members: members.collect(),
             }));
         }
-        self.keep_deadlines(now);
     }
 
-    /// A call fails only a tick after its roll, so that the error can say who was absent.
-    fn keep_deadlines(&mut self, now: Instant) {
+    fn keep_deadlines(&mut self, waits: &Arc<Waits>) {
         let (mut rolls, mut expired) = (Vec::new(), None);
         for run in &mut self.queue {
-            let Some(rare) = run.rare.as_mut().filter(|rare| rare.due.is_some_and(|due| due <= now + ROLL_TIME)) else {
+            let Some(Rare { countdown: Some(countdown), options, .. }) = run.rare.as_deref_mut() else { continue };
+            if !countdown.timer.has_expired(waits, &self.alarm) {
                 continue;
-            };
-            if !std::mem::replace(&mut rare.rolled, true) {
+            }
+            if let Some(time) = countdown.after_roll.take() {
+                countdown.timer = ring_after(waits, time, &self.alarm);
                 rolls.push(run.number);
-            } else if rare.due <= Some(now) {
-                expired = expired.or(rare.options.deadline.map(|deadline| (run.number, deadline)));
+            } else {
+                expired = expired.or(options.deadline.map(|deadline| (run.number, deadline)));
             }
         }
         let others = (0..self.members.nodes.len()).filter({

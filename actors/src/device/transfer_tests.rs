@@ -55,7 +55,17 @@ impl Member {
 
     fn send(&self, to: usize, parts: Parts) -> Transfer {
         let (to, data_type) = (self.node.peer(to).unwrap(), DataType::U8);
-        let send = Send { group: 0, to, tag: 0, data_type, priority: None, deadline: None, route: None };
+        let send = Send {
+            group: 0,
+            to,
+            tag: 0,
+            data_type,
+            priority: None,
+            deadline: None,
+            step: 0,
+            is_synchronous: false,
+            route: None,
+        };
         self.node.transfers.send(send, parts).unwrap()
     }
 
@@ -172,6 +182,30 @@ fn a_cancelled_receive_leaves_a_gpu_send_for_the_next() {
             }
         });
     }
+}
+
+#[test]
+fn a_receive_on_a_gpu_that_is_dropped_when_whole_leaves_its_send_for_the_next() {
+    job(2, Lane::Shm, async |member| {
+        let contents = bytes(3, 9_000_001);
+        for kind in [Kind::Host, Kind::Foreign] {
+            if member.id() == 0 {
+                member.send(1, member.parts(Kind::Own, &contents, 7).await.0).await.unwrap();
+                member.barrier().await;
+                continue;
+            }
+            let dropped = member.receive(0, member.parts(Kind::Foreign, &vec![0; contents.len() + 5], 9).await.0);
+            let (room, spans) = member.parts(kind, &vec![0; contents.len()], 11).await;
+            member.barrier().await;
+            drop(dropped);
+            let (room, _) = member.receive(0, room).await.unwrap();
+            let found: Vec<_> = match kind {
+                Kind::Host => room.into_buffers::<Vec<u8>>().flatten().collect(),
+                _ => spans.iter().flat_map(double::read).collect(),
+            };
+            assert!(found == contents);
+        }
+    });
 }
 
 #[test]

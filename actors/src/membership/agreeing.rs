@@ -1,4 +1,4 @@
-//! Enters the rank's [`Agreements`], and keeps an eye on those that take long.
+//! Enters the rank's [`Agreements`], and tells their callers whom they wait for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,38 +9,41 @@ use conga_core::agreement::{Agreements, Outcome, Topic, Vote};
 use tokio::sync::oneshot;
 
 use super::actor::MembershipActor;
-use crate::scheduler::LONG_WAIT;
+use crate::waits::Awaited;
 
 const TICK: Duration = Duration::from_millis(50);
 
 pub(crate) struct Entry {
     pub topic: Topic,
-    pub group: String,
+    pub awaited: Awaited,
     pub members: Arc<[NodeId]>,
     pub vote: Vote,
     pub outcome: oneshot::Sender<Outcome>,
 }
 
 impl MembershipActor {
-    pub(super) fn enter(&mut self, Entry { topic, group, members, vote, outcome }: Entry, context: &mut Context<Self>) {
+    pub(super) fn enter(
+        &mut self,
+        Entry { topic, awaited, members, vote, outcome }: Entry,
+        context: &mut Context<Self>,
+    ) {
         // The others may have been told not to wait for this rank. The voter learns that it has shut down.
         if self.roster.agreements().has_left && members.len() > 1 {
             return;
         }
         self.voters.insert(topic, outcome);
         self.drive(|roster| roster.agree(|agreements| agreements.enter(topic, members, vote)));
-        self.attend(topic, group, 0, context);
+        self.attend(topic, awaited, context);
     }
 
-    fn attend(&mut self, topic: Topic, group: String, ticks: u32, context: &mut Context<Self>) {
+    fn attend(&mut self, topic: Topic, awaited: Awaited, context: &mut Context<Self>) {
+        let Some(ranks) = self.roster.agreements().awaited(topic) else { return };
+        awaited.set(ranks);
         context.run_later(TICK, move |actor, context| {
-            let Some(awaited) = actor.roster.agreements().awaited(topic) else { return };
-            if TICK * ticks == Duration::from_secs(LONG_WAIT.into()) {
-                let (rank, awaited) = (actor.me.0, awaited.iter().take(16).map(|id| id.0).collect::<Vec<_>>());
-                alert!("rank {rank} has waited {LONG_WAIT} s for ranks {awaited:?} to agree on group {group:?}");
+            if actor.voters.contains_key(&topic) {
+                actor.drive(|roster| roster.agree(Agreements::tick));
+                actor.attend(topic, awaited, context);
             }
-            actor.drive(|roster| roster.agree(Agreements::tick));
-            actor.attend(topic, group, ticks + 1, context);
         });
     }
 }

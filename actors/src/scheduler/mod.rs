@@ -28,8 +28,6 @@ use crate::Node;
 use crate::poller::Poller;
 
 const TICK: Duration = Duration::from_secs(1);
-/// Ticks after which a wait is logged.
-pub(crate) const LONG_WAIT: u32 = 10;
 
 /// Ticks for which a free block keeps its pages.
 const IDLE_TICKS: u8 = 2;

@@ -3,23 +3,26 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
-use std::time::{Duration, Instant};
 
 use conga_core::matching::Matcher;
+use conga_core::pending::{Closed, Pending};
 use conga_core::{Error, NodeId, Result};
 use rustc_hash::FxHashMap;
 
 use super::leaving::Partner;
 use super::receiving::{Arrival, Receiving};
 use super::sending::Sending;
-use super::{CALIBRATION, Contents, Parts};
+use super::steps::Recipients;
+use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
 use crate::journal::{Deed, Journal};
 use crate::memory::Memories;
+use crate::waits::Description;
 use crate::{Node, Peer};
 
-/// Ticks after which a receive makes sure to hear if its senders leave, and after which a wait is logged.
-const SHORT_WAIT: u32 = 2;
-const LONG_WAIT: u32 = 100;
+/// Ticks after which a receive makes sure to hear if its senders leave.
+const SHORT_WAIT: u8 = 2;
+/// Entries that a table keeps room for after a burst.
+const KEPT_ROOM: usize = 16 << 10;
 
 pub(super) struct Finished {
     pub parts: Parts,
@@ -34,15 +37,8 @@ pub(super) enum Claim {
     Nothing,
     /// This arrival is kept until then.
     Buffered(u64),
-    /// The sender has been told that it is taken.
-    Confirmed,
-}
-
-struct Wait {
-    waker: Option<Waker>,
-    outcome: Option<Result<Finished>>,
-    deadline: Option<(Instant, Duration)>,
-    ticks: u32,
+    /// So is this one, but its sender has finished, and its data is only in the receive's buffers.
+    Confirmed(u64),
 }
 
 pub(super) struct Desk {
@@ -52,13 +48,18 @@ pub(super) struct Desk {
     journal: Arc<Journal>,
     /// Sends, receives and arrivals are numbered together, from 1.
     numbers: u64,
-    waits: FxHashMap<u64, Wait>,
+    calls: Pending<Result<Finished>>,
+    /// Sends that were over the limit, and whose futures have not said so, with the ranks that they were for.
+    pub refusals: FxHashMap<u64, NodeId>,
+    /// The steps of `commit` that are running.
+    pub steps: FxHashMap<u64, Recipients>,
     pub sends: FxHashMap<u64, Sending>,
     pub receives: FxHashMap<u64, Receiving>,
     pub arrivals: FxHashMap<u64, Arrival>,
     pub matcher: Matcher,
     /// Receives that have a loan to read, in turn.
     pub reading: VecDeque<u64>,
+    /// One that a late call makes for a lost rank goes at the next tick.
     pub partners: FxHashMap<NodeId, Partner>,
     /// Ranks that have died.
     pub casualties: Vec<NodeId>,
@@ -70,7 +71,8 @@ pub(super) struct Desk {
 
 impl Desk {
     pub fn new(node: Weak<Node>, me: NodeId, memory: Arc<Memories>, journal: Arc<Journal>) -> Self {
-        let (waits, sends, receives, arrivals, matcher, reading, partners, casualties) = Default::default();
+        let (calls, refusals, steps) = Default::default();
+        let (sends, receives, arrivals, matcher, reading, partners, casualties) = Default::default();
         let (numbers, closed, calibrating, leaver) = (0, None, true, None);
         Self {
             node,
@@ -78,7 +80,9 @@ impl Desk {
             memory,
             journal,
             numbers,
-            waits,
+            calls,
+            refusals,
+            steps,
             sends,
             receives,
             arrivals,
@@ -121,57 +125,60 @@ impl Desk {
     }
 
     #[inline]
-    pub fn open_wait(&mut self, deadline: Option<Duration>) -> u64 {
-        let (number, deadline) =
-            (self.next_number(), deadline.and_then(|time| Some((Instant::now().checked_add(time)?, time))));
-        self.waits.insert(number, Wait { waker: None, outcome: None, deadline, ticks: 0 });
+    pub fn open_call(&mut self) -> u64 {
+        let number = self.next_number();
+        self.calls.open(number, ());
         number
     }
 
     #[inline]
     pub fn resolve(&mut self, number: u64, outcome: Result<Finished>) {
-        if let Some(wait) = self.waits.get_mut(&number).filter(|wait| wait.outcome.is_none()) {
-            wait.outcome = Some(outcome);
-            wait.waker.take().into_iter().for_each(Waker::wake);
-        }
+        self.calls.resolve(number, outcome);
     }
 
+    /// Whether it went well, if it has ended.
     #[inline]
-    pub fn has_ended(&self, number: u64) -> bool {
-        self.waits.get(&number).is_some_and(|wait| wait.outcome.is_some())
+    pub fn outcome(&self, number: u64) -> Option<bool> {
+        self.calls.outcome(number).map(Result::is_ok)
     }
 
     #[inline]
     pub fn poll(&mut self, number: u64, turns: &mut u8, waker: &Waker) -> Poll<Result<(Parts, Contents)>> {
-        let wait = self.waits.get_mut(&number).expect("a transfer is not polled after its result");
         // The result stays here meanwhile, so that dropping the future loses nothing.
-        if *turns > 0 && matches!(wait.outcome, Some(Ok(Finished { used_network: true, .. }))) {
+        if *turns > 0 && matches!(self.calls.outcome(number), Some(Ok(Finished { used_network: true, .. }))) {
             *turns -= 1;
             waker.wake_by_ref();
             return Poll::Pending;
         }
-        let Some(outcome) = wait.outcome.take() else {
-            wait.waker = Some(waker.clone());
-            return Poll::Pending;
-        };
-        self.waits.remove(&number);
-        Poll::Ready(outcome.map(|Finished { parts, contents, claim, .. }| {
-            if let Claim::Buffered(arrival) = claim {
+        if !self.refusals.is_empty() {
+            self.pass_on_refusal(number);
+        }
+        self.calls.poll(number, waker).map_ok(|Finished { parts, contents, claim, .. }| {
+            if let Claim::Buffered(arrival) | Claim::Confirmed(arrival) = claim {
                 self.consume(arrival);
             }
             (parts, contents)
-        }))
+        })
     }
 
     /// The transfer's future was dropped.
     pub fn cancel(&mut self, number: u64) {
-        match self.waits.remove(&number).and_then(|wait| wait.outcome) {
-            None => self.take_back(number),
-            Some(Ok(Finished { claim: Claim::Buffered(arrival), .. })) => self.place(arrival),
-            Some(Ok(Finished { claim: Claim::Confirmed, contents, .. })) => {
-                self.partners.get_mut(&contents.from).into_iter().for_each(|partner| partner.unreceived += 1);
+        self.forget_refusal(number);
+        match self.calls.close(number) {
+            Some(Closed::Waiting(())) => self.take_back(number),
+            Some(Closed::Resolved(Ok(Finished { claim: Claim::Buffered(arrival), .. }))) => self.place(arrival),
+            Some(Closed::Resolved(Ok(Finished { claim: Claim::Confirmed(arrival), parts, .. }))) => {
+                self.restore(arrival, parts);
             }
-            Some(_) => {}
+            _ => {}
+        }
+    }
+
+    /// Fails a transfer and takes it back, unless it has ended.
+    pub fn fail(&mut self, number: u64, error: Error) {
+        if self.outcome(number).is_none() {
+            self.resolve(number, Err(error));
+            self.take_back(number);
         }
     }
 
@@ -182,45 +189,48 @@ impl Desk {
         }
     }
 
-    pub fn tick(&mut self, now: Instant) {
-        let mut due = Vec::new();
-        for (number, wait) in self.waits.iter_mut().filter(|(_, wait)| wait.outcome.is_none()) {
-            wait.ticks += 1;
-            let expired = wait.deadline.filter(|(at, _)| *at <= now).map(|(_, deadline)| deadline);
-            if expired.is_some() || matches!(wait.ticks, SHORT_WAIT | LONG_WAIT) {
-                due.push((*number, wait.ticks, expired));
-            }
+    pub fn tick(&mut self) {
+        let mut slow = Vec::new();
+        for (number, receiving) in self.receives.iter_mut().filter(|(_, receiving)| receiving.ticks < SHORT_WAIT) {
+            receiving.ticks += 1;
+            slow.extend((receiving.ticks == SHORT_WAIT).then_some(*number));
         }
-        // One line stands for all that began together.
-        if let Some((number, ..)) = due.iter().find(|(_, ticks, _)| *ticks == LONG_WAIT) {
-            alert!("rank {} has been in {} for 10 s, and goes on waiting", self.me.0, self.describe(*number));
-        }
-        for (number, _, expired) in due {
-            if let Some(deadline) = expired {
-                self.resolve(number, Err(Error::Deadline { what: self.describe(number), deadline }));
-                self.take_back(number);
-            } else {
-                self.watch_senders(number);
-            }
-        }
+        slow.into_iter().for_each(|number| self.watch_senders(number));
+        self.partners.retain(|_, partner| !partner.is_lost());
+        self.sends.shrink_to(KEPT_ROOM.max(2 * self.sends.len()));
+        self.receives.shrink_to(KEPT_ROOM.max(2 * self.receives.len()));
+        self.arrivals.shrink_to(KEPT_ROOM.max(2 * self.arrivals.len()));
     }
 
-    fn describe(&self, number: u64) -> String {
-        if let Some(send) = self.sends.get(&number) {
-            return format!("a send to rank {} with tag {}", send.to.id.0, send.contents.tag);
-        }
-        let pattern = self.receives.get(&number).map(|receiving| receiving.receive.pattern);
-        let from =
-            pattern.and_then(|pattern| pattern.from).map_or("any rank".into(), |from| format!("rank {}", from.0));
-        let tag = pattern.and_then(|pattern| pattern.tag).map_or("any tag".into(), |tag| format!("tag {tag}"));
-        format!("a receive from {from} with {tag}")
+    pub fn describe(&self, number: u64) -> Description {
+        let (subject, group, tag) = match (self.sends.get(&number), self.receives.get(&number)) {
+            (Some(send), _) => (format!("a send to rank {}", send.to.id.0), send.group, Some(send.contents.tag)),
+            (_, Some(Receiving { receive: Receive { pattern, .. }, .. })) => {
+                let from = pattern.from.map_or("any rank".into(), |from| format!("rank {}", from.0));
+                (format!("a receive from {from}"), pattern.group, pattern.tag)
+            }
+            _ => return String::from("a transfer that has just ended").into(),
+        };
+        let detail = match tag {
+            _ if group & INTERNAL != 0 => " that makes a group".into(),
+            Some(tag) => format!(" with tag {tag}"),
+            None => " with any tag".into(),
+        };
+        Description { subject, detail }
+    }
+
+    pub fn census(&self) -> [(&'static str, usize); 3] {
+        let unreceived = self.partners.values().map(|partner| partner.steps.count()).sum::<usize>();
+        [
+            ("transfers", self.calls.count() + self.sends.len() + self.receives.len() + self.refusals.len()),
+            ("unreceived sends", self.arrivals.len() + self.steps.len() + unreceived),
+            ("lost partners", self.partners.values().filter(|partner| partner.is_lost()).count()),
+        ]
     }
 
     pub fn shut_down(&mut self, error: &Error) {
         self.closed = Some(error.clone());
-        for number in self.waits.keys().copied().collect::<Vec<_>>() {
-            self.resolve(number, Err(error.clone()));
-        }
+        self.calls.resolve_all(|()| Err(error.clone()));
         self.sends.clear();
         (self.receives, self.arrivals, self.matcher, self.reading, self.partners) = Default::default();
     }

@@ -5,12 +5,15 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use conga_core::matching::Pattern;
 use conga_core::wire::{Carriage, Control, Priority};
 use conga_core::{Departure, Error, NodeId, Result};
 use rustc_hash::FxHashMap;
 
-use super::CALIBRATION;
 use super::desk::Desk;
+use super::receiving::Arrival;
+use super::steps::Steps;
+use super::{CALIBRATION, INTERNAL};
 use crate::Peer;
 
 /// The accounts with one other rank.
@@ -20,6 +23,9 @@ pub(super) struct Partner {
     pub sends: u64,
     pub waiting_sends: usize,
     pub buffered: usize,
+    /// Its share of the desk's.
+    pub refusals: usize,
+    pub steps: Steps,
     /// Its sends that have arrived, and by their numbers those that it waits for.
     pub offers: u64,
     pub waiting_offers: FxHashMap<u64, u64>,
@@ -52,6 +58,8 @@ impl Partner {
             sends: 0,
             waiting_sends: 0,
             buffered: 0,
+            refusals: 0,
+            steps: Steps::default(),
             offers: 0,
             waiting_offers: FxHashMap::default(),
             held: 0,
@@ -63,6 +71,11 @@ impl Partner {
             their_tally: None,
             told: Told::default(),
         }
+    }
+
+    #[inline]
+    pub fn is_lost(&self) -> bool {
+        self.lost.is_some()
     }
 
     /// Whether it has left, and all that it sent has arrived.
@@ -80,7 +93,9 @@ impl Desk {
             return;
         };
         let gone = |id: &NodeId| {
-            let partner = self.partners.get(id)?;
+            let Some(partner) = self.partners.get(id) else {
+                return self.casualties.first().and_then(|_| self.node.upgrade()?.loss_of(id.index()));
+            };
             let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
             Some(Error::RankLost { rank: id.index(), how })
         };
@@ -106,10 +121,17 @@ impl Desk {
         let senders =
             receiving.receive.pattern.from.map_or_else(|| receiving.receive.members.clone(), |from| [from].into());
         for peer in senders.iter().filter_map(|id| node.peer(id.index()).ok()) {
-            if !std::mem::replace(&mut self.partner(peer).told.awaiting, true) {
-                peer.control(Priority::Critical, &Control::Awaiting);
-            }
+            self.has_left(peer);
         }
+    }
+
+    /// Whether the peer is known to have returned from main. From now on it will say when it does.
+    pub fn has_left(&mut self, peer: &Arc<Peer>) -> bool {
+        let partner = self.partner(peer);
+        if !std::mem::replace(&mut partner.told.awaiting, true) {
+            peer.control(Priority::Critical, &Control::Awaiting);
+        }
+        partner.their_sends.is_some()
     }
 
     /// Acts on whichever of the two ranks has left.
@@ -142,12 +164,20 @@ impl Desk {
 
     pub fn end_calibration(&mut self) {
         self.calibrating = false;
-        self.discard_untaken(|group| group == CALIBRATION);
+        self.discard_untaken(|arrival| arrival.offer.group == CALIBRATION);
     }
 
-    fn discard_untaken(&mut self, of_group: impl Fn(u32) -> bool) {
-        let untaken =
-            self.arrivals.iter().filter(|(_, arrival)| arrival.taken_by.is_none() && of_group(arrival.offer.group));
+    /// This rank has no handle left to the group that it numbered so.
+    pub fn end_group(&mut self, group: u32) {
+        for group in [group, group | INTERNAL] {
+            while let Some(number) = self.matcher.oldest_send(Pattern { group, from: None, tag: None }) {
+                self.discard(number);
+            }
+        }
+    }
+
+    pub fn discard_untaken(&mut self, is_unwanted: impl Fn(&Arrival) -> bool) {
+        let untaken = self.arrivals.iter().filter(|(_, arrival)| arrival.taken_by.is_none() && is_unwanted(arrival));
         untaken.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
     }
 
@@ -188,6 +218,7 @@ impl Desk {
             self.abort(number, error.clone());
         }
         self.fail_hopeless();
+        self.partners.remove(&peer.id);
         self.leaver.take().into_iter().for_each(Waker::wake);
     }
 }

@@ -2,6 +2,12 @@
 //!
 //! A short send is buffered at its receiver. A longer one is only offered; the receive that matches it reads
 //! the sender's memory, or pulls it in pieces. The actor does the reading, a slice per turn.
+//!
+//! A send that has arrived is *kept* for a receive, *taken* by one, and *consumed* only when that receive's future gives
+//! its result. Dropping the future at any earlier moment makes it kept again, in its old place. A kept send that no
+//! receive can take any more is *discarded*, and its sender hears of that.
+//!
+//! The desk is locked before the table of groups and before an outbox.
 
 mod desk;
 mod fetching;
@@ -10,12 +16,13 @@ mod on_device;
 mod parts;
 mod receiving;
 mod sending;
+mod steps;
 
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{self, Poll, ready};
-use std::time::{Duration, Instant};
+use std::task::{self, Poll};
+use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::matching::Pattern;
@@ -26,13 +33,17 @@ use desk::Desk;
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 pub use parts::Parts;
+pub use steps::Step;
 
 use crate::journal::Journal;
 use crate::lanes::{Body, NETWORK_TURNS};
 use crate::memory::Memories;
+use crate::waits::{Timer, Waits};
 use crate::{Node, Peer};
 
 const TICK: Duration = Duration::from_millis(100);
+/// Set in a group's number for Conga's own sends on it, which no receive of the user's matches.
+pub const INTERNAL: u32 = 1 << 31;
 /// The group of the measurements at start-up, whose leftovers are nobody's loss.
 pub(crate) const CALIBRATION: u32 = u32::MAX;
 
@@ -44,6 +55,10 @@ pub struct Send<'a> {
     pub data_type: DataType,
     pub priority: Option<Priority>,
     pub deadline: Option<Duration>,
+    /// The number of its [`Step`], or 0.
+    pub step: u64,
+    /// It waits for its receive however short it is, and so can be taken back.
+    pub is_synchronous: bool,
     /// In place of the table's choice.
     pub route: Option<Route>,
 }
@@ -67,14 +82,21 @@ pub struct Contents {
 
 pub struct Transfers {
     desk: Mutex<Desk>,
+    waits: Arc<Waits>,
     /// Gives the actor a turn.
     more: AtomicWaker,
 }
 
 impl Transfers {
-    pub(crate) fn start(node: Weak<Node>, me: NodeId, memory: Arc<Memories>, journal: Arc<Journal>) -> Arc<Self> {
+    pub(crate) fn start(
+        node: Weak<Node>,
+        me: NodeId,
+        memory: Arc<Memories>,
+        journal: Arc<Journal>,
+        waits: Arc<Waits>,
+    ) -> Arc<Self> {
         let transfers =
-            Arc::new(Self { desk: Mutex::new(Desk::new(node, me, memory, journal)), more: AtomicWaker::new() });
+            Arc::new(Self { desk: Mutex::new(Desk::new(node, me, memory, journal)), waits, more: AtomicWaker::new() });
         TransferActor(transfers.clone()).start();
         transfers
     }
@@ -90,13 +112,24 @@ impl Transfers {
     }
 
     #[inline]
-    fn transfer(self: &Arc<Self>, start: impl FnOnce(&mut Desk) -> Result<u64>) -> Result<Transfer> {
-        Ok(Transfer { number: Some(self.drive(start)?), transfers: self.clone(), turns: NETWORK_TURNS })
+    fn transfer(
+        self: &Arc<Self>,
+        deadline: Option<Duration>,
+        start: impl FnOnce(&mut Desk) -> Result<u64>,
+    ) -> Result<Transfer> {
+        let (number, deadline) =
+            self.drive(|desk| start(desk).map(|number| (number, deadline.filter(|_| desk.outcome(number).is_none()))))?;
+        Ok(Transfer {
+            number: Some(number),
+            transfers: self.clone(),
+            timer: self.waits.timer(deadline),
+            turns: NETWORK_TURNS,
+        })
     }
 
     #[inline]
     pub fn send(self: &Arc<Self>, send: Send<'_>, parts: Parts) -> Result<Transfer> {
-        self.transfer(|desk| desk.send(send, parts))
+        self.transfer(send.deadline, |desk| desk.send(send, parts))
     }
 
     pub fn try_send(&self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
@@ -106,7 +139,7 @@ impl Transfers {
     /// With no buffers, it only looks.
     #[inline]
     pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
-        self.transfer(|desk| desk.post(receive, parts))
+        self.transfer(receive.deadline, |desk| desk.post(receive, parts))
     }
 
     #[inline]
@@ -142,6 +175,19 @@ impl Transfers {
         self.drive(|desk| desk.lose(peer, how));
     }
 
+    /// Whether the peer is known to have returned from main while this rank has not. The first call only asks it.
+    pub fn has_left(&self, peer: &Arc<Peer>) -> bool {
+        self.drive(|desk| desk.closed.is_none() && desk.has_left(peer))
+    }
+
+    pub(crate) fn end_group(&self, group: u32) {
+        self.drive(|desk| desk.end_group(group));
+    }
+
+    pub(crate) fn census(&self) -> [(&'static str, usize); 3] {
+        self.desk.lock().census()
+    }
+
     pub(crate) fn end_calibration(&self) {
         self.drive(Desk::end_calibration);
     }
@@ -162,8 +208,42 @@ impl Transfers {
 pub struct Transfer {
     transfers: Arc<Transfers>,
     number: Option<u64>,
+    timer: Timer,
     /// How many turns the network lanes' tasks get before the user has the result.
     turns: u8,
+}
+
+impl Transfer {
+    /// As `poll`, but a result is left where dropping the future does not lose it.
+    pub fn poll_failure(&mut self, context: &mut task::Context<'_>) -> Poll<Error> {
+        self.poll_with(context, true).map(|outcome| outcome.err().expect("a result is not taken"))
+    }
+
+    #[inline]
+    fn poll_with(&mut self, context: &mut task::Context<'_>, only_failure: bool) -> Poll<Result<(Parts, Contents)>> {
+        let Self { transfers, number, timer, turns } = self;
+        let waiting = number.expect("a transfer is not polled after its result");
+        loop {
+            let mut desk = transfers.desk.lock();
+            if only_failure && desk.outcome(waiting) == Some(true) {
+                return Poll::Pending;
+            }
+            if let Poll::Ready(outcome) = desk.poll(waiting, turns, context.waker()) {
+                *number = None;
+                return Poll::Ready(outcome);
+            }
+            // It only gives the lanes their turns.
+            if desk.outcome(waiting).is_some() {
+                return Poll::Pending;
+            }
+            drop(desk);
+            let describe = || transfers.desk.lock().describe(waiting);
+            let Poll::Ready(late) = timer.poll(&transfers.waits, context.waker(), describe) else {
+                return Poll::Pending;
+            };
+            transfers.drive(|desk| desk.fail(waiting, late));
+        }
+    }
 }
 
 impl Future for Transfer {
@@ -171,14 +251,10 @@ impl Future for Transfer {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        let Self { transfers, number, turns } = &mut *self;
-        let waiting = number.expect("a transfer is not polled after its result");
-        if !transfers.desk.lock().has_ended(waiting) {
+        if self.number.is_some_and(|number| self.transfers.desk.lock().outcome(number).is_none()) {
             crate::poller::look_ahead();
         }
-        let outcome = ready!(transfers.desk.lock().poll(waiting, turns, context.waker()));
-        *number = None;
-        Poll::Ready(outcome)
+        self.poll_with(context, false)
     }
 }
 
@@ -197,7 +273,7 @@ impl Actor for TransferActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        context.run_interval(TICK, |actor, _| actor.0.drive(|desk| desk.tick(Instant::now())));
+        context.run_interval(TICK, |actor, _| actor.0.drive(Desk::tick));
         let transfers = self.0.clone();
         actix::spawn(poll_fn(move |context| {
             transfers.more.register(context.waker());

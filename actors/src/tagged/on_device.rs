@@ -4,11 +4,12 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use conga_core::wire::{Header, Kind, LENT_PIECE};
 use conga_core::{Error, Result};
 
 use super::desk::Desk;
-use super::parts::Gpu;
+use super::parts::{Gpu, Parts};
 use super::sending::chunk_bytes;
 use crate::Peer;
 use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
@@ -17,8 +18,12 @@ use crate::loan::{self, Unread};
 
 /// What is copied at once from memory that cannot be lent.
 const SNAPSHOT_BYTES: usize = 256 << 20;
+/// What is pinned at once for a download.
+const DOWNLOAD_BYTES: usize = 8 << 20;
 /// A loan takes a turn on the GPU, so shorter buffers are gathered into one.
 const LEAST_LOAN: usize = 1 << 20;
+
+type Downloaded = Box<dyn FnOnce(&mut Desk, Result<Bytes>) + Send>;
 
 impl Desk {
     fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<Product>) + Send + 'static) {
@@ -46,6 +51,21 @@ impl Desk {
                 desk.abort(arrival, error);
             }
             then(desk);
+        });
+    }
+
+    /// Fills `room` from the front of buffers on a GPU.
+    pub fn download(&self, parts: Parts, room: Vec<u8>, then: impl FnOnce(&mut Self, Result<Bytes>) + Send + 'static) {
+        self.download_from(0, parts, room, Box::new(then));
+    }
+
+    fn download_from(&self, start: usize, mut parts: Parts, mut room: Vec<u8>, then: Downloaded) {
+        let (gpu, end) = (parts.gpu().expect("they are on a GPU").clone(), room.len().min(start + DOWNLOAD_BYTES));
+        self.after(&gpu, Work::Download(parts.spans(start..end)), move |desk, product| {
+            match product.map(|product| room[start..end].copy_from_slice(&product.bytes)) {
+                Ok(()) if end < room.len() => desk.download_from(end, parts, room, then),
+                done => then(desk, done.map(|()| room.into())),
+            }
         });
     }
 

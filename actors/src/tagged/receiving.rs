@@ -6,12 +6,12 @@ use bytes::Bytes;
 use conga_core::credit::message_cost;
 use conga_core::limits::BUFFERED_SEND_CREDIT;
 use conga_core::matching::Label;
-use conga_core::memory::{MemoryKind, Reservation};
+use conga_core::memory::{MemoryKind, Reservation, zeroed_vec};
 use conga_core::wire::{Carriage, Ending, Header, Kind, Offer, Priority, Refusal, Segment, encode};
 use conga_core::{Error, Result};
 
 use super::desk::{Claim, Desk, Finished};
-use super::{CALIBRATION, Contents, Parts, Receive};
+use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
 use crate::Peer;
 use crate::journal::Deed;
 use crate::lanes::Body;
@@ -22,8 +22,13 @@ pub(super) struct Arrival {
     pub offer: Offer,
     pub priority: Priority,
     pub bytes: usize,
-    /// The data or the segments, unless there was no memory for them.
-    body: Result<Bytes>,
+    /// The sender's number for the step of `commit` that made it, or 0.
+    pub step: u64,
+    /// The data or the segments, unless there was no memory for them. `None` while the data is in a receive's buffers,
+    /// or on its way back from there.
+    body: Option<Result<Bytes>>,
+    /// It was buffered by its sender's choice, on credit.
+    is_on_credit: bool,
     _charge: Reservation,
     pub taken_by: Option<u64>,
 }
@@ -34,7 +39,7 @@ impl Arrival {
     }
 
     pub fn segments(&self) -> &[Segment] {
-        self.body.as_ref().map_or(&[], segments)
+        self.body.iter().flatten().next().map_or(&[], segments)
     }
 
     fn contents(&self) -> Contents {
@@ -53,6 +58,7 @@ pub(super) struct Receiving {
     pub done: usize,
     /// The loan's segment that is being read, and how much of it has been.
     pub cursor: (usize, usize),
+    pub ticks: u8,
 }
 
 fn segments(body: &Bytes) -> &[Segment] {
@@ -69,8 +75,9 @@ impl Desk {
         self.check_open()?;
         self.note(receive.pattern.group, Deed::PostedReceive(receive.pattern.from));
         parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.node))?;
-        let (number, pattern) = (self.open_wait(receive.deadline), receive.pattern);
-        self.receives.insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0) });
+        let (number, pattern) = (self.open_call(), receive.pattern);
+        self.receives
+            .insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0), ticks: 0 });
         match self.matcher.oldest_send(pattern) {
             Some(arrival) => {
                 let label = self.arrivals[&arrival].label();
@@ -112,8 +119,9 @@ impl Desk {
         };
         let (number, _charge) = (self.next_number(), self.memory.queues.charge(memory, len));
         let partner = self.partner(peer);
+        let (step, is_on_credit) = (partner.steps.widen(offer.step), offer.carriage == Carriage::Buffered);
         partner.offers += 1;
-        if offer.carriage == Carriage::Buffered {
+        if is_on_credit {
             partner.held += message_cost(len);
             if partner.held > BUFFERED_SEND_CREDIT {
                 return Err(Error::malformed("a send came without credit"));
@@ -125,7 +133,10 @@ impl Desk {
             partner.waiting_offers.insert(offer.send, number);
         }
         let (from, priority) = (peer.clone(), header.priority);
-        self.arrivals.insert(number, Arrival { from, offer, priority, bytes, body, _charge, taken_by: None });
+        self.arrivals.insert(
+            number,
+            Arrival { from, offer, priority, bytes, step, body: Some(body), is_on_credit, _charge, taken_by: None },
+        );
         self.place(number);
         if self.closed.is_some() || self.partner(peer).their_sends.is_some() {
             self.review(peer);
@@ -148,7 +159,40 @@ impl Desk {
                 return;
             }
         }
+        let group = label.group & !INTERNAL;
+        // Only a receive that was posted before its group was dropped could have taken it.
+        if group != 0 && label.group != CALIBRATION && self.node.upgrade().is_some_and(|node| !node.groups.has(group)) {
+            return self.discard(number);
+        }
         self.matcher.add_send(label, number);
+    }
+
+    /// Puts back a send whose sender has finished, from the buffers of a receive that was dropped. They are copied,
+    /// since their memory may be borrowed, or shared with another library.
+    pub fn restore(&mut self, number: u64, mut parts: Parts) {
+        let Some(arrival) = self.arrivals.get_mut(&number) else { return };
+        let bytes = arrival.bytes;
+        arrival._charge = self.memory.queues.charge(MemoryKind::Host, bytes);
+        match zeroed_vec(bytes) {
+            Ok(room) if parts.gpu().is_some() => {
+                self.download(parts, room, move |desk, data| desk.restored(number, data))
+            }
+            room => {
+                arrival.body = Some(room.map(|mut room| {
+                    Body::Gathered(&parts.read(0..bytes)).copy_into(0, &mut room);
+                    room.into()
+                }));
+            }
+        }
+        self.place(number);
+    }
+
+    fn restored(&mut self, number: u64, data: Result<Bytes>) {
+        let Some(arrival) = self.arrivals.get_mut(&number) else { return };
+        arrival.body = Some(data);
+        if let Some(receive) = arrival.taken_by {
+            self.fetch(receive, number);
+        }
     }
 
     /// Returns whether the receive takes the arrival. A probe does not, nor does one that it does not fit.
@@ -170,7 +214,20 @@ impl Desk {
             return false;
         }
         (receiving.arrival, arrival.taken_by) = (Some(arrival_number), Some(number));
-        match (&arrival.body, arrival.offer.carriage) {
+        self.fetch(number, arrival_number);
+        true
+    }
+
+    /// Starts to bring in the data of the arrival that a receive has taken.
+    #[inline]
+    fn fetch(&mut self, number: u64, arrival_number: u64) {
+        let (Some(Receiving { parts: Some(parts), .. }), Some(arrival @ Arrival { body: Some(body), .. })) =
+            (self.receives.get_mut(&number), self.arrivals.get(&arrival_number))
+        else {
+            return;
+        };
+        let contents @ Contents { from, bytes, .. } = arrival.contents();
+        match (body, arrival.offer.carriage) {
             (Err(error), _) => {
                 let error = error.clone();
                 self.abort(arrival_number, error);
@@ -196,7 +253,6 @@ impl Desk {
             }
             _ => self.reading.push_back(number),
         }
-        true
     }
 
     #[inline]
@@ -214,11 +270,17 @@ impl Desk {
         self.resolve(number, Ok(Finished { parts, contents, used_network, claim }));
     }
 
-    pub fn complete(&mut self, number: u64, arrival: u64) {
-        let Some(arrival) = self.is_taking(number, arrival).then(|| self.consume(arrival)).flatten() else { return };
-        end(&arrival.from, arrival.offer.send, Ending::Taken, &[]);
-        let claim = if arrival.offer.group == CALIBRATION { Claim::Nothing } else { Claim::Confirmed };
-        self.finish(number, arrival.contents(), !arrival.from.shares_memory(), claim);
+    /// The sender may go on at once. From here on the send is as if buffered, in case the result is never taken.
+    pub fn complete(&mut self, number: u64, arrival_number: u64) {
+        let is_taking = self.is_taking(number, arrival_number);
+        let Some(arrival) = self.arrivals.get_mut(&arrival_number).filter(|_| is_taking) else { return };
+        (arrival.offer.carriage, arrival.body) = (Carriage::Buffered, None);
+        let (send, contents, used_network) = (arrival.offer.send, arrival.contents(), !arrival.from.shares_memory());
+        end(&arrival.from, send, Ending::Taken, &[]);
+        if let Some(partner) = self.partners.get_mut(&contents.from) {
+            partner.waiting_offers.remove(&send);
+        }
+        self.finish(number, contents, used_network, Claim::Confirmed(arrival_number));
     }
 
     /// Fails both ends of a transfer.
@@ -248,14 +310,17 @@ impl Desk {
         self.matcher.remove_send(arrival.label(), number);
         self.count_if_buffered(&arrival);
         if arrival.offer.carriage != Carriage::Buffered {
-            end(&arrival.from, arrival.offer.send, Ending::Unwanted, &[]);
+            let ending = if self.closed.is_some() { Ending::Unwanted } else { Ending::Dropped };
+            end(&arrival.from, arrival.offer.send, ending, &[]);
         }
     }
 
     /// A buffered send has ended already, so its sender hears at shutdown that it was never received.
     fn count_if_buffered(&mut self, arrival: &Arrival) {
-        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group != CALIBRATION {
-            self.partner(&arrival.from).unreceived += 1;
+        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group & INTERNAL == 0 {
+            let partner = self.partner(&arrival.from);
+            partner.unreceived += 1;
+            partner.steps.count_unreceived(arrival.step);
         }
     }
 
@@ -263,8 +328,10 @@ impl Desk {
     #[inline]
     pub fn consume(&mut self, number: u64) -> Option<Arrival> {
         let arrival = self.arrivals.remove(&number)?;
-        let partner = self.partner(&arrival.from);
-        if arrival.offer.carriage != Carriage::Buffered {
+        let Some(partner) = self.partners.get_mut(&arrival.from.id).filter(|partner| !partner.is_lost()) else {
+            return Some(arrival);
+        };
+        if !arrival.is_on_credit {
             partner.waiting_offers.remove(&arrival.offer.send);
             return Some(arrival);
         }

@@ -21,6 +21,7 @@ use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
 /// Buffers that are shorter than this on average cost more to lend than to gather.
 const LEAST_SEGMENT: usize = 4 << 10;
 const MOST_SEGMENTS: usize = 65_536;
+const LIMIT: &str = "sends that wait for one rank's receives";
 
 /// The length of the pieces in which `bytes` are pulled: at least four if they can be, so that both ends work at once.
 pub(super) fn chunk_bytes(bytes: usize) -> usize {
@@ -29,6 +30,7 @@ pub(super) fn chunk_bytes(bytes: usize) -> usize {
 
 pub(super) struct Sending {
     pub to: Arc<Peer>,
+    pub group: u32,
     pub contents: Contents,
     /// Empty once it is withdrawn. Their loan covers the snapshot too.
     pub parts: Parts,
@@ -43,12 +45,15 @@ pub(super) struct Sending {
 impl Desk {
     #[inline]
     pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
-        let (bytes, priority) = (parts.len(), send.priority.unwrap_or(Priority::Realtime));
+        let (bytes, priority) = (parts.len(), send.offer_priority());
         parts.bind(&self.node)?;
-        let buffered = self.admit(&send, parts.gpu().is_none().then_some(bytes))?;
-        let number = self.open_wait(send.deadline);
+        let buffered = match self.admit(&send, (parts.gpu().is_none() && !send.is_synchronous).then_some(bytes)) {
+            Err(error @ Error::Limit { .. }) => return Ok(self.refuse(send.to, error)),
+            admitted => admitted?,
+        };
+        let number = self.open_call();
         let contents = Contents { from: self.me, tag: send.tag, data_type: send.data_type, bytes };
-        let offer = Offer { send: number, ..send.offer() };
+        let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
         let mut lane = None;
         if buffered {
             let used_network = !send.to.shares_memory();
@@ -66,7 +71,16 @@ impl Desk {
         self.partner(send.to).waiting_sends += 1;
         self.sends.insert(
             number,
-            Sending { to: send.to.clone(), contents, parts, snapshot: None, withdrawn: false, priorities, lane },
+            Sending {
+                to: send.to.clone(),
+                group: send.group,
+                contents,
+                parts,
+                snapshot: None,
+                withdrawn: false,
+                priorities,
+                lane,
+            },
         );
         Ok(number)
     }
@@ -76,8 +90,34 @@ impl Desk {
             self.partner(send.to).sends -= 1;
             return Err(Error::WouldWait { rank: send.to.id.index(), bytes: bytes.len() });
         }
-        send.buffer(Body::Borrowed(bytes), true, send.offer());
+        send.buffer(Body::Borrowed(bytes), true, send.offer(self.step_of(&send)));
         Ok(())
+    }
+
+    #[cold]
+    fn refuse(&mut self, to: &Arc<Peer>, error: Error) -> u64 {
+        let number = self.open_call();
+        self.resolve(number, Err(error));
+        self.refusals.insert(number, to.id);
+        self.partner(to).refusals += 1;
+        number
+    }
+
+    /// A caller who awaits sends in order would wait for ever if their receiver waits for one that was refused. So until
+    /// a refusal has been seen, a send to that rank fails in its place rather than wait.
+    #[cold]
+    pub fn pass_on_refusal(&mut self, number: u64) {
+        self.forget_refusal(number);
+        let partner = self.sends.get(&number).and_then(|send| self.partners.get(&send.to.id));
+        if partner.is_some_and(|partner| partner.refusals > 0) {
+            self.fail(number, Error::Limit { limit: LIMIT, most: WAITING_SENDS, asked: WAITING_SENDS + 1 });
+        }
+    }
+
+    pub fn forget_refusal(&mut self, number: u64) {
+        if let Some(partner) = self.refusals.remove(&number).and_then(|to| self.partners.get_mut(&to)) {
+            partner.refusals = partner.refusals.saturating_sub(1);
+        }
     }
 
     /// Counts a send. Returns whether its receiver will buffer it, which takes `bytes` that are at hand.
@@ -89,7 +129,7 @@ impl Desk {
         if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {
             return Err(Error::RankLost { rank: send.to.id.index(), how });
         }
-        limits::check("sends that wait for one rank's receives", WAITING_SENDS, partner.waiting_sends + 1)?;
+        limits::check(LIMIT, WAITING_SENDS, partner.waiting_sends + 1)?;
         let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
         let cost = bytes.filter(|bytes| send.route.map_or(*bytes <= BUFFERED_SEND_BYTES, at_once)).map(message_cost);
         let cost = cost.filter(|cost| partner.buffered + cost <= BUFFERED_SEND_CREDIT);
@@ -162,12 +202,18 @@ impl Desk {
     pub fn done(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
         let partner = self.partner(peer);
         partner.buffered = partner.buffered.saturating_sub(header.tag as usize);
-        if self.sends.get(&header.target).is_none_or(|send| send.to.id != peer.id) {
+        let ending = Ending::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))?;
+        if ending == Ending::GivenUp {
+            self.given_up(peer, header.target);
             return Ok(());
         }
-        let rank = peer.id.index();
-        let failure = match Ending::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))? {
-            Ending::Taken => None,
+        let Some(send) = self.sends.get(&header.target).filter(|send| send.to.id == peer.id) else { return Ok(()) };
+        let (rank, tag) = (peer.id.index(), send.contents.tag);
+        let failure = match ending {
+            Ending::Taken | Ending::GivenUp => None,
+            Ending::Dropped => {
+                Some(Error::invalid(format!("rank {rank} has dropped the group of a send with tag {tag}")))
+            }
             Ending::Unwanted => Some(Error::RankLost { rank, how: Departure::Left }),
             Ending::Failed => Some(match decode(&body.arrive()?.0)? {
                 Refusal::OutOfMemory(failure) => failure.into(),
@@ -203,18 +249,30 @@ impl Desk {
 
 impl Send<'_> {
     #[inline]
-    fn offer(&self) -> Offer {
-        Offer { group: self.group, tag: self.tag, data_type: self.data_type, carriage: Carriage::Buffered, send: 0 }
+    pub(super) fn offer_priority(&self) -> Priority {
+        self.priority.unwrap_or(Priority::Realtime)
+    }
+
+    #[inline]
+    fn offer(&self, step: u16) -> Offer {
+        Offer {
+            group: self.group,
+            tag: self.tag,
+            data_type: self.data_type,
+            carriage: Carriage::Buffered,
+            send: 0,
+            step,
+        }
     }
 
     /// Sends the data itself. Returns `true` if it is `sure` to arrive and went straight to its lane; otherwise
     /// it goes as `awaited`, which the receiver confirms.
     #[inline]
     fn buffer(&self, mut body: Body<'_>, sure: bool, awaited: Offer) -> bool {
-        let priority = self.priority.unwrap_or(Priority::Realtime);
+        let priority = self.offer_priority();
         let route = self.route.or_else(|| self.to.route(Operation::Send, MemoryKind::Host, body.len()));
         self.to.drive(|outbox| {
-            let gone = sure && outbox.try_write(self.offer().header(priority), &mut body, route);
+            let gone = sure && outbox.try_write(Offer { send: 0, ..awaited }.header(priority), &mut body, route);
             if !gone {
                 outbox.send(awaited.header(priority), body, route);
             }

@@ -150,6 +150,13 @@ impl Windows {
         }
     }
 
+    pub(crate) fn census(&self) -> [(&'static str, usize); 3] {
+        let (sleepers, table) = (self.sleepers.lock().len(), self.table.lock());
+        let of_lost = table.links.keys().filter(|to| table.lost.contains_key(to)).count();
+        let parts = table.parts.len() + table.opening.len() + sleepers;
+        [("windows", parts), ("names of windows", table.generations.len()), ("window links to lost ranks", of_lost)]
+    }
+
     fn part(&self, id: WindowId) -> Option<Arc<Part>> {
         self.table.lock().parts.get(&id).cloned()
     }

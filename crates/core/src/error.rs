@@ -275,7 +275,7 @@ impl Departure {
 }
 
 /// Such as `rank 2` or `ranks 2, 5 and 7`.
-fn list(ranks: &[usize]) -> String {
+pub fn list(ranks: &[usize]) -> String {
     const NAMED: usize = 16;
     let names: Vec<_> = ranks.iter().take(NAMED).map(usize::to_string).collect();
     match &names[..] {

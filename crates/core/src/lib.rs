@@ -20,7 +20,7 @@ pub mod timers;
 pub mod wire;
 
 pub use element::{DataType, Element, Located, ReduceOp};
-pub use error::{Departure, Error, Result, Revocation};
+pub use error::{Departure, Error, Result, Revocation, list as list_ranks};
 pub use signature::{Collective, Signature, digest};
 
 /// A process's identity for the life of the job: its rank at start-up or when it joined, which renumbering never changes.

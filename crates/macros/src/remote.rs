@@ -28,6 +28,7 @@ pub fn expand(Declaration { generics, actor, messages }: Declaration) -> TokenSt
     quote! {
         impl #generics ::conga::RemoteActor for #actor {
             const NAME: &'static str = #name;
+            const TAKES_TELLS: bool = false #(|| ::core::mem::size_of::<<#messages as ::conga::Message>::Reply>() == 0)*;
 
             fn dispatch(&mut self, letter: ::conga::__private::Letter, context: &mut ::conga::actix::Context<Self>) {
                 #(if letter.fingerprint() == <#messages as ::conga::Message>::fingerprint() {

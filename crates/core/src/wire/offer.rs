@@ -42,6 +42,10 @@ pub enum Ending {
     Unwanted,
     /// The send was withdrawn, or the transfer failed as the body says.
     Failed,
+    /// The receiver has dropped the group.
+    Dropped,
+    /// From the sender: the target is a step of `commit` that was given up, and nobody wants its sends.
+    GivenUp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,12 +56,17 @@ pub struct Offer {
     pub carriage: Carriage,
     /// Names the send in `Pull` and `Done`; 0 if the sender does not wait.
     pub send: u64,
+    /// The low bits of the number of the step of `commit` that made it, or 0.
+    pub step: u16,
 }
 
 impl Offer {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
-        let target = u64::from(self.group) << 32 | (self.carriage as u64) << 8 | self.data_type as u64;
+        let target = u64::from(self.group) << 32
+            | u64::from(self.step) << 16
+            | (self.carriage as u64) << 8
+            | self.data_type as u64;
         Header::new(Kind::Offer, priority, target, self.tag, self.send)
     }
 
@@ -67,6 +76,13 @@ impl Offer {
         let (Some(data_type), Some(carriage)) = (DataType::from_repr(data_type), Carriage::from_repr(carriage)) else {
             return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
         };
-        Ok(Self { group: (header.target >> 32) as u32, tag: header.tag, data_type, carriage, send: header.token })
+        Ok(Self {
+            group: (header.target >> 32) as u32,
+            tag: header.tag,
+            data_type,
+            carriage,
+            send: header.token,
+            step: (header.target >> 16) as u16,
+        })
     }
 }
