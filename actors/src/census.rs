@@ -8,6 +8,7 @@ impl Node {
         let of_peers = |count: fn(&Peer) -> usize| self.known_peers().map(|peer| count(peer)).sum();
         let mut tables = vec![
             ("timers", self.waits.count()),
+            ("groups", self.groups.count()),
             ("requests", of_peers(|peer| peer.outbox.lock().count_requests())),
             ("outgoing flows", of_peers(|peer| peer.outbox.lock().count_flows())),
             ("incoming flows", of_peers(|peer| peer.inbound.count_flows())),

@@ -51,6 +51,7 @@ pub struct Node {
     arbiter: ArbiterHandle,
     thread: std::thread::ThreadId,
     first_loss: OnceLock<NodeId>,
+    sealed: OnceLock<Error>,
     shut_down: OnceLock<Error>,
 }
 
@@ -86,6 +87,7 @@ impl Node {
             arbiter: actix::Arbiter::current(),
             thread: std::thread::current().id(),
             first_loss: OnceLock::new(),
+            sealed: OnceLock::new(),
             shut_down: OnceLock::new(),
             settings,
         }))
@@ -152,7 +154,10 @@ impl Node {
     pub fn peer(self: &Arc<Self>, rank: usize) -> Result<&Arc<Peer>> {
         let slot = self.seats.peer(rank).ok_or_else(|| Error::NoSuchRank { rank, size: self.size() })?;
         let peer = slot.get_or_init(|| Arc::new(Peer::new(NodeId(rank as u32), self)));
-        // Shutdown closes only the peers that existed by then.
+        // Sealing and shutdown reach only the peers that existed by then.
+        if let Some(error) = self.sealed.get() {
+            peer.outbox.lock().seal(error);
+        }
         if let Some(error) = self.shut_down.get() {
             peer.close(error);
         }
@@ -275,6 +280,12 @@ impl Node {
         self.registry.lose(peer.id);
         self.groups.lose(peer.id, how);
         self.transfers.lose(peer, how);
+    }
+
+    /// The job is about to end, so a message that was taken now might never be handled.
+    pub(crate) fn seal(&self) {
+        let error = self.sealed.get_or_init(|| Error::ShutDown { rank: self.settings.rank });
+        self.known_peers().for_each(|peer| peer.outbox.lock().seal(error));
     }
 
     pub(crate) fn shut_down(&self) {

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use actix::dev::channel::AddressReceiver;
 use actix::{Addr, Context};
+use conga_core::membership::LAST_WAVE;
 use conga_core::selection::Abilities;
 use conga_core::{Departure, Error, NodeId, Result};
 use futures::future::join_all;
@@ -138,18 +139,20 @@ impl Runtime {
         node.windows.leave();
         let unreceived = node.transfers.leave().await;
         let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
-        let (mut wave, mut settled) = (0, 0);
-        let is_cut_off = loop {
+        let (mut wave, mut settled, mut is_cut_off) = (0, 0, false);
+        loop {
             let before = sent();
             settle(&node).await;
             node.windows.settle().await;
             let quiet = sent() == std::mem::replace(&mut settled, before);
             node.membership.command(Command::Drained { wave, quiet });
-            match self.next_wave(wave).await {
-                Some(next) => wave = next,
-                None => break wave > 0 && !quiet,
+            let Some(next) = self.next_wave(wave).await else { break };
+            wave = next;
+            if wave == LAST_WAVE {
+                is_cut_off = !quiet;
+                node.seal();
             }
-        };
+        }
         let cut_off = is_cut_off.then(|| Error::Deadline {
             what: "the messaging between actors after every rank had returned from main (CONGA_LINGER)".into(),
             deadline: node.settings.linger,

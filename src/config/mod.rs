@@ -138,6 +138,13 @@ impl Config {
         self
     }
 
+    /// `CONGA_LINGER`: how long actors may go on messaging each other once every rank has returned from main. The job
+    /// is then ended, and the shutdown of the ranks that were still sending fails.
+    pub fn linger(mut self, linger: Duration) -> Self {
+        self.settings.linger = linger;
+        self
+    }
+
     /// `CONGA_MEASURE`: whether rank 0 measures the protocols at start-up, in place of using estimates.
     pub fn measure(mut self, measure: bool) -> Self {
         self.settings.measure = measure;
@@ -205,6 +212,7 @@ impl Config {
         variables.update("CONGA_START_TIMEOUT", duration, &mut settings.start_timeout)?;
         let timeout = |text: &str| if switch(text) == Ok(false) { Ok(None) } else { duration(text).map(Some) };
         variables.update("CONGA_TIMEOUT", timeout, &mut settings.silence)?;
+        variables.update("CONGA_LINGER", duration, &mut settings.linger)?;
         variables.update("CONGA_MEASURE", switch, &mut settings.measure)?;
         (config.costs, config.memory) = (variables.get("CONGA_COSTS")?, variables.get("CONGA_MEMORY")?);
         config.algorithms = variables.get("CONGA_ALGORITHMS")?;

@@ -9,6 +9,7 @@ mod deadlines;
 mod deadlocks;
 mod ducts;
 mod embedding;
+mod ending;
 mod floods;
 mod flow;
 mod grid;

@@ -1,6 +1,7 @@
 //! Jobs of real processes, on loopback.
 
 mod by_hand;
+mod chaos;
 mod clusters;
 mod commands;
 mod crowded;
@@ -19,6 +20,7 @@ mod networks;
 mod one_history;
 mod recovery;
 mod seeing;
+mod soak;
 mod supervision;
 mod support;
 mod waits;

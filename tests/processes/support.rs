@@ -90,8 +90,12 @@ impl Running {
 
     /// The rest of the next line of output that starts with `prefix`.
     pub fn line(&mut self, prefix: &str) -> String {
+        self.try_line(prefix).expect("the output ended")
+    }
+
+    pub fn try_line(&mut self, prefix: &str) -> Option<String> {
         let output = BufReader::with_capacity(1, self.0.as_mut().unwrap().stdout.as_mut().unwrap());
-        output.lines().find_map(|line| line.unwrap().strip_prefix(prefix).map(Into::into)).expect("the output ended")
+        output.lines().find_map(|line| line.unwrap().strip_prefix(prefix).map(Into::into))
     }
 
     pub fn finish(mut self) -> Ended {

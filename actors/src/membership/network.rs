@@ -6,10 +6,10 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use actix::Addr;
-use conga_core::membership::{TICKS, Ticker};
+use conga_core::membership::TICKS;
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
@@ -24,6 +24,7 @@ use super::channel::{Channel, receive, send};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
 use crate::lanes::Strangers;
 use crate::lanes::quic::endpoint;
+use crate::silence;
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
@@ -157,23 +158,14 @@ impl Network {
                 Ok(channel) => return self.adopt_own(channel),
                 Err(error) => Command::Check(id, endpoint::departure_by(&error)),
             },
-            () = self.patience() => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
+            // A little longer than the roster waits.
+            () = silence::ticks(self.0.silence, TICKS + 2) => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
         };
         let mut state = self.0.state.borrow_mut();
         match state.links.get_mut(&id) {
             // The other rank has dialled meanwhile, and that will do for words.
             Some(link) if !link.connections.is_empty() && link.askers.is_empty() => link.dialling = None,
             _ => self.0.actor.do_send(news),
-        }
-    }
-
-    /// A little longer than the roster's, and by the same clock.
-    async fn patience(&self) {
-        let Some(silence) = self.0.silence else { return std::future::pending().await };
-        let (mut ticker, mut ticks) = (Ticker::new(silence, Instant::now()), 0);
-        while ticks < TICKS + 2 {
-            tokio::time::sleep(ticker.interval()).await;
-            ticks += u32::from(ticker.advance(Instant::now()));
         }
     }
 

@@ -51,6 +51,8 @@ pub(crate) struct Outbox {
     most_waiting: usize,
     answers: Answers,
     closed: Option<Error>,
+    /// Why no more of users' messages are taken. It is set whenever `closed` is.
+    refusal: Option<Error>,
     /// Users' messages so far, by which shutdown tells whether the job is quiet.
     pub messages: u64,
 }
@@ -59,7 +61,7 @@ impl Outbox {
     pub fn new(peer: NodeId, memory: Arc<Memories>, meter: Arc<Meter>, limits: &Limits) -> Self {
         let (flows, answers) = Default::default();
         let (queues, most_waiting) = (Queues::new(memory, meter), limits.backlog_bytes());
-        Self { peer, queues, flows, tickets: 0, most_waiting, answers, closed: None, messages: 0 }
+        Self { peer, queues, flows, tickets: 0, most_waiting, answers, closed: None, refusal: None, messages: 0 }
     }
 
     /// Follow with `select`.
@@ -84,6 +86,7 @@ impl Outbox {
         // Once this rank has shut down, it says so, whether or not it had heard that the peer left.
         self.closed.take_if(|_| matches!(error, Error::ShutDown { .. }));
         let error = self.closed.get_or_insert_with(|| error.clone());
+        self.refusal = Some(error.clone());
         self.answers.fail_all(error);
         for flow in self.flows.by_key.values_mut() {
             if (flow.tells > flow.flushed_tells || !flow.detours.is_empty()) && flow.stopped.is_none() {
@@ -93,6 +96,11 @@ impl Outbox {
             flow.waiting.take_all().into_iter().filter_map(|waiting| waiting.waker).for_each(Waker::wake);
         }
         self.flows.close();
+    }
+
+    /// Takes no more of users' messages. Those that it has go on.
+    pub fn seal(&mut self, error: &Error) {
+        self.refusal.get_or_insert_with(|| error.clone());
     }
 
     #[inline]
@@ -150,8 +158,8 @@ impl Outbox {
     pub(super) fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
         let Envelope { to, priority, message, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
-            Some(flow) if flow.is_sound() && self.closed.is_none() => flow,
-            _ => Self::start_flow(&mut self.flows, envelope, &self.closed)?,
+            Some(flow) if flow.is_sound() && self.refusal.is_none() => flow,
+            _ => Self::start_flow(&mut self.flows, envelope, &self.refusal)?,
         };
         flow.remember(message);
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
@@ -173,9 +181,9 @@ impl Outbox {
     fn start_flow<'a>(
         flows: &'a mut Flows,
         Envelope { to, priority, origin, .. }: Envelope<'_>,
-        closed: &Option<Error>,
+        refusal: &Option<Error>,
     ) -> Result<&'a mut Flow, Box<Error>> {
-        if let Some(error) = closed {
+        if let Some(error) = refusal {
             flows.get((to.id, priority)).map_or(Ok(()), Flow::report)?;
             return Err(error.clone().into());
         }

@@ -1,19 +1,20 @@
 //! When the job is over, as its coordinator sees it.
 //!
 //! Handlers may send after their rank's main has returned, so the job ends only after a wave in which every rank
-//! found its messages handled and had sent no new ones.
+//! found its messages handled and had sent no new ones. Timers and other threads may still send after that, so one last
+//! wave follows, in which sending fails.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::NodeId;
 
+/// A rank whose report before it was not quiet knows by that that its actors ran out of time.
+pub const LAST_WAVE: u64 = u64::MAX;
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
-    Drain {
-        wave: u64,
-    },
-    /// A rank whose last report was not quiet knows by that that its actors were cut off.
+    Drain { wave: u64 },
     Done,
 }
 
@@ -42,14 +43,13 @@ impl Ending {
         }
         let latest = self.reports.values().map(|(wave, _)| *wave).max()?;
         let level = self.reports.values().all(|(wave, _)| *wave == latest);
-        if level && self.reports.values().all(|(_, quiet)| *quiet) {
+        if level && latest == LAST_WAVE {
             return Some(Verdict::Done);
         }
-        if level && latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger {
-            return Some(Verdict::Done);
-        }
+        let is_quiet = self.reports.values().all(|(_, quiet)| *quiet);
+        let is_over = level && (is_quiet || (latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger));
         // Ranks can be a wave apart if the last coordinator died while it was announcing one.
-        let wave = latest.saturating_add(level.into());
+        let wave = if is_over { LAST_WAVE } else { latest + u64::from(level) };
         (wave > std::mem::replace(&mut self.requested, wave)).then_some(Verdict::Drain { wave })
     }
 }
@@ -67,15 +67,17 @@ mod tests {
         assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: 1 }));
         assert_eq!(ending.decide(2, now), None);
         ending.report(NodeId(1), 1, true);
+        assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: LAST_WAVE }));
+        [1, 2].into_iter().for_each(|id| ending.report(NodeId(id), LAST_WAVE, false));
         assert_eq!(ending.decide(2, now), Some(Verdict::Done));
     }
 
     #[test]
     fn endless_chatter_does_not_keep_the_job_alive() {
         let (mut ending, start) = (Ending { linger: Duration::from_secs(60), ..Ending::default() }, Instant::now());
-        for (wave, verdict) in [(1, Verdict::Drain { wave: 2 }), (2, Verdict::Drain { wave: 3 }), (3, Verdict::Done)] {
+        for (wave, next) in [(1, 2), (2, 3), (3, LAST_WAVE)] {
             ending.report(NodeId(0), wave, false);
-            assert_eq!(ending.decide(1, start + Duration::from_secs(40 * wave)), Some(verdict));
+            assert_eq!(ending.decide(1, start + Duration::from_secs(40 * wave)), Some(Verdict::Drain { wave: next }));
         }
     }
 }

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 use detector::Detector;
 pub use detector::TICKS;
+pub use ending::LAST_WAVE;
 use ending::{Ending, Verdict};
 pub use ticker::Ticker;
 

@@ -106,11 +106,11 @@ fn the_job_does_not_end_before_its_coordinator_has_heard_of_a_newcomer() {
     let now = job.now;
     job.rosters[1].admit(NodeId(2), vec![member(2)], now);
     job.rosters[1].effects.clear();
-    job.rosters.iter_mut().for_each(|roster| roster.drained(0, true, now));
+    job.rosters.iter_mut().for_each(|roster| roster.drained(LAST_WAVE, true, now));
     job.settle(&|_, _| false);
     assert!(!job.is_done);
     job.rosters[0].hear(NodeId(1), Wire::Newcomers(NodeId(2), vec![member(2)]), now);
-    job.rosters[0].hear(NodeId(2), Wire::Drained { wave: 0, quiet: true, members: 3 }, now);
+    job.rosters[0].hear(NodeId(2), Wire::Drained { wave: LAST_WAVE, quiet: true, members: 3 }, now);
     job.settle(&|_, _| false);
     assert!(job.is_done);
 }
