@@ -24,11 +24,18 @@ pub(crate) struct Rendezvous {
 impl Rendezvous {
     /// On loopback. Holding the port on 127.0.0.1 keeps it free for rank 0 on 127.0.0.2.
     pub fn new() -> Result<Self> {
-        let bound = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|socket| {
-            let root = format!("127.0.0.2:{}", socket.local_addr()?.port());
-            Ok(Self { root, key: Key::random_secret(), _claim: socket.into() })
-        });
-        bound.map_err(|error| Error::system("listen on loopback", error))
+        let unheard = |error| Error::system("listen on loopback", error);
+        // Ports that are passed over stay held, so that none comes twice.
+        let mut passed_over = Vec::new();
+        loop {
+            let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(unheard)?;
+            let root = format!("127.0.0.2:{}", socket.local_addr().map_err(unheard)?.port());
+            // A job that is running may have it there alone.
+            if !UdpSocket::bind(&root).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse) {
+                return Ok(Self { root, key: Key::random_secret(), _claim: socket.into() });
+            }
+            passed_over.push(socket);
+        }
     }
 
     /// At every address of this host that `settings` allow, since only a dialler can tell which of them it reaches.
