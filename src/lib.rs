@@ -6,6 +6,7 @@
 extern crate self as conga;
 
 pub mod blocking;
+mod cancelling;
 mod config;
 mod device;
 #[allow(missing_docs, reason = "its public items serve the macros")]

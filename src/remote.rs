@@ -166,9 +166,10 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
     {
         let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
+        let request = request.flatten().map_err(|error| self.refusal(error));
         let (mut timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
         async move {
-            let mut request = request.flatten().map_err(|error| *error)?;
+            let mut request = request.map_err(|report| report())?;
             let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{}`", O::Message::NAME);
             let answer = poll_fn(|context| request.poll_within(&mut timer, context, describe)).await;
             match answer.map_err(|error| *error)? {
@@ -176,6 +177,16 @@ impl<A> Remote<A> {
                 _ => Err(Error::malformed("an ask was answered with no reply")),
             }
         }
+    }
+
+    /// Gives the error of an ask that was refused. If that is an earlier tell's loss, it then counts as reported.
+    #[cold]
+    fn refusal(&self, error: Box<Error>) -> Box<dyn FnOnce() -> Error + Send> {
+        let (peer, to, priority) = (self.peer.clone(), self.address.clone(), self.priority);
+        Box::new(move || {
+            peer.note_reported(&to, priority, &error);
+            *error
+        })
     }
 
     /// Waits until the actor has handled everything that this rank has told it at this priority, async handlers

@@ -10,9 +10,10 @@ use conga_actors::Node;
 use conga_actors::messages::Registry;
 use conga_core::NodeId;
 use conga_core::timers::LONG_WAIT;
-use futures::TryFutureExt;
-use futures::future::{Either, select, try_join_all};
+use futures::future::{Either, join_all, select};
+use futures::{FutureExt, TryFutureExt};
 
+use crate::cancelling::OnDrop;
 use crate::message::inbox::{self, Inbox};
 use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Priority, Remote, RemoteActor, Result, Revocation};
 
@@ -32,7 +33,7 @@ pub enum Interruption {
         /// How it went.
         how: Departure,
     },
-    /// A member called [`Team::cancel`], or dropped the future of one of the team's collectives.
+    /// A member called [`Team::cancel`], or dropped the future of [`Group::spawn`] or of one of the team's collectives.
     Cancelled {
         /// The member.
         rank: usize,
@@ -88,13 +89,20 @@ impl<A> Team<A> {
     /// then stop without losing a message.
     ///
     /// # Cancel safety
-    /// Dropping the future while this rank's messages are unhandled leaves the other members waiting for its next
-    /// collective on the team's group. After that, as for [any collective](Group#cancel-safety).
+    /// As for [any collective](Group#cancel-safety). The loss of a message is left for a later call to report.
     pub fn settle(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
-        let (flushed, group) = (try_join_all(self.peers.iter().map(Remote::flush)), self.group.clone());
+        let (peers, name) = (self.peers.clone(), self.group.name().to_owned());
+        let handled = join_all(peers.iter().map(|to| to.peer.settle(&to.address, to.priority))).map(Ok);
+        let handled =
+            self.group.node().waits.limit(self.group.deadline(), handled, move || format!("settling team {name:?}"));
+        // The others would otherwise take this rank's next barrier for this one.
+        let unentered = OnDrop::new(self.group.clone(), |group| group.inner().cancel_next());
         async move {
-            let flushed = flushed.await;
-            group.barrier().await.and(flushed.map(drop))
+            let handled = handled.await?;
+            let met = unentered.disarm().barrier().await;
+            // Losses are taken last, so that none goes with a dropped future.
+            let losses = peers.iter().map(|to| to.peer.take_loss(&to.address, to.priority));
+            losses.chain(handled).fold(met, Result::and)
         }
     }
 }
@@ -119,7 +127,7 @@ impl Group {
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety). If it had finished, this rank starts no actor, and the others'
-    /// messages to it and their team's collectives fail.
+    /// actors are told [`Interruption::Cancelled`].
     pub fn spawn<A, F>(&self, create: F) -> impl Future<Output = Result<(Addr<A>, Team<A>)>> + Send + use<A, F>
     where
         A: RemoteActor + Handler<Interruption>,
@@ -127,9 +135,20 @@ impl Group {
     {
         let inbox = Registry::register_unnamed(self.node(), A::NAME).map(|mailbox| Inbox { mailbox, owns_actor: true });
         let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
-        let (group, introductions) = (self.plain().split(0, 0), self.plain().all_gather(vec![introduction]));
+        let (node, split) = (self.node().clone(), self.plain().split(0, 0).boxed());
+        // The others may have started their actors, which would wait for this rank's.
+        let mut split = OnDrop::new(split, move |split| {
+            node.arbiter().spawn(async {
+                if let Ok(group) = split.await {
+                    group.revoke();
+                }
+            });
+        });
+        let introductions = self.plain().all_gather(vec![introduction]);
         async move {
-            let ((group, introductions), inbox) = (futures::try_join!(group, introductions)?, inbox?);
+            let (introductions, group) = (introductions.await, split.value().await);
+            drop(split.disarm());
+            let (group, introductions, inbox) = (group?, introductions?, inbox?);
             let peers = introductions.into_iter().zip(group.ids()).map(|([id, kind], rank)| {
                 if kind != introduction[1] {
                     return Err(Error::invalid(format!(

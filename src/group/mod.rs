@@ -62,7 +62,7 @@ pub struct Group {
 struct Shared {
     node: Arc<Node>,
     group: Arc<collective::Group>,
-    /// The agreements of `shrink` and `commit` whose deadlines passed, oldest first.
+    /// The agreements of `shrink` and `commit` that were dropped or whose deadlines passed, oldest first.
     unfinished: Mutex<VecDeque<Vote>>,
 }
 

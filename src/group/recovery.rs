@@ -6,13 +6,16 @@ use std::pin::pin;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::task::Poll;
 
-use conga_actors::collective::{self, Groups};
+use conga_actors::collective::{self, Groups, Members};
+use conga_actors::tagged::Step;
 use conga_actors::waits::{Awaited, Description};
 use conga_core::agreement::Decision;
 use futures::future::{BoxFuture, Either, select};
 use futures::{FutureExt, TryFutureExt};
 
 use super::Group;
+use super::growing::Growth;
+use crate::cancelling::OnDrop;
 use crate::{Departure, Error, Result, Revocation};
 
 /// What a group's survivors have agreed, from [`Group::agree`]. It is the same on all of them.
@@ -29,15 +32,36 @@ pub struct Agreement {
 const DONE: u64 = 1;
 const NO_LOSS: u64 = 2;
 const NO_FAULT: u64 = 4;
+/// Added to the agreed flags if the step was committed and has grown the group.
+const GROWN: u64 = 8;
 /// How often in a row a step is run again for a lost rank that then votes. It may have died just after its vote, but
 /// if it goes on voting, only a link to it is broken.
 const RETRIES: usize = 2;
 
 /// A vote that has been cast.
 pub(super) struct Vote {
-    /// Resolves to the agreed flags and the group of the survivors.
+    /// Resolves to the agreed flags and the group of the survivors, or the grown one.
     decided: BoxFuture<'static, Result<(u64, Arc<collective::Group>)>>,
     awaited: Awaited,
+}
+
+impl Vote {
+    /// Makes it a vote on a step. What follows from the outcome is then done by whichever call waits for that.
+    fn on_step(self, sends: Step, growth: Option<Growth>, members: Arc<Members>) -> Self {
+        let decided = self.decided.map(move |decided| {
+            let (flags, survivors) = decided?;
+            if flags & DONE == 0 {
+                sends.give_up();
+            } else if let Some(Growth { growing, wishes }) = growth
+                && let Some(grown) = growing.finish(&members, &wishes).inspect_err(|_| survivors.release())?
+            {
+                survivors.release();
+                return Ok((flags | GROWN, grown));
+            }
+            Ok((flags, survivors))
+        });
+        Self { decided: decided.boxed(), ..self }
+    }
 }
 
 impl Group {
@@ -67,17 +91,20 @@ impl Group {
     /// Makes a group of the survivors, numbered densely in their old order. Nothing that was sent on this group
     /// reaches it. It is an agreement, as for [`agree`](Self::agree); a rank that dies late may still be in it.
     ///
-    /// If its deadline passes, the next `shrink` or `commit` on this group goes on waiting for the same agreement.
-    ///
     /// # Cancel safety
-    /// If the future is dropped, the other survivors' calls on the new group fail.
+    /// The vote is cast by the call. If the future is dropped or its deadline passes, the next `shrink` or `commit` on
+    /// this group goes on waiting for the same agreement, and so joins the others. Their calls on the new group wait for
+    /// that, and fail if this rank drops this group or leaves.
     pub fn shrink(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
         let unfinished = self.unfinished().pop_front();
         let (old, decided) = (self.clone(), self.decide(unfinished.unwrap_or_else(|| self.vote(0)), true));
         async move {
             match decided.await? {
-                // The others committed a step, and so are still on this group.
-                (flags, _) if flags & DONE != 0 => old.decide(old.vote(0), true).await.map(|(_, group)| group),
+                // The others committed a step, and so have not shrunk yet.
+                (flags, new) if flags & DONE != 0 => {
+                    let theirs = if flags & GROWN != 0 { new } else { old };
+                    theirs.decide(theirs.vote(0), true).await.map(|(_, group)| group)
+                }
                 (_, group) => Ok(group),
             }
         }
@@ -102,21 +129,27 @@ impl Group {
         Vote { decided: decided.boxed(), awaited }
     }
 
-    /// Waits for the outcome of a vote. Past the deadline, one that `moves_on` to the survivors' group is kept for a later
-    /// call, since the others may yet go there.
+    /// Waits for the outcome of a vote. If the wait is given up, one that `moves_on` to the survivors' group is kept for
+    /// a later call, since the others may yet go there.
     fn decide(&self, vote: Vote, moves_on: bool) -> impl Future<Output = Result<(u64, Self)>> + Send + use<> {
-        let (old, mut vote, mut timer) = (self.clone(), Some(vote), self.node().waits.timer(self.deadline()));
-        poll_fn(move |context| {
-            let Vote { decided, awaited } = vote.as_mut().expect("it is not polled after its result");
-            if let Poll::Ready(decided) = decided.poll_unpin(context) {
-                return Poll::Ready(decided.map(|(flags, new)| (flags, old.child(new))));
+        let mut timer = self.node().waits.timer(self.deadline());
+        let mut undecided = OnDrop::new((self.clone(), vote), move |(old, vote)| {
+            if moves_on {
+                old.unfinished().push_back(vote);
             }
+        });
+        async move {
+            let (old, Vote { decided, awaited }) = undecided.value();
             let describe =
                 || Description { subject: format!("agreeing on group {:?}", old.name()), detail: awaited.describe() };
-            let late = std::task::ready!(timer.poll(&old.node().waits, context.waker(), describe));
-            old.unfinished().extend(vote.take().filter(|_| moves_on));
-            Poll::Ready(Err(late))
-        })
+            let decided = poll_fn(|context| match decided.poll_unpin(context) {
+                Poll::Pending => timer.poll(&old.node().waits, context.waker(), describe).map(Err),
+                decided => decided.map(Ok),
+            });
+            let decided = decided.await?;
+            let (old, _) = undecided.disarm();
+            decided.map(|(flags, new)| (flags, old.child(new)))
+        }
     }
 
     /// Runs `step` so that all survivors get its result, or none does. If members are lost first, it shrinks this
@@ -130,21 +163,34 @@ impl Group {
     /// rank may still have committed the step; then that next call fails on every rank, here with [`Error::Evicted`].
     ///
     /// # Cancel safety
-    /// Dropping the future during the step drops the step, and leaves the others waiting until this rank agrees,
-    /// returns or dies. After the step its vote counts, but this handle does not follow the others to a new group.
-    pub async fn commit<T>(&mut self, mut step: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
+    /// Dropping the future drops the step and revokes the group. Call `commit` or `shrink` next, which brings this
+    /// handle to the group that the others have; or return, and they go on without this rank. If the others committed the
+    /// step, the next `commit` fails on every rank, as after a deadline.
+    pub async fn commit<T>(&mut self, step: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
+        self.commit_growing(step, |_| None).await
+    }
+
+    /// As `commit`, and takes in the newcomers that `growth` finds in the step's result.
+    pub(super) async fn commit_growing<T>(
+        &mut self,
+        mut step: impl AsyncFnMut(&Self) -> Result<T>,
+        growth: fn(&mut T) -> Option<Growth>,
+    ) -> Result<T> {
         let (mut fruitless, mut is_behind, unfinished) = (0, false, self.unfinished().pop_front());
         if let Some(vote) = unfinished {
-            match self.decide(vote, true).await? {
-                (flags, _) if flags & DONE != 0 => is_behind = true,
-                (_, survivors) => *self = survivors,
+            let (flags, new) = self.decide(vote, true).await?;
+            is_behind = flags & DONE != 0;
+            if !is_behind || flags & GROWN != 0 {
+                *self = new;
             }
         }
         loop {
-            let sends = self.node().transfers.begin_step();
-            let handle = self.with(|options| options.step = sends.number);
+            // If this is dropped, the others' calls in the step must not meet this rank's next ones.
+            let undecided = OnDrop::new(self.inner().clone(), |group| group.cancel());
+            let mut sends = OnDrop::new(self.node().transfers.begin_step(), Step::give_up);
+            let handle = self.with(|options| options.step = sends.value().number);
             let interrupted = handle.inner().notice(0).map(|cause| handle.interruption(cause));
-            let outcome = match is_behind {
+            let mut outcome = match is_behind {
                 true => Err(Error::Evicted { group: self.name().into() }),
                 false => match select(pin!(step(&handle)), pin!(interrupted)).await {
                     Either::Left((outcome, _)) => outcome,
@@ -152,16 +198,20 @@ impl Group {
                 },
             };
             let verdict = outcome.as_ref().map_or_else(|error| self.judge(error), |_| DONE | NO_LOSS | NO_FAULT);
-            let (flags, survivors) = self.decide(self.vote(verdict), true).await.inspect_err(|error| {
-                // So that a rank that is still in the step does not commit it without this one.
-                if matches!(error, Error::Deadline { .. }) {
-                    self.revoke();
-                }
-            })?;
-            if flags & DONE != 0 {
+            let growth = outcome.as_mut().ok().and_then(growth);
+            let vote = self.vote(verdict).on_step(sends.disarm(), growth, self.members().clone());
+            let decided = self.decide(vote, true).await;
+            // Past the deadline too, so that a rank that is still in the step does not commit it without this one.
+            if !matches!(decided, Err(Error::Deadline { .. })) {
+                undecided.disarm();
+            }
+            let (flags, survivors) = decided?;
+            if flags & GROWN != 0 {
+                *self = survivors;
+                return outcome;
+            } else if flags & DONE != 0 {
                 return outcome;
             }
-            sends.give_up();
             let old = std::mem::replace(self, survivors);
             fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
             // Any error may come of a loss. One that does not will come again.

@@ -9,6 +9,7 @@ use futures::future::try_join_all;
 use super::Group;
 use super::call::{Arguments, zeros};
 use super::tagged::only;
+use crate::cancelling::OnDrop;
 use crate::{Collective, DataType, Error, Result};
 
 /// What each member says: whether it takes part, its colour, its key, its number for the new group, and something
@@ -54,8 +55,8 @@ impl Group {
     /// polled, and each makes a group of its own.
     ///
     /// # Cancel safety
-    /// If the future is dropped, the others wait for this rank's next call or their deadline, or their calls on the new
-    /// group fail.
+    /// If the future is dropped, the others wait for this rank's next call. If they have their group already, their
+    /// calls on it fail, and all can call again.
     pub async fn subgroup_among(&self, ranks: &[usize], name: &str) -> Result<Self> {
         let (digest, tag) = (self.digest_of(ranks)?, conga_core::digest([name]));
         if !ranks.contains(&self.rank()) {
@@ -87,13 +88,32 @@ impl Group {
         // A member's entry can be taken back, and the answer goes to its number for the new group. So neither reaches a
         // later call of this name.
         if self.rank() == leader {
-            entries.extend(try_join_all(others.iter().map(|rank| hear(*rank, self.own_id(), 1))).await?.concat());
+            // If this call ends early, an empty answer has those that it has heard say their entries again.
+            let mut heard = OnDrop::new(vec![None; others.len()], |heard: Vec<Option<Entry>>| {
+                for (rank, entry) in others.iter().zip(heard) {
+                    if let Some([id, _]) = entry {
+                        drop(say(*rank, id as u32, &[], false));
+                    }
+                }
+            });
+            let places = others.iter().zip(heard.value());
+            try_join_all(
+                places.map(|(rank, place)| hear(*rank, self.own_id(), 1).map_ok(|said| *place = Some(said[0]))),
+            )
+            .await?;
+            entries.extend(heard.disarm().into_iter().flatten());
             let answer = |(rank, [id, _]): (&usize, &Entry)| say(*rank, *id as u32, &entries, false);
             try_join_all(others.iter().zip(&entries[1..]).map(answer)).await?;
         } else {
-            // With room for any list, so that one of another length fails by its digest.
-            let answer = hear(leader, forming.id, self.size());
-            entries = futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?.1;
+            entries = loop {
+                // With room for any list, so that one of another length fails by its digest.
+                let answer = hear(leader, forming.id, self.size());
+                let (_, answer) =
+                    futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?;
+                if answer[0] != Entry::default() {
+                    break answer;
+                }
+            };
         }
         let nodes = ranks.iter().map(|rank| self.members().nodes[*rank]);
         if let Some((other, _)) = nodes.clone().zip(&entries).find(|(_, entry)| entry[1] != digest) {

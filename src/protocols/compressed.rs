@@ -54,7 +54,7 @@ impl CompressedAllReduce {
     /// Replaces `values` with the sum of what all ranks send in this step; elsewhere it is 0.
     ///
     /// # Cancel safety
-    /// If the future is dropped, this rank may or may not have taken the step. Do not use it further.
+    /// Once the future has been polled, this rank takes the step. Dropping it only discards the sum.
     pub async fn all_reduce(&mut self, values: Vec<f32>) -> Result<Vec<f32>> {
         super::call(&self.0, Step(values)).await
     }
@@ -95,7 +95,7 @@ struct Step(Vec<f32>);
 struct Residual;
 struct Stop;
 
-super::local_messages!(Step => Result<Vec<f32>>, Residual => Result<Vec<f32>>, Stop => ());
+super::local_messages!(Compressor: Step => Result<Vec<f32>>, Residual => Result<Vec<f32>>, Stop => ());
 
 impl Compressor {
     fn choose(&mut self) -> Vec<u32> {

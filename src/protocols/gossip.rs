@@ -24,7 +24,8 @@ impl Gossip {
         let own = Share { sums: values.into_iter().map(f64::from).collect(), weight: 1.0 };
         let actor = group.spawn(|team, _| Gossiper { team, contributed: own.sums.clone(), own, living, steps: 0 });
         async move {
-            let (lens, (actor, _)) = futures::try_join!(lens, actor)?;
+            // The actor starts last, so that none is left running if this is dropped.
+            let (lens, (actor, _)) = (lens.await?, actor.await?);
             let checked = lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len));
             checked.inspect_err(|_| actor.do_send(Abandon)).map(|()| Self(actor))
         }
@@ -33,7 +34,7 @@ impl Gossip {
     /// Adds `change` to this rank's values, which moves the mean by its n-th part.
     ///
     /// # Cancel safety
-    /// If the future is dropped, the change is added whole or not at all.
+    /// Once the future has been polled, the change is added.
     pub async fn add(&self, change: Vec<f32>) -> Result<()> {
         super::call(&self.0, Add(change)).await
     }
@@ -49,10 +50,9 @@ impl Gossip {
     /// Waits for every member to finish, and returns the exact mean. Without it, the actor runs until the job ends.
     ///
     /// # Cancel safety
-    /// If the future is dropped, this rank may or may not finish. If it does not, the others wait until it returns from
-    /// main or dies.
-    pub async fn finish(self) -> Result<Vec<f32>> {
-        super::call(&self.0, Finish).await
+    /// This rank finishes even if the future is dropped.
+    pub fn finish(self) -> impl Future<Output = Result<Vec<f32>>> + Send + use<> {
+        super::call(&self.0, Finish)
     }
 }
 
@@ -88,7 +88,7 @@ struct Step;
 struct Finish;
 struct Abandon;
 
-super::local_messages!(Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>, Abandon => ());
+super::local_messages!(Gossiper: Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>, Abandon => ());
 
 impl Handler<Incoming<Share>> for Gossiper {
     type Result = ();

@@ -7,21 +7,33 @@ mod quorum;
 pub use compressed::{CompressedAllReduce, Compression};
 pub use gossip::Gossip;
 pub use quorum::{Decision, Quorum, QuorumAllReduce};
+use tokio::sync::oneshot;
 
+use crate::actix::dev::MessageResponse;
 use crate::actix::{Actor, Addr, Context, Handler, Message};
 use crate::{Error, Result};
 
-/// Asks the actor on this rank.
-async fn call<A, M, T>(actor: &Addr<A>, message: M) -> Result<T>
+/// Runs a handler and sends its reply.
+struct Call<A: Actor>(Box<Handle<A>>);
+
+type Handle<A> = dyn FnOnce(&mut A, &mut <A as Actor>::Context) + Send;
+
+impl<A: Actor> Message for Call<A> {
+    type Result = ();
+}
+
+/// Asks the actor on this rank. It is not `Addr::send`, whose message is skipped if its future is dropped in time.
+fn call<A, M, T>(actor: &Addr<A>, message: M) -> impl Future<Output = Result<T>> + Send + use<A, M, T>
 where
-    A: Actor<Context = Context<A>> + Handler<M>,
+    A: Actor<Context = Context<A>> + Handler<M> + Handler<Call<A>>,
     M: Message<Result = Result<T>> + Send + 'static,
-    T: Send,
+    T: Send + 'static,
 {
-    actor
-        .send(message)
-        .await
-        .unwrap_or_else(|_| Err(Error::Invalid { problem: "the collective actor has stopped".into() }))
+    let (sender, reply) = oneshot::channel();
+    actor.do_send(Call(Box::new(|actor: &mut A, context| {
+        <A as Handler<M>>::handle(actor, message, context).handle(context, Some(sender));
+    })));
+    async { reply.await.unwrap_or_else(|_| Err(Error::Invalid { problem: "the collective actor has stopped".into() })) }
 }
 
 fn check_len(given: usize, expected: usize) -> Result<()> {
@@ -34,10 +46,18 @@ fn check_len(given: usize, expected: usize) -> Result<()> {
 
 /// Makes each type a message for the actor on this rank.
 macro_rules! local_messages {
-    ($($message:ty => $result:ty),*) => {$(
-        impl crate::actix::Message for $message {
+    ($actor:ty: $($message:ty => $result:ty),*) => {
+        $(impl crate::actix::Message for $message {
             type Result = $result;
+        })*
+
+        impl Handler<super::Call<Self>> for $actor {
+            type Result = ();
+
+            fn handle(&mut self, call: super::Call<Self>, context: &mut Context<Self>) {
+                call.0(self, context);
+            }
         }
-    )*};
+    };
 }
 use local_messages;

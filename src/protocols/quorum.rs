@@ -78,7 +78,8 @@ impl QuorumAllReduce {
     /// Contributes `values` to this rank's next round. It fails if too few ranks are left for a quorum.
     ///
     /// # Cancel safety
-    /// If the future is dropped, the values may still count. The next call is then for the same round.
+    /// If the future is dropped, the values may still count. The next call is then for the same round, so repeat
+    /// them: they count once, and it gets the decision.
     pub async fn all_reduce(&mut self, values: Vec<f32>) -> Result<Decision> {
         let verdict = self.chair.ask(&Contribution { round: self.round, values }).await?;
         let (round, sum, contributors) = verdict.map_err(|problem| Error::Invalid { problem })?;
@@ -203,11 +204,11 @@ impl Handler<Interruption> for Chair {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
-        // A rank that has returned from main retires when its handle is dropped.
-        if let Interruption::RankLost { rank, how } = interruption
-            && how != Departure::Left
-        {
-            self.retire(Some(rank), context);
+        match interruption {
+            // A rank that has returned from main retires when its handle is dropped.
+            Interruption::RankLost { how: Departure::Left, .. } | Interruption::Failed(_) => {}
+            // One that dropped its start never had a handle.
+            Interruption::RankLost { rank, .. } | Interruption::Cancelled { rank } => self.retire(Some(rank), context),
         }
     }
 }

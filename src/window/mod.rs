@@ -25,7 +25,8 @@ pub use operation::Operation;
 pub use pointer::GlobalPtr;
 pub use topology::Topology;
 
-use crate::{Element, Group, Priority, Result};
+use crate::cancelling::OnDrop;
+use crate::{Element, Error, Group, Priority, Result};
 
 /// The kind of [`Window`] that takes copies and atomics at any time, and lends no slices.
 #[derive(Debug)]
@@ -71,6 +72,12 @@ pub struct Notice<T> {
     pub tag: u64,
     /// What it wrote.
     pub elements: GlobalPtr<T>,
+}
+
+/// Who meets at a fence.
+enum Among<'a> {
+    Group(&'a Group),
+    Pair { fence: u64 },
 }
 
 /// Such as `f64` or `[u8; 3]`, the same in every build.
@@ -149,15 +156,26 @@ impl<T: Element, K> Window<T, K> {
     /// flush and then a barrier of the window's group, so await it before that group's next collective.
     ///
     /// # Cancel safety
-    /// If the future is dropped during the flush, this rank has not entered the fence, and the others go on waiting.
-    /// After that, as for [any collective](Group#cancel-safety); between a pair, the fence counts as entered.
+    /// As for [any collective](Group#cancel-safety). Between a pair the fence counts, and the other rank passes it once
+    /// this one's operations have been applied. A failure that the flush had found is left for the next.
     pub async fn fence(&self) -> Result<()> {
-        self.access.window.check_open()?;
-        let flushed = self.flush().await;
-        flushed.and(match &self.group {
-            Some(group) => group.barrier().await,
-            None => self.access.window.meet_at_fence().await,
-        })
+        let window = &self.access.window;
+        window.check_open()?;
+        let among = self.group.as_ref().map_or_else(|| Among::Pair { fence: window.begin_fence() }, Among::Group);
+        // The others must neither wait for ever for this rank to enter, nor pass before its operations are applied.
+        let unentered = OnDrop::new(among, |among| match among {
+            Among::Group(group) => group.inner().cancel_next(),
+            Among::Pair { fence } => window.enter_fence_later(fence),
+        });
+        let flushed = match self.flush().await {
+            Err(late @ Error::Deadline { .. }) => return Err(late),
+            flushed => OnDrop::new(flushed, |flushed| flushed.unwrap_or_else(|loss| window.part.record_loss(loss))),
+        };
+        let met = match unentered.disarm() {
+            Among::Group(group) => group.barrier().await,
+            Among::Pair { fence } => window.meet_at_fence(fence).await,
+        };
+        flushed.disarm().and(met)
     }
 
     /// The notices for this rank, in order from each origin; each goes to one stream. To wake an actor with them,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use conga_actors::window::{Part, Ticket};
-use futures::future::{FutureExt, err};
+use futures::future::FutureExt;
 
 use crate::{Error, Result};
 
@@ -48,14 +48,14 @@ impl<R> Operation<R> {
     /// operation was refused at once.
     ///
     /// # Cancel safety
-    /// The operation goes on if the future is dropped. If it was refused at once, only the future says so.
+    /// As for the operation itself.
     #[inline(always)]
     pub fn issue(mut self) -> impl Future<Output = Result<()>> + Send + use<R> {
         let state = std::mem::replace(&mut self.0, State::Taken);
         std::mem::forget(self);
         let mut rest = match state {
             State::Done(_) | State::Taken => None,
-            State::Failed(failed) => Some(err(failed.0).boxed()),
+            State::Failed(failed) => Some(Operation(State::Failed(failed)).boxed()),
             State::Waiting(mut waiting) => waiting.0.pop().map(|ticket| ticket.release().boxed()),
         };
         poll_fn(move |context| rest.as_mut().map_or(Poll::Ready(Ok(())), |rest| rest.poll_unpin(context)))

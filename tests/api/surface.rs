@@ -43,7 +43,6 @@ fn every_async_fn_is_send<A: Spawn<Arguments: Sync>>(
     is_send(quorum.all_reduce(Vec::new()));
     is_send(gossip.add(Vec::new()));
     is_send(gossip.step());
-    is_send(gossip.finish());
 }
 
 #[test]

@@ -161,15 +161,16 @@ impl Groups {
             return self.world.handle_with(peer, event, in_lane);
         }
         let mut table = self.table.lock();
+        let has_left = table.left;
         let group = match table.entries.get_mut(&id) {
             Some(Entry::Formed(group)) => group.clone(),
-            Some(Entry::Forming(parked)) => {
+            Some(Entry::Forming(parked)) if !has_left => {
                 if let (Event::Piece(_, piece, _), [_, ..]) = (&mut event, in_lane) {
                     piece.keep(Body::Borrowed(in_lane), peer).expect("only a body that was lost fails");
                 }
                 return parked.push((peer.clone(), event));
             }
-            None => return table.turn_away(peer, id, &event),
+            _ => return table.turn_away(peer, id, &event),
         };
         drop(table);
         group.handle_with(peer, event, in_lane);
@@ -192,7 +193,17 @@ impl Groups {
 
     /// This rank makes no more calls.
     pub(crate) fn leave(&self) {
-        self.table.lock().left = true;
+        let mut table = self.table.lock();
+        table.left = true;
+        // Nobody may be left to form these groups, and their calls would fail anyway.
+        let mut turned_away = Vec::new();
+        for (id, entry) in &mut table.entries {
+            if let Entry::Forming(parked) = entry {
+                turned_away.extend(parked.drain(..).map(|(peer, event)| (peer, *id, event)));
+            }
+        }
+        turned_away.iter().for_each(|(peer, id, event)| table.turn_away(peer, *id, event));
+        drop(table);
         self.all().iter().for_each(|group| group.leave());
     }
 

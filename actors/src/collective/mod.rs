@@ -215,6 +215,14 @@ impl Group {
         self.drive(Engine::release);
     }
 
+    /// As if the next call were made and dropped: it fails on every member, and earlier ones go on.
+    pub fn cancel_next(&self) {
+        self.drive(|engine| {
+            let number = engine.calls + 1;
+            engine.revoke(number, Revocation::Cancelled { rank: self.members.my_node(), number });
+        });
+    }
+
     /// Fails every call on every member.
     pub fn cancel(&self) {
         self.drive(Engine::cancel_all);

@@ -159,7 +159,7 @@ impl Outbox {
         let Envelope { to, priority, message, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.refusal.is_none() => flow,
-            _ => Self::start_flow(&mut self.flows, envelope, &self.refusal)?,
+            _ => Self::start_flow(&mut self.flows, envelope, token.is_some(), &self.refusal)?,
         };
         flow.remember(message);
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
@@ -181,17 +181,20 @@ impl Outbox {
     fn start_flow<'a>(
         flows: &'a mut Flows,
         Envelope { to, priority, origin, .. }: Envelope<'_>,
+        is_ask: bool,
         refusal: &Option<Error>,
     ) -> Result<&'a mut Flow, Box<Error>> {
+        // An ask's future may be dropped with its error, so the loss stays until that has been polled.
+        let report = |flow: &mut Flow| flow.loss.clone().filter(|_| is_ask).map_or_else(|| flow.report(), Err);
         if let Some(error) = refusal {
-            flows.get((to.id, priority)).map_or(Ok(()), Flow::report)?;
+            flows.get((to.id, priority)).map_or(Ok(()), report)?;
             return Err(error.clone().into());
         }
         let flow = flows.start(to, priority);
         match origin {
             // A loss is this rank's own user's to hear of.
             Some(_) => flow.stopped.clone().map_or(Ok(()), Err)?,
-            None => flow.report()?,
+            None => report(flow)?,
         }
         Ok(flow)
     }
@@ -280,6 +283,12 @@ impl Outbox {
 
     pub(super) fn note_withdrawal(&mut self, to: &Address, priority: Priority) {
         self.flows.start(to, priority).withdrew = true;
+    }
+
+    pub(super) fn note_reported(&mut self, to: &Address, priority: Priority, error: &Error) {
+        if let Some(flow) = self.flows.get((to.id, priority)) {
+            flow.loss.take_if(|loss| loss == error);
+        }
     }
 
     /// Takes the flow's unreported loss.

@@ -331,11 +331,7 @@ impl Peer {
     }
 
     /// Waits until what was sent so far is handled, without taking the news of a loss.
-    pub(crate) fn settle(
-        self: &Arc<Self>,
-        to: &Address,
-        priority: Priority,
-    ) -> impl Future<Output = Result<()>> + use<> {
+    pub fn settle(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
         let token = self.drive(|outbox| outbox.flush(to, priority));
         let request = token.map(|token| Request::new(self, token, Subject::Flush(to.id, priority)));
         let (peer, Address { node, name, .. }) = (self.clone(), to.clone());
@@ -348,13 +344,23 @@ impl Peer {
         self.waits.watch(None, settled, move || flushing(&name, node))
     }
 
+    /// Fails if something that was sent is lost, and no call has said so.
+    pub fn take_loss(&self, to: &Address, priority: Priority) -> Result<()> {
+        self.outbox.lock().take_loss(to, priority)
+    }
+
+    /// The user now hears why an ask was refused, which may be the loss of an earlier tell.
+    pub fn note_reported(&self, to: &Address, priority: Priority, refusal: &Error) {
+        self.outbox.lock().note_reported(to, priority, refusal);
+    }
+
     /// Waits until what was sent so far is handled, and fails if any of it was lost.
     pub fn flush(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
         let name = self.outbox.lock().pin((to.id, priority)).unwrap_or_else(|| to.name.clone());
         let (settled, peer, to) = (self.settle(to, priority), self.clone(), Address { name, ..*to });
         async move {
             let settled = settled.await;
-            peer.outbox.lock().take_loss(&to, priority).and(settled)
+            peer.take_loss(&to, priority).and(settled)
         }
     }
 

@@ -12,7 +12,7 @@ use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::wire::{Priority, decode};
 use conga_core::{DataType, Error, NodeId, ReduceOp, Result};
 use conga_shm::window::{Extent, WindowMemory};
-use futures::future::{BoxFuture, FutureExt, Shared, join_all};
+use futures::future::{BoxFuture, FutureExt, Shared, TryFutureExt, join_all};
 use parking_lot::Mutex;
 
 use super::batch::Batch;
@@ -229,17 +229,37 @@ impl Opened {
 
     /// `None` if there is nothing to wait for or to report.
     fn flush_links(&self) -> Option<BoxFuture<'static, Result<()>>> {
-        let flushes: Vec<_> =
-            self.linked.lock().iter().filter(|link| link.is_busy()).map(|link| link.flush(&self.part)).collect();
+        let flush = |link: &Arc<Link>| {
+            let part = self.part.clone();
+            // The link has now told of its end, and the flush may yet be dropped while it waits for another.
+            link.flush(&self.part).inspect_err(move |error| {
+                if !matches!(error, Error::Deadline { .. }) {
+                    part.record_loss(error.clone());
+                }
+            })
+        };
+        let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(flush).collect();
         let part = (!flushes.is_empty() || self.part.has_loss()).then(|| self.part.clone())?;
         Some(join_all(flushes).map(move |flushed| part.take_loss().map_or(flushed.into_iter().collect(), Err)).boxed())
     }
 
-    /// For a window of two ranks, after a flush: waits until the other has come as far.
-    pub async fn meet_at_fence(&self) -> Result<()> {
+    /// Numbers the next fence of a window of two ranks.
+    pub fn begin_fence(&self) -> u64 {
+        self.part.fences_begun.fetch_add(1, SeqCst) + 1
+    }
+
+    /// For a fence whose flush nobody waits for any more.
+    pub fn enter_fence_later(&self, fence: u64) {
+        let drains: Vec<_> = self.linked.lock().iter().map(|link| link.drain()).collect();
+        let (node, part) = (self.node.clone(), self.part.clone());
+        self.node.windows.spawn(join_all(drains).map(move |_| part.enter(&node.windows, fence)));
+    }
+
+    /// After a flush: waits until the other rank has come as far.
+    pub async fn meet_at_fence(&self, fence: u64) -> Result<()> {
         let other = self.part.members.iter().find(|id| **id != self.node.id()).unwrap_or(&self.part.members[0]);
-        let (link, fence) = (&self.target(other.index())?.link, self.part.fences.fetch_add(1, SeqCst) + 1);
-        self.node.windows.changed.notify_waiters();
+        let link = &self.target(other.index())?.link;
+        self.part.enter(&self.node.windows, fence);
         link.ask(&self.part, self.part.request(Verb::Fence, fence, 0), &[])?.await.map(drop)
     }
 

@@ -75,7 +75,9 @@ pub struct Part {
     pub(super) drained: AtomicBool,
     /// Who has told this rank that it has closed the window. It is locked before the table.
     pub(super) closers: Mutex<BTreeSet<NodeId>>,
-    pub(super) fences: AtomicU64,
+    /// A pair's latest fence that this rank has called, and the latest whose earlier operations are applied.
+    pub(super) fences_begun: AtomicU64,
+    fences_entered: AtomicU64,
     /// With whether no more can come.
     notices: Mutex<(VecDeque<Notice>, bool)>,
     noticed: Notify,
@@ -102,7 +104,8 @@ impl Part {
         for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
             memory.write(region.offset as usize, 1, contents);
         }
-        let (closed, drained, closers, fences, notices, noticed, loss, has_loss) = Default::default();
+        let (closed, drained, closers, fences_begun, fences_entered, notices, noticed, loss, has_loss) =
+            Default::default();
         Ok(Self {
             shape: digest([&kind]) as u32,
             regions: regions.into_iter().map(|(region, _)| region).collect(),
@@ -122,7 +125,8 @@ impl Part {
             closed,
             drained,
             closers,
-            fences,
+            fences_begun,
+            fences_entered,
             notices,
             noticed,
             loss,
@@ -169,12 +173,17 @@ impl Part {
         Description { kind, bytes: self.bytes, on_device, regions: regions.collect(), start, lock_slots }
     }
 
+    pub(super) fn enter(&self, windows: &Windows, fence: u64) {
+        self.fences_entered.fetch_max(fence, SeqCst);
+        windows.changed.notify_waiters();
+    }
+
     /// Waits until this rank has entered that fence, or never will.
     pub(super) async fn entering(&self, windows: &Windows, fence: u64) -> Result<()> {
         windows
             .until(|| {
                 let gone = self.closed.load(SeqCst) || windows.table.lock().left;
-                let entered = (self.fences.load(SeqCst) >= fence).then_some(Ok(()));
+                let entered = (self.fences_entered.load(SeqCst) >= fence).then_some(Ok(()));
                 entered.or_else(|| {
                     gone.then(|| Err(Error::invalid(format!("it was closed, or main returned, before fence #{fence}"))))
                 })
