@@ -1,6 +1,7 @@
 //! The public API, with several ranks in this process.
 
 mod actors;
+mod cancellation;
 mod choreographies;
 mod collective_actors;
 mod collective_failures;
