@@ -93,6 +93,10 @@ impl Borrowing {
     }
 
     pub fn write_back(&mut self, at: u64, bytes: &[u8]) -> Result<()> {
+        #[cfg(feature = "simulation")]
+        if let Self::FromNeighbour { lender, .. } = self {
+            crate::simulation::before_touching(*lender, crate::simulation::Touch::Write);
+        }
         let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
         lease.write_back(at, bytes).map_err(mapping_failure)
     }
@@ -175,6 +179,8 @@ impl Peer {
             return own.filter(Borrowing::stands).ok_or(Unread::Revoked);
         };
         let lease = Lease::new(arena, ticket).map_err(mapping_failure)?.ok_or(Unread::Revoked)?;
+        #[cfg(feature = "simulation")]
+        crate::simulation::before_touching(self.id, crate::simulation::Touch::Read);
         Ok(Borrowing::FromNeighbour { lender: self.id, lease, heap })
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::time::Duration;
 
-use conga_actors::simulation::Job;
+use conga_actors::simulation::{Job, Touch};
 use fastrand::Rng;
 use tokio::sync::watch;
 
@@ -19,9 +19,10 @@ enum Fault {
         rank: usize,
         time: u64,
     },
-    StopInWrite {
+    StopInLoan {
         rank: usize,
-        time: u64,
+        touch: Touch,
+        others: usize,
     },
     Block {
         rank: usize,
@@ -187,7 +188,7 @@ impl Faults {
         let mut faults = Self { founders: hosts.len(), newcomers, ..Self::default() };
         faults.disrupt(&mut dice);
         for (_, fault) in faults.scripts.iter().flatten() {
-            if let Fault::Crash { rank, .. } | Fault::Stop { rank, .. } | Fault::StopInWrite { rank, .. } = fault {
+            if let Fault::Crash { rank, .. } | Fault::Stop { rank, .. } | Fault::StopInLoan { rank, .. } = fault {
                 faults.doomed.push(*rank);
             }
         }
@@ -208,11 +209,13 @@ impl Faults {
         self.is_chaotic = kind >= 13;
         self.scripts = match kind {
             0..3 => Vec::new(),
-            3..8 => vec![dice.crashes()],
-            8..10 => vec![dice.on_a_rank(long_stop)],
-            10 => {
-                let (rank, time) = (dice.rank(0), dice.random.u64(..3 * dice.silence));
-                vec![vec![(Moment::Later(0), Fault::StopInWrite { rank, time })]]
+            3..7 => vec![dice.crashes()],
+            7 | 8 => vec![dice.on_a_rank(long_stop)],
+            9 | 10 => {
+                let (rank, touch) =
+                    (dice.rank(0), dice.random.choice([Touch::Read, Touch::Read, Touch::Write]).unwrap());
+                let others = dice.random.choice([0, 0, 0, 1, 2]).unwrap();
+                vec![vec![(Moment::Later(0), Fault::StopInLoan { rank, touch, others })]]
             }
             11 => vec![dice.on_a_rank(long_stop), dice.kill_once_shrunk()],
             12 => {
@@ -280,7 +283,7 @@ impl Faults {
                     match fault {
                         Fault::Crash { rank, is_killed } => job.crash(rank, is_killed),
                         Fault::Stop { rank, time } => job.stop(rank, Duration::from_millis(time)),
-                        Fault::StopInWrite { rank, time } => job.stop_in_write(rank, Duration::from_millis(time)),
+                        Fault::StopInLoan { rank, touch, others } => job.stop_in_loan(rank, touch, others),
                         Fault::Block { rank, time } => job.block(rank, Duration::from_millis(time)),
                         Fault::Partition(ranks) => job.partition(&ranks),
                         Fault::Reset(ranks) => job.reset(&ranks),
@@ -307,7 +310,7 @@ impl Faults {
     }
 
     pub fn stops_in_write(&self) -> bool {
-        self.any(|fault| matches!(fault, Fault::StopInWrite { .. }))
+        self.any(|fault| matches!(fault, Fault::StopInLoan { touch: Touch::Write, .. }))
     }
 
     pub fn fails_window_link(&self) -> bool {

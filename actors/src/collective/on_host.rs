@@ -142,10 +142,6 @@ impl OnHost {
                 && let Ok(index) = loans.binary_search_by_key(&source, |(place, _)| *place)
             {
                 loans[index].1.write_back(at, into)?;
-                #[cfg(feature = "simulation")]
-                crate::simulation::wrote_back(&self.memory, at, into, || {
-                    Some(task.borrow().ok()?.swap_remove(index).1)
-                });
                 delivered.push(send);
             }
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use conga_core::NodeId;
 use conga_core::wire::{Member, Profile};
 
-use super::{Job, WriteStop};
+use super::{Job, Touch};
 
 fn id(rank: usize) -> NodeId {
     NodeId(rank as u32)
@@ -31,10 +31,10 @@ impl Job {
         }
     }
 
-    /// As `stop`, once the rank is in the middle of writing into a neighbour's loan.
-    pub fn stop_in_write(&self, rank: usize, time: Duration) {
+    /// The rank makes so many `others` of these touches, and stops before the next until that lender has given up on it.
+    pub fn stop_in_loan(&self, rank: usize, touch: Touch, others: usize) {
         if let Some(rank) = self.living(id(rank)) {
-            rank.write_stop.set(WriteStop::Due(time));
+            rank.loan_stop.set(Some((touch, others)));
         }
     }
 

@@ -4,10 +4,10 @@
 mod faults;
 pub mod fuzz;
 mod links;
+mod loans;
 mod network;
 mod process;
 mod wires;
-mod writes;
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
@@ -19,13 +19,14 @@ use conga_core::NodeId;
 use conga_core::wire::{Member, Membership as Wire};
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
+use loans::LoanStop;
+pub use loans::Touch;
+pub(crate) use loans::before_touching;
 use network::{Network, Packet};
 use process::Process;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use wires::Wiring;
-use writes::WriteStop;
-pub(crate) use writes::{is_stopped_in_write, wrote_back};
 
 use crate::connection::Connections;
 use crate::membership::{Joined, Lobby, Membership, MembershipActor};
@@ -96,7 +97,7 @@ struct Rank {
     data: RefCell<BTreeMap<NodeId, UnboundedSender<Packet>>>,
     fails_link: Cell<bool>,
     fails_window_link: Cell<bool>,
-    write_stop: Cell<WriteStop>,
+    loan_stop: LoanStop,
 }
 
 pub struct Job {
@@ -138,7 +139,7 @@ impl Job {
 
     fn start(self: &Rc<Self>, joined: Joined) {
         let (me, settings) = (joined.me, Settings { is_newcomer: joined.admission.is_some(), ..self.settings.clone() });
-        let process = Process::start(self.network.random());
+        let process = Process::start(me, self.network.random());
 
         let in_background = process.background.tasks().enter();
         let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
@@ -163,8 +164,8 @@ impl Job {
             job.rank(me).process.exit();
             job.ended.notify_waiters();
         });
-        let (data, fails_link, fails_window_link, write_stop) = Default::default();
-        let rank = Rank { node, process, connections, windows, words, data, fails_link, fails_window_link, write_stop };
+        let (data, fails_link, fails_window_link, loan_stop) = Default::default();
+        let rank = Rank { node, process, connections, windows, words, data, fails_link, fails_window_link, loan_stop };
         self.ranks.borrow_mut().insert(me, Rc::new(rank));
     }
 

@@ -1,32 +1,42 @@
 //! A rank's process: tasks that run only when it is neither stopped nor gone, and the sockets that close with it.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::future::{pending, poll_fn};
 use std::pin::pin;
 use std::rc::Rc;
 use std::sync::{Arc, Weak};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
+use conga_core::NodeId;
 use tokio::net::UnixStream;
 use tokio::task::LocalSet;
 use tokio::time::Instant;
 
+thread_local! {
+    static RUNNING: Cell<Option<NodeId>> = const { Cell::new(None) };
+}
+
+/// The rank whose turn it is.
+pub(super) fn running_rank() -> Option<NodeId> {
+    RUNNING.get()
+}
+
 /// Stands for the rank's own thread, or for those of membership and windows.
 pub(super) struct Thread {
+    rank: NodeId,
     /// The task that runs them owns them, since they refer to their process.
     tasks: std::rc::Weak<LocalSet>,
+    /// That task's.
+    waker: OnceCell<Waker>,
     /// When it may run again, if ever.
     resumes: Cell<Option<Instant>>,
-    unfinished: Cell<Option<Box<dyn FnOnce()>>>,
 }
 
 impl Thread {
-    fn start(random: fastrand::Rng) -> Rc<Self> {
-        let tasks = Rc::new(LocalSet::new());
-        let thread = Rc::new(Self {
-            tasks: Rc::downgrade(&tasks),
-            resumes: Some(Instant::now()).into(),
-            unfinished: None.into(),
-        });
+    fn start(rank: NodeId, random: fastrand::Rng) -> Rc<Self> {
+        let (tasks, resumes) = (Rc::new(LocalSet::new()), Some(Instant::now()).into());
+        let thread = Rc::new(Self { rank, tasks: Rc::downgrade(&tasks), waker: OnceCell::new(), resumes });
         actix::spawn(thread.clone().run(tasks, random));
         thread
     }
@@ -40,22 +50,23 @@ impl Thread {
         self.resumes.set(self.resumes.get().map(|resumes| resumes.max(Instant::now() + time)));
     }
 
-    pub fn before_next_turn(&self, work: impl FnOnce() + 'static) {
-        self.unfinished.set(Some(Box::new(work)));
+    /// Runs some of the tasks that are ready, even if the thread is held.
+    pub fn take_turn(&self) {
+        let Some(waker) = self.waker.get() else { return };
+        let (tasks, interrupted) = (self.tasks(), RUNNING.replace(Some(self.rank)));
+        let _ = pin!(tasks.run_until(pending::<()>())).poll(&mut Context::from_waker(waker));
+        RUNNING.set(interrupted);
     }
 
-    async fn run(self: Rc<Self>, tasks: Rc<LocalSet>, mut random: fastrand::Rng) {
-        let mut tasks = pin!(tasks.run_until(std::future::pending::<()>()));
+    async fn run(self: Rc<Self>, _tasks: Rc<LocalSet>, mut random: fastrand::Rng) {
+        poll_fn(|context| Poll::Ready(self.waker.get_or_init(|| context.waker().clone()))).await;
         loop {
             match self.resumes.get() {
                 // Its tasks are kept, since a killed process runs no destructors.
-                None => std::future::pending().await,
+                None => pending().await,
                 Some(resumes) if resumes > Instant::now() => tokio::time::sleep_until(resumes).await,
                 Some(_) => {
-                    if let Some(work) = self.unfinished.take() {
-                        work();
-                    }
-                    let _ = futures::poll!(&mut tasks);
+                    self.take_turn();
                     futures::pending!();
                     // Shared memory has no delays, so there only a thread that wakes late changes the order of events.
                     match random.u8(..) {
@@ -77,8 +88,12 @@ pub(super) struct Process {
 }
 
 impl Process {
-    pub fn start(mut random: fastrand::Rng) -> Self {
-        Self { main: Thread::start(random.fork()), background: Thread::start(random), sockets: Some(Vec::new()).into() }
+    pub fn start(rank: NodeId, mut random: fastrand::Rng) -> Self {
+        Self {
+            main: Thread::start(rank, random.fork()),
+            background: Thread::start(rank, random),
+            sockets: Some(Vec::new()).into(),
+        }
     }
 
     pub fn stop(&self, time: Duration) {

@@ -101,10 +101,6 @@ impl ShmWriter {
 
     #[inline(always)]
     fn push(&mut self, header: &Header, len: usize, fill: impl FnOnce(&mut [u8])) -> Wrote {
-        #[cfg(feature = "simulation")]
-        if crate::simulation::is_stopped_in_write(&self.memory) {
-            return Wrote::Nothing;
-        }
         let written = self.rings[header.priority as usize].push(HEADER_BYTES + len, |record| {
             let (head, rest) = record.split_at_mut(HEADER_BYTES);
             fill(rest);

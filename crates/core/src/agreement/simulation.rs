@@ -39,6 +39,8 @@ struct Job {
     links: BTreeMap<(usize, usize), VecDeque<Word>>,
     sides: Vec<bool>,
     is_split: bool,
+    /// Ranks that crash as soon as they have decided, before anyone hears of it.
+    doomed: Vec<usize>,
     events: Vec<Event>,
     random: Rng,
     words: usize,
@@ -54,7 +56,17 @@ impl Job {
         let rank = |id: &NodeId| Rank { agreements: Agreements::new(*id), state: State::Late, outcome: None };
         let (ranks, mut random) = (members.iter().map(rank).collect(), Rng::with_seed(seed));
         let (sides, events) = ((0..size).map(|_| random.bool()).collect(), (0..size).map(Event::Enter).collect());
-        Self { ranks, members, links: BTreeMap::new(), sides, is_split: false, events, random, words: 0 }
+        Self {
+            ranks,
+            members,
+            links: BTreeMap::new(),
+            sides,
+            is_split: false,
+            doomed: Vec::new(),
+            events,
+            random,
+            words: 0,
+        }
     }
 
     fn is_cut(&self, from: usize, to: usize) -> bool {
@@ -78,7 +90,9 @@ impl Job {
                 }
             }
             Event::Notice(rank, other) => {
-                let is_dead = self.ranks[other].state == State::Crashed;
+                // A death may be seen across a partition, by a neighbour.
+                let Rank { state, agreements, .. } = &self.ranks[other];
+                let is_dead = *state == State::Crashed && !agreements.outvoted().contains(&NodeId(rank as u32));
                 self.act(rank, |rank| rank.agreements.lose(NodeId(other as u32), is_dead));
             }
             Event::Tick(rank) => self.act(rank, |rank| rank.agreements.tick()),
@@ -120,6 +134,9 @@ impl Job {
             self.events.push(Event::Deliver(id, to.index()));
             self.words += 1;
         }
+        if self.doomed.contains(&id) && matches!(self.ranks[id].outcome, Some(Outcome::Decided(_))) {
+            self.apply(Event::Crash(id));
+        }
     }
 
     /// Each fault strikes after its number of steps. Ends when nothing moves, even after a tick.
@@ -152,10 +169,13 @@ impl Job {
         let flags = survivors.iter().fold(u64::MAX, |flags, (id, _)| flags & vote(id.index()).flags);
         require(decision.is_none_or(|decision| decision.flags == flags), "the flags are not the survivors'")?;
         require(survivors.iter().all(|(id, group)| *group == vote(id.index()).group), "a group's number is wrong")?;
+        // With both kinds of fault, no side need be the greater.
+        let is_mixed =
+            self.is_split && self.ranks.iter().any(|rank| matches!(rank.state, State::Crashed | State::Left));
         for (id, rank) in self.ranks.iter().enumerate().filter(|(_, rank)| rank.state == State::Entered) {
             require(rank.outcome.is_some(), "a rank never ended")?;
             let side = (0..self.ranks.len()).filter(|other| !self.is_cut(id, *other)).count();
-            if 2 * side + usize::from(!self.is_cut(id, 0)) > self.ranks.len() {
+            if !is_mixed && 2 * side + usize::from(!self.is_cut(id, 0)) > self.ranks.len() {
                 require(matches!(rank.outcome, Some(Outcome::Decided(_))), "the greater side did not go on")?;
                 require(survivors.iter().any(|(other, _)| other.index() == id), "a rank in reach was left out")?;
             }
@@ -168,19 +188,19 @@ fn simulate(seed: u64) {
     let size = 1 + seed as usize % 9;
     let mut job = Job::new(seed, size);
     let random = &mut job.random;
-    let faults: Vec<_> = match random.usize(..3) == 0 {
-        true => vec![(random.usize(0..6 * size), Event::Partition)],
+    let (has_partition, has_crashes) = [(true, false), (false, true), (true, true)][random.usize(..3)];
+    let mut faults = Vec::from_iter(has_partition.then(|| (random.usize(0..6 * size), Event::Partition)));
+    for nth in 0..if has_crashes { random.usize(0..=size) } else { 0 } {
         // Low ranks lead, so they fail most.
-        false => (0..random.usize(0..=size))
-            .map(|nth| {
-                let rank = if random.bool() { nth } else { random.usize(0..size) };
-                let fault = if random.usize(..4) == 0 { Event::Leave(rank) } else { Event::Crash(rank) };
-                (random.usize(0..8 * size), fault)
-            })
-            .collect(),
-    };
+        let (rank, step) = (if random.bool() { nth } else { random.usize(0..size) }, random.usize(0..8 * size));
+        match random.usize(..5) {
+            0 => faults.push((step, Event::Leave(rank))),
+            1 => job.doomed.push(rank),
+            _ => faults.push((step, Event::Crash(rank))),
+        }
+    }
     job.run(&faults);
-    assert_eq!(job.check(), Ok(()), "seed {seed}: {size} ranks, {faults:?}");
+    assert_eq!(job.check(), Ok(()), "seed {seed}: {size} ranks, {faults:?}, doomed {:?}", job.doomed);
 }
 
 #[test]

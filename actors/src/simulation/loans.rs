@@ -1,0 +1,36 @@
+//! Stops a rank in the middle of a loan, after it has found that the loan stands, until its lender has given up on it.
+//!
+//! A task cannot be suspended there. So no time passes: the lender is told that the rank is silent, and takes its turns
+//! inside the rank's own.
+
+use std::cell::Cell;
+
+use conga_core::{Departure, NodeId};
+
+use super::JOB;
+use super::process::running_rank;
+use crate::connection::Lost;
+
+/// Enough for the lender's call to fail, and for its program to go on.
+const TURNS: usize = 4;
+
+/// What a rank is about to do with a neighbour's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Touch {
+    Read,
+    Write,
+}
+
+/// The touch that a rank stops before, once it has made so many others of that kind.
+pub(super) type LoanStop = Cell<Option<(Touch, usize)>>;
+
+pub(crate) fn before_touching(lender: NodeId, touch: Touch) {
+    let (Some(job), Some(id)) = (JOB.with_borrow(|job| job.upgrade()), running_rank()) else { return };
+    let rank = job.rank(id);
+    let Some((_, others)) = rank.loan_stop.get().filter(|(awaited, _)| *awaited == touch) else { return };
+    rank.loan_stop.set(others.checked_sub(1).map(|others| (touch, others)));
+    if let Some(lender) = job.living(lender).filter(|_| others == 0) {
+        lender.connections.send(id, Lost(Departure::Silent(job.settings.silence.unwrap_or_default())));
+        (0..TURNS).for_each(|_| lender.process.main.take_turn());
+    }
+}
