@@ -258,7 +258,7 @@ impl Faults {
             0 | 1 => dice.on_a_rank(|rank, random| Fault::Stop { rank, time: random.u64(unnoticed) }),
             2 => dice.on_a_rank(|rank, random| Fault::Block { rank, time: random.u64(long) }),
             3 | 4 => dice.on_a_rank(|rank, random| Fault::Allocation { rank, nth: random.usize(1..5) }),
-            5 => vec![(Moment::Later(0), Fault::WindowLink { rank: dice.hosts.len() + self.newcomers })],
+            5 => dice.on_a_rank(|rank, _| Fault::WindowLink { rank }),
             6 => return self.limits = dice.random.choice(["scratch=8KiB", "staging=8KiB", "user=40KiB"]).unwrap(),
             _ => return,
         };
@@ -299,10 +299,6 @@ impl Faults {
 
     fn any(&self, is_it: impl Fn(&Fault) -> bool) -> bool {
         self.scripts.iter().flatten().any(|(_, fault)| is_it(fault))
-    }
-
-    pub fn may_interrupt(&self) -> bool {
-        self.is_chaotic || self.lacks_memory() || !self.doomed.is_empty() || !self.apart.is_empty()
     }
 
     pub fn lacks_memory(&self) -> bool {

@@ -46,9 +46,6 @@ impl Plan {
         let newcomers = if random.u8(..6) == 0 { random.usize(1..=2) } else { 0 };
         (0..newcomers).for_each(|_| steps.insert(random.usize(..steps.len()), Step::Grow));
         let faults = Faults::new(random, &hosts, steps.len(), newcomers, silence);
-        steps.retain(|step| {
-            !faults.may_interrupt() || !matches!(step, Step::Commit(Work::Sends(_) | Work::Namesakes { .. }))
-        });
         if faults.stops_in_write() {
             steps.insert(0, Step::Commit(Work::Collective(Call::written_back(random, size))));
         }

@@ -94,7 +94,6 @@ impl Messages {
     fn compose(&mut self, priority: u8, is_relayed: bool) -> Vec<(Numbered, Patience)> {
         let (random, from) = (&mut self.random, self.program.id as u32);
         let (most, odds) = (random.choice([100, 100, 9000, 40_000]).unwrap(), random.choice([3, 1000]).unwrap());
-        let odds = if is_relayed { 1 << 30 } else { odds };
         let count = random.u64(1..if is_relayed { 4 } else { 8 });
         self.sent += count;
         let compose = |number| {

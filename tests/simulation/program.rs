@@ -101,7 +101,7 @@ impl Program {
         let most = if random.bool() { ids.len().min(2) } else { ids.len() };
         let target = ids[random.usize(..most)];
         match (random.usize(..24), counters.filter(|_| target < self.plan.hosts.len())) {
-            (0..5, _) if target != self.id => messages.flood(target).await,
+            (0..5, _) => messages.flood(target).await,
             (5, _) => messages.tell_all(&ids[..most.min(7)]).await,
             (6..10, Some(counters)) => counters.count(target, random).await,
             (10..14, Some(counters)) => counters.count_under_lock(target, random).await,

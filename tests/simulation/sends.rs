@@ -34,7 +34,7 @@ impl Sends {
             place: random.choice([Place::Heap, Place::Shared]).unwrap(),
             tag: random.u64(..1 << 20),
             sender: Patience::new(random, 6),
-            receiver: if lens[0] > BUFFERED { Patience::Endless } else { Patience::new(random, 3) },
+            receiver: Patience::new(random, 3),
         }
     }
 
