@@ -51,6 +51,11 @@ impl Call {
         Self { collective: Collective::AllReduce, algorithm: None, count: 11, place: Place::Heap, salt, quitter }
     }
 
+    pub fn lent(random: &mut Rng, size: usize) -> Self {
+        let call = Self::new(random, size);
+        Self { count: if call.collective == Collective::AllReduce { 1100 * size } else { 1100 }, ..call }
+    }
+
     /// Its ranks lend their buffers for writing.
     pub fn written_back(random: &mut Rng, size: usize) -> Self {
         let (algorithm, count) = (random.choice(["all-pairs", "star"]).map(Into::into), 1100 * size);

@@ -203,9 +203,9 @@ impl Faults {
 
     /// Adds faults that may cost the job a rank.
     fn disrupt(&mut self, dice: &mut Dice<'_>) {
-        let (noticed, kind) = (dice.silence / 2..2 * dice.silence, dice.random.usize(..20));
-        let long_stop =
-            |rank, random: &mut Rng| Fault::Stop { rank, time: random.u64(noticed.clone()) + noticed.start };
+        let (noticed, kind) = (dice.silence / 2..2 * dice.silence, dice.random.usize(..22));
+        let long = 3 * dice.silence / 2..3 * dice.silence;
+        let long_stop = |rank, random: &mut Rng| Fault::Stop { rank, time: random.u64(long) };
         self.is_chaotic = kind >= 13;
         self.scripts = match kind {
             0..3 => Vec::new(),
@@ -243,7 +243,20 @@ impl Faults {
                 script.insert(1, (Moment::Later(0), Fault::Reset(apart)));
                 vec![script]
             }
-            _ => vec![dice.on_a_rank(|rank, _| Fault::Link { rank })],
+            19 => vec![dice.on_a_rank(|rank, _| Fault::Link { rank })],
+            20 => {
+                // It resumes about when that is noticed.
+                let time = 3 * dice.silence / 4..5 * dice.silence / 4;
+                vec![dice.on_a_rank(|rank, random| Fault::Stop { rank, time: random.u64(time) })]
+            }
+            _ => {
+                // The sides change while the job recovers.
+                let (first, second) = (dice.some_ranks(), dice.some_ranks());
+                let mut script = dice.partition(first.clone(), None);
+                let apart = [first, second].concat().into_iter().filter(|rank| *rank > 0).collect();
+                script.push((Moment::Later(dice.random.u64(..2 * dice.silence)), Fault::Partition(apart)));
+                vec![script, dice.kill_once_shrunk()]
+            }
         };
     }
 
@@ -305,8 +318,8 @@ impl Faults {
         !self.limits.is_empty() || self.any(|fault| matches!(fault, Fault::Allocation { .. }))
     }
 
-    pub fn stops_in_write(&self) -> bool {
-        self.any(|fault| matches!(fault, Fault::StopInLoan { touch: Touch::Write, .. }))
+    pub fn stops_in_loan(&self, touch: Touch) -> bool {
+        self.any(|fault| matches!(fault, Fault::StopInLoan { touch: own, .. } if *own == touch))
     }
 
     pub fn fails_window_link(&self) -> bool {

@@ -7,17 +7,20 @@ use std::sync::Once;
 use std::time::Duration;
 
 use conga::{Config, Lane};
-use conga_actors::simulation::{self, Main};
+use conga_actors::simulation::{self, Main, Touch};
 use fastrand::Rng;
 
 use crate::collectives::Call;
 use crate::faults::{Faults, Progress};
 use crate::program::Program;
 use crate::record::Record;
+use crate::sends::Sends;
 use crate::steps::{Step, Work};
 
 /// In times for which a rank may be silent.
 const PATIENCE: u32 = 15;
+
+const LENDING: &str = "single-copy=first, in-place=first";
 
 thread_local! {
     static PANIC: RefCell<Option<String>> = const { RefCell::new(None) };
@@ -46,16 +49,19 @@ impl Plan {
         let newcomers = if random.u8(..6) == 0 { random.usize(1..=2) } else { 0 };
         (0..newcomers).for_each(|_| steps.insert(random.usize(..steps.len()), Step::Grow));
         let faults = Faults::new(random, &hosts, steps.len(), newcomers, silence);
-        if faults.stops_in_write() {
-            steps.insert(0, Step::Commit(Work::Collective(Call::written_back(random, size))));
-        }
+        let lending = match random.bool() {
+            _ if faults.stops_in_loan(Touch::Write) => Some(Work::Collective(Call::written_back(random, size))),
+            _ if !faults.stops_in_loan(Touch::Read) => None,
+            true => Some(Work::Collective(Call::lent(random, size))),
+            false => Some(Work::Sends(Sends::lent(random, size))),
+        };
+        let must_lend = lending.is_some();
+        steps.splice(0..0, lending.map(Step::Commit));
         Rc::new(Self {
             seed,
-            shares_memory: random.u8(..5) > 0,
+            shares_memory: must_lend || random.u8(..5) > 0,
             silence,
-            costs: random
-                .choice(["", "single-copy=first, in-place=first", "single-copy=first, in-place=first"])
-                .unwrap(),
+            costs: if must_lend { LENDING } else { random.choice(["", LENDING, LENDING, "shm/eager=first"]).unwrap() },
             queues: random.choice(["queues=1MiB", "queues=96MiB"]).unwrap(),
             faults,
             hosts,

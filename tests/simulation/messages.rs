@@ -69,7 +69,6 @@ conga::remote!(Reader: Numbered);
 struct Owed {
     to: usize,
     priority: u8,
-    is_relayed: bool,
     number: u64,
     was_dropped: bool,
 }
@@ -120,7 +119,7 @@ impl Messages {
         } else if outcome.is_ok() {
             return Ok(());
         }
-        let flow = self.owed.extract_if(.., |owed| (owed.to, owed.priority, owed.is_relayed) == (to, priority, false));
+        let flow = self.owed.extract_if(.., |owed| (owed.to, owed.priority) == (to, priority));
         let flow: Vec<_> = flow.collect();
         match outcome {
             Ok(()) => self.check(flow.iter()),
@@ -148,7 +147,7 @@ impl Messages {
         self.has_dropped |= tells.iter().any(|(_, told)| told.is_none());
         for (number, told) in tells {
             let was_dropped = told.transpose()?.is_none();
-            self.owed.push(Owed { to: reader.rank(), priority, is_relayed: false, number, was_dropped });
+            self.owed.push(Owed { to: reader.rank(), priority, number, was_dropped });
         }
         for (number, reply) in asks {
             let reply = reply.transpose()?;
@@ -168,7 +167,7 @@ impl Messages {
         self.has_dropped |= outcomes.iter().any(|(_, told)| told.is_none());
         for (number, told) in outcomes {
             let was_dropped = told.transpose()?.is_none();
-            let owed = ids.iter().map(|&to| Owed { to, priority, is_relayed: true, number, was_dropped });
+            let owed = ids.iter().map(|&to| Owed { to, priority, number, was_dropped });
             if was_dropped {
                 self.owed.extend(owed);
             } else {

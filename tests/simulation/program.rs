@@ -87,6 +87,8 @@ impl Program {
         self.progress.reach(self.id, number + 1, 0);
         if before.iter().any(|id| !ids.contains(id)) {
             self.progress.shrink(self.id);
+            // These would get any blocks that were taken back from a rank that still holds messages in them.
+            drop([1000, 2000, 4000].map(|len| self.buffer(Place::Shared, len, Series::default())));
         }
     }
 
@@ -135,7 +137,8 @@ impl Program {
             Error::Undelivered { .. } => {
                 faults.lacks_memory() || (0..self.rank.size()).any(|id| !faults.must_finish(id))
             }
-            Error::OutOfMemory { .. } => faults.lacks_memory(),
+            Error::OutOfMemory { .. } | Error::Window { .. } => faults.lacks_memory(),
+            Error::System { problem } => faults.fails_window_link() && problem.contains("Too many open files"),
             _ => false,
         };
         self.require(is_fair, || format!("met this: {error}"));

@@ -38,6 +38,10 @@ impl Sends {
         }
     }
 
+    pub fn lent(random: &mut Rng, size: usize) -> Self {
+        Self { senders: u32::MAX, lens: [BUFFERED + 1, 2], ..Self::new(random, size) }
+    }
+
     fn series(&self, group: &Group, from: usize, nth: usize) -> Series {
         Series::new(&[self.tag as usize, group.size(), from, nth])
     }

@@ -20,8 +20,9 @@ pub struct Counters {
 impl Counters {
     pub fn new(program: Rc<Program>) -> conga::Result<Self> {
         let world = program.rank.world();
-        let (atomic, locked) = (world.window("atomic", 1).open()?, world.window("locked", 1).locked().open()?);
-        Ok(Self { program, atomic, locked })
+        // Other ranks wait for a window until this one has tried to open it.
+        let (atomic, locked) = (world.window("atomic", 1).open(), world.window("locked", 1).locked().open());
+        Ok(Self { program, atomic: atomic?, locked: locked? })
     }
 
     fn saw(&self, window: &'static str, owner: usize, value: u64) {

@@ -1,7 +1,7 @@
 //! Stops a rank in the middle of a loan, after it has found that the loan stands, until its lender has given up on it.
 //!
-//! A task cannot be suspended there. So no time passes: the lender is told that the rank is silent, and takes its turns
-//! inside the rank's own.
+//! A task cannot be suspended there. So the lender is told at once that the rank is silent, and takes its turns inside
+//! the rank's own. The other ranks find the rank stopped after that.
 
 use std::cell::Cell;
 
@@ -30,7 +30,9 @@ pub(crate) fn before_touching(lender: NodeId, touch: Touch) {
     let Some((_, others)) = rank.loan_stop.get().filter(|(awaited, _)| *awaited == touch) else { return };
     rank.loan_stop.set(others.checked_sub(1).map(|others| (touch, others)));
     if let Some(lender) = job.living(lender).filter(|_| others == 0) {
-        lender.connections.send(id, Lost(Departure::Silent(job.settings.silence.unwrap_or_default())));
+        let silence = job.settings.silence.unwrap_or_default();
+        rank.process.stop(2 * silence);
+        lender.connections.send(id, Lost(Departure::Silent(silence)));
         (0..TURNS).for_each(|_| lender.process.main.take_turn());
     }
 }
