@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
+use conga_core::matching::Label;
 use conga_core::matching::Pattern;
 use conga_core::wire::{Carriage, Control, Priority};
 use conga_core::{Departure, Error, NodeId, Result};
@@ -201,7 +202,14 @@ impl Desk {
         Poll::Ready(result)
     }
 
-    /// What it had buffered here can still be received.
+    fn discard_behind(&mut self, gaps: &FxHashMap<Label, u64>) {
+        let behind = self.arrivals.iter().filter(|(number, arrival)| {
+            arrival.taken_by.is_none() && gaps.get(&arrival.label()).is_some_and(|gap| gap < *number)
+        });
+        behind.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
+    }
+
+    /// What it had buffered here can still be received, up to the first send with that tag that it had not.
     pub fn lose(&mut self, peer: &Arc<Peer>, how: &Departure) {
         self.partner(peer).lost = Some(how.clone());
         self.casualties.push(peer.id);
@@ -214,9 +222,14 @@ impl Desk {
             .arrivals
             .iter()
             .filter(|(_, each)| each.from.id == peer.id && each.offer.carriage != Carriage::Buffered);
-        for number in offers.map(|(number, _)| *number).collect::<Vec<_>>() {
+        let mut first_gaps = FxHashMap::default();
+        for (number, label) in offers.map(|(number, each)| (*number, each.label())).collect::<Vec<_>>() {
+            let first = first_gaps.entry(label).or_insert(number);
+            *first = number.min(*first);
             self.abort(number, error.clone());
         }
+        // A receive would otherwise get a later send in place of one that is lost.
+        self.discard_behind(&first_gaps);
         self.fail_hopeless();
         self.partners.remove(&peer.id);
         self.leaver.take().into_iter().for_each(Waker::wake);

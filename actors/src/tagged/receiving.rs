@@ -34,7 +34,7 @@ pub(super) struct Arrival {
 }
 
 impl Arrival {
-    fn label(&self) -> Label {
+    pub fn label(&self) -> Label {
         Label { group: self.offer.group, from: self.from.id, tag: self.offer.tag }
     }
 
