@@ -16,6 +16,8 @@ pub struct Record {
     pub counted: RefCell<BTreeSet<(&'static str, usize, u64)>>,
     /// The step with which each newcomer begins.
     pub first_steps: RefCell<BTreeMap<usize, usize>>,
+    /// Tagged sends that were taken back or failed, by attempt and sender.
+    pub withdrawn: RefCell<BTreeSet<(String, usize)>>,
     pub reused: Reused,
 }
 

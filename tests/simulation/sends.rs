@@ -24,6 +24,15 @@ pub struct Sends {
     receiver: Patience,
 }
 
+/// Notes a first send whose sender knows that it may not arrive, as when its step is dropped.
+struct Unfinished<'a>(&'a Program, Option<(String, usize)>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.record.withdrawn.borrow_mut().extend(self.1.take());
+    }
+}
+
 impl Sends {
     pub fn new(random: &mut Rng, size: usize) -> Self {
         let mut len = |odds| if random.u8(..odds) == 0 { BUFFERED + random.usize(1..500) } else { random.usize(..300) };
@@ -61,8 +70,14 @@ impl Sends {
         let buffer = |nth: usize| program.buffer(self.place, self.lens[nth], self.series(group, group.rank(), nth));
         let [first, second] =
             [buffer(0)?, buffer(1)?].map(|buffer| group.send(buffer, (group.rank() + 1) % group.size(), self.tag));
-        let first =
-            async { self.sender.await_for(first).await.transpose().map(|sent| sent.map(|sent| sent.finish(|_| ()))) };
+        let unfinished = Unfinished(program, Some((program.attempt(group), group.rank())));
+        let first = async move {
+            let mut unfinished = unfinished;
+            if let Some(sent) = self.sender.await_for(first).await {
+                sent?.finish(|_| unfinished.1 = None);
+            }
+            Ok(())
+        };
         futures::try_join!(first, async { second.await.map(|sent| sent.finish(|_| ())) }).map(drop)
     }
 
@@ -82,7 +97,10 @@ impl Sends {
             program
                 .require(is_right && status.len == self.lens[nth], || format!("received wrong numbers on {group:?}"));
             if nth == 1 {
-                program.require(has_first || self.sender.ends(), || format!("lost a send on {group:?}"));
+                let was_withdrawn = program.record.withdrawn.borrow().contains(&(program.attempt(group), from));
+                // The sender hears of that failure, but perhaps not yet.
+                let may_have_failed = self.receiver.ends() && program.plan.faults.lacks_memory();
+                program.require(has_first || was_withdrawn || may_have_failed, || format!("lost a send on {group:?}"));
                 break;
             }
             program.require(!has_first, || format!("received a send twice on {group:?}"));
