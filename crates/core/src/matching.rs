@@ -12,7 +12,7 @@ pub struct Pattern {
     pub tag: Option<u64>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Label {
     pub group: u32,
     pub from: NodeId,
