@@ -49,7 +49,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
+    let outcome = match Arguments::parse_from(run::respell(std::env::args_os().collect())).command {
         Command::Run(options) => options.run(),
         Command::Agent => Launch::serve().map(|()| ExitCode::SUCCESS),
         Command::Bench(benchmark) => benchmark.run(),

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use clap::Args;
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use conga::__private::Launch;
 
@@ -14,7 +15,7 @@ use crate::job;
 /// An alias, so that clap takes it for one value.
 type Words = Vec<String>;
 
-#[derive(clap::Args)]
+#[derive(Args)]
 pub struct Options {
     /// How many ranks. With hosts, the default is one for each slot.
     #[arg(short = 'n', long, value_parser = job::ranks(1), required_unless_present_any = ["hosts", "hostfile"])]
@@ -23,7 +24,7 @@ pub struct Options {
     #[arg(short = 'H', long, alias = "host", value_name = "LIST")]
     hosts: Vec<String>,
     /// A file with a host on each line, such as `a`, `a:4` or `a slots=4`.
-    #[arg(long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", conflicts_with = "hosts")]
     hostfile: Option<PathBuf>,
     /// What to run in place of ssh, such as `ssh -p 2222`. It gets a host and `sh` as its last arguments.
     #[arg(long, value_name = "COMMAND", value_parser = Launch::parse_command)]
@@ -52,6 +53,33 @@ pub struct Options {
     /// The program and its arguments.
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
+}
+
+/// Turns the flags of `mpirun` into ours. As they are, clap would read `-hostfile` as `-h`, print help and exit with 0.
+pub fn respell(mut arguments: Vec<OsString>) -> Vec<OsString> {
+    if arguments.get(1).is_none_or(|command| command != "run") {
+        return arguments;
+    }
+    let known = Options::augment_args(clap::Command::new("run"));
+    let mut words = arguments.iter_mut().skip(2);
+    // The program's own arguments stay as they are.
+    while let Some(word) = words.next().filter(|word| word.as_bytes().starts_with(b"-") && *word != "--") {
+        match word.as_bytes() {
+            b"-np" | b"--np" => *word = "--ranks".into(),
+            b"-host" | b"-hosts" | b"--host" => *word = "--hosts".into(),
+            b"-hostfile" | b"-machinefile" | b"--machinefile" => *word = "--hostfile".into(),
+            b"-wdir" => *word = "--wdir".into(),
+            _ => {}
+        }
+        let is_named = |flag: &clap::Arg| {
+            flag.get_long().is_some_and(|long| *word == *format!("--{long}"))
+                || flag.get_short().is_some_and(|short| *word == *format!("-{short}"))
+        };
+        if known.get_arguments().any(|flag| is_named(flag) && flag.get_action().takes_values()) {
+            words.next();
+        }
+    }
+    arguments
 }
 
 fn variable(text: OsString) -> Result<(OsString, OsString), &'static str> {

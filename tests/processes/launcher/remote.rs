@@ -42,6 +42,17 @@ fn arguments_variables_and_the_directory_arrive_as_they_are() {
     assert_eq!(run(launcher("--hosts a --wdir /dev").arg("pwd")).succeeded(), "/dev\n");
 }
 
+#[test]
+fn mpiruns_flags_work_and_the_programs_own_are_left_alone() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("hosts"), "a\nb\n").unwrap();
+    for hosts in ["-hostfile hosts", "-machinefile hosts", "-f hosts", "-host a,b", "-hosts a,b"] {
+        let mut job = script(&format!("--bind -x A=b {hosts} -np 3 -wdir ."), WHERE);
+        assert_eq!(sorted(&run(job.current_dir(&folder)).succeeded()), ["0/3 a", "1/3 a", "2/3 b"]);
+    }
+    assert_eq!(run(&mut conga(&["run", "-np", "1", "echo", "-np", "-host"])).succeeded(), "-np -host\n");
+}
+
 #[track_caller]
 pub fn assert_on_no_command_line(key: &str) {
     assert_eq!(key.len(), 64);
