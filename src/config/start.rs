@@ -26,32 +26,21 @@ pub(crate) struct Start {
     log: Option<LevelFilter>,
 }
 
+fn require(holds: bool, name: &'static str, problem: String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::setting(name, problem)) }
+}
+
 impl Config {
-    pub(crate) fn prepare(self) -> Result<Start> {
+    /// Checks what is the same for every rank and host, so that a launcher can do it once.
+    pub(crate) fn job_settings(&self) -> Result<Settings> {
         const YEAR: Duration = Duration::from_secs(365 * 86_400);
-        let Self { mut settings, key, costs, memory, algorithms, interface, log, launcher, marks } = self;
-        let (mut launcher, mut session) = (launcher.transpose()?, None);
-        if let Some(launcher) = &mut launcher {
-            session = launcher.ask_size(&settings)?;
-            settings.size = launcher.size.unwrap_or(settings.size);
-        }
-        let chosen = interface.map(|choices| network::address(&choices, &interfaces())).transpose();
-        settings.address = chosen.map_err(|problem| Error::setting("CONGA_INTERFACE", problem))?;
-        settings.algorithms = rules::algorithms(&algorithms.unwrap_or_default())
+        let mut settings = self.settings.clone();
+        settings.algorithms = rules::algorithms(self.algorithms.as_deref().unwrap_or_default())
             .map_err(|problem| Error::setting("CONGA_ALGORITHMS", problem))?;
-        settings.costs =
-            rules::costs(&costs.unwrap_or_default()).map_err(|problem| Error::setting("CONGA_COSTS", problem))?;
-        rules::budgets(&memory.unwrap_or_default(), &mut settings.budgets)
+        settings.costs = rules::costs(self.costs.as_deref().unwrap_or_default())
+            .map_err(|problem| Error::setting("CONGA_COSTS", problem))?;
+        rules::budgets(self.memory.as_deref().unwrap_or_default(), &mut settings.budgets)
             .map_err(|problem| Error::setting("CONGA_MEMORY", problem))?;
-        let Settings { rank, size, ref root, .. } = settings;
-        let require =
-            |holds: bool, name, problem: String| if holds { Ok(()) } else { Err(Error::setting(name, problem)) };
-        require((1..=RANKS).contains(&size), "CONGA_WORLD_SIZE", format!("{size} is not from 1 to {RANKS}"))?;
-        require(
-            rank < size,
-            "CONGA_RANK",
-            format!("{rank} is not below CONGA_WORLD_SIZE, {size}; ranks count from 0"),
-        )?;
         require(!settings.lanes.is_empty(), "CONGA_LANES", "names no lane".into())?;
         let bytes = settings.limits.message_bytes;
         require(
@@ -72,6 +61,26 @@ impl Config {
             !ports.is_empty() && *ports.start() > 0,
             "CONGA_PORTS",
             format!("{ports:?} is not a range of ports from 1 up"),
+        )?;
+        Ok(settings)
+    }
+
+    pub(crate) fn prepare(self) -> Result<Start> {
+        let mut settings = self.job_settings()?;
+        let Self { key, interface, log, launcher, marks, .. } = self;
+        let (mut launcher, mut session) = (launcher.transpose()?, None);
+        if let Some(launcher) = &mut launcher {
+            session = launcher.ask_size(&settings)?;
+            settings.size = launcher.size.unwrap_or(settings.size);
+        }
+        let chosen = interface.map(|choices| network::address(&choices, &interfaces())).transpose();
+        settings.address = chosen.map_err(|problem| Error::setting("CONGA_INTERFACE", problem))?;
+        let Settings { rank, size, ref root, .. } = settings;
+        require((1..=RANKS).contains(&size), "CONGA_WORLD_SIZE", format!("{size} is not from 1 to {RANKS}"))?;
+        require(
+            rank < size,
+            "CONGA_RANK",
+            format!("{rank} is not below CONGA_WORLD_SIZE, {size}; ranks count from 0"),
         )?;
         let (has_key, is_alone) =
             (key.as_ref().is_some_and(|key| key.len() >= SHORTEST_KEY), size == 1 && !settings.is_newcomer);

@@ -7,6 +7,7 @@ use std::ffi::OsStr;
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
 use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
@@ -25,7 +26,7 @@ use super::protocol::{Order, Report, Setup, Stream};
 use super::relay::Relays;
 use super::rendezvous::{self, Rendezvous};
 use super::sessions::Sessions;
-use super::{binding, session};
+use super::{binding, paths, session};
 use crate::config::variables::Variables;
 use crate::{Config, Error, Result};
 
@@ -33,6 +34,9 @@ use crate::{Config, Error, Result};
 const POLL: Duration = Duration::from_millis(50);
 /// They would make a rank launch a job of its own, or take another's place.
 const UNINHERITED: [&str; 3] = ["CONGA_LAUNCH", "CONGA_KEY_FILE", "CONGA_JOIN"];
+/// As a shell exits when it cannot run a program, and when it finds none.
+const NOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
 
 struct Agent {
     setup: Setup,
@@ -78,7 +82,7 @@ impl Agent {
     fn new(setup: Setup, reports: UnboundedSender<Report>) -> Result<Self> {
         if let Some(directory) = setup.directory.as_deref().map(OsStr::from_bytes) {
             let refused = |error| Error::system(&format!("work in {directory:?}"), format!("{error}; see --wdir"));
-            std::fs::metadata(std::path::Path::new(directory).join(".")).map_err(refused)?;
+            std::fs::metadata(Path::new(directory).join(".")).map_err(refused)?;
         }
         conga_actors::lanes::descriptors::raise_limit(setup.ranks as usize);
         Ok(Self {
@@ -111,7 +115,8 @@ impl Agent {
             }
             Order::Start { process, place, variables } => {
                 if let Err(error) = self.start(process, place, variables) {
-                    self.report(Report::Unstarted(process, self.explain(&error).to_string()));
+                    let code = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUN };
+                    self.report(Report::Unstarted(process, code, self.explain(&error).to_string()));
                 }
             }
             Order::Signal(number) => {
@@ -122,7 +127,8 @@ impl Agent {
             }
             Order::Kill(process) => self.kill(process),
             Order::KillIfStopped(process) => {
-                if self.sessions.pid(process).is_some_and(|pid| process_group::is_stopped(pid.as_raw_pid())) {
+                let pid = self.sessions.pid(process).or(self.pids.get(&process).copied());
+                if pid.is_some_and(|pid| process_group::is_stopped(pid.as_raw_pid())) {
                     self.report(Report::WasStopped(process));
                     self.kill(process);
                 }
@@ -148,8 +154,9 @@ impl Agent {
     }
 
     fn start(&mut self, process: u32, place: u32, variables: Vec<(String, String)>) -> io::Result<()> {
-        let Setup { program, arguments, directory, relays_input, relays_output, .. } = &self.setup;
-        let mut command = Command::new(OsStr::from_bytes(program));
+        let Setup { program, found_at, arguments, directory, relays_input, relays_output, .. } = &self.setup;
+        let found_at = found_at.as_deref().map(OsStr::from_bytes).filter(|path| paths::is_program(Path::new(path)));
+        let mut command = Command::new(found_at.unwrap_or(OsStr::from_bytes(program)));
         command.args(arguments.iter().map(|argument| OsStr::from_bytes(argument))).envs(self.variables());
         for name in UNINHERITED {
             command.env_remove(name);
@@ -192,8 +199,17 @@ impl Agent {
     fn signal(&self, number: i32) {
         self.group.signal(number);
         // Some wrappers, such as `timeout`, make a group of their own. One that is not waited for keeps its id.
-        for leader in self.pids.values().filter(|pid| getpgid(Some(**pid)) == Ok(**pid)) {
-            process_group::signal(leader.as_raw_pid(), number);
+        let leaders = self.pids.values().filter(|pid| getpgid(Some(**pid)) == Ok(**pid));
+        let mut groups: Vec<_> = leaders.map(|leader| leader.as_raw_pid()).collect();
+        for group in &groups {
+            process_group::signal(*group, number);
+        }
+        groups.push(self.group.id());
+        // A script may have run such a wrapper, and then only its session leads to the rank.
+        for rank in self.sessions.ranks().pids() {
+            if getpgid(Some(rank)).is_ok_and(|group| !groups.contains(&group.as_raw_pid())) {
+                process_group::signal_process(rank, number);
+            }
         }
     }
 
@@ -206,9 +222,10 @@ impl Agent {
 
     fn finish(&mut self, after: Option<i32>) {
         let (group, output, reports) = (self.group.clone(), self.relays.finish(), self.reports.clone());
+        let ranks = self.sessions.ranks();
         self.tasks.spawn_local(async move {
             // A signal may end a wrapper script at once, while the program under it writes a checkpoint.
-            while after.is_some_and(|number| group.is_handling(number)) {
+            while after.is_some_and(|number| group.is_handling(number, &ranks.pids())) {
                 tokio::time::sleep(POLL).await;
             }
             group.signal(libc::SIGKILL);

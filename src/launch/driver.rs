@@ -13,13 +13,11 @@ use tokio::time::{Instant, sleep_until};
 use super::hosts::Host;
 use super::output::{Output, Source, Written};
 use super::protocol::{Order, Report, Setup, Stream};
-use super::signals::{self, JobControl};
+use super::signals::{self, ECHO, JobControl};
 use super::supervisor::{Effect, Outcome, Plan, Supervisor};
 use super::{Launch, agent, input, remote};
 use crate::{Error, Result};
 
-/// One Ctrl-C can arrive twice: from the terminal, and from a parent such as `timeout` that passes it on.
-const ECHO: Duration = Duration::from_millis(100);
 /// How long the launcher waits for the hosts to suspend their ranks before it suspends itself.
 const SUSPENDING: Duration = Duration::from_secs(2);
 /// When it says which hosts it is waiting for.
@@ -275,7 +273,10 @@ impl Driver<'_> {
     fn suspend(&mut self) {
         self.suspending = None;
         if !self.job_control.is_outdated(libc::SIGTSTP) {
+            let since = Instant::now();
             signals::suffer(libc::SIGTSTP);
+            // Suspended ranks could not use their grace period.
+            self.alarm = self.alarm.and_then(|alarm| alarm.checked_add(since.elapsed()));
             // The kernel does not stop a job that no shell is there to continue, and then no SIGCONT comes.
             self.supervisor.signal(libc::SIGCONT);
         }

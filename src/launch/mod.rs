@@ -9,6 +9,7 @@ mod driver;
 mod hosts;
 mod input;
 mod output;
+mod paths;
 mod process_group;
 mod protocol;
 mod relay;
@@ -167,7 +168,7 @@ impl Launch {
 
     fn settings(&self) -> Result<Settings> {
         let variables = Variables(std::env::vars_os().chain(self.chosen_variables()).collect());
-        Ok(Config::from_variables(&variables)?.settings)
+        Config::from_variables(&variables)?.job_settings()
     }
 
     fn setup(&self, host: &Host, ranks: usize) -> Result<Setup> {
@@ -177,13 +178,17 @@ impl Launch {
         let carried = std::env::vars_os().filter(|(name, _)| !is_local && is_carried(name));
         let directory = match &self.directory {
             None if is_local => Ok(None),
-            None => std::env::current_dir().map(Some),
-            Some(directory) => std::path::absolute(directory).map(Some),
+            None => paths::working_directory().map(Some),
+            Some(directory) if directory.is_absolute() => Ok(Some(directory.clone())),
+            Some(directory) => paths::working_directory().map(|here| Some(here.join(directory))),
         };
         let directory = directory.map_err(|error| Error::system("find the working directory", error))?;
+        let has_chosen_path = self.exported.iter().any(|(name, _)| name == "PATH");
+        let found_at = if is_local || has_chosen_path { None } else { paths::search(&self.program) };
         let patience = self.settings()?.silence.map(|time| time.saturating_mul(PATIENCE).max(remote::BEAT * 6));
         Ok(Setup {
             program: self.program.as_bytes().into(),
+            found_at: found_at.map(|path| path.into_os_string().into_vec()),
             arguments: self.arguments.iter().map(|argument| argument.as_bytes().into()).collect(),
             directory: directory.map(|directory| directory.into_os_string().into_vec()),
             variables: carried.chain(self.chosen_variables()).map(|(a, b)| (a.into_vec(), b.into_vec())).collect(),

@@ -4,6 +4,8 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use rustix::process::Pid;
+
 use super::signals;
 
 /// The group's leader waits for its input to end, which the kernel sees to when the launcher goes.
@@ -34,11 +36,14 @@ impl ProcessGroup {
         signal(self.id(), number);
     }
 
-    /// Whether a member that does not ignore this signal is still running, and so may be acting on it.
-    pub fn is_handling(&self, number: i32) -> bool {
+    /// Whether a member, or one of `others`, still runs and does not ignore this signal, and so may be acting on it.
+    pub fn is_handling(&self, number: i32, others: &[Pid]) -> bool {
         let all = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let mut all = all.filter_map(|entry| Status::of(entry.file_name().to_str()?.parse().ok()?));
-        all.any(|each| each.group == self.id() && each.state != 'Z' && each.ignored >> (number - 1) & 1 == 0)
+        let all = all.filter_map(|entry| Status::of(entry.file_name().to_str()?.parse().ok()?));
+        let others = others.iter().filter_map(|pid| Status::of(pid.as_raw_pid()));
+        all.filter(|each| each.group == self.id())
+            .chain(others)
+            .any(|each| each.state != 'Z' && each.ignored >> (number - 1) & 1 == 0)
     }
 }
 
@@ -52,6 +57,11 @@ impl Drop for ProcessGroup {
 pub(super) fn signal(group: i32, number: i32) {
     // SAFETY: it takes no pointer.
     unsafe { libc::killpg(group, number) };
+}
+
+pub(super) fn signal_process(pid: Pid, number: i32) {
+    // SAFETY: it takes no pointer.
+    unsafe { libc::kill(pid.as_raw_pid(), number) };
 }
 
 pub(super) fn is_stopped(pid: i32) -> bool {

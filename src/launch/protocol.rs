@@ -15,7 +15,7 @@ use rkyv::{Archive, Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
 /// The number after the slash changes with the messages.
-pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 /// More than the kernel allows for a command line and its environment.
 const LONGEST_FRAME: usize = 16 << 20;
 
@@ -29,6 +29,8 @@ pub(super) enum Stream {
 #[derive(Clone, Debug, Default, PartialEq, Archive, Serialize, Deserialize)]
 pub(super) struct Setup {
     pub program: Vec<u8>,
+    /// Where the launcher's `PATH` has the program. A host that has it there too does not search its own.
+    pub found_at: Option<Vec<u8>>,
     pub arguments: Vec<Vec<u8>>,
     pub directory: Option<Vec<u8>>,
     pub variables: Vec<(Vec<u8>, Vec<u8>)>,
@@ -103,7 +105,8 @@ pub(super) enum Report {
     Root(String),
     /// The agent cannot go on.
     Failed(String),
-    Unstarted(u32, String),
+    /// With the code that a shell would exit with, and the reason.
+    Unstarted(u32, u8, String),
     Noted(u32, Note),
     Witnessed(Testimony),
     /// The answer to [`Order::KillIfStopped`], if it was.

@@ -79,6 +79,7 @@ pub(super) async fn connect(
             let Ok(Some(status)) = child.try_wait() else { return "the connection ended".into() };
             let advice = match status.code() {
                 _ if has_greeted => String::new(),
+                Some(0) => "; it must pass on its input, so ssh must have no -n, and `docker exec` needs -i".into(),
                 Some(2 | 126 | 127) => {
                     format!("; conga {} must be there, at its path here or on PATH", release(VERSION))
                 }

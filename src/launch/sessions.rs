@@ -45,6 +45,15 @@ pub(super) struct Sessions {
     listening: JoinHandle<()>,
 }
 
+/// The ranks that have a session, at whatever time it is asked.
+pub(super) struct Ranks(Rc<Shared>);
+
+impl Ranks {
+    pub fn pids(&self) -> Vec<Pid> {
+        self.0.attendees.borrow().values().filter_map(|attendee| attendee.pid).collect()
+    }
+}
+
 impl Sessions {
     pub fn listen(reports: UnboundedSender<Report>, is_witness: bool) -> io::Result<Self> {
         let name = Key::random_secret()[..32].to_owned();
@@ -61,6 +70,10 @@ impl Sessions {
 
     pub fn pid(&self, process: u32) -> Option<Pid> {
         self.shared.attendees.borrow().get(&process)?.pid
+    }
+
+    pub fn ranks(&self) -> Ranks {
+        Ranks(self.shared.clone())
     }
 
     pub fn announce(&self, testimony: &Testimony) {

@@ -2,8 +2,9 @@
 
 use std::io;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use futures::stream::{LocalBoxStream, StreamExt, poll_fn, select_all};
 use libc::{
@@ -19,6 +20,8 @@ use crate::{Error, Result};
 pub(super) const STOPS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 /// These do not end a program that has no handler.
 pub(super) const HARMLESS: [i32; 4] = [SIGCONT, SIGTSTP, SIGURG, SIGWINCH];
+/// One Ctrl-C can come twice in this time: from the terminal, and from a parent such as `timeout` that passes it on.
+pub(super) const ECHO: Duration = Duration::from_millis(100);
 
 /// All but those that cannot be caught, or that tell of the launcher's own faults, children and files.
 pub(super) fn relayed() -> impl Iterator<Item = i32> {
@@ -90,14 +93,23 @@ impl JobControl {
     }
 }
 
+fn end_at_second_interrupt() -> io::Result<()> {
+    let (start, first) = (Instant::now(), AtomicU64::new(u64::MAX));
+    let handler = move || {
+        let now = start.elapsed().as_millis() as u64;
+        if Duration::from_millis(now.saturating_sub(first.fetch_min(now, SeqCst))) >= ECHO {
+            let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
+        }
+    };
+    // SAFETY: it reads the clock, changes an atomic and raises a signal, all of which a signal handler may.
+    unsafe { signal_hook::low_level::register(SIGINT, handler) }.map(drop)
+}
+
 /// Whether this process has been asked to stop since the first call, which installs the handlers.
 pub(crate) fn stop_requested() -> Result<bool> {
     static REQUESTED: LazyLock<io::Result<Arc<AtomicBool>>> = LazyLock::new(|| {
         if swap_action(SIGINT, None).sa_sigaction == SIG_DFL {
-            // Handlers run in this order, so the second Ctrl-C ends the process.
-            let interrupted = Arc::<AtomicBool>::default();
-            flag::register_conditional_default(SIGINT, interrupted.clone())?;
-            flag::register(SIGINT, interrupted)?;
+            end_at_second_interrupt()?;
         }
         let requested = Arc::<AtomicBool>::default();
         for number in STOPS.into_iter().chain([SIGUSR1]).filter(|number| !is_ignored(*number)) {

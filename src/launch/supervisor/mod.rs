@@ -75,6 +75,9 @@ struct Process {
     /// Where it lets newcomers in, for as long as it may.
     address: Option<String>,
     has_ended: bool,
+    has_succeeded: bool,
+    /// The ranks that it gave up on, by their numbers in the job.
+    left_out: Vec<u32>,
     /// Set for a newcomer until it has joined.
     application: Option<Application>,
     /// The launcher killed it because it could no longer join.
@@ -94,14 +97,14 @@ pub(super) struct Supervisor {
     hosts: Vec<Host>,
     root: String,
     processes: Vec<Process>,
-    succeeded: usize,
     /// By process, in order. One that a newcomer has made good is taken out.
     failures: Vec<(u32, Ending)>,
     /// Processes that wait to be replaced.
     vacancies: VecDeque<u32>,
     restarts: usize,
-    /// By number in the job: those that failing ranks said had failed first, and those that ranks had given up on.
-    blamed: Vec<u32>,
+    /// Each process that failed, with the number in the job of the rank that it said had failed first.
+    blamed: Vec<(u32, u32)>,
+    /// By number in the job: those that ranks had given up on, and those that newcomers have replaced.
     left_out: BTreeSet<u32>,
     replaced: BTreeSet<u32>,
     /// The first signal by which the user asked the job to stop.
@@ -109,6 +112,8 @@ pub(super) struct Supervisor {
     relayed: BTreeSet<i32>,
     /// Once the agents are told to finish: whether they wait for what handles a signal.
     finishing: Option<bool>,
+    /// The exit code, if the program could not be run.
+    unstarted: Option<u8>,
     error: Option<Error>,
     pub outcome: Option<Result<Outcome>>,
     pub effects: Vec<Effect>,
@@ -121,7 +126,6 @@ impl Supervisor {
             hosts: plan.hosts.iter().map(|_| Host { machine: None, is_done: false }).collect(),
             root: String::new(),
             processes: Vec::new(),
-            succeeded: 0,
             failures: Vec::new(),
             vacancies: VecDeque::new(),
             restarts: 0,
@@ -131,6 +135,7 @@ impl Supervisor {
             stop: None,
             relayed: BTreeSet::new(),
             finishing: None,
+            unstarted: None,
             error: None,
             outcome: None,
             effects: Vec::new(),
@@ -204,7 +209,7 @@ impl Supervisor {
             }
             Report::Root(root) if self.stage == Stage::Connecting => self.start(root),
             Report::Failed(why) => self.lose(host, &why),
-            Report::Unstarted(process, why) if is_there(&process) => self.unstarted(process, &why),
+            Report::Unstarted(process, code, why) if is_there(&process) => self.unstarted(process, code, &why),
             Report::Noted(process, note) if is_there(&process) => return self.note(process, note),
             Report::WasStopped(process) if is_there(&process) => {
                 self.say(format!("{} was left out of the job and is still stopped; killing it", self.who(process)));
@@ -251,18 +256,17 @@ impl Supervisor {
         self.processes.push(new);
     }
 
-    fn unstarted(&mut self, process: u32, why: &str) {
-        /// As a shell exits when it cannot run a program.
-        const NOT_RUN: i32 = 126 << 8;
+    fn unstarted(&mut self, process: u32, code: u8, why: &str) {
         let Process { host, application, .. } = self.processes[process as usize];
         let problem = if self.plan.has_hosts { format!("{}: {why}", self.plan.hosts[host].0) } else { why.into() };
         if application.is_some() {
             self.say(problem);
-        } else if self.error.is_none() {
-            self.error = Some(Error::System { problem });
+        } else if self.unstarted.is_none() {
+            self.unstarted = Some(code);
+            self.say(problem);
             self.kill();
         }
-        self.end(process, Ending::Status(ExitStatus::from_raw(NOT_RUN)));
+        self.end(process, Ending::Status(ExitStatus::from_raw(i32::from(code) << 8)));
     }
 
     fn note(&mut self, process: u32, note: Note) {
@@ -280,9 +284,12 @@ impl Supervisor {
             }
             Note::Returned { blamed } => {
                 noted.address = None;
-                self.blamed.extend(blamed);
+                self.blamed.extend(blamed.map(|id| (process, id)));
             }
-            Note::Left { lost } => self.left_out.extend(lost),
+            Note::Left { lost } => {
+                self.left_out.extend(&lost);
+                noted.left_out = lost;
+            }
         }
         self.replace();
     }
@@ -323,7 +330,7 @@ impl Supervisor {
                 self.recover(dead, what, true);
             }
         } else if matches!(ending, Ending::Status(status) if status.success()) {
-            self.succeeded += 1;
+            self.processes[process as usize].has_succeeded = true;
         } else if self.plan.doomed != Some(process as usize) {
             // One that the launcher ends because another has failed is no news.
             if self.stage <= Stage::Failing || self.stop.is_some() {

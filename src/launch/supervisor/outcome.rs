@@ -6,7 +6,7 @@ use std::process::ExitStatus;
 
 use libc::SIGINT;
 
-use super::Supervisor;
+use super::{Process, Supervisor};
 use crate::Result;
 
 /// As ssh exits when it loses its connection.
@@ -26,11 +26,24 @@ pub(super) enum Ending {
 }
 
 impl Supervisor {
+    /// The first rank that a failing one named as the cause, among those that can be believed.
+    fn culprit(&self) -> Option<u32> {
+        let holds = |&(accuser, accused): &(u32, u32)| {
+            let Some(accuser) = self.id(accuser) else { return false };
+            // To a rank that the job went on without, it is the others that fell silent.
+            let went_on = |each: &Process| each.has_succeeded && each.left_out.contains(&accuser);
+            let is_made_good = self.replaced.contains(&accuser) || self.replaced.contains(&accused);
+            !is_made_good && !self.processes.iter().any(went_on)
+        };
+        self.blamed.iter().copied().find(holds).map(|(_, accused)| accused)
+    }
+
     pub(super) fn conclude(&mut self) -> Result<Outcome> {
-        let blamed = self.blamed.iter().copied().find(|id| !self.replaced.contains(id));
+        let (blamed, succeeded) = (self.culprit(), self.processes.iter().filter(|each| each.has_succeeded).count());
         let first = self.failures.iter().find(|(process, _)| self.id(*process) == blamed).or(self.failures.first());
         let Some(&(process, ending)) = first else {
-            return self.error.take().map_or(Ok(Outcome { code: 0, is_interrupted: false }), Err);
+            let code = self.unstarted.unwrap_or(0);
+            return self.error.take().map_or(Ok(Outcome { code, is_interrupted: false }), Err);
         };
         if let Some(error) = self.error.take() {
             self.say(error.to_string());
@@ -42,9 +55,9 @@ impl Supervisor {
             None => format!("{} failed first", self.who(process)),
         };
         // A job that the user's own signal ended needs no comment.
-        let is_as_asked = self.stop.is_some() && ending.signal() == self.stop && self.succeeded == 0;
+        let is_as_asked = self.stop.is_some() && ending.signal() == self.stop && succeeded == 0;
         if !is_as_asked {
-            self.say(format!("{what}, with {ending}; {} of {} ranks exited with 0", self.succeeded, self.size()));
+            self.say(format!("{what}, with {ending}; {succeeded} of {} ranks exited with 0", self.size()));
         }
         let is_interrupted = self.stop == Some(SIGINT) && ending.signal() == self.stop;
         Ok(Outcome { code: ending.code(), is_interrupted })

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use libc::SIGQUIT;
+
 use super::{Application, Effect, Order, Process, Stage, Supervisor};
 
 /// After a failure, how long the other ranks get to report it themselves.
@@ -15,6 +17,9 @@ impl Supervisor {
             return;
         } else if self.restarts == most {
             "no restart is left"
+        } else if self.relayed.contains(&SIGQUIT) && self.failures.iter().any(|(_, how)| how.signal() == Some(SIGQUIT))
+        {
+            "the job was asked to quit"
         } else if self.hosts[host].is_done {
             "it cannot be replaced there"
         } else if !had_joined {

@@ -6,10 +6,12 @@ use super::{CONFIRMING, Effect, Order, Outcome, Process, Stage, Supervisor};
 use crate::launch::signals::{HARMLESS, STOPS};
 
 impl Supervisor {
-    /// A rank that the job went on without ends by itself, unless it is stopped.
+    /// A rank that the job went on without, or whose job failed to form, ends by itself unless it is stopped.
     pub(super) fn kill_stopped(&mut self) {
         let is_left_out = |process: &Process| process.id.is_some_and(|id| self.left_out.contains(&id));
-        if !self.left_out.is_empty() && self.members().all(|(_, member)| is_left_out(member)) {
+        let cannot_form =
+            self.plan.keep_going && !self.failures.is_empty() && self.processes.iter().all(|each| !each.has_joined);
+        if cannot_form || self.members().all(|(_, member)| is_left_out(member)) {
             let orders =
                 self.members().map(|(number, member)| Effect::Order(member.host, Order::KillIfStopped(number)));
             self.effects.extend(orders.collect::<Vec<_>>());

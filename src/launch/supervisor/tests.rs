@@ -1,4 +1,4 @@
-use libc::{SIGINT, SIGKILL};
+use libc::{SIGINT, SIGKILL, SIGQUIT};
 
 use super::*;
 
@@ -77,6 +77,33 @@ fn no_rank_is_replaced_once_the_job_is_asked_to_stop() {
     end(&mut job, 0, SIGTERM);
     assert_eq!((job.processes.len(), job.stage), (3, Stage::Stopping));
     assert_eq!(finish(job), 143);
+}
+
+#[test]
+fn a_rank_that_the_users_sigquit_ends_is_not_replaced() {
+    let mut job = running(5);
+    job.signal(SIGQUIT);
+    end(&mut job, 0, SIGQUIT);
+    assert_eq!((job.processes.len(), job.stage), (3, Stage::Failing));
+}
+
+#[test]
+fn a_rank_that_was_left_out_or_replaced_cannot_blame_a_healthy_one() {
+    for is_replaced in [false, true] {
+        let mut job = running(1);
+        job.hear(0, Report::Noted(1, Note::Returned { blamed: Some(2) }));
+        end(&mut job, 1, 1 << 8);
+        if is_replaced {
+            join(&mut job, 3, 3);
+            end(&mut job, 0, SIGKILL);
+        } else {
+            job.hear(1, Report::Noted(2, Note::Left { lost: vec![1] }));
+        }
+        end(&mut job, 2, 0);
+        job.conclude().unwrap();
+        let named = format!("rank {} on a failed first", if is_replaced { 0 } else { 1 });
+        assert!(matches!(job.effects.last(), Some(Effect::Say(line)) if line.starts_with(&named)), "{:?}", job.effects);
+    }
 }
 
 #[test]

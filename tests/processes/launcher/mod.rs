@@ -133,6 +133,15 @@ fn the_launcher_does_not_wait_for_a_stopped_rank_that_was_left_out() {
 }
 
 #[test]
+fn the_launcher_does_not_wait_for_a_rank_that_was_stopped_before_the_job_formed() {
+    for place in PLACES {
+        let text = r#"[ $CONGA_RANK = 1 ] && kill -STOP $$; exec "$0""#;
+        let mut job = script(&format!("-n 2 --keep-going -x CONGA_START_TIMEOUT=3 {place}"), text);
+        run(job.arg(example("hello"))).failed_with(&["start-up failed", "still stopped; killing it"]);
+    }
+}
+
+#[test]
 fn a_rank_that_exits_with_zero_in_mid_job_is_named() {
     let rank = as_rank(async |rank: Rank| {
         rank.world().barrier().await?;
@@ -244,6 +253,25 @@ fn bad_launches_are_explained() {
     }
     for count in ["four", "0", "70000"] {
         run(command(example("hello")).env("CONGA_LAUNCH", count)).failed_with(&["CONGA_LAUNCH", count]);
+    }
+}
+
+#[test]
+fn a_program_that_cannot_run_gives_the_exit_code_that_a_shell_would() {
+    for place in PLACES {
+        for (program, code) in [("no-such-program", 127), ("/dev/null", 126)] {
+            let ended = run(launcher(&format!("-n 2 {place}")).arg(program));
+            assert_eq!((ended.code, ended.err.lines().count()), (Some(code), 1), "{ended:#?}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_setting_is_reported_once_and_starts_no_rank() {
+    for setting in ["CONGA_ALGORITHMS=ring", "CONGA_COSTS=rdma=off", "CONGA_MEMORY=heap=1GiB", "CONGA_TIMEOUT=1ms"] {
+        let ended = run(&mut script(&format!("-n 3 -x {setting}"), "echo started"));
+        ended.failed_with(&[setting.split_once('=').unwrap().0]);
+        assert_eq!((&*ended.out, ended.err.lines().count()), ("", 1));
     }
 }
 

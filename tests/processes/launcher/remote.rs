@@ -53,6 +53,31 @@ fn mpiruns_flags_work_and_the_programs_own_are_left_alone() {
     assert_eq!(run(&mut conga(&["run", "-np", "1", "echo", "-np", "-host"])).succeeded(), "-np -host\n");
 }
 
+#[test]
+fn another_host_looks_for_the_program_where_the_launcher_found_it() {
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink("/bin/echo", folder.path().join("pwd")).unwrap();
+    let ours = format!("{}:/usr/bin:/bin", folder.path().display());
+    let shell = shlex::try_join(["env", "PATH=/usr/bin:/bin", tool("remote-shell").to_str().unwrap()]).unwrap();
+    for (flag, expected) in [("", "-P\n"), ("-x PATH=/bin", "/dev\n")] {
+        let mut job = launcher(&format!("--hosts a --wdir /dev {flag}"));
+        job.args(["pwd", "-P"]).env("PATH", &ours).env("CONGA_REMOTE_SHELL", &shell);
+        assert_eq!(run(&mut job).succeeded(), expected);
+    }
+}
+
+#[test]
+fn the_working_directory_travels_by_the_shells_name_for_it() {
+    let folder = tempfile::tempdir().unwrap();
+    let link = folder.path().join("link");
+    std::os::unix::fs::symlink("/dev", &link).unwrap();
+    // A parent that changes directory may leave `PWD` as it was.
+    for (named, expected) in [(&*link, link.to_str().unwrap()), (folder.path(), "/dev")] {
+        let out = run(script("--hosts a", "echo $PWD").current_dir(&link).env("PWD", named)).succeeded();
+        assert_eq!(out.trim_end(), expected);
+    }
+}
+
 #[track_caller]
 pub fn assert_on_no_command_line(key: &str) {
     assert_eq!(key.len(), 64);
@@ -130,7 +155,11 @@ fn a_host_that_cannot_take_part_is_named_with_the_cause() {
         ended.failed_with(causes);
     }
     run(launcher("--hosts a").arg("./no-such-program")).failed_with(&["a: cannot run \"./no-such-program\""]);
-    for (answer, cause) in [("exit 127", "must be there"), ("echo conga agent 0.0.0/0", "conga is 0.0.0/0 there")] {
+    for (answer, cause) in [
+        ("exit 127", "must be there"),
+        ("exit 0", "must pass on its input"),
+        ("echo conga agent 0.0.0/0", "conga is 0.0.0/0 there"),
+    ] {
         run(launcher("--hosts a").arg("true").env("CONGA_REMOTE_SHELL", format!("sh -c '{answer}'")))
             .failed_with(&[cause]);
     }

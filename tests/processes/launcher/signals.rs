@@ -106,6 +106,21 @@ fn a_job_is_suspended_and_continued_as_one() {
 }
 
 #[test]
+fn the_grace_period_does_not_run_while_the_job_is_suspended() {
+    let text = format!("trap 'echo asked; read line; exit 0' TERM; echo ready; {IDLE}");
+    let (input, mut keys) = std::io::pipe().unwrap();
+    let (mut job, _) = ready(script("-n 1 --grace 3", &text).stdin(input), 1);
+    job.signal(Signal::TERM);
+    job.line("asked");
+    job.signal(Signal::TSTP);
+    std::thread::sleep(Duration::from_secs(4));
+    job.signal(Signal::CONT);
+    std::thread::sleep(Duration::from_millis(200));
+    writeln!(keys).unwrap();
+    job.finish().succeeded();
+}
+
+#[test]
 fn what_the_parent_ignores_is_ignored_and_exit_codes_still_count() {
     let mut job = script("-n 1 --grace 0", &format!("trap 'exit 7' USR2; echo ready; {IDLE}"));
     for number in [libc::SIGHUP, libc::SIGCHLD] {
@@ -171,6 +186,38 @@ fn every_rank_learns_of_a_stop_at_the_same_step() {
 }
 
 #[test]
+fn a_rank_that_a_script_runs_in_another_process_group_gets_signals_and_time() {
+    let rank = as_rank(async |rank: Rank| {
+        count_until_stopped(rank).await?;
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        println!("written");
+        Ok(())
+    });
+    for place in PLACES {
+        let (mut job, rank) = (script(&format!("-n 3 {place}"), r#"timeout 100 "$0" "$@"; exit"#), rank());
+        let (job, _) = ready(job.arg(rank.get_program()).args(rank.get_args()), 3);
+        job.signal(Signal::TERM);
+        let out = job.finish().out;
+        assert_eq!(out.matches("written\n").count(), 3, "{out}");
+        assert_all_stopped_together(&out);
+    }
+}
+
+#[test]
+fn an_interrupt_that_a_wrapper_repeats_counts_once() {
+    let rank = as_rank(async |rank: Rank| {
+        assert!(!rank.world().stop_requested().await?);
+        for _ in 0..2 {
+            // SAFETY: it takes no pointer.
+            unsafe { libc::raise(libc::SIGINT) };
+        }
+        assert!(rank.world().stop_requested().await?);
+        Ok(())
+    });
+    run(&mut job_of("-n 1", rank())).succeeded();
+}
+
+#[test]
 fn under_another_launcher_a_signal_to_one_rank_stops_them_all() {
     let (rank, job) = (as_rank(count_until_stopped), ByHand::new());
     let mut ranks: Vec<_> = (0..3).map(|id| Running::start(&mut job.rank(rank(), id, 3))).collect();
@@ -205,6 +252,8 @@ fn a_rank_catches_no_signal_until_it_asks_and_a_second_interrupt_still_ends_it()
     let (mut alone, _) = ready(alone.env_remove("CONGA_ROOT"), 1);
     alone.signal(Signal::INT);
     alone.line("asked");
+    // Two that come together count as one.
+    std::thread::sleep(Duration::from_millis(200));
     alone.signal(Signal::INT);
     assert_eq!(alone.finish().code, None);
 }
