@@ -213,6 +213,23 @@ fn doctor_names_a_link_that_drops_long_packets() {
 }
 
 #[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn doctor_names_a_bad_link_that_rank_0_is_not_on() {
+    let hosts = Hosts::apart("doctor-pairs", 3);
+    hosts.shell(0, "ip link add name wire type bridge");
+    for host in [1, 2] {
+        let pair = format!("ip link add name port{host} type veth peer name wire netns {}", hosts.name(host));
+        hosts.shell(0, &format!("{pair}; ip link set port{host} master wire up"));
+    }
+    (0..3).for_each(|host| hosts.configure(host, "wire", "192.0.2.#/24"));
+    hosts.block(2, "ip saddr 192.0.2.2 meta length > 1400");
+    let ranks = hosts.start(3, || with(conga(&["doctor"]), &[("CONGA_LANES", "tls")]));
+    let ended: Vec<_> = ranks.into_iter().map(Running::finish).collect();
+    assert!(ended.iter().all(|rank| rank.code == Some(1)), "{ended:?}");
+    assert!(ended.iter().any(|rank| rank.err.contains("between rank 1 and rank 2 did not finish")), "{ended:?}");
+}
+
+#[test]
 #[ignore = "needs root and iproute2"]
 fn clones_of_one_machine_are_two_hosts() {
     let rank = as_rank(async |rank: Rank| {

@@ -1,4 +1,4 @@
-//! The lanes, latency and bandwidth from rank 0 to a neighbour and to other hosts.
+//! The lanes, latency and bandwidth from rank 0 to a neighbour and to other hosts, and whether those reach each other.
 
 use conga::Lane;
 use conga::prelude::*;
@@ -10,6 +10,18 @@ use crate::case::Fallible;
 
 const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
+
+/// Does nothing on other ranks than these two.
+async fn round_trip(world: &Group, [first, second]: [usize; 2], mut buffer: Vec<u8>) -> Fallible<Vec<u8>> {
+    for (from, to) in [(first, second), (second, first)] {
+        if world.rank() == from {
+            buffer = world.send(buffer, to, 0).await?;
+        } else if world.rank() == to {
+            buffer = world.recv(buffer, Some(from), Some(0)).await?.0;
+        }
+    }
+    Ok(buffer)
+}
 
 /// Half a round trip.
 async fn one_way(rank: &Rank, other: usize, bytes: usize, watchdog: &Watchdog) -> Fallible<f64> {
@@ -23,23 +35,35 @@ async fn one_way(rank: &Rank, other: usize, bytes: usize, watchdog: &Watchdog) -
         if bytes == BULK_BYTES {
             watchdog.step(&what, time);
         }
-        for (from, to) in [(0, other), (other, 0)] {
-            if rank.id() == from {
-                buffer = world.send(std::mem::take(&mut buffer), to, 0).await?;
-            } else if rank.id() == to {
-                buffer = world.recv(std::mem::take(&mut buffer), Some(from), Some(0)).await?.0;
-            }
-        }
+        buffer = round_trip(world, [0, other], std::mem::take(&mut buffer)).await?;
         Ok(())
     };
     Ok(microseconds(world, trip).await? / 2.0)
+}
+
+/// One trip between every two of these ranks. A collective that stalled on a bad link could not say which it is.
+async fn among(rank: &Rank, ranks: &[usize], watchdog: &Watchdog) -> Fallible<()> {
+    let (world, place) = (rank.world(), ranks.iter().position(|id| *id == rank.id()));
+    for round in 1..ranks.len().next_power_of_two() {
+        if let Some(&other) = place.and_then(|place| ranks.get(place ^ round)) {
+            let pair @ [first, second] = [rank.id().min(other), rank.id().max(other)];
+            watchdog
+                .step(format!("a round trip of {BULK_BYTES} bytes between rank {first} and rank {second}"), STEP_TIME);
+            round_trip(world, pair, vec![0; BULK_BYTES]).await?;
+        }
+        // So that no rank times a trip whose other end is still busy.
+        watchdog.step("the round trips between other hosts", 20 * STEP_TIME);
+        world.barrier().await?;
+    }
+    Ok(())
 }
 
 pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
     let node = conga::__private::node(rank);
     let (seats, root) = (node.directory(), &node.directory()[0]);
     let is_first = |id: &usize| seats[*id].local_rank == u32::from(seats[*id].host == 0);
-    for other in (1..rank.size()).filter(is_first).take(MOST_HOSTS) {
+    let others: Vec<_> = (1..rank.size()).filter(is_first).take(MOST_HOSTS).collect();
+    for &other in &others {
         let (latency, bulk) =
             (one_way(rank, other, 8, watchdog).await?, one_way(rank, other, BULK_BYTES, watchdog).await?);
         let Some(table) = node.peer(other)?.table().filter(|_| rank.id() == 0) else { continue };
@@ -61,7 +85,7 @@ pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
         let fact = format!("{}, {latency:.1} µs one way, {speed:.2} GB/s", names.join(" and "));
         say!("{}", finding(&format!("rank 0 to rank {other}"), fact, fix.map(Into::into)));
     }
-    Ok(())
+    among(rank, &others, watchdog).await
 }
 
 /// The first rank of each host reports on it.
