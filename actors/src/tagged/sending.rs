@@ -37,6 +37,8 @@ pub(super) struct Sending {
     /// The copy on a GPU that is lent in their place.
     pub snapshot: Option<Span>,
     pub withdrawn: bool,
+    /// Its data has gone ahead, so it waits for a confirmation and not for its receive.
+    is_buffered: bool,
     /// Of its offer, and of its pieces.
     priorities: [Priority; 2],
     lane: Option<Lane>,
@@ -78,6 +80,7 @@ impl Desk {
                 parts,
                 snapshot: None,
                 withdrawn: false,
+                is_buffered: buffered,
                 priorities,
                 lane,
             },
@@ -104,11 +107,12 @@ impl Desk {
     }
 
     /// A caller who awaits sends in order would wait for ever if their receiver waits for one that was refused. So until
-    /// a refusal has been seen, a send to that rank fails in its place rather than wait.
+    /// a refusal has been seen, a send to that rank fails in its place rather than wait for its receive.
     #[cold]
     pub fn pass_on_refusal(&mut self, number: u64) {
         self.forget_refusal(number);
-        let partner = self.sends.get(&number).and_then(|send| self.partners.get(&send.to.id));
+        let send = self.sends.get(&number).filter(|send| !send.is_buffered);
+        let partner = send.and_then(|send| self.partners.get(&send.to.id));
         if partner.is_some_and(|partner| partner.refusals > 0) {
             self.fail(number, Error::Limit { limit: LIMIT, most: WAITING_SENDS, asked: WAITING_SENDS + 1 });
         }
