@@ -78,7 +78,8 @@ fn tags_select_and_sends_never_overtake() {
 
 #[test]
 fn short_sends_do_not_wait_for_their_receives_until_the_credit_is_gone() {
-    on_each_lane(2, async |rank| {
+    // Credit comes back in batches, so measuring at start-up would leave some of it in use.
+    on_each(lanes().map(|config| config.measure(false)), 2, async |rank| {
         let (world, other) = (rank.world(), 1 - rank.id());
         world.send(values(0, 16_384), other, 0).await?;
         assert!(matches!(world.try_send(&values(0, 16_385), other, 9), Err(Error::WouldWait { .. })));
