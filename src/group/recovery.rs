@@ -31,7 +31,8 @@ pub struct Agreement {
 /// What a rank says of a step.
 const DONE: u64 = 1;
 const NO_LOSS: u64 = 2;
-const NO_FAULT: u64 = 4;
+/// A rank that calls `shrink`, or has missed a committed step, will not run this one again.
+const CAN_REPEAT: u64 = 4;
 /// Added to the agreed flags if the step was committed and has grown the group.
 const GROWN: u64 = 8;
 /// How often in a row a step is run again for a lost rank that then votes. It may have died just after its vote, but
@@ -197,7 +198,8 @@ impl Group {
                     Either::Right((error, _)) => Err(error),
                 },
             };
-            let verdict = outcome.as_ref().map_or_else(|error| self.judge(error), |_| DONE | NO_LOSS | NO_FAULT);
+            let verdict = outcome.as_ref().map_or_else(|error| self.judge(error), |_| DONE | NO_LOSS);
+            let verdict = if is_behind { verdict } else { verdict | CAN_REPEAT };
             let growth = outcome.as_mut().ok().and_then(growth);
             let vote = self.vote(verdict).on_step(sends.disarm(), growth, self.members().clone());
             let decided = self.decide(vote, true).await;
@@ -214,8 +216,8 @@ impl Group {
             }
             let old = std::mem::replace(self, survivors);
             fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
-            // Any error may come of a loss. One that does not will come again.
-            if is_behind || fruitless > if flags == NO_FAULT { RETRIES } else { 0 } {
+            // Any error may come of a loss, as when a dropped step takes back its sends. One that does not will come again.
+            if is_behind || fruitless > if flags == CAN_REPEAT { RETRIES } else { 0 } {
                 let problem = format!("a step on group {:?} failed on another rank", old.name());
                 return Err(outcome.err().unwrap_or(Error::invalid(problem)));
             }
@@ -236,10 +238,8 @@ impl Group {
                 if self.rank_of(*rank).is_some() =>
             {
                 // A link that broke is no news to the others.
-                (NO_FAULT, *how != Departure::Left && self.node().loss_of(*rank).is_some())
+                (0, *how != Departure::Left && self.node().loss_of(*rank).is_some())
             }
-            Error::Revoked { cause: Revocation::Cancelled { .. }, .. }
-            | Error::Collective { cause: Revocation::Cancelled { .. }, .. } => (NO_LOSS | NO_FAULT, false),
             _ => (NO_LOSS, false),
         };
         if !is_known {

@@ -63,6 +63,24 @@ fn a_step_that_fails_on_one_rank_fails_on_all_whatever_they_wait_for() {
 }
 
 #[test]
+fn a_step_is_run_again_if_one_rank_met_a_loss_whatever_the_others_met() {
+    on_each([Config::new()], 3, async |rank| {
+        let (mut group, mut attempts) = (rank.world().clone(), 0);
+        // As when rank 0 loses its link to rank 1, which still votes, and so takes back its send to rank 2.
+        let step = async |group: &Group| {
+            attempts += 1;
+            match (attempts, group.rank()) {
+                (1, 0) => Err(Error::RankLost { rank: 1, how: conga::Departure::Unreachable("no link".into()) }),
+                (1, 2) => Err(Error::SendCancelled { rank: 0, tag: 0 }),
+                _ => group.all_reduce([1u8], Sum).await,
+            }
+        };
+        assert_eq!((group.commit(step).await?, attempts), ([3], 2));
+        Ok(())
+    });
+}
+
+#[test]
 fn groups_of_one_name_have_agreements_of_their_own() {
     conga::local(3, async |rank| {
         let first = rank.world().subgroup_among(&[0, 1, 2], "team").await?;
