@@ -139,7 +139,7 @@ impl Roster {
                 self.send(id, Wire::Ping);
             }
             self.newcomers(self.founders).into_iter().for_each(|news| self.send(id, news));
-            self.losses.clone().into_iter().for_each(|loss| self.pass_on(id, loss));
+            self.losses.clone().into_iter().for_each(|loss| self.send(id, Wire::Lost(loss)));
         }
     }
 
@@ -161,13 +161,6 @@ impl Roster {
     fn newcomers(&self, first: usize) -> Option<Wire> {
         let members: Vec<_> = self.members[first..].iter().map(|member| Member::clone(member)).collect();
         (!members.is_empty()).then_some(Wire::Newcomers(NodeId(first as u32), members))
-    }
-
-    /// A rank that was given up on is the culprit itself, and has nothing to tell.
-    fn pass_on(&mut self, to: NodeId, loss: Loss) {
-        if !loss.how.is_dismissal() {
-            self.send(to, Wire::Lost(loss));
-        }
     }
 
     /// Data is about to flow to `id`. No cut can part just two ranks of one host, so a neighbour is left to its
@@ -207,6 +200,9 @@ impl Roster {
             Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong(self.detector.callers()))),
             Wire::Pong(callers) => self.detector.spare(from, callers),
             Wire::Newcomers(first, members) => self.admit(first, members, now),
+            // A rank that was given up on is the culprit itself. But it may have been the only one to watch the other
+            // for this side of a partition.
+            Wire::Lost(loss) if loss.how.is_dismissal() => self.check(loss.id),
             Wire::Lost(loss) => self.lose(loss, now),
             Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
             Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
@@ -260,7 +256,7 @@ impl Roster {
         if !self.strike(loss.clone()) {
             return;
         }
-        self.detector.watched.clone().into_iter().for_each(|to| self.pass_on(to, loss.clone()));
+        self.detector.watched.clone().into_iter().for_each(|to| self.send(to, Wire::Lost(loss.clone())));
         self.rewatch();
         match self.last_report.clone().filter(|_| self.coordinator != former) {
             Some(report) => self.report(report, now),

@@ -92,6 +92,18 @@ fn each_side_of_a_partition_loses_exactly_the_other() {
 }
 
 #[test]
+fn a_rank_that_gave_up_on_its_watcher_is_lost_only_by_those_that_cannot_reach_it() {
+    for (apart, lost) in [(&[1, 6][..], &[0, 2, 3, 4, 5][..]), (&[], &[])] {
+        let mut job = Job::new(7);
+        // Rank 1 never comes to watch rank 0, since rank 6 stands between them.
+        job.rosters[6].lose(Loss::unproven(NodeId(0), Departure::dismissal("was silent")), job.now);
+        let ticks = if apart.is_empty() { TICKS / 2 } else { 10 * TICKS };
+        job.run(ticks, |from, to| apart.contains(&from) != apart.contains(&to));
+        assert_eq!(job.lost(1), lost);
+    }
+}
+
+#[test]
 fn a_cut_between_two_ranks_that_deal_with_each_other_is_found() {
     let mut job = Job::new(16);
     job.rosters[0].meet(NodeId(5));
