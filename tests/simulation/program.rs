@@ -137,6 +137,7 @@ impl Program {
             Error::Undelivered { .. } => {
                 faults.lacks_memory() || (0..self.rank.size()).any(|id| !faults.must_finish(id))
             }
+            Error::Unreceived { rank, .. } => self.record.unreceived.borrow().contains(&(*rank, self.id)),
             Error::OutOfMemory { .. } | Error::Window { .. } => faults.lacks_memory(),
             Error::System { problem } => faults.fails_window_link() && problem.contains("Too many open files"),
             _ => false,

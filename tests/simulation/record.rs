@@ -18,6 +18,8 @@ pub struct Record {
     pub first_steps: RefCell<BTreeMap<usize, usize>>,
     /// Tagged sends that were taken back or failed, by attempt and sender.
     pub withdrawn: RefCell<BTreeSet<(String, usize)>>,
+    /// By receiver and sender, tagged sends that found no memory, and whose receive was dropped before it said so.
+    pub unreceived: RefCell<BTreeSet<(usize, usize)>>,
     pub reused: Reused,
 }
 

@@ -3,6 +3,7 @@
 use conga::Error;
 use conga::prelude::*;
 use fastrand::Rng;
+use futures::FutureExt;
 
 use crate::buffers::{Place, Series};
 use crate::cancellation::Patience;
@@ -89,6 +90,11 @@ impl Sends {
             let received = group.recv(room, from, self.tag);
             let (room, status) = match std::mem::replace(&mut patience, Patience::Endless).await_for(received).await {
                 Some(Err(Error::SendCancelled { .. })) if self.sender.ends() => continue,
+                Some(Err(lost @ Error::RankLost { .. })) => {
+                    let later = group.recv(vec![0u32; self.lens[1]], from, self.tag).now_or_never();
+                    program.require(!matches!(later, Some(Ok(_))), || "got a later send in place of a lost one".into());
+                    return Err(lost);
+                }
                 Some(received) => received?,
                 None => continue,
             };
@@ -101,6 +107,10 @@ impl Sends {
                 // The sender hears of that failure, but perhaps not yet.
                 let may_have_failed = self.receiver.ends() && program.plan.faults.lacks_memory();
                 program.require(has_first || was_withdrawn || may_have_failed, || format!("lost a send on {group:?}"));
+                if !has_first && may_have_failed {
+                    let sender = group.ids().nth(from).unwrap();
+                    program.record.unreceived.borrow_mut().insert((program.id, sender));
+                }
                 break;
             }
             program.require(!has_first, || format!("received a send twice on {group:?}"));
