@@ -12,9 +12,14 @@ fn the_readmes_program_is_the_example_and_runs() {
     assert!(out.contains("[3] rank 3 of 4: my neighbour counts 103, all count 406\n"), "{out}");
 }
 
+fn on_each_lane(ranks: usize) -> impl Iterator<Item = (&'static str, usize)> {
+    LANES.into_iter().chain(["tls"]).map(move |lane| (lane, ranks))
+}
+
 #[test]
 fn nas_cg_gives_the_published_zeta() {
-    for (lane, ranks) in ["shm", "quic,tls"].into_iter().flat_map(|lane| [1, 2, 3, 4, 7].map(|ranks| (lane, ranks))) {
+    let sizes = ["shm", "quic,tls"].into_iter().flat_map(|lane| [1, 2, 4, 7].map(|ranks| (lane, ranks)));
+    for (lane, ranks) in sizes.chain(on_each_lane(3)) {
         let out = run(launched(ranks, lane, command(example("nas_cg"))).args(["--class", "S"])).succeeded();
         let zeta: f64 = out.trim().strip_prefix("zeta = ").unwrap().parse().unwrap();
         assert!((zeta / 8.597_177_507_864_8 - 1.0).abs() < 1e-10, "{out} on {ranks} over {lane}");
@@ -45,7 +50,7 @@ fn word_count_agrees_with_the_shell() {
 
 #[test]
 fn nas_is_passes_all_fifty_probes() {
-    for (lane, ranks) in [("shm", 1), ("shm", 4), ("shm", 7), ("quic,tls", 3)] {
+    for (lane, ranks) in [("shm", 1), ("shm", 4), ("shm", 7)].into_iter().chain(on_each_lane(3)) {
         let out = run(&mut launched(ranks, lane, command(example("nas_is")))).succeeded();
         assert!(out.contains("50 of 50 probes passed") && out.contains("sorted"), "{ranks} ranks: {out}");
     }
