@@ -38,7 +38,7 @@ pub struct Node {
     pub registry: Registry,
     pub groups: Groups,
     pub devices: Devices,
-    pub(crate) windows: Windows,
+    pub windows: Windows,
     pub(crate) journal: Arc<Journal>,
     pub(crate) membership: Membership,
     pub(crate) tracer: Option<Arc<Tracer>>,

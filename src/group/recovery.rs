@@ -215,6 +215,10 @@ impl Group {
                 return outcome;
             }
             let old = std::mem::replace(self, survivors);
+            // The step may have been dropped while it waited for their windows.
+            for id in old.ids().filter(|id| old.size() > self.size() && self.rank_of(*id).is_none()) {
+                self.node().windows.leave_out(id);
+            }
             fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
             // Any error may come of a loss, as when a dropped step takes back its sends. One that does not will come again.
             if is_behind || fruitless > if flags == CAN_REPEAT { RETRIES } else { 0 } {

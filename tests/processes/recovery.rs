@@ -72,6 +72,36 @@ fn one_survivor_goes_on_although_the_others_die_during_its_recovery() {
 }
 
 #[test]
+fn a_put_to_a_rank_that_commit_leaves_out_fails_no_shutdown() {
+    let rank = as_rank(async |rank: Rank| {
+        let mut group = rank.world().clone();
+        let step = async |group: &Group| {
+            if group.size() == 2 {
+                return Ok(());
+            }
+            let window = group.window::<u32>("step", 1).open()?;
+            let part = window.part(2).await?;
+            group.barrier().await?;
+            if rank.id() == 2 {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                stop_this_process();
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            // It is still waiting when the step is dropped.
+            let _put = window.put(part, &[1]);
+            println!("has put");
+            std::future::pending().await
+        };
+        group.commit(step).await
+    });
+    let job = ByHand::new();
+    let mut ranks = [0, 1, 2].map(|id| Running::start(job.rank(rank(), id, 3).env("CONGA_LANES", "quic")));
+    ranks[..2].iter_mut().for_each(|rank| drop(rank.line("has put")));
+    ranks[2].signal(Signal::KILL);
+    ranks.into_iter().take(2).for_each(|rank| drop(rank.finish().succeeded()));
+}
+
+#[test]
 fn a_stopped_rank_is_left_out_and_is_told_when_it_resumes() {
     let rank = as_rank(async |rank: Rank| {
         steps(rank).await?;

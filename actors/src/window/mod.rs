@@ -70,9 +70,21 @@ struct Table {
 /// Failures of operations that nobody waited for, and that no flush has reported.
 #[derive(Default)]
 struct Untold {
-    /// The first whose window is gone.
-    by_window: Option<Error>,
+    /// Of those whose window is gone, the first for each lost rank, and the first with another cause.
+    by_window: BTreeMap<Option<usize>, Error>,
     by_link: BTreeMap<NodeId, Error>,
+    /// Ranks that `commit` has gone on without.
+    left_out: BTreeSet<usize>,
+}
+
+impl Untold {
+    fn keep(&mut self, error: Error) {
+        self.by_window.entry(lost_rank(&error)).or_insert(error);
+    }
+}
+
+fn lost_rank(error: &Error) -> Option<usize> {
+    if let Error::RankLost { rank, .. } = error { Some(*rank) } else { None }
 }
 
 pub struct Windows {
@@ -146,7 +158,7 @@ impl Windows {
     fn record_loss(&self, window: WindowId, error: Error) {
         match self.part(window) {
             Some(part) => part.record_loss(error),
-            None => drop(self.untold.lock().by_window.get_or_insert(error)),
+            None => self.untold.lock().keep(error),
         }
     }
 
@@ -196,10 +208,16 @@ impl Windows {
         futures::future::join_all(links.iter().map(drain)).await;
     }
 
+    /// The program goes on without that rank's parts, so what never reached them is no loss.
+    pub fn leave_out(&self, rank: usize) {
+        self.untold.lock().left_out.insert(rank);
+    }
+
     /// After `stop`: fails if an operation did, and no call has said so.
     pub(crate) fn report(&self) -> Result<()> {
-        let Untold { by_window, by_link } = std::mem::take(&mut *self.untold.lock());
-        by_window.or(by_link.into_values().next()).map_or(Ok(()), Err)
+        let Untold { by_window, by_link, left_out } = std::mem::take(&mut *self.untold.lock());
+        let mut losses = by_window.into_values().chain(by_link.into_values());
+        losses.find(|loss| lost_rank(loss).is_none_or(|rank| !left_out.contains(&rank))).map_or(Ok(()), Err)
     }
 
     pub(crate) fn stop(&self, error: &Error) {
@@ -213,8 +231,8 @@ impl Windows {
         drop(table);
         links.values().for_each(|link| self.cut(link, error));
         parts.values().for_each(|part| part.retire());
-        if let Some(loss) = parts.values().find_map(|part| part.take_loss()) {
-            self.untold.lock().by_window.get_or_insert(loss);
+        for loss in parts.values().filter_map(|part| part.take_loss()) {
+            self.untold.lock().keep(loss);
         }
     }
 }

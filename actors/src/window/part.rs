@@ -242,7 +242,7 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         self.file.free(&self.memory);
-        self.take_loss().into_iter().for_each(|loss| _ = self.untold.lock().by_window.get_or_insert(loss));
+        self.take_loss().into_iter().for_each(|loss| self.untold.lock().keep(loss));
     }
 }
 
