@@ -59,6 +59,19 @@ fn an_operation_that_does_not_commute_is_applied_in_rank_order_or_refused() {
 }
 
 #[test]
+fn ranks_that_finish_a_scan_and_drop_its_group_fail_no_later_rank() {
+    on_each(lanes().take(1), 5, async |rank| {
+        for algorithm in builtins().filter(|each| each.collective() == Collective::Scan) {
+            let group = rank.world().split(0, 0).await?.with_algorithm(&Algorithm::named(algorithm.name()));
+            // Rank 2 hears of rank 0's drop before it sends to rank 4, which then waits long enough to probe it.
+            tokio::time::sleep(std::time::Duration::from_millis([0, 0, 100, 700, 200][rank.id()])).await;
+            assert_eq!(group.scan([1], Sum).await?, [rank.id() as u32 + 1]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_panic_in_an_operation_or_another_operation_fails_every_rank() {
     on_each(lanes().take(1), 3, async |rank| {
         let (first, second) = futures::try_join!(rank.world().split(0, 0), rank.world().split(0, 0))?;

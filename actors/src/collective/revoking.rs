@@ -135,6 +135,8 @@ impl Engine {
         if self.calls + 1 < first || self.ending.wreck.as_ref().is_some_and(|run| run.is_device_busy()) {
             return;
         }
+        // A call that ran after the revocation was known may have sent to ranks that have not been told.
+        self.exchange.acquaintances().into_iter().for_each(|rank| self.warn(rank));
         self.exchange.discard();
         if let Some(run) = self.ending.wreck.take_if(|run| !run.is_in_use(&self.channels, &self.exchange)) {
             self.dispose(run);
