@@ -322,6 +322,10 @@ impl Faults {
         self.any(|fault| matches!(fault, Fault::StopInLoan { touch: own, .. } if *own == touch))
     }
 
+    pub fn has_long_partition(&self) -> bool {
+        (self.is_chaotic || !self.apart.is_empty()) && self.any(|fault| matches!(fault, Fault::Partition(_)))
+    }
+
     pub fn fails_window_link(&self) -> bool {
         self.any(|fault| matches!(fault, Fault::WindowLink { .. }))
     }

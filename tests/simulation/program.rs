@@ -139,6 +139,8 @@ impl Program {
             }
             Error::Unreceived { rank, .. } => self.record.unreceived.borrow().contains(&(*rank, self.id)),
             Error::OutOfMemory { .. } | Error::Window { .. } => faults.lacks_memory(),
+            // Membership leaves a neighbour to its watchers, so a dial may run out of time first.
+            Error::System { problem } if problem.contains("accepts no link") => faults.has_long_partition(),
             Error::System { problem } => faults.fails_window_link() && problem.contains("Too many open files"),
             _ => false,
         };
