@@ -18,6 +18,9 @@ BENCHES = Path(__file__).resolve().parent
 KIB, MIB = 1 << 10, 1 << 20
 MESSAGE_SIZES = (8, 4 * KIB, 64 * KIB, MIB)
 COPIES = ("broadcast", "allgather", "reduce_scatter", "alltoall")
+CALLER_ROWS = {"pingpong": (8,), "sendrecv": (8, 4 * KIB, MIB), "allreduce": MESSAGE_SIZES}
+# Conga has two ways to do what these tests of the peers do.
+PEER_TESTS = {"sendrecv": "pingpong", "sendstream": "stream", "alltoallv": "alltoall"}
 # Runs a command in a network namespace of its own, where there is only loopback.
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'PATH=$PATH:/sbin ip link set lo up && exec "$@"', "sh"]
 
@@ -31,6 +34,7 @@ class Setup(NamedTuple):
     rows: dict[str, tuple[int, ...]]
     ranks: int = 2
     buffers: str = "heap"
+    caller: str = "rank"
 
 
 SETUPS = {
@@ -40,12 +44,17 @@ SETUPS = {
         {
             "pingpong": MESSAGE_SIZES,
             "stream": MESSAGE_SIZES,
+            "sendrecv": MESSAGE_SIZES,
+            "sendstream": MESSAGE_SIZES,
             "barrier": (0,),
             "allreduce": (*MESSAGE_SIZES, 16 * MIB, 64 * MIB),
             **dict.fromkeys(COPIES, (4 * KIB, MIB, 16 * MIB)),
+            "alltoallv": (4 * KIB, MIB),
             "put": MESSAGE_SIZES,
         },
     ),
+    "tokio": Setup("shm", ("openmpi", "mpich"), CALLER_ROWS, caller="tokio"),
+    "thread": Setup("shm", ("openmpi", "mpich"), CALLER_ROWS, caller="thread"),
     "shared": Setup(
         "shm",
         ("openmpi", "mpich"),
@@ -122,9 +131,9 @@ def peer_command(peer: str, launcher: str, program: str, setup: Setup) -> list[s
 
 
 def measure(command: list[str], setup: Setup, folder: str) -> Times:
-    output = run([*command, *setup.rows], CONGA_LANES=setup.lanes, TMPDIR=folder)
+    output = run(command, CONGA_LANES=setup.lanes, TMPDIR=folder)
     lines = (line.split(",") for line in output.splitlines())
-    return {(line[0], int(line[1])): float(line[2]) for line in lines if line[0] in setup.rows}
+    return {(line[0], int(line[1])): float(line[2]) for line in lines if len(line) == 3 and line[1].isdigit()}
 
 
 def size_text(size: int) -> str:
@@ -142,7 +151,7 @@ def print_rows(name: str, rounds: list[list[Times]]) -> list[float]:
     for test, sizes in SETUPS[name].rows.items():
         for size in sizes:
             ours = [times[-1][test, size] for times in rounds]
-            best = [min(peer[test, size] for peer in times[:-1]) for times in rounds]
+            best = [min(peer[PEER_TESTS.get(test, test), size] for peer in times[:-1]) for times in rounds]
             ratios.append(median(a / b for a, b in zip(ours, best, strict=True)))
             cells = name, test, size_text(size), time_text(median(ours)), time_text(median(best)), f"{ratios[-1]:.2f}"
             print("|", " | ".join(cells), "|", flush=True)
@@ -189,7 +198,9 @@ def compare(options: argparse.Namespace, folder: str) -> None:
         if not commands:
             note(f"skipped: {name} needs {' or '.join(setup.peers)}")
             continue
-        commands.append([options.conga, "bench", "suite", "--csv", "-n", str(setup.ranks), "--buffers", setup.buffers])
+        theirs = dict.fromkeys(PEER_TESTS.get(test, test) for test in setup.rows)
+        suite = [options.conga, "bench", "suite", "--csv", "-n", str(setup.ranks), "--buffers", setup.buffers]
+        commands = [[*command, *theirs] for command in commands] + [[*suite, "--caller", setup.caller, *setup.rows]]
         rounds = [[measure(isolated + command, setup, folder) for command in commands] for _ in range(options.rounds)]
         ratios += print_rows(name, rounds)
     print(f"\nThe geometric mean of the {len(ratios)} ratios is {geometric_mean(ratios):.2f}.")

@@ -6,14 +6,16 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
-use conga_actors::lanes::descriptors;
 use conga_actors::panic_text;
+use conga_transport::net::descriptors;
 use futures::channel::oneshot;
-use futures::future::{BoxFuture, LocalBoxFuture, Shared};
+use futures::future::LocalBoxFuture;
 use futures::{FutureExt, TryFutureExt};
 
 use crate::config::Start;
-use crate::launch::{self, Rendezvous, Session};
+use crate::config::rendezvous::Rendezvous;
+use crate::launch::{self, Session};
+use crate::rank::Lifetime;
 use crate::{Config, Error, Rank, Result};
 
 enum Failure<E> {
@@ -200,16 +202,17 @@ fn thread(Start { settings, .. }: &Start) -> std::thread::Builder {
     std::thread::Builder::new().name(format!("conga-rank{}", settings.rank)).stack_size(STACK_BYTES)
 }
 
-/// Keeps a background rank running until it is ended or dropped.
-pub(crate) struct Lifetime {
-    alive: Mutex<Option<oneshot::Sender<()>>>,
-    ended: Shared<BoxFuture<'static, Result<()>>>,
-}
-
-impl Lifetime {
-    pub fn end(&self) -> Shared<BoxFuture<'static, Result<()>>> {
-        drop(self.alive.lock().map(|mut alive| alive.take()));
-        self.ended.clone()
+impl Rank {
+    /// Starts a rank from the variables of Conga or a launcher, inside any async runtime, and waits until the job has
+    /// formed. End it with [`shutdown`](Self::shutdown).
+    ///
+    /// With `CONGA_LAUNCH=N` this never returns: it runs N copies of the program, and exits with them.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the rank still joins the job, and then leaves it.
+    pub async fn start() -> Result<Self> {
+        launch::if_asked()?;
+        Config::from_env()?.start().await
     }
 }
 

@@ -21,6 +21,7 @@ pub mod protocols;
 mod rank;
 mod remote;
 mod shared_buffer;
+mod signals;
 mod supervision;
 mod team;
 pub mod window;
@@ -29,7 +30,8 @@ pub use actix;
 pub use bytes;
 pub use config::Config;
 pub use conga_actors::collective::Algorithm;
-pub use conga_actors::{Buffer, Lane, Memory, Traffic};
+pub use conga_actors::{Buffer, Memory};
+pub use conga_core::selection::Lane;
 pub use conga_core::wire::Priority;
 pub use conga_core::{
     Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature,
@@ -106,6 +108,7 @@ pub use conga_macros::message;
 /// async fn send(worker: Remote<Worker>) -> conga::Result<()> { worker.ask(&Forgotten).await }
 /// ```
 pub use conga_macros::remote;
+pub use conga_transport::Traffic;
 pub use cudarc;
 pub use device::Device;
 pub use entry::local;
@@ -167,7 +170,7 @@ pub mod __private {
         crate::Rank::new(node, None)
     }
 
-    pub fn settings(config: crate::Config) -> crate::Result<conga_actors::Settings> {
+    pub fn settings(config: crate::Config) -> crate::Result<conga_transport::Settings> {
         config.prepare().map(|start| start.settings)
     }
 

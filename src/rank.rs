@@ -1,16 +1,17 @@
 //! One rank of a job.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use actix::{Addr, Context};
 use conga_actors::Node;
 use conga_actors::messages::Registry;
+use futures::channel::oneshot;
+use futures::future::{BoxFuture, Shared};
 
-use crate::entry::Lifetime;
 use crate::memory::{Accounts, Domain};
 use crate::message::inbox::{self, Inbox};
-use crate::{Config, Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
+use crate::{Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
 
 /// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
 #[derive(Clone)]
@@ -20,6 +21,19 @@ pub struct Rank {
     lifetime: Option<Arc<Lifetime>>,
 }
 
+/// Keeps a background rank running until it is ended or dropped.
+pub(crate) struct Lifetime {
+    pub alive: Mutex<Option<oneshot::Sender<()>>>,
+    pub ended: Shared<BoxFuture<'static, Result<()>>>,
+}
+
+impl Lifetime {
+    fn end(&self) -> Shared<BoxFuture<'static, Result<()>>> {
+        drop(self.alive.lock().map(|mut alive| alive.take()));
+        self.ended.clone()
+    }
+}
+
 impl Rank {
     pub(crate) fn new(node: Arc<Node>, lifetime: Option<Arc<Lifetime>>) -> Self {
         Self { world: Group::world(node), lifetime }
@@ -27,18 +41,6 @@ impl Rank {
 
     pub(crate) fn node(&self) -> &Arc<Node> {
         self.world.node()
-    }
-
-    /// Starts a rank from the variables of Conga or a launcher, inside any async runtime, and waits until the job has
-    /// formed. End it with [`shutdown`](Self::shutdown).
-    ///
-    /// With `CONGA_LAUNCH=N` this never returns: it runs N copies of the program, and exits with them.
-    ///
-    /// # Cancel safety
-    /// If the future is dropped, the rank still joins the job, and then leaves it.
-    pub async fn start() -> Result<Self> {
-        crate::launch::if_asked()?;
-        Config::from_env()?.start().await
     }
 
     /// This rank's number in the job, from 0. It never changes, and no other process gets it.
@@ -51,21 +53,20 @@ impl Rank {
         self.node().size()
     }
 
-    /// Whether this process [joined](Config::join) a job that was running already.
+    /// Whether this process [joined](crate::Config::join) a job that was running already.
     pub fn is_newcomer(&self) -> bool {
         self.node().settings.is_newcomer
     }
 
-    /// Where a new process can ask this rank to let it [join](Config::join), as `CONGA_JOIN` takes it. `None` in a
+    /// Where a new process can ask this rank to let it [join](crate::Config::join), as `CONGA_JOIN` takes it. `None` in a
     /// world of one that was given no root and key.
     pub fn address(&self) -> Option<String> {
-        let own = &self.node().directory()[self.id()];
+        let own = &self.node().peers[self.id()];
         let all = own.addresses.iter().map(|ip| std::net::SocketAddr::new(*ip, own.membership_port).to_string());
         Some(all.collect::<Vec<_>>().join(",")).filter(|all| !all.is_empty())
     }
 
-    /// What this rank has sent and received so far, for each peer, lane and priority that has been used. Windows
-    /// have links of their own, and are not counted.
+    /// What this rank has sent and received so far, for each peer, lane and priority that has been used.
     pub fn traffic(&self) -> Vec<Traffic> {
         self.node().traffic()
     }
@@ -92,13 +93,13 @@ impl Rank {
         A: RemoteActor,
         F: FnOnce(&mut Context<A>) -> A + Send + 'static,
     {
-        let inbox = Inbox { mailbox: Registry::register(self.node(), name, A::NAME)?, owns_actor: true };
+        let inbox = Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: true };
         Ok(inbox::start(self.node(), inbox, create))
     }
 
     /// Names an actor that is already running, in any arbiter. Its handlers go on running there.
     pub fn register<A: RemoteActor>(&self, name: &str, actor: &Addr<A>) -> Result<()> {
-        actor.do_send(Inbox { mailbox: Registry::register(self.node(), name, A::NAME)?, owns_actor: false });
+        actor.do_send(Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: false });
         Ok(())
     }
 

@@ -8,9 +8,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{Actor, AsyncContext};
+use conga_actors::Node;
+use conga_actors::messages::Peer;
+use conga_actors::messages::{Admission, flushing};
 use conga_actors::messages::{Mailbox, Scope};
-use conga_actors::scheduler::{Address, Admission, Answer, Envelope, MessageType, flushing};
-use conga_actors::{Node, Peer};
+use conga_actors::scheduler::{Address, Answer, Envelope, MessageType};
 use conga_core::NodeId;
 use conga_core::wire::Priority;
 use futures::FutureExt;
@@ -133,7 +135,7 @@ impl<A> Remote<A> {
             let address = context.address();
             let is_own =
                 |mailbox: &Arc<Mailbox>| mailbox.owner.get().and_then(|own| own.downcast_ref()) == Some(&address);
-            self.node.registry.mailboxes().into_iter().find(is_own)
+            self.node.messenger.registry.mailboxes().into_iter().find(is_own)
         };
         if let Some(resumed) = self.post(message).unattended(&|| Scope::actor().or_else(find_registered))? {
             context.wait(actix::fut::wrap_future(resumed));

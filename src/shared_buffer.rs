@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use conga_actors::memory::{Memories, Pooled};
+use conga_transport::memory::{Memories, Pooled};
 
 use crate::memory::Domain;
 use crate::{Buffer, Element, Memory, Result};

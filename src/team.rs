@@ -133,12 +133,13 @@ impl Group {
         A: RemoteActor + Handler<Interruption>,
         F: FnOnce(Team<A>, &mut Context<A>) -> A + Send + 'static,
     {
-        let inbox = Registry::register_unnamed(self.node(), A::NAME).map(|mailbox| Inbox { mailbox, owns_actor: true });
+        let inbox = Registry::register_unnamed(&self.node().messenger, A::NAME)
+            .map(|mailbox| Inbox { mailbox, owns_actor: true });
         let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
         let (node, split) = (self.node().clone(), self.plain().split(0, 0).boxed());
         // The others may have started their actors, which would wait for this rank's.
         let mut split = OnDrop::new(split, move |split| {
-            node.arbiter().spawn(async {
+            node.messenger.arbiter.spawn(async {
                 if let Ok(group) = split.await {
                     group.revoke();
                 }
@@ -231,7 +232,7 @@ async fn until_stalled_by(node: &Arc<Node>, members: &[NodeId], told: &[(usize, 
         }
         let untold = members.iter().map(|id| id.index()).filter(|rank| told.iter().all(|(told, _)| told != rank));
         let left: Vec<_> =
-            untold.filter(|rank| node.peer(*rank).is_ok_and(|peer| node.transfers.has_left(peer))).collect();
+            untold.filter(|rank| node.link(*rank).is_ok_and(|link| node.transfers.has_left(link))).collect();
         if idle >= LONG_WAIT && !left.is_empty() {
             return left;
         }

@@ -12,10 +12,12 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity}
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
+use crate::buffer::{Buffer, Memory};
 use crate::membership::Command;
-use crate::memory::Pooled;
+use crate::node::Node;
 use crate::tagged::{CALIBRATION, Parts, Receive, Send};
-use crate::{Buffer, Memory, Node, Peer};
+use conga_transport::memory::Pooled;
+use conga_transport::{Link, Transport};
 
 /// What is not measured by then keeps its estimate.
 const BUDGET: Duration = Duration::from_millis(70);
@@ -72,7 +74,7 @@ impl Buffer for Front {
 /// One end of the measurements.
 struct Bench {
     node: Arc<Node>,
-    other: Arc<Peer>,
+    other: Arc<Link>,
     /// On the heap, and in shared memory.
     rooms: [Option<Room>; 2],
     /// Where the other end last ran.
@@ -81,7 +83,7 @@ struct Bench {
 
 impl Bench {
     fn new(node: &Arc<Node>, other: usize) -> Result<Self> {
-        Ok(Self { node: node.clone(), other: node.peer(other)?.clone(), rooms: [None, None], their_cpu: 0 })
+        Ok(Self { node: node.clone(), other: node.link(other)?.clone(), rooms: [None, None], their_cpu: 0 })
     }
 
     fn take(&mut self, route: Route, len: usize) -> Result<Parts> {
@@ -172,7 +174,7 @@ impl Bench {
     async fn open(&self) -> Vec<Abilities> {
         let (ours, theirs) = (self.node.member(self.node.id()), self.node.member(self.other.id));
         let (expected, mut opened) = (ours.network_to(theirs).count(), None);
-        self.other.want_link();
+        self.other.want_open();
         loop {
             if let Some(table) = self.other.table() {
                 let waited = opened.get_or_insert_with(Instant::now).elapsed();
@@ -235,7 +237,7 @@ fn copy_per_byte() -> f64 {
 }
 
 /// Rank 0's first neighbour, and the first rank that it reaches over a network.
-pub fn counterparts(node: &Node) -> impl Iterator<Item = usize> {
+pub fn counterparts(node: &Transport) -> impl Iterator<Item = usize> {
     let (root, member) = (node.member(NodeId(0)), |rank: &usize| node.member(NodeId(*rank as u32)));
     let neighbour = (1..node.size()).find(|rank| root.shares_memory_with(member(rank)));
     let far = (1..node.size())

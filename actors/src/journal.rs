@@ -8,7 +8,7 @@ use conga_core::{Collective, NodeId};
 const ENTRIES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) enum Deed {
+pub(crate) enum JournalEntry {
     /// With the rank's own number for the group, and the call's.
     Called(Collective, u32, u64),
     SentBuffer(NodeId),
@@ -25,15 +25,15 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    /// A deed that repeats the one before takes no entry.
+    /// An entry that repeats the one before takes no entry.
     #[inline]
-    pub fn note(&self, deed: Deed) {
-        let (kind, subject, number) = match deed {
-            Deed::SentBuffer(to) => (1, to.0, 0),
-            Deed::PostedReceive(from) => (2, from.map_or(0, |from| from.0), from.is_some().into()),
-            Deed::SentMessage(to) => (3, to.0, 0),
-            Deed::BeganHandler(from) => (4, from.0, 0),
-            Deed::Called(collective, group, number) => (16 + collective as u64, group, number),
+    pub fn note(&self, entry: JournalEntry) {
+        let (kind, subject, number) = match entry {
+            JournalEntry::SentBuffer(to) => (1, to.0, 0),
+            JournalEntry::PostedReceive(from) => (2, from.map_or(0, |from| from.0), from.is_some().into()),
+            JournalEntry::SentMessage(to) => (3, to.0, 0),
+            JournalEntry::BeganHandler(from) => (4, from.0, 0),
+            JournalEntry::Called(collective, group, number) => (16 + collective as u64, group, number),
         };
         let (word, latest) = (kind | u64::from(subject & 0xff_ffff) << 8 | number << 32, self.latest.load(Relaxed));
         if self.entries[latest % ENTRIES].load(Relaxed) != word {

@@ -1,22 +1,11 @@
-//! The actors of a rank, and its lanes. Internal: depend on `conga` instead.
+//! The actors of a rank, and the protocols that they run over its links. Internal: depend on `conga` instead.
 //!
-//! State that senders need lives behind short locks, so any thread may send. Everything that arrives is
-//! handled on the rank's thread.
+//! A protocol's state lives behind short locks, so that any thread can start a call and whichever drives the worker can
+//! hand it a frame. Its actor runs on the helper thread, and gets what is rare: ticks, and news of peers.
 #![forbid(unsafe_code)]
 
-/// A warning that users must see even if they have set up no `tracing` subscriber.
-#[macro_export]
-macro_rules! alert {
-    ($($text:tt)*) => {
-        if tracing::dispatcher::has_been_set() {
-            tracing::warn!($($text)*);
-        } else {
-            // `eprintln!` would panic on a closed pipe, and take an actor's thread down.
-            let line = format!("conga: {}\n", format_args!($($text)*));
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-        }
-    };
-}
+#[macro_use(alert)]
+extern crate conga_transport;
 
 /// Makes each type an actix message with no reply.
 macro_rules! messages {
@@ -35,28 +24,18 @@ pub fn panic_text(panic: &(dyn std::any::Any + Send)) -> String {
 
 mod buffer;
 mod calibration;
-mod census;
 pub mod collective;
 mod connection;
 pub mod device;
-mod dialling;
 mod journal;
-pub mod lanes;
-mod loan;
 mod membership;
-pub mod memory;
 pub mod messages;
-mod meter;
 mod node;
-mod peer;
-mod poller;
 mod profile;
-mod recycled;
+mod publishing;
 mod runtime;
 pub mod scheduler;
-mod seats;
-mod settings;
-mod silence;
+mod services;
 #[cfg(feature = "simulation")]
 pub mod simulation;
 pub mod tagged;
@@ -65,17 +44,12 @@ mod testing;
 #[cfg(test)]
 mod tests;
 pub mod trace;
-pub mod waits;
 pub mod window;
 
 pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};
 pub use calibration::counterparts;
-pub use conga_core::selection::Lane;
-pub use membership::{Witness, WitnessAddress, is_same_user};
-pub use meter::Traffic;
+pub use membership::{Witness, is_same_user};
 pub use node::Node;
-pub use peer::Peer;
-pub use poller::give_turns;
 pub use profile::cpus;
 pub use runtime::Runtime;
-pub use settings::{Budgets, Key, Settings};
+pub use services::Services;

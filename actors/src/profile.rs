@@ -6,15 +6,14 @@ use std::os::unix::fs::MetadataExt;
 use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
 
-use crate::Settings;
-use crate::lanes::{Listeners, Scope, interfaces};
 use crate::membership::{Lifeline, Posts};
+use conga_transport::Settings;
+use conga_transport::net::{Listeners, Scope, interfaces};
 
 /// All that a rank listens on, opened before it joins.
 pub(crate) struct Sockets {
     pub membership: Option<Posts>,
     pub data: Listeners,
-    pub windows: Listeners,
 }
 
 impl Sockets {
@@ -30,8 +29,7 @@ impl Sockets {
             let lifeline = Lifeline::open(settings).map_err(|error| Error::system("listen on a Unix socket", error))?;
             Result::<_>::Ok(Posts { own, root, lifeline })
         });
-        let listen = || Listeners::open(settings, scope.as_ref());
-        Ok(Self { membership: membership.transpose()?, data: listen()?, windows: listen()? })
+        Ok(Self { membership: membership.transpose()?, data: Listeners::open(settings, scope.as_ref())? })
     }
 
     pub fn profile(&self, settings: &Settings) -> Profile {
@@ -43,8 +41,7 @@ impl Sockets {
             membership_port: port.map_or(0, |address| address.port()),
             lifeline: self.membership.as_ref().map_or(0, |posts| posts.lifeline.name),
             machine: machine(),
-            data: self.data.doors(),
-            windows: self.windows.doors(),
+            data: self.data.addresses(),
             lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
             message_bytes: settings.limits.message_bytes as u32,
             gpus: gpus(),
@@ -64,7 +61,7 @@ fn machine() -> u64 {
             let addresses: BTreeSet<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
             digest([&boot[..], &namespace.to_le_bytes(), format!("{addresses:?}").as_bytes()])
         }
-        _ => crate::settings::random() as u64,
+        _ => conga_transport::random() as u64,
     }
 }
 

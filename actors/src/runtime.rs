@@ -1,92 +1,133 @@
-//! Starts a rank's actors in the current actix system, and ends them.
+//! Starts a rank's threads and actors, and ends them.
 
+use std::io;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::dev::channel::AddressReceiver;
-use actix::{Addr, Context};
+use actix::Arbiter;
 use conga_core::membership::LAST_WAVE;
-use conga_core::selection::Abilities;
-use conga_core::{Departure, Error, NodeId, Result};
+use conga_core::selection::Costs;
+use conga_core::{Departure, Error, Result};
+use conga_transport::lanes::{self, Calls, Endpoints};
+use conga_transport::{FrameTracer, Settings, Transport};
 use futures::future::join_all;
-use quinn::Endpoint;
-use tokio::net::{TcpListener, UnixListener};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::connection::{self, Connections, Dial, Lost};
-use crate::lanes::local::{LocalQueue, LocalWriter};
-use crate::lanes::quic::endpoint::{self, Purpose};
+use crate::calibration;
+use crate::connection::{self, Connections};
+use crate::device::Devices;
 use crate::membership::{self, Command, Event, Joined, Membership};
-use crate::poller::Poller;
+use crate::node::{Node, OwnThread};
 use crate::profile::Sockets;
-use crate::scheduler::Scheduler;
-use crate::window::Windows;
-use crate::{Lane, Node, Settings, calibration};
+use crate::services::Services;
 
+const TICK: Duration = Duration::from_secs(1);
+/// Ticks for which a free block keeps its pages.
+const IDLE_TICKS: u8 = 2;
+
+/// A rank, as its own thread has it.
 pub struct Runtime {
     node: Arc<Node>,
-    endpoint: Option<Endpoint>,
+    /// It fails if rank 0 is lost first.
+    costs: Option<oneshot::Receiver<Costs>>,
     ending: mpsc::UnboundedReceiver<Event>,
-    _membership: Option<membership::Thread>,
+    /// Has the helper close the endpoints, and then drop the sender.
+    closing: Option<oneshot::Sender<(Departure, oneshot::Sender<()>)>>,
+    threads: Option<(Helper, membership::Thread)>,
 }
 
-/// A rank that has joined, and has yet to be given its links.
-pub(crate) struct Unlinked {
-    pub node: Arc<Node>,
-    pub poller: Rc<Poller>,
-    mailbox: AddressReceiver<Scheduler>,
-    faults: mpsc::UnboundedReceiver<(NodeId, Error)>,
-    /// A newcomer's come with its welcome.
-    costs: Option<Event>,
-}
+/// The thread of the protocols' actors and the timers, which drives the worker when no other does.
+struct Helper(Option<Arbiter>);
 
-impl Unlinked {
-    pub fn new(settings: Settings, joined: Joined, membership: Membership) -> Result<Self> {
-        let costs = joined.admission.as_ref().map(|admission| Event::Costs(admission.costs.clone().into()));
-        let (address, mailbox) = actix::dev::channel::channel(0);
-        let node = Node::new(settings, joined, Addr::new(address), membership)?;
-        let (own, local) = (node.peer(node.id().index())?.clone(), Arc::<LocalQueue>::default());
-        let abilities = Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() };
-        own.attach(Box::new(LocalWriter(local.clone(), node.signal.clone())), abilities, None);
-        let (fault_sender, faults) = mpsc::unbounded_channel();
-        Ok(Self { poller: Rc::new(Poller::new(node.clone(), own, local, fault_sender)), node, mailbox, faults, costs })
+impl Drop for Helper {
+    fn drop(&mut self) {
+        if let Some(thread) = self.0.take() {
+            thread.stop();
+            let _ = thread.join();
+        }
     }
+}
 
-    /// Call it once the window actor has started. `dial` opens the link to a peer, and `lose` ends it.
-    pub async fn run(
-        self,
-        mut events: mpsc::UnboundedReceiver<Event>,
-        dial: impl Fn(NodeId) + 'static,
-        lose: impl Fn(NodeId, Lost) + 'static,
-    ) -> Result<Runtime> {
-        let Self { node, poller, mailbox, mut faults, costs: mut first } = self;
-        node.membership.command(Command::Represent(Arc::downgrade(&node)));
-        Context::with_receiver(mailbox).run(Scheduler { node: node.clone(), dial: Box::new(dial), poller });
+/// What a rank has once it has joined.
+pub(crate) struct Joining {
+    pub settings: Settings,
+    pub joined: Joined,
+    pub membership: Membership,
+    pub events: mpsc::UnboundedReceiver<Event>,
+    pub thread: OwnThread,
+}
+
+impl Joining {
+    /// Call it on the helper thread. Follow with [`Runtime::begin`] on the rank's own.
+    pub fn assemble(self, listen: impl FnOnce(&Calls) -> io::Result<Endpoints>) -> Result<(Runtime, Rc<Connections>)> {
+        let Self { settings, joined: Joined { me, members, admission, tracer }, membership, events, thread } = self;
+        let frame_tracer = tracer.clone().map(|tracer| tracer as Arc<dyn FrameTracer>);
+        let (transport, mut wanted) = Transport::new(Settings { rank: me.index(), ..settings }, members, frame_tracer)?;
+        let (devices, (journal, agreed_costs)) = (Devices::new(transport.clone()), Default::default());
+        let services = Arc::new(Services { transport, devices, tracer, journal, membership, agreed_costs });
+        let (group, first_costs) = admission.map(|admission| (admission.group, admission.costs)).unzip();
+        let node = Node::start(services.clone(), group, thread);
         let ((costs_sender, costs), (ending_sender, ending)) = (oneshot::channel(), mpsc::unbounded_channel());
-        let (mut costs_sender, routed) = (Some(costs_sender), node.clone());
+        let (closing, closed) = oneshot::channel();
+        let runtime = Runtime { node: node.clone(), costs: Some(costs), ending, closing: Some(closing), threads: None };
+
+        let (groups, journal) = (Arc::downgrade(&node.groups), node.journal.clone());
+        let whereabouts = move |group, call| Some(groups.upgrade()?.whereabouts(&journal, group, call));
+        node.membership.command(Command::Represent(Box::new(whereabouts)));
+        let connections = Connections::new(services, node.clone(), node.actors.to_vec());
+        let endpoints = listen(&connections.calls()).map_err(|error| Error::system("listen for links", error))?;
+        connections.endpoints.get_or_init(|| endpoints.clone());
+        actix::spawn(node.worker.clone().help().map_err(|error| Error::system("create a timer", error))?);
+        actix::spawn(node.waits.clone().run());
+        actix::spawn(keep_house(node.clone()));
+        let mut costs_sender = Some(costs_sender);
+        // A newcomer's come with its welcome.
+        first_costs.map(|costs| costs_sender.take().map(|sender| sender.send(costs)));
+        actix::spawn(route(node, connections.clone(), events, costs_sender, ending_sender));
+        let dialler = connections.clone();
         actix::spawn(async move {
-            loop {
-                tokio::select! {
-                    biased;
-                    Some((id, error)) = faults.recv() => lose(id, Lost::fault(&error)),
-                    event = async { if first.is_some() { first.take() } else { events.recv().await } } => match event {
-                        Some(Event::Admitted(id, member)) => routed.seats.add(id, member),
-                        Some(Event::Lost(id, how)) => {
-                            costs_sender.take_if(|_| id.0 == 0);
-                            lose(id, Lost(how));
-                        }
-                        Some(Event::Costs(costs)) => drop(costs_sender.take().map(|sender| sender.send(*costs).ok())),
-                        Some(event) => drop(ending_sender.send(event)),
-                        None => return,
-                    },
-                }
+            while let Some(peer) = wanted.recv().await {
+                dialler.send(peer, connection::Event::Wanted);
             }
         });
-        let runtime = Runtime { node: node.clone(), endpoint: None, ending, _membership: None };
-        // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
-        actix::spawn(async move { calibration::agree(&node, costs).await }).await.map_err(Error::startup)?;
-        Ok(runtime)
+        actix::spawn(async move {
+            if let Ok((how, _closed)) = closed.await {
+                join_all(endpoints.iter().map(|(_, endpoint)| endpoint.close(&how))).await;
+            }
+        });
+        Ok((runtime, connections))
+    }
+}
+
+/// Passes on what the membership actor finds.
+async fn route(
+    node: Arc<Node>,
+    connections: Rc<Connections>,
+    mut events: mpsc::UnboundedReceiver<Event>,
+    mut costs: Option<oneshot::Sender<Costs>>,
+    ending: mpsc::UnboundedSender<Event>,
+) {
+    while let Some(event) = events.recv().await {
+        match event {
+            Event::Admitted(id, member) => node.peers.add(id, member),
+            Event::Lost(id, how) => {
+                costs.take_if(|_| id.0 == 0);
+                connections.send(id, connection::Event::Lost(how));
+            }
+            Event::Proven(id) => connections.send(id, connection::Event::Proven),
+            Event::Costs(published) => drop(costs.take().map(|sender| sender.send(*published).ok())),
+            event => drop(ending.send(event)),
+        }
+    }
+}
+
+async fn keep_house(node: Arc<Node>) {
+    loop {
+        tokio::time::sleep(TICK).await;
+        node.peers.links().for_each(|link| link.tick());
+        node.publish_metrics();
+        node.memory.arena.trim(IDLE_TICKS);
     }
 }
 
@@ -94,35 +135,35 @@ impl Runtime {
     /// Returns once every rank of the job has joined.
     pub async fn start(mut settings: Settings) -> Result<Self> {
         let sockets = Sockets::open(&settings)?;
-        let (profile, Sockets { membership, data, windows }) = (sockets.profile(&settings), sockets);
+        let (profile, Sockets { membership, data }) = (sockets.profile(&settings), sockets);
         let (event_sender, events) = mpsc::unbounded_channel();
-        let (membership, joined, thread) =
+        let (membership, joined, membership_thread) =
             Membership::start(settings.clone(), membership, profile, event_sender).await?;
         settings.key = settings.key.of_job(joined.members[0].lifeline);
-        let endpoint = data.quic.map(|socket| endpoint::open(socket, &settings.key, &Purpose::Data)).transpose();
-        let endpoint = endpoint.map_err(|error| Error::system("open a QUIC endpoint", error))?;
         tracing::info!(rank = joined.me.0, size = joined.members.len(), "joined the job");
 
-        let rank = Unlinked::new(settings, joined, membership)?;
-        Windows::start(&rank.node, windows)?;
-        let connections = Connections::new(rank.node.clone(), endpoint.clone(), rank.poller.clone());
-        let unheard = |error| Error::system("listen for links", error);
-        if let Some((_, listener)) = data.unix {
-            let listener = UnixListener::from_std(listener).map_err(unheard)?;
-            actix::spawn(connection::listen_shm(connections.clone(), listener));
-        }
-        if let Some(endpoint) = endpoint.clone() {
-            actix::spawn(connection::listen_quic(connections.clone(), endpoint));
-        }
-        if let Some(listener) = data.tcp {
-            let listener = TcpListener::from_std(listener).map_err(unheard)?;
-            actix::spawn(connection::listen_tcp(connections.clone(), listener));
-        }
-        let dialler = connections.clone();
-        let lose = move |id, lost| connections.send(id, lost);
-        let mut runtime = rank.run(events, move |id| dialler.send(id, Dial), lose).await?;
-        (runtime.endpoint, runtime._membership) = (endpoint, Some(thread));
-        Ok(runtime)
+        let thread = Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?;
+        let joining = Joining { settings, joined, membership, events, thread: OwnThread::current() };
+        let ((started, assembled), span) = (oneshot::channel(), tracing::Span::current());
+        thread.spawn_fn(move || {
+            actix::spawn(async move {
+                let _entered = span.entered();
+                let _ = started.send(joining.assemble(|calls| lanes::listen(data, calls)).map(|(runtime, _)| runtime));
+                std::future::pending::<()>().await;
+            });
+        });
+        let helper = Helper(Some(thread));
+        let mut runtime = assembled.await.map_err(|_| Error::startup("the helper thread ended"))??;
+        runtime.threads = Some((helper, membership_thread));
+        runtime.begin().await
+    }
+
+    pub(crate) async fn begin(mut self) -> Result<Self> {
+        let (node, costs) = (self.node.clone(), self.costs.take().expect("it begins once"));
+        actix::spawn(node.worker.clone().poll());
+        // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
+        actix::spawn(async move { calibration::agree(&node, costs).await }).await.map_err(Error::startup)?;
+        Ok(self)
     }
 
     pub fn node(&self) -> &Arc<Node> {
@@ -133,16 +174,16 @@ impl Runtime {
     /// Fails if a message was lost and no call has said so, or if its actors were still sending when time ran out.
     pub async fn finish(mut self) -> Result<()> {
         let node = self.node().clone();
-        node.registry.seal();
+        node.messenger.registry.seal();
         node.groups.leave();
         node.membership.command(Command::Retire);
         node.windows.leave();
         let unreceived = node.transfers.leave().await;
-        let sent = || node.known_peers().map(|peer| peer.outbox.lock().messages).sum::<u64>();
+        let sent = || node.messenger.count_sent();
         let (mut wave, mut settled, mut is_cut_off) = (0, 0, false);
         loop {
             let before = sent();
-            settle(&node).await;
+            node.messenger.settle().await;
             node.windows.settle().await;
             let quiet = sent() == std::mem::replace(&mut settled, before);
             node.membership.command(Command::Drained { wave, quiet });
@@ -150,14 +191,14 @@ impl Runtime {
             wave = next;
             if wave == LAST_WAVE {
                 is_cut_off = !quiet;
-                node.seal();
+                node.messenger.seal();
             }
         }
         let cut_off = is_cut_off.then(|| Error::Deadline {
             what: "the messaging between actors after every rank had returned from main (CONGA_LINGER)".into(),
             deadline: node.settings.linger,
         });
-        let loss = cut_off.or_else(|| node.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss()));
+        let loss = cut_off.or_else(|| node.messenger.take_any_loss());
         self.close(Departure::Left).await;
         loss.map_or(unreceived.and(node.windows.report()), Err)
     }
@@ -182,33 +223,25 @@ impl Runtime {
         }
     }
 
-    async fn close(self, how: Departure) {
-        let node = self.node();
+    async fn close(mut self, how: Departure) {
+        let (closing, node) = (self.closing.take(), self.node());
         tracing::debug!(rank = node.id().0, "this rank {how}");
         node.groups.recall_loans(&how).await;
-        node.known_peers().for_each(|peer| peer.say_goodbye(&how));
+        node.peers.links().for_each(|link| link.say_goodbye(&how));
         node.publish_metrics();
         node.shut_down();
         let (gone, left) = oneshot::channel();
         node.membership.command(Command::Leave(how.clone(), gone));
-        if let Some(endpoint) = &self.endpoint {
-            endpoint::close(endpoint, &how).await;
-        }
+        let (shut, closed) = oneshot::channel();
+        closing.map(|closing| closing.send((how, shut)));
+        let _ = closed.await;
         let _ = left.await;
     }
 }
 
 impl Drop for Runtime {
     fn drop(&mut self) {
-        self.node().shut_down();
+        self.node.shut_down();
+        self.node.worker.stop();
     }
-}
-
-/// Waits until everything that this rank has sent is handled or refused.
-async fn settle(node: &Node) {
-    let flows = node.known_peers().flat_map(|peer| {
-        let flows = peer.outbox.lock().flows();
-        flows.into_iter().map(move |flow| (peer, flow))
-    });
-    join_all(flows.map(|(peer, (to, priority))| peer.settle(&to, priority))).await;
 }

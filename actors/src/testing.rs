@@ -6,7 +6,9 @@ use std::sync::Arc;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
-use crate::{Lane, Node, Runtime, Settings};
+use crate::{Node, Runtime};
+use conga_core::selection::Lane;
+use conga_transport::Settings;
 
 /// Rank 0's settings for a job on loopback. The socket keeps the root's port for it.
 pub fn settings(size: usize, lane: Lane) -> (Settings, UdpSocket) {

@@ -5,17 +5,18 @@ use std::net::UdpSocket;
 use conga_core::wire::{Form, Header, Kind, PieceId, Priority, Protocol};
 use conga_core::{Collective, DataType, Departure, Error, Signature};
 
-use crate::lanes::Body;
-use crate::lanes::quic::endpoint::{self, Purpose};
+use crate::Runtime;
 use crate::testing::{job, settings};
-use crate::{Lane, Runtime};
+use conga_core::selection::Lane;
+use conga_transport::Body;
+use conga_transport::lanes::quic::endpoint;
 
 #[test]
 fn another_protocol_version_is_a_typed_error() {
     let (settings, _port) = settings(2, Lane::Quic);
     let newer_rank = async {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
-        let endpoint = endpoint::open(socket, &settings.key, &Purpose::Data).unwrap();
+        let endpoint = endpoint::open(socket, &settings.key).unwrap();
         let connection = endpoint::connect(&endpoint, settings.root.parse().unwrap()).await.unwrap();
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
         let mut version = Protocol::current();

@@ -27,7 +27,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for (header, body) in at_once.0 {
         match header.kind {
             Kind::Piece => drop(PieceId::parse(&header)),
-            Kind::Offer => drop(Offer::parse(&header)),
+            Kind::ReadyToSend => drop(Offer::parse(&header)),
             Kind::Goodbye => drop(decode::<conga_core::Departure>(&body)),
             _ => drop(decode::<Control>(&body)),
         }

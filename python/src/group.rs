@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 
 use crate::call::Call;
 use crate::exchange::Exchange;
-use crate::job::{Shared, Unshared};
+use crate::shared::{Shared, Unshared};
 use crate::raised;
 use crate::step::{Description, Step};
 use crate::tensor::{Tensor, with_element};

@@ -9,6 +9,7 @@ mod driver;
 mod exchange;
 mod group;
 mod job;
+mod shared;
 mod step;
 mod tensor;
 mod waiting;

@@ -5,7 +5,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
 
-use crate::job::Shared;
+use crate::shared::Shared;
 use crate::tensor::{Tensor, with_element};
 
 /// The collective, type and operation; the root; the input and the output; and an alltoall's counts for those two.

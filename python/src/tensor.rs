@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::job::Shared;
+use crate::shared::Shared;
 
 /// A reference that is dropped without the GIL is released when Python next calls this module.
 pub type Buffer<T> = ForeignBuffer<T, Py<PyAny>>;

@@ -1,6 +1,6 @@
 //! The same calls for plain threads. They block, so they can borrow their buffers.
 //!
-//! They fail on the rank's own thread, which would have to serve them: in a handler, under `#[conga::main]` or in
+//! They fail on the rank's own thread, whose actors they might wait for: in a handler, under `#[conga::main]` or in
 //! [`local`](crate::local). `From` makes a blocking handle of an async one, and `as_async` leads back.
 //!
 //! ```
@@ -21,12 +21,12 @@ pub use group::Group;
 
 use crate::{Accepts, Config, Error, Message, Outgoing, RemoteActor, Result};
 
-/// Makes a call and waits for it, unless that would block the very thread that must serve it.
+/// Makes a call and waits for it, unless that would block the rank's own actors.
 fn wait<T, F: Future<Output = Result<T>>>(node: &Node, call: impl FnOnce() -> F) -> Result<T> {
     if node.is_on_own_thread() {
-        return Err(Error::invalid("a blocking call on the rank's own thread would never end: await the async one"));
+        return Err(Error::invalid("a blocking call on the rank's own thread might never end: await the async one"));
     }
-    futures::executor::block_on(call())
+    conga_transport::while_blocking(|| futures::executor::block_on(call()))
 }
 
 /// A blocking [`Rank`](crate::Rank).

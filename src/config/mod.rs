@@ -2,6 +2,7 @@
 
 mod launchers;
 mod network;
+pub(crate) mod rendezvous;
 mod rules;
 mod start;
 #[cfg(test)]
@@ -14,7 +15,7 @@ use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use conga_actors::Settings;
+use conga_transport::Settings;
 use launchers::{Ancestry, Identity, Launcher};
 pub(crate) use start::Start;
 use tracing::level_filters::LevelFilter;

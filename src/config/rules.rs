@@ -1,7 +1,7 @@
 //! Settings that are lists of `name=value`.
 
-use conga_actors::Budgets;
 use conga_core::selection::{Override, Protocol, Verdict};
+use conga_transport::Budgets;
 
 use super::variables::switch;
 use crate::Lane;

@@ -2,9 +2,11 @@
 
 use std::time::Duration;
 
-use conga_actors::lanes::interfaces;
-use conga_actors::{Key, Runtime, Settings};
+use conga_actors::Runtime;
 use conga_core::limits::{MESSAGE_BYTES_CEILING, RANKS};
+use conga_transport::Key;
+use conga_transport::Settings;
+use conga_transport::net::interfaces;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;

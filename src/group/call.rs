@@ -1,11 +1,12 @@
 //! Checks a collective's arguments, and starts it.
 
 use conga_actors::collective::{Attempt, Call, Operands, REPLAY_BYTES, Request, Sequel};
-use conga_actors::{Operand, give_turns, look_at};
+use conga_actors::{Operand, look_at};
 use conga_core::choreography::{Blocks, Order, Placement};
 use conga_core::memory::zeroed_vec;
 use conga_core::{Signature, digest};
 use conga_shm::View;
+use conga_transport::turns::Turn;
 
 use super::Group;
 use crate::op::Reducer;
@@ -208,7 +209,7 @@ impl Group {
     }
 
     pub(super) fn start(&self, prepared: Prepared, sequel: Option<Sequel>) -> Result<Call> {
-        self.inner().call(self.node(), prepared, &self.options, sequel)
+        self.inner().call(prepared, &self.options, sequel)
     }
 
     /// `views` are of the input, if there is one, and of the output. They are `None` if the input is on a GPU.
@@ -221,7 +222,7 @@ impl Group {
         if let Some((input, View::Writable(output))) = views
             && let Some(likeness) = self.setting::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
         {
-            return self.inner().attempt(self.node(), likeness, &self.options, input.unwrap_or_default(), output);
+            return self.inner().attempt(likeness, &self.options, input.unwrap_or_default(), output);
         }
         Attempt::Unfinished(self.inner().afresh())
     }
@@ -234,10 +235,10 @@ impl Group {
     ) -> impl Future<Output = Result<B>> + Send + use<B> {
         let (view, gpu) = look_at(&mut buffer);
         let started = match self.attempt::<B::Element>(&arguments, Some((None, view))) {
-            Attempt::Finished(turns) => Started::Finished(buffer, turns),
+            Attempt::Finished(turn) => Started::Finished(buffer, turn),
             Attempt::Unfinished(rest) => {
                 let prepared = self.setting::<B::Element>().prepare(arguments, None, Operand::seen(buffer, gpu));
-                rest.run(self.node(), prepared, &self.options).into()
+                rest.run(prepared, &self.options).into()
             }
         };
         started.finish(|operands| operands.output.take())
@@ -262,7 +263,7 @@ impl Group {
         len: &dyn Fn(usize) -> usize,
     ) -> impl Future<Output = Result<Vec<B::Element>>> + Send + use<B> {
         let started = match self.start_two(arguments, input, |bytes| zeroed_vec(len(bytes / size_of::<B::Element>()))) {
-            Started::Finished((_, output), turns) => Started::Finished(output, turns),
+            Started::Finished((_, output), turn) => Started::Finished(output, turn),
             Started::Running(call) => Started::Running(call),
         };
         started.finish(|operands| operands.output.take())
@@ -283,20 +284,20 @@ impl Group {
                 let (into, gpu) = look_at(&mut output);
                 let views = input_gpu.bytes().is_none().then(|| (Some(from.bytes()), into));
                 match self.attempt::<I::Element>(&arguments, views) {
-                    Attempt::Finished(turns) => return Started::Finished((input, output), turns),
+                    Attempt::Finished(turn) => return Started::Finished((input, output), turn),
                     Attempt::Unfinished(rest) => (rest, Operand::seen(output, gpu)),
                 }
             }
         };
         let prepared = setting.prepare(arguments, Some(Operand::seen(input, input_gpu)), output);
-        rest.run(self.node(), prepared, &self.options).into()
+        rest.run(prepared, &self.options).into()
     }
 }
 
 /// A call that has taken its place.
 pub(super) enum Started<T> {
-    /// With its buffers, and the turns that other tasks get first.
-    Finished(T, u8),
+    /// With its buffers, and who runs first.
+    Finished(T, Turn),
     Running(Result<Call, Box<Error>>),
 }
 
@@ -311,8 +312,8 @@ impl<T> Started<T> {
     #[inline]
     pub async fn finish(self, buffers: fn(&mut Operands) -> T) -> Result<T> {
         match self {
-            Self::Finished(buffers, turns) => {
-                give_turns(turns).await;
+            Self::Finished(buffers, turn) => {
+                turn.give().await;
                 Ok(buffers)
             }
             Self::Running(call) => Ok(buffers(call.map_err(|error| *error)?.await?.operands())),

@@ -22,7 +22,7 @@ impl Group {
     /// As for [`commit`](Self::commit). If the others have grown, this handle's next `commit` or `grow` follows them.
     pub async fn grow(&mut self) -> Result<usize> {
         let step = async |group: &Self| {
-            let growing = Growing::begin(group.node(), group.members())?;
+            let growing = Growing::begin(&group.node().groups, group.members())?;
             let wishes = group.plain().all_gather_messages(&growing.wish()).await?;
             Ok((group.size(), Some(Growth { growing, wishes })))
         };

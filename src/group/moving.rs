@@ -21,7 +21,7 @@ impl Group {
             Attempt::Finished(turns) => Started::Finished((), turns),
             Attempt::Unfinished(rest) => {
                 let call = Signature::new(Collective::Barrier, DataType::U8, 0);
-                rest.run(self.node(), (call, Ok(Request::in_place(Operand::default(), 1))), &self.options).into()
+                rest.run((call, Ok(Request::in_place(Operand::default(), 1))), &self.options).into()
             }
         };
         started.finish(|_| ())

@@ -6,10 +6,10 @@ use std::pin::pin;
 use std::sync::{Arc, MutexGuard, PoisonError};
 use std::task::Poll;
 
-use conga_actors::collective::{self, Groups, Members};
+use conga_actors::collective::{self, Members};
 use conga_actors::tagged::Step;
-use conga_actors::waits::{Awaited, Description};
 use conga_core::agreement::Decision;
+use conga_transport::waits::{Awaited, Description};
 use futures::future::{BoxFuture, Either, select};
 use futures::{FutureExt, TryFutureExt};
 
@@ -117,8 +117,11 @@ impl Group {
 
     fn vote(&self, flags: u64) -> Vote {
         let (old, awaited) = (self.members().clone(), Awaited::default());
-        let cast = Groups::reserve(self.node())
-            .map(|forming| (self.inner().agree(self.node(), flags, forming.id, awaited.clone()), forming));
+        let cast = self
+            .node()
+            .groups
+            .reserve()
+            .map(|forming| (self.inner().agree(flags, forming.id, awaited.clone()), forming));
         let decided = async move {
             let ((number, decision), forming) = cast?;
             let Decision { flags, survivors } = decision.await?;

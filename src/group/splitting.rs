@@ -1,8 +1,8 @@
 //! Making groups.
 
 use conga_actors::Operand;
-use conga_actors::collective::Groups;
-use conga_actors::tagged::{INTERNAL, Parts, Send as Sending};
+use conga_actors::collective::INTERNAL;
+use conga_actors::tagged::{Parts, Send as Sending};
 use futures::TryFutureExt;
 use futures::future::try_join_all;
 
@@ -37,7 +37,7 @@ impl Group {
     /// # Cancel safety
     /// As for [`split`](Self::split).
     pub fn split_by_host(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
-        self.split(self.node().directory()[self.node().id().index()].host.into(), 0)
+        self.split(self.node().peers[self.node().id().index()].host.into(), 0)
     }
 
     /// Makes a group of `ranks`, in that order. Every rank of this group calls it with the same list, and those
@@ -62,7 +62,7 @@ impl Group {
         if !ranks.contains(&self.rank()) {
             return Err(Error::invalid(format!("rank {} is not among those of group {name:?}", self.rank())));
         }
-        let (forming, leader, others) = (Groups::reserve(self.node())?, ranks[0], &ranks[1..]);
+        let (forming, leader, others) = (self.node().groups.reserve()?, ranks[0], &ranks[1..]);
         let mut entries: Vec<Entry> = vec![[forming.id.into(), digest]];
         let late = |rank: usize| {
             move |error| match error {
@@ -142,7 +142,7 @@ impl Group {
 
     /// A group of this rank alone.
     pub(crate) fn solo(&self) -> Result<Self> {
-        let (node, forming) = (self.node().clone(), Groups::reserve(self.node())?);
+        let (node, forming) = (self.node().clone(), self.node().groups.reserve()?);
         let member = (node.id(), forming.id);
         Ok(Self::new(node, forming.form(format!("{}/alone", self.name()), [member])?))
     }
@@ -152,7 +152,7 @@ impl Group {
         &self,
         choice: Result<(Option<(u64, i64)>, u64)>,
     ) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {
-        let (node, parent, forming) = (self.node().clone(), self.members().clone(), Groups::reserve(self.node()));
+        let (node, parent, forming) = (self.node().clone(), self.members().clone(), self.node().groups.reserve());
         // Not a clone of the handle, which would keep the parent from ending.
         let options = self.options.clone();
         let wish = choice.and_then(|(place, agreed)| {

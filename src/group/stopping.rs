@@ -26,7 +26,7 @@ impl Group {
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).
     pub fn stop_requested(&self) -> impl Future<Output = Result<bool>> + Send + use<> {
-        let own = crate::launch::stop_requested();
+        let own = crate::signals::stop_requested();
         let any = self.plain().all_reduce([u8::from(own == Ok(true))], ReduceOp::Max);
         async move {
             let [any] = any.await?;

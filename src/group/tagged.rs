@@ -148,7 +148,7 @@ impl Group {
     #[inline]
     pub(super) fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
         let (group, Options { priority, deadline, step, .. }) = (self.members().id_at(to), &self.options);
-        let (to, priority, deadline) = (self.node().peer(self.node_of(to)?.index())?, *priority, *deadline);
+        let (to, priority, deadline) = (self.node().link(self.node_of(to)?.index())?, *priority, *deadline);
         Ok(Sending {
             group,
             to,

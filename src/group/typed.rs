@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use conga_actors::collective::{Call, Operands};
-use conga_actors::lanes::Parcel;
 use conga_actors::{Node, Operand};
 use conga_core::wire::aligned_copy;
+use conga_transport::Payload;
 
 use super::Group;
 use super::call::{Arguments, zeros};
@@ -34,7 +34,8 @@ fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result
 }
 
 fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
-    let archive = Validated::<T>::new(Parcel::holding(aligned_copy(archive)), node.limits()).map_err(|error| *error)?;
+    let archive =
+        Validated::<T>::new(Payload::holding(aligned_copy(archive)), node.limits()).map_err(|error| *error)?;
     archive.decode(archive.get(), node.peer(node.id().index())?)
 }
 

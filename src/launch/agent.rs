@@ -24,9 +24,9 @@ use tokio::task::JoinSet;
 use super::process_group::{self, ProcessGroup};
 use super::protocol::{Order, Report, Setup, Stream};
 use super::relay::Relays;
-use super::rendezvous::{self, Rendezvous};
 use super::sessions::Sessions;
 use super::{binding, paths, session};
+use crate::config::rendezvous::{self, Rendezvous};
 use crate::config::variables::Variables;
 use crate::{Config, Error, Result};
 
@@ -84,7 +84,7 @@ impl Agent {
             let refused = |error| Error::system(&format!("work in {directory:?}"), format!("{error}; see --wdir"));
             std::fs::metadata(Path::new(directory).join(".")).map_err(refused)?;
         }
-        conga_actors::lanes::descriptors::raise_limit(setup.ranks as usize);
+        conga_transport::net::descriptors::raise_limit(setup.ranks as usize);
         Ok(Self {
             group: Rc::new(ProcessGroup::new().map_err(|error| Error::system("start ranks", error))?),
             shares: if setup.bind { binding::shares(setup.ranks as usize) } else { Vec::new() },

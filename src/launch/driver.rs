@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, IsTerminal};
 use std::time::Duration;
 
-use conga_actors::Key;
+use conga_transport::Key;
 use futures::StreamExt;
 use tokio::sync::mpsc::{Receiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
@@ -13,9 +13,9 @@ use tokio::time::{Instant, sleep_until};
 use super::hosts::Host;
 use super::output::{Output, Source, Written};
 use super::protocol::{Order, Report, Setup, Stream};
-use super::signals::{self, ECHO, JobControl};
 use super::supervisor::{Effect, Outcome, Plan, Supervisor};
 use super::{Launch, agent, input, remote};
+use crate::signals::{self, ECHO, JobControl};
 use crate::{Error, Result};
 
 /// How long the launcher waits for the hosts to suspend their ranks before it suspends itself.

@@ -4,8 +4,8 @@ use std::io::Read;
 use std::net::{IpAddr, Ipv6Addr};
 use std::path::Path;
 
-use conga_actors::lanes::interfaces;
 use conga_core::limits::RANKS;
+use conga_transport::net::interfaces;
 
 use crate::{Error, Result};
 

@@ -14,10 +14,8 @@ mod process_group;
 mod protocol;
 mod relay;
 mod remote;
-mod rendezvous;
 mod session;
 mod sessions;
-mod signals;
 mod supervisor;
 
 use std::ffi::{OsStr, OsString};
@@ -25,16 +23,14 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use conga_actors::Settings;
 use conga_core::limits::RANKS;
+use conga_transport::Settings;
 use hosts::Host;
 use protocol::Setup;
-pub(crate) use rendezvous::Rendezvous;
 pub(crate) use session::Session;
-pub(crate) use signals::stop_requested;
 
 use crate::config::variables::{Variables, duration, number, switch};
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Result, signals};
 
 /// As long as Slurm, Kubernetes and torchrun wait.
 const GRACE: Duration = Duration::from_secs(30);
@@ -141,7 +137,7 @@ impl Launch {
     pub fn run(&self) -> Result<u8> {
         // A bad setting is reported once, and not by every rank.
         self.settings()?;
-        conga_actors::lanes::descriptors::raise_limit(self.ranks);
+        conga_transport::net::descriptors::raise_limit(self.ranks);
         let placement = match self.hosts.is_empty() {
             true => vec![(Host::local(), self.ranks)],
             false => hosts::place(&self.hosts, self.ranks)?,

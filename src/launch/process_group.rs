@@ -6,7 +6,7 @@ use std::process::{Child, Command, Stdio};
 
 use rustix::process::Pid;
 
-use super::signals;
+use crate::signals;
 
 /// The group's leader waits for its input to end, which the kernel sees to when the launcher goes.
 /// A parent-death signal would miss the children of a wrapper such as `cargo run`.

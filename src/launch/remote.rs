@@ -20,8 +20,9 @@ use tokio::process::{Child, Command};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::time::timeout;
 
+use super::agent;
 use super::protocol::{Framed, Order, Report, VERSION, receive};
-use super::{agent, signals};
+use crate::signals;
 
 /// With no terminal, ssh could not ask for a password anyway. `-T` overrules a configuration that would mangle frames.
 pub(super) const SSH: [&str; 4] = ["ssh", "-T", "-o", "BatchMode=yes"];

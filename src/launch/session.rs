@@ -12,7 +12,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak, mpsc};
 use std::time::Duration;
 
-use conga_actors::{Key, Node, Settings, Witness, WitnessAddress, is_same_user};
+use conga_actors::{Node, is_same_user};
+use conga_transport::Key;
+use conga_transport::Settings;
+use conga_transport::WitnessAddress;
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -63,7 +66,7 @@ impl Session {
     pub async fn joined(&mut self, rank: &Rank) {
         let (Some(open), node) = (&self.0, rank.node()) else { return };
         let _ = open.node.send(Arc::downgrade(node));
-        let lifeline = node.settings.witness.is_some().then(|| node.directory()[rank.id()].lifeline);
+        let lifeline = node.settings.witness.is_some().then(|| node.peers[rank.id()].lifeline);
         self.tell(Note::Joined { id: rank.id() as u32, address: rank.address(), lifeline }).await;
     }
 
@@ -126,7 +129,7 @@ impl Connection {
             match receive_blocking(&mut &self.stream) {
                 Ok(Notice::Ended(testimony)) => {
                     if let Some(node) = node.upgrade() {
-                        Witness::deliver(&node, testimony.lifeline, testimony.loss());
+                        node.hear_witness(testimony.lifeline, testimony.loss());
                     }
                 }
                 Ok(answer) => drop(answers.send(answer)),

@@ -10,9 +10,10 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use conga_actors::{Key, Witness, is_same_user};
+use conga_actors::{Witness, is_same_user};
 use conga_core::wire::Loss;
 use conga_core::{Departure, NodeId};
+use conga_transport::Key;
 use futures::FutureExt;
 use rustix::process::Pid;
 use tokio::io::AsyncWriteExt;
@@ -140,7 +141,7 @@ impl Shared {
         match Witness::open(Key::new(&key)) {
             Ok((witness, name)) => Some((witness, Notice::Witness { name, key })),
             Err(error) => {
-                conga_actors::alert!("the launcher will not be able to prove a rank's death: {error}");
+                conga_transport::alert!("the launcher will not be able to prove a rank's death: {error}");
                 None
             }
         }

@@ -4,9 +4,10 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use conga_actors::lanes::Parcel;
-use conga_actors::{Node, Peer};
+use conga_actors::Node;
+use conga_actors::messages::Peer;
 use conga_core::limits::Limits;
+use conga_transport::Payload;
 use rkyv::Deserialize;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
 use rkyv::validation::ArchiveContext;
@@ -23,7 +24,7 @@ pub trait Check: Fallible<Error = BoxedError> + ArchiveContext {}
 impl Check for Checker<'_> {}
 
 pub struct Origin<'a> {
-    archive: &'a Parcel,
+    archive: &'a Payload,
     sender: &'a Peer,
 }
 
@@ -42,19 +43,19 @@ impl Decode for Decoder<'_> {
     }
 
     fn node(&self) -> Result<Arc<Node>, BoxedError> {
-        self.sender.node().ok_or_else(|| BoxedError::new(Error::invalid("the rank has shut down")))
+        Node::of(self.sender).ok_or_else(|| BoxedError::new(Error::invalid("the rank has shut down")))
     }
 }
 
 /// Bytes that are known to be a valid archive of a `T`.
 pub(crate) struct Validated<T> {
-    pub bytes: Parcel,
+    pub bytes: Payload,
     archived: PhantomData<fn() -> T>,
 }
 
 impl<T: Data> Validated<T> {
     #[inline]
-    pub fn new(bytes: Parcel, limits: &Limits) -> Result<Self, Box<Error>> {
+    pub fn new(bytes: Payload, limits: &Limits) -> Result<Self, Box<Error>> {
         // rkyv refuses the depth that it is given.
         let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting.saturating_add(1)));
         match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
@@ -102,7 +103,7 @@ mod tests {
             let mut bytes = intact[..intact.len() - random.usize(..2) * random.usize(..intact.len())].to_vec();
             let index = random.usize(..bytes.len());
             bytes[index] = random.u8(..);
-            match Validated::<Sample>::new(Parcel::holding(aligned_copy(&bytes)), &Limits::default()) {
+            match Validated::<Sample>::new(Payload::holding(aligned_copy(&bytes)), &Limits::default()) {
                 Ok(archive) => assert!(archive.get().iter().all(|entry| str::from_utf8(entry.0.as_bytes()).is_ok())),
                 Err(error) => refused += usize::from(matches!(*error, Error::Malformed { .. })),
             }

@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use conga_actors::lanes::Body;
-use conga_actors::memory::Pooled;
-use conga_actors::{Node, Peer};
+use conga_actors::Node;
+use conga_actors::messages::Peer;
 use conga_core::limits::SLICE_BYTES;
+use conga_transport::Body;
+use conga_transport::memory::Pooled;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
 use rkyv::ser::allocator::{Arena, ArenaHandle};
 use rkyv::ser::{Allocator, Positional, Serializer, Writer};

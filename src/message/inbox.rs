@@ -13,10 +13,11 @@ use actix::{
     ActorContext, ActorFuture, ActorFutureExt, ActorState, Addr, AsyncContext, Context, Handler, ResponseActFuture,
     ResponseFuture,
 };
-use conga_actors::lanes::Body;
 use conga_actors::messages::{Letter, Mailbox, Next, Scope};
-use conga_actors::{Node, panic_text, waits};
+use conga_actors::{Node, panic_text};
 use conga_core::wire::Refusal;
+use conga_transport::Body;
+use conga_transport::waits;
 use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -107,7 +108,9 @@ pub(crate) fn start_after<A: RemoteActor>(
     /// actix's own default.
     const LOCAL_MAILBOX: usize = 16;
     let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
-    node.arbiter().spawn_fn(move || drop(actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox))));
+    node.messenger
+        .arbiter
+        .spawn_fn(move || drop(actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox))));
     Addr::new(address)
 }
 
@@ -150,9 +153,9 @@ where
         Ok(archive) => Incoming::<M> { archive, receipt },
         Err(error) => return letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
     };
-    let (peer, start) = (letter.peer(), letter.peer().meter.start());
+    let (peer, start) = (letter.peer(), letter.peer().tracer.as_ref().map_or(0, |_| conga_transport::clock()));
     let handled = catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context)));
-    if let Some(tracer) = &peer.meter.tracer {
+    if let Some(tracer) = &peer.tracer {
         tracer.handled(start, A::NAME, M::NAME, peer.id);
     }
     let mut response = match handled {

@@ -4,9 +4,9 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
-use conga_actors::Peer;
-use conga_actors::lanes::{Body, Parcel};
+use conga_actors::messages::Peer;
 use conga_actors::messages::Receipt;
+use conga_transport::{Body, Payload};
 
 use super::decode::Validated;
 use super::{Data, Message, Outgoing};
@@ -67,7 +67,7 @@ pub struct Reply<T> {
 
 impl<T: Data> Reply<T> {
     #[inline]
-    pub(crate) fn new(bytes: Parcel, sender: Arc<Peer>) -> Result<Self> {
+    pub(crate) fn new(bytes: Payload, sender: Arc<Peer>) -> Result<Self> {
         Ok(Self { archive: Validated::new(bytes, &sender.limits).map_err(|error| *error)?, sender })
     }
 

@@ -14,9 +14,9 @@ mod stack;
 
 use actix::{Actor, Context, Handler};
 pub use attachment::{ArchivedAttachment, Attachment};
-use conga_actors::Peer;
-use conga_actors::lanes::Body;
 use conga_actors::messages::Letter;
+use conga_actors::messages::Peer;
+use conga_transport::Body;
 pub use incoming::{Incoming, Reply};
 use rkyv::bytecheck::CheckBytes;
 use rkyv::{Archive, Deserialize, Serialize};

@@ -6,9 +6,10 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use conga_actors::Node;
-use conga_actors::scheduler::{Answer, Request};
-use conga_actors::waits::Timer;
+use conga_actors::messages::Request;
+use conga_actors::scheduler::Answer;
 use conga_core::NodeId;
+use conga_transport::waits::Timer;
 
 use super::relay::{ID, Miss, Recipient, Relay, Relayer};
 use crate::{Error, Outgoing, Priority, Remote, RemoteActor, Reply, Result};
@@ -79,7 +80,7 @@ impl Branches {
                 }
             }
             if is_withdrawn {
-                conga_actors::alert!("{}", branch.recipients[0].address().withdrawal());
+                conga_transport::alert!("{}", branch.recipients[0].address().withdrawal());
             } else {
                 open.push(Branch { timer: Timer::default(), ..branch });
             }
@@ -89,7 +90,7 @@ impl Branches {
             return;
         }
         let rest = Self { node: node.clone(), priority, open, misses: Vec::new(), attended: None };
-        self.node.arbiter().spawn(async move {
+        self.node.messenger.arbiter.spawn(async move {
             report(&node, priority, message, rest.await);
             drop(detours);
         });

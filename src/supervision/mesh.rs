@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
-use conga_actors::scheduler::Admission;
+use conga_actors::messages::Admission;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
 

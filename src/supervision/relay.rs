@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use actix::{Actor, Context, Handler, ResponseFuture};
 use conga_actors::Node;
-use conga_actors::lanes::Body;
 use conga_actors::messages::Registry;
 use conga_actors::scheduler::{Address, Envelope, MessageType};
 use conga_core::NodeId;
 use conga_core::credit::message_cost;
 use conga_core::limits::FLOW_CREDIT;
+use conga_transport::Body;
 use futures::FutureExt;
 use futures::future::{join, join_all};
 
@@ -81,7 +81,7 @@ impl Actor for Relayer {
 conga::remote!(Relayer: Relay);
 
 pub(crate) fn start(node: &Arc<Node>) {
-    let (mailbox, its_node) = (Registry::register_as(node, ID, Relayer::NAME), node.clone());
+    let (mailbox, its_node) = (Registry::register_as(&node.messenger, ID, Relayer::NAME), node.clone());
     inbox::start(node, Inbox { mailbox, owns_actor: true }, |_| Relayer { node: its_node, unfinished: Rc::default() });
 }
 

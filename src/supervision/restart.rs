@@ -69,7 +69,7 @@ pub(super) fn supervise<A: RemoteActor>(
     restart: Restart,
     create: Create<A>,
 ) -> Result<u64> {
-    let mailbox = Registry::register(node, name, A::NAME)?;
+    let mailbox = Registry::register(&node.messenger, name, A::NAME)?;
     let id = mailbox.id;
     start(node, mailbox, Record(restart, VecDeque::new()), create, Duration::ZERO);
     Ok(id)
@@ -90,10 +90,10 @@ fn start<A: RemoteActor>(
         let Restart { most, within, delay, .. } = record.0;
         if !record.admit(Instant::now()) {
             let (rank, name) = (node.id().0, &ended.name);
-            conga_actors::alert!(
+            conga_transport::alert!(
                 "actor {name:?} on rank {rank} ended again after {most} restarts in {within:?}, and stays gone"
             );
-        } else if let Some(next) = Registry::succeed(&node, ended) {
+        } else if let Some(next) = Registry::succeed(&node.messenger, ended) {
             start(&node, next, record, again, delay);
         }
     });

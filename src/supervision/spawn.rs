@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use actix::{Actor, Context, Handler};
-use conga_actors::lanes::Parcel;
+use conga_transport::Payload;
 
 use super::mesh::all_or_first_error;
 use super::restart::supervise;
@@ -67,7 +67,7 @@ fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
     }
     let (node, its_rank) = (rank.node(), rank.clone());
     let arguments = Validated::<A::Arguments>::new(
-        Parcel::holding(conga_core::wire::aligned_copy(&request.arguments)),
+        Payload::holding(conga_core::wire::aligned_copy(&request.arguments)),
         node.limits(),
     )
     .map_err(|error| *error)?;
@@ -79,7 +79,7 @@ fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
     loop {
         return Ok(match supervise(node, &request.name, A::RESTART, create.clone()) {
             Ok(id) => Started::Actor { id, type_name: A::NAME.into() },
-            Err(Error::NameTaken { .. }) if request.reuse => match node.registry.named(&request.name) {
+            Err(Error::NameTaken { .. }) if request.reuse => match node.messenger.registry.named(&request.name) {
                 Some(found) => Started::Actor { id: found.id, type_name: found.type_name },
                 // It has just stopped, on another thread.
                 None => continue,

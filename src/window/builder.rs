@@ -116,7 +116,7 @@ impl<T: Element, K> WindowBuilder<T, K> {
     /// opened in any order. If it fails, so do the other ranks' calls that wait for this part.
     pub fn open(self) -> Result<Window<T, K>> {
         let (node, group) = (self.node.clone(), self.group.clone());
-        Opened::open(&node, self.checked()?).map(|window| Window::new(window, group))
+        Opened::open(&node.windows, self.checked()?).map(|window| Window::new(window, group))
     }
 
     /// As [`open`](Self::open), with this rank's elements on a GPU, which applies every operation on them.
@@ -125,7 +125,7 @@ impl<T: Element, K> WindowBuilder<T, K> {
     /// Dropping the future makes the opening fail.
     pub async fn open_on(self, device: &Device) -> Result<Window<T, K>> {
         let (node, group) = (self.node.clone(), self.group.clone());
-        Opened::open_on(&node, self.checked()?, node.devices.get(device.ordinal())?)
+        Opened::open_on(&node.windows, self.checked()?, node.devices.get(device.ordinal())?)
             .await
             .map(|window| Window::new(window, group))
     }

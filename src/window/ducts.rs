@@ -69,7 +69,7 @@ impl Group {
             let bytes = shape.bytes().saturating_mul(wiring.writers.len() + wiring.readers.len()) as u64;
             let blueprint =
                 Blueprint { kind: description, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).blueprint() };
-            Ok((Opened::open(self.node(), blueprint)?, wiring))
+            Ok((Opened::open(&self.node().windows, blueprint)?, wiring))
         });
         async move {
             let (window, wiring) = opened?;

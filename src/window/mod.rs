@@ -107,7 +107,7 @@ impl<T: Element, K> Window<T, K> {
 
     fn own(&self, offset: u64, bytes: u64) -> GlobalPtr<T> {
         let window = &self.access.window;
-        GlobalPtr::within(window, window.node.id().index(), window.part.is_on_device(), [offset, bytes])
+        GlobalPtr::within(window, window.me().index(), window.part.is_on_device(), [offset, bytes])
     }
 
     /// The regions that this rank acquired for `peer`, in the order in which it did.
@@ -136,8 +136,8 @@ impl<T: Element, K> Window<T, K> {
         Ok(part.regions.iter().map(|region| GlobalPtr::within(window, rank, part.on_device, *region)).collect())
     }
 
-    /// The same window, with the operations made through this handle sent at `priority`. Small `Bulk` ones wait up
-    /// to 2 ms for a fuller batch. Nothing is reordered: a more urgent one takes those before it along.
+    /// The same window, with the operations made through this handle sent at `priority`. Small `Bulk` ones wait for
+    /// a fuller batch while earlier ones are on their way. Nothing is reordered: a more urgent one takes those before it along.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         Self { access: self.access.like(priority, None), ..self.clone() }
@@ -213,7 +213,7 @@ impl<T: Element, K> Window<T, K> {
             part.id.generation,
             part.kind,
             ranks.join(", "),
-            window.node.id().0,
+            window.me().0,
             part.bytes / size,
         );
         for (rank, route) in window.routes() {

@@ -31,7 +31,7 @@ pub struct GlobalPtr<T> {
 
 impl<T> GlobalPtr<T> {
     pub(super) fn within(window: &Opened, rank: usize, on_device: bool, bytes: [u64; 2]) -> Self {
-        let (WindowId { name, generation }, is_local) = (window.part.id, rank == window.node.id().index());
+        let (WindowId { name, generation }, is_local) = (window.part.id, rank == window.me().index());
         Self { name, offset: 0, len: 0, generation, rank: rank as u16, is_local, on_device, element: PhantomData }
             .at_bytes(bytes)
     }

@@ -63,10 +63,11 @@ fn looking_up_and_spawning_on_all_name_the_rank_that_is_late() {
 #[test]
 fn a_deadline_passes_while_the_ranks_thread_is_blocked() {
     on_each([Config::new()], 2, async |rank| {
-        let (log, world) = (next_log(&rank).await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
         if rank.id() == 1 {
             return rank.world().agree(true).await.map(drop);
         }
+        rank.spawn("log", Log::default())?;
+        let (log, world) = (rank.lookup::<Log>(0, "log").await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
         let calls = async move {
             assert_late(log.ask(&Read).await, &["`Read`"]);
             assert_late(world.lookup_all::<Log>("log").await, &["looking up"]);

@@ -93,7 +93,7 @@ fn a_blocking_call_gives_its_slice_back_by_its_deadline_although_the_reader_is_h
     let worlds = [0, 1].map(|id| conga::blocking::Group::from(ranks[id].world().clone()));
     std::thread::scope(|scope| worlds.iter().for_each(|world| drop(scope.spawn(|| world.barrier().unwrap()))));
     let (release, released) = std::sync::mpsc::channel::<()>();
-    conga::__private::node(&ranks[1]).arbiter().spawn_fn(move || _ = released.recv());
+    conga::__private::node(&ranks[1]).messenger.arbiter.spawn_fn(move || _ = released.recv());
 
     let (hurried, mut elements) =
         (conga::blocking::Group::from(ranks[0].world().with_deadline(Duration::from_millis(50))), vec![1u32; LEN]);

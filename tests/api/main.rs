@@ -23,6 +23,7 @@ mod message_growth;
 mod messages;
 mod operations;
 mod priorities;
+mod progress;
 mod recovery;
 mod repeats;
 mod same_bits;

@@ -51,7 +51,7 @@ fn those_costs_do_change_the_algorithm_where_it_is_free() {
     let chosen = |costs| {
         let names = Config::new().measure(false).costs(costs).local(5, async |rank| {
             let node = conga::__private::node(&rank);
-            let chosen = node.groups.world.model(node).choose(Collective::AllReduce, 4 * 70_001, Order::Any, false);
+            let chosen = node.groups.world.model().choose(Collective::AllReduce, 4 * 70_001, Order::Any, false);
             Ok(format!("{:?}", chosen?))
         });
         names.unwrap().remove(0)

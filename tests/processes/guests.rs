@@ -95,7 +95,7 @@ fn a_link_waits_while_the_user_has_too_many_files_in_flight() {
 fn idle_callers_without_the_key_do_not_stop_a_job() {
     const CALLERS: usize = 1100;
     let rank = as_rank(async |rank: Rank| {
-        let doors = conga::__private::node(&rank).directory()[0].data.clone();
+        let doors = conga::__private::node(&rank).peers[0].data.clone();
         println!("at {} conga-{:032x}", doors.tcp_port.unwrap_or(0), doors.socket.unwrap_or(0));
         while !std::fs::exists(std::env::var_os("CALLED").unwrap()).unwrap() {
             tokio::time::sleep(Duration::from_millis(10)).await;

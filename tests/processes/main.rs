@@ -14,6 +14,7 @@ mod identity;
 mod joining;
 mod large;
 mod launcher;
+mod links;
 mod loans;
 mod namespaces;
 mod networks;

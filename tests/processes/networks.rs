@@ -259,7 +259,7 @@ fn clones_of_one_machine_are_two_hosts() {
 #[ignore = "needs root and cgroup namespaces"]
 fn a_cpu_quota_counts_as_fewer_cpus() {
     let rank = as_rank(async |rank: Rank| {
-        println!("ranks per CPU: {}", conga::__private::node(&rank).directory()[0].crowding);
+        println!("ranks per CPU: {}", conga::__private::node(&rank).peers[0].crowding);
         Ok(())
     });
     // The files of both versions, which set nothing.

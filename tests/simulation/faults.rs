@@ -30,15 +30,13 @@ enum Fault {
     },
     /// Between these ranks and the others. With none, it heals.
     Partition(Vec<usize>),
-    Reset(Vec<usize>),
+    /// Their connections to the others break, which each end finds out within this time.
+    Break(Vec<usize>, u64),
     Allocation {
         rank: usize,
         nth: usize,
     },
     Link {
-        rank: usize,
-    },
-    WindowLink {
         rank: usize,
     },
     Applicant {
@@ -160,6 +158,16 @@ impl Dice<'_> {
         (0..count).map(crash).collect()
     }
 
+    /// Resets and stalls, some of which hit the connections that replace the first.
+    fn breaks(&mut self) -> Script {
+        let mut script = vec![(self.any_moment(), Fault::Break(self.some_ranks(), 0))];
+        for _ in 0..self.random.usize(..4) {
+            let found_within = if self.random.bool() { 0 } else { self.silence / 2 };
+            script.push((Moment::Later(self.random.u64(..150)), Fault::Break(self.some_ranks(), found_within)));
+        }
+        script
+    }
+
     fn kill_once_shrunk(&mut self) -> Script {
         let rank = self.rank(0);
         vec![(Moment::Shrunk { rank }, Fault::Crash { rank, is_killed: true })]
@@ -235,12 +243,12 @@ impl Faults {
                 let heals_after = dice.random.bool().then_some(dice.silence..3 * dice.silence);
                 vec![dice.partition(apart, heals_after), dice.kill_once_shrunk()]
             }
-            17 => vec![vec![(dice.any_moment(), Fault::Reset(dice.some_ranks()))]],
+            17 => vec![dice.breaks(), dice.crashes()],
             18 => {
                 // Membership's path is cut as well.
                 let apart = dice.some_ranks();
                 let mut script = dice.partition(apart.clone(), Some(0..noticed.end));
-                script.insert(1, (Moment::Later(0), Fault::Reset(apart)));
+                script.insert(1, (Moment::Later(0), Fault::Break(apart, 0)));
                 vec![script]
             }
             19 => vec![dice.on_a_rank(|rank, _| Fault::Link { rank })],
@@ -271,7 +279,7 @@ impl Faults {
             0 | 1 => dice.on_a_rank(|rank, random| Fault::Stop { rank, time: random.u64(unnoticed) }),
             2 => dice.on_a_rank(|rank, random| Fault::Block { rank, time: random.u64(long) }),
             3 | 4 => dice.on_a_rank(|rank, random| Fault::Allocation { rank, nth: random.usize(1..5) }),
-            5 => dice.on_a_rank(|rank, _| Fault::WindowLink { rank }),
+            5 | 7 | 8 => dice.breaks(),
             6 => return self.limits = dice.random.choice(["scratch=8KiB", "staging=8KiB", "user=40KiB"]).unwrap(),
             _ => return,
         };
@@ -299,10 +307,9 @@ impl Faults {
                         Fault::StopInLoan { rank, touch, others } => job.stop_in_loan(rank, touch, others),
                         Fault::Block { rank, time } => job.block(rank, Duration::from_millis(time)),
                         Fault::Partition(ranks) => job.partition(&ranks),
-                        Fault::Reset(ranks) => job.reset(&ranks),
+                        Fault::Break(ranks, time) => job.break_connections(&ranks, Duration::from_millis(time)),
                         Fault::Allocation { rank, nth } => job.fail_allocation(rank, nth),
                         Fault::Link { rank } => job.fail_link(rank),
-                        Fault::WindowLink { rank } => job.fail_window_link(rank),
                         Fault::Applicant { rank, host } => job.apply(rank, host),
                     }
                 }
@@ -320,14 +327,6 @@ impl Faults {
 
     pub fn stops_in_loan(&self, touch: Touch) -> bool {
         self.any(|fault| matches!(fault, Fault::StopInLoan { touch: own, .. } if *own == touch))
-    }
-
-    pub fn has_long_partition(&self) -> bool {
-        (self.is_chaotic || !self.apart.is_empty()) && self.any(|fault| matches!(fault, Fault::Partition(_)))
-    }
-
-    pub fn fails_window_link(&self) -> bool {
-        self.any(|fault| matches!(fault, Fault::WindowLink { .. }))
     }
 
     /// Whether it must take every step: it stays with a majority, or with half and the first rank. A newcomer has a

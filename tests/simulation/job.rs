@@ -82,7 +82,7 @@ impl Plan {
         })
     }
 
-    fn settings(&self) -> conga_actors::Settings {
+    fn settings(&self) -> conga_transport::Settings {
         // Small frames take one network lane and large ones the other, so they overtake each other.
         let config = Config::new().costs(&format!("quic=1us+1GB/s, tls=3us+2GB/s, {}", self.costs));
         let config = config.memory(&format!("{}, {}", self.queues, self.faults.limits)).timeout(Some(self.silence));

@@ -138,10 +138,11 @@ impl Program {
                 faults.lacks_memory() || (0..self.rank.size()).any(|id| !faults.must_finish(id))
             }
             Error::Unreceived { rank, .. } => self.record.unreceived.borrow().contains(&(*rank, self.id)),
+            // A neighbour sees that in the part before it hears why.
+            Error::Window { problem, .. } if problem.ends_with("has shut down") => {
+                (0..self.rank.size()).any(|id| problem.starts_with(&format!("rank {id} ")) && faults.may_blame(self.id, id))
+            }
             Error::OutOfMemory { .. } | Error::Window { .. } => faults.lacks_memory(),
-            // Membership leaves a neighbour to its watchers, so a dial may run out of time first.
-            Error::System { problem } if problem.contains("accepts no link") => faults.has_long_partition(),
-            Error::System { problem } => faults.fails_window_link() && problem.contains("Too many open files"),
             _ => false,
         };
         self.require(is_fair, || format!("met this: {error}"));

@@ -64,7 +64,6 @@ impl Step {
                 let faults = &program.plan.faults;
                 let has_cause = match self {
                     Self::Commit(Work::Collective(call)) => call.may_fail(),
-                    Self::Commit(Work::Window) => faults.fails_window_link(),
                     _ => false,
                 };
                 program.require(has_cause || faults.lacks_memory(), || format!("failed in {self:?}: {error}"));

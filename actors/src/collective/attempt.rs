@@ -8,12 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::engine::Engine;
 use super::planner::remember;
-use super::replay::{Reached, Replay, Scene};
+use super::replay::{Reached, Replay, ReplayContext};
 use super::run::Site;
 use super::{Algorithm, Call, Group, Options, Request};
-use crate::Node;
-use crate::lanes::NETWORK_TURNS;
-use crate::poller::with_lookout;
+use conga_transport::turns::Turn;
 
 const MOST_REPLAYS: usize = 256;
 /// Replays give the thread's other tasks a turn after this many calls and KiB, which take some 20 µs back to back.
@@ -31,8 +29,8 @@ pub(super) struct Replays {
 }
 
 pub enum Attempt<'a> {
-    /// With the turns that the thread's other tasks get before the caller goes on.
-    Finished(u8),
+    /// With who runs before the caller goes on.
+    Finished(Turn),
     Unfinished(Rest<'a>),
 }
 
@@ -48,12 +46,12 @@ impl Group {
     /// Calls that are alike in `arguments` and `options` must be alike in everything but their buffers' contents.
     pub fn attempt<'a>(
         self: &'a Arc<Self>,
-        node: &Node,
         arguments: [u64; 2],
         options: &Options,
         input: &[u8],
         output: &mut [u8],
     ) -> Attempt<'a> {
+        let services = &*self.services;
         let settings = options.priority.map_or(0, |class| class as u64 + 1) << 1 | u64::from(options.reproducible);
         let key = [arguments[0], arguments[1], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
         let mut guard = self.engine.lock();
@@ -72,23 +70,25 @@ impl Group {
         if ledger.observe(number, members.my_node(), replay.call).is_err() {
             return Attempt::Unfinished(self.afresh());
         }
-        self.enter(node, replay.call.collective, number, number);
+        self.enter(replay.call.collective, number, number);
         replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
         let scratch = bytemuck::cast_slice_mut(&mut replays.scratch);
-        let (played, reached) = with_lookout(node, |lookout| {
-            let reached = Reached::default();
-            let mut scene = Scene { exchange, lookout, group, number, input, output, scratch, reached };
-            (replay.play(&mut scene), scene.reached)
-        });
+        let (played, reached) = {
+            let (lookout, reached) = (services.worker.lookout(), Reached::default());
+            let mut context = ReplayContext { exchange, lookout, group, number, input, output, scratch, reached };
+            (replay.play(&mut context), context.reached)
+        };
         if played.is_none() {
             return Attempt::Unfinished(Rest { group: self, begun: Some((guard, reached)), key: None });
         }
         (*calls, *current) = (number, number);
-        let turns = if reached.used_network { NETWORK_TURNS } else { (replays.since_turn >= TURN).into() };
-        if turns > 0 {
+        let is_long = replays.since_turn >= TURN;
+        if is_long {
             replays.since_turn = 0;
         }
-        Attempt::Finished(turns)
+        drop(guard);
+        services.worker.flush();
+        Attempt::Finished(services.worker.turn_due(is_long))
     }
 
     /// For a call that is not attempted.
@@ -99,22 +99,17 @@ impl Group {
 }
 
 impl Rest<'_> {
-    pub fn run(
-        mut self,
-        node: &Node,
-        (call, request): (Signature, Result<Request>),
-        options: &Options,
-    ) -> Result<Call> {
+    pub fn run(mut self, (call, request): (Signature, Result<Request>), options: &Options) -> Result<Call> {
         let (group, begun) = (self.group, self.begun.take());
         let (mut engine, reached) = begun.map_or_else(|| (group.engine.lock(), None), |(lock, to)| (lock, Some(to)));
-        group.enter(node, call.collective, engine.calls + 1, engine.calls + 1);
-        let number = engine.call(node, call, request, options, None);
+        group.enter(call.collective, engine.calls + 1, engine.calls + 1);
+        let number = engine.call(&group.services, call, request, options, None);
         match (&number, reached, self.key) {
             (Ok(_), Some(reached), _) => engine.resume(reached),
             (Ok(_), None, Some(key)) => engine.learn(key),
             _ => {}
         }
-        group.go_on(node, engine, number)
+        group.go_on(engine, number)
     }
 }
 
@@ -151,7 +146,6 @@ impl Engine {
         }
         let (run, channel) = (&mut self.queue[0], &mut self.channels[0]);
         (channel.sends, channel.folds_begun, channel.folds_done) = (reached.sends, reached.folds, reached.folds);
-        run.used_network = reached.used_network;
         if let (Site::Host(host), 1..) = (&mut run.site, reached.folds)
             && let Some(scratch) = host.scratch.as_deref_mut()
         {

@@ -7,8 +7,8 @@ use conga_core::wire::{Form, PieceId, Priority};
 use conga_kernels::device::Span;
 
 use super::exchange::{Due, Exchange, Pair};
-use crate::Peer;
-use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
+use conga_transport::Body;
+use conga_transport::Link;
 
 /// A piece that is ready to go.
 pub(super) struct Offer<'a> {
@@ -29,12 +29,10 @@ impl<'a> Offer<'a> {
     }
 }
 
-/// A piece that its receiver will confirm.
+/// A loan that its receiver will confirm. It reads the chunk itself until then, unless there is a snapshot.
 struct Unconfirmed {
     send: usize,
     total: u64,
-    /// The receiver reads this rank's memory until then: the chunk itself, unless there is a snapshot.
-    lent: bool,
     writable: bool,
     snapshot: Option<Span>,
 }
@@ -73,15 +71,13 @@ impl Channel {
 
     /// Makes the plan's next send.
     #[inline]
-    pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, slices: usize, offer: Offer<'_>) {
+    pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, offer: Offer<'_>) {
         let Offer { form, body, route, snapshot, writable } = offer;
-        // A network lane needs this thread until its data has left, so a call ends only once it has arrived.
-        let slow = !pair.peer.shares_memory() && self.slice + CHANNELS >= slices && body.len() > FIRE_AND_FORGET_BYTES;
-        let lent = !matches!(form, Form::Data | Form::Delivered);
-        if let Some(total) =
-            pair.send(PieceId { form, confirm: lent || slow, channel: self.index() as u8, ..id }, priority, body, route)
-        {
-            self.unconfirmed.push(Unconfirmed { send: self.sends, total, lent, writable, snapshot });
+        let is_lent = !matches!(form, Form::Data | Form::Delivered);
+        let id = PieceId { form, confirm: is_lent, channel: self.index() as u8, ..id };
+        let total = pair.send(id, priority, body, route.into());
+        if is_lent {
+            self.unconfirmed.push(Unconfirmed { send: self.sends, total, writable, snapshot });
         }
         self.sends += 1;
     }
@@ -90,10 +86,7 @@ impl Channel {
     #[inline]
     pub fn may_overwrite(&self, fold: &Fold, plan: &Plan, exchange: &Exchange) -> bool {
         let blocks = |piece: &Unconfirmed| {
-            piece.lent
-                && piece.snapshot.is_none()
-                && fold.after_sends.contains(&piece.send)
-                && !self.is_taken(piece, plan, exchange)
+            piece.snapshot.is_none() && fold.after_sends.contains(&piece.send) && !self.is_taken(piece, plan, exchange)
         };
         fold.after_sends.last().is_none_or(|last| *last < self.sends) && !self.unconfirmed.iter().any(blocks)
     }
@@ -114,17 +107,19 @@ impl Channel {
     /// The device has finished the oldest fold.
     pub fn folded(&mut self, exchange: &mut Exchange) {
         self.folds_done += 1;
-        self.dues.pop_front().into_iter().flatten().for_each(|due| _ = exchange.settle(self.index(), due));
+        self.dues.pop_front().into_iter().flatten().for_each(|due| exchange.settle(self.index(), due));
     }
 
     /// The peers that have not confirmed what was lent to them for writing.
-    pub fn writers<'a>(&'a self, plan: &'a Plan, exchange: &'a Exchange) -> impl Iterator<Item = &'a Peer> {
+    pub fn writers<'a>(&'a self, plan: &'a Plan, exchange: &'a Exchange) -> impl Iterator<Item = &'a Link> {
         let open = self.unconfirmed.iter().filter(|piece| piece.writable && !self.is_taken(piece, plan, exchange));
         open.filter_map(|piece| Some(&*exchange.known(plan.sends[piece.send].to)?.peer))
     }
 
     #[inline]
     fn is_taken(&self, piece: &Unconfirmed, plan: &Plan, exchange: &Exchange) -> bool {
-        exchange.known(plan.sends[piece.send].to).is_some_and(|pair| pair.ways[self.index()].taken >= piece.total)
+        exchange
+            .known(plan.sends[piece.send].to)
+            .is_some_and(|pair| pair.ways[self.index()].credit.has_refunded(piece.total))
     }
 }

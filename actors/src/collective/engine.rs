@@ -19,8 +19,9 @@ use super::revoking::Ending;
 use super::run::{Progress, Rare, Run, Site};
 use super::watching::Countdown;
 use super::{Group, Members, Options, Request, Sequel};
-use crate::Node;
-use crate::trace::{What, clock};
+use crate::services::Services;
+use crate::trace::What;
+use conga_transport::clock;
 
 /// Boxed, since it changes hands several times within a microsecond.
 pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
@@ -49,8 +50,8 @@ pub(super) struct Engine {
 }
 
 impl Engine {
-    pub fn new(node: Weak<Node>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
-        let (exchange, planner) = (Exchange::new(node, members.clone()), Planner::new(group, members.clone()));
+    pub fn new(services: Arc<Services>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
+        let (exchange, planner) = (Exchange::new(services, members.clone()), Planner::new(group, members.clone()));
         let (queue, channels, pending, ledger, ending, rolls) = Default::default();
         Self {
             members,
@@ -73,7 +74,7 @@ impl Engine {
     /// Queues a call, and returns its number.
     pub fn call(
         &mut self,
-        node: &Node,
+        services: &Services,
         call: Signature,
         request: Result<Request>,
         options: &Options,
@@ -89,12 +90,12 @@ impl Engine {
         }
         // What is asked of the algorithm holds for the half that moves the user's data.
         let plain = sequel.is_some().then(|| Options { algorithm: None, ..options.clone() });
-        let run =
-            request.and_then(|request| self.planner.run(node, first, call, request, plain.as_ref().unwrap_or(options)));
+        let run = request
+            .and_then(|request| self.planner.run(services, first, call, request, plain.as_ref().unwrap_or(options)));
         let mut run = run.inspect_err(|error| self.fail(first, error.clone()))?;
         self.pending.open(first, sequel.is_some());
         if sequel.is_some() || options.deadline.is_some() {
-            let countdown = options.deadline.map(|deadline| Countdown::start(&node.waits, deadline, &self.alarm));
+            let countdown = options.deadline.map(|deadline| Countdown::start(&services.waits, deadline, &self.alarm));
             run.rare = Some(Box::new(Rare { sequel, options: options.clone(), countdown }));
         }
         self.queue.push_back(run);
@@ -134,7 +135,7 @@ impl Engine {
         let number = run.number;
         (self.current, self.ticks) = (number, 0);
         if let Some(tracer) = &run.tracer {
-            let (group, Signature { collective, count, .. }) = (self.members.clone(), run.call);
+            let (group, Signature { collective, count, .. }) = (self.members.title(), run.call);
             tracer.record(clock(), What::Began { group, collective, number, count });
         }
         self.ledger.advance(number);
@@ -148,7 +149,7 @@ impl Engine {
     #[inline]
     pub fn trace_end(&self, run: &Run, failure: Option<&Error>) {
         if let Some(tracer) = &run.tracer {
-            tracer.record(clock(), What::Ended { group: self.members.clone(), failure: failure.map(Error::to_string) });
+            tracer.record(clock(), What::Ended { group: self.members.title(), failure: failure.map(Error::to_string) });
         }
     }
 
@@ -158,8 +159,8 @@ impl Engine {
         if let Some(error) = self.failure(number, &call) {
             return self.resolve(number, Err(error.into()));
         }
-        let (node, rare) = (self.exchange.node(), first.rare.expect("it held the sequel"));
-        match request.and_then(|request| self.planner.run(&node, number, call, request, &rare.options)) {
+        let (services, rare) = (self.exchange.services.clone(), first.rare.expect("it held the sequel"));
+        match request.and_then(|request| self.planner.run(&services, number, call, request, &rare.options)) {
             Ok(run) => self.queue.push_front(Box::new(Run { rare: Some(rare), ..*run })),
             Err(error) => self.fail(number, error),
         }

@@ -7,8 +7,8 @@ use conga_core::{Error, Result, Revocation, Signature};
 
 use super::engine::Engine;
 use super::exchange::Piece;
-use crate::Peer;
-use crate::lanes::Body;
+use conga_transport::Body;
+use conga_transport::Link;
 
 pub(crate) enum Event {
     /// Its channel, and the piece with only the low half of its call's number. With a failure if its body was lost.
@@ -16,7 +16,7 @@ pub(crate) enum Event {
     /// A channel, and the cost of the pieces that were used on it.
     Taken(usize, u64),
     Probe(u64, Signature),
-    Roll(u64),
+    EntryProbe(u64),
     Present(u64),
     Revoke(u64, Box<Revocation>),
     NoGroup(Option<Box<Revocation>>),
@@ -25,7 +25,7 @@ pub(crate) enum Event {
 impl Event {
     /// Also gives its group, and its bytes if they are still in their lane.
     #[inline(always)]
-    pub fn piece<'a>(peer: &Peer, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
+    pub fn piece<'a>(peer: &Link, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
         let (PieceId { group, number, call, channel, form, confirm }, sent) =
             (PieceId::parse(header)?, header.len as usize);
         if form != Form::Data && !peer.shares_memory() {
@@ -65,16 +65,13 @@ impl Engine {
                 self.witness(from, piece.number, piece.call);
                 self.exchange.arrive(from, channel.into(), piece);
             }
-            Event::Taken(channel, cost) => {
-                let taken = &mut self.exchange.pair(from).ways[channel].taken;
-                *taken = taken.saturating_add(cost);
-            }
+            Event::Taken(channel, cost) => self.exchange.pair(from).ways[channel].credit.refund(cost),
             Event::Probe(number, call) => {
                 // From now on this peer hears of a revocation.
                 self.exchange.pair(from);
                 self.witness(from, number, call);
             }
-            Event::Roll(number) => self.answer_roll(from, number),
+            Event::EntryProbe(number) => self.answer_roll(from, number),
             Event::Present(number) => {
                 let entered = &mut self.exchange.pair(from).entered;
                 *entered = number.max(*entered);
@@ -85,7 +82,7 @@ impl Engine {
             }
             Event::NoGroup(cause) => {
                 let pair = self.exchange.pair(from);
-                pair.ways.iter_mut().for_each(|way| way.taken = u64::MAX);
+                pair.ways.iter().for_each(|way| way.credit.refund(u64::MAX));
                 // A partner in any call that it finished has been told from which call on it is gone.
                 if let (false, rank) = (pair.has_revoked, pair.peer.id.index()) {
                     self.revoke(self.current, cause.map_or(Revocation::Dropped { rank }, |cause| *cause));

@@ -4,7 +4,7 @@
 //! cost both returns credit and tells a lender which of its loans have ended.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
 use conga_core::memory::{MemoryFailure, Reservation};
@@ -14,8 +14,10 @@ use conga_core::{Error, Result, Signature};
 
 use super::Members;
 use crate::device::DeviceLoan;
-use crate::lanes::{Body, Parcel};
-use crate::{Node, Peer};
+use crate::services::Services;
+use conga_transport::Link;
+use conga_transport::{Body, Payload};
+use conga_transport::{CreditCounter, Via};
 
 pub(crate) struct Piece {
     pub number: u64,
@@ -23,7 +25,7 @@ pub(crate) struct Piece {
     pub form: Form,
     pub confirm: bool,
     /// `None` while it is still in its lane, where the engine tries to use it first.
-    pub body: Option<Parcel>,
+    pub body: Option<Payload>,
     pub charge: Option<Box<Reservation>>,
     /// The length of the body that was sent, even if it was lost.
     pub sent: usize,
@@ -31,9 +33,9 @@ pub(crate) struct Piece {
 
 impl Piece {
     #[inline(always)]
-    pub fn keep(&mut self, body: Body<'_>, peer: &Peer) -> Result<(), MemoryFailure> {
+    pub fn keep(&mut self, body: Body<'_>, peer: &Link) -> Result<(), MemoryFailure> {
         let (body, memory) =
-            Parcel::of(body).inspect_err(|_| self.body = Some(Parcel::empty())).map_err(|lost| *lost)?;
+            Payload::of(body).inspect_err(|_| self.body = Some(Payload::empty())).map_err(|lost| *lost)?;
         self.charge = body.held().map(|_| Box::new(peer.memory.queues.charge(memory, self.sent)));
         self.body = Some(body);
         Ok(())
@@ -80,7 +82,7 @@ pub(super) fn describe<T: bytemuck::Pod>(loan: T, room: &mut [u8]) -> Body<'_> {
 #[derive(Clone, Copy)]
 pub(super) struct Due {
     from: usize,
-    cost: u64,
+    cost: usize,
     confirm: bool,
 }
 
@@ -92,21 +94,19 @@ impl Due {
 }
 
 #[inline]
-fn cost(bytes: usize) -> u64 {
-    bytes.max(PIECE_OVERHEAD) as u64
+fn cost(bytes: usize) -> usize {
+    bytes.max(PIECE_OVERHEAD)
 }
 
 #[derive(Default)]
 pub(super) struct Way {
-    sent: u64,
-    pub taken: u64,
-    owed: u64,
+    pub credit: CreditCounter<CHANNEL_CREDIT>,
     /// Sorted by call, since calls of different priorities can overtake each other.
     pub arrived: VecDeque<Piece>,
 }
 
 pub(super) struct Pair {
-    pub peer: Arc<Peer>,
+    pub peer: Arc<Link>,
     pub ways: [Way; CHANNELS],
     /// The peer has been told that calls from this one on are revoked.
     pub told: u64,
@@ -125,64 +125,44 @@ impl Pair {
 
     #[inline]
     pub fn may_send(&self, channel: usize) -> bool {
-        let way = &self.ways[channel];
-        self.peer.want_link() && way.sent.saturating_sub(way.taken) < CHANNEL_CREDIT as u64
+        self.peer.want_open() && self.ways[channel].credit.has_room()
     }
 
     /// Sends a piece on the first channel, if the lane takes it at once.
     #[inline(always)]
     pub fn try_send(&mut self, header: Header, bytes: &[u8], route: Option<Route>) -> bool {
-        let sent = self.peer.drive(|outbox| outbox.try_write(header, &mut Body::Borrowed(bytes), route));
-        self.ways[0].sent += if sent { cost(bytes.len()) } else { 0 };
-        sent
+        let is_sent = self.peer.try_send(header, bytes, route.into());
+        self.ways[0].credit.spend(if is_sent { cost(bytes.len()) } else { 0 });
+        is_sent
     }
 
-    /// Returns the total that `taken` must reach, if the peer is to confirm this piece.
+    /// Returns the total that is refunded once the peer has used this piece.
     #[inline]
-    pub fn send(
-        &mut self,
-        mut id: PieceId,
-        priority: Priority,
-        mut body: Body<'_>,
-        route: Option<Route>,
-    ) -> Option<u64> {
-        id.group = self.group;
-        let way = &mut self.ways[usize::from(id.channel)];
-        way.sent += cost(body.len());
-        self.peer.drive(|outbox| {
-            if !outbox.try_write(id.header(priority), &mut body, route) {
-                // The call must not end while its data is queued: the user may then block the thread.
-                id.confirm = true;
-                outbox.send(id.header(priority), body, route);
-            }
-        });
-        id.confirm.then_some(way.sent)
+    pub fn send(&mut self, id: PieceId, priority: Priority, body: Body<'_>, via: Via) -> u64 {
+        let total = self.ways[usize::from(id.channel)].credit.spend(cost(body.len()));
+        self.peer.send_via(PieceId { group: self.group, ..id }.header(priority), body, via);
+        total
     }
 }
 
 pub(super) struct Exchange {
-    node: Weak<Node>,
+    pub services: Arc<Services>,
     members: Arc<Members>,
     /// By rank, for those that this one has dealt with.
     pairs: Vec<Option<Box<Pair>>>,
 }
 
 impl Exchange {
-    pub fn new(node: Weak<Node>, members: Arc<Members>) -> Self {
-        Self { node, pairs: members.nodes.iter().map(|_| None).collect(), members }
-    }
-
-    pub fn node(&self) -> Arc<Node> {
-        self.node.upgrade().expect("a group is used only through its node")
+    pub fn new(services: Arc<Services>, members: Arc<Members>) -> Self {
+        Self { services, pairs: members.nodes.iter().map(|_| None).collect(), members }
     }
 
     #[inline]
     pub fn pair(&mut self, rank: usize) -> &mut Pair {
         #[cold]
-        fn meet(node: &Weak<Node>, members: &Members, rank: usize) -> Box<Pair> {
-            let node = node.upgrade().expect("a group is used only through its node");
+        fn meet(services: &Services, members: &Members, rank: usize) -> Box<Pair> {
             Box::new(Pair {
-                peer: node.peer(members.nodes[rank].index()).expect("plans name members").clone(),
+                peer: services.link(members.nodes[rank].index()).expect("plans name members").clone(),
                 ways: Default::default(),
                 told: u64::MAX,
                 has_revoked: false,
@@ -190,7 +170,7 @@ impl Exchange {
                 group: members.id_at(rank),
             })
         }
-        self.pairs[rank].get_or_insert_with(|| meet(&self.node, &self.members, rank))
+        self.pairs[rank].get_or_insert_with(|| meet(&self.services, &self.members, rank))
     }
 
     #[inline]
@@ -228,7 +208,7 @@ impl Exchange {
 
     /// The next piece from a rank.
     #[inline]
-    pub fn front(&self, from: usize, channel: usize) -> Option<(&Peer, &Piece)> {
+    pub fn front(&self, from: usize, channel: usize) -> Option<(&Link, &Piece)> {
         let pair = self.known(from)?;
         Some((&pair.peer, pair.ways[channel].arrived.front()?))
     }
@@ -239,20 +219,15 @@ impl Exchange {
         Due::new(from, piece.sent, piece.confirm)
     }
 
-    /// Returns whether that sent a frame over a network.
     #[inline]
-    pub fn settle(&mut self, channel: usize, due: Due) -> bool {
+    pub fn settle(&mut self, channel: usize, due: Due) {
         let Pair { peer, ways, group, .. } = self.pair(due.from);
-        let owed = &mut ways[channel].owed;
-        *owed += due.cost;
-        let now = due.confirm || *owed >= CHANNEL_CREDIT as u64 / 4;
-        if now {
+        if let Some(refund) = ways[channel].credit.release(due.cost, due.confirm) {
             peer.send(
-                Header::new(Kind::Taken, Priority::Critical, (*group).into(), std::mem::take(owed), channel as u64),
+                Header::new(Kind::Taken, Priority::Critical, (*group).into(), refund, channel as u64),
                 Body::EMPTY,
             );
         }
-        now && !peer.shares_memory()
     }
 
     /// Throws away every piece that has arrived, which ends the senders' loans.

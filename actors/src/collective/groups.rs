@@ -16,16 +16,18 @@ use rustc_hash::FxHashMap;
 
 use super::{Event, Group, Members};
 use crate::journal::Journal;
-use crate::lanes::Body;
-use crate::seats::Seats;
-use crate::{Node, Peer};
+use crate::services::{News, PeerEvent, Services};
+use conga_transport::Body;
+use conga_transport::{Link, Worker};
 
 const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_FAILURES: usize = 256;
+/// Set in a group's number for Conga's own tagged sends on it, which no receive of the user's matches.
+pub const INTERNAL: u32 = 1 << 31;
 
 enum Entry {
     /// Other members may begin before this one knows who they are. Their credit bounds what waits here.
-    Forming(Vec<(Arc<Peer>, Event)>),
+    Forming(Vec<(Arc<Link>, Event)>),
     Formed(Arc<Group>),
 }
 
@@ -54,18 +56,34 @@ impl Turns {
         }
         self.waker.wake();
     }
+
+    fn give(self: Arc<Self>, worker: Arc<Worker>) -> impl Future<Output = ()> {
+        poll_fn(move |context| {
+            self.waker.take();
+            let paused = std::mem::take(&mut *self.paused.lock());
+            paused.iter().filter_map(Weak::upgrade).for_each(|group| group.take_turn());
+            self.waker.register(context.waker());
+            if !self.paused.lock().is_empty() {
+                worker.defer(context.waker());
+            }
+            Poll::Pending
+        })
+    }
 }
 
 pub struct Groups {
     pub world: Arc<Group>,
     table: Mutex<Table>,
+    pub(super) services: Arc<Services>,
     turns: Arc<Turns>,
+    /// Hears the number of each group that is gone.
+    on_end: Box<dyn Fn(u32) + Send + Sync>,
     pub(super) is_growing: AtomicBool,
 }
 
 /// A number for a group that is being formed.
 pub struct Forming {
-    node: Arc<Node>,
+    groups: Arc<Groups>,
     pub id: u32,
     all_of: Option<usize>,
 }
@@ -73,33 +91,33 @@ pub struct Forming {
 impl Groups {
     /// A newcomer's world is the group that it `joined`.
     pub(crate) fn start(
-        node: &Weak<Node>,
-        me: NodeId,
-        seats: &Seats,
+        services: Arc<Services>,
         joined: Option<(String, Vec<(NodeId, u32)>)>,
-    ) -> Self {
+        on_end: Box<dyn Fn(u32) + Send + Sync>,
+    ) -> (Arc<Self>, Recipient<News>) {
         let (name, (nodes, ids)): (_, (Vec<_>, _)) = match joined {
             Some((name, members)) => (name, members.into_iter().unzip()),
-            None => ("world".into(), ((0..seats.count() as u32).map(NodeId).collect(), Vec::new())),
+            None => ("world".into(), ((0..services.size() as u32).map(NodeId).collect(), Vec::new())),
         };
-        let (members, turns) = (Members::new(name, me, nodes.into(), ids, seats), Arc::<Turns>::default());
-        let world = Group::new(node.clone(), members.of_all(Some(seats.count())), turns.clone());
-        CollectiveActor { node: node.clone(), turns: turns.clone() }.start();
-        Self { world, table: Mutex::default(), turns, is_growing: false.into() }
+        let members =
+            Members::new(name, services.id(), nodes.into(), ids, &services.peers).of_all(Some(services.size()));
+        let turns = Arc::<Turns>::default();
+        services.worker.spawn(turns.clone().give(services.worker.clone()));
+        let groups = Arc::new_cyclic(|groups| {
+            let world = Group::new(services.clone(), groups.clone(), members, turns.clone());
+            Self { world, table: Mutex::default(), services, turns, on_end, is_growing: false.into() }
+        });
+        (groups.clone(), CollectiveActor(groups).start().recipient())
     }
 
-    pub fn reserve(node: &Arc<Node>) -> Result<Forming> {
-        let mut table = node.groups.table.lock();
+    pub fn reserve(self: &Arc<Self>) -> Result<Forming> {
+        let mut table = self.table.lock();
         // With that bit set, the last number is the calibration's.
-        conga_core::limits::check(
-            "groups in a rank's life",
-            crate::tagged::INTERNAL as usize - 2,
-            table.last_id as usize + 1,
-        )?;
+        conga_core::limits::check("groups in a rank's life", INTERNAL as usize - 2, table.last_id as usize + 1)?;
         table.last_id += 1;
         let id = table.last_id;
         table.entries.insert(id, Entry::Forming(Vec::new()));
-        Ok(Forming { node: node.clone(), id, all_of: None })
+        Ok(Forming { groups: self.clone(), id, all_of: None })
     }
 
     /// Besides the world.
@@ -129,7 +147,7 @@ impl Groups {
             group.explained.fetch_max(call, Relaxed);
             group.entered.load(Relaxed) >= call
         });
-        Whereabouts { entered, deeds: journal.recall(|id| Some(find(id)?.members.name.clone())) }
+        Whereabouts { entered, entries: journal.recall(|id| Some(find(id)?.members.name.clone())) }
     }
 
     pub(super) fn remove(&self, id: u32, failure: Option<Revocation>) {
@@ -143,20 +161,17 @@ impl Groups {
             None => return,
         }
         drop(table);
-        if let Some(node) = self.world.node.upgrade() {
-            node.windows.end_group(id);
-            node.transfers.end_group(id);
-        }
+        (self.on_end)(id);
     }
 
     #[inline]
-    pub(crate) fn deliver(&self, id: u32, peer: &Arc<Peer>, event: Event) {
+    pub(crate) fn deliver(&self, id: u32, peer: &Arc<Link>, event: Event) {
         self.deliver_with(id, peer, event, &[]);
     }
 
     /// `in_lane` is the body of a piece that has none yet.
     #[inline(always)]
-    pub(crate) fn deliver_with(&self, id: u32, peer: &Arc<Peer>, mut event: Event, in_lane: &[u8]) {
+    pub(crate) fn deliver_with(&self, id: u32, peer: &Arc<Link>, mut event: Event, in_lane: &[u8]) {
         if id == 0 {
             return self.world.handle_with(peer, event, in_lane);
         }
@@ -177,7 +192,7 @@ impl Groups {
     }
 
     /// The peer has dropped the group that it numbered `theirs`.
-    pub(crate) fn dropped_by(&self, peer: &Arc<Peer>, theirs: u32, cause: Option<Revocation>) {
+    pub(crate) fn dropped_by(&self, peer: &Arc<Link>, theirs: u32, cause: Option<Revocation>) {
         let is_it = |group: &&Arc<Group>| {
             group.members.rank_of(peer.id).is_some_and(|rank| group.members.id_at(rank) == theirs)
         };
@@ -185,10 +200,6 @@ impl Groups {
             .iter()
             .filter(is_it)
             .for_each(|group| group.handle(peer, Event::NoGroup(cause.clone().map(Box::new))));
-    }
-
-    pub(crate) fn lose(&self, id: NodeId, how: &Departure) {
-        self.all().iter().for_each(|group| group.lose(id, how));
     }
 
     /// This rank makes no more calls.
@@ -213,11 +224,6 @@ impl Groups {
         futures::future::join_all(groups.iter().map(|group| group.recall_loans(how))).await;
     }
 
-    /// A link has opened.
-    pub(crate) fn nudge(&self) {
-        self.all().iter().for_each(|group| group.drive(|_| ()));
-    }
-
     pub(crate) fn shut_down(&self, error: &Error) {
         self.all().iter().for_each(|group| group.shut_down(error));
         let entries = std::mem::take(&mut self.table.lock().entries);
@@ -226,7 +232,7 @@ impl Groups {
 }
 
 impl Table {
-    fn turn_away(&self, peer: &Peer, group: u32, event: &Event) {
+    fn turn_away(&self, peer: &Link, group: u32, event: &Event) {
         if matches!(event, Event::Piece(..) | Event::Probe(..)) {
             let cause = self.failures.iter().find(|(id, _)| *id == group).map(|(_, cause)| cause.clone());
             peer.control(Priority::Critical, &Control::NoGroup { group, cause });
@@ -243,16 +249,17 @@ impl Forming {
 
     /// `members` are each a rank and its number for the group, in the group's order. This rank is among them.
     pub fn form(self, name: String, members: impl IntoIterator<Item = (NodeId, u32)>) -> Result<Arc<Group>> {
-        let (node, (nodes, ids)): (_, (Vec<_>, Vec<_>)) = (&self.node, members.into_iter().unzip());
-        let members = Members::new(name, node.id(), nodes.into(), ids, node.directory()).of_all(self.all_of);
-        let group = Group::new(Arc::downgrade(node), members, node.groups.turns.clone());
+        let (Self { groups, .. }, (nodes, ids)): (_, (Vec<_>, Vec<_>)) = (&self, members.into_iter().unzip());
+        let services = &groups.services;
+        let members = Members::new(name, services.id(), nodes.into(), ids, &services.peers).of_all(self.all_of);
+        let group = Group::new(services.clone(), Arc::downgrade(groups), members, groups.turns.clone());
         // Locked throughout, so that no later frame or loss overtakes these.
-        let mut table = node.groups.table.lock();
-        node.check_running()?;
+        let mut table = groups.table.lock();
+        services.check_running()?;
         if let Some(Entry::Forming(parked)) = table.entries.insert(self.id, Entry::Formed(group.clone())) {
             parked.into_iter().for_each(|(peer, event)| group.handle(&peer, event));
         }
-        node.known_peers().for_each(|peer| peer.lost.get().into_iter().for_each(|how| group.lose(peer.id, how)));
+        services.peers.links().for_each(|peer| peer.lost.get().into_iter().for_each(|how| group.lose(peer.id, how)));
         if table.left {
             group.leave();
         }
@@ -262,7 +269,7 @@ impl Forming {
 
 impl Drop for Forming {
     fn drop(&mut self) {
-        let groups = &self.node.groups;
+        let groups = &self.groups;
         let unformed = matches!(groups.table.lock().entries.get(&self.id), Some(Entry::Forming(_)));
         if unformed {
             groups.remove(self.id, None);
@@ -270,31 +277,26 @@ impl Drop for Forming {
     }
 }
 
-struct CollectiveActor {
-    node: Weak<Node>,
-    turns: Arc<Turns>,
-}
+struct CollectiveActor(Arc<Groups>);
 
 impl Actor for CollectiveActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        context.run_interval(TICK, |actor, _| {
-            let groups = actor.node.upgrade().map(|node| node.groups.all());
-            groups
-                .into_iter()
-                .flatten()
-                .for_each(|group| group.drive(|engine| engine.tick(group.explained.load(Relaxed))));
+        context.run_interval(TICK, |Self(groups), _| {
+            groups.all().iter().for_each(|group| group.drive(|engine| engine.tick(group.explained.load(Relaxed))));
         });
-        let turns = self.turns.clone();
-        actix::spawn(poll_fn(move |context| {
-            turns.waker.register(context.waker());
-            let paused = std::mem::take(&mut *turns.paused.lock());
-            for group in paused.iter().filter_map(Weak::upgrade) {
-                group.keep_deadlines();
-                group.drive(|_| ());
-            }
-            Poll::<()>::Pending
-        }));
+    }
+}
+
+impl Handler<News> for CollectiveActor {
+    type Result = ();
+
+    fn handle(&mut self, News(link, event): News, _: &mut Context<Self>) {
+        match event {
+            PeerEvent::Opened => self.0.all().iter().for_each(|group| group.drive(|_| ())),
+            PeerEvent::Lost(how) => self.0.all().iter().for_each(|group| group.lose(link.id, &how)),
+            PeerEvent::Ended | PeerEvent::Released => {}
+        }
     }
 }

@@ -8,31 +8,34 @@ use conga_core::wire::{Member, Profile, decode, encode};
 use conga_core::{Error, NodeId, Result};
 
 use super::{Forming, Group, Groups, Members};
-use crate::Node;
 use crate::membership::Command;
+use conga_transport::Transport;
 
 /// A rank's one growth at a time.
 pub struct Growing {
-    node: Arc<Node>,
+    groups: Arc<Groups>,
     forming: Option<Forming>,
 }
 
 impl Growing {
-    pub fn begin(node: &Arc<Node>, group: &Members) -> Result<Self> {
-        if group.all_of != Some(node.size()) {
+    pub fn begin(groups: &Arc<Groups>, group: &Members) -> Result<Self> {
+        if group.all_of != Some(groups.services.size()) {
             let (name, rule) = (&group.name, "only the world can, or the group that it has since shrunk or grown into");
             return Err(Error::invalid(format!("group {name:?} cannot grow: {rule}")));
         }
-        let forming = Some(Groups::reserve(node)?);
-        match node.groups.is_growing.swap(true, SeqCst) {
-            false => Ok(Self { node: node.clone(), forming }),
+        let forming = Some(groups.reserve()?);
+        match groups.is_growing.swap(true, SeqCst) {
+            false => Ok(Self { groups: groups.clone(), forming }),
             true => Err(Error::invalid("another group is growing")),
         }
     }
 
     /// What this rank tells the others: its number for the new group, and who has asked it.
     pub fn wish(&self) -> Vec<u8> {
-        encode(&(self.forming.as_ref().map_or(0, |forming| forming.id), self.node.membership.lobby.waiting()))
+        encode(&(
+            self.forming.as_ref().map_or(0, |forming| forming.id),
+            self.groups.services.membership.lobby.waiting(),
+        ))
     }
 
     /// Given every member's wish, which all survivors must hold alike. `None` if nobody is waiting.
@@ -40,22 +43,22 @@ impl Growing {
         let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
         let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
         // The last growth's newcomers may not have left their lobbies yet.
-        let seated = || self.node.seats.members().take(group.all_of.unwrap_or(0));
+        let seated = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
         let is_new = |applicant: &Profile| seated().all(|member| member.lifeline != applicant.member.lifeline);
         let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
-        let (node, Some(first)) = (&self.node, group.all_of.filter(|_| !applicants.is_empty())) else {
+        let (services, Some(first)) = (&self.groups.services, group.all_of.filter(|_| !applicants.is_empty())) else {
             return Ok(None);
         };
         limits::check("ranks in a job", RANKS, first + applicants.len())?;
         for (id, applicant) in (first as u32..).map(NodeId).zip(applicants) {
-            node.seats.add(id, Arc::new(seat(node, &members, id, applicant)));
+            services.peers.add(id, Arc::new(seat(services, &members, id, applicant)));
             // To a newcomer, this is its world.
             members.push((id, 0));
         }
         let (name, size) = (format!("world/grown{first}"), first + members.len() - group.nodes.len());
-        let newcomers = (first..size).map(|rank| node.seats[rank].clone()).collect();
-        let costs = node.agreed_costs.lock().clone().unwrap_or_default().into();
-        node.membership.command(Command::Admit(
+        let newcomers = (first..size).map(|rank| services.peers[rank].clone()).collect();
+        let costs = services.agreed_costs.lock().clone().unwrap_or_default().into();
+        services.membership.command(Command::Admit(
             NodeId(first as u32),
             newcomers,
             (name.clone(), members.clone()),
@@ -66,12 +69,12 @@ impl Growing {
 }
 
 /// A newcomer gets the first free place on its host, and so the GPU of a rank that it replaces.
-fn seat(node: &Node, members: &[(NodeId, u32)], id: NodeId, Profile { member, cpus, .. }: Profile) -> Member {
+fn seat(transport: &Transport, members: &[(NodeId, u32)], id: NodeId, Profile { member, cpus, .. }: Profile) -> Member {
     let is_near = |other: &&Member| other.machine == member.machine;
-    let taken: Vec<_> = members.iter().map(|(id, _)| node.member(*id)).filter(is_near).collect();
+    let taken: Vec<_> = members.iter().map(|(id, _)| transport.member(*id)).filter(is_near).collect();
     let local_rank = (0..).find(|place| taken.iter().all(|other| other.local_rank != *place)).unwrap_or(0);
     Member {
-        host: node.seats.members().take(id.index()).find(is_near).map_or(id.0, |other| other.host),
+        host: transport.peers.members().take(id.index()).find(is_near).map_or(id.0, |other| other.host),
         crowding: (taken.len() + 1).div_ceil(cpus.len().max(1)) as u32,
         local_rank,
         ..member
@@ -80,6 +83,6 @@ fn seat(node: &Node, members: &[(NodeId, u32)], id: NodeId, Profile { member, cp
 
 impl Drop for Growing {
     fn drop(&mut self) {
-        self.node.groups.is_growing.store(false, SeqCst);
+        self.groups.is_growing.store(false, SeqCst);
     }
 }

@@ -7,8 +7,8 @@ use conga_core::algorithms::Placed;
 use conga_core::choreography::Shape;
 use rustc_hash::FxHashMap;
 
-use crate::Lane;
-use crate::seats::Seats;
+use conga_core::selection::Lane;
+use conga_transport::PeerTable;
 
 /// A name is a path of ancestors. One with more steps than this keeps only its first and its last few.
 const NAME_STEPS: usize = 8;
@@ -30,7 +30,7 @@ pub struct Members {
 }
 
 impl Members {
-    pub(super) fn new(name: String, me: NodeId, nodes: Arc<[NodeId]>, ids: Vec<u32>, directory: &Seats) -> Self {
+    pub(super) fn new(name: String, me: NodeId, nodes: Arc<[NodeId]>, ids: Vec<u32>, directory: &PeerTable) -> Self {
         let all = || nodes.iter().map(|id| (id, &directory[id.index()]));
         let apart = |id: &NodeId| conga_core::limits::RANKS as u32 + id.0;
         let shape =
@@ -73,6 +73,10 @@ impl Members {
     /// The same on every member, and on no other group of the job: its first member, with that one's number for it.
     pub fn identity(&self) -> u64 {
         u64::from(self.nodes[0].0) << 32 | u64::from(self.id_at(0))
+    }
+
+    pub(super) fn title(&self) -> (u64, String) {
+        (self.identity(), self.name.clone())
     }
 
     /// This rank's number in the job, by which errors name it.

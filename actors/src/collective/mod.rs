@@ -1,7 +1,9 @@
 //! The collective actor: the running choreographies of a rank's groups.
 //!
-//! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits
-//! for the actor. The actor takes over long work, a turn at a time, and watches for stalls and deadlines.
+//! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits for the actor.
+//! The worker takes over long work, a turn at a time. The actor watches for stalls, and revokes the groups of lost ranks.
+//!
+//! The table of groups is locked before a group's engine, and that before a link.
 
 mod attempt;
 mod channel;
@@ -25,7 +27,7 @@ use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 pub use attempt::{Attempt, Rest};
@@ -35,7 +37,7 @@ use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signa
 use engine::Engine;
 pub(crate) use event::Event;
 use groups::Turns;
-pub use groups::{Forming, Groups};
+pub use groups::{Forming, Groups, INTERNAL};
 pub use growing::Growing;
 pub use members::Members;
 use on_device::Finished;
@@ -47,11 +49,12 @@ use run::Run;
 use tokio::time::Instant;
 use watching::Alarm;
 
-use crate::journal::Deed;
-use crate::lanes::NETWORK_TURNS;
+use crate::journal::JournalEntry;
 use crate::membership::{Command, Entry};
-use crate::waits::Awaited;
-use crate::{Node, Peer};
+use crate::services::Services;
+use conga_transport::Link;
+use conga_transport::Wait;
+use conga_transport::waits::Awaited;
 
 /// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise leak.
 const RECALL_TIME: Duration = Duration::from_secs(1);
@@ -60,7 +63,8 @@ pub struct Group {
     pub members: Arc<Members>,
     engine: Mutex<Engine>,
     this: Weak<Self>,
-    node: Weak<Node>,
+    services: Arc<Services>,
+    groups: Weak<Groups>,
     turns: Arc<Turns>,
     alarm: Arc<Alarm>,
     /// The latest call that this rank has made, and the latest whose stall another rank is reporting.
@@ -70,16 +74,17 @@ pub struct Group {
 }
 
 impl Group {
-    fn new(node: Weak<Node>, members: Members, turns: Arc<Turns>) -> Arc<Self> {
+    fn new(services: Arc<Services>, groups: Weak<Groups>, members: Members, turns: Arc<Turns>) -> Arc<Self> {
         let members = Arc::new(members);
         Arc::new_cyclic(|this| {
             let alarm = Alarm::new(this.clone(), turns.clone());
-            let engine = Mutex::new(Engine::new(node.clone(), this.clone(), members.clone(), alarm.clone().into()));
+            let engine = Mutex::new(Engine::new(services.clone(), this.clone(), members.clone(), alarm.clone().into()));
             Self {
                 members,
                 engine,
                 this: this.clone(),
-                node,
+                services,
+                groups,
                 turns,
                 alarm,
                 entered: 0.into(),
@@ -106,65 +111,62 @@ impl Group {
         } else if engine.is_spent() {
             let failure = engine.first_notice();
             drop(engine);
-            self.node.upgrade().inspect(|node| node.groups.remove(self.members.id_at(self.members.me), failure));
+            self.groups.upgrade().inspect(|groups| groups.remove(self.members.id_at(self.members.me), failure));
         }
     }
 
     /// Starts the group's next call. If `request` is an error, the other ranks get it too.
     pub fn call(
         self: &Arc<Self>,
-        node: &Node,
         (call, request): (Signature, Result<Request>),
         options: &Options,
         sequel: Option<Sequel>,
     ) -> Result<Call> {
         let mut engine = self.engine.lock();
-        self.enter(node, call.collective, engine.calls + 1, engine.calls + 1 + u64::from(sequel.is_some()));
-        let number = engine.call(node, call, request, options, sequel);
-        self.go_on(node, engine, number)
+        self.enter(call.collective, engine.calls + 1, engine.calls + 1 + u64::from(sequel.is_some()));
+        let number = engine.call(&self.services, call, request, options, sequel);
+        self.go_on(engine, number)
     }
 
     /// Notes a call's first and last numbers, for whoever asks why it stalls.
     #[inline(always)]
-    fn enter(&self, node: &Node, collective: Collective, first: u64, last: u64) {
-        node.journal.note(Deed::Called(collective, self.members.id_at(self.members.me), first));
+    fn enter(&self, collective: Collective, first: u64, last: u64) {
+        self.services.journal.note(JournalEntry::Called(collective, self.members.id_at(self.members.me), first));
         self.entered.store(last, Relaxed);
     }
 
     #[inline(always)]
-    fn go_on(self: &Arc<Self>, node: &Node, mut engine: MutexGuard<'_, Engine>, call: Result<u64>) -> Result<Call> {
+    fn go_on(self: &Arc<Self>, mut engine: MutexGuard<'_, Engine>, call: Result<u64>) -> Result<Call> {
         let paused = engine.advance(&[]);
         self.rest(engine, paused);
-        node.signal.stir();
-        Ok(Call { group: self.clone(), number: Some(call?), finished: None })
+        Ok(Call { group: self.clone(), number: Some(call?), wait: Wait::Fresh })
     }
 
     /// Casts this rank's vote in the group's next agreement, and gives that one's number.
     pub fn agree(
         &self,
-        node: &Node,
         flags: u64,
         group: u32,
         awaited: Awaited,
     ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
         /// Ranks that choose algorithms by different costs would disagree on every call.
         const HAS_COSTS: u64 = 1 << 63;
-        let costs = node.agreed_costs.clone();
-        let flags = if costs.lock().is_some() { flags | HAS_COSTS } else { flags };
+        let services = self.services.clone();
+        let flags = if services.agreed_costs.lock().is_some() { flags | HAS_COSTS } else { flags };
         let (Members { name, nodes, .. }, number) = (&*self.members, self.agreements.fetch_add(1, Relaxed) + 1);
         let ((outcome, ended), topic) = (tokio::sync::oneshot::channel(), (self.members.identity(), number));
-        node.membership.command(Command::Agree(Entry {
+        services.membership.command(Command::Agree(Entry {
             topic,
             awaited,
             members: nodes.clone(),
             vote: Vote { flags, group },
             outcome,
         }));
-        let (group, rank) = (name.clone(), node.id().index());
+        let (group, rank) = (name.clone(), services.id().index());
         (number, async move {
             match ended.await.map_err(|_| Error::ShutDown { rank })? {
                 Outcome::Decided(decision) => {
-                    costs.lock().take_if(|_| decision.flags & HAS_COSTS == 0);
+                    services.agreed_costs.lock().take_if(|_| decision.flags & HAS_COSTS == 0);
                     Ok(Decision { flags: decision.flags & !HAS_COSTS, ..decision })
                 }
                 Outcome::NoQuorum { reached, of } => {
@@ -174,16 +176,16 @@ impl Group {
         })
     }
 
-    pub fn model(&self, node: &Node) -> Model {
-        *self.engine.lock().planner.model(node)
+    pub fn model(&self) -> Model {
+        *self.engine.lock().planner.model(&self.services)
     }
 
-    fn handle(&self, peer: &Peer, event: Event) {
+    fn handle(&self, peer: &Link, event: Event) {
         self.handle_with(peer, event, &[]);
     }
 
     #[inline(always)]
-    fn handle_with(&self, peer: &Peer, event: Event, in_lane: &[u8]) {
+    fn handle_with(&self, peer: &Link, event: Event, in_lane: &[u8]) {
         let Some(rank) = self.members.rank_of(peer.id) else { return };
         let (mut engine, channel) =
             (self.engine.lock(), if let Event::Piece(channel, ..) = event { channel } else { 0 });
@@ -256,8 +258,7 @@ impl Group {
 pub struct Call {
     group: Arc<Group>,
     number: Option<u64>,
-    /// The result, and how many turns the lanes' tasks still get before the user does.
-    finished: Option<(Box<Run>, u8)>,
+    wait: Wait,
 }
 
 pub struct Completed(Box<Run>);
@@ -278,21 +279,12 @@ impl Future for Call {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if let Some(number) = self.number {
-            if !self.group.engine.lock().has_ended(number) {
-                crate::poller::look_ahead();
-            }
-            let Poll::Ready(outcome) = self.group.engine.lock().poll(number, context.waker()) else {
-                self.group.alarm.listen(context.waker());
-                self.group.keep_deadlines();
-                return Poll::Pending;
-            };
-            self.number = None;
-            let run = outcome.map_err(|error| *error)?;
-            let turns = if run.used_network { NETWORK_TURNS } else { 0 };
-            self.finished = Some((run, turns));
-        }
-        crate::poller::after_turns(&mut self.finished, context).map(|run| Ok(Completed(run)))
+        let Self { group, number, wait } = &mut *self;
+        let awaited = number.expect("a call is not polled after its result");
+        ready!(wait.poll(&group.services.worker, context, || group.engine.lock().has_ended(awaited)));
+        let outcome = ready!(group.engine.lock().poll(awaited, context.waker()));
+        *number = None;
+        Poll::Ready(outcome.map(Completed).map_err(|error| *error))
     }
 }
 

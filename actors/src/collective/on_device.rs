@@ -16,10 +16,10 @@ use super::exchange::describe;
 use super::layout::{Region, stage};
 use super::run::{Ingredient, Task};
 use super::{Group, Operands, OwnOp};
-use crate::Peer;
 use crate::device::{Device, DeviceLoan, Input, Product, Work};
-use crate::lanes::Body;
-use crate::loan::{self, Lending, Unread};
+use conga_transport::Body;
+use conga_transport::Link;
+use conga_transport::loan::{self, Lending, Unread};
 
 /// What a finished task was for.
 pub(super) enum Finished {
@@ -94,7 +94,7 @@ impl OnDevice {
         &mut self,
         (operands, lending): (&Operands, &mut Lending),
         region: &Region,
-        peer: &Peer,
+        peer: &Link,
         send: &choreography::Send,
         channel: usize,
         room: &'a mut [u8],

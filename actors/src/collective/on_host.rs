@@ -18,10 +18,10 @@ use super::layout::{Region, stage};
 use super::request::guarded;
 use super::run::{Borrowings, Ingredient, Task};
 use super::{Operands, OwnOp};
-use crate::Peer;
-use crate::lanes::Body;
-use crate::loan::{self, Borrowing, Lending, Unread};
-use crate::memory::{Memories, Pooled};
+use conga_transport::Body;
+use conga_transport::Link;
+use conga_transport::loan::{self, Borrowing, Lending, Unread};
+use conga_transport::memory::{Memories, Pooled};
 
 /// An output of this size does not stay in a core's share of the caches.
 const UNCACHED_BYTES: usize = 8 << 20;
@@ -90,7 +90,7 @@ impl OnHost {
         &'a mut self,
         (operands, lending): (&'a Operands, &mut Lending),
         region: &Region,
-        peer: &Peer,
+        peer: &Link,
         send: &choreography::Send,
         room: &'a mut [u8],
     ) -> Offer<'a> {

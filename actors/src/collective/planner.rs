@@ -14,7 +14,7 @@ use super::on_host::OnHost;
 use super::request::{Kind, guarded};
 use super::run::{Run, Site};
 use super::{Algorithm, Group, Members, Options, Request};
-use crate::Node;
+use crate::services::Services;
 
 /// A call on more than this goes as Bulk.
 const REALTIME_BYTES: usize = 64 << 10;
@@ -62,16 +62,16 @@ impl Planner {
     }
 
     #[inline]
-    pub fn model(&mut self, node: &Node) -> &Model {
+    pub fn model(&mut self, services: &Services) -> &Model {
         self.model.get_or_insert_with(|| {
-            Model::new(self.members.placed, &node.agreed_costs.lock().clone().unwrap_or_default())
+            Model::new(self.members.placed, &services.agreed_costs.lock().clone().unwrap_or_default())
         })
     }
 
     #[inline(always)]
     pub fn run(
         &mut self,
-        node: &Node,
+        services: &Services,
         number: u64,
         mut call: Signature,
         request: Request,
@@ -96,16 +96,18 @@ impl Planner {
         (plan, call.algorithm) = match self.choices.get(&case) {
             Some(planned) => planned.clone(),
             None => {
-                let planned = self.choose(node, case, options.algorithm.as_ref())?;
+                let planned = self.choose(services, case, options.algorithm.as_ref())?;
                 remember(&mut self.choices, MOST_CHOICES, case, planned)
             }
         };
         let widens = collective.reduces() && request.fold.is_none();
         let layout =
-            Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(node).piece_bytes(on_device));
+            Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(services).piece_bytes(on_device));
         let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
-            None => Site::Host(OnHost { memory: node.memory.clone(), scratch: None, fold: request.fold }),
-            Some(ordinal) => Site::Device(OnDevice::new(node.devices.get(ordinal)?, self.group.clone(), request.fold)?),
+            None => Site::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
+            Some(ordinal) => {
+                Site::Device(OnDevice::new(services.devices.get(ordinal)?, self.group.clone(), request.fold)?)
+            }
         };
         let priority = options.priority.unwrap_or(match collective {
             Collective::Barrier => Priority::Critical,
@@ -130,14 +132,13 @@ impl Planner {
             priority,
             operands,
             site,
-            used_network: false,
             rare: None,
-            tracer: node.tracer.clone(),
+            tracer: services.tracer.clone(),
         }))
     }
 
     #[cold]
-    fn choose(&mut self, node: &Node, case: Case, asked: Option<&Algorithm>) -> Result<Planned> {
+    fn choose(&mut self, services: &Services, case: Case, asked: Option<&Algorithm>) -> Result<Planned> {
         let Case { variant, bytes, on_device, has_one_result, .. } = case;
         let Variant { collective, order, .. } = variant;
         let shape = self.members.shape.clone().with_root(variant.root.into());
@@ -152,8 +153,8 @@ impl Planner {
         let chosen = match asked.map(|algorithm| (algorithm, algorithm.kind())) {
             None => {
                 // Measurements differ from run to run, and a result must not.
-                let model = if has_one_result { *self.model(node) } else { Model::estimated(self.members.placed) };
-                choose(node, &model, collective, bytes, order, on_device)?
+                let model = if has_one_result { *self.model(services) } else { Model::estimated(self.members.placed) };
+                choose(services, &model, collective, bytes, order, on_device)?
             }
             Some((_, Kind::Named(name))) => {
                 Some(builtin(collective, name)?).filter(|each| each.keeps(order)).ok_or_else(|| unordered(name))?
@@ -199,14 +200,15 @@ impl Planner {
 
 /// The built-in that the settings name, if it keeps the order, and otherwise the model's.
 pub fn choose(
-    node: &Node,
+    services: &Services,
     model: &Model,
     collective: Collective,
     bytes: usize,
     order: Order,
     on_device: bool,
 ) -> Result<&'static Builtin> {
-    let preferred = node.settings.algorithms.iter().rfind(|each| each.collective() == collective && each.keeps(order));
+    let preferred =
+        services.settings.algorithms.iter().rfind(|each| each.collective() == collective && each.keeps(order));
     preferred.copied().map_or_else(|| model.choose(collective, bytes, order, on_device), Ok)
 }
 

@@ -16,11 +16,13 @@ use super::exchange::{Due, Exchange};
 use super::layout::{Region, stage};
 use super::on_host::{Around, combine};
 use super::run::Run;
-use crate::lanes::FIRE_AND_FORGET_BYTES;
-use crate::poller::Lookout;
+use conga_transport::Lookout;
 
 /// The most that a replay's buffers, or its scratch, may hold.
 pub const REPLAY_BYTES: usize = 64 << 10;
+
+/// A longer piece gains nothing by a replay on a network, where no piece is used in place.
+const NETWORK_BYTES: usize = 8 << 10;
 
 enum Ingredient {
     Local(Region),
@@ -45,11 +47,10 @@ pub(super) struct Replay {
 pub(super) struct Reached {
     pub sends: usize,
     pub folds: usize,
-    pub used_network: bool,
 }
 
 /// One replay's surroundings.
-pub(super) struct Scene<'a> {
+pub(super) struct ReplayContext<'a> {
     pub exchange: &'a mut Exchange,
     pub lookout: Lookout<'a>,
     /// This rank's number for the group, and the call's.
@@ -77,7 +78,7 @@ impl Replay {
                 let route = peer.route(send.operation, MemoryKind::Host, from.bytes.len())?;
                 let route = match peer.shares_memory() {
                     true if route.protocol == Protocol::Inline => Some(route),
-                    false if from.bytes.len() <= FIRE_AND_FORGET_BYTES => None,
+                    false if from.bytes.len() <= NETWORK_BYTES => None,
                     _ => return None,
                 };
                 steps.push(Step::Send { to: send.to, from, route });
@@ -106,10 +107,10 @@ impl Replay {
 
     /// `None` if it stopped early.
     #[inline(always)]
-    pub fn play(&self, scene: &mut Scene<'_>) -> Option<()> {
+    pub fn play(&self, context: &mut ReplayContext<'_>) -> Option<()> {
         self.steps.iter().try_for_each(|step| match step {
-            Step::Send { to, from, route } => self.send(scene, *to, from, *route),
-            Step::Fold { into, ingredients, reduction } => self.fold(scene, into, ingredients, *reduction),
+            Step::Send { to, from, route } => self.send(context, *to, from, *route),
+            Step::Fold { into, ingredients, reduction } => self.fold(context, into, ingredients, *reduction),
         })
     }
 
@@ -119,32 +120,31 @@ impl Replay {
     }
 
     #[inline(always)]
-    fn send(&self, scene: &mut Scene<'_>, to: usize, from: &Region, route: Option<Route>) -> Option<()> {
+    fn send(&self, context: &mut ReplayContext<'_>, to: usize, from: &Region, route: Option<Route>) -> Option<()> {
         let buffer = match from.buffer {
-            Buffer::Input => scene.input,
-            Buffer::Output => scene.output,
-            Buffer::Scratch => scene.scratch,
+            Buffer::Input => context.input,
+            Buffer::Output => context.output,
+            Buffer::Scratch => context.scratch,
         };
-        let (pair, bytes) = (scene.exchange.pair(to), &buffer[from.bytes.clone()]);
+        let (pair, bytes) = (context.exchange.pair(to), &buffer[from.bytes.clone()]);
         pair.may_send(0).then_some(())?;
-        while !pair.try_send(self.header(pair.group, scene.number, bytes.len()), bytes, route) {
-            scene.lookout.wait()?;
+        while !pair.try_send(self.header(pair.group, context.number, bytes.len()), bytes, route) {
+            context.lookout.wait()?;
         }
-        scene.reached.sends += 1;
-        scene.reached.used_network |= route.is_none();
+        context.reached.sends += 1;
         Some(())
     }
 
     #[inline(always)]
     fn fold(
         &self,
-        scene: &mut Scene<'_>,
+        context: &mut ReplayContext<'_>,
         region: &Region,
         ingredients: &[Ingredient],
         reduction: Option<Reduction>,
     ) -> Option<()> {
-        let Scene { exchange, lookout, group, number, .. } = scene;
-        let (around, into) = Around::carve(scene.input, [&mut *scene.output, &mut *scene.scratch], region);
+        let ReplayContext { exchange, lookout, group, number, .. } = context;
+        let (around, into) = Around::carve(context.input, [&mut *context.output, &mut *context.scratch], region);
         let mut sources = SmallVec::<[Source<'_>; 4]>::new();
         for ingredient in ingredients {
             sources.push(match *ingredient {
@@ -170,13 +170,13 @@ impl Replay {
             let due = match exchange.front(from, 0) {
                 Some(_) => exchange.take(from, 0),
                 None => {
-                    lookout.take(&exchange.pair(from).peer, self.header.priority, bytes);
+                    lookout.take(&exchange.pair(from).peer, &Header { len: bytes as u32, ..self.header });
                     Due::new(from, bytes, false)
                 }
             };
-            scene.reached.used_network |= exchange.settle(0, due);
+            exchange.settle(0, due);
         }
-        scene.reached.folds += 1;
+        context.reached.folds += 1;
         Some(())
     }
 }

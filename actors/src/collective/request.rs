@@ -12,7 +12,7 @@ use conga_kernels::device::Kernel;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::Operand;
+use crate::buffer::Operand;
 
 #[derive(Default)]
 pub struct Operands {
@@ -102,7 +102,7 @@ impl Algorithm {
     }
 
     fn of(kind: Kind) -> Self {
-        Self(Arc::new((crate::settings::random() as u64, kind)))
+        Self(Arc::new((conga_transport::random() as u64, kind)))
     }
 
     #[inline]

@@ -16,10 +16,11 @@ use super::on_device::OnDevice;
 use super::on_host::OnHost;
 use super::watching::Countdown;
 use super::{Operands, Options, Sequel};
-use crate::Peer;
 use crate::device::DeviceLoan;
-use crate::loan::{Borrowing, Lending, Unread};
-use crate::trace::{Tracer, What, clock};
+use crate::trace::{Tracer, What};
+use conga_transport::Link;
+use conga_transport::clock;
+use conga_transport::loan::{Borrowing, Lending, Unread};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -112,8 +113,6 @@ pub(super) struct Run {
     pub priority: Priority,
     pub operands: Operands,
     pub site: Site,
-    /// Whether a frame went to a network lane, whose tasks must run before the user's do.
-    pub used_network: bool,
     pub rare: Option<Box<Rare>>,
     pub tracer: Option<Arc<Tracer>>,
 }
@@ -191,7 +190,6 @@ impl Run {
         if !pair.may_send(channel.index()) {
             return Ok(false);
         }
-        self.used_network |= !pair.peer.shares_memory();
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
         let mut room = [0; size_of::<DeviceLoan>()];
         let offer = match &mut self.site {
@@ -209,7 +207,7 @@ impl Run {
         match offer {
             Some(offer) => {
                 *worked += offer.body.len();
-                channel.send(pair, id, self.priority, self.layout.slices(), offer);
+                channel.send(pair, id, self.priority, offer);
             }
             None => channel.exporting = true,
         }
@@ -226,7 +224,7 @@ impl Run {
     pub fn exported(&mut self, channel: &mut Channel, exchange: &mut Exchange, offer: Offer<'_>) {
         let id = self.piece_id();
         channel.exporting = false;
-        channel.send(exchange.pair(self.plan.sends[channel.sends].to), id, self.priority, self.layout.slices(), offer);
+        channel.send(exchange.pair(self.plan.sends[channel.sends].to), id, self.priority, offer);
     }
 
     /// Begins the next fold if it can.
@@ -257,7 +255,7 @@ impl Run {
                 }
                 for rank in fold.peers() {
                     let due = exchange.take(rank, index);
-                    self.used_network |= exchange.settle(index, due);
+                    exchange.settle(index, due);
                 }
                 channel.folds_done += 1;
             }
@@ -313,7 +311,7 @@ impl Run {
     }
 
     /// The peers that could still write to this call's memory.
-    pub fn writers<'a>(&'a self, channels: &'a Channels, exchange: &'a Exchange) -> impl Iterator<Item = &'a Peer> {
+    pub fn writers<'a>(&'a self, channels: &'a Channels, exchange: &'a Exchange) -> impl Iterator<Item = &'a Link> {
         channels.iter().flat_map(|channel| channel.writers(&self.plan, exchange))
     }
 

@@ -7,14 +7,13 @@ use std::time::Duration;
 
 use conga_core::Revocation;
 use conga_core::wire::Control;
-use futures::task::AtomicWaker;
 
 use super::engine::Engine;
 use super::groups::Turns;
 use super::run::Rare;
 use super::{Group, Members};
 use crate::membership::{Command, Inquiry};
-use crate::waits::{Timer, Waits};
+use conga_transport::waits::{Timer, Waits};
 
 /// Ticks after which a waiting call shows its signature, and after which it is logged.
 const SHORT_WAIT: u32 = 2;
@@ -48,23 +47,16 @@ fn ring_after(waits: &Arc<Waits>, time: Duration, alarm: &Waker) -> Timer {
     timer
 }
 
-/// What a group's timers wake. The deadlines are then kept by the collective actor, since the call's future may not be
-/// polled; or by the latest task to wait, since the actor's thread may be blocked.
+/// What a group's timers wake. The worker then keeps the deadlines, since the call's future may not be polled.
 pub(super) struct Alarm {
     group: Weak<Group>,
     turns: Arc<Turns>,
-    listener: AtomicWaker,
     is_ringing: AtomicBool,
 }
 
 impl Alarm {
     pub fn new(group: Weak<Group>, turns: Arc<Turns>) -> Arc<Self> {
-        Arc::new(Self { group, turns, listener: AtomicWaker::new(), is_ringing: false.into() })
-    }
-
-    #[inline]
-    pub fn listen(&self, waker: &Waker) {
-        self.listener.register(waker);
+        Arc::new(Self { group, turns, is_ringing: false.into() })
     }
 }
 
@@ -72,19 +64,13 @@ impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
         self.is_ringing.store(true, SeqCst);
         self.turns.add(&self.group);
-        self.listener.wake();
     }
 }
 
 impl Group {
-    #[inline]
-    pub(super) fn keep_deadlines(&self) {
-        let is_ringing = &self.alarm.is_ringing;
-        if let Some(node) =
-            (is_ringing.load(SeqCst) && is_ringing.swap(false, SeqCst)).then(|| self.node.upgrade()).flatten()
-        {
-            self.drive(|engine| engine.keep_deadlines(&node.waits));
-        }
+    pub(super) fn take_turn(&self) {
+        let is_ringing = self.alarm.is_ringing.swap(false, SeqCst);
+        self.drive(|engine| is_ringing.then(|| engine.keep_deadlines(&self.services.waits)));
     }
 }
 
@@ -105,7 +91,7 @@ impl Engine {
                 format!("rank {} has been in {} #{number} on group {name:?} for 10 s", nodes[*me].0, call.collective);
             let members =
                 (0..nodes.len()).filter(|rank| rank != me).map(|rank| (nodes[rank], self.members.id_at(rank)));
-            self.exchange.node().membership.command(Command::Inquire(Inquiry {
+            self.exchange.services.membership.command(Command::Inquire(Inquiry {
                 stall,
                 call: number,
                 members: members.collect(),
@@ -138,7 +124,7 @@ impl Engine {
             .chain(rolls.iter().skip(1).last())
             .flat_map(|each| others.clone().map(move |rank| (each, rank)))
         {
-            self.exchange.pair(rank).control(|group| Control::Roll { group, number });
+            self.exchange.pair(rank).control(|group| Control::EntryProbe { group, number });
         }
         if let Some((number, deadline)) = expired {
             let absent = others.filter(|rank| self.exchange.known(*rank).is_none_or(|pair| pair.entered < number));

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 
 use super::store::{Owner, Store, UnmapRequest};
 use super::{Product, SERVING, Work};
-use crate::poller::take_turns;
+use conga_transport::turns::Turn;
 
 const SWEEP: Duration = Duration::from_millis(100);
 /// How long the thread spins after anything happened. It covers a few context switches of a shared GPU.
@@ -77,7 +77,7 @@ impl DeviceActor {
         self.polling = busy || recent;
         if recent {
             std::thread::yield_now();
-            context.spawn(take_turns().into_actor(self).map(|(), actor, context| actor.poll(context)));
+            context.spawn(Turn::Tasks.give().into_actor(self).map(|(), actor, context| actor.poll(context)));
         } else if busy {
             context.run_later(NAP, Self::poll);
         }

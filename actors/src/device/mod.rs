@@ -12,7 +12,7 @@ mod tests;
 mod transfer_tests;
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use actix::{Addr, Context, System};
@@ -29,7 +29,7 @@ use parking_lot::Mutex;
 use store::{Borrowers, Owner};
 use tokio::sync::oneshot;
 
-use crate::{Node, Peer};
+use conga_transport::{Link, Transport};
 
 /// After the collectives' channels: one for tagged sends and windows' origins, which wait for users' streams, and
 /// one for windows' targets, which never do.
@@ -163,13 +163,13 @@ impl Device {
 
 /// The GPUs that a rank has used.
 pub struct Devices {
-    node: Weak<Node>,
+    transport: Arc<Transport>,
     open: Mutex<BTreeMap<usize, Arc<Device>>>,
 }
 
 impl Devices {
-    pub(crate) fn new(node: Weak<Node>) -> Self {
-        Self { node, open: Mutex::default() }
+    pub(crate) fn new(transport: Arc<Transport>) -> Self {
+        Self { transport, open: Mutex::default() }
     }
 
     pub fn get(&self, ordinal: usize) -> Result<Arc<Device>> {
@@ -182,15 +182,13 @@ impl Devices {
         open: impl FnOnce() -> Result<Arc<dyn Driver>> + Send + 'static,
     ) -> Result<Arc<Device>> {
         let mut devices = self.open.lock();
-        let node = self.node.upgrade().expect("devices are reached through their node");
-        node.check_running()?;
+        self.transport.check_running()?;
         if let Some(device) = devices.get(&ordinal) {
             return Ok(device.clone());
         }
         let (address, mailbox) = actix::dev::channel::channel(0);
         let borrowers = Arc::<Borrowers>::default();
-        let owner =
-            Owner { ordinal, node: self.node.clone(), memory: node.memory.clone(), borrowers: borrowers.clone() };
+        let owner = Owner { ordinal, transport: self.transport.clone(), borrowers: borrowers.clone() };
         let serve = move || {
             let system = System::new();
             system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(open(), owner)) });
@@ -203,7 +201,7 @@ impl Devices {
     }
 
     /// The peer wants to free an allocation. It is told once every device here has let go of it.
-    pub(crate) fn unmap(&self, peer: &Arc<Peer>, allocation: u64) {
+    pub(crate) fn unmap(&self, peer: &Arc<Link>, allocation: u64) {
         let request = Arc::new(store::UnmapRequest { peer: peer.clone(), allocation });
         self.open.lock().values().for_each(|device| device.actor.do_send(Command::Unmap(request.clone())));
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::ops::{Deref, DerefMut};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use conga_core::memory::{Domain, DomainId, MemoryKind, Reservation};
 use conga_core::wire::{Control, Priority};
@@ -11,8 +11,8 @@ use conga_kernels::device::{Driver, Pinned, Span};
 use parking_lot::Mutex;
 
 use super::DeviceLoan;
-use crate::memory::{Charged, Memories};
-use crate::{Node, Peer};
+use conga_transport::memory::{Charged, Memories};
+use conga_transport::{Link, Transport};
 
 /// Pooled sizes are powers of two from the first up, and multiples of the second beyond that.
 const SMALLEST: usize = 64 << 10;
@@ -37,7 +37,7 @@ impl Borrowers {
 
 /// Answers the peer when it is dropped.
 pub(super) struct UnmapRequest {
-    pub peer: Arc<Peer>,
+    pub peer: Arc<Link>,
     pub allocation: u64,
 }
 
@@ -90,8 +90,7 @@ impl DerefMut for ChargedPin {
 /// What a store has of its rank.
 pub(super) struct Owner {
     pub ordinal: usize,
-    pub node: Weak<Node>,
-    pub memory: Arc<Memories>,
+    pub transport: Arc<Transport>,
     pub borrowers: Arc<Borrowers>,
 }
 
@@ -99,7 +98,7 @@ pub(super) struct Store {
     pub driver: Arc<dyn Driver>,
     pub memory: Arc<Memories>,
     ordinal: usize,
-    node: Weak<Node>,
+    transport: Arc<Transport>,
     borrowers: Arc<Borrowers>,
     /// Holding them all means that they are freed on this thread.
     allocations: Vec<Allocation>,
@@ -110,9 +109,10 @@ pub(super) struct Store {
 }
 
 impl Store {
-    pub fn new(driver: Arc<dyn Driver>, Owner { ordinal, node, memory, borrowers }: Owner) -> Self {
+    pub fn new(driver: Arc<dyn Driver>, Owner { ordinal, transport, borrowers }: Owner) -> Self {
         let (allocations, pinned, mapped) = Default::default();
-        Self { driver, memory, ordinal, node, borrowers, allocations, pinned, pinned_idle_sweeps: 0, mapped }
+        let memory = transport.memory.clone();
+        Self { driver, memory, ordinal, transport, borrowers, allocations, pinned, pinned_idle_sweeps: 0, mapped }
     }
 
     pub fn allocate_for_user(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
@@ -205,15 +205,15 @@ impl Store {
         if self.pinned_idle_sweeps > patience {
             self.pinned.clear();
         }
-        let Some(node) = self.node.upgrade() else { return };
+        let transport = &self.transport;
         let mut borrowers = self.borrowers.0.lock();
         let freed: Vec<_> = self
             .allocations
             .extract_if(.., |allocation| {
                 let unused = allocation.is_unused();
                 let ranks = borrowers.entry(allocation.id).or_default();
-                let may_map = |peer: &Arc<Peer>| peer.lost.get().is_none() || peer.maps_our_memory();
-                ranks.retain(|rank| node.peer(rank.index()).is_ok_and(may_map));
+                let may_map = |peer: &Arc<Link>| peer.lost.get().is_none() || peer.maps_our_memory();
+                ranks.retain(|rank| transport.link(rank.index()).is_ok_and(may_map));
                 match &mut allocation.role {
                     _ if !unused => return false,
                     Role::Pooled { idle_sweeps, .. } if *idle_sweeps < patience => {
@@ -223,7 +223,7 @@ impl Store {
                     Role::Retiring => {}
                     role => {
                         *role = Role::Retiring;
-                        for peer in ranks.iter().filter_map(|rank| node.peer(rank.index()).ok()) {
+                        for peer in ranks.iter().filter_map(|rank| transport.link(rank.index()).ok()) {
                             peer.control(Priority::Critical, &Control::Unmap { allocation: allocation.id });
                         }
                     }

@@ -11,7 +11,8 @@ use half::bf16;
 use super::double::{self, Card, Double, UserWork};
 use super::*;
 use crate::collective::{Operands, Options, Request};
-use crate::{Lane, Operand};
+use crate::{Node, Operand};
+use conga_core::selection::Lane;
 
 pub(super) struct Member {
     pub node: Arc<Node>,
@@ -43,7 +44,7 @@ impl Member {
     }
 
     pub async fn start(&self, call: Signature, request: Request) -> Result<()> {
-        self.node.groups.world.call(&self.node, (call, Ok(request)), &Options::default(), None)?.await.map(drop)
+        self.node.groups.world.call((call, Ok(request)), &Options::default(), None)?.await.map(drop)
     }
 
     async fn checked_all_reduce(&self, span: &Span) -> Result<()> {

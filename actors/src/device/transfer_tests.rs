@@ -12,10 +12,11 @@ use conga_kernels::device::{DeviceMemory, Kernel, Span};
 
 use super::double::{self, UserWork};
 use super::tests::{Member, job};
+use crate::Operand;
 use crate::collective::{OwnOp, Request};
 use crate::tagged::{Parts, Receive, Send, Transfer};
 use crate::window::{Action, Blueprint, Opened, Piece, Region};
-use crate::{Lane, Operand};
+use conga_core::selection::Lane;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -54,7 +55,7 @@ impl Member {
     }
 
     fn send(&self, to: usize, parts: Parts) -> Transfer {
-        let (to, data_type) = (self.node.peer(to).unwrap(), DataType::U8);
+        let (to, data_type) = (self.node.link(to).unwrap(), DataType::U8);
         let send = Send {
             group: 0,
             to,
@@ -104,9 +105,9 @@ impl Member {
             ducts: None,
         };
         let window = if on_device {
-            Opened::open_on(&self.node, blueprint, self.device.clone()).await
+            Opened::open_on(&self.node.windows, blueprint, self.device.clone()).await
         } else {
-            Opened::open(&self.node, blueprint)
+            Opened::open(&self.node.windows, blueprint)
         };
         self.barrier().await;
         window.unwrap()

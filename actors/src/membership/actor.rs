@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
@@ -16,10 +16,10 @@ use tokio::sync::oneshot;
 
 use super::inquiry::{ANSWER_TIME, Findings};
 use super::reporting::Reporter;
-use super::{Command, Event, Inquiry, Joined};
+use super::{Command, Event, Inquiry, Joined, Locator};
 use crate::trace::Timeline;
-use crate::waits::now;
-use crate::{Node, Settings};
+use conga_transport::Settings;
+use conga_transport::waits::now;
 
 /// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
 /// of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and not of two.
@@ -62,7 +62,9 @@ pub(crate) struct MembershipActor {
     silence: Option<Duration>,
     check_time: Duration,
     events: UnboundedSender<Event>,
-    node: Weak<Node>,
+    locator: Option<Locator>,
+    /// Each with the timer that would lose it.
+    suspects: HashMap<NodeId, SpawnHandle>,
     inquiries: HashMap<u64, Findings>,
     /// How many outvoted ranks are recorded, and how many members there were then.
     recorded: (usize, usize),
@@ -109,7 +111,8 @@ impl MembershipActor {
             silence: settings.silence,
             check_time: if settings.witness.is_some() { WITNESSED_CHECK_TIME } else { CHECK_TIME },
             events,
-            node: Weak::new(),
+            locator: None,
+            suspects: HashMap::new(),
             inquiries: HashMap::new(),
             recorded: (0, 0),
             held: Vec::new(),
@@ -149,15 +152,9 @@ impl MembershipActor {
                 (Effect::Admitted(id, member), _) => Event::Admitted(id, member),
                 (Effect::Lost(id, how), Some(wires)) => {
                     wires.dismiss(id, &how);
-                    self.node.upgrade().inspect(|node| node.windows.lose(id, how.clone()));
                     Event::Lost(id, how)
                 }
-                (Effect::Proven(id, how), _) => {
-                    if let Some(node) = self.node.upgrade() {
-                        node.windows.lose(id, how);
-                    }
-                    continue;
-                }
+                (Effect::Proven(id, _), _) => Event::Proven(id),
                 (Effect::Drain(wave), _) => Event::Drain(wave),
                 (Effect::Done, _) => Event::Done,
                 (_, None) => continue,
@@ -197,13 +194,29 @@ impl MembershipActor {
             return lose(self);
         }
         self.drive(|roster| roster.check(id));
+        context.run_later(self.check_time(id), |actor, _| lose(actor));
+    }
+
+    fn suspect(&mut self, id: NodeId, context: &mut Context<Self>) {
+        if self.suspects.contains_key(&id) {
+            return;
+        }
+        self.drive(|roster| roster.check(id));
+        let timer = context.run_later(self.check_time(id), move |actor, _| {
+            actor.suspects.remove(&id);
+            actor.drive(|roster| roster.lose(Loss::unproven(id, Departure::hung_up()), now()));
+        });
+        self.suspects.insert(id, timer);
+    }
+
+    fn check_time(&self, id: NodeId) -> Duration {
         let time = self.silence.map_or(self.check_time, |silence| self.check_time.min(silence / 2));
-        context.run_later(if self.me < id { time } else { 2 * time }, |actor, _| lose(actor));
+        if self.me < id { time } else { 2 * time }
     }
 
     fn inquire(&mut self, Inquiry { stall, call, members }: Inquiry, context: &mut Context<Self>) {
         let (inquiry, answers) =
-            (crate::settings::random() as u64, members.iter().map(|(id, _)| (*id, None)).collect());
+            (conga_transport::random() as u64, members.iter().map(|(id, _)| (*id, None)).collect());
         self.inquiries.insert(inquiry, Findings { stall, answers });
         for (id, group) in members {
             self.drive(|roster| roster.send(id, Wire::Inquire { inquiry, group, call }));
@@ -257,12 +270,7 @@ impl Handler<Command> for MembershipActor {
                     wires.route(id, answer);
                 }
             }
-            Command::Represent(node) => {
-                for Loss { id, how, .. } in self.roster.losses() {
-                    node.upgrade().inspect(|node| node.windows.lose(*id, how.clone()));
-                }
-                self.node = node;
-            }
+            Command::Represent(locator) => self.locator = Some(locator),
             Command::Agree(entry) => self.enter(entry, context),
             Command::Admit(id, newcomers, group, costs) => {
                 self.admit(newcomers, Admission { id, founders: 0, losses: Vec::new(), group, costs: *costs });
@@ -277,6 +285,7 @@ impl Handler<Command> for MembershipActor {
                 }
             }
             Command::Check(id, how) => self.check(id, how, context),
+            Command::Suspect(id) => self.suspect(id, context),
             Command::Retry => self.drive(|_| ()),
             Command::Drained { wave, quiet } => {
                 self.report(true);
@@ -290,13 +299,16 @@ impl Handler<Command> for MembershipActor {
 impl Handler<Received> for MembershipActor {
     type Result = ();
 
-    fn handle(&mut self, Received(from, message): Received, _: &mut Context<Self>) {
+    fn handle(&mut self, Received(from, message): Received, context: &mut Context<Self>) {
+        if let Some(timer) = self.suspects.remove(&from) {
+            context.cancel_future(timer);
+        }
         match self.drive(|roster| roster.hear(from, message, now())) {
             None => {}
             Some(Wire::Inquire { inquiry, group, call }) => {
-                let Some(node) = self.node.upgrade() else { return };
-                let answer = Wire::Answer(inquiry, node.groups.whereabouts(&node.journal, group, call));
-                self.drive(|roster| roster.send(from, answer));
+                if let Some(whereabouts) = self.locator.as_ref().and_then(|locate| locate(group, call)) {
+                    self.drive(|roster| roster.send(from, Wire::Answer(inquiry, whereabouts)));
+                }
             }
             Some(Wire::Answer(inquiry, answer)) => {
                 self.inquiries.get_mut(&inquiry).map(|findings| findings.answers.insert(from, Some(answer)));

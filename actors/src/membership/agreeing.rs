@@ -9,7 +9,7 @@ use conga_core::agreement::{Agreements, Outcome, Topic, Vote};
 use tokio::sync::oneshot;
 
 use super::actor::MembershipActor;
-use crate::waits::Awaited;
+use conga_transport::waits::Awaited;
 
 const TICK: Duration = Duration::from_millis(50);
 

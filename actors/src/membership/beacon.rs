@@ -10,8 +10,8 @@ use quinn::Endpoint;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::Settings;
-use crate::lanes::Scope;
+use conga_transport::Settings;
+use conga_transport::net::Scope;
 
 const LOOK_TIME: Duration = Duration::from_secs(1);
 

@@ -10,7 +10,7 @@ use conga_core::wire::{Membership, Protocol, decode, encode};
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
-use crate::lanes::quic::endpoint;
+use conga_transport::lanes::quic::endpoint;
 
 /// What a process says of itself before it is in a job.
 pub(super) const NOBODY: NodeId = NodeId(u32::MAX);

@@ -13,14 +13,14 @@ use conga_core::{Error, Result};
 use futures::future::join_all;
 
 use super::channel::{Channel, receive, send};
-use crate::lanes::shm::handshake;
-use crate::settings::random;
+use conga_transport::net::unix;
+use conga_transport::random;
 
 /// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
 pub(super) async fn reaches(lifeline: u128) -> bool {
-    !handshake::connect(lifeline).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+    !unix::connect(lifeline).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 /// For the root. In each round, every rank probes the first that has its `machine`. Those that fail get a new number in

@@ -12,9 +12,9 @@ use tokio::time::Instant;
 
 use super::channel::{Channel, conga_error, receive, send, send_encoded};
 use super::{beacon, clones};
-use crate::Settings;
-use crate::lanes::Strangers;
-use crate::lanes::quic::endpoint;
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Strangers;
 
 pub(super) async fn gather(
     settings: &Settings,

@@ -29,11 +29,11 @@ impl Findings {
         let absent = self.answers.iter().filter(|(_, answer)| !answer.as_ref().is_some_and(|answer| answer.entered));
         let lines = absent.map(|(NodeId(rank), answer)| match answer {
             None => format!("\n  rank {rank} does not answer"),
-            Some(answer) if answer.deeds.is_empty() => {
+            Some(answer) if answer.entries.is_empty() => {
                 format!("\n  rank {rank} has not entered it, and has made no call")
             }
             Some(answer) => {
-                format!("\n  rank {rank} has not entered it; it last {}", answer.deeds.join("; before that it "))
+                format!("\n  rank {rank} has not entered it; it last {}", answer.entries.join("; before that it "))
             }
         });
         let mut lines: Vec<_> = lines.collect();

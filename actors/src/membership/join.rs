@@ -18,9 +18,9 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::channel::{Channel, NOBODY, conga_error, receive, send};
 use super::{beacon, clones};
-use crate::Settings;
-use crate::lanes::Scope;
-use crate::lanes::quic::endpoint::{self, Purpose};
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Scope;
 
 /// A fresh attempt resets QUIC's back-off, so a root that starts late is found soon.
 const ATTEMPT: Duration = Duration::from_secs(2);
@@ -276,7 +276,7 @@ impl Joining<'_> {
             return Ok(dialler.clone());
         }
         let socket = self.scope.udp_at(Some(source)).map_err(io::Error::other)?;
-        let dialler = endpoint::open(socket, &self.settings.key, &Purpose::Liveness)?;
+        let dialler = endpoint::open(socket, &self.settings.key)?;
         dialler.set_server_config(None);
         self.diallers.borrow_mut().insert(source, dialler.clone());
         Ok(dialler)

@@ -11,10 +11,10 @@ use conga_core::{Departure, NodeId};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
-use super::WitnessAddress;
 use super::outvoted::Notes;
-use crate::Settings;
-use crate::lanes::shm::handshake;
+use conga_transport::Settings;
+use conga_transport::WitnessAddress;
+use conga_transport::net::unix;
 
 /// How long a rank that could not say goodbye here is given to do so another way.
 const LAST_WORDS: Duration = Duration::from_millis(50);
@@ -46,7 +46,7 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
 
 impl Lifeline {
     pub fn open(Settings { key, witness, .. }: &Settings) -> io::Result<Self> {
-        let (name, listener) = handshake::listen()?;
+        let (name, listener) = unix::listen()?;
         let notes = Notes::open(name, key.clone())?.into();
         Ok(Self { name, listener: listener.into_std()?, notes, witness: witness.clone() })
     }
@@ -67,7 +67,7 @@ impl Lifeline {
 /// Returns when that rank has gone.
 pub(super) async fn follow(name: u128) -> Goodbye {
     loop {
-        match handshake::connect(name).await {
+        match unix::connect(name).await {
             Ok(socket) => {
                 let (is_trusted, mut said) = (is_same_user(&socket), Vec::new());
                 let _ = socket.take(MOST_BYTES).read_to_end(&mut said).await;

@@ -17,7 +17,7 @@ mod reporting;
 mod witness;
 
 use std::net::{IpAddr, UdpSocket};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use actix::{Addr, Arbiter, AsyncContext, Context};
 pub(crate) use actor::{MembershipActor, Received, Wires};
@@ -25,7 +25,7 @@ pub(crate) use agreeing::Entry;
 #[cfg(feature = "simulation")]
 pub(crate) use channel::{read_greeting, receive};
 use conga_core::selection::Costs;
-use conga_core::wire::{Admission, Loss, Member, Profile};
+use conga_core::wire::{Admission, Loss, Member, Profile, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result};
 pub(crate) use inquiry::Inquiry;
 pub(crate) use lifeline::Lifeline;
@@ -33,17 +33,19 @@ pub use lifeline::is_same_user;
 pub use lobby::Lobby;
 use network::Network;
 use tokio::sync::{mpsc, oneshot};
-pub use witness::{Witness, WitnessAddress};
+pub use witness::Witness;
 
-use crate::lanes::quic::endpoint::{self, Purpose};
 use crate::trace::{Timeline, Tracer};
-use crate::{Node, Settings};
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
+
+/// Answers an inquiry for the rank, given its number for a group and a call.
+pub(crate) type Locator = Box<dyn Fn(u32, u64) -> Option<Whereabouts> + Send>;
 
 pub(crate) enum Command {
     /// Asks where a rank can be dialled. From then on it must answer this one.
     Route(NodeId, oneshot::Sender<IpAddr>),
-    /// The rank, now that it exists. Its window actor is told of losses, and inquiries are answered for it.
-    Represent(Weak<Node>),
+    Represent(Locator),
     Inquire(Inquiry),
     Agree(Entry),
     /// A group, by its name and members, has taken in the ranks from this number on.
@@ -57,6 +59,8 @@ pub(crate) enum Command {
     Witnessed(u128, Loss),
     /// A connection to this rank has ended in this way. It is lost, but it may be alive, or its proof still on the way.
     Check(NodeId, Departure),
+    /// A dial to this rank was refused. It is lost unless it soon answers a ping.
+    Suspect(NodeId),
     /// `Wires::record` may succeed now.
     Retry,
     Drained {
@@ -71,6 +75,8 @@ pub(crate) enum Command {
 pub(crate) enum Event {
     Admitted(NodeId, Arc<Member>),
     Lost(NodeId, Departure),
+    /// A rank that was lost has been seen to end.
+    Proven(NodeId),
     Costs(Box<Costs>),
     Drain(u64),
     /// Every rank has returned or died, and no message is on its way.
@@ -149,7 +155,7 @@ async fn form(
     events: mpsc::UnboundedSender<Event>,
 ) -> Result<(Membership, Joined)> {
     let timeline = settings.trace.as_deref().filter(|_| settings.is_root()).map(Timeline::create).transpose()?;
-    let open = |socket| endpoint::open(socket, &settings.key, &Purpose::Liveness);
+    let open = |socket| endpoint::open(socket, &settings.key);
     let open_all =
         |Posts { own, root, lifeline }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, lifeline });
     let posts = sockets.map(open_all).transpose();

@@ -22,9 +22,9 @@ use tokio::task::JoinHandle;
 
 use super::channel::{Channel, receive, send};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
-use crate::lanes::Strangers;
-use crate::lanes::quic::endpoint;
-use crate::silence;
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Strangers;
+use conga_transport::waits;
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
@@ -159,7 +159,7 @@ impl Network {
                 Err(error) => Command::Check(id, endpoint::departure_by(&error)),
             },
             // A little longer than the roster waits.
-            () = silence::ticks(self.0.silence, TICKS + 2) => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
+            () = waits::ticks(self.0.silence, TICKS + 2) => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
         };
         let mut state = self.0.state.borrow_mut();
         match state.links.get_mut(&id) {

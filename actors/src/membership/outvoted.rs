@@ -14,7 +14,7 @@ use conga_core::NodeId;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 
-use crate::Key;
+use conga_transport::Key;
 
 const PURPOSE: &str = "outvoted";
 /// Keeps a note well within a socket's buffer.
@@ -113,7 +113,7 @@ impl Notes {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::settings::random;
+    use conga_transport::random;
 
     #[test]
     fn notes_outlast_their_writer_and_only_a_holder_of_the_key_can_leave_one() {

@@ -8,7 +8,8 @@ use conga_core::wire::Membership as Wire;
 use conga_core::{Departure, NodeId};
 
 use super::MembershipActor;
-use crate::trace::{Renderer, Timeline, Tracer, clock};
+use crate::trace::{Renderer, Timeline, Tracer};
+use conga_transport::clock;
 
 const ROOT: NodeId = NodeId(0);
 const INTERVAL: Duration = Duration::from_millis(100);

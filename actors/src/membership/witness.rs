@@ -9,22 +9,14 @@ use std::pin::pin;
 use conga_core::NodeId;
 use conga_core::wire::Loss;
 
+use super::lifeline;
 use super::network::COLLECT_TIME;
 use super::outvoted::Notes;
-use super::{Command, lifeline};
-use crate::settings::random;
-use crate::{Key, Node};
+use conga_transport::Key;
+use conga_transport::random;
 
 /// For one rank.
 pub struct Witness(Notes);
-
-/// Where a rank leaves notes for its witness.
-#[derive(Clone, Debug)]
-pub struct WitnessAddress {
-    pub name: u128,
-    /// The witness's own, since it cannot know which key the job uses.
-    pub key: Key,
-}
 
 impl Witness {
     /// Also gives the name for its address.
@@ -42,10 +34,5 @@ impl Witness {
                 Err(_) => drop(self.0.collect()),
             }
         }
-    }
-
-    /// Gives `node` a witness's word. It counts only if that member has this lifeline, and so is of the same job.
-    pub fn deliver(node: &Node, lifeline: u128, loss: Loss) {
-        node.membership.command(Command::Witnessed(lifeline, loss));
     }
 }

@@ -28,8 +28,8 @@ use super::flow::InFlow;
 use super::mailbox::State;
 use super::waiter::{Awaited, Wait};
 use super::{Letter, Mailbox};
-use crate::waits::Waits;
-use crate::{Node, Peer};
+use super::{Messenger, Peer};
+use conga_transport::waits::Waits;
 
 /// A flow is looked at this soon at first and after a deadlock, this often while it moves, and ever less while it stalls.
 const SOON: Duration = Duration::from_millis(1);
@@ -52,9 +52,9 @@ pub(super) struct Watch {
 /// For a flow that has begun to wait.
 pub(super) fn watch(flow: &Arc<InFlow>) {
     if !flow.watch.is_on.swap(true, SeqCst)
-        && let Some(node) = flow.peer.node()
+        && let Some(messenger) = flow.peer.messenger()
     {
-        node.arbiter().spawn(keep_watch(Arc::downgrade(flow), flow.peer.waits.clone()));
+        messenger.arbiter.spawn(keep_watch(Arc::downgrade(flow), flow.peer.waits.clone()));
     }
 }
 
@@ -62,7 +62,9 @@ async fn keep_watch(flow: Weak<InFlow>, waits: Arc<Waits>) {
     let (mut pause, mut seen) = (SOON, flow.upgrade().map(|flow| flow.progress()));
     loop {
         let _ = waits.limit(Some(pause), std::future::pending::<conga_core::Result<()>>(), String::new).await;
-        let Some((node, flow)) = flow.upgrade().and_then(|flow| Some((flow.peer.node()?, flow))) else { return };
+        let Some((messenger, flow)) = flow.upgrade().and_then(|flow| Some((flow.peer.messenger()?, flow))) else {
+            return;
+        };
         let (progress, gave_way) = (flow.progress(), flow.watch.gave_way.swap(false, Relaxed));
         if seen.replace(progress) != Some(progress) {
             pause = if gave_way { SOON } else { (2 * pause).min(WHILE_MOVING) };
@@ -73,7 +75,7 @@ async fn keep_watch(flow: Weak<InFlow>, waits: Arc<Waits>) {
         if !is_stalled || flow.watch.is_on.swap(true, SeqCst) {
             return;
         }
-        begin_search(&node, &flow);
+        begin_search(&messenger, &flow);
         if pause == SELDOM {
             end_starvation(&flow);
         }
@@ -115,7 +117,7 @@ struct Causes {
     is_held_back: bool,
 }
 
-fn causes(node: &Node, flow: &InFlow, want: &Want, trail: &Trail) -> Causes {
+fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &Trail) -> Causes {
     let (mailbox, source, mut waits) = (&flow.mailbox, flow.source(), Vec::new());
     let mut state = mailbox.state.lock();
     let backlog = state.pause.review(None);
@@ -139,7 +141,7 @@ fn causes(node: &Node, flow: &InFlow, want: &Want, trail: &Trail) -> Causes {
     drop(state);
     if want.credit && flow.waits_for_pool() {
         // Any actor of the rank may hold the pool's credit.
-        for mailbox in node.registry.mailboxes() {
+        for mailbox in messenger.registry.mailboxes() {
             let mut state = mailbox.state.lock();
             state.handlers.values().for_each(|handler| handler.waiter.visit(trail, &mut waits));
             visit_pause(&mut state, trail, &mut waits);
@@ -154,10 +156,11 @@ fn visit_pause(state: &mut State, trail: &Trail, found: &mut Vec<Wait>) {
     }
 }
 
-fn begin_search(node: &Node, flow: &InFlow) {
-    let serial = node.credit_pool.searches.fetch_add(1, Relaxed) + 1;
-    let trail = Trail { origin: flow.name(node), serial, paused_with: None, actors: vec![flow.mailbox.title(node)] };
-    let causes = causes(node, flow, &Want { credit: true, ..Want::default() }, &trail);
+fn begin_search(messenger: &Messenger, flow: &InFlow) {
+    let serial = messenger.credit_pool.searches.fetch_add(1, Relaxed) + 1;
+    let trail =
+        Trail { origin: flow.name(messenger), serial, paused_with: None, actors: vec![flow.mailbox.title(messenger)] };
+    let causes = causes(messenger, flow, &Want { credit: true, ..Want::default() }, &trail);
     if causes.pause.is_some() {
         let (trail, mut waits) = (Trail { paused_with: causes.pause, ..trail.clone() }, Vec::new());
         visit_pause(&mut flow.mailbox.state.lock(), &trail, &mut waits);
@@ -166,20 +169,20 @@ fn begin_search(node: &Node, flow: &InFlow) {
     pass_on(&trail, causes.waits);
 }
 
-pub(crate) fn follow_search(node: &Node, peer: &Peer, priority: Priority, search: CycleSearch) {
+pub(crate) fn follow_search(messenger: &Messenger, peer: &Peer, priority: Priority, search: CycleSearch) {
     let CycleSearch { mut trail, actor, credit, asks, waits_for_flush } = search;
     let Some(flow) = peer.inbound.flow(actor, priority) else { return };
     let want = Want { credit: credit > 0, asks: asks.into_iter().collect(), flush: waits_for_flush };
-    let mut causes = causes(node, &flow, &want, &trail);
-    if flow.name(node) == trail.origin && (want.credit || causes.is_held_back) {
-        return give_way(node, &flow, &trail, credit as usize);
+    let mut causes = causes(messenger, &flow, &want, &trail);
+    if flow.name(messenger) == trail.origin && (want.credit || causes.is_held_back) {
+        return give_way(messenger, &flow, &trail, credit as usize);
     }
     // An actor with less to send finds this cycle too, and is the one to give way.
     if causes.pause.is_some() && causes.pause >= trail.paused_with {
         visit_pause(&mut flow.mailbox.state.lock(), &trail, &mut causes.waits);
     }
     match trail.actors.len() {
-        ..NAMED => trail.actors.push(flow.mailbox.title(node)),
+        ..NAMED => trail.actors.push(flow.mailbox.title(messenger)),
         NAMED => trail.actors.push("…".into()),
         _ => {}
     }
@@ -210,13 +213,13 @@ fn pass_on(trail: &Trail, waits: Vec<Wait>) {
     }
 }
 
-fn give_way(node: &Node, flow: &Arc<InFlow>, trail: &Trail, credit: usize) {
+fn give_way(messenger: &Messenger, flow: &Arc<InFlow>, trail: &Trail, credit: usize) {
     if trail.serial < flow.watch.fresh_from.load(Relaxed) {
         return;
     }
-    flow.watch.fresh_from.store(node.credit_pool.searches.load(Relaxed) + 1, Relaxed);
+    flow.watch.fresh_from.store(messenger.credit_pool.searches.load(Relaxed) + 1, Relaxed);
     flow.watch.gave_way.store(true, Relaxed);
-    let cycle = format!("{} → {}", trail.actors.join(" → "), flow.mailbox.title(node));
+    let cycle = format!("{} → {}", trail.actors.join(" → "), flow.mailbox.title(messenger));
     tracing::debug!(cycle, "ending a deadlock");
     let mut state = flow.mailbox.state.lock();
     let held = state.held_back_of(flow.source()).map(|held| held.iter().map(Letter::handler_cost).sum::<usize>());
@@ -241,7 +244,7 @@ fn give_way(node: &Node, flow: &Arc<InFlow>, trail: &Trail, credit: usize) {
 
 impl Mailbox {
     /// As errors call its actor.
-    pub(super) fn title(&self, node: &Node) -> String {
-        format!("actor {:?} on rank {}", self.name, node.id().0)
+    pub(super) fn title(&self, messenger: &Messenger) -> String {
+        format!("actor {:?} on rank {}", self.name, messenger.id().0)
     }
 }

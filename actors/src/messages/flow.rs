@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use conga_core::credit::{Appeal, Credit, Grant, Pool, message_cost};
+use conga_core::credit::{Credit, CreditRequest, Grant, Pool, message_cost};
 use conga_core::memory::MemoryKind;
 use conga_core::wire::{Control, FlowName, Header, Kind, Priority};
 use conga_core::{Error, NodeId, Result};
@@ -13,8 +13,9 @@ use parking_lot::Mutex;
 use super::deadlock::{self, Watch};
 use super::handlers::{Account, Budget};
 use super::{BriefLock, Mailbox};
-use crate::lanes::{Body, TINY_BYTES};
-use crate::{Node, Peer, Settings};
+use super::{Messenger, Peer};
+use conga_transport::Settings;
+use conga_transport::{Body, TINY_BYTES};
 
 /// Tells one actor's flows apart.
 pub(super) type Source = (NodeId, Priority);
@@ -47,10 +48,10 @@ pub(super) struct InFlow {
 }
 
 impl InFlow {
-    pub fn new(node: &Node, peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
+    pub fn new(messenger: &Messenger, peer: Arc<Peer>, mailbox: Arc<Mailbox>, priority: Priority) -> Self {
         // What is still on its way to a stopped actor was sent on credit that its closed flow had given.
         let grant = if mailbox.fate().is_some() { Grant::closed() } else { Grant::default() };
-        let (handlers, (watch, events)) = (Account::new(node.credit_pool.handlers.clone()), Default::default());
+        let (handlers, (watch, events)) = (Account::new(messenger.credit_pool.handlers.clone()), Default::default());
         Self { peer, mailbox, priority, handlers, watch, events, grant: BriefLock::new(grant) }
     }
 
@@ -59,10 +60,10 @@ impl InFlow {
         (self.peer.id, self.priority)
     }
 
-    pub fn name(&self, node: &Node) -> FlowName {
+    pub fn name(&self, messenger: &Messenger) -> FlowName {
         FlowName {
             sender: self.peer.id.0,
-            receiver: node.id().0,
+            receiver: messenger.id().0,
             actor: self.mailbox.id,
             priority: self.priority as u8,
         }
@@ -116,8 +117,8 @@ impl InFlow {
         }
     }
 
-    pub fn hear(self: &Arc<Self>, appeal: Appeal) {
-        self.settle(|grant, pool| grant.hear(appeal, pool));
+    pub fn hear(self: &Arc<Self>, request: CreditRequest) {
+        self.settle(|grant, pool| grant.hear(request, pool));
         if self.is_short() {
             deadlock::watch(self);
         }
@@ -132,8 +133,8 @@ impl InFlow {
     }
 
     fn settle(self: &Arc<Self>, change: impl FnOnce(&mut Grant, &mut Pool<Weak<Self>>)) {
-        let Some(node) = self.peer.node() else { return };
-        let pool = &mut *node.credit_pool.pool.lock();
+        let Some(messenger) = self.peer.messenger() else { return };
+        let pool = &mut *messenger.credit_pool.pool.lock();
         let mut grant = self.grant.lock();
         change(&mut grant, pool);
         self.tell(grant.settle(pool, || Arc::downgrade(self)));

@@ -11,7 +11,7 @@ use std::task::Waker;
 use conga_core::limits::{FLOW_HANDLERS, HANDLER_OVERHEAD};
 use parking_lot::Mutex;
 
-use crate::Settings;
+use conga_transport::Settings;
 
 pub(super) fn handler_cost(bytes: u32) -> usize {
     bytes as usize + HANDLER_OVERHEAD

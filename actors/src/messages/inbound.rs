@@ -1,12 +1,10 @@
 //! The receiver's accounts with one peer: credit for its messages, and for the replies sent to it.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use conga_core::Result;
-use conga_core::credit::{Appeal, message_cost};
+use conga_core::credit::{CreditRequest, message_cost};
 use conga_core::limits::REPLY_CREDIT;
 use conga_core::wire::{Control, Header, Kind, Priority};
 use parking_lot::Mutex;
@@ -14,17 +12,14 @@ use rustc_hash::FxHashMap;
 
 use super::flow::InFlow;
 use super::{BriefLock, Letter};
-use crate::lanes::Body;
-use crate::{Node, Peer};
+use super::{Messenger, Peer};
+use conga_transport::{Body, CreditCounter};
 
 #[derive(Default)]
 pub(crate) struct Inbound {
     /// Locked before a mailbox.
     flows: BriefLock<FxHashMap<(u64, Priority), Arc<InFlow>>>,
-    /// The cost of replies sent to the peer that it has not taken in.
-    replies_out: AtomicUsize,
-    /// The cost of the peer's replies that it has not been told were taken in.
-    replies_in: AtomicUsize,
+    replies: CreditCounter<REPLY_CREDIT>,
     /// Mailboxes that hold the peer's asks back.
     held_back: Mutex<Vec<Waker>>,
 }
@@ -32,12 +27,12 @@ pub(crate) struct Inbound {
 impl Inbound {
     #[inline]
     pub(super) fn sent_reply(&self, bytes: usize) {
-        self.replies_out.fetch_add(message_cost(bytes), Relaxed);
+        self.replies.spend_shared(message_cost(bytes));
     }
 
     #[inline]
     pub(super) fn is_congested(&self) -> bool {
-        self.replies_out.load(Relaxed) > REPLY_CREDIT
+        !self.replies.has_room()
     }
 
     /// Whether the peer can take more replies. If not, `waker` hears when it can.
@@ -51,7 +46,7 @@ impl Inbound {
     }
 
     pub fn replies_taken(&self, cost: u64) {
-        let _ = self.replies_out.fetch_update(Relaxed, Relaxed, |out| Some(out.saturating_sub(cost as usize)));
+        self.replies.refund(cost);
         self.held_back.lock().drain(..).for_each(Waker::wake);
     }
 
@@ -76,28 +71,24 @@ impl Inbound {
 }
 
 impl Peer {
-    /// Runs only on the rank's thread.
     #[inline]
-    pub(crate) fn took_reply(&self, bytes: usize) {
-        let owed = self.inbound.replies_in.load(Relaxed) + message_cost(bytes);
-        let due = owed >= REPLY_CREDIT / 4;
-        self.inbound.replies_in.store(if due { 0 } else { owed }, Relaxed);
-        if due {
-            self.send(Header::new(Kind::ReplyCredit, Priority::Critical, 0, owed as u64, 0), Body::EMPTY);
+    pub(super) fn took_reply(&self, bytes: usize) {
+        if let Some(refund) = self.inbound.replies.release(message_cost(bytes), false) {
+            self.send(Header::new(Kind::ReplyCredit, Priority::Critical, 0, refund, 0), Body::EMPTY);
         }
     }
 }
 
 /// Fails if the sender went past its credit.
 #[inline(always)]
-pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+pub(crate) fn deliver(messenger: &Messenger, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
     let flows = peer.inbound.flows.lock();
     let returned = match flows.get(&(header.target, header.priority)) {
-        Some(flow) if header.kind != Kind::Appeal => Letter::post(flow, header, body)?,
+        Some(flow) if header.kind != Kind::CreditRequest => Letter::post(flow, header, body)?,
         known => {
             let known = known.cloned();
             drop(flows);
-            return deliver_rare(node, peer, known, header, body);
+            return deliver_rare(messenger, peer, known, header, body);
         }
     };
     drop(flows);
@@ -107,25 +98,26 @@ pub(crate) fn deliver(node: &Node, peer: &Arc<Peer>, header: &Header, body: Body
     Ok(())
 }
 
-/// An appeal, or the first frame of a flow.
+/// A request for credit, or the first frame of a flow.
 #[cold]
 fn deliver_rare(
-    node: &Node,
+    messenger: &Messenger,
     peer: &Arc<Peer>,
     known: Option<Arc<InFlow>>,
     header: &Header,
     body: Body<'_>,
 ) -> Result<()> {
     let flow = known.or_else(|| {
-        let flow = Arc::new(InFlow::new(node, peer.clone(), node.registry.mailbox(header.target)?, header.priority));
+        let flow =
+            Arc::new(InFlow::new(messenger, peer.clone(), messenger.registry.mailbox(header.target)?, header.priority));
         peer.inbound.flows.lock().insert((header.target, header.priority), flow.clone());
         Some(flow)
     });
     match (flow, header.kind) {
-        (Some(flow), Kind::Appeal) if flow.mailbox.fate().is_none() => {
-            flow.hear(Appeal { wanted: header.tag as usize, given_up: header.token as usize });
+        (Some(flow), Kind::CreditRequest) if flow.mailbox.fate().is_none() => {
+            flow.hear(CreditRequest { wanted: header.tag as usize, given_up: header.token as usize });
         }
-        (None, _) | (_, Kind::Appeal) => refuse_for_the_departed(node, peer, header),
+        (None, _) | (_, Kind::CreditRequest) => refuse_for_the_departed(messenger, peer, header),
         (Some(flow), _) => {
             if let Some(_returned) = Letter::post(&flow, header, body)? {
                 peer.inbound.forget(header.target);
@@ -136,11 +128,11 @@ fn deliver_rare(
 }
 
 #[cold]
-fn refuse_for_the_departed(node: &Node, peer: &Peer, header: &Header) {
-    let (actor, why) = (header.target, node.registry.fate(header.target));
+fn refuse_for_the_departed(messenger: &Messenger, peer: &Peer, header: &Header) {
+    let (actor, why) = (header.target, messenger.registry.fate(header.target));
     let answer = match header.kind {
         Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },
-        Kind::Appeal => Control::Gone { actor, why },
+        Kind::CreditRequest => Control::Gone { actor, why },
         kind => Control::Refused { actor, token: (kind == Kind::Ask).then_some(header.token), fingerprint: 0, why },
     };
     peer.control(header.priority, &answer);

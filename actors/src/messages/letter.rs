@@ -9,15 +9,15 @@ use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
 use conga_core::{NodeId, Result};
 
+use super::Peer;
 use super::Scope;
 use super::flow::{InFlow, Source};
 use super::handlers::handler_cost;
 use super::mailbox::Handler;
 use super::waiter::Waiter;
-use crate::Peer;
-use crate::journal::Deed;
-use crate::lanes::{Body, Parcel};
-use crate::recycled::{Recycle, Recycled, Spares};
+use crate::journal::JournalEntry;
+use conga_transport::recycled::{Recycle, Recycled, Spares};
+use conga_transport::{Body, Payload};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
@@ -68,7 +68,7 @@ struct Duty {
     /// Its place among the letters whose async handlers are still running.
     running: Option<u64>,
     /// Until it is opened, when it also holds credit for `bytes` of `memory`. A flush has none.
-    body: Option<Parcel>,
+    body: Option<Payload>,
     bytes: u32,
     memory: MemoryKind,
     answered: bool,
@@ -88,9 +88,9 @@ impl Letter {
     #[inline(always)]
     pub(super) fn post(flow: &Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<Option<Self>> {
         let (&Header { kind, token, tag: fingerprint, len: bytes, .. }, mut lost) = (header, None);
-        let (body, memory) = Parcel::of(body).unwrap_or_else(|failure| {
+        let (body, memory) = Payload::of(body).unwrap_or_else(|failure| {
             lost = Some(failure);
-            (Parcel::empty(), MemoryKind::Host)
+            (Payload::empty(), MemoryKind::Host)
         });
         if kind != Kind::Flush {
             flow.arrive(bytes as usize, memory)?;
@@ -158,10 +158,10 @@ impl Letter {
     }
 
     #[inline(always)]
-    pub fn open(&mut self) -> (Parcel, Receipt) {
+    pub fn open(&mut self) -> (Payload, Receipt) {
         let Duty { ref flow, token, ref mut body, bytes, memory, .. } = *self.0;
         let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
-        flow.peer.journal.note(Deed::BeganHandler(origin));
+        flow.peer.journal.note(JournalEntry::BeganHandler(origin));
         let body = body.take().expect("a letter is opened once");
         (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None })
     }
@@ -195,6 +195,7 @@ impl Letter {
             peer.inbound.sent_reply(body.len());
             mailbox.expect_another();
             peer.send(Header::new(Kind::Reply, *priority, 0, 0, self.0.token), body);
+            peer.worker.leave_sending();
         }
     }
 

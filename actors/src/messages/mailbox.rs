@@ -15,8 +15,9 @@ use super::flow::Source;
 use super::pause::{Pause, Unsent};
 use super::waiter::Waiter;
 use super::{BriefLock, Letter, Scope, deadlock};
+use super::{Messenger, Peer};
 use crate::scheduler::{Address, Ticket};
-use crate::{Node, Peer};
+use conga_transport::Worker;
 
 /// A letter at the front of its class is passed over for this many of higher ones.
 const PATIENCE: u8 = 16;
@@ -28,7 +29,8 @@ pub struct Mailbox {
     /// The actor's `Addr`, by which its `tell_from`s find this.
     pub owner: OnceLock<Box<dyn Any + Send + Sync>>,
     pub(super) waiter: Arc<Waiter>,
-    node: Weak<Node>,
+    messenger: Weak<Messenger>,
+    worker: Arc<Worker>,
     pub(super) state: BriefLock<State>,
     /// The last letter has had its reply.
     replied: AtomicBool,
@@ -175,11 +177,12 @@ fn admit(letter: &Letter, pause: &mut Pause, waker: &Waker) -> bool {
 }
 
 impl Mailbox {
-    pub(super) fn new(id: u64, name: &str, type_name: &'static str, node: Weak<Node>) -> Arc<Self> {
+    pub(super) fn new(id: u64, name: &str, type_name: &'static str, messenger: &Messenger) -> Arc<Self> {
+        let (worker, messenger) = (messenger.services.worker.clone(), messenger.this.clone());
         let (owner, state, replied) = Default::default();
         Arc::new_cyclic(|mailbox| {
             let waiter = Arc::new(Waiter::of_actor(mailbox.clone()));
-            Self { id, name: name.into(), type_name, owner, waiter, node, state, replied }
+            Self { id, name: name.into(), type_name, owner, waiter, messenger, worker, state, replied }
         })
     }
 
@@ -190,7 +193,8 @@ impl Mailbox {
 
     /// For a `tell_from` that waits for credit. Returns whether the whole actor must wait for it.
     pub(crate) fn pause(&self, peer: &Arc<Peer>, ticket: Ticket) -> bool {
-        let is_to_itself = ticket.flow.0 == self.id && self.node.upgrade().is_some_and(|node| node.id() == peer.id);
+        let is_to_itself =
+            ticket.flow.0 == self.id && self.messenger.upgrade().is_some_and(|messenger| messenger.id() == peer.id);
         let mut state = self.state.lock();
         state.pause.add(Unsent { peer: peer.clone(), ticket, is_to_itself });
         state.pause.review(None);
@@ -206,10 +210,10 @@ impl Mailbox {
 
     /// The cycle in which the actor waits when it sends to `to`, if one was found.
     pub(crate) fn cycle(&self, to: &Address) -> Option<String> {
-        let node = self.node.upgrade()?;
-        let is_to_itself = (to.node, to.id) == (node.id(), self.id);
+        let messenger = self.messenger.upgrade()?;
+        let is_to_itself = (to.node, to.id) == (messenger.id(), self.id);
         if is_to_itself {
-            Some(format!("{} → itself", self.title(&node)))
+            Some(format!("{} → itself", self.title(&messenger)))
         } else {
             self.state.lock().pause.cycle.clone()
         }
@@ -251,10 +255,11 @@ impl Mailbox {
                 Some(flush) => drop((state, flush)),
                 None if std::mem::take(&mut lingers) => {
                     drop(state);
-                    crate::poller::look_ahead();
+                    self.worker.look_ahead();
                 }
                 None => {
                     state.waker = Some(waker.clone());
+                    Worker::expect_more();
                     return Next::Empty;
                 }
             }
@@ -281,9 +286,9 @@ impl Mailbox {
         let flushes: Vec<_> = state.flushes.drain(..ready).collect();
         let gone = state.fate.is_some() && state.running.is_empty();
         drop((state, flushes));
-        if let Some(node) = self.node.upgrade().filter(|_| gone) {
-            node.registry.forget(self.id);
-            node.known_peers().for_each(|peer| peer.inbound.forget(self.id));
+        if let Some(messenger) = self.messenger.upgrade().filter(|_| gone) {
+            messenger.registry.forget(self.id);
+            messenger.known_peers().for_each(|peer| peer.inbound.forget(self.id));
         }
     }
 
@@ -342,8 +347,8 @@ impl Mailbox {
         let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());
         drop(state);
         successor.into_iter().for_each(|hook| hook(self, &fate));
-        if let Some(node) = self.node.upgrade() {
-            node.registry.free_name(self, fate.clone());
+        if let Some(messenger) = self.messenger.upgrade() {
+            messenger.registry.free_name(self, fate.clone());
         }
         for ((_, token), peer) in monitors {
             peer.control(Priority::Critical, &Control::Exited { token, why: fate.clone() });

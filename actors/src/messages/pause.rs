@@ -8,9 +8,9 @@ use std::task::Waker;
 
 use conga_core::limits::OWN_BACKLOG;
 
+use super::Peer;
 use super::flow::Source;
 use super::waiter::{Awaited, Visits, Wait};
-use crate::Peer;
 use crate::scheduler::Ticket;
 
 /// The latest `tell_from` to one actor at one priority.

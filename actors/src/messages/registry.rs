@@ -9,7 +9,7 @@ use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 
 use super::Mailbox;
-use crate::{Node, Peer};
+use super::{Messenger, Peer};
 
 /// Panics whose text is kept for messages that arrive afterwards.
 const REMEMBERED_PANICS: usize = 256;
@@ -37,11 +37,11 @@ impl Registry {
         Self { rank, by_name: DashMap::new(), by_id: DashMap::new(), waiting, panics: Mutex::default() }
     }
 
-    pub fn register(node: &Arc<Node>, name: &str, type_name: &'static str) -> Result<Arc<Mailbox>> {
-        node.check_running()?;
+    pub fn register(messenger: &Messenger, name: &str, type_name: &'static str) -> Result<Arc<Mailbox>> {
+        messenger.services.check_running()?;
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
-        let registry = &node.registry;
-        let mailbox = Mailbox::new(crate::settings::random() as u64, name, type_name, Arc::downgrade(node));
+        let registry = &messenger.registry;
+        let mailbox = Mailbox::new(conga_transport::random() as u64, name, type_name, messenger);
         let mut waiting = registry.waiting.lock();
         match registry.by_name.entry(mailbox.name.clone()) {
             Entry::Occupied(_) => return Err(Error::NameTaken { rank: registry.rank, actor: name.into() }),
@@ -59,23 +59,26 @@ impl Registry {
     }
 
     /// For an actor that is reached only through references. Errors call it by its type.
-    pub fn register_unnamed(node: &Arc<Node>, type_name: &'static str) -> Result<Arc<Mailbox>> {
-        node.check_running().map(|()| Self::register_as(node, crate::settings::random() as u64, type_name))
+    pub fn register_unnamed(messenger: &Messenger, type_name: &'static str) -> Result<Arc<Mailbox>> {
+        messenger
+            .services
+            .check_running()
+            .map(|()| Self::register_as(messenger, conga_transport::random() as u64, type_name))
     }
 
     /// For one of Conga's own, whose id every rank knows.
-    pub fn register_as(node: &Arc<Node>, id: u64, type_name: &'static str) -> Arc<Mailbox> {
-        let mailbox = Mailbox::new(id, type_name, type_name, Arc::downgrade(node));
-        node.registry.by_id.insert(id, mailbox.clone());
+    pub fn register_as(messenger: &Messenger, id: u64, type_name: &'static str) -> Arc<Mailbox> {
+        let mailbox = Mailbox::new(id, type_name, type_name, messenger);
+        messenger.registry.by_id.insert(id, mailbox.clone());
         mailbox
     }
 
     /// Passes the name of an actor that is ending to a new one.
-    pub fn succeed(node: &Arc<Node>, ended: &Mailbox) -> Option<Arc<Mailbox>> {
-        let id = crate::settings::random() as u64;
-        let mailbox = Mailbox::new(id, &ended.name, ended.type_name, Arc::downgrade(node));
-        let mut named = node.registry.by_name.get_mut(&ended.name).filter(|named| named.id == ended.id)?;
-        node.registry.by_id.insert(id, mailbox.clone());
+    pub fn succeed(messenger: &Messenger, ended: &Mailbox) -> Option<Arc<Mailbox>> {
+        let id = conga_transport::random() as u64;
+        let mailbox = Mailbox::new(id, &ended.name, ended.type_name, messenger);
+        let mut named = messenger.registry.by_name.get_mut(&ended.name).filter(|named| named.id == ended.id)?;
+        messenger.registry.by_id.insert(id, mailbox.clone());
         *named = mailbox.clone();
         Some(mailbox)
     }

@@ -9,8 +9,8 @@ use std::sync::Arc;
 use conga_core::wire::{FlowName, Trail};
 use rustc_hash::FxHashMap;
 
+use super::Peer;
 use super::{BriefLock, Mailbox};
-use crate::Peer;
 use crate::scheduler::FlowKey;
 
 thread_local! {

@@ -7,12 +7,12 @@ use conga_core::pending::Pending;
 use conga_core::wire::{Found, Header, Refusal};
 use conga_core::{Error, NodeId, Result};
 
-use crate::lanes::Parcel;
+use conga_transport::Payload;
 
 #[derive(Debug)]
 pub enum Answer {
     /// Charged to the queues until it is taken, unless it is tiny.
-    Reply(Parcel, Option<Box<Reservation>>),
+    Reply(Payload, Option<Box<Reservation>>),
     Found(Option<Box<Found>>),
     Flushed,
     Exited(Box<Refusal>),

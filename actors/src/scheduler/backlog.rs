@@ -7,7 +7,7 @@ use conga_core::credit::message_cost;
 use conga_core::memory::Reservation;
 use conga_core::wire::{Header, Kind};
 
-use crate::lanes::Body;
+use conga_transport::Body;
 
 pub(super) struct Waiting {
     pub ticket: u64,

@@ -1,11 +1,10 @@
-//! Decides what goes out to one peer, and when. A state machine: [`Peer`](crate::Peer) locks and drives it.
+//! Decides what goes out to one peer, and when. A state machine: its peer locks and drives it.
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use conga_core::credit::{Credit, message_cost};
+use conga_core::credit::{Credit, CreditRequest, message_cost};
 use conga_core::limits::{self, Limits};
-use conga_core::selection::{Lane, Route, Table};
 use conga_core::wire::{Header, Kind, Priority, Refusal};
 use conga_core::{Error, NodeId, Result};
 use rustc_hash::FxHashSet;
@@ -14,13 +13,10 @@ use super::answers::{Answer, Answered, Answers};
 use super::backlog::Waiting;
 use super::flow::{Address, Flow, FlowKey, MessageType, SharedFlush};
 use super::flows::Flows;
-use super::queues::Queues;
-use crate::lanes::{Body, LaneWriter};
-use crate::memory::Memories;
-use crate::meter::Meter;
+use conga_transport::{Body, Link};
 
 /// The limit on a flow's backlog, as errors name it.
-pub(super) const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MAX_MESSAGE, or at least 64 MiB";
+pub(crate) const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MAX_MESSAGE, or at least 64 MiB";
 /// The token of the flush that follows an actor's stop, after which nothing more is heard of its messages.
 const LAST_FLUSH: u64 = u64::MAX;
 
@@ -41,11 +37,10 @@ pub(crate) struct Ticket {
     pub number: u64,
 }
 
-pub(super) type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
+type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
 
 pub(crate) struct Outbox {
-    peer: NodeId,
-    queues: Queues,
+    link: Arc<Link>,
     flows: Flows,
     tickets: u64,
     most_waiting: usize,
@@ -58,31 +53,13 @@ pub(crate) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(peer: NodeId, memory: Arc<Memories>, meter: Arc<Meter>, limits: &Limits) -> Self {
-        let (flows, answers) = Default::default();
-        let (queues, most_waiting) = (Queues::new(memory, meter), limits.backlog_bytes());
-        Self { peer, queues, flows, tickets: 0, most_waiting, answers, closed: None, refusal: None, messages: 0 }
-    }
-
-    /// Follow with `select`.
-    pub fn attach(&mut self, lane: Lane, writer: Box<dyn LaneWriter>) {
-        if self.closed.is_none() {
-            self.queues.lanes[lane as usize] = Some(writer);
-        }
-    }
-
-    pub fn select(&mut self, table: Arc<Table>) {
-        self.queues.table = Some(table);
-        self.queues.pump();
-    }
-
-    pub fn say_goodbye(&mut self, body: &[u8]) {
-        self.queues.say_goodbye(body);
+    pub fn new(link: Arc<Link>, limits: &Limits) -> Self {
+        let ((flows, answers), most_waiting) = (Default::default(), limits.backlog_bytes());
+        Self { link, flows, tickets: 0, most_waiting, answers, closed: None, refusal: None, messages: 0 }
     }
 
     /// Fails everything that waits, and all that comes later.
     pub fn close(&mut self, error: &Error) {
-        self.queues = Queues::new(self.queues.memory.clone(), self.queues.meter.clone());
         // Once this rank has shut down, it says so, whether or not it had heard that the peer left.
         self.closed.take_if(|_| matches!(error, Error::ShutDown { .. }));
         let error = self.closed.get_or_insert_with(|| error.clone());
@@ -108,34 +85,6 @@ impl Outbox {
         self.closed.clone().map_or(Ok(()), Err)
     }
 
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        self.queues.len() > 0
-    }
-
-    /// Whether a message of this priority is partly copied to the lane.
-    pub fn is_streaming(&self, priority: Priority) -> bool {
-        self.queues.is_streaming(priority)
-    }
-
-    /// Whether anything was written.
-    pub fn pump(&mut self) -> bool {
-        self.queues.pump()
-    }
-
-    /// Sends one of Conga's own frames, which take no credit here.
-    #[inline]
-    pub fn send(&mut self, header: Header, body: Body<'_>, route: Option<Route>) {
-        if self.closed.is_none() {
-            self.queues.send(header, body, route);
-        }
-    }
-
-    #[inline]
-    pub fn try_write(&mut self, header: Header, body: &mut Body<'_>, route: Option<Route>) -> bool {
-        self.queues.try_write(header, body, route)
-    }
-
     /// Whether a message would not have to wait for the actor to read. It may wait for a wider window.
     pub fn has_credit(&self, to: &Address, priority: Priority, bytes: usize) -> bool {
         let cost = message_cost(bytes);
@@ -149,17 +98,20 @@ impl Outbox {
         let key = (to.id, priority);
         if let Some(flow) = self.flows.get(key).filter(|flow| flow.waiting.is_empty()) {
             flow.busy = true;
-            self.queues.appeal(key, flow.balance.appeal(message_cost(bytes), false));
+            request_credit(&self.link, key, flow.balance.request_credit(message_cost(bytes), false));
         }
     }
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
-    pub(super) fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
+    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
         let Envelope { to, priority, message, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
-            Some(flow) if flow.is_sound() && self.refusal.is_none() => flow,
-            _ => Self::start_flow(&mut self.flows, envelope, token.is_some(), &self.refusal)?,
+            Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost.get().is_none() => flow,
+            _ => {
+                self.notice_loss();
+                Self::start_flow(&mut self.flows, envelope, token.is_some(), &self.refusal)?
+            }
         };
         flow.remember(message);
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
@@ -172,8 +124,16 @@ impl Outbox {
         flow.tells += u64::from(kind == Kind::Tell);
         self.messages += 1;
         flow.balance.spend(cost);
-        self.queues.send(header, body, None);
+        self.link.send(header, body);
         Ok(None)
+    }
+
+    /// A user may hear of a loss from another protocol before the scheduler has.
+    #[cold]
+    pub fn notice_loss(&mut self) {
+        if let Some(loss) = self.link.loss().filter(|_| self.closed.is_none()) {
+            self.close(&loss);
+        }
     }
 
     /// Unless there is an error to report first.
@@ -206,14 +166,14 @@ impl Outbox {
         limits::check(BACKLOG, self.most_waiting, flow.waiting.cost() + message_cost(body.len()))?;
         flow.tells += u64::from(header.kind == Kind::Tell);
         (self.messages, self.tickets) = (self.messages + 1, self.tickets + 1);
-        let (body, _charge) = body.keep(&self.queues.memory.staging);
+        let (body, _charge) = body.keep(&self.link.memory.staging);
         flow.waiting.push(Waiting { ticket: self.tickets, header, body, _charge, waker: None });
         self.refund(key, Credit::default());
         Ok(Some(Box::new(Ticket { flow: key, number: self.tickets })))
     }
 
     /// The flow stays in the table for as long as this copy of its actor's name lives.
-    pub(super) fn pin(&mut self, key: FlowKey) -> Option<Arc<str>> {
+    pub fn pin(&mut self, key: FlowKey) -> Option<Arc<str>> {
         self.flows.get(key).map(|flow| flow.address.name.clone())
     }
 
@@ -258,7 +218,7 @@ impl Outbox {
         }
     }
 
-    pub(super) fn begin_detour(&mut self, to: &Address, priority: Priority) -> u64 {
+    pub fn begin_detour(&mut self, to: &Address, priority: Priority) -> u64 {
         let number = self.answers.open(None);
         self.answers.close(number);
         let flow = self.flows.start(to, priority);
@@ -268,7 +228,7 @@ impl Outbox {
         number
     }
 
-    pub(super) fn end_detour(&mut self, key: FlowKey, number: u64) {
+    pub fn end_detour(&mut self, key: FlowKey, number: u64) {
         let Some(flow) = self.flows.get(key) else { return };
         flow.detours.remove(&number);
         let oldest = flow.detours.first().copied().unwrap_or(u64::MAX);
@@ -277,15 +237,15 @@ impl Outbox {
         }
     }
 
-    pub(super) fn note_loss(&mut self, to: &Address, priority: Priority, loss: Error) {
+    pub fn note_loss(&mut self, to: &Address, priority: Priority, loss: Error) {
         self.flows.start(to, priority).loss.get_or_insert(loss);
     }
 
-    pub(super) fn note_withdrawal(&mut self, to: &Address, priority: Priority) {
+    pub fn note_withdrawal(&mut self, to: &Address, priority: Priority) {
         self.flows.start(to, priority).withdrew = true;
     }
 
-    pub(super) fn note_reported(&mut self, to: &Address, priority: Priority, error: &Error) {
+    pub fn note_reported(&mut self, to: &Address, priority: Priority, error: &Error) {
         if let Some(flow) = self.flows.get((to.id, priority)) {
             flow.loss.take_if(|loss| loss == error);
         }
@@ -314,10 +274,14 @@ impl Outbox {
                 flow.balance.spend(next.cost());
                 flow.admitted = next.ticket;
             }
-            self.queues.send(next.header, next.body, None);
+            self.link.send(next.header, next.body);
             next.waker.into_iter().for_each(Waker::wake);
         }
-        self.queues.appeal(key, flow.balance.appeal(flow.waiting.front().map_or(0, Waiting::cost), false));
+        request_credit(
+            &self.link,
+            key,
+            flow.balance.request_credit(flow.waiting.front().map_or(0, Waiting::cost), false),
+        );
     }
 
     /// The cost of all that waits on a ticket's flow, unless the ticket's own message has left. `waker` hears when it does.
@@ -382,7 +346,7 @@ impl Outbox {
         let Some(flow) = self.flows.get(key) else {
             // An ask's handler can outlive its actor, and so the flow.
             if let Some(token) = token {
-                let actor = Address { node: self.peer, id: key.0, name: "(stopped)".into() };
+                let actor = Address { node: self.link.id, id: key.0, name: "(stopped)".into() };
                 self.answers.resolve(token, Err(actor.refusal(why, "message").into()));
             }
             return;
@@ -444,12 +408,11 @@ impl Outbox {
 
     /// Gives up the credit of idle flows, and forgets those that are done with.
     pub fn tick(&mut self) {
-        self.queues.shrink();
         self.flows.sweep(self.closed.is_some());
         for (key, flow) in self.flows.by_key.iter_mut().filter(|(_, flow)| flow.stopped.is_none()) {
             if flow.waiting.is_empty() && !std::mem::take(&mut flow.busy) {
                 flow.waiting.shrink();
-                self.queues.appeal(*key, flow.balance.appeal(0, true));
+                request_credit(&self.link, *key, flow.balance.request_credit(0, true));
             }
         }
     }
@@ -477,7 +440,18 @@ impl Outbox {
         self.answers.poll(token, waker)
     }
 
+    #[inline]
+    pub fn has_answer(&self, token: u64) -> bool {
+        self.answers.calls.outcome(token).is_some()
+    }
+
     pub fn close_request(&mut self, token: u64) {
         self.answers.close(token);
+    }
+}
+
+fn request_credit(link: &Link, (actor, priority): FlowKey, request: Option<CreditRequest>) {
+    if let Some(CreditRequest { wanted, given_up }) = request {
+        link.send(Header::new(Kind::CreditRequest, priority, actor, wanted as u64, given_up as u64), Body::EMPTY);
     }
 }

@@ -38,7 +38,7 @@ impl Job {
         }
     }
 
-    /// As a handler that computes for `time`. Membership and windows go on.
+    /// As a handler that computes for `time`. The helper and membership go on.
     pub fn block(&self, rank: usize, time: Duration) {
         if let Some(rank) = self.living(id(rank)) {
             rank.process.main.hold(time);
@@ -51,10 +51,12 @@ impl Job {
         self.network.partition(ranks.iter().copied().map(id).collect());
     }
 
-    /// Resets the TCP connections between `ranks` and the others, and loses what they were carrying.
-    pub fn reset(&self, ranks: &[usize]) {
+    /// Breaks connections between `ranks` and the others, and loses what they were carrying. Their ends find that out within
+    /// `most_delay`: at once if they are reset, and late if they stall.
+    pub fn break_connections(&self, ranks: &[usize], most_delay: Duration) {
         let others = self.living_ranks().into_iter().filter(|other| !ranks.contains(other));
-        others.for_each(|other| ranks.iter().for_each(|rank| self.network.reset(id(*rank), id(other))));
+        others
+            .for_each(|other| ranks.iter().for_each(|rank| self.network.break_wires(id(*rank), id(other), most_delay)));
     }
 
     /// Counting from 1.
@@ -64,17 +66,10 @@ impl Job {
         }
     }
 
-    /// The rank finds no descriptor for the next data link that it dials.
+    /// The rank finds no descriptor for the next lane that it dials.
     pub fn fail_link(&self, rank: usize) {
         if let Some(rank) = self.living(id(rank)) {
             rank.fails_link.set(true);
-        }
-    }
-
-    /// The same, for a link of its windows.
-    pub fn fail_window_link(&self, rank: usize) {
-        if let Some(rank) = self.living(id(rank)) {
-            rank.fails_window_link.set(true);
         }
     }
 

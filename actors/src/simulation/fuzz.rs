@@ -9,9 +9,10 @@ use conga_core::membership::Roster;
 use conga_core::wire::Member;
 use futures::FutureExt;
 
-use crate::lanes::proof::authenticate;
 use crate::membership::{read_greeting, receive};
-use crate::{Lane, Settings};
+use conga_core::selection::Lane;
+use conga_transport::Settings;
+use conga_transport::net::proof::authenticate;
 
 /// Panics if the bytes pass for a proof of the key, or if anything panics on them.
 pub fn handshake(mut bytes: &[u8]) {

@@ -1,112 +1,158 @@
-//! A rank's data links. A neighbour's is the real one, over a socket pair; the others cross the simulated network.
-//! The real connection actor hears how each opens and ends.
+//! The simulation's lanes. A neighbour's is the real one, over a socket pair, and the others cross the simulated network.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
+use std::sync::Arc;
 
-use conga_core::selection::Protocol;
-use conga_core::wire::{Decoder, Header};
+use conga_core::selection::{Lane, Protocol};
+use conga_core::wire::{Decoder, Header, Priority};
 use conga_core::{Departure, NodeId};
+use conga_transport::lane::{Ending, Opened, Report, Writer, Wrote, goodbye};
+use conga_transport::lanes::{Call, Connecting, Connection, Dial, Endpoint, shm};
+use conga_transport::{Body, Inlet, Transport};
+use futures::FutureExt;
 use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
 
-use super::network::{Network, Packet};
-use super::{Job, Rank};
-use crate::Lane;
-use crate::connection::{HungUp, Link, Opened};
-use crate::lanes::shm::handshake;
-use crate::lanes::{Body, LaneWriter, Wrote};
-use crate::membership::Command;
-use crate::window::{Accepted, Pipe};
+use super::Job;
+use super::network::{Answer, Network, Packet, Segment, Wire};
 
-fn no_descriptor() -> io::Error {
-    rustix::io::Errno::MFILE.into()
+/// One rank's end of every lane.
+pub(super) struct Simulated {
+    pub job: Weak<Job>,
+    pub me: NodeId,
+}
+
+/// The callee's end of a connection.
+pub(super) struct Ringing {
+    pub lane: Lane,
+    epoch: u32,
+    end: End,
+    caller: oneshot::Sender<Answer>,
+}
+
+enum End {
+    Near(Arc<tokio::net::UnixStream>),
+    Far(WireEnd),
+}
+
+impl End {
+    async fn open(self, transport: Arc<Transport>, is_dialling: bool) -> io::Result<Option<Connection>> {
+        Ok(Some(match self {
+            Self::Near(socket) => shm::establish(&transport, socket, is_dialling).await?,
+            Self::Far(end) => Box::new(move |inlet, report| Ok(end.start(&transport, inlet, report))),
+        }))
+    }
+}
+
+impl Endpoint for Simulated {
+    fn dial(&self, Dial { to, lane, epoch, address, .. }: Dial) -> Connecting {
+        let (job, me) = (self.job.upgrade().expect("it runs within its job"), self.me);
+        let dialling = async move {
+            let rank = job.rank(me);
+            if rank.fails_link.take() {
+                return Err(rustix::io::Errno::MFILE.into());
+            }
+            let [ours, theirs] = if lane != Lane::Shm {
+                address.await;
+                let (wire, [ours, theirs]) = job.network.connect(lane, [me, to]);
+                let end = |from, to, arrivals| {
+                    (
+                        WireWriter { network: job.network.clone(), wire: wire.clone(), from, to, farewell: None },
+                        arrivals,
+                    )
+                };
+                [end(me, to, ours), end(to, me, theirs)]
+                    .map(|(writer, arrivals)| End::Far(WireEnd { writer, arrivals }))
+            } else if rank.node.member(me).shares_memory_with(rank.node.member(to)) {
+                let [ours, theirs] = <[UnixStream; 2]>::from(UnixStream::pair()?).map(|socket| {
+                    socket.set_nonblocking(true).and_then(|()| socket.try_into()).map(Arc::new).expect("it is a socket")
+                });
+                rank.process.own(&ours);
+                [End::Near(ours), End::Near(theirs)]
+            } else {
+                return Err(ErrorKind::ConnectionRefused.into());
+            };
+            let (caller, answered) = oneshot::channel();
+            job.network.post(me, to, Packet::Call(Ringing { lane, epoch, end: theirs, caller }));
+            match answered.await {
+                Ok(Answer::Taken) => ours.open(rank.node.transport.clone(), true).await,
+                Ok(Answer::Declined) => Ok(None),
+                Ok(Answer::Refused) => Err(ErrorKind::ConnectionRefused.into()),
+                // The callee is gone, which membership finds out.
+                Err(_) => std::future::pending().await,
+            }
+        };
+        dialling.boxed_local()
+    }
 }
 
 impl Job {
-    pub(super) fn dial(&self, from: NodeId, to: NodeId) {
-        let rank = self.rank(from);
-        if rank.fails_link.take() {
-            rank.connections.send(to, Opened(Err(no_descriptor())));
-        } else if !rank.node.member(from).shares_memory_with(rank.node.member(to)) {
-            rank.node.membership.command(Command::Route(to, tokio::sync::oneshot::channel().0));
-            [Lane::Quic, Lane::Tls].into_iter().for_each(|lane| self.network.post(from, to, Packet::Open(lane)));
-        } else if self.neighbours.borrow_mut().insert((from.min(to), from.max(to))) {
-            let (ours, theirs) = UnixStream::pair().expect("there are descriptors for a link");
-            self.network.post(from, to, Packet::Connect(theirs));
-            actix::spawn(rank.shake_hands(to, ours, true));
+    pub(super) async fn announce(
+        self: Rc<Self>,
+        from: NodeId,
+        to: NodeId,
+        Ringing { lane, epoch, end, caller }: Ringing,
+    ) {
+        let (rank, network) = (self.rank(to), self.network.clone());
+        if let End::Near(socket) = &end {
+            rank.process.own(socket);
         }
-    }
-
-    pub(super) async fn dial_window(self: Rc<Self>, from: NodeId, to: NodeId) -> io::Result<Pipe> {
-        if self.rank(from).fails_window_link.take() {
-            return Err(no_descriptor());
-        }
-        let membership = self.rank(from).node.membership.clone();
-        membership.route(to).await;
-        self.network.cross(from, to).await;
-        let (ours, theirs) = self.network.pipe(from, to);
-        self.rank(to).windows.do_send(Accepted(from, Pipe::new(theirs, false)));
-        Ok(Pipe::new(ours, false))
-    }
-
-    /// Takes in what one peer sends.
-    pub(super) async fn read(self: Rc<Self>, from: NodeId, to: NodeId, mut packets: UnboundedReceiver<Packet>) {
-        let rank = self.rank(to);
-        let (node, mut lanes, mut decoders) = (&rank.node, BTreeSet::new(), BTreeMap::new());
-        node.seats.until_taken(from).await;
-        let peer = node.peer(from.index()).expect("it is in the job");
-        while let Some(packet) = packets.recv().await {
-            match packet {
-                Packet::Connect(socket) => rank.clone().shake_hands(from, socket, false).await,
-                _ if peer.lost.get().is_some() => {}
-                Packet::Open(lane) if lanes.insert(lane as u8) => {
-                    self.network.post(to, from, Packet::Open(lane));
-                    peer.attach(Box::new(Writer::new(self.network.clone(), to, from, lane)), lane.abilities(), None);
-                    node.groups.nudge();
-                }
-                Packet::Bytes(lane, priority, bytes) => {
-                    let decoder = decoders.entry((lane as u8, priority as u8));
-                    let decoder = decoder.or_insert_with(|| Decoder::new(node.settings.limits));
-                    crate::lanes::take_in(node, peer, lane, decoder, &bytes).expect("no rank breaks the protocol");
-                }
-                Packet::HungUp(_) | Packet::Reset => rank.connections.send(from, HungUp(Departure::hung_up())),
-                _ => {}
-            }
-        }
-    }
-}
-
-impl Rank {
-    async fn shake_hands(self: Rc<Self>, with: NodeId, socket: UnixStream, dialling: bool) {
-        let link = async {
-            socket.set_nonblocking(true)?;
-            let link = handshake::establish(&self.node, with, socket.try_into()?, dialling).await?;
-            self.process.own(&link.socket);
-            Ok(Some(Link::Shm(Box::new(link))))
+        let transport = rank.node.transport.clone();
+        let answer = async move |is_taken: bool| {
+            network.post(
+                to,
+                from,
+                Packet::Answer(lane, caller, if is_taken { Answer::Taken } else { Answer::Declined }),
+            );
+            if is_taken { end.open(transport, false).await } else { Ok(None) }
         };
-        self.connections.send(with, Opened(link.await));
+        rank.connections.calls().announce(Ok(Call::new(from, lane, epoch, answer))).await;
+    }
+
+    /// The host of a process that has exited does so, unless the call is over UDP.
+    pub(super) fn refuse(&self, from: NodeId, to: NodeId, Ringing { lane, caller, .. }: Ringing) {
+        if lane != Lane::Quic {
+            self.network.post_for_host(to, from, Packet::Answer(lane, caller, Answer::Refused));
+        }
     }
 }
 
-struct Writer {
+struct WireEnd {
+    writer: WireWriter,
+    arrivals: UnboundedReceiver<Segment>,
+}
+
+impl WireEnd {
+    fn start(self, transport: &Transport, inlet: Inlet, report: Report) -> Opened {
+        let (Self { writer, mut arrivals }, abilities) = (self, inlet.lane.abilities());
+        transport.worker.spawn(async move {
+            let mut decoders = Priority::ALL.map(|_| Decoder::new(inlet.limits));
+            while let Some(segment) = arrivals.recv().await {
+                match segment {
+                    Segment::Bytes(priority, bytes) => {
+                        inlet.feed(&mut decoders[priority as usize], &bytes).expect("no rank breaks the protocol");
+                    }
+                    Segment::End(_, None) => return report(Ending::Failed("the connection ended".into())),
+                    Segment::End(_, Some(how)) => return report(Ending::Goodbye(how)),
+                }
+            }
+        });
+        Opened { abilities, writer: Box::new(writer), reader: None, neighbour: None }
+    }
+}
+
+struct WireWriter {
     network: Network,
+    wire: Arc<Wire>,
     from: NodeId,
     to: NodeId,
-    lane: Lane,
+    /// QUIC's close carries it.
+    farewell: Option<Departure>,
 }
 
-impl Writer {
-    fn new(network: Network, from: NodeId, to: NodeId, lane: Lane) -> Self {
-        if lane == Lane::Tls {
-            network.connect(from, to);
-        }
-        Self { network, from, to, lane }
-    }
-}
-
-impl LaneWriter for Writer {
+impl Writer for WireWriter {
     /// Some frames arrive in two parts.
     fn write(&mut self, header: &Header, body: &mut Body<'_>, _: Protocol) -> Wrote {
         let mut front = header.to_bytes().to_vec();
@@ -114,16 +160,28 @@ impl LaneWriter for Writer {
         let cut = self.network.random().usize(1..4 * front.len());
         let back = front.split_off(cut.min(front.len()));
         for bytes in [front, back].into_iter().filter(|bytes| !bytes.is_empty()) {
-            self.network.post(self.from, self.to, Packet::Bytes(self.lane, header.priority, bytes));
+            self.network.post(
+                self.from,
+                self.to,
+                Packet::Segment(self.wire.clone(), Segment::Bytes(header.priority, bytes)),
+            );
         }
         Wrote::All
     }
+
+    fn say_goodbye(&mut self, how: &Departure) {
+        if self.wire.lane == Lane::Quic {
+            return self.farewell = Some(how.clone());
+        }
+        let (header, body) = goodbye(how);
+        for priority in Priority::ALL {
+            self.write(&Header { priority, ..header }, &mut Body::Borrowed(&body), Protocol::Inline);
+        }
+    }
 }
 
-impl Drop for Writer {
+impl Drop for WireWriter {
     fn drop(&mut self) {
-        if self.lane == Lane::Tls {
-            self.network.hang_up(self.from, self.to);
-        }
+        self.network.hang_up(&self.wire, self.from, self.farewell.take());
     }
 }

@@ -9,22 +9,16 @@ use conga_core::{Departure, NodeId};
 
 use super::JOB;
 use super::process::running_rank;
-use crate::connection::Lost;
+use crate::connection::Event;
+use conga_transport::simulation::Touch;
 
 /// Enough for the lender's call to fail, and for its program to go on.
 const TURNS: usize = 4;
 
-/// What a rank is about to do with a neighbour's memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Touch {
-    Read,
-    Write,
-}
-
 /// The touch that a rank stops before, once it has made so many others of that kind.
 pub(super) type LoanStop = Cell<Option<(Touch, usize)>>;
 
-pub(crate) fn before_touching(lender: NodeId, touch: Touch) {
+pub(super) fn before_touching(lender: NodeId, touch: Touch) {
     let (Some(job), Some(id)) = (JOB.with_borrow(|job| job.upgrade()), running_rank()) else { return };
     let rank = job.rank(id);
     let Some((_, others)) = rank.loan_stop.get().filter(|(awaited, _)| *awaited == touch) else { return };
@@ -32,7 +26,10 @@ pub(crate) fn before_touching(lender: NodeId, touch: Touch) {
     if let Some(lender) = job.living(lender).filter(|_| others == 0) {
         let silence = job.settings.silence.unwrap_or_default();
         rank.process.stop(2 * silence);
-        lender.connections.send(id, Lost(Departure::Silent(silence)));
-        (0..TURNS).for_each(|_| lender.process.main.take_turn());
+        lender.connections.send(id, Event::Lost(Departure::Silent(silence)));
+        for _ in 0..TURNS {
+            lender.process.background.take_turn();
+            lender.process.main.take_turn();
+        }
     }
 }

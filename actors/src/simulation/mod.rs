@@ -10,18 +10,21 @@ mod process;
 mod wires;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
 
-use actix::{Addr, AsyncContext, Context};
+use actix::{AsyncContext, Context};
 use conga_core::NodeId;
-use conga_core::wire::{Member, Membership as Wire};
-use futures::FutureExt;
+use conga_core::selection::Lane;
+use conga_core::wire::{ListenAddresses, Member, Membership as Wire};
+use conga_transport::Settings;
+use conga_transport::lanes::{Calls, Endpoint};
+pub use conga_transport::simulation::Touch;
+use conga_transport::simulation::{HOOKS, Hooks};
 use futures::future::LocalBoxFuture;
+use links::Simulated;
 use loans::LoanStop;
-pub use loans::Touch;
-pub(crate) use loans::before_touching;
 use network::{Network, Packet};
 use process::Process;
 use tokio::sync::Notify;
@@ -30,18 +33,16 @@ use wires::Wiring;
 
 use crate::connection::Connections;
 use crate::membership::{Joined, Lobby, Membership, MembershipActor};
-use crate::runtime::Unlinked;
-use crate::window::WindowActor;
-use crate::{Node, Runtime, Settings};
+use crate::node::{Node, OwnThread};
+use crate::runtime::{Joining, Runtime};
 
 thread_local! {
     static RANDOM: RefCell<Option<fastrand::Rng>> = const { RefCell::new(None) };
     static JOB: RefCell<Weak<Job>> = const { RefCell::new(Weak::new()) };
 }
 
-/// In place of the system's, on a thread that is simulating.
-pub(crate) fn random() -> Option<u128> {
-    RANDOM.with_borrow_mut(|random| Some(random.as_mut()?.u128(..)))
+fn random() -> u128 {
+    RANDOM.with_borrow_mut(|random| random.as_mut().expect("it is set with the hooks").u128(..))
 }
 
 /// What each rank runs. Its process exits when that returns.
@@ -50,11 +51,12 @@ pub type Main = Box<dyn Fn(Runtime) -> LocalBoxFuture<'static, ()>>;
 /// Starts a rank on each of `hosts`, and runs `body` beside them. Time passes only while every task waits.
 pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body: impl AsyncFnOnce(Rc<Job>) -> T) -> T {
     RANDOM.set(Some(fastrand::Rng::with_seed(seed)));
+    HOOKS.set(Some(Hooks { random, before_touching: loans::before_touching }));
     let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build();
     let result = actix::System::with_tokio_rt(|| runtime().expect("there are descriptors for it")).block_on(async {
         let settings = Settings { size: hosts.len(), polls: false, measure: false, ..settings.clone() };
-        let (ranks, early, neighbours, ended) = Default::default();
-        let job = Rc::new(Job { settings, main, network: Network::new(seed), ranks, early, neighbours, ended });
+        let (ranks, early, ended) = Default::default();
+        let job = Rc::new(Job { settings, main, network: Network::new(seed), ranks, early, ended });
         JOB.set(Rc::downgrade(&job));
         let first_on = |host: &usize| hosts.iter().position(|other| other == host).unwrap_or(0) as u32;
         let seated = |host: &usize| Arc::new(Member { host: first_on(host), ..member(&job.settings, *host) });
@@ -73,30 +75,30 @@ pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body:
         for rank in job.ranks.take().into_values() {
             rank.process.exit();
             rank.node.shut_down();
+            rank.node.worker.stop();
             // Memory that is kept for a neighbour would be leaked, and its arena with it.
-            rank.node.known_peers().for_each(|peer| peer.released());
+            rank.node.peers.links().for_each(|link| link.released());
         }
+        job.network.clear();
         result
     });
-    RANDOM.set(None);
+    HOOKS.set(None);
     result
 }
 
 fn member(settings: &Settings, host: usize) -> Member {
     let lanes = settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8);
-    Member { machine: host as u64, lanes, crowding: 1, ..Member::default() }
+    let data = ListenAddresses { socket: settings.lanes.contains(&Lane::Shm).then_some(0), ..Default::default() };
+    Member { machine: host as u64, lanes, data, crowding: 1, ..Member::default() }
 }
 
 struct Rank {
     node: Arc<Node>,
     process: Process,
     connections: Rc<Connections>,
-    windows: Addr<WindowActor>,
-    /// What has arrived for membership, and from each peer for the rank's own thread.
+    /// What has arrived for membership.
     words: UnboundedSender<(NodeId, Packet)>,
-    data: RefCell<BTreeMap<NodeId, UnboundedSender<Packet>>>,
     fails_link: Cell<bool>,
-    fails_window_link: Cell<bool>,
     loan_stop: LoanStop,
 }
 
@@ -107,8 +109,6 @@ pub struct Job {
     ranks: RefCell<BTreeMap<NodeId, Rc<Rank>>>,
     /// What has reached newcomers before their welcome.
     early: RefCell<BTreeMap<NodeId, Vec<(NodeId, Packet)>>>,
-    /// Pairs of which one has dialled the other over shared memory.
-    neighbours: RefCell<BTreeSet<(NodeId, NodeId)>>,
     ended: Notify,
 }
 
@@ -148,24 +148,20 @@ impl Job {
         let membership = Membership { actor: context.address(), lobby };
         actix::spawn(wiring.clone().read(arrived, context.address()));
         context.run(MembershipActor::new(&settings, &joined, Some(Box::new(wiring)), None, sender));
-        let unlinked = {
-            let _on_main = process.main.tasks().enter();
-            Unlinked::new(settings, joined, membership).expect("there is memory for a rank")
-        };
-        let (node, job) = (unlinked.node.clone(), self.clone());
-        let windows = WindowActor::simulate(&node, Box::new(move |to| job.clone().dial_window(me, to).boxed_local()));
+        let endpoint: Rc<dyn Endpoint> = Rc::new(Simulated { job: Rc::downgrade(self), me });
+        let listen = |_: &Calls| Ok(Lane::ALL.iter().map(|lane| (*lane, endpoint.clone())).collect());
+        let joining = Joining { settings, joined, membership, events, thread: OwnThread::current() };
+        let (runtime, connections) = joining.assemble(listen).expect("there is memory for a rank");
         drop(in_background);
 
-        let connections = Connections::new(node.clone(), None, unlinked.poller.clone());
-        let (job, dialler, losing) = (self.clone(), self.clone(), connections.clone());
+        let (node, job) = (runtime.node().clone(), self.clone());
         process.main.tasks().spawn_local(async move {
-            let started = unlinked.run(events, move |to| dialler.dial(me, to), move |id, lost| losing.send(id, lost));
-            (job.main)(started.await.expect("a simulated rank starts")).await;
+            (job.main)(runtime.begin().await.expect("a simulated rank starts")).await;
             job.rank(me).process.exit();
             job.ended.notify_waiters();
         });
-        let (data, fails_link, fails_window_link, loan_stop) = Default::default();
-        let rank = Rank { node, process, connections, windows, words, data, fails_link, fails_window_link, loan_stop };
+        let (fails_link, loan_stop) = Default::default();
+        let rank = Rank { node, process, connections, words, fails_link, loan_stop };
         self.ranks.borrow_mut().insert(me, Rc::new(rank));
     }
 
@@ -180,16 +176,14 @@ impl Job {
                 early.into_iter().flatten().for_each(|(from, packet)| self.deliver(from, to, packet));
             }
             (None, packet) => self.early.borrow_mut().entry(to).or_default().push((from, packet)),
+            (Some(rank), Packet::Call(call)) if rank.process.has_exited() => self.refuse(from, to, call),
             (Some(rank), _) if rank.process.has_exited() => {}
-            (Some(rank), packet) if packet.is_for_membership() => drop(rank.words.send((from, packet))),
-            (Some(rank), packet) => {
-                let listen = || {
-                    let (sender, packets) = unbounded_channel();
-                    rank.process.main.tasks().spawn_local(self.clone().read(from, to, packets));
-                    sender
-                };
-                let _ = rank.data.borrow_mut().entry(from).or_insert_with(listen).send(packet);
+            (Some(rank), Packet::Call(call)) => {
+                drop(rank.process.background.tasks().spawn_local(self.clone().announce(from, to, call)))
             }
+            (Some(_), Packet::Answer(_, caller, answer)) => drop(caller.send(answer)),
+            (Some(_), Packet::Segment(wire, segment)) => wire.deliver(to, segment),
+            (Some(rank), packet) => drop(rank.words.send((from, packet))),
         }
     }
 }

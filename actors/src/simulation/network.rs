@@ -2,60 +2,82 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
-use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use actix::ArbiterHandle;
-use conga_core::wire::{Loss, Membership as Wire, Priority};
+use conga_core::wire::{Loss, Membership as Word, Priority};
 use conga_core::{Departure, NodeId};
+use conga_transport::turns::Turn;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::{FxHashMap, FxHasher};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream};
-use tokio::sync::Notify;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use crate::Lane;
-
-const PIPE_BYTES: usize = 4096;
+use super::links::Ringing;
+use conga_core::selection::Lane;
 
 pub(super) enum Packet {
-    Word(Wire),
+    Word(Word),
     /// The end of a membership connection, which may overtake words. The goodbye of a rank that failed has a proof.
     Closed(Departure, Option<Vec<NodeId>>),
     /// The end of a lifeline, with the first rank that the sender had lost.
     Ended(Departure, Option<Loss>),
-    /// A neighbour's end of a shared-memory link.
-    Connect(UnixStream),
-    Open(Lane),
-    Bytes(Lane, Priority, Vec<u8>),
-    /// The sender has closed this priority's TCP connection.
-    HungUp(Priority),
-    /// A router has ended the TCP connections.
-    Reset,
+    Call(Ringing),
+    Answer(Lane, oneshot::Sender<Answer>, Answer),
+    Segment(Arc<Wire>, Segment),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Answer {
+    Taken,
+    Declined,
+    Refused,
+}
+
+pub(super) enum Segment {
+    Bytes(Priority, Vec<u8>),
+    /// It follows the bytes of this priority, and may overtake the others'.
+    End(Priority, Option<Departure>),
+}
+
+/// One connection of a network lane.
+pub(super) struct Wire {
+    pub lane: Lane,
+    ends: [(NodeId, UnboundedSender<Segment>); 2],
+    /// It carries no more bytes.
+    is_broken: AtomicBool,
+}
+
+impl Wire {
+    pub fn deliver(&self, to: NodeId, segment: Segment) {
+        if !(self.is_broken.load(Relaxed) && matches!(segment, Segment::Bytes(..))) {
+            let _ = self.ends[usize::from(self.ends[1].0 == to)].1.send(segment);
+        }
+    }
+
+    fn other(&self, end: NodeId) -> NodeId {
+        self.ends[usize::from(self.ends[0].0 == end)].0
+    }
 }
 
 impl Packet {
     fn stream(&self) -> u8 {
-        let of_lane = |lane: Lane, priority: Priority| 8 + 4 * lane as u8 + priority as u8;
         match self {
             Self::Word(_) => 0,
             Self::Closed(..) => 1,
             Self::Ended(..) => 2,
-            Self::Reset => 3,
-            Self::Connect(_) => 4,
-            Self::Open(lane) => 4 + *lane as u8,
-            Self::Bytes(lane, priority, _) => of_lane(*lane, *priority),
-            Self::HungUp(priority) => of_lane(Lane::Tls, *priority),
+            Self::Call(Ringing { lane, .. }) | Self::Answer(lane, ..) => 4 + *lane as u8,
+            Self::Segment(wire, Segment::Bytes(priority, _) | Segment::End(priority, _)) => {
+                8 + 4 * wire.lane as u8 + *priority as u8
+            }
         }
     }
 
-    pub fn is_for_membership(&self) -> bool {
-        matches!(self, Self::Word(_) | Self::Closed(..) | Self::Ended(..))
-    }
-
-    fn is_on_tcp(&self) -> bool {
-        matches!(self, Self::Bytes(Lane::Tls, ..) | Self::HungUp(_))
+    /// Whether a partition stops it.
+    fn crosses_network(&self) -> bool {
+        !matches!(self, Self::Ended(..) | Self::Call(Ringing { lane: Lane::Shm, .. }) | Self::Answer(Lane::Shm, ..))
     }
 }
 
@@ -86,9 +108,7 @@ struct State {
     /// The ranks on one side of a partition.
     apart: BTreeSet<NodeId>,
     stations: Vec<Station>,
-    /// The open ends of TCP lanes, each as its rank and the peer; and the ends that were reset.
-    connected: BTreeSet<(NodeId, NodeId)>,
-    reset: BTreeSet<(NodeId, NodeId)>,
+    wires: Vec<Weak<Wire>>,
     history: FxHasher,
 }
 
@@ -109,21 +129,24 @@ impl State {
     }
 
     fn holds(&self, (from, to, packet): &Parcel) -> bool {
-        self.is_cut(*from, *to) && !matches!(packet, Packet::Connect(_) | Packet::Ended(..) | Packet::Reset)
+        self.is_cut(*from, *to) && packet.crosses_network()
     }
 
-    fn discard(&mut self, is_lost: impl Fn(&Parcel) -> bool) {
-        self.travelling.retain(|_, parcel| !is_lost(parcel));
-        self.held.retain(|parcel| !is_lost(parcel));
+    /// The caller drops them once it has unlocked the network, since that may hang up.
+    fn discard(&mut self, from: NodeId) -> Vec<Parcel> {
+        let travelling = self.travelling.extract_if(.., |_, parcel| parcel.0 == from).map(|(_, parcel)| parcel);
+        travelling.chain(self.held.extract_if(.., |parcel| parcel.0 == from)).collect()
+    }
+
+    fn wires(&mut self) -> Vec<Arc<Wire>> {
+        self.wires.retain(|wire| wire.strong_count() > 0);
+        self.wires.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 struct Shared {
     state: Mutex<State>,
     posted: Notify,
-    healed: Notify,
-    /// Runs tasks outside every process.
-    arbiter: ArbiterHandle,
 }
 
 #[derive(Clone)]
@@ -131,12 +154,10 @@ pub(super) struct Network(Arc<Shared>);
 
 impl Network {
     pub fn new(seed: u64) -> Self {
-        let (travelling, posted, tails, held, apart, stations, connected, reset, history) = Default::default();
+        let (travelling, posted, tails, held, apart, stations, wires, history) = Default::default();
         let (random, began) = (fastrand::Rng::with_seed(!seed), Instant::now());
-        let state =
-            State { random, began, travelling, posted, tails, held, apart, stations, connected, reset, history };
-        let (state, arbiter) = (state.into(), actix::Arbiter::current());
-        Self(Arc::new(Shared { state, posted: Notify::new(), healed: Notify::new(), arbiter }))
+        let state = State { random, began, travelling, posted, tails, held, apart, stations, wires, history };
+        Self(Arc::new(Shared { state: state.into(), posted: Notify::new() }))
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -150,17 +171,23 @@ impl Network {
     /// What it has sent may not have left it yet. If it `is_killed`, its host closes its sockets.
     pub fn crash(&self, id: NodeId, is_killed: bool) {
         let mut state = self.state();
-
-        if state.random.bool() {
-            state.discard(|(from, ..)| *from == id);
-        }
-        let peers: Vec<_> = state.connected.iter().filter(|(from, _)| *from == id).map(|(_, to)| *to).collect();
+        let (unsent, wires) = (state.random.bool().then(|| state.discard(id)), state.wires());
         drop(state);
         if is_killed {
-            peers.into_iter().for_each(|to| self.hang_up(id, to));
+            let is_own = |wire: &&Arc<Wire>| wire.lane != Lane::Quic && wire.ends.iter().any(|(end, _)| *end == id);
+            wires.iter().filter(is_own).for_each(|wire| self.hang_up(wire, id, None));
             self.end_lifeline(id, &Departure::Died, &None);
         }
         self.state().station(id).is_gone = true;
+        drop(unsent);
+    }
+
+    /// Drops what is still on its way, which may hold the network.
+    pub fn clear(&self) {
+        let mut state = self.state();
+        state.stations.iter_mut().for_each(|station| station.is_gone = true);
+        let undelivered = (std::mem::take(&mut state.travelling), std::mem::take(&mut state.held));
+        drop((state, undelivered));
     }
 
     pub fn partition(&self, apart: BTreeSet<NodeId>) {
@@ -172,27 +199,38 @@ impl Network {
             state.travelling.insert((began, place), parcel);
         }
         self.0.posted.notify_one();
-        self.0.healed.notify_waiters();
     }
 
-    pub fn connect(&self, from: NodeId, to: NodeId) {
-        self.state().connected.insert((from, to));
+    /// Also gives what arrives at each end.
+    pub fn connect(&self, lane: Lane, [one, other]: [NodeId; 2]) -> (Arc<Wire>, [UnboundedReceiver<Segment>; 2]) {
+        let [(to_one, at_one), (to_other, at_other)] = [(); 2].map(|()| unbounded_channel());
+        let wire = Arc::new(Wire { lane, ends: [(one, to_one), (other, to_other)], is_broken: false.into() });
+        self.state().wires.push(Arc::downgrade(&wire));
+        (wire, [at_one, at_other])
     }
 
-    pub fn hang_up(&self, from: NodeId, to: NodeId) {
-        if self.state().connected.remove(&(from, to)) {
-            // The peer acts on whichever connection ends first.
-            self.post(from, to, Packet::HungUp(Priority::ALL[self.random().usize(..3)]));
-        }
+    pub fn hang_up(&self, wire: &Arc<Wire>, from: NodeId, farewell: Option<Departure>) {
+        // The peer acts on whichever connection ends first.
+        let end = Segment::End(Priority::ALL[self.random().usize(..3)], farewell);
+        self.post(from, wire.other(from), Packet::Segment(wire.clone(), end));
     }
 
-    /// Ends the TCP connections between two ranks, if they have any.
-    pub fn reset(&self, one: NodeId, other: NodeId) {
-        let (state, ends) = (&mut *self.state(), [(one, other), (other, one)]);
-        if ends.iter().all(|end| state.connected.contains(end)) {
-            state.discard(|(from, to, packet)| ends.contains(&(*from, *to)) && packet.is_on_tcp());
-            state.reset.extend(ends);
-            ends.into_iter().for_each(|(from, to)| self.enqueue(state, (from, to, Packet::Reset)));
+    /// Breaks some or all connections between two ranks. Each end finds that out within `most_delay`.
+    pub fn break_wires(&self, one: NodeId, other: NodeId, most_delay: Duration) {
+        let state = &mut *self.state();
+        let spared = [None, Some(Lane::Quic), Some(Lane::Tls)][state.random.usize(..3)];
+        let is_hit =
+            |wire: &Arc<Wire>| Some(wire.lane) != spared && wire.other(one) == other && wire.other(other) == one;
+        for wire in state.wires().into_iter().filter(is_hit) {
+            wire.is_broken.store(true, Relaxed);
+            for (from, to) in [(one, other), (other, one)] {
+                let due = Instant::now() + most_delay.mul_f32(state.random.f32());
+                self.schedule(
+                    state,
+                    due,
+                    (from, to, Packet::Segment(wire.clone(), Segment::End(Priority::Bulk, None))),
+                );
+            }
         }
     }
 
@@ -226,26 +264,34 @@ impl Network {
     }
 
     pub fn post(&self, from: NodeId, to: NodeId, packet: Packet) {
-        let mut state = self.state();
-        let is_lost = state.station(from).is_gone || (packet.is_on_tcp() && state.reset.contains(&(from, to)));
-        if !is_lost {
-            self.enqueue(&mut state, (from, to, packet));
+        let is_gone = self.state().station(from).is_gone;
+        if !is_gone {
+            self.post_for_host(from, to, packet);
         }
+    }
+
+    pub fn post_for_host(&self, from: NodeId, to: NodeId, packet: Packet) {
+        self.enqueue(&mut self.state(), (from, to, packet));
     }
 
     fn enqueue(&self, state: &mut State, parcel: Parcel) {
         let due = Instant::now() + state.delay();
         let tail = state.tails.entry((parcel.0, parcel.1, parcel.2.stream())).or_insert(due);
         *tail = due.max(*tail);
+        let due = *tail;
+        self.schedule(state, due, parcel);
+    }
+
+    fn schedule(&self, state: &mut State, due: Instant, parcel: Parcel) {
         state.posted += 1;
-        state.travelling.insert((*tail, u64::from(u32::MAX) + state.posted), parcel);
+        state.travelling.insert((due, u64::from(u32::MAX) + state.posted), parcel);
         self.0.posted.notify_one();
     }
 
     pub async fn next(&self) -> Parcel {
         // What a packet wakes sometimes runs before the next one arrives.
         if self.state().random.bool() {
-            crate::poller::take_turns().await;
+            Turn::Tasks.give().await;
         }
         loop {
             match self.take_due() {
@@ -269,39 +315,9 @@ impl Network {
                 continue;
             }
             let (from, to, packet) = &parcel;
-            let bytes = if let Packet::Bytes(.., bytes) = packet { &bytes[..] } else { &[] };
+            let bytes = if let Packet::Segment(_, Segment::Bytes(_, bytes)) = packet { &bytes[..] } else { &[] };
             (now - state.began, from, to, packet.stream(), bytes).hash(&mut state.history);
             return Ok(parcel);
         }
-    }
-
-    /// Returns when something would have arrived.
-    pub async fn cross(&self, from: NodeId, to: NodeId) {
-        let delay = self.state().delay();
-        tokio::time::sleep(delay).await;
-        let is_blocked =
-            |state: &mut State| state.is_cut(from, to) || state.station(from).is_gone || state.station(to).is_gone;
-        while is_blocked(&mut self.state()) {
-            self.0.healed.notified().await;
-        }
-        let state = &mut *self.state();
-        (Instant::now() - state.began, from, to).hash(&mut state.history);
-    }
-
-    /// The two ends of a byte stream, for windows.
-    pub fn pipe(&self, from: NodeId, to: NodeId) -> (DuplexStream, DuplexStream) {
-        let [(ours, near), (theirs, far)] = [(); 2].map(|()| tokio::io::duplex(PIPE_BYTES));
-        let [(near_read, near_write), (far_read, far_write)] = [near, far].map(tokio::io::split);
-        for (from, to, mut read, mut write) in [(from, to, near_read, far_write), (to, from, far_read, near_write)] {
-            let network = self.clone();
-            self.0.arbiter.spawn(async move {
-                let mut bytes = [0; PIPE_BYTES];
-                while let Ok(len @ 1..) = read.read(&mut bytes).await {
-                    network.cross(from, to).await;
-                    let _ = write.write_all(&bytes[..len]).await;
-                }
-            });
-        }
-        (ours, theirs)
     }
 }

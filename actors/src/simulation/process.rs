@@ -22,7 +22,7 @@ pub(super) fn running_rank() -> Option<NodeId> {
     RUNNING.get()
 }
 
-/// Stands for the rank's own thread, or for those of membership and windows.
+/// Stands for the rank's own thread, or for the helper and that of membership.
 pub(super) struct Thread {
     rank: NodeId,
     /// The task that runs them owns them, since they refer to their process.

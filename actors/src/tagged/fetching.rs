@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use conga_core::limits::SLICE_BYTES;
-use conga_core::wire::{Carriage, Header, Kind, LENT_PIECE, Segment};
+use conga_core::wire::{Header, Kind, LENT_PIECE, Segment, TransferMode};
 use conga_core::{Error, Result};
 
-use super::desk::Desk;
+use super::matcher::TagMatcher;
 use super::receiving::Receiving;
 use super::sending::chunk_bytes;
-use crate::Peer;
-use crate::lanes::Body;
-use crate::loan::{self, Borrowing, Unread};
+use conga_transport::Body;
+use conga_transport::Link;
+use conga_transport::loan::{self, Borrowing, Unread};
 
 /// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
 const PULLS: [usize; 2] = [4, 8];
 
-impl Desk {
+impl TagMatcher {
     /// Asks for further pieces, of each receive in turn.
-    pub fn pull(&mut self, peer: &Arc<Peer>) {
+    pub fn pull(&mut self, peer: &Arc<Link>) {
         let Some(partner) = self.partners.get_mut(&peer.id) else { return };
         while partner.pulls < PULLS[usize::from(!peer.shares_memory())]
             && let Some(number) = partner.pulling.pop_front()
@@ -26,7 +26,7 @@ impl Desk {
             let Some(receiving) = self.receives.get_mut(&number) else { continue };
             let Some(arrival) = receiving.arrival.and_then(|arrival| self.arrivals.get(&arrival)) else { continue };
             peer.send(
-                Header::new(Kind::Pull, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
+                Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
                 Body::EMPTY,
             );
             receiving.asked += chunk_bytes(arrival.bytes);
@@ -36,12 +36,12 @@ impl Desk {
     }
 
     /// A piece that was asked for is dealt with, which makes room for another.
-    fn pull_on(&mut self, peer: &Arc<Peer>) {
+    fn pull_on(&mut self, peer: &Arc<Link>) {
         self.partners.get_mut(&peer.id).into_iter().for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
         self.pull(peer);
     }
 
-    pub fn chunk(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub fn chunk(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         if header.tag & LENT_PIECE != 0 {
             return self.lent(peer, header, body);
         }
@@ -69,10 +69,10 @@ impl Desk {
             })?;
             *done += len;
             let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
-            self.once_written(receive, number, move |desk| {
-                held_back.iter().for_each(|peer| desk.pull_on(peer));
+            self.once_written(receive, number, move |matcher| {
+                held_back.iter().for_each(|peer| matcher.pull_on(peer));
                 if is_last {
-                    desk.complete(receive, number);
+                    matcher.complete(receive, number);
                 }
             });
         }
@@ -94,8 +94,8 @@ impl Desk {
                 let Segment { at, len } = segments[cursor.0];
                 let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
                 parts.write(*done..*done + step, |skip, into| {
-                    match (arrival.offer.carriage, at.wrapping_add(skip as u64)) {
-                        (Carriage::HeapLoan, at) => from.read_heap(at, into),
+                    match (arrival.offer.mode, at.wrapping_add(skip as u64)) {
+                        (TransferMode::HeapLoan, at) => from.read_heap(at, into),
                         (_, at) => from.shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
                     }
                 })?;
@@ -111,8 +111,8 @@ impl Desk {
             Err(Unread::Failed(error)) => return self.abort(arrival_number, error),
         }
         let is_last = *done == arrival.bytes;
-        self.once_written(number, arrival_number, move |desk| {
-            if is_last { desk.complete(number, arrival_number) } else { desk.reading.push_back(number) }
+        self.once_written(number, arrival_number, move |matcher| {
+            if is_last { matcher.complete(number, arrival_number) } else { matcher.reading.push_back(number) }
         });
     }
 }

@@ -7,32 +7,31 @@ use std::task::{Poll, Waker};
 
 use conga_core::matching::Label;
 use conga_core::matching::Pattern;
-use conga_core::wire::{Carriage, Control, Priority};
+use conga_core::wire::{Control, Priority, TransferMode};
 use conga_core::{Departure, Error, NodeId, Result};
 use rustc_hash::FxHashMap;
 
-use super::desk::Desk;
+use super::matcher::TagMatcher;
 use super::receiving::Arrival;
 use super::steps::Steps;
 use super::{CALIBRATION, INTERNAL};
-use crate::Peer;
+use conga_core::limits::BUFFERED_SEND_CREDIT;
+use conga_transport::{CreditCounter, Link};
 
 /// The accounts with one other rank.
 pub(super) struct Partner {
-    peer: Arc<Peer>,
-    /// Sends to it, those that wait for it, and the cost of those that it has buffered.
+    peer: Arc<Link>,
+    /// Sends to it, and those that wait for it.
     pub sends: u64,
     pub waiting_sends: usize,
-    pub buffered: usize,
-    /// Its share of the desk's.
+    /// For buffered sends, both ways.
+    pub credit: CreditCounter<BUFFERED_SEND_CREDIT>,
+    /// Its share of the matcher's.
     pub refusals: usize,
     pub steps: Steps,
     /// Its sends that have arrived, and by their numbers those that it waits for.
     pub offers: u64,
     pub waiting_offers: FxHashMap<u64, u64>,
-    /// The cost of its buffered sends, and the part of that which is received.
-    pub held: usize,
-    pub owed: usize,
     /// Receives that have more to pull from it, and pulls that it has not answered.
     pub pulling: VecDeque<u64>,
     pub pulls: usize,
@@ -52,19 +51,17 @@ struct Told {
 }
 
 impl Partner {
-    pub fn new(peer: Arc<Peer>) -> Self {
+    pub fn new(peer: Arc<Link>) -> Self {
         Self {
             lost: peer.lost.get().cloned(),
             peer,
             sends: 0,
             waiting_sends: 0,
-            buffered: 0,
+            credit: CreditCounter::default(),
             refusals: 0,
             steps: Steps::default(),
             offers: 0,
             waiting_offers: FxHashMap::default(),
-            held: 0,
-            owed: 0,
             pulling: VecDeque::new(),
             pulls: 0,
             their_sends: None,
@@ -85,7 +82,7 @@ impl Partner {
     }
 }
 
-impl Desk {
+impl TagMatcher {
     /// Fails a receive that no send can match any more. One from any rank fails as soon as one has died.
     #[inline]
     pub fn fail_if_hopeless(&mut self, number: u64) {
@@ -95,7 +92,7 @@ impl Desk {
         };
         let gone = |id: &NodeId| {
             let Some(partner) = self.partners.get(id) else {
-                return self.casualties.first().and_then(|_| self.node.upgrade()?.loss_of(id.index()));
+                return self.casualties.first().and_then(|_| self.services.loss_of(id.index()));
             };
             let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
             Some(Error::RankLost { rank: id.index(), how })
@@ -103,7 +100,7 @@ impl Desk {
         let error = match receive.pattern.from {
             Some(from) => gone(&from),
             None => self.casualties.iter().find(|id| receive.members.contains(id)).and_then(gone).or_else(|| {
-                let mut others = receive.members.iter().filter(|id| **id != self.me);
+                let mut others = receive.members.iter().filter(|id| **id != self.services.id());
                 others.try_fold(None, |first: Option<Error>, id| gone(id).map(|error| first.or(Some(error))))?
             }),
         };
@@ -118,16 +115,16 @@ impl Desk {
 
     /// Makes sure to hear if those that a receive waits for leave.
     pub fn watch_senders(&mut self, number: u64) {
-        let (Some(receiving), Some(node)) = (self.receives.get(&number), self.node.upgrade()) else { return };
+        let (Some(receiving), services) = (self.receives.get(&number), self.services.clone()) else { return };
         let senders =
             receiving.receive.pattern.from.map_or_else(|| receiving.receive.members.clone(), |from| [from].into());
-        for peer in senders.iter().filter_map(|id| node.peer(id.index()).ok()) {
+        for peer in senders.iter().filter_map(|id| services.link(id.index()).ok()) {
             self.has_left(peer);
         }
     }
 
     /// Whether the peer is known to have returned from main. From now on it will say when it does.
-    pub fn has_left(&mut self, peer: &Arc<Peer>) -> bool {
+    pub fn has_left(&mut self, peer: &Arc<Link>) -> bool {
         let partner = self.partner(peer);
         if !std::mem::replace(&mut partner.told.awaiting, true) {
             peer.control(Priority::Critical, &Control::Awaiting);
@@ -136,7 +133,7 @@ impl Desk {
     }
 
     /// Acts on whichever of the two ranks has left.
-    pub fn review(&mut self, peer: &Arc<Peer>) {
+    pub fn review(&mut self, peer: &Arc<Link>) {
         let left = self.closed.is_some();
         let partner = self.partner(peer);
         if left && !std::mem::replace(&mut partner.told.left, true) {
@@ -152,7 +149,8 @@ impl Desk {
     }
 
     pub fn leave(&mut self) {
-        let error = self.closed.insert(Error::RankLost { rank: self.me.index(), how: Departure::Left }).clone();
+        let error =
+            self.closed.insert(Error::RankLost { rank: self.services.id().index(), how: Departure::Left }).clone();
         let posted = self.receives.iter().filter(|(_, receiving)| receiving.arrival.is_none());
         for number in posted.map(|(number, _)| *number).collect::<Vec<_>>() {
             self.fail_receive(number, error.clone());
@@ -171,7 +169,7 @@ impl Desk {
     /// This rank has no handle left to the group that it numbered so.
     pub fn end_group(&mut self, group: u32) {
         for group in [group, group | INTERNAL] {
-            while let Some(number) = self.matcher.oldest_send(Pattern { group, from: None, tag: None }) {
+            while let Some(number) = self.unmatched.oldest_send(Pattern { group, from: None, tag: None }) {
                 self.discard(number);
             }
         }
@@ -182,7 +180,7 @@ impl Desk {
         untaken.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
     }
 
-    pub fn tallied(&mut self, peer: &Arc<Peer>, unreceived: u64) {
+    pub fn tallied(&mut self, peer: &Arc<Link>, unreceived: u64) {
         self.partner(peer).their_tally = Some(unreceived);
         self.leaver.take().into_iter().for_each(Waker::wake);
     }
@@ -210,7 +208,7 @@ impl Desk {
     }
 
     /// What it had buffered here can still be received, up to the first send with that tag that it had not.
-    pub fn lose(&mut self, peer: &Arc<Peer>, how: &Departure) {
+    pub fn lose(&mut self, peer: &Arc<Link>, how: &Departure) {
         self.partner(peer).lost = Some(how.clone());
         self.casualties.push(peer.id);
         let error = Error::RankLost { rank: peer.id.index(), how: how.clone() };
@@ -221,7 +219,7 @@ impl Desk {
         let offers = self
             .arrivals
             .iter()
-            .filter(|(_, each)| each.from.id == peer.id && each.offer.carriage != Carriage::Buffered);
+            .filter(|(_, each)| each.from.id == peer.id && each.offer.mode != TransferMode::Buffered);
         let mut first_gaps = FxHashMap::default();
         for (number, label) in offers.map(|(number, each)| (*number, each.label())).collect::<Vec<_>>() {
             let first = first_gaps.entry(label).or_insert(number);

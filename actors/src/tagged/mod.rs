@@ -1,17 +1,17 @@
 //! Tagged sends and receives of typed buffers.
 //!
 //! A short send is buffered at its receiver. A longer one is only offered; the receive that matches it reads
-//! the sender's memory, or pulls it in pieces. The actor does the reading, a slice per turn.
+//! the sender's memory, or pulls it in pieces. The worker does the reading, a slice per turn.
 //!
 //! A send that has arrived is *kept* for a receive, *taken* by one, and *consumed* only when that receive's future gives
 //! its result. Dropping the future at any earlier moment makes it kept again, in its old place. A kept send that no
 //! receive can take any more is *discarded*, and its sender hears of that.
 //!
-//! The desk is locked before the table of groups and before an outbox.
+//! The matcher is locked before the table of groups and before a link.
 
-mod desk;
 mod fetching;
 mod leaving;
+mod matcher;
 mod on_device;
 mod parts;
 mod receiving;
@@ -20,37 +20,36 @@ mod steps;
 
 use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{self, Poll};
+use std::sync::Arc;
+use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::matching::Pattern;
 use conga_core::selection::Route;
 use conga_core::wire::{Header, Kind, Priority};
-use conga_core::{DataType, Departure, Error, NodeId, Result};
-use desk::Desk;
+use conga_core::{DataType, Error, NodeId, Result};
 use futures::task::AtomicWaker;
+use matcher::TagMatcher;
 use parking_lot::Mutex;
 pub use parts::Parts;
 pub use steps::Step;
 
-use crate::journal::Journal;
-use crate::lanes::{Body, NETWORK_TURNS};
-use crate::memory::Memories;
-use crate::waits::{Timer, Waits};
-use crate::{Node, Peer};
+use crate::collective::{Groups, INTERNAL};
+use crate::services::{News, PeerEvent, Services};
+use conga_transport::Body;
+use conga_transport::Link;
+use conga_transport::Wait;
+use conga_transport::waits::Timer;
 
 const TICK: Duration = Duration::from_millis(100);
-/// Set in a group's number for Conga's own sends on it, which no receive of the user's matches.
-pub const INTERNAL: u32 = 1 << 31;
 /// The group of the measurements at start-up, whose leftovers are nobody's loss.
 pub(crate) const CALIBRATION: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
 pub struct Send<'a> {
     pub group: u32,
-    pub to: &'a Arc<Peer>,
+    pub to: &'a Arc<Link>,
     pub tag: u64,
     pub data_type: DataType,
     pub priority: Option<Priority>,
@@ -81,31 +80,37 @@ pub struct Contents {
 }
 
 pub struct Transfers {
-    desk: Mutex<Desk>,
-    waits: Arc<Waits>,
-    /// Gives the actor a turn.
+    matcher: Mutex<TagMatcher>,
+    services: Arc<Services>,
+    /// Wakes the task that reads.
     more: AtomicWaker,
 }
 
 impl Transfers {
-    pub(crate) fn start(
-        node: Weak<Node>,
-        me: NodeId,
-        memory: Arc<Memories>,
-        journal: Arc<Journal>,
-        waits: Arc<Waits>,
-    ) -> Arc<Self> {
-        let transfers =
-            Arc::new(Self { desk: Mutex::new(Desk::new(node, me, memory, journal)), waits, more: AtomicWaker::new() });
-        TransferActor(transfers.clone()).start();
-        transfers
+    pub(crate) fn start(services: Arc<Services>, groups: Arc<Groups>) -> (Arc<Self>, Recipient<News>) {
+        let transfers = Arc::new_cyclic(|this| {
+            let matcher = Mutex::new(TagMatcher::new(services.clone(), groups, this.clone()));
+            Self { matcher, services, more: AtomicWaker::new() }
+        });
+        let this = transfers.clone();
+        transfers.services.worker.spawn(poll_fn(move |context| {
+            let mut matcher = this.matcher.lock();
+            matcher.read_a_slice();
+            if matcher.has_reading() {
+                this.services.worker.defer(context.waker())
+            } else {
+                this.more.register(context.waker())
+            }
+            Poll::Pending
+        }));
+        (transfers.clone(), TransferActor(transfers).start().recipient())
     }
 
     #[inline]
-    fn drive<R>(&self, change: impl FnOnce(&mut Desk) -> R) -> R {
-        let mut desk = self.desk.lock();
-        let result = change(&mut desk);
-        if desk.has_reading() {
+    fn drive<R>(&self, change: impl FnOnce(&mut TagMatcher) -> R) -> R {
+        let mut matcher = self.matcher.lock();
+        let result = change(&mut matcher);
+        if matcher.has_reading() {
             self.more.wake();
         }
         result
@@ -115,92 +120,91 @@ impl Transfers {
     fn transfer(
         self: &Arc<Self>,
         deadline: Option<Duration>,
-        start: impl FnOnce(&mut Desk) -> Result<u64>,
+        start: impl FnOnce(&mut TagMatcher) -> Result<u64>,
     ) -> Result<Transfer> {
-        let (number, deadline) =
-            self.drive(|desk| start(desk).map(|number| (number, deadline.filter(|_| desk.outcome(number).is_none()))))?;
+        let (number, deadline) = self.drive(|matcher| {
+            start(matcher).map(|number| (number, deadline.filter(|_| matcher.outcome(number).is_none())))
+        })?;
         Ok(Transfer {
             number: Some(number),
             transfers: self.clone(),
-            timer: self.waits.timer(deadline),
-            turns: NETWORK_TURNS,
+            timer: self.services.waits.timer(deadline),
+            wait: Wait::Fresh,
         })
     }
 
     #[inline]
     pub fn send(self: &Arc<Self>, send: Send<'_>, parts: Parts) -> Result<Transfer> {
-        self.transfer(send.deadline, |desk| desk.send(send, parts))
+        self.transfer(send.deadline, |matcher| matcher.send(send, parts))
     }
 
     pub fn try_send(&self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
-        self.drive(|desk| desk.try_send(send, bytes))
+        self.drive(|matcher| matcher.try_send(send, bytes))?;
+        self.services.worker.leave_sending();
+        Ok(())
     }
 
     /// With no buffers, it only looks.
     #[inline]
     pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
-        self.transfer(receive.deadline, |desk| desk.post(receive, parts))
+        self.transfer(receive.deadline, |matcher| matcher.post(receive, parts))
     }
 
     #[inline]
-    pub(crate) fn receive(&self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-        self.drive(|desk| match header.kind {
-            Kind::Offer => desk.offered(peer, header, body),
-            Kind::Pull => desk.pulled(peer, header),
-            Kind::Chunk => desk.chunk(peer, header, body),
-            _ => desk.done(peer, header, body),
+    pub(crate) fn receive(&self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        self.drive(|matcher| match header.kind {
+            Kind::ReadyToSend => matcher.offered(peer, header, body),
+            Kind::ClearToSend => matcher.pulled(peer, header),
+            Kind::Chunk => matcher.chunk(peer, header, body),
+            _ => matcher.done(peer, header, body),
         })
     }
 
-    pub(crate) fn withdrawn(&self, peer: &Arc<Peer>, send: u64) {
-        self.drive(|desk| desk.withdrawn(peer, send));
+    pub(crate) fn withdrawn(&self, peer: &Arc<Link>, send: u64) {
+        self.drive(|matcher| matcher.withdrawn(peer, send));
     }
 
-    pub(crate) fn awaited(&self, peer: &Arc<Peer>) {
-        self.drive(|desk| desk.review(peer));
+    pub(crate) fn awaited(&self, peer: &Arc<Link>) {
+        self.drive(|matcher| matcher.review(peer));
     }
 
-    pub(crate) fn left(&self, peer: &Arc<Peer>, sends: u64) {
-        self.drive(|desk| {
-            desk.partner(peer).their_sends = Some(sends);
-            desk.review(peer);
+    pub(crate) fn left(&self, peer: &Arc<Link>, sends: u64) {
+        self.drive(|matcher| {
+            matcher.partner(peer).their_sends = Some(sends);
+            matcher.review(peer);
         });
     }
 
-    pub(crate) fn tallied(&self, peer: &Arc<Peer>, unreceived: u64) {
-        self.drive(|desk| desk.tallied(peer, unreceived));
-    }
-
-    pub(crate) fn lose(&self, peer: &Arc<Peer>, how: &Departure) {
-        self.drive(|desk| desk.lose(peer, how));
+    pub(crate) fn tallied(&self, peer: &Arc<Link>, unreceived: u64) {
+        self.drive(|matcher| matcher.tallied(peer, unreceived));
     }
 
     /// Whether the peer is known to have returned from main while this rank has not. The first call only asks it.
-    pub fn has_left(&self, peer: &Arc<Peer>) -> bool {
-        self.drive(|desk| desk.closed.is_none() && desk.has_left(peer))
+    pub fn has_left(&self, peer: &Arc<Link>) -> bool {
+        self.drive(|matcher| matcher.closed.is_none() && matcher.has_left(peer))
     }
 
     pub(crate) fn end_group(&self, group: u32) {
-        self.drive(|desk| desk.end_group(group));
+        self.drive(|matcher| matcher.end_group(group));
     }
 
     pub(crate) fn census(&self) -> [(&'static str, usize); 3] {
-        self.desk.lock().census()
+        self.matcher.lock().census()
     }
 
     pub(crate) fn end_calibration(&self) {
-        self.drive(Desk::end_calibration);
+        self.drive(TagMatcher::end_calibration);
     }
 
     /// Takes no more calls. Resolves once every rank that was sent to has left too, and fails if one of them
     /// never received something.
     pub(crate) async fn leave(&self) -> Result<()> {
-        self.drive(Desk::leave);
-        poll_fn(|context| self.desk.lock().poll_tallies(context.waker())).await
+        self.drive(TagMatcher::leave);
+        poll_fn(|context| self.matcher.lock().poll_tallies(context.waker())).await
     }
 
     pub(crate) fn shut_down(&self, error: &Error) {
-        self.drive(|desk| desk.shut_down(error));
+        self.drive(|matcher| matcher.shut_down(error));
     }
 }
 
@@ -209,8 +213,7 @@ pub struct Transfer {
     transfers: Arc<Transfers>,
     number: Option<u64>,
     timer: Timer,
-    /// How many turns the network lanes' tasks get before the user has the result.
-    turns: u8,
+    wait: Wait,
 }
 
 impl Transfer {
@@ -221,27 +224,24 @@ impl Transfer {
 
     #[inline]
     fn poll_with(&mut self, context: &mut task::Context<'_>, only_failure: bool) -> Poll<Result<(Parts, Contents)>> {
-        let Self { transfers, number, timer, turns } = self;
+        let Self { transfers, number, timer, wait } = self;
         let waiting = number.expect("a transfer is not polled after its result");
+        ready!(wait.poll(&transfers.services.worker, context, || transfers.matcher.lock().outcome(waiting).is_some()));
         loop {
-            let mut desk = transfers.desk.lock();
-            if only_failure && desk.outcome(waiting) == Some(true) {
+            let mut matcher = transfers.matcher.lock();
+            if only_failure && matcher.outcome(waiting) == Some(true) {
                 return Poll::Pending;
             }
-            if let Poll::Ready(outcome) = desk.poll(waiting, turns, context.waker()) {
+            if let Poll::Ready(outcome) = matcher.poll(waiting, context.waker()) {
                 *number = None;
                 return Poll::Ready(outcome);
             }
-            // It only gives the lanes their turns.
-            if desk.outcome(waiting).is_some() {
-                return Poll::Pending;
-            }
-            drop(desk);
-            let describe = || transfers.desk.lock().describe(waiting);
-            let Poll::Ready(late) = timer.poll(&transfers.waits, context.waker(), describe) else {
+            drop(matcher);
+            let describe = || transfers.matcher.lock().describe(waiting);
+            let Poll::Ready(late) = timer.poll(&transfers.services.waits, context.waker(), describe) else {
                 return Poll::Pending;
             };
-            transfers.drive(|desk| desk.fail(waiting, late));
+            transfers.drive(|matcher| matcher.fail(waiting, late));
         }
     }
 }
@@ -251,9 +251,6 @@ impl Future for Transfer {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        if self.number.is_some_and(|number| self.transfers.desk.lock().outcome(number).is_none()) {
-            crate::poller::look_ahead();
-        }
         self.poll_with(context, false)
     }
 }
@@ -262,7 +259,7 @@ impl Drop for Transfer {
     #[inline]
     fn drop(&mut self) {
         if let Some(number) = self.number {
-            self.transfers.drive(|desk| desk.cancel(number));
+            self.transfers.drive(|matcher| matcher.cancel(number));
         }
     }
 }
@@ -273,12 +270,16 @@ impl Actor for TransferActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        context.run_interval(TICK, |actor, _| actor.0.drive(Desk::tick));
-        let transfers = self.0.clone();
-        actix::spawn(poll_fn(move |context| {
-            transfers.more.register(context.waker());
-            transfers.drive(Desk::read_a_slice);
-            Poll::<()>::Pending
-        }));
+        context.run_interval(TICK, |actor, _| actor.0.drive(TagMatcher::tick));
+    }
+}
+
+impl Handler<News> for TransferActor {
+    type Result = ();
+
+    fn handle(&mut self, News(link, event): News, _: &mut Context<Self>) {
+        if let PeerEvent::Lost(how) = event {
+            self.0.drive(|matcher| matcher.lose(&link, &how));
+        }
     }
 }

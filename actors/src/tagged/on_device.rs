@@ -8,13 +8,13 @@ use bytes::Bytes;
 use conga_core::wire::{Header, Kind, LENT_PIECE};
 use conga_core::{Error, Result};
 
-use super::desk::Desk;
+use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
 use super::sending::chunk_bytes;
-use crate::Peer;
 use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
-use crate::lanes::Body;
-use crate::loan::{self, Unread};
+use conga_transport::Body;
+use conga_transport::Link;
+use conga_transport::loan::{self, Unread};
 
 /// What is copied at once from memory that cannot be lent.
 const SNAPSHOT_BYTES: usize = 256 << 20;
@@ -23,14 +23,14 @@ const DOWNLOAD_BYTES: usize = 8 << 20;
 /// A loan takes a turn on the GPU, so shorter buffers are gathered into one.
 const LEAST_LOAN: usize = 1 << 20;
 
-type Downloaded = Box<dyn FnOnce(&mut Desk, Result<Bytes>) + Send>;
+type Downloaded = Box<dyn FnOnce(&mut TagMatcher, Result<Bytes>) + Send>;
 
-impl Desk {
+impl TagMatcher {
     fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<Product>) + Send + 'static) {
-        let (node, checked) = (self.node.clone(), gpu.clone());
+        let (owner, checked) = (self.owner.clone(), gpu.clone());
         gpu.device.submit(TRANSFERS, work, move |product| {
-            if let Some(node) = node.upgrade() {
-                node.transfers.drive(|desk| then(desk, checked.check().and(product)));
+            if let Some(transfers) = owner.upgrade() {
+                transfers.drive(|matcher| then(matcher, checked.check().and(product)));
             }
         });
     }
@@ -46,11 +46,11 @@ impl Desk {
         let Some(gpu) = self.gpu_of(number) else {
             return then(self);
         };
-        self.after(gpu, Work::Fold(None), move |desk, written| {
-            if let Some(error) = written.err().filter(|_| desk.is_taking(number, arrival)) {
-                desk.abort(arrival, error);
+        self.after(gpu, Work::Fold(None), move |matcher, written| {
+            if let Some(error) = written.err().filter(|_| matcher.is_taking(number, arrival)) {
+                matcher.abort(arrival, error);
             }
-            then(desk);
+            then(matcher);
         });
     }
 
@@ -61,10 +61,10 @@ impl Desk {
 
     fn download_from(&self, start: usize, mut parts: Parts, mut room: Vec<u8>, then: Downloaded) {
         let (gpu, end) = (parts.gpu().expect("they are on a GPU").clone(), room.len().min(start + DOWNLOAD_BYTES));
-        self.after(&gpu, Work::Download(parts.spans(start..end)), move |desk, product| {
+        self.after(&gpu, Work::Download(parts.spans(start..end)), move |matcher, product| {
             match product.map(|product| room[start..end].copy_from_slice(&product.bytes)) {
-                Ok(()) if end < room.len() => desk.download_from(end, parts, room, then),
-                done => then(desk, done.map(|()| room.into())),
+                Ok(()) if end < room.len() => matcher.download_from(end, parts, room, then),
+                done => then(matcher, done.map(|()| room.into())),
             }
         });
     }
@@ -87,9 +87,9 @@ impl Desk {
         let ticket = if lends { send.parts.loan.ticket(&to.memory.arena) } else { Ok(0) };
         // The receiver has finished with the last loan.
         send.snapshot = None;
-        self.after(&gpu.clone(), work, move |desk, product| {
+        self.after(&gpu.clone(), work, move |matcher, product| {
             let product = product.and_then(|product| Ok((product, ticket?)));
-            match (product, desk.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
+            match (product, matcher.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
                 (Ok((Product { span, bytes }, ticket)), Some(send)) => {
                     let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
                     let loan = loan.map(|loan| DeviceLoan { ticket, ..loan });
@@ -101,8 +101,8 @@ impl Desk {
                 }
                 (product, _) => {
                     to.send(answer, Body::EMPTY);
-                    product.err().into_iter().for_each(|error| desk.resolve(number, Err(error)));
-                    desk.withdraw(number);
+                    product.err().into_iter().for_each(|error| matcher.resolve(number, Err(error)));
+                    matcher.withdraw(number);
                 }
             }
         });
@@ -111,14 +111,16 @@ impl Desk {
     pub fn pull_loan(&mut self, number: u64) {
         let (Some(receiving), Some(arrival)) = (self.receives.get(&number), self.arrival_of(number)) else { return };
         let start = receiving.done as u64 | LENT_PIECE;
-        arrival.from.send(Header::new(Kind::Pull, arrival.priority, arrival.offer.send, start, number), Body::EMPTY);
+        arrival
+            .from
+            .send(Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, start, number), Body::EMPTY);
     }
 
-    pub fn lent(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub fn lent(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         let number = header.target;
         // An empty answer is to a send that is withdrawn, and the notice of that is on its way.
         let Some(arrival) = self.arrival_of(number).filter(|_| header.len > 0) else { return Ok(()) };
-        let (bytes, expected) = (arrival.bytes, arrival.from.id == peer.id && self.is_near(peer));
+        let (bytes, expected) = (arrival.bytes, arrival.from.id == peer.id && peer.is_near());
         let loan = bytemuck::try_pod_read_unaligned::<DeviceLoan>(&body.arrive()?.0).ok().filter(|_| expected);
         let receiving = self.receives.get_mut(&number).expect("it has an arrival");
         let parts = receiving.parts.as_mut().filter(|parts| parts.gpu().is_some());
@@ -134,17 +136,12 @@ impl Desk {
         parts.land(receiving.done, Input::Lent(loan));
         receiving.done += loan.len as usize;
         let (is_last, gpu) = (receiving.done == bytes, parts.gpu().expect("it was checked").clone());
-        self.after(&gpu, Work::Fold(None), move |desk, written| match loan::check([&from], written) {
-            Ok(_) if is_last => desk.complete(number, arrival),
-            Ok(_) => desk.pull_loan(number),
-            Err(Unread::Failed(error)) if desk.is_taking(number, arrival) => desk.abort(arrival, error),
+        self.after(&gpu, Work::Fold(None), move |matcher, written| match loan::check([&from], written) {
+            Ok(_) if is_last => matcher.complete(number, arrival),
+            Ok(_) => matcher.pull_loan(number),
+            Err(Unread::Failed(error)) if matcher.is_taking(number, arrival) => matcher.abort(arrival, error),
             Err(_) => {}
         });
         Ok(())
-    }
-
-    /// Whether the peer can map this rank's GPU memory.
-    pub fn is_near(&self, peer: &Peer) -> bool {
-        peer.shares_memory() || peer.id == self.me
     }
 }

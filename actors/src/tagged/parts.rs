@@ -7,9 +7,9 @@ use conga_core::{Error, Result};
 use conga_kernels::device::Span;
 use smallvec::SmallVec;
 
-use crate::device::{Device, Input, TRANSFERS, Work};
-use crate::loan::Lending;
-use crate::{Buffer, Node, Operand};
+use crate::buffer::{Buffer, Operand};
+use crate::device::{Device, Devices, Input, TRANSFERS, Work};
+use conga_transport::loan::Lending;
 
 #[derive(Default)]
 pub struct Parts {
@@ -61,10 +61,10 @@ impl Parts {
 
     /// On a GPU, later work on them waits for the user's streams.
     #[inline]
-    pub(super) fn bind(&mut self, node: &std::sync::Weak<Node>) -> Result<()> {
+    pub(super) fn bind(&mut self, devices: &Devices) -> Result<()> {
         let ordinal = self.buffers.first().and_then(|(first, _)| first.ordinal()).filter(|_| self.len() > 0);
-        if let Some((ordinal, node)) = ordinal.and_then(|ordinal| Some((ordinal, node.upgrade()?))) {
-            let gpu = Arc::new(Gpu { device: node.devices.get(ordinal)?, failure: OnceLock::new() });
+        if let Some(ordinal) = ordinal {
+            let gpu = Arc::new(Gpu { device: devices.get(ordinal)?, failure: OnceLock::new() });
             let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
             gpu.submit(Work::Prepare { fences: fences.collect(), scratch_bytes: 0 });
             self.gpu = Some(gpu);

@@ -4,21 +4,20 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use conga_core::credit::message_cost;
-use conga_core::limits::BUFFERED_SEND_CREDIT;
 use conga_core::matching::Label;
 use conga_core::memory::{MemoryKind, Reservation, zeroed_vec};
-use conga_core::wire::{Carriage, Ending, Header, Kind, Offer, Priority, Refusal, Segment, encode};
+use conga_core::wire::{Ending, Header, Kind, Offer, Priority, Refusal, Segment, TransferMode, encode};
 use conga_core::{Error, Result};
 
-use super::desk::{Claim, Desk, Finished};
+use super::matcher::{Claim, Finished, TagMatcher};
 use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
-use crate::Peer;
-use crate::journal::Deed;
-use crate::lanes::Body;
+use crate::journal::JournalEntry;
+use conga_transport::Body;
+use conga_transport::Link;
 
 /// A send that no receive has finished with.
 pub(super) struct Arrival {
-    pub from: Arc<Peer>,
+    pub from: Arc<Link>,
     pub offer: Offer,
     pub priority: Priority,
     pub bytes: usize,
@@ -65,29 +64,29 @@ fn segments(body: &Bytes) -> &[Segment] {
     bytemuck::try_cast_slice(body).unwrap_or_default()
 }
 
-fn end(peer: &Peer, send: u64, ending: Ending, body: &[u8]) {
-    peer.send(Header::new(Kind::Done, Priority::Critical, send, 0, ending as u64), Body::Borrowed(body));
+fn end(peer: &Link, send: u64, ending: Ending, body: &[u8]) {
+    peer.send(Header::new(Kind::Finish, Priority::Critical, send, 0, ending as u64), Body::Borrowed(body));
 }
 
-impl Desk {
+impl TagMatcher {
     #[inline]
     pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64> {
         self.check_open()?;
-        self.note(receive.pattern.group, Deed::PostedReceive(receive.pattern.from));
-        parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.node))?;
+        self.note(receive.pattern.group, JournalEntry::PostedReceive(receive.pattern.from));
+        parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.services.devices))?;
         let (number, pattern) = (self.open_call(), receive.pattern);
         self.receives
             .insert(number, Receiving { receive, parts, arrival: None, asked: 0, done: 0, cursor: (0, 0), ticks: 0 });
-        match self.matcher.oldest_send(pattern) {
+        match self.unmatched.oldest_send(pattern) {
             Some(arrival) => {
                 let label = self.arrivals[&arrival].label();
-                self.matcher.remove_send(label, arrival);
+                self.unmatched.remove_send(label, arrival);
                 if !self.meet(number, arrival) {
-                    self.matcher.add_send(label, arrival);
+                    self.unmatched.add_send(label, arrival);
                 }
             }
             None => {
-                self.matcher.add_receive(pattern, number);
+                self.unmatched.add_receive(pattern, number);
                 self.fail_if_hopeless(number);
             }
         }
@@ -96,7 +95,7 @@ impl Desk {
 
     pub fn unpost(&mut self, number: u64) -> Option<Receiving> {
         let receiving = self.receives.remove(&number)?;
-        self.matcher.remove_receive(receiving.receive.pattern, number);
+        self.unmatched.remove_receive(receiving.receive.pattern, number);
         Some(receiving)
     }
 
@@ -106,24 +105,23 @@ impl Desk {
     }
 
     #[inline]
-    pub fn offered(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub fn offered(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         let (offer, len) = (Offer::parse(header)?, header.len as usize);
         let (body, memory) =
             body.arrive().map_or_else(|lost| (Err(lost.into()), MemoryKind::Host), |(body, kind)| (Ok(body), kind));
-        let bytes = match offer.carriage {
-            Carriage::Buffered => len,
-            Carriage::SharedLoan | Carriage::HeapLoan if !peer.shares_memory() => {
+        let bytes = match offer.mode {
+            TransferMode::Buffered => len,
+            TransferMode::SharedLoan | TransferMode::HeapLoan if !peer.shares_memory() => {
                 return Err(Error::malformed("an address came over the network"));
             }
             _ => body.iter().flat_map(segments).fold(0usize, |sum, segment| sum.saturating_add(segment.len as usize)),
         };
-        let (number, _charge) = (self.next_number(), self.memory.queues.charge(memory, len));
+        let (number, _charge) = (self.next_number(), self.services.memory.queues.charge(memory, len));
         let partner = self.partner(peer);
-        let (step, is_on_credit) = (partner.steps.widen(offer.step), offer.carriage == Carriage::Buffered);
+        let (step, is_on_credit) = (partner.steps.widen(offer.step), offer.mode == TransferMode::Buffered);
         partner.offers += 1;
         if is_on_credit {
-            partner.held += message_cost(len);
-            if partner.held > BUFFERED_SEND_CREDIT {
+            if !partner.credit.arrive(message_cost(len)) {
                 return Err(Error::malformed("a send came without credit"));
             }
             if offer.send != 0 {
@@ -153,18 +151,18 @@ impl Desk {
         if self.closed.is_some() || (label.group == CALIBRATION && !self.calibrating) {
             return self.discard(number);
         }
-        while let Some(receive) = self.matcher.oldest_receive(label) {
-            self.matcher.remove_receive(self.receives[&receive].receive.pattern, receive);
+        while let Some(receive) = self.unmatched.oldest_receive(label) {
+            self.unmatched.remove_receive(self.receives[&receive].receive.pattern, receive);
             if self.meet(receive, number) {
                 return;
             }
         }
         let group = label.group & !INTERNAL;
         // Only a receive that was posted before its group was dropped could have taken it.
-        if group != 0 && label.group != CALIBRATION && self.node.upgrade().is_some_and(|node| !node.groups.has(group)) {
+        if group != 0 && label.group != CALIBRATION && !self.groups.has(group) {
             return self.discard(number);
         }
-        self.matcher.add_send(label, number);
+        self.unmatched.add_send(label, number);
     }
 
     /// Puts back a send whose sender has finished, from the buffers of a receive that was dropped. They are copied,
@@ -172,10 +170,10 @@ impl Desk {
     pub fn restore(&mut self, number: u64, mut parts: Parts) {
         let Some(arrival) = self.arrivals.get_mut(&number) else { return };
         let bytes = arrival.bytes;
-        arrival._charge = self.memory.queues.charge(MemoryKind::Host, bytes);
+        arrival._charge = self.services.memory.queues.charge(MemoryKind::Host, bytes);
         match zeroed_vec(bytes) {
             Ok(room) if parts.gpu().is_some() => {
-                self.download(parts, room, move |desk, data| desk.restored(number, data))
+                self.download(parts, room, move |matcher, data| matcher.restored(number, data))
             }
             room => {
                 arrival.body = Some(room.map(|mut room| {
@@ -204,7 +202,7 @@ impl Desk {
         };
         let (contents, room_type) = (arrival.contents(), receiving.receive.data_type);
         let Some(parts) = &mut receiving.parts else {
-            self.finish(number, contents, false, Claim::Nothing);
+            self.finish(number, contents, Claim::Nothing);
             return false;
         };
         let Contents { from, tag, data_type: sent_type, bytes } = contents;
@@ -226,27 +224,27 @@ impl Desk {
         else {
             return;
         };
-        let contents @ Contents { from, bytes, .. } = arrival.contents();
-        match (body, arrival.offer.carriage) {
+        let contents @ Contents { bytes, .. } = arrival.contents();
+        match (body, arrival.offer.mode) {
             (Err(error), _) => {
                 let error = error.clone();
                 self.abort(arrival_number, error);
             }
-            (Ok(data), Carriage::Buffered) => {
+            (Ok(data), TransferMode::Buffered) => {
                 let _ = parts.write(0..bytes, |start, into| {
                     into.copy_from_slice(&data[start..][..into.len()]);
                     Ok(())
                 });
-                self.once_written(number, arrival_number, move |desk| {
-                    if desk.is_taking(number, arrival_number) {
-                        desk.finish(number, contents, false, Claim::Buffered(arrival_number));
+                self.once_written(number, arrival_number, move |matcher| {
+                    if matcher.is_taking(number, arrival_number) {
+                        matcher.finish(number, contents, Claim::Buffered(arrival_number));
                     }
                 });
             }
-            (_, Carriage::DeviceLoan) if parts.gpu().is_some() && (arrival.from.shares_memory() || from == self.me) => {
+            (_, TransferMode::DeviceLoan) if parts.gpu().is_some() && arrival.from.is_near() => {
                 self.pull_loan(number);
             }
-            (_, Carriage::Pulled | Carriage::DeviceLoan) => {
+            (_, TransferMode::Pulled | TransferMode::DeviceLoan) => {
                 let peer = arrival.from.clone();
                 self.partner(&peer).pulling.push_back(number);
                 self.pull(&peer);
@@ -265,22 +263,22 @@ impl Desk {
     }
 
     #[inline]
-    fn finish(&mut self, number: u64, contents: Contents, used_network: bool, claim: Claim) {
+    fn finish(&mut self, number: u64, contents: Contents, claim: Claim) {
         let parts = self.receives.remove(&number).and_then(|receiving| receiving.parts).unwrap_or_default();
-        self.resolve(number, Ok(Finished { parts, contents, used_network, claim }));
+        self.resolve(number, Ok(Finished { parts, contents, claim }));
     }
 
     /// The sender may go on at once. From here on the send is as if buffered, in case the result is never taken.
     pub fn complete(&mut self, number: u64, arrival_number: u64) {
         let is_taking = self.is_taking(number, arrival_number);
         let Some(arrival) = self.arrivals.get_mut(&arrival_number).filter(|_| is_taking) else { return };
-        (arrival.offer.carriage, arrival.body) = (Carriage::Buffered, None);
-        let (send, contents, used_network) = (arrival.offer.send, arrival.contents(), !arrival.from.shares_memory());
+        (arrival.offer.mode, arrival.body) = (TransferMode::Buffered, None);
+        let (send, contents) = (arrival.offer.send, arrival.contents());
         end(&arrival.from, send, Ending::Taken, &[]);
         if let Some(partner) = self.partners.get_mut(&contents.from) {
             partner.waiting_offers.remove(&send);
         }
-        self.finish(number, contents, used_network, Claim::Confirmed(arrival_number));
+        self.finish(number, contents, Claim::Confirmed(arrival_number));
     }
 
     /// Fails both ends of a transfer.
@@ -294,11 +292,11 @@ impl Desk {
         self.count_if_buffered(&arrival);
         match arrival.taken_by {
             Some(receive) => self.fail_receive(receive, error),
-            None => self.matcher.remove_send(arrival.label(), number),
+            None => self.unmatched.remove_send(arrival.label(), number),
         }
     }
 
-    pub fn withdrawn(&mut self, peer: &Arc<Peer>, send: u64) {
+    pub fn withdrawn(&mut self, peer: &Arc<Link>, send: u64) {
         if let Some(&number) = self.partner(peer).waiting_offers.get(&send) {
             self.abort(number, Error::SendCancelled { rank: peer.id.index(), tag: self.arrivals[&number].offer.tag });
         }
@@ -307,9 +305,9 @@ impl Desk {
     /// Drops an arrival that no receive will take.
     pub fn discard(&mut self, number: u64) {
         let Some(arrival) = self.consume(number) else { return };
-        self.matcher.remove_send(arrival.label(), number);
+        self.unmatched.remove_send(arrival.label(), number);
         self.count_if_buffered(&arrival);
-        if arrival.offer.carriage != Carriage::Buffered {
+        if arrival.offer.mode != TransferMode::Buffered {
             let ending = if self.closed.is_some() { Ending::Unwanted } else { Ending::Dropped };
             end(&arrival.from, arrival.offer.send, ending, &[]);
         }
@@ -317,7 +315,7 @@ impl Desk {
 
     /// A buffered send has ended already, so its sender hears at shutdown that it was never received.
     fn count_if_buffered(&mut self, arrival: &Arrival) {
-        if arrival.offer.carriage == Carriage::Buffered && arrival.offer.group & INTERNAL == 0 {
+        if arrival.offer.mode == TransferMode::Buffered && arrival.offer.group & INTERNAL == 0 {
             let partner = self.partner(&arrival.from);
             partner.unreceived += 1;
             partner.steps.count_unreceived(arrival.step);
@@ -335,11 +333,8 @@ impl Desk {
             partner.waiting_offers.remove(&arrival.offer.send);
             return Some(arrival);
         }
-        partner.owed += message_cost(arrival.bytes);
-        if partner.owed >= BUFFERED_SEND_CREDIT / 4 {
-            partner.held -= partner.owed;
-            let credit = Header::new(Kind::Done, Priority::Critical, 0, std::mem::take(&mut partner.owed) as u64, 0);
-            arrival.from.send(credit, Body::EMPTY);
+        if let Some(refund) = partner.credit.release_arrived(message_cost(arrival.bytes), false) {
+            arrival.from.send(Header::new(Kind::Finish, Priority::Critical, 0, refund, 0), Body::EMPTY);
         }
         Some(arrival)
     }

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 
 use conga_core::credit::message_cost;
-use conga_core::limits::{self, BUFFERED_SEND_BYTES, BUFFERED_SEND_CREDIT, SLICE_BYTES, WAITING_SENDS};
+use conga_core::limits::{self, BUFFERED_SEND_BYTES, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Lane, Operation, Protocol, Route};
 use conga_core::wire::{
-    Carriage, Control, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, decode,
+    Control, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, TransferMode, decode,
 };
 use conga_core::{Departure, Error, Result};
 use conga_kernels::device::Span;
 
-use super::desk::{Claim, Desk, Finished};
+use super::matcher::{Claim, Finished, TagMatcher};
 use super::{Contents, Parts, Send};
-use crate::Peer;
-use crate::journal::Deed;
-use crate::lanes::{Body, FIRE_AND_FORGET_BYTES};
+use crate::journal::JournalEntry;
+use conga_transport::Body;
+use conga_transport::Link;
 
 /// Buffers that are shorter than this on average cost more to lend than to gather.
 const LEAST_SEGMENT: usize = 4 << 10;
@@ -29,7 +29,7 @@ pub(super) fn chunk_bytes(bytes: usize) -> usize {
 }
 
 pub(super) struct Sending {
-    pub to: Arc<Peer>,
+    pub to: Arc<Link>,
     pub group: u32,
     pub contents: Contents,
     /// Empty once it is withdrawn. Their loan covers the snapshot too.
@@ -44,30 +44,28 @@ pub(super) struct Sending {
     lane: Option<Lane>,
 }
 
-impl Desk {
+impl TagMatcher {
     #[inline]
     pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
         let (bytes, priority) = (parts.len(), send.offer_priority());
-        parts.bind(&self.node)?;
+        parts.bind(&self.services.devices)?;
         let buffered = match self.admit(&send, (parts.gpu().is_none() && !send.is_synchronous).then_some(bytes)) {
             Err(error @ Error::Limit { .. }) => return Ok(self.refuse(send.to, error)),
             admitted => admitted?,
         };
         let number = self.open_call();
-        let contents = Contents { from: self.me, tag: send.tag, data_type: send.data_type, bytes };
+        let contents = Contents { from: self.services.id(), tag: send.tag, data_type: send.data_type, bytes };
         let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
         let mut lane = None;
         if buffered {
-            let used_network = !send.to.shares_memory();
-            let sure = !used_network || bytes <= FIRE_AND_FORGET_BYTES;
-            if send.buffer(Body::Gathered(&parts.read(0..bytes)), sure, offer) {
-                self.resolve(number, Ok(Finished { parts, contents, used_network, claim: Claim::Nothing }));
+            if send.buffer(Body::Gathered(&parts.read(0..bytes)), offer) {
+                self.resolve(number, Ok(Finished { parts, contents, claim: Claim::Nothing }));
                 return Ok(number);
             }
         } else {
-            let (carriage, segments, route) = self.describe_parts(&send, &mut parts);
+            let (mode, segments, route) = self.describe_parts(&send, &mut parts);
             lane = route.map(|route| route.lane);
-            send.to.send(Offer { carriage, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
+            send.to.send(Offer { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
         let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
         self.partner(send.to).waiting_sends += 1;
@@ -93,12 +91,12 @@ impl Desk {
             self.partner(send.to).sends -= 1;
             return Err(Error::WouldWait { rank: send.to.id.index(), bytes: bytes.len() });
         }
-        send.buffer(Body::Borrowed(bytes), true, send.offer(self.step_of(&send)));
+        send.buffer(Body::Borrowed(bytes), send.offer(self.step_of(&send)));
         Ok(())
     }
 
     #[cold]
-    fn refuse(&mut self, to: &Arc<Peer>, error: Error) -> u64 {
+    fn refuse(&mut self, to: &Arc<Link>, error: Error) -> u64 {
         let number = self.open_call();
         self.resolve(number, Err(error));
         self.refusals.insert(number, to.id);
@@ -128,7 +126,7 @@ impl Desk {
     #[inline]
     fn admit(&mut self, send: &Send<'_>, bytes: Option<usize>) -> Result<bool> {
         self.check_open()?;
-        self.note(send.group, Deed::SentBuffer(send.to.id));
+        self.note(send.group, JournalEntry::SentBuffer(send.to.id));
         let partner = self.partner(send.to);
         if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {
             return Err(Error::RankLost { rank: send.to.id.index(), how });
@@ -136,59 +134,59 @@ impl Desk {
         limits::check(LIMIT, WAITING_SENDS, partner.waiting_sends + 1)?;
         let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
         let cost = bytes.filter(|bytes| send.route.map_or(*bytes <= BUFFERED_SEND_BYTES, at_once)).map(message_cost);
-        let cost = cost.filter(|cost| partner.buffered + cost <= BUFFERED_SEND_CREDIT);
-        partner.buffered += cost.unwrap_or(0);
+        let cost = cost.filter(|cost| partner.credit.covers(*cost));
+        partner.credit.spend(cost.unwrap_or(0));
         partner.sends += 1;
         Ok(cost.is_some())
     }
 
-    fn describe_parts(&self, send: &Send<'_>, parts: &mut Parts) -> (Carriage, Vec<Segment>, Option<Route>) {
+    fn describe_parts(&self, send: &Send<'_>, parts: &mut Parts) -> (TransferMode, Vec<Segment>, Option<Route>) {
         let bytes = parts.len();
         if parts.gpu().is_some() {
             // Before the link is open, the receiver decides.
-            let route = send.to.route(Operation::Send, MemoryKind::Device, bytes).filter(|_| send.to.id != self.me);
+            let route =
+                send.to.route(Operation::Send, MemoryKind::Device, bytes).filter(|_| send.to.id != self.services.id());
             let staged = route.is_some_and(|route| route.protocol == Protocol::Streamed);
-            let carriage = if staged { Carriage::Pulled } else { Carriage::DeviceLoan };
-            return (carriage, vec![Segment { at: 0, len: bytes as u64 }], None);
+            let mode = if staged { TransferMode::Pulled } else { TransferMode::DeviceLoan };
+            return (mode, vec![Segment { at: 0, len: bytes as u64 }], None);
         }
         let slices = parts.read(0..bytes);
         let segment = |at, slice: &[u8]| Segment { at, len: slice.len() as u64 };
         let shared: Option<Vec<_>> =
-            slices.iter().map(|slice| Some(segment(self.memory.arena.locate(slice)?, slice))).collect();
+            slices.iter().map(|slice| Some(segment(self.services.memory.arena.locate(slice)?, slice))).collect();
         let memory = if shared.is_some() { MemoryKind::Shared } else { MemoryKind::Host };
         let route = send.route.or_else(|| send.to.route(Operation::Send, memory, bytes));
         let worthwhile = slices.len() <= MOST_SEGMENTS.min(bytes / LEAST_SEGMENT);
         let lent = match (route.filter(|_| worthwhile).map(|route| route.protocol), shared) {
-            (Some(Protocol::InPlace), Some(segments)) => Some((Carriage::SharedLoan, segments)),
+            (Some(Protocol::InPlace), Some(segments)) => Some((TransferMode::SharedLoan, segments)),
             (Some(Protocol::SingleCopy), _) => {
                 let segments = slices.iter().map(|slice| segment(slice.as_ptr().expose_provenance() as u64, slice));
-                Some((Carriage::HeapLoan, segments.collect()))
+                Some((TransferMode::HeapLoan, segments.collect()))
             }
             _ => None,
         };
         drop(slices);
-        if let Some((carriage, mut segments)) = lent
-            && let Ok(ticket) = parts.loan.ticket(&self.memory.arena)
+        if let Some((mode, mut segments)) = lent
+            && let Ok(ticket) = parts.loan.ticket(&self.services.memory.arena)
         {
             segments.push(Segment { at: ticket, len: 0 });
-            return (carriage, segments, route);
+            return (mode, segments, route);
         }
-        (Carriage::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route)
+        (TransferMode::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route)
     }
 
     /// Every pull is answered, with nothing if its send is gone, since the receiver counts the answers.
-    pub fn pulled(&mut self, peer: &Arc<Peer>, header: &Header) -> Result<()> {
+    pub fn pulled(&mut self, peer: &Arc<Link>, header: &Header) -> Result<()> {
         let (start, answer) = ((header.tag & !LENT_PIECE) as usize, |priority| {
             Header::new(Kind::Chunk, priority, header.token, header.tag, 0)
         });
-        let near = self.is_near(peer);
         let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id && !send.withdrawn)
         else {
             peer.send(answer(header.priority), Body::EMPTY);
             return Ok(());
         };
         let bytes = send.contents.bytes;
-        if start > bytes || (header.tag & LENT_PIECE != 0 && !(send.parts.gpu().is_some() && near)) {
+        if start > bytes || (header.tag & LENT_PIECE != 0 && !(send.parts.gpu().is_some() && peer.is_near())) {
             return Err(Error::malformed("a pull lies outside its send"));
         }
         if send.parts.gpu().is_some() {
@@ -198,14 +196,13 @@ impl Desk {
         }
         let parts = send.parts.read(start..bytes.min(start + chunk_bytes(bytes)));
         let route = send.lane.map(|lane| Route { protocol: Protocol::Eager, lane });
-        peer.drive(|outbox| outbox.send(answer(send.priorities[1]), Body::Gathered(&parts), route));
+        peer.send_via(answer(send.priorities[1]), Body::Gathered(&parts), route.into());
         Ok(())
     }
 
     #[inline]
-    pub fn done(&mut self, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
-        let partner = self.partner(peer);
-        partner.buffered = partner.buffered.saturating_sub(header.tag as usize);
+    pub fn done(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        self.partner(peer).credit.refund(header.tag);
         let ending = Ending::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))?;
         if ending == Ending::GivenUp {
             self.given_up(peer, header.target);
@@ -237,7 +234,7 @@ impl Desk {
         }
         let Sending { to, parts, contents, .. } = send;
         self.partner(&to).waiting_sends -= 1;
-        let finished = Finished { parts, contents, used_network: false, claim: Claim::Nothing };
+        let finished = Finished { parts, contents, claim: Claim::Nothing };
         self.resolve(number, failure.map_or(Ok(finished), Err));
     }
 
@@ -263,24 +260,18 @@ impl Send<'_> {
             group: self.group,
             tag: self.tag,
             data_type: self.data_type,
-            carriage: Carriage::Buffered,
+            mode: TransferMode::Buffered,
             send: 0,
             step,
         }
     }
 
-    /// Sends the data itself. Returns `true` if it is `sure` to arrive and went straight to its lane; otherwise
-    /// it goes as `awaited`, which the receiver confirms.
+    /// Sends the data itself. Returns whether it went straight to a lane. Otherwise the peer may never be reached, so it goes
+    /// as `awaited`, which the receiver confirms.
     #[inline]
-    fn buffer(&self, mut body: Body<'_>, sure: bool, awaited: Offer) -> bool {
+    fn buffer(&self, body: Body<'_>, awaited: Offer) -> bool {
         let priority = self.offer_priority();
         let route = self.route.or_else(|| self.to.route(Operation::Send, MemoryKind::Host, body.len()));
-        self.to.drive(|outbox| {
-            let gone = sure && outbox.try_write(Offer { send: 0, ..awaited }.header(priority), &mut body, route);
-            if !gone {
-                outbox.send(awaited.header(priority), body, route);
-            }
-            gone
-        })
+        self.to.send_or(Offer { send: 0, ..awaited }.header(priority), awaited.header(priority), body, route.into())
     }
 }

@@ -9,13 +9,13 @@ use std::sync::Arc;
 use conga_core::NodeId;
 use conga_core::wire::{Ending, Header, Kind, Priority};
 
-use super::desk::Desk;
+use super::matcher::TagMatcher;
 use super::{Send, Transfers};
-use crate::Peer;
-use crate::lanes::Body;
+use conga_transport::Body;
+use conga_transport::Link;
 
 /// Those that a step has sent to: the step's number for each, and the priorities that it used.
-pub(super) type Recipients = BTreeMap<NodeId, (Arc<Peer>, u64, Vec<Priority>)>;
+pub(super) type Recipients = BTreeMap<NodeId, (Arc<Link>, u64, Vec<Priority>)>;
 
 /// The steps between this rank and one other.
 #[derive(Default)]
@@ -64,23 +64,23 @@ pub struct Step {
 
 impl Transfers {
     pub fn begin_step(self: &Arc<Self>) -> Step {
-        let mut desk = self.desk.lock();
-        let number = desk.next_number();
-        desk.steps.insert(number, Recipients::new());
+        let mut matcher = self.matcher.lock();
+        let number = matcher.next_number();
+        matcher.steps.insert(number, Recipients::new());
         Step { transfers: self.clone(), number }
     }
 }
 
 impl Step {
     pub fn give_up(self) {
-        let mut desk = self.transfers.desk.lock();
+        let mut matcher = self.transfers.matcher.lock();
         // After leaving, this rank has told the others how many sends to expect.
-        let recipients = desk.steps.remove(&self.number).filter(|_| desk.closed.is_none());
+        let recipients = matcher.steps.remove(&self.number).filter(|_| matcher.closed.is_none());
         for (peer, step, priorities) in recipients.into_iter().flat_map(Recipients::into_values) {
             // Each follows the offers of its priority, and counts as a send so that no tally is made without it.
             for priority in priorities {
-                desk.partner(&peer).sends += 1;
-                peer.send(Header::new(Kind::Done, priority, step, 0, Ending::GivenUp as u64), Body::EMPTY);
+                matcher.partner(&peer).sends += 1;
+                peer.send(Header::new(Kind::Finish, priority, step, 0, Ending::GivenUp as u64), Body::EMPTY);
             }
         }
     }
@@ -88,11 +88,11 @@ impl Step {
 
 impl Drop for Step {
     fn drop(&mut self) {
-        self.transfers.desk.lock().steps.remove(&self.number);
+        self.transfers.matcher.lock().steps.remove(&self.number);
     }
 }
 
-impl Desk {
+impl TagMatcher {
     /// What the send's offer says of its step. A handle that has outlived its step makes ordinary sends.
     #[inline]
     pub fn step_of(&mut self, send: &Send<'_>) -> u16 {
@@ -111,7 +111,7 @@ impl Desk {
         *step as u16
     }
 
-    pub fn given_up(&mut self, peer: &Arc<Peer>, step: u64) {
+    pub fn given_up(&mut self, peer: &Arc<Link>, step: u64) {
         self.discard_untaken(|arrival| arrival.from.id == peer.id && arrival.step == step);
         let partner = self.partner(peer);
         partner.unreceived -= partner.steps.unreceived.remove(&step).unwrap_or(0);

@@ -3,37 +3,31 @@
 mod render;
 mod timeline;
 
-use std::sync::Arc;
-
-use conga_core::wire::Header;
+use conga_core::wire::{Header, Kind};
 use conga_core::{Collective, NodeId};
+use conga_transport::{FrameTracer, clock};
 use parking_lot::Mutex;
 pub(crate) use render::Renderer;
-use rustix::time::{ClockId, clock_gettime};
 pub(crate) use timeline::Timeline;
 
-use crate::Lane;
-use crate::collective::Members;
+use conga_core::selection::Lane;
 
 /// In a rank's life. It bounds the memory that they take and the size of the file.
 const MOST_EVENTS: usize = 1_000_000;
 
-/// Nanoseconds, equal for all processes of a host.
-pub fn clock() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
-}
+/// Its identity and its name.
+pub(crate) type GroupName = (u64, String);
 
 pub(crate) enum What {
     /// A call has begun to run. It shows even if it never ends.
     Began {
-        group: Arc<Members>,
+        group: GroupName,
         collective: Collective,
         number: u64,
         count: u64,
     },
     Ended {
-        group: Arc<Members>,
+        group: GroupName,
         failure: Option<String>,
     },
     Step {
@@ -89,5 +83,14 @@ impl Tracer {
             alert!("rank {} has traced {MOST_EVENTS} events, and traces no more (CONGA_TRACE)", me.0);
         }
         records
+    }
+}
+
+impl FrameTracer for Tracer {
+    fn frame(&self, start: u64, header: &Header, peer: NodeId, lane: Lane, is_sent: bool) {
+        use Kind::*;
+        if matches!(header.kind, Tell | Ask | Reply | Piece | ReadyToSend | Chunk | WindowRequests | WindowReplies) {
+            self.record(start, What::Frame { header: *header, peer, lane, is_sent });
+        }
     }
 }

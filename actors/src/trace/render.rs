@@ -7,13 +7,12 @@ use conga_core::NodeId;
 use conga_core::wire::{Header, Kind};
 use miniserde::json::to_string as quoted;
 
-use super::{Record, What};
+use super::{GroupName, Record, What};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Track {
     Thread(i32),
-    /// Its identity and its name.
-    Group(u64, String),
+    Group(GroupName),
 }
 
 pub(crate) struct Renderer {
@@ -46,7 +45,7 @@ impl Renderer {
         }
         let name = match &track {
             Track::Thread(_) => quoted("thread"),
-            Track::Group(_, name) => quoted(&format!("group {name}")),
+            Track::Group((_, name)) => quoted(&format!("group {name}")),
         };
         let id = self.tracks.len() as u32 + 1;
         self.emit(format_args!(r#""ph":"M","name":"thread_name","tid":{id},"args":{{"name":{name}}}"#));
@@ -57,8 +56,8 @@ impl Renderer {
     pub fn render(&mut self, records: &[Record]) -> String {
         for Record { what, thread, start, end } in records {
             let (track, phase) = match what {
-                What::Began { group, .. } => (Track::Group(group.identity(), group.name.clone()), r#""B""#.into()),
-                What::Ended { group, .. } => (Track::Group(group.identity(), group.name.clone()), r#""E""#.into()),
+                What::Began { group, .. } => (Track::Group(group.clone()), r#""B""#.into()),
+                What::Ended { group, .. } => (Track::Group(group.clone()), r#""E""#.into()),
                 _ => (Track::Thread(*thread), format!(r#""X","dur":{}"#, microseconds(end - start))),
             };
             let (track, time, fields) =
@@ -93,6 +92,8 @@ impl Renderer {
                     Kind::Ask => "ask",
                     Kind::Reply => "reply",
                     Kind::Piece => "piece",
+                    Kind::WindowRequests => "window requests",
+                    Kind::WindowReplies => "window replies",
                     _ => "buffer",
                 };
                 // No more frames are traced than 30 bits count.

@@ -29,11 +29,11 @@ impl Windows {
         let Some(first) = first else { return };
         let (coordinator, group) = living[first];
         if coordinator != self.me {
-            return self.link(coordinator).tell(part.request(Verb::Closed, 0, group));
+            return self.queue(coordinator).tell(part.request(Verb::Closed, 0, group));
         }
         for (rank, group) in &living[first + 1..] {
             if !part.closers.lock().contains(rank) {
-                self.link(*rank).tell(part.request(Verb::Closing, 0, *group));
+                self.queue(*rank).tell(part.request(Verb::Closing, 0, *group));
             }
         }
         self.closed_by(part, self.me);
@@ -61,7 +61,7 @@ impl Windows {
     }
 
     fn answer_closing(&self, id: WindowId, to: NodeId) {
-        self.link(to).tell(request(Verb::Closed, id, 0, NO_GROUP.into()));
+        self.queue(to).tell(request(Verb::Closed, id, 0, NO_GROUP.into()));
     }
 
     fn closed_by(&self, part: &Part, closer: NodeId) {
@@ -77,7 +77,7 @@ impl Windows {
     }
 
     fn tell_free(&self, id: WindowId, rank: NodeId) {
-        if rank == self.me { self.free(id) } else { self.link(rank).tell(request(Verb::Free, id, 0, 0)) }
+        if rank == self.me { self.free(id) } else { self.queue(rank).tell(request(Verb::Free, id, 0, 0)) }
     }
 
     pub(super) fn free(&self, id: WindowId) {

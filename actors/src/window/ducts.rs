@@ -1,7 +1,7 @@
 //! Ducts, which lie in their reader's part of a window.
 //!
 //! A neighbour writes there directly. Any other writer fills a duct of the same kind in its own part, which its
-//! actor empties over the link, one batch at a time. So a put never waits, and nothing queues without bound.
+//! worker empties over the link, one batch at a time. So a put never waits, and nothing queues without bound.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use conga_shm::window::{DuctCells, WindowMemory};
 use parking_lot::Mutex;
 use tokio::sync::{Notify, watch};
 
-use super::link::Link;
+use super::queue::OperationQueue;
 use super::{Opened, Part};
 
 #[derive(Clone, Copy, Debug)]
@@ -48,7 +48,7 @@ impl DuctShape {
     }
 }
 
-/// The writers that this rank's actor runs for other ranks.
+/// The writers that this rank's worker runs for other ranks.
 pub(super) struct Feeds(DuctShape, Mutex<HashMap<usize, Writer<DuctCells>>>);
 
 impl Feeds {
@@ -84,7 +84,7 @@ pub struct Inlet {
     writer: Writer<DuctCells>,
     shape: DuctShape,
     puts: u64,
-    link: Arc<Link>,
+    queue: Arc<OperationQueue>,
     /// With how many puts the reader's rank has had.
     relay: Option<(Arc<Signal>, watch::Receiver<u64>)>,
     window: Arc<Opened>,
@@ -103,24 +103,25 @@ impl Opened {
 
     /// For duct `index` of that rank. Duct `spare` of this one is free to relay through.
     pub async fn inlet(self: &Arc<Self>, rank: usize, index: usize, spare: usize) -> Result<Inlet> {
-        let (attached, shape, link) = (self.attach(rank).await?, self.part.feeds()?.0, self.target(rank)?.link.clone());
+        let (attached, shape, queue) =
+            (self.attach(rank).await?, self.part.feeds()?.0, self.target(rank)?.queue.clone());
         let (cells, relay) = match &attached.memory {
             Some(memory) => (shape.cells(memory, index)?, None),
             None => {
                 let (signal, (relayed, heard)) = (Arc::<Signal>::default(), watch::channel(0));
-                let (outlet, link, told) = (self.outlet(spare)?, link.clone(), signal.clone());
-                self.node.windows.spawn(async move { drop(relay(outlet, shape, &link, index, &told, &relayed).await) });
+                let (outlet, queue, told) = (self.outlet(spare)?, queue.clone(), signal.clone());
+                self.windows.spawn(async move { drop(relay(outlet, shape, &queue, index, &told, &relayed).await) });
                 (shape.cells(&self.part.memory, spare)?, Some((signal, heard)))
             }
         };
-        Ok(Inlet { writer: Writer::new(cells, shape.keeps), shape, puts: 0, link, relay, window: self.clone() })
+        Ok(Inlet { writer: Writer::new(cells, shape.keeps), shape, puts: 0, queue, relay, window: self.clone() })
     }
 }
 
 async fn relay(
     outlet: Outlet,
     shape: DuctShape,
-    link: &Arc<Link>,
+    queue: &Arc<OperationQueue>,
     index: usize,
     signal: &Signal,
     relayed: &watch::Sender<u64>,
@@ -134,7 +135,7 @@ async fn relay(
                 break;
             }
             let request = window.part.request(Verb::Feed, index as u64, puts);
-            ticket = Some(link.ask(&window.part, request, if has_value { &value } else { &[] })?);
+            ticket = Some(queue.ask(&window.part, request, if has_value { &value } else { &[] })?);
         }
         match ticket {
             Some(ticket) => ticket.await.map(|_| _ = relayed.send_replace(told))?,
@@ -146,16 +147,19 @@ async fn relay(
 
 impl Inlet {
     pub fn put(&mut self, value: &[u8]) -> Result<()> {
-        self.link.check()?;
+        self.queue.check()?;
         self.puts += 1;
         self.shape.write(&mut self.writer, self.puts, Some(value));
-        self.relay.iter().for_each(|(signal, _)| signal.put.notify_one());
+        if let Some((signal, _)) = &self.relay {
+            signal.put.notify_one();
+            self.window.windows.services.worker.leave_sending();
+        }
         Ok(())
     }
 
     pub async fn flush(&mut self) -> Result<()> {
         let Some((_, relayed)) = &mut self.relay else { return Ok(()) };
-        let (Part { name, deadline, waits, .. }, puts, link) = (&*self.window.part, self.puts, &self.link);
+        let (Part { name, deadline, waits, .. }, puts, queue) = (&*self.window.part, self.puts, &self.queue);
         if *relayed.borrow() >= puts {
             return Ok(());
         }
@@ -163,9 +167,9 @@ impl Inlet {
             if relayed.wait_for(|relayed| *relayed >= puts).await.is_ok() {
                 return Ok(());
             }
-            link.check().and(Err(self.window.problem("a duct's values no longer reach their reader")))
+            queue.check().and(Err(self.window.problem("a duct's values no longer reach their reader")))
         };
-        waits.watch(*deadline, flushed, || format!("flushing duct {name:?} to rank {}", link.to.0)).await
+        waits.watch(*deadline, flushed, || format!("flushing duct {name:?} to rank {}", queue.to.0)).await
     }
 }
 

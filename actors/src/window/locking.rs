@@ -1,24 +1,20 @@
-//! Takes and gives up locks. A lock lies in its part, where neighbours use it directly; the owner's actor does so
+//! Takes and gives up locks. A lock lies in its part, where neighbours use it directly; the owner's worker does so
 //! for ranks beyond the host.
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::task::{Poll, ready};
 
 use conga_core::wire::window::{Verb, WindowId};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_shm::window::LockWords;
 use conga_shm::window::lock::{self, Turn};
 
-use super::link::Link;
 use super::part::request;
-use super::transport::Neighbour;
+use super::queue::OperationQueue;
 use super::{Opened, Part, Windows};
-use crate::Node;
-
-/// How long a waiter looks before it sleeps. Waking it takes three threads.
-const POLL_TIME: Duration = Duration::from_micros(50);
+use conga_transport::Wait;
+use conga_transport::loan::Neighbour;
 
 type Lock = lock::Lock<LockWords>;
 /// A lock's window and owner, and a slot in it.
@@ -40,7 +36,7 @@ impl Windows {
         for (slot, waiter) in lock.sleepers() {
             match if waiter.is_relayed() { owner } else { NodeId(waiter.rank().into()) } {
                 rank if rank == self.me => self.wake((window, owner, slot)),
-                rank => self.link(rank).tell(request(Verb::Wake, window, slot as u64, owner.0.into())),
+                rank => self.queue(rank).tell(request(Verb::Wake, window, slot as u64, owner.0.into())),
             }
         }
     }
@@ -88,30 +84,26 @@ pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, sl
     windows.wake_next(lock, window, owner);
 }
 
-/// Waits until the slot holds the lock. Returns the rank that abandoned it. An origin gives its link to the owner,
+/// Waits until the slot holds the lock. Returns the rank that abandoned it. An origin gives its queue for the owner,
 /// and its own part.
 pub(super) async fn turn(
     windows: &Windows,
     lock: &Lock,
     place: Place,
-    origin: Option<(&Link, &Part)>,
+    origin: Option<(&OperationQueue, &Part)>,
 ) -> Result<Option<u16>> {
-    let (mut since, slot) = (None, place.2);
+    let (mut wait, slot) = (Wait::Fresh, place.2);
     let turn = poll_fn(|context| {
+        if origin.is_some() {
+            ready!(wait.poll(&windows.services.worker, context, || lock.poll(slot) != Turn::Waiting));
+        }
         let mut turn = lock.poll(slot);
-        if turn == Turn::Waiting
-            && origin.is_some()
-            && windows.polls
-            && since.get_or_insert_with(Instant::now).elapsed() < POLL_TIME
-        {
-            std::thread::yield_now();
-            context.waker().wake_by_ref();
-        } else if turn == Turn::Waiting {
+        if turn == Turn::Waiting {
             windows.sleepers.lock().insert(place, context.waker().clone());
             lock.doze(slot);
             turn = lock.poll(slot);
         }
-        origin.map_or(Ok(()), |(link, part)| link.check().and_then(|()| part.check_open()))?;
+        origin.map_or(Ok(()), |(queue, part)| queue.check().and_then(|()| part.check_open()))?;
         if turn == Turn::Waiting { Poll::Pending } else { Poll::Ready(Ok::<_, Error>(turn)) }
     });
     match turn.await? {
@@ -127,15 +119,16 @@ pub(super) async fn turn(
 
 /// A slot that this rank has taken itself.
 struct Claim {
-    node: Arc<Node>,
+    windows: Arc<Windows>,
     lock: Lock,
     place: Place,
-    _alive: Option<Arc<Neighbour>>,
+    /// The owner takes the release of its memory as proof that this rank's locks are abandoned.
+    _alive: Option<Neighbour>,
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        release(&self.node.windows, &self.lock, self.place);
+        release(&self.windows, &self.lock, self.place);
     }
 }
 
@@ -151,7 +144,7 @@ enum Way {
 /// A request for a lock, and then the lock. Dropping it gives up either.
 pub struct Held {
     way: Way,
-    link: Arc<Link>,
+    queue: Arc<OperationQueue>,
     /// It owns the memory that slices borrow.
     part: Arc<Part>,
     pub abandoned_by: Option<usize>,
@@ -159,18 +152,19 @@ pub struct Held {
 
 impl Opened {
     pub async fn lock(&self, rank: usize, exclusive: bool) -> Result<Held> {
-        let (attached, windows, part) = (self.attach(rank).await?, &self.node.windows, self.part.clone());
-        let link = self.target(rank)?.link.clone();
+        let (attached, windows, part) = (self.attach(rank).await?, &self.windows, self.part.clone());
+        let queue = self.target(rank)?.queue.clone();
         let Some(memory) = attached.memory.clone() else {
-            let ticket = link.ask(&part, part.request(Verb::Lock, exclusive.into(), 0), &[])?;
+            let ticket = queue.ask(&part, part.request(Verb::Lock, exclusive.into(), 0), &[])?;
             let mut held =
-                Held { way: Way::Relayed { asked: ticket.number, exclusive }, link, part, abandoned_by: None };
+                Held { way: Way::Relayed { asked: ticket.number, exclusive }, queue, part, abandoned_by: None };
             held.abandoned_by = ticket.await?.try_into().ok().map(|rank| u16::from_le_bytes(rank).into());
             return Ok(held);
         };
-        let lock = lock::Lock(LockWords(memory));
-        let place = (part.id, link.to, enqueue(windows, &lock, part.id, link.to, (windows.me, exclusive))?);
-        let claim = Claim { node: self.node.clone(), lock, place, _alive: link.neighbour.get().cloned() };
+        let (lock, _alive) = (lock::Lock(LockWords(memory)), queue.link.neighbour());
+        queue.check()?;
+        let place = (part.id, queue.to, enqueue(windows, &lock, part.id, queue.to, (windows.me, exclusive))?);
+        let claim = Claim { windows: windows.clone(), lock, place, _alive };
         let abandoned = match claim.lock.poll(place.2) {
             Turn::Held(abandoned) => abandoned,
             _ => {
@@ -181,14 +175,14 @@ impl Opened {
                     format!("taking the lock of window {:?} of rank {rank}{holder}", part.name)
                 };
                 part.waits
-                    .watch(part.deadline, turn(windows, &claim.lock, place, Some((&link, &part))), describe)
+                    .watch(part.deadline, turn(windows, &claim.lock, place, Some((&queue, &part))), describe)
                     .await?
             }
         };
         if exclusive && abandoned.is_some() {
             claim.lock.forget_the_dead();
         }
-        Ok(Held { way: Way::Direct(Some(claim)), link, part, abandoned_by: abandoned.map(usize::from) })
+        Ok(Held { way: Way::Direct(Some(claim)), queue, part, abandoned_by: abandoned.map(usize::from) })
     }
 
     /// The holders of this rank's lock and then its waiters: each one's rank, whether it is exclusive, and whether
@@ -200,12 +194,12 @@ impl Opened {
 
 impl Held {
     pub fn rank(&self) -> usize {
-        self.link.to.index()
+        self.queue.to.index()
     }
 
     fn own(&self) -> Result<&Claim> {
         let problem = match &self.way {
-            Way::Direct(Some(claim)) if claim.node.id() == self.link.to && !self.part.is_on_device() => {
+            Way::Direct(Some(claim)) if claim.windows.me == self.queue.to && !self.part.is_on_device() => {
                 return Ok(claim);
             }
             _ => format!(
@@ -221,11 +215,11 @@ impl Held {
         Ok(self.own()?.lock.bytes())
     }
 
-    /// For an exclusive lock. The window actor may still be applying this rank's own operations.
+    /// For an exclusive lock. The worker may still be applying this rank's own operations.
     pub async fn bytes_mut(&mut self) -> Result<&mut [u8]> {
         self.own()?;
-        if self.link.is_busy() {
-            self.link.flush(&self.part).await?;
+        if self.queue.is_busy() {
+            self.queue.flush(&self.part).await?;
         }
         let Way::Direct(Some(claim)) = &mut self.way else { unreachable!("it is this rank's own") };
         Ok(claim.lock.bytes_mut())
@@ -235,10 +229,10 @@ impl Held {
 impl Drop for Held {
     fn drop(&mut self) {
         match &mut self.way {
-            Way::Direct(claim) => self.link.outlive_accesses(claim.take()),
+            Way::Direct(claim) => self.queue.outlive_accesses(claim.take()),
             Way::Relayed { asked, exclusive } => {
                 let was_told = *exclusive && self.abandoned_by.is_some();
-                self.link.tell(self.part.request(Verb::Unlock, *asked, was_told.into()));
+                self.queue.tell(self.part.request(Verb::Unlock, *asked, was_told.into()));
             }
         }
     }

@@ -1,53 +1,49 @@
-//! The window actor: a rank's parts of windows, and its links to other ranks' actors.
+//! Windows: a rank's parts of them, and its operations on other ranks' parts.
 //!
-//! It has a thread and listeners of its own, so windows work whatever either rank's thread is doing. A neighbour's
-//! part is mapped and accessed directly, whenever nothing is on its way over the link that such an access could
-//! overtake.
+//! A neighbour's part is mapped and accessed directly, whenever nothing is on its way over the link that such an access
+//! could overtake. Other operations go through the origin's queue for their target, and the target's worker serves them,
+//! so they work whatever either rank's own thread is doing.
 
 mod access;
 mod actor;
 mod batch;
 mod closing;
-mod courier;
 mod ducts;
-mod link;
 mod locking;
 mod on_device;
 mod opened;
 mod opening;
 mod part;
-mod pump;
+mod queue;
 mod serve;
-mod transport;
+mod stream;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::task::Waker;
 
 pub use access::{Action, Piece};
-use actix::{Addr, Arbiter};
-use actor::Command;
-pub(crate) use actor::WindowActor;
+use actix::{Actor, Recipient};
+use actor::WindowActor;
 use conga_core::wire::window::WindowId;
+use conga_core::wire::{Header, Kind};
 use conga_core::{Departure, Error, NodeId, Result};
-use conga_shm::window::WindowFile;
 pub use conga_shm::window::duct::Keeps;
+use conga_transport::{Body, Link};
 pub use ducts::{DuctShape, Inlet, Outlet};
-use link::Link;
-pub use link::Ticket;
 pub use locking::Held;
 pub use opened::{Attached, Opened};
 use opening::Owner;
 use parking_lot::Mutex;
 pub use part::{Blueprint, Notice, Part, Region};
+use queue::OperationQueue;
+pub use queue::Ticket;
 use rustc_hash::FxHashMap;
+use serve::Inbox;
 use tokio::sync::Notify;
-#[cfg(feature = "simulation")]
-pub(crate) use {actor::Accepted, transport::Pipe};
 
-use crate::lanes::Listeners;
-use crate::waits::Waits;
-use crate::{Node, Settings, memory::Memories};
+use crate::collective::Groups;
+use crate::services::{News, Services};
 
 #[derive(Default)]
 struct Table {
@@ -60,7 +56,9 @@ struct Table {
     failures: VecDeque<(WindowId, Error)>,
     parts: BTreeMap<WindowId, Arc<Part>>,
     /// To the ranks that are not lost.
-    links: BTreeMap<NodeId, Arc<Link>>,
+    queues: BTreeMap<NodeId, Arc<OperationQueue>>,
+    /// From the same.
+    inboxes: BTreeMap<NodeId, Arc<Inbox>>,
     lost: BTreeMap<NodeId, Departure>,
     /// Main has returned.
     left: bool,
@@ -72,7 +70,7 @@ struct Table {
 struct Untold {
     /// Of those whose window is gone, the first for each lost rank, and the first with another cause.
     by_window: BTreeMap<Option<usize>, Error>,
-    by_link: BTreeMap<NodeId, Error>,
+    by_target: BTreeMap<NodeId, Error>,
     /// Ranks that `commit` has gone on without.
     left_out: BTreeSet<usize>,
 }
@@ -88,69 +86,43 @@ fn lost_rank(error: &Error) -> Option<usize> {
 }
 
 pub struct Windows {
-    node: Weak<Node>,
-    waits: Arc<Waits>,
+    services: Arc<Services>,
+    groups: Arc<Groups>,
     me: NodeId,
-    polls: bool,
-    memory: Arc<Memories>,
-    file: Arc<WindowFile>,
     table: Mutex<Table>,
     untold: Arc<Mutex<Untold>>,
     /// A window has opened, closed or entered a fence, or main has returned.
     changed: Notify,
     /// Waiters for locks, by the lock's window and owner and by their slots.
     sleepers: Mutex<FxHashMap<(WindowId, NodeId, usize), Waker>>,
-    actor: OnceLock<Addr<WindowActor>>,
-    thread: Mutex<Option<Arbiter>>,
 }
 
 impl Windows {
-    pub(crate) fn file() -> Result<WindowFile> {
-        WindowFile::new().map_err(|error| Error::system("create shared memory", error))
+    pub(crate) fn start(services: Arc<Services>, groups: Arc<Groups>) -> (Arc<Self>, Recipient<News>) {
+        let (table, untold, changed, sleepers) = Default::default();
+        let windows = Arc::new(Self { me: services.id(), services, groups, table, untold, changed, sleepers });
+        (windows.clone(), WindowActor::new(windows).start().recipient())
     }
 
-    pub(crate) fn new(
-        node: Weak<Node>,
-        file: WindowFile,
-        memory: Arc<Memories>,
-        waits: Arc<Waits>,
-        settings: &Settings,
-    ) -> Self {
-        let (me, polls, file) = (NodeId(settings.rank as u32), settings.polls, file.into());
-        let (table, untold, changed, sleepers, actor, thread) = Default::default();
-        Self { node, waits, me, polls, memory, file, table, untold, changed, sleepers, actor, thread }
-    }
-
-    pub(crate) fn start(node: &Arc<Node>, listeners: Listeners) -> Result<()> {
-        let thread = Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?;
-        let (address, mailbox) = actix::dev::channel::channel(0);
-        node.windows.actor.get_or_init(|| Addr::new(address));
-        let served = node.clone();
-        thread.spawn_fn(move || WindowActor::run(served, listeners, mailbox));
-        *node.windows.thread.lock() = Some(thread);
-        Ok(())
-    }
-
-    fn command(&self, command: Command) {
-        self.actor.get().expect("it starts with its rank").do_send(command);
-    }
-
-    /// For the membership thread, since the rank's own may be busy.
-    pub(crate) fn lose(&self, id: NodeId, how: Departure) {
-        self.command(Command::Lost(id, how));
+    /// An error means that the peer broke the protocol.
+    pub(crate) fn receive(self: &Arc<Self>, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        if header.kind == Kind::WindowReplies {
+            return self.queue(from.id).receive(self, header, body);
+        }
+        let inbox = self.table.lock().inboxes.entry(from.id).or_insert_with(|| Inbox::serve(self, from)).clone();
+        inbox.push(from, header, body)
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.command(Command::Spawn(Box::pin(task)));
+        self.services.worker.spawn(task);
     }
 
-    /// It is dialled when it is first used.
-    fn link(&self, to: NodeId) -> Arc<Link> {
+    fn queue(&self, to: NodeId) -> Arc<OperationQueue> {
         let table = &mut *self.table.lock();
         let lost = table.lost.get(&to).map(|how| Error::RankLost { rank: to.index(), how: how.clone() });
         match table.stopped.clone().or(lost) {
-            None => table.links.entry(to).or_insert_with(|| Link::new(self, to, None)).clone(),
-            cut => Link::new(self, to, cut),
+            None => table.queues.entry(to).or_insert_with(|| OperationQueue::new(self, to, None)).clone(),
+            cut => OperationQueue::new(self, to, cut),
         }
     }
 
@@ -164,7 +136,7 @@ impl Windows {
 
     pub(crate) fn census(&self) -> [(&'static str, usize); 3] {
         let (sleepers, table) = (self.sleepers.lock().len(), self.table.lock());
-        let of_lost = table.links.keys().filter(|to| table.lost.contains_key(to)).count();
+        let of_lost = table.queues.keys().chain(table.inboxes.keys()).filter(|to| table.lost.contains_key(to)).count();
         let parts = table.parts.len() + table.opening.len() + sleepers;
         [("windows", parts), ("names of windows", table.generations.len()), ("window links to lost ranks", of_lost)]
     }
@@ -188,8 +160,8 @@ impl Windows {
         }
     }
 
-    fn cut(&self, link: &Link, error: &Error) {
-        link.cut(error);
+    fn cut(&self, queue: &OperationQueue, error: &Error) {
+        queue.cut(error);
         self.wake_all();
     }
 
@@ -200,12 +172,12 @@ impl Windows {
 
     /// Waits for this rank's operations so far.
     pub(crate) async fn settle(&self) {
-        let links: Vec<_> = self.table.lock().links.values().cloned().collect();
-        let drain = |link: &Arc<Link>| {
-            let rank = link.to.0;
-            self.waits.watch(None, link.drain(), move || format!("flushing the windows of rank {rank}"))
+        let queues: Vec<_> = self.table.lock().queues.values().cloned().collect();
+        let drain = |queue: &Arc<OperationQueue>| {
+            let rank = queue.to.0;
+            self.services.waits.watch(None, queue.drain(), move || format!("flushing the windows of rank {rank}"))
         };
-        futures::future::join_all(links.iter().map(drain)).await;
+        futures::future::join_all(queues.iter().map(drain)).await;
     }
 
     /// The program goes on without that rank's parts, so what never reached them is no loss.
@@ -215,21 +187,18 @@ impl Windows {
 
     /// After `stop`: fails if an operation did, and no call has said so.
     pub(crate) fn report(&self) -> Result<()> {
-        let Untold { by_window, by_link, left_out } = std::mem::take(&mut *self.untold.lock());
-        let mut losses = by_window.into_values().chain(by_link.into_values());
+        let Untold { by_window, by_target, left_out } = std::mem::take(&mut *self.untold.lock());
+        let mut losses = by_window.into_values().chain(by_target.into_values());
         losses.find(|loss| lost_rank(loss).is_none_or(|rank| !left_out.contains(&rank))).map_or(Ok(()), Err)
     }
 
     pub(crate) fn stop(&self, error: &Error) {
-        if let Some(thread) = self.thread.lock().take() {
-            thread.stop();
-            let _ = thread.join();
-        }
         let mut table = self.table.lock();
         table.stopped = Some(error.clone());
-        let (links, parts) = (std::mem::take(&mut table.links), std::mem::take(&mut table.parts));
+        std::mem::take(&mut table.inboxes).values().for_each(|inbox| inbox.close());
+        let (queues, parts) = (std::mem::take(&mut table.queues), std::mem::take(&mut table.parts));
         drop(table);
-        links.values().for_each(|link| self.cut(link, error));
+        queues.values().for_each(|queue| self.cut(queue, error));
         parts.values().for_each(|part| part.retire());
         for loss in parts.values().filter_map(|part| part.take_loss()) {
             self.untold.lock().keep(loss);

@@ -4,7 +4,6 @@
 //! An origin on the same host lends it GPU memory; anything else is staged.
 
 use std::collections::VecDeque;
-use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,13 +15,12 @@ use conga_kernels::Stage;
 use conga_kernels::device::{DeviceMemory, Span};
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
 
-use super::link::Link;
-use super::transport::Writing;
-use super::{Action, Blueprint, Opened, Part};
+use super::queue::OperationQueue;
+use super::{Action, Blueprint, Opened, Part, Windows};
+use crate::buffer::Operand;
 use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, TRANSFERS, Work};
-use crate::{Node, Operand};
+use conga_core::wire::Priority;
 
 /// What is pinned at once for a long upload.
 const UPLOAD_BYTES: usize = 8 << 20;
@@ -120,36 +118,36 @@ pub(super) struct Export {
 }
 
 impl Export {
-    pub async fn send(self, link: &Link, number: u64, is_near: bool, pipe: &mut Writing) -> io::Result<()> {
-        let ready = Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 };
-        let sent = match self.device.run(TRANSFERS, ready).await {
-            Ok(_) if is_near && self.to_device => match self.lend(link).await {
-                Ok(loan) => {
-                    return write(pipe, Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await;
-                }
-                Err(error) => Err(error),
-            },
-            Ok(_) => self.stage(pipe).await?,
-            Err(error) => Err(error),
+    pub async fn send(self, queue: &OperationQueue, number: u64) {
+        let sent = async {
+            let ready = Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 };
+            self.device.run(TRANSFERS, ready).await?;
+            if !(queue.link.is_near() && self.to_device) {
+                return self.stage(queue).await;
+            }
+            let loan = self.lend(queue).await?;
+            queue.send_request(Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await;
+            Ok(())
         };
-        let Err(error) = sent else { return Ok(()) };
-        link.fail(number, error).into_iter().for_each(|error| self.part.record_loss(error));
-        write(pipe, self.part.request(Verb::Skip, 0, 0), &[]).await
+        if let Err(error) = sent.await {
+            queue.fail(number, error).into_iter().for_each(|error| self.part.record_loss(error));
+            queue.send_request(self.part.request(Verb::Skip, 0, 0), &[]).await;
+        }
     }
 
-    async fn lend(&self, link: &Link) -> Result<DeviceLoan> {
+    async fn lend(&self, queue: &OperationQueue) -> Result<DeviceLoan> {
         let span = &self.memory.span;
-        if let Some(loan) = self.device.lend(span, link.to) {
+        if let Some(loan) = self.device.lend(span, queue.to) {
             return Ok(loan);
         }
         let work =
             if self.request.verb == Verb::Get { Work::Room(span.len()) } else { Work::Snapshot(vec![span.clone()]) };
         let copy = self.device.run(TRANSFERS, work).await?.span.expect("both give a span");
-        Ok(self.device.lend(self.buffer.lock().copy.insert(copy), link.to).expect("pooled memory can be lent"))
+        Ok(self.device.lend(self.buffer.lock().copy.insert(copy), queue.to).expect("pooled memory can be lent"))
     }
 
     /// Later slices are downloaded while earlier ones are sent.
-    async fn stage(&self, pipe: &mut Writing) -> io::Result<Result<()>> {
+    async fn stage(&self, queue: &OperationQueue) -> Result<()> {
         let (span, len) = (&self.memory.span, self.memory.span.len());
         let slice = |start: usize| start..len.min(start + SLICE_BYTES);
         let (mut ahead, mut asked) = (VecDeque::new(), if self.request.verb == Verb::Get { len } else { 0 });
@@ -158,29 +156,19 @@ impl Export {
                 ahead.push_back(self.device.run(TRANSFERS, Work::Download(vec![span.slice(slice(asked))])));
                 asked += SLICE_BYTES;
             }
-            let body = match OptionFuture::from(ahead.pop_front()).await.transpose() {
-                Ok(product) => product.unwrap_or_default().bytes,
-                Err(error) => return Ok(Err(error)),
-            };
+            let body = OptionFuture::from(ahead.pop_front()).await.transpose()?.unwrap_or_default().bytes;
             let (offset, bytes) = (self.request.offset.saturating_add(start as u64), slice(start).len() as u64);
-            write(pipe, Request { offset, bytes, more: slice(start).end < len, ..self.request }, &body).await?;
+            queue.send_request(Request { offset, bytes, more: slice(start).end < len, ..self.request }, &body).await;
         }
-        Ok(Ok(()))
+        Ok(())
     }
 }
 
-async fn write(pipe: &mut Writing, request: Request, body: &[u8]) -> io::Result<()> {
-    let mut bytes = Vec::new();
-    request.write(body, &mut bytes);
-    pipe.write_all(&bytes).await?;
-    pipe.flush().await
-}
-
 impl Opened {
-    pub async fn open_on(node: &Arc<Node>, mut blueprint: Blueprint, device: Arc<Device>) -> Result<Arc<Self>> {
-        let opening = node.windows.begin(&blueprint)?;
+    pub async fn open_on(windows: &Arc<Windows>, mut blueprint: Blueprint, device: Arc<Device>) -> Result<Arc<Self>> {
+        let opening = windows.begin(&blueprint)?;
         let filled = async {
-            let span = device.allocate(&node.memory.windows, blueprint.bytes as usize).await?;
+            let span = device.allocate(&windows.services.memory.windows, blueprint.bytes as usize).await?;
             device.run(SERVING, Work::Clear(span.clone())).await?;
             for (region, contents) in &mut blueprint.regions {
                 let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
@@ -189,7 +177,7 @@ impl Opened {
             Ok(Some(DevicePart { device, span, turn: Default::default() }))
         };
         let on_device = filled.await;
-        Self::new(node, opening.publish(blueprint, on_device))
+        Self::new(windows, opening.publish(blueprint, on_device))
     }
 
     /// As `access`, with a buffer on a GPU that is not empty. `to_device` if the part is on one too.
@@ -201,13 +189,17 @@ impl Opened {
         operand: Operand,
     ) -> Result<impl Future<Output = Result<Operand>> + Send + use<>> {
         let memory = operand.device.as_deref().expect("it is on a GPU").clone();
-        let (device, link, span) =
-            (self.node.devices.get(memory.ordinal)?, self.link_to(self.target(rank)?), memory.span.clone());
+        let (device, queue, span) = (
+            self.windows.services.devices.get(memory.ordinal)?,
+            self.queue_to(self.target(rank)?),
+            memory.span.clone(),
+        );
         let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), device: device.clone(), copy: None }));
         let (request, part) = (self.request(action, offset, span.len() as u64), self.part.clone());
         let export = Export { request, part, buffer: buffer.clone(), device: device.clone(), memory, to_device };
-        let ticket = link.submit(&self.part, action.verb, true, |number, batch| batch.export(number, export))?;
-        link.outlive_accesses(buffer.clone());
+        let ticket =
+            queue.submit(&self.part, action.verb, Priority::Realtime, |number, batch| batch.export(number, export))?;
+        queue.outlive_accesses(buffer.clone());
         Ok(async move {
             upload(&device, TRANSFERS, ticket.await?.into(), &span).await?;
             let copy = buffer.lock().copy.take();

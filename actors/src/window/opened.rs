@@ -16,9 +16,8 @@ use futures::future::{BoxFuture, FutureExt, Shared, TryFutureExt, join_all};
 use parking_lot::Mutex;
 
 use super::batch::Batch;
-use super::link::Link;
-use super::{Action, Blueprint, Part, Piece, Ticket};
-use crate::Node;
+use super::queue::OperationQueue;
+use super::{Action, Blueprint, Part, Piece, Ticket, Windows};
 
 /// What a rank has said of its part.
 pub struct Attached {
@@ -30,7 +29,7 @@ pub struct Attached {
 type Attaching = Shared<BoxFuture<'static, Result<Arc<Attached>>>>;
 
 pub(super) struct Target {
-    pub link: Arc<Link>,
+    pub queue: Arc<OperationQueue>,
     attaching: Mutex<Option<Attaching>>,
     attached: Arc<OnceLock<Arc<Attached>>>,
     /// It is among those that a flush waits for.
@@ -38,22 +37,28 @@ pub(super) struct Target {
 }
 
 pub struct Opened {
-    pub node: Arc<Node>,
+    pub(super) windows: Arc<Windows>,
     pub part: Arc<Part>,
     /// By their numbers in the job.
     targets: Box<[OnceLock<Box<Target>>]>,
-    linked: Mutex<Vec<Arc<Link>>>,
+    linked: Mutex<Vec<Arc<OperationQueue>>>,
     has_linked: AtomicBool,
 }
 
 impl Opened {
-    pub fn open(node: &Arc<Node>, blueprint: Blueprint) -> Result<Arc<Self>> {
-        Self::new(node, node.windows.begin(&blueprint)?.publish(blueprint, Ok(None)))
+    pub fn open(windows: &Arc<Windows>, blueprint: Blueprint) -> Result<Arc<Self>> {
+        Self::new(windows, windows.begin(&blueprint)?.publish(blueprint, Ok(None)))
     }
 
-    pub(super) fn new(node: &Arc<Node>, part: Result<Arc<Part>>) -> Result<Arc<Self>> {
-        let (targets, (linked, has_linked)) = ((0..node.size()).map(|_| OnceLock::new()).collect(), Default::default());
-        Ok(Arc::new(Self { node: node.clone(), part: part?, targets, linked, has_linked }))
+    pub(super) fn new(windows: &Arc<Windows>, part: Result<Arc<Part>>) -> Result<Arc<Self>> {
+        let (targets, (linked, has_linked)) =
+            ((0..windows.services.size()).map(|_| OnceLock::new()).collect(), Default::default());
+        Ok(Arc::new(Self { windows: windows.clone(), part: part?, targets, linked, has_linked }))
+    }
+
+    /// This rank's number in the job.
+    pub fn me(&self) -> NodeId {
+        self.windows.me
     }
 
     pub fn problem(&self, problem: impl ToString) -> Error {
@@ -76,8 +81,8 @@ impl Opened {
         let member = *member.ok_or_else(|| self.problem(format!("rank {rank} is not one of its ranks")))?;
         Ok(self.targets[rank].get_or_init(|| {
             let (attaching, attached, is_linked) = Default::default();
-            let target = Target { link: self.node.windows.link(member), attaching, attached, is_linked };
-            if member == self.node.id() {
+            let target = Target { queue: self.windows.queue(member), attaching, attached, is_linked };
+            if member == self.windows.me {
                 let own = Attached { description: self.part.describe(member), memory: Some(memory.clone()) };
                 target.attached.get_or_init(|| Arc::new(own));
             }
@@ -85,12 +90,12 @@ impl Opened {
         }))
     }
 
-    /// Asks the target about its part, and maps that if it can. The actor sees it through.
+    /// Asks the target about its part, and maps that if it can. The worker sees it through.
     fn attaching(&self, target: &Target) -> Attaching {
         let begin = || {
-            let (link, part, slot) = (target.link.clone(), self.part.clone(), target.attached.clone());
-            let asked = link.ask(&part, part.request(Verb::Describe, 0, part.group_at(link.to)), &[]);
-            let rank = link.to.0;
+            let (queue, part, slot) = (target.queue.clone(), self.part.clone(), target.attached.clone());
+            let asked = queue.ask(&part, part.request(Verb::Describe, 0, part.group_at(queue.to)), &[]);
+            let rank = queue.to.0;
             let attach = async move {
                 let description: Description = decode(&asked?.await?)?;
                 if description.kind != part.kind {
@@ -99,12 +104,13 @@ impl Opened {
                 }
                 let Description { start, lock_slots, bytes, on_device, .. } = description;
                 let extent = Extent { start, lock_slots, bytes: if on_device { 0 } else { bytes } };
-                let mapped = link.neighbour.get().map(|neighbour| WindowMemory::map(neighbour.file.as_fd(), extent));
+                let mapped =
+                    queue.link.neighbour().map(|neighbour| WindowMemory::map(neighbour.window_file.as_fd(), extent));
                 let memory = mapped.transpose().map_err(|error| Error::system("map a neighbour's window", error))?;
                 Ok(slot.get_or_init(|| Arc::new(Attached { description, memory: memory.map(Arc::new) })).clone())
             };
             let attaching = attach.boxed().shared();
-            self.node.windows.spawn(attaching.clone().map(drop));
+            self.windows.spawn(attaching.clone().map(drop));
             attaching
         };
         let mut attaching = target.attaching.lock();
@@ -116,7 +122,7 @@ impl Opened {
     /// Waits until the rank has opened the window.
     pub async fn attach(&self, rank: usize) -> Result<Arc<Attached>> {
         let target = self.target(rank)?;
-        target.link.check()?;
+        target.queue.check()?;
         match target.attached.get() {
             Some(attached) => Ok(attached.clone()),
             None => {
@@ -126,18 +132,18 @@ impl Opened {
         }
     }
 
-    /// The link, which later flushes wait for.
-    pub(super) fn link_to<'a>(&self, target: &'a Target) -> &'a Arc<Link> {
+    /// The queue, which later flushes wait for.
+    pub(super) fn queue_to<'a>(&self, target: &'a Target) -> &'a Arc<OperationQueue> {
         if !target.is_linked.load(Acquire) {
             let mut linked = self.linked.lock();
-            linked.extend((!target.is_linked.load(Relaxed)).then(|| target.link.clone()));
+            linked.extend((!target.is_linked.load(Relaxed)).then(|| target.queue.clone()));
             self.has_linked.store(true, Relaxed);
             target.is_linked.store(true, Release);
         }
         if target.attached.get().is_none() {
             drop(self.attaching(target));
         }
-        &target.link
+        &target.queue
     }
 
     pub(super) fn request(&self, action: Action, offset: u64, bytes: u64) -> Request {
@@ -150,7 +156,7 @@ impl Opened {
         let target = self.targets.get(rank)?.get()?;
         let Attached { description, memory } = &**target.attached.get()?;
         let is_inside = offset.checked_add(bytes.len() as u64)? <= description.bytes;
-        let is_direct = !description.on_device && !self.part.closed.load(Relaxed) && target.link.is_idle();
+        let is_direct = !description.on_device && !self.part.closed.load(Relaxed) && target.queue.is_idle();
         let memory = memory.as_ref().filter(|_| is_inside && is_direct)?;
         Action { verb: Verb::Put, op: ReduceOp::Sum, data_type }.apply(memory, offset as usize, bytes, &mut []);
         memory.is_open().then_some(())
@@ -171,7 +177,7 @@ impl Opened {
             return self.access_by_link(target, action, pieces, priority);
         };
         pieces.iter().try_for_each(|piece| action.check(piece.offset, piece.bytes, description.bytes))?;
-        let Some(memory) = memory.as_ref().filter(|_| !description.on_device && target.link.is_idle()) else {
+        let Some(memory) = memory.as_ref().filter(|_| !description.on_device && target.queue.is_idle()) else {
             return self.access_by_link(target, action, pieces, priority);
         };
         for piece in pieces {
@@ -200,19 +206,19 @@ impl Opened {
                 }
             }
         };
-        let (link, hurry) = (self.link_to(target), priority != Priority::Bulk);
+        let queue = self.queue_to(target);
         if pieces.iter().map(|piece| piece.operands.len()).sum::<usize>() <= SLICE_BYTES {
-            return link.submit(&self.part, action.verb, hurry, |_, batch| build(batch)).map(Some);
+            return queue.submit(&self.part, action.verb, priority, |_, batch| build(batch)).map(Some);
         }
-        // A long copy under the link's lock would hold up the actor.
-        let built = Batch::apart(build);
-        link.submit(&self.part, action.verb, hurry, |_, batch| batch.append(built)).map(Some)
+        // A long copy under the queue's lock would hold up the worker.
+        let built = Batch::apart(priority, build);
+        queue.submit(&self.part, action.verb, priority, |_, batch| batch.append(built)).map(Some)
     }
 
     /// Has the target notice those bytes, after all that this rank has done there so far, unless `put` fails.
     pub fn notify(&self, rank: usize, offset: u64, bytes: u64, tag: u64, put: Option<&Ticket>) -> Result<Ticket> {
         let body = [tag, put.map_or(0, |put| put.number)].map(u64::to_le);
-        self.link_to(self.target(rank)?).ask(
+        self.queue_to(self.target(rank)?).ask(
             &self.part,
             self.part.request(Verb::Notify, offset, bytes),
             bytemuck::bytes_of(&body),
@@ -229,16 +235,16 @@ impl Opened {
 
     /// `None` if there is nothing to wait for or to report.
     fn flush_links(&self) -> Option<BoxFuture<'static, Result<()>>> {
-        let flush = |link: &Arc<Link>| {
+        let flush = |queue: &Arc<OperationQueue>| {
             let part = self.part.clone();
-            // The link has now told of its end, and the flush may yet be dropped while it waits for another.
-            link.flush(&self.part).inspect_err(move |error| {
+            // The queue has now told of its end, and the flush may yet be dropped while it waits for another.
+            queue.flush(&self.part).inspect_err(move |error| {
                 if !matches!(error, Error::Deadline { .. }) {
                     part.record_loss(error.clone());
                 }
             })
         };
-        let flushes: Vec<_> = self.linked.lock().iter().filter(|link| link.is_busy()).map(flush).collect();
+        let flushes: Vec<_> = self.linked.lock().iter().filter(|queue| queue.is_busy()).map(flush).collect();
         let part = (!flushes.is_empty() || self.part.has_loss()).then(|| self.part.clone())?;
         Some(join_all(flushes).map(move |flushed| part.take_loss().map_or(flushed.into_iter().collect(), Err)).boxed())
     }
@@ -250,38 +256,38 @@ impl Opened {
 
     /// For a fence whose flush nobody waits for any more.
     pub fn enter_fence_later(&self, fence: u64) {
-        let drains: Vec<_> = self.linked.lock().iter().map(|link| link.drain()).collect();
-        let (node, part) = (self.node.clone(), self.part.clone());
-        self.node.windows.spawn(join_all(drains).map(move |_| part.enter(&node.windows, fence)));
+        let drains: Vec<_> = self.linked.lock().iter().map(|queue| queue.drain()).collect();
+        let (windows, part) = (self.windows.clone(), self.part.clone());
+        self.windows.spawn(join_all(drains).map(move |_| part.enter(&windows, fence)));
     }
 
     /// After a flush: waits until the other rank has come as far.
     pub async fn meet_at_fence(&self, fence: u64) -> Result<()> {
-        let other = self.part.members.iter().find(|id| **id != self.node.id()).unwrap_or(&self.part.members[0]);
-        let link = &self.target(other.index())?.link;
-        self.part.enter(&self.node.windows, fence);
-        link.ask(&self.part, self.part.request(Verb::Fence, fence, 0), &[])?.await.map(drop)
+        let other = self.part.members.iter().find(|id| **id != self.windows.me).unwrap_or(&self.part.members[0]);
+        let queue = &self.target(other.index())?.queue;
+        self.part.enter(&self.windows, fence);
+        queue.ask(&self.part, self.part.request(Verb::Fence, fence, 0), &[])?.await.map(drop)
     }
 
     /// Whether this rank has another opening of the window open.
     pub fn is_open_here(&self, id: WindowId) -> bool {
-        self.node.windows.part(id).is_some_and(|part| !part.closed.load(Relaxed))
+        self.windows.part(id).is_some_and(|part| !part.closed.load(Relaxed))
     }
 
     pub fn check_open(&self) -> Result<()> {
-        self.target(self.node.id().index())?.link.check()
+        self.target(self.windows.me.index())?.queue.check()
     }
 
     /// How each rank that has been used is reached.
     pub fn routes(&self) -> impl Iterator<Item = (NodeId, String)> {
         self.targets.iter().filter_map(OnceLock::get).map(|target| {
-            let route = match (target.link.check(), target.attached.get()) {
+            let route = match (target.queue.check(), target.attached.get()) {
                 (Err(error), _) => error.to_string(),
                 (_, None) => "not yet heard from".into(),
                 (_, Some(attached)) if attached.memory.is_some() && !attached.description.on_device => "mapped".into(),
                 (_, Some(_)) => "served by its window actor".into(),
             };
-            (target.link.to, route)
+            (target.queue.to, route)
         })
     }
 
@@ -290,13 +296,13 @@ impl Opened {
         if self.part.closed.swap(true, SeqCst) {
             return;
         }
-        let flushes: Vec<_> = self.linked.lock().iter().map(|link| link.drain()).collect();
-        let (node, part) = (self.node.clone(), self.part.clone());
-        self.node.windows.changed.notify_waiters();
-        self.node.windows.wake_all();
-        self.node.windows.spawn(join_all(flushes).map(move |_| {
+        let flushes: Vec<_> = self.linked.lock().iter().map(|queue| queue.drain()).collect();
+        let (windows, part) = (self.windows.clone(), self.part.clone());
+        self.windows.changed.notify_waiters();
+        self.windows.wake_all();
+        self.windows.spawn(join_all(flushes).map(move |_| {
             part.drained.store(true, SeqCst);
-            node.windows.announce_closing(&part);
+            windows.announce_closing(&part);
         }));
     }
 }

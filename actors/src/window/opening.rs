@@ -72,7 +72,7 @@ impl Windows {
     pub(super) async fn opened(&self, id: WindowId, group: u32) -> Result<Arc<Part>> {
         self.until(|| {
             // Asked first, since a window may be opened just before its group is dropped.
-            let has_group = self.node.upgrade().is_some_and(|node| node.groups.has(group));
+            let has_group = self.groups.has(group);
             let table = self.table.lock();
             let was_opened = table.generations.get(&id.name).is_some_and(|(_, latest)| *latest >= id.generation);
             Some(match (table.parts.get(&id), table.failures.iter().find(|(failed, _)| *failed == id)) {

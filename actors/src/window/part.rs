@@ -19,7 +19,7 @@ use super::ducts::Feeds;
 use super::on_device::DevicePart;
 use super::{DuctShape, Untold, Windows};
 use crate::collective::Members;
-use crate::waits::{Timer, Waits};
+use conga_transport::waits::{Timer, Waits};
 
 /// In bytes.
 #[derive(Clone, Copy, Debug)]
@@ -99,8 +99,9 @@ impl Part {
         let lock_slots = if is_locked { LOCK_REQUESTS + members.len() } else { 0 } as u32;
         let extent = Extent { start: 0, lock_slots, bytes: if on_device.is_some() { 0 } else { bytes } };
         let exhausted = |_| MemoryFailure::physical(MemoryKind::Shared, extent.total(), None).into();
-        let allocate = || windows.file.allocate(lock_slots, extent.bytes).map_err(exhausted);
-        let (memory, _charge) = windows.memory.windows.allocate(MemoryKind::Shared, extent.total(), None, allocate)?;
+        let allocate = || windows.services.memory.window_file.allocate(lock_slots, extent.bytes).map_err(exhausted);
+        let (memory, _charge) =
+            windows.services.memory.windows.allocate(MemoryKind::Shared, extent.total(), None, allocate)?;
         for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
             memory.write(region.offset as usize, 1, contents);
         }
@@ -111,9 +112,9 @@ impl Part {
             regions: regions.into_iter().map(|(region, _)| region).collect(),
             memory: Arc::new(memory),
             feeds: ducts.map(Feeds::new),
-            file: windows.file.clone(),
+            file: windows.services.memory.window_file.clone(),
             untold: windows.untold.clone(),
-            waits: windows.waits.clone(),
+            waits: windows.services.waits.clone(),
             id,
             group,
             deadline,

@@ -1,55 +1,126 @@
-//! Applies one origin's requests to this rank's parts, in their order.
+//! Applies one origin's requests to this rank's parts, in their order. It is a task of the worker.
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io;
-use std::rc::Rc;
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
-use conga_core::limits::{self, SLICE_BYTES};
-use conga_core::wire::encode;
-use conga_core::wire::window::{Failure, Outcome, REQUEST_BYTES, Reply, Request, Verb};
-use conga_core::{Error, NodeId, Result, Revocation};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
-use tokio::sync::Mutex;
-use tokio::task::{AbortHandle, JoinSet};
+use conga_core::limits::{self, SLICE_BYTES, WINDOW_CREDIT};
+use conga_core::wire::window::{Failure, Outcome, Reply, Request, Verb, unpack};
+use conga_core::wire::{Header, Kind, Priority, encode};
+use conga_core::{Departure, Error, NodeId, Result, Revocation};
+use conga_transport::{Body, CreditCounter, Link};
+use futures::FutureExt;
+use futures::future::{AbortHandle, Abortable, select};
+use parking_lot::Mutex;
+use tokio::sync::watch;
 
-use super::actor::Vigil;
-use super::pump::{READ_BYTES, invalid};
-use super::transport::{Pipe, Writing};
-use super::{Action, Notice, Part, locking};
-use crate::Node;
+use super::stream::{Arrived, FULL_BYTES, Reader, Writer};
+use super::{Action, Notice, Part, Windows, locking};
 
-/// An origin that does not read its replies holds up its own requests, and nothing else.
-#[derive(Clone)]
-struct Replies(Rc<Mutex<BufWriter<Writing>>>, NodeId);
+/// The requests that have come from one origin.
+pub(super) struct Inbox {
+    state: Mutex<(Reader, CreditCounter<WINDOW_CREDIT>, Option<Waker>)>,
+    server: AbortHandle,
+}
 
-impl Replies {
-    async fn send(&self, number: u64, outcome: Outcome, body: &[u8], flush: bool) -> io::Result<()> {
-        let mut pipe = self.0.lock().await;
-        pipe.write_all(bytemuck::bytes_of(&Reply::new(number, outcome, body.len()))).await?;
-        pipe.write_all(body).await?;
-        if flush { pipe.flush().await } else { Ok(()) }
+impl Inbox {
+    pub fn serve(windows: &Arc<Windows>, link: &Arc<Link>) -> Arc<Self> {
+        let (server, registration) = AbortHandle::new_pair();
+        let inbox = Arc::new(Self { state: Mutex::default(), server });
+        let replies = Arc::new(Replies { link: link.clone(), me: windows.me, state: Mutex::default() });
+        let (locks, fetched, serving) = Default::default();
+        let server = Server {
+            windows: windows.clone(),
+            inbox: inbox.clone(),
+            replies,
+            number: 1,
+            last_failed: 0,
+            serving,
+            locks,
+            fetched,
+        };
+        let (services, origin) = (windows.services.clone(), link.id);
+        let served =
+            server.run().map(move |Err(error)| services.give_up_on(origin, Departure::Unreachable(error.to_string())));
+        windows.spawn(Abortable::new(served, registration).map(drop));
+        inbox
     }
 
-    async fn fail(&self, number: u64, request: &Request, error: Error) -> io::Result<()> {
-        let cause = Revocation::caused_by(self.1.index(), &error);
-        let is_loss = request.verb.is_flushed();
-        self.send(number, Outcome::Failed, &encode(&Failure { window: request.window, cause, is_loss }), true).await
+    pub fn push(&self, link: &Link, header: &Header, body: Body<'_>) -> Result<()> {
+        let (requests, credit, server) = &mut *self.state.lock();
+        if header.tag < header.len.into() || !credit.arrive(header.tag as u32 as usize) {
+            return Err(Error::malformed("a window's request came without credit"));
+        }
+        server.take().into_iter().for_each(Waker::wake);
+        requests.push(link, header, body)
+    }
+
+    /// Nothing more is applied, once the worker's lock has been free.
+    pub fn close(&self) {
+        self.server.abort();
+    }
+
+    async fn next(&self) -> Arrived {
+        poll_fn(|context| {
+            let (requests, _, server) = &mut *self.state.lock();
+            requests.pop().map_or_else(
+                || {
+                    *server = Some(context.waker().clone());
+                    Poll::Pending
+                },
+                Poll::Ready,
+            )
+        })
+        .await
+    }
+}
+
+struct Replies {
+    link: Arc<Link>,
+    me: NodeId,
+    /// With the part that is being packed.
+    state: Mutex<(Writer, Vec<u8>)>,
+}
+
+impl Replies {
+    fn add(&self, operation: u64, outcome: Outcome, body: &[u8], priority: Priority) {
+        let (writer, part) = &mut *self.state.lock();
+        let is_packed = Reply { operation, outcome }.write(body, part);
+        if !is_packed || part.len() > FULL_BYTES {
+            writer.send_packed(&self.link, Kind::WindowReplies, priority, 0, part);
+            part.clear();
+        }
+        if !is_packed {
+            writer.send_body(&self.link, Kind::WindowReplies, priority, 0, Body::Borrowed(body));
+        }
+    }
+
+    fn fail(&self, operation: u64, request: &Request, error: Error) {
+        let (cause, is_loss) = (Revocation::caused_by(self.me.index(), &error), request.verb.is_flushed());
+        let failure = encode(&Failure { window: request.window, cause, is_loss });
+        self.add(operation, Outcome::Failed, &failure, Priority::Realtime);
+    }
+
+    fn flush(&self, priority: Priority, refund: usize) {
+        let (writer, part) = &mut *self.state.lock();
+        writer.send_packed(&self.link, Kind::WindowReplies, priority, refund, part);
+        part.clear();
     }
 }
 
 struct Server {
-    node: Arc<Node>,
-    origin: NodeId,
-    is_near: bool,
-    replies: Replies,
+    windows: Arc<Windows>,
+    inbox: Arc<Inbox>,
+    replies: Arc<Replies>,
     /// The operation that is being applied.
     number: u64,
     /// The latest access that failed.
     last_failed: u64,
-    /// Requests that wait for their answers.
-    waiting: JoinSet<()>,
+    /// The tasks of requests that wait for their answers end when this is dropped.
+    serving: watch::Sender<()>,
     /// By the operations that asked for them: the part, the slot, and the task that waits for the turn.
     locks: HashMap<u64, (Arc<Part>, usize, AbortHandle)>,
     fetched: Vec<u64>,
@@ -61,58 +132,58 @@ fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
     &mut bytemuck::cast_slice_mut(words)[..bytes]
 }
 
-/// Serves a link whose `first` operation has that number.
-pub(super) async fn run(
-    node: &Arc<Node>,
-    origin: NodeId,
-    pipe: Pipe,
-    first: u64,
-    vigil: &Vigil,
-) -> io::Result<Infallible> {
-    let replies = Replies(Rc::new(Mutex::new(BufWriter::new(pipe.write))), node.id());
-    let ((waiting, locks, fetched), is_near) = (Default::default(), pipe.is_near);
-    let mut server =
-        Server { node: node.clone(), origin, is_near, replies, number: first, last_failed: 0, waiting, locks, fetched };
-    let (mut pipe, mut header, mut words) =
-        (BufReader::with_capacity(READ_BYTES, pipe.read), [0; REQUEST_BYTES], Vec::new());
-    let (mut confirmed, mut unconfirmed_bytes) = (first - 1, 0);
-    loop {
-        pipe.read_exact(&mut header).await?;
-        let (request, len) = Request::parse(&header).map_err(invalid)?;
-        let body = room(&mut words, len);
-        pipe.read_exact(body).await?;
-        if let Err(error) = server.handle(&request, body).await? {
-            server.last_failed = if request.verb.is_access() { server.number } else { server.last_failed };
-            server.replies.fail(server.number, &request, error).await?;
-        }
-        server.number += u64::from(!request.more);
-        unconfirmed_bytes += REQUEST_BYTES + len;
-        if server.number - 1 > confirmed && (pipe.buffer().is_empty() || unconfirmed_bytes >= READ_BYTES) {
-            (confirmed, unconfirmed_bytes) = (server.number - 1, 0);
-            server.replies.send(confirmed, Outcome::Applied, &[], true).await?;
-            vigil.stir();
+impl Server {
+    /// Fails if the origin breaks the protocol.
+    async fn run(mut self) -> Result<Infallible> {
+        let (mut confirmed, mut served) = (0, 0);
+        loop {
+            let part = self.inbox.next().await;
+            let mut rest = part.packed()?;
+            served += part.cost;
+            while !rest.is_empty() {
+                let (request, len) = Request::read(&mut rest)?;
+                match unpack(&mut rest, len)? {
+                    Some(body) => self.handle(&request, Ok(body), part.priority).await,
+                    None => {
+                        let apart = self.inbox.next().await;
+                        served += apart.cost;
+                        self.handle(&request, apart.body(len)?, part.priority).await;
+                    }
+                }
+            }
+            let has_more = self.inbox.state.lock().0.has_next();
+            if has_more && served < SLICE_BYTES {
+                continue;
+            }
+            if self.number - 1 > std::mem::replace(&mut confirmed, self.number - 1) {
+                self.replies.add(confirmed, Outcome::Applied, &[], part.priority);
+            }
+            self.inbox.state.lock().1.release_arrived(served, true);
+            self.replies.flush(part.priority, std::mem::take(&mut served));
+            if has_more {
+                self.windows.services.worker.next_pass().await;
+            }
         }
     }
-}
 
-impl Server {
-    /// Fails on the outside if the link has.
-    async fn handle(&mut self, request: &Request, body: &[u8]) -> io::Result<Result<()>> {
-        if !request.verb.is_access() {
-            return Ok(self.control(request, body));
-        }
-        let fetched = match self.access(request, body).await {
-            Ok(fetched) => fetched,
-            Err(error) => return Ok(Err(error)),
+    async fn handle(&mut self, request: &Request, body: Result<&[u8]>, priority: Priority) {
+        let fetched = match body {
+            Ok(body) if request.verb.is_access() => self.access(request, body).await,
+            body => body.and_then(|body| self.control(request, body)).map(|()| 0),
         };
-        if fetched > 0 {
-            self.replies.send(self.number, Outcome::Fetched, room(&mut self.fetched, fetched), false).await?;
+        match fetched {
+            Ok(0) => {}
+            Ok(bytes) => self.replies.add(self.number, Outcome::Fetched, room(&mut self.fetched, bytes), priority),
+            Err(error) => {
+                self.last_failed = if request.verb.is_access() { self.number } else { self.last_failed };
+                self.replies.fail(self.number, request, error);
+            }
         }
-        Ok(Ok(()))
+        self.number += u64::from(!request.more);
     }
 
     fn part(&self, request: &Request) -> Result<Arc<Part>> {
-        let part = self.node.windows.part(request.window).ok_or_else(|| Error::invalid("it is not open"))?;
+        let part = self.windows.part(request.window).ok_or_else(|| Error::invalid("it is not open"))?;
         if part.shape != request.shape {
             return Err(Error::invalid(format!("it is {}", part.kind)));
         }
@@ -124,7 +195,7 @@ impl Server {
         let (part, action) = (self.part(request)?, Action::of(request));
         action.check(request.offset, request.bytes, part.bytes)?;
         let (offset, bytes) = (request.offset as usize, request.bytes as usize);
-        if let Some(on_device) = part.on_device.as_ref().filter(|_| request.lent && self.is_near) {
+        if let Some(on_device) = part.on_device.as_ref().filter(|_| request.lent && self.replies.link.is_near()) {
             return on_device.apply_lent(action, offset..offset + bytes, body).await.map(|()| 0);
         }
         limits::check("bytes in one request to a window", SLICE_BYTES, bytes)?;
@@ -140,7 +211,8 @@ impl Server {
     }
 
     fn control(&mut self, request: &Request, body: &[u8]) -> Result<()> {
-        let (node, origin, Request { window, offset, bytes, .. }) = (self.node.clone(), self.origin, *request);
+        let (windows, origin, Request { window, offset, bytes, .. }) =
+            (self.windows.clone(), self.replies.link.id, *request);
         match request.verb {
             Verb::Notify => {
                 let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(body);
@@ -153,20 +225,20 @@ impl Server {
             Verb::Feed => self.part(request)?.feed(offset as usize, bytes, body)?,
             Verb::Describe => {
                 self.defer(request, async move {
-                    Ok(encode(&node.windows.opened(window, bytes as u32).await?.describe(origin)))
+                    Ok(encode(&windows.opened(window, bytes as u32).await?.describe(origin)))
                 });
             }
             Verb::Fence => {
                 self.defer(request, async move {
-                    node.windows.opened(window, 0).await?.entering(&node.windows, offset).await.map(|()| Vec::new())
+                    windows.opened(window, 0).await?.entering(&windows, offset).await.map(|()| Vec::new())
                 });
             }
             Verb::Lock => {
                 let part = self.part(request)?;
-                let (lock, me) = (part.lock(), node.id());
-                let slot = locking::enqueue(&node.windows, &lock, window, me, (origin, offset == 1))?;
+                let (lock, me) = (part.lock(), windows.me);
+                let slot = locking::enqueue(&windows, &lock, window, me, (origin, offset == 1))?;
                 let task = self.defer(request, async move {
-                    let abandoned = locking::turn(&node.windows, &lock, (window, me, slot), None).await?;
+                    let abandoned = locking::turn(&windows, &lock, (window, me, slot), None).await?;
                     Ok(abandoned.iter().flat_map(|rank| rank.to_le_bytes()).collect())
                 });
                 self.locks.insert(self.number, (part, slot, task));
@@ -177,37 +249,37 @@ impl Server {
                     if bytes == 1 {
                         part.lock().forget_the_dead();
                     }
-                    locking::release(&node.windows, &part.lock(), (window, node.id(), slot));
+                    locking::release(&windows, &part.lock(), (window, windows.me, slot));
                 }
             }
-            Verb::Wake => node.windows.wake((window, NodeId(bytes as u32), offset as usize)),
-            Verb::Closed => _ = self.spawn(async move { node.windows.hear_closed(window, bytes as u32, origin).await }),
-            Verb::Closing => {
-                _ = self.spawn(async move { node.windows.hear_closing(window, bytes as u32, origin).await })
-            }
-            Verb::Free => node.windows.free(window),
+            Verb::Wake => windows.wake((window, NodeId(bytes as u32), offset as usize)),
+            Verb::Closed => _ = self.spawn(async move { windows.hear_closed(window, bytes as u32, origin).await }),
+            Verb::Closing => _ = self.spawn(async move { windows.hear_closing(window, bytes as u32, origin).await }),
+            Verb::Free => windows.free(window),
             _ => {}
         }
         Ok(())
     }
 
-    /// The task ends with the link.
-    fn spawn(&mut self, task: impl Future<Output = ()> + 'static) -> AbortHandle {
-        while self.waiting.try_join_next().is_some() {}
-        self.waiting.spawn_local(task)
+    /// The task ends with the server.
+    fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
+        let ((task, handle), mut serving) = (futures::future::abortable(task), self.serving.subscribe());
+        self.windows.spawn(async move { drop(select(pin!(serving.changed()), pin!(task)).await) });
+        handle
     }
 
-    fn defer(&mut self, request: &Request, answer: impl Future<Output = Result<Vec<u8>>> + 'static) -> AbortHandle {
+    fn defer(
+        &mut self,
+        request: &Request,
+        answer: impl Future<Output = Result<Vec<u8>>> + Send + 'static,
+    ) -> AbortHandle {
         let (replies, number, request) = (self.replies.clone(), self.number, *request);
         self.spawn(async move {
-            let answer = answer.await;
-            // A task of its own, since aborting this one must not cut a reply short.
-            actix::spawn(async move {
-                match answer {
-                    Ok(body) => replies.send(number, Outcome::Answered, &body, true).await,
-                    Err(error) => replies.fail(number, &request, error).await,
-                }
-            });
+            match answer.await {
+                Ok(body) => replies.add(number, Outcome::Answered, &body, Priority::Realtime),
+                Err(error) => replies.fail(number, &request, error),
+            }
+            replies.flush(Priority::Realtime, 0);
         })
     }
 }

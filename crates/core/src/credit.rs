@@ -24,7 +24,7 @@ pub struct Credit {
 
 /// What a sender tells a receiver.
 #[derive(Clone, Copy, Debug)]
-pub struct Appeal {
+pub struct CreditRequest {
     pub wanted: usize,
     pub given_up: usize,
 }
@@ -63,11 +63,12 @@ impl Balance {
     /// What the receiver has yet to be told, if the message that waits costs `wanted`; 0 if none does.
     ///
     /// Unused window is given up if the flow is idle, or if it is too narrow to be of use.
-    pub fn appeal(&mut self, wanted: usize, idle: bool) -> Option<Appeal> {
+    pub fn request_credit(&mut self, wanted: usize, idle: bool) -> Option<CreditRequest> {
         let useless = idle || self.is_too_narrow(wanted);
         let given_up = if useless { self.window.saturating_sub(FIRST_CREDIT + self.unread) } else { 0 };
         self.window -= given_up;
-        (std::mem::replace(&mut self.wanted, wanted) != wanted || given_up > 0).then_some(Appeal { wanted, given_up })
+        (std::mem::replace(&mut self.wanted, wanted) != wanted || given_up > 0)
+            .then_some(CreditRequest { wanted, given_up })
     }
 
     pub fn refund(&mut self, credit: Credit) {
@@ -194,9 +195,9 @@ impl Grant {
     }
 
     /// Call [`settle`](Self::settle) next.
-    pub fn hear<F>(&mut self, appeal: Appeal, pool: &mut Pool<F>) {
-        self.wanted = appeal.wanted;
-        self.narrow(appeal.given_up, pool);
+    pub fn hear<F>(&mut self, request: CreditRequest, pool: &mut Pool<F>) {
+        self.wanted = request.wanted;
+        self.narrow(request.given_up, pool);
     }
 
     /// Does what the sender's wants and the reading so far call for. `flow` stands for this in the pool's line.
@@ -271,7 +272,7 @@ mod tests {
 
     enum Frame {
         Message(usize),
-        Appeal(Appeal),
+        CreditRequest(CreditRequest),
     }
 
     /// One flow, with its frames in both directions delayed.
@@ -295,15 +296,17 @@ mod tests {
                     flow.out.push_back(Frame::Message(flow.to_send.pop_front().unwrap()));
                 }
                 Some(_) if random.u8(..) == 0 => drop(flow.to_send.pop_front()),
-                next => flow.out.extend(flow.balance.appeal(next.unwrap_or(0), next.is_none()).map(Frame::Appeal)),
+                next => flow
+                    .out
+                    .extend(flow.balance.request_credit(next.unwrap_or(0), next.is_none()).map(Frame::CreditRequest)),
             },
             1 | 2 => match flow.out.pop_front() {
                 Some(Frame::Message(cost)) => {
                     assert!(flow.grant.arrive(cost));
                     flow.unread.push(cost);
                 }
-                Some(Frame::Appeal(appeal)) => {
-                    flow.grant.hear(appeal, pool);
+                Some(Frame::CreditRequest(request)) => {
+                    flow.grant.hear(request, pool);
                     settle = true;
                 }
                 None => {}

@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{fmt, io};
 
-use crate::choreography::Flaw;
+use crate::choreography::{Choreography, Flaw};
 use crate::memory::MemoryFailure;
 use crate::{Collective, DataType, Signature};
 
@@ -311,4 +311,39 @@ pub enum Revocation {
     /// A member could not do its part.
     #[error("on rank {rank}: {problem}")]
     Failed { rank: usize, problem: String },
+}
+
+impl Signature {
+    /// What this call did that `other` did not.
+    fn beside(&self, other: &Self) -> String {
+        if self.collective != other.collective {
+            format!("called {}", self.collective)
+        } else if (self.count, self.varied, self.data_type) != (other.count, other.varied, other.data_type) {
+            match (self.varied, self.collective.blocks(2)) {
+                (true, _) => format!("passed counts of {} with digest {:x}", self.data_type, self.count),
+                (false, [2, _]) => format!("passed {} × {} for each rank", self.count, self.data_type),
+                (false, _) => format!("passed {} × {}", self.count, self.data_type),
+            }
+        } else if self.op != other.op {
+            format!("asked for {}", self.op)
+        } else if self.root != other.root {
+            format!("named root {}", self.root)
+        } else if self.on_device != other.on_device {
+            format!("passed {} memory", if self.on_device { "GPU" } else { "host" })
+        } else if self.operator != other.operator {
+            match self.operator {
+                0 => format!("asked for {} of plain numbers", self.op),
+                digest => format!("passed an operation or element of its own with digest {digest:x}"),
+            }
+        } else {
+            let named = |each: &&crate::algorithms::Builtin| each.digests().contains(&self.algorithm);
+            match crate::algorithms::builtins().find(named) {
+                Some(each) if each.digests()[1] == self.algorithm => {
+                    format!("ran {} in reproducible mode", each.name())
+                }
+                Some(each) => format!("ran {}", each.name()),
+                None => format!("ran an algorithm of its own with digest {:x}", self.algorithm),
+            }
+        }
+    }
 }

@@ -6,6 +6,7 @@ pub mod algorithms;
 mod catalogue;
 pub mod choreography;
 pub mod credit;
+pub mod dialling;
 mod element;
 mod error;
 pub mod ledger;

@@ -47,6 +47,8 @@ pub const WAITING_SENDS: usize = 65_536;
 /// Window operations that wait to be sent to one rank. Past the first figure `issue` waits, and past the second
 /// further ones are refused.
 pub const WINDOW_BACKLOG: (usize, usize) = (2 * MIB, 256 * MIB);
+/// The operands and results of window operations that are on their way between two ranks.
+pub const WINDOW_CREDIT: usize = 8 * MIB;
 /// Regions in one rank's part of a window.
 pub const WINDOW_REGIONS: usize = 65_536;
 /// Notices that one rank has not read in one window.

@@ -5,7 +5,6 @@ use std::hash::Hasher;
 use strum::Display;
 
 use crate::catalogue::catalogue;
-use crate::choreography::Choreography;
 use crate::{DataType, ReduceOp};
 
 /// A kind of collective. It prints and parses as in MPI and NCCL: `allreduce`, `reduce_scatter`.
@@ -146,38 +145,5 @@ impl Signature {
     /// Never 0.
     pub fn shorten(digest: u64) -> u32 {
         ((digest ^ digest >> 32) % ((1 << DIGEST_BITS) - 1)) as u32 + 1
-    }
-
-    /// What this call did that `other` did not.
-    pub(crate) fn beside(&self, other: &Self) -> String {
-        if self.collective != other.collective {
-            format!("called {}", self.collective)
-        } else if (self.count, self.varied, self.data_type) != (other.count, other.varied, other.data_type) {
-            match (self.varied, self.collective.blocks(2)) {
-                (true, _) => format!("passed counts of {} with digest {:x}", self.data_type, self.count),
-                (false, [2, _]) => format!("passed {} × {} for each rank", self.count, self.data_type),
-                (false, _) => format!("passed {} × {}", self.count, self.data_type),
-            }
-        } else if self.op != other.op {
-            format!("asked for {}", self.op)
-        } else if self.root != other.root {
-            format!("named root {}", self.root)
-        } else if self.on_device != other.on_device {
-            format!("passed {} memory", if self.on_device { "GPU" } else { "host" })
-        } else if self.operator != other.operator {
-            match self.operator {
-                0 => format!("asked for {} of plain numbers", self.op),
-                digest => format!("passed an operation or element of its own with digest {digest:x}"),
-            }
-        } else {
-            let named = |each: &&crate::algorithms::Builtin| each.digests().contains(&self.algorithm);
-            match crate::algorithms::builtins().find(named) {
-                Some(each) if each.digests()[1] == self.algorithm => {
-                    format!("ran {} in reproducible mode", each.name())
-                }
-                Some(each) => format!("ran {}", each.name()),
-                None => format!("ran an algorithm of its own with digest {:x}", self.algorithm),
-            }
-        }
     }
 }

@@ -12,6 +12,7 @@ mod arena;
 mod doorbell;
 #[cfg(not(loom))]
 mod fork;
+mod handover;
 #[cfg(not(loom))]
 mod heap;
 #[cfg(not(loom))]
@@ -30,6 +31,7 @@ mod scoped;
 pub mod window;
 
 pub use doorbell::Doorbell;
+pub use handover::Handover;
 pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 #[cfg(not(loom))]
 pub use {

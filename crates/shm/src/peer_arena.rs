@@ -41,7 +41,10 @@ impl PeerArena {
     }
 
     /// Takes over a block that the neighbour gave away. It stays readable if the neighbour exits.
-    pub fn adopt(self: &Arc<Self>, offset: u64, len: usize) -> io::Result<PeerBlock> {
+    ///
+    /// # Safety
+    /// The neighbour must have given this rank the block at `offset`, with at least `len` bytes, and it is adopted once.
+    pub unsafe fn adopt(self: &Arc<Self>, offset: u64, len: usize) -> io::Result<PeerBlock> {
         if !offset.is_multiple_of(BLOCK_HEADER) {
             return Err(outside());
         }
@@ -132,7 +135,8 @@ mod tests {
             let len = random.usize(..100_000);
             let mut block = arena.allocate(len).unwrap();
             block.fill(turn as u8);
-            held.push((turn as u8, view.adopt(block.give(0), len).unwrap()));
+            // SAFETY: it has just been given.
+            held.push((turn as u8, unsafe { view.adopt(block.give(0), len) }.unwrap()));
             if held.len() > 40 {
                 let (byte, block) = held.swap_remove(random.usize(..held.len()));
                 assert!(block.as_ref().iter().all(|found| *found == byte));
@@ -161,7 +165,8 @@ mod tests {
         let (arena, view) = pair();
         let _block = arena.allocate(1).unwrap();
         assert!(view.span(0, usize::MAX).is_err() && view.span(1 << 30, 1).is_err() && view.span(u64::MAX, 1).is_err());
-        assert!(view.adopt(3, 1).is_err() && arena.allocate(usize::MAX).is_err());
+        // SAFETY: it is refused before anything is read.
+        assert!(unsafe { view.adopt(3, 1) }.is_err() && arena.allocate(usize::MAX).is_err());
         assert_eq!(arena.locate(&[1, 2, 3]), None);
     }
 }

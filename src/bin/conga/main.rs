@@ -59,7 +59,7 @@ fn main() -> ExitCode {
         Command::Export(product) => product.write(conga::choreography::to_msccl),
         Command::Doctor(checks) => checks.run(),
         Command::Keygen => {
-            say!("{}", conga_actors::Key::random_secret());
+            say!("{}", conga_transport::Key::random_secret());
             Ok(ExitCode::SUCCESS)
         }
     };

@@ -4,12 +4,14 @@ use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use conga_actors::{Settings, alert, is_same_user};
+use conga_actors::is_same_user;
+use conga_transport::Settings;
+use conga_transport::alert;
 use futures::future::{FutureExt, LocalBoxFuture, pending};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use crate::launch::Rendezvous;
+use crate::config::rendezvous::Rendezvous;
 use crate::{Error, Result};
 
 const RETRY: Duration = Duration::from_millis(5);

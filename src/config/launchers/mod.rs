@@ -14,8 +14,10 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 
 pub(super) use ancestry::{Ancestry, mark};
 use claims::{Claim, Kind};
-use conga_actors::lanes::interfaces;
-use conga_actors::{Key, Settings, alert};
+use conga_transport::Key;
+use conga_transport::Settings;
+use conga_transport::alert;
+use conga_transport::net::interfaces;
 use futures::future::{FutureExt, LocalBoxFuture, pending};
 use pmi::Pmi;
 pub(super) use pmix::Pmix;

@@ -3,7 +3,7 @@
 use libc::{SIGCONT, SIGINT, SIGKILL, SIGTERM};
 
 use super::{CONFIRMING, Effect, Order, Outcome, Process, Stage, Supervisor};
-use crate::launch::signals::{HARMLESS, STOPS};
+use crate::signals::{HARMLESS, STOPS};
 
 impl Supervisor {
     /// A rank that the job went on without, or whose job failed to form, ends by itself unless it is stopped.

@@ -58,7 +58,7 @@ pub enum Control {
         call: Signature,
     },
     /// The sender's deadline is near: answer `Present` once in call `number`.
-    Roll {
+    EntryProbe {
         group: u32,
         number: u64,
     },

@@ -116,7 +116,7 @@ mod tests {
     use crate::wire::{Control, Kind, Membership, Priority, decode};
 
     fn header(len: usize) -> Header {
-        Header { len: len as u32, epoch: 7, sequence: 8, trace: 9, ..Header::new(Kind::Ask, Priority::Bulk, 1, 2, 3) }
+        Header { len: len as u32, sequence: 8, acknowledged: 9, ..Header::new(Kind::Ask, Priority::Bulk, 1, 2, 3) }
     }
 
     fn refusal(input: &[u8]) -> Option<Error> {

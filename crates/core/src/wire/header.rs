@@ -47,7 +47,7 @@ pub enum Kind {
     /// Actor `target` has read `tag` bytes. `token` holds the priority, and above it the change in the window.
     Credit,
     /// A message that costs `tag` waits for actor `target`, and `token` bytes of the window are given up.
-    Appeal,
+    CreditRequest,
     /// `tag` bytes of replies have been taken in.
     ReplyCredit,
     /// Part of a collective: see [`PieceId`](super::PieceId).
@@ -57,16 +57,22 @@ pub enum Kind {
     /// The body is a [`Control`](super::Control).
     Control,
     /// A tagged send: see [`Offer`](super::Offer).
-    Offer,
+    ReadyToSend,
     /// Receive `token` asks for the piece of send `target` that starts at byte `tag`.
-    Pull,
+    ClearToSend,
     /// For receive `target`, the piece that starts at byte `tag`.
     Chunk,
     /// Send `target` may end, as the [`Ending`](super::Ending) in `token` says; 0 is no send. Buffered sends
     /// that cost `tag` have been received.
-    Done,
+    Finish,
     /// The body is a [`Departure`](crate::Departure). It goes on every lane, with no sequence number.
     Goodbye,
+    /// What [`Header::acknowledged`] says, for the three priorities. It has no sequence number.
+    Acknowledge,
+    /// Part `token` of the [requests](super::window) to the receiver's windows. It costs `tag`.
+    WindowRequests,
+    /// Part `token` of their replies. Requests that cost `tag` have been served.
+    WindowReplies,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,10 +80,10 @@ pub struct Header {
     pub len: u32,
     pub kind: Kind,
     pub priority: Priority,
-    pub epoch: u16,
     /// Counts the frames from one rank to another at one priority, whichever lane they take.
     pub sequence: u32,
-    pub trace: u32,
+    /// Over a network, all frames in the other direction at this priority have arrived up to this number.
+    pub acknowledged: u32,
     /// An actor's id, which is never reused and so names one incarnation; or a group's.
     pub target: u64,
     pub tag: u64,
@@ -101,14 +107,14 @@ impl Header {
 
     #[inline]
     pub fn new(kind: Kind, priority: Priority, target: u64, tag: u64, token: u64) -> Self {
-        Self { len: 0, kind, priority, epoch: 0, sequence: 0, trace: 0, target, tag, token }
+        Self { len: 0, kind, priority, sequence: 0, acknowledged: 0, target, tag, token }
     }
 
     #[inline]
     pub fn to_bytes(&self) -> [u8; HEADER_BYTES] {
-        let class = self.kind as u64 | (self.priority as u64) << 8 | u64::from(self.epoch) << 16;
+        let class = self.kind as u64 | (self.priority as u64) << 8;
         let first = u64::from(self.len) | class << 32;
-        let second = u64::from(self.sequence) | u64::from(self.trace) << 32;
+        let second = u64::from(self.sequence) | u64::from(self.acknowledged) << 32;
         bytemuck::cast([first, second, self.target, self.tag, self.token].map(u64::to_le))
     }
 
@@ -119,11 +125,11 @@ impl Header {
         let (Some(kind), Some(priority)) = (Kind::from_repr(bytes[4]), Priority::from_repr(bytes[5])) else {
             return Err(Error::malformed(format!("a frame has kind {} and priority {}", bytes[4], bytes[5])).into());
         };
-        let (len, epoch, sequence, trace) = (first as u32, (first >> 48) as u16, second as u32, (second >> 32) as u32);
+        let (len, sequence, acknowledged) = (first as u32, second as u32, (second >> 32) as u32);
         match kind {
             Kind::Tell | Kind::Ask | Kind::Reply => limits.check_message(len as usize)?,
             _ => limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize)?,
         }
-        Ok(Self { len, kind, priority, epoch, sequence, trace, target, tag, token })
+        Ok(Self { len, kind, priority, sequence, acknowledged, target, tag, token })
     }
 }

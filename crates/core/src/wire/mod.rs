@@ -13,6 +13,8 @@ pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, CycleSearch, FlowName, Found, Refusal, Trail};
 pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
-pub use offer::{Carriage, Ending, LENT_PIECE, Offer, Segment};
+pub use offer::{Ending, LENT_PIECE, Offer, Segment, TransferMode};
 pub use piece::{Form, Loan, PieceId};
-pub use startup::{Admission, Directory, Doors, Loss, Member, Membership, Profile, Protocol, Quota, Whereabouts};
+pub use startup::{
+    Admission, Directory, ListenAddresses, Loss, Member, Membership, Profile, Protocol, Quota, Whereabouts,
+};

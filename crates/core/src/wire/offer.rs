@@ -9,7 +9,7 @@ use crate::{DataType, Error, Result};
 /// How a send's data gets across. Only a shared-memory link accepts loans.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
-pub enum Carriage {
+pub enum TransferMode {
     /// It is the body.
     Buffered,
     /// The receiver pulls it. The body is one [`Segment`], for its length.
@@ -53,7 +53,7 @@ pub struct Offer {
     pub group: u32,
     pub tag: u64,
     pub data_type: DataType,
-    pub carriage: Carriage,
+    pub mode: TransferMode,
     /// Names the send in `Pull` and `Done`; 0 if the sender does not wait.
     pub send: u64,
     /// The low bits of the number of the step of `commit` that made it, or 0.
@@ -63,24 +63,22 @@ pub struct Offer {
 impl Offer {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
-        let target = u64::from(self.group) << 32
-            | u64::from(self.step) << 16
-            | (self.carriage as u64) << 8
-            | self.data_type as u64;
-        Header::new(Kind::Offer, priority, target, self.tag, self.send)
+        let target =
+            u64::from(self.group) << 32 | u64::from(self.step) << 16 | (self.mode as u64) << 8 | self.data_type as u64;
+        Header::new(Kind::ReadyToSend, priority, target, self.tag, self.send)
     }
 
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
-        let [data_type, carriage, ..] = header.target.to_le_bytes();
-        let (Some(data_type), Some(carriage)) = (DataType::from_repr(data_type), Carriage::from_repr(carriage)) else {
+        let [data_type, mode, ..] = header.target.to_le_bytes();
+        let (Some(data_type), Some(mode)) = (DataType::from_repr(data_type), TransferMode::from_repr(mode)) else {
             return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
         };
         Ok(Self {
             group: (header.target >> 32) as u32,
             tag: header.tag,
             data_type,
-            carriage,
+            mode,
             send: header.token,
             step: (header.target >> 16) as u16,
         })

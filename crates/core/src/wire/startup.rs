@@ -56,9 +56,9 @@ pub struct Quota {
     pub cpus: u32,
 }
 
-/// Where one of a rank's threads listens.
+/// Where a rank listens for links.
 #[derive(Clone, Debug, Default, Archive, Serialize, Deserialize)]
-pub struct Doors {
+pub struct ListenAddresses {
     /// `None` if QUIC may not carry this rank's data.
     pub quic_port: Option<u16>,
     /// For whichever of `tls` and `tcp` it allows.
@@ -79,8 +79,7 @@ pub struct Member {
     pub lifeline: u128,
     /// Equal for ranks that can reach each other's Unix sockets.
     pub machine: u64,
-    pub data: Doors,
-    pub windows: Doors,
+    pub data: ListenAddresses,
     /// A bit for each lane that may carry its data.
     pub lanes: u8,
     pub message_bytes: u32,
@@ -162,7 +161,7 @@ pub struct Admission {
 pub struct Whereabouts {
     pub entered: bool,
     /// What the rank did, the latest first.
-    pub deeds: Vec<String>,
+    pub entries: Vec<String>,
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]

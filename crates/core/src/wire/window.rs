@@ -1,7 +1,8 @@
-//! What window actors tell each other. An origin's link to a target carries requests one way and replies the other.
-//! The requests follow eight bytes with the number of the first operation.
+//! What ranks tell each other about windows. An origin sends a target requests, and gets replies.
+//!
+//! Either direction is a stream of *parts*, each a frame. A part packs several requests or replies with their bodies,
+//! each padded to 8 bytes. A long body is the next part, so that only it is lost if there is no memory for it.
 
-use bytemuck::{Pod, Zeroable};
 use rkyv::{Archive, Deserialize, Serialize};
 use strum::FromRepr;
 
@@ -71,11 +72,6 @@ impl Verb {
         matches!(self, Self::Describe | Self::Lock | Self::Fence)
     }
 
-    /// Whether the window actors tell it to each other, with nobody waiting for an answer.
-    pub fn is_one_way(self) -> bool {
-        matches!(self, Self::Unlock | Self::Wake | Self::Closed | Self::Closing | Self::Free)
-    }
-
     #[inline]
     pub fn fetches(self) -> bool {
         matches!(self, Self::Get | Self::GetAccumulate | Self::Swap | Self::CompareSwap)
@@ -92,7 +88,7 @@ impl Verb {
     }
 }
 
-/// An operation is one or more of these. A link's operations are numbered from 1.
+/// An operation is one or more of these. An origin's operations on one target are numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Request {
     pub verb: Verb,
@@ -110,24 +106,55 @@ pub struct Request {
 }
 
 pub const REQUEST_BYTES: usize = 40;
+/// The longest body that is packed.
+pub const PACKED_BYTES: usize = 8 << 10;
+
+/// Adds a request or a reply to a part. Returns whether that took its body too.
+#[inline]
+fn pack(head: &[u8], body: &[u8], into: &mut Vec<u8>) -> bool {
+    let is_packed = body.len() <= PACKED_BYTES;
+    let body = if is_packed { body } else { &[] };
+    let end = into.len() + head.len() + body.len().next_multiple_of(8);
+    into.reserve(end - into.len());
+    into.extend_from_slice(head);
+    into.extend_from_slice(body);
+    into.resize(end, 0);
+    is_packed
+}
+
+/// Takes a body from the front of what is left of a part. `None` if it is the next part.
+#[inline]
+pub fn unpack<'a>(rest: &mut &'a [u8], len: usize) -> Result<Option<&'a [u8]>> {
+    if len > PACKED_BYTES {
+        return if rest.is_empty() { Ok(None) } else { Err(cut_short()) };
+    }
+    Ok(Some(&rest.split_off(..len.next_multiple_of(8)).ok_or_else(cut_short)?[..len]))
+}
+
+fn cut_short() -> Error {
+    Error::malformed("a window's frame has the wrong length")
+}
 
 impl Request {
+    /// Returns whether the body is packed with it.
     #[inline]
-    pub fn write(&self, body: &[u8], into: &mut Vec<u8>) {
+    pub fn write(&self, body: &[u8], into: &mut Vec<u8>) -> bool {
         let flags = u8::from(self.more) | u8::from(self.lent) << 1;
         let kind = u32::from_le_bytes([self.verb as u8, self.op as u8, self.data_type as u8, flags]);
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let (first, second) = (pair(body.len() as u32, kind), pair(self.window.generation, self.shape));
-        into.reserve(REQUEST_BYTES + body.len());
-        into.extend_from_slice(bytemuck::bytes_of(
-            &[first, second, self.window.name, self.offset, self.bytes].map(u64::to_le),
-        ));
-        into.extend_from_slice(body);
+        pack(
+            bytemuck::bytes_of(&[first, second, self.window.name, self.offset, self.bytes].map(u64::to_le)),
+            body,
+            into,
+        )
     }
 
-    /// With the length of its body.
+    /// Takes one from the front of a part, and gives the length of its body.
     #[inline]
-    pub fn parse(bytes: &[u8; REQUEST_BYTES]) -> Result<(Self, usize)> {
+    pub fn read(rest: &mut &[u8]) -> Result<(Self, usize)> {
+        let bytes: &[u8; REQUEST_BYTES] =
+            rest.split_off(..REQUEST_BYTES).and_then(<[u8]>::first_chunk).ok_or_else(cut_short)?;
         let [first, second, name, offset, len] = bytemuck::cast::<_, [u64; 5]>(*bytes).map(u64::from_le);
         let (Some(verb), Some(op), Some(data_type)) =
             (Verb::from_repr(bytes[4]), ReduceOp::from_repr(bytes[5]), DataType::from_repr(bytes[6]))
@@ -157,24 +184,31 @@ pub enum Outcome {
     Answered,
 }
 
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Reply {
-    operation: u64,
-    len: u32,
-    outcome: u32,
+    pub operation: u64,
+    pub outcome: Outcome,
 }
 
 impl Reply {
-    pub fn new(operation: u64, outcome: Outcome, len: usize) -> Self {
-        Self { operation: operation.to_le(), len: (len as u32).to_le(), outcome: (outcome as u32).to_le() }
+    /// Returns whether the body is packed with it.
+    #[inline]
+    pub fn write(&self, body: &[u8], into: &mut Vec<u8>) -> bool {
+        pack(
+            bytemuck::bytes_of(&[self.operation, body.len() as u64 | (self.outcome as u64) << 32].map(u64::to_le)),
+            body,
+            into,
+        )
     }
 
-    /// The operation, what became of it, and the length of the body.
-    pub fn parse(self) -> Result<(u64, Outcome, usize)> {
-        let outcome = u8::try_from(u32::from_le(self.outcome)).ok().and_then(Outcome::from_repr);
+    /// Takes one from the front of a part, and gives the length of its body.
+    #[inline]
+    pub fn read(rest: &mut &[u8]) -> Result<(Self, usize)> {
+        let [operation, second] =
+            bytemuck::pod_read_unaligned::<[u64; 2]>(rest.split_off(..16).ok_or_else(cut_short)?).map(u64::from_le);
+        let outcome = u8::try_from(second >> 32).ok().and_then(Outcome::from_repr);
         let outcome = outcome.ok_or_else(|| Error::malformed("a window's reply has no known outcome"))?;
-        Ok((u64::from_le(self.operation), outcome, body_len(u32::from_le(self.len))?))
+        Ok((Self { operation, outcome }, body_len(second as u32)?))
     }
 }
 

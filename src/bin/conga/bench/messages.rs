@@ -1,12 +1,14 @@
 //! The message benchmarks, from rank 0 to an actor on rank 1.
 
+use conga::blocking;
 use conga::prelude::*;
 
-use super::method::microseconds;
+use super::caller::Caller;
 use crate::case::Fallible;
+use crate::case::method::Timing;
 
 /// Messages that a stream sends before it waits for them to be handled.
-const WINDOW: usize = 64;
+pub const WINDOW: usize = 64;
 
 #[conga::message(reply = Attachment)]
 pub struct Ping {
@@ -73,28 +75,38 @@ pub fn payload(bytes: usize) -> Vec<u8> {
 }
 
 /// Half a round trip. Each side sends what it last received.
-pub async fn pingpong(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) -> Fallible<f64> {
+pub async fn pingpong(world: &Group, echo: Option<&Remote<Echo>>, caller: Caller, bytes: usize) -> Fallible<f64> {
     let mut ping = Ping { payload: payload(bytes).into() };
-    let time = microseconds(world, async || {
-        if let Some(echo) = echo {
+    let blocking = echo.and_then(|echo| caller.blocking::<_, blocking::Remote<Echo>>(echo));
+    let mut timing = Timing::new(world);
+    while timing.again().await? {
+        if let Some(echo) = &blocking {
+            ping.payload = echo.ask(&ping)?;
+        } else if let Some(echo) = echo {
             ping.payload = echo.ask(&ping).await?;
         }
-        Ok(())
-    });
-    let time = time.await? / 2.0;
+    }
+    let time = timing.microseconds() / 2.0;
     if *ping.payload == payload(bytes) { Ok(time) } else { Err("a ping came back changed".into()) }
 }
 
-pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, bytes: usize) -> Fallible<f64> {
+pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, caller: Caller, bytes: usize) -> Fallible<f64> {
     let store = Store { payload: payload(bytes) };
-    let time = microseconds(world, async || {
-        let Some(echo) = echo else { return Ok(()) };
+    let blocking = echo.and_then(|echo| caller.blocking::<_, blocking::Remote<Echo>>(echo));
+    let mut timing = Timing::new(world);
+    while timing.again().await? {
+        if let Some(echo) = &blocking {
+            (0..WINDOW).try_for_each(|_| echo.tell(&store))?;
+            echo.flush()?;
+            continue;
+        }
+        let Some(echo) = echo else { continue };
         for _ in 0..WINDOW {
             echo.tell(&store).await?;
         }
-        Ok(echo.flush().await?)
-    });
-    let time = time.await? / WINDOW as f64;
+        echo.flush().await?;
+    }
+    let time = timing.microseconds() / WINDOW as f64;
     match echo {
         Some(echo) if !echo.ask(&Holds(store.payload)).await? => Err("a stream arrived changed".into()),
         _ => Ok(time),

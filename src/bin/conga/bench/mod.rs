@@ -1,11 +1,13 @@
 //! `conga bench`.
 
+pub mod caller;
 mod collective;
 mod kernels;
 pub mod messages;
-pub mod method;
+mod overlap;
 mod priority;
 mod recovery;
+mod sends;
 mod startup;
 mod suite;
 mod windows;
@@ -21,6 +23,8 @@ use crate::job;
 pub enum Benchmark {
     /// Times messages, collectives and puts at the sizes that are compared with MPI.
     Suite(suite::Options),
+    /// Times what is left of a large call after its thread has slept for twice as long as it takes.
+    Overlap(overlap::Options),
     /// Times urgent asks while bulk messages fill the same link.
     Priority(priority::Options),
     /// Kills a rank, and times how soon the others finish an allreduce.
@@ -58,7 +62,8 @@ pub enum Benchmark {
 impl Benchmark {
     pub fn run(self) -> Result<ExitCode> {
         match self {
-            Self::Suite(options) => job::run(options.ranks, |rank| suite::run(rank, options)),
+            Self::Suite(options) => options.caller.run(options.ranks, |rank| suite::run(rank, options)),
+            Self::Overlap(options) => options.caller.run(options.ranks, |rank| overlap::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
             Self::Recovery(options) => options.run(),
             Self::Startup(options) => options.run(),

@@ -1,17 +1,48 @@
 //! `conga bench suite`: the rows that are compared with MPI and Gloo.
 
 use conga::prelude::*;
-use conga::{Collective, DataType};
+use conga::{Collective, DataType, blocking};
 
-use super::method::microseconds;
-use super::{messages, windows};
-use crate::case::{Buffers, Calls, Case, Fallible, Report};
+use crate::case::method::Timing;
+use futures::TryFutureExt;
+
+use super::caller::Caller;
+use super::{messages, sends, windows};
+use crate::case::{Buffers, Calls, Case, Fallible, Report, Storage};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
-const MESSAGE_SIZES: [usize; 4] = [8, 4 * KIB, 64 * KIB, MIB];
+const MESSAGE_SIZES: &[usize] = &[8, 4 * KIB, 64 * KIB, MIB];
 const ALLREDUCE_SIZES: &[usize] = &[8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB];
 const COPY_SIZES: &[usize] = &[4 * KIB, MIB, 16 * MIB];
+
+#[derive(Clone, Copy)]
+enum Test {
+    Pingpong,
+    Stream,
+    SendPingpong,
+    SendStream,
+    Barrier,
+    Collective(Collective),
+    /// With equal counts.
+    VariedAllToAll,
+    Put,
+}
+
+const TESTS: [(&str, Test, &[usize]); 12] = [
+    ("pingpong", Test::Pingpong, MESSAGE_SIZES),
+    ("stream", Test::Stream, MESSAGE_SIZES),
+    ("sendrecv", Test::SendPingpong, MESSAGE_SIZES),
+    ("sendstream", Test::SendStream, MESSAGE_SIZES),
+    ("barrier", Test::Barrier, &[0]),
+    ("allreduce", Test::Collective(Collective::AllReduce), ALLREDUCE_SIZES),
+    ("broadcast", Test::Collective(Collective::Broadcast), COPY_SIZES),
+    ("allgather", Test::Collective(Collective::AllGather), COPY_SIZES),
+    ("reduce_scatter", Test::Collective(Collective::ReduceScatter), COPY_SIZES),
+    ("alltoall", Test::Collective(Collective::AllToAll), COPY_SIZES),
+    ("alltoallv", Test::VariedAllToAll, COPY_SIZES),
+    ("put", Test::Put, MESSAGE_SIZES),
+];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -21,56 +52,80 @@ pub struct Options {
     /// Where the collectives' buffers come from.
     #[arg(long, value_enum, default_value_t = Buffers::Heap)]
     buffers: Buffers,
+    /// The thread that makes the calls.
+    #[arg(long, value_enum, default_value_t = Caller::Rank)]
+    pub caller: Caller,
     /// Prints `test,bytes,microseconds`.
     #[arg(long)]
     csv: bool,
     /// Runs only the tests with these names.
-    #[arg(value_parser = ["pingpong", "stream", "barrier", "allreduce", "broadcast", "allgather", "reduce_scatter", "alltoall", "put"])]
+    #[arg(value_parser = TESTS.map(|(name, ..)| name))]
     tests: Vec<String>,
 }
 
 pub async fn run(rank: Rank, options: Options) -> Fallible<()> {
-    let world = rank.world();
-    let wanted = |test: &str| options.tests.is_empty() || options.tests.iter().any(|wanted| wanted == test);
-    let collectives = [
-        (Collective::AllReduce, ALLREDUCE_SIZES),
-        (Collective::Broadcast, COPY_SIZES),
-        (Collective::AllGather, COPY_SIZES),
-        (Collective::ReduceScatter, COPY_SIZES),
-        (Collective::AllToAll, COPY_SIZES),
-    ];
-    let rows = ["pingpong", "stream", "put"].map(|test| (test.into(), MESSAGE_SIZES.len())).into_iter();
-    let rows =
-        rows.chain(collectives.map(|(each, sizes)| (each.to_string(), sizes.len()))).chain([("barrier".into(), 1)]);
-    let progress = super::progress(&rank, rows.filter(|(test, _)| wanted(test)).map(|(_, rows)| rows).sum());
-    let print = |test: &str, bytes: usize, time: f64| {
+    let (world, caller) = (rank.world(), options.caller);
+    let is_wanted = |name: &str| options.tests.is_empty() || options.tests.iter().any(|wanted| wanted == name);
+    let tests = TESTS.into_iter().filter(|(name, ..)| is_wanted(name));
+    let rows: Vec<_> =
+        tests.flat_map(|(name, test, sizes)| sizes.iter().map(move |bytes| (name, test, *bytes))).collect();
+    let (progress, echo) = (super::progress(&rank, rows.len()), messages::connect(&rank, MIB).await?);
+    for (name, test, bytes) in rows {
+        let time = match test {
+            Test::Pingpong => messages::pingpong(world, echo.as_ref(), caller, bytes).await?,
+            Test::Stream => messages::stream(world, echo.as_ref(), caller, bytes).await?,
+            Test::SendPingpong => sends::pingpong(world, caller, bytes).await?,
+            Test::SendStream => sends::stream(world, caller, bytes).await?,
+            Test::Barrier => barrier(world, caller).await?,
+            Test::Collective(kind) => collective(&rank, &options, kind, false, bytes).await?,
+            Test::VariedAllToAll => collective(&rank, &options, Collective::AllToAll, true, bytes).await?,
+            Test::Put => windows::put(world, bytes).await?,
+        };
         if rank.id() == 0 {
-            progress.suspend(|| super::print_row(options.csv, test, bytes, time));
+            progress.suspend(|| super::print_row(options.csv, name, bytes, time));
             progress.inc(1);
         }
-    };
-
-    let echo = messages::connect(&rank, MIB).await?;
-    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("pingpong")) {
-        print("pingpong", bytes, messages::pingpong(world, echo.as_ref(), bytes).await?);
-    }
-    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("stream")) {
-        print("stream", bytes, messages::stream(world, echo.as_ref(), bytes).await?);
-    }
-    if wanted("barrier") {
-        print("barrier", 0, microseconds(world, async || Ok(world.barrier().await?)).await?);
-    }
-    for (collective, sizes) in collectives {
-        for &bytes in sizes.iter().filter(|_| wanted(&collective.to_string())) {
-            let case = Case::sized(collective, DataType::F32, Sum, bytes, rank.size());
-            match case.run(&rank, world, options.buffers, Calls::Timed).await? {
-                Report { microseconds: time, wrong: 0 } => print(&collective.to_string(), bytes, time),
-                Report { wrong, .. } => return Err(format!("{case} gave {wrong} wrong elements").into()),
-            }
-        }
-    }
-    for bytes in MESSAGE_SIZES.into_iter().filter(|_| wanted("put")) {
-        print("put", bytes, windows::put(world, bytes).await?);
     }
     Ok(())
+}
+
+async fn barrier(world: &Group, caller: Caller) -> Fallible<f64> {
+    let (mut timing, blocking) = (Timing::new(world), caller.blocking::<_, blocking::Group>(world));
+    while timing.again().await? {
+        match &blocking {
+            Some(world) => world.barrier()?,
+            None => world.barrier().await?,
+        }
+    }
+    Ok(timing.microseconds())
+}
+
+async fn collective(rank: &Rank, options: &Options, kind: Collective, is_varied: bool, bytes: usize) -> Fallible<f64> {
+    let (world, case) = (rank.world(), Case::sized(kind, DataType::F32, Sum, bytes, rank.size()));
+    let counts = vec![case.count; rank.size()];
+    let report = if let Some(world) = options.caller.blocking::<_, blocking::Group>(world) {
+        let call = |mut input: Storage<f32>, mut output: Storage<f32>| {
+            let (from, into) = (input.on_host()?, output.on_host()?);
+            match kind {
+                _ if is_varied => world.all_to_all_varied(from, into, &counts, &counts),
+                Collective::AllReduce => world.all_reduce(from, Sum),
+                Collective::Broadcast => world.broadcast(from, case.root),
+                Collective::AllGather => world.all_gather_into(from, into),
+                Collective::ReduceScatter => world.reduce_scatter_into(from, into, Sum),
+                _ => world.all_to_all_into(from, into),
+            }?;
+            Ok((input, output))
+        };
+        case.run_with(rank, options.buffers, Calls::Timed, |input, output| std::future::ready(call(input, output)))
+            .await?
+    } else if is_varied {
+        let make = |input, output| world.all_to_all_varied(input, output, &counts, &counts).err_into();
+        case.run_with::<f32, _>(rank, options.buffers, Calls::Timed, make).await?
+    } else {
+        case.run(rank, world, options.buffers, Calls::Timed).await?
+    };
+    match report {
+        Report { microseconds, wrong: 0 } => Ok(microseconds),
+        Report { wrong, .. } => Err(format!("{case} gave {wrong} wrong elements").into()),
+    }
 }

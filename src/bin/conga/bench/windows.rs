@@ -3,19 +3,20 @@
 use conga::prelude::*;
 
 use super::messages::payload;
-use super::method::microseconds;
 use crate::case::Fallible;
+use crate::case::method::Timing;
 
 /// A put and a flush.
 pub async fn put(world: &Group, bytes: usize) -> Fallible<f64> {
     let (window, values) = (world.window::<u8>("put", bytes).open()?, payload(bytes));
     let target = if world.rank() == 0 { Some(window.part(1).await?) } else { None };
-    let time = microseconds(world, async || {
-        let Some(target) = target else { return Ok(()) };
+    let mut timing = Timing::new(world);
+    while timing.again().await? {
+        let Some(target) = target else { continue };
         window.put(target, &values).issue().await?;
-        Ok(window.flush().await?)
-    });
-    let time = time.await?;
+        window.flush().await?;
+    }
+    let time = timing.microseconds();
     if world.rank() == 1 && window.get(window.local()).await? != values {
         Err("a put arrived changed".into())
     } else {

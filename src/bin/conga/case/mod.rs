@@ -1,5 +1,6 @@
 //! Runs a collective through the public API and counts its wrong elements, for the benchmarks and the doctor.
 
+pub mod method;
 mod sample;
 mod storage;
 
@@ -7,10 +8,11 @@ use std::fmt;
 
 use conga::prelude::*;
 use conga::{Collective, DataType, ReduceOp, bf16, f16};
-use sample::Sample;
+use method::Timing;
+pub use sample::Sample;
 pub use storage::Storage;
 
-pub type Fallible<T> = Result<T, Box<dyn std::error::Error>>;
+pub type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Buffers {
@@ -76,19 +78,9 @@ impl Case {
     }
 
     async fn run_as<T: Sample>(self, rank: &Rank, group: &Group, buffers: Buffers, calls: Calls) -> Fallible<Report> {
-        let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
-        let [inputs, outputs] = collective.blocks(rank.size()).map(|blocks| blocks * count);
-        let values: Vec<_> = (0..inputs).map(|index| T::given(op, rank.id(), index)).collect();
-        let source = Storage::filled(rank, buffers, &values).await?;
-        let apart = vec![T::zeroed(); if collective.is_in_place() { 0 } else { outputs }];
-        let mut pair =
-            Some((Storage::filled(rank, buffers, &values).await?, Storage::filled(rank, buffers, &apart).await?));
-        let mut call = async || {
-            let (mut input, output) = pair.take().ok_or("the buffers were lost")?;
-            if !matches!(collective, Collective::Broadcast | Collective::Scatter) || rank.id() == root {
-                input.rewrite(&source)?;
-            }
-            pair = Some(match collective {
+        let Self { collective, op, root, .. } = self;
+        self.run_with::<T, _>(rank, buffers, calls, |input, output| async move {
+            Ok(match collective {
                 Collective::Barrier => group.barrier().await.map(|()| (input, output))?,
                 Collective::AllReduce => (group.all_reduce(input, op).await?, output),
                 Collective::Broadcast => (group.broadcast(input, root).await?, output),
@@ -101,15 +93,35 @@ impl Case {
                 Collective::ReduceScatter => group.reduce_scatter_into(input, output, op).await?,
                 Collective::AllToAll => group.all_to_all_into(input, output).await?,
                 other => return Err(format!("there is no benchmark for {other}").into()),
-            });
-            Ok(())
-        };
-        let microseconds = match calls {
-            Calls::Twice => call().await.and(call().await).map(|()| 0.0)?,
-            Calls::Timed => crate::bench::method::microseconds(world, call).await?,
-        };
+            })
+        })
+        .await
+    }
 
-        let (input, output) = pair.ok_or("the buffers were lost")?;
+    /// `make` makes the call, given the input and the output. One that works in place has only the input.
+    pub async fn run_with<T: Sample, F: Future<Output = Fallible<(Storage<T>, Storage<T>)>>>(
+        self,
+        rank: &Rank,
+        buffers: Buffers,
+        calls: Calls,
+        make: impl Fn(Storage<T>, Storage<T>) -> F,
+    ) -> Fallible<Report> {
+        let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
+        let [inputs, outputs] = collective.blocks(rank.size()).map(|blocks| blocks * count);
+        let values: Vec<_> = (0..inputs).map(|index| T::given(op, rank.id(), index)).collect();
+        let source = Storage::filled(rank, buffers, &values).await?;
+        let apart = vec![T::zeroed(); if collective.is_in_place() { 0 } else { outputs }];
+        let (mut input, mut output) =
+            (Storage::filled(rank, buffers, &values).await?, Storage::filled(rank, buffers, &apart).await?);
+        let (mut timing, mut untimed) = (matches!(calls, Calls::Timed).then(|| Timing::new(world)), 0..2);
+        while if let Some(timing) = &mut timing { timing.again().await? } else { untimed.next().is_some() } {
+            if !matches!(collective, Collective::Broadcast | Collective::Scatter) || rank.id() == root {
+                input.rewrite(&source)?;
+            }
+            (input, output) = make(input, output).await?;
+        }
+        let microseconds = timing.map_or(0.0, Timing::microseconds);
+
         let result = if collective.is_in_place() { input } else { output }.read()?;
         let wrong = result.iter().enumerate().filter(|(index, found)| **found != self.expected(rank, *index)).count();
         Ok(Report { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })

@@ -69,6 +69,14 @@ impl<T: Sample> Storage<T> {
         Ok(())
     }
 
+    pub fn on_host(&mut self) -> Fallible<&mut [T]> {
+        match self {
+            Self::Heap(buffer) => Ok(buffer),
+            Self::Shared(buffer) => Ok(buffer),
+            _ => Err("blocking calls take host memory".into()),
+        }
+    }
+
     pub fn read(self) -> Fallible<Vec<T>> {
         let (view, stream) = match &self {
             Self::Heap(buffer) => return Ok(buffer.to_vec()),

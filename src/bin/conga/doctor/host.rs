@@ -1,6 +1,6 @@
 //! What a host has and lacks.
 
-use conga_actors::lanes::descriptors;
+use conga_transport::net::descriptors;
 use rustix::process::{Resource, getrlimit};
 
 /// What Conga asks for, per UDP socket.
@@ -57,7 +57,7 @@ fn limits(ranks: usize) -> impl Iterator<Item = String> {
 }
 
 fn interfaces() -> String {
-    let names: Vec<_> = conga_actors::lanes::interfaces().iter().map(|(name, ip)| format!("{name} {ip}")).collect();
+    let names: Vec<_> = conga_transport::net::interfaces().iter().map(|(name, ip)| format!("{name} {ip}")).collect();
     finding("interfaces", if names.is_empty() { "loopback alone".into() } else { names.join(", ") }, None)
 }
 

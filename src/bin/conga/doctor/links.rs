@@ -5,8 +5,8 @@ use conga::prelude::*;
 
 use super::host::finding;
 use super::watchdog::{STEP_TIME, Watchdog};
-use crate::bench::method::microseconds;
 use crate::case::Fallible;
+use crate::case::method::Timing;
 
 const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
@@ -30,15 +30,15 @@ async fn one_way(rank: &Rank, other: usize, bytes: usize, watchdog: &Watchdog) -
     // The other ranks wait for all of the trips.
     let time = if [0, other].contains(&rank.id()) { STEP_TIME } else { 20 * STEP_TIME };
     watchdog.step(&what, time);
-    let trip = async || {
+    let mut timing = Timing::new(world);
+    while timing.again().await? {
         // Short trips are too many, and too quick, to report one by one.
         if bytes == BULK_BYTES {
             watchdog.step(&what, time);
         }
-        buffer = round_trip(world, [0, other], std::mem::take(&mut buffer)).await?;
-        Ok(())
-    };
-    Ok(microseconds(world, trip).await? / 2.0)
+        buffer = round_trip(world, [0, other], buffer).await?;
+    }
+    Ok(timing.microseconds() / 2.0)
 }
 
 /// One trip between every two of these ranks. A collective that stalled on a bad link could not say which it is.
@@ -60,7 +60,7 @@ async fn among(rank: &Rank, ranks: &[usize], watchdog: &Watchdog) -> Fallible<()
 
 pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
     let node = conga::__private::node(rank);
-    let (seats, root) = (node.directory(), &node.directory()[0]);
+    let (seats, root) = (&node.peers, &node.peers[0]);
     let is_first = |id: &usize| seats[*id].local_rank == u32::from(seats[*id].host == 0);
     let others: Vec<_> = (1..rank.size()).filter(is_first).take(MOST_HOSTS).collect();
     for &other in &others {
@@ -93,7 +93,7 @@ pub async fn hosts(rank: &Rank) -> Fallible<()> {
     let node = conga::__private::node(rank);
     let mut report = String::new();
     if rank.local_id() == 0 {
-        let crowding = node.directory()[rank.id()].crowding;
+        let crowding = node.peers[rank.id()].crowding;
         let fix = (crowding > 1)
             .then(|| "start fewer ranks here, bind them to different CPUs, or raise the CPU quota".into());
         report = format!("{}\n{}\n", super::host::report(rank.size()), finding("ranks per CPU", crowding, fix));

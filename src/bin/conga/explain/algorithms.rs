@@ -9,7 +9,7 @@ use conga_core::algorithms::{Arithmetic, Model};
 const LARGEST: usize = 32;
 
 pub fn print(node: &Node) {
-    let model = node.groups.world.model(node);
+    let model = node.groups.world.model();
     let placed = model.placed;
     say!(
         "Algorithms for {} ranks in {} sets that share memory, {} to a CPU\n",

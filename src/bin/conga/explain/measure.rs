@@ -6,7 +6,7 @@ use conga_core::limits::SLICE_BYTES;
 use conga_core::selection::{Candidate, Operation, Override, Protocol, Route, Table, Verdict};
 
 use crate::bench::messages::{self, Echo, Ping};
-use crate::bench::method::round;
+use crate::case::method::round;
 use crate::case::{Buffers, Fallible, Storage};
 
 const LARGEST: usize = 16 << 20;

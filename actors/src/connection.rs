@@ -1,0 +1,320 @@
+//! The connection actor: one peer's lanes, from the first handshake to the goodbye. It starts on first use.
+//!
+//! Its [`Dialler`] says which lanes to dial. A network lane that fails is dialled again, and proves nothing of its rank.
+//! Unless the peer has said why it goes, the membership actor gives the verdict that closes the link.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use actix::prelude::*;
+use conga_core::dialling::{Dialler, Effect};
+use conga_core::membership::TICKS;
+use conga_core::selection::Lane;
+use conga_core::{Departure, NodeId};
+use conga_transport::lane::{Ending, Report};
+use conga_transport::lanes::quic::endpoint::{departure_by, goodbye_in};
+use conga_transport::lanes::{self, Call, Calls, Connecting, Dial, Endpoints};
+use conga_transport::net::descriptors::shortage;
+use conga_transport::waits::{now, ticks};
+use conga_transport::{Link, Receiver};
+use futures::FutureExt;
+
+use crate::membership::Command;
+use crate::services::{News, PeerEvent, Services};
+
+/// A rank's connection actors, and what they share.
+pub(crate) struct Connections {
+    services: Arc<Services>,
+    receiver: Arc<dyn Receiver>,
+    listeners: Vec<Recipient<News>>,
+    pub endpoints: OnceCell<Endpoints>,
+    actors: RefCell<HashMap<NodeId, Addr<Connection>>>,
+}
+
+impl Connections {
+    pub fn new(services: Arc<Services>, receiver: Arc<dyn Receiver>, listeners: Vec<Recipient<News>>) -> Rc<Self> {
+        Rc::new(Self { services, receiver, listeners, endpoints: OnceCell::new(), actors: RefCell::default() })
+    }
+
+    /// For the endpoints.
+    pub fn calls(self: &Rc<Self>) -> Calls {
+        let this = Rc::downgrade(self);
+        let take = move |call: Call| {
+            if let Some(this) = this.upgrade() {
+                this.send(call.from, Event::Called(call));
+            }
+        };
+        Calls { transport: self.services.transport.clone(), take: Rc::new(take) }
+    }
+
+    /// Starts the peer's actor if need be. A peer that is lost gets none.
+    pub fn send(self: &Rc<Self>, id: NodeId, event: Event) {
+        let link = self.link(id);
+        if link.lost.get().is_none() {
+            let start = || Connection::new(self.clone(), link.clone()).start();
+            self.actors.borrow_mut().entry(id).or_insert_with(start).do_send(event);
+        } else if let Event::Proven = event {
+            self.announce(link, PeerEvent::Ended);
+        }
+    }
+
+    fn link(&self, id: NodeId) -> &Arc<Link> {
+        self.services.link(id.index()).expect("ids are checked where they arrive")
+    }
+
+    fn announce(&self, link: &Arc<Link>, event: PeerEvent) {
+        self.listeners.iter().for_each(|listener| listener.do_send(News(link.clone(), event.clone())));
+    }
+}
+
+pub(crate) enum Event {
+    /// This rank has something to send.
+    Wanted,
+    Called(Call),
+    /// Of the lane with this serial number.
+    Ended(u64, Ending),
+    /// The membership actor has given up on the peer.
+    Lost(Departure),
+    /// It has since been seen to end.
+    Proven,
+}
+
+messages!(Event);
+
+pub(crate) struct Connection {
+    connections: Rc<Connections>,
+    link: Arc<Link>,
+    dialler: Dialler,
+    /// By lane: its dial, answer or pause.
+    steps: [Option<SpawnHandle>; Lane::ALL.len()],
+    /// It gives the peer up if no lane opens in time.
+    patience: Option<SpawnHandle>,
+    /// Why a lane last failed.
+    failure: Option<io::Error>,
+    is_open: bool,
+    /// Only the verdict is missing.
+    has_hung_up: bool,
+    is_released: bool,
+}
+
+impl Actor for Connection {
+    type Context = Context<Self>;
+}
+
+impl Connection {
+    fn new(connections: Rc<Connections>, link: Arc<Link>) -> Self {
+        let services = &connections.services;
+        let (ours, theirs) = (services.member(services.id()), services.member(link.id));
+        // Containers that share a network may be neighbours although they seem to be hosts of their own.
+        let shm = ours.data.socket.and(theirs.data.socket).map(|_| Lane::Shm);
+        let dialler = Dialler::new(link.id < services.id(), shm.into_iter().chain(ours.network_to(theirs)));
+        let (steps, patience, failure, is_open, has_hung_up, is_released) = Default::default();
+        Self { connections, link, dialler, steps, patience, failure, is_open, has_hung_up, is_released }
+    }
+
+    fn services(&self) -> &Arc<Services> {
+        &self.connections.services
+    }
+
+    /// Does what the dialler asks for.
+    fn act(&mut self, context: &mut Context<Self>) {
+        if self.has_hung_up || self.services().check_running().is_err() {
+            return self.dialler.effects.clear();
+        }
+        for effect in std::mem::take(&mut self.dialler.effects) {
+            match effect {
+                Effect::Dial { lane, serial, epoch, is_cautious } => {
+                    let (to, membership) = (self.link.id, self.services().membership.clone());
+                    let address = async move { membership.route(to).await }.boxed_local();
+                    let mut endpoints = self.connections.endpoints.get().into_iter().flatten();
+                    let (_, endpoint) = endpoints.find(|(of, _)| *of == lane).expect("a rank listens on its lanes");
+                    let dialling = endpoint.dial(Dial { to, lane, epoch, is_cautious, address });
+                    self.follow(lane, serial, dialling, context);
+                }
+                Effect::Pause { lane, serial, time } => {
+                    let pause = context.run_later(time, move |connection, context| {
+                        connection.dialler.resume(serial);
+                        connection.act(context);
+                    });
+                    self.replace_step(lane, Some(pause), context);
+                }
+                Effect::Abandon(lane) => {
+                    self.replace_step(lane, None, context);
+                    self.services().detach(&self.link, lane);
+                }
+                Effect::GiveUp => self.give_up(context),
+            }
+        }
+        if !self.dialler.is_cut_off() {
+            self.patience.take().map(|patience| context.cancel_future(patience));
+        } else if self.patience.is_none() {
+            let patience = ticks(self.services().settings.silence, 2 * TICKS).into_actor(self);
+            self.patience = Some(context.spawn(patience.map(|(), connection, context| connection.give_up(context))));
+        }
+    }
+
+    fn replace_step(&mut self, lane: Lane, step: Option<SpawnHandle>, context: &mut Context<Self>) {
+        if let Some(old) = std::mem::replace(&mut self.steps[lane as usize], step) {
+            context.cancel_future(old);
+        }
+    }
+
+    fn follow(&mut self, lane: Lane, serial: u64, connecting: Connecting, context: &mut Context<Self>) {
+        let followed = connecting.into_actor(self).map(move |outcome, connection, context| {
+            connection.steps[lane as usize] = None;
+            match outcome {
+                _ if connection.has_hung_up => {}
+                Ok(Some(opened)) => connection.open(lane, serial, opened, context),
+                Ok(None) => connection.dialler.declined(serial),
+                Err(error) => connection.fail(lane, serial, error, context),
+            }
+            connection.act(context);
+        });
+        let step = context.spawn(followed);
+        self.replace_step(lane, Some(step), context);
+    }
+
+    fn open(&mut self, lane: Lane, serial: u64, connection: lanes::Connection, context: &mut Context<Self>) {
+        if !self.dialler.opened(serial, now()) {
+            return;
+        }
+        let (actor, services) = (context.address(), self.services().clone());
+        let report: Report = Arc::new(move |ending| actor.do_send(Event::Ended(serial, ending)));
+        match connection(services.inlet(&self.link, lane, self.connections.receiver.clone()), report.clone()) {
+            Ok(opened) => services.attach(&self.link, opened, report),
+            Err(error) => return report(Ending::Failed(error.to_string())),
+        }
+        tracing::debug!(peer = self.link.id.0, "linked by {lane}");
+        if !std::mem::replace(&mut self.is_open, true) {
+            self.connections.announce(&self.link, PeerEvent::Opened);
+        }
+    }
+
+    fn fail(&mut self, lane: Lane, serial: u64, error: io::Error, context: &mut Context<Self>) {
+        use ErrorKind::*;
+        tracing::debug!(peer = self.link.id.0, %error, "no {lane} lane");
+        if let Some(how) = goodbye_in(&error) {
+            return self.hang_up(how, context);
+        }
+        // Nothing listens there any more, or a router says so.
+        if error.kind() == ConnectionRefused && lane.abilities().crosses_hosts {
+            self.services().membership.command(Command::Suspect(self.link.id));
+        }
+        let is_passing = matches!(
+            error.kind(),
+            ConnectionRefused
+                | ConnectionReset
+                | ConnectionAborted
+                | BrokenPipe
+                | UnexpectedEof
+                | TimedOut
+                | HostUnreachable
+                | NetworkUnreachable
+        );
+        let is_short = shortage(self.services().id(), &error).is_some();
+        self.failure = Some(error);
+        self.dialler.failed(serial, !is_passing);
+        // The caller would blame this rank's death.
+        if is_short && self.dialler.effects.is_empty() && !self.is_open {
+            self.give_up(context);
+        }
+    }
+
+    fn give_up(&mut self, context: &mut Context<Self>) {
+        let services = self.services().clone();
+        let has_no_network = services.member(services.id()).network_to(services.member(self.link.id)).count() == 0;
+        let error = self.failure.take().filter(|_| !has_no_network || services.is_on_one_host());
+        let error = error.unwrap_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"));
+        match shortage(services.id(), &error) {
+            // There is nothing to check, and the peer should hear the cause before it guesses at one.
+            Some(cause) => self.lose(Departure::Unreachable(cause), context),
+            None => self.hang_up(departure_by(&error), context),
+        }
+    }
+
+    fn end_lane(&mut self, serial: u64, why: String, context: &mut Context<Self>) {
+        if let Some(how) = self.link.farewell.get() {
+            return self.hang_up(how.clone(), context);
+        }
+        self.dialler.ended(serial, now());
+        if !self.dialler.effects.is_empty() {
+            tracing::info!(peer = self.link.id.0, why, "a lane has failed, and is dialled again");
+            self.failure = Some(io::Error::other(format!("its lanes failed, and none opened again: {why}")));
+        }
+    }
+
+    fn hang_up(&mut self, how: Departure, context: &mut Context<Self>) {
+        self.has_hung_up = true;
+        self.services().drain(&self.link);
+        let how = self.link.farewell.get().cloned().unwrap_or(how);
+        self.services().membership.command(Command::Check(self.link.id, how.clone()));
+        if matches!(how, Departure::Left | Departure::Failed(_)) || how.is_dismissal() {
+            self.close(how, context);
+        }
+    }
+
+    fn lose(&mut self, how: Departure, context: &mut Context<Self>) {
+        self.services().give_up_on(self.link.id, how.clone());
+        self.close(how, context);
+    }
+
+    fn close(&mut self, how: Departure, context: &mut Context<Self>) {
+        if self.link.lost.get().is_some() {
+            return;
+        }
+        self.has_hung_up = true;
+        for step in std::mem::take(&mut self.steps).into_iter().chain([self.patience.take()]).flatten() {
+            context.cancel_future(step);
+        }
+        let how = self.services().lose(&self.link, how);
+        if how != Departure::Left {
+            tracing::info!(rank = self.services().id().0, "rank {} {how}", self.link.id.0);
+        }
+        // The peer may be alive after all.
+        self.link.say_goodbye(&Departure::dismissal(&how));
+        self.link.close();
+        self.connections.announce(&self.link, PeerEvent::Lost(how));
+        self.connections.actors.borrow_mut().remove(&self.link.id);
+        self.stop_once_released(context);
+    }
+
+    fn stop_once_released(&mut self, context: &mut Context<Self>) {
+        if self.link.lost.get().is_some() && (self.is_released || !self.link.maps_our_memory()) {
+            self.link.released();
+            self.connections.announce(&self.link, PeerEvent::Released);
+            context.stop();
+        }
+    }
+}
+
+impl Handler<Event> for Connection {
+    type Result = ();
+
+    fn handle(&mut self, event: Event, context: &mut Context<Self>) {
+        match event {
+            Event::Ended(_, Ending::Released) => {
+                self.is_released = true;
+                self.stop_once_released(context);
+            }
+            Event::Proven => self.connections.announce(&self.link, PeerEvent::Ended),
+            _ if self.link.lost.get().is_some() => {}
+            Event::Lost(how) => self.lose(how, context),
+            Event::Ended(_, Ending::Malformed(error)) => self.lose(Departure::Unreachable(error.to_string()), context),
+            Event::Ended(_, Ending::Goodbye(how)) => self.hang_up(how, context),
+            Event::Ended(serial, Ending::Failed(why)) => self.end_lane(serial, why, context),
+            _ if self.has_hung_up => {}
+            Event::Wanted => self.dialler.want(),
+            Event::Called(Call { lane, epoch, answer, .. }) => match self.dialler.called(lane, epoch) {
+                Some(serial) => {
+                    self.act(context);
+                    self.follow(lane, serial, answer(true), context);
+                }
+                None => drop(actix::spawn(answer(false))),
+            },
+        }
+        self.act(context);
+    }
+}

@@ -1,0 +1,195 @@
+//! A rank's messaging as a whole, and the scheduler: the actor that sees to idle flows and lost peers.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
+
+use actix::prelude::*;
+use conga_core::credit::Credit;
+use conga_core::wire::{Control, Header, Kind, Priority};
+use conga_core::{Error, NodeId, Result};
+use conga_transport::{Body, Link, Payload};
+use futures::future::join_all;
+
+use super::deadlock::follow_search;
+use super::flow::CreditPool;
+use super::inbound::deliver;
+use super::{Peer, Registry};
+use crate::scheduler::Answer;
+use crate::services::{News, PeerEvent, Services};
+
+const TICK: Duration = Duration::from_secs(1);
+
+pub struct Messenger {
+    pub registry: Registry,
+    /// The rank's own thread.
+    pub arbiter: ArbiterHandle,
+    /// What a message's references are decoded for.
+    pub(crate) owner: Weak<dyn Any + Send + Sync>,
+    pub(super) services: Arc<Services>,
+    pub(super) credit_pool: CreditPool,
+    pub(super) this: Weak<Self>,
+    /// By rank, as far as any has been used.
+    peers: boxcar::Vec<OnceLock<Arc<Peer>>>,
+    sealed: OnceLock<Error>,
+}
+
+impl Messenger {
+    pub(crate) fn start(
+        services: Arc<Services>,
+        arbiter: ArbiterHandle,
+        owner: Weak<impl Any + Send + Sync>,
+    ) -> (Arc<Self>, Recipient<News>) {
+        let messenger = Arc::new_cyclic(|this| Self {
+            registry: Registry::new(services.id().index()),
+            arbiter,
+            owner,
+            credit_pool: CreditPool::new(&services.settings),
+            services,
+            this: this.clone(),
+            peers: boxcar::Vec::new(),
+            sealed: OnceLock::new(),
+        });
+        (messenger.clone(), Scheduler(messenger).start().recipient())
+    }
+
+    pub(super) fn id(&self) -> NodeId {
+        self.services.id()
+    }
+
+    pub fn peer(&self, rank: usize) -> Result<&Arc<Peer>> {
+        let link = self.services.link(rank)?;
+        let slot = loop {
+            match self.peers.get(rank) {
+                Some(slot) => break slot,
+                None => self.peers.push(OnceLock::new()),
+            };
+        };
+        let peer = slot.get_or_init(|| Arc::new(Peer::new(link, self)));
+        // Sealing and shutdown reach only the peers that existed by then.
+        if let Some(error) = self.sealed.get() {
+            peer.outbox.lock().seal(error);
+        }
+        if let Err(error) = self.services.check_running() {
+            peer.close(&error);
+        }
+        Ok(peer)
+    }
+
+    #[inline(always)]
+    fn peer_of(&self, link: &Link) -> &Arc<Peer> {
+        let known = self.peers.get(link.id.index()).and_then(OnceLock::get);
+        known.unwrap_or_else(|| self.peer(link.id.index()).expect("it has a link"))
+    }
+
+    pub(super) fn known_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
+        self.peers.iter().filter_map(|(_, peer)| peer.get())
+    }
+
+    /// An error means that the peer broke the protocol.
+    #[inline(always)]
+    pub(crate) fn receive(&self, from: &Link, header: &Header, body: Body<'_>) -> Result<()> {
+        let peer = self.peer_of(from);
+        match header.kind {
+            Kind::Reply => {
+                peer.took_reply(header.len as usize);
+                let reply = Payload::of(body).map(|(reply, kind)| {
+                    let charge = reply.held().map(|bytes| Box::new(from.memory.queues.charge(kind, bytes.len())));
+                    Answer::Reply(reply, charge)
+                });
+                peer.outbox.lock().resolve(header.token, reply.map_err(|lost| Box::new((*lost).into())));
+            }
+            Kind::Credit => {
+                let priority = Priority::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a priority"))?;
+                let credit = Credit { read: header.tag as usize, widened: header.token as isize >> 8 };
+                peer.outbox.lock().refund((header.target, priority), credit);
+            }
+            Kind::ReplyCredit => peer.inbound.replies_taken(header.tag),
+            _ => deliver(self, peer, header, body)?,
+        }
+        Ok(())
+    }
+
+    pub(crate) fn control(&self, from: &Link, priority: Priority, message: Control) {
+        let peer = self.peer_of(from);
+        match message {
+            Control::Lookup { token, name, wanted } => self.registry.lookup(peer, token, name, wanted),
+            Control::Found { token, actor } => {
+                peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
+            }
+            Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
+            Control::Refused { actor, token, fingerprint, why } => {
+                peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
+            }
+            Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
+            Control::Search(search) => follow_search(self, peer, priority, search),
+            Control::Deadlock { actor, cycle } => {
+                peer.outbox.lock().fail_waiting((actor, priority), Error::Deadlock { cycle });
+            }
+            Control::Monitor { actor, token, wanted } => self.registry.monitor(actor, peer, token, wanted),
+            Control::Exited { token, why } => peer.outbox.lock().resolve(token, Ok(Answer::Exited(why.into()))),
+            other => unreachable!("{other:?} is another protocol's"),
+        }
+    }
+
+    /// Users' messages so far.
+    pub(crate) fn count_sent(&self) -> u64 {
+        self.known_peers().map(|peer| peer.outbox.lock().messages).sum()
+    }
+
+    /// Waits until everything that this rank has sent is handled or refused.
+    pub(crate) async fn settle(&self) {
+        let flows = self.known_peers().flat_map(|peer| {
+            let flows = peer.outbox.lock().flows();
+            flows.into_iter().map(move |flow| (peer, flow))
+        });
+        join_all(flows.map(|(peer, (to, priority))| peer.settle(&to, priority))).await;
+    }
+
+    pub(crate) fn take_any_loss(&self) -> Option<Error> {
+        self.known_peers().find_map(|peer| peer.outbox.lock().take_any_loss())
+    }
+
+    /// The job is about to end, so a message that was taken now might never be handled.
+    pub(crate) fn seal(&self) {
+        let error = self.sealed.get_or_init(|| Error::ShutDown { rank: self.id().index() });
+        self.known_peers().for_each(|peer| peer.outbox.lock().seal(error));
+    }
+
+    pub(crate) fn close_peers(&self, error: &Error) {
+        self.known_peers().for_each(|peer| peer.close(error));
+    }
+
+    pub(crate) fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
+        let of_peers = |count: fn(&Peer) -> usize| self.known_peers().map(|peer| count(peer)).sum();
+        let tables = [
+            ("requests", of_peers(|peer| peer.outbox.lock().count_requests())),
+            ("outgoing flows", of_peers(|peer| peer.outbox.lock().count_flows())),
+            ("incoming flows", of_peers(|peer| peer.inbound.count_flows())),
+        ];
+        tables.into_iter().chain(self.registry.census())
+    }
+}
+
+struct Scheduler(Arc<Messenger>);
+
+impl Actor for Scheduler {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(TICK, |Self(messenger), _| {
+            messenger.known_peers().for_each(|peer| peer.outbox.lock().tick())
+        });
+    }
+}
+
+impl Handler<News> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, News(link, event): News, _: &mut Context<Self>) {
+        if let PeerEvent::Lost(how) = event {
+            self.0.peer_of(&link).close(&Error::RankLost { rank: link.id.index(), how });
+            self.0.registry.lose(link.id);
+        }
+    }
+}

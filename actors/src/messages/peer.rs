@@ -1,0 +1,75 @@
+//! The messages between a rank and one other, or itself.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+
+use conga_core::Error;
+use conga_core::limits::Limits;
+use conga_transport::waits::Waits;
+use conga_transport::{BriefLock, Link, Worker};
+
+use super::Messenger;
+use super::inbound::Inbound;
+use crate::journal::Journal;
+use crate::scheduler::Outbox;
+use crate::trace::Tracer;
+
+pub struct Peer {
+    link: Arc<Link>,
+    pub limits: Limits,
+    pub tracer: Option<Arc<Tracer>>,
+    pub waits: Arc<Waits>,
+    pub(super) worker: Arc<Worker>,
+    pub(super) journal: Arc<Journal>,
+    /// It is locked before the link.
+    pub(super) outbox: BriefLock<Outbox>,
+    pub(super) inbound: Inbound,
+    messenger: Weak<Messenger>,
+}
+
+impl Peer {
+    pub(super) fn new(link: &Arc<Link>, messenger: &Messenger) -> Self {
+        let services = &messenger.services;
+        Self {
+            link: link.clone(),
+            limits: *services.limits(),
+            tracer: services.tracer.clone(),
+            waits: services.waits.clone(),
+            worker: services.worker.clone(),
+            journal: services.journal.clone(),
+            outbox: BriefLock::new(Outbox::new(link.clone(), services.limits())),
+            inbound: Inbound::default(),
+            messenger: messenger.this.clone(),
+        }
+    }
+
+    pub(crate) fn messenger(&self) -> Option<Arc<Messenger>> {
+        self.messenger.upgrade()
+    }
+
+    #[inline(always)]
+    pub(super) fn drive<R>(&self, change: impl FnOnce(&mut Outbox) -> R) -> R {
+        change(&mut self.outbox.lock())
+    }
+
+    pub(super) fn close(&self, error: &Error) {
+        self.outbox.lock().close(error);
+        self.inbound.close();
+    }
+}
+
+impl Deref for Peer {
+    type Target = Link;
+
+    #[inline]
+    fn deref(&self) -> &Link {
+        &self.link
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Peer").field(&self.id.0).finish()
+    }
+}

@@ -1,0 +1,393 @@
+//! Sending from any thread, and the futures that wait for credit and answers.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use conga_core::wire::{Control, Found, Priority, Refusal};
+use conga_core::{Error, NodeId, Result, limits};
+use futures::TryFutureExt;
+
+use super::Mailbox;
+use super::Peer;
+use super::waiter::{Awaited, Entry, Wait};
+use crate::journal::JournalEntry;
+use crate::scheduler::{Address, Answer, Answered, BACKLOG, Envelope, FlowKey, Ticket};
+use conga_transport::Body;
+use conga_transport::Wait as Driving;
+use conga_transport::waits::Timer;
+
+/// Resolves once a tell has its credit. Dropping it earlier takes the message back.
+#[derive(Debug)]
+pub struct Admission(Option<Box<Unsent>>);
+
+#[derive(Debug)]
+enum Unsent {
+    Refused(Box<Error>, Arc<Peer>, Address, Priority),
+    Waiting(Told, Ticket),
+}
+
+/// A tell that has to wait.
+#[derive(Debug)]
+struct Told {
+    peer: Arc<Peer>,
+    actor: Arc<str>,
+    message: &'static str,
+    timer: Timer,
+    driving: Driving,
+    entry: Option<Box<Entry>>,
+}
+
+impl Told {
+    /// `pinned` is the flow's own copy of the actor's name.
+    fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>, pinned: Option<Arc<str>>) -> Self {
+        let actor = pinned.unwrap_or_else(|| to.name.clone());
+        Self {
+            peer: peer.clone(),
+            actor,
+            message: message.name,
+            timer: Timer::default(),
+            driving: Driving::Fresh,
+            entry: None,
+        }
+    }
+
+    fn poll_timer(&mut self, waker: &Waker) -> Poll<Error> {
+        let Self { peer, actor, message, timer, .. } = self;
+        let describe = || format!("telling actor {actor:?} on rank {} `{message}` (it has too much unread)", peer.id.0);
+        timer.poll(&peer.waits, waker, describe)
+    }
+
+    fn until_resumed(mut self, ticket: Ticket, mailbox: Option<Arc<Mailbox>>) -> impl Future<Output = ()> {
+        std::future::poll_fn(move |context| {
+            let has_left = self.peer.outbox.lock().poll_ticket(ticket, false, context.waker()).is_ready();
+            if has_left || mailbox.as_ref().is_some_and(|mailbox| mailbox.poll_passes(context.waker())) {
+                return Poll::Ready(());
+            }
+            self.poll_timer(context.waker()).map(drop)
+        })
+    }
+}
+
+impl Admission {
+    /// If it is dropped unpolled, `error` is left for a later call to report.
+    #[cold]
+    pub fn refused(error: Box<Error>, peer: &Arc<Peer>, to: &Address, priority: Priority) -> Self {
+        Self(Some(Box::new(Unsent::Refused(error, peer.clone(), to.clone(), priority))))
+    }
+
+    /// Past `deadline`, a message that still waits for credit is taken back, and the tell fails.
+    #[inline]
+    pub fn within(mut self, deadline: Option<Duration>) -> Self {
+        if let Some(Unsent::Waiting(told, _)) = self.0.as_deref_mut() {
+            told.timer = told.peer.waits.timer(deadline);
+        }
+        self
+    }
+
+    /// For a sync handler of the actor whose mailbox `sender` finds. If the actor must pause, gives a future for when
+    /// it no longer must. A later loss is left for a later call to report.
+    pub fn unattended(
+        mut self,
+        sender: &dyn Fn() -> Option<Arc<Mailbox>>,
+    ) -> Result<Option<impl Future<Output = ()> + use<>>> {
+        match self.0.take().map(|unsent| *unsent) {
+            Some(Unsent::Refused(error, _, to, _)) => {
+                let is_full = matches!(*error, Error::Limit { limit: BACKLOG, .. });
+                let cycle = is_full.then(sender).flatten().and_then(|mailbox| mailbox.cycle(&to));
+                Err(cycle.map_or(*error, |cycle| Error::Deadlock { cycle }))
+            }
+            Some(Unsent::Waiting(told, ticket)) => {
+                let mailbox = sender();
+                let must_wait = mailbox.as_ref().is_none_or(|mailbox| mailbox.pause(&told.peer, ticket));
+                Ok(must_wait.then(|| told.until_resumed(ticket, mailbox)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    #[inline(never)]
+    fn poll_unsent(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Box<Error>>> {
+        let Some(Unsent::Waiting(told, ticket)) = self.0.as_deref_mut() else {
+            let Some(Unsent::Refused(error, ..)) = self.0.take().map(|unsent| *unsent) else {
+                return Poll::Ready(Ok(()));
+            };
+            return Poll::Ready(Err(error));
+        };
+        let (peer, ticket) = (&told.peer, *ticket);
+        ready!(told.driving.poll(&peer.worker, context, || peer.outbox.lock().backlog_with(ticket, None).is_none()));
+        let polled = peer.outbox.lock().poll_ticket(ticket, true, context.waker());
+        let outcome = match polled {
+            Poll::Ready(admitted) => admitted,
+            Poll::Pending => {
+                let wait = || Wait { peer: peer.clone(), flow: ticket.flow, awaited: Awaited::Credit(ticket.number) };
+                told.entry = told.entry.take().or_else(|| Entry::new(wait));
+                let late = ready!(told.poll_timer(context.waker()));
+                // The credit came just then, and has woken this task.
+                if told.peer.outbox.lock().withdraw(ticket, true).is_none() {
+                    return Poll::Pending;
+                }
+                Err(late)
+            }
+        };
+        self.0 = None;
+        Poll::Ready(outcome.map_err(Box::new))
+    }
+
+    #[inline(never)]
+    fn abandon(&mut self) {
+        match self.0.take().map(|unsent| *unsent) {
+            Some(Unsent::Refused(error, peer, to, priority)) => peer.note_loss(&to, priority, *error),
+            Some(Unsent::Waiting(told, ticket)) => {
+                if let Some(to) = told.peer.drive(|outbox| outbox.withdraw(ticket, false)) {
+                    alert!("{}", to.withdrawal());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl Future for Admission {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        match self.0 {
+            None => Poll::Ready(Ok(())),
+            Some(_) => self.poll_unsent(context).map_err(|error| *error),
+        }
+    }
+}
+
+impl Drop for Admission {
+    #[inline]
+    fn drop(&mut self) {
+        if self.0.is_some() {
+            self.abandon();
+        }
+    }
+}
+
+/// Resolves to the peer's answer.
+#[derive(Debug)]
+pub struct Request {
+    peer: Arc<Peer>,
+    token: Option<u64>,
+    ticket: Option<Box<Ticket>>,
+    driving: Driving,
+    subject: Subject,
+}
+
+/// What a search for a deadlock is told of a request.
+#[derive(Debug)]
+enum Subject {
+    Nothing,
+    Ask(u64, Priority),
+    Flush(u64, Priority),
+    Entered { _entry: Box<Entry> },
+}
+
+impl Request {
+    fn new(peer: &Arc<Peer>, token: u64, subject: Subject) -> Self {
+        Self { peer: peer.clone(), token: Some(token), ticket: None, driving: Driving::Fresh, subject }
+    }
+
+    /// Takes the message back if it still waits for credit, and returns whether it did.
+    pub fn withdraw(&mut self) -> bool {
+        self.ticket.take().is_some_and(|ticket| self.peer.drive(|outbox| outbox.withdraw(*ticket, true)).is_some())
+    }
+
+    #[inline]
+    fn enter_scope(&mut self, token: u64) {
+        let (flow, awaited): (FlowKey, _) = match self.subject {
+            Subject::Ask(actor, priority) => ((actor, priority), Awaited::Reply(token)),
+            Subject::Flush(actor, priority) => ((actor, priority), Awaited::Flush(token)),
+            _ => return,
+        };
+        if let Some(_entry) = Entry::new(|| Wait { peer: self.peer.clone(), flow, awaited }) {
+            self.subject = Subject::Entered { _entry };
+        }
+    }
+
+    /// Polls it with a timer, which it uses only if it has to wait.
+    #[inline]
+    pub fn poll_within(
+        &mut self,
+        timer: &mut Timer,
+        context: &mut Context<'_>,
+        describe: impl FnOnce(NodeId) -> String,
+    ) -> Poll<Answered> {
+        match Pin::new(&mut *self).poll(context) {
+            Poll::Pending => {
+                timer.poll(&self.peer.waits, context.waker(), || describe(self.peer.id)).map(|late| Err(late.into()))
+            }
+            answered => answered,
+        }
+    }
+
+    pub fn peer(&self) -> &Arc<Peer> {
+        &self.peer
+    }
+}
+
+impl Future for Request {
+    type Output = Answered;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let token = self.token.expect("a request is not polled after its answer");
+        let Self { peer, driving, .. } = &mut *self;
+        ready!(driving.poll(&peer.worker, context, || peer.outbox.lock().has_answer(token)));
+        let answer = self.peer.outbox.lock().poll_request(token, context.waker());
+        match answer {
+            Poll::Ready(_) => self.token = None,
+            Poll::Pending => self.enter_scope(token),
+        }
+        answer
+    }
+}
+
+impl Drop for Request {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(token) = self.token {
+            self.peer.drive(|outbox| {
+                outbox.close_request(token);
+                self.ticket.as_deref().map(|ticket| outbox.withdraw(*ticket, true))
+            });
+        }
+    }
+}
+
+/// A request that its actor's rank holds until it is taken back.
+struct Monitor(Request, u64);
+
+impl Drop for Monitor {
+    fn drop(&mut self) {
+        if let Some(token) = self.0.token {
+            self.0.peer.control(Priority::Critical, &Control::Monitor { actor: self.1, token, wanted: false });
+        }
+    }
+}
+
+/// Likewise, for a name.
+struct Lookup<'a>(Request, &'a str);
+
+impl Drop for Lookup<'_> {
+    fn drop(&mut self) {
+        if let Some(token) = self.0.token {
+            self.0.peer.control(Priority::Critical, &Control::Lookup { token, name: self.1.into(), wanted: false });
+        }
+    }
+}
+
+/// Describes a flush.
+pub fn flushing(actor: &str, rank: NodeId) -> String {
+    format!("flushing the messages to actor {actor:?} on rank {}", rank.0)
+}
+
+impl Peer {
+    #[inline]
+    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Admission {
+        self.journal.note(JournalEntry::SentMessage(self.id));
+        let admission = self.drive(|outbox| match outbox.post(envelope, None, body) {
+            Ok(None) => Admission(None),
+            Ok(Some(ticket)) => {
+                Admission(Some(Box::new(Unsent::Waiting(Told::new(self, envelope, outbox.pin(ticket.flow)), *ticket))))
+            }
+            Err(error) => Admission::refused(error, self, envelope.to, envelope.priority),
+        });
+        self.worker.leave_sending();
+        admission
+    }
+
+    pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
+        self.journal.note(JournalEntry::SentMessage(self.id));
+        let outcome = self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
+            true => outbox.post(envelope, None, body).map(drop).map_err(|error| *error),
+            false => {
+                outbox.ask_for_credit(envelope.to, envelope.priority, body.len());
+                Err(Error::Full { rank: self.id.index(), actor: envelope.to.name.to_string() })
+            }
+        });
+        self.worker.leave_sending();
+        outcome
+    }
+
+    #[inline]
+    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request, Box<Error>> {
+        self.journal.note(JournalEntry::SentMessage(self.id));
+        let (peer, mut token) = (self.clone(), 0);
+        let ticket = self.drive(|outbox| {
+            token = outbox.open_request(envelope.origin);
+            outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))
+        })?;
+        let subject = Subject::Ask(envelope.to.id, envelope.priority);
+        Ok(Request { peer, token: Some(token), ticket, driving: Driving::Fresh, subject })
+    }
+
+    /// Waits until what was sent so far is handled, without taking the news of a loss.
+    pub fn settle(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
+        let token = self.drive(|outbox| outbox.flush(to, priority));
+        let request = token.map(|token| Request::new(self, token, Subject::Flush(to.id, priority)));
+        let (peer, Address { node, name, .. }) = (self.clone(), to.clone());
+        let settled = async move {
+            match request {
+                Some(request) => request.await.map(drop).map_err(|error| *error),
+                None => peer.outbox.lock().check_open(),
+            }
+        };
+        self.waits.watch(None, settled, move || flushing(&name, node))
+    }
+
+    /// Fails if something that was sent is lost, and no call has said so.
+    pub fn take_loss(&self, to: &Address, priority: Priority) -> Result<()> {
+        self.outbox.lock().take_loss(to, priority)
+    }
+
+    /// The user now hears why an ask was refused, which may be the loss of an earlier tell.
+    pub fn note_reported(&self, to: &Address, priority: Priority, refusal: &Error) {
+        self.outbox.lock().note_reported(to, priority, refusal);
+    }
+
+    /// Waits until what was sent so far is handled, and fails if any of it was lost.
+    pub fn flush(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
+        let name = self.outbox.lock().pin((to.id, priority)).unwrap_or_else(|| to.name.clone());
+        let (settled, peer, to) = (self.settle(to, priority), self.clone(), Address { name, ..*to });
+        async move {
+            let settled = settled.await;
+            peer.take_loss(&to, priority).and(settled)
+        }
+    }
+
+    /// Waits until the actor is gone, and gives why.
+    pub fn monitor(self: &Arc<Self>, actor: u64) -> impl Future<Output = Result<Refusal>> + Send + use<> {
+        let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None))).map(|token| {
+            self.control(Priority::Critical, &Control::Monitor { actor, token, wanted: true });
+            let mut request = Request::new(self, token, Subject::Nothing);
+            request.driving = Driving::Spent;
+            Monitor(request, actor)
+        });
+        async move {
+            match (&mut monitor?.0).await.map_err(|error| *error)? {
+                Answer::Exited(why) => Ok(*why),
+                _ => Err(Error::malformed("a monitor was answered with no exit")),
+            }
+        }
+    }
+
+    /// Waits until the peer has an actor of this name, or has returned from main without one.
+    pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
+        limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
+        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None)))?;
+        let mut lookup = Lookup(Request::new(self, token, Subject::Nothing), name);
+        self.control(Priority::Critical, &Control::Lookup { token, name: name.into(), wanted: true });
+        let describe = || format!("looking up actor {name:?} on rank {}", self.id.0);
+        match self.waits.watch(None, (&mut lookup.0).map_err(|error| *error), describe).await? {
+            Answer::Found(Some(found)) => Ok(*found),
+            _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
+        }
+    }
+}

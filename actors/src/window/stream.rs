@@ -1,0 +1,88 @@
+//! The parts of one direction between an origin and a target. They travel at their own priorities, and are put back in
+//! order where they arrive.
+
+use std::collections::BTreeMap;
+
+use conga_core::memory::{MemoryFailure, Reservation};
+use conga_core::wire::window::{PACKED_BYTES, REQUEST_BYTES};
+use conga_core::wire::{Header, Kind, Priority};
+use conga_core::{Error, Result};
+use conga_transport::{Body, Link, Payload, Via};
+
+/// A packed part that is longer takes nothing more, so that it can always go inline.
+pub(super) const FULL_BYTES: usize = Via::MOST_INLINE - PACKED_BYTES - REQUEST_BYTES;
+
+#[derive(Default)]
+pub(super) struct Writer {
+    sent: u64,
+}
+
+impl Writer {
+    pub fn send_packed(&mut self, link: &Link, kind: Kind, priority: Priority, cost: usize, part: &[u8]) {
+        link.send_via(self.header(kind, priority, cost), Body::Borrowed(part), Via::Inline);
+    }
+
+    /// It would hold up small messages, unless it yields to them.
+    pub fn send_body(&mut self, link: &Link, kind: Kind, priority: Priority, cost: usize, body: Body<'_>) {
+        let priority = if priority == Priority::Critical { priority } else { Priority::Bulk };
+        link.send(self.header(kind, priority, cost), body);
+    }
+
+    fn header(&mut self, kind: Kind, priority: Priority, cost: usize) -> Header {
+        self.sent += 1;
+        Header::new(kind, priority, 0, cost as u64, self.sent)
+    }
+}
+
+pub(super) struct Arrived {
+    pub priority: Priority,
+    pub cost: usize,
+    pub bytes: Result<Payload, Box<MemoryFailure>>,
+    _charge: Option<Reservation>,
+}
+
+impl Arrived {
+    pub fn packed(&self) -> Result<&[u8]> {
+        self.bytes.as_deref().map_err(|failure| (**failure).into())
+    }
+
+    /// The inner error is the lack of memory for it.
+    pub fn body(&self, len: usize) -> Result<Result<&[u8]>> {
+        match self.packed() {
+            Ok(body) if body.len() != len => Err(Error::malformed("a window's frame has the wrong length")),
+            body => Ok(body),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Reader {
+    taken: u64,
+    arrived: BTreeMap<u64, Arrived>,
+}
+
+impl Reader {
+    pub fn push(&mut self, link: &Link, header: &Header, body: Body<'_>) -> Result<()> {
+        let payload = Payload::of(body);
+        let held = payload.as_ref().ok().filter(|(payload, _)| payload.len() > PACKED_BYTES);
+        let _charge = held.map(|(payload, kind)| link.memory.queues.charge(*kind, payload.len()));
+        let (priority, cost, bytes) =
+            (header.priority, header.tag as u32 as usize, payload.map(|(payload, _)| payload));
+        match header.token > self.taken
+            && self.arrived.insert(header.token, Arrived { priority, cost, bytes, _charge }).is_none()
+        {
+            true => Ok(()),
+            false => Err(Error::malformed("a window's frame came twice")),
+        }
+    }
+
+    pub fn has_next(&self) -> bool {
+        self.arrived.first_key_value().is_some_and(|(number, _)| *number == self.taken + 1)
+    }
+
+    pub fn pop(&mut self) -> Option<Arrived> {
+        let next = self.arrived.remove(&(self.taken + 1))?;
+        self.taken += 1;
+        Some(next)
+    }
+}

@@ -1,0 +1,116 @@
+//! Flow control for everything but users' messages, whose credit comes from a pool.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// One rank's accounts with one peer for one kind of traffic, in both directions. Each side may have `LIMIT` bytes
+/// outstanding.
+///
+/// The sender spends, and the receiver releases what it has used. That goes back in a frame once it is worth one.
+#[derive(Debug, Default)]
+pub struct CreditCounter<const LIMIT: usize> {
+    /// Totals, so that a sender can also tell how far its receiver has come.
+    spent: AtomicU64,
+    refunded: AtomicU64,
+    /// What has arrived and is not refunded, and the part of that which is released.
+    held: u64,
+    owed: AtomicU64,
+}
+
+impl<const LIMIT: usize> CreditCounter<LIMIT> {
+    #[inline]
+    pub fn outstanding(&self) -> usize {
+        self.spent.load(Relaxed).saturating_sub(self.refunded.load(Relaxed)) as usize
+    }
+
+    /// For traffic whose last frame may go past the limit.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.outstanding() < LIMIT
+    }
+
+    #[inline]
+    pub fn covers(&self, cost: usize) -> bool {
+        self.outstanding() + cost <= LIMIT
+    }
+
+    /// Returns the total so far.
+    #[inline]
+    pub fn spend(&mut self, cost: usize) -> u64 {
+        *self.spent.get_mut() += cost as u64;
+        *self.spent.get_mut()
+    }
+
+    /// As `spend`, for senders that hold no lock.
+    #[inline]
+    pub fn spend_shared(&self, cost: usize) {
+        self.spent.fetch_add(cost as u64, Relaxed);
+    }
+
+    /// One thread at a time. A refund of `u64::MAX` lifts the limit for good.
+    #[inline]
+    pub fn refund(&self, cost: u64) {
+        self.refunded.store(self.refunded.load(Relaxed).saturating_add(cost), Relaxed);
+    }
+
+    /// Whether everything is refunded up to this result of `spend`.
+    #[inline]
+    pub fn has_refunded(&self, total: u64) -> bool {
+        self.refunded.load(Relaxed) >= total
+    }
+
+    /// Returns whether the peer had the credit, given that it sends only what its credit `covers`.
+    #[inline]
+    pub fn arrive(&mut self, cost: usize) -> bool {
+        self.held += cost as u64;
+        self.held <= LIMIT as u64
+    }
+
+    /// One thread at a time. Returns the refund to send, if one is due or the peer waits to hear `at_once`.
+    #[inline]
+    pub fn release(&self, cost: usize, at_once: bool) -> Option<u64> {
+        let owed = self.owed.load(Relaxed) + cost as u64;
+        let is_due = at_once || owed >= LIMIT as u64 / 4;
+        self.owed.store(if is_due { 0 } else { owed }, Relaxed);
+        is_due.then_some(owed)
+    }
+
+    /// As `release`, for what `arrive` has counted.
+    #[inline]
+    pub fn release_arrived(&mut self, cost: usize, at_once: bool) -> Option<u64> {
+        let refund = self.release(cost, at_once)?;
+        self.held -= refund;
+        Some(refund)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    #[test]
+    fn a_sender_is_bounded_and_never_stuck_once_all_is_released() {
+        let mut random = fastrand::Rng::with_seed(5);
+        let (mut sender, mut receiver) = (CreditCounter::<1000>::default(), CreditCounter::<1000>::default());
+        let (mut unused, mut refusals) = (VecDeque::new(), 0);
+        for _ in 0..20_000 {
+            let cost = random.usize(1..=750);
+            if random.bool() {
+                let refund = unused.pop_front().and_then(|cost| receiver.release_arrived(cost, false));
+                sender.refund(refund.unwrap_or(0));
+            } else if sender.covers(cost) {
+                sender.spend(cost);
+                assert!(receiver.arrive(cost));
+                unused.push_back(cost);
+            } else {
+                assert!(!unused.is_empty());
+                refusals += 1;
+            }
+            assert!(unused.iter().sum::<usize>() <= 1000);
+        }
+        assert!(refusals > 1000);
+        assert!(!receiver.arrive(1001));
+    }
+}

@@ -1,0 +1,84 @@
+//! Frames that wait for a network lane, as a byte stream. Credits bound it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use conga_core::selection::Protocol;
+use conga_core::wire::{HEADER_BYTES, Header};
+
+use crate::Body;
+use crate::memory::Memories;
+
+/// Small frames are gathered up to this, so that no chunk has to be moved as it grows.
+const TAIL_BYTES: usize = 32 << 10;
+
+pub(super) struct Batch {
+    memory: Arc<Memories>,
+    chunks: VecDeque<Bytes>,
+    /// Follows `chunks`.
+    tail: Vec<u8>,
+}
+
+impl Batch {
+    pub fn new(memory: Arc<Memories>) -> Self {
+        Self { memory, chunks: VecDeque::new(), tail: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.chunks.is_empty() && self.tail.is_empty()
+    }
+
+    /// Adds a frame, but for its first `sent` bytes.
+    pub fn push(&mut self, header: &Header, body: Body<'_>, protocol: Protocol, sent: usize) {
+        let unsent_bytes = (header.len as usize + HEADER_BYTES).saturating_sub(sent);
+        if let (Body::Borrowed(bytes), 0, ..TAIL_BYTES) = (&body, sent, self.tail.len() + unsent_bytes) {
+            self.tail.reserve(unsent_bytes);
+            self.tail.extend_from_slice(&header.to_bytes());
+            return self.tail.extend_from_slice(bytes);
+        } else if unsent_bytes == 0 {
+            return;
+        }
+        self.tail.extend_from_slice(&header.to_bytes()[sent.min(HEADER_BYTES)..]);
+        let mut skip = sent.saturating_sub(HEADER_BYTES);
+        let mut unsent = |len: usize| {
+            let start = skip.min(len);
+            skip -= start;
+            start..len
+        };
+        match body {
+            Body::Rope(parts) if protocol != Protocol::Inline => {
+                parts.iter().for_each(|part| self.push_owned(part.slice(unsent(part.len()))));
+            }
+            Body::Owned(bytes) if protocol != Protocol::Inline => self.push_owned(bytes.slice(unsent(bytes.len()))),
+            copied => {
+                self.tail.reserve(unsent_bytes);
+                copied.parts().iter().for_each(|part| self.tail.extend_from_slice(&part[unsent(part.len())]));
+            }
+        }
+        if self.tail.len() >= TAIL_BYTES {
+            self.seal();
+        }
+    }
+
+    fn push_owned(&mut self, part: Bytes) {
+        if part.len() <= 4 * HEADER_BYTES {
+            self.tail.extend_from_slice(&part);
+        } else {
+            self.seal();
+            self.chunks.push_back(part);
+        }
+    }
+
+    fn seal(&mut self) {
+        if !self.tail.is_empty() {
+            self.chunks.push_back(self.memory.staged(std::mem::take(&mut self.tail)));
+        }
+    }
+
+    /// Everything, for the lane to take from the front.
+    pub fn chunks(&mut self) -> &mut VecDeque<Bytes> {
+        self.seal();
+        &mut self.chunks
+    }
+}

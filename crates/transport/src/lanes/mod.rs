@@ -1,0 +1,113 @@
+//! The ways between two ranks. A new one is a folder here, and a line in [`listen`].
+//!
+//! Endpoints listen and dial on the helper thread. Once a lane is open, any thread writes to it and the worker reads it.
+
+mod batch;
+pub mod local;
+pub mod quic;
+pub mod shm;
+mod tcp;
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::rc::Rc;
+use std::sync::Arc;
+
+use conga_core::selection::Lane;
+use conga_core::{Departure, NodeId};
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+
+use crate::lane::{Opened, Report};
+use crate::net::Listeners;
+use crate::{Inlet, Transport};
+
+/// A lane that both sides have agreed to use. Calling it starts to read.
+pub type Connection = Box<dyn FnOnce(Inlet, Report) -> io::Result<Opened>>;
+/// `None` if the call was declined.
+pub type Connecting = LocalBoxFuture<'static, io::Result<Option<Connection>>>;
+
+pub struct Dial {
+    pub to: NodeId,
+    pub lane: Lane,
+    /// See [`conga_core::dialling`].
+    pub epoch: u32,
+    pub is_cautious: bool,
+    /// Where the peer can be reached over a network.
+    pub address: LocalBoxFuture<'static, IpAddr>,
+}
+
+impl Dial {
+    async fn address(&mut self, port: Option<u16>, protocol: &str) -> io::Result<SocketAddr> {
+        let port = port.ok_or_else(|| io::Error::other(format!("it does not listen on {protocol}")))?;
+        Ok(SocketAddr::new((&mut self.address).await, port))
+    }
+}
+
+/// A rank's own end of a lane.
+pub trait Endpoint {
+    fn dial(&self, dial: Dial) -> Connecting;
+
+    /// Gives goodbyes that have yet to leave a moment to do so.
+    fn close(&self, _: &Departure) -> LocalBoxFuture<'static, ()> {
+        std::future::ready(()).boxed_local()
+    }
+}
+
+/// A peer that has proved the key, and waits to hear whether its call is taken.
+pub struct Call {
+    pub from: NodeId,
+    pub lane: Lane,
+    pub epoch: u32,
+    pub answer: Box<dyn FnOnce(bool) -> Connecting + Send>,
+}
+
+impl Call {
+    pub fn new(
+        from: NodeId,
+        lane: Lane,
+        epoch: u32,
+        answer: impl AsyncFnOnce(bool) -> io::Result<Option<Connection>> + Send + 'static,
+    ) -> Self {
+        Self { from, lane, epoch, answer: Box::new(|is_taken| answer(is_taken).boxed_local()) }
+    }
+}
+
+/// Where endpoints announce their calls.
+#[derive(Clone)]
+pub struct Calls {
+    pub transport: Arc<Transport>,
+    pub take: Rc<dyn Fn(Call)>,
+}
+
+impl Calls {
+    pub async fn announce(&self, call: io::Result<Call>) {
+        match call {
+            Ok(call) if call.from != self.transport.id() => {
+                self.transport.peers.until_known(call.from).await;
+                (self.take)(call);
+            }
+            Ok(call) => tracing::warn!("a caller claims to be rank {}", call.from.0),
+            Err(error) => tracing::debug!(%error, "turned a caller away"),
+        }
+    }
+}
+
+pub type Endpoints = Vec<(Lane, Rc<dyn Endpoint>)>;
+
+/// Call it on the helper thread.
+pub fn listen(Listeners { quic, tcp, unix }: Listeners, calls: &Calls) -> io::Result<Endpoints> {
+    let (transport, mut endpoints) = (&calls.transport, Endpoints::new());
+    if let Some((_, listener)) = unix {
+        endpoints.push((Lane::Shm, Rc::new(shm::ShmEndpoint::listen(transport, listener.try_into()?, calls.clone()))));
+    }
+    if let Some(socket) = quic {
+        endpoints.push((Lane::Quic, Rc::new(quic::QuicEndpoint::listen(transport, socket, calls.clone())?)));
+    }
+    if let Some(listener) = tcp {
+        let endpoint: Rc<dyn Endpoint> =
+            Rc::new(tcp::TcpEndpoint::listen(transport, listener.try_into()?, calls.clone()));
+        endpoints.extend([(Lane::Tls, endpoint.clone()), (Lane::Tcp, endpoint)]);
+    }
+    Ok(endpoints)
+}

@@ -1,0 +1,204 @@
+//! QUIC. Each priority has a stream in each direction, and small frames are written in batches.
+
+pub mod endpoint;
+mod socket;
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::io;
+use std::net::UdpSocket;
+use std::sync::Arc;
+use std::task::{Poll, Waker};
+
+use bytes::Bytes;
+use conga_core::limits::SLICE_BYTES;
+use conga_core::selection::{Lane, Protocol};
+use conga_core::wire::{Decoder, Header, Priority};
+use conga_core::{Departure, NodeId, Result};
+use endpoint::Purpose;
+use futures::FutureExt;
+use futures::future::LocalBoxFuture;
+use parking_lot::Mutex;
+use quinn::{Connection, ConnectionError, Incoming, RecvStream};
+use socket::OnWorker;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::batch::Batch;
+use super::{Call, Calls, Connecting, Dial, Endpoint};
+use crate::lane::{Ending, Opened, Report, Writer, Wrote};
+use crate::net::accept_each;
+use crate::net::strangers::{Stranger, persist};
+use crate::{Body, Inlet, Transport, Worker};
+
+pub(super) struct QuicEndpoint(Arc<Transport>, quinn::Endpoint);
+
+impl QuicEndpoint {
+    pub fn listen(transport: &Arc<Transport>, socket: UdpSocket, calls: Calls) -> io::Result<Self> {
+        let runtime = OnWorker { worker: transport.worker.clone(), timers: tokio::runtime::Handle::current() };
+        let endpoint = endpoint::open_on(Arc::new(runtime), socket, &transport.settings.key, &Purpose::Data)?;
+        let listener = endpoint.clone();
+        let accept = async move || match listener.accept().await {
+            Some(incoming) => Ok(incoming),
+            None => std::future::pending().await,
+        };
+        let greet = async move |incoming, stranger: Stranger| {
+            calls.announce(stranger.limit(greet(incoming, calls.transport.worker.clone())).await).await;
+        };
+        tokio::task::spawn_local(accept_each(transport.id(), accept, greet));
+        Ok(Self(transport.clone(), endpoint))
+    }
+}
+
+async fn greet(incoming: Incoming, worker: Arc<Worker>) -> io::Result<Call> {
+    let connection = incoming.await?;
+    let (mut send, mut receive) = connection.accept_bi().await?;
+    let (from, epoch) = (NodeId(receive.read_u32().await?), receive.read_u32().await?);
+    Ok(Call::new(from, Lane::Quic, epoch, async move |is_taken: bool| {
+        send.write_u8(is_taken.into()).await?;
+        if !is_taken {
+            // Dropping the connection now could discard the answer.
+            connection.closed().await;
+        }
+        Ok(is_taken.then(|| ready(connection, worker)))
+    }))
+}
+
+impl Endpoint for QuicEndpoint {
+    fn dial(&self, mut dial: Dial) -> Connecting {
+        let (transport, endpoint) = (self.0.clone(), self.1.clone());
+        let dialling = async move {
+            let address = dial.address(transport.member(dial.to).data.quic_port, "UDP").await?;
+            let call = || async {
+                let connection = endpoint::connect(&endpoint, address).await?;
+                let (mut send, mut receive) = connection.open_bi().await?;
+                send.write_all(&[transport.id().0.to_be_bytes(), dial.epoch.to_be_bytes()].concat()).await?;
+                io::Result::Ok((receive.read_u8().await? != 0).then(|| ready(connection, transport.worker.clone())))
+            };
+            persist(|| async {
+                match call().await {
+                    Err(error) if endpoint::was_dropped(&error) => Ok(Err(error)),
+                    // Only this kind tells the caller that another attempt may fare better.
+                    Err(error) if endpoint::connection_error(&error) == Some(&ConnectionError::TimedOut) => Err(
+                        io::Error::new(io::ErrorKind::TimedOut, format!("UDP port {} does not answer", address.port())),
+                    ),
+                    called => called.map(Ok),
+                }
+            })
+            .await
+        };
+        dialling.boxed_local()
+    }
+
+    fn close(&self, how: &Departure) -> LocalBoxFuture<'static, ()> {
+        let (endpoint, how) = (self.1.clone(), how.clone());
+        async move { endpoint::close(&endpoint, &how).await }.boxed_local()
+    }
+}
+
+fn ready(connection: Connection, worker: Arc<Worker>) -> super::Connection {
+    Box::new(move |inlet: Inlet, report: Report| {
+        let streams = Priority::ALL.map(|priority| {
+            let batch = Batch::new(inlet.link.memory.clone());
+            let outgoing = Arc::new(Mutex::new(Outgoing { batch, waker: None, closed: false }));
+            worker.spawn(write_stream(connection.clone(), priority, outgoing.clone()).map(drop));
+            outgoing
+        });
+        worker.spawn(read_streams(connection.clone(), inlet, report, worker.clone()));
+        let writer = Box::new(QuicWriter { connection, streams });
+        Ok(Opened { abilities: Lane::Quic.abilities(), writer, reader: None, neighbour: None })
+    })
+}
+
+struct Outgoing {
+    batch: Batch,
+    waker: Option<Waker>,
+    closed: bool,
+}
+
+/// Never full: credits bound what is given to it.
+struct QuicWriter {
+    connection: Connection,
+    streams: [Arc<Mutex<Outgoing>>; 3],
+}
+
+impl Writer for QuicWriter {
+    fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
+        let mut outgoing = self.streams[header.priority as usize].lock();
+        outgoing.batch.push(header, body.take(), protocol, 0);
+        outgoing.waker.take().into_iter().for_each(Waker::wake);
+        Wrote::All
+    }
+
+    fn say_goodbye(&mut self, how: &Departure) {
+        let (code, reason) = endpoint::goodbye(how);
+        self.connection.close(code, reason);
+    }
+}
+
+impl Drop for QuicWriter {
+    fn drop(&mut self) {
+        self.connection.close(endpoint::DROPPED.into(), b"");
+        for mut outgoing in self.streams.iter().map(|outgoing| outgoing.lock()) {
+            outgoing.closed = true;
+            outgoing.waker.take().into_iter().for_each(Waker::wake);
+        }
+    }
+}
+
+/// Ends quietly when the connection does, which its reader reports.
+async fn write_stream(connection: Connection, class: Priority, outgoing: Arc<Mutex<Outgoing>>) -> Option<()> {
+    let mut stream = connection.open_uni().await.ok()?;
+    let (mut chunks, mut current) = (VecDeque::new(), None);
+    loop {
+        poll_fn(|context| {
+            let mut outgoing = outgoing.lock();
+            if outgoing.batch.is_empty() && !outgoing.closed {
+                outgoing.waker = Some(context.waker().clone());
+                return Poll::Pending;
+            }
+            std::mem::swap(outgoing.batch.chunks(), &mut chunks);
+            Poll::Ready((!outgoing.closed).then_some(()))
+        })
+        .await?;
+        // quinn's priorities are strict, so a class that floods takes turns with Bulk rather than starve it.
+        let priority = if chunks.iter().map(Bytes::len).sum::<usize>() > SLICE_BYTES { Priority::Bulk } else { class };
+        if current.replace(priority) != Some(priority) {
+            stream.set_priority(-(priority as i32)).ok()?;
+        }
+        stream.write_all_chunks(chunks.make_contiguous()).await.ok()?;
+        chunks.clear();
+    }
+}
+
+async fn read_streams(connection: Connection, inlet: Inlet, report: Report, worker: Arc<Worker>) {
+    let error = loop {
+        let stream = match connection.accept_uni().await {
+            Ok(stream) => stream,
+            Err(error) => break error,
+        };
+        let (own, inlet, report) = (worker.clone(), inlet.clone(), report.clone());
+        worker.spawn(async move {
+            if let Err(error) = read_stream(&own, &inlet, stream).await {
+                report(Ending::Malformed(error));
+            }
+        });
+    };
+    report(endpoint::goodbye_of(&error).map_or_else(|| Ending::Failed(error.to_string()), Ending::Goodbye));
+}
+
+/// Fails only if the peer breaks the protocol.
+async fn read_stream(worker: &Worker, inlet: &Inlet, mut stream: RecvStream) -> Result<()> {
+    let mut decoder = Decoder::new(inlet.limits);
+    let (mut chunks, mut taken) = ([const { Bytes::new() }; 16], 0);
+    while let Ok(Some(count)) = stream.read_chunks(&mut chunks).await {
+        for chunk in chunks[..count].iter_mut().map(std::mem::take) {
+            inlet.feed(&mut decoder, &chunk)?;
+            taken += chunk.len();
+        }
+        if taken >= SLICE_BYTES {
+            taken = 0;
+            worker.next_pass().await;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,112 @@
+//! Runs quinn on the worker, so that whichever thread drives that also drives QUIC.
+
+use std::fmt;
+use std::io::{self, ErrorKind, IoSliceMut};
+use std::net::{SocketAddr, UdpSocket};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
+use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
+use tokio::runtime::Handle;
+
+use crate::Worker;
+use crate::worker::Watched;
+
+pub(super) struct OnWorker {
+    pub worker: Arc<Worker>,
+    /// The helper's runtime.
+    pub timers: Handle,
+}
+
+impl fmt::Debug for OnWorker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("OnWorker")
+    }
+}
+
+impl Runtime for OnWorker {
+    fn new_timer(&self, at: Instant) -> Pin<Box<dyn AsyncTimer>> {
+        let _entered = self.timers.enter();
+        TokioRuntime.new_timer(at)
+    }
+
+    fn spawn(&self, task: Pin<Box<dyn Future<Output = ()> + Send>>) {
+        self.worker.spawn(task);
+    }
+
+    fn wrap_udp_socket(&self, udp: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
+        let state = UdpSocketState::new((&udp).into())?;
+        Ok(Arc::new(Socket { udp: self.worker.sockets().watch(udp)?, state, is_full: false.into() }))
+    }
+}
+
+#[derive(Debug)]
+struct Socket {
+    udp: Watched<UdpSocket>,
+    state: UdpSocketState,
+    /// The last send found no room.
+    is_full: AtomicBool,
+}
+
+impl AsyncUdpSocket for Socket {
+    fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
+        Box::pin(Writable(self))
+    }
+
+    fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
+        let sent = self.state.send((&self.udp.socket).into(), transmit);
+        self.is_full.store(sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock), Relaxed);
+        self.udp.expect();
+        sent
+    }
+
+    fn poll_recv(
+        &self,
+        context: &mut Context<'_>,
+        buffers: &mut [IoSliceMut<'_>],
+        meta: &mut [RecvMeta],
+    ) -> Poll<io::Result<usize>> {
+        let room = buffers.len().min(meta.len());
+        loop {
+            // As in quinn's own socket, errors are ignored: they tell of some earlier datagram.
+            match self.udp.poll_read(context.waker(), room, |udp| self.state.recv(udp.into(), buffers, meta)) {
+                Poll::Ready(Err(_)) => {}
+                polled => return polled,
+            }
+        }
+    }
+
+    fn local_addr(&self) -> io::Result<SocketAddr> {
+        self.udp.socket.local_addr()
+    }
+
+    fn max_transmit_segments(&self) -> usize {
+        self.state.max_gso_segments()
+    }
+
+    fn max_receive_segments(&self) -> usize {
+        self.state.gro_segments()
+    }
+
+    fn may_fragment(&self) -> bool {
+        self.state.may_fragment()
+    }
+}
+
+#[derive(Debug)]
+struct Writable(Arc<Socket>);
+
+impl UdpPoller for Writable {
+    /// Being ready only lets a connection try again.
+    fn poll_writable(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.0.is_full.load(Relaxed) && self.0.is_full.swap(false, Relaxed) {
+            self.0.udp.await_room(context.waker());
+            return Poll::Pending;
+        }
+        Poll::Ready(Ok(()))
+    }
+}

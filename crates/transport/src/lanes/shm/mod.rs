@@ -1,0 +1,253 @@
+//! Shared memory. A small body rides in the ring; a large one lies in a block whose offset does.
+
+mod handshake;
+
+use std::sync::Arc;
+
+use conga_core::limits::SLICE_BYTES;
+use conga_core::memory::{DomainKind, MemoryFailure, MemoryKind};
+use conga_core::selection::{Abilities, Lane, Protocol};
+use conga_core::wire::{HEADER_BYTES, Header, Priority};
+use conga_core::{Error, NodeId, Result};
+use conga_shm::{Consumer, Doorbell, PeerArena, Producer, RINGS};
+pub(super) use handshake::ShmEndpoint;
+pub use handshake::establish;
+use rustix::net::{SendFlags, Shutdown};
+use tokio::net::UnixStream;
+
+use crate::lane::{Reader, Writer, Wrote};
+use crate::memory::{Memories, Pooled};
+use crate::{Body, Inlet};
+
+const LANE: Abilities = Lane::Shm.abilities();
+const _: () = assert!(HEADER_BYTES + LANE.most_inline <= conga_shm::MAX_RECORD);
+
+/// What a record holds in place of a body that is in a block, or that no block could be had for. Such a body
+/// is longer than either.
+type Offset = [u8; 8];
+type Failure = [u8; 32];
+
+const POLLED_BODY: usize = conga_shm::POLLED_BYTES - HEADER_BYTES;
+
+/// Frames taken from one ring before the others get a turn.
+const BURST: usize = 32;
+
+/// The bytes that the link's socket carries.
+const WAKE_UP: u8 = 0;
+const LANE_END: u8 = 1;
+
+/// Tells the peer that its memory is released, by the end of the socket's stream. So does this process's death.
+struct Release(Arc<UnixStream>);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&*self.0, Shutdown::Write);
+    }
+}
+
+/// Wakes the peer if it sleeps.
+#[derive(Clone)]
+struct Knocker {
+    bell: Doorbell,
+    socket: Arc<UnixStream>,
+}
+
+impl Knocker {
+    #[inline]
+    fn knock(&self) {
+        if self.bell.claim() {
+            self.say(WAKE_UP);
+        }
+    }
+
+    /// A byte goes only when the peer has gone to sleep, so the socket never fills.
+    fn say(&self, byte: u8) {
+        let _ = rustix::net::send(&*self.socket, &[byte], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+}
+
+struct ShmWriter {
+    rings: [Producer; RINGS],
+    /// The block that a streamed body is being copied to, and how much of it is there.
+    streaming: [Option<(Pooled, usize)>; RINGS],
+    memory: Arc<Memories>,
+    holder: NodeId,
+    peer: Knocker,
+}
+
+impl ShmWriter {
+    fn new(rings: [Producer; RINGS], memory: Arc<Memories>, holder: NodeId, peer: Knocker) -> Self {
+        Self { rings, streaming: Default::default(), memory, holder, peer }
+    }
+
+    /// Moves the body to a block. Returns `false` if there is more of it to copy.
+    fn stage(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> bool {
+        let (streaming, len) = (&mut self.streaming[header.priority as usize], header.len as usize);
+        let begun = streaming.take().map_or_else(|| Ok((self.memory.block(&self.memory.staging, len)?, 0)), Ok);
+        let (mut block, copied) = match begun {
+            Ok(begun) => begun,
+            Err(failure) => {
+                *body = Body::Lost(Box::new(failure));
+                return true;
+            }
+        };
+        let sliced = protocol == Protocol::Streamed && !body.is_borrowed();
+        let end = if sliced { len.min(copied + SLICE_BYTES) } else { len };
+        body.copy_into(copied, &mut block[copied..end]);
+        if end == len {
+            *body = Body::Block(block);
+        } else {
+            *streaming = Some((block, end));
+        }
+        end == len
+    }
+
+    #[inline(always)]
+    fn push(&mut self, header: &Header, len: usize, fill: impl FnOnce(&mut [u8])) -> Wrote {
+        let written = self.rings[header.priority as usize].push(HEADER_BYTES + len, |record| {
+            let (head, rest) = record.split_at_mut(HEADER_BYTES);
+            fill(rest);
+            head.copy_from_slice(&header.to_bytes());
+        });
+        if !written {
+            return Wrote::Nothing;
+        }
+        self.peer.knock();
+        // Only now, when the record is out and this rank would otherwise wait for the answer.
+        self.rings[header.priority as usize].prepare(HEADER_BYTES + len);
+        Wrote::All
+    }
+
+    #[inline(never)]
+    fn write_any(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol, inline: bool) -> Wrote {
+        if !inline && !matches!(body, Body::Block(_) | Body::Lost(_)) && !self.stage(header, body, protocol) {
+            return Wrote::Part;
+        }
+        let (len, holder) = (header.len as usize, self.holder.0);
+        let in_record = match body {
+            Body::Block(_) if len >= LANE.least_eager => size_of::<Offset>(),
+            Body::Lost(_) => size_of::<Failure>(),
+            _ => len,
+        };
+        self.push(header, in_record, |rest| match body.take() {
+            Body::Block(block) if in_record != len => rest.copy_from_slice(&block.memory.give(holder).to_ne_bytes()),
+            Body::Lost(failure) => rest.copy_from_slice(bytemuck::bytes_of(&failure.to_words())),
+            inline => inline.copy_into(0, rest),
+        })
+    }
+}
+
+impl Drop for ShmWriter {
+    fn drop(&mut self) {
+        self.peer.say(LANE_END);
+    }
+}
+
+impl Writer for ShmWriter {
+    fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
+        let len = header.len as usize;
+        let inline = len < LANE.least_eager || (protocol == Protocol::Inline && len <= LANE.most_inline);
+        let (&mut Body::Borrowed(bytes), true) = (&mut *body, inline) else {
+            return self.write_any(header, body, protocol, inline);
+        };
+        self.push(header, len, |rest| match bytes.split_first_chunk::<POLLED_BODY>() {
+            Some((polled, others)) => {
+                rest[POLLED_BODY..].copy_from_slice(others);
+                rest[..POLLED_BODY].copy_from_slice(polled);
+            }
+            None => rest.copy_from_slice(bytes),
+        })
+    }
+}
+
+struct ShmReader {
+    rings: [Consumer; RINGS],
+    arena: Arc<PeerArena>,
+    me: NodeId,
+    bell: Doorbell,
+    peer: Knocker,
+    inlet: Inlet,
+}
+
+/// A block that this rank has no room to map fails only its own frame.
+#[cold]
+fn unmapped(arena: &PeerArena, me: NodeId, offset: u64, len: usize, error: std::io::Error) -> Result<Body<'static>> {
+    if error.raw_os_error().is_none() {
+        return Err(Error::malformed(error));
+    }
+    arena.discard(offset);
+    let mut failure = MemoryFailure::physical(MemoryKind::Shared, len, None);
+    (failure.domain.kind, failure.domain.rank) = (DomainKind::Staging, me.index());
+    Ok(Body::Lost(Box::new(failure)))
+}
+
+impl Reader for ShmReader {
+    fn is_ready(&self) -> bool {
+        self.rings.iter().any(Consumer::is_ready)
+    }
+
+    fn arm(&self) {
+        self.bell.arm();
+    }
+
+    fn disarm(&self) {
+        self.bell.disarm();
+    }
+
+    fn prefetch(&self) {
+        /// What a peer that streams has written during a rest.
+        const LINES: u64 = 8;
+        self.rings.iter().filter(|ring| ring.is_ready()).for_each(|ring| ring.look_ahead(LINES));
+    }
+
+    fn peek(&self, priority: Priority) -> Option<&[u8]> {
+        self.rings[priority as usize].front()
+    }
+
+    fn skip(&mut self, priority: Priority) {
+        let ring = &mut self.rings[priority as usize];
+        if ring.pop(|_| ()).is_ok() && ring.hand_back() {
+            self.peer.knock();
+        }
+    }
+
+    fn read(&mut self, spared: Option<Priority>) -> Result<usize> {
+        let mut open = |record: &[u8]| {
+            let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
+            let header = Header::parse(head, &self.inlet.limits).map_err(|error| *error)?;
+            let len = header.len as usize;
+            let body = if len == rest.len() {
+                Body::Borrowed(rest)
+            } else if let Ok(offset) = Offset::try_from(rest) {
+                let offset = u64::from_ne_bytes(offset);
+                // SAFETY: the neighbour has proved the key, and names a block in its ring only to give it away.
+                match unsafe { self.arena.adopt(offset, len) } {
+                    Ok(block) => Body::Adopted(block),
+                    Err(error) => unmapped(&self.arena, self.me, offset, len, error)?,
+                }
+            } else if let Ok(failure) = Failure::try_from(rest) {
+                Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure))))
+            } else {
+                return Err(Error::malformed("a frame's length is not its record's"));
+            };
+            self.inlet.deliver(&header, body)
+        };
+        let mut frames = 0;
+        let rings = Priority::ALL.into_iter().zip(&mut self.rings);
+        for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
+            let mut left = BURST;
+            while left > 0
+                && let Some(result) =
+                    ring.pop(&mut open).map_err(|_| Error::malformed("a record runs past its ring"))?
+            {
+                result?;
+                left -= 1;
+            }
+            frames += BURST - left;
+            if ring.hand_back() {
+                self.peer.knock();
+            }
+        }
+        Ok(frames)
+    }
+}

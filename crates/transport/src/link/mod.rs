@@ -1,0 +1,305 @@
+//! The way to one peer. It delivers frames once and in order within a priority, whatever becomes of its lanes.
+//!
+//! A link is *unopened* until its first lane is attached, then *open*, and at last *closed*. Frames wait in its queues
+//! while no lane takes them. Each is numbered, and one that crosses a network is kept until the peer acknowledges it. When
+//! such a lane is detached, all that is kept is sent again, and the receiver drops what it has had.
+//!
+//! The queues' lock is taken after the protocols' locks and before a lane's own. Only the worker's holder receives.
+
+mod inlet;
+mod meter;
+mod order;
+mod queues;
+mod unacknowledged;
+
+use std::fmt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, OnceLock};
+
+use conga_core::memory::MemoryKind;
+use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, Table};
+use conga_core::wire::{Control, Header, Kind, Priority, encode};
+use conga_core::{Departure, Error, NodeId};
+pub use inlet::{Inlet, Receiver};
+use meter::Meter;
+pub use meter::{FrameTracer, Traffic, clock};
+use order::Order;
+use parking_lot::RwLock;
+use queues::Queues;
+pub use queues::Via;
+use tokio::sync::mpsc::UnboundedSender;
+use unacknowledged::Receipts;
+
+use crate::lane::Writer;
+use crate::loan::{Access, Borrowing, Neighbour, Unread};
+use crate::memory::Memories;
+use crate::signal::{Signal, stir};
+use crate::{Body, BriefLock};
+
+/// What all of a rank's links have in common.
+#[derive(Clone)]
+pub(crate) struct Common {
+    pub me: NodeId,
+    pub memory: Arc<Memories>,
+    pub signal: Arc<Signal>,
+    pub tracer: Option<Arc<dyn FrameTracer>>,
+    /// Hears of each link that is first wanted.
+    pub wanted: UnboundedSender<NodeId>,
+}
+
+pub struct Link {
+    pub id: NodeId,
+    pub memory: Arc<Memories>,
+    /// The reason given in the peer's goodbye.
+    pub farewell: OnceLock<Departure>,
+    /// Set once the peer is gone. Nothing more arrives then.
+    pub lost: OnceLock<Departure>,
+    common: Common,
+    queues: BriefLock<Queues>,
+    has_backlog: AtomicBool,
+    /// A hint to the worker, which clears it.
+    was_sent_to: AtomicBool,
+    is_wanted: AtomicBool,
+    /// Set once it is open, to whether the two ranks share memory.
+    is_near: OnceLock<bool>,
+    /// For the lanes that are open, or were last.
+    table: RwLock<Option<Arc<Table>>>,
+    most_inline: AtomicUsize,
+    order: Order,
+    receipts: Receipts,
+    meter: Meter,
+    access: Access,
+}
+
+impl Link {
+    pub(crate) fn new(id: NodeId, common: Common) -> Self {
+        let (farewell, lost, queues, has_backlog, was_sent_to, is_wanted) = Default::default();
+        let (is_near, table, order, receipts, access) = Default::default();
+        Self {
+            id,
+            memory: common.memory.clone(),
+            farewell,
+            lost,
+            queues,
+            has_backlog,
+            was_sent_to,
+            is_wanted,
+            is_near,
+            table,
+            most_inline: usize::MAX.into(),
+            order,
+            receipts,
+            meter: Meter::new(id, common.tracer.clone()),
+            access,
+            common,
+        }
+    }
+
+    /// The length beyond which a body is best built in the rank's arena.
+    #[inline]
+    pub fn most_inline(&self) -> usize {
+        self.most_inline.load(Relaxed)
+    }
+
+    /// `None` until it is open.
+    pub fn table(&self) -> Option<Arc<Table>> {
+        self.table.read().clone()
+    }
+
+    #[inline]
+    pub fn route(&self, operation: Operation, memory: MemoryKind, bytes: usize) -> Option<Route> {
+        Some(self.table.read().as_ref()?.route(operation, memory, bytes))
+    }
+
+    #[inline]
+    pub fn shares_memory(&self) -> bool {
+        self.is_near.get() == Some(&true)
+    }
+
+    /// Whether the peer is a neighbour or this rank itself, and so can map its GPU memory.
+    pub fn is_near(&self) -> bool {
+        self.shares_memory() || self.id == self.common.me
+    }
+
+    #[inline]
+    pub fn loss(&self) -> Option<Error> {
+        Some(Error::RankLost { rank: self.id.index(), how: self.lost.get()?.clone() })
+    }
+
+    /// Whether it is open. If not, it starts to open.
+    #[inline]
+    pub fn want_open(&self) -> bool {
+        let is_open = self.is_near.get().is_some();
+        if !is_open && !self.is_wanted.swap(true, Relaxed) {
+            let _ = self.common.wanted.send(self.id);
+        }
+        is_open
+    }
+
+    /// Sends a frame as a message would go. Its sender's credit bounds what waits here.
+    #[inline]
+    pub fn send(&self, header: Header, body: Body<'_>) {
+        self.send_via(header, body, Via::Table);
+    }
+
+    /// Returns whether it went straight to a lane.
+    #[inline(always)]
+    pub fn send_via(&self, header: Header, body: Body<'_>, via: Via) -> bool {
+        self.send_or(header, header, body, via)
+    }
+
+    /// As `send_via`, but a frame that has to wait gets the header `queued`.
+    #[inline(always)]
+    pub fn send_or(&self, header: Header, queued: Header, mut body: Body<'_>, via: Via) -> bool {
+        self.change(|queues| {
+            let is_written = queues.try_write(self, header, &mut body, via);
+            if !is_written {
+                queues.enqueue(self, queued, body, via);
+            }
+            is_written
+        })
+    }
+
+    /// Sends nothing unless a lane takes it at once.
+    #[inline(always)]
+    pub fn try_send(&self, header: Header, bytes: &[u8], via: Via) -> bool {
+        self.change(|queues| queues.try_write(self, header, &mut Body::Borrowed(bytes), via))
+    }
+
+    pub fn control(&self, priority: Priority, message: &Control) {
+        self.send(Header::new(Kind::Control, priority, 0, 0, 0), Body::Borrowed(&encode(message)));
+    }
+
+    /// Changes the queues, and hands whatever is left waiting to the worker.
+    #[inline(always)]
+    fn change<R>(&self, change: impl FnOnce(&mut Queues) -> R) -> R {
+        let mut queues = self.queues.lock();
+        let result = change(&mut queues);
+        let has_backlog = queues.has_backlog();
+        let is_new = has_backlog && !self.has_backlog.load(Relaxed);
+        self.has_backlog.store(has_backlog, Release);
+        drop(queues);
+        if is_new {
+            self.want_open();
+            self.common.signal.post();
+        }
+        self.was_sent_to.store(true, Relaxed);
+        stir();
+        result
+    }
+
+    /// Writes what waited for room. Returns whether there was any room.
+    #[inline]
+    pub(crate) fn pump(&self) -> bool {
+        #[inline(never)]
+        fn pump(link: &Link) -> bool {
+            let mut queues = link.queues.lock();
+            let has_worked = queues.pump(link);
+            link.has_backlog.store(queues.has_backlog(), Relaxed);
+            has_worked
+        }
+        self.has_backlog.load(Acquire) && pump(self)
+    }
+
+    /// Whether anything was sent since it was last asked.
+    #[inline]
+    pub(crate) fn take_sent_hint(&self) -> bool {
+        let was_sent_to = self.was_sent_to.load(Relaxed);
+        if was_sent_to {
+            self.was_sent_to.store(false, Relaxed);
+        }
+        was_sent_to
+    }
+
+    /// Adds a lane. The first one opens the link.
+    pub(crate) fn attach(&self, writer: Box<dyn Writer>, lane: Abilities, neighbour: Option<Neighbour>, costs: &Costs) {
+        self.change(|queues| {
+            if queues.attach(lane, writer) {
+                let is_near = neighbour.map(|neighbour| self.access.open(neighbour)).is_some();
+                self.select(queues, costs);
+                self.is_near.get_or_init(|| is_near);
+            }
+        });
+    }
+
+    /// Closes a lane that has failed. What it may have lost goes over the others, or waits for one.
+    pub(crate) fn detach(&self, lane: Lane, costs: &Costs) {
+        self.change(|queues| {
+            queues.detach(self, lane);
+            self.select(queues, costs);
+        });
+    }
+
+    pub(crate) fn reselect(&self, costs: &Costs) {
+        self.change(|queues| self.select(queues, costs));
+    }
+
+    fn select(&self, queues: &mut Queues, costs: &Costs) {
+        let Some(table) = queues.select(costs) else { return };
+        let mut messages = table.ranges(Operation::Message, MemoryKind::Host).iter();
+        let inline = messages.rfind(|range| range.route.protocol == Protocol::Inline);
+        if let Some(inline) = inline.filter(|_| table.lanes[0].maps_memory) {
+            self.most_inline.store(inline.last, Relaxed);
+        }
+        *self.table.write() = Some(table);
+        queues.pump(self);
+    }
+
+    /// Call it every second or so. It settles what a pause in the traffic has left unacknowledged.
+    pub fn tick(&self) {
+        self.queues.lock().tidy(self);
+    }
+
+    pub fn say_goodbye(&self, how: &Departure) {
+        self.queues.lock().say_goodbye(how);
+    }
+
+    /// Drops the lanes, and all that waits or is sent later.
+    pub fn close(&self) {
+        let closed = std::mem::replace(&mut *self.queues.lock(), Queues::closed());
+        self.has_backlog.store(false, Relaxed);
+        drop(closed);
+        self.order.clear();
+        self.access.close();
+    }
+
+    pub fn traffic(&self) -> impl Iterator<Item = Traffic> {
+        self.meter.read()
+    }
+
+    pub fn borrow(&self, ticket: u64) -> Result<Borrowing, Unread> {
+        if self.id != self.common.me {
+            return self.access.borrow(self.id, ticket);
+        }
+        let own = Borrowing::FromItself { arena: self.memory.arena.clone(), ticket };
+        if own.stands() { Ok(own) } else { Err(Unread::Revoked) }
+    }
+
+    /// `None` unless the link is open, and to a rank that shares memory with this one.
+    pub fn neighbour(&self) -> Option<Neighbour> {
+        self.access.neighbour()
+    }
+
+    /// Whether the peer could still read or write this rank's memory, even if it is lost.
+    pub fn maps_our_memory(&self) -> bool {
+        self.access.is_mapped()
+    }
+
+    /// For memory that the peer may yet write to.
+    pub fn keep_until_released(&self, memory: impl Send + 'static) {
+        self.access.keep_until_released(memory);
+    }
+
+    /// The peer has released this rank's memory. Call it after the link has closed, so that no block is given later.
+    pub fn released(&self) {
+        self.access.released();
+        self.memory.arena.reclaim(self.id.0);
+    }
+}
+
+impl fmt::Debug for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Link").field(&self.id.0).finish()
+    }
+}

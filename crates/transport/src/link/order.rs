@@ -1,0 +1,86 @@
+//! Puts a peer's frames back in order, since those of one priority may take different lanes, or be sent again.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+
+use conga_core::memory::Reservation;
+use conga_core::wire::{Header, Priority};
+use conga_core::{Error, Result};
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use crate::Body;
+use crate::memory::Memories;
+
+/// Credits keep a sender far closer than this.
+const MOST_AHEAD: u32 = 1 << 22;
+
+type Early = (Header, Body<'static>, Option<Reservation>);
+
+/// Sequence numbers wrap.
+#[inline]
+pub(super) fn is_before(one: u32, other: u32) -> bool {
+    (one.wrapping_sub(other) as i32) < 0
+}
+
+/// Only the worker's holder admits frames.
+#[derive(Default)]
+pub(super) struct Order {
+    expected: [AtomicU32; 3],
+    early: Mutex<FxHashMap<(Priority, u32), Box<Early>>>,
+    has_early: AtomicBool,
+}
+
+impl Order {
+    #[inline]
+    pub fn expected(&self, priority: Priority) -> u32 {
+        self.expected[priority as usize].load(Relaxed)
+    }
+
+    /// Counts the next frame. One that was used where it lay came by the link's only lane, so none has waited for it.
+    #[inline]
+    pub fn pass(&self, priority: Priority) {
+        self.expected[priority as usize].store(self.expected(priority).wrapping_add(1), Relaxed);
+    }
+
+    /// Whether this frame is the next. If so, `release` gives any that waited for it; if not, `hold` it.
+    #[inline]
+    pub fn admit(&self, header: &Header) -> bool {
+        let is_next = header.sequence == self.expected(header.priority);
+        if is_next {
+            self.pass(header.priority);
+        }
+        is_next
+    }
+
+    /// One that has arrived before is dropped.
+    #[cold]
+    pub fn hold(&self, header: &Header, body: Body<'_>, memory: &Memories) -> Result<()> {
+        let expected = self.expected(header.priority);
+        if is_before(header.sequence, expected) {
+            return Ok(());
+        } else if header.sequence.wrapping_sub(expected) > MOST_AHEAD {
+            return Err(Error::malformed(format!("frame {} arrived in place of frame {expected}", header.sequence)));
+        }
+        let (body, charge) = body.keep(&memory.queues);
+        self.has_early.store(true, Relaxed);
+        self.early.lock().insert((header.priority, header.sequence), Box::new((*header, body, charge)));
+        Ok(())
+    }
+
+    #[inline]
+    pub fn release(&self, priority: Priority) -> Option<Box<Early>> {
+        if !self.has_early.load(Relaxed) {
+            return None;
+        }
+        let mut early = self.early.lock();
+        let next = early.remove(&(priority, self.expected(priority)))?;
+        self.has_early.store(!early.is_empty(), Relaxed);
+        self.pass(priority);
+        Some(next)
+    }
+
+    pub fn clear(&self) {
+        self.early.lock().clear();
+    }
+}

@@ -1,0 +1,75 @@
+//! The sockets on which a rank is dialled.
+
+use std::io;
+use std::net::{TcpListener, UdpSocket};
+use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::time::{Duration, Instant};
+
+use conga_core::selection::Lane;
+use conga_core::timers::LONG_WAIT;
+use conga_core::wire::ListenAddresses;
+use conga_core::{Error, NodeId, Result};
+use futures::FutureExt;
+
+use super::strangers::Stranger;
+use super::{Scope, Strangers, unix};
+use crate::Settings;
+
+/// They belong to no runtime yet.
+pub struct Listeners {
+    pub quic: Option<UdpSocket>,
+    pub tcp: Option<TcpListener>,
+    pub unix: Option<(u128, UnixListener)>,
+}
+
+impl Listeners {
+    /// For the lanes that are allowed.
+    pub fn open(settings: &Settings, scope: Option<&Scope>) -> Result<Self> {
+        let if_allowed = |lanes: &[Lane]| scope.filter(|_| lanes.iter().any(|lane| settings.lanes.contains(lane)));
+        let quic = if_allowed(&[Lane::Quic]).map(Scope::udp).transpose()?;
+        let tcp = if_allowed(&[Lane::Tls, Lane::Tcp]).map(Scope::tcp).transpose()?;
+        let unix = if_allowed(&[Lane::Shm])
+            .map(|_| unix::listen().and_then(|(name, listener)| Ok((name, listener.into_std()?))));
+        Ok(Self { quic, tcp, unix: unix.transpose().map_err(|error| Error::system("listen on a Unix socket", error))? })
+    }
+
+    pub fn addresses(&self) -> ListenAddresses {
+        ListenAddresses {
+            quic_port: self.quic.as_ref().and_then(|socket| Some(socket.local_addr().ok()?.port())),
+            tcp_port: self.tcp.as_ref().and_then(|listener| Some(listener.local_addr().ok()?.port())),
+            socket: self.unix.as_ref().map(|(name, _)| *name),
+        }
+    }
+}
+
+/// Greets each caller in a task of its own. The greeting must put the proof of the key under the stranger's limit.
+pub(crate) async fn accept_each<S: 'static>(
+    me: NodeId,
+    accept: impl AsyncFn() -> io::Result<S>,
+    greet: impl AsyncFn(S, Stranger) + Clone + 'static,
+) {
+    const PAUSE: Duration = Duration::from_millis(50);
+    let reserve = || UnixDatagram::unbound().ok();
+    let (strangers, mut spare, mut alerted) = (Strangers::of_links(), reserve(), None::<Instant>);
+    loop {
+        match accept().await {
+            Ok(caller) => {
+                let (greet, stranger) = (greet.clone(), strangers.admit().await);
+                tokio::task::spawn_local(async move { greet(caller, stranger).await });
+                spare = spare.or_else(reserve);
+            }
+            Err(error) => {
+                if alerted.is_none_or(|at| at.elapsed() > LONG_WAIT) {
+                    alert!("rank {} cannot accept a link: {error}", me.0);
+                    alerted = Some(Instant::now());
+                }
+                // With no descriptor left, the caller would wait for ever. One that is dropped tries again, and then
+                // takes another lane or fails.
+                drop(spare);
+                drop(accept().now_or_never());
+                spare = reserve();
+                tokio::time::sleep(PAUSE).await;
+            }
+        }
+    }
+}

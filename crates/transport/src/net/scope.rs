@@ -1,0 +1,167 @@
+//! Where a rank listens: on loopback alone if the root's address is there, else on the chosen interface, else on all.
+
+use std::io::{self, ErrorKind};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
+use std::ops::RangeInclusive;
+use std::os::fd::OwnedFd;
+
+use conga_core::{Error, Result};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use crate::Settings;
+use crate::settings::random;
+
+/// Every rank may dial one at once, three times. The kernel caps this at `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+
+pub struct Scope {
+    loopback: Option<IpAddr>,
+    chosen: Option<IpAddr>,
+    ports: Option<RangeInclusive<u16>>,
+    root_port: u16,
+}
+
+/// The addresses at which other hosts might reach this one, IPv4 first, each with its interface's name.
+pub fn interfaces() -> Vec<(String, IpAddr)> {
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    // A link-local address of IPv6 means nothing without the dialler's own interface.
+    let usable = all.filter(|each| !(each.is_loopback() || (each.is_link_local() && each.ip().is_ipv6())));
+    let mut found: Vec<_> = usable.map(|each| (each.name.clone(), each.ip())).collect();
+    found.sort_by_key(|(_, ip)| ip.is_ipv6());
+    found
+}
+
+impl Scope {
+    /// `None` for a world of one that nothing can join. No name is resolved: a host's own often maps to loopback.
+    pub fn of(settings: &Settings) -> Option<Self> {
+        let (host, port) = settings.root.rsplit_once(':')?;
+        let (root_port, is_root) = (port.parse().ok()?, settings.is_root());
+        let loopback = match settings.root.parse::<SocketAddr>().map(|root| root.ip()) {
+            Ok(ip) if ip.is_loopback() && (is_root || ip.is_ipv6()) => Some(ip),
+            Ok(ip) if ip.is_loopback() => Some(Ipv4Addr::LOCALHOST.into()),
+            _ => host.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()),
+        };
+        let loopback = loopback.filter(|_| !settings.is_spread);
+        Some(Self { loopback, chosen: settings.address, ports: settings.ports.clone(), root_port })
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        self.loopback.is_some()
+    }
+
+    /// `None` for every interface.
+    fn only(&self) -> Option<IpAddr> {
+        self.loopback.or(self.chosen)
+    }
+
+    /// What others should dial, and whether nothing else will do.
+    pub fn addresses(&self) -> (Vec<IpAddr>, bool) {
+        match self.only() {
+            Some(only) => (vec![only], true),
+            None => (interfaces().into_iter().map(|(_, ip)| ip).collect(), false),
+        }
+    }
+
+    fn bind(kind: SocketType, only: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
+        let open = |ip: IpAddr| {
+            let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+            let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
+            conga_shm::close_on_fork(&socket);
+            if ip == Ipv6Addr::UNSPECIFIED {
+                sockopt::set_ipv6_v6only(&socket, false)?;
+            }
+            if kind == SocketType::STREAM {
+                // The last job's connections may still be winding down.
+                sockopt::set_socket_reuseaddr(&socket, true)?;
+            }
+            net::bind(&socket, &SocketAddr::new(ip, port))?;
+            if kind == SocketType::STREAM {
+                net::listen(&socket, BACKLOG)?;
+            }
+            Ok(socket)
+        };
+        Ok(match open(only.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
+            Err(rustix::io::Errno::AFNOSUPPORT) if only.is_none() => open(Ipv4Addr::UNSPECIFIED.into()),
+            opened => opened,
+        }?)
+    }
+
+    /// `None` if all of the ports are taken.
+    fn bind_first(
+        kind: SocketType,
+        only: Option<IpAddr>,
+        ports: impl Iterator<Item = u16>,
+    ) -> Option<io::Result<OwnedFd>> {
+        let mut tries = ports.map(|port| Self::bind(kind, only, port));
+        tries.find(|tried| !tried.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse))
+    }
+
+    fn bind_any(&self, kind: SocketType, only: Option<IpAddr>, name: &str) -> Result<OwnedFd> {
+        let failed = |error| Error::system(&format!("listen on {name}"), error);
+        let Some(range) = &self.ports else { return Self::bind(kind, only, 0).map_err(failed) };
+        // Ranks that start together would otherwise all try the same ports.
+        let ports = range.clone().cycle().skip(random() as usize % range.len()).take(range.len());
+        let found = Self::bind_first(kind, only, ports.filter(|port| *port != self.root_port));
+        let full = || {
+            let (first, last) = (range.start(), range.end());
+            Error::setting("CONGA_PORTS", format!("no {name} port is free in {first}-{last}; each rank takes up to 2"))
+        };
+        found.ok_or_else(full)?.map_err(failed)
+    }
+
+    pub fn udp(&self) -> Result<UdpSocket> {
+        self.udp_at(self.only())
+    }
+
+    pub fn udp_at(&self, only: Option<IpAddr>) -> Result<UdpSocket> {
+        self.bind_any(SocketType::DGRAM, only, "UDP").map(Into::into)
+    }
+
+    pub fn tcp(&self) -> Result<TcpListener> {
+        self.bind_any(SocketType::STREAM, self.only(), "TCP").map(Into::into)
+    }
+
+    /// This host's address on the way to `root`, if that way is not over the chosen interface. Many hosts drop a packet
+    /// that arrives on one network from an address on another.
+    pub fn other_source(&self, root: SocketAddr) -> io::Result<Option<IpAddr>> {
+        let Some(chosen) = self.chosen.filter(|_| !self.is_loopback()) else { return Ok(None) };
+        let any: IpAddr = if root.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        // This asks the routing table, and sends nothing.
+        let probe = UdpSocket::bind((any, 0))?;
+        probe.connect(root)?;
+        Ok(Some(probe.local_addr()?.ip()).filter(|source| *source != chosen))
+    }
+
+    /// With a chosen interface, the root's port is open only at the root's address. That is unknown, so it is open on
+    /// all, if the root's name maps to loopback here or to no address of this host.
+    fn root_address(&self, root: &str) -> Option<IpAddr> {
+        let (None, Some(chosen)) = (self.loopback, self.chosen) else { return self.loopback };
+        let own: Vec<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
+        let here = root.split(',').find_map(|name| {
+            let all = name.trim().to_socket_addrs().ok()?.map(|address| address.ip());
+            all.filter(|ip| ip.is_loopback() || own.contains(ip)).min_by_key(|ip| (ip.is_loopback(), *ip != chosen))
+        });
+        here.filter(|ip| !ip.is_loopback())
+    }
+
+    pub fn root_udp(&self, Settings { root, root_ports, .. }: &Settings) -> Result<UdpSocket> {
+        let only = self.root_address(root);
+        let bound = match root_ports.first() {
+            None => Self::bind(SocketType::DGRAM, only, self.root_port),
+            Some(first) => Self::bind_first(SocketType::DGRAM, only, root_ports.iter().copied()).ok_or_else(|| {
+                let count = root_ports.len();
+                Error::setting(
+                    "CONGA_PORTS",
+                    format!("rank 0 tried {first} and others, {count} UDP ports in all: none is free"),
+                )
+            })?,
+        };
+        bound.map(Into::into).map_err(|error| Error::startup(format!("cannot listen on UDP {root}: {error}")))
+    }
+
+    /// On TCP, at the address of a UDP socket.
+    pub fn tcp_beside(address: SocketAddr) -> io::Result<TcpListener> {
+        let only = Some(address.ip()).filter(|ip| !ip.is_unspecified());
+        Self::bind(SocketType::STREAM, only, address.port()).map(Into::into)
+    }
+}

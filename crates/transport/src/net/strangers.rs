@@ -1,0 +1,145 @@
+//! Limits the callers that have yet to prove the key, in number and in time, so that they cannot use up a rank's
+//! descriptors or memory.
+//!
+//! When there is no room for the next, the one that has taken longest is dropped, once it has had a fair chance. That may
+//! be a rank on an overloaded host, so ranks dial again when they are dropped.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{Stream, StreamExt};
+use quinn::{Endpoint, Incoming};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::time::{Instant, sleep};
+
+use super::descriptors;
+
+const MOST: usize = 1024;
+/// A link's caller is kept at least this long.
+const FAIR_CHANCE: Duration = Duration::from_millis(500);
+
+/// Those of one listener.
+#[derive(Clone)]
+pub struct Strangers {
+    room: Arc<Semaphore>,
+    crowded: Arc<Notify>,
+    /// How long a caller is kept at least.
+    least: Duration,
+}
+
+/// The place of one of them.
+pub struct Stranger {
+    _place: OwnedSemaphorePermit,
+    among: Strangers,
+}
+
+impl Stranger {
+    /// Runs `proof`, unless that takes too long.
+    pub async fn limit<T>(self, proof: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let Strangers { crowded, least, .. } = &self.among;
+        let pushed_out = async {
+            sleep(*least).await;
+            crowded.notified().await;
+        };
+        // In steps, of which a pause of this thread takes only one.
+        let too_late = async {
+            for _ in 0..20 {
+                sleep(*least).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            proven = proof => return proven,
+            () = pushed_out => {}
+            () = too_late => {}
+        }
+        Err(io::Error::new(ErrorKind::TimedOut, "it did not prove the job's key in time"))
+    }
+}
+
+impl Strangers {
+    fn new(most: usize, least: Duration) -> Self {
+        Self { room: Arc::new(Semaphore::new(most)), crowded: Arc::default(), least }
+    }
+
+    /// A rank has two listeners whose callers take descriptors, and they may take an eighth of them between them.
+    pub fn of_links() -> Self {
+        Self::new((descriptors::limit() / 16).clamp(1, MOST as u64) as usize, FAIR_CHANCE)
+    }
+
+    /// They take no descriptors, and every rank of a job may call at once.
+    pub fn of_membership() -> Self {
+        Self::new(MOST, Duration::from_secs(3))
+    }
+
+    /// Waits for room.
+    pub async fn admit(&self) -> Stranger {
+        if self.room.available_permits() == 0 {
+            self.crowded.notify_one();
+        }
+        let place = self.room.clone().acquire_owned().await.expect("it is never closed");
+        Stranger { _place: place, among: self.clone() }
+    }
+
+    /// What `greet` makes of each caller, in the order in which they finish.
+    pub fn greet_all<T, F: Future<Output = io::Result<T>>>(
+        self,
+        endpoint: &Endpoint,
+        greet: impl Fn(Incoming) -> F + Copy,
+    ) -> impl Stream<Item = io::Result<T>> {
+        let next = move |strangers: Self| async move {
+            let caller = endpoint.accept().await?;
+            Some((strangers.admit().await.limit(greet(caller)), strangers))
+        };
+        futures::stream::unfold(self, next).buffer_unordered(usize::MAX)
+    }
+}
+
+/// The caller's side: makes attempts until one gets through. The inner error is that of an attempt that the callee may
+/// have dropped, and the outer one is final.
+///
+/// An attempt that fails at once was refused, and that counts after a few. A slow one only says that a rank was busy.
+pub async fn persist<T, F>(attempt: impl Fn() -> F) -> io::Result<T>
+where
+    F: Future<Output = io::Result<io::Result<T>>>,
+{
+    /// A path that drops every handshake looks the same.
+    const PATIENCE: Duration = Duration::from_secs(60);
+    const REFUSALS: usize = 10;
+    const PAUSE: Duration = Duration::from_millis(100);
+    let (first, mut refused) = (Instant::now(), 0);
+    loop {
+        let began = Instant::now();
+        let error = match attempt().await? {
+            Ok(answer) => return Ok(answer),
+            Err(error) => error,
+        };
+        refused += usize::from(began.elapsed() < FAIR_CHANCE);
+        if refused == REFUSALS {
+            let guess = "it may have run out of file descriptors (`ulimit -n`)";
+            return Err(io::Error::other(format!("it drops every call ({error}); {guess}")));
+        } else if first.elapsed() > PATIENCE {
+            return Err(io::Error::new(ErrorKind::TimedOut, format!("no handshake finished in {PATIENCE:?}: {error}")));
+        }
+        tracing::debug!(%error, "dialling again");
+        sleep(PAUSE).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::pending;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_slowest_makes_room_and_nobody_stays_for_ever() {
+        let strangers = Strangers::new(2, Duration::from_millis(20));
+        let idle = async || tokio::spawn(strangers.admit().await.limit(pending::<io::Result<()>>()));
+        let (oldest, other) = (idle().await, idle().await);
+        assert_eq!(strangers.admit().await.limit(async { Ok(7) }).await.unwrap(), 7);
+        assert!(oldest.is_finished());
+        assert_eq!(other.await.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
+    }
+}

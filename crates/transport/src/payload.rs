@@ -1,0 +1,96 @@
+//! A frame's body once it has arrived.
+
+use std::ops::Deref;
+use std::thread::LocalKey;
+
+use bytes::Bytes;
+use conga_core::memory::{MemoryFailure, MemoryKind};
+use conga_core::wire::aligned_copy;
+
+use crate::Body;
+use crate::recycled::{Recycle, Recycled, Spares};
+
+/// A body up to this length has no memory of its own, so none is charged for it.
+pub const TINY_BYTES: usize = 32;
+
+/// Contiguous, and aligned for any archive.
+#[derive(Debug)]
+pub struct Payload(Recycled<Contents>);
+
+#[derive(Debug)]
+enum Contents {
+    /// A few bytes, and their length.
+    Tiny(Aligned, u8),
+    Held(Bytes),
+}
+
+#[derive(Debug)]
+#[repr(align(16))]
+struct Aligned([u8; TINY_BYTES]);
+
+thread_local! {
+    static SPARES: Spares<Contents> = const { Spares::new(Vec::new()) };
+}
+
+impl Recycle for Contents {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
+}
+
+impl Payload {
+    pub fn empty() -> Self {
+        Self::tiny(&[])
+    }
+
+    #[inline(always)]
+    pub fn of(body: Body<'_>) -> Result<(Self, MemoryKind), Box<MemoryFailure>> {
+        match body {
+            Body::Borrowed(bytes) if bytes.len() <= TINY_BYTES => Ok((Self::tiny(bytes), MemoryKind::Host)),
+            body => body.arrive().map(|(bytes, memory)| (Self::holding(bytes), memory)).map_err(Box::new),
+        }
+    }
+
+    #[inline(always)]
+    fn tiny(bytes: &[u8]) -> Self {
+        let mut contents = Recycled::new(|| Contents::Tiny(Aligned([0; TINY_BYTES]), bytes.len() as u8));
+        if let Contents::Tiny(room, _) = &mut *contents {
+            room.0[..bytes.len()].copy_from_slice(bytes);
+        }
+        Self(contents)
+    }
+
+    /// `bytes` must be aligned.
+    #[inline]
+    pub fn holding(bytes: Bytes) -> Self {
+        Self(Recycled::new(|| Contents::Held(bytes)))
+    }
+
+    /// Its memory, unless it is tiny.
+    #[inline]
+    pub fn held(&self) -> Option<&Bytes> {
+        match &*self.0 {
+            Contents::Held(bytes) => Some(bytes),
+            Contents::Tiny(..) => None,
+        }
+    }
+
+    /// A handle to `part`, which shares this memory if it can.
+    pub fn share(&self, part: &[u8]) -> Bytes {
+        let (whole, wanted) = (self.as_ptr_range(), part.as_ptr_range());
+        match self.held() {
+            Some(bytes) if whole.start <= wanted.start && wanted.end <= whole.end => bytes.slice_ref(part),
+            _ => aligned_copy(part),
+        }
+    }
+}
+
+impl Deref for Payload {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &*self.0 {
+            Contents::Tiny(bytes, len) => &bytes.0[..usize::from(*len)],
+            Contents::Held(bytes) => bytes,
+        }
+    }
+}

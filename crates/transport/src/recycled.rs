@@ -1,0 +1,59 @@
+//! Boxes that a thread reuses. What is moved many times on a message's way lies in one, so that one word moves.
+
+use std::cell::RefCell;
+use std::ops::{Deref, DerefMut};
+use std::thread::LocalKey;
+
+/// Of each type: enough for a burst from each of a few peers.
+const MOST_SPARES: usize = 128;
+
+pub type Spares<T> = RefCell<Vec<Box<Option<T>>>>;
+
+pub trait Recycle: Sized + 'static {
+    const SPARES: &'static LocalKey<Spares<Self>>;
+}
+
+/// Both options are `Some` until it is dropped.
+#[derive(Debug)]
+pub struct Recycled<T: Recycle>(Option<Box<Option<T>>>);
+
+impl<T: Recycle> Recycled<T> {
+    /// `make` runs once the box is at hand, so that the value is built in it.
+    #[inline(always)]
+    pub fn new(make: impl FnOnce() -> T) -> Self {
+        let mut spare = T::SPARES.try_with(|spares| spares.borrow_mut().pop()).ok().flatten().unwrap_or_default();
+        spare.get_or_insert_with(make);
+        Self(Some(spare))
+    }
+}
+
+impl<T: Recycle> Deref for Recycled<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        self.0.as_deref().and_then(Option::as_ref).expect("it is not dropped")
+    }
+}
+
+impl<T: Recycle> DerefMut for Recycled<T> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut T {
+        self.0.as_deref_mut().and_then(Option::as_mut).expect("it is not dropped")
+    }
+}
+
+impl<T: Recycle> Drop for Recycled<T> {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(mut spare) = self.0.take() else { return };
+        // Before the spares are borrowed, since the value's drop may drop others.
+        *spare = None;
+        let _ = T::SPARES.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < MOST_SPARES {
+                spares.push(spare);
+            }
+        });
+    }
+}

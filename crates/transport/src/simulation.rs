@@ -1,0 +1,29 @@
+//! What a simulation puts in place of chance, on its own thread.
+
+use std::cell::Cell;
+
+use conga_core::NodeId;
+
+/// What a rank is about to do with a neighbour's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Touch {
+    Read,
+    Write,
+}
+
+#[derive(Clone, Copy)]
+pub struct Hooks {
+    pub random: fn() -> u128,
+    /// It is given the lender.
+    pub before_touching: fn(NodeId, Touch),
+}
+
+thread_local! {
+    pub static HOOKS: Cell<Option<Hooks>> = const { Cell::new(None) };
+}
+
+pub(crate) fn before_touching(lender: NodeId, touch: Touch) {
+    if let Some(hooks) = HOOKS.get() {
+        (hooks.before_touching)(lender, touch);
+    }
+}

@@ -1,0 +1,163 @@
+//! One rank's links, and what they share.
+
+use std::sync::{Arc, OnceLock};
+
+use conga_core::limits::Limits;
+use conga_core::selection::{Costs, Lane};
+use conga_core::wire::Member;
+use conga_core::{Departure, Error, NodeId, Result};
+use parking_lot::Mutex;
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use crate::lane::{Opened, Report};
+use crate::link::Common;
+use crate::memory::Memories;
+use crate::waits::Waits;
+use crate::{FrameTracer, Inlet, Link, PeerTable, Receiver, Settings, Traffic, Worker};
+
+pub struct Transport {
+    pub settings: Settings,
+    pub memory: Arc<Memories>,
+    pub waits: Arc<Waits>,
+    pub worker: Arc<Worker>,
+    pub peers: PeerTable,
+    common: Common,
+    /// With this rank's overrides.
+    costs: Mutex<Costs>,
+    first_loss: OnceLock<NodeId>,
+    shut_down: OnceLock<Error>,
+}
+
+impl Transport {
+    /// Also gives the peers whose links are wanted, each once.
+    pub fn new(
+        settings: Settings,
+        members: Vec<Arc<Member>>,
+        tracer: Option<Arc<dyn FrameTracer>>,
+    ) -> Result<(Arc<Self>, UnboundedReceiver<NodeId>)> {
+        let (me, memory) = (NodeId(settings.rank as u32), Arc::new(Memories::new(&settings)?));
+        let worker = Worker::new(&settings, &members[me.index()]);
+        let worker = worker.map_err(|error| Error::system("watch sockets", error))?;
+        let (wanted, to_open) = unbounded_channel();
+        let transport = Self {
+            common: Common { me, memory: memory.clone(), signal: worker.signal.clone(), tracer, wanted },
+            costs: Mutex::new(Costs::default().overridden(&settings.costs)),
+            settings,
+            memory,
+            waits: Waits::new(me),
+            worker,
+            peers: PeerTable::new(members),
+            first_loss: OnceLock::new(),
+            shut_down: OnceLock::new(),
+        };
+        Ok((Arc::new(transport), to_open))
+    }
+
+    #[inline]
+    pub fn id(&self) -> NodeId {
+        self.common.me
+    }
+
+    /// How many ranks the job has had.
+    pub fn size(&self) -> usize {
+        self.peers.count()
+    }
+
+    pub fn member(&self, id: NodeId) -> &Member {
+        &self.peers[id.index()]
+    }
+
+    pub fn local_rank(&self) -> usize {
+        self.member(self.id()).local_rank as usize
+    }
+
+    pub fn is_on_one_host(&self) -> bool {
+        self.peers.members().all(|member| member.host == 0)
+    }
+
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.settings.limits
+    }
+
+    pub fn costs(&self) -> Costs {
+        self.costs.lock().clone()
+    }
+
+    /// Selects protocols anew for every link.
+    pub fn set_costs(&self, costs: Costs) {
+        let mut current = self.costs.lock();
+        *current = costs;
+        self.peers.links().for_each(|link| link.reselect(&current));
+    }
+
+    /// It opens when it is first used.
+    pub fn link(&self, rank: usize) -> Result<&Arc<Link>> {
+        let slot = self.peers.link(rank).ok_or_else(|| Error::NoSuchRank { rank, size: self.size() })?;
+        let link = slot.get_or_init(|| Arc::new(Link::new(NodeId(rank as u32), self.common.clone())));
+        // Shutdown reaches only the links that existed by then.
+        if self.shut_down.get().is_some() {
+            link.close();
+        }
+        Ok(link)
+    }
+
+    /// Why that rank takes nothing more, if this one knows.
+    pub fn loss_of(&self, rank: usize) -> Option<Error> {
+        self.peers.link(rank)?.get()?.loss()
+    }
+
+    pub fn traffic(&self) -> Vec<Traffic> {
+        self.peers.links().flat_map(|link| link.traffic()).collect()
+    }
+
+    pub fn inlet(&self, link: &Arc<Link>, lane: Lane, receiver: Arc<dyn Receiver>) -> Inlet {
+        Inlet { link: link.clone(), lane, limits: self.settings.limits, receiver }
+    }
+
+    /// Adds a lane to a link.
+    pub fn attach(&self, link: &Arc<Link>, Opened { abilities, writer, reader, neighbour }: Opened, report: Report) {
+        link.attach(writer, abilities, neighbour, &self.costs.lock());
+        if let Some(reader) = reader {
+            self.worker.watch(link.clone(), abilities.lane, reader, report);
+        }
+    }
+
+    /// Closes a lane that crosses a network. The link goes on without it.
+    pub fn detach(&self, link: &Link, lane: Lane) {
+        link.detach(lane, &self.costs.lock());
+    }
+
+    /// Takes in what a departing peer has left in its lanes, and then no more. Returns how it went, which is `how` unless
+    /// it said goodbye.
+    pub fn lose(&self, link: &Link, how: Departure) -> Departure {
+        self.worker.unwatch(link, || {
+            let how = link.farewell.get().cloned().unwrap_or(how);
+            if how != Departure::Left {
+                self.first_loss.get_or_init(|| link.id);
+            }
+            link.lost.get_or_init(|| how).clone()
+        })
+    }
+
+    /// The first other rank that this one saw fail.
+    pub fn first_loss(&self) -> Option<NodeId> {
+        self.first_loss.get().copied()
+    }
+
+    /// As `lose`, but leaves the verdict open.
+    pub fn drain(&self, link: &Link) {
+        self.worker.unwatch(link, || ());
+    }
+
+    pub fn check_running(&self) -> Result<()> {
+        self.shut_down.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// Closes every link, and gives the error for later calls.
+    pub fn shut_down(&self) -> &Error {
+        let error = self.shut_down.get_or_init(|| Error::ShutDown { rank: self.settings.rank });
+        self.peers.links().for_each(|link| link.close());
+        error
+    }
+}

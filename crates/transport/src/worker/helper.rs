@@ -1,0 +1,124 @@
+//! The helper thread's share: it drives the worker when no other thread does.
+
+use std::io;
+use std::os::fd::{OwnedFd, RawFd};
+use std::sync::Arc;
+
+use futures::future::OptionFuture;
+use rustix::time::{
+    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
+};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::{Manner, Worker};
+use crate::spinning::{Spin, Spinner};
+use crate::turns::Turn;
+
+/// Each tick takes a few microseconds from a thread that attends, and a call that is left alone waits for up to two.
+const TICK_NANOSECONDS: i64 = 400_000;
+/// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
+const CROWDED_TICK_NANOSECONDS: i64 = 2_000_000;
+
+/// tokio's own timers count in milliseconds.
+struct Ticks(AsyncFd<OwnedFd>, Timespec);
+
+impl Ticks {
+    fn new(tv_nsec: i64) -> io::Result<Self> {
+        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        // SAFETY: it owns the descriptor.
+        let timer = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?;
+        Ok(Self(timer, Timespec { tv_sec: 0, tv_nsec }))
+    }
+
+    /// It comes early if the last one was not waited for, which is harmless.
+    async fn next(&self) {
+        let once = Itimerspec { it_interval: Timespec::default(), it_value: self.1 };
+        timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once).expect("it is a timer, and the time is valid");
+        if let Ok(mut ready) = self.0.readable().await {
+            ready.clear_ready();
+        }
+    }
+}
+
+impl Worker {
+    /// Call it on the helper thread, and run the result there for as long as the rank lives.
+    pub fn help(self: Arc<Self>) -> io::Result<impl Future<Output = ()>> {
+        let tick = if self.is_crowded { CROWDED_TICK_NANOSECONDS } else { TICK_NANOSECONDS };
+        let ticks = self.polls.then(|| Ticks::new(tick)).transpose()?;
+        let sockets = self.lock().selector.as_ref().map(|selector| selector.descriptor());
+        Ok(async move {
+            loop {
+                if let Some(ticks) = &ticks {
+                    self.watch_attendants(ticks).await;
+                }
+                // Only meanwhile are the sockets in this thread's poll set, where every packet would wake it.
+                // SAFETY: the selector lasts as long as the worker, which this future holds.
+                let watched =
+                    sockets.map(|sockets| Ok(unsafe { AsyncFd::register_with_interest(sockets, Interest::READABLE) }?));
+                while !self.signal.handover.is_attended() {
+                    self.drive_until_idle().await;
+                    self.sleep(&watched).await;
+                }
+            }
+        })
+    }
+
+    async fn watch_attendants(&self, ticks: &Ticks) {
+        while self.signal.handover.is_attended() {
+            tokio::select! {
+                biased;
+                () = self.signal.helper.notified() => {}
+                () = ticks.next() => {
+                    // Replays attend, but look only for their own pieces.
+                    if let Some(mut state) = self.try_lock() {
+                        self.pass(&mut state, Manner::Thorough);
+                    }
+                    self.signal.handover.tick();
+                }
+            }
+        }
+    }
+
+    async fn drive_until_idle(&self) {
+        let (mut spin, mut manner) = (Spin::new(Spinner::Helper, self.is_crowded), Manner::Thorough);
+        let mut has_worked = false;
+        while !self.signal.handover.is_attended() {
+            if self.try_lock().is_some_and(|mut state| {
+                state.rings.disarm();
+                self.pass(&mut state, manner)
+            }) {
+                has_worked = true;
+                spin.restart();
+            } else if !(has_worked && self.polls && spin.again()) {
+                return;
+            }
+            manner = Manner::Plain;
+            if self.polls && Turn::is_overdue() { Turn::Runtime } else { Turn::Tasks }.give().await;
+        }
+    }
+
+    async fn sleep(&self, sockets: &Option<io::Result<AsyncFd<RawFd>>>) {
+        let handover = &self.signal.handover;
+        // If the kernel has no memory to watch the sockets with, they are polled.
+        let may_sleep = !handover.is_attended() && !matches!(sockets, Some(Err(_)));
+        let is_asleep = self.try_lock().filter(|_| may_sleep).is_some_and(|mut state| {
+            state.rings.arm();
+            !self.pass(&mut state, Manner::Thorough) && handover.fall_asleep()
+        });
+        if is_asleep {
+            let news = OptionFuture::from(sockets.iter().flatten().next().map(AsyncFd::readable));
+            tokio::select! {
+                biased;
+                () = self.signal.helper.notified() => {}
+                Some(Ok(mut ready)) = news => ready.clear_ready(),
+            }
+        } else if !handover.is_attended() {
+            if self.polls {
+                std::thread::yield_now();
+            }
+            Turn::Runtime.give().await;
+        }
+        handover.wake_up();
+    }
+}

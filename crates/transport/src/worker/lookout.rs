@@ -1,0 +1,60 @@
+//! Lets a call that knows which frame comes next wait briefly for it, and use it where it lies in its ring.
+
+use std::cell::RefCell;
+
+use conga_core::wire::{HEADER_BYTES, Header};
+
+use super::poller::HAS_REPLAYED;
+use super::{Held, Worker};
+use crate::Link;
+use crate::spinning::{Spin, Spinner};
+
+/// If another thread is driving, it sees nothing and never waits.
+pub struct Lookout<'a> {
+    state: Option<Held<'a>>,
+    /// For all its waits together.
+    spin: RefCell<Spin>,
+}
+
+impl Worker {
+    #[inline(always)]
+    pub fn lookout(&self) -> Lookout<'_> {
+        if self.is_at_home() {
+            HAS_REPLAYED.set(true)
+        } else {
+            self.come_as_guest()
+        }
+        let state = if self.polls { self.attend() } else { None };
+        Lookout { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
+    }
+}
+
+impl Lookout<'_> {
+    /// `None` once it has waited long enough.
+    #[inline]
+    pub fn wait(&self) -> Option<()> {
+        (self.state.is_some() && self.spin.borrow_mut().again()).then_some(())
+    }
+
+    /// The body of the neighbour's next frame at the header's priority, if that comes soon and has this header.
+    #[inline(always)]
+    pub fn watch_for(&self, link: &Link, header: Header) -> Option<&[u8]> {
+        let (reader, wanted) = (&self.state.as_ref()?.rings.of(link)?.reader, link.as_next(header).to_bytes());
+        loop {
+            if let Some(record) = reader.peek(header.priority) {
+                let (found, body) = record.split_first_chunk::<HEADER_BYTES>()?;
+                return (*found == wanted && body.len() == header.len as usize).then_some(body);
+            }
+            self.wait()?;
+        }
+    }
+
+    /// Removes the frame that `watch_for` gave.
+    #[inline(always)]
+    pub fn take(&mut self, link: &Link, header: &Header) {
+        let polled = self.state.as_mut().and_then(|state| state.rings.of_mut(link)).expect("it was watched");
+        polled.reader.skip(header.priority);
+        polled.replayed = Some(header.priority);
+        link.pass(polled.lane, header);
+    }
+}

@@ -1,0 +1,233 @@
+//! The worker reads a rank's lanes and runs its tasks. It belongs to no thread: any may drive it, one at a time.
+//!
+//! Three kinds of thread do:
+//!
+//! - A thread that [waits](Wait) for a call drives for a short while, since being woken would take longer.
+//! - The rank's own thread drives between its other tasks, for as long as these send or handle anything.
+//! - The helper thread drives when neither has for a tick, and sleeps on the doorbells and sockets when there is nothing
+//!   to do. [`conga_shm::Handover`] has its states.
+//!
+//! The worker's lock is taken before any other, and frames are handled under it. A thread that holds another lock only
+//! ever tries it. A task must not rely on the runtime of the thread that polls it.
+
+mod helper;
+mod lookout;
+mod poller;
+mod rings;
+mod sockets;
+mod waiting;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::task::{Context, Poll, Waker};
+
+use conga_core::selection::Lane;
+use conga_core::wire::Member;
+use futures::future::BoxFuture;
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+pub use lookout::Lookout;
+use parking_lot::Mutex;
+use rings::Rings;
+use sockets::Selector;
+pub(crate) use sockets::{Sockets, Watched};
+pub use waiting::{Wait, while_blocking};
+
+use crate::lane::{Reader, Report};
+use crate::signal::Signal;
+use crate::{BriefLock, Link, Settings};
+
+/// Enough for a frame to pass from a socket to its handler, and the answer through QUIC to the socket.
+const ROUNDS: usize = 4;
+
+type Task = BoxFuture<'static, ()>;
+type Held<'a> = spin::mutex::SpinMutexGuard<'a, State, spin::relax::Yield>;
+
+struct State {
+    rings: Rings,
+    tasks: FuturesUnordered<Task>,
+    /// `None` if the rank has no network lane.
+    selector: Option<Selector>,
+}
+
+pub struct Worker {
+    state: BriefLock<State>,
+    /// A thread is waiting for the lock, which those that spin would never leave free for long enough.
+    is_wanted: AtomicBool,
+    /// Tasks that no driver has seen yet. `None` once it has stopped.
+    spawned: Mutex<Option<Vec<Task>>>,
+    has_spawned: AtomicBool,
+    deferred: BriefLock<Vec<Waker>>,
+    pub(crate) signal: Arc<Signal>,
+    waker: Waker,
+    sockets: Option<Arc<Sockets>>,
+    /// Counts the passes that did anything.
+    progress: AtomicU64,
+    /// A thread other than the rank's has driven since the rank's poller last looked.
+    has_guest: AtomicBool,
+    polls: bool,
+    is_crowded: bool,
+}
+
+impl Worker {
+    pub(crate) fn new(settings: &Settings, me: &Member) -> io::Result<Arc<Self>> {
+        let listens = me.data.quic_port.or(me.data.tcp_port).is_some();
+        let (selector, signal) = (listens.then(Selector::new).transpose()?, Arc::<Signal>::default());
+        Ok(Arc::new(Self {
+            sockets: selector.as_ref().map(|selector| selector.sockets.clone()),
+            state: BriefLock::new(State { rings: Rings::default(), tasks: FuturesUnordered::new(), selector }),
+            is_wanted: false.into(),
+            spawned: Mutex::new(Some(Vec::new())),
+            has_spawned: false.into(),
+            deferred: BriefLock::default(),
+            waker: signal.clone().into(),
+            signal,
+            progress: 0.into(),
+            has_guest: false.into(),
+            polls: settings.polls,
+            is_crowded: me.crowding > 1,
+        }))
+    }
+
+    /// The task is polled under the worker's lock, so it should do some tens of microseconds of work at a time.
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        // tokio's budget is that of whichever task happens to drive, and running out of it would defer a wake-up.
+        let task = tokio::task::coop::unconstrained(task).boxed();
+        if let Some(spawned) = &mut *self.spawned.lock() {
+            spawned.push(task);
+        }
+        self.has_spawned.store(true, Relaxed);
+        self.signal.post();
+    }
+
+    /// For a task that has more to do: wakes it once the lanes have been looked at, so that urgent frames get by.
+    pub fn defer(&self, task: &Waker) {
+        self.deferred.lock().push(task.clone());
+    }
+
+    /// As `defer`.
+    pub async fn next_pass(&self) {
+        let mut is_deferred = false;
+        let wait = |context: &mut Context<'_>| {
+            if std::mem::replace(&mut is_deferred, true) {
+                return Poll::Ready(());
+            }
+            self.defer(context.waker());
+            Poll::Pending
+        };
+        std::future::poll_fn(wait).await;
+    }
+
+    /// Drops the lanes' readers and all tasks. Call it before the helper thread ends, since they use its timers.
+    pub fn stop(&self) {
+        let spawned = self.spawned.lock().take();
+        let mut state = self.lock();
+        let stopped = (std::mem::take(&mut state.rings), std::mem::take(&mut state.tasks));
+        drop((state, stopped, spawned));
+    }
+
+    /// Runs `change` while no frame is being handled.
+    pub fn exclusively<R>(&self, change: impl FnOnce() -> R) -> R {
+        let _state = self.lock();
+        change()
+    }
+
+    pub(crate) fn sockets(&self) -> &Arc<Sockets> {
+        self.sockets.as_ref().expect("a rank with a network lane listens on it")
+    }
+
+    pub(crate) fn watch(&self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
+        let mut state = self.lock();
+        if self.spawned.lock().is_some() {
+            state.rings.add(link, lane, reader, report);
+        }
+        self.signal.post();
+    }
+
+    /// Reads what is left in the link's rings, and runs `then` before any other frame is handled.
+    pub(crate) fn unwatch<R>(&self, link: &Link, then: impl FnOnce() -> R) -> R {
+        let mut state = self.lock();
+        state.rings.remove(link);
+        then()
+    }
+
+    fn lock(&self) -> Held<'_> {
+        loop {
+            if let Some(state) = self.state.try_lock() {
+                self.is_wanted.store(false, Relaxed);
+                return state;
+            }
+            self.is_wanted.store(true, Relaxed);
+            // Its holder may be in a user's operation.
+            std::thread::sleep(std::time::Duration::from_micros(20));
+        }
+    }
+
+    #[inline(always)]
+    fn try_lock(&self) -> Option<Held<'_>> {
+        if self.is_wanted.load(Relaxed) { None } else { self.state.try_lock() }
+    }
+
+    /// For any thread but the helper. Even if another holds the worker, the helper then leaves it alone.
+    #[inline(always)]
+    fn attend(&self) -> Option<Held<'_>> {
+        let mut state = self.try_lock();
+        self.signal.attend();
+        if let Some(state) = &mut state {
+            state.rings.disarm();
+        }
+        state
+    }
+
+    /// Looks at every lane once, and runs the tasks that are ready. Returns whether anything happened.
+    #[inline]
+    fn pass(&self, state: &mut State, manner: Manner) -> bool {
+        let mut has_worked = state.rings.look(manner);
+        let is_busy = self.signal.handover.has_work();
+        if let Some(selector) = &mut state.selector {
+            selector.look(is_busy, manner == Manner::Thorough);
+        }
+        if self.signal.handover.has_work() {
+            self.run_tasks(state);
+            has_worked |= is_busy || self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
+        }
+        if has_worked {
+            self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
+        }
+        has_worked
+    }
+
+    #[inline(never)]
+    fn run_tasks(&self, State { tasks, .. }: &mut State) {
+        for _ in (0..ROUNDS).take_while(|_| self.signal.handover.take_work()) {
+            if self.has_spawned.load(Relaxed) {
+                let mut spawned = self.spawned.lock();
+                self.has_spawned.store(false, Relaxed);
+                tasks.extend(spawned.iter_mut().flat_map(|spawned| spawned.drain(..)));
+            }
+            while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut Context::from_waker(&self.waker)) {}
+        }
+        self.deferred.lock().drain(..).for_each(Waker::wake);
+    }
+
+    /// Whether a look takes nanoseconds, and other ranks need not have this CPU between two.
+    #[inline]
+    fn spins_cheaply(&self) -> bool {
+        !self.is_crowded && !self.sockets.as_ref().is_some_and(|sockets| sockets.are_used())
+    }
+}
+
+/// How a pass looks at the lanes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Manner {
+    /// Another pass follows within nanoseconds, so a peer that streams may be left alone for some.
+    Spinning,
+    /// Another follows soon.
+    Plain,
+    /// It leaves replays their rings, or it would copy out the pieces that they use in place.
+    BetweenReplays,
+    /// It misses nothing, since a sleep may follow.
+    Thorough,
+}

@@ -1,0 +1,114 @@
+//! The share of the rank's own thread: it drives between its other tasks while they are busy, and briefly after.
+
+use std::cell::Cell;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::Poll;
+
+use super::{Manner, Worker};
+use crate::signal::{stir, take_stir};
+use crate::spinning::{Spin, Spinner};
+use crate::turns::Turn;
+
+/// Looks at the rings between two turns of the other tasks.
+const LOOKS: usize = 32;
+/// How often waiting futures may read the rings before other tasks get a turn.
+const SHORTCUTS: u8 = 16;
+
+thread_local! {
+    /// The worker of this thread's rank.
+    static HOME: Cell<*const Worker> = const { Cell::new(std::ptr::null()) };
+    static SHORTCUTS_LEFT: Cell<u8> = const { Cell::new(0) };
+    /// A replay has read the rings itself since the poller's last turn, and will soon again.
+    pub(super) static HAS_REPLAYED: Cell<bool> = const { Cell::new(false) };
+}
+
+impl Worker {
+    /// Run it on the rank's thread.
+    pub async fn poll(self: Arc<Self>) {
+        if !self.polls {
+            return;
+        }
+        /// The thread may outlive its rank, and another worker take this one's address.
+        struct Leave;
+        impl Drop for Leave {
+            fn drop(&mut self) {
+                HOME.set(std::ptr::null());
+            }
+        }
+        let _leave = Leave;
+        HOME.set(Arc::as_ptr(&self));
+        loop {
+            self.poll_while_busy().await;
+            poll_fn(|context| if take_stir(Some(context.waker())) { Poll::Ready(()) } else { Poll::Pending }).await;
+            Turn::was_given();
+        }
+    }
+
+    async fn poll_while_busy(&self) {
+        let mut spin = Spin::new(Spinner::Thread, self.is_crowded);
+        stir();
+        loop {
+            let (is_cheap, has_replayed) = (self.spins_cheaply(), HAS_REPLAYED.take());
+            SHORTCUTS_LEFT.set(if self.is_crowded { 0 } else { SHORTCUTS });
+            let (is_overdue, is_stirred) = (Turn::is_overdue(), take_stir(None));
+            let has_worked = match has_replayed {
+                true => self.look(1, if is_overdue { Manner::Plain } else { Manner::BetweenReplays }),
+                false if is_cheap => self.look(LOOKS, Manner::Spinning),
+                false => self.look(1, Manner::Plain),
+            };
+            // What the look itself has sent is no reason to compete with a thread that waits for it.
+            take_stir(None);
+            let has_guest = self.has_guest.load(Relaxed) && self.has_guest.swap(false, Relaxed);
+            if is_stirred || (has_worked && !has_guest) {
+                spin.restart();
+            } else if has_guest {
+                return;
+            } else if !spin.again() {
+                return self.signal.hand_back();
+            }
+            if is_overdue { Turn::Runtime } else { Turn::Tasks }.give().await;
+        }
+    }
+
+    /// Makes up to so many passes, until one finds something.
+    #[inline]
+    fn look(&self, passes: usize, manner: Manner) -> bool {
+        let Some(mut state) = self.attend() else { return false };
+        (0..passes).any(|_| {
+            let has_worked = self.pass(&mut state, manner);
+            if !has_worked {
+                std::hint::spin_loop();
+            }
+            has_worked
+        })
+    }
+
+    #[inline]
+    pub(super) fn is_at_home(&self) -> bool {
+        std::ptr::eq(HOME.get(), self)
+    }
+
+    /// For a task of the rank's thread that is about to wait: it drives briefly itself, since going by way of the poller
+    /// costs a wake-up and two switches. On another thread it does nothing.
+    #[inline]
+    pub fn look_ahead(&self) {
+        if !self.is_at_home() {
+            return;
+        }
+        stir();
+        if let Some(left) = SHORTCUTS_LEFT.take().checked_sub(1)
+            && !Turn::is_overdue()
+            && if self.spins_cheaply() { self.look(2 * LOOKS, Manner::Spinning) } else { self.look(2, Manner::Plain) }
+        {
+            SHORTCUTS_LEFT.set(left);
+        }
+    }
+
+    /// If this is a rank's thread, it polls for a while.
+    #[inline]
+    pub fn expect_more() {
+        stir();
+    }
+}

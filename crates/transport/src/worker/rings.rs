@@ -1,0 +1,118 @@
+//! The lanes that the worker polls in memory.
+
+use std::sync::Arc;
+
+use conga_core::selection::Lane;
+use conga_core::wire::Priority;
+
+use super::Manner;
+use crate::Link;
+use crate::lane::{Ending, Reader, Report};
+
+/// After this many reads with nothing sent back, a peer is streaming.
+const STREAK: u8 = 3;
+/// Looks, over all links, for which its rings are then left alone after each read. Polling the line that it is
+/// about to write would stall it on every frame.
+const REST: usize = 80;
+/// Handling this many frames is rest enough.
+const BATCH: usize = 5;
+
+pub(super) struct Polled {
+    pub link: Arc<Link>,
+    pub lane: Lane,
+    pub reader: Box<dyn Reader>,
+    report: Report,
+    streak: u8,
+    rest: usize,
+    /// The ring that a replay has taken a piece from since the last read.
+    pub replayed: Option<Priority>,
+}
+
+#[derive(Default)]
+pub(super) struct Rings {
+    all: Vec<Polled>,
+    are_armed: bool,
+}
+
+impl Rings {
+    pub fn add(&mut self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
+        self.all.push(Polled { link, lane, reader, report, streak: 0, rest: 0, replayed: None });
+    }
+
+    /// Reads what is left first.
+    pub fn remove(&mut self, link: &Link) {
+        for Polled { mut reader, .. } in self.all.extract_if(.., |each| each.link.id == link.id) {
+            while reader.is_ready() && reader.read(None).is_ok() {}
+        }
+    }
+
+    #[inline(always)]
+    pub fn of(&self, link: &Link) -> Option<&Polled> {
+        self.all.iter().find(|each| std::ptr::eq(&*each.link, link))
+    }
+
+    #[inline(always)]
+    pub fn of_mut(&mut self, link: &Link) -> Option<&mut Polled> {
+        self.all.iter_mut().find(|each| std::ptr::eq(&*each.link, link))
+    }
+
+    pub fn arm(&mut self) {
+        self.are_armed = true;
+        self.all.iter().for_each(|each| each.reader.arm());
+    }
+
+    /// It spares the peers a system call.
+    #[inline(always)]
+    pub fn disarm(&mut self) {
+        if self.are_armed {
+            self.are_armed = false;
+            self.all.iter().for_each(|each| each.reader.disarm());
+        }
+    }
+
+    /// Returns whether anything happened.
+    #[inline]
+    pub fn look(&mut self, manner: Manner) -> bool {
+        let (count, mut has_worked, mut faulty) = (self.all.len(), false, None);
+        for (index, each) in self.all.iter_mut().enumerate() {
+            if each.link.take_sent_hint() {
+                (each.streak, each.rest) = (0, 0);
+            }
+            if each.rest > 0 && manner == Manner::Spinning {
+                each.rest = each.rest.saturating_sub(count);
+            } else if each.reader.is_ready() {
+                has_worked = true;
+                if !each.serve(manner) {
+                    faulty = Some(index);
+                    break;
+                }
+            }
+            has_worked |= each.link.pump();
+        }
+        if let Some(index) = faulty {
+            self.all.remove(index);
+        }
+        has_worked
+    }
+}
+
+impl Polled {
+    /// Returns `false` if the peer broke the protocol.
+    #[inline(never)]
+    fn serve(&mut self, manner: Manner) -> bool {
+        if self.streak > STREAK {
+            self.reader.prefetch();
+        }
+        match self.reader.read(self.replayed.take().filter(|_| manner == Manner::BetweenReplays)) {
+            Ok(frames) => {
+                self.streak = self.streak.saturating_add(1);
+                self.rest = if self.streak > STREAK && frames < BATCH { REST } else { 0 };
+                true
+            }
+            Err(error) => {
+                (self.report)(Ending::Malformed(error));
+                false
+            }
+        }
+    }
+}

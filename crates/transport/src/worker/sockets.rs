@@ -1,0 +1,203 @@
+//! Wakes the worker's tasks for their sockets. No runtime watches these, since any thread may poll the tasks.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{Arc, Weak};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use futures::task::AtomicWaker;
+use mio::unix::SourceFd;
+use mio::{Events, Interest, Registry, Token};
+use rustc_hash::FxHashMap;
+
+use crate::BriefLock;
+
+/// The socket that was last used is simply read, which finds an answer sooner than asking the kernel which one has it.
+/// The others are heard once in this many looks.
+const GUESSES: usize = 6;
+
+#[derive(Debug, Default)]
+struct Readiness {
+    /// Only the worker's holder changes these, so no event is lost between a read and their change.
+    may_read: AtomicBool,
+    has_ended: AtomicBool,
+    reader: AtomicWaker,
+    writers: BriefLock<Vec<Waker>>,
+}
+
+impl Readiness {
+    fn wake_reader(&self) {
+        self.may_read.store(true, Relaxed);
+        self.reader.wake();
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Sockets {
+    registry: Registry,
+    by_token: BriefLock<FxHashMap<usize, Arc<Readiness>>>,
+    last_token: AtomicUsize,
+    /// The token of the one that was last used, or 0.
+    expected: AtomicUsize,
+    has_traffic: AtomicBool,
+}
+
+impl Sockets {
+    pub fn watch<S: AsFd>(self: &Arc<Self>, socket: S) -> io::Result<Watched<S>> {
+        let (token, readiness) = (self.last_token.fetch_add(1, Relaxed) + 1, Arc::<Readiness>::default());
+        readiness.may_read.store(true, Relaxed);
+        self.by_token.lock().insert(token, readiness.clone());
+        let watched = Watched { socket, token, readiness, sockets: self.clone() };
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.registry.register(&mut SourceFd(&watched.socket.as_fd().as_raw_fd()), Token(token), interest)?;
+        Ok(watched)
+    }
+
+    /// Whether any has carried anything yet.
+    #[inline]
+    pub(super) fn are_used(&self) -> bool {
+        self.expected.load(Relaxed) != 0
+    }
+
+    /// Whether anything was read since it was last asked.
+    pub(super) fn take_traffic(&self) -> bool {
+        let has_traffic = self.has_traffic.load(Relaxed);
+        self.has_traffic.store(false, Relaxed);
+        has_traffic
+    }
+}
+
+/// A non-blocking socket that the worker watches.
+#[derive(Debug)]
+pub(crate) struct Watched<S: AsFd> {
+    pub socket: S,
+    token: usize,
+    readiness: Arc<Readiness>,
+    sockets: Arc<Sockets>,
+}
+
+impl<S: AsFd> Watched<S> {
+    /// For one task of the worker. `read` gives how much it took, which is less than `room` if that was all there was.
+    pub fn poll_read(
+        &self,
+        waker: &Waker,
+        room: usize,
+        read: impl FnOnce(&S) -> io::Result<usize>,
+    ) -> Poll<io::Result<usize>> {
+        let Readiness { may_read, has_ended, reader, .. } = &*self.readiness;
+        if may_read.load(Relaxed) {
+            match read(&self.socket) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => may_read.store(false, Relaxed),
+                Ok(len) => {
+                    may_read.store(len >= room || has_ended.load(Relaxed), Relaxed);
+                    self.sockets.has_traffic.store(true, Relaxed);
+                    self.expect();
+                    return Poll::Ready(Ok(len));
+                }
+                failed => return Poll::Ready(failed),
+            }
+        }
+        reader.register(waker);
+        Poll::Pending
+    }
+
+    /// For a task of the worker whose write has just found no room.
+    pub fn await_room(&self, waker: &Waker) {
+        let mut writers = self.readiness.writers.lock();
+        if !writers.iter().any(|known| known.will_wake(waker)) {
+            writers.push(waker.clone());
+        }
+    }
+
+    /// Something was written, so an answer is likely.
+    #[inline]
+    pub fn expect(&self) {
+        self.sockets.expected.store(self.token, Relaxed);
+    }
+}
+
+impl<S: AsFd> Drop for Watched<S> {
+    fn drop(&mut self) {
+        let _ = self.sockets.registry.deregister(&mut SourceFd(&self.socket.as_fd().as_raw_fd()));
+        self.sockets.by_token.lock().remove(&self.token);
+    }
+}
+
+/// The worker's side.
+pub(super) struct Selector {
+    pub sockets: Arc<Sockets>,
+    poll: mio::Poll,
+    events: Events,
+    guesses: usize,
+    /// With its token.
+    expected: (usize, Weak<Readiness>),
+}
+
+impl Selector {
+    pub fn new() -> io::Result<Self> {
+        let (poll, (by_token, last_token, expected, has_traffic)) = (mio::Poll::new()?, Default::default());
+        let sockets = Sockets { registry: poll.registry().try_clone()?, by_token, last_token, expected, has_traffic };
+        Ok(Self {
+            sockets: sockets.into(),
+            poll,
+            events: Events::with_capacity(64),
+            guesses: 0,
+            expected: (0, Weak::new()),
+        })
+    }
+
+    /// It is readable when a socket has news.
+    pub fn descriptor(&self) -> RawFd {
+        self.poll.as_raw_fd()
+    }
+
+    /// While tasks are busy, looks are far apart, so each asks the kernel. A rank that has used no socket yet leaves
+    /// them to the helper, whose looks are thorough.
+    #[inline]
+    pub fn look(&mut self, is_busy: bool, is_thorough: bool) {
+        if is_thorough || self.sockets.are_used() {
+            self.guesses += 1;
+            if is_thorough || (is_busy && self.guesses > 1) || self.guesses >= GUESSES {
+                self.ask();
+            } else if !is_busy {
+                self.guess();
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn guess(&mut self) {
+        let token = self.sockets.expected.load(Relaxed);
+        if self.expected.0 != token {
+            self.expected = (token, self.sockets.by_token.lock().get(&token).map(Arc::downgrade).unwrap_or_default());
+        }
+        if let Some(expected) = self.expected.1.upgrade() {
+            expected.wake_reader();
+        }
+    }
+
+    #[inline(never)]
+    fn ask(&mut self) {
+        self.guesses = 0;
+        // With no time to wait, it cannot be interrupted.
+        while self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok() {
+            for event in &self.events {
+                let Some(readiness) = self.sockets.by_token.lock().get(&event.token().0).cloned() else { continue };
+                let has_ended = event.is_read_closed() || event.is_error();
+                if has_ended || event.is_readable() {
+                    readiness.has_ended.store(has_ended, Relaxed);
+                    readiness.wake_reader();
+                }
+                if has_ended || event.is_writable() {
+                    readiness.writers.lock().drain(..).for_each(Waker::wake);
+                }
+            }
+            if self.events.iter().count() < self.events.capacity() {
+                return;
+            }
+        }
+    }
+}

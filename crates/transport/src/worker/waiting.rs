@@ -1,0 +1,160 @@
+//! What a thread does for a call of its own, so that no other thread has to be woken.
+
+use std::cell::Cell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use super::{Manner, Worker};
+use crate::spinning::{Spin, Spinner};
+use crate::turns::Turn;
+
+/// The longest that a task keeps an app's thread, however much there is to do.
+const LONGEST_TURN: Duration = Duration::from_millis(1);
+/// A call may also end with no frame's arrival, so it is asked at least once in this many passes.
+const PASSES_PER_QUESTION: usize = 16;
+
+thread_local! {
+    static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
+    /// The worker's progress when this thread last drove in vain.
+    static GAVE_UP_AT: Cell<u64> = const { Cell::new(u64::MAX) };
+    /// This thread has driven since it last sent something that it does not wait for.
+    static HAS_DRIVEN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// The calls that `run` waits for have the thread to themselves.
+#[inline]
+pub fn while_blocking<R>(run: impl FnOnce() -> R) -> R {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_BLOCKING.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_BLOCKING.replace(true));
+    run()
+}
+
+/// One call's wait. Its future polls this before it polls for its result.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Wait {
+    #[default]
+    Fresh,
+    /// It has given its runtime a turn.
+    Yielded,
+    /// It has driven, and now waits to be woken.
+    Spent,
+}
+
+impl Wait {
+    /// Drives the worker until the call `has_ended`, or for as long as this thread can spare. It is pending only while
+    /// it gives other tasks a turn.
+    #[inline(always)]
+    pub fn poll(
+        &mut self,
+        worker: &Worker,
+        context: &mut Context<'_>,
+        mut has_ended: impl FnMut() -> bool,
+    ) -> Poll<()> {
+        if has_ended() {
+            worker.flush();
+        } else if worker.is_at_home() {
+            worker.look_ahead();
+        } else if *self != Self::Spent && worker.polls {
+            if *self == Self::Fresh {
+                *self = Self::Yielded;
+                ready!(worker.turn_due(false).poll(context));
+            }
+            *self = Self::Spent;
+            worker.drive_until(&mut has_ended);
+        }
+        Poll::Ready(())
+    }
+}
+
+impl Worker {
+    #[inline(never)]
+    fn drive_until(&self, has_ended: &mut dyn FnMut() -> bool) {
+        let mut seen = self.progress.load(Relaxed);
+        // A task that joins many calls would otherwise spin for each of them.
+        if GAVE_UP_AT.get() == seen && !IS_BLOCKING.get() {
+            return self.signal.hand_back();
+        }
+        self.come_as_guest();
+        let spinner = if IS_BLOCKING.get() { Spinner::Thread } else { Spinner::Task };
+        let (mut spin, mut began, mut held) = (Spin::new(spinner, self.is_crowded), None, None);
+        let manner = if self.spins_cheaply() { Manner::Spinning } else { Manner::Plain };
+        for passes in 1.. {
+            if held.is_none() {
+                held = self.attend();
+            }
+            let has_worked = held.as_mut().is_some_and(|state| self.pass(state, manner));
+            let (progress, is_time) = (self.progress.load(Relaxed), passes % PASSES_PER_QUESTION == 0);
+            if (std::mem::replace(&mut seen, progress) != progress || is_time) && has_ended() {
+                return;
+            }
+            if held.is_none() {
+                // Its holder may be waiting for this CPU.
+                std::thread::yield_now();
+            } else if has_worked || is_time || manner == Manner::Plain {
+                held = None;
+            }
+            if !has_worked && !spin.again() {
+                break;
+            } else if has_worked {
+                spin.restart();
+                if spinner == Spinner::Task && began.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN {
+                    break;
+                }
+            }
+        }
+        drop(held);
+        GAVE_UP_AT.set(seen);
+        self.signal.hand_back();
+    }
+
+    #[inline]
+    pub(super) fn come_as_guest(&self) {
+        HAS_DRIVEN.set(true);
+        if !self.has_guest.load(Relaxed) {
+            self.has_guest.store(true, Relaxed);
+        }
+    }
+
+    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other tasks
+    /// have.
+    #[inline]
+    pub fn turn_due(&self, is_long: bool) -> Turn {
+        if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
+            Turn::Runtime
+        } else if is_long && (self.is_at_home() || !self.polls) {
+            Turn::Tasks
+        } else {
+            Turn::Nobody
+        }
+    }
+
+    /// For a call that has ended without waiting: sends what it left with the lanes' tasks, since a peer may be waiting for
+    /// that while this thread computes.
+    #[inline]
+    pub fn flush(&self) {
+        #[inline(never)]
+        fn flush(worker: &Worker) {
+            if let Some(mut state) = worker.attend() {
+                worker.run_tasks(&mut state);
+            }
+        }
+        if self.signal.handover.has_work() && self.polls {
+            flush(self);
+        }
+    }
+
+    /// For a sender that waits for no answer, and may send more at once. The rank's poller or the helper gathers such
+    /// frames, but the first after a wait goes at once.
+    #[inline]
+    pub fn leave_sending(&self) {
+        if self.signal.handover.has_work() && !self.is_at_home() {
+            if HAS_DRIVEN.take() { self.flush() } else { self.signal.hand_back() }
+        }
+    }
+}
