@@ -67,7 +67,8 @@ fn a_deadline_passes_while_the_ranks_thread_is_blocked() {
             return rank.world().agree(true).await.map(drop);
         }
         rank.spawn("log", Log::default())?;
-        let (log, world) = (rank.lookup::<Log>(0, "log").await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
+        let (log, world) =
+            (rank.lookup::<Log>(0, "log").await?.with_deadline(SHORT), rank.world().with_deadline(SHORT));
         let calls = async move {
             assert_late(log.ask(&Read).await, &["`Read`"]);
             assert_late(world.lookup_all::<Log>("log").await, &["looking up"]);

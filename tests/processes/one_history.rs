@@ -80,12 +80,12 @@ fn a_neighbour_that_is_cut_off_does_not_repeat_a_step_that_the_dead_one_committe
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn a_reset_is_no_death_and_only_one_side_goes_on() {
+fn lasting_resets_are_no_death_and_only_one_side_goes_on() {
     let rank = as_rank(until_a_loss);
-    for lanes in ["quic,tls", "tcp"] {
+    // With QUIC among its lanes, the link would go on.
+    for lanes in ["tls", "tcp"] {
         let hosts = Hosts::new("reset");
-        let mut ranks =
-            under_way(hosts.start(2, || with(rank(), &[("CONGA_LANES", lanes), ("CONGA_COSTS", "tls=first")])));
+        let mut ranks = under_way(hosts.start(2, || with(rank(), &[("CONGA_LANES", lanes), ("CONGA_TIMEOUT", "2s")])));
         (0..2).for_each(|host| hosts.filter(host, "meta l4proto tcp tcp flags & rst == 0 reject with tcp reset"));
         let out = ranks.remove(0).finish().succeeded();
         assert!(out.contains("committed with [0]") && out.contains("rank 1 is unreachable"), "{out}");

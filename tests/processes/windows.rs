@@ -134,37 +134,43 @@ fn exhaust_descriptors() -> impl FnOnce() {
 }
 
 #[test]
-fn a_rank_with_no_descriptor_left_fails_the_step_on_every_rank_and_recovers() {
+fn a_rank_with_no_descriptor_left_reaches_windows_over_its_links_and_hangs_nobody_without_one() {
     let rank = as_rank(async |rank: Rank| {
         let (mut group, me) = (rank.world().clone(), rank.id());
         let window = group.window::<u64>("w", 1).open()?;
         let origin: usize = std::env::var("ORIGIN").unwrap().parse().unwrap();
-        // Every link but the windows' is open.
-        for (to, from) in [1, 2].map(|step| ((me + step) % 3, (me + 3 - step) % 3)) {
-            group.send_recv([0u8], to, [0u8], from, 0).await?;
+        if me > 0 && std::env::var("LINKED").unwrap() == "true" {
+            group.send_recv([0u8], 3 - me, [0u8], 3 - me, 0).await?;
         }
+        // Agreements open no link, but every rank's membership actor is in touch with the others after one.
         group.agree(true).await?;
-        let restore = (me == 1).then(exhaust_descriptors);
-        group.barrier().await?;
-        let step = async |group: &Group| {
+        let restore = (me == 2).then(exhaust_descriptors);
+        group.agree(true).await?;
+        let step = async |_: &Group| {
             if me == origin {
-                window.accumulate(window.part(1 - origin).await?, &[1], Sum).await?;
+                window.accumulate(window.part(3 - origin).await?, &[1], Sum).await?;
             }
-            group.barrier().await
+            conga::Result::Ok(())
         };
-        println!("saw {}", group.commit(step).await.unwrap_err());
+        let outcome = group.commit(async |group| step(group).await.inspect_err(|error| println!("saw {error}"))).await;
         restore.into_iter().for_each(|restore| restore());
-        group.barrier().await?;
-        group.commit(step).await?;
-        assert_eq!((group.size(), window.get(window.local()).await?), (3, vec![(me + origin == 1).into()]));
+        println!("ended with {:?} and {:?}", outcome.map(|()| group.size()).ok(), window.get(window.local()).await?);
         Ok(())
     });
-    // Rank 1 cannot dial, or cannot accept. QUIC accepts with no descriptor.
-    for (lane, origin) in [("shm", 1), ("quic", 1), ("tcp", 1), ("shm", 0), ("tcp", 0)] {
-        let mut job = launched(3, lane, rank());
-        let said = run(job.env("ORIGIN", origin.to_string()).env("CONGA_TIMEOUT", "2")).succeeded();
-        let cause = format!("saw cannot reach the windows of rank {}", 1 - origin);
-        assert!(said.matches("saw ").count() == 3 && said.contains(&cause), "over {lane}: {said}");
+    // Rank 2 cannot dial, or cannot accept. QUIC does both with no descriptor.
+    for (lane, origin, is_linked) in
+        [("shm", 1, true), ("tcp", 2, true), ("shm", 2, false), ("tcp", 2, false), ("tcp", 1, false)]
+    {
+        let (job, origin_text, linked) = (ByHand::new(), origin.to_string(), is_linked.to_string());
+        let variables = [("CONGA_LANES", lane), ("ORIGIN", &origin_text), ("LINKED", &linked)];
+        let ranks: Vec<_> = (0..3).map(|id| Running::start(job.rank(rank(), id, 3).envs(variables))).collect();
+        let said: Vec<_> = ranks.into_iter().map(|rank| rank.finish().out).collect();
+        assert!(said.iter().all(|out| out.contains("ended with")), "over {lane}: {said:?}");
+        if is_linked {
+            assert!(said[3 - origin].contains("ended with Some(3) and [1]"), "over {lane}: {said:?}");
+        } else {
+            assert!(said[origin].contains("ulimit -n") && !said.concat().contains("Some(3)"), "over {lane}: {said:?}");
+        }
     }
 }
 

@@ -139,9 +139,8 @@ impl Program {
             }
             Error::Unreceived { rank, .. } => self.record.unreceived.borrow().contains(&(*rank, self.id)),
             // A neighbour sees that in the part before it hears why.
-            Error::Window { problem, .. } if problem.ends_with("has shut down") => {
-                (0..self.rank.size()).any(|id| problem.starts_with(&format!("rank {id} ")) && faults.may_blame(self.id, id))
-            }
+            Error::Window { problem, .. } if problem.ends_with("has shut down") => (0..self.rank.size())
+                .any(|id| problem.starts_with(&format!("rank {id} ")) && faults.may_blame(self.id, id)),
             Error::OutOfMemory { .. } | Error::Window { .. } => faults.lacks_memory(),
             _ => false,
         };
