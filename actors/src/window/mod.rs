@@ -106,7 +106,9 @@ impl Windows {
 
     /// An error means that the peer broke the protocol.
     pub(crate) fn receive(self: &Arc<Self>, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
-        if header.kind == Kind::WindowReplies {
+        if self.services.check_running().is_err() {
+            return Ok(());
+        } else if header.kind == Kind::WindowReplies {
             return self.queue(from.id).receive(self, header, body);
         }
         let inbox = self.table.lock().inboxes.entry(from.id).or_insert_with(|| Inbox::serve(self, from)).clone();
