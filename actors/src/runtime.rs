@@ -81,9 +81,14 @@ impl Joining {
         actix::spawn(node.worker.clone().help().map_err(|error| Error::system("create a timer", error))?);
         actix::spawn(node.waits.clone().run());
         actix::spawn(keep_house(node.clone()));
-        let mut costs_sender = Some(costs_sender);
         // A newcomer's come with its welcome.
-        first_costs.map(|costs| costs_sender.take().map(|sender| sender.send(costs)));
+        let costs_sender = match first_costs {
+            Some(costs) => {
+                let _ = costs_sender.send(costs);
+                None
+            }
+            None => Some(costs_sender),
+        };
         actix::spawn(route(node, connections.clone(), events, costs_sender, ending_sender));
         let dialler = connections.clone();
         actix::spawn(async move {

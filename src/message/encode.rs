@@ -113,7 +113,9 @@ impl Sink<'_> {
         let block = match &mut self.block {
             Some(block) if len <= block.memory.capacity() => block,
             _ => {
-                let larger = memory.block(&memory.staging, len.max(2 * self.len).min(self.to.limits.message_bytes));
+                let room = len.max(2 * self.len).min(self.to.limits.message_bytes);
+                let larger =
+                    if self.to.shares_memory() { memory.block(&memory.staging, room) } else { memory.departing(room) };
                 let mut larger = larger.map_err(|failure| self.fail(failure.into()))?;
                 larger[..self.len].copy_from_slice(self.block.as_deref().unwrap_or(self.tail));
                 self.block.insert(larger)

@@ -264,7 +264,7 @@ impl Server {
     /// The task ends with the server.
     fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
         let ((task, handle), mut serving) = (futures::future::abortable(task), self.serving.subscribe());
-        self.windows.spawn(async move { drop(select(pin!(serving.changed()), pin!(task)).await) });
+        self.windows.spawn(async move { _ = select(pin!(serving.changed()), pin!(task)).await });
         handle
     }
 

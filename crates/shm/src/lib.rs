@@ -2,8 +2,8 @@
 //!
 //! Ranks of one job trust each other to follow the protocols here. Lengths and offsets are still checked.
 //!
-//! Adopted blocks and a lock's bytes are sound only within those protocols, though their functions are not
-//! marked `unsafe`: `conga-actors` upholds them, and users never reach them.
+//! A lock's bytes, a lease's writes and the reclaiming of blocks are sound only within those protocols, though their
+//! functions are not marked `unsafe`: Conga's other crates uphold them, and users never reach them.
 
 #[cfg(not(loom))]
 mod anchored;

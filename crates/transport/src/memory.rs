@@ -9,7 +9,7 @@ use conga_core::{Error, Result};
 use conga_shm::window::WindowFile;
 use conga_shm::{Arena, Block};
 
-use crate::Settings;
+use crate::{Body, Settings};
 
 pub struct Memories {
     pub accounts: Accounts,
@@ -68,15 +68,16 @@ impl Memories {
         self.arena.allocate(len).map_err(|_| MemoryFailure::physical(MemoryKind::Shared, len, None).into())
     }
 
-    /// A copy of the parts that is charged to staging, but never refused. The pool spares it page faults.
+    /// Room for a frame that is leaving over a network. It is charged to staging, but not refused for that.
+    pub fn departing(&self, len: usize) -> Result<Pooled, MemoryFailure> {
+        pooled(self.allocate(len).map(|block| (block, self.staging.charge(MemoryKind::Shared, len))))
+    }
+
     pub(crate) fn copy_of(&self, parts: &[&[u8]]) -> Bytes {
         let len = parts.iter().map(|part| part.len()).sum();
-        let Ok(mut block) = self.arena.allocate(len) else { return self.staged(parts.concat()) };
-        let mut room = &mut block[..];
-        for part in parts {
-            room.split_off_mut(..part.len()).expect("it has room for all").copy_from_slice(part);
-        }
-        Bytes::from_owner(Charged { memory: block, _reservation: self.staging.charge(MemoryKind::Shared, len) })
+        let Ok(mut block) = self.departing(len) else { return self.staged(parts.concat()) };
+        Body::Gathered(parts).copy_into(0, &mut block);
+        Bytes::from_owner(block)
     }
 
     /// Charges a copy that Conga made to staging, for as long as any part of it lives.

@@ -241,6 +241,9 @@ impl Link {
         let inline = messages.rfind(|range| range.route.protocol == Protocol::Inline);
         if let Some(inline) = inline.filter(|_| table.lanes[0].maps_memory) {
             self.most_inline.store(inline.last, Relaxed);
+        } else if table.lanes[0].crosses_hosts {
+            // Bodies are kept until they are acknowledged. The heap would give their pages back, and fault them in again.
+            self.most_inline.store(Via::MOST_INLINE, Relaxed);
         }
         *self.table.write() = Some(table);
         queues.pump(self);

@@ -47,6 +47,7 @@ impl Unacknowledged {
             let parts = match body {
                 Body::Owned(bytes) => vec![bytes],
                 Body::Rope(parts) => parts,
+                Body::Block(block) => vec![Bytes::from_owner(block)],
                 other => vec![link.memory.copy_of(&other.parts())],
             };
             body = Body::Rope(parts.clone());

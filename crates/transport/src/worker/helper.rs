@@ -15,8 +15,8 @@ use super::{Manner, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
-/// Each tick takes a few microseconds from a thread that attends, and a call that is left alone waits for up to two.
-const TICK_NANOSECONDS: i64 = 400_000;
+/// Each tick may take 20 µs from a thread that attends, and a call that is left alone waits for up to two.
+const TICK_NANOSECONDS: i64 = 1_000_000;
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
 const CROWDED_TICK_NANOSECONDS: i64 = 2_000_000;
 

@@ -212,7 +212,7 @@ impl Reader for ShmReader {
     }
 
     fn read(&mut self, spared: Option<Priority>) -> Result<usize> {
-        let mut open = |record: &[u8]| {
+        let open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
             let header = Header::parse(head, &self.inlet.limits).map_err(|error| *error)?;
             let len = header.len as usize;
@@ -237,8 +237,7 @@ impl Reader for ShmReader {
         for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
             let mut left = BURST;
             while left > 0
-                && let Some(result) =
-                    ring.pop(&mut open).map_err(|_| Error::malformed("a record runs past its ring"))?
+                && let Some(result) = ring.pop(open).map_err(|_| Error::malformed("a record runs past its ring"))?
             {
                 result?;
                 left -= 1;
