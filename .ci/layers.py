@@ -8,7 +8,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # Comments and strings name modules without importing them, and tests may use anything.
-NOT_CODE = re.compile(r'//[^\n]*|"(?:\\.|[^"\\])*"|\'"\'|#\[cfg\(test\)\]\s*(?:mod \w+ \{|#\[(?:tokio::)?test\]).*', re.DOTALL)
+NOT_CODE = re.compile(
+    r'//[^\n]*|"(?:\\.|[^"\\])*"|\'"\'|#\[cfg\(test\)\]\s*(?:mod \w+ \{|#\[(?:tokio::)?test\]).*', re.DOTALL
+)
 TEST_FILE = re.compile(r"tests?\.rs$|^testing\.rs$|^models\.rs$")
 
 

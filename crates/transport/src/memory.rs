@@ -9,7 +9,7 @@ use conga_core::{Error, Result};
 use conga_shm::window::WindowFile;
 use conga_shm::{Arena, Block};
 
-use crate::{Body, Settings};
+use crate::Settings;
 
 pub struct Memories {
     pub accounts: Accounts,
@@ -76,7 +76,10 @@ impl Memories {
     pub(crate) fn copy_of(&self, parts: &[&[u8]]) -> Bytes {
         let len = parts.iter().map(|part| part.len()).sum();
         let Ok(mut block) = self.departing(len) else { return self.staged(parts.concat()) };
-        Body::Gathered(parts).copy_into(0, &mut block);
+        let mut room = &mut block[..];
+        for part in parts {
+            room.split_off_mut(..part.len()).expect("it has room for all").copy_from_slice(part);
+        }
         Bytes::from_owner(block)
     }
 
