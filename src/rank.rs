@@ -58,8 +58,8 @@ impl Rank {
         self.node().settings.is_newcomer
     }
 
-    /// Where a new process can ask this rank to let it [join](crate::Config::join), as `CONGA_JOIN` takes it. `None` in a
-    /// world of one that was given no root and key.
+    /// Where a new process can ask this rank to let it [join](crate::Config::join), as `CONGA_JOIN` takes it. `None` in
+    /// a world of one that was given no root and key.
     pub fn address(&self) -> Option<String> {
         let own = &self.node().peers[self.id()];
         let all = own.addresses.iter().map(|ip| std::net::SocketAddr::new(*ip, own.membership_port).to_string());

@@ -26,7 +26,8 @@ pub enum Interruption {
     ///
     /// With [`Departure::Left`], it has returned from main, and this rank, which has not, has since sent and received
     /// nothing for 10 s: it seems to wait for a message that will not come. That member's actor still serves. An actor
-    /// whose messages all have replies is never told this, since its callers wait for those and not for a member's main.
+    /// whose messages all have replies is never told this, since its callers wait for those and not for a member's
+    /// main.
     RankLost {
         /// The member.
         rank: usize,
@@ -210,8 +211,8 @@ async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
 
 /// Waits until this rank has long been idle while members have returned from main, and gives those not yet `told` of.
 ///
-/// Returning is no interruption by itself, since the member's actor goes on serving, and nothing says whom an actor waits
-/// for. Time is counted in turns of the rank's thread, so a thread that computes is not idle.
+/// Returning is no interruption by itself, since the member's actor goes on serving, and nothing says whom an actor
+/// waits for. Time is counted in turns of the rank's thread, so a thread that computes is not idle.
 async fn until_stalled_by(node: &Arc<Node>, members: &[NodeId], told: &[(usize, bool)], can_stall: bool) -> Vec<usize> {
     const TICK: Duration = Duration::from_secs(1);
     if !can_stall {

@@ -214,7 +214,8 @@ impl Bench {
             } else if lane.lane == Lane::Quic {
                 measured.doubt_quic();
             }
-            // A streamed message is copied as an eager one is in shared memory, and flows as pulled pieces do on a network.
+            // A streamed message is copied as an eager one is in shared memory, and flows as pulled pieces do on a
+            // network.
             let like = measured.get(route(if lane.maps_memory { Protocol::Eager } else { Protocol::Rendezvous }));
             measured.set(
                 route(Protocol::Streamed),

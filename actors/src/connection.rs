@@ -1,10 +1,10 @@
 //! The connection actor: one peer's lanes, from the first handshake to the goodbye. It starts on first use.
 //!
-//! Its [`Dialler`] says which lanes to dial. A network lane that fails is dialled again, and proves nothing of its rank.
-//! Unless the peer has said why it goes, the membership actor gives the verdict that closes the link.
+//! Its [`Dialler`] says which lanes to dial. A network lane that fails is dialled again, and proves nothing of its
+//! rank. Unless the peer has said why it goes, the membership actor gives the verdict that closes the link.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, ErrorKind};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -32,11 +32,15 @@ pub(crate) struct Connections {
     listeners: Vec<Recipient<News>>,
     pub endpoints: OnceCell<Endpoints>,
     actors: RefCell<HashMap<NodeId, Addr<Connection>>>,
+    /// Peers whose end is proven, while their actors have yet to hear that they are lost. An actor reads nothing after
+    /// that.
+    proven: RefCell<HashSet<NodeId>>,
 }
 
 impl Connections {
     pub fn new(services: Arc<Services>, receiver: Arc<dyn Receiver>, listeners: Vec<Recipient<News>>) -> Rc<Self> {
-        Rc::new(Self { services, receiver, listeners, endpoints: OnceCell::new(), actors: RefCell::default() })
+        let (endpoints, actors, proven) = Default::default();
+        Rc::new(Self { services, receiver, listeners, endpoints, actors, proven })
     }
 
     /// For the endpoints.
@@ -56,8 +60,16 @@ impl Connections {
         if link.lost.get().is_none() {
             let start = || Connection::new(self.clone(), link.clone()).start();
             self.actors.borrow_mut().entry(id).or_insert_with(start).do_send(event);
-        } else if let Event::Proven = event {
+        }
+    }
+
+    /// A peer that was given up on has since been seen to end.
+    pub fn prove(&self, id: NodeId) {
+        let link = self.link(id);
+        if link.lost.get().is_some() {
             self.announce(link, PeerEvent::Ended);
+        } else {
+            self.proven.borrow_mut().insert(id);
         }
     }
 
@@ -78,8 +90,6 @@ pub(crate) enum Event {
     Ended(u64, Ending),
     /// The membership actor has given up on the peer.
     Lost(Departure),
-    /// It has since been seen to end.
-    Proven,
 }
 
 messages!(Event);
@@ -215,7 +225,10 @@ impl Connection {
                 | NetworkUnreachable
         );
         let is_short = shortage(self.services().id(), &error).is_some();
-        self.failure = Some(error);
+        // A peer that met this rank's shortage drops later calls, and that must not hide the cause.
+        if self.is_open || self.failure.as_ref().is_none_or(|old| shortage(self.services().id(), old).is_none()) {
+            self.failure = Some(error);
+        }
         self.dialler.failed(serial, !is_passing);
         // The caller would blame this rank's death.
         if is_short && self.dialler.effects.is_empty() && !self.is_open {
@@ -277,6 +290,9 @@ impl Connection {
         self.link.say_goodbye(&Departure::dismissal(&how));
         self.link.close();
         self.connections.announce(&self.link, PeerEvent::Lost(how));
+        if self.connections.proven.borrow_mut().remove(&self.link.id) {
+            self.connections.announce(&self.link, PeerEvent::Ended);
+        }
         self.connections.actors.borrow_mut().remove(&self.link.id);
         self.stop_once_released(context);
     }
@@ -299,7 +315,6 @@ impl Handler<Event> for Connection {
                 self.is_released = true;
                 self.stop_once_released(context);
             }
-            Event::Proven => self.connections.announce(&self.link, PeerEvent::Ended),
             _ if self.link.lost.get().is_some() => {}
             Event::Lost(how) => self.lose(how, context),
             Event::Ended(_, Ending::Malformed(error)) => self.lose(Departure::Unreachable(error.to_string()), context),

@@ -80,8 +80,8 @@ impl Node {
         self.publisher.lock().publish(self);
     }
 
-    /// Each table's name and entries, by which tests tell that they follow what is alive. Histories of a fixed length are
-    /// left out.
+    /// Each table's name and entries, by which tests tell that they follow what is alive. Histories of a fixed length
+    /// are left out.
     pub fn census(&self) -> Vec<(&'static str, usize)> {
         let mut tables = vec![("timers", self.waits.count()), ("groups", self.groups.count())];
         tables.extend(self.messenger.census());

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
 
-use crate::membership::{Lifeline, Posts};
+use crate::membership::{ExitWatch, Posts};
 use conga_transport::Settings;
 use conga_transport::net::{Listeners, Scope, interfaces};
 
@@ -26,8 +26,9 @@ impl Sockets {
                 Some(root) if scope.is_loopback() => (root, None),
                 root => (scope.udp()?, root),
             };
-            let lifeline = Lifeline::open(settings).map_err(|error| Error::system("listen on a Unix socket", error))?;
-            Result::<_>::Ok(Posts { own, root, lifeline })
+            let exit_watch =
+                ExitWatch::open(settings).map_err(|error| Error::system("listen on a Unix socket", error))?;
+            Result::<_>::Ok(Posts { own, root, exit_watch })
         });
         Ok(Self { membership: membership.transpose()?, data: Listeners::open(settings, scope.as_ref())? })
     }
@@ -39,7 +40,7 @@ impl Sockets {
             addresses,
             is_pinned,
             membership_port: port.map_or(0, |address| address.port()),
-            lifeline: self.membership.as_ref().map_or(0, |posts| posts.lifeline.name),
+            exit_watch: self.membership.as_ref().map_or(0, |posts| posts.exit_watch.name),
             machine: machine(),
             data: self.data.addresses(),
             lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),

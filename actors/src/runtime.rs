@@ -80,6 +80,7 @@ impl Joining {
         connections.endpoints.get_or_init(|| endpoints.clone());
         actix::spawn(node.worker.clone().help().map_err(|error| Error::system("create a timer", error))?);
         actix::spawn(node.waits.clone().run());
+        actix::spawn(node.memory.disposal.run());
         actix::spawn(keep_house(node.clone()));
         // A newcomer's come with its welcome.
         let costs_sender = match first_costs {
@@ -120,7 +121,7 @@ async fn route(
                 costs.take_if(|_| id.0 == 0);
                 connections.send(id, connection::Event::Lost(how));
             }
-            Event::Proven(id) => connections.send(id, connection::Event::Proven),
+            Event::Proven(id) => connections.prove(id),
             Event::Costs(published) => drop(costs.take().map(|sender| sender.send(*published).ok())),
             event => drop(ending.send(event)),
         }
@@ -144,7 +145,7 @@ impl Runtime {
         let (event_sender, events) = mpsc::unbounded_channel();
         let (membership, joined, membership_thread) =
             Membership::start(settings.clone(), membership, profile, event_sender).await?;
-        settings.key = settings.key.of_job(joined.members[0].lifeline);
+        settings.key = settings.key.of_job(joined.members[0].exit_watch);
         tracing::info!(rank = joined.me.0, size = joined.members.len(), "joined the job");
 
         let thread = Arbiter::try_new().map_err(|error| Error::system("start a thread", error))?;

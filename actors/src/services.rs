@@ -26,9 +26,10 @@ pub struct Services {
 }
 
 impl Services {
-    /// A [witness's](crate::Witness) word. It counts only if that member has this lifeline, and so is of the same job.
-    pub fn hear_witness(&self, lifeline: u128, loss: Loss) {
-        self.membership.command(Command::Witnessed(lifeline, loss));
+    /// A [witness's](crate::Witness) word. It counts only if that member has this exit watch, and so is of the same
+    /// job.
+    pub fn hear_witness(&self, exit_watch: u128, loss: Loss) {
+        self.membership.command(Command::Witnessed(exit_watch, loss));
     }
 
     /// For a peer that has broken a protocol, or that this rank cannot go on with.

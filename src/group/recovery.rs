@@ -94,8 +94,8 @@ impl Group {
     ///
     /// # Cancel safety
     /// The vote is cast by the call. If the future is dropped or its deadline passes, the next `shrink` or `commit` on
-    /// this group goes on waiting for the same agreement, and so joins the others. Their calls on the new group wait for
-    /// that, and fail if this rank drops this group or leaves.
+    /// this group goes on waiting for the same agreement, and so joins the others. Their calls on the new group wait
+    /// for that, and fail if this rank drops this group or leaves.
     pub fn shrink(&self) -> impl Future<Output = Result<Self>> + Send + use<> {
         let unfinished = self.unfinished().pop_front();
         let (old, decided) = (self.clone(), self.decide(unfinished.unwrap_or_else(|| self.vote(0)), true));
@@ -133,8 +133,8 @@ impl Group {
         Vote { decided: decided.boxed(), awaited }
     }
 
-    /// Waits for the outcome of a vote. If the wait is given up, one that `moves_on` to the survivors' group is kept for
-    /// a later call, since the others may yet go there.
+    /// Waits for the outcome of a vote. If the wait is given up, one that `moves_on` to the survivors' group is kept
+    /// for a later call, since the others may yet go there.
     fn decide(&self, vote: Vote, moves_on: bool) -> impl Future<Output = Result<(u64, Self)>> + Send + use<> {
         let mut timer = self.node().waits.timer(self.deadline());
         let mut undecided = OnDrop::new((self.clone(), vote), move |(old, vote)| {
@@ -163,13 +163,14 @@ impl Group {
     /// If a step fails for another reason, every survivor gets an error, and a fresh group in this handle. Tagged
     /// sends that were made through the handle of a step that did not commit, and were not received, are thrown away.
     ///
-    /// If the deadline passes in the agreement, the group is revoked, and the next `commit` goes on waiting for it. A late
-    /// rank may still have committed the step; then that next call fails on every rank, here with [`Error::Evicted`].
+    /// If the deadline passes in the agreement, the group is revoked, and the next `commit` goes on waiting for it. A
+    /// late rank may still have committed the step; then that next call fails on every rank, here with
+    /// [`Error::Evicted`].
     ///
     /// # Cancel safety
     /// Dropping the future drops the step and revokes the group. Call `commit` or `shrink` next, which brings this
-    /// handle to the group that the others have; or return, and they go on without this rank. If the others committed the
-    /// step, the next `commit` fails on every rank, as after a deadline.
+    /// handle to the group that the others have; or return, and they go on without this rank. If the others committed
+    /// the step, the next `commit` fails on every rank, as after a deadline.
     pub async fn commit<T>(&mut self, step: impl AsyncFnMut(&Self) -> Result<T>) -> Result<T> {
         self.commit_growing(step, |_| None).await
     }
@@ -223,7 +224,8 @@ impl Group {
                 self.node().windows.leave_out(id);
             }
             fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
-            // Any error may come of a loss, as when a dropped step takes back its sends. One that does not will come again.
+            // Any error may come of a loss, as when a dropped step takes back its sends. One that does not will come
+            // again.
             if is_behind || fruitless > if flags == CAN_REPEAT { RETRIES } else { 0 } {
                 let problem = format!("a step on group {:?} failed on another rank", old.name());
                 return Err(outcome.err().unwrap_or(Error::invalid(problem)));

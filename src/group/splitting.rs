@@ -50,9 +50,9 @@ impl Group {
         self.divide(self.digest_of(ranks).map(|digest| (place, digest)))
     }
 
-    /// As [`subgroup`](Self::subgroup), but only `ranks` call it, and it is not one of this group's collectives. Calls with
-    /// different names may be made in any order. Two ranks' calls with one name meet in the order in which they are first
-    /// polled, and each makes a group of its own.
+    /// As [`subgroup`](Self::subgroup), but only `ranks` call it, and it is not one of this group's collectives. Calls
+    /// with different names may be made in any order. Two ranks' calls with one name meet in the order in which they
+    /// are first polled, and each makes a group of its own.
     ///
     /// # Cancel safety
     /// If the future is dropped, the others wait for this rank's next call. If they have their group already, their

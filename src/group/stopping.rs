@@ -4,8 +4,8 @@ use super::Group;
 use crate::{ReduceOp, Result};
 
 impl Group {
-    /// Whether any member's process has been asked to stop, by SIGTERM, SIGINT, SIGHUP or SIGUSR1. It is an allreduce of
-    /// one byte, so all members get the same answer, and can write a checkpoint of the same step.
+    /// Whether any member's process has been asked to stop, by SIGTERM, SIGINT, SIGHUP or SIGUSR1. It is an allreduce
+    /// of one byte, so all members get the same answer, and can write a checkpoint of the same step.
     ///
     /// The first call catches those signals for the rest of the process's life, but for any that it ignores. Handlers
     /// that it had still run; if SIGINT had none, a second one ends the process. Conga catches no signal otherwise.

@@ -1,4 +1,5 @@
-//! Reads the launcher's standard input for a rank 0 that cannot: one on another host, or one that would read a terminal.
+//! Reads the launcher's standard input for a rank 0 that cannot: one on another host, or one that would read a
+//! terminal.
 
 use std::io::{self, ErrorKind, IsTerminal, Read};
 use std::time::Duration;

@@ -51,7 +51,7 @@ pub(super) struct Setup {
 pub(super) struct Testimony {
     pub id: NodeId,
     /// Tells the rank from those of the same number in other jobs that the same launch runs.
-    pub lifeline: u128,
+    pub exit_watch: u128,
     pub how: Departure,
     /// The ranks for which this is no proof, since the dead one had agreed to go on without them.
     pub outvoted: Vec<NodeId>,
@@ -134,7 +134,7 @@ pub(super) enum Note {
         /// Where newcomers can ask it to let them in.
         address: Option<String>,
         /// Set if it leaves notes for the witness that it was given.
-        lifeline: Option<u128>,
+        exit_watch: Option<u128>,
     },
     /// Its main is over, so it will let nobody in. If main failed, `blamed` is the rank that failed first.
     Returned { blamed: Option<u32> },

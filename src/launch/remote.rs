@@ -27,7 +27,8 @@ use crate::signals;
 /// With no terminal, ssh could not ask for a password anyway. `-T` overrules a configuration that would mangle frames.
 pub(super) const SSH: [&str; 4] = ["ssh", "-T", "-o", "BatchMode=yes"];
 const GREETING: &str = "conga agent ";
-/// Each side sends something this often, and counts the other's silence in such steps, of which its own pause takes one.
+/// Each side sends something this often, and counts the other's silence in such steps, of which its own pause takes
+/// one.
 pub(super) const BEAT: Duration = Duration::from_millis(500);
 /// How long a remote shell whose connection has ended gets to say why.
 const LAST_WORDS: Duration = Duration::from_secs(5);

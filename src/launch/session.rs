@@ -66,8 +66,8 @@ impl Session {
     pub async fn joined(&mut self, rank: &Rank) {
         let (Some(open), node) = (&self.0, rank.node()) else { return };
         let _ = open.node.send(Arc::downgrade(node));
-        let lifeline = node.settings.witness.is_some().then(|| node.peers[rank.id()].lifeline);
-        self.tell(Note::Joined { id: rank.id() as u32, address: rank.address(), lifeline }).await;
+        let exit_watch = node.settings.witness.is_some().then(|| node.peers[rank.id()].exit_watch);
+        self.tell(Note::Joined { id: rank.id() as u32, address: rank.address(), exit_watch }).await;
     }
 
     /// If main failed, `blamed` is the rank that failed first. The order of exits does not show that: a rank that
@@ -129,7 +129,7 @@ impl Connection {
             match receive_blocking(&mut &self.stream) {
                 Ok(Notice::Ended(testimony)) => {
                     if let Some(node) = node.upgrade() {
-                        node.hear_witness(testimony.lifeline, testimony.loss());
+                        node.hear_witness(testimony.exit_watch, testimony.loss());
                     }
                 }
                 Ok(answer) => drop(answers.send(answer)),

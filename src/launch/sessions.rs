@@ -113,11 +113,11 @@ impl Shared {
 
         let read = async {
             while let Ok(note) = receive(&mut from).await {
-                if let Note::Joined { id, lifeline: Some(lifeline), .. } = note
+                if let Note::Joined { id, exit_watch: Some(exit_watch), .. } = note
                     && let Some(witness) = witness.take()
                 {
                     // The rank cannot end in good order before it has the answer, by when this has begun.
-                    let mut watch = testify(witness, id, lifeline, self.reports.clone()).boxed_local();
+                    let mut watch = testify(witness, id, exit_watch, self.reports.clone()).boxed_local();
                     if futures::poll!(&mut watch) == Poll::Pending {
                         tokio::task::spawn_local(watch);
                     }
@@ -148,10 +148,10 @@ impl Shared {
     }
 }
 
-async fn testify(witness: Witness, id: u32, lifeline: u128, reports: UnboundedSender<Report>) {
-    let Loss { id, how, proof } = witness.follow(NodeId(id), lifeline).await;
+async fn testify(witness: Witness, id: u32, exit_watch: u128, reports: UnboundedSender<Report>) {
+    let Loss { id, how, proof } = witness.follow(NodeId(id), exit_watch).await;
     // A rank leaves only when the whole job has ended.
     if let Some(outvoted) = proof.filter(|_| how != Departure::Left) {
-        let _ = reports.send(Report::Witnessed(Testimony { id, lifeline, how, outvoted }));
+        let _ = reports.send(Report::Witnessed(Testimony { id, exit_watch, how, outvoted }));
     }
 }

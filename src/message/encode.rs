@@ -33,7 +33,8 @@ thread_local! {
 impl Scratch {
     #[cold]
     fn new() -> Box<Self> {
-        // The extra half page keeps it from lying just past a buffer of a power of two, where some processors copy slowly.
+        // The extra half page keeps it from lying just past a buffer of a power of two, where some processors copy
+        // slowly.
         Box::new(Self { tail: Vec::with_capacity(SCRATCH_BYTES + 2048), arena: Arena::new() })
     }
 }
@@ -48,13 +49,14 @@ pub trait Encode: Fallible<Error = BoxedError> + Writer + Allocator {
 impl Encode for Encoder<'_, '_> {
     fn attach(&mut self, bytes: &Bytes) -> Result<(), BoxedError> {
         let sink = &mut self.writer;
-        // For a neighbour it has to be copied anyway, but a long copy is left to the scheduler, which does it in slices.
+        // For a neighbour it has to be copied anyway, but a long copy is left to the scheduler, which does it in
+        // slices.
         if bytes.len() <= if sink.to.shares_memory() { SLICE_BYTES } else { SCRATCH_BYTES } {
             return sink.write(bytes);
         }
         sink.admit(bytes.len())?;
         sink.seal();
-        sink.rope.push(bytes.clone());
+        sink.rope.push(sink.to.memory.disposal.guard(bytes.clone()));
         (sink.len, sink.most_inline) = (sink.len + bytes.len(), sink.to.limits.message_bytes);
         Ok(())
     }

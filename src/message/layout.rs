@@ -1,5 +1,5 @@
-//! What is known of a type's make-up: its fingerprint, and how large its parts are. rkyv checks that bytes are valid for
-//! a type, but not that they were written as that type.
+//! What is known of a type's make-up: its fingerprint, and how large its parts are. rkyv checks that bytes are valid
+//! for a type, but not that they were written as that type.
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};

@@ -47,8 +47,8 @@ impl<A> Mesh<A> {
     /// only awaiting this, or flushing those, orders the two.
     ///
     /// # Cancel safety
-    /// As for [`Remote::tell`], for each actor: copies that wait for credit are taken back, and the others still go. The
-    /// next `flush` of an actor that missed the message fails; if there is none, shutdown does.
+    /// As for [`Remote::tell`], for each actor: copies that wait for credit are taken back, and the others still go.
+    /// The next `flush` of an actor that missed the message fails; if there is none, shutdown does.
     pub fn tell_all<M: Message>(&self, message: &M) -> impl Future<Output = Result<()>> + Send + use<A, M>
     where
         A: Accepts<M>,

@@ -137,7 +137,8 @@ impl<T: Element, K> Window<T, K> {
     }
 
     /// The same window, with the operations made through this handle sent at `priority`. Small `Bulk` ones wait for
-    /// a fuller batch while earlier ones are on their way. Nothing is reordered: a more urgent one takes those before it along.
+    /// a fuller batch while earlier ones are on their way. Nothing is reordered: a more urgent one takes those before
+    /// it along.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         Self { access: self.access.like(priority, None), ..self.clone() }

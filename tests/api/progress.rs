@@ -143,3 +143,54 @@ fn window_operations_count_as_traffic_at_their_priority() {
         rank.world().barrier().await
     });
 }
+
+#[conga::message]
+struct Tensor(conga::Attachment);
+
+struct Sink(Arc<AtomicUsize>);
+
+impl Actor for Sink {
+    type Context = Context<Self>;
+}
+
+impl Handler<Incoming<Tensor>> for Sink {
+    type Result = ();
+
+    fn handle(&mut self, _: Incoming<Tensor>, _: &mut Context<Self>) {
+        self.0.fetch_add(1, SeqCst);
+    }
+}
+
+conga::remote!(Sink: Tensor);
+
+#[test]
+fn the_owner_of_an_attachment_may_send_when_it_is_dropped() {
+    struct Owner(Vec<u8>, conga::Remote<Sink>);
+
+    impl AsRef<[u8]> for Owner {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+
+    impl Drop for Owner {
+        fn drop(&mut self) {
+            self.1.try_tell(&Tensor(conga::Attachment::default())).unwrap();
+        }
+    }
+
+    for config in lanes() {
+        let handled = Arc::new(AtomicUsize::new(0));
+        let job = config.local(2, async move |rank| {
+            if rank.id() == 1 {
+                return rank.spawn("sink", Sink(handled.clone())).map(drop);
+            }
+            let sink = rank.lookup::<Sink>(1, "sink").await?;
+            let told = sink.tell(&Tensor(bytes::Bytes::from_owner(Owner(vec![7; 1_200_001], sink.clone())).into()));
+            told.await?;
+            block_until(&handled, 2);
+            Ok(())
+        });
+        job.unwrap();
+    }
+}

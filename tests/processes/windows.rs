@@ -129,8 +129,12 @@ fn heat_matches_the_serial_run_and_draws_the_same_picture() {
 fn exhaust_descriptors() -> impl FnOnce() {
     use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
     let before = getrlimit(Resource::Nofile);
-    setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..before }).unwrap();
-    move || setrlimit(Resource::Nofile, before).unwrap()
+    setrlimit(Resource::Nofile, Rlimit { current: Some(256), ..before }).unwrap();
+    let files: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+    move || {
+        drop(files);
+        setrlimit(Resource::Nofile, before).unwrap();
+    }
 }
 
 #[test]

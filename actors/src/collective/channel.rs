@@ -3,7 +3,7 @@
 use conga_core::choreography::{Fold, Plan};
 use conga_core::limits::CHANNELS;
 use conga_core::selection::Route;
-use conga_core::wire::{Form, PieceId, Priority};
+use conga_core::wire::{PieceId, Priority, TransferMode};
 use conga_kernels::device::Span;
 
 use super::exchange::{Due, Exchange, Pair};
@@ -12,7 +12,7 @@ use conga_transport::Link;
 
 /// A piece that is ready to go.
 pub(super) struct Offer<'a> {
-    pub form: Form,
+    pub mode: TransferMode,
     pub body: Body<'a>,
     /// `None` for whichever suits a message of the body's length.
     pub route: Option<Route>,
@@ -24,8 +24,8 @@ pub(super) struct Offer<'a> {
 
 impl<'a> Offer<'a> {
     #[inline]
-    pub fn new(form: Form, body: Body<'a>) -> Self {
-        Self { form, body, route: None, snapshot: None, writable: false }
+    pub fn new(mode: TransferMode, body: Body<'a>) -> Self {
+        Self { mode, body, route: None, snapshot: None, writable: false }
     }
 }
 
@@ -72,9 +72,9 @@ impl Channel {
     /// Makes the plan's next send.
     #[inline]
     pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, offer: Offer<'_>) {
-        let Offer { form, body, route, snapshot, writable } = offer;
-        let is_lent = !matches!(form, Form::Data | Form::Delivered);
-        let id = PieceId { form, confirm: is_lent, channel: self.index() as u8, ..id };
+        let Offer { mode, body, route, snapshot, writable } = offer;
+        let is_lent = !matches!(mode, TransferMode::Buffered | TransferMode::Delivered);
+        let id = PieceId { mode, confirm: is_lent, channel: self.index() as u8, ..id };
         let total = pair.send(id, priority, body, route.into());
         if is_lent {
             self.unconfirmed.push(Unconfirmed { send: self.sends, total, writable, snapshot });

@@ -2,7 +2,7 @@
 
 use conga_core::limits::CHANNELS;
 use conga_core::memory::MemoryFailure;
-use conga_core::wire::{Form, Header, PieceId};
+use conga_core::wire::{Header, PieceId, TransferMode};
 use conga_core::{Error, Result, Revocation, Signature};
 
 use super::engine::Engine;
@@ -26,16 +26,16 @@ impl Event {
     /// Also gives its group, and its bytes if they are still in their lane.
     #[inline(always)]
     pub fn piece<'a>(peer: &Link, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
-        let (PieceId { group, number, call, channel, form, confirm }, sent) =
+        let (PieceId { group, number, call, channel, mode, confirm }, sent) =
             (PieceId::parse(header)?, header.len as usize);
-        if form != Form::Data && !peer.shares_memory() {
+        if mode != TransferMode::Buffered && !peer.shares_memory() {
             return Err(Error::malformed("an address came over the network"));
         }
-        let mut piece = Piece { number: number.into(), call, form, confirm, body: None, charge: None, sent };
+        let mut piece = Piece { number: number.into(), call, mode, confirm, body: None, charge: None, sent };
         let (mut in_lane, mut lost) = (&[][..], None);
         match body {
             Body::Borrowed(bytes)
-                if form == Form::Data && !call.on_device && sent > 0 && bytes.as_ptr().addr() % 8 == 0 =>
+                if mode == TransferMode::Buffered && !call.on_device && sent > 0 && bytes.as_ptr().addr() % 8 == 0 =>
             {
                 in_lane = bytes
             }

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
 use conga_core::memory::{MemoryFailure, Reservation};
 use conga_core::selection::Route;
-use conga_core::wire::{Control, Form, Header, Kind, Loan, PieceId, Priority};
+use conga_core::wire::{Control, Header, Kind, Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 
 use super::Members;
@@ -22,7 +22,7 @@ use conga_transport::{CreditCounter, Via};
 pub(crate) struct Piece {
     pub number: u64,
     pub call: Signature,
-    pub form: Form,
+    pub mode: TransferMode,
     pub confirm: bool,
     /// `None` while it is still in its lane, where the engine tries to use it first.
     pub body: Option<Payload>,
@@ -49,20 +49,20 @@ impl Piece {
     /// `None` unless it is a loan.
     #[inline]
     pub fn ticket(&self) -> Result<Option<u64>> {
-        Ok(match self.form {
-            Form::Data | Form::Delivered => None,
-            Form::SharedLoan | Form::HeapLoan => Some(self.loan::<Loan>()?.ticket),
-            Form::DeviceLoan => Some(self.loan::<DeviceLoan>()?.ticket),
+        Ok(match self.mode {
+            TransferMode::Buffered | TransferMode::Pulled | TransferMode::Delivered => None,
+            TransferMode::SharedLoan | TransferMode::HeapLoan => Some(self.loan::<Loan>()?.ticket),
+            TransferMode::DeviceLoan => Some(self.loan::<DeviceLoan>()?.ticket),
         })
     }
 
-    /// The bytes that it stands for, unless its form does not suit its call.
+    /// The bytes that it stands for, unless its mode does not suit its call.
     #[inline]
     pub fn len(&self) -> Option<usize> {
-        match (self.form, self.call.on_device) {
-            (Form::Data, _) => Some(self.body.as_ref().map_or(self.sent, |body| body.len())),
-            (Form::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
-            (Form::SharedLoan | Form::HeapLoan, false) | (Form::Delivered, _) => {
+        match (self.mode, self.call.on_device) {
+            (TransferMode::Buffered, _) => Some(self.body.as_ref().map_or(self.sent, |body| body.len())),
+            (TransferMode::DeviceLoan, true) => Some(self.loan::<DeviceLoan>().ok()?.len as usize),
+            (TransferMode::SharedLoan | TransferMode::HeapLoan, false) | (TransferMode::Delivered, _) => {
                 Some(self.loan::<Loan>().ok()?.len as usize)
             }
             _ => None,

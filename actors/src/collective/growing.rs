@@ -44,7 +44,7 @@ impl Growing {
         let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
         // The last growth's newcomers may not have left their lobbies yet.
         let seated = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
-        let is_new = |applicant: &Profile| seated().all(|member| member.lifeline != applicant.member.lifeline);
+        let is_new = |applicant: &Profile| seated().all(|member| member.exit_watch != applicant.member.exit_watch);
         let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
         let (services, Some(first)) = (&self.groups.services, group.all_of.filter(|_| !applicants.is_empty())) else {
             return Ok(None);

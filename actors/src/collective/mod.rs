@@ -1,7 +1,8 @@
 //! The collective actor: the running choreographies of a rank's groups.
 //!
-//! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits for the actor.
-//! The worker takes over long work, a turn at a time. The actor watches for stalls, and revokes the groups of lost ranks.
+//! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits for the
+//! actor. The worker takes over long work, a turn at a time. The actor watches for stalls, and revokes the groups of
+//! lost ranks.
 //!
 //! The table of groups is locked before a group's engine, and that before a link.
 
@@ -56,7 +57,8 @@ use conga_transport::Link;
 use conga_transport::Wait;
 use conga_transport::waits::Awaited;
 
-/// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise leak.
+/// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise
+/// leak.
 const RECALL_TIME: Duration = Duration::from_secs(1);
 
 pub struct Group {

@@ -7,14 +7,14 @@ use conga_core::choreography::{self, Buffer};
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::Protocol;
-use conga_core::wire::Form;
+use conga_core::wire::TransferMode;
 use conga_core::{Error, Result};
 use conga_kernels::device::{Kernel, Span};
 
 use super::channel::Offer;
 use super::exchange::describe;
 use super::layout::{Region, stage};
-use super::run::{Ingredient, Task};
+use super::run::{FoldSource, Task};
 use super::{Group, Operands, OwnOp};
 use crate::device::{Device, DeviceLoan, Input, Product, Work};
 use conga_transport::Body;
@@ -100,7 +100,7 @@ impl OnDevice {
         room: &'a mut [u8],
     ) -> Result<Option<Offer<'a>>> {
         if region.bytes.is_empty() {
-            return Ok(Some(Offer::new(Form::Data, Body::EMPTY)));
+            return Ok(Some(Offer::new(TransferMode::Buffered, Body::EMPTY)));
         }
         let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
         let route = peer.route(send.operation, MemoryKind::Device, span.len());
@@ -111,19 +111,19 @@ impl OnDevice {
                 span.len(),
             )?;
             self.submit(channel, Work::Download(vec![span]), move |product| {
-                Finished::Exported(Offer { route, ..Offer::new(Form::Data, Body::Owned(product.bytes)) })
+                Finished::Exported(Offer { route, ..Offer::new(TransferMode::Buffered, Body::Owned(product.bytes)) })
             });
             return Ok(None);
         }
         let ticket = lending.ticket(&peer.memory.arena)?;
         if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
             let body = describe(DeviceLoan { writable: send.writable.into(), ticket, ..loan }, room);
-            return Ok(Some(Offer { writable: send.writable, ..Offer::new(Form::DeviceLoan, body) }));
+            return Ok(Some(Offer { writable: send.writable, ..Offer::new(TransferMode::DeviceLoan, body) }));
         } else {
             self.submit(channel, Work::Snapshot(vec![span]), move |product| {
                 let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
                 let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&DeviceLoan { ticket, ..loan })));
-                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(Form::DeviceLoan, body) })
+                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(TransferMode::DeviceLoan, body) })
             });
         }
         Ok(None)
@@ -137,12 +137,12 @@ impl OnDevice {
             return Ok(Vec::new());
         }
         let loans = task.borrow()?;
-        let inputs = task.ingredients().map(|ingredient| match ingredient {
-            Ingredient::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
-            Ingredient::Arrived { piece, stage } if piece.form == Form::Data => {
+        let inputs = task.sources().map(|source| match source {
+            FoldSource::Local(region) => (Input::Local(self.span(operands, &region)), stage(region.buffer)),
+            FoldSource::Arrived { piece, stage } if piece.mode == TransferMode::Buffered => {
                 (Input::Host(piece.body.as_ref().map(|body| body.share(body)).unwrap_or_default()), stage)
             }
-            Ingredient::Arrived { piece, stage } => {
+            FoldSource::Arrived { piece, stage } => {
                 (Input::Lent(piece.loan().expect("its length was read from it")), stage)
             }
         });

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use conga_core::choreography::{self, Buffer};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Lane, Protocol};
-use conga_core::wire::{Form, Loan};
+use conga_core::wire::{Loan, TransferMode};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::{Reduction, Stage};
@@ -16,7 +16,7 @@ use super::channel::Offer;
 use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::request::guarded;
-use super::run::{Borrowings, Ingredient, Task};
+use super::run::{Borrowings, FoldSource, Task};
 use super::{Operands, OwnOp};
 use conga_transport::Body;
 use conga_transport::Link;
@@ -101,23 +101,23 @@ impl OnHost {
         };
         let bytes = &buffer[region.bytes.clone()];
         if send.snapshot || bytes.len() < Lane::Shm.abilities().least_eager {
-            return Offer::new(Form::Data, Body::Borrowed(bytes));
+            return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
         }
         let offset = self.memory.arena.locate(bytes);
         let route = peer.route(send.operation, offset.map_or(MemoryKind::Host, |_| MemoryKind::Shared), bytes.len());
-        let (form, at) = match (route.map(|route| route.protocol), offset) {
-            (Some(Protocol::InPlace), Some(offset)) => (Form::SharedLoan, offset),
-            (Some(Protocol::SingleCopy), _) => (Form::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
-            _ => return Offer { route, ..Offer::new(Form::Data, Body::Borrowed(bytes)) },
+        let (mode, at) = match (route.map(|route| route.protocol), offset) {
+            (Some(Protocol::InPlace), Some(offset)) => (TransferMode::SharedLoan, offset),
+            (Some(Protocol::SingleCopy), _) => (TransferMode::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
+            _ => return Offer { route, ..Offer::new(TransferMode::Buffered, Body::Borrowed(bytes)) },
         };
         let Ok(ticket) = lending.ticket(&self.memory.arena) else {
-            return Offer::new(Form::Data, Body::Borrowed(bytes));
+            return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
         };
         // Such a loan may have to be kept long after its call, which a borrower would wait out.
         let writable =
-            send.writable && form == Form::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
+            send.writable && mode == TransferMode::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
         let loan = Loan { at, len: bytes.len() as u64, writable: writable.into(), ticket };
-        Offer { writable, ..Offer::new(form, describe(loan, room)) }
+        Offer { writable, ..Offer::new(mode, describe(loan, room)) }
     }
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
@@ -135,8 +135,8 @@ impl OnHost {
         loan::check(loans.iter().map(|(_, loan)| loan), computed)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
-            if let Some(Ingredient::Arrived { piece, stage: of }) = task.ingredients().nth(source)
-                && piece.form == Form::SharedLoan
+            if let Some(FoldSource::Arrived { piece, stage: of }) = task.sources().nth(source)
+                && piece.mode == TransferMode::SharedLoan
                 && of == stage(task.into.buffer)
                 && let Loan { at, writable: 1, .. } = piece.loan()?
                 && let Ok(index) = loans.binary_search_by_key(&source, |(place, _)| *place)
@@ -159,13 +159,13 @@ impl OnHost {
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         let mut loans = loans.iter();
         let mut next_loan = || &loans.next().expect("each lent piece has one").1;
-        for ingredient in task.ingredients() {
-            let source = match ingredient {
-                Ingredient::Local(region) => around.source(&region),
-                Ingredient::Arrived { piece, stage } => match piece.form {
-                    Form::Data => Source::Bytes(piece.body.as_deref().unwrap_or(task.in_lane), stage),
-                    Form::SharedLoan => Source::Bytes(read_shared(next_loan(), piece)?, stage),
-                    Form::Delivered => return Err(Error::malformed("a piece to be reduced has no data")),
+        for source in task.sources() {
+            let source = match source {
+                FoldSource::Local(region) => around.source(&region),
+                FoldSource::Arrived { piece, stage } => match piece.mode {
+                    TransferMode::Buffered => Source::Bytes(piece.body.as_deref().unwrap_or(task.in_lane), stage),
+                    TransferMode::SharedLoan => Source::Bytes(read_shared(next_loan(), piece)?, stage),
+                    TransferMode::Delivered => return Err(Error::malformed("a piece to be reduced has no data")),
                     _ if task.reduction.is_none() => return read_heap(next_loan(), piece, into),
                     _ => {
                         in_heaps.push((sources.len(), next_loan(), piece, stage));

@@ -7,7 +7,7 @@ use conga_core::Signature;
 use conga_core::choreography::{self, Buffer};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Protocol, Route};
-use conga_core::wire::{Form, Header, PieceId};
+use conga_core::wire::{Header, PieceId, TransferMode};
 use conga_kernels::cpu::Source;
 use conga_kernels::{Reduction, Stage};
 use smallvec::SmallVec;
@@ -24,14 +24,14 @@ pub const REPLAY_BYTES: usize = 64 << 10;
 /// A longer piece gains nothing by a replay on a network, where no piece is used in place.
 const NETWORK_BYTES: usize = 8 << 10;
 
-enum Ingredient {
+enum FoldSource {
     Local(Region),
     Piece { from: usize, bytes: usize, stage: Stage },
 }
 
 enum Step {
     Send { to: usize, from: Region, route: Option<Route> },
-    Fold { into: Region, ingredients: Vec<Ingredient>, reduction: Option<Reduction> },
+    Fold { into: Region, sources: Vec<FoldSource>, reduction: Option<Reduction> },
 }
 
 pub(super) struct Replay {
@@ -85,21 +85,21 @@ impl Replay {
             }
             let Some(fold) = plan.folds.get(done) else { break };
             let (len, mut converts) = (layout.foresee(fold, &mut lens)?, false);
-            let ingredients = fold.sources.iter().map(|source| {
-                let (buffer, ingredient) = match *source {
+            let sources = fold.sources.iter().map(|source| {
+                let (buffer, source) = match *source {
                     choreography::Source::Local(slot) => {
-                        (slot.buffer, Ingredient::Local(layout.region(slot, 0, &lens)))
+                        (slot.buffer, FoldSource::Local(layout.region(slot, 0, &lens)))
                     }
                     choreography::Source::Peer { rank, buffer } => {
                         let bytes = len * layout.element_bytes(buffer);
-                        (buffer, Ingredient::Piece { from: rank, bytes, stage: stage(buffer) })
+                        (buffer, FoldSource::Piece { from: rank, bytes, stage: stage(buffer) })
                     }
                 };
                 converts |= layout.element_bytes(buffer) != layout.element_bytes(fold.into.buffer);
-                ingredient
+                source
             });
-            let (into, ingredients) = (layout.region(fold.into, 0, &lens), ingredients.collect());
-            steps.push(Step::Fold { into, ingredients, reduction: run.reduction(fold, converts) });
+            let (into, sources) = (layout.region(fold.into, 0, &lens), sources.collect());
+            steps.push(Step::Fold { into, sources, reduction: run.reduction(fold, converts) });
         }
         let header = run.piece_id().header(run.priority);
         Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes() })
@@ -110,7 +110,7 @@ impl Replay {
     pub fn play(&self, context: &mut ReplayContext<'_>) -> Option<()> {
         self.steps.iter().try_for_each(|step| match step {
             Step::Send { to, from, route } => self.send(context, *to, from, *route),
-            Step::Fold { into, ingredients, reduction } => self.fold(context, into, ingredients, *reduction),
+            Step::Fold { into, sources, reduction } => self.fold(context, into, sources, *reduction),
         })
     }
 
@@ -140,21 +140,21 @@ impl Replay {
         &self,
         context: &mut ReplayContext<'_>,
         region: &Region,
-        ingredients: &[Ingredient],
+        sources: &[FoldSource],
         reduction: Option<Reduction>,
     ) -> Option<()> {
         let ReplayContext { exchange, lookout, group, number, .. } = context;
         let (around, into) = Around::carve(context.input, [&mut *context.output, &mut *context.scratch], region);
-        let mut sources = SmallVec::<[Source<'_>; 4]>::new();
-        for ingredient in ingredients {
-            sources.push(match *ingredient {
-                Ingredient::Local(ref region) => around.source(region),
-                Ingredient::Piece { from, bytes, stage } => Source::Bytes(
+        let mut at_hand = SmallVec::<[Source<'_>; 4]>::new();
+        for source in sources {
+            at_hand.push(match *source {
+                FoldSource::Local(ref region) => around.source(region),
+                FoldSource::Piece { from, bytes, stage } => Source::Bytes(
                     match exchange.front(from, 0) {
                         None => lookout.watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes))?,
                         Some((_, piece)) => piece.body.as_deref().filter(|body| {
-                            (piece.number, piece.call, piece.form, body.len())
-                                == (*number, self.call, Form::Data, bytes)
+                            (piece.number, piece.call, piece.mode, body.len())
+                                == (*number, self.call, TransferMode::Buffered, bytes)
                         })?,
                     },
                     stage,
@@ -162,11 +162,11 @@ impl Replay {
             });
         }
         if !into.is_empty() {
-            combine(reduction, &sources, into, stage(region.buffer));
+            combine(reduction, &at_hand, into, stage(region.buffer));
         }
-        drop(sources);
-        for ingredient in ingredients {
-            let Ingredient::Piece { from, bytes, .. } = *ingredient else { continue };
+        drop(at_hand);
+        for source in sources {
+            let FoldSource::Piece { from, bytes, .. } = *source else { continue };
             let due = match exchange.front(from, 0) {
                 Some(_) => exchange.take(from, 0),
                 None => {

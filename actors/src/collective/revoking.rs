@@ -14,7 +14,8 @@ use super::run::Run;
 pub(super) struct Ending {
     /// The first call that fails, and why.
     revoked: Option<(u64, Revocation)>,
-    /// A failed call, kept while the device uses its memory or a living peer may write to it. The channels stay as it left them.
+    /// A failed call, kept while the device uses its memory or a living peer may write to it. The channels stay as it
+    /// left them.
     pub wreck: Option<Box<Run>>,
     shut_down: Option<Error>,
     released: bool,

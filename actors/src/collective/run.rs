@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
-use conga_core::wire::{Form, Loan, PieceId, Priority};
+use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
 use smallvec::SmallVec;
@@ -25,12 +25,12 @@ use conga_transport::loan::{Borrowing, Lending, Unread};
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;
 
-pub(super) enum Ingredient<'a> {
+pub(super) enum FoldSource<'a> {
     Local(Region),
     Arrived { piece: &'a Piece, stage: Stage },
 }
 
-/// A fold whose ingredients are all at hand.
+/// A fold whose sources are all at hand.
 pub(super) struct Task<'a> {
     pub fold: &'a Fold,
     layout: &'a Layout,
@@ -46,24 +46,25 @@ impl<'a> Task<'a> {
     /// Whether there is nothing to do: it has no elements, or its sender wrote them in place.
     #[inline]
     pub fn is_void(&self) -> bool {
-        let delivered = |each| matches!(each, Ingredient::Arrived { piece, .. } if piece.form == Form::Delivered);
-        self.into.bytes.is_empty() || (self.reduction.is_none() && self.ingredients().any(delivered))
+        let delivered =
+            |each| matches!(each, FoldSource::Arrived { piece, .. } if piece.mode == TransferMode::Delivered);
+        self.into.bytes.is_empty() || (self.reduction.is_none() && self.sources().any(delivered))
     }
 
     #[inline]
-    pub fn ingredients(&self) -> impl Iterator<Item = Ingredient<'a>> {
+    pub fn sources(&self) -> impl Iterator<Item = FoldSource<'a>> {
         self.fold.sources.iter().map(|source| match *source {
             Source::Local(slot) => {
-                Ingredient::Local(self.layout.region(slot, self.channel.slice, &self.channel.scratch_lens))
+                FoldSource::Local(self.layout.region(slot, self.channel.slice, &self.channel.scratch_lens))
             }
             Source::Peer { rank, buffer } => {
                 let (_, piece) = self.exchange.front(rank, self.channel.index()).expect("it has arrived");
-                Ingredient::Arrived { piece, stage: stage(buffer) }
+                FoldSource::Arrived { piece, stage: stage(buffer) }
             }
         })
     }
 
-    /// The loans that it reads, each with its place among the ingredients.
+    /// The loans that it reads, each with its place among the sources.
     #[inline]
     pub fn borrow(&self) -> Result<Borrowings, Unread> {
         let mut loans = Borrowings::new();
@@ -194,7 +195,7 @@ impl Run {
         let mut room = [0; size_of::<DeviceLoan>()];
         let offer = match &mut self.site {
             _ if channel.delivered.contains(&channel.sends) => Some(Offer::new(
-                Form::Delivered,
+                TransferMode::Delivered,
                 describe(Loan { len: region.bytes.len() as u64, ..Loan::default() }, &mut room),
             )),
             Site::Host(host) => {
@@ -217,7 +218,14 @@ impl Run {
     /// Its channel and its pair fill in the rest.
     #[inline]
     pub fn piece_id(&self) -> PieceId {
-        PieceId { group: 0, number: self.number as u32, call: self.call, channel: 0, form: Form::Data, confirm: false }
+        PieceId {
+            group: 0,
+            number: self.number as u32,
+            call: self.call,
+            channel: 0,
+            mode: TransferMode::Buffered,
+            confirm: false,
+        }
     }
 
     /// The device has prepared the channel's next send.

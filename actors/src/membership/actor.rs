@@ -45,7 +45,7 @@ pub(crate) trait Wires {
     fn admit(&self, member: Arc<Member>);
 
     /// Lets a new member in, if this is the rank that it asked.
-    fn welcome(&self, id: NodeId, lifeline: u128, welcome: &dyn Fn() -> Wire);
+    fn welcome(&self, id: NodeId, exit_watch: u128, welcome: &dyn Fn() -> Wire);
 
     /// Tells a rank that it is given up on, now and whenever it calls.
     fn dismiss(&self, id: NodeId, how: &Departure);
@@ -230,7 +230,7 @@ impl MembershipActor {
         let (Some(wires), (known, founders)) = (&self.wires, self.roster.members()) else { return };
         let first = admission.id;
         for id in (first.0..).take(newcomers.len()).map(NodeId) {
-            wires.welcome(id, newcomers[id.index() - first.index()].lifeline, &|| {
+            wires.welcome(id, newcomers[id.index() - first.index()].exit_watch, &|| {
                 let old = known[..first.index()].iter().map(|member| Member::clone(member));
                 let directory =
                     Directory { members: old.chain(newcomers.clone()).collect(), is_traced: self.reporter.is_some() };
@@ -279,8 +279,8 @@ impl Handler<Command> for MembershipActor {
             Command::Inquire(inquiry) => self.inquire(inquiry, context),
             Command::Publish(costs) => self.drive(|roster| roster.announce(&Wire::Costs(costs))),
             Command::Lost(loss) => self.drive(|roster| roster.lose(loss, now())),
-            Command::Witnessed(lifeline, loss) => {
-                if self.roster.members().0.get(loss.id.index()).is_some_and(|member| member.lifeline == lifeline) {
+            Command::Witnessed(exit_watch, loss) => {
+                if self.roster.members().0.get(loss.id.index()).is_some_and(|member| member.exit_watch == exit_watch) {
                     self.drive(|roster| roster.lose(loss, now()));
                 }
             }

@@ -1,8 +1,8 @@
 //! Makes sure that ranks which seem to share a host do.
 //!
-//! Clones of a running virtual machine can look alike in everything. Their ranks would find each other's lifelines
+//! Clones of a running virtual machine can look alike in everything. Their ranks would find each other's exit watches
 //! missing, and take that for proof of death. So a rank counts as another's neighbour only once it has reached a
-//! lifeline of that host.
+//! exit watch of that host.
 
 use std::collections::HashMap;
 use std::io::ErrorKind;
@@ -19,22 +19,22 @@ use conga_transport::random;
 /// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
 
-pub(super) async fn reaches(lifeline: u128) -> bool {
-    !unix::connect(lifeline).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+pub(super) async fn reaches(exit_watch: u128) -> bool {
+    !unix::connect(exit_watch).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
 /// For the root. In each round, every rank probes the first that has its `machine`. Those that fail get a new number in
 /// common, and go on to the next round.
 pub(super) async fn tell_apart(root: &Profile, profiles: &mut [Profile], channels: &mut [Channel]) {
-    let mut firsts = HashMap::from([(root.member.machine, root.member.lifeline)]);
+    let mut firsts = HashMap::from([(root.member.machine, root.member.exit_watch)]);
     // One that reached the root over loopback has shown where it is.
     let mut doubtful: Vec<_> = profiles.iter_mut().map(|profile| &mut profile.member).zip(channels).collect();
     doubtful.retain(|(_, channel)| !channel.address().is_loopback());
     while !doubtful.is_empty() {
         let probes = doubtful.into_iter().map(|(member, channel)| {
-            let first = *firsts.entry(member.machine).or_insert(member.lifeline);
+            let first = *firsts.entry(member.machine).or_insert(member.exit_watch);
             async move {
-                if first == member.lifeline {
+                if first == member.exit_watch {
                     return None;
                 }
                 let ask = async {
@@ -61,7 +61,7 @@ pub(super) async fn check_newcomer(Directory { members, .. }: &Directory, admiss
     let (me, mut unreached) = (admission.id.index(), None);
     let is_living = |rank: &usize| admission.losses.iter().all(|loss| loss.id.index() != *rank);
     for rank in (0..me).filter(|rank| members[*rank].machine == members[me].machine).filter(is_living) {
-        if reaches(members[rank].lifeline).await {
+        if reaches(members[rank].exit_watch).await {
             return Ok(());
         }
         unreached = Some(rank);

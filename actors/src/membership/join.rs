@@ -133,8 +133,8 @@ impl Joining<'_> {
                 send(&mut channel.sender, &request).await?;
                 loop {
                     match receive(&mut channel.receiver).await? {
-                        Membership::Probe(lifeline) => {
-                            send(&mut channel.sender, &Membership::Reached(clones::reaches(lifeline).await)).await?;
+                        Membership::Probe(exit_watch) => {
+                            send(&mut channel.sender, &Membership::Reached(clones::reaches(exit_watch).await)).await?;
                         }
                         answer => return io::Result::Ok(answer),
                     }

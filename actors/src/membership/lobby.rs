@@ -36,13 +36,13 @@ impl Lobby {
         self.present().iter().map(|each| each.profile.clone()).collect()
     }
 
-    pub(super) fn take(&self, lifeline: u128) -> Option<Channel> {
-        self.remove(lifeline)?.channel
+    pub(super) fn take(&self, exit_watch: u128) -> Option<Channel> {
+        self.remove(exit_watch)?.channel
     }
 
-    pub(crate) fn remove(&self, lifeline: u128) -> Option<Applicant> {
+    pub(crate) fn remove(&self, exit_watch: u128) -> Option<Applicant> {
         let mut waiting = self.0.lock();
-        let place = waiting.iter().position(|each| each.profile.member.lifeline == lifeline)?;
+        let place = waiting.iter().position(|each| each.profile.member.exit_watch == exit_watch)?;
         Some(waiting.remove(place))
     }
 }

@@ -6,10 +6,10 @@ mod agreeing;
 mod beacon;
 mod channel;
 mod clones;
+mod exit_watch;
 mod gather;
 mod inquiry;
 mod join;
-mod lifeline;
 mod lobby;
 mod network;
 mod outvoted;
@@ -27,9 +27,9 @@ pub(crate) use channel::{read_greeting, receive};
 use conga_core::selection::Costs;
 use conga_core::wire::{Admission, Loss, Member, Profile, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result};
+pub(crate) use exit_watch::ExitWatch;
+pub use exit_watch::is_same_user;
 pub(crate) use inquiry::Inquiry;
-pub(crate) use lifeline::Lifeline;
-pub use lifeline::is_same_user;
 pub use lobby::Lobby;
 use network::Network;
 use tokio::sync::{mpsc, oneshot};
@@ -55,7 +55,7 @@ pub(crate) enum Command {
     /// Rank 0 tells everyone what it measured.
     Publish(Box<Costs>),
     Lost(Loss),
-    /// From the [`Witness`] of the rank that has this lifeline.
+    /// From the [`Witness`] of the rank that has this exit watch.
     Witnessed(u128, Loss),
     /// A connection to this rank has ended in this way. It is lost, but it may be alive, or its proof still on the way.
     Check(NodeId, Departure),
@@ -98,7 +98,7 @@ pub(crate) struct Posts<S = UdpSocket> {
     pub own: S,
     /// Rank 0's well-known port, or the one from which another rank dialled it, unless that is `own`.
     pub root: Option<S>,
-    pub lifeline: Lifeline,
+    pub exit_watch: ExitWatch,
 }
 
 /// How any thread reaches the membership actor.
@@ -157,7 +157,7 @@ async fn form(
     let timeline = settings.trace.as_deref().filter(|_| settings.is_root()).map(Timeline::create).transpose()?;
     let open = |socket| endpoint::open(socket, &settings.key);
     let open_all =
-        |Posts { own, root, lifeline }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, lifeline });
+        |Posts { own, root, exit_watch }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, exit_watch });
     let posts = sockets.map(open_all).transpose();
     let mut posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
     let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))

@@ -21,7 +21,7 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::channel::{Channel, receive, send};
-use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, lifeline, lobby};
+use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
 use conga_transport::lanes::quic::endpoint;
 use conga_transport::net::Strangers;
 use conga_transport::waits;
@@ -95,7 +95,7 @@ impl Network {
         network.endpoints().for_each(|endpoint| drop(actix::spawn(network.clone().listen(endpoint))));
         let shared = Rc::downgrade(&network.0);
         actix::spawn(async move {
-            while shared.upgrade().map(|shared| shared.posts.lifeline.notes.lock().collect()).is_some() {
+            while shared.upgrade().map(|shared| shared.posts.exit_watch.notes.lock().collect()).is_some() {
                 tokio::time::sleep(COLLECT_TIME).await;
             }
         });
@@ -112,7 +112,7 @@ impl Network {
         let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
         while let Some(greeting) = greetings.next().await {
             match greeting {
-                Ok((Wire::Watch(callee), channel)) if callee == self.0.own.lifeline => self.adopt(channel),
+                Ok((Wire::Watch(callee), channel)) if callee == self.0.own.exit_watch => self.adopt(channel),
                 Ok((Wire::Watch(_), channel)) => refuse(channel, "a rank of another job answers at its address".into()),
                 Ok((Wire::Apply(profile), channel)) => match lobby::objection(&self.0.own, &profile.member) {
                     None => self.0.lobby.enter(*profile, channel),
@@ -141,16 +141,16 @@ impl Network {
     }
 
     async fn dial(self, id: NodeId) {
-        let (addresses, port, lifeline) = {
+        let (addresses, port, exit_watch) = {
             let State { members, routes, .. } = &*self.0.state.borrow();
             let member = &members[id.index()];
-            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port, member.lifeline)
+            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port, member.exit_watch)
         };
         let dialled = async {
             let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
             let (mut channel, _) =
                 select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
-            send(&mut channel.sender, &Wire::Watch(lifeline)).await.map(|()| channel)
+            send(&mut channel.sender, &Wire::Watch(exit_watch)).await.map(|()| channel)
         };
         let news = tokio::select! {
             biased;
@@ -193,11 +193,11 @@ impl Network {
         }
         while let Some(member) = members.get(recording.1) {
             if member.host == self.0.own.host && recording.1 != self.0.me.index() {
-                self.0.posts.lifeline.notes.lock().leave(member.lifeline, self.0.me, &outvoted)?;
+                self.0.posts.exit_watch.notes.lock().leave(member.exit_watch, self.0.me, &outvoted)?;
             }
             recording.1 += 1;
         }
-        self.0.posts.lifeline.tell_witness(self.0.me, &outvoted)
+        self.0.posts.exit_watch.tell_witness(self.0.me, &outvoted)
     }
 
     fn adopt_own(&self, channel: Channel) {
@@ -267,13 +267,13 @@ impl Wires for Network {
     }
 
     fn attend(&self, id: NodeId) {
-        let (name, Self(shared)) = (self.0.state.borrow().members[id.index()].lifeline, self.clone());
+        let (name, Self(shared)) = (self.0.state.borrow().members[id.index()].exit_watch, self.clone());
         actix::spawn(async move {
-            let (how, culprit) = lifeline::follow(name).await;
+            let (how, culprit) = exit_watch::follow(name).await;
             if let Some(culprit) = culprit {
                 shared.actor.do_send(Received(id, Wire::Lost(culprit)));
             }
-            let proof = shared.posts.lifeline.notes.lock().proof(id);
+            let proof = shared.posts.exit_watch.notes.lock().proof(id);
             shared.actor.do_send(Command::Lost(Loss { id, how, proof }));
         });
     }
@@ -300,8 +300,8 @@ impl Wires for Network {
         self.0.state.borrow_mut().members.push(member);
     }
 
-    fn welcome(&self, id: NodeId, lifeline: u128, welcome: &dyn Fn() -> Wire) {
-        let Some(mut channel) = self.0.lobby.take(lifeline) else { return };
+    fn welcome(&self, id: NodeId, exit_watch: u128, welcome: &dyn Fn() -> Wire) {
+        let Some(mut channel) = self.0.lobby.take(exit_watch) else { return };
         let (network, welcome) = (self.clone(), welcome());
         actix::spawn(async move {
             let _ = send(&mut channel.sender, &welcome).await;
@@ -319,7 +319,7 @@ impl Wires for Network {
     }
 
     fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()> {
-        self.0.posts.lifeline.say(&(how.clone(), culprit));
+        self.0.posts.exit_watch.say(&(how.clone(), culprit));
         let endpoints: Vec<_> = self.endpoints().collect();
         async move { drop(join_all(endpoints.iter().map(|each| endpoint::close_with_proof(each, &how, &outvoted))).await) }.boxed_local()
     }

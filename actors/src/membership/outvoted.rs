@@ -23,7 +23,7 @@ const SIGNATURE_BYTES: usize = 32;
 
 /// A note is a signature, the writer's number and those of the outvoted.
 pub(crate) struct Notes {
-    /// That of this rank's lifeline.
+    /// That of this rank's exit watch.
     name: u128,
     listener: UnixListener,
     key: Key,

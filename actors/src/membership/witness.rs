@@ -1,7 +1,7 @@
 //! A process on a rank's host that is no rank, but can prove the rank's end to other hosts: its launcher's agent.
 //!
-//! It follows the rank's lifeline and takes its notes, just as a neighbour does. The rank is told of it before it joins,
-//! so it takes part in no decision that the witness could be ignorant of.
+//! It follows the rank's exit watch and takes its notes, just as a neighbour does. The rank is told of it before it
+//! joins, so it takes part in no decision that the witness could be ignorant of.
 
 use std::io;
 use std::pin::pin;
@@ -9,7 +9,7 @@ use std::pin::pin;
 use conga_core::NodeId;
 use conga_core::wire::Loss;
 
-use super::lifeline;
+use super::exit_watch;
 use super::network::COLLECT_TIME;
 use super::outvoted::Notes;
 use conga_transport::Key;
@@ -26,8 +26,8 @@ impl Witness {
     }
 
     /// Returns when the rank has gone. Poll it while the rank lives, or a goodbye will be taken for a death.
-    pub async fn follow(mut self, id: NodeId, lifeline: u128) -> Loss {
-        let mut end = pin!(lifeline::follow(lifeline));
+    pub async fn follow(mut self, id: NodeId, exit_watch: u128) -> Loss {
+        let mut end = pin!(exit_watch::follow(exit_watch));
         loop {
             match tokio::time::timeout(COLLECT_TIME, &mut end).await {
                 Ok((how, _)) => return Loss { id, how, proof: self.0.proof(id) },

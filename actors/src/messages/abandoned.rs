@@ -8,7 +8,8 @@ use conga_core::wire::Priority;
 use super::Peer;
 use crate::scheduler::Address;
 
-/// A message that is on its way to an actor through other ranks. Later flushes of that actor wait until this is dropped.
+/// A message that is on its way to an actor through other ranks. Later flushes of that actor wait until this is
+/// dropped.
 pub struct Detour {
     peer: Arc<Peer>,
     actor: u64,

@@ -31,7 +31,8 @@ use super::{Letter, Mailbox};
 use super::{Messenger, Peer};
 use conga_transport::waits::Waits;
 
-/// A flow is looked at this soon at first and after a deadlock, this often while it moves, and ever less while it stalls.
+/// A flow is looked at this soon at first and after a deadlock, this often while it moves, and ever less while it
+/// stalls.
 const SOON: Duration = Duration::from_millis(1);
 const WHILE_MOVING: Duration = Duration::from_millis(32);
 const SELDOM: Duration = Duration::from_secs(1);

@@ -153,7 +153,8 @@ impl Flow {
         Arc::strong_count(&self.address.name) > 1 || self.handle.strong_count() > 0 || !self.detours.is_empty()
     }
 
-    /// Whether only detours ever used it. Then the receiver may not know of it, and would never say that its actor went.
+    /// Whether only detours ever used it. Then the receiver may not know of it, and would never say that its actor
+    /// went.
     pub fn is_blank(&self) -> bool {
         self.types.is_empty() && self.stopped.is_none() && self.detours.is_empty() && self.sharing.is_empty()
     }

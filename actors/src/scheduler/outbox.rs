@@ -284,7 +284,8 @@ impl Outbox {
         );
     }
 
-    /// The cost of all that waits on a ticket's flow, unless the ticket's own message has left. `waker` hears when it does.
+    /// The cost of all that waits on a ticket's flow, unless the ticket's own message has left. `waker` hears when it
+    /// does.
     pub fn backlog_with(&mut self, ticket: Ticket, waker: Option<&Waker>) -> Option<usize> {
         let backlog = &mut self.flows.get(ticket.flow)?.waiting;
         let waiting = backlog.get_mut(ticket.number)?;

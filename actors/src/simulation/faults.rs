@@ -31,7 +31,8 @@ impl Job {
         }
     }
 
-    /// The rank makes so many `others` of these touches, and stops before the next until that lender has given up on it.
+    /// The rank makes so many `others` of these touches, and stops before the next until that lender has given up on
+    /// it.
     pub fn stop_in_loan(&self, rank: usize, touch: Touch, others: usize) {
         if let Some(rank) = self.living(id(rank)) {
             rank.loan_stop.set(Some((touch, others)));
@@ -51,8 +52,8 @@ impl Job {
         self.network.partition(ranks.iter().copied().map(id).collect());
     }
 
-    /// Breaks connections between `ranks` and the others, and loses what they were carrying. Their ends find that out within
-    /// `most_delay`: at once if they are reset, and late if they stall.
+    /// Breaks connections between `ranks` and the others, and loses what they were carrying. Their ends find that out
+    /// within `most_delay`: at once if they are reset, and late if they stall.
     pub fn break_connections(&self, ranks: &[usize], most_delay: Duration) {
         let others = self.living_ranks().into_iter().filter(|other| !ranks.contains(other));
         others
@@ -76,7 +77,7 @@ impl Job {
     /// A process on `host` asks `rank` to let it in. It starts once it is welcomed.
     pub fn apply(&self, rank: usize, host: usize) {
         if let Some(rank) = self.living(id(rank)) {
-            let member = Member { lifeline: self.network.random().u128(..), ..super::member(&self.settings, host) };
+            let member = Member { exit_watch: self.network.random().u128(..), ..super::member(&self.settings, host) };
             rank.node.membership.lobby.simulate(Profile {
                 job: String::new(),
                 size: 1,

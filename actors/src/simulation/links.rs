@@ -1,4 +1,5 @@
-//! The simulation's lanes. A neighbour's is the real one, over a socket pair, and the others cross the simulated network.
+//! The simulation's lanes. A neighbour's is the real one, over a socket pair, and the others cross the simulated
+//! network.
 
 use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;

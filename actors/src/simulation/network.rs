@@ -22,7 +22,7 @@ pub(super) enum Packet {
     Word(Word),
     /// The end of a membership connection, which may overtake words. The goodbye of a rank that failed has a proof.
     Closed(Departure, Option<Vec<NodeId>>),
-    /// The end of a lifeline, with the first rank that the sender had lost.
+    /// The end of an exit watch, with the first rank that the sender had lost.
     Ended(Departure, Option<Loss>),
     Call(Ringing),
     Answer(Lane, oneshot::Sender<Answer>, Answer),
@@ -87,11 +87,11 @@ type Parcel = (NodeId, NodeId, Packet);
 #[derive(Default)]
 struct Station {
     is_gone: bool,
-    /// It is gone, and so is its lifeline.
+    /// It is gone, and so is its exit watch.
     has_ended: bool,
     /// Whom each neighbour has said that it outvoted.
     notes: BTreeMap<NodeId, Vec<NodeId>>,
-    /// Who follows its lifeline.
+    /// Who follows its exit watch.
     attendants: BTreeSet<NodeId>,
 }
 
@@ -176,7 +176,7 @@ impl Network {
         if is_killed {
             let is_own = |wire: &&Arc<Wire>| wire.lane != Lane::Quic && wire.ends.iter().any(|(end, _)| *end == id);
             wires.iter().filter(is_own).for_each(|wire| self.hang_up(wire, id, None));
-            self.end_lifeline(id, &Departure::Died, &None);
+            self.end_exit_watch(id, &Departure::Died, &None);
         }
         self.state().station(id).is_gone = true;
         drop(unsent);
@@ -247,7 +247,7 @@ impl Network {
     }
 
     /// Nothing that the rank posts later is carried.
-    pub fn end_lifeline(&self, id: NodeId, how: &Departure, culprit: &Option<Loss>) {
+    pub fn end_exit_watch(&self, id: NodeId, how: &Departure, culprit: &Option<Loss>) {
         let attendants = self.state().station(id).attendants.clone();
         attendants.into_iter().for_each(|to| self.post(id, to, Packet::Ended(how.clone(), culprit.clone())));
         let mut state = self.state();

@@ -87,8 +87,8 @@ impl Wires for Wiring {
         self.hosts.borrow_mut().push(member.host);
     }
 
-    fn welcome(&self, id: NodeId, lifeline: u128, welcome: &dyn Fn() -> Wire) {
-        if self.lobby.remove(lifeline).is_some() {
+    fn welcome(&self, id: NodeId, exit_watch: u128, welcome: &dyn Fn() -> Wire) {
+        if self.lobby.remove(exit_watch).is_some() {
             self.send(id, welcome());
         }
     }
@@ -105,7 +105,7 @@ impl Wires for Wiring {
         for id in self.contacts.take().into_iter().filter(|id| !self.dismissed.borrow().contains_key(id)) {
             self.network.post(self.me, id, Packet::Closed(how.clone(), proof.clone()));
         }
-        self.network.end_lifeline(self.me, &how, &culprit);
+        self.network.end_exit_watch(self.me, &how, &culprit);
         Box::pin(async {})
     }
 }

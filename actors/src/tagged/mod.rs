@@ -3,9 +3,9 @@
 //! A short send is buffered at its receiver. A longer one is only offered; the receive that matches it reads
 //! the sender's memory, or pulls it in pieces. The worker does the reading, a slice per turn.
 //!
-//! A send that has arrived is *kept* for a receive, *taken* by one, and *consumed* only when that receive's future gives
-//! its result. Dropping the future at any earlier moment makes it kept again, in its old place. A kept send that no
-//! receive can take any more is *discarded*, and its sender hears of that.
+//! A send that has arrived is *kept* for a receive, *taken* by one, and *consumed* only when that receive's future
+//! gives its result. Dropping the future at any earlier moment makes it kept again, in its old place. A kept send that
+//! no receive can take any more is *discarded*, and its sender hears of that.
 //!
 //! The matcher is locked before the table of groups and before a link.
 

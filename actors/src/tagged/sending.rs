@@ -104,8 +104,8 @@ impl TagMatcher {
         number
     }
 
-    /// A caller who awaits sends in order would wait for ever if their receiver waits for one that was refused. So until
-    /// a refusal has been seen, a send to that rank fails in its place rather than wait for its receive.
+    /// A caller who awaits sends in order would wait for ever if their receiver waits for one that was refused. So
+    /// until a refusal has been seen, a send to that rank fails in its place rather than wait for its receive.
     #[cold]
     pub fn pass_on_refusal(&mut self, number: u64) {
         self.forget_refusal(number);
@@ -266,8 +266,8 @@ impl Send<'_> {
         }
     }
 
-    /// Sends the data itself. Returns whether it went straight to a lane. Otherwise the peer may never be reached, so it goes
-    /// as `awaited`, which the receiver confirms.
+    /// Sends the data itself. Returns whether it went straight to a lane. Otherwise the peer may never be reached, so
+    /// it goes as `awaited`, which the receiver confirms.
     #[inline]
     fn buffer(&self, body: Body<'_>, awaited: Offer) -> bool {
         let priority = self.offer_priority();

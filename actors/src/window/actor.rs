@@ -1,4 +1,5 @@
-//! The window actor, which acts on the loss of a rank: it fails the operations on it, and repairs the locks that it held.
+//! The window actor, which acts on the loss of a rank: it fails the operations on it, and repairs the locks that it
+//! held.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Windows: a rank's parts of them, and its operations on other ranks' parts.
 //!
 //! A neighbour's part is mapped and accessed directly, whenever nothing is on its way over the link that such an access
-//! could overtake. Other operations go through the origin's queue for their target, and the target's worker serves them,
-//! so they work whatever either rank's own thread is doing.
+//! could overtake. Other operations go through the origin's queue for their target, and the target's worker serves
+//! them, so they work whatever either rank's own thread is doing.
 
 mod access;
 mod actor;

@@ -24,7 +24,8 @@ pub use element::{DataType, Element, Located, ReduceOp};
 pub use error::{Departure, Error, Result, Revocation, list as list_ranks};
 pub use signature::{Collective, Signature, digest};
 
-/// A process's identity for the life of the job: its rank at start-up or when it joined, which renumbering never changes.
+/// A process's identity for the life of the job: its rank at start-up or when it joined, which renumbering never
+/// changes.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, rkyv::Archive, rkyv::Serialize, rkyv::Deserialize,
 )]

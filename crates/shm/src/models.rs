@@ -1,4 +1,5 @@
-//! Loom models of the ring, of sleeping and waking, and of handing the worker between threads. A lost wake-up shows as a deadlock.
+//! Loom models of the ring, of sleeping and waking, and of handing the worker between threads. A lost wake-up shows as
+//! a deadlock.
 
 use loom::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use loom::sync::atomic::{AtomicBool, AtomicU8};

@@ -43,7 +43,8 @@ impl PeerArena {
     /// Takes over a block that the neighbour gave away. It stays readable if the neighbour exits.
     ///
     /// # Safety
-    /// The neighbour must have given this rank the block at `offset`, with at least `len` bytes, and it is adopted once.
+    /// The neighbour must have given this rank the block at `offset`, with at least `len` bytes, and it is adopted
+    /// once.
     pub unsafe fn adopt(self: &Arc<Self>, offset: u64, len: usize) -> io::Result<PeerBlock> {
         if !offset.is_multiple_of(BLOCK_HEADER) {
             return Err(outside());

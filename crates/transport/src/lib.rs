@@ -19,6 +19,7 @@ macro_rules! alert {
 
 mod body;
 mod credit;
+mod disposal;
 pub mod lane;
 pub mod lanes;
 mod link;

@@ -10,6 +10,7 @@ use conga_shm::window::WindowFile;
 use conga_shm::{Arena, Block};
 
 use crate::Settings;
+use crate::disposal::Disposal;
 
 pub struct Memories {
     pub accounts: Accounts,
@@ -22,6 +23,7 @@ pub struct Memories {
     pub windows: Domain,
     /// For users' buffers that name no domain.
     pub user: Domain,
+    pub disposal: Disposal,
 }
 
 struct ArenaPool(Arc<Arena>);
@@ -49,6 +51,7 @@ impl Memories {
             staging: open(DomainKind::Staging, budgets.staging),
             windows: open(DomainKind::Windows, budgets.windows),
             user: open(DomainKind::User, budgets.user),
+            disposal: Disposal::default(),
             accounts,
             arena,
             window_file,

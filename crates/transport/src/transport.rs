@@ -128,8 +128,8 @@ impl Transport {
         link.detach(lane, &self.costs.lock());
     }
 
-    /// Takes in what a departing peer has left in its lanes, and then no more. Returns how it went, which is `how` unless
-    /// it said goodbye.
+    /// Takes in what a departing peer has left in its lanes, and then no more. Returns how it went, which is `how`
+    /// unless it said goodbye.
     pub fn lose(&self, link: &Link, how: Departure) -> Departure {
         self.worker.unwatch(link, || {
             let how = link.farewell.get().cloned().unwrap_or(how);

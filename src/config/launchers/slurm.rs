@@ -1,6 +1,7 @@
 //! Lists the nodes on which rank 0 of a Slurm step may be.
 //!
-//! It is usually on the first. With `-m arbitrary` or a heterogeneous step it can be on any, and no variable says which.
+//! It is usually on the first. With `-m arbitrary` or a heterogeneous step it can be on any, and no variable says
+//! which.
 
 use std::collections::HashMap;
 use std::io::Read;

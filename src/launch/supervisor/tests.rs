@@ -19,7 +19,7 @@ fn running(restarts: usize) -> Supervisor {
 }
 
 fn join(job: &mut Supervisor, process: u32, id: u32) {
-    let joined = Note::Joined { id, address: Some(process.to_string()), lifeline: None };
+    let joined = Note::Joined { id, address: Some(process.to_string()), exit_watch: None };
     job.hear(job.processes[process as usize].host, Report::Noted(process, joined));
 }
 

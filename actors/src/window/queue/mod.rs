@@ -1,7 +1,7 @@
 //! An origin's operations on one target, in their order: what is still to be sent, and who waits for what.
 //!
-//! An operation is *queued*, then *sent* by the queue's task once there is credit, and *applied* when the target says so. A
-//! queue whose target is lost is *cut*, and fails everything from then on. Its state is locked before the link.
+//! An operation is *queued*, then *sent* by the queue's task once there is credit, and *applied* when the target says
+//! so. A queue whose target is lost is *cut*, and fails everything from then on. Its state is locked before the link.
 
 mod replies;
 mod sending;

@@ -1,7 +1,7 @@
 //! Which of a link's lanes to dial, and which of the peer's calls to take. A state machine.
 //!
-//! A link opens with shared memory if it can, and otherwise with network lanes, but never with both. A network lane that
-//! fails is dialled again, by either side. If both dial at once, both keep the lower rank's call.
+//! A link opens with shared memory if it can, and otherwise with network lanes, but never with both. A network lane
+//! that fails is dialled again, by either side. If both dial at once, both keep the lower rank's call.
 //!
 //! Every dial, answer and pause has a serial number, and news of one that was abandoned is ignored. A call carries an
 //! *epoch*, by which the callee tells a peer that has seen the lane fail from one that merely lost the race to dial.

@@ -37,8 +37,8 @@ impl Priority {
 pub enum Kind {
     /// To actor `target`, a message whose fingerprint is `tag`.
     Tell = 1,
-    /// The same, to be answered under `token`. If that names an [origin](Header::origin_of), it is a relayed tell, whose
-    /// reply is empty.
+    /// The same, to be answered under `token`. If that names an [origin](Header::origin_of), it is a relayed tell,
+    /// whose reply is empty.
     Ask,
     /// Answer `token` once actor `target` has handled what came before, which includes `tag` tells.
     Flush,

@@ -4,6 +4,7 @@ mod archive;
 mod control;
 mod decoder;
 mod header;
+mod mode;
 mod offer;
 mod piece;
 mod startup;
@@ -13,8 +14,9 @@ pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, CycleSearch, FlowName, Found, Refusal, Trail};
 pub use decoder::{Decoded, Decoder};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
-pub use offer::{Ending, LENT_PIECE, Offer, Segment, TransferMode};
-pub use piece::{Form, Loan, PieceId};
+pub use mode::TransferMode;
+pub use offer::{Ending, LENT_PIECE, Offer, Segment};
+pub use piece::{Loan, PieceId};
 pub use startup::{
     Admission, Directory, ListenAddresses, Loss, Member, Membership, Profile, Protocol, Quota, Whereabouts,
 };

@@ -3,25 +3,8 @@
 use bytemuck::{Pod, Zeroable};
 use strum::FromRepr;
 
-use super::{Header, Kind, Priority};
+use super::{Header, Kind, Priority, TransferMode};
 use crate::{DataType, Error, Result};
-
-/// How a send's data gets across. Only a shared-memory link accepts loans.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
-#[repr(u8)]
-pub enum TransferMode {
-    /// It is the body.
-    Buffered,
-    /// The receiver pulls it. The body is one [`Segment`], for its length.
-    Pulled,
-    /// The body lists [`Segment`]s of the sender's shared memory, and then an empty one whose `at` is the loan's
-    /// ticket.
-    SharedLoan,
-    /// The same, of the sender's heap.
-    HeapLoan,
-    /// As `Pulled`, but it is on a GPU, and a receive on one may pull loans of it.
-    DeviceLoan,
-}
 
 /// Set beside a piece's start, in a pull and in its answer, if the piece is to be lent from a GPU.
 pub const LENT_PIECE: u64 = 1 << 63;
@@ -54,7 +37,7 @@ pub struct Offer {
     pub tag: u64,
     pub data_type: DataType,
     pub mode: TransferMode,
-    /// Names the send in `Pull` and `Done`; 0 if the sender does not wait.
+    /// Names the send in `ClearToSend` and `Finish`; 0 if the sender does not wait.
     pub send: u64,
     /// The low bits of the number of the step of `commit` that made it, or 0.
     pub step: u16,
@@ -71,7 +54,8 @@ impl Offer {
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
         let [data_type, mode, ..] = header.target.to_le_bytes();
-        let (Some(data_type), Some(mode)) = (DataType::from_repr(data_type), TransferMode::from_repr(mode)) else {
+        let mode = TransferMode::from_repr(mode).filter(|mode| *mode != TransferMode::Delivered);
+        let (Some(data_type), Some(mode)) = (DataType::from_repr(data_type), mode) else {
             return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
         };
         Ok(Self {

@@ -1,9 +1,8 @@
 //! How a piece of a collective is labelled. The call's whole signature fits in the header.
 
 use bytemuck::{Pod, Zeroable};
-use strum::FromRepr;
 
-use super::{Header, Kind, Priority};
+use super::{Header, Kind, Priority, TransferMode};
 use crate::limits::CHANNELS;
 use crate::signature::{COUNT_BITS, DIGEST_BITS};
 use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
@@ -11,22 +10,6 @@ use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
 /// The token begins with five nibbles. The last two each lend a bit to the channel.
 const SMALL_BITS: u32 = 20;
 const _: () = assert!(CHANNELS == 4 && SMALL_BITS + 2 * DIGEST_BITS == 64);
-
-/// Where a piece's data is. Only a shared-memory link accepts anything but `Data`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
-#[repr(u8)]
-pub enum Form {
-    /// In the frame's body.
-    Data,
-    /// In the sender's shared memory; the body is a [`Loan`].
-    SharedLoan,
-    /// In the sender's heap, for `process_vm_readv`; the body is a [`Loan`].
-    HeapLoan,
-    /// In the sender's GPU memory; the body names the allocation.
-    DeviceLoan,
-    /// Already written to the memory that the receiver lent; the body is a [`Loan`] with the length.
-    Delivered,
-}
 
 /// Memory that the sender leaves untouched until the receiver has taken it, or it has revoked the loan.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -48,7 +31,7 @@ pub struct PieceId {
     pub number: u32,
     pub call: Signature,
     pub channel: u8,
-    pub form: Form,
+    pub mode: TransferMode,
     /// The sender waits to hear that this piece was taken.
     pub confirm: bool,
 }
@@ -62,7 +45,7 @@ impl PieceId {
             collective as u8,
             data_type as u8,
             op as u8,
-            self.form as u8 | (self.channel & 1) << 3,
+            self.mode as u8 | (self.channel & 1) << 3,
             flags | (self.channel >> 1) << 3,
         ];
         let small = small.into_iter().rev().fold(0, |bits, nibble| bits << 4 | u64::from(nibble));
@@ -78,7 +61,7 @@ impl PieceId {
 
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
-        let [collective, data_type, op, form, flags] =
+        let [collective, data_type, op, mode, flags] =
             [0, 4, 8, 12, 16].map(|shift| (header.token >> shift) as u8 & 15);
         let digest = |shift: u32| (header.token >> shift) as u32 & ((1 << DIGEST_BITS) - 1);
         let parsed = || {
@@ -94,8 +77,9 @@ impl PieceId {
                 algorithm: digest(SMALL_BITS + DIGEST_BITS),
             };
             let (group, number, channel) =
-                ((header.target >> 32) as u32, header.target as u32, form >> 3 | flags >> 3 << 1);
-            Some(Self { group, number, call, channel, form: Form::from_repr(form & 7)?, confirm: flags & 2 != 0 })
+                ((header.target >> 32) as u32, header.target as u32, mode >> 3 | flags >> 3 << 1);
+            let mode = TransferMode::from_repr(mode & 7).filter(|mode| *mode != TransferMode::Pulled)?;
+            Some(Self { group, number, call, channel, mode, confirm: flags & 2 != 0 })
         };
         parsed().ok_or_else(|| Error::malformed(format!("a collective's frame is labelled {:#x}", header.token)))
     }
@@ -116,7 +100,7 @@ mod tests {
         let mut call = Signature::new(Collective::AllGather, DataType::Bf16, 5 << 32);
         (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
         (call.operator, call.algorithm) = (Signature::shorten(u64::MAX - 7), (1 << DIGEST_BITS) - 1);
-        let id = PieceId { group: 9, number: 2, call, channel: 3, form: Form::HeapLoan, confirm: true };
+        let id = PieceId { group: 9, number: 2, call, channel: 3, mode: TransferMode::HeapLoan, confirm: true };
         assert_eq!(PieceId::parse(&id.header(Priority::Bulk)), Ok(id));
         assert_eq!(PieceId::number_near(2, (1 << 32) - 3), (1 << 32) + 2);
         assert_eq!(PieceId::number_near(2, 7), 2);

@@ -76,7 +76,7 @@ pub struct Member {
     pub is_pinned: bool,
     pub membership_port: u16,
     /// Names the Unix socket whose end tells its neighbours of its own.
-    pub lifeline: u128,
+    pub exit_watch: u128,
     /// Equal for ranks that can reach each other's Unix sockets.
     pub machine: u64,
     pub data: ListenAddresses,
@@ -172,10 +172,10 @@ pub enum Membership {
     Join(Box<Profile>),
     /// The first message from a process that asks to join a running job.
     Apply(Box<Profile>),
-    /// The first message on any other connection. It names the callee by its lifeline, since a rank of another job
+    /// The first message on any other connection. It names the callee by its exit watch, since a rank of another job
     /// with the same key may have taken its port.
     Watch(u128),
-    /// From the root: can the receiver reach this lifeline, which seems to be on its host?
+    /// From the root: can the receiver reach this exit watch, which seems to be on its host?
     Probe(u128),
     Reached(bool),
     Welcome(Directory, Option<Box<Admission>>),

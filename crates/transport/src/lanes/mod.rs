@@ -1,6 +1,7 @@
 //! The ways between two ranks. A new one is a folder here, and a line in [`listen`].
 //!
-//! Endpoints listen and dial on the helper thread. Once a lane is open, any thread writes to it and the worker reads it.
+//! Endpoints listen and dial on the helper thread. Once a lane is open, any thread writes to it and the worker reads
+//! it.
 
 mod batch;
 pub mod local;

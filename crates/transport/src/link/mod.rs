@@ -1,8 +1,8 @@
 //! The way to one peer. It delivers frames once and in order within a priority, whatever becomes of its lanes.
 //!
 //! A link is *unopened* until its first lane is attached, then *open*, and at last *closed*. Frames wait in its queues
-//! while no lane takes them. Each is numbered, and one that crosses a network is kept until the peer acknowledges it. When
-//! such a lane is detached, all that is kept is sent again, and the receiver drops what it has had.
+//! while no lane takes them. Each is numbered, and one that crosses a network is kept until the peer acknowledges it.
+//! When such a lane is detached, all that is kept is sent again, and the receiver drops what it has had.
 //!
 //! The queues' lock is taken after the protocols' locks and before a lane's own. Only the worker's holder receives.
 
@@ -242,7 +242,8 @@ impl Link {
         if let Some(inline) = inline.filter(|_| table.lanes[0].maps_memory) {
             self.most_inline.store(inline.last, Relaxed);
         } else if table.lanes[0].crosses_hosts {
-            // Bodies are kept until they are acknowledged. The heap would give their pages back, and fault them in again.
+            // Bodies are kept until they are acknowledged. The heap would give their pages back, and fault them in
+            // again.
             self.most_inline.store(Via::MOST_INLINE, Relaxed);
         }
         *self.table.write() = Some(table);

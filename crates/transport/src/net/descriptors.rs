@@ -30,7 +30,8 @@ pub fn raise_limit(ranks: usize) {
     }
 }
 
-/// A shared-memory link takes three descriptors beside its socket. Until it is agreed on, another lane can still be tried.
+/// A shared-memory link takes three descriptors beside its socket. Until it is agreed on, another lane can still be
+/// tried.
 pub fn check_room_beside(socket: &UnixStream) -> io::Result<()> {
     let duplicate = || socket.as_fd().try_clone_to_owned();
     let _all = (duplicate()?, duplicate()?, duplicate()?);

@@ -1,8 +1,8 @@
 //! Limits the callers that have yet to prove the key, in number and in time, so that they cannot use up a rank's
 //! descriptors or memory.
 //!
-//! When there is no room for the next, the one that has taken longest is dropped, once it has had a fair chance. That may
-//! be a rank on an overloaded host, so ranks dial again when they are dropped.
+//! When there is no room for the next, the one that has taken longest is dropped, once it has had a fair chance. That
+//! may be a rank on an overloaded host, so ranks dial again when they are dropped.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;

@@ -93,8 +93,10 @@ impl Worker {
             } else if !(has_worked && self.polls && spin.again()) {
                 return;
             }
-            manner = Manner::Plain;
-            if self.polls && Turn::is_overdue() { Turn::Runtime } else { Turn::Tasks }.give().await;
+            // Only a thorough pass hears a first caller over the network, however busy the neighbours keep this rank.
+            let is_overdue = Turn::is_overdue();
+            manner = if is_overdue { Manner::Thorough } else { Manner::Plain };
+            if self.polls && is_overdue { Turn::Runtime } else { Turn::Tasks }.give().await;
         }
     }
 

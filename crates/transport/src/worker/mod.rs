@@ -4,8 +4,8 @@
 //!
 //! - A thread that [waits](Wait) for a call drives for a short while, since being woken would take longer.
 //! - The rank's own thread drives between its other tasks, for as long as these send or handle anything.
-//! - The helper thread drives when neither has for a tick, and sleeps on the doorbells and sockets when there is nothing
-//!   to do. [`conga_shm::Handover`] has its states.
+//! - The helper thread drives when neither has for a tick, and sleeps on the doorbells and sockets when there is
+//!   nothing to do. [`conga_shm::Handover`] has its states.
 //!
 //! The worker's lock is taken before any other, and frames are handled under it. A thread that holds another lock only
 //! ever tries it. A task must not rely on the runtime of the thread that polls it.

@@ -90,8 +90,8 @@ impl Worker {
         std::ptr::eq(HOME.get(), self)
     }
 
-    /// For a task of the rank's thread that is about to wait: it drives briefly itself, since going by way of the poller
-    /// costs a wake-up and two switches. On another thread it does nothing.
+    /// For a task of the rank's thread that is about to wait: it drives briefly itself, since going by way of the
+    /// poller costs a wake-up and two switches. On another thread it does nothing.
     #[inline]
     pub fn look_ahead(&self) {
         if !self.is_at_home() {

@@ -121,8 +121,8 @@ impl Worker {
         }
     }
 
-    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other tasks
-    /// have.
+    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other
+    /// tasks have.
     #[inline]
     pub fn turn_due(&self, is_long: bool) -> Turn {
         if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
@@ -134,8 +134,8 @@ impl Worker {
         }
     }
 
-    /// For a call that has ended without waiting: sends what it left with the lanes' tasks, since a peer may be waiting for
-    /// that while this thread computes.
+    /// For a call that has ended without waiting: sends what it left with the lanes' tasks, since a peer may be waiting
+    /// for that while this thread computes.
     #[inline]
     pub fn flush(&self) {
         #[inline(never)]

@@ -56,7 +56,8 @@ impl Test {
         }
     }
 
-    /// The median of the slowest rank's time in the call, in seconds, when its thread sleeps for `pause` after beginning it.
+    /// The median of the slowest rank's time in the call, in seconds, when its thread sleeps for `pause` after
+    /// beginning it.
     async fn time(self, world: &Group, len: usize, pause: Duration) -> Fallible<f64> {
         let mut buffers = ((0..len).map(|index| given(world.rank(), index)).collect(), vec![0; len]);
         let mut times = [0.0; ROUNDS];

@@ -1,7 +1,7 @@
 //! Opens the `tls` or `tcp` lane, which is a connection for each priority.
 //!
-//! On each, the dialler names the lane, both prove the key, and the dialler says who it is and what the connection is for.
-//! Once the listener has all three, it answers whether it takes them.
+//! On each, the dialler names the lane, both prove the key, and the dialler says who it is and what the connection is
+//! for. Once the listener has all three, it answers whether it takes them.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -27,10 +27,10 @@ use super::{Socket, ready};
 use crate::lanes::{Call, Calls, Connecting, Dial, Endpoint};
 use crate::net::strangers::{Stranger, persist};
 use crate::net::{accept_each, crypto, proof};
-use crate::{Settings, Transport};
+use crate::{Settings, Transport, random};
 
-/// The kernel ends a connection that has had nothing acknowledged for this long. It probes one that has been idle as long,
-/// which also keeps routers from forgetting it.
+/// The kernel ends a connection that has had nothing acknowledged for this long. It probes one that has been idle as
+/// long, which also keeps routers from forgetting it.
 const STALL_TIME: Duration = Duration::from_secs(4);
 /// Every path carries segments of this length.
 const CAUTIOUS_SEGMENT: u32 = 1200;
@@ -95,45 +95,58 @@ async fn prove(settings: &Settings, lane: Lane, mut stream: TcpStream, is_dialli
     })))
 }
 
-/// The caller, the lane and the epoch.
-type CallName = (NodeId, Lane, u32);
+/// What the three connections of one attempt all say.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Hello {
+    from: NodeId,
+    lane: Lane,
+    epoch: u32,
+    /// Random, so that a connection left over from a failed attempt is never taken for one of the next.
+    attempt: u64,
+}
+
+/// The connections so far of each caller's latest attempt. Dropping those of another makes it dial again, if it waits.
+type Gathering = HashMap<(NodeId, Lane), (Hello, [Option<Proven>; 3])>;
 
 pub(in crate::lanes) struct TcpEndpoint(Arc<Transport>);
 
 impl TcpEndpoint {
     pub fn listen(transport: &Arc<Transport>, listener: TcpListener, calls: Calls) -> Self {
-        let gathering = Rc::<RefCell<HashMap<CallName, [Option<Proven>; 3]>>>::default();
+        let gathering = Rc::<RefCell<Gathering>>::default();
         let gather = async move |stream, stranger: Stranger| {
-            let (name, priority, proven) = match stranger.limit(greet(&calls.transport.settings, stream)).await {
+            let (hello, priority, proven) = match stranger.limit(greet(&calls.transport.settings, stream)).await {
                 Ok(greeted) => greeted,
                 Err(error) => return calls.announce(Err(error)).await,
             };
-            let mut all = gathering.borrow_mut().remove(&name).unwrap_or_default();
+            let caller = (hello.from, hello.lane);
+            let so_far = gathering.borrow_mut().remove(&caller).filter(|(said, _)| *said == hello);
+            let mut all = so_far.map(|(_, all)| all).unwrap_or_default();
             all[priority as usize] = Some(proven);
             if all.iter().all(Option::is_some) {
-                return calls.announce(Ok(call(name, all.into_iter().flatten().collect(), &calls.transport))).await;
+                return calls.announce(Ok(call(hello, all.into_iter().flatten().collect(), &calls.transport))).await;
             }
-            gathering.borrow_mut().insert(name, all);
+            gathering.borrow_mut().insert(caller, (hello, all));
             tokio::time::sleep(GATHERING_TIME).await;
-            gathering.borrow_mut().remove(&name);
+            gathering.borrow_mut().retain(|_, (said, _)| *said != hello);
         };
         tokio::task::spawn_local(accept_each(transport.id(), async move || Ok(listener.accept().await?.0), gather));
         Self(transport.clone())
     }
 }
 
-async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(CallName, Priority, Proven)> {
+async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello, Priority, Proven)> {
     configure(SockRef::from(&stream))?;
     let allowed = |lane: &Lane| matches!(lane, Lane::Tls | Lane::Tcp) && settings.lanes.contains(lane);
     let lane = Lane::from_repr(stream.read_u8().await?).filter(allowed);
     let lane = lane.ok_or_else(|| io::Error::other("it asked for a lane that this rank does not allow"))?;
     let mut proven = prove(settings, lane, stream, false).await?;
-    let name = (NodeId(proven.io().read_u32().await?), lane, proven.io().read_u32().await?);
+    let (from, epoch) = (NodeId(proven.io().read_u32().await?), proven.io().read_u32().await?);
+    let hello = Hello { from, lane, epoch, attempt: proven.io().read_u64().await? };
     let priority = Priority::from_repr(proven.io().read_u8().await?);
-    Ok((name, priority.ok_or_else(|| io::Error::other("it named no priority"))?, proven))
+    Ok((hello, priority.ok_or_else(|| io::Error::other("it named no priority"))?, proven))
 }
 
-fn call((from, lane, epoch): CallName, mut all: Vec<Proven>, transport: &Transport) -> Call {
+fn call(Hello { from, lane, epoch, .. }: Hello, mut all: Vec<Proven>, transport: &Transport) -> Call {
     let worker = transport.worker.clone();
     Call::new(from, lane, epoch, async move |is_taken: bool| {
         for proven in &mut all {
@@ -149,35 +162,42 @@ impl Endpoint for TcpEndpoint {
         let transport = self.0.clone();
         let dialling = async move {
             let address = dial.address(transport.member(dial.to).data.tcp_port, "TCP").await?;
-            let all =
-                try_join_all(Priority::ALL.map(|priority| dial_one(&transport, address, &dial, priority))).await?;
-            Ok(all.into_iter().collect::<Option<_>>().map(|sockets| ready(sockets, transport.worker.clone())))
+            // If one connection fails, all begin again, since the listener may have taken or dropped the others.
+            let attempt = || async {
+                let hello =
+                    Hello { from: transport.id(), lane: dial.lane, epoch: dial.epoch, attempt: random() as u64 };
+                let streams = try_join_all(Priority::ALL.map(|_| connect(address, dial.is_cautious))).await?;
+                let each = streams.into_iter().zip(Priority::ALL);
+                let each = each.map(|(stream, priority)| introduce(&transport.settings, stream, hello, priority));
+                Ok(try_join_all(each).await)
+            };
+            let Some(all) = persist(attempt).await?.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
+            let sockets = all.into_iter().map(Proven::into_socket).collect::<io::Result<_>>()?;
+            Ok(Some(ready(sockets, transport.worker.clone())))
         };
         dialling.boxed_local()
     }
 }
 
+async fn connect(address: SocketAddr, is_cautious: bool) -> io::Result<TcpStream> {
+    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    configure(SockRef::from(&socket))?;
+    if is_cautious {
+        SockRef::from(&socket).set_tcp_mss(CAUTIOUS_SEGMENT)?;
+    }
+    socket.connect(address).await
+}
+
 /// `None` if the call is declined.
-async fn dial_one(
-    transport: &Transport,
-    address: SocketAddr,
-    dial: &Dial,
+async fn introduce(
+    settings: &Settings,
+    mut stream: TcpStream,
+    Hello { from, lane, epoch, attempt }: Hello,
     priority: Priority,
-) -> io::Result<Option<Socket>> {
-    let hello = [&transport.id().0.to_be_bytes()[..], &dial.epoch.to_be_bytes(), &[priority as u8]].concat();
-    let attempt = async |mut stream: TcpStream| {
-        stream.write_u8(dial.lane as u8).await?;
-        let mut proven = prove(&transport.settings, dial.lane, stream, true).await?;
-        proven.say(&hello).await?;
-        io::Result::Ok((proven.io().read_u8().await? != 0).then_some(proven))
-    };
-    let connect = async || {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-        configure(SockRef::from(&socket))?;
-        if dial.is_cautious {
-            SockRef::from(&socket).set_tcp_mss(CAUTIOUS_SEGMENT)?;
-        }
-        socket.connect(address).await
-    };
-    persist(|| async { Ok(attempt(connect().await?).await) }).await?.map(Proven::into_socket).transpose()
+) -> io::Result<Option<Proven>> {
+    stream.write_u8(lane as u8).await?;
+    let mut proven = prove(settings, lane, stream, true).await?;
+    let hello = [&from.0.to_be_bytes()[..], &epoch.to_be_bytes(), &attempt.to_be_bytes(), &[priority as u8]].concat();
+    proven.say(&hello).await?;
+    Ok((proven.io().read_u8().await? != 0).then_some(proven))
 }

@@ -1,7 +1,7 @@
 //! The `tls` and `tcp` lanes. Each priority has a connection of its own, which carries both directions.
 //!
-//! A frame that finds its connection idle is written at once. Small frames that follow before the worker's next pass are
-//! gathered and written together.
+//! A frame that finds its connection idle is written at once. Small frames that follow before the worker's next pass
+//! are gathered and written together.
 
 mod handshake;
 mod pipe;

@@ -1,5 +1,6 @@
-//! A Unix socket that a rank holds for as long as it lives. Ranks on its host connect and wait in its backlog, so the
-//! kernel tells them at once when it ends. They are accepted only to be told goodbye. No network can forge either.
+//! An exit watch is a Unix socket that a rank holds for as long as it lives. Ranks on its host connect and wait in its
+//! backlog, so the kernel tells them at once when it ends. They are accepted only to be told goodbye. No network can
+//! forge either.
 
 use std::io::{self, ErrorKind, Write};
 use std::os::fd::AsFd;
@@ -26,7 +27,7 @@ const MOST_BYTES: u64 = 64 << 10;
 /// How the rank went, and the first that it had lost.
 pub(super) type Goodbye = (Departure, Option<Loss>);
 
-pub(crate) struct Lifeline {
+pub(crate) struct ExitWatch {
     pub name: u128,
     listener: UnixListener,
     pub(super) notes: Mutex<Notes>,
@@ -44,7 +45,7 @@ pub fn is_same_user(socket: impl AsFd) -> bool {
         && (own.as_raw() != UNMAPPED || maps_all())
 }
 
-impl Lifeline {
+impl ExitWatch {
     pub fn open(Settings { key, witness, .. }: &Settings) -> io::Result<Self> {
         let (name, listener) = unix::listen()?;
         let notes = Notes::open(name, key.clone())?.into();
