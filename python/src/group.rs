@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use crate::call::Call;
 use crate::exchange::Exchange;
-use crate::shared::{Shared, Unshared};
 use crate::raised;
+use crate::shared::{Shared, Unshared};
 use crate::step::{Description, Step};
 use crate::tensor::{Tensor, with_element};
 use crate::waiting::{block_on, seconds};
