@@ -123,10 +123,10 @@ impl Worker {
     /// Under the lock.
     fn pass(&self) -> bool {
         let has_frame = self.has_frame.load(Acquire) && self.has_frame.swap(false, Relaxed);
-        let has_task =
-            self.handover.take_work() && self.task_is_ready.load(Relaxed) && self.task_is_ready.swap(false, Relaxed);
+        let was_posted = self.handover.take_work();
+        let has_task = was_posted && self.task_is_ready.load(Relaxed) && self.task_is_ready.swap(false, Relaxed);
         self.done.fetch_add(u8::from(has_frame) + u8::from(has_task), Relaxed);
-        has_frame || has_task
+        has_frame || was_posted
     }
 
     /// Attends for one pass, and then leaves, with or without a word. It wakes the helper only to end the model.

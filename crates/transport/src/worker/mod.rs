@@ -191,7 +191,10 @@ impl Worker {
         }
         if self.signal.handover.has_work() {
             self.run_tasks(state);
-            has_worked |= is_busy || self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
+            // A post may be for a frame that came after the rings were looked at, so no sleep may follow one.
+            has_worked |= is_busy
+                || manner == Manner::Thorough
+                || self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
         }
         if has_worked {
             self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
