@@ -41,7 +41,8 @@ impl Ending {
         if self.reports.len() < living {
             return None;
         }
-        let latest = self.reports.values().map(|(wave, _)| *wave).max()?;
+        // A loss may leave only quiet reports, but they are stale if a later wave is on its way.
+        let latest = self.reports.values().map(|(wave, _)| *wave).max().filter(|latest| *latest >= self.requested)?;
         let level = self.reports.values().all(|(wave, _)| *wave == latest);
         if level && latest == LAST_WAVE {
             return Some(Verdict::Done);
@@ -70,6 +71,18 @@ mod tests {
         assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: LAST_WAVE }));
         [1, 2].into_iter().for_each(|id| ending.report(NodeId(id), LAST_WAVE, false));
         assert_eq!(ending.decide(2, now), Some(Verdict::Done));
+    }
+
+    #[test]
+    fn a_wave_that_has_begun_is_waited_for_after_a_loss() {
+        let (mut ending, now) = (Ending::default(), Instant::now());
+        ending.report(NodeId(0), 0, true);
+        ending.report(NodeId(1), 0, false);
+        assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: 1 }));
+        ending.forget(NodeId(1));
+        assert_eq!(ending.decide(1, now), None);
+        ending.report(NodeId(0), 1, false);
+        assert_eq!(ending.decide(1, now), Some(Verdict::Drain { wave: 2 }));
     }
 
     #[test]
