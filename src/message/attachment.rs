@@ -1,5 +1,7 @@
 //! Large payloads that ride beside a message's fields.
 
+use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::ops::Deref;
 
 use actix::dev::{MessageResponse, OneshotSender};
@@ -18,8 +20,32 @@ use super::encode::Encode;
 ///
 /// They arrive aligned to 16, so a tensor can be cast in place. The owned copy that
 /// [`Incoming::decode`](super::Incoming::decode) gives shares the received memory.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Attachment(Bytes);
+#[derive(Clone)]
+pub struct Attachment {
+    bytes: Bytes,
+    /// Conga owns the memory, so dropping it runs none of the user's code.
+    is_received: bool,
+}
+
+impl fmt::Debug for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Attachment").field(&self.bytes).finish()
+    }
+}
+
+impl PartialEq for Attachment {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+    }
+}
+
+impl Eq for Attachment {}
+
+impl Hash for Attachment {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.bytes.hash(state);
+    }
+}
 
 impl Default for Attachment {
     /// Empty, and aligned like any other. An empty `Bytes` lies at address 1, where a cast to floats would fail.
@@ -27,21 +53,21 @@ impl Default for Attachment {
         #[repr(align(16))]
         struct Aligned([u8; 0]);
         static NOTHING: Aligned = Aligned([]);
-        Self(Bytes::from_static(&NOTHING.0))
+        Self { bytes: Bytes::from_static(&NOTHING.0), is_received: false }
     }
 }
 
 impl Attachment {
     /// The bytes, without a copy.
     pub fn into_bytes(self) -> Bytes {
-        self.0
+        self.bytes
     }
 }
 
 impl<T: Into<Bytes>> From<T> for Attachment {
     fn from(bytes: T) -> Self {
         let bytes = bytes.into();
-        if bytes.is_empty() { Self::default() } else { Self(bytes) }
+        if bytes.is_empty() { Self::default() } else { Self { bytes, is_received: false } }
     }
 }
 
@@ -57,7 +83,7 @@ impl Deref for Attachment {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }
 
@@ -100,13 +126,13 @@ impl Archive for Attachment {
 impl<S: Encode + ?Sized> Serialize<S> for Attachment {
     fn serialize(&self, serializer: &mut S) -> Result<VecResolver, BoxedError> {
         let position = serializer.align(16)?;
-        serializer.attach(&self.0)?;
+        serializer.attach(&self.bytes, self.is_received)?;
         Ok(VecResolver::from_pos(position))
     }
 }
 
 impl<D: Decode + ?Sized> Deserialize<Attachment, D> for ArchivedAttachment {
     fn deserialize(&self, deserializer: &mut D) -> Result<Attachment, BoxedError> {
-        Ok(deserializer.share(self).into())
+        Ok(Attachment { is_received: true, ..deserializer.share(self).into() })
     }
 }

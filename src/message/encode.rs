@@ -43,11 +43,11 @@ pub type Encoder<'a, 'b> = Strategy<Serializer<Sink<'a>, ArenaHandle<'b>, ()>, B
 
 pub trait Encode: Fallible<Error = BoxedError> + Writer + Allocator {
     /// As `write`, but without a copy if the lane can gather.
-    fn attach(&mut self, bytes: &Bytes) -> Result<(), BoxedError>;
+    fn attach(&mut self, bytes: &Bytes, is_received: bool) -> Result<(), BoxedError>;
 }
 
 impl Encode for Encoder<'_, '_> {
-    fn attach(&mut self, bytes: &Bytes) -> Result<(), BoxedError> {
+    fn attach(&mut self, bytes: &Bytes, is_received: bool) -> Result<(), BoxedError> {
         let sink = &mut self.writer;
         // For a neighbour it has to be copied anyway, but a long copy is left to the scheduler, which does it in
         // slices.
@@ -56,7 +56,8 @@ impl Encode for Encoder<'_, '_> {
         }
         sink.admit(bytes.len())?;
         sink.seal();
-        sink.rope.push(sink.to.memory.disposal.guard(bytes.clone()));
+        // A received block must be freed at once, so that the next message finds it still in the cache.
+        sink.rope.push(if is_received { bytes.clone() } else { sink.to.memory.disposal.guard(bytes.clone()) });
         (sink.len, sink.most_inline) = (sink.len + bytes.len(), sink.to.limits.message_bytes);
         Ok(())
     }
