@@ -70,6 +70,8 @@ fn gpu_commands_fail_clearly_without_one() {
 
 #[test]
 fn benchmarks_print_their_rows() {
+    assert!(run(&mut conga(&["bench", "priority", "--csv"])).succeeded().contains("\nbulk,67108864,"));
+    assert!(run(&mut conga(&["bench", "overlap", "--bytes", "1M", "--csv"])).succeeded().contains("\nexchange_left,"));
     let out = run(&mut conga(&["bench", "suite", "-n", "2", "--csv", "barrier"])).succeeded();
     assert!(out.trim().strip_prefix("barrier,0,").unwrap().parse::<f64>().is_ok(), "{out}");
     let out = run(&mut conga(&["bench", "allgather", "-n", "3", "-b", "3k", "-e", "3K", "-d", "BF16"])).succeeded();

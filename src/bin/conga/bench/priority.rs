@@ -4,12 +4,15 @@ use std::cell::Cell;
 use std::time::Instant;
 
 use conga::prelude::*;
+use futures::{StreamExt, TryStreamExt, stream};
 
 use super::messages::{self, Echo, Ping};
 use crate::case::Fallible;
 
 const BULK_BYTES: usize = 64 << 20;
 const BULK_MESSAGES: usize = 16;
+/// Within the limit on what may wait for one actor's credit.
+const MOST_WAITING: usize = 8;
 const IDLE_ASKS: usize = 10_000;
 
 #[derive(clap::Args)]
@@ -57,7 +60,7 @@ conga::remote!(Sink: Load, Check);
 /// Microseconds per message, with the next always waiting behind the one that is on its way.
 async fn flood(sink: &Remote<Sink>, load: &Load, count: usize) -> conga::Result<f64> {
     let start = Instant::now();
-    futures::future::try_join_all((0..count).map(|_| sink.tell(load))).await?;
+    stream::iter(0..count).map(|_| sink.tell(load)).buffered(MOST_WAITING).try_collect::<()>().await?;
     sink.flush().await?;
     Ok(start.elapsed().as_secs_f64() * 1e6 / count as f64)
 }
