@@ -181,8 +181,15 @@ fn the_others_commit_without_a_rank_that_drops_its_step_and_leaves() {
         let mut groups = trial.groups().await?;
         let mut own = groups.remove(DROPPER);
         let others = groups.into_iter().map(async |mut group| {
-            let sums = group.commit(async |group| step(group, 1, false).await).await?;
-            assert_eq!(sums, [1, 100].map(|each| each * group.size() as u64));
+            let size = group.size();
+            let mut sums = group.commit(async |group| step(group, 1, false).await).await;
+            // A rank that drops the call after it has voted still counts, so it fails a step that another is still in.
+            if sums.is_err() {
+                assert_eq!(group.size(), size);
+                sums = group.commit(async |group| step(group, 1, false).await).await;
+                assert_eq!(group.size(), size - 1);
+            }
+            assert_eq!(sums?, [1, 100].map(|each| each * group.size() as u64));
             Ok(())
         });
         let call = boxed(own.commit(async |group| step(group, 1, false).await));
