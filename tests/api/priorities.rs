@@ -64,14 +64,20 @@ fn an_urgent_message_overtakes_a_bulk_one_that_is_on_its_way() {
     on_each_lane(2, async |rank| {
         let recorder = next_recorder(&rank).await?;
         let bulk = recorder.with_priority(Priority::Bulk);
-        let sent = bulk.tell(&numbered(1, 64 << 20));
-        // By the second answer, the large message has its credit and has set out.
-        for number in [2, 3, 4] {
-            recorder.with_priority(Priority::Critical).ask(&numbered(number, 8)).await?;
+        // The helper thread goes on sending while this one is descheduled, so the large message may win a round. Without
+        // overtaking it would win every one.
+        for _ in 0..20 {
+            let sent = bulk.tell(&numbered(1, 64 << 20));
+            // By the second answer, the large message has its credit and has set out.
+            for number in [2, 3, 4] {
+                recorder.with_priority(Priority::Critical).ask(&numbered(number, 8)).await?;
+            }
+            futures::try_join!(sent, bulk.flush())?;
+            if recorder.ask(&Read).await?.ends_with(&[2, 3, 4, 1]) {
+                return Ok(());
+            }
         }
-        futures::try_join!(sent, bulk.flush())?;
-        assert_eq!(recorder.ask(&Read).await?, [2, 3, 4, 1]);
-        Ok(())
+        panic!("the urgent messages never overtook the large one");
     });
 }
 
