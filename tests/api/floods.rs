@@ -235,7 +235,9 @@ fn try_tell_leaves_one_message_waiting_at_most() {
     on_each_lane(2, async |rank| {
         let log = next_log(&rank).await?;
         let hold = Hold(vec![0; MIB].into());
-        assert_eq!((0..50).filter(|_| log.try_tell(&hold).is_ok()).count(), 1);
+        // The helper thread would otherwise take in the wider window meanwhile.
+        let send = || (0..50).filter(|_| log.try_tell(&hold).is_ok()).count();
+        assert_eq!(conga::__private::node(&rank).worker.exclusively(send), 1);
         Ok(())
     });
 }
