@@ -126,7 +126,7 @@ impl Bench {
     /// Receives into the memory that `expected` sends from. Returns the route and length of what came.
     async fn receive(&mut self, expected: Route) -> Result<(Route, usize)> {
         let pattern = Pattern { group: CALIBRATION, from: Some(self.other.id), tag: None };
-        let receive = Receive { pattern, members: Arc::default(), data_type: DataType::U8, deadline: None };
+        let receive = Receive { pattern, members: None, data_type: DataType::U8, deadline: None };
         let parts = self.take(expected, LARGEST)?;
         let (parts, contents) = self.node.transfers.post(receive, Some(parts))?.await?;
         self.put_back(parts);

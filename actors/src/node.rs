@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
+use std::thread::ThreadId;
 
 use actix::{ArbiterHandle, Recipient};
 use conga_core::wire::{Control, Header, Kind, Priority, decode};
@@ -25,11 +26,11 @@ pub struct Node {
     /// The protocols' actors.
     pub(crate) actors: [Recipient<News>; 4],
     publisher: Mutex<Publisher>,
-    thread: std::thread::ThreadId,
+    thread: ThreadId,
 }
 
 /// Where users' actors run.
-pub(crate) struct OwnThread(ArbiterHandle, std::thread::ThreadId);
+pub(crate) struct OwnThread(ArbiterHandle, ThreadId);
 
 impl OwnThread {
     pub fn current() -> Self {
@@ -72,8 +73,11 @@ impl Node {
         self.messenger.peer(rank)
     }
 
+    #[inline]
     pub fn is_on_own_thread(&self) -> bool {
-        std::thread::current().id() == self.thread
+        // Asking `std` each time takes two locked instructions.
+        thread_local!(static THREAD: ThreadId = std::thread::current().id());
+        THREAD.with(|current| *current == self.thread)
     }
 
     pub(crate) fn publish_metrics(&self) {

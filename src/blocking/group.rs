@@ -101,7 +101,7 @@ impl Group {
 
     /// See [`Group::send`](crate::Group::send).
     pub fn send<T: Element>(&self, buffer: &[T], to: usize, tag: u64) -> Result<()> {
-        self.send_vectored(&[buffer], to, tag)
+        lend(|scope| wait(self.0.node(), || self.0.send(scope.read(buffer), to, tag)).map(drop))
     }
 
     /// See [`Group::send_vectored`](crate::Group::send_vectored).
@@ -119,7 +119,9 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: impl Into<Option<u64>>,
     ) -> Result<Status> {
-        self.recv_vectored(&mut [buffer], from, tag)
+        lend(|scope| {
+            wait(self.0.node(), || self.0.recv(scope.write(buffer), from.into(), tag.into())).map(|(_, status)| status)
+        })
     }
 
     /// See [`Group::recv_vectored`](crate::Group::recv_vectored).

@@ -1,6 +1,6 @@
 //! Checks a collective's arguments, and starts it.
 
-use conga_actors::collective::{Attempt, Call, Operands, REPLAY_BYTES, Request, Sequel};
+use conga_actors::collective::{Attempt, Call, Likeness, Operands, REPLAY_BYTES, Request, Sequel};
 use conga_actors::{Operand, look_at};
 use conga_core::choreography::{Blocks, Order, Placement};
 use conga_core::memory::zeroed_vec;
@@ -21,6 +21,8 @@ pub(super) struct Arguments<'a> {
     pub reducer: Option<Result<Reducer>>,
     /// The length of each rank's block, if they vary.
     pub counts: Option<&'a [usize]>,
+    /// For an all-to-all, whose `counts` are then the input's.
+    pub output_counts: Option<&'a [usize]>,
     /// How many blocks a custom collective's buffers have.
     pub blocks: Option<Result<[usize; 2]>>,
 }
@@ -28,7 +30,7 @@ pub(super) struct Arguments<'a> {
 impl<'a> Arguments<'a> {
     #[inline]
     pub fn of(collective: Collective) -> Self {
-        Self { collective, root: 0, reducer: None, counts: None, blocks: None }
+        Self { collective, root: 0, reducer: None, counts: None, output_counts: None, blocks: None }
     }
 
     #[inline]
@@ -58,7 +60,7 @@ pub(super) struct Setting {
     data_type: DataType,
 }
 
-pub(super) fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
+fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
     if counts.len() != ranks {
         return Err(Error::invalid(format!("there are {} counts for {ranks} ranks", counts.len())));
     }
@@ -87,7 +89,8 @@ impl Setting {
         input: Option<Result<Operand>>,
         output: Result<Operand>,
     ) -> Result<Request> {
-        let (Self { rank, ranks, .. }, Arguments { collective, root, reducer, counts, blocks }) = (self, arguments);
+        let (Self { rank, ranks, .. }, Arguments { collective, root, reducer, counts, output_counts, blocks }) =
+            (self, arguments);
         let placement = match (collective.is_in_place(), input.is_some()) {
             (true, true) => Placement::Apart,
             (false, false) => Placement::InPlace,
@@ -109,13 +112,18 @@ impl Setting {
             ]
         };
         let (buffers, first) = ([&operands.input, &operands.output], usize::from(!used[0]));
-        let (layout, longest) = match counts {
-            None => {
+        let (layout, longest) = match (counts, output_counts) {
+            (Some(counts), Some(output_counts)) => {
+                call.varied = true;
+                let longest = counts.iter().chain(output_counts).copied().max().unwrap_or(0);
+                ([varied(counts, ranks)?, varied(output_counts, ranks)?], longest)
+            }
+            (None, _) => {
                 let each = buffers[first].bytes() / (self.element_bytes * blocks[first]);
                 call.count = (each * self.numbers) as u64;
                 ([Blocks::Even(each), Blocks::Even(each)], each)
             }
-            Some(counts) => {
+            (Some(counts), None) => {
                 let all = varied(counts, ranks)?;
                 call.vary(counts);
                 let layout =
@@ -137,12 +145,13 @@ impl Setting {
             let words = [own.unwrap_or(0), self.numbers as u64, self.located.into()];
             call.operator = Signature::shorten(digest(words.map(u64::to_le_bytes)));
         }
-        Ok(Request { operands, placement, element_bytes: self.element_bytes, blocks: layout, longest, fold, order })
+        let (element_bytes, is_by_pair) = (self.element_bytes, output_counts.is_some());
+        Ok(Request { operands, placement, element_bytes, blocks: layout, longest, is_by_pair, fold, order })
     }
 
     /// `name` is 0 for the input, 1 for the output and 2 for a call's one buffer.
     #[inline(always)]
-    pub fn check_length(self, buffer: &Operand, name: usize, layout: &Blocks, blocks: usize) -> Result<()> {
+    fn check_length(self, buffer: &Operand, name: usize, layout: &Blocks, blocks: usize) -> Result<()> {
         let wanted = layout.range(blocks - 1).end;
         if wanted.checked_mul(self.element_bytes) == Some(buffer.bytes()) {
             return Ok(());
@@ -158,7 +167,7 @@ impl Setting {
     }
 
     #[inline(always)]
-    pub fn keep_used(self, call: &mut Signature, mut operands: Operands, used: [bool; 2]) -> Result<Operands> {
+    fn keep_used(self, call: &mut Signature, mut operands: Operands, used: [bool; 2]) -> Result<Operands> {
         let Operands { input, output } = &mut operands;
         [&mut *input, &mut *output]
             .into_iter()
@@ -174,19 +183,31 @@ impl Setting {
 
     /// All that a call's steps depend on, if it is small and plain enough to be replayed.
     #[inline(always)]
-    fn likeness(self, arguments: &Arguments<'_>, input: Option<usize>, output: usize) -> Option<[u64; 2]> {
-        let &Arguments { collective, root, ref reducer, counts: None, blocks: None } = arguments else { return None };
-        let op = match reducer {
-            None => ReduceOp::Sum,
-            Some(Ok(Reducer { op, own: None, .. })) => *op,
-            Some(_) => return None,
+    fn likeness<'a>(self, arguments: &'a Arguments<'_>, input: Option<usize>, output: usize) -> Option<Likeness<'a>> {
+        let &Arguments { collective, root, ref reducer, counts, output_counts, blocks: None } = arguments else {
+            return None;
         };
-        let kinds =
-            [collective as u8, self.data_type as u8, op as u8, self.located as u8 | u8::from(input.is_some()) << 1];
+        let (op, own) = match reducer {
+            None => (ReduceOp::Sum, None),
+            Some(reducer) => reducer.as_ref().ok().map(|reducer| (reducer.op, reducer.own.as_ref()))?,
+        };
+        // No counts at all are an error, and must not look like a call that takes none.
+        if counts.is_some_and(<[_]>::is_empty) || output_counts.is_some_and(<[_]>::is_empty) {
+            return None;
+        }
+        let flags = self.located as u8 | u8::from(input.is_some()) << 1 | u8::from(own.is_some()) << 2;
+        let kinds = [collective as u8, self.data_type as u8, op as u8, flags];
         let sizes = [u16::try_from(root).ok()?, u16::try_from(self.element_bytes).ok()?];
         let lens = [input.unwrap_or(0), output];
-        (lens[0].max(lens[1]) <= REPLAY_BYTES)
-            .then(|| [bytemuck::cast([kinds, bytemuck::cast(sizes)]), bytemuck::cast(lens.map(|len| len as u32))])
+        (lens[0].max(lens[1]) <= REPLAY_BYTES).then(|| Likeness {
+            words: [
+                bytemuck::cast([kinds, bytemuck::cast(sizes)]),
+                bytemuck::cast(lens.map(|len| len as u32)),
+                own.map_or(0, |(_, digest)| *digest),
+            ],
+            counts: [counts, output_counts].map(Option::unwrap_or_default),
+            own: own.map(|(own, _)| &**own),
+        })
     }
 
     pub fn signature(self, collective: Collective) -> Signature {
@@ -222,7 +243,7 @@ impl Group {
         if let Some((input, View::Writable(output))) = views
             && let Some(likeness) = self.setting::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
         {
-            return self.inner().attempt(likeness, &self.options, input.unwrap_or_default(), output);
+            return self.inner().attempt(&likeness, &self.options, input.unwrap_or_default(), output);
         }
         Attempt::Unfinished(self.inner().afresh())
     }

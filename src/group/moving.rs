@@ -1,12 +1,16 @@
 //! Collectives that only move elements.
 
 use conga_actors::Operand;
-use conga_actors::collective::{Attempt, Operands, Request};
+use conga_actors::collective::{Attempt, Call, Operands, Request};
 use conga_shm::View;
+use futures::FutureExt;
 
 use super::Group;
-use super::call::{Arguments, Started, both, varied, zeros};
-use crate::{Buffer, Collective, DataType, Error, Result, Signature};
+use super::call::{Arguments, Prepared, Started, both, zeros};
+use crate::{Buffer, Collective, DataType, Result, Signature};
+
+/// In a larger group, short blocks are better passed on from rank to rank.
+const MOST_DIRECT: usize = 32;
 
 impl Group {
     /// Waits until every rank has called it. It does not wait for messages:
@@ -236,7 +240,10 @@ impl Group {
     }
 
     /// As [`all_to_all_into`](Self::all_to_all_into), with `input_counts[r]` elements for rank r and
-    /// `output_counts[r]` from it. The ranks first compare their counts, so it takes two of the group's call numbers.
+    /// `output_counts[r]` from it. A rank that is sent another number than it expects fails the call.
+    ///
+    /// Each block goes straight to its rank. With an algorithm of your choice, or over 32 ranks, they first compare their
+    /// counts, which takes another of the group's call numbers.
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).
@@ -247,50 +254,36 @@ impl Group {
         input_counts: &[usize],
         output_counts: &[usize],
     ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
-        let (setting, nodes, expected) =
-            (self.setting::<I::Element>(), self.members().nodes.clone(), output_counts.to_vec());
-        let mut call = setting.signature(Collective::AllToAll);
-        let checked = (|| {
-            let operands = Operands { input: Operand::new(input)?, output: Operand::new(output)? };
-            let blocks = [varied(input_counts, setting.ranks)?, varied(output_counts, setting.ranks)?];
-            setting.check_length(&operands.input, 0, &blocks[0], setting.ranks)?;
-            setting.check_length(&operands.output, 1, &blocks[1], setting.ranks)?;
-            Ok((setting.keep_used(&mut call, operands, [true; 2])?, blocks))
-        })();
-        let longest = input_counts.iter().copied().max().unwrap_or(0) as u64;
-        let announced: Vec<_> = input_counts.iter().map(|count| [*count as u64, longest]).collect();
+        let arguments = Arguments { output_counts: Some(output_counts), ..Arguments::of(Collective::AllToAll) };
+        let arguments = arguments.counts(input_counts);
+        if self.options.algorithm.is_none() && self.size() <= MOST_DIRECT {
+            return self.on_two(arguments, input, output).left_future();
+        }
+        let second = self.setting::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));
+        both(self.start_after_counts(second, input_counts, output_counts)).right_future()
+    }
+
+    /// Any algorithm can run once all ranks know the longest block.
+    fn start_after_counts(&self, (call, request): Prepared, sent: &[usize], expected: &[usize]) -> Result<Call> {
+        let longest = sent.iter().copied().max().unwrap_or(0) as u64;
+        let announced: Vec<_> = sent.iter().map(|count| [*count as u64, longest]).collect();
         let first = |input| {
-            self.setting::<[u64; 2]>().prepare(
-                Arguments::of(Collective::AllToAll),
-                Some(input),
-                zeros::<[u64; 2]>(self.size()),
-            )
+            let arguments = Arguments::of(Collective::AllToAll);
+            self.setting::<[u64; 2]>().prepare(arguments, Some(input), zeros::<[u64; 2]>(self.size()))
         };
-        let (operands, blocks) = match checked {
-            Ok(checked) => checked,
-            Err(error) => return both(self.start(first(Err(error)), None)),
+        let (request, members, expected) = match request {
+            Ok(request) => (request, self.members().clone(), expected.to_vec()),
+            Err(error) => return self.start(first(Err(error)), None),
         };
         let sequel = move |first: &mut Operands| {
             let announced: Vec<[u64; 2]> = first.output.take();
             let longest = announced.iter().map(|[_, longest]| *longest).max().unwrap_or(0) as usize;
-            call.vary(&[longest, size_of::<I::Element>()]);
             let request = match (0..announced.len()).find(|rank| announced[*rank][0] != expected[*rank] as u64) {
-                None => Ok(Request {
-                    operands,
-                    blocks,
-                    longest,
-                    ..Request::in_place(Operand::default(), size_of::<I::Element>())
-                }),
-                Some(rank) => {
-                    let (from, to, sent) = (nodes[rank].0, nodes[setting.rank].0, announced[rank][0]);
-                    Err(Error::invalid(format!(
-                        "rank {from} sends {sent} elements to rank {to}, which expects {}",
-                        expected[rank]
-                    )))
-                }
+                None => Ok(Request { longest, is_by_pair: false, ..request }),
+                Some(rank) => Err(members.miscount(rank, announced[rank][0] as usize, expected[rank])),
             };
             (call, request)
         };
-        both(self.start(first(Operand::new(announced)), Some(Box::new(sequel))))
+        self.start(first(Operand::new(announced)), Some(Box::new(sequel)))
     }
 }

@@ -8,7 +8,6 @@ use futures::future::try_join_all;
 
 use super::Group;
 use super::call::{Arguments, zeros};
-use super::tagged::only;
 use crate::cancelling::OnDrop;
 use crate::{Collective, DataType, Error, Result};
 
@@ -76,7 +75,7 @@ impl Group {
         let hear = |rank: usize, group: u32, room: usize| {
             let room = Parts::new([vec![Entry::default(); room]]).map(Some);
             let heard = self.post(INTERNAL | group, room, DataType::U64, Some(rank), Some(tag));
-            async { Ok(only::<Vec<Entry>>(heard?.await?.0)) }.map_err(late(rank))
+            async { Ok(heard?.await?.0.into_buffer::<Vec<Entry>>()) }.map_err(late(rank))
         };
         let say = |rank: usize, group: u32, entries: &[Entry], is_synchronous: bool| {
             let said = self.sending::<Entry>(rank, tag).and_then(|send| {

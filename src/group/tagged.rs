@@ -1,12 +1,15 @@
 //! Tagged sends and receives of buffers, as in MPI.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{Context, Poll, ready};
 
 use conga_actors::collective::{Members, Options};
 use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
+use conga_actors::{Operand, look_at};
 use conga_core::matching::Pattern;
+use conga_transport::Worker;
 use futures::{FutureExt, TryFutureExt};
 
 use super::Group;
@@ -26,14 +29,61 @@ pub struct Status {
     pub len: usize,
 }
 
-pub(super) fn only<B: Buffer>(parts: Parts) -> B {
-    parts.into_buffers().next().expect("one buffer went in")
+/// A send that has taken its place.
+enum Sent<B> {
+    /// With the worker if that has yet to write it to the network, which it does when this is polled.
+    AtOnce(Option<B>, Option<Arc<Worker>>),
+    Later(Result<Transfer, Box<Error>>),
 }
 
-async fn received(transfer: Result<Transfer>, members: Arc<Members>) -> Result<(Parts, Status)> {
-    let (parts, Contents { from, tag, data_type, bytes }) = transfer?.await?;
-    let from = members.rank_of(from).ok_or_else(|| Error::malformed("a send came from outside its group"))?;
-    Ok((parts, Status { from, tag, data_type, len: bytes / data_type.size() }))
+// The buffer is never pinned.
+impl<B> Unpin for Sent<B> {}
+
+impl<B: Buffer> Future for Sent<B> {
+    type Output = Result<B>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<B>> {
+        match &mut *self {
+            Self::AtOnce(buffer, worker) => {
+                if let Some(worker) = worker {
+                    worker.flush();
+                }
+                Poll::Ready(Ok(buffer.take().expect("a send is not polled after its result")))
+            }
+            Self::Later(Ok(transfer)) => transfer.poll_unpin(context).map_ok(|(parts, _)| parts.into_buffer()),
+            Self::Later(Err(error)) => Poll::Ready(Err((**error).clone())),
+        }
+    }
+}
+
+/// A receive that has taken its place.
+struct Posted {
+    transfer: Result<Transfer, Box<Error>>,
+    sender: Sender,
+}
+
+enum Sender {
+    Rank(usize),
+    AnyOf(Arc<Members>),
+}
+
+impl Future for Posted {
+    type Output = Result<(Parts, Status)>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let transfer = self.transfer.as_mut().map_err(|error| (**error).clone())?;
+        let (parts, Contents { from, tag, data_type, bytes }) = ready!(transfer.poll_unpin(context))?;
+        let from = match &self.sender {
+            Sender::Rank(rank) => *rank,
+            Sender::AnyOf(members) => {
+                members.rank_of(from).ok_or_else(|| Error::malformed("a send came from outside its group"))?
+            }
+        };
+        let len = bytes >> data_type.size().trailing_zeros();
+        Poll::Ready(Ok((parts, Status { from, tag, data_type, len })))
+    }
 }
 
 impl Group {
@@ -46,8 +96,7 @@ impl Group {
     /// Dropping the future takes back a send that waits for its receive. A receive that had begun on it fails.
     #[inline]
     pub fn send<B: Buffer>(&self, buffer: B, to: usize, tag: u64) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let transfer = self.start_send::<B>(Parts::new([buffer]), to, tag);
-        async { Ok(only(transfer?.await?.0)) }
+        self.send_one(buffer, to, tag)
     }
 
     /// As [`send`](Self::send), of the buffers one after another. They are not packed first.
@@ -85,9 +134,7 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<(B, Status)>> + Send + use<B, R, G> {
-        let parts = Parts::new([buffer]).map(Some);
-        self.start_receive(parts, B::Element::DATA_TYPE, from.into(), tag.into())
-            .map_ok(|(parts, status)| (only(parts), status))
+        self.receive_one(buffer, from.into(), tag.into()).map_ok(|(parts, status)| (parts.into_buffer(), status))
     }
 
     /// As [`recv`](Self::recv), into the buffers one after another. They need not be cut as the sender's were.
@@ -117,19 +164,18 @@ impl Group {
         from: R,
         tag: u64,
     ) -> impl Future<Output = Result<(S, B, Status)>> + Send + use<S, B, R> {
-        let receive =
-            self.post(self.own_id(), Parts::new([incoming]).map(Some), B::Element::DATA_TYPE, from.into(), Some(tag));
-        let (send, members) = (self.start_send::<S>(Parts::new([outgoing]), to, tag), self.members().clone());
+        let (mut receive, mut send) =
+            (self.receive_one(incoming, from.into(), Some(tag)), self.send_one(outgoing, to, tag));
         async move {
-            let (mut receive, mut send) = (receive?, send?);
+            let transfer = receive.transfer.as_mut().map_err(|error| (**error).clone())?;
             // What is received is taken last, so that it is not lost if the send fails or the future is dropped.
             let sent = poll_fn(|context| match send.poll_unpin(context) {
-                Poll::Pending => receive.poll_failure(context).map(Err),
+                Poll::Pending => transfer.poll_failure(context).map(Err),
                 sent => sent,
             });
-            let outgoing = only(sent.await?.0);
-            let (incoming, status) = received(Ok(receive), members).await?;
-            Ok((outgoing, only(incoming), status))
+            let outgoing = sent.await?;
+            let (incoming, status) = receive.await?;
+            Ok((outgoing, incoming.into_buffer(), status))
         }
     }
 
@@ -163,8 +209,26 @@ impl Group {
     }
 
     #[inline]
+    fn send_one<B: Buffer>(&self, mut buffer: B, to: usize, tag: u64) -> Sent<B> {
+        let (view, gpu) = look_at(&mut buffer);
+        if gpu.bytes().is_none() && self.send_at_once(view.bytes(), B::Element::DATA_TYPE, to, tag) {
+            return Sent::AtOnce(Some(buffer), self.node().worker.has_unsent().then(|| self.node().worker.clone()));
+        }
+        Sent::Later(self.start_send::<B>(Operand::seen(buffer, gpu).map(Parts::from), to, tag).map_err(Box::new))
+    }
+
+    fn send_at_once(&self, bytes: &[u8], data_type: DataType, to: usize, tag: u64) -> bool {
+        let send = self.sending::<u8>(to, tag);
+        send.is_ok_and(|send| self.node().transfers.send_at_once(&Sending { data_type, ..send }, bytes))
+    }
+
     fn start_send<B: Buffer>(&self, parts: Result<Parts>, to: usize, tag: u64) -> Result<Transfer> {
         self.node().transfers.send(self.sending::<B::Element>(to, tag)?, parts?)
+    }
+
+    #[inline]
+    fn receive_one<B: Buffer>(&self, buffer: B, from: Option<usize>, tag: Option<u64>) -> Posted {
+        self.start_receive(Operand::new(buffer).map(|only| Some(only.into())), B::Element::DATA_TYPE, from, tag)
     }
 
     #[inline]
@@ -174,8 +238,9 @@ impl Group {
         data_type: DataType,
         from: Option<usize>,
         tag: Option<u64>,
-    ) -> impl Future<Output = Result<(Parts, Status)>> + Send + use<> {
-        received(self.post(self.own_id(), parts, data_type, from, tag), self.members().clone())
+    ) -> Posted {
+        let transfer = self.post(self.own_id(), parts, data_type, from, tag).map_err(Box::new);
+        Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank) }
     }
 
     #[inline]
@@ -194,7 +259,7 @@ impl Group {
         tag: Option<u64>,
     ) -> Result<Transfer> {
         let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank)).transpose()?, tag };
-        let (members, deadline) = (self.members().nodes.clone(), self.options.deadline);
+        let (members, deadline) = (from.is_none().then(|| self.members().nodes.clone()), self.options.deadline);
         self.node().transfers.post(Receive { pattern, members, data_type, deadline }, parts?)
     }
 }

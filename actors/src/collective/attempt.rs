@@ -1,29 +1,46 @@
 //! Tries a call as a replay of an earlier one, and turns what is left of it into a run.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use conga_core::{Error, Result, Signature};
 use parking_lot::MutexGuard;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::engine::Engine;
 use super::planner::remember;
 use super::replay::{Reached, Replay, ReplayContext};
 use super::run::Site;
-use super::{Algorithm, Call, Group, Options, Request};
+use super::{Algorithm, Call, Group, Options, OwnOp, Request};
 use conga_transport::turns::Turn;
 
 const MOST_REPLAYS: usize = 256;
 /// Replays give the thread's other tasks a turn after this many calls and KiB, which take some 20 µs back to back.
 const TURN: usize = 64;
 
-/// A call's arguments and options, as far as its steps depend on them.
-type Key = [u64; 4];
+/// A call's arguments, as far as its steps depend on them.
+pub struct Likeness<'a> {
+    pub words: [u64; 3],
+    /// Of the input and the output, where they are given.
+    pub counts: [&'a [usize]; 2],
+    /// In place of the kernels. Its digest is among the words.
+    pub own: Option<&'a OwnOp>,
+}
+
+/// A likeness, with a hash for its counts, and the call's options.
+type Key = [u64; 5];
+
+#[derive(Clone)]
+enum Known {
+    /// Counts may never come again, so their replay is made only when they do.
+    Once,
+    Unfit,
+    Fit(Arc<Replay>),
+}
 
 #[derive(Default)]
 pub(super) struct Replays {
-    /// `None` for a call that cannot be replayed.
-    known: FxHashMap<Key, Option<Arc<Replay>>>,
+    known: FxHashMap<Key, Known>,
     scratch: Vec<u64>,
     since_turn: usize,
 }
@@ -38,22 +55,23 @@ pub enum Attempt<'a> {
 pub struct Rest<'a> {
     group: &'a Arc<Group>,
     begun: Option<(MutexGuard<'a, Engine>, Reached)>,
-    /// Set if this is the first call of its kind.
-    key: Option<Key>,
+    /// Set if a replay is to be made of it.
+    key: Option<Box<(Key, [Vec<usize>; 2])>>,
 }
 
 impl Group {
-    /// Calls that are alike in `arguments` and `options` must be alike in everything but their buffers' contents.
     pub fn attempt<'a>(
         self: &'a Arc<Self>,
-        arguments: [u64; 2],
+        &Likeness { words, counts, own }: &Likeness<'_>,
         options: &Options,
         input: &[u8],
         output: &mut [u8],
     ) -> Attempt<'a> {
         let services = &*self.services;
         let settings = options.priority.map_or(0, |class| class as u64 + 1) << 1 | u64::from(options.reproducible);
-        let key = [arguments[0], arguments[1], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
+        let is_varied = !counts[0].is_empty();
+        let settings = settings | if is_varied { FxBuildHasher.hash_one(counts) << 8 } else { 0 };
+        let key = [words[0], words[1], words[2], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
         let mut guard = self.engine.lock();
         if !guard.is_at_ease() {
             return Attempt::Unfinished(self.afresh());
@@ -61,9 +79,19 @@ impl Group {
         let Engine { members, exchange, replays, ledger, calls, current, .. } = &mut *guard;
         let (number, group) = (*calls + 1, members.id_at(members.me));
         let replay = match replays.known.get(&key) {
-            Some(Some(replay)) => replay,
-            known => {
-                return Attempt::Unfinished(Rest { group: self, begun: None, key: known.is_none().then_some(key) });
+            Some(Known::Fit(replay))
+                if replay.counts[0].len() == counts[0].len() && (!is_varied || replay.counts == counts) =>
+            {
+                replay
+            }
+            Some(Known::Fit(_) | Known::Unfit) => return Attempt::Unfinished(self.afresh()),
+            None if is_varied => {
+                remember(&mut replays.known, MOST_REPLAYS, key, Known::Once);
+                return Attempt::Unfinished(self.afresh());
+            }
+            None | Some(Known::Once) => {
+                let key = Some(Box::new((key, counts.map(Vec::from))));
+                return Attempt::Unfinished(Rest { group: self, begun: None, key });
             }
         };
         ledger.advance(number);
@@ -75,7 +103,7 @@ impl Group {
         let scratch = bytemuck::cast_slice_mut(&mut replays.scratch);
         let (played, reached) = {
             let (lookout, reached) = (services.worker.lookout(), Reached::default());
-            let mut context = ReplayContext { exchange, lookout, group, number, input, output, scratch, reached };
+            let mut context = ReplayContext { exchange, lookout, group, number, own, input, output, scratch, reached };
             (replay.play(&mut context), context.reached)
         };
         if played.is_none() {
@@ -104,9 +132,10 @@ impl Rest<'_> {
         let (mut engine, reached) = begun.map_or_else(|| (group.engine.lock(), None), |(lock, to)| (lock, Some(to)));
         group.enter(call.collective, engine.calls + 1, engine.calls + 1);
         let number = engine.call(&group.services, call, request, options, None);
-        match (&number, reached, self.key) {
+        match (&number, reached, self.key.take()) {
+            (Ok(number), Some(Reached { failure: Some(failure), .. }), _) => engine.fail(*number, *failure),
             (Ok(_), Some(reached), _) => engine.resume(reached),
-            (Ok(_), None, Some(key)) => engine.learn(key),
+            (Ok(_), None, Some(key)) => engine.learn(*key),
             _ => {}
         }
         group.go_on(engine, number)
@@ -128,15 +157,15 @@ impl Drop for Rest<'_> {
 impl Engine {
     /// Makes a replay of the call that was just queued.
     #[cold]
-    fn learn(&mut self, key: Key) {
+    fn learn(&mut self, (key, counts): (Key, [Vec<usize>; 2])) {
         let Some(run) = self.queue.back() else { return };
         if run.partners().into_iter().any(|rank| self.exchange.pair(rank).peer.table().is_none()) {
             return;
         }
-        let replay = Replay::of(run, &mut self.exchange);
+        let replay = Replay::of(run, &mut self.exchange, counts);
         let Replays { known, scratch, .. } = &mut self.replays;
         scratch.resize(scratch.len().max(replay.as_ref().map_or(0, |replay| replay.scratch_bytes.div_ceil(8))), 0);
-        remember(known, MOST_REPLAYS, key, replay.map(Arc::new));
+        remember(known, MOST_REPLAYS, key, replay.map_or(Known::Unfit, |replay| Known::Fit(replay.into())));
     }
 
     /// Starts the only queued call from where its replay stopped.

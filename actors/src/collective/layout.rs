@@ -28,6 +28,7 @@ pub(super) struct Layout {
     /// Keeps every scratch chunk aligned.
     scratch_stride: usize,
     scratch_chunks: usize,
+    is_by_pair: bool,
 }
 
 impl Layout {
@@ -39,7 +40,20 @@ impl Layout {
         let most = if request.longest * narrow <= piece_bytes { usize::MAX } else { (piece_bytes / narrow).max(1) };
         let geometry = Geometry::new(request.blocks.clone(), request.longest, plan.chunks, most);
         let scratch_stride = (geometry.piece() * wide).next_multiple_of(64);
-        Self { geometry, sizes: [narrow, narrow, wide], scratch_stride, scratch_chunks: plan.scratch_chunks }
+        let (sizes, is_by_pair) = ([narrow, narrow, wide], request.is_by_pair);
+        Self { geometry, sizes, scratch_stride, scratch_chunks: plan.scratch_chunks, is_by_pair }
+    }
+
+    /// What a piece for this slot has added to its signature's count.
+    #[inline]
+    pub fn pair_count(&self, slot: Slot) -> u64 {
+        if self.is_by_pair { self.geometry.block_len(slot.buffer as usize, slot.index as usize) as u64 } else { 0 }
+    }
+
+    /// Whether no piece goes for this slot, since the other end may have fewer slices.
+    #[inline]
+    pub fn skips(&self, slot: Slot, slice: usize) -> bool {
+        self.is_by_pair && slice > 0 && self.len(slot, slice, &[]) == 0
     }
 
     #[inline]

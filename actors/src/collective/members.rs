@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use conga_core::NodeId;
 use conga_core::algorithms::Placed;
 use conga_core::choreography::Shape;
+use conga_core::{Error, NodeId};
 use rustc_hash::FxHashMap;
 
 use conga_core::selection::Lane;
@@ -73,6 +73,13 @@ impl Members {
     /// The same on every member, and on no other group of the job: its first member, with that one's number for it.
     pub fn identity(&self) -> u64 {
         u64::from(self.nodes[0].0) << 32 | u64::from(self.id_at(0))
+    }
+
+    /// For a varied all-to-all.
+    #[cold]
+    pub fn miscount(&self, from: usize, sent: usize, expected: usize) -> Error {
+        let (from, to) = (self.nodes[from].0, self.my_node());
+        Error::invalid(format!("rank {from} sends {sent} elements to rank {to}, which expects {expected}"))
     }
 
     pub(super) fn title(&self) -> (u64, String) {

@@ -31,7 +31,7 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
-pub use attempt::{Attempt, Rest};
+pub use attempt::{Attempt, Likeness, Rest};
 use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
 use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signature};

@@ -18,10 +18,9 @@ use super::layout::{Region, stage};
 use super::request::guarded;
 use super::run::{Borrowings, FoldSource, Task};
 use super::{Operands, OwnOp};
-use conga_transport::Body;
-use conga_transport::Link;
 use conga_transport::loan::{self, Borrowing, Lending, Unread};
 use conga_transport::memory::{Memories, Pooled};
+use conga_transport::{Body, Link, Payload};
 
 /// An output of this size does not stay in a core's share of the caches.
 const UNCACHED_BYTES: usize = 8 << 20;
@@ -177,13 +176,12 @@ impl OnHost {
         }
         // No source is wider than twice the destination.
         let stride = (2 * into.len()).next_multiple_of(64);
-        let mut finish = |sources: &[Source<'_>]| {
-            match (task.reduction, own, sources) {
-                (Some(_), Some(own), _) => return guarded("the operation", || fold_with(own, sources, into)),
-                (None, _, [Source::Bytes(bytes, _)]) if uncached => cpu::copy_past_caches(into, bytes),
-                _ => combine(task.reduction, sources, into, stage(task.into.buffer)),
+        let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
+            (None, [Source::Bytes(bytes, _)]) if uncached => {
+                cpu::copy_past_caches(into, bytes);
+                Ok(())
             }
-            Ok(())
+            _ => combine(task.reduction, own, sources, into, stage(task.into.buffer)).map_err(|error| *error),
         };
         if in_heaps.is_empty() {
             return finish(&sources);
@@ -203,20 +201,28 @@ impl OnHost {
     }
 }
 
-/// With no reduction, it copies its one source.
+/// With no reduction, it copies its one source. It fails if `own` panics.
 #[inline(always)]
-pub(super) fn combine(reduction: Option<Reduction>, sources: &[Source<'_>], into: &mut [u8], stage: Stage) {
-    match (reduction, sources) {
-        (Some(reduction), _) => cpu::fold(reduction, sources, into, stage),
-        (None, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
-        (None, _) => {}
+pub(super) fn combine(
+    reduction: Option<Reduction>,
+    own: Option<&OwnOp>,
+    sources: &[Source<'_>],
+    into: &mut [u8],
+    stage: Stage,
+) -> Result<(), Box<Error>> {
+    match (reduction, own, sources) {
+        (Some(_), Some(own), _) => guarded("the operation", || fold_with(own, sources, into))?,
+        (Some(reduction), None, _) => cpu::fold(reduction, sources, into, stage),
+        (None, _, [Source::Bytes(bytes, _)]) => into.copy_from_slice(bytes),
+        (None, ..) => {}
     }
+    Ok(())
 }
 
 /// Folds from left to right with an operation that may not commute.
 fn fold_with(OwnOp { on_host: fold, .. }: &OwnOp, sources: &[Source<'_>], into: &mut [u8]) {
     let overwritten = sources[1..].iter().any(|source| matches!(source, Source::Destination));
-    let before = overwritten.then(|| conga_core::wire::aligned_copy(into));
+    let before = overwritten.then(|| Payload::copy_of(into));
     for (index, source) in sources.iter().enumerate() {
         match (index, source) {
             (0, Source::Destination) => {}

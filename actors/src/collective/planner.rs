@@ -40,6 +40,7 @@ struct Case {
     on_device: bool,
     /// Every algorithm would give the same bits.
     has_one_result: bool,
+    is_by_pair: bool,
     /// The id of the algorithm that was asked for, or 0.
     asked: u64,
 }
@@ -91,7 +92,15 @@ impl Planner {
         };
         let has_one_result = self.members.placed.has_one_result(collective, arithmetic, *order);
         let asked = options.algorithm.as_ref().map_or(0, Algorithm::id);
-        let case = Case { variant, bytes, on_device, has_one_result, asked };
+        let is_by_pair = request.is_by_pair;
+        if is_by_pair
+            && let [sent, expected] = request.blocks.each_ref().map(|blocks| blocks.range(me).len())
+            && sent != expected
+        {
+            return Err(self.members.miscount(me, sent, expected));
+        }
+        let case =
+            Case { variant, bytes: if is_by_pair { 0 } else { bytes }, on_device, has_one_result, is_by_pair, asked };
         let plan;
         (plan, call.algorithm) = match self.choices.get(&case) {
             Some(planned) => planned.clone(),
@@ -151,6 +160,7 @@ impl Planner {
             Error::invalid(format!("{need}, which algorithm {name:?} does not keep"))
         };
         let chosen = match asked.map(|algorithm| (algorithm, algorithm.kind())) {
+            None if case.is_by_pair => builtin(collective, "pairwise")?,
             None => {
                 // Measurements differ from run to run, and a result must not.
                 let model = if has_one_result { *self.model(services) } else { Model::estimated(self.members.placed) };
@@ -221,5 +231,5 @@ pub(super) fn remember<K: Eq + std::hash::Hash, V: Clone>(
     if cache.len() >= most {
         cache.clear();
     }
-    cache.entry(key).or_insert(value).clone()
+    cache.entry(key).insert_entry(value).get().clone()
 }

@@ -3,15 +3,16 @@
 //! A replay sends the frames that a run would, so the other ranks need not be replaying. Whatever is unexpected,
 //! a mismatch included, makes it stop where it is and leave the rest to a run.
 
-use conga_core::Signature;
 use conga_core::choreography::{self, Buffer};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Protocol, Route};
 use conga_core::wire::{Header, PieceId, TransferMode};
+use conga_core::{Error, Signature};
 use conga_kernels::cpu::Source;
 use conga_kernels::{Reduction, Stage};
 use smallvec::SmallVec;
 
+use super::OwnOp;
 use super::exchange::{Due, Exchange};
 use super::layout::{Region, stage};
 use super::on_host::{Around, combine};
@@ -26,11 +27,11 @@ const NETWORK_BYTES: usize = 8 << 10;
 
 enum FoldSource {
     Local(Region),
-    Piece { from: usize, bytes: usize, stage: Stage },
+    Piece { from: usize, bytes: usize, stage: Stage, pair_count: u64 },
 }
 
 enum Step {
-    Send { to: usize, from: Region, route: Option<Route> },
+    Send { to: usize, from: Region, route: Option<Route>, pair_count: u64 },
     Fold { into: Region, sources: Vec<FoldSource>, reduction: Option<Reduction> },
 }
 
@@ -40,13 +41,17 @@ pub(super) struct Replay {
     header: Header,
     steps: Vec<Step>,
     pub scratch_bytes: usize,
+    /// Those of the call that it repeats.
+    pub counts: [Vec<usize>; 2],
 }
 
 /// How far a replay got.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(super) struct Reached {
     pub sends: usize,
     pub folds: usize,
+    /// A user's operation panicked in the next fold, which therefore cannot be made again.
+    pub failure: Option<Box<Error>>,
 }
 
 /// One replay's surroundings.
@@ -56,6 +61,7 @@ pub(super) struct ReplayContext<'a> {
     /// This rank's number for the group, and the call's.
     pub group: u32,
     pub number: u64,
+    pub own: Option<&'a OwnOp>,
     pub input: &'a [u8],
     pub output: &'a mut [u8],
     pub scratch: &'a mut [u8],
@@ -65,7 +71,7 @@ pub(super) struct ReplayContext<'a> {
 impl Replay {
     /// `None` if it is traced, or unless every piece is small and has a length that this rank knows. The run's links
     /// must be open.
-    pub fn of(run: &Run, exchange: &mut Exchange) -> Option<Self> {
+    pub fn of(run: &Run, exchange: &mut Exchange, counts: [Vec<usize>; 2]) -> Option<Self> {
         let Run { plan, layout, call, .. } = run;
         if run.tracer.is_some() || layout.slices() > 1 || layout.scratch_bytes() > REPLAY_BYTES {
             return None;
@@ -81,7 +87,7 @@ impl Replay {
                     false if from.bytes.len() <= NETWORK_BYTES => None,
                     _ => return None,
                 };
-                steps.push(Step::Send { to: send.to, from, route });
+                steps.push(Step::Send { to: send.to, from, route, pair_count: layout.pair_count(send.from) });
             }
             let Some(fold) = plan.folds.get(done) else { break };
             let (len, mut converts) = (layout.foresee(fold, &mut lens)?, false);
@@ -91,8 +97,8 @@ impl Replay {
                         (slot.buffer, FoldSource::Local(layout.region(slot, 0, &lens)))
                     }
                     choreography::Source::Peer { rank, buffer } => {
-                        let bytes = len * layout.element_bytes(buffer);
-                        (buffer, FoldSource::Piece { from: rank, bytes, stage: stage(buffer) })
+                        let (bytes, pair_count) = (len * layout.element_bytes(buffer), layout.pair_count(fold.into));
+                        (buffer, FoldSource::Piece { from: rank, bytes, stage: stage(buffer), pair_count })
                     }
                 };
                 converts |= layout.element_bytes(buffer) != layout.element_bytes(fold.into.buffer);
@@ -101,26 +107,34 @@ impl Replay {
             let (into, sources) = (layout.region(fold.into, 0, &lens), sources.collect());
             steps.push(Step::Fold { into, sources, reduction: run.reduction(fold, converts) });
         }
-        let header = run.piece_id().header(run.priority);
-        Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes() })
+        let header = run.piece_id(0).header(run.priority);
+        Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes(), counts })
     }
 
     /// `None` if it stopped early.
     #[inline(always)]
     pub fn play(&self, context: &mut ReplayContext<'_>) -> Option<()> {
         self.steps.iter().try_for_each(|step| match step {
-            Step::Send { to, from, route } => self.send(context, *to, from, *route),
+            Step::Send { to, from, route, pair_count } => self.send(context, *to, from, *route, *pair_count),
             Step::Fold { into, sources, reduction } => self.fold(context, into, sources, *reduction),
         })
     }
 
     #[inline(always)]
-    fn header(&self, group: u32, number: u64, len: usize) -> Header {
-        Header { target: PieceId::target(group, number as u32), len: len as u32, ..self.header }
+    fn header(&self, group: u32, number: u64, len: usize, pair_count: u64) -> Header {
+        let (target, tag) = (PieceId::target(group, number as u32), self.header.tag + pair_count);
+        Header { target, tag, len: len as u32, ..self.header }
     }
 
     #[inline(always)]
-    fn send(&self, context: &mut ReplayContext<'_>, to: usize, from: &Region, route: Option<Route>) -> Option<()> {
+    fn send(
+        &self,
+        context: &mut ReplayContext<'_>,
+        to: usize,
+        from: &Region,
+        route: Option<Route>,
+        pair_count: u64,
+    ) -> Option<()> {
         let buffer = match from.buffer {
             Buffer::Input => context.input,
             Buffer::Output => context.output,
@@ -128,7 +142,7 @@ impl Replay {
         };
         let (pair, bytes) = (context.exchange.pair(to), &buffer[from.bytes.clone()]);
         pair.may_send(0).then_some(())?;
-        while !pair.try_send(self.header(pair.group, context.number, bytes.len()), bytes, route) {
+        while !pair.try_send(self.header(pair.group, context.number, bytes.len(), pair_count), bytes, route) {
             context.lookout.wait()?;
         }
         context.reached.sends += 1;
@@ -149,20 +163,24 @@ impl Replay {
         for source in sources {
             at_hand.push(match *source {
                 FoldSource::Local(ref region) => around.source(region),
-                FoldSource::Piece { from, bytes, stage } => Source::Bytes(
+                FoldSource::Piece { from, bytes, stage, pair_count } => Source::Bytes(
                     match exchange.front(from, 0) {
-                        None => lookout.watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes))?,
+                        None => lookout
+                            .watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes, pair_count))?,
                         Some((_, piece)) => piece.body.as_deref().filter(|body| {
                             (piece.number, piece.call, piece.mode, body.len())
-                                == (*number, self.call, TransferMode::Buffered, bytes)
+                                == (*number, self.call.plus(pair_count), TransferMode::Buffered, bytes)
                         })?,
                     },
                     stage,
                 ),
             });
         }
-        if !into.is_empty() {
-            combine(reduction, &at_hand, into, stage(region.buffer));
+        if !into.is_empty()
+            && let Err(failure) = combine(reduction, context.own, &at_hand, into, stage(region.buffer))
+        {
+            context.reached.failure = Some(failure);
+            return None;
         }
         drop(at_hand);
         for source in sources {

@@ -37,6 +37,9 @@ pub struct Request {
     /// Of the input and the output, and the longest block on any rank; all in elements.
     pub blocks: [Blocks; 2],
     pub longest: usize,
+    /// It is an all-to-all whose ranks know only their own counts, so `longest` is only this rank's. Each block goes
+    /// straight to its rank, in as many slices as it needs, and that rank checks its count.
+    pub is_by_pair: bool,
     /// In place of the kernels.
     pub fold: Option<Arc<OwnOp>>,
     pub order: Order,
@@ -55,6 +58,7 @@ impl Request {
             element_bytes,
             blocks,
             longest,
+            is_by_pair: false,
             fold: None,
             order: Order::Any,
         }

@@ -186,7 +186,12 @@ impl Run {
 
     /// Returns whether there was credit.
     fn send_next(&mut self, channel: &mut Channel, exchange: &mut Exchange, worked: &mut usize) -> Result<bool> {
-        let (send, id) = (&self.plan.sends[channel.sends], self.piece_id());
+        let send = &self.plan.sends[channel.sends];
+        if self.layout.skips(send.from, channel.slice) {
+            channel.sends += 1;
+            return Ok(true);
+        }
+        let id = self.piece_id(self.layout.pair_count(send.from));
         let pair = exchange.pair(send.to);
         if !pair.may_send(channel.index()) {
             return Ok(false);
@@ -217,11 +222,11 @@ impl Run {
 
     /// Its channel and its pair fill in the rest.
     #[inline]
-    pub fn piece_id(&self) -> PieceId {
+    pub fn piece_id(&self, pair_count: u64) -> PieceId {
         PieceId {
             group: 0,
             number: self.number as u32,
-            call: self.call,
+            call: self.call.plus(pair_count),
             channel: 0,
             mode: TransferMode::Buffered,
             confirm: false,
@@ -230,9 +235,10 @@ impl Run {
 
     /// The device has prepared the channel's next send.
     pub fn exported(&mut self, channel: &mut Channel, exchange: &mut Exchange, offer: Offer<'_>) {
-        let id = self.piece_id();
+        let send = &self.plan.sends[channel.sends];
+        let id = self.piece_id(self.layout.pair_count(send.from));
         channel.exporting = false;
-        channel.send(exchange.pair(self.plan.sends[channel.sends].to), id, self.priority, offer);
+        channel.send(exchange.pair(send.to), id, self.priority, offer);
     }
 
     /// Begins the next fold if it can.
@@ -245,6 +251,10 @@ impl Run {
         worked: &mut usize,
     ) -> Result<bool, Unread> {
         let Some(fold) = self.plan.folds.get(channel.folds_begun) else { return Ok(false) };
+        if self.layout.skips(fold.into, channel.slice) {
+            (channel.folds_begun, channel.folds_done) = (channel.folds_begun + 1, channel.folds_done + 1);
+            return Ok(true);
+        }
         let index = channel.index();
         let arrived = |rank| exchange.front(rank, index).is_some_and(|(_, piece)| piece.number <= self.number);
         if !(fold.peers().all(arrived) && channel.may_overwrite(fold, &self.plan, exchange)) {
@@ -302,7 +312,11 @@ impl Run {
                 }
                 Source::Peer { rank, buffer } => {
                     let piece = exchange.front(rank, channel.index()).map(|(_, piece)| piece);
-                    let piece = piece.filter(|piece| piece.number == self.number && piece.call == self.call);
+                    let piece = piece.filter(|piece| piece.number == self.number && piece.call.common() == self.call);
+                    let expected = self.call.count + layout.pair_count(fold.into);
+                    if let Some(sent) = piece.map(|piece| piece.call.count).filter(|sent| *sent != expected) {
+                        return Err(exchange.members.miscount(rank, sent as usize, expected as usize));
+                    }
                     (piece.and_then(Piece::len), layout.element_bytes(buffer))
                 }
             };

@@ -72,7 +72,7 @@ impl Member {
 
     fn receive(&self, from: usize, parts: Parts) -> Transfer {
         let pattern = Pattern { group: 0, from: Some(NodeId(from as u32)), tag: None };
-        let receive = Receive { pattern, members: Arc::default(), data_type: DataType::U8, deadline: None };
+        let receive = Receive { pattern, members: None, data_type: DataType::U8, deadline: None };
         self.node.transfers.post(receive, Some(parts)).unwrap()
     }
 

@@ -23,8 +23,9 @@ impl TagMatcher {
         while partner.pulls < PULLS[usize::from(!peer.shares_memory())]
             && let Some(number) = partner.pulling.pop_front()
         {
-            let Some(receiving) = self.receives.get_mut(&number) else { continue };
+            let Some(receiving) = self.calls.waiting(number).and_then(Option::as_mut) else { continue };
             let Some(arrival) = receiving.arrival.and_then(|arrival| self.arrivals.get(&arrival)) else { continue };
+            let arrival = &arrival.envelope;
             peer.send(
                 Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
                 Body::EMPTY,
@@ -51,22 +52,19 @@ impl TagMatcher {
         if !staged {
             self.pull_on(peer);
         }
-        let Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. }) = self.receives.get_mut(&receive)
+        let Some(Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. })) = self.calls.waiting(receive)
         else {
             return Ok(());
         };
-        let (number, arrival) = (*number, &self.arrivals[number]);
+        let (number, arrival) = (*number, &self.arrivals[number].envelope);
         if let Body::Lost(failure) = body {
             self.abort(number, (*failure).into());
         } else if len == 0 && arrival.bytes > 0 {
             // Its send is withdrawn, and the notice of that is on its way.
-        } else if arrival.from.id != peer.id || header.tag != *done as u64 || len > arrival.bytes - *done {
+        } else if arrival.from != peer.id || header.tag != *done as u64 || len > arrival.bytes - *done {
             return Err(Error::malformed("a piece is not the one that was pulled"));
         } else {
-            parts.write(*done..*done + len, |skip, into| {
-                body.copy_into(skip, into);
-                Ok(())
-            })?;
+            parts.fill(*done, &body);
             *done += len;
             let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
             self.once_written(receive, number, move |matcher| {
@@ -82,13 +80,14 @@ impl TagMatcher {
     /// Reads on in the loan whose turn it is.
     pub fn read_a_slice(&mut self) {
         let Some(number) = self.reading.pop_front() else { return };
-        let Some(Receiving { parts: Some(parts), arrival: Some(arrival_number), done, cursor, .. }) =
-            self.receives.get_mut(&number)
+        let Some(Some(Receiving { parts: Some(parts), arrival: Some(arrival_number), done, cursor, .. })) =
+            self.calls.waiting(number)
         else {
             return;
         };
         let (arrival_number, arrival) = (*arrival_number, &self.arrivals[arrival_number]);
-        let (segments, stop) = (arrival.segments(), arrival.bytes.min(*done + SLICE_BYTES));
+        let (link, segments, arrival) = (&arrival.link, arrival.segments(), &arrival.envelope);
+        let stop = arrival.bytes.min(*done + SLICE_BYTES);
         let mut read = |from: &Borrowing| {
             while *done < stop {
                 let Segment { at, len } = segments[cursor.0];
@@ -105,7 +104,7 @@ impl TagMatcher {
             Ok(())
         };
         let ticket = segments.last().map_or(0, |segment| segment.at);
-        match arrival.from.borrow(ticket).and_then(|from| loan::check([&from], read(&from))) {
+        match link.borrow(ticket).and_then(|from| loan::check([&from], read(&from))) {
             Ok(()) => {}
             Err(Unread::Revoked) => return,
             Err(Unread::Failed(error)) => return self.abort(arrival_number, error),

@@ -5,22 +5,21 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use conga_core::matching::Label;
-use conga_core::matching::Pattern;
+use conga_core::limits::BUFFERED_SEND_CREDIT;
+use conga_core::matching::{Label, Pattern};
 use conga_core::wire::{Control, Priority, TransferMode};
 use conga_core::{Departure, Error, NodeId, Result};
+use conga_transport::{CreditCounter, Link};
 use rustc_hash::FxHashMap;
 
 use super::matcher::TagMatcher;
-use super::receiving::Arrival;
+use super::receiving::Envelope;
 use super::steps::Steps;
 use super::{CALIBRATION, INTERNAL};
-use conga_core::limits::BUFFERED_SEND_CREDIT;
-use conga_transport::{CreditCounter, Link};
 
 /// The accounts with one other rank.
 pub(super) struct Partner {
-    peer: Arc<Link>,
+    pub peer: Arc<Link>,
     /// Sends to it, and those that wait for it.
     pub sends: u64,
     pub waiting_sends: usize,
@@ -84,12 +83,9 @@ impl Partner {
 
 impl TagMatcher {
     /// Fails a receive that no send can match any more. One from any rank fails as soon as one has died.
-    #[inline]
     pub fn fail_if_hopeless(&mut self, number: u64) {
-        let Some(receive) = self.receives.get(&number).filter(|each| each.arrival.is_none()).map(|each| &each.receive)
-        else {
-            return;
-        };
+        let Some(receive) = self.receiving(number) else { return };
+        let members = receive.members.as_deref().unwrap_or_default();
         let gone = |id: &NodeId| {
             let Some(partner) = self.partners.get(id) else {
                 return self.casualties.first().and_then(|_| self.services.loss_of(id.index()));
@@ -99,26 +95,25 @@ impl TagMatcher {
         };
         let error = match receive.pattern.from {
             Some(from) => gone(&from),
-            None => self.casualties.iter().find(|id| receive.members.contains(id)).and_then(gone).or_else(|| {
-                let mut others = receive.members.iter().filter(|id| **id != self.services.id());
+            None => self.casualties.iter().find(|id| members.contains(id)).and_then(gone).or_else(|| {
+                let mut others = members.iter().filter(|id| **id != self.services.id());
                 others.try_fold(None, |first: Option<Error>, id| gone(id).map(|error| first.or(Some(error))))?
             }),
         };
         if let Some(error) = error {
-            self.fail_receive(number, error);
+            self.fail(number, error);
         }
     }
 
     fn fail_hopeless(&mut self) {
-        self.receives.keys().copied().collect::<Vec<_>>().into_iter().for_each(|number| self.fail_if_hopeless(number));
+        self.posted().into_iter().for_each(|number| self.fail_if_hopeless(number));
     }
 
     /// Makes sure to hear if those that a receive waits for leave.
     pub fn watch_senders(&mut self, number: u64) {
-        let (Some(receiving), services) = (self.receives.get(&number), self.services.clone()) else { return };
-        let senders =
-            receiving.receive.pattern.from.map_or_else(|| receiving.receive.members.clone(), |from| [from].into());
-        for peer in senders.iter().filter_map(|id| services.link(id.index()).ok()) {
+        let (Some(receive), services) = (self.receiving(number), self.services.clone()) else { return };
+        let senders = receive.pattern.from.map_or(receive.members.clone(), |from| Some([from].into()));
+        for peer in senders.unwrap_or_default().iter().filter_map(|id| services.link(id.index()).ok()) {
             self.has_left(peer);
         }
     }
@@ -151,9 +146,9 @@ impl TagMatcher {
     pub fn leave(&mut self) {
         let error =
             self.closed.insert(Error::RankLost { rank: self.services.id().index(), how: Departure::Left }).clone();
-        let posted = self.receives.iter().filter(|(_, receiving)| receiving.arrival.is_none());
-        for number in posted.map(|(number, _)| *number).collect::<Vec<_>>() {
-            self.fail_receive(number, error.clone());
+        self.has_departures = true;
+        for number in self.posted() {
+            self.fail(number, error.clone());
         }
         self.discard_untaken(|_| true);
         for peer in self.partners.values().map(|partner| partner.peer.clone()).collect::<Vec<_>>() {
@@ -175,8 +170,8 @@ impl TagMatcher {
         }
     }
 
-    pub fn discard_untaken(&mut self, is_unwanted: impl Fn(&Arrival) -> bool) {
-        let untaken = self.arrivals.iter().filter(|(_, arrival)| arrival.taken_by.is_none() && is_unwanted(arrival));
+    pub fn discard_untaken(&mut self, is_unwanted: impl Fn(&Envelope) -> bool) {
+        let untaken = self.arrivals.iter().filter(|(_, each)| each.taken_by.is_none() && is_unwanted(&each.envelope));
         untaken.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
     }
 
@@ -200,34 +195,26 @@ impl TagMatcher {
         Poll::Ready(result)
     }
 
-    fn discard_behind(&mut self, gaps: &FxHashMap<Label, u64>) {
-        let behind = self.arrivals.iter().filter(|(number, arrival)| {
-            arrival.taken_by.is_none() && gaps.get(&arrival.label()).is_some_and(|gap| gap < *number)
-        });
-        behind.map(|(number, _)| *number).collect::<Vec<_>>().into_iter().for_each(|number| self.discard(number));
-    }
-
     /// What it had buffered here can still be received, up to the first send with that tag that it had not.
     pub fn lose(&mut self, peer: &Arc<Link>, how: &Departure) {
         self.partner(peer).lost = Some(how.clone());
         self.casualties.push(peer.id);
+        self.has_departures = true;
         let error = Error::RankLost { rank: peer.id.index(), how: how.clone() };
         let sends = self.sends.iter().filter(|(_, send)| send.to.id == peer.id);
         for number in sends.map(|(number, _)| *number).collect::<Vec<_>>() {
             self.end_send(number, Some(error.clone()));
         }
-        let offers = self
-            .arrivals
-            .iter()
-            .filter(|(_, each)| each.from.id == peer.id && each.offer.mode != TransferMode::Buffered);
-        let mut first_gaps = FxHashMap::default();
-        for (number, label) in offers.map(|(number, each)| (*number, each.label())).collect::<Vec<_>>() {
-            let first = first_gaps.entry(label).or_insert(number);
-            *first = number.min(*first);
-            self.abort(number, error.clone());
+        let envelopes = self.arrivals.values().map(|arrival| arrival.envelope);
+        let offers = envelopes.filter(|each| each.from == peer.id && each.offer.mode != TransferMode::Buffered);
+        let mut gaps = FxHashMap::<Label, u64>::default();
+        for envelope in offers.collect::<Vec<_>>() {
+            let first = gaps.entry(envelope.label()).or_insert(envelope.number);
+            *first = envelope.number.min(*first);
+            self.abort(envelope.number, error.clone());
         }
         // A receive would otherwise get a later send in place of one that is lost.
-        self.discard_behind(&first_gaps);
+        self.discard_untaken(|later| gaps.get(&later.label()).is_some_and(|gap| *gap < later.number));
         self.fail_hopeless();
         self.partners.remove(&peer.id);
         self.leaver.take().into_iter().for_each(Waker::wake);

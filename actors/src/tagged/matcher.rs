@@ -7,19 +7,18 @@ use std::task::{Poll, Waker};
 use conga_core::matching::Matcher;
 use conga_core::pending::{Closed, Pending};
 use conga_core::{Error, NodeId, Result};
+use conga_transport::Link;
+use conga_transport::waits::Description;
 use rustc_hash::FxHashMap;
 
-use super::Transfers;
 use super::leaving::Partner;
-use super::receiving::{Arrival, Receiving};
+use super::receiving::{Arrival, Envelope, Receiving};
 use super::sending::Sending;
 use super::steps::Recipients;
-use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
+use super::{CALIBRATION, Contents, INTERNAL, Outcome, Parts, Transfers};
 use crate::collective::Groups;
 use crate::journal::JournalEntry;
 use crate::services::Services;
-use conga_transport::Link;
-use conga_transport::waits::Description;
 
 /// Ticks after which a receive makes sure to hear if its senders leave.
 const SHORT_WAIT: u8 = 2;
@@ -29,16 +28,8 @@ const KEPT_ROOM: usize = 16 << 10;
 pub(super) struct Finished {
     pub parts: Parts,
     pub contents: Contents,
-    pub claim: Claim,
-}
-
-/// What must be undone if nobody takes a result.
-pub(super) enum Claim {
-    Nothing,
-    /// This arrival is kept until then.
-    Buffered(u64),
-    /// So is this one, but its sender has finished, and its data is only in the receive's buffers.
-    Confirmed(u64),
+    /// The send whose data is now only in `parts`. It is put back if nobody takes the result.
+    pub claim: Option<Envelope>,
 }
 
 pub(super) struct TagMatcher {
@@ -47,13 +38,13 @@ pub(super) struct TagMatcher {
     pub owner: Weak<Transfers>,
     /// Sends, receives and arrivals are numbered together, from 1.
     numbers: u64,
-    calls: Pending<Result<Finished>>,
+    /// Each receive waits here with its state.
+    pub calls: Pending<Result<Finished, Box<Error>>, Option<Receiving>>,
     /// Sends that were over the limit, and whose futures have not said so, with the ranks that they were for.
     pub refusals: FxHashMap<u64, NodeId>,
     /// The steps of `commit` that are running.
     pub steps: FxHashMap<u64, Recipients>,
     pub sends: FxHashMap<u64, Sending>,
-    pub receives: FxHashMap<u64, Receiving>,
     pub arrivals: FxHashMap<u64, Arrival>,
     pub unmatched: Matcher,
     /// Receives that have a loan to read, in turn.
@@ -62,6 +53,8 @@ pub(super) struct TagMatcher {
     pub partners: FxHashMap<NodeId, Partner>,
     /// Ranks that have died.
     pub casualties: Vec<NodeId>,
+    /// Whether this rank or any other is known to have died or left. Until then no receive is hopeless.
+    pub has_departures: bool,
     /// Why no call is taken any more.
     pub closed: Option<Error>,
     pub calibrating: bool,
@@ -71,7 +64,7 @@ pub(super) struct TagMatcher {
 impl TagMatcher {
     pub fn new(services: Arc<Services>, groups: Arc<Groups>, owner: Weak<Transfers>) -> Self {
         let (calls, refusals, steps) = Default::default();
-        let (sends, receives, arrivals, unmatched, reading, partners, casualties) = Default::default();
+        let (sends, arrivals, unmatched, reading, partners, casualties) = Default::default();
         let (numbers, closed, calibrating, leaver) = (0, None, true, None);
         Self {
             services,
@@ -82,12 +75,12 @@ impl TagMatcher {
             refusals,
             steps,
             sends,
-            receives,
             arrivals,
             unmatched,
             reading,
             partners,
             casualties,
+            has_departures: false,
             closed,
             calibrating,
             leaver,
@@ -123,15 +116,25 @@ impl TagMatcher {
     }
 
     #[inline]
-    pub fn open_call(&mut self) -> u64 {
+    pub fn open_call(&mut self, receiving: Option<Receiving>) -> u64 {
         let number = self.next_number();
-        self.calls.open(number, ());
+        self.calls.open(number, receiving);
         number
     }
 
     #[inline]
+    pub fn receiving(&self, number: u64) -> Option<&Receiving> {
+        self.calls.state(number)?.as_ref()
+    }
+
+    /// The receives that no send has matched.
+    pub fn posted(&mut self) -> Vec<u64> {
+        let is_posted = |state: &Option<Receiving>| state.as_ref().is_some_and(|each| each.arrival.is_none());
+        self.calls.all_waiting().filter(|(_, state)| is_posted(state)).map(|(number, _)| number).collect()
+    }
+
     pub fn resolve(&mut self, number: u64, outcome: Result<Finished>) {
-        self.calls.resolve(number, outcome);
+        self.calls.resolve(number, outcome.map_err(Box::new));
     }
 
     /// Whether it went well, if it has ended.
@@ -141,13 +144,13 @@ impl TagMatcher {
     }
 
     #[inline]
-    pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<Result<(Parts, Contents)>> {
+    pub fn poll(&mut self, number: u64, waker: Option<&Waker>) -> Poll<Outcome> {
         if !self.refusals.is_empty() {
             self.pass_on_refusal(number);
         }
-        self.calls.poll(number, waker).map_ok(|Finished { parts, contents, claim, .. }| {
-            if let Claim::Buffered(arrival) | Claim::Confirmed(arrival) = claim {
-                self.consume(arrival);
+        self.calls.take(number, waker).map_ok(|Finished { parts, contents, claim }| {
+            if let Some(envelope) = &claim {
+                self.release(envelope);
             }
             (parts, contents)
         })
@@ -157,47 +160,47 @@ impl TagMatcher {
     pub fn cancel(&mut self, number: u64) {
         self.forget_refusal(number);
         match self.calls.close(number) {
-            Some(Closed::Waiting(())) => self.take_back(number),
-            Some(Closed::Resolved(Ok(Finished { claim: Claim::Buffered(arrival), .. }))) => self.place(arrival),
-            Some(Closed::Resolved(Ok(Finished { claim: Claim::Confirmed(arrival), parts, .. }))) => {
-                self.restore(arrival, parts);
-            }
+            Some(Closed::Waiting(receiving)) => self.take_back(number, receiving),
+            Some(Closed::Resolved(Ok(Finished { claim: Some(envelope), parts, .. }))) => self.restore(envelope, parts),
             _ => {}
         }
     }
 
     /// Fails a transfer and takes it back, unless it has ended.
     pub fn fail(&mut self, number: u64, error: Error) {
-        if self.outcome(number).is_none() {
+        if let Some(receiving) = self.calls.waiting(number).map(Option::take) {
             self.resolve(number, Err(error));
-            self.take_back(number);
+            self.take_back(number, receiving);
         }
     }
 
-    fn take_back(&mut self, number: u64) {
-        self.withdraw(number);
-        if let Some(arrival) = self.unpost(number).and_then(|receiving| receiving.arrival) {
-            self.place(arrival);
+    fn take_back(&mut self, number: u64, receiving: Option<Receiving>) {
+        match receiving {
+            None => self.withdraw(number),
+            Some(Receiving { arrival: None, pattern, .. }) => self.unmatched.remove_receive(pattern, number),
+            Some(Receiving { arrival: Some(arrival), .. }) => self.place(arrival),
         }
     }
 
     pub fn tick(&mut self) {
         let mut slow = Vec::new();
-        for (number, receiving) in self.receives.iter_mut().filter(|(_, receiving)| receiving.ticks < SHORT_WAIT) {
-            receiving.ticks += 1;
-            slow.extend((receiving.ticks == SHORT_WAIT).then_some(*number));
+        for (number, state) in self.calls.all_waiting() {
+            if let Some(Receiving { ticks: ticks @ ..SHORT_WAIT, .. }) = state {
+                *ticks += 1;
+                slow.extend((*ticks == SHORT_WAIT).then_some(number));
+            }
         }
         slow.into_iter().for_each(|number| self.watch_senders(number));
         self.partners.retain(|_, partner| !partner.is_lost());
         self.sends.shrink_to(KEPT_ROOM.max(2 * self.sends.len()));
-        self.receives.shrink_to(KEPT_ROOM.max(2 * self.receives.len()));
         self.arrivals.shrink_to(KEPT_ROOM.max(2 * self.arrivals.len()));
+        self.unmatched.shrink();
     }
 
     pub fn describe(&self, number: u64) -> Description {
-        let (subject, group, tag) = match (self.sends.get(&number), self.receives.get(&number)) {
+        let (subject, group, tag) = match (self.sends.get(&number), self.receiving(number)) {
             (Some(send), _) => (format!("a send to rank {}", send.to.id.0), send.group, Some(send.contents.tag)),
-            (_, Some(Receiving { receive: Receive { pattern, .. }, .. })) => {
+            (_, Some(Receiving { pattern, .. })) => {
                 let from = pattern.from.map_or("any rank".into(), |from| format!("rank {}", from.0));
                 (format!("a receive from {from}"), pattern.group, pattern.tag)
             }
@@ -214,7 +217,7 @@ impl TagMatcher {
     pub fn census(&self) -> [(&'static str, usize); 3] {
         let unreceived = self.partners.values().map(|partner| partner.steps.count()).sum::<usize>();
         [
-            ("transfers", self.calls.count() + self.sends.len() + self.receives.len() + self.refusals.len()),
+            ("transfers", self.calls.count() + self.sends.len() + self.refusals.len()),
             ("unreceived sends", self.arrivals.len() + self.steps.len() + unreceived),
             ("lost partners", self.partners.values().filter(|partner| partner.is_lost()).count()),
         ]
@@ -222,8 +225,8 @@ impl TagMatcher {
 
     pub fn shut_down(&mut self, error: &Error) {
         self.closed = Some(error.clone());
-        self.calls.resolve_all(|()| Err(error.clone()));
+        self.calls.resolve_all(|_| Err(error.clone().into()));
         self.sends.clear();
-        (self.receives, self.arrivals, self.unmatched, self.reading, self.partners) = Default::default();
+        (self.arrivals, self.unmatched, self.reading, self.partners) = Default::default();
     }
 }

@@ -21,7 +21,7 @@ mod steps;
 use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll, ready};
+use std::task::{self, Poll, Waker, ready};
 use std::time::Duration;
 
 use actix::prelude::*;
@@ -29,18 +29,15 @@ use conga_core::matching::Pattern;
 use conga_core::selection::Route;
 use conga_core::wire::{Header, Kind, Priority};
 use conga_core::{DataType, Error, NodeId, Result};
+use conga_transport::waits::Timer;
+use conga_transport::{Body, BriefLock, Link, Wait};
 use futures::task::AtomicWaker;
 use matcher::TagMatcher;
-use parking_lot::Mutex;
 pub use parts::Parts;
 pub use steps::Step;
 
 use crate::collective::{Groups, INTERNAL};
 use crate::services::{News, PeerEvent, Services};
-use conga_transport::Body;
-use conga_transport::Link;
-use conga_transport::Wait;
-use conga_transport::waits::Timer;
 
 const TICK: Duration = Duration::from_millis(100);
 /// The group of the measurements at start-up, whose leftovers are nobody's loss.
@@ -64,8 +61,8 @@ pub struct Send<'a> {
 
 pub struct Receive {
     pub pattern: Pattern,
-    /// Those who may send.
-    pub members: Arc<[NodeId]>,
+    /// Those who may send, if the pattern names none.
+    pub members: Option<Arc<[NodeId]>>,
     pub data_type: DataType,
     pub deadline: Option<Duration>,
 }
@@ -79,8 +76,10 @@ pub struct Contents {
     pub bytes: usize,
 }
 
+type Outcome = Result<(Parts, Contents), Box<Error>>;
+
 pub struct Transfers {
-    matcher: Mutex<TagMatcher>,
+    matcher: BriefLock<TagMatcher>,
     services: Arc<Services>,
     /// Wakes the task that reads.
     more: AtomicWaker,
@@ -89,7 +88,7 @@ pub struct Transfers {
 impl Transfers {
     pub(crate) fn start(services: Arc<Services>, groups: Arc<Groups>) -> (Arc<Self>, Recipient<News>) {
         let transfers = Arc::new_cyclic(|this| {
-            let matcher = Mutex::new(TagMatcher::new(services.clone(), groups, this.clone()));
+            let matcher = BriefLock::new(TagMatcher::new(services.clone(), groups, this.clone()));
             Self { matcher, services, more: AtomicWaker::new() }
         });
         let this = transfers.clone();
@@ -133,7 +132,11 @@ impl Transfers {
         })
     }
 
-    #[inline]
+    /// Returns whether the send has ended, as most short ones do before their call returns. If not, nothing is sent.
+    pub fn send_at_once(&self, send: &Send<'_>, bytes: &[u8]) -> bool {
+        self.matcher.lock().send_at_once(send, Body::Borrowed(bytes))
+    }
+
     pub fn send(self: &Arc<Self>, send: Send<'_>, parts: Parts) -> Result<Transfer> {
         self.transfer(send.deadline, |matcher| matcher.send(send, parts))
     }
@@ -145,7 +148,6 @@ impl Transfers {
     }
 
     /// With no buffers, it only looks.
-    #[inline]
     pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
         self.transfer(receive.deadline, |matcher| matcher.post(receive, parts))
     }
@@ -171,6 +173,7 @@ impl Transfers {
     pub(crate) fn left(&self, peer: &Arc<Link>, sends: u64) {
         self.drive(|matcher| {
             matcher.partner(peer).their_sends = Some(sends);
+            matcher.has_departures = true;
             matcher.review(peer);
         });
     }
@@ -219,29 +222,33 @@ pub struct Transfer {
 impl Transfer {
     /// As `poll`, but a result is left where dropping the future does not lose it.
     pub fn poll_failure(&mut self, context: &mut task::Context<'_>) -> Poll<Error> {
-        self.poll_with(context, true).map(|outcome| outcome.err().expect("a result is not taken"))
+        self.poll_with(context, true).map(|outcome| *outcome.err().expect("a result is not taken"))
     }
 
-    #[inline]
-    fn poll_with(&mut self, context: &mut task::Context<'_>, only_failure: bool) -> Poll<Result<(Parts, Contents)>> {
+    fn poll_with(&mut self, context: &mut task::Context<'_>, only_failure: bool) -> Poll<Outcome> {
         let Self { transfers, number, timer, wait } = self;
         let waiting = number.expect("a transfer is not polled after its result");
-        ready!(wait.poll(&transfers.services.worker, context, || transfers.matcher.lock().outcome(waiting).is_some()));
-        loop {
+        // It gives `None` for a result that is to be left.
+        let take = |waker: Option<&Waker>| {
             let mut matcher = transfers.matcher.lock();
             if only_failure && matcher.outcome(waiting) == Some(true) {
-                return Poll::Pending;
+                return Poll::Ready(None);
             }
-            if let Poll::Ready(outcome) = matcher.poll(waiting, context.waker()) {
-                *number = None;
-                return Poll::Ready(outcome);
+            matcher.poll(waiting, waker).map(Some)
+        };
+        let mut taken = Poll::Pending;
+        ready!(wait.poll(&transfers.services.worker, context, || {
+            taken = take(None);
+            taken.is_ready()
+        }));
+        loop {
+            if let Poll::Ready(outcome) = if taken.is_ready() { taken } else { take(Some(context.waker())) } {
+                return outcome.inspect(|_| *number = None).map_or(Poll::Pending, Poll::Ready);
             }
-            drop(matcher);
             let describe = || transfers.matcher.lock().describe(waiting);
-            let Poll::Ready(late) = timer.poll(&transfers.services.waits, context.waker(), describe) else {
-                return Poll::Pending;
-            };
+            let late = ready!(timer.poll(&transfers.services.waits, context.waker(), describe));
             transfers.drive(|matcher| matcher.fail(waiting, late));
+            taken = Poll::Pending;
         }
     }
 }
@@ -251,7 +258,7 @@ impl Future for Transfer {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        self.poll_with(context, false)
+        self.poll_with(context, false).map_err(|error| *error)
     }
 }
 

@@ -10,6 +10,7 @@ use conga_core::{Error, Result};
 
 use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
+use super::receiving::Envelope;
 use super::sending::chunk_bytes;
 use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
 use conga_transport::Body;
@@ -37,7 +38,7 @@ impl TagMatcher {
 
     #[inline]
     pub fn gpu_of(&self, receive: u64) -> Option<&Arc<Gpu>> {
-        self.receives.get(&receive)?.parts.as_ref()?.gpu()
+        self.receiving(receive)?.parts.as_ref()?.gpu()
     }
 
     /// Goes on with a receive once what was written to its buffers is there. It may be gone by then.
@@ -109,20 +110,18 @@ impl TagMatcher {
     }
 
     pub fn pull_loan(&mut self, number: u64) {
-        let (Some(receiving), Some(arrival)) = (self.receives.get(&number), self.arrival_of(number)) else { return };
-        let start = receiving.done as u64 | LENT_PIECE;
-        arrival
-            .from
-            .send(Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, start, number), Body::EMPTY);
+        let (Some(receiving), Some(arrival)) = (self.receiving(number), self.arrival_of(number)) else { return };
+        let (start, Envelope { priority, offer, .. }) = (receiving.done as u64 | LENT_PIECE, arrival.envelope);
+        arrival.link.send(Header::new(Kind::ClearToSend, priority, offer.send, start, number), Body::EMPTY);
     }
 
     pub fn lent(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         let number = header.target;
         // An empty answer is to a send that is withdrawn, and the notice of that is on its way.
         let Some(arrival) = self.arrival_of(number).filter(|_| header.len > 0) else { return Ok(()) };
-        let (bytes, expected) = (arrival.bytes, arrival.from.id == peer.id && peer.is_near());
+        let (bytes, expected) = (arrival.envelope.bytes, arrival.link.id == peer.id && peer.is_near());
         let loan = bytemuck::try_pod_read_unaligned::<DeviceLoan>(&body.arrive()?.0).ok().filter(|_| expected);
-        let receiving = self.receives.get_mut(&number).expect("it has an arrival");
+        let receiving = self.calls.waiting(number).and_then(Option::as_mut).expect("it has an arrival");
         let parts = receiving.parts.as_mut().filter(|parts| parts.gpu().is_some());
         let loan = loan.filter(|loan| (1..=(bytes - receiving.done) as u64).contains(&loan.len));
         let (Some(parts), Some(loan), Some(arrival)) = (parts, loan, receiving.arrival) else {

@@ -1,23 +1,36 @@
 //! A transfer's buffers, seen as one run of bytes.
 
-use std::ops::Range;
+use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, OnceLock};
+use std::thread::LocalKey;
 
 use conga_core::{Error, Result};
 use conga_kernels::device::Span;
+use conga_transport::Body;
+use conga_transport::loan::Lending;
+use conga_transport::recycled::{Recycle, Recycled, Spares};
 use smallvec::SmallVec;
 
 use crate::buffer::{Buffer, Operand};
 use crate::device::{Device, Devices, Input, TRANSFERS, Work};
-use conga_transport::loan::Lending;
+
+pub struct Parts(Recycled<Buffers>);
 
 #[derive(Default)]
-pub struct Parts {
+pub struct Buffers {
     pub(super) loan: Lending,
     /// Each buffer, and where in the run it ends.
     buffers: SmallVec<[(Operand, usize); 1]>,
     /// Set once buffers on a GPU are bound to its actor.
     gpu: Option<Arc<Gpu>>,
+}
+
+thread_local! {
+    static SPARES: Spares<Buffers> = const { Spares::new(Vec::new()) };
+}
+
+impl Recycle for Buffers {
+    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
 pub(super) struct Gpu {
@@ -38,13 +51,53 @@ impl Gpu {
 }
 
 impl Parts {
-    #[inline]
     pub fn new<B: Buffer>(buffers: impl IntoIterator<Item = B>) -> Result<Self> {
         let mut parts = Self::default();
         buffers.into_iter().try_for_each(|buffer| parts.push(Operand::new(buffer)?)).map(|()| parts)
     }
 
+    pub fn into_buffers<B: Buffer>(mut self) -> impl Iterator<Item = B> {
+        std::mem::take(&mut self.buffers).into_iter().map(|(mut operand, _)| operand.take())
+    }
+
+    /// For parts that were made of one buffer.
     #[inline]
+    pub fn into_buffer<B: Buffer>(mut self) -> B {
+        self.buffers.pop().expect("one buffer went in").0.take()
+    }
+}
+
+impl From<Operand> for Parts {
+    #[inline]
+    fn from(operand: Operand) -> Self {
+        let end = operand.bytes();
+        Self(Recycled::new(|| Buffers { loan: Lending::default(), buffers: [(operand, end)].into(), gpu: None }))
+    }
+}
+
+impl Default for Parts {
+    fn default() -> Self {
+        Self(Recycled::new(Buffers::default))
+    }
+}
+
+impl Deref for Parts {
+    type Target = Buffers;
+
+    #[inline(always)]
+    fn deref(&self) -> &Buffers {
+        &self.0
+    }
+}
+
+impl DerefMut for Parts {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Buffers {
+        &mut self.0
+    }
+}
+
+impl Buffers {
     pub(crate) fn push(&mut self, operand: Operand) -> Result<()> {
         if self.buffers.first().is_some_and(|(first, _)| first.ordinal() != operand.ordinal()) {
             return Err(Error::invalid("the buffers must all be in host memory or on one GPU"));
@@ -54,21 +107,18 @@ impl Parts {
         Ok(())
     }
 
-    #[inline]
-    pub fn into_buffers<B: Buffer>(mut self) -> impl Iterator<Item = B> {
-        std::mem::take(&mut self.buffers).into_iter().map(|(mut operand, _)| operand.take())
-    }
-
     /// On a GPU, later work on them waits for the user's streams.
     #[inline]
     pub(super) fn bind(&mut self, devices: &Devices) -> Result<()> {
         let ordinal = self.buffers.first().and_then(|(first, _)| first.ordinal()).filter(|_| self.len() > 0);
-        if let Some(ordinal) = ordinal {
-            let gpu = Arc::new(Gpu { device: devices.get(ordinal)?, failure: OnceLock::new() });
-            let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
-            gpu.submit(Work::Prepare { fences: fences.collect(), scratch_bytes: 0 });
-            self.gpu = Some(gpu);
-        }
+        ordinal.map_or(Ok(()), |ordinal| self.bind_to(devices, ordinal))
+    }
+
+    fn bind_to(&mut self, devices: &Devices, ordinal: usize) -> Result<()> {
+        let gpu = Arc::new(Gpu { device: devices.get(ordinal)?, failure: OnceLock::new() });
+        let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
+        gpu.submit(Work::Prepare { fences: fences.collect(), scratch_bytes: 0 });
+        self.gpu = Some(gpu);
         Ok(())
     }
 
@@ -128,6 +178,18 @@ impl Parts {
         Ok(())
     }
 
+    /// Writes `body` to the bytes from `start` on.
+    #[inline]
+    pub(super) fn fill(&mut self, start: usize, body: &Body<'_>) {
+        if let ([(only, _)], None, Body::Borrowed(bytes)) = (&mut self.buffers[..], &self.gpu, body) {
+            return only.host()[start..][..bytes.len()].copy_from_slice(bytes);
+        }
+        let _ = self.write(start..start + body.len(), |skip, into| {
+            body.copy_into(skip, into);
+            Ok(())
+        });
+    }
+
     /// Has the GPU copy `input` to the bytes from `start` on.
     pub(super) fn land(&mut self, start: usize, input: Input) {
         let into = self.spans(start..start + input.len());
@@ -135,7 +197,7 @@ impl Parts {
     }
 }
 
-impl Drop for Parts {
+impl Drop for Buffers {
     #[inline]
     fn drop(&mut self) {
         self.loan.revoke();

@@ -11,12 +11,11 @@ use conga_core::wire::{
 };
 use conga_core::{Departure, Error, Result};
 use conga_kernels::device::Span;
+use conga_transport::{Body, Link, Via};
 
-use super::matcher::{Claim, Finished, TagMatcher};
+use super::matcher::{Finished, TagMatcher};
 use super::{Contents, Parts, Send};
 use crate::journal::JournalEntry;
-use conga_transport::Body;
-use conga_transport::Link;
 
 /// Buffers that are shorter than this on average cost more to lend than to gather.
 const LEAST_SEGMENT: usize = 4 << 10;
@@ -45,21 +44,38 @@ pub(super) struct Sending {
 }
 
 impl TagMatcher {
+    /// Sends `body` if its receiver will buffer it and a lane takes it at once. Otherwise it does nothing.
     #[inline]
+    pub fn send_at_once(&mut self, send: &Send<'_>, body: Body<'_>) -> bool {
+        let is_open = self.closed.is_none() && send.to.lost.get().is_none();
+        let Some(cost) = send.cost(body.len()).filter(|_| is_open && send.step == 0) else { return false };
+        let Some(partner) = self.partners.get_mut(&send.to.id) else { return false };
+        let is_sent = partner.their_sends.is_none()
+            && partner.waiting_sends < WAITING_SENDS
+            && partner.credit.covers(cost)
+            && send.to.try_send(send.offer(0).header(send.offer_priority()), body, send.via());
+        if is_sent {
+            partner.credit.spend(cost);
+            partner.sends += 1;
+            self.note(send.group, JournalEntry::SentBuffer(send.to.id));
+        }
+        is_sent
+    }
+
     pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
         let (bytes, priority) = (parts.len(), send.offer_priority());
         parts.bind(&self.services.devices)?;
-        let buffered = match self.admit(&send, (parts.gpu().is_none() && !send.is_synchronous).then_some(bytes)) {
+        let buffered = match self.admit(&send, parts.gpu().is_none().then_some(bytes)) {
             Err(error @ Error::Limit { .. }) => return Ok(self.refuse(send.to, error)),
             admitted => admitted?,
         };
-        let number = self.open_call();
+        let number = self.open_call(None);
         let contents = Contents { from: self.services.id(), tag: send.tag, data_type: send.data_type, bytes };
         let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
         let mut lane = None;
         if buffered {
-            if send.buffer(Body::Gathered(&parts.read(0..bytes)), offer) {
-                self.resolve(number, Ok(Finished { parts, contents, claim: Claim::Nothing }));
+            if send.buffer(&parts.read(0..bytes), offer) {
+                self.resolve(number, Ok(Finished { parts, contents, claim: None }));
                 return Ok(number);
             }
         } else {
@@ -91,13 +107,13 @@ impl TagMatcher {
             self.partner(send.to).sends -= 1;
             return Err(Error::WouldWait { rank: send.to.id.index(), bytes: bytes.len() });
         }
-        send.buffer(Body::Borrowed(bytes), send.offer(self.step_of(&send)));
+        send.buffer(&[bytes], send.offer(self.step_of(&send)));
         Ok(())
     }
 
     #[cold]
     fn refuse(&mut self, to: &Arc<Link>, error: Error) -> u64 {
-        let number = self.open_call();
+        let number = self.open_call(None);
         self.resolve(number, Err(error));
         self.refusals.insert(number, to.id);
         self.partner(to).refusals += 1;
@@ -132,9 +148,7 @@ impl TagMatcher {
             return Err(Error::RankLost { rank: send.to.id.index(), how });
         }
         limits::check(LIMIT, WAITING_SENDS, partner.waiting_sends + 1)?;
-        let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
-        let cost = bytes.filter(|bytes| send.route.map_or(*bytes <= BUFFERED_SEND_BYTES, at_once)).map(message_cost);
-        let cost = cost.filter(|cost| partner.credit.covers(*cost));
+        let cost = bytes.and_then(|bytes| send.cost(bytes)).filter(|cost| partner.credit.covers(*cost));
         partner.credit.spend(cost.unwrap_or(0));
         partner.sends += 1;
         Ok(cost.is_some())
@@ -234,7 +248,7 @@ impl TagMatcher {
         }
         let Sending { to, parts, contents, .. } = send;
         self.partner(&to).waiting_sends -= 1;
-        let finished = Finished { parts, contents, claim: Claim::Nothing };
+        let finished = Finished { parts, contents, claim: None };
         self.resolve(number, failure.map_or(Ok(finished), Err));
     }
 
@@ -266,12 +280,26 @@ impl Send<'_> {
         }
     }
 
+    /// The credit that it takes, unless it must wait for its receive.
+    #[inline]
+    fn cost(&self, bytes: usize) -> Option<usize> {
+        let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
+        (!self.is_synchronous && self.route.map_or(bytes <= BUFFERED_SEND_BYTES, at_once)).then(|| message_cost(bytes))
+    }
+
+    #[inline]
+    fn via(&self) -> Via {
+        self.route.map_or(Via::Table(Operation::Send), Via::Route)
+    }
+
     /// Sends the data itself. Returns whether it went straight to a lane. Otherwise the peer may never be reached, so
     /// it goes as `awaited`, which the receiver confirms.
-    #[inline]
-    fn buffer(&self, body: Body<'_>, awaited: Offer) -> bool {
-        let priority = self.offer_priority();
-        let route = self.route.or_else(|| self.to.route(Operation::Send, MemoryKind::Host, body.len()));
-        self.to.send_or(Offer { send: 0, ..awaited }.header(priority), awaited.header(priority), body, route.into())
+    fn buffer(&self, parts: &[&[u8]], awaited: Offer) -> bool {
+        let (priority, via) = (self.offer_priority(), self.via());
+        let is_sent = self.to.try_send(Offer { send: 0, ..awaited }.header(priority), Body::Gathered(parts), via);
+        if !is_sent {
+            self.to.send_via(awaited.header(priority), Body::Gathered(parts), via);
+        }
+        is_sent
     }
 }

@@ -8,11 +8,10 @@ use std::sync::Arc;
 
 use conga_core::NodeId;
 use conga_core::wire::{Ending, Header, Kind, Priority};
+use conga_transport::{Body, Link};
 
 use super::matcher::TagMatcher;
 use super::{Send, Transfers};
-use conga_transport::Body;
-use conga_transport::Link;
 
 /// Those that a step has sent to: the step's number for each, and the priorities that it used.
 pub(super) type Recipients = BTreeMap<NodeId, (Arc<Link>, u64, Vec<Priority>)>;
@@ -112,7 +111,7 @@ impl TagMatcher {
     }
 
     pub fn given_up(&mut self, peer: &Arc<Link>, step: u64) {
-        self.discard_untaken(|arrival| arrival.from.id == peer.id && arrival.step == step);
+        self.discard_untaken(|arrival| arrival.from == peer.id && arrival.step == step);
         let partner = self.partner(peer);
         partner.unreceived -= partner.steps.unreceived.remove(&step).unwrap_or(0);
         partner.offers += 1;

@@ -21,6 +21,7 @@ impl Ledger {
         while self.calls.len() <= index as usize {
             self.calls.push_back(None);
         }
+        let call = call.common();
         let (witness, known) = *self.calls[index as usize].get_or_insert((rank as u32, call));
         if known == call { Ok(()) } else { Err(mismatch((witness as usize, known), (rank, call))) }
     }

@@ -1,8 +1,12 @@
 //! Matches tagged sends with receives as MPI does: each takes the oldest of the other kind that fits.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use crate::NodeId;
+use crate::pending::KEPT_ROOM;
+
+/// A search that passes more entries than this indexes them, so that no later one has to.
+const MOST_PASSED: usize = 8;
 
 /// What a receive accepts; `None` is any.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -19,48 +23,150 @@ pub struct Label {
     pub tag: u64,
 }
 
-impl Label {
-    fn patterns(self) -> [Pattern; 4] {
-        let (group, from, tag) = (self.group, Some(self.from), Some(self.tag));
-        [(from, tag), (from, None), (None, tag), (None, None)].map(|(from, tag)| Pattern { group, from, tag })
+impl Pattern {
+    #[inline]
+    fn accepts(self, Label { group, from, tag }: Label) -> bool {
+        self.group == group && self.from.is_none_or(|own| own == from) && self.tag.is_none_or(|own| own == tag)
     }
 }
 
-/// Sends and receives go by numbers that grow with their age.
-#[derive(Debug, Default)]
-pub struct Matcher {
-    /// Each under every pattern that fits it, so that no look-up has to search.
-    sends: BTreeSet<(Pattern, u64)>,
-    receives: BTreeSet<(Pattern, u64)>,
+/// What an entry is indexed under, or a search looks under.
+trait Key: Copy {
+    fn patterns(self) -> impl Iterator<Item = Pattern>;
 }
 
-fn oldest(set: &BTreeSet<(Pattern, u64)>, pattern: Pattern) -> Option<u64> {
-    set.range((pattern, 0)..).next().filter(|(found, _)| *found == pattern).map(|(_, number)| *number)
+impl Key for Pattern {
+    fn patterns(self) -> impl Iterator<Item = Pattern> {
+        std::iter::once(self)
+    }
+}
+
+impl Key for Label {
+    fn patterns(self) -> impl Iterator<Item = Pattern> {
+        let (group, from, tag) = (self.group, Some(self.from), Some(self.tag));
+        let all = [(from, tag), (from, None), (None, tag), (None, None)];
+        all.into_iter().map(move |(from, tag)| Pattern { group, from, tag })
+    }
+}
+
+/// Programs mostly take entries in the order in which they came, which a list does fastest.
+#[derive(Debug)]
+struct Queue<K> {
+    /// Oldest first.
+    listed: VecDeque<(u64, K)>,
+    indexed: BTreeSet<(Pattern, u64)>,
+}
+
+impl<K> Default for Queue<K> {
+    fn default() -> Self {
+        Self { listed: VecDeque::new(), indexed: BTreeSet::new() }
+    }
+}
+
+impl<K: Key> Queue<K> {
+    #[inline]
+    fn add(&mut self, key: K, number: u64) {
+        let is_newest = self.listed.back().is_none_or(|(newest, _)| *newest < number);
+        if is_newest { self.listed.push_back((number, key)) } else { self.index(key, number) }
+    }
+
+    #[inline]
+    fn oldest(&mut self, sought: impl Key, fits: impl Fn(K) -> bool) -> Option<u64> {
+        match self.listed.front() {
+            None if self.indexed.is_empty() => None,
+            Some(&(number, key)) if self.indexed.is_empty() && fits(key) => Some(number),
+            _ => self.search(sought, fits),
+        }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, sought: impl Key, fits: impl Fn(K) -> bool) -> Option<u64> {
+        let passed = self.listed.iter().take_while(|(_, key)| !fits(*key)).count();
+        let listed = self.listed.get(passed).map(|(number, _)| *number);
+        self.pass(passed);
+        let first = |pattern| self.indexed.range((pattern, 0)..=(pattern, u64::MAX)).next().map(|(_, number)| *number);
+        sought.patterns().filter_map(first).chain(listed).min()
+    }
+
+    #[inline]
+    fn remove(&mut self, key: K, number: u64) {
+        if self.listed.pop_front_if(|(oldest, _)| *oldest == number).is_none() {
+            self.remove_within(key, number);
+        }
+    }
+
+    #[inline(never)]
+    fn remove_within(&mut self, key: K, number: u64) {
+        if let Ok(place) = self.listed.binary_search_by_key(&number, |(number, _)| *number) {
+            let place = self.pass(place);
+            self.listed.remove(place);
+        } else {
+            for pattern in key.patterns() {
+                self.indexed.remove(&(pattern, number));
+            }
+        }
+    }
+
+    /// Returns how many of those first entries are still listed.
+    fn pass(&mut self, count: usize) -> usize {
+        if count <= MOST_PASSED {
+            return count;
+        }
+        for _ in 0..count {
+            let (number, key) = self.listed.pop_front().expect("they were counted");
+            self.index(key, number);
+        }
+        0
+    }
+
+    #[inline(never)]
+    fn index(&mut self, key: K, number: u64) {
+        self.indexed.extend(key.patterns().map(|pattern| (pattern, number)));
+    }
+}
+
+/// Sends and receives go by numbers, which are lower for older ones.
+#[derive(Debug, Default)]
+pub struct Matcher {
+    sends: Queue<Label>,
+    receives: Queue<Pattern>,
 }
 
 impl Matcher {
-    pub fn oldest_send(&self, pattern: Pattern) -> Option<u64> {
-        oldest(&self.sends, pattern)
+    #[inline]
+    pub fn oldest_send(&mut self, pattern: Pattern) -> Option<u64> {
+        self.sends.oldest(pattern, |label| pattern.accepts(label))
     }
 
-    pub fn oldest_receive(&self, label: Label) -> Option<u64> {
-        label.patterns().into_iter().filter_map(|pattern| oldest(&self.receives, pattern)).min()
+    #[inline]
+    pub fn oldest_receive(&mut self, label: Label) -> Option<u64> {
+        self.receives.oldest(label, |pattern| pattern.accepts(label))
     }
 
+    #[inline]
     pub fn add_send(&mut self, label: Label, number: u64) {
-        self.sends.extend(label.patterns().map(|pattern| (pattern, number)));
+        self.sends.add(label, number);
     }
 
+    #[inline]
     pub fn remove_send(&mut self, label: Label, number: u64) {
-        label.patterns().into_iter().for_each(|pattern| _ = self.sends.remove(&(pattern, number)));
+        self.sends.remove(label, number);
     }
 
+    #[inline]
     pub fn add_receive(&mut self, pattern: Pattern, number: u64) {
-        self.receives.insert((pattern, number));
+        self.receives.add(pattern, number);
     }
 
+    #[inline]
     pub fn remove_receive(&mut self, pattern: Pattern, number: u64) {
-        self.receives.remove(&(pattern, number));
+        self.receives.remove(pattern, number);
+    }
+
+    /// Gives back the room of a burst.
+    pub fn shrink(&mut self) {
+        self.sends.listed.shrink_to(KEPT_ROOM.max(2 * self.sends.listed.len()));
+        self.receives.listed.shrink_to(KEPT_ROOM.max(2 * self.receives.listed.len()));
     }
 }
 
@@ -79,7 +185,16 @@ mod tests {
         let (mut sends, mut receives) = (Vec::<(Label, u64)>::new(), Vec::<(Pattern, u64)>::new());
         for number in 0..5000 {
             let label = Label { group: random.u32(..2), from: NodeId(random.u32(..3)), tag: random.u64(..4) };
-            if random.bool() {
+            // Either kind is ahead in turn, so that lists grow long enough to be indexed.
+            let is_send = random.u8(..10) < if number / 500 % 2 == 0 { 3 } else { 7 };
+            if random.u8(..10) == 0 && !sends.is_empty() && !receives.is_empty() {
+                let (pattern, cancelled) = receives.remove(random.usize(..receives.len()));
+                matcher.remove_receive(pattern, cancelled);
+                // A send that is put back has its old place.
+                let (label, taken) = sends[random.usize(..sends.len())];
+                matcher.remove_send(label, taken);
+                matcher.add_send(label, taken);
+            } else if is_send {
                 let found =
                     receives.iter().position(|(pattern, _)| fits(pattern, &label)).map(|at| receives.remove(at));
                 assert_eq!(matcher.oldest_receive(label), found.map(|(_, number)| number));
@@ -88,7 +203,7 @@ mod tests {
                     None => (matcher.add_send(label, number), sends.push((label, number))).0,
                 }
             } else {
-                let pattern = label.patterns()[random.usize(..4)];
+                let pattern = label.patterns().nth(random.usize(..4)).unwrap();
                 let found = sends.iter().position(|(label, _)| fits(&pattern, label)).map(|at| sends.remove(at));
                 assert_eq!(matcher.oldest_send(pattern), found.map(|(_, number)| number));
                 match found {

@@ -54,6 +54,21 @@ impl<T, S> Pending<T, S> {
     }
 
     #[inline]
+    pub fn state(&self, number: u64) -> Option<&S> {
+        match self.0.get(&number)? {
+            State::Waiting(state, _) => Some(state),
+            State::Resolved(_) => None,
+        }
+    }
+
+    pub fn all_waiting(&mut self) -> impl Iterator<Item = (u64, &mut S)> {
+        self.0.iter_mut().filter_map(|(number, call)| match call {
+            State::Waiting(state, _) => Some((*number, state)),
+            State::Resolved(_) => None,
+        })
+    }
+
+    #[inline]
     pub fn outcome(&self, number: u64) -> Option<&T> {
         match self.0.get(&number)? {
             State::Waiting(..) => None,
@@ -84,9 +99,15 @@ impl<T, S> Pending<T, S> {
     /// Closes the call once it is resolved.
     #[inline]
     pub fn poll(&mut self, number: u64, waker: &Waker) -> Poll<T> {
+        self.take(number, Some(waker))
+    }
+
+    /// As `poll`. A caller that will look again at once needs no waker.
+    #[inline(always)]
+    pub fn take(&mut self, number: u64, waker: Option<&Waker>) -> Poll<T> {
         let Entry::Occupied(mut call) = self.0.entry(number) else { panic!("a call was polled after its result") };
         if let State::Waiting(_, known) = call.get_mut() {
-            if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
+            if let Some(waker) = waker.filter(|waker| !known.as_ref().is_some_and(|known| known.will_wake(waker))) {
                 *known = Some(waker.clone());
             }
             return Poll::Pending;

@@ -142,6 +142,18 @@ impl Signature {
         (self.count, self.varied) = (digest >> (64 - COUNT_BITS), true);
     }
 
+    /// What all ranks have in common. The pieces of a varied all-to-all each carry the count of their own pair.
+    #[inline]
+    pub fn common(self) -> Self {
+        if self.varied && self.collective == Collective::AllToAll { Self { count: 0, ..self } } else { self }
+    }
+
+    /// Undoes `common`.
+    #[inline]
+    pub fn plus(self, pair_count: u64) -> Self {
+        Self { count: self.count + pair_count, ..self }
+    }
+
     /// Never 0.
     pub fn shorten(digest: u64) -> u32 {
         ((digest ^ digest >> 32) % ((1 << DIGEST_BITS) - 1)) as u32 + 1

@@ -2,22 +2,20 @@
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
-
-#[derive(Debug, Default)]
-struct Latch {
-    out: Mutex<usize>,
-    changed: Condvar,
-}
+/// A loan outlasts its call only if that failed while a device was using it, so the wait for it may be a coarse one.
+const PAUSE: Duration = Duration::from_micros(100);
 
 /// A slice whose owner waits until this is dropped.
 #[derive(Debug)]
 pub struct Lent<T> {
     slice: NonNull<[T]>,
     writable: bool,
-    latch: Arc<Latch>,
+    /// Its scope's count.
+    out: NonNull<AtomicUsize>,
     /// Invariant, like the `&mut [T]` that it may stand for.
     element: PhantomData<*mut T>,
 }
@@ -44,14 +42,14 @@ impl<T> Lent<T> {
 
 impl<T> Drop for Lent<T> {
     fn drop(&mut self) {
-        *self.latch.out.lock() -= 1;
-        self.latch.changed.notify_one();
+        // SAFETY: the scope stays where it is until the count is 0.
+        unsafe { self.out.as_ref() }.fetch_sub(1, Release);
     }
 }
 
 /// Lends slices that are borrowed for `'a`.
 pub struct Scope<'a> {
-    latch: Arc<Latch>,
+    out: AtomicUsize,
     /// Invariant, so that nothing shorter can be lent.
     borrows: PhantomData<&'a mut &'a ()>,
 }
@@ -66,18 +64,27 @@ impl<'a> Scope<'a> {
     }
 
     fn lend<T>(&self, slice: NonNull<[T]>, writable: bool) -> Lent<T> {
-        *self.latch.out.lock() += 1;
-        Lent { slice, writable, latch: self.latch.clone(), element: PhantomData }
+        self.out.fetch_add(1, Relaxed);
+        Lent { slice, writable, out: NonNull::from(&self.out), element: PhantomData }
     }
 }
 
-impl Drop for Scope<'_> {
+/// Waits for a scope's loans. It holds only a shared reference, since they still point into the scope.
+struct Guard<'s>(&'s AtomicUsize);
+
+impl Drop for Guard<'_> {
+    #[inline]
     fn drop(&mut self) {
-        self.latch.changed.wait_while(&mut self.latch.out.lock(), |out| *out > 0);
+        while self.0.load(Acquire) > 0 {
+            std::thread::sleep(PAUSE);
+        }
     }
 }
 
 /// Calls `borrower`, and neither returns nor unwinds until every [`Lent`] of the scope has been dropped.
+#[inline]
 pub fn lend<'a, R>(borrower: impl FnOnce(&Scope<'a>) -> R) -> R {
-    borrower(&Scope { latch: Arc::default(), borrows: PhantomData })
+    let scope = Scope { out: AtomicUsize::new(0), borrows: PhantomData };
+    let _guard = Guard(&scope.out);
+    borrower(&scope)
 }

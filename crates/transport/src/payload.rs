@@ -58,6 +58,10 @@ impl Payload {
         Self(contents)
     }
 
+    pub fn copy_of(bytes: &[u8]) -> Self {
+        if bytes.len() <= TINY_BYTES { Self::tiny(bytes) } else { Self::holding(aligned_copy(bytes)) }
+    }
+
     /// `bytes` must be aligned.
     #[inline]
     pub fn holding(bytes: Bytes) -> Self {

@@ -62,6 +62,11 @@ impl Geometry {
 
     /// `side` is 0 for the input and 1 for the output.
     #[inline]
+    pub fn block_len(&self, side: usize, block: usize) -> usize {
+        self.blocks[side].range(block).len()
+    }
+
+    #[inline]
     pub fn range(&self, side: usize, chunk: usize, slice: usize) -> Range<usize> {
         let Range { start, end } = if self.chunks == 1 {
             self.blocks[side].range(chunk)

@@ -140,31 +140,22 @@ impl Link {
     /// Sends a frame as a message would go. Its sender's credit bounds what waits here.
     #[inline]
     pub fn send(&self, header: Header, body: Body<'_>) {
-        self.send_via(header, body, Via::Table);
+        self.send_via(header, body, Via::MESSAGE);
     }
 
-    /// Returns whether it went straight to a lane.
     #[inline(always)]
-    pub fn send_via(&self, header: Header, body: Body<'_>, via: Via) -> bool {
-        self.send_or(header, header, body, via)
-    }
-
-    /// As `send_via`, but a frame that has to wait gets the header `queued`.
-    #[inline(always)]
-    pub fn send_or(&self, header: Header, queued: Header, mut body: Body<'_>, via: Via) -> bool {
+    pub fn send_via(&self, header: Header, mut body: Body<'_>, via: Via) {
         self.change(|queues| {
-            let is_written = queues.try_write(self, header, &mut body, via);
-            if !is_written {
-                queues.enqueue(self, queued, body, via);
+            if !queues.try_write(self, header, &mut body, via) {
+                queues.enqueue(self, header, body, via);
             }
-            is_written
         })
     }
 
-    /// Sends nothing unless a lane takes it at once.
+    /// Sends nothing unless a lane takes it at once. `body` must be borrowed.
     #[inline(always)]
-    pub fn try_send(&self, header: Header, bytes: &[u8], via: Via) -> bool {
-        self.change(|queues| queues.try_write(self, header, &mut Body::Borrowed(bytes), via))
+    pub fn try_send(&self, header: Header, mut body: Body<'_>, via: Via) -> bool {
+        self.change(|queues| queues.try_write(self, header, &mut body, via))
     }
 
     pub fn control(&self, priority: Priority, message: &Control) {

@@ -16,15 +16,16 @@ use crate::lane::{Writer, Wrote};
 /// How a frame is to go.
 #[derive(Clone, Copy, Debug)]
 pub enum Via {
-    /// As a message of its length would.
-    Table,
+    /// The cheapest way for its length.
+    Table(Operation),
     /// In a way that takes no memory at either end, so that its body is never lost.
     Inline,
-    /// As `Table` if that lane has failed.
+    /// As a message if that lane has failed.
     Route(Route),
 }
 
 impl Via {
+    pub const MESSAGE: Self = Self::Table(Operation::Message);
     /// The longest body that can go `Inline`.
     pub const MOST_INLINE: usize = Lane::Shm.abilities().most_inline;
 }
@@ -32,7 +33,7 @@ impl Via {
 impl From<Option<Route>> for Via {
     #[inline]
     fn from(route: Option<Route>) -> Self {
-        route.map_or(Self::Table, Self::Route)
+        route.map_or(Self::MESSAGE, Self::Route)
     }
 }
 
@@ -83,7 +84,7 @@ impl Queues {
         self.forget_acknowledged(link);
         for class in &mut self.classes {
             for (header, body) in class.sent.take_all().into_iter().rev() {
-                class.waiting.push_front(Queued { header, body, via: Via::Table, _charge: None });
+                class.waiting.push_front(Queued { header, body, via: Via::MESSAGE, _charge: None });
             }
         }
     }
@@ -184,11 +185,12 @@ impl Queues {
     #[inline(always)]
     fn write(&mut self, link: &Link, header: &Header, body: &mut Body<'_>, via: Via) -> bool {
         let Some(table) = &self.table else { return false };
-        let usual = || table.route(Operation::Message, MemoryKind::Host, header.len as usize);
+        let cheapest = |operation| table.route(operation, MemoryKind::Host, header.len as usize);
         let route = match via {
+            Via::Table(operation) => cheapest(operation),
             Via::Route(route) if self.lanes[route.lane as usize].is_some() => route,
-            Via::Inline => Route { protocol: Protocol::Inline, ..usual() },
-            _ => usual(),
+            Via::Route(_) => cheapest(Operation::Message),
+            Via::Inline => Route { protocol: Protocol::Inline, ..cheapest(Operation::Message) },
         };
         let Some((writer, lane)) = &mut self.lanes[route.lane as usize] else { return false };
         let (class, start) = (&mut self.classes[header.priority as usize], link.meter.start());

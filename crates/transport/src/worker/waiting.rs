@@ -134,6 +134,12 @@ impl Worker {
         }
     }
 
+    /// Whether `flush` has anything to do.
+    #[inline]
+    pub fn has_unsent(&self) -> bool {
+        self.signal.handover.has_work() && self.polls
+    }
+
     /// For a call that has ended without waiting: sends what it left with the lanes' tasks, since a peer may be waiting
     /// for that while this thread computes.
     #[inline]
@@ -144,7 +150,7 @@ impl Worker {
                 worker.run_tasks(&mut state);
             }
         }
-        if self.signal.handover.has_work() && self.polls {
+        if self.has_unsent() {
             flush(self);
         }
     }
