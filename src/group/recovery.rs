@@ -8,7 +8,6 @@ use std::task::Poll;
 
 use conga_actors::collective::{self, Members};
 use conga_actors::tagged::Step;
-use conga_core::agreement::Decision;
 use conga_transport::waits::{Awaited, Description};
 use futures::future::{BoxFuture, Either, select};
 use futures::{FutureExt, TryFutureExt};
@@ -124,7 +123,8 @@ impl Group {
             .map(|forming| (self.inner().agree(flags, forming.id, awaited.clone()), forming));
         let decided = async move {
             let ((number, decision), forming) = cast?;
-            let Decision { flags, survivors } = decision.await?;
+            let decision = decision.await?;
+            let (flags, survivors): (_, Vec<_>) = (decision.flags, decision.survivors(&old.nodes).collect());
             if survivors.iter().all(|(id, _)| *id != old.nodes[old.me]) {
                 return Err(Error::Evicted { group: old.name.clone() });
             }

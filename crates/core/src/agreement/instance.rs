@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Decision, Outcome, Vote, Word};
+use super::{Decision, LEFT_OUT, Outcome, Vote, Word};
 use crate::NodeId;
 
 enum Role {
@@ -34,6 +34,8 @@ pub(super) struct Instance {
     accepted: Option<(u32, Decision)>,
     askers: BTreeSet<NodeId>,
     polled: BTreeSet<NodeId>,
+    /// How many of the next leaders to poll, once all that were polled are excluded.
+    to_poll: usize,
     outcome: Option<Outcome>,
     pub outbox: Vec<(NodeId, Word)>,
     pub outvoted: Vec<NodeId>,
@@ -53,6 +55,7 @@ impl Instance {
             accepted: None,
             askers,
             polled,
+            to_poll: 1,
             outcome: None,
             outbox,
             outvoted,
@@ -88,7 +91,7 @@ impl Instance {
             }
             (Word::Propose { decision, round, outvoted }, _) if is_leader => {
                 self.adopt((self.leader as u32, decision));
-                self.outvoted.extend(outvoted);
+                self.outvoted.extend(outvoted.of(&self.members).filter_map(|(id, is_out)| is_out.then_some(id)));
                 self.outbox.push((from, Word::Accept { round }));
             }
             (Word::Accept { round }, Role::Proposing(awaited, proposal)) if round == proposal.round => {
@@ -149,17 +152,19 @@ impl Instance {
     }
 
     fn choose(&mut self) -> Decision {
+        let group = |id| if self.excluded.contains_key(id) { LEFT_OUT } else { self.votes[id].group };
         // An earlier leader may have announced what it had proposed.
         self.accepted.take().map(|(_, decision)| decision).unwrap_or_else(|| Decision {
             flags: self.present().fold(u64::MAX, |flags, id| flags & self.votes[&id].flags),
-            survivors: self.present().map(|id| (id, self.votes[&id].group)).collect(),
+            groups: self.members.iter().map(group).collect(),
         })
     }
 
     fn propose(&mut self, decision: Decision, round: u32) {
         let (others, outvoted): (BTreeSet<_>, _) =
             (self.present().filter(|id| *id != self.me).collect(), self.left_out());
-        let word = Word::Propose { decision: decision.clone(), round, outvoted: outvoted.iter().copied().collect() };
+        let listed = self.members.iter().map(|id| outvoted.contains(id)).collect();
+        let word = Word::Propose { decision: decision.clone(), round, outvoted: listed };
         self.outbox.extend(others.iter().map(|&id| (id, word.clone())));
         self.outvoted.extend(&outvoted);
         self.role = Role::Proposing(others, Proposal { decision, round, outvoted });
@@ -189,10 +194,15 @@ impl Instance {
     }
 
     /// Those awaited may have ended without this rank. Watching ever more of the next leaders finds a run of
-    /// silent ones in a few detection times, rather than one each.
+    /// silent ones in a few detection times, rather than one each. Their number grows only when all that were polled
+    /// are gone, and not with losses that others found, or every member would dial two ranks for each loss.
     pub fn poll(&mut self) {
-        let successors = self.present().take_while(|id| *id != self.me).take(2 * self.leader + 1);
-        for id in successors.chain(self.awaited()).collect::<Vec<_>>() {
+        let mut ids = Vec::new();
+        if !self.polled.contains(&self.members[self.leader]) {
+            ids.extend(self.present().take_while(|id| *id != self.me).take(self.to_poll));
+            self.to_poll = self.members.len().min(3 * self.to_poll);
+        }
+        for id in ids.into_iter().chain(self.awaited()) {
             if self.polled.insert(id) {
                 self.outbox.push((id, Word::Poll));
             }

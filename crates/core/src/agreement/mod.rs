@@ -8,6 +8,7 @@
 //! [outvoted]: Agreements::outvoted
 
 mod instance;
+mod runs;
 #[cfg(test)]
 mod simulation;
 
@@ -16,12 +17,15 @@ use std::sync::Arc;
 
 use instance::Instance;
 use rkyv::{Archive, Deserialize, Serialize};
+pub use runs::Runs;
 
 use crate::NodeId;
 
 /// Outcomes kept for members that missed them. A busy group must not push out those of the others.
 const REMEMBERED: usize = 4096;
 const REMEMBERED_OF_A_GROUP: u64 = 64;
+/// In place of a group's number, for a member that is not a survivor. No rank's numbers go this high.
+const LEFT_OUT: u32 = u32::MAX;
 
 /// The group's identity, and the agreement's number in that group.
 pub type Topic = (u64, u64);
@@ -37,7 +41,15 @@ pub struct Vote {
 pub struct Decision {
     /// The bits that every survivor set.
     pub flags: u64,
-    pub survivors: Vec<(NodeId, u32)>,
+    /// Each member's number for the group of the survivors. Ranks that have made equally many groups have the same.
+    pub groups: Runs<u32>,
+}
+
+impl Decision {
+    /// Those of the group's `members` that go on, each with its number for their group.
+    pub fn survivors(&self, members: &[NodeId]) -> impl Iterator<Item = (NodeId, u32)> {
+        self.groups.of(members).filter(|(_, group)| *group != LEFT_OUT)
+    }
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
@@ -54,7 +66,7 @@ pub enum Word {
     Propose {
         decision: Decision,
         round: u32,
-        outvoted: Vec<NodeId>,
+        outvoted: Runs<bool>,
     },
     Accept {
         round: u32,

@@ -165,7 +165,7 @@ impl Job {
         });
         let decision = decisions.next();
         require(decisions.all(|other| Some(other) == decision), "two decisions differ")?;
-        let survivors = decision.map_or(&[][..], |decision| &decision.survivors);
+        let survivors: Vec<_> = decision.iter().flat_map(|decision| decision.survivors(&self.members)).collect();
         let flags = survivors.iter().fold(u64::MAX, |flags, (id, _)| flags & vote(id.index()).flags);
         require(decision.is_none_or(|decision| decision.flags == flags), "the flags are not the survivors'")?;
         require(survivors.iter().all(|(id, group)| *group == vote(id.index()).group), "a group's number is wrong")?;
@@ -214,6 +214,29 @@ fn a_large_job_outlives_two_leaders_with_a_few_words_for_each_rank() {
     job.run(&[(1500, Event::Crash(0)), (4000, Event::Crash(1))]);
     assert_eq!(job.check(), Ok(()));
     assert!(job.words < 20 * 1024, "{} words", job.words);
+}
+
+#[test]
+fn a_rank_that_is_cut_off_finds_a_thousand_silent_leaders_in_a_few_detection_times() {
+    let (mut rank, mut detections) = (Agreements::new(NodeId(1000)), 0);
+    rank.enter(TOPIC, (0..1024).map(NodeId).collect(), vote(0));
+    while rank.ended.is_empty() {
+        rank.tick();
+        let polled = std::mem::take(&mut rank.outbox).into_iter().filter(|(.., word)| *word == Word::Poll);
+        polled.for_each(|(id, ..)| rank.lose(id, false));
+        detections += 1;
+        assert!(detections <= 8);
+    }
+    assert_eq!(rank.ended, [(TOPIC, Outcome::NoQuorum { reached: 1, of: 1024 })]);
+}
+
+#[test]
+fn losses_that_others_found_do_not_make_a_rank_poll_more_leaders() {
+    let mut rank = Agreements::new(NodeId(1000));
+    (0..100).for_each(|id| rank.lose(NodeId(id), false));
+    rank.enter(TOPIC, (0..1024).map(NodeId).collect(), vote(0));
+    (0..10).for_each(|_| rank.tick());
+    assert!(matches!(rank.outbox[..], [(NodeId(100), _, Word::Vote(..)), (NodeId(100), _, Word::Poll)]));
 }
 
 #[test]
