@@ -23,17 +23,23 @@ pub(super) struct Ending {
     pub linger: Duration,
     /// Each rank's latest wave, and whether it was quiet.
     reports: BTreeMap<NodeId, (u64, bool)>,
+    /// How many ranks' latest reports are each of these, so that `decide` need not read them all after every one.
+    tally: BTreeMap<(u64, bool), usize>,
     requested: u64,
     all_returned: Option<Instant>,
 }
 
 impl Ending {
     pub fn forget(&mut self, id: NodeId) {
-        self.reports.remove(&id);
+        let Some(report) = self.reports.remove(&id) else { return };
+        self.tally.entry(report).and_modify(|ranks| *ranks -= 1);
+        self.tally.retain(|_, ranks| *ranks > 0);
     }
 
     pub fn report(&mut self, id: NodeId, wave: u64, quiet: bool) {
+        self.forget(id);
         self.reports.insert(id, (wave, quiet));
+        *self.tally.entry((wave, quiet)).or_default() += 1;
     }
 
     /// What the coordinator must announce now, if anything.
@@ -42,12 +48,12 @@ impl Ending {
             return None;
         }
         // A loss may leave only quiet reports, but they are stale if a later wave is on its way.
-        let latest = self.reports.values().map(|(wave, _)| *wave).max().filter(|latest| *latest >= self.requested)?;
-        let level = self.reports.values().all(|(wave, _)| *wave == latest);
+        let latest = self.tally.keys().map(|(wave, _)| *wave).max().filter(|latest| *latest >= self.requested)?;
+        let level = self.tally.keys().all(|(wave, _)| *wave == latest);
         if level && latest == LAST_WAVE {
             return Some(Verdict::Done);
         }
-        let is_quiet = self.reports.values().all(|(_, quiet)| *quiet);
+        let is_quiet = self.tally.keys().all(|(_, quiet)| *quiet);
         let is_over = level && (is_quiet || (latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger));
         // Ranks can be a wave apart if the last coordinator died while it was announcing one.
         let wave = if is_over { LAST_WAVE } else { latest + u64::from(level) };

@@ -1,8 +1,8 @@
 //! Who is in the job, who is lost, and when it is over. A state machine, with no I/O and no clock.
 //!
-//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or the first living one from there, and the next
-//! on its own host. It passes news on to them, and tells one that it begins to watch all that it knows. So all living
-//! ranks come to know the same, whoever dies meanwhile.
+//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or living ones in their stead, and the next on its
+//! own host. It passes news on to them, and tells one that it begins to watch all that it knows. The next living rank is
+//! always among them, so all living ranks come to know the same, whoever dies meanwhile.
 //!
 //! A rank that is lost stays lost. It also loses its vote if the news comes with a proof, which may follow later.
 
@@ -12,7 +12,7 @@ mod ending;
 mod tests;
 mod ticker;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -50,7 +50,8 @@ pub struct Roster {
     founders: usize,
     /// The most members that any rank is known to have counted.
     rumoured: usize,
-    lost: BTreeSet<NodeId>,
+    /// Each with its place in `losses`.
+    lost: BTreeMap<NodeId, usize>,
     /// In the order in which they became known, so that the first culprit is told first.
     losses: Vec<Loss>,
     /// Neighbours whose end will be reported.
@@ -77,7 +78,7 @@ impl Roster {
             members,
             founders,
             rumoured: 0,
-            lost: BTreeSet::new(),
+            lost: BTreeMap::new(),
             losses: Vec::new(),
             attended: BTreeSet::new(),
             coordinator: NodeId(0),
@@ -109,7 +110,7 @@ impl Roster {
 
     /// A newcomer that this rank has yet to hear of is not.
     fn is_lost(&self, id: NodeId) -> bool {
-        self.lost.contains(&id)
+        self.lost.contains_key(&id)
     }
 
     fn is_other(&self, id: NodeId) -> bool {
@@ -126,10 +127,19 @@ impl Roster {
         self.members[id.index()].host == self.members[self.me.index()].host
     }
 
+    /// The rank to watch at this distance. Lost ones are passed over in strides, since otherwise the first rank after a
+    /// lost rack would get the watchers of the whole rack, and hear of every loss from each.
+    fn ahead(&self, distance: usize) -> Option<NodeId> {
+        let (first, size) = (self.me.index() + distance, self.members.len());
+        // An odd stride seldom lands on a rank that is watched at another distance.
+        let places = (first..).step_by(distance | 1).take(size);
+        places.map(|place| NodeId((place % size) as u32)).chain(self.around(first)).find(|id| self.is_other(*id))
+    }
+
     fn rewatch(&mut self) {
         let (me, size) = (self.me.index(), self.members.len());
         let distances = std::iter::successors(Some(1), |distance| Some(2 * distance)).take_while(|each| *each < size);
-        let ahead = distances.filter_map(|distance| self.around(me + distance).next());
+        let ahead = distances.filter_map(|distance| self.ahead(distance));
         let watched = ahead.chain(self.around(me).find(|id| self.is_near(*id))).collect();
         for id in self.detector.watch(watched) {
             if self.is_near(id) {
@@ -257,7 +267,9 @@ impl Roster {
             return;
         }
         self.detector.watched.clone().into_iter().for_each(|to| self.send(to, Wire::Lost(loss.clone())));
-        self.rewatch();
+        if self.detector.watched.contains(&loss.id) {
+            self.rewatch();
+        }
         match self.last_report.clone().filter(|_| self.coordinator != former) {
             Some(report) => self.report(report, now),
             None => self.coordinate(now),
@@ -268,7 +280,7 @@ impl Roster {
     fn strike(&mut self, loss: Loss) -> bool {
         let (id, is_dead) = (loss.id, loss.proof.as_ref().is_some_and(|outvoted| !outvoted.contains(&self.me)));
         if self.is_other(id) {
-            self.lost.insert(id);
+            self.lost.insert(id, self.losses.len());
             self.attended.remove(&id);
             self.detector.forget(id);
             self.ending.forget(id);
@@ -278,7 +290,7 @@ impl Roster {
             self.effects.push(Effect::Lost(id, loss.how.clone()));
             self.losses.push(loss);
         } else {
-            let known = self.losses.iter_mut().find(|known| known.id == id);
+            let known = self.lost.get(&id).map(|place| &mut self.losses[*place]);
             let Some(known) = known.filter(|known| known.proof.is_none() && loss.proof.is_some()) else { return false };
             self.effects.push(Effect::Proven(id, loss.how.clone()));
             *known = loss;

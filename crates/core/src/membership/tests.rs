@@ -47,7 +47,7 @@ impl Job {
     }
 
     fn lost(&self, rank: usize) -> Vec<usize> {
-        self.rosters[rank].lost.iter().map(|id| id.index()).collect()
+        self.rosters[rank].lost.keys().map(|id| id.index()).collect()
     }
 }
 
@@ -135,6 +135,18 @@ fn a_rank_that_all_deal_with_is_not_pinged_by_all() {
     job.sent.fill(0);
     job.run(15 * TICKS, |_, _| false);
     assert!(job.sent[7] <= 3 * job.sent[100], "{} words against {}", job.sent[7], job.sent[100]);
+}
+
+#[test]
+fn the_watchers_of_a_lost_rack_spread_over_the_living() {
+    let (Job { mut rosters, now, .. }, rack) = (Job::new(256), 32);
+    let mut watchers = vec![0; rosters.len()];
+    for roster in &mut rosters[rack as usize..] {
+        (0..rack).for_each(|id| roster.lose(Loss::unproven(NodeId(id), Departure::Silent(SILENCE)), now));
+        roster.detector.watched.iter().for_each(|id| watchers[id.index()] += 1);
+    }
+    // Each had eight before.
+    assert!(watchers[rack as usize..].iter().all(|count| (1..=16).contains(count)), "{watchers:?}");
 }
 
 /// What rank 1 of 3 makes of an agreement that it enters after these losses.
