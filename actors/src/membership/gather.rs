@@ -1,9 +1,10 @@
 //! The root's side of forming a job: every rank says how to reach it, and gets everyone's answer back.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::BTreeMap;
 use std::io;
 use std::time::Duration;
 
+use conga_core::membership::forming;
 use conga_core::wire::{Directory, Member, Membership, Profile, encode};
 use conga_core::{Departure, Error, NodeId, Result};
 use futures::StreamExt;
@@ -73,7 +74,7 @@ pub(super) async fn gather(
 
     let (mut profiles, mut channels): (Vec<_>, Vec<_>) = joined.into_values().unzip();
     clones::tell_apart(&own, &mut profiles, &mut channels).await;
-    let directory = directory(settings, [own].into_iter().chain(profiles).collect());
+    let directory = forming::directory([own].into_iter().chain(profiles).collect(), settings.trace.is_some());
     let hidden = directory.members.iter().position(Member::is_on_loopback);
     if let Some(rank) = hidden.filter(|_| directory.members.iter().any(|member| member.host != 0)) {
         let problem = format!("other hosts cannot reach rank {rank}, since its CONGA_ROOT is on loopback");
@@ -81,7 +82,10 @@ pub(super) async fn gather(
     }
     let welcome = encode(&Membership::Welcome(directory.clone(), None));
     // A rank that died meanwhile takes nothing, and will be found lost.
-    let sends = channels.iter_mut().map(|channel| send_encoded(&mut channel.sender, &welcome));
+    let sends = channels.iter_mut().map(async |channel| match forming::referral(&directory, channel.peer) {
+        Some(referral) => send(&mut channel.sender, &referral).await,
+        None => send_encoded(&mut channel.sender, &welcome).await,
+    });
     let _ = tokio::time::timeout(settings.start_timeout, futures::future::join_all(sends)).await;
     Ok((directory, channels))
 }
@@ -133,24 +137,4 @@ fn missing<T>(settings: &Settings, joined: &BTreeMap<NodeId, T>) -> String {
         *last = "…".into();
     }
     names.join(", ")
-}
-
-pub(super) fn directory(settings: &Settings, mut profiles: Vec<Profile>) -> Directory {
-    let mut hosts = HashMap::<u64, (usize, BTreeSet<u32>, u32)>::new();
-    let mut cgroups = HashMap::<(u32, u64), u32>::new();
-    for (rank, profile) in (0..).zip(&mut profiles) {
-        let (ranks, cpus, first) = hosts.entry(profile.member.machine).or_insert((0, BTreeSet::new(), rank));
-        (profile.member.host, profile.member.local_rank) = (*first, *ranks as u32);
-        *ranks += 1;
-        cpus.extend(&profile.cpus);
-        if let Some(quota) = profile.quota {
-            *cgroups.entry((*first, quota.cgroup)).or_default() += 1;
-        }
-    }
-    let members = profiles.into_iter().map(|Profile { member, quota, .. }| {
-        let (ranks, cpus, _) = &hosts[&member.machine];
-        let by_quota = quota.map_or(1, |quota| cgroups[&(member.host, quota.cgroup)].div_ceil(quota.cpus.max(1)));
-        Member { crowding: by_quota.max(ranks.div_ceil(cpus.len().max(1)) as u32), ..member }
-    });
-    Directory { members: members.collect(), is_traced: settings.trace.is_some() }
 }

@@ -9,12 +9,14 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
+use conga_core::membership::forming;
 use conga_core::wire::{Admission, Directory, Membership, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
 use futures::StreamExt;
+use futures::future::select_ok;
 use futures::stream::FuturesUnordered;
 use quinn::{ConnectionError, Endpoint};
-use tokio::time::{Instant, sleep, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::channel::{Channel, NOBODY, conga_error, receive, send};
 use super::{beacon, clones};
@@ -141,7 +143,12 @@ impl Joining<'_> {
                 }
             };
             // The root knows who is missing, so it gets a moment to say so.
-            let answer = timeout_at(self.deadline + ATTEMPT, exchange).await.map_err(|_| self.late())?;
+            let mut answer = timeout_at(self.deadline + ATTEMPT, exchange).await.map_err(|_| self.late())?;
+            if let Ok(Membership::Refer { source, addresses, job }) = answer {
+                self.problem.replace("did not send the job's directory".into());
+                let fetched = self.fetch((source, addresses), job, &channel, dialler.as_ref());
+                answer = timeout(self.settings.start_timeout, fetched).await.map_err(|_| self.late())?;
+            }
             match answer.map_err(|error| channel.connection.close_reason().map_or(error, Into::into)) {
                 Ok(Membership::Welcome(mut directory, admission))
                     if fits(self.settings, &directory, &admission, &channel) =>
@@ -159,6 +166,50 @@ impl Joining<'_> {
                 Err(error) if endpoint::was_dropped(&error) => sleep(PAUSE).await,
                 Err(error) => return Err(self.refusal(&error)),
             }
+        }
+    }
+
+    /// Gets the directory from the source that the root has named, or else from the root.
+    async fn fetch(
+        &self,
+        (source, addresses): (NodeId, Vec<SocketAddr>),
+        job: u128,
+        root: &Channel,
+        dialler: Option<&Endpoint>,
+    ) -> io::Result<Membership> {
+        let me = NodeId(self.settings.rank as u32);
+        let ask = async |endpoint: &Endpoint, id: NodeId, addresses: Vec<SocketAddr>| {
+            let (mut channel, _) = select_ok(Channel::dial(endpoint, me, addresses, Some(id)).map(Box::pin)).await?;
+            let exchange = async {
+                send(&mut channel.sender, &Membership::Fetch(job)).await?;
+                receive(&mut channel.receiver).await
+            };
+            exchange.await.map_err(|error| channel.connection.close_reason().map_or(error, Into::into))
+        };
+        if addresses.is_empty() {
+            return Err(io::Error::other(Error::malformed("a referral has no address")));
+        }
+        let mut from_source = std::pin::pin!(ask(self.endpoint, source, addresses));
+        let has_failed = match timeout(forming::patience(me, self.settings.silence), &mut from_source).await {
+            Ok(Ok(welcome)) => return Ok(welcome),
+            Ok(Err(_)) => true,
+            Err(_) => false,
+        };
+        tracing::debug!(source = source.0, has_failed, "asking rank 0 for the directory");
+        // On a new connection, since the first may already hold messages for this rank's actor.
+        let from_root = async {
+            loop {
+                match ask(dialler.unwrap_or(self.endpoint), root.peer, vec![root.connection.remote_address()]).await {
+                    Err(error) if endpoint::was_dropped(&error) => sleep(PAUSE).await,
+                    answer => return answer,
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            Ok(welcome) = from_source, if !has_failed => Ok(welcome),
+            answer = from_root => answer,
+            closed = root.connection.closed() => Err(closed.into()),
         }
     }
 

@@ -14,6 +14,8 @@ mod lobby;
 mod network;
 mod outvoted;
 mod reporting;
+#[cfg(test)]
+mod tests;
 mod witness;
 
 use std::net::{IpAddr, UdpSocket};
@@ -24,6 +26,7 @@ pub(crate) use actor::{MembershipActor, Received, Wires};
 pub(crate) use agreeing::Entry;
 #[cfg(feature = "simulation")]
 pub(crate) use channel::{read_greeting, receive};
+use conga_core::membership::forming;
 use conga_core::selection::Costs;
 use conga_core::wire::{Admission, Loss, Member, Profile, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result};
@@ -162,7 +165,7 @@ async fn form(
     let mut posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
     let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))
     {
-        None => ((gather::directory(&settings, vec![profile]), Vec::new()), None),
+        None => ((forming::directory(vec![profile], settings.trace.is_some()), Vec::new()), None),
         Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
         Some(endpoint) => {
             let join::Welcomed { directory, admission, channel, dialler } =

@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeSet, HashMap};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::pin::pin;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::sync::Arc;
 use std::time::Duration;
 
 use actix::Addr;
-use conga_core::membership::TICKS;
+use conga_core::membership::{TICKS, forming};
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
@@ -20,7 +20,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::channel::{Channel, receive, send};
+use super::channel::{Channel, receive, send, send_encoded};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
 use conga_transport::lanes::quic::endpoint;
 use conga_transport::net::Strangers;
@@ -30,6 +30,8 @@ use conga_transport::waits;
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
 /// Between tries to leave one.
 const RETRY_TIME: Duration = Duration::from_millis(20);
+/// How long a rank that has asked for the directory may take to read it.
+const FETCH_TIME: Duration = Duration::from_secs(60);
 
 struct Link {
     outbox: UnboundedSender<Wire>,
@@ -60,11 +62,16 @@ struct State {
     /// While outvoted ranks are being recorded: how many they are, the next member to be told, and the tries so far.
     recording: (usize, usize, u32),
     is_retrying: bool,
+    /// The encoded directory, which the ranks that are fetching it share.
+    welcome: Weak<Vec<u8>>,
 }
 
 pub(super) struct Shared {
     me: NodeId,
     own: Arc<Member>,
+    /// How many members there were when this rank started.
+    first_size: usize,
+    is_traced: bool,
     posts: Posts<Endpoint>,
     silence: Option<Duration>,
     lobby: Arc<Lobby>,
@@ -82,7 +89,7 @@ fn close(connection: &Connection, how: &Departure) {
 
 impl Network {
     pub fn start(
-        Joined { me, members, .. }: &Joined,
+        Joined { me, members, tracer, .. }: &Joined,
         posts: Posts<Endpoint>,
         silence: Option<Duration>,
         channels: Vec<Channel>,
@@ -90,7 +97,9 @@ impl Network {
         actor: Addr<MembershipActor>,
     ) -> Self {
         let (own, state) = (members[me.index()].clone(), State { members: members.clone(), ..State::default() }.into());
-        let network = Self(Rc::new(Shared { me: *me, own, posts, silence, lobby, actor, state }));
+        let (first_size, is_traced) = (members.len(), tracer.is_some());
+        let network =
+            Self(Rc::new(Shared { me: *me, own, first_size, is_traced, posts, silence, lobby, actor, state }));
         channels.into_iter().for_each(|channel| network.adopt(channel));
         network.endpoints().for_each(|endpoint| drop(actix::spawn(network.clone().listen(endpoint))));
         let shared = Rc::downgrade(&network.0);
@@ -113,7 +122,12 @@ impl Network {
         while let Some(greeting) = greetings.next().await {
             match greeting {
                 Ok((Wire::Watch(callee), channel)) if callee == self.0.own.exit_watch => self.adopt(channel),
-                Ok((Wire::Watch(_), channel)) => refuse(channel, "a rank of another job answers at its address".into()),
+                Ok((Wire::Fetch(job), channel)) if job == self.0.state.borrow().members[0].exit_watch => {
+                    self.send_directory(channel);
+                }
+                Ok((Wire::Watch(_) | Wire::Fetch(_), channel)) => {
+                    refuse(channel, "a rank of another job answers at its address".into())
+                }
                 Ok((Wire::Apply(profile), channel)) => match lobby::objection(&self.0.own, &profile.member) {
                     None => self.0.lobby.enter(*profile, channel),
                     Some(why) => refuse(channel, why),
@@ -127,24 +141,27 @@ impl Network {
         }
     }
 
-    /// The likeliest first. An address that this host holds too, such as a container bridge's, leads nowhere.
-    fn addresses(&self, member: &Member, known: Option<IpAddr>) -> Vec<IpAddr> {
-        if member.is_pinned {
-            return member.addresses.clone();
-        } else if member.machine == self.0.own.machine {
-            return vec![Ipv4Addr::LOCALHOST.into()];
-        }
-        let others = member.addresses.iter().filter(|ip| Some(**ip) != known && !self.0.own.addresses.contains(ip));
-        let found: Vec<_> = known.into_iter().chain(others.copied()).collect();
-        // With no address but this host's, it may be here after all, and have started before the host gained one.
-        if found.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { found }
+    fn send_directory(&self, mut channel: Channel) {
+        let State { members, welcome, .. } = &mut *self.0.state.borrow_mut();
+        let encode = || Rc::new(forming::welcome(&members[..self.0.first_size], self.0.is_traced));
+        let bytes = welcome.upgrade().unwrap_or_else(encode);
+        *welcome = Rc::downgrade(&bytes);
+        actix::spawn(tokio::time::timeout(FETCH_TIME, async move {
+            let _ = send_encoded(&mut channel.sender, &bytes).await;
+            // The caller closes, since closing here could discard what it has yet to read.
+            channel.connection.closed().await;
+        }));
     }
 
     async fn dial(self, id: NodeId) {
         let (addresses, port, exit_watch) = {
             let State { members, routes, .. } = &*self.0.state.borrow();
             let member = &members[id.index()];
-            (self.addresses(member, routes.get(&member.host).copied()), member.membership_port, member.exit_watch)
+            (
+                member.addresses_for(&self.0.own, routes.get(&member.host).copied()),
+                member.membership_port,
+                member.exit_watch,
+            )
         };
         let dialled = async {
             let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
@@ -258,7 +275,7 @@ impl Wires for Network {
     fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>) {
         let member = self.0.state.borrow().members.get(to.index()).cloned();
         match member.filter(|member| member.machine == self.0.own.machine) {
-            Some(member) => drop(answer.send(self.addresses(&member, None)[0])),
+            Some(member) => drop(answer.send(member.addresses_for(&self.0.own, None)[0])),
             None => self.with_link(to, |link| match link.route {
                 Some(address) => drop(answer.send(address)),
                 None => link.askers.push(answer),

@@ -8,6 +8,7 @@
 
 mod detector;
 mod ending;
+pub mod forming;
 #[cfg(test)]
 mod tests;
 mod ticker;

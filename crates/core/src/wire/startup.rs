@@ -1,7 +1,7 @@
 //! What membership actors tell each other: forming the job, losses, and the end.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rkyv::{Archive, Deserialize, Serialize};
 
@@ -105,6 +105,20 @@ impl Member {
         }
     }
 
+    /// Where `caller` may reach it, the likeliest first. `known` has led to its host before. An address that the
+    /// caller's host holds too, such as a container bridge's, leads nowhere.
+    pub fn addresses_for(&self, caller: &Self, known: Option<IpAddr>) -> Vec<IpAddr> {
+        if self.is_pinned {
+            return self.addresses.clone();
+        } else if self.machine == caller.machine {
+            return vec![Ipv4Addr::LOCALHOST.into()];
+        }
+        let others = self.addresses.iter().filter(|ip| Some(**ip) != known && !caller.addresses.contains(ip));
+        let found: Vec<_> = known.into_iter().chain(others.copied()).collect();
+        // With no address but that host's, it may be there after all, and have started before the host gained one.
+        if found.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { found }
+    }
+
     pub fn allows(&self, lane: Lane) -> bool {
         self.lanes & 1 << lane as u8 != 0
     }
@@ -172,6 +186,8 @@ pub enum Membership {
     Join(Box<Profile>),
     /// The first message from a process that asks to join a running job.
     Apply(Box<Profile>),
+    /// The only message from a rank that asks for the directory of the job that `Refer` named. `Welcome` answers it.
+    Fetch(u128),
     /// The first message on any other connection. It names the callee by its exit watch, since a rank of another job
     /// with the same key may have taken its port.
     Watch(u128),
@@ -179,6 +195,13 @@ pub enum Membership {
     Probe(u128),
     Reached(bool),
     Welcome(Directory, Option<Box<Admission>>),
+    /// From the root, in place of `Welcome`: fetch the directory from this rank.
+    Refer {
+        source: NodeId,
+        addresses: Vec<SocketAddr>,
+        /// The root's exit watch, which tells this job from others with the same key.
+        job: u128,
+    },
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),
     Ping,
