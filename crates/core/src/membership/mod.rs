@@ -1,8 +1,8 @@
 //! Who is in the job, who is lost, and when it is over. A state machine, with no I/O and no clock.
 //!
-//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or living ones in their stead, and the next on its
-//! own host. It passes news on to them, and tells one that it begins to watch all that it knows. The next living rank is
-//! always among them, so all living ranks come to know the same, whoever dies meanwhile.
+//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or living ones in their stead, and the next on
+//! its own host. It passes news on to them, and tells one that it begins to watch all that it knows. The next living
+//! rank is always among them, so all living ranks come to know the same, whoever dies meanwhile.
 //!
 //! A rank that is lost stays lost. It also loses its vote if the news comes with a proof, which may follow later.
 
