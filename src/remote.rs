@@ -9,11 +9,9 @@ use std::time::Duration;
 
 use actix::{Actor, AsyncContext};
 use conga_actors::Node;
-use conga_actors::messages::Peer;
-use conga_actors::messages::{Admission, flushing};
-use conga_actors::messages::{Mailbox, Scope};
-use conga_actors::scheduler::{Address, Answer, Envelope, MessageType};
+use conga_actors::messages::{Admission, Answer, Mailbox, Peer, Scope, flushing};
 use conga_core::NodeId;
+use conga_core::outbox::{Address, Envelope, MessageType};
 use conga_core::wire::Priority;
 use futures::FutureExt;
 use rkyv::rancor::{BoxedError, Source};

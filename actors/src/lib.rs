@@ -34,7 +34,6 @@ mod node;
 mod profile;
 mod publishing;
 mod runtime;
-pub mod scheduler;
 mod services;
 #[cfg(feature = "simulation")]
 pub mod simulation;

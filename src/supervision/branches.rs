@@ -6,8 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use conga_actors::Node;
-use conga_actors::messages::Request;
-use conga_actors::scheduler::Answer;
+use conga_actors::messages::{Answer, Request};
 use conga_core::NodeId;
 use conga_transport::waits::Timer;
 

@@ -8,20 +8,21 @@ use std::task::{Poll, Waker};
 
 use conga_core::ledger::Ledger;
 use conga_core::pending::{Closed, Pending};
+use conga_core::revoking::Ending;
+use conga_core::roll_call::RollCall;
 use conga_core::{Error, Result, Revocation, Signature};
+use conga_transport::clock;
 
 use super::attempt::Replays;
 use super::channel::Channels;
 use super::exchange::Exchange;
 use super::on_device::Finished;
 use super::planner::Planner;
-use super::revoking::Ending;
 use super::run::{Progress, Rare, Run, Site};
 use super::watching::Countdown;
 use super::{Group, Members, Options, Request, Sequel};
 use crate::services::Services;
 use crate::trace::What;
-use conga_transport::clock;
 
 /// Boxed, since it changes hands several times within a microsecond.
 pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
@@ -43,16 +44,18 @@ pub(super) struct Engine {
     pub ledger: Ledger,
     pub replays: Replays,
     pub ending: Ending,
+    /// A failed call, kept while the device uses its memory or a living peer may write to it. The channels stay as it
+    /// left them.
+    pub wreck: Option<Box<Run>>,
     /// Ticks for which `current` has run.
     pub ticks: u32,
-    /// Members that wait to hear when this one enters a call.
-    pub rolls: Vec<(usize, u64)>,
+    pub roll_call: RollCall,
 }
 
 impl Engine {
     pub fn new(services: Arc<Services>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
         let (exchange, planner) = (Exchange::new(services, members.clone()), Planner::new(group, members.clone()));
-        let (queue, channels, pending, ledger, ending, rolls) = Default::default();
+        let (queue, channels, pending, ledger, ending, roll_call) = Default::default();
         Self {
             members,
             exchange,
@@ -66,8 +69,9 @@ impl Engine {
             ledger,
             replays: Replays::default(),
             ending,
+            wreck: None,
             ticks: 0,
-            rolls,
+            roll_call,
         }
     }
 
@@ -85,7 +89,7 @@ impl Engine {
         if let Some(error) = self.failure(first, &call) {
             return Err(error);
         }
-        if !self.rolls.is_empty() {
+        if self.roll_call.owes_answers() {
             self.answer_rolls();
         }
         // What is asked of the algorithm holds for the half that moves the user's data.
@@ -199,8 +203,8 @@ impl Engine {
     }
 
     pub fn task_finished(&mut self, index: usize, is_fold: bool, result: Result<Finished>) {
-        let wrecked = self.ending.wreck.is_some();
-        let Some(run) = self.ending.wreck.as_mut().or(self.queue.front_mut()) else { return };
+        let wrecked = self.wreck.is_some();
+        let Some(run) = self.wreck.as_mut().or(self.queue.front_mut()) else { return };
         let (Site::Device(device), channel) = (&mut run.site, &mut self.channels[index]) else { return };
         device.tasks -= 1;
         if is_fold {

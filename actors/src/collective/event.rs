@@ -4,11 +4,10 @@ use conga_core::limits::CHANNELS;
 use conga_core::memory::MemoryFailure;
 use conga_core::wire::{Header, PieceId, TransferMode};
 use conga_core::{Error, Result, Revocation, Signature};
+use conga_transport::{Body, Link};
 
 use super::engine::Engine;
 use super::exchange::Piece;
-use conga_transport::Body;
-use conga_transport::Link;
 
 pub(crate) enum Event {
     /// Its channel, and the piece with only the low half of its call's number. With a failure if its body was lost.
@@ -72,20 +71,17 @@ impl Engine {
                 self.witness(from, number, call);
             }
             Event::EntryProbe(number) => self.answer_roll(from, number),
-            Event::Present(number) => {
-                let entered = &mut self.exchange.pair(from).entered;
-                *entered = number.max(*entered);
-            }
+            Event::Present(number) => self.roll_call.answered(from, number),
             Event::Revoke(first, cause) => {
-                self.exchange.pair(from).has_revoked = true;
+                self.exchange.pair(from);
+                self.ending.warned_by(from);
                 self.revoke(first, *cause);
             }
             Event::NoGroup(cause) => {
                 let pair = self.exchange.pair(from);
                 pair.ways.iter().for_each(|way| way.credit.refund(u64::MAX));
-                // A partner in any call that it finished has been told from which call on it is gone.
-                if let (false, rank) = (pair.has_revoked, pair.peer.id.index()) {
-                    self.revoke(self.current, cause.map_or(Revocation::Dropped { rank }, |cause| *cause));
+                if let Some(cause) = self.ending.turned_away(from, pair.peer.id, cause.map(|cause| *cause)) {
+                    self.revoke(self.current, cause);
                 }
             }
         }

@@ -108,11 +108,6 @@ pub(super) struct Way {
 pub(super) struct Pair {
     pub peer: Arc<Link>,
     pub ways: [Way; CHANNELS],
-    /// The peer has been told that calls from this one on are revoked.
-    pub told: u64,
-    pub has_revoked: bool,
-    /// The latest call that it has said that it entered.
-    pub entered: u64,
     /// Its number for the group.
     pub group: u32,
 }
@@ -164,9 +159,6 @@ impl Exchange {
             Box::new(Pair {
                 peer: services.link(members.nodes[rank].index()).expect("plans name members").clone(),
                 ways: Default::default(),
-                told: u64::MAX,
-                has_revoked: false,
-                entered: 0,
                 group: members.id_at(rank),
             })
         }

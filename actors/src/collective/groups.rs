@@ -10,6 +10,7 @@ use std::time::Duration;
 use actix::prelude::*;
 use conga_core::wire::{Control, Priority, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
+use conga_transport::{Body, Link, Worker};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -17,8 +18,6 @@ use rustc_hash::FxHashMap;
 use super::{Event, Group, Members};
 use crate::journal::Journal;
 use crate::services::{News, PeerEvent, Services};
-use conga_transport::Body;
-use conga_transport::{Link, Worker};
 
 const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_FAILURES: usize = 256;

@@ -111,7 +111,7 @@ impl Group {
         if paused {
             self.turns.add(&self.this);
         } else if engine.is_spent() {
-            let failure = engine.first_notice();
+            let failure = engine.ending.first_notice();
             drop(engine);
             self.groups.upgrade().inspect(|groups| groups.remove(self.members.id_at(self.members.me), failure));
         }
@@ -234,7 +234,7 @@ impl Group {
 
     /// The next thing after the first `seen` that went wrong in the group, or `None` once it is released.
     pub async fn notice(&self, seen: usize) -> Option<Revocation> {
-        poll_fn(|context| self.engine.lock().poll_notice(seen, context.waker())).await
+        poll_fn(|context| self.engine.lock().ending.poll_notice(seen, context.waker())).await
     }
 
     async fn recall_loans(&self, how: &Departure) {

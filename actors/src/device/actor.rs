@@ -9,11 +9,11 @@ use bytes::Bytes;
 use conga_core::memory::Domain;
 use conga_core::{Error, Result};
 use conga_kernels::device::{Driver, Op, Span, Stream};
+use conga_transport::turns::Turn;
 use tokio::sync::oneshot;
 
 use super::store::{Owner, Store, UnmapRequest};
 use super::{Product, SERVING, Work};
-use conga_transport::turns::Turn;
 
 const SWEEP: Duration = Duration::from_millis(100);
 /// How long the thread spins after anything happened. It covers a few context switches of a shared GPU.

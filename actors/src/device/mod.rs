@@ -25,11 +25,10 @@ use conga_core::{Error, NodeId, Result};
 use conga_kernels::device::cuda::Cuda;
 use conga_kernels::device::{Driver, Fence, Handle, Kernel, Span};
 use conga_kernels::{Reduction, Stage};
+use conga_transport::{Link, Transport};
 use parking_lot::Mutex;
 use store::{Borrowers, Owner};
 use tokio::sync::oneshot;
-
-use conga_transport::{Link, Transport};
 
 /// After the collectives' channels: one for tagged sends and windows' origins, which wait for users' streams, and
 /// one for windows' targets, which never do.

@@ -8,11 +8,11 @@ use conga_core::memory::{Domain, DomainId, MemoryKind, Reservation};
 use conga_core::wire::{Control, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_kernels::device::{Driver, Pinned, Span};
+use conga_transport::memory::{Charged, Memories};
+use conga_transport::{Link, Transport};
 use parking_lot::Mutex;
 
 use super::DeviceLoan;
-use conga_transport::memory::{Charged, Memories};
-use conga_transport::{Link, Transport};
 
 /// Pooled sizes are powers of two from the first up, and multiples of the second beyond that.
 const SMALLEST: usize = 64 << 10;

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use conga_core::Error;
+use conga_core::outbox::Address;
 use conga_core::wire::Priority;
 
 use super::Peer;
-use crate::scheduler::Address;
 
 /// A message that is on its way to an actor through other ranks. Later flushes of that actor wait until this is
 /// dropped.

@@ -22,14 +22,13 @@ use std::time::Duration;
 
 use conga_core::limits::{DEADLOCK_SLACK, FLOW_CREDIT};
 use conga_core::wire::{Control, CycleSearch, Priority, Refusal, Trail};
+use conga_transport::waits::Waits;
 use rustc_hash::FxHashSet;
 
 use super::flow::InFlow;
 use super::mailbox::State;
 use super::waiter::{Awaited, Wait};
-use super::{Letter, Mailbox};
-use super::{Messenger, Peer};
-use conga_transport::waits::Waits;
+use super::{Letter, Mailbox, Messenger, Peer};
 
 /// A flow is looked at this soon at first and after a deadlock, this often while it moves, and ever less while it
 /// stalls.

@@ -8,14 +8,12 @@ use conga_core::credit::{Credit, CreditRequest, Grant, Pool, message_cost};
 use conga_core::memory::MemoryKind;
 use conga_core::wire::{Control, FlowName, Header, Kind, Priority};
 use conga_core::{Error, NodeId, Result};
+use conga_transport::{Body, Settings, TINY_BYTES};
 use parking_lot::Mutex;
 
 use super::deadlock::{self, Watch};
 use super::handlers::{Account, Budget};
-use super::{BriefLock, Mailbox};
-use super::{Messenger, Peer};
-use conga_transport::Settings;
-use conga_transport::{Body, TINY_BYTES};
+use super::{BriefLock, Mailbox, Messenger, Peer};
 
 /// Tells one actor's flows apart.
 pub(super) type Source = (NodeId, Priority);

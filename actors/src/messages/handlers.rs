@@ -9,9 +9,8 @@ use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::task::Waker;
 
 use conga_core::limits::{FLOW_HANDLERS, HANDLER_OVERHEAD};
-use parking_lot::Mutex;
-
 use conga_transport::Settings;
+use parking_lot::Mutex;
 
 pub(super) fn handler_cost(bytes: u32) -> usize {
     bytes as usize + HANDLER_OVERHEAD

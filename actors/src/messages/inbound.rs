@@ -7,13 +7,12 @@ use conga_core::Result;
 use conga_core::credit::{CreditRequest, message_cost};
 use conga_core::limits::REPLY_CREDIT;
 use conga_core::wire::{Control, Header, Kind, Priority};
+use conga_transport::{Body, CreditCounter};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::flow::InFlow;
-use super::{BriefLock, Letter};
-use super::{Messenger, Peer};
-use conga_transport::{Body, CreditCounter};
+use super::{BriefLock, Letter, Messenger, Peer};
 
 #[derive(Default)]
 pub(crate) struct Inbound {

@@ -8,16 +8,15 @@ use conga_core::credit::message_cost;
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
 use conga_core::{NodeId, Result};
+use conga_transport::recycled::{Recycle, Recycled, Spares};
+use conga_transport::{Body, Payload};
 
-use super::Peer;
-use super::Scope;
 use super::flow::{InFlow, Source};
 use super::handlers::handler_cost;
 use super::mailbox::Handler;
 use super::waiter::Waiter;
+use super::{Peer, Scope};
 use crate::journal::JournalEntry;
-use conga_transport::recycled::{Recycle, Recycled, Spares};
-use conga_transport::{Body, Payload};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {

@@ -8,16 +8,15 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use conga_core::NodeId;
+use conga_core::outbox::{Address, Ticket};
 use conga_core::wire::{Control, Priority, Refusal};
+use conga_transport::Worker;
 use rustc_hash::FxHashMap;
 
 use super::flow::Source;
 use super::pause::{Pause, Unsent};
 use super::waiter::Waiter;
-use super::{BriefLock, Letter, Scope, deadlock};
-use super::{Messenger, Peer};
-use crate::scheduler::{Address, Ticket};
-use conga_transport::Worker;
+use super::{BriefLock, Letter, Messenger, Peer, Scope, deadlock};
 
 /// A letter at the front of its class is passed over for this many of higher ones.
 const PATIENCE: u8 = 16;

@@ -14,8 +14,7 @@ use futures::future::join_all;
 use super::deadlock::follow_search;
 use super::flow::CreditPool;
 use super::inbound::deliver;
-use super::{Peer, Registry};
-use crate::scheduler::Answer;
+use super::{Answer, Peer, Registry};
 use crate::services::{News, PeerEvent, Services};
 
 const TICK: Duration = Duration::from_secs(1);

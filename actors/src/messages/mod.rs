@@ -19,7 +19,7 @@ use conga_transport::BriefLock;
 pub use letter::{Letter, Receipt};
 pub use mailbox::{Mailbox, Next};
 pub use messenger::Messenger;
-pub use peer::Peer;
+pub use peer::{Answer, Peer};
 pub use registry::Registry;
 pub use sends::{Admission, Request, flushing};
 pub use waiter::Scope;

@@ -7,11 +7,11 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use conga_core::limits::OWN_BACKLOG;
+use conga_core::outbox::Ticket;
 
 use super::Peer;
 use super::flow::Source;
 use super::waiter::{Awaited, Visits, Wait};
-use crate::scheduler::Ticket;
 
 /// The latest `tell_from` to one actor at one priority.
 pub(super) struct Unsent {

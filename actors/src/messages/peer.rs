@@ -4,16 +4,52 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
-use conga_core::Error;
 use conga_core::limits::Limits;
+use conga_core::memory::Reservation;
+use conga_core::outbox::{self, Transmit};
+use conga_core::wire::Header;
+use conga_core::{Departure, Error, NodeId};
 use conga_transport::waits::Waits;
-use conga_transport::{BriefLock, Link, Worker};
+use conga_transport::{Body, BriefLock, Link, Payload, Worker};
 
 use super::Messenger;
 use super::inbound::Inbound;
 use crate::journal::Journal;
-use crate::scheduler::Outbox;
 use crate::trace::Tracer;
+
+pub type Answer = outbox::Answer<Payload>;
+type Outbox = outbox::Outbox<ToPeer>;
+
+pub(super) struct ToPeer(Arc<Link>);
+
+impl Transmit for ToPeer {
+    type Body<'a> = Body<'a>;
+    type Reply = Payload;
+    const EMPTY: Body<'static> = Body::EMPTY;
+
+    fn peer(&self) -> NodeId {
+        self.0.id
+    }
+
+    #[inline(always)]
+    fn lost(&self) -> Option<&Departure> {
+        self.0.lost.get()
+    }
+
+    #[inline(always)]
+    fn len(body: &Body<'_>) -> usize {
+        body.len()
+    }
+
+    #[inline(always)]
+    fn send(&self, header: Header, body: Body<'_>) {
+        self.0.send(header, body);
+    }
+
+    fn keep(&self, body: Body<'_>) -> (Body<'static>, Option<Reservation>) {
+        body.keep(&self.0.memory.staging)
+    }
+}
 
 pub struct Peer {
     link: Arc<Link>,
@@ -38,7 +74,7 @@ impl Peer {
             waits: services.waits.clone(),
             worker: services.worker.clone(),
             journal: services.journal.clone(),
-            outbox: BriefLock::new(Outbox::new(link.clone(), services.limits())),
+            outbox: BriefLock::new(Outbox::new(ToPeer(link.clone()), services.limits())),
             inbound: Inbound::default(),
             messenger: messenger.this.clone(),
         }

@@ -8,8 +8,7 @@ use conga_core::{Error, NodeId, Result, limits};
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
 
-use super::Mailbox;
-use super::{Messenger, Peer};
+use super::{Mailbox, Messenger, Peer};
 
 /// Panics whose text is kept for messages that arrive afterwards.
 const REMEMBERED_PANICS: usize = 256;

@@ -5,18 +5,16 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use conga_core::outbox::{Address, BACKLOG, Envelope, FlowKey, Ticket};
 use conga_core::wire::{Control, Found, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
+use conga_transport::waits::Timer;
+use conga_transport::{Body, Wait as Driving};
 use futures::TryFutureExt;
 
-use super::Mailbox;
-use super::Peer;
 use super::waiter::{Awaited, Entry, Wait};
+use super::{Answer, Mailbox, Peer};
 use crate::journal::JournalEntry;
-use crate::scheduler::{Address, Answer, Answered, BACKLOG, Envelope, FlowKey, Ticket};
-use conga_transport::Body;
-use conga_transport::Wait as Driving;
-use conga_transport::waits::Timer;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
 #[derive(Debug)]
@@ -218,7 +216,7 @@ impl Request {
         timer: &mut Timer,
         context: &mut Context<'_>,
         describe: impl FnOnce(NodeId) -> String,
-    ) -> Poll<Answered> {
+    ) -> Poll<Result<Answer, Box<Error>>> {
         match Pin::new(&mut *self).poll(context) {
             Poll::Pending => {
                 timer.poll(&self.peer.waits, context.waker(), || describe(self.peer.id)).map(|late| Err(late.into()))
@@ -233,7 +231,7 @@ impl Request {
 }
 
 impl Future for Request {
-    type Output = Answered;
+    type Output = Result<Answer, Box<Error>>;
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {

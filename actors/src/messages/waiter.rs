@@ -6,12 +6,11 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use conga_core::outbox::FlowKey;
 use conga_core::wire::{FlowName, Trail};
 use rustc_hash::FxHashMap;
 
-use super::Peer;
-use super::{BriefLock, Mailbox};
-use crate::scheduler::FlowKey;
+use super::{BriefLock, Mailbox, Peer};
 
 thread_local! {
     static CURRENT: RefCell<Option<Arc<Waiter>>> = const { RefCell::new(None) };

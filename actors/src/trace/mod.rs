@@ -3,14 +3,13 @@
 mod render;
 mod timeline;
 
+use conga_core::selection::Lane;
 use conga_core::wire::{Header, Kind};
 use conga_core::{Collective, NodeId};
 use conga_transport::{FrameTracer, clock};
 use parking_lot::Mutex;
 pub(crate) use render::Renderer;
 pub(crate) use timeline::Timeline;
-
-use conga_core::selection::Lane;
 
 /// In a rank's life. It bounds the memory that they take and the size of the file.
 const MOST_EVENTS: usize = 1_000_000;

@@ -9,12 +9,12 @@ use conga_core::wire::window::{Verb, WindowId};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_shm::window::LockWords;
 use conga_shm::window::lock::{self, Turn};
+use conga_transport::Wait;
+use conga_transport::loan::Neighbour;
 
 use super::part::request;
 use super::queue::OperationQueue;
 use super::{Opened, Part, Windows};
-use conga_transport::Wait;
-use conga_transport::loan::Neighbour;
 
 type Lock = lock::Lock<LockWords>;
 /// A lock's window and owner, and a slot in it.

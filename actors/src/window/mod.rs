@@ -6,7 +6,6 @@
 
 mod access;
 mod actor;
-mod batch;
 mod closing;
 mod ducts;
 mod locking;

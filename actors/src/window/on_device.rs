@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use conga_core::limits::{CHANNELS, SLICE_BYTES};
+use conga_core::wire::Priority;
 use conga_core::wire::window::{Request, Verb};
 use conga_core::{Error, Result};
 use conga_kernels::Stage;
@@ -20,7 +21,6 @@ use super::queue::OperationQueue;
 use super::{Action, Blueprint, Opened, Part, Windows};
 use crate::buffer::Operand;
 use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, TRANSFERS, Work};
-use conga_core::wire::Priority;
 
 /// What is pinned at once for a long upload.
 const UPLOAD_BYTES: usize = 8 << 20;

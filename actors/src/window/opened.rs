@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use conga_core::limits::SLICE_BYTES;
+use conga_core::operations::Batch;
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::wire::{Priority, decode};
 use conga_core::{DataType, Error, NodeId, ReduceOp, Result};
@@ -15,7 +16,6 @@ use conga_shm::window::{Extent, WindowMemory};
 use futures::future::{BoxFuture, FutureExt, Shared, TryFutureExt, join_all};
 use parking_lot::Mutex;
 
-use super::batch::Batch;
 use super::queue::OperationQueue;
 use super::{Action, Blueprint, Part, Piece, Ticket, Windows};
 
@@ -196,7 +196,7 @@ impl Opened {
         pieces: &[Piece<'_>],
         priority: Priority,
     ) -> Result<Option<Ticket>> {
-        let build = |batch: &mut Batch<'_>| {
+        let build = |batch: &mut Batch<'_, _>| {
             for (index, Piece { offset, bytes, operands }) in pieces.iter().enumerate() {
                 for start in (0..*bytes.max(&1)).step_by(SLICE_BYTES) {
                     let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());

@@ -12,6 +12,7 @@ use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::{DataType, Error, NodeId, ReduceOp, Result, digest};
 use conga_shm::window::lock::Lock;
 use conga_shm::window::{Extent, LockWords, WindowFile, WindowMemory};
+use conga_transport::waits::{Timer, Waits};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -19,7 +20,6 @@ use super::ducts::Feeds;
 use super::on_device::DevicePart;
 use super::{DuctShape, Untold, Windows};
 use crate::collective::Members;
-use conga_transport::waits::{Timer, Waits};
 
 /// In bytes.
 #[derive(Clone, Copy, Debug)]

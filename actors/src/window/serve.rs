@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Poll, Waker};
 
 use conga_core::limits::{self, SLICE_BYTES, WINDOW_CREDIT};
+use conga_core::operations::FULL_BYTES;
 use conga_core::wire::window::{Failure, Outcome, Reply, Request, Verb, unpack};
 use conga_core::wire::{Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
@@ -17,7 +18,7 @@ use futures::future::{AbortHandle, Abortable, select};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::stream::{Arrived, FULL_BYTES, Reader, Writer};
+use super::stream::{Arrived, Reader, Writer};
 use super::{Action, Notice, Part, Windows, locking};
 
 /// The requests that have come from one origin.

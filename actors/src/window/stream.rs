@@ -4,13 +4,10 @@
 use std::collections::BTreeMap;
 
 use conga_core::memory::{MemoryFailure, Reservation};
-use conga_core::wire::window::{PACKED_BYTES, REQUEST_BYTES};
+use conga_core::wire::window::PACKED_BYTES;
 use conga_core::wire::{Header, Kind, Priority};
 use conga_core::{Error, Result};
 use conga_transport::{Body, Link, Payload, Via};
-
-/// A packed part that is longer takes nothing more, so that it can always go inline.
-pub(super) const FULL_BYTES: usize = Via::MOST_INLINE - PACKED_BYTES - REQUEST_BYTES;
 
 #[derive(Default)]
 pub(super) struct Writer {

@@ -1,7 +1,6 @@
 //! What ends a queue's operations: the target's replies, or its loss.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::task::Waker;
 
 use conga_core::memory::MemoryKind;
 use conga_core::wire::window::{Failure, Outcome, Reply, unpack};
@@ -37,7 +36,7 @@ impl OperationQueue {
                 let mut state = self.state.lock();
                 state.credit.refund(part.cost as u64);
                 // The task may hold a part for which it has no credit.
-                state.writer.take().into_iter().for_each(Waker::wake);
+                state.operations.wake_writer();
             }
         }
         Ok(())
@@ -45,8 +44,15 @@ impl OperationQueue {
 
     fn hear(&self, windows: &Windows, Reply { operation, outcome }: Reply, body: &[u8]) -> Result<()> {
         match outcome {
-            Outcome::Applied => self.applied(operation)?,
-            Outcome::Fetched | Outcome::Answered => self.fetched(operation, body, outcome == Outcome::Answered),
+            Outcome::Applied => {
+                let mut state = self.state.lock();
+                let outlived = state.operations.applied(operation)?;
+                self.applied.store(operation, Release);
+                drop((state, outlived));
+            }
+            Outcome::Fetched | Outcome::Answered => {
+                self.state.lock().operations.fetched(operation, body, outcome == Outcome::Answered);
+            }
             Outcome::Failed => {
                 let Failure { window, cause, is_loss } = decode(body)?;
                 let error = match cause {
@@ -66,63 +72,24 @@ impl OperationQueue {
         Ok(())
     }
 
-    fn applied(&self, last: u64) -> Result<()> {
-        let mut state = self.state.lock();
-        let first = self.applied.load(Relaxed) + 1;
-        if !(first..=state.issued).contains(&last) {
-            return Err(Error::malformed("a window's target applied an operation that is not the next"));
-        }
-        self.applied.store(last, Release);
-        // Most operations of a stream have no call.
-        if state.calls.count() > 0 {
-            for number in first..=last {
-                state.calls.resolve_with(number, |progress| (!progress.is_deferred).then(|| progress.end()));
-            }
-        }
-        state.watchers.drain(..).for_each(Waker::wake);
-        let ended = state.kept.iter().take_while(|(number, _)| *number <= last).count();
-        let kept: Vec<_> = state.kept.drain(..ended).collect();
-        // Dropping a lock may use this queue.
-        drop((state, kept));
-        Ok(())
-    }
-
-    fn fetched(&self, number: u64, data: &[u8], answers: bool) {
-        self.state.lock().calls.resolve_with(number, |progress| {
-            progress.data.extend_from_slice(data);
-            answers.then(|| progress.end())
-        });
-    }
-
     /// Gives the error back if nobody waits for the operation.
     pub fn fail(&self, number: u64, error: Error) -> Option<Error> {
-        let mut unheard = Some(error);
-        self.state.lock().calls.resolve_with(number, |progress| {
-            progress.failure = progress.failure.take().or(unheard.take());
-            progress.is_deferred.then(|| progress.end())
-        });
-        unheard
+        self.state.lock().operations.fail(number, error)
     }
 
     /// Fails everything that waits, and all that comes later.
     pub fn cut(&self, error: &Error) {
-        let mut guard = self.state.lock();
-        let state = &mut *guard;
-        let error = state.cut.get_or_insert_with(|| error.clone());
+        let mut state = self.state.lock();
         self.is_cut.store(true, Relaxed);
-        self.link.memory.staging.subtract(MemoryKind::Host, std::mem::take(&mut state.backlog));
-        state.calls.resolve_all(|_| Err(error.clone()));
-        state.watchers.drain(..).chain(state.writer.take()).for_each(Waker::wake);
-        self.note_loss(state);
-        let unsent = std::mem::take(&mut state.out);
-        drop((guard, unsent));
+        let (bytes, unsent) = state.operations.cut(error);
+        self.link.memory.staging.subtract(MemoryKind::Host, bytes);
+        self.note_loss(&state);
+        drop((state, unsent));
     }
 
     /// The target is known to have stopped for good, so nothing need outlive its operations.
     pub fn release_kept(&self) {
-        let mut state = self.state.lock();
-        state.is_dead = true;
-        let kept = std::mem::take(&mut state.kept);
-        drop((state, kept));
+        let kept = self.state.lock().operations.target_died();
+        drop(kept);
     }
 }

@@ -5,15 +5,13 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 
-use conga_core::limits::WINDOW_BACKLOG;
-use conga_core::pending::Closed;
 use conga_core::wire::window::Verb;
 use conga_core::{Error, Result};
+use conga_transport::Wait;
+use conga_transport::waits::Timer;
 
 use super::OperationQueue;
 use crate::window::Part;
-use conga_transport::Wait;
-use conga_transport::waits::Timer;
 
 /// Resolves to what an operation fetched. If it is dropped earlier, the operation goes on, and its window's next
 /// flush reports a failure.
@@ -39,18 +37,15 @@ impl Ticket {
         let (queue, part, mut timer) = (self.queue.clone(), self.part.clone(), std::mem::take(&mut self.timer));
         let mut wait = Wait::Fresh;
         poll_fn(move |context| {
-            let has_room = || queue.state.lock().backlog < WINDOW_BACKLOG.0;
+            let has_room = || queue.state.lock().operations.has_room();
             if has_room() {
                 queue.worker.leave_sending();
                 return Poll::Ready(Ok(()));
             }
             ready!(wait.poll(&queue.worker, context, has_room));
-            let mut state = queue.state.lock();
-            if state.backlog < WINDOW_BACKLOG.0 {
+            if queue.state.lock().operations.poll_room(context.waker()).is_ready() {
                 return Poll::Ready(Ok(()));
             }
-            state.watch(context.waker());
-            drop(state);
             let describe = || format!("issuing an operation on window {:?} of rank {}", part.name, queue.to.0);
             timer.poll(&part.waits, context.waker(), describe).map(Err)
         })
@@ -81,18 +76,14 @@ impl Future for Ticket {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let Self { queue, number, verb, wait, ended, .. } = &mut *self;
-        queue.state.lock().hurry();
+        queue.state.lock().operations.hurry();
         if is_users(*verb) {
-            ready!(wait.poll(&queue.worker, context, || queue.state.lock().calls.outcome(*number).is_some()));
+            ready!(wait.poll(&queue.worker, context, || queue.state.lock().operations.has_ended(*number)));
         }
-        let mut state = queue.state.lock();
-        if let Poll::Ready(outcome) = state.calls.poll(*number, context.waker()) {
-            *ended = true;
-            return Poll::Ready(outcome);
-        }
-        drop(state);
-        if !is_users(*verb) {
-            return Poll::Pending;
+        let polled = queue.state.lock().operations.poll(*number, context.waker());
+        *ended = polled.is_ready();
+        if *ended || !is_users(*verb) {
+            return polled;
         }
         self.poll_timer(context.waker()).map(Err)
     }
@@ -104,16 +95,9 @@ impl Drop for Ticket {
             return;
         }
         let mut state = self.queue.state.lock();
-        let failure = match state.calls.close(self.number) {
-            Some(Closed::Waiting(progress)) => progress.failure,
-            // The queue reports its own end, once for all windows.
-            Some(Closed::Resolved(Err(error))) if state.cut.as_ref() != Some(&error) => Some(error),
-            _ => None,
-        };
-        if self.verb.is_flushed() {
-            state.unattended = state.unattended.max(self.number);
-            self.queue.note_loss(&state);
-            failure.into_iter().for_each(|error| self.part.record_loss(error));
+        if let Some(failure) = state.operations.abandon(self.number, self.verb) {
+            self.part.record_loss(failure);
         }
+        self.queue.note_loss(&state);
     }
 }

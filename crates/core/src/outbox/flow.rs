@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Weak};
 
-use conga_core::credit::Balance;
-use conga_core::wire::{Priority, Refusal};
-use conga_core::{Error, NodeId};
 use smallvec::SmallVec;
 
 use super::backlog::Backlog;
+use crate::credit::Balance;
+use crate::wire::{Priority, Refusal};
+use crate::{Error, NodeId};
 
 /// One incarnation of an actor.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,7 +24,7 @@ impl Address {
         Error::Withdrawn { rank: self.node.index(), actor: self.name.to_string() }
     }
 
-    pub(crate) fn refusal(&self, why: Refusal, message: &'static str) -> Error {
+    pub fn refusal(&self, why: Refusal, message: &'static str) -> Error {
         let (rank, actor) = (self.node.index(), self.name.to_string());
         match why {
             Refusal::Stopped => Error::ActorStopped { rank, actor },
@@ -43,7 +43,7 @@ pub struct MessageType {
     pub fingerprint: u64,
 }
 
-pub(crate) type FlowKey = (u64, Priority);
+pub type FlowKey = (u64, Priority);
 
 pub(super) struct SharedFlush {
     pub token: u64,
@@ -51,12 +51,12 @@ pub(super) struct SharedFlush {
     pub sent: u64,
 }
 
-pub(super) struct Flow {
+pub(super) struct Flow<B> {
     /// Its name is not shared with any handle. A call that needs the flow to stay holds a clone of that.
     pub address: Address,
     handle: Weak<str>,
     pub balance: Balance,
-    pub waiting: Backlog,
+    pub waiting: Backlog<B>,
     /// Tickets up to this one have left the queue for the lane.
     pub admitted: u64,
     /// The tickets that were last failed together, and why.
@@ -64,8 +64,8 @@ pub(super) struct Flow {
     /// Why the actor takes nothing more.
     pub stopped: Option<Error>,
     pub is_finished: bool,
-    /// [Detours](super::Detour), and flushes that the receiver has answered and that wait for earlier ones. Both are
-    /// numbered as requests.
+    /// Messages that travel through other ranks, and flushes that the receiver has answered and that wait for earlier
+    /// such detours. Both are numbered as requests.
     pub detours: BTreeSet<u64>,
     pub late_flushes: Vec<u64>,
     /// The token of an unanswered flush that no message has followed, or 0. Flushes take no credit, so further ones
@@ -87,7 +87,7 @@ pub(super) struct Flow {
     types: SmallVec<[MessageType; 2]>,
 }
 
-impl Flow {
+impl<B> Flow<B> {
     pub fn new(address: &Address) -> Self {
         Self {
             address: Address { name: Arc::from(&*address.name), ..*address },

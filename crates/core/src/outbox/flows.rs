@@ -5,20 +5,19 @@
 
 use std::collections::VecDeque;
 
-use conga_core::Error;
-use conga_core::wire::Priority;
 use rustc_hash::FxHashMap;
 
 use super::flow::{Address, Flow, FlowKey};
+use crate::Error;
+use crate::wire::Priority;
 
 /// The latest finished flows are kept for references that arrive late, such as a reply address in a message.
 const REMEMBERED: usize = 256;
 /// Beyond this many, losses that nobody has a handle to hear of are left to shutdown.
 const MOST_LINGERING: usize = 1024;
 
-#[derive(Default)]
-pub(super) struct Flows {
-    pub by_key: FxHashMap<FlowKey, Flow>,
+pub(super) struct Flows<B> {
+    pub by_key: FxHashMap<FlowKey, Flow<B>>,
     /// Finished, and oldest first.
     remembered: VecDeque<FlowKey>,
     /// Finished before those, but still of use.
@@ -27,17 +26,23 @@ pub(super) struct Flows {
     unclaimed: Option<Error>,
 }
 
-impl Flows {
+impl<B> Default for Flows<B> {
+    fn default() -> Self {
+        Self { by_key: FxHashMap::default(), remembered: VecDeque::new(), lingering: Vec::new(), unclaimed: None }
+    }
+}
+
+impl<B> Flows<B> {
     pub fn count(&self) -> usize {
         self.by_key.len() - self.remembered.len()
     }
 
     #[inline]
-    pub fn get(&mut self, key: FlowKey) -> Option<&mut Flow> {
+    pub fn get(&mut self, key: FlowKey) -> Option<&mut Flow<B>> {
         self.by_key.get_mut(&key)
     }
 
-    pub fn start(&mut self, to: &Address, priority: Priority) -> &mut Flow {
+    pub fn start(&mut self, to: &Address, priority: Priority) -> &mut Flow<B> {
         let flow = self.by_key.entry((to.id, priority)).or_insert_with(|| Flow::new(to));
         flow.note_handle(to);
         flow

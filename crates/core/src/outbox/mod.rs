@@ -1,22 +1,56 @@
-//! Decides what goes out to one peer, and when. A state machine: its peer locks and drives it.
+//! Decides which of users' messages go out to one peer, and when. A state machine: its owner locks it and tells it of
+//! sends, credit, answers and ticks, and it hands frames to a [`Transmit`].
+//!
+//! An outbox is *open*, then perhaps *sealed*, when it takes no more messages, and at last *closed*, when everything
+//! that waits has failed. It has a *flow* for each actor and priority, which is *running*, then *stopped* once its actor
+//! has gone, and *finished* once the fate of every message on it is known. A message is sent at once, or else waits in
+//! its flow's backlog under a [`Ticket`] until it is sent, withdrawn or failed.
+//!
+//! - A flow's messages are sent at most once, in the order in which they were posted, and only within its credit.
+//! - A flush takes no credit, but keeps its place. Flushes with no message between them share one frame.
+//! - A tell that may not have been handled leaves a *loss* on its flow, which is kept until a call has reported it.
+//! - Every request gets one answer, at the latest when the outbox closes.
+
+mod backlog;
+mod flow;
+mod flows;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use conga_core::credit::{Credit, CreditRequest, message_cost};
-use conga_core::limits::{self, Limits};
-use conga_core::wire::{Header, Kind, Priority, Refusal};
-use conga_core::{Error, NodeId, Result};
+use backlog::Waiting;
+pub use flow::{Address, FlowKey, MessageType};
+use flow::{Flow, SharedFlush};
+use flows::Flows;
 use rustc_hash::FxHashSet;
 
-use super::answers::{Answer, Answered, Answers};
-use super::backlog::Waiting;
-use super::flow::{Address, Flow, FlowKey, MessageType, SharedFlush};
-use super::flows::Flows;
-use conga_transport::{Body, Link};
+use crate::credit::{Credit, CreditRequest, message_cost};
+use crate::limits::{self, Limits};
+use crate::memory::Reservation;
+use crate::pending::Pending;
+use crate::wire::{Found, Header, Kind, Priority, Refusal};
+use crate::{Departure, Error, NodeId, Result};
+
+/// The way out to the peer. It delivers frames in order within a priority, and never calls the outbox.
+pub trait Transmit {
+    type Body<'a>;
+    /// The body of a reply that has arrived.
+    type Reply;
+    const EMPTY: Self::Body<'static>;
+
+    fn peer(&self) -> NodeId;
+    /// How the peer went, if it has.
+    fn lost(&self) -> Option<&Departure>;
+    fn len(body: &Self::Body<'_>) -> usize;
+    fn send(&self, header: Header, body: Self::Body<'_>);
+    /// For a body that has to wait. If that takes a copy, it comes with the charge for it.
+    fn keep(&self, body: Self::Body<'_>) -> (Self::Body<'static>, Option<Reservation>);
+}
 
 /// The limit on a flow's backlog, as errors name it.
-pub(crate) const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MAX_MESSAGE, or at least 64 MiB";
+pub const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MAX_MESSAGE, or at least 64 MiB";
 /// The token of the flush that follows an actor's stop, after which nothing more is heard of its messages.
 const LAST_FLUSH: u64 = u64::MAX;
 
@@ -32,19 +66,32 @@ pub struct Envelope<'a> {
 
 /// A place in a flow's backlog.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ticket {
+pub struct Ticket {
     pub flow: FlowKey,
     pub number: u64,
 }
 
+#[derive(Debug)]
+pub enum Answer<R> {
+    /// Charged to the queues until it is taken, unless it is tiny.
+    Reply(R, Option<Box<Reservation>>),
+    Found(Option<Box<Found>>),
+    Flushed,
+    Exited(Box<Refusal>),
+}
+
+pub type Answered<R> = Result<Answer<R>, Box<Error>>;
+
 type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
 
-pub(crate) struct Outbox {
-    link: Arc<Link>,
-    flows: Flows,
+pub struct Outbox<T: Transmit> {
+    link: T,
+    flows: Flows<T::Body<'static>>,
     tickets: u64,
     most_waiting: usize,
-    answers: Answers,
+    /// By their tokens, which count `requests`.
+    answers: Pending<Answered<T::Reply>>,
+    requests: u64,
     closed: Option<Error>,
     /// Why no more of users' messages are taken. It is set whenever `closed` is.
     refusal: Option<Error>,
@@ -52,10 +99,10 @@ pub(crate) struct Outbox {
     pub messages: u64,
 }
 
-impl Outbox {
-    pub fn new(link: Arc<Link>, limits: &Limits) -> Self {
+impl<T: Transmit> Outbox<T> {
+    pub fn new(link: T, limits: &Limits) -> Self {
         let ((flows, answers), most_waiting) = (Default::default(), limits.backlog_bytes());
-        Self { link, flows, tickets: 0, most_waiting, answers, closed: None, refusal: None, messages: 0 }
+        Self { link, flows, tickets: 0, most_waiting, answers, requests: 0, closed: None, refusal: None, messages: 0 }
     }
 
     /// Fails everything that waits, and all that comes later.
@@ -64,7 +111,7 @@ impl Outbox {
         self.closed.take_if(|_| matches!(error, Error::ShutDown { .. }));
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.refusal = Some(error.clone());
-        self.answers.fail_all(error);
+        self.answers.resolve_all(|()| Err(error.clone().into()));
         for flow in self.flows.by_key.values_mut() {
             if (flow.tells > flow.flushed_tells || !flow.detours.is_empty()) && flow.stopped.is_none() {
                 flow.loss.get_or_insert_with(|| error.clone());
@@ -104,10 +151,10 @@ impl Outbox {
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
-    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: Body<'_>) -> Posted {
+    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: T::Body<'_>) -> Posted {
         let Envelope { to, priority, message, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
-            Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost.get().is_none() => flow,
+            Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost().is_none() => flow,
             _ => {
                 self.notice_loss();
                 Self::start_flow(&mut self.flows, envelope, token.is_some(), &self.refusal)?
@@ -116,7 +163,7 @@ impl Outbox {
         flow.remember(message);
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
         let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
-        let cost = message_cost(body.len());
+        let cost = message_cost(T::len(&body));
         (flow.busy, flow.open_flush) = (true, 0);
         if !(flow.waiting.is_empty() && flow.balance.covers(cost)) {
             return self.hold(header, body);
@@ -130,22 +177,22 @@ impl Outbox {
 
     /// A user may hear of a loss from another protocol before the scheduler has.
     #[cold]
-    pub fn notice_loss(&mut self) {
-        if let Some(loss) = self.link.loss().filter(|_| self.closed.is_none()) {
-            self.close(&loss);
+    fn notice_loss(&mut self) {
+        if let Some(how) = self.link.lost().filter(|_| self.closed.is_none()).cloned() {
+            self.close(&Error::RankLost { rank: self.link.peer().index(), how });
         }
     }
 
     /// Unless there is an error to report first.
     #[cold]
     fn start_flow<'a>(
-        flows: &'a mut Flows,
+        flows: &'a mut Flows<T::Body<'static>>,
         Envelope { to, priority, origin, .. }: Envelope<'_>,
         is_ask: bool,
         refusal: &Option<Error>,
-    ) -> Result<&'a mut Flow, Box<Error>> {
+    ) -> Result<&'a mut Flow<T::Body<'static>>, Box<Error>> {
         // An ask's future may be dropped with its error, so the loss stays until that has been polled.
-        let report = |flow: &mut Flow| flow.loss.clone().filter(|_| is_ask).map_or_else(|| flow.report(), Err);
+        let report = |flow: &mut Flow<_>| flow.loss.clone().filter(|_| is_ask).map_or_else(|| flow.report(), Err);
         if let Some(error) = refusal {
             flows.get((to.id, priority)).map_or(Ok(()), report)?;
             return Err(error.clone().into());
@@ -160,14 +207,15 @@ impl Outbox {
     }
 
     #[inline(never)]
-    fn hold(&mut self, header: Header, body: Body<'_>) -> Posted {
+    fn hold(&mut self, header: Header, body: T::Body<'_>) -> Posted {
         let key = (header.target, header.priority);
         let flow = self.flows.get(key).expect("it was just posted to");
-        limits::check(BACKLOG, self.most_waiting, flow.waiting.cost() + message_cost(body.len()))?;
+        let cost = message_cost(T::len(&body));
+        limits::check(BACKLOG, self.most_waiting, flow.waiting.cost() + cost)?;
         flow.tells += u64::from(header.kind == Kind::Tell);
         (self.messages, self.tickets) = (self.messages + 1, self.tickets + 1);
-        let (body, _charge) = body.keep(&self.link.memory.staging);
-        flow.waiting.push(Waiting { ticket: self.tickets, header, body, _charge, waker: None });
+        let (body, _charge) = self.link.keep(body);
+        flow.waiting.push(Waiting { ticket: self.tickets, header, cost, body, _charge, waker: None });
         self.refund(key, Credit::default());
         Ok(Some(Box::new(Ticket { flow: key, number: self.tickets })))
     }
@@ -180,14 +228,15 @@ impl Outbox {
     /// Asks to hear when everything posted so far has been handled. `None` if nothing can be outstanding.
     pub fn flush(&mut self, to: &Address, priority: Priority) -> Option<u64> {
         let key = (to.id, priority);
-        let is_open = |flow: &&mut Flow| self.closed.is_none() && !(flow.is_finished && flow.detours.is_empty());
-        let (flow, token) = (self.flows.get(key).filter(is_open)?, self.answers.open(None));
+        self.flows.get(key).filter(|flow| self.closed.is_none() && !(flow.is_finished && flow.detours.is_empty()))?;
+        let token = self.open_request(None);
+        let flow = self.flows.get(key)?;
         if flow.open_flush == 0 {
             flow.open_flush = token;
             self.queue_flush(key, token);
         } else {
             if flow.sharing.len() == flow.sharing.capacity() {
-                flow.sharing.retain(|flush| self.answers.calls.waiting(flush.token).is_some());
+                flow.sharing.retain(|flush| self.answers.waiting(flush.token).is_some());
                 flow.sharing.reserve(flow.sharing.len());
             }
             flow.sharing.push(SharedFlush { token, sent: flow.open_flush });
@@ -199,7 +248,14 @@ impl Outbox {
         let Some(flow) = self.flows.get(key) else { return };
         let header = Header::new(Kind::Flush, priority, actor, flow.tells, token);
         self.tickets += 1;
-        flow.waiting.push(Waiting { ticket: self.tickets, header, body: Body::EMPTY, _charge: None, waker: None });
+        flow.waiting.push(Waiting {
+            ticket: self.tickets,
+            header,
+            cost: 0,
+            body: T::EMPTY,
+            _charge: None,
+            waker: None,
+        });
         self.refund(key, Credit::default());
     }
 
@@ -219,7 +275,7 @@ impl Outbox {
     }
 
     pub fn begin_detour(&mut self, to: &Address, priority: Priority) -> u64 {
-        let number = self.answers.open(None);
+        let number = self.open_request(None);
         self.answers.close(number);
         let flow = self.flows.start(to, priority);
         flow.detours.insert(number);
@@ -269,19 +325,16 @@ impl Outbox {
     pub fn refund(&mut self, key: FlowKey, credit: Credit) {
         let Some(flow) = self.flows.get(key) else { return };
         flow.balance.refund(credit);
-        while let Some(next) = flow.waiting.pop_if(|next| flow.balance.covers(next.cost())) {
+        while let Some(next) = flow.waiting.pop_if(|next| flow.balance.covers(next.cost)) {
             if next.header.kind != Kind::Flush {
-                flow.balance.spend(next.cost());
+                flow.balance.spend(next.cost);
                 flow.admitted = next.ticket;
             }
             self.link.send(next.header, next.body);
             next.waker.into_iter().for_each(Waker::wake);
         }
-        request_credit(
-            &self.link,
-            key,
-            flow.balance.request_credit(flow.waiting.front().map_or(0, Waiting::cost), false),
-        );
+        let wanted = flow.waiting.front().map_or(0, |next| next.cost);
+        request_credit(&self.link, key, flow.balance.request_credit(wanted, false));
     }
 
     /// The cost of all that waits on a ticket's flow, unless the ticket's own message has left. `waker` hears when it
@@ -302,7 +355,7 @@ impl Outbox {
             flow.sharing.iter().filter(|flush| tokens.contains(&flush.token)).map(|flush| flush.sent).collect();
         let (mut total, mut needed) = (0, 0);
         for waiting in flow.waiting.iter() {
-            total += waiting.cost();
+            total += waiting.cost;
             if waiting.ticket <= ticket
                 || tokens.contains(&waiting.header.token)
                 || shared.contains(&waiting.header.token)
@@ -347,7 +400,7 @@ impl Outbox {
         let Some(flow) = self.flows.get(key) else {
             // An ask's handler can outlive its actor, and so the flow.
             if let Some(token) = token {
-                let actor = Address { node: self.link.id, id: key.0, name: "(stopped)".into() };
+                let actor = Address { node: self.link.peer(), id: key.0, name: "(stopped)".into() };
                 self.answers.resolve(token, Err(actor.refusal(why, "message").into()));
             }
             return;
@@ -423,27 +476,30 @@ impl Outbox {
     }
 
     pub fn count_requests(&self) -> usize {
-        self.answers.calls.count()
+        self.answers.count()
     }
 
     #[inline]
     pub fn open_request(&mut self, origin: Option<NodeId>) -> u64 {
-        self.answers.open(origin)
+        self.requests += 1;
+        let token = Header::request_token(self.requests, origin);
+        self.answers.open(token, ());
+        token
     }
 
     #[inline]
-    pub fn resolve(&mut self, token: u64, answer: Answered) {
+    pub fn resolve(&mut self, token: u64, answer: Answered<T::Reply>) {
         self.answers.resolve(token, answer);
     }
 
     #[inline]
-    pub fn poll_request(&mut self, token: u64, waker: &Waker) -> Poll<Answered> {
+    pub fn poll_request(&mut self, token: u64, waker: &Waker) -> Poll<Answered<T::Reply>> {
         self.answers.poll(token, waker)
     }
 
     #[inline]
     pub fn has_answer(&self, token: u64) -> bool {
-        self.answers.calls.outcome(token).is_some()
+        self.answers.outcome(token).is_some()
     }
 
     pub fn close_request(&mut self, token: u64) {
@@ -451,8 +507,8 @@ impl Outbox {
     }
 }
 
-fn request_credit(link: &Link, (actor, priority): FlowKey, request: Option<CreditRequest>) {
+fn request_credit<T: Transmit>(link: &T, (actor, priority): FlowKey, request: Option<CreditRequest>) {
     if let Some(CreditRequest { wanted, given_up }) = request {
-        link.send(Header::new(Kind::CreditRequest, priority, actor, wanted as u64, given_up as u64), Body::EMPTY);
+        link.send(Header::new(Kind::CreditRequest, priority, actor, wanted as u64, given_up as u64), T::EMPTY);
     }
 }

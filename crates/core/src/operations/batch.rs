@@ -3,14 +3,16 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use conga_core::limits::SLICE_BYTES;
-use conga_core::wire::window::Request;
-use conga_core::wire::{Priority, aligned_copy};
 
-use super::on_device::Export;
-use super::stream::FULL_BYTES;
+use crate::limits::SLICE_BYTES;
+use crate::selection::Lane;
+use crate::wire::window::{PACKED_BYTES, REQUEST_BYTES, Request};
+use crate::wire::{Priority, aligned_copy};
 
-pub(super) enum Outgoing {
+/// A packed part that is longer takes nothing more, so that it can always go inline.
+pub const FULL_BYTES: usize = Lane::Shm.abilities().most_inline - PACKED_BYTES - REQUEST_BYTES;
+
+pub enum Outgoing<X> {
     /// Its cost includes what the requests fetch, so that credit bounds their replies too.
     Packed {
         bytes: Vec<u8>,
@@ -19,20 +21,24 @@ pub(super) enum Outgoing {
     },
     Body(Bytes, Priority),
     /// An operation on GPU memory, whose requests are made in their turn.
-    Export(u64, Box<Export>),
+    Export(u64, Box<X>),
 }
 
 /// Requests that are being added to a queue.
-pub(super) struct Batch<'a> {
-    out: &'a mut VecDeque<Outgoing>,
+pub struct Batch<'a, X> {
+    out: &'a mut VecDeque<Outgoing<X>>,
     priority: Priority,
     bytes: usize,
 }
 
-impl Batch<'_> {
+impl<X> Batch<'_, X> {
     /// Returns how many bytes `build` added to `out`.
     #[inline]
-    pub fn add_to(out: &mut VecDeque<Outgoing>, priority: Priority, build: impl FnOnce(&mut Batch<'_>)) -> usize {
+    pub(super) fn add_to(
+        out: &mut VecDeque<Outgoing<X>>,
+        priority: Priority,
+        build: impl FnOnce(&mut Batch<'_, X>),
+    ) -> usize {
         let mut batch = Batch { out, priority, bytes: 0 };
         build(&mut batch);
         batch.bytes
@@ -59,18 +65,19 @@ impl Batch<'_> {
         }
     }
 
-    pub fn apart(priority: Priority, build: impl FnOnce(&mut Batch<'_>)) -> (VecDeque<Outgoing>, usize) {
+    /// Builds requests outside any queue, for `append`. Also returns their bytes.
+    pub fn apart(priority: Priority, build: impl FnOnce(&mut Batch<'_, X>)) -> (VecDeque<Outgoing<X>>, usize) {
         let mut requests = VecDeque::new();
         let bytes = Self::add_to(&mut requests, priority, build);
         (requests, bytes)
     }
 
-    pub fn append(&mut self, (requests, bytes): (VecDeque<Outgoing>, usize)) {
+    pub fn append(&mut self, (requests, bytes): (VecDeque<Outgoing<X>>, usize)) {
         self.out.extend(requests);
         self.bytes += bytes;
     }
 
-    pub fn export(&mut self, operation: u64, export: Export) {
+    pub fn export(&mut self, operation: u64, export: X) {
         self.out.push_back(Outgoing::Export(operation, Box::new(export)));
     }
 }
