@@ -297,9 +297,11 @@ impl Connection {
         self.stop_once_released(context);
     }
 
+    #[expect(unsafe_code)]
     fn stop_once_released(&mut self, context: &mut Context<Self>) {
         if self.link.lost.get().is_some() && (self.is_released || !self.link.maps_our_memory()) {
-            self.link.released();
+            // SAFETY: the lane has seen the peer release the memory, or the link has closed without mapping it.
+            unsafe { self.link.released() };
             self.connections.announce(&self.link, PeerEvent::Released);
             context.stop();
         }

@@ -2,7 +2,7 @@
 //!
 //! A protocol's state lives behind short locks, so that any thread can start a call and whichever drives the worker can
 //! hand it a frame. Its actor runs on the helper thread, and gets what is rare: ticks, and news of peers.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 #[macro_use(alert)]
 extern crate conga_transport;

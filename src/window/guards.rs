@@ -54,7 +54,10 @@ impl<T: Element> ExclusiveGuard<T> {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn slice_mut(&mut self) -> Result<&mut [T]> {
-        self.held.bytes_mut().await.map(bytemuck::cast_slice_mut)
+        let elements = self.held.idle_elements().await?;
+        // SAFETY: every access to a locked window goes through a guard, and this is the only one for the part. Its own
+        // operations have been applied, and none can begin while it is borrowed.
+        Ok(bytemuck::cast_slice_mut(unsafe { &mut *elements }))
     }
 }
 
@@ -66,7 +69,9 @@ impl<T: Element> SharedGuard<T> {
 
     /// The elements, if they are this rank's and in host memory.
     pub fn slice(&self) -> Result<&[T]> {
-        self.held.bytes().map(bytemuck::cast_slice)
+        let elements = self.held.elements()?;
+        // SAFETY: only an exclusive guard writes, and it keeps the lock until its operations have been applied.
+        Ok(bytemuck::cast_slice(unsafe { &*elements }))
     }
 
     /// See [`Access::get`].

@@ -140,7 +140,9 @@ impl OnHost {
                 && let Loan { at, writable: 1, .. } = piece.loan()?
                 && let Ok(index) = loans.binary_search_by_key(&source, |(place, _)| *place)
             {
-                loans[index].1.write_back(at, into)?;
+                #[expect(unsafe_code)]
+                // SAFETY: the piece lends as many bytes there for writing, and is confirmed only after this fold.
+                unsafe { loans[index].1.write_back(at, into) }?;
                 delivered.push(send);
             }
         }
@@ -233,9 +235,11 @@ fn fold_with(OwnOp { on_host: fold, .. }: &OwnOp, sources: &[Source<'_>], into: 
     }
 }
 
+#[expect(unsafe_code)]
 fn read_shared<'a>(from: &'a Borrowing, piece: &Piece) -> Result<&'a [u8]> {
     let Loan { at, len, .. } = piece.loan()?;
-    from.shared(at, len as usize)
+    // SAFETY: the piece lends that range. It is only folded or copied, and `fold` checks the loan afterwards.
+    unsafe { from.shared(at, len as usize) }
 }
 
 fn read_heap(from: &Borrowing, piece: &Piece, into: &mut [u8]) -> Result<()> {

@@ -77,7 +77,9 @@ pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body:
             rank.node.shut_down();
             rank.node.worker.stop();
             // Memory that is kept for a neighbour would be leaked, and its arena with it.
-            rank.node.peers.links().for_each(|link| link.released());
+            #[expect(unsafe_code)]
+            // SAFETY: every rank is on this thread, and the job is over, so none reads or writes a loan again.
+            rank.node.peers.links().for_each(|link| unsafe { link.released() });
         }
         job.network.clear();
         result

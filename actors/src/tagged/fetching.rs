@@ -95,7 +95,7 @@ impl TagMatcher {
                 parts.write(*done..*done + step, |skip, into| {
                     match (arrival.offer.mode, at.wrapping_add(skip as u64)) {
                         (TransferMode::HeapLoan, at) => from.read_heap(at, into),
-                        (_, at) => from.shared(at, into.len()).map(|bytes| into.copy_from_slice(bytes)),
+                        (_, at) => from.read_shared(at, into),
                     }
                 })?;
                 *done += step;

@@ -197,10 +197,11 @@ impl Held {
         self.queue.to.index()
     }
 
-    fn own(&self) -> Result<&Claim> {
+    /// This rank's own elements in host memory, which stay mapped while `self` lives.
+    pub fn elements(&self) -> Result<*mut [u8]> {
         let problem = match &self.way {
             Way::Direct(Some(claim)) if claim.windows.me == self.queue.to && !self.part.is_on_device() => {
-                return Ok(claim);
+                return Ok(self.part.memory.elements());
             }
             _ => format!(
                 "only a rank's own elements in host memory are lent as a slice, and this lock is rank {}'s",
@@ -210,19 +211,13 @@ impl Held {
         Err(Error::Window { window: self.part.name.clone(), problem })
     }
 
-    /// For a shared lock.
-    pub fn bytes(&self) -> Result<&[u8]> {
-        Ok(self.own()?.lock.bytes())
-    }
-
-    /// For an exclusive lock. The worker may still be applying this rank's own operations.
-    pub async fn bytes_mut(&mut self) -> Result<&mut [u8]> {
-        self.own()?;
+    /// As `elements`, once the worker is no longer applying this rank's own operations to them.
+    pub async fn idle_elements(&self) -> Result<*mut [u8]> {
+        self.elements()?;
         if self.queue.is_busy() {
             self.queue.flush(&self.part).await?;
         }
-        let Way::Direct(Some(claim)) = &mut self.way else { unreachable!("it is this rank's own") };
-        Ok(claim.lock.bytes_mut())
+        self.elements()
     }
 }
 

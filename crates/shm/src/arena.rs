@@ -68,6 +68,7 @@ struct Blocks {
     classes: Vec<Class>,
     /// Those that no loan has. Their words are never used for anything else, since a reader may check at any time.
     tickets: Vec<u64>,
+    ticket_pages: Vec<u64>,
     end: u64,
 }
 
@@ -127,8 +128,11 @@ impl Arena {
         Ok(rustix::fs::fstat(&self.file)?.st_blocks as usize * 512)
     }
 
-    /// Frees the blocks that were given to a neighbour that no longer maps the arena.
-    pub fn reclaim(&self, holder: u32) {
+    /// Frees the blocks that were given to a neighbour.
+    ///
+    /// # Safety
+    /// The neighbour must never touch them again: it is dead, or has dropped its last view of the arena.
+    pub unsafe fn reclaim(&self, holder: u32) {
         for offset in self.blocks.lock().classes.iter().flat_map(|class| &class.out) {
             let _ = self.word(*offset).compare_exchange(GIVEN + u64::from(holder), FREE, Relaxed, Relaxed);
         }
@@ -154,12 +158,17 @@ impl Arena {
         let mut blocks = self.blocks.lock();
         if blocks.tickets.is_empty() {
             let page = self.extend(&mut blocks.end, PAGE)?;
+            blocks.ticket_pages.push(page);
             for offset in (page..page + PAGE).step_by(8) {
                 self.word(offset).store(first_ticket(offset), Relaxed);
                 blocks.tickets.push(first_ticket(offset));
             }
         }
         Ok(blocks.tickets.pop().expect("a page has many"))
+    }
+
+    pub(crate) fn is_ticket_word(&self, offset: u64) -> bool {
+        self.blocks.lock().ticket_pages.contains(&(offset - offset % PAGE))
     }
 
     pub(crate) fn return_ticket(&self, ticket: u64) {

@@ -32,7 +32,9 @@ impl LinkEnd {
         Ok((Self::map(file.as_fd(), 0, SIDE_BYTES)?, file))
     }
 
-    pub fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
+    /// # Safety
+    /// The file must come from [`create`](Self::create), and be opened once: a ring has one producer and one consumer.
+    pub unsafe fn open(file: BorrowedFd<'_>) -> io::Result<Self> {
         Self::map(file, SIDE_BYTES, 0)
     }
 
@@ -57,7 +59,8 @@ mod tests {
     #[test]
     fn a_ring_behaves_like_a_queue_and_is_never_full_when_drained() {
         let (mut near, file) = LinkEnd::create().unwrap();
-        let mut far = LinkEnd::open(file.as_fd()).unwrap();
+        // SAFETY: it has just been created.
+        let mut far = unsafe { LinkEnd::open(file.as_fd()) }.unwrap();
         let (producer, consumer) = (&mut near.producers[1], &mut far.consumers[1]);
         let (mut random, mut queue) = (fastrand::Rng::with_seed(3), VecDeque::new());
         for _ in 0..20_000 {

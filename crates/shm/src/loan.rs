@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
+use crate::mapping::copy_racing;
 use crate::{Arena, PeerArena};
 
 /// The low bits of a ticket count its word's revocations, from 1. The rest are the word's index in the arena.
@@ -72,7 +73,8 @@ impl Drop for Loan {
 impl Arena {
     /// Whether a loan that this rank has made to itself stands.
     pub fn honours(&self, ticket: u64) -> bool {
-        holds(self.word(offset_of(ticket)), ticket)
+        // Any other word may be part of a block that is being written.
+        self.is_ticket_word(offset_of(ticket)) && holds(self.word(offset_of(ticket)), ticket)
     }
 }
 
@@ -94,16 +96,31 @@ impl Lease {
         self.arena.word(offset_of(self.ticket)).is_ok_and(|word| holds(word, self.ticket))
     }
 
+    /// Copies lent bytes, which the lender may be changing if it has revoked the loan.
     #[inline]
-    pub fn bytes(&self, offset: u64, len: usize) -> io::Result<&[u8]> {
+    pub fn read(&self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        let data = self.arena.span(offset, into.len())?;
+        // SAFETY: the bytes are mapped, and this mapping lends no slice for writing, so `into` lies apart.
+        unsafe { copy_racing(into.as_mut_ptr(), data.as_ptr(), into.len()) };
+        Ok(())
+    }
+
+    /// Lent bytes where they lie.
+    ///
+    /// # Safety
+    /// The lender must have lent this range under this ticket. Since a revocation lets it change the bytes, they must be
+    /// used only as plain numbers, and what is computed from them thrown away unless the lease then stands.
+    #[inline]
+    pub unsafe fn bytes(&self, offset: u64, len: usize) -> io::Result<&[u8]> {
         let data = self.arena.span(offset, len)?;
-        // SAFETY: the bytes are mapped while `self` lives. The lender writes to them only after it has revoked the
-        // loan; they are plain numbers, and what is computed from them is then thrown away.
+        // SAFETY: the bytes are mapped while `self` lives, and the caller promises the rest.
         Ok(unsafe { std::slice::from_raw_parts(data.as_ptr(), len) })
     }
 
-    /// Overwrites bytes that were lent for that.
-    pub fn write_back(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    /// # Safety
+    /// The lender must have lent this range for writing under this ticket, and must not have been told yet that this
+    /// side has finished with it.
+    pub unsafe fn write_back(&mut self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let data = self.arena.span(offset, bytes.len())?;
         // SAFETY: the bytes are mapped, and even after a revocation the lender keeps off them until this side has
         // confirmed, or dropped its view of the arena.
@@ -137,6 +154,15 @@ mod tests {
     }
 
     #[test]
+    fn a_block_cannot_pass_for_a_ticket() {
+        let (arena, _) = pair();
+        let mut block = arena.allocate(8).unwrap();
+        let forged = first_ticket(arena.locate(&block).unwrap());
+        block.copy_from_slice(&forged.to_ne_bytes());
+        assert!(!arena.honours(forged) && !arena.honours(u64::MAX));
+    }
+
+    #[test]
     fn a_word_whose_count_runs_out_is_retired() {
         let (arena, _) = pair();
         let mut loan = Loan::new(&arena).unwrap();
@@ -156,7 +182,8 @@ mod tests {
         let reader = std::thread::spawn(move || {
             for (ticket, byte) in offered {
                 let Some(lease) = Lease::new(view.clone(), ticket).unwrap() else { continue };
-                let copy = lease.bytes(at, 20_001).unwrap().to_vec();
+                let mut copy = vec![0; 20_001];
+                lease.read(at, &mut copy).unwrap();
                 assert!(!lease.stands() || copy.iter().all(|found| *found == byte));
             }
         });

@@ -1,5 +1,6 @@
 //! Sealed memfds, which leave no file behind, and their mappings.
 
+use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
@@ -72,6 +73,18 @@ impl Drop for Mapping {
         // SAFETY: whatever points into a mapping also owns it.
         let _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
     }
+}
+
+/// A copy that may race. The compiler cannot see through the pointer, so it must allow for relaxed atomic accesses,
+/// which is what the machine makes.
+///
+/// # Safety
+/// Both ranges are valid for `len` bytes, and lie apart.
+#[inline]
+pub(crate) unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
+    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
+    // SAFETY: the caller's promise.
+    unsafe { (&raw const COPY).read_volatile()(into.cast(), from.cast(), len) };
 }
 
 /// One shared atomic word.

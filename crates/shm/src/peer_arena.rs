@@ -55,7 +55,10 @@ impl PeerArena {
     }
 
     /// Frees a block whose segment there is no room to map, if there is room for one page.
-    pub fn discard(&self, offset: u64) {
+    ///
+    /// # Safety
+    /// As for [`adopt`](Self::adopt), in whose place it is called.
+    pub unsafe fn discard(&self, offset: u64) {
         /// The largest that Linux has. Every segment is a multiple of it.
         const PAGE: u64 = 64 << 10;
         if let Ok(mapping) = Mapping::new(self.file.as_fd(), offset - offset % PAGE, PAGE as usize) {
@@ -123,7 +126,8 @@ mod tests {
     fn a_dead_neighbours_blocks_are_reclaimed_and_no_others() {
         let (arena, _) = pair();
         let given = [4, 5].map(|holder| arena.allocate(5000).unwrap().give(holder));
-        arena.reclaim(5);
+        // SAFETY: nobody has adopted a block.
+        unsafe { arena.reclaim(5) };
         let [again, fresh] = [0, 0].map(|holder| arena.allocate(5000).unwrap().give(holder));
         assert!(again == given[1] && !given.contains(&fresh));
     }
@@ -158,7 +162,8 @@ mod tests {
         assert!(resident(&arena) < 1 << 20);
         let loan = Loan::new(&arena).unwrap();
         let lease = Lease::new(view, loan.ticket()).unwrap().unwrap();
-        assert_eq!(lease.bytes(arena.locate(&kept).unwrap(), 5000).unwrap(), [7; 5000]);
+        // SAFETY: the loan stands throughout.
+        assert_eq!(unsafe { lease.bytes(arena.locate(&kept).unwrap(), 5000) }.unwrap(), [7; 5000]);
     }
 
     #[test]

@@ -86,18 +86,29 @@ impl Borrowing {
         }
     }
 
-    pub fn shared(&self, at: u64, len: usize) -> Result<&[u8]> {
+    pub fn read_shared(&self, at: u64, into: &mut [u8]) -> Result<()> {
         let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
-        lease.bytes(at, len).map_err(mapping_failure)
+        lease.read(at, into).map_err(mapping_failure)
     }
 
-    pub fn write_back(&mut self, at: u64, bytes: &[u8]) -> Result<()> {
+    /// # Safety
+    /// As for [`Lease::bytes`].
+    pub unsafe fn shared(&self, at: u64, len: usize) -> Result<&[u8]> {
+        let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
+        // SAFETY: the caller's promise.
+        unsafe { lease.bytes(at, len) }.map_err(mapping_failure)
+    }
+
+    /// # Safety
+    /// As for [`Lease::write_back`].
+    pub unsafe fn write_back(&mut self, at: u64, bytes: &[u8]) -> Result<()> {
         #[cfg(feature = "simulation")]
         if let Self::FromNeighbour { lender, .. } = self {
             crate::simulation::before_touching(*lender, crate::simulation::Touch::Write);
         }
         let Self::FromNeighbour { lease, .. } = self else { return Err(not_a_neighbour()) };
-        lease.write_back(at, bytes).map_err(mapping_failure)
+        // SAFETY: the caller's promise.
+        unsafe { lease.write_back(at, bytes) }.map_err(mapping_failure)
     }
 
     pub fn read_heap(&self, at: u64, into: &mut [u8]) -> Result<()> {
@@ -154,7 +165,9 @@ struct AccessState {
 
 impl Access {
     pub fn open(&self, neighbour: Neighbour) {
-        *self.0.lock() = AccessState { theirs: Some(neighbour), ours: Some(Vec::new()) };
+        let mut state = self.0.lock();
+        state.theirs = Some(neighbour);
+        state.ours.get_or_insert_default();
     }
 
     /// The peer's memory is released once the last block and loan of it are dropped.
@@ -195,7 +208,9 @@ impl Access {
         }
     }
 
-    pub fn released(&self) {
+    /// # Safety
+    /// The peer must never touch this rank's memory again.
+    pub unsafe fn released(&self) {
         let kept = self.0.lock().ours.take();
         drop(kept);
     }

@@ -3,7 +3,6 @@
 //! All of a rank's parts lie in one sparse file, at offsets that are never reused. So a neighbour that is late
 //! can harm no other window.
 
-use std::ffi::c_void;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
@@ -14,9 +13,9 @@ use parking_lot::Mutex;
 use rustix::fs::{FallocateFlags, fallocate};
 
 use super::duct::{self, Cells};
-use super::lock::{FIXED_WORDS, Lock};
+use super::lock::FIXED_WORDS;
 use super::numbers::Number;
-use crate::mapping::{Mapping, create_file, grow_file};
+use crate::mapping::{Mapping, copy_racing, create_file, grow_file};
 
 /// The largest page size, to which mappings must be aligned.
 const ALIGNMENT: u64 = 64 << 10;
@@ -89,18 +88,6 @@ pub struct WindowMemory {
     header: usize,
 }
 
-/// A copy that may race. The compiler cannot see through the pointer, so it must allow for relaxed atomic accesses,
-/// which is what the machine makes.
-///
-/// # Safety
-/// Both ranges are valid for `len` bytes, and lie apart.
-#[inline]
-unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
-    static COPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void = libc::memcpy;
-    // SAFETY: the caller's promise.
-    unsafe { (&raw const COPY).read_volatile()(into.cast(), from.cast(), len) };
-}
-
 impl WindowMemory {
     pub fn map(file: BorrowedFd<'_>, extent: Extent) -> io::Result<Self> {
         Ok(Self { mapping: Mapping::new(file, extent.start, extent.total())?, extent, header: extent.header() })
@@ -118,13 +105,20 @@ impl WindowMemory {
         self.mapping.at(self.header.saturating_add(offset), len).expect("accesses are checked first").as_ptr()
     }
 
+    /// All the elements, mapped while `self` lives. Whoever makes a slice of them must keep writers away, and for a
+    /// mutable one readers too: here, and on every rank that maps the part.
+    pub fn elements(&self) -> *mut [u8] {
+        let len = self.extent.bytes as usize;
+        std::ptr::slice_from_raw_parts_mut(self.at(0, len), len)
+    }
+
     /// One number of `width` bytes is written atomically.
     #[inline(always)]
     pub fn write(&self, offset: usize, width: usize, bytes: &[u8]) {
         fence(Release);
         match bytes.len() == width {
             true => Number::at(self, offset, width).store(bytes),
-            // SAFETY: the range is mapped, and no slice of a part is lent while it can be written.
+            // SAFETY: the range is mapped, and whoever has made a slice of the `elements` keeps this call away.
             false => unsafe { copy_racing(self.at(offset, bytes.len()), bytes.as_ptr(), bytes.len()) },
         }
     }
@@ -141,7 +135,7 @@ impl WindowMemory {
     }
 }
 
-/// A part's lock, and its elements for whoever holds that.
+/// A part's lock.
 #[derive(Clone, Debug)]
 pub struct LockWords(pub Arc<WindowMemory>);
 
@@ -151,22 +145,6 @@ impl AsRef<[AtomicU64]> for LockWords {
         let start = self.0.mapping.at(LOCK_START, 8 * words).expect("the header is mapped");
         // SAFETY: the words are aligned, mapped while `self` lives, and only ever used as atomics.
         unsafe { std::slice::from_raw_parts(start.as_ptr().cast(), words) }
-    }
-}
-
-impl Lock<LockWords> {
-    /// Sound only for a holder of the lock, which the caller must prove.
-    pub fn bytes(&self) -> &[u8] {
-        let len = self.0.0.extent.bytes as usize;
-        // SAFETY: the bytes are mapped, and every writer needs the lock for itself.
-        unsafe { std::slice::from_raw_parts(self.0.0.at(0, len), len) }
-    }
-
-    /// Sound only for the exclusive holder, once its own operations have ended.
-    pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let len = self.0.0.extent.bytes as usize;
-        // SAFETY: the bytes are mapped, and every other access needs the lock.
-        unsafe { std::slice::from_raw_parts_mut(self.0.0.at(0, len), len) }
     }
 }
 

@@ -286,10 +286,16 @@ impl Link {
         self.access.keep_until_released(memory);
     }
 
-    /// The peer has released this rank's memory. Call it after the link has closed, so that no block is given later.
-    pub fn released(&self) {
-        self.access.released();
-        self.memory.arena.reclaim(self.id.0);
+    /// Frees what was kept for the peer or given to it. Call it after the link has closed, so that none is given later.
+    ///
+    /// # Safety
+    /// The peer must never touch this rank's memory again: it has released it, or has never mapped it.
+    pub unsafe fn released(&self) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.access.released();
+            self.memory.arena.reclaim(self.id.0);
+        }
     }
 }
 

@@ -87,7 +87,10 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
         async || -> io::Result<[OwnedFd; 2]> { Ok([receive_file(&socket).await?, receive_file(&socket).await?]) };
     // They take turns, so that no file is on its way to a rank that is itself waiting to send one.
     let (end, [arena, window_file]) = if is_dialling {
-        let end = LinkEnd::open(receive_file(&socket).await?.as_fd())?;
+        let end = receive_file(&socket).await.and_then(|file| {
+            // SAFETY: the peer has proved the key, and creates this file for this lane alone.
+            unsafe { LinkEnd::open(file.as_fd()) }
+        })?;
         let files = receive_files().await?;
         send_files().await?;
         (end, files)

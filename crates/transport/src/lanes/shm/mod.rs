@@ -171,14 +171,10 @@ struct ShmReader {
 
 /// A block that this rank has no room to map fails only its own frame.
 #[cold]
-fn unmapped(arena: &PeerArena, me: NodeId, offset: u64, len: usize, error: std::io::Error) -> Result<Body<'static>> {
-    if error.raw_os_error().is_none() {
-        return Err(Error::malformed(error));
-    }
-    arena.discard(offset);
+fn unmapped(me: NodeId, len: usize) -> Body<'static> {
     let mut failure = MemoryFailure::physical(MemoryKind::Shared, len, None);
     (failure.domain.kind, failure.domain.rank) = (DomainKind::Staging, me.index());
-    Ok(Body::Lost(Box::new(failure)))
+    Body::Lost(Box::new(failure))
 }
 
 impl Reader for ShmReader {
@@ -223,7 +219,12 @@ impl Reader for ShmReader {
                 // SAFETY: the neighbour has proved the key, and names a block in its ring only to give it away.
                 match unsafe { self.arena.adopt(offset, len) } {
                     Ok(block) => Body::Adopted(block),
-                    Err(error) => unmapped(&self.arena, self.me, offset, len, error)?,
+                    Err(error) if error.raw_os_error().is_none() => return Err(Error::malformed(error)),
+                    Err(_) => {
+                        // SAFETY: as above, and it was not adopted.
+                        unsafe { self.arena.discard(offset) };
+                        unmapped(self.me, len)
+                    }
                 }
             } else if let Ok(failure) = Failure::try_from(rest) {
                 Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure))))
