@@ -27,7 +27,6 @@ mod calibration;
 pub mod collective;
 mod connection;
 pub mod device;
-mod journal;
 mod membership;
 pub mod messages;
 mod node;

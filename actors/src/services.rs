@@ -3,6 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
+use conga_core::journal::Journal;
 use conga_core::selection::Costs;
 use conga_core::wire::Loss;
 use conga_core::{Departure, NodeId};
@@ -10,7 +11,6 @@ use conga_transport::{Link, Transport};
 use parking_lot::Mutex;
 
 use crate::device::Devices;
-use crate::journal::Journal;
 use crate::membership::{Command, Membership};
 use crate::trace::Tracer;
 

@@ -8,6 +8,7 @@ use std::task::Poll;
 use std::time::Duration;
 
 use actix::prelude::*;
+use conga_core::journal::Journal;
 use conga_core::wire::{Control, Priority, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
 use conga_transport::{Body, Link, Worker};
@@ -16,7 +17,6 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Event, Group, Members};
-use crate::journal::Journal;
 use crate::services::{News, PeerEvent, Services};
 
 const TICK: Duration = Duration::from_millis(100);

@@ -34,6 +34,7 @@ use std::time::Duration;
 pub use attempt::{Attempt, Likeness, Rest};
 use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
+use conga_core::journal::JournalEntry;
 use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signature};
 use engine::Engine;
 pub(crate) use event::Event;
@@ -50,7 +51,6 @@ use run::Run;
 use tokio::time::Instant;
 use watching::Alarm;
 
-use crate::journal::JournalEntry;
 use crate::membership::{Command, Entry};
 use crate::services::Services;
 use conga_transport::Link;

@@ -7,8 +7,8 @@
 //!
 //! | The flow waits for | It gets |
 //! |---|---|
-//! | Its actor's `tell_from`s | A [pass](super::pause). Of the paused actors in a cycle, the one with least to send gives way |
-//! | The budget for async handlers | An overdraft on [that](super::handlers) |
+//! | Its actor's `tell_from`s | A [pass](conga_core::mailbox::Pause). Of the paused actors in a cycle, the one with least to send gives way |
+//! | The budget for async handlers | An overdraft on [that](conga_core::mailbox::Budget) |
 //! | Credit | An overdraft on [that](conga_core::credit) |
 //!
 //! A slow actor is in no cycle, so it gets no more than its credit. Overdrafts have a limit, past which the waiting
@@ -21,6 +21,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use conga_core::limits::{DEADLOCK_SLACK, FLOW_CREDIT};
+use conga_core::mailbox::{Queued, Unsent};
 use conga_core::wire::{Control, CycleSearch, Priority, Refusal, Trail};
 use conga_transport::waits::Waits;
 use rustc_hash::FxHashSet;
@@ -71,7 +72,7 @@ async fn keep_watch(flow: Weak<InFlow>, waits: Arc<Waits>) {
             continue;
         }
         flow.watch.is_on.store(false, SeqCst);
-        let is_stalled = flow.is_short() || flow.mailbox.state.lock().held_back_of(flow.source()).is_some();
+        let is_stalled = flow.is_short() || flow.mailbox.state.lock().letters.held_back_of(flow.source()).is_some();
         if !is_stalled || flow.watch.is_on.swap(true, SeqCst) {
             return;
         }
@@ -121,9 +122,10 @@ fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &Trail) -> C
     let (mailbox, source, mut waits) = (&flow.mailbox, flow.source(), Vec::new());
     let mut state = mailbox.state.lock();
     let backlog = state.pause.review(None);
-    let is_held_back = state.held_back_of(source).is_some_and(|held| held.iter().any(|letter| want.covers(letter)));
+    let is_held_back =
+        state.letters.held_back_of(source).is_some_and(|held| held.iter().any(|letter| want.covers(letter)));
     let is_queued =
-        state.by_priority[flow.priority as usize].iter().any(|letter| letter.source() == source && want.covers(letter));
+        state.letters.queued_at(flow.priority).iter().any(|letter| letter.source() == source && want.covers(letter));
     let mut needs_actor = is_queued || is_held_back;
     for handler in state.handlers.values() {
         let is_awaited = handler.ask.is_some_and(|ask| want.asks.contains(&ask));
@@ -152,7 +154,9 @@ fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &Trail) -> C
 
 fn visit_pause(state: &mut State, trail: &Trail, found: &mut Vec<Wait>) {
     if state.pause.is_on() && state.pause.visits.is_first(trail) {
-        found.extend(state.pause.waits());
+        for Unsent { peer, ticket, .. } in state.pause.unsent() {
+            found.push(Wait { peer: peer.clone(), flow: ticket.flow, awaited: Awaited::Credit(ticket.number) });
+        }
     }
 }
 
@@ -222,13 +226,15 @@ fn give_way(messenger: &Messenger, flow: &Arc<InFlow>, trail: &Trail, credit: us
     let cycle = format!("{} → {}", trail.actors.join(" → "), flow.mailbox.title(messenger));
     tracing::debug!(cycle, "ending a deadlock");
     let mut state = flow.mailbox.state.lock();
-    let held = state.held_back_of(flow.source()).map(|held| held.iter().map(Letter::handler_cost).sum::<usize>());
+    let held =
+        state.letters.held_back_of(flow.source()).map(|held| held.iter().map(Letter::handler_cost).sum::<usize>());
     if trail.paused_with.is_some() {
         state.pause.give_pass(flow.source(), credit + FLOW_CREDIT.0);
         state.pause.cycle = Some(cycle);
         state.wake();
     } else if let Some(cost) = held.filter(|_| flow.handlers.is_over()) {
-        let refused = if flow.handlers.overdraw(cost + DEADLOCK_SLACK) { None } else { state.take_held(flow.source()) };
+        let fits = flow.handlers.overdraw(cost + DEADLOCK_SLACK);
+        let refused = if fits { None } else { state.letters.take_held(flow.source(), Letter::is_flush) };
         state.wake();
         drop(state);
         for mut letter in refused.into_iter().flatten() {

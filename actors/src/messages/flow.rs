@@ -5,18 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use conga_core::credit::{Credit, CreditRequest, Grant, Pool, message_cost};
+use conga_core::mailbox::{Account, Budget, Source};
 use conga_core::memory::MemoryKind;
 use conga_core::wire::{Control, FlowName, Header, Kind, Priority};
-use conga_core::{Error, NodeId, Result};
+use conga_core::{Error, Result};
 use conga_transport::{Body, Settings, TINY_BYTES};
 use parking_lot::Mutex;
 
 use super::deadlock::{self, Watch};
-use super::handlers::{Account, Budget};
 use super::{BriefLock, Mailbox, Messenger, Peer};
-
-/// Tells one actor's flows apart.
-pub(super) type Source = (NodeId, Priority);
 
 /// What all flows to a rank's actors share.
 pub(crate) struct CreditPool {
@@ -29,8 +26,9 @@ pub(crate) struct CreditPool {
 
 impl CreditPool {
     pub fn new(settings: &Settings) -> Self {
-        let pool = Mutex::new(Pool::new(settings.budgets.queues, &settings.limits));
-        Self { pool, handlers: Arc::new(Budget::new(settings)), searches: AtomicU64::new(0) }
+        let (queues, limits) = (settings.budgets.queues, &settings.limits);
+        let pool = Mutex::new(Pool::new(queues, limits));
+        Self { pool, handlers: Arc::new(Budget::new(queues, limits)), searches: AtomicU64::new(0) }
     }
 }
 

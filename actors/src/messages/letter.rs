@@ -5,18 +5,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread::LocalKey;
 
 use conga_core::credit::message_cost;
+use conga_core::journal::JournalEntry;
+use conga_core::mailbox::{Queued, Source, handler_cost};
 use conga_core::memory::{Domain, MemoryKind, Reservation};
-use conga_core::wire::{Control, Header, Kind, Priority, Refusal};
+use conga_core::wire::{Control, Header, Kind, Refusal};
 use conga_core::{NodeId, Result};
 use conga_transport::recycled::{Recycle, Recycled, Spares};
 use conga_transport::{Body, Payload};
 
-use super::flow::{InFlow, Source};
-use super::handlers::handler_cost;
+use super::flow::InFlow;
 use super::mailbox::Handler;
 use super::waiter::Waiter;
 use super::{Peer, Scope};
-use crate::journal::JournalEntry;
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
@@ -81,6 +81,13 @@ impl Recycle for Duty {
     const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
+impl Queued for Letter {
+    #[inline(always)]
+    fn source(&self) -> Source {
+        self.0.flow.source()
+    }
+}
+
 impl Letter {
     /// Puts a frame in its actor's mailbox, or refuses it if its body was lost on the way. Gives the letter back if
     /// the actor has ended.
@@ -114,17 +121,8 @@ impl Letter {
     }
 
     #[inline]
-    pub(super) fn priority(&self) -> Priority {
-        self.0.flow.priority
-    }
-
-    #[inline]
     pub(super) fn flow(&self) -> &Arc<InFlow> {
         &self.0.flow
-    }
-
-    pub(super) fn source(&self) -> Source {
-        self.0.flow.source()
     }
 
     pub(super) fn cost(&self) -> usize {

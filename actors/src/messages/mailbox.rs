@@ -1,25 +1,21 @@
 //! Letters that wait for one actor. Credits bound it, and it serves higher priorities first but starves none.
 
 use std::any::Any;
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::task::Waker;
 
 use conga_core::NodeId;
+use conga_core::mailbox::{Flushes, Letters, Pause, Queued, Source, Unsent};
 use conga_core::outbox::{Address, Ticket};
 use conga_core::wire::{Control, Priority, Refusal};
 use conga_transport::Worker;
 use rustc_hash::FxHashMap;
 
-use super::flow::Source;
-use super::pause::{Pause, Unsent};
 use super::waiter::Waiter;
 use super::{BriefLock, Letter, Messenger, Peer, Scope, deadlock};
-
-/// A letter at the front of its class is passed over for this many of higher ones.
-const PATIENCE: u8 = 16;
 
 pub struct Mailbox {
     pub id: u64,
@@ -52,20 +48,15 @@ pub(super) struct Handler {
 /// No letter may be dropped while this is locked, since dropping one answers it.
 #[derive(Default)]
 pub(super) struct State {
-    pub by_priority: [VecDeque<Letter>; 3],
-    passed_over: [u8; 3],
-    /// The letters of each flow that must wait, so that they hold up no other: its rank is behind in taking replies,
-    /// its handlers are over their budget, or the actor is paused. None is empty, and the most urgent is first.
-    held_back: Vec<VecDeque<Letter>>,
-    pub pause: Pause,
+    /// A flow's are held back while its rank is behind in taking replies, its handlers are over their budget, or the
+    /// actor is paused.
+    pub letters: Letters<Letter>,
+    pub pause: Pause<Peer>,
     /// By their places.
     pub handlers: FxHashMap<u64, Handler>,
     waker: Option<Waker>,
     fate: Option<Refusal>,
-    /// Tells whose handlers' futures have not finished, and flushes that wait for those before a place.
-    running: BTreeSet<u64>,
-    next_place: u64,
-    flushes: VecDeque<(u64, Letter)>,
+    flushes: Flushes<Letter>,
     /// By their ranks and tokens.
     monitors: BTreeMap<(NodeId, u64), Arc<Peer>>,
     successor: Option<Successor>,
@@ -78,78 +69,23 @@ pub enum Next {
 }
 
 impl State {
-    fn hold_flush(&mut self, flush: Letter) {
-        self.flushes.push_back((self.next_place, flush));
-    }
-
-    fn start_running(&mut self) -> u64 {
-        self.running.insert(self.next_place);
-        self.take_place()
-    }
-
-    fn take_place(&mut self) -> u64 {
-        self.next_place += 1;
-        self.next_place - 1
-    }
-
-    #[inline(always)]
-    fn next_in_turn(&mut self) -> Option<Letter> {
-        let mut waiting = (0..3).filter(|class| !self.by_priority[*class].is_empty());
-        let mut chosen = waiting.next()?;
-        for class in waiting {
-            self.passed_over[class] = self.passed_over[class].saturating_add(1);
-            chosen = if self.passed_over[class] > PATIENCE { class } else { chosen };
-        }
-        self.passed_over[chosen] = 0;
-        self.by_priority[chosen].pop_front()
-    }
-
     #[inline(always)]
     fn pop(&mut self, waker: &Waker) -> Option<Letter> {
-        if !self.held_back.is_empty() || self.pause.is_on() {
+        if self.letters.holds_any_back() || self.pause.is_on() {
             return self.pop_admitted(None, waker);
         }
-        let letter = self.next_in_turn()?;
+        let letter = self.letters.next_in_turn()?;
         if letter.flow().handlers.is_over() || (letter.wants_reply() && letter.peer().inbound.is_congested()) {
             return self.pop_admitted(Some(letter), waker);
         }
         Some(letter)
     }
 
-    /// Holds back the letters that cannot be handled now. `next` is given only if none is held back yet.
+    /// `next` is given only if none is held back yet.
     #[cold]
-    fn pop_admitted(&mut self, mut next: Option<Letter>, waker: &Waker) -> Option<Letter> {
+    fn pop_admitted(&mut self, next: Option<Letter>, waker: &Waker) -> Option<Letter> {
         self.pause.review(Some(waker));
-        if let Some(index) = self.held_back.iter().position(|held| admit(&held[0], &mut self.pause, waker)) {
-            let letter = self.held_back[index].pop_front();
-            self.held_back.retain(|held| !held.is_empty());
-            return letter;
-        }
-        loop {
-            let letter = next.take().or_else(|| self.next_in_turn())?;
-            match self.held_back.iter_mut().find(|held| held[0].source() == letter.source()) {
-                Some(held) => held.push_back(letter),
-                None if admit(&letter, &mut self.pause, waker) => return Some(letter),
-                None => {
-                    let place =
-                        self.held_back.partition_point(|held| held[0].priority() as u8 <= letter.priority() as u8);
-                    self.held_back.insert(place, [letter].into());
-                }
-            }
-        }
-    }
-
-    pub fn held_back_of(&self, source: Source) -> Option<&VecDeque<Letter>> {
-        self.held_back.iter().find(|held| held[0].source() == source)
-    }
-
-    /// Takes a flow's messages that are held back, and leaves its flushes.
-    pub fn take_held(&mut self, source: Source) -> Option<VecDeque<Letter>> {
-        let held = self.held_back.iter_mut().find(|held| held[0].source() == source)?;
-        let (flushes, messages): (VecDeque<_>, _) = std::mem::take(held).into_iter().partition(Letter::is_flush);
-        *held = flushes;
-        self.held_back.retain(|held| !held.is_empty());
-        Some(messages)
+        self.letters.next_admitted(next, |letter| admit(letter, &mut self.pause, waker))
     }
 
     #[inline(always)]
@@ -161,7 +97,7 @@ impl State {
 }
 
 /// Whether the letter may be handled now, which it then must be. If not, `waker` hears when that may have changed.
-fn admit(letter: &Letter, pause: &mut Pause, waker: &Waker) -> bool {
+fn admit(letter: &Letter, pause: &mut Pause<Peer>, waker: &Waker) -> bool {
     if letter.wants_reply() && !letter.peer().inbound.poll_room(waker) {
         return false;
     }
@@ -223,10 +159,10 @@ impl Mailbox {
     pub(super) fn push(&self, letter: Letter) -> Option<Letter> {
         let mut state = self.state.lock();
         if state.fate.is_none() {
-            state.by_priority[letter.priority() as usize].push_back(letter);
+            state.letters.push(letter);
             state.wake();
-        } else if letter.is_flush() && !state.running.is_empty() {
-            state.hold_flush(letter);
+        } else if letter.is_flush() && state.flushes.must_wait() {
+            state.flushes.hold(letter);
         } else {
             return Some(letter);
         }
@@ -250,7 +186,7 @@ impl Mailbox {
             }
             match state.pop(waker) {
                 Some(letter) if !letter.is_flush() => return Next::Letter(letter),
-                Some(flush) if !state.running.is_empty() => state.hold_flush(flush),
+                Some(flush) if state.flushes.must_wait() => state.flushes.hold(flush),
                 Some(flush) => drop((state, flush)),
                 None if std::mem::take(&mut lingers) => {
                     drop(state);
@@ -268,22 +204,19 @@ impl Mailbox {
     /// Returns its place.
     pub(super) fn start_handler(&self, handler: Handler) -> u64 {
         let mut state = self.state.lock();
-        let place = if handler.is_tell { state.start_running() } else { state.take_place() };
+        let place = state.flushes.begin(handler.is_tell);
         state.handlers.insert(place, handler);
         place
     }
 
     pub(super) fn stop_running(&self, place: u64) {
         let mut state = self.state.lock();
-        state.running.remove(&place);
         state.handlers.remove(&place);
-        if !state.held_back.is_empty() {
+        if state.letters.holds_any_back() {
             state.wake();
         }
-        let oldest = state.running.first().copied().unwrap_or(u64::MAX);
-        let ready = state.flushes.partition_point(|(before, _)| *before <= oldest);
-        let flushes: Vec<_> = state.flushes.drain(..ready).collect();
-        let gone = state.fate.is_some() && state.running.is_empty();
+        let flushes = state.flushes.end(place);
+        let gone = state.fate.is_some() && !state.flushes.must_wait();
         drop((state, flushes));
         if let Some(messenger) = self.messenger.upgrade().filter(|_| gone) {
             messenger.registry.forget(self.id);
@@ -306,7 +239,7 @@ impl Mailbox {
 
     pub(super) fn count_letters(&self) -> usize {
         let state = self.state.lock();
-        state.by_priority.iter().chain(&state.held_back).map(VecDeque::len).sum::<usize>() + state.flushes.len()
+        state.letters.count() + state.flushes.count()
     }
 
     pub(super) fn count_handlers(&self) -> usize {
@@ -336,12 +269,10 @@ impl Mailbox {
         }
         state.fate = Some(fate.clone());
         // Flushes wait for the refusals below, and for handlers that still run.
-        let closing = state.start_running();
+        let closing = state.flushes.begin(true);
         state.pause = Pause::default();
-        let held_back = std::mem::take(&mut state.held_back).into_iter();
-        let letters = held_back.chain(std::mem::take(&mut state.by_priority)).flatten();
-        let (flushes, messages): (Vec<_>, Vec<_>) = letters.partition(Letter::is_flush);
-        flushes.into_iter().for_each(|flush| state.hold_flush(flush));
+        let (flushes, messages): (Vec<_>, Vec<_>) = state.letters.take_all().partition(Letter::is_flush);
+        flushes.into_iter().for_each(|flush| state.flushes.hold(flush));
         state.wake();
         let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());
         drop(state);

@@ -3,12 +3,10 @@
 mod abandoned;
 mod deadlock;
 mod flow;
-mod handlers;
 mod inbound;
 mod letter;
 mod mailbox;
 mod messenger;
-mod pause;
 mod peer;
 mod registry;
 mod sends;

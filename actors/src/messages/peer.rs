@@ -3,10 +3,13 @@
 use std::fmt;
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
+use std::task::Waker;
 
+use conga_core::journal::Journal;
 use conga_core::limits::Limits;
+use conga_core::mailbox::Addressee;
 use conga_core::memory::Reservation;
-use conga_core::outbox::{self, Transmit};
+use conga_core::outbox::{self, Ticket, Transmit};
 use conga_core::wire::Header;
 use conga_core::{Departure, Error, NodeId};
 use conga_transport::waits::Waits;
@@ -14,7 +17,6 @@ use conga_transport::{Body, BriefLock, Link, Payload, Worker};
 
 use super::Messenger;
 use super::inbound::Inbound;
-use crate::journal::Journal;
 use crate::trace::Tracer;
 
 pub type Answer = outbox::Answer<Payload>;
@@ -92,6 +94,16 @@ impl Peer {
     pub(super) fn close(&self, error: &Error) {
         self.outbox.lock().close(error);
         self.inbound.close();
+    }
+}
+
+impl Addressee for Peer {
+    fn rank(&self) -> NodeId {
+        self.id
+    }
+
+    fn backlog_with(&self, ticket: Ticket, waker: Option<&Waker>) -> Option<usize> {
+        self.outbox.lock().backlog_with(ticket, waker)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use conga_core::journal::JournalEntry;
 use conga_core::outbox::{Address, BACKLOG, Envelope, FlowKey, Ticket};
 use conga_core::wire::{Control, Found, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
@@ -14,7 +15,6 @@ use futures::TryFutureExt;
 
 use super::waiter::{Awaited, Entry, Wait};
 use super::{Answer, Mailbox, Peer};
-use crate::journal::JournalEntry;
 
 /// Resolves once a tell has its credit. Dropping it earlier takes the message back.
 #[derive(Debug)]

@@ -6,8 +6,9 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
+use conga_core::mailbox::Visits;
 use conga_core::outbox::FlowKey;
-use conga_core::wire::{FlowName, Trail};
+use conga_core::wire::Trail;
 use rustc_hash::FxHashMap;
 
 use super::{BriefLock, Mailbox, Peer};
@@ -30,17 +31,6 @@ pub(crate) struct Wait {
     pub peer: Arc<Peer>,
     pub flow: FlowKey,
     pub awaited: Awaited,
-}
-
-/// The latest search from each origin that came by. It ends those that go round a cycle which their origin is not in.
-#[derive(Default)]
-pub(super) struct Visits(FxHashMap<(FlowName, bool), u64>);
-
-impl Visits {
-    pub fn is_first(&mut self, trail: &Trail) -> bool {
-        let latest = self.0.entry((trail.origin, trail.paused_with.is_some())).or_default();
-        std::mem::replace(latest, trail.serial.max(*latest)) < trail.serial
-    }
 }
 
 #[derive(Default)]

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
 
+use conga_core::journal::JournalEntry;
 use conga_core::matching::Matcher;
 use conga_core::pending::{Closed, Pending};
 use conga_core::{Error, NodeId, Result};
@@ -17,7 +18,6 @@ use super::sending::Sending;
 use super::steps::Recipients;
 use super::{CALIBRATION, Contents, INTERNAL, Outcome, Parts, Transfers};
 use crate::collective::Groups;
-use crate::journal::JournalEntry;
 use crate::services::Services;
 
 /// Ticks after which a receive makes sure to hear if its senders leave.

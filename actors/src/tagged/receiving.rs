@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use conga_core::credit::message_cost;
+use conga_core::journal::JournalEntry;
 use conga_core::matching::{Label, Pattern};
 use conga_core::memory::{MemoryKind, Reservation, zeroed_vec};
 use conga_core::wire::{Ending, Header, Kind, Offer, Priority, Refusal, Segment, TransferMode, encode};
@@ -12,7 +13,6 @@ use conga_transport::{Body, Link, Payload};
 
 use super::matcher::{Finished, TagMatcher};
 use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
-use crate::journal::JournalEntry;
 
 /// All that is known of a send that has arrived, but for its data.
 #[derive(Clone, Copy)]

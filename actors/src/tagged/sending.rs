@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use conga_core::credit::message_cost;
+use conga_core::journal::JournalEntry;
 use conga_core::limits::{self, BUFFERED_SEND_BYTES, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Lane, Operation, Protocol, Route};
@@ -15,7 +16,6 @@ use conga_transport::{Body, Link, Via};
 
 use super::matcher::{Finished, TagMatcher};
 use super::{Contents, Parts, Send};
-use crate::journal::JournalEntry;
 
 /// Buffers that are shorter than this on average cost more to lend than to gather.
 const LEAST_SEGMENT: usize = 4 << 10;

@@ -1,58 +1,18 @@
-//! `CONGA_TRACE`: what a rank records, and how that becomes one timeline in the Trace Event format.
+//! `CONGA_TRACE`: gathers a rank's records, and writes the job's timeline.
 
-mod render;
 mod timeline;
 
+use conga_core::NodeId;
 use conga_core::selection::Lane;
+use conga_core::trace::Record;
+pub(crate) use conga_core::trace::{Renderer, What};
 use conga_core::wire::{Header, Kind};
-use conga_core::{Collective, NodeId};
 use conga_transport::{FrameTracer, clock};
 use parking_lot::Mutex;
-pub(crate) use render::Renderer;
 pub(crate) use timeline::Timeline;
 
 /// In a rank's life. It bounds the memory that they take and the size of the file.
 const MOST_EVENTS: usize = 1_000_000;
-
-/// Its identity and its name.
-pub(crate) type GroupName = (u64, String);
-
-pub(crate) enum What {
-    /// A call has begun to run. It shows even if it never ends.
-    Began {
-        group: GroupName,
-        collective: Collective,
-        number: u64,
-        count: u64,
-    },
-    Ended {
-        group: GroupName,
-        failure: Option<String>,
-    },
-    Step {
-        reduces: bool,
-        bytes: usize,
-        sources: usize,
-    },
-    Handler {
-        actor: &'static str,
-        message: &'static str,
-        from: NodeId,
-    },
-    Frame {
-        header: Header,
-        peer: NodeId,
-        lane: Lane,
-        is_sent: bool,
-    },
-}
-
-pub(crate) struct Record {
-    what: What,
-    thread: i32,
-    start: u64,
-    end: u64,
-}
 
 /// The records that are not yet reported, and how many there have been.
 #[derive(Default)]

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::prelude::*;
+use conga_core::openings::Owner;
 use conga_core::{Departure, Error, NodeId};
 use conga_transport::Link;
 
 use super::Windows;
-use super::opening::Owner;
 use super::queue::OperationQueue;
 use crate::services::{News, PeerEvent};
 
@@ -36,7 +36,7 @@ impl WindowActor {
         let (windows, id) = (&self.windows, link.id);
         let mut table = windows.table.lock();
         table.lost.insert(id, how.clone());
-        table.forget(Owner::Pair(id));
+        table.openings.forget(Owner::Pair(id));
         let (queue, inbox) = (table.queues.remove(&id), table.inboxes.remove(&id));
         drop(table);
         if let Some(inbox) = inbox {

@@ -17,13 +17,15 @@ mod queue;
 mod serve;
 mod stream;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::task::Waker;
 
 pub use access::{Action, Piece};
 use actix::{Actor, Recipient};
 use actor::WindowActor;
+use conga_core::openings::Openings;
+use conga_core::operations::Unreported;
 use conga_core::wire::window::WindowId;
 use conga_core::wire::{Header, Kind};
 use conga_core::{Departure, Error, NodeId, Result};
@@ -32,7 +34,6 @@ use conga_transport::{Body, Link};
 pub use ducts::{DuctShape, Inlet, Outlet};
 pub use locking::Held;
 pub use opened::{Attached, Opened};
-use opening::Owner;
 use parking_lot::Mutex;
 pub use part::{Blueprint, Notice, Part, Region};
 use queue::OperationQueue;
@@ -46,13 +47,7 @@ use crate::services::{News, Services};
 
 #[derive(Default)]
 struct Table {
-    /// The latest opening of each name.
-    generations: FxHashMap<u64, (Owner, u32)>,
-    /// In their place for every pair whose other rank is lost, and at least as high as those were.
-    lost_pairs_generation: u32,
-    opening: BTreeSet<WindowId>,
-    /// Why the latest openings that failed did so.
-    failures: VecDeque<(WindowId, Error)>,
+    openings: Openings,
     parts: BTreeMap<WindowId, Arc<Part>>,
     /// To the ranks that are not lost.
     queues: BTreeMap<NodeId, Arc<OperationQueue>>,
@@ -64,32 +59,12 @@ struct Table {
     stopped: Option<Error>,
 }
 
-/// Failures of operations that nobody waited for, and that no flush has reported.
-#[derive(Default)]
-struct Untold {
-    /// Of those whose window is gone, the first for each lost rank, and the first with another cause.
-    by_window: BTreeMap<Option<usize>, Error>,
-    by_target: BTreeMap<NodeId, Error>,
-    /// Ranks that `commit` has gone on without.
-    left_out: BTreeSet<usize>,
-}
-
-impl Untold {
-    fn keep(&mut self, error: Error) {
-        self.by_window.entry(lost_rank(&error)).or_insert(error);
-    }
-}
-
-fn lost_rank(error: &Error) -> Option<usize> {
-    if let Error::RankLost { rank, .. } = error { Some(*rank) } else { None }
-}
-
 pub struct Windows {
     services: Arc<Services>,
     groups: Arc<Groups>,
     me: NodeId,
     table: Mutex<Table>,
-    untold: Arc<Mutex<Untold>>,
+    unreported: Arc<Mutex<Unreported>>,
     /// A window has opened, closed or entered a fence, or main has returned.
     changed: Notify,
     /// Waiters for locks, by the lock's window and owner and by their slots.
@@ -98,8 +73,8 @@ pub struct Windows {
 
 impl Windows {
     pub(crate) fn start(services: Arc<Services>, groups: Arc<Groups>) -> (Arc<Self>, Recipient<News>) {
-        let (table, untold, changed, sleepers) = Default::default();
-        let windows = Arc::new(Self { me: services.id(), services, groups, table, untold, changed, sleepers });
+        let (table, unreported, changed, sleepers) = Default::default();
+        let windows = Arc::new(Self { me: services.id(), services, groups, table, unreported, changed, sleepers });
         (windows.clone(), WindowActor::new(windows).start().recipient())
     }
 
@@ -131,15 +106,19 @@ impl Windows {
     fn record_loss(&self, window: WindowId, error: Error) {
         match self.part(window) {
             Some(part) => part.record_loss(error),
-            None => self.untold.lock().keep(error),
+            None => self.unreported.lock().keep(error),
         }
     }
 
     pub(crate) fn census(&self) -> [(&'static str, usize); 3] {
         let (sleepers, table) = (self.sleepers.lock().len(), self.table.lock());
         let of_lost = table.queues.keys().chain(table.inboxes.keys()).filter(|to| table.lost.contains_key(to)).count();
-        let parts = table.parts.len() + table.opening.len() + sleepers;
-        [("windows", parts), ("names of windows", table.generations.len()), ("window links to lost ranks", of_lost)]
+        let parts = table.parts.len() + table.openings.count_under_way() + sleepers;
+        [
+            ("windows", parts),
+            ("names of windows", table.openings.count_names()),
+            ("window links to lost ranks", of_lost),
+        ]
     }
 
     fn part(&self, id: WindowId) -> Option<Arc<Part>> {
@@ -183,14 +162,12 @@ impl Windows {
 
     /// The program goes on without that rank's parts, so what never reached them is no loss.
     pub fn leave_out(&self, rank: usize) {
-        self.untold.lock().left_out.insert(rank);
+        self.unreported.lock().left_out.insert(rank);
     }
 
     /// After `stop`: fails if an operation did, and no call has said so.
     pub(crate) fn report(&self) -> Result<()> {
-        let Untold { by_window, by_target, left_out } = std::mem::take(&mut *self.untold.lock());
-        let mut losses = by_window.into_values().chain(by_target.into_values());
-        losses.find(|loss| lost_rank(loss).is_none_or(|rank| !left_out.contains(&rank))).map_or(Ok(()), Err)
+        self.unreported.lock().report()
     }
 
     pub(crate) fn stop(&self, error: &Error) {
@@ -202,7 +179,7 @@ impl Windows {
         queues.values().for_each(|queue| self.cut(queue, error));
         parts.values().for_each(|part| part.retire());
         for loss in parts.values().filter_map(|part| part.take_loss()) {
-            self.untold.lock().keep(loss);
+            self.unreported.lock().keep(loss);
         }
     }
 }

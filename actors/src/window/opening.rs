@@ -2,14 +2,13 @@
 
 use std::sync::Arc;
 
+use conga_core::openings::Owner;
 use conga_core::wire::window::WindowId;
-use conga_core::{Error, NodeId, Result, limits};
+use conga_core::{Error, Result};
 use ring::digest::{SHA256, digest};
 
 use super::on_device::DevicePart;
-use super::{Blueprint, Part, Table, Windows};
-
-const REMEMBERED_FAILURES: usize = 256;
+use super::{Blueprint, Part, Windows};
 
 /// A generation that is taken, and whose part is still to come.
 pub(super) struct Opening<'a> {
@@ -17,36 +16,6 @@ pub(super) struct Opening<'a> {
     id: WindowId,
     /// What to report if it ends now.
     failure: Option<Error>,
-}
-
-/// Whose window it is. Its generations are counted for as long as that lasts.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Owner {
-    /// By this rank's number for it.
-    Group(u32),
-    /// This rank and that one.
-    Pair(NodeId),
-}
-
-impl Table {
-    fn next_generation(&mut self, owner: Owner, name: u64) -> Result<u32> {
-        let generation = match owner {
-            Owner::Pair(peer) if self.lost.contains_key(&peer) => &mut self.lost_pairs_generation,
-            _ => &mut self.generations.entry(name).or_insert((owner, 0)).1,
-        };
-        limits::check("openings of one window", u32::MAX as usize, *generation as usize + 1)?;
-        *generation += 1;
-        Ok(*generation)
-    }
-
-    pub fn forget(&mut self, ended: Owner) {
-        self.generations.retain(|_, (owner, generation)| {
-            if *owner == ended && matches!(ended, Owner::Pair(_)) {
-                self.lost_pairs_generation = self.lost_pairs_generation.max(*generation);
-            }
-            *owner != ended
-        });
-    }
 }
 
 impl Windows {
@@ -63,8 +32,8 @@ impl Windows {
         let digest = digest(&SHA256, &[bytemuck::bytes_of(&identity.map(u64::to_le)), name.as_bytes()].concat());
         let name = u64::from_le_bytes(*digest.as_ref().first_chunk().expect("it has 32 bytes"));
         let mut table = self.table.lock();
-        let id = WindowId { name, generation: table.next_generation(owner, name)? };
-        table.opening.insert(id);
+        let is_lost = matches!(owner, Owner::Pair(peer) if table.lost.contains_key(&peer));
+        let id = table.openings.begin(if is_lost { Owner::LostPair } else { owner }, name)?;
         Ok(Opening { windows: self, id, failure: Some(Error::invalid("opening it was cancelled")) })
     }
 
@@ -74,22 +43,15 @@ impl Windows {
             // Asked first, since a window may be opened just before its group is dropped.
             let has_group = self.groups.has(group);
             let table = self.table.lock();
-            let was_opened = table.generations.get(&id.name).is_some_and(|(_, latest)| *latest >= id.generation);
-            Some(match (table.parts.get(&id), table.failures.iter().find(|(failed, _)| *failed == id)) {
-                (Some(part), _) => Ok(part.clone()),
-                (_, Some((_, error))) => Err(error.clone()),
-                _ if table.opening.contains(&id) => return None,
-                _ if was_opened => Err(Error::invalid("it is closed")),
-                _ if !has_group => Err(Error::invalid("it is not open, and its group has been dropped")),
-                _ => table.left.then(|| Err(Error::invalid("main returned without opening it")))?,
-            })
+            let part = table.parts.get(&id).cloned();
+            part.map(Ok).or_else(|| table.openings.why_never(id, has_group, table.left).map(Err))
         })
         .await
     }
 
     /// This rank has no handle left to the group that it numbered so.
     pub(crate) fn end_group(&self, group: u32) {
-        self.table.lock().forget(Owner::Group(group));
+        self.table.lock().openings.forget(Owner::Group(group));
         self.changed.notify_waiters();
     }
 }
@@ -110,13 +72,7 @@ impl Opening<'_> {
 
 impl Drop for Opening<'_> {
     fn drop(&mut self) {
-        let mut table = self.windows.table.lock();
-        table.opening.remove(&self.id);
-        if let Some(failure) = self.failure.take() {
-            table.failures.push_front((self.id, failure));
-            table.failures.truncate(REMEMBERED_FAILURES);
-        }
-        drop(table);
+        self.windows.table.lock().openings.end(self.id, self.failure.take());
         self.windows.changed.notify_waiters();
     }
 }

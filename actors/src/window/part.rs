@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 
 use super::ducts::Feeds;
 use super::on_device::DevicePart;
-use super::{DuctShape, Untold, Windows};
+use super::{DuctShape, Unreported, Windows};
 use crate::collective::Members;
 
 /// In bytes.
@@ -83,7 +83,7 @@ pub struct Part {
     noticed: Notify,
     loss: Mutex<Option<Error>>,
     has_loss: AtomicBool,
-    untold: Arc<Mutex<Untold>>,
+    unreported: Arc<Mutex<Unreported>>,
     file: Arc<WindowFile>,
     _charge: Reservation,
 }
@@ -113,7 +113,7 @@ impl Part {
             memory: Arc::new(memory),
             feeds: ducts.map(Feeds::new),
             file: windows.services.memory.window_file.clone(),
-            untold: windows.untold.clone(),
+            unreported: windows.unreported.clone(),
             waits: windows.services.waits.clone(),
             id,
             group,
@@ -243,7 +243,7 @@ impl Part {
 impl Drop for Part {
     fn drop(&mut self) {
         self.file.free(&self.memory);
-        self.take_loss().into_iter().for_each(|loss| self.untold.lock().keep(loss));
+        self.take_loss().into_iter().for_each(|loss| self.unreported.lock().keep(loss));
     }
 }
 

@@ -23,7 +23,7 @@ pub use ticket::Ticket;
 
 use super::on_device::Export;
 use super::stream::{Reader, Writer};
-use super::{Part, Untold, Windows};
+use super::{Part, Unreported, Windows};
 
 struct State {
     operations: Operations<Export>,
@@ -37,7 +37,7 @@ pub(super) struct OperationQueue {
     pub to: NodeId,
     pub link: Arc<Link>,
     worker: Arc<Worker>,
-    untold: Arc<Mutex<Untold>>,
+    unreported: Arc<Mutex<Unreported>>,
     /// With the reply whose body is the next part, and that body's length. Only the worker's holder locks it.
     replies: Mutex<(Reader, Option<(Reply, usize)>)>,
     state: Mutex<State>,
@@ -56,7 +56,7 @@ impl OperationQueue {
             to,
             link: windows.services.link(to.index()).expect("windows name members").clone(),
             worker: windows.services.worker.clone(),
-            untold: windows.untold.clone(),
+            unreported: windows.unreported.clone(),
             replies,
             state: Mutex::new(State { operations: Operations::new(cut), credit, requests, is_sending: false }),
             applied,
@@ -165,7 +165,7 @@ impl OperationQueue {
             };
             if drained.is_err() {
                 state.operations.note_reported();
-                queue.untold.lock().by_target.remove(&queue.to);
+                queue.unreported.lock().by_target.remove(&queue.to);
             }
             Poll::Ready(drained)
         })
@@ -174,7 +174,7 @@ impl OperationQueue {
     /// Has shutdown report an operation that nobody waited for and that was never applied, unless a flush does.
     fn note_loss(&self, state: &State) {
         if let Some(error) = state.operations.unreported_loss() {
-            self.untold.lock().by_target.insert(self.to, error.clone());
+            self.unreported.lock().by_target.insert(self.to, error.clone());
         }
     }
 }

@@ -15,11 +15,13 @@
 mod batch;
 #[cfg(test)]
 mod tests;
+mod unreported;
 
 use std::collections::VecDeque;
 use std::task::{Poll, Waker};
 
 pub use batch::{Batch, FULL_BYTES, Outgoing};
+pub use unreported::Unreported;
 
 use crate::limits::{self, WINDOW_BACKLOG};
 use crate::pending::{Closed, Pending};

@@ -213,3 +213,15 @@ fn a_value_outlives_the_accesses_before_it_unless_the_target_is_dead() {
     drop(silent);
     assert_eq!(kept(), 1);
 }
+
+#[test]
+fn a_rank_that_is_left_out_is_no_loss_and_hides_no_other() {
+    let other = Error::RankLost { rank: 2, how: Departure::Died };
+    for (failures, expected) in [(vec![died()], Ok(())), (vec![died(), other.clone()], Err(other))] {
+        let mut unreported = Unreported::default();
+        unreported.left_out.insert(1);
+        unreported.by_target.insert(crate::NodeId(1), died());
+        failures.into_iter().for_each(|failure| unreported.keep(failure));
+        assert_eq!([(); 2].map(|()| unreported.report()), [expected, Ok(())]);
+    }
+}

@@ -8,16 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicIsize, AtomicUsize};
 use std::task::Waker;
 
-use conga_core::limits::{FLOW_HANDLERS, HANDLER_OVERHEAD};
-use conga_transport::Settings;
 use parking_lot::Mutex;
 
-pub(super) fn handler_cost(bytes: u32) -> usize {
+use crate::limits::{FLOW_HANDLERS, HANDLER_OVERHEAD, Limits};
+
+#[inline]
+pub fn handler_cost(bytes: u32) -> usize {
     bytes as usize + HANDLER_OVERHEAD
 }
 
 /// For all of a rank's actors.
-pub(super) struct Budget {
+pub struct Budget {
     most: isize,
     /// Not even a deadlock takes it past this.
     ceiling: isize,
@@ -28,12 +29,14 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    pub fn new(settings: &Settings) -> Self {
-        let most = (settings.budgets.queues / 3 * 2).min(isize::MAX as usize / 2) as isize;
-        let ceiling = most + settings.limits.backlog_bytes() as isize;
+    /// `queues` is the limit of the rank's domain of that name.
+    pub fn new(queues: usize, limits: &Limits) -> Self {
+        let most = (queues / 3 * 2).min(isize::MAX as usize / 2) as isize;
+        let ceiling = most + limits.backlog_bytes() as isize;
         Self { most, ceiling, used: AtomicIsize::new(0), waiting: Mutex::default() }
     }
 
+    #[inline]
     fn has_room(&self) -> bool {
         self.used.load(Relaxed) < self.most
     }
@@ -50,7 +53,7 @@ impl Budget {
 }
 
 /// One flow's part of the budget.
-pub(super) struct Account {
+pub struct Account {
     budget: Arc<Budget>,
     used: AtomicIsize,
     /// What may begin although there is no room, to end a deadlock. It changes only under the mailbox's lock.
@@ -93,5 +96,35 @@ impl Account {
             let waiting = std::mem::take(&mut *self.budget.waiting.lock());
             waiting.into_iter().for_each(Waker::wake);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pending::tests::Wakes;
+
+    /// Two flows, of which the first has used up the rank's budget.
+    fn exhausted() -> (Account, Account) {
+        let budget = Arc::new(Budget::new(3 * FLOW_HANDLERS, &Limits::default()));
+        let (greedy, modest) = (Account::new(budget.clone()), Account::new(budget));
+        greedy.charge(2 * FLOW_HANDLERS);
+        (greedy, modest)
+    }
+
+    #[test]
+    fn only_a_flow_beyond_its_own_share_waits_and_a_refund_wakes_it_once() {
+        let ((greedy, modest), (wakes, waker)) = (exhausted(), Wakes::new());
+        assert_eq!([&greedy, &greedy, &modest].map(|flow| flow.admit(1, &waker)), [false, false, true]);
+        greedy.refund(1);
+        assert!(wakes.count() == 1 && greedy.admit(1, &waker));
+    }
+
+    #[test]
+    fn an_overdraft_is_used_up_and_has_a_ceiling() {
+        let (greedy, _) = exhausted();
+        assert!(greedy.overdraw(150));
+        assert_eq!([100; 3].map(|cost| greedy.admit(cost, Waker::noop())), [true, true, false]);
+        assert!(!greedy.overdraw(Limits::default().backlog_bytes() + 1) && !greedy.admit(1, Waker::noop()));
     }
 }

@@ -3,12 +3,12 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use conga_core::{Collective, NodeId};
+use crate::{Collective, NodeId};
 
 const ENTRIES: usize = 4;
 
 #[derive(Clone, Copy)]
-pub(crate) enum JournalEntry {
+pub enum JournalEntry {
     /// With the rank's own number for the group, and the call's.
     Called(Collective, u32, u64),
     SentBuffer(NodeId),
@@ -19,7 +19,7 @@ pub(crate) enum JournalEntry {
 
 /// Each entry is one word, written without a lock: threads that race may lose one, which a hint can afford.
 #[derive(Default)]
-pub(crate) struct Journal {
+pub struct Journal {
     entries: [AtomicU64; ENTRIES],
     latest: AtomicUsize,
 }
@@ -63,5 +63,28 @@ impl Journal {
             })
         };
         words.filter_map(tell).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_recalls_the_latest_distinct_entries() {
+        let journal = Journal::default();
+        assert!(journal.recall(|_| None).is_empty());
+        journal.note(JournalEntry::SentBuffer(NodeId(1)));
+        journal.note(JournalEntry::PostedReceive(None));
+        journal.note(JournalEntry::Called(Collective::Barrier, 3, 11));
+        journal.note(JournalEntry::Called(Collective::Barrier, 0, 12));
+        (0..10).for_each(|_| journal.note(JournalEntry::SentMessage(NodeId(2))));
+        let expected = [
+            "sent a message to rank 2",
+            "called barrier #12 on group \"world\"",
+            "called barrier #11 on a group that is gone",
+            "began a receive from any rank",
+        ];
+        assert_eq!(journal.recall(|id| (id == 0).then(|| "world".into())), expected);
     }
 }

@@ -3,11 +3,11 @@
 use std::collections::HashMap;
 use std::fmt::{Arguments, Write};
 
-use conga_core::NodeId;
-use conga_core::wire::{Header, Kind};
 use miniserde::json::to_string as quoted;
 
 use super::{GroupName, Record, What};
+use crate::NodeId;
+use crate::wire::{Header, Kind};
 
 #[derive(PartialEq, Eq, Hash)]
 enum Track {
@@ -15,7 +15,7 @@ enum Track {
     Group(GroupName),
 }
 
-pub(crate) struct Renderer {
+pub struct Renderer {
     me: NodeId,
     /// What rank 0's clock is ahead by.
     pub offset: u64,
@@ -101,6 +101,34 @@ impl Renderer {
                 let way = format!(r#""from":{from},"to":{to},"bytes":{len},"lane":"{lane}","priority":"{priority}""#);
                 format!(r#""cat":"message","name":"{verb} {noun}","bind_id":"{id:#x}","{end}":true,"args":{{{way}}}"#)
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use miniserde::json::{Array, from_str};
+
+    use super::*;
+    use crate::selection::Lane;
+    use crate::wire::Priority;
+
+    fn render(me: u32, what: What) -> String {
+        Renderer::new(NodeId(me)).render(&[Record { what, thread: 1, start: 1500, end: 2005 }])
+    }
+
+    #[test]
+    fn names_are_escaped() {
+        let text = render(0, What::Ended { group: (1, "a \"b\"\n".into()), failure: Some("c:\\".into()) });
+        assert_eq!(from_str::<Array>(&format!("[{}]", &text[1..])).unwrap().len(), 3);
+    }
+
+    #[test]
+    fn both_ends_of_a_frame_have_one_id() {
+        let header = Header { sequence: 5, ..Header::new(Kind::Tell, Priority::Bulk, 0, 0, 0) };
+        for (me, peer, is_sent) in [(1, 2, true), (2, 1, false)] {
+            let text = render(me, What::Frame { header, peer: NodeId(peer), lane: Lane::Shm, is_sent });
+            assert!(text.contains(r#""bind_id":"0x1000200000016""#) && text.contains(r#""dur":0.505"#), "{text}");
         }
     }
 }
