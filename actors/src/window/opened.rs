@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
+use conga_core::closing::Closing;
 use conga_core::limits::SLICE_BYTES;
 use conga_core::operations::Batch;
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
@@ -300,10 +301,7 @@ impl Opened {
         let (windows, part) = (self.windows.clone(), self.part.clone());
         self.windows.changed.notify_waiters();
         self.windows.wake_all();
-        self.windows.spawn(join_all(flushes).map(move |_| {
-            part.drained.store(true, SeqCst);
-            windows.announce_closing(&part);
-        }));
+        self.windows.spawn(join_all(flushes).map(move |_| windows.drive_closing(&part, Closing::close)));
     }
 }
 

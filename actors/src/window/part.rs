@@ -1,11 +1,12 @@
 //! This rank's part of a window. It is served until every rank has closed the window.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use conga_core::closing::Closing;
 use conga_core::limits::{self, LOCK_REQUESTS, WINDOW_NOTICES};
 use conga_core::memory::{MemoryFailure, MemoryKind, Reservation};
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
@@ -71,10 +72,8 @@ pub struct Part {
     pub(super) feeds: Option<Feeds>,
     /// This rank makes no more calls on it.
     pub(super) closed: AtomicBool,
-    /// And its operations have been applied.
-    pub(super) drained: AtomicBool,
-    /// Who has told this rank that it has closed the window. It is locked before the table.
-    pub(super) closers: Mutex<BTreeSet<NodeId>>,
+    /// It is locked before the table.
+    pub(super) closing: Mutex<Closing>,
     /// A pair's latest fence that this rank has called, and the latest whose earlier operations are applied.
     pub(super) fences_begun: AtomicU64,
     fences_entered: AtomicU64,
@@ -105,12 +104,12 @@ impl Part {
         for (region, contents) in regions.iter().filter(|_| on_device.is_none()) {
             memory.write(region.offset as usize, 1, contents);
         }
-        let (closed, drained, closers, fences_begun, fences_entered, notices, noticed, loss, has_loss) =
-            Default::default();
+        let (closed, fences_begun, fences_entered, notices, noticed, loss, has_loss) = Default::default();
         Ok(Self {
             shape: digest([&kind]) as u32,
             regions: regions.into_iter().map(|(region, _)| region).collect(),
             memory: Arc::new(memory),
+            closing: Mutex::new(Closing::new(windows.me, members.clone())),
             feeds: ducts.map(Feeds::new),
             file: windows.services.memory.window_file.clone(),
             unreported: windows.unreported.clone(),
@@ -124,8 +123,6 @@ impl Part {
             bytes,
             on_device,
             closed,
-            drained,
-            closers,
             fences_begun,
             fences_entered,
             notices,

@@ -5,6 +5,7 @@ pub mod agreement;
 pub mod algorithms;
 mod catalogue;
 pub mod choreography;
+pub mod closing;
 pub mod credit;
 pub mod dialling;
 mod element;
