@@ -1,9 +1,12 @@
 //! The memory that collectives and tagged transfers work on.
 
+use std::ops::Range;
+
 use conga_core::{Element, Result};
 use conga_kernels::device::DeviceMemory;
 use conga_kernels::device::cuda::{self, DeviceBuffer};
 use conga_shm::{Anchored, View};
+use conga_transport::CallBuffer;
 use cudarc::driver::CudaSlice;
 
 /// Elements that a call owns while it runs: on the heap, in shared memory, on a GPU, or your own.
@@ -123,7 +126,7 @@ pub fn look_at<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
 /// One of a call's buffers, with its type put aside.
 #[derive(Default)]
 pub struct Operand {
-    buffer: Option<Anchored>,
+    pub(crate) buffer: Option<CallBuffer>,
     pub(crate) device: Option<Box<DeviceMemory>>,
     pub(crate) bytes: usize,
     /// A thread waits to have it back, so it must never be leaked.
@@ -143,7 +146,7 @@ impl Operand {
             Anchored::new(buffer, |buffer| if gpu.0.is_some() { (View::ReadOnly(&[]), gpu) } else { look_at(buffer) });
         let bytes = gpu.bytes().unwrap_or(buffer.bytes().len());
         let device = gpu.0.map(|memory| memory.map(Box::new)).transpose()?;
-        Ok(Self { buffer: Some(buffer), device, bytes, borrowed: B::BORROWED })
+        Ok(Self { buffer: Some(buffer.into()), device, bytes, borrowed: B::BORROWED })
     }
 
     #[cfg(test)]
@@ -153,7 +156,7 @@ impl Operand {
 
     #[inline]
     pub fn take<B: Buffer>(&mut self) -> B {
-        let buffer = self.buffer.take().expect("the operand has a buffer").take();
+        let buffer = self.buffer.take().expect("the operand has a buffer").into_inner().take();
         *buffer.downcast().expect("a buffer comes back as the type it was")
     }
 
@@ -175,11 +178,22 @@ impl Operand {
     /// Empty unless it is in host memory.
     #[inline]
     pub fn read(&self) -> &[u8] {
-        self.buffer.as_ref().map_or(&[], Anchored::bytes)
+        self.buffer.as_ref().map_or(&[], CallBuffer::bytes)
+    }
+
+    /// What lies before `range`, in it and after it.
+    #[inline]
+    pub fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
+        self.buffer.as_mut().map_or((&[], &mut [], &[]), |buffer| buffer.split_mut(range))
+    }
+
+    #[inline]
+    pub fn write(&mut self, range: Range<usize>) -> &mut [u8] {
+        self.split_mut(range).1
     }
 
     #[inline]
     pub fn host(&mut self) -> &mut [u8] {
-        self.buffer.as_mut().map_or(&mut [], Anchored::bytes_mut)
+        self.write(0..self.read().len())
     }
 }

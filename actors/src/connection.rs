@@ -51,7 +51,12 @@ impl Connections {
                 this.send(call.from, Event::Called(call));
             }
         };
-        Calls { transport: self.services.transport.clone(), take: Rc::new(take) }
+        let membership = self.services.membership.clone();
+        let route = move |to| {
+            let membership = membership.clone();
+            async move { membership.route(to).await }.boxed()
+        };
+        Calls { transport: self.services.transport.clone(), take: Rc::new(take), route: Arc::new(route) }
     }
 
     /// Starts the peer's actor if need be. A peer that is lost gets none.
@@ -137,11 +142,9 @@ impl Connection {
         for effect in std::mem::take(&mut self.dialler.effects) {
             match effect {
                 Effect::Dial { lane, serial, epoch, is_cautious } => {
-                    let (to, membership) = (self.link.id, self.services().membership.clone());
-                    let address = async move { membership.route(to).await }.boxed_local();
                     let mut endpoints = self.connections.endpoints.get().into_iter().flatten();
                     let (_, endpoint) = endpoints.find(|(of, _)| *of == lane).expect("a rank listens on its lanes");
-                    let dialling = endpoint.dial(Dial { to, lane, epoch, is_cautious, address });
+                    let dialling = endpoint.dial(Dial { to: self.link.id, lane, epoch, is_cautious });
                     self.follow(lane, serial, dialling, context);
                 }
                 Effect::Pause { lane, serial, time } => {

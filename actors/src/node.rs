@@ -156,6 +156,14 @@ impl Receiver for Node {
             _ => self.dispatch(from, header, body),
         }
     }
+
+    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+        match header.kind {
+            Kind::Piece => self.groups.place(from, header, write),
+            Kind::Chunk => self.transfers.place(from, header, write),
+            _ => {}
+        }
+    }
 }
 
 impl Deref for Node {

@@ -16,7 +16,8 @@ fn frames(stream: &[u8], cut: usize) -> (Vec<(Header, Vec<u8>)>, bool) {
         frames.push((*header, body));
         Ok(())
     };
-    let is_whole = stream.chunks(cut).all(|chunk| decoder.feed(chunk, |len| Ok(vec![0; len]), &mut receive).is_ok());
+    let room = |header: &Header| Ok(vec![0; header.len as usize]);
+    let is_whole = stream.chunks(cut).all(|chunk| decoder.feed(chunk, room, &mut receive).is_ok());
     (frames, is_whole)
 }
 

@@ -4,7 +4,7 @@ use conga::choreography::{Builtin, Choreography, builtins};
 use conga::prelude::*;
 use conga::{Algorithm, Collective, Element, ReduceOp, bf16, f16};
 
-use crate::{lanes, on_each, protocols};
+use crate::{lanes, on_each, on_each_lane, protocols};
 
 /// Small whole numbers that differ by rank and place, whose sums and products every type holds exactly.
 fn number(op: ReduceOp, rank: usize, index: usize) -> i64 {
@@ -285,7 +285,7 @@ fn typed_values_are_broadcast_and_gathered() {
 fn counts_and_lengths_that_do_not_agree_are_named_on_every_rank() {
     type Call = fn(Group) -> futures::future::BoxFuture<'static, conga::Result<()>>;
     use futures::{FutureExt, TryFutureExt};
-    let cases: [(Call, &str); 4] = [
+    let cases: [(Call, &str); 3] = [
         (
             |world| world.all_to_all(vec![0u8; 6 + world.rank() / 2]).map_ok(drop).boxed(),
             "the input holds 7 elements, but 3 blocks of 2 make 6",
@@ -301,13 +301,6 @@ fn counts_and_lengths_that_do_not_agree_are_named_on_every_rank() {
             },
             "passed counts of u8",
         ),
-        (
-            |world| {
-                let expected = if world.rank() == 1 { [2, 1, 0] } else { [1; 3] };
-                world.all_to_all_varied([0u8; 3], [0; 3], &[1; 3], &expected).map_ok(drop).boxed()
-            },
-            "rank 0 sends 1 elements to rank 1, which expects 2",
-        ),
     ];
     for (call, cause) in cases {
         on_each(lanes().take(1), 3, async move |rank| {
@@ -315,4 +308,50 @@ fn counts_and_lengths_that_do_not_agree_are_named_on_every_rank() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_rank_that_is_sent_another_count_than_it_expects_fails_and_so_do_the_others_by_their_next_call() {
+    for algorithm in [None, Some(Algorithm::named("bruck"))] {
+        on_each_lane(3, async move |rank| {
+            let world = algorithm.as_ref().map_or(rank.world().clone(), |each| rank.world().with_algorithm(each));
+            let expected = if rank.id() == 1 { [2, 1, 0] } else { [1; 3] };
+            let mut outcome = world.all_to_all_varied([0u8; 3], [0; 3], &[1; 3], &expected).await.map(drop);
+            if rank.id() != 1 && outcome.is_ok() {
+                outcome = rank.world().barrier().await;
+            }
+            crate::assert_says(outcome.unwrap_err(), &["rank 0 sends 1 elements to rank 1, which expects 2"]);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn pairs_exchange_very_different_counts_exactly() {
+    on_each_lane(3, async |rank| {
+        // From nothing to more slices than there are channels.
+        let count = |from: usize, to: usize| [[3, 0, 1_100_003], [70_001, 5, 1], [0, 33_000, 200_000]][from][to];
+        let block = |from: usize, to: usize| (0..count(from, to)).map(move |index| (index * 9 + from * 3 + to) as u64);
+        let (me, all) = (rank.id(), [0, 1, 2]);
+        let (sent, expected) = (all.map(|to| count(me, to)), all.map(|from| count(from, me)));
+        for _ in 0..2 {
+            let (input, output) =
+                ((0..3).flat_map(|to| block(me, to)).collect::<Vec<_>>(), vec![0; expected.iter().sum()]);
+            let (_, output) = rank.world().all_to_all_varied(input, output, &sent, &expected).await?;
+            assert!(output.into_iter().eq((0..3).flat_map(|from| block(from, me))));
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn calls_with_more_slices_than_channels_are_exact() {
+    const LEN: usize = 3_300_001;
+    on_each_lane(3, async |rank| {
+        let given = |rank: usize| (0..LEN as u64).map(move |index| index * 5 + rank as u64);
+        let sums = rank.world().all_reduce(given(rank.id()).collect::<Vec<_>>(), Sum).await?;
+        assert!(sums.into_iter().eq((0..LEN as u64).map(|index| index * 15 + 3)));
+        assert!(rank.world().broadcast(given(rank.id()).collect::<Vec<_>>(), 1).await?.into_iter().eq(given(1)));
+        Ok(())
+    });
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use conga::prelude::*;
-use conga::{Algorithm, Config, bf16};
+use conga::{Algorithm, Config, UserOp, bf16};
 
 use crate::{assert_says, on_each, on_each_lane};
 
@@ -103,6 +103,53 @@ fn a_rank_that_computes_between_repeats_still_serves_its_timers() {
             world.barrier().await?;
         }
         assert!(timer.is_finished());
+        Ok(())
+    });
+}
+
+#[test]
+fn repeated_varied_calls_and_users_operations_are_exact_whoever_is_late() {
+    on_each_lane(3, async |rank| {
+        let (world, me) = (rank.world(), rank.id());
+        for call in 0..REPEATS {
+            dawdle(&rank, call);
+            // Only rank 0's counts stay the same, so its replays meet others' first calls.
+            let count = |from: usize, to: usize| (from + 2 * to + from * to * (call / 5)) % 4;
+            let block = |from: usize, to: usize| values(call, 3 * from + to, count(from, to));
+            let (sent, expected) = ([0, 1, 2].map(|to| count(me, to)), [0, 1, 2].map(|from| count(from, me)));
+            let input: Vec<_> = (0..3).flat_map(|to| block(me, to)).collect();
+            let (_, got) = world.all_to_all_varied(input, vec![0; expected.iter().sum()], &sent, &expected).await?;
+            assert!(got.into_iter().eq((0..3).flat_map(|from| block(from, me))), "call {call}");
+
+            dawdle(&rank, call + 1);
+            let counts = [2, call % 2, 3];
+            let all = vec![0; counts.iter().sum()];
+            let (_, all) = world.all_gather_varied(values(call, me, counts[me]), all, &counts).await?;
+            assert!(all.into_iter().eq((0..3).flat_map(|from| values(call, from, counts[from]))));
+
+            dawdle(&rank, call + 2);
+            let line = |rank| [value(call, rank, 0), value(call, rank, 1)];
+            let mut serial = line(0);
+            (1..3).for_each(|rank| compose(&mut serial, &line(rank)));
+            assert_eq!(world.all_reduce([line(me)], UserOp::new("compose", compose)).await?, [serial]);
+        }
+        Ok(())
+    });
+}
+
+/// Of two affine maps. It does not commute.
+fn compose([slope, offset]: &mut [u64; 2], &[next_slope, next_offset]: &[u64; 2]) {
+    (*slope, *offset) = (slope.wrapping_mul(next_slope), offset.wrapping_mul(next_slope).wrapping_add(next_offset));
+}
+
+#[test]
+fn an_operation_that_panics_in_a_replay_fails_its_call() {
+    on_each_lane(2, async |rank| {
+        let fussy = UserOp::new("fussy", |total: &mut u8, next| *total = total.checked_add(*next).expect("too much"));
+        for _ in 0..5 {
+            assert_eq!(rank.world().all_reduce([100u8], fussy.clone()).await?, [200]);
+        }
+        assert_says(rank.world().all_reduce([200u8], fussy.clone()).await.unwrap_err(), &["too much"]);
         Ok(())
     });
 }

@@ -135,3 +135,111 @@ fn a_link_whose_lanes_stay_shut_fails_its_calls() {
     (0..2).for_each(|host| hosts.filter(host, RESET));
     ranks.into_iter().for_each(|rank| rank.finish().failed_with(&["is unreachable"]));
 }
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn what_is_sent_again_is_what_the_buffer_held_when_its_call_returned() {
+    let rank = as_rank(async |rank| {
+        let (given, gate) = ((0..60_001).collect::<Vec<u64>>(), std::env::var("GATE").unwrap());
+        rank.world().all_reduce(given.clone(), Max).await?;
+        println!("linked.");
+        eventually("the network drops packets", || std::path::Path::new(&gate).exists());
+        let mut buffer =
+            rank.world().broadcast(if rank.id() == 0 { given.clone() } else { vec![0; given.len()] }, 0).await?;
+        assert!(buffer == given);
+        buffer.fill(7);
+        println!("overwritten.");
+        rank.world().barrier().await?;
+        assert!(buffer.iter().all(|each| *each == 7));
+        Ok(())
+    });
+    for lanes in ["tls", "tcp"] {
+        let (hosts, folder) = (Hosts::new("again"), tempfile::tempdir().unwrap());
+        let gate = folder.path().join("gate");
+        let with_gate = || {
+            let mut rank = rank();
+            rank.env("GATE", &gate);
+            rank
+        };
+        let mut ranks = start(&hosts, &with_gate, lanes, "0");
+        ranks.iter_mut().for_each(|rank| drop(rank.line("linked.")));
+        hosts.filter(1, "meta l4proto tcp drop");
+        std::fs::write(&gate, "").unwrap();
+        ranks[0].line("overwritten.");
+        // In one step, so that no packet gets through between the two rules.
+        hosts.shell(1, &format!("nft 'flush chain inet wall input; add rule inet wall input {RESET}'"));
+        std::thread::sleep(Duration::from_secs(2));
+        hosts.shell(1, "nft flush ruleset");
+        ranks.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    }
+}
+
+/// It then has no CPU to spare.
+fn on_one_cpu(rank: Command) -> Command {
+    let mut pinned = command("taskset");
+    pinned.args(["--cpu-list", &rustix::thread::sched_getcpu().to_string()]);
+    pinned.arg(rank.get_program()).args(rank.get_args());
+    pinned.envs(rank.get_envs().filter_map(|(name, value)| Some((name, value?))));
+    pinned
+}
+
+fn slow_down(hosts: &Hosts) {
+    for host in 0..2 {
+        hosts.shell(host, "tc qdisc add dev wire root tbf rate 200mbit burst 128k limit 64m");
+    }
+}
+
+fn connections(hosts: &Hosts) -> usize {
+    hosts.shell(0, "ss -Ht state established").lines().count()
+}
+
+#[test]
+#[ignore = "needs root, iproute2 and nftables"]
+fn bulk_that_waits_for_the_network_is_striped_and_survives_resets() {
+    let rank = as_rank(steps);
+    let pinned = || on_one_cpu(rank());
+    for (lanes, rank) in [("quic,tls", &rank as &dyn Fn() -> Command), ("tls", &pinned), ("tcp", &rank)] {
+        let hosts = Hosts::new("striped");
+        slow_down(&hosts);
+        let mut ranks = start(&hosts, rank, lanes, "0");
+        for step in [2, 5] {
+            eventually("both ranks have stripes", || connections(&hosts) > 3 + 3);
+            ranks[0].line(&format!("step {step}."));
+            disturb(&hosts, RESET, Duration::from_millis(200));
+        }
+        finish(ranks);
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn idle_stripes_and_their_threads_end() {
+    let rank = as_rank(async |rank| {
+        let given = |rank: usize| (0..3 * LEN).map(move |index| (index + rank) as u64);
+        let sum = async || {
+            let sums = rank.world().all_reduce(given(rank.id()).collect::<Vec<_>>(), Sum).await?;
+            assert!(sums.into_iter().eq(given(0).zip(given(1)).map(|(one, other)| one + other)));
+            conga::Result::Ok(())
+        };
+        let threads = || {
+            let names = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+            let names = names.filter_map(|task| std::fs::read_to_string(task.path().join("comm")).ok());
+            names.filter(|name| name.trim() == "conga-bulk").count()
+        };
+        sum().await?;
+        assert_eq!(threads() > 0, std::thread::available_parallelism().unwrap().get() > 1);
+        println!("busy.");
+        while !rank.world().stop_requested().await? {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+        eventually("the threads have ended", || threads() == 0);
+        sum().await
+    });
+    let hosts = Hosts::new("idle");
+    slow_down(&hosts);
+    let mut ranks = start(&hosts, &rank, "tls", "0");
+    ranks[0].line("busy.");
+    assert!(connections(&hosts) > 3);
+    eventually("the stripes are closed", || connections(&hosts) == 3);
+    finish(ranks);
+}

@@ -101,22 +101,22 @@ impl Group {
         self.enter(replay.call.collective, number, number);
         replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
         let scratch = bytemuck::cast_slice_mut(&mut replays.scratch);
+        let is_long = replays.since_turn >= TURN;
         let (played, reached) = {
             let (lookout, reached) = (services.worker.lookout(), Reached::default());
             let mut context = ReplayContext { exchange, lookout, group, number, own, input, output, scratch, reached };
-            (replay.play(&mut context), context.reached)
+            (replay.play(&mut context).map(|()| context.lookout.end(is_long)), context.reached)
         };
-        if played.is_none() {
+        let Some(turn) = played else {
             return Attempt::Unfinished(Rest { group: self, begun: Some((guard, reached)), key: None });
-        }
+        };
         (*calls, *current) = (number, number);
-        let is_long = replays.since_turn >= TURN;
         if is_long {
             replays.since_turn = 0;
         }
         drop(guard);
         services.worker.flush();
-        Attempt::Finished(services.worker.turn_due(is_long))
+        Attempt::Finished(turn)
     }
 
     /// For a call that is not attempted.

@@ -1,14 +1,12 @@
 //! Progress through a plan for one slice.
 
 use conga_core::choreography::{Fold, Plan};
-use conga_core::limits::CHANNELS;
 use conga_core::selection::Route;
 use conga_core::wire::{PieceId, Priority, TransferMode};
 use conga_kernels::device::Span;
 
 use super::exchange::{Due, Exchange, Pair};
-use conga_transport::Body;
-use conga_transport::Link;
+use conga_transport::{Body, CallBuffer, Link};
 
 /// A piece that is ready to go.
 pub(super) struct Offer<'a> {
@@ -38,10 +36,11 @@ struct Unconfirmed {
 }
 
 /// Kept by the group between calls, so that a call allocates nothing for them.
-pub(super) type Channels = [Channel; CHANNELS];
+pub(super) type Channels = Vec<Channel>;
 
 #[derive(Default)]
 pub(super) struct Channel {
+    pub index: usize,
     pub slice: usize,
     pub sends: usize,
     pub folds_begun: usize,
@@ -58,9 +57,9 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    #[inline]
-    pub fn index(&self) -> usize {
-        self.slice % CHANNELS
+    #[cold]
+    pub fn new(index: usize) -> Self {
+        Self { index, ..Self::default() }
     }
 
     #[inline]
@@ -69,13 +68,22 @@ impl Channel {
         self.delivered.clear();
     }
 
-    /// Makes the plan's next send.
+    /// Makes the plan's next send. Its data may lie in `source`.
     #[inline]
-    pub fn send(&mut self, pair: &mut Pair, id: PieceId, priority: Priority, offer: Offer<'_>) {
+    pub fn send(
+        &mut self,
+        (pair, id, priority): (&mut Pair, PieceId, Priority),
+        offer: Offer<'_>,
+        source: Option<&CallBuffer>,
+    ) {
         let Offer { mode, body, route, snapshot, writable } = offer;
         let is_lent = !matches!(mode, TransferMode::Buffered | TransferMode::Delivered);
-        let id = PieceId { mode, confirm: is_lent, channel: self.index() as u8, ..id };
-        let total = pair.send(id, priority, body, route.into());
+        let (header, total) =
+            pair.spend(PieceId { mode, confirm: is_lent, channel: self.index as u8, ..id }, priority, body.len());
+        match (body, source) {
+            (Body::Borrowed(bytes), Some(source)) if !is_lent => source.send(&pair.peer, header, bytes, route),
+            (body, _) => pair.peer.send_via(header, body, route.into()),
+        }
         if is_lent {
             self.unconfirmed.push(Unconfirmed { send: self.sends, total, writable, snapshot });
         }
@@ -93,13 +101,13 @@ impl Channel {
 
     /// Goes on to this channel's next slice, if this one is finished.
     #[inline]
-    pub fn next_slice(&mut self, plan: &Plan, exchange: &Exchange) -> bool {
+    pub fn next_slice(&mut self, stride: usize, plan: &Plan, exchange: &Exchange) -> bool {
         let finished = self.sends == plan.sends.len()
             && self.folds_done == plan.folds.len()
             && self.unconfirmed.iter().all(|piece| self.is_taken(piece, plan, exchange));
         if finished {
             self.unconfirmed.clear();
-            self.restart(self.slice + CHANNELS);
+            self.restart(self.slice + stride);
         }
         finished
     }
@@ -107,7 +115,7 @@ impl Channel {
     /// The device has finished the oldest fold.
     pub fn folded(&mut self, exchange: &mut Exchange) {
         self.folds_done += 1;
-        self.dues.pop_front().into_iter().flatten().for_each(|due| exchange.settle(self.index(), due));
+        self.dues.pop_front().into_iter().flatten().for_each(|due| exchange.settle(self.index, due));
     }
 
     /// The peers that have not confirmed what was lent to them for writing.
@@ -120,6 +128,6 @@ impl Channel {
     fn is_taken(&self, piece: &Unconfirmed, plan: &Plan, exchange: &Exchange) -> bool {
         exchange
             .known(plan.sends[piece.send].to)
-            .is_some_and(|pair| pair.ways[self.index()].credit.has_refunded(piece.total))
+            .is_some_and(|pair| pair.ways[self.index].credit.has_refunded(piece.total))
     }
 }

@@ -1,10 +1,10 @@
 //! What one member tells another about their group.
 
-use conga_core::limits::CHANNELS;
+use conga_core::limits::FAR_CHANNELS;
 use conga_core::memory::MemoryFailure;
-use conga_core::wire::{Header, PieceId, TransferMode};
+use conga_core::wire::{Header, Loan, PieceId, TransferMode};
 use conga_core::{Error, Result, Revocation, Signature};
-use conga_transport::{Body, Link};
+use conga_transport::{Body, Link, Payload};
 
 use super::engine::Engine;
 use super::exchange::Piece;
@@ -38,6 +38,11 @@ impl Event {
             {
                 in_lane = bytes
             }
+            Body::Placed { is_whole: true } => {
+                let description = Loan { len: sent as u64, ..Loan::default() };
+                (piece.mode, piece.body) =
+                    (TransferMode::Delivered, Some(Payload::copy_of(bytemuck::bytes_of(&description))));
+            }
             body => lost = piece.keep(body, peer).err().map(Box::new),
         }
         Ok((group, Self::Piece(channel, piece, lost), in_lane))
@@ -45,7 +50,7 @@ impl Event {
 
     #[inline]
     pub fn taken(header: &Header) -> Result<(u32, Self)> {
-        if header.token >= CHANNELS as u64 {
+        if header.token >= FAR_CHANNELS as u64 {
             return Err(Error::malformed(format!("there is no channel {}", header.token)));
         }
         Ok((header.target as u32, Self::Taken(header.token as usize, header.tag)))
@@ -53,6 +58,12 @@ impl Event {
 }
 
 impl Engine {
+    /// See [`Run::place_of`](super::run::Run::place_of).
+    pub fn place_of(&mut self, from: usize, id: &PieceId, len: usize) -> Option<&mut [u8]> {
+        let run = self.queue.front_mut().filter(|run| run.number == self.current && run.number as u32 == id.number)?;
+        run.place_of(&self.channels, &self.exchange, (from, id, len))
+    }
+
     #[inline(always)]
     pub fn handle(&mut self, from: usize, event: Event) {
         match event {

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use conga_core::limits::{CHANNEL_CREDIT, CHANNELS, PIECE_OVERHEAD};
+use conga_core::limits::{CHANNEL_CREDIT, FAR_CHANNELS, PIECE_OVERHEAD};
 use conga_core::memory::{MemoryFailure, Reservation};
 use conga_core::selection::Route;
 use conga_core::wire::{Control, Header, Kind, Loan, PieceId, Priority, TransferMode};
@@ -15,9 +15,9 @@ use conga_core::{Error, Result, Signature};
 use super::Members;
 use crate::device::DeviceLoan;
 use crate::services::Services;
+use conga_transport::CreditCounter;
 use conga_transport::Link;
 use conga_transport::{Body, Payload};
-use conga_transport::{CreditCounter, Via};
 
 pub(crate) struct Piece {
     pub number: u64,
@@ -107,7 +107,7 @@ pub(super) struct Way {
 
 pub(super) struct Pair {
     pub peer: Arc<Link>,
-    pub ways: [Way; CHANNELS],
+    pub ways: [Way; FAR_CHANNELS],
     /// Its number for the group.
     pub group: u32,
 }
@@ -123,6 +123,14 @@ impl Pair {
         self.peer.want_open() && self.ways[channel].credit.has_room()
     }
 
+    /// Whether it may send a piece that waits for nothing else, in a call with many channels. The root of a broadcast
+    /// would otherwise be ahead by the credit of all of them, however short the path.
+    pub fn may_run_ahead(&self, channel: usize) -> bool {
+        // The receiver refunds a quarter of the credit at a time, so less would never come back.
+        let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4);
+        channel == 0 || self.ways[channel].credit.outstanding() < most
+    }
+
     /// Sends a piece on the first channel, if the lane takes it at once.
     #[inline(always)]
     pub fn try_send(&mut self, header: Header, bytes: &[u8], route: Option<Route>) -> bool {
@@ -131,12 +139,11 @@ impl Pair {
         is_sent
     }
 
-    /// Returns the total that is refunded once the peer has used this piece.
+    /// Spends a piece's credit. Returns its header, and the total that is refunded once the peer has used it.
     #[inline]
-    pub fn send(&mut self, id: PieceId, priority: Priority, body: Body<'_>, via: Via) -> u64 {
-        let total = self.ways[usize::from(id.channel)].credit.spend(cost(body.len()));
-        self.peer.send_via(PieceId { group: self.group, ..id }.header(priority), body, via);
-        total
+    pub fn spend(&mut self, id: PieceId, priority: Priority, bytes: usize) -> (Header, u64) {
+        let total = self.ways[usize::from(id.channel)].credit.spend(cost(bytes));
+        (PieceId { group: self.group, ..id }.header(priority), total)
     }
 }
 
@@ -225,7 +232,7 @@ impl Exchange {
     /// Throws away every piece that has arrived, which ends the senders' loans.
     pub fn discard(&mut self) {
         for (from, channel) in
-            self.acquaintances().into_iter().flat_map(|from| (0..CHANNELS).map(move |each| (from, each)))
+            self.acquaintances().into_iter().flat_map(|from| (0..FAR_CHANNELS).map(move |each| (from, each)))
         {
             while self.front(from, channel).is_some() {
                 let due = self.take(from, channel);

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::journal::Journal;
-use conga_core::wire::{Control, Priority, Whereabouts};
+use conga_core::wire::{Control, Header, PieceId, Priority, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
 use conga_transport::{Body, Link, Worker};
 use futures::task::AtomicWaker;
@@ -188,6 +188,19 @@ impl Groups {
         };
         drop(table);
         group.handle_with(peer, event, in_lane);
+    }
+
+    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+        let Ok(id) = PieceId::parse(header) else { return };
+        let group = match self.table.lock().entries.get(&id.group) {
+            _ if id.group == 0 => self.world.clone(),
+            Some(Entry::Formed(group)) => group.clone(),
+            _ => return,
+        };
+        let Some(from) = group.members.rank_of(peer.id) else { return };
+        if let Some(place) = group.engine.lock().place_of(from, &id, header.len as usize) {
+            write(place);
+        }
     }
 
     /// The peer has dropped the group that it numbered `theirs`.

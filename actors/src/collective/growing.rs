@@ -69,11 +69,18 @@ impl Growing {
 }
 
 /// A newcomer gets the first free place on its host, and so the GPU of a rank that it replaces.
-fn seat(transport: &Transport, members: &[(NodeId, u32)], id: NodeId, Profile { member, cpus, .. }: Profile) -> Member {
+fn seat(
+    transport: &Transport,
+    members: &[(NodeId, u32)],
+    id: NodeId,
+    Profile { member, cpus, quota, .. }: Profile,
+) -> Member {
     let is_near = |other: &&Member| other.machine == member.machine;
     let taken: Vec<_> = members.iter().map(|(id, _)| transport.member(*id)).filter(is_near).collect();
     let local_rank = (0..).find(|place| taken.iter().all(|other| other.local_rank != *place)).unwrap_or(0);
+    let share = quota.map_or(u32::MAX, |quota| quota.cpus).min(cpus.len() as u32) / (taken.len() as u32 + 1);
     Member {
+        spare_cpus: share.saturating_sub(1),
         host: transport.peers.members().take(id.index()).find(is_near).map_or(id.0, |other| other.host),
         crowding: (taken.len() + 1).div_ceil(cpus.len().max(1)) as u32,
         local_rank,

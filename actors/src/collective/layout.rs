@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use conga_core::DataType;
 use conga_core::choreography::{Buffer, Fold, Geometry, Plan, Slot, Source};
-use conga_core::limits::CHANNELS;
+use conga_core::limits::{CHANNELS, FAR_CHANNELS};
 use conga_kernels::Stage;
 
 use super::Request;
@@ -29,6 +29,10 @@ pub(super) struct Layout {
     scratch_stride: usize,
     scratch_chunks: usize,
     is_by_pair: bool,
+    /// A slice's channel is its number modulo this, on every rank.
+    pub stride: usize,
+    /// The most slices that this rank may have under way, which is as many as it has scratch for.
+    pub width: usize,
 }
 
 impl Layout {
@@ -41,7 +45,23 @@ impl Layout {
         let geometry = Geometry::new(request.blocks.clone(), request.longest, plan.chunks, most);
         let scratch_stride = (geometry.piece() * wide).next_multiple_of(64);
         let (sizes, is_by_pair) = ([narrow, narrow, wide], request.is_by_pair);
-        Self { geometry, sizes, scratch_stride, scratch_chunks: plan.scratch_chunks, is_by_pair }
+        Self {
+            geometry,
+            sizes,
+            scratch_stride,
+            scratch_chunks: plan.scratch_chunks,
+            is_by_pair,
+            stride: CHANNELS,
+            width: CHANNELS,
+        }
+    }
+
+    /// For a call between hosts. It gets more slices than others only as far as `bytes` cover their scratch and the
+    /// pieces that they send at once.
+    pub fn widen(&mut self, plan: &Plan, bytes: usize) {
+        let first_sends = plan.sends.iter().take_while(|send| send.after_folds == 0).count();
+        let slices = bytes / (self.scratch_stride * first_sends.max(self.scratch_chunks)).max(1);
+        (self.stride, self.width) = (FAR_CHANNELS, 1 << slices.clamp(CHANNELS, FAR_CHANNELS).ilog2());
     }
 
     /// What a piece for this slot has added to its signature's count.
@@ -63,7 +83,7 @@ impl Layout {
 
     #[inline]
     pub fn channels(&self) -> usize {
-        self.slices().min(CHANNELS)
+        self.slices().min(self.stride)
     }
 
     /// The most elements that a piece has.
@@ -73,7 +93,7 @@ impl Layout {
 
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
-        self.channels() * self.scratch_chunks * self.scratch_stride
+        self.slices().min(self.width) * self.scratch_chunks * self.scratch_stride
     }
 
     #[inline]
@@ -109,7 +129,7 @@ impl Layout {
     pub fn region(&self, slot: Slot, slice: usize, scratch_lens: &[usize]) -> Region {
         let (size, index) = (self.element_bytes(slot.buffer), slot.index as usize);
         let bytes = if slot.buffer == Buffer::Scratch {
-            let start = (slice % CHANNELS * self.scratch_chunks + index) * self.scratch_stride;
+            let start = ((slice & (self.width - 1)) * self.scratch_chunks + index) * self.scratch_stride;
             start..start + scratch_lens[index] * size
         } else {
             let elements = self.geometry.range(slot.buffer as usize, index, slice);

@@ -18,6 +18,7 @@ use super::layout::{Region, stage};
 use super::request::guarded;
 use super::run::{Borrowings, FoldSource, Task};
 use super::{Operands, OwnOp};
+use crate::buffer::Operand;
 use conga_transport::loan::{self, Borrowing, Lending, Unread};
 use conga_transport::memory::{Memories, Pooled};
 use conga_transport::{Body, Link, Payload};
@@ -93,18 +94,15 @@ impl OnHost {
         send: &choreography::Send,
         room: &'a mut [u8],
     ) -> Offer<'a> {
-        let buffer = match region.buffer {
-            Buffer::Input => operands.input.read(),
-            Buffer::Output => operands.output.read(),
-            Buffer::Scratch => self.scratch.as_deref().unwrap_or_default(),
-        };
+        let buffer = operands.get(region.buffer).map_or(self.scratch.as_deref().unwrap_or_default(), Operand::read);
         let bytes = &buffer[region.bytes.clone()];
-        if send.snapshot || bytes.len() < Lane::Shm.abilities().least_eager {
+        // Over a network every piece is a copy, as a snapshot is.
+        if (send.snapshot && peer.shares_memory()) || bytes.len() < Lane::Shm.abilities().least_eager {
             return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
         }
         let offset = self.memory.arena.locate(bytes);
         let route = peer.route(send.operation, offset.map_or(MemoryKind::Host, |_| MemoryKind::Shared), bytes.len());
-        let (mode, at) = match (route.map(|route| route.protocol), offset) {
+        let (mode, at) = match (route.filter(|_| !send.snapshot).map(|route| route.protocol), offset) {
             (Some(Protocol::InPlace), Some(offset)) => (TransferMode::SharedLoan, offset),
             (Some(Protocol::SingleCopy), _) => (TransferMode::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
             _ => return Offer { route, ..Offer::new(TransferMode::Buffered, Body::Borrowed(bytes)) },
@@ -115,6 +113,9 @@ impl OnHost {
         // Such a loan may have to be kept long after its call, which a borrower would wait out.
         let writable =
             send.writable && mode == TransferMode::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
+        if let Some(output) = operands.output.buffer.as_ref().filter(|_| writable) {
+            output.recall(bytes);
+        }
         let loan = Loan { at, len: bytes.len() as u64, writable: writable.into(), ticket };
         Offer { writable, ..Offer::new(mode, describe(loan, room)) }
     }
@@ -123,12 +124,19 @@ impl OnHost {
     /// while those are still in the cache.
     #[inline]
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>, Unread> {
-        let writable = [operands.output.host(), self.scratch.as_deref_mut().unwrap_or_default()];
+        let (input, scratch) = (operands.input.read(), self.scratch.as_deref_mut().unwrap_or_default());
         // A chunk that was just sent is in a cache all the same.
         let uncached = task.into.buffer == Buffer::Output
-            && writable[0].len() >= UNCACHED_BYTES
+            && operands.output.bytes() >= UNCACHED_BYTES
             && task.fold.after_sends.is_empty();
-        let (around, into) = Around::carve(operands.input.read(), writable, &task.into);
+        let (around, into) = if task.into.buffer == Buffer::Output {
+            let (before, into, after) = operands.output.split_mut(task.into.bytes.clone());
+            (Around { parts: [(input, &[]), (before, after), (scratch, &[])], hole: task.into.clone() }, into)
+        } else {
+            let (mut around, into) = Around::carve(input, [&mut [], scratch], &task.into);
+            around.parts[Buffer::Output as usize].0 = operands.output.read();
+            (around, into)
+        };
         let mut loans = task.borrow()?;
         let computed = Self::compute(self.fold.as_deref(), &around, into, (task, &loans), uncached);
         loan::check(loans.iter().map(|(_, loan)| loan), computed)?;

@@ -4,6 +4,7 @@ use std::sync::{Arc, Weak};
 
 use conga_core::algorithms::{Arithmetic, Builtin, Model, builtin};
 use conga_core::choreography::{Choreography, Order, Placement, Plan};
+use conga_core::limits::MOST_WINDOW;
 use conga_core::wire::Priority;
 use conga_core::{Collective, Error, ReduceOp, Result, Signature, digest};
 use rustc_hash::FxHashMap;
@@ -110,8 +111,12 @@ impl Planner {
             }
         };
         let widens = collective.reduces() && request.fold.is_none();
-        let layout =
+        let mut layout =
             Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(services).piece_bytes(on_device));
+        if self.members.placed.hosts > 1 && !on_device {
+            let scratch = services.settings.budgets.scratch.map_or(usize::MAX, |budget| budget / 4);
+            layout.widen(&plan, MOST_WINDOW.min(scratch));
+        }
         let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
             None => Site::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
             Some(ordinal) => {

@@ -143,6 +143,7 @@ impl Replay {
         let (pair, bytes) = (context.exchange.pair(to), &buffer[from.bytes.clone()]);
         pair.may_send(0).then_some(())?;
         while !pair.try_send(self.header(pair.group, context.number, bytes.len(), pair_count), bytes, route) {
+            context.lookout.begin();
             context.lookout.wait()?;
         }
         context.reached.sends += 1;
@@ -158,6 +159,7 @@ impl Replay {
         reduction: Option<Reduction>,
     ) -> Option<()> {
         let ReplayContext { exchange, lookout, group, number, .. } = context;
+        lookout.begin();
         let (around, into) = Around::carve(context.input, [&mut *context.output, &mut *context.scratch], region);
         let mut at_hand = SmallVec::<[Source<'_>; 4]>::new();
         for source in sources {

@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
-use conga_core::choreography::{Blocks, Choreography, Order, Placement, Proof, Shape, verify};
+use conga_core::choreography::{Blocks, Buffer, Choreography, Order, Placement, Proof, Shape, verify};
 use conga_core::wire::Priority;
 use conga_core::{Error, Result, Signature};
 use conga_kernels::device::Kernel;
@@ -18,6 +18,18 @@ use crate::buffer::Operand;
 pub struct Operands {
     pub input: Operand,
     pub output: Operand,
+}
+
+impl Operands {
+    /// `None` for scratch.
+    #[inline]
+    pub(super) fn get(&self, buffer: Buffer) -> Option<&Operand> {
+        match buffer {
+            Buffer::Input => Some(&self.input),
+            Buffer::Output => Some(&self.output),
+            Buffer::Scratch => None,
+        }
+    }
 }
 
 /// Folds the second slice's elements into the first's.

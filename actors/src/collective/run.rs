@@ -1,9 +1,13 @@
 //! Runs one call: walks the plan once per slice, several slices at a time, each on its own channel.
+//!
+//! Between hosts there are many channels, and each rank has as many slices under way as its links' windows call for.
+//! Ranks need not agree on that: the oldest unfinished slice is under way on all of them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
+use conga_core::limits::{CHANNELS, SLICE_BYTES};
 use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
@@ -24,6 +28,8 @@ use conga_transport::loan::{Borrowing, Lending, Unread};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;
+/// Steps of a plan whose links are looked at for its width. A plan with more has enough in flight as it is.
+const PARTNERS_ASKED: usize = 32;
 
 pub(super) enum FoldSource<'a> {
     Local(Region),
@@ -58,7 +64,7 @@ impl<'a> Task<'a> {
                 FoldSource::Local(self.layout.region(slot, self.channel.slice, &self.channel.scratch_lens))
             }
             Source::Peer { rank, buffer } => {
-                let (_, piece) = self.exchange.front(rank, self.channel.index()).expect("it has arrived");
+                let (_, piece) = self.exchange.front(rank, self.channel.index).expect("it has arrived");
                 FoldSource::Arrived { piece, stage: stage(buffer) }
             }
         })
@@ -70,7 +76,7 @@ impl<'a> Task<'a> {
         let mut loans = Borrowings::new();
         for (place, source) in self.fold.sources.iter().enumerate() {
             if let Source::Peer { rank, .. } = *source
-                && let Some((from, piece)) = self.exchange.front(rank, self.channel.index())
+                && let Some((from, piece)) = self.exchange.front(rank, self.channel.index)
                 && let Some(ticket) = piece.ticket()?
             {
                 loans.push((place, from.borrow(ticket)?));
@@ -121,6 +127,9 @@ pub(super) struct Run {
 impl Run {
     #[inline]
     pub fn start(&mut self, channels: &mut Channels) -> Result<()> {
+        for index in channels.len()..self.layout.channels().max(1) {
+            channels.push(Channel::new(index));
+        }
         for (index, channel) in channels[..self.layout.channels()].iter_mut().enumerate() {
             channel.restart(index);
             channel.scratch_lens.resize(self.plan.scratch_chunks, 0);
@@ -140,14 +149,20 @@ impl Run {
             return Ok(Progress::Waiting);
         }
         let (channels, slices) = (&mut channels[..self.layout.channels()], self.layout.slices());
-        let mut worked = 0;
+        let (mut worked, width) = (0, self.width(exchange));
         loop {
+            let oldest = channels.iter().map(|channel| channel.slice).min().unwrap_or(0);
+            let end = if width < self.layout.stride { slices.min(oldest + width) } else { slices };
+            let (later, earlier) = channels.split_at_mut((oldest & (self.layout.stride - 1)).min(channels.len()));
             // Sends first, so that the peers work while this rank does.
-            for channel in channels.iter_mut().filter(|channel| channel.slice < slices) {
+            for channel in earlier.iter_mut().chain(&mut *later).filter(|channel| channel.slice < end) {
                 self.send_all(channel, exchange, &mut worked)?;
+                if worked >= 2 * TURN_BYTES {
+                    break;
+                }
             }
-            let (mut moved, mut unfinished) = (false, false);
-            for channel in channels.iter_mut().filter(|channel| channel.slice < slices) {
+            let mut moved = worked >= 2 * TURN_BYTES;
+            for channel in earlier.iter_mut().chain(later).filter(|channel| channel.slice < end) {
                 match self.fold_next(channel, exchange, in_lane, &mut worked) {
                     Ok(false) => {}
                     Ok(true) => {
@@ -160,10 +175,12 @@ impl Run {
                     }
                     Err(Unread::Failed(error)) => return Err(error),
                 }
-                moved |= channel.next_slice(&self.plan, exchange);
-                unfinished |= channel.slice < slices;
+                moved |= channel.next_slice(self.layout.stride, &self.plan, exchange);
+                if moved && worked >= 4 * TURN_BYTES {
+                    break;
+                }
             }
-            match (unfinished, moved) {
+            match (channels.iter().any(|channel| channel.slice < slices), moved) {
                 (false, _) => {
                     self.loan.confirm();
                     return Ok(Progress::Finished);
@@ -173,6 +190,44 @@ impl Run {
                 (true, true) => {}
             }
         }
+    }
+
+    /// How many slices to have under way. A rank that deals only with neighbours keeps up with whatever they do.
+    #[inline]
+    fn width(&self, exchange: &mut Exchange) -> usize {
+        if self.layout.channels() <= CHANNELS {
+            return self.layout.width;
+        }
+        let partners = self.plan.sends.iter().map(|send| send.to).chain(self.plan.folds.iter().flat_map(Fold::peers));
+        let window_to =
+            |rank| Some(&exchange.pair(rank).peer).filter(|link| !link.shares_memory()).map(|link| link.window());
+        let window = partners.take(PARTNERS_ASKED).filter_map(window_to).max();
+        window.map_or(usize::MAX, |window| window / SLICE_BYTES).clamp(CHANNELS, self.layout.width)
+    }
+
+    /// Where a piece of `len` bytes belongs, if the fold that waits for it would only copy it to the output.
+    pub fn place_of(
+        &mut self,
+        channels: &Channels,
+        exchange: &Exchange,
+        (from, id, len): (usize, &PieceId, usize),
+    ) -> Option<&mut [u8]> {
+        let channel = channels[..self.layout.channels()].get(usize::from(id.channel))?;
+        let fold = self.plan.folds.get(channel.folds_begun).filter(|_| channel.slice < self.layout.slices())?;
+        let [Source::Peer { rank, buffer }] = fold.sources[..] else { return None };
+        let is_plain_copy = matches!(self.site, Site::Host(_))
+            && !fold.reduces
+            && fold.into.buffer == Buffer::Output
+            && self.layout.element_bytes(buffer) == self.layout.element_bytes(Buffer::Output);
+        let is_its_piece = rank == from
+            && id.mode == TransferMode::Buffered
+            && id.call == self.call.plus(self.layout.pair_count(fold.into))
+            && exchange.front(from, channel.index).is_none_or(|(_, piece)| piece.number > self.number);
+        if !(is_plain_copy && is_its_piece && channel.may_overwrite(fold, &self.plan, exchange)) {
+            return None;
+        }
+        let place = self.layout.region(fold.into, channel.slice, &[]).bytes;
+        (place.len() == len).then(|| self.operands.output.write(place))
     }
 
     #[inline(always)]
@@ -193,7 +248,8 @@ impl Run {
         }
         let id = self.piece_id(self.layout.pair_count(send.from));
         let pair = exchange.pair(send.to);
-        if !pair.may_send(channel.index()) {
+        let runs_ahead = self.layout.stride > CHANNELS && send.after_folds == 0;
+        if !pair.may_send(channel.index) || (runs_ahead && !pair.may_run_ahead(channel.index)) {
             return Ok(false);
         }
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
@@ -207,13 +263,14 @@ impl Run {
                 Some(host.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, &mut room))
             }
             Site::Device(device) => {
-                device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel.index(), &mut room)?
+                device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel.index, &mut room)?
             }
         };
         match offer {
             Some(offer) => {
                 *worked += offer.body.len();
-                channel.send(pair, id, self.priority, offer);
+                let buffer = self.operands.get(region.buffer).and_then(|operand| operand.buffer.as_ref());
+                channel.send((pair, id, self.priority), offer, buffer);
             }
             None => channel.exporting = true,
         }
@@ -238,7 +295,7 @@ impl Run {
         let send = &self.plan.sends[channel.sends];
         let id = self.piece_id(self.layout.pair_count(send.from));
         channel.exporting = false;
-        channel.send(exchange.pair(send.to), id, self.priority, offer);
+        channel.send((exchange.pair(send.to), id, self.priority), offer, None);
     }
 
     /// Begins the next fold if it can.
@@ -255,7 +312,7 @@ impl Run {
             (channel.folds_begun, channel.folds_done) = (channel.folds_begun + 1, channel.folds_done + 1);
             return Ok(true);
         }
-        let index = channel.index();
+        let index = channel.index;
         let arrived = |rank| exchange.front(rank, index).is_some_and(|(_, piece)| piece.number <= self.number);
         if !(fold.peers().all(arrived) && channel.may_overwrite(fold, &self.plan, exchange)) {
             return Ok(false);
@@ -311,7 +368,7 @@ impl Run {
                     (Some(layout.len(slot, slice, &channel.scratch_lens) * size), size)
                 }
                 Source::Peer { rank, buffer } => {
-                    let piece = exchange.front(rank, channel.index()).map(|(_, piece)| piece);
+                    let piece = exchange.front(rank, channel.index).map(|(_, piece)| piece);
                     let piece = piece.filter(|piece| piece.number == self.number && piece.call.common() == self.call);
                     let expected = self.call.count + layout.pair_count(fold.into);
                     if let Some(sent) = piece.map(|piece| piece.call.count).filter(|sent| *sent != expected) {

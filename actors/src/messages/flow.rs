@@ -114,7 +114,10 @@ impl InFlow {
     }
 
     pub fn hear(self: &Arc<Self>, request: CreditRequest) {
-        self.settle(|grant, pool| grant.hear(request, pool));
+        self.settle(|grant, pool| {
+            grant.path_window = self.peer.window();
+            grant.hear(request, pool);
+        });
         if self.is_short() {
             deadlock::watch(self);
         }

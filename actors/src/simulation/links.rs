@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind};
 use std::os::unix::net::UnixStream;
 use std::rc::{Rc, Weak};
 use std::sync::Arc;
+use std::time::Duration;
 
 use conga_core::selection::{Lane, Protocol};
 use conga_core::wire::{Decoder, Header, Priority};
@@ -48,7 +49,7 @@ impl End {
 }
 
 impl Endpoint for Simulated {
-    fn dial(&self, Dial { to, lane, epoch, address, .. }: Dial) -> Connecting {
+    fn dial(&self, Dial { to, lane, epoch, .. }: Dial) -> Connecting {
         let (job, me) = (self.job.upgrade().expect("it runs within its job"), self.me);
         let dialling = async move {
             let rank = job.rank(me);
@@ -56,7 +57,7 @@ impl Endpoint for Simulated {
                 return Err(rustix::io::Errno::MFILE.into());
             }
             let [ours, theirs] = if lane != Lane::Shm {
-                address.await;
+                rank.node.membership.route(to).await;
                 let (wire, [ours, theirs]) = job.network.connect(lane, [me, to]);
                 let end = |from, to, arrivals| {
                     (
@@ -168,6 +169,15 @@ impl Writer for WireWriter {
             );
         }
         Wrote::All
+    }
+
+    fn writes_at_once(&self) -> bool {
+        self.wire.lane != Lane::Quic
+    }
+
+    /// Any will do, and ranks that differ in it have different numbers of slices under way.
+    fn round_trip(&self) -> Option<Duration> {
+        Some(Duration::from_micros(1 << self.network.random().u32(4..14)))
     }
 
     fn say_goodbye(&mut self, how: &Departure) {

@@ -14,13 +14,15 @@ use conga_transport::Link;
 use conga_transport::loan::{self, Borrowing, Unread};
 
 /// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
-const PULLS: [usize; 2] = [4, 8];
+fn most_pulls(peer: &Link) -> usize {
+    if peer.shares_memory() { 4 } else { (peer.window() / SLICE_BYTES).max(8) }
+}
 
 impl TagMatcher {
     /// Asks for further pieces, of each receive in turn.
     pub fn pull(&mut self, peer: &Arc<Link>) {
         let Some(partner) = self.partners.get_mut(&peer.id) else { return };
-        while partner.pulls < PULLS[usize::from(!peer.shares_memory())]
+        while partner.pulls < most_pulls(peer)
             && let Some(number) = partner.pulling.pop_front()
         {
             let Some(receiving) = self.calls.waiting(number).and_then(Option::as_mut) else { continue };
@@ -42,6 +44,14 @@ impl TagMatcher {
         self.pull(peer);
     }
 
+    /// Where a piece belongs, if that is within one buffer in host memory.
+    pub fn place_of_chunk(&mut self, peer: &Link, header: &Header) -> Option<&mut [u8]> {
+        let Receiving { parts, arrival, done, .. } = self.calls.waiting(header.target)?.as_mut()?;
+        let (arrival, end) = (&self.arrivals.get(&(*arrival)?)?.envelope, *done + header.len as usize);
+        let is_next = arrival.from == peer.id && header.tag == *done as u64 && end <= arrival.bytes;
+        parts.as_mut().filter(|_| is_next)?.contiguous(*done..end)
+    }
+
     pub fn chunk(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         if header.tag & LENT_PIECE != 0 {
             return self.lent(peer, header, body);
@@ -61,9 +71,13 @@ impl TagMatcher {
             self.abort(number, (*failure).into());
         } else if len == 0 && arrival.bytes > 0 {
             // Its send is withdrawn, and the notice of that is on its way.
-        } else if arrival.from != peer.id || header.tag != *done as u64 || len > arrival.bytes - *done {
+        } else if (arrival.from, header.tag) != (peer.id, *done as u64)
+            || len > arrival.bytes - *done
+            || matches!(body, Body::Placed { is_whole: false })
+        {
             return Err(Error::malformed("a piece is not the one that was pulled"));
         } else {
+            // A body that was placed is empty.
             parts.fill(*done, &body);
             *done += len;
             let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));

@@ -162,6 +162,12 @@ impl Transfers {
         })
     }
 
+    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+        if let Some(place) = self.matcher.lock().place_of_chunk(peer, header) {
+            write(place);
+        }
+    }
+
     pub(crate) fn withdrawn(&self, peer: &Arc<Link>, send: u64) {
         self.drive(|matcher| matcher.withdrawn(peer, send));
     }

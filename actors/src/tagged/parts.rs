@@ -4,11 +4,13 @@ use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, OnceLock};
 use std::thread::LocalKey;
 
+use conga_core::selection::Route;
+use conga_core::wire::Header;
 use conga_core::{Error, Result};
 use conga_kernels::device::Span;
-use conga_transport::Body;
 use conga_transport::loan::Lending;
 use conga_transport::recycled::{Recycle, Recycled, Spares};
+use conga_transport::{Body, CallBuffer, Link};
 use smallvec::SmallVec;
 
 use crate::buffer::{Buffer, Operand};
@@ -148,6 +150,27 @@ impl Buffers {
         self.within(range).map(|(operand, part)| &operand.read()[part]).collect()
     }
 
+    pub(super) fn contiguous(&mut self, range: Range<usize>) -> Option<&mut [u8]> {
+        let (len, is_on_host) = (range.len(), self.gpu.is_none());
+        let (operand, part) = self.within(range).next().filter(|(_, part)| is_on_host && part.len() == len)?;
+        Some(operand.write(part))
+    }
+
+    pub(super) fn send(&mut self, to: &Arc<Link>, header: Header, range: Range<usize>, route: Option<Route>) {
+        let len = range.len();
+        if let Some((Operand { buffer: Some(buffer), .. }, part)) = self.within(range.clone()).next()
+            && part.len() == len
+        {
+            return buffer.send(to, header, &buffer.bytes()[part], route);
+        }
+        to.send_via(header, Body::Gathered(&self.read(range)), route.into());
+    }
+
+    /// See [`CallBuffer::acknowledge`].
+    pub(super) fn acknowledge(&mut self) {
+        self.buffers.iter_mut().flat_map(|(operand, _)| &mut operand.buffer).for_each(CallBuffer::acknowledge);
+    }
+
     pub(super) fn spans(&mut self, range: Range<usize>) -> Vec<Span> {
         self.within(range).filter_map(|(operand, part)| Some(operand.device.as_ref()?.span.slice(part))).collect()
     }
@@ -172,7 +195,7 @@ impl Buffers {
         }
         let mut done = 0;
         for (operand, part) in self.within(range) {
-            fill(done, &mut operand.host()[part.clone()])?;
+            fill(done, operand.write(part.clone()))?;
             done += part.len();
         }
         Ok(())
@@ -182,7 +205,7 @@ impl Buffers {
     #[inline]
     pub(super) fn fill(&mut self, start: usize, body: &Body<'_>) {
         if let ([(only, _)], None, Body::Borrowed(bytes)) = (&mut self.buffers[..], &self.gpu, body) {
-            return only.host()[start..][..bytes.len()].copy_from_slice(bytes);
+            return only.write(start..start + bytes.len()).copy_from_slice(bytes);
         }
         let _ = self.write(start..start + body.len(), |skip, into| {
             body.copy_into(skip, into);

@@ -208,9 +208,11 @@ impl TagMatcher {
             self.export(header.target, answer);
             return Ok(());
         }
-        let parts = send.parts.read(start..bytes.min(start + chunk_bytes(bytes)));
-        let route = send.lane.map(|lane| Route { protocol: Protocol::Eager, lane });
-        peer.send_via(answer(send.priorities[1]), Body::Gathered(&parts), route.into());
+        let range = start..bytes.min(start + chunk_bytes(bytes));
+        // The link may have opened since the offer.
+        let lane = send.lane.or_else(|| Some(peer.route(Operation::Send, MemoryKind::Host, bytes)?.lane));
+        let route = lane.map(|lane| Route { protocol: Protocol::Eager, lane });
+        send.parts.send(peer, answer(send.priorities[1]), range, route);
         Ok(())
     }
 
@@ -222,7 +224,7 @@ impl TagMatcher {
             self.given_up(peer, header.target);
             return Ok(());
         }
-        let Some(send) = self.sends.get(&header.target).filter(|send| send.to.id == peer.id) else { return Ok(()) };
+        let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id) else { return Ok(()) };
         let (rank, tag) = (peer.id.index(), send.contents.tag);
         let failure = match ending {
             Ending::Taken | Ending::GivenUp => None,
@@ -236,6 +238,9 @@ impl TagMatcher {
                 _ => Error::malformed("a send that was not withdrawn was taken back"),
             }),
         };
+        if ending == Ending::Taken {
+            send.parts.acknowledge();
+        }
         self.end_send(header.target, failure);
         Ok(())
     }

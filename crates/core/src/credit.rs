@@ -140,6 +140,8 @@ pub struct Grant {
     /// The part of `unread` that has been read.
     read: usize,
     wanted: usize,
+    /// What the path to the sender can have in flight.
+    pub path_window: usize,
     in_line: bool,
     closed: bool,
 }
@@ -209,8 +211,11 @@ impl Grant {
         }
         self.repay_overdraft(read - (before - self.window()), pool);
         if self.wanted > 0 && !self.closed && share_for(self.wanted) == Share::Singles {
-            let more =
-                (8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).saturating_sub(FIRST_CREDIT + self.lasting);
+            // A long path takes only a part of what is left, so that later flows get windows too.
+            let left = pool.sizes[Share::Windows as usize] - pool.lent[Share::Windows as usize];
+            let for_path = self.path_window.min((left + self.lasting) / 4);
+            let window = (8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).max(for_path);
+            let more = window.saturating_sub(FIRST_CREDIT + self.lasting);
             self.lasting += if pool.take(Share::Windows, more) { more } else { 0 };
         }
         // A message that the window could never hold travels alone. One that it could waits for reading.

@@ -20,6 +20,7 @@ pub mod memory;
 pub mod openings;
 pub mod operations;
 pub mod outbox;
+pub mod path;
 pub mod pending;
 pub mod revoking;
 pub mod roll_call;

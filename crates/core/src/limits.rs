@@ -17,7 +17,7 @@ pub const INTERNAL_FRAME_BYTES: usize = 16 * MIB;
 
 /// What a sender may have unread at one actor before the receiver has granted anything.
 pub const FIRST_CREDIT: usize = 16 * KIB;
-/// The least and the most that a receiver grants to one flow while its pool lasts.
+/// The least and the most that a receiver grants to one flow while its pool lasts. A long path gets more.
 pub const FLOW_CREDIT: (usize, usize) = (MIB, 4 * MIB + 64 * KIB);
 /// The default for all flows together.
 pub const CREDIT_POOL: usize = 96 * MIB;
@@ -36,6 +36,9 @@ pub const REPLY_CREDIT: usize = 16 * MIB;
 
 /// The most that is copied before other work gets a turn.
 pub const SLICE_BYTES: usize = 256 * KIB;
+
+/// What a link keeps in flight on the longest path. A third of the budget for queues bounds that too.
+pub const MOST_WINDOW: usize = 32 * MIB;
 
 /// A tagged send of up to this much does not wait for its receive.
 pub const BUFFERED_SEND_BYTES: usize = 64 * KIB;
@@ -63,6 +66,8 @@ pub const MEMORY_ATTEMPTS: u32 = 8;
 
 /// Slices of one collective that are in flight at once.
 pub const CHANNELS: usize = 4;
+/// The most that are, in host memory and between hosts. The links' windows say how many.
+pub const FAR_CHANNELS: usize = 32;
 /// Collective data that a rank may send ahead, per peer and channel.
 pub const CHANNEL_CREDIT: usize = MIB;
 /// The least that a piece is charged, which keeps a rank within 256 calls of the one it feeds.

@@ -23,6 +23,10 @@ pub enum Body<'a> {
     Adopted(PeerBlock),
     /// One end of the lane had no memory for it.
     Lost(Box<MemoryFailure>),
+    /// It was written [where its receiver wants it](crate::Receiver::place), all of it unless that was cut short.
+    Placed {
+        is_whole: bool,
+    },
 }
 
 impl Body<'_> {
@@ -37,7 +41,7 @@ impl Body<'_> {
             Self::Rope(parts) => parts.iter().map(|part| &part[..]).collect(),
             Self::Block(block) => smallvec![&block[..]],
             Self::Adopted(block) => smallvec![block.as_ref()],
-            Self::Lost(_) => SmallVec::new(),
+            Self::Lost(_) | Self::Placed { .. } => SmallVec::new(),
         }
     }
 
@@ -83,6 +87,7 @@ impl Body<'_> {
             Self::Block(block) => Body::Block(block),
             Self::Adopted(block) => Body::Adopted(block),
             Self::Lost(failure) => Body::Lost(failure),
+            Self::Placed { is_whole } => Body::Placed { is_whole },
         }
     }
 

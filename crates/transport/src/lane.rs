@@ -1,6 +1,7 @@
 //! The two halves of an open lane. Each delivers frames in order within a priority, until it fails.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use conga_core::selection::{Abilities, Protocol};
 use conga_core::wire::{Header, Kind, Priority, encode};
@@ -23,6 +24,19 @@ pub enum Wrote {
 pub trait Writer: Send {
     /// `protocol` is inline, eager or streamed.
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote;
+
+    /// Whether it hands a borrowed body to the system as a rule, and so keeps no copy of it.
+    fn writes_at_once(&self) -> bool {
+        false
+    }
+
+    /// The least that it has measured lately.
+    fn round_trip(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Comes every second or so. The link `is_settled` if the peer has acknowledged all of its bulk.
+    fn tick(&mut self, _is_settled: bool) {}
 
     /// Tells the peer why the lane is about to close, as far as that can be done at once.
     fn say_goodbye(&mut self, how: &Departure) {

@@ -1,5 +1,7 @@
 //! How long a thread looks for something before it sleeps, and when it lets other threads have its CPU meanwhile.
 
+use std::cell::Cell;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// For what every frame locks, and other threads seldom do. Unlocking it takes no locked instruction.
@@ -9,6 +11,14 @@ pub type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
 const SELFISH_TIME: Duration = Duration::from_micros(50);
 /// Reading the clock takes as long as a few looks.
 const LOOKS_PER_READING: u32 = 16;
+
+/// A yield that takes this long ran another thread, which soon gave the CPU back. Most likely it is the peer.
+const SHARED_YIELD: Range<Duration> = Duration::from_nanos(1500)..Duration::from_micros(200);
+
+thread_local! {
+    /// Whether the last yield was such a one. Until the system moves either thread, spinning only holds the other up.
+    static TAKES_TURNS: Cell<bool> = const { Cell::new(false) };
+}
 
 /// Who is waiting. Sleeping and waking costs about 20 µs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,10 +71,13 @@ impl Spin {
         let idle = now - *self.since.get_or_insert(now);
         if idle > self.patience {
             return false;
-        } else if self.is_selfish && idle < SELFISH_TIME {
+        } else if self.is_selfish && idle < SELFISH_TIME && !TAKES_TURNS.get() {
             self.looks = 0;
         } else {
             std::thread::yield_now();
+            if self.is_selfish {
+                TAKES_TURNS.set(SHARED_YIELD.contains(&now.elapsed()));
+            }
         }
         true
     }

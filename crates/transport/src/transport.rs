@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use conga_core::limits::Limits;
+use conga_core::limits::{Limits, MOST_WINDOW};
 use conga_core::selection::{Costs, Lane};
 use conga_core::wire::Member;
 use conga_core::{Departure, Error, NodeId, Result};
@@ -39,8 +39,9 @@ impl Transport {
         let worker = Worker::new(&settings, &members[me.index()]);
         let worker = worker.map_err(|error| Error::system("watch sockets", error))?;
         let (wanted, to_open) = unbounded_channel();
+        let (signal, most_window) = (worker.signal.clone(), MOST_WINDOW.min(settings.budgets.queues / 3));
         let transport = Self {
-            common: Common { me, memory: memory.clone(), signal: worker.signal.clone(), tracer, wanted },
+            common: Common { me, memory: memory.clone(), signal, tracer, wanted, most_window },
             costs: Mutex::new(Costs::default().overridden(&settings.costs)),
             settings,
             memory,
@@ -112,7 +113,7 @@ impl Transport {
     }
 
     pub fn inlet(&self, link: &Arc<Link>, lane: Lane, receiver: Arc<dyn Receiver>) -> Inlet {
-        Inlet { link: link.clone(), lane, limits: self.settings.limits, receiver }
+        Inlet::new(link.clone(), lane, self.settings.limits, receiver)
     }
 
     /// Adds a lane to a link.

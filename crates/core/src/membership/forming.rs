@@ -30,7 +30,9 @@ pub fn directory(mut profiles: Vec<Profile>, is_traced: bool) -> Directory {
     let members = profiles.into_iter().map(|Profile { member, quota, .. }| {
         let (ranks, cpus, _) = &hosts[&member.machine];
         let by_quota = quota.map_or(1, |quota| cgroups[&(member.host, quota.cgroup)].div_ceil(quota.cpus.max(1)));
-        Member { crowding: by_quota.max(ranks.div_ceil(cpus.len().max(1)) as u32), ..member }
+        let allowed = quota.map_or(u32::MAX, |quota| quota.cpus / cgroups[&(member.host, quota.cgroup)]);
+        let spare_cpus = allowed.min((cpus.len() / ranks) as u32).saturating_sub(1);
+        Member { crowding: by_quota.max(ranks.div_ceil(cpus.len().max(1)) as u32), spare_cpus, ..member }
     });
     Directory { members: members.collect(), is_traced }
 }

@@ -10,6 +10,18 @@ use crate::memory::MemoryFailure;
 /// A larger body is gathered in room that the caller provides.
 const SMALL_BYTES: usize = 16 << 10;
 
+/// Where a large body is gathered.
+pub trait Room {
+    /// Shows `write` the body's place from byte `start` on, unless the body is no longer wanted.
+    fn open(&mut self, start: usize, write: &mut dyn FnMut(&mut [u8]));
+}
+
+impl<B: DerefMut<Target = [u8]>> Room for B {
+    fn open(&mut self, start: usize, write: &mut dyn FnMut(&mut [u8])) {
+        write(&mut self[start..]);
+    }
+}
+
 /// A frame's body.
 #[derive(Debug)]
 pub enum Decoded<'a, R> {
@@ -35,16 +47,16 @@ pub struct Decoder<R> {
     frame: Option<Partial<R>>,
 }
 
-impl<R: DerefMut<Target = [u8]>> Decoder<R> {
+impl<R: Room> Decoder<R> {
     pub fn new(limits: Limits) -> Self {
         Self { limits, spill: Vec::new(), frame: None }
     }
 
-    /// Hands every frame that `input` completes to `receive`. `room` is asked for a large body's length.
+    /// Hands every frame that `input` completes to `receive`. `room` is asked for each large body.
     pub fn feed(
         &mut self,
         mut input: &[u8],
-        mut room: impl FnMut(usize) -> Result<R, MemoryFailure>,
+        mut room: impl FnMut(&Header) -> Result<R, MemoryFailure>,
         mut receive: impl FnMut(&Header, Decoded<'_, R>) -> Result<()>,
     ) -> Result<()> {
         loop {
@@ -55,7 +67,7 @@ impl<R: DerefMut<Target = [u8]>> Decoder<R> {
                     let header =
                         Header::parse(bytes.try_into().expect("it is whole"), &self.limits).map_err(|error| *error)?;
                     self.spill.clear();
-                    let room = (header.len as usize > SMALL_BYTES).then(|| room(header.len as usize));
+                    let room = (header.len as usize > SMALL_BYTES).then(|| room(&header));
                     self.frame.insert(Partial { header, filled: 0, room })
                 }
             };
@@ -68,8 +80,8 @@ impl<R: DerefMut<Target = [u8]>> Decoder<R> {
                 continue;
             };
             let part = take(&mut input, len - frame.filled);
-            if let Ok(room) = large {
-                room[frame.filled..][..part.len()].copy_from_slice(part);
+            if let (Ok(room), [_, ..]) = (large, part) {
+                room.open(frame.filled, &mut |rest| rest[..part.len()].copy_from_slice(part));
             }
             frame.filled += part.len();
             let Some(whole) = self.frame.take_if(|frame| frame.filled == len).and_then(|frame| frame.room) else {
@@ -79,16 +91,12 @@ impl<R: DerefMut<Target = [u8]>> Decoder<R> {
         }
     }
 
-    /// The rest of a large body, for reading straight into. Follow with [`filled`](Self::filled) and `feed`.
-    pub fn unfilled(&mut self) -> &mut [u8] {
-        match &mut self.frame {
-            Some(Partial { room: Some(Ok(room)), filled, .. }) => &mut room[*filled..],
-            _ => &mut [],
+    /// If a large body has room that waits to be filled, lets `read` write to the front of that and say how much it
+    /// wrote. Follow with `feed`.
+    pub fn read_with(&mut self, mut read: impl FnMut(&mut [u8]) -> usize) {
+        if let Some(Partial { room: Some(Ok(room)), filled, .. }) = &mut self.frame {
+            room.open(*filled, &mut |rest| *filled += read(rest));
         }
-    }
-
-    pub fn filled(&mut self, bytes: usize) {
-        self.frame.iter_mut().for_each(|frame| frame.filled += bytes);
     }
 }
 
@@ -120,7 +128,7 @@ mod tests {
     }
 
     fn refusal(input: &[u8]) -> Option<Error> {
-        Decoder::new(Limits::default()).feed(input, |len| Ok(vec![0; len]), |_, _| Ok(())).err()
+        Decoder::new(Limits::default()).feed(input, |header| Ok(vec![0; header.len as usize]), |_, _| Ok(())).err()
     }
 
     #[test]
@@ -138,11 +146,13 @@ mod tests {
             let (mut decoder, mut decoded) = (Decoder::new(Limits::default()), Vec::new());
             let lost = MemoryFailure::physical(MemoryKind::Host, NO_ROOM, None);
             for mut input in stream.chunks(random.usize(1..[300, 50_000][seed as usize % 2])) {
-                let direct = if random.bool() { decoder.unfilled() } else { &mut [] };
-                let part = take(&mut input, direct.len());
-                direct[..part.len()].copy_from_slice(part);
-                decoder.filled(part.len());
-                let room = |len| if len == NO_ROOM { Err(lost) } else { Ok(vec![0; len]) };
+                if random.bool() {
+                    decoder.read_with(|room| std::io::Read::read(&mut input, room).unwrap());
+                }
+                let room = |header: &Header| match header.len as usize {
+                    NO_ROOM => Err(lost),
+                    len => Ok(vec![0; len]),
+                };
                 let fed = decoder.feed(input, room, |header, body| {
                     decoded.push(match body {
                         Decoded::Small(body) => (*header, Some(body.to_vec())),

@@ -80,6 +80,8 @@ pub struct Header {
     pub len: u32,
     pub kind: Kind,
     pub priority: Priority,
+    /// Of a collective's piece.
+    pub channel: u8,
     /// Counts the frames from one rank to another at one priority, whichever lane they take.
     pub sequence: u32,
     /// Over a network, all frames in the other direction at this priority have arrived up to this number.
@@ -107,12 +109,12 @@ impl Header {
 
     #[inline]
     pub fn new(kind: Kind, priority: Priority, target: u64, tag: u64, token: u64) -> Self {
-        Self { len: 0, kind, priority, sequence: 0, acknowledged: 0, target, tag, token }
+        Self { len: 0, kind, priority, channel: 0, sequence: 0, acknowledged: 0, target, tag, token }
     }
 
     #[inline]
     pub fn to_bytes(&self) -> [u8; HEADER_BYTES] {
-        let class = self.kind as u64 | (self.priority as u64) << 8;
+        let class = self.kind as u64 | (self.priority as u64) << 8 | u64::from(self.channel) << 16;
         let first = u64::from(self.len) | class << 32;
         let second = u64::from(self.sequence) | u64::from(self.acknowledged) << 32;
         bytemuck::cast([first, second, self.target, self.tag, self.token].map(u64::to_le))
@@ -130,6 +132,6 @@ impl Header {
             Kind::Tell | Kind::Ask | Kind::Reply => limits.check_message(len as usize)?,
             _ => limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize)?,
         }
-        Ok(Self { len, kind, priority, sequence, acknowledged, target, tag, token })
+        Ok(Self { len, kind, priority, channel: bytes[6], sequence, acknowledged, target, tag, token })
     }
 }

@@ -12,7 +12,7 @@ pub mod window;
 
 pub use archive::{aligned_concat, aligned_copy, decode, encode};
 pub use control::{Control, CycleSearch, FlowName, Found, Refusal, Trail};
-pub use decoder::{Decoded, Decoder};
+pub use decoder::{Decoded, Decoder, Room};
 pub use header::{HEADER_BYTES, Header, Kind, Priority};
 pub use mode::TransferMode;
 pub use offer::{Ending, LENT_PIECE, Offer, Segment};

@@ -3,13 +3,13 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Header, Kind, Priority, TransferMode};
-use crate::limits::CHANNELS;
+use crate::limits::FAR_CHANNELS;
 use crate::signature::{COUNT_BITS, DIGEST_BITS};
 use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
 
-/// The token begins with five nibbles. The last two each lend a bit to the channel.
+/// The token begins with five nibbles.
 const SMALL_BITS: u32 = 20;
-const _: () = assert!(CHANNELS == 4 && SMALL_BITS + 2 * DIGEST_BITS == 64);
+const _: () = assert!(SMALL_BITS + 2 * DIGEST_BITS == 64);
 
 /// Memory that the sender leaves untouched until the receiver has taken it, or it has revoked the loan.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -41,17 +41,12 @@ impl PieceId {
     pub fn header(&self, priority: Priority) -> Header {
         let Signature { collective, data_type, op, root, count, varied, on_device, operator, algorithm } = self.call;
         let flags = u8::from(on_device) | u8::from(self.confirm) << 1 | u8::from(varied) << 2;
-        let small = [
-            collective as u8,
-            data_type as u8,
-            op as u8,
-            self.mode as u8 | (self.channel & 1) << 3,
-            flags | (self.channel >> 1) << 3,
-        ];
+        let small = [collective as u8, data_type as u8, op as u8, self.mode as u8, flags];
         let small = small.into_iter().rev().fold(0, |bits, nibble| bits << 4 | u64::from(nibble));
         let token = small | u64::from(operator) << SMALL_BITS | u64::from(algorithm) << (SMALL_BITS + DIGEST_BITS);
         let target = Self::target(self.group, self.number);
-        Header::new(Kind::Piece, priority, target, count | u64::from(root) << COUNT_BITS, token)
+        let tag = count | u64::from(root) << COUNT_BITS;
+        Header { channel: self.channel, ..Header::new(Kind::Piece, priority, target, tag, token) }
     }
 
     #[inline]
@@ -76,9 +71,9 @@ impl PieceId {
                 operator: digest(SMALL_BITS),
                 algorithm: digest(SMALL_BITS + DIGEST_BITS),
             };
-            let (group, number, channel) =
-                ((header.target >> 32) as u32, header.target as u32, mode >> 3 | flags >> 3 << 1);
-            let mode = TransferMode::from_repr(mode & 7).filter(|mode| *mode != TransferMode::Pulled)?;
+            let (group, number) = ((header.target >> 32) as u32, header.target as u32);
+            let channel = Some(header.channel).filter(|channel| usize::from(*channel) < FAR_CHANNELS)?;
+            let mode = TransferMode::from_repr(mode).filter(|mode| *mode != TransferMode::Pulled)?;
             Some(Self { group, number, call, channel, mode, confirm: flags & 2 != 0 })
         };
         parsed().ok_or_else(|| Error::malformed(format!("a collective's frame is labelled {:#x}", header.token)))
@@ -100,10 +95,11 @@ mod tests {
         let mut call = Signature::new(Collective::AllGather, DataType::Bf16, 5 << 32);
         (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
         (call.operator, call.algorithm) = (Signature::shorten(u64::MAX - 7), (1 << DIGEST_BITS) - 1);
-        let id = PieceId { group: 9, number: 2, call, channel: 3, mode: TransferMode::HeapLoan, confirm: true };
+        let id = PieceId { group: 9, number: 2, call, channel: 31, mode: TransferMode::HeapLoan, confirm: true };
         assert_eq!(PieceId::parse(&id.header(Priority::Bulk)), Ok(id));
         assert_eq!(PieceId::number_near(2, (1 << 32) - 3), (1 << 32) + 2);
         assert_eq!(PieceId::number_near(2, 7), 2);
         assert!(PieceId::parse(&Header { token: 15, ..id.header(Priority::Bulk) }).is_err());
+        assert!(PieceId::parse(&Header { channel: 32, ..id.header(Priority::Bulk) }).is_err());
     }
 }

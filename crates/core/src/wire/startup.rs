@@ -90,6 +90,8 @@ pub struct Member {
     pub local_rank: u32,
     /// How many ranks take turns on each of the CPUs of its host.
     pub crowding: u32,
+    /// Its share of those CPUs, but for one.
+    pub spare_cpus: u32,
 }
 
 impl Member {

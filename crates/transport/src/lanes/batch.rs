@@ -29,6 +29,10 @@ impl Batch {
         self.chunks.is_empty() && self.tail.is_empty()
     }
 
+    pub fn len(&self) -> usize {
+        self.tail.len() + self.chunks.iter().map(Bytes::len).sum::<usize>()
+    }
+
     /// Adds a frame, but for its first `sent` bytes.
     pub fn push(&mut self, header: &Header, body: Body<'_>, protocol: Protocol, sent: usize) {
         let unsent_bytes = (header.len as usize + HEADER_BYTES).saturating_sub(sent);
@@ -51,6 +55,10 @@ impl Batch {
                 parts.iter().for_each(|part| self.push_owned(part.slice(unsent(part.len()))));
             }
             Body::Owned(bytes) if protocol != Protocol::Inline => self.push_owned(bytes.slice(unsent(bytes.len()))),
+            // The heap would give such pages back, and fault them in again.
+            Body::Borrowed(bytes) if unsent_bytes >= TAIL_BYTES => {
+                self.push_owned(self.memory.copy_of(&[&bytes[unsent(bytes.len())]]));
+            }
             copied => {
                 self.tail.reserve(unsent_bytes);
                 copied.parts().iter().for_each(|part| self.tail.extend_from_slice(&part[unsent(part.len())]));

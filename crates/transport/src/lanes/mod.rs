@@ -17,7 +17,7 @@ use std::sync::Arc;
 use conga_core::selection::Lane;
 use conga_core::{Departure, NodeId};
 use futures::FutureExt;
-use futures::future::LocalBoxFuture;
+use futures::future::{BoxFuture, LocalBoxFuture};
 
 use crate::lane::{Opened, Report};
 use crate::net::Listeners;
@@ -28,20 +28,21 @@ pub type Connection = Box<dyn FnOnce(Inlet, Report) -> io::Result<Opened>>;
 /// `None` if the call was declined.
 pub type Connecting = LocalBoxFuture<'static, io::Result<Option<Connection>>>;
 
+/// Finds where a peer can be reached over a network.
+pub type Router = Arc<dyn Fn(NodeId) -> BoxFuture<'static, IpAddr> + Send + Sync>;
+
 pub struct Dial {
     pub to: NodeId,
     pub lane: Lane,
     /// See [`conga_core::dialling`].
     pub epoch: u32,
     pub is_cautious: bool,
-    /// Where the peer can be reached over a network.
-    pub address: LocalBoxFuture<'static, IpAddr>,
 }
 
 impl Dial {
-    async fn address(&mut self, port: Option<u16>, protocol: &str) -> io::Result<SocketAddr> {
+    async fn address(&self, route: &Router, port: Option<u16>, protocol: &str) -> io::Result<SocketAddr> {
         let port = port.ok_or_else(|| io::Error::other(format!("it does not listen on {protocol}")))?;
-        Ok(SocketAddr::new((&mut self.address).await, port))
+        Ok(SocketAddr::new(route(self.to).await, port))
     }
 }
 
@@ -74,11 +75,12 @@ impl Call {
     }
 }
 
-/// Where endpoints announce their calls.
+/// Where endpoints announce their calls, and ask where to make theirs.
 #[derive(Clone)]
 pub struct Calls {
     pub transport: Arc<Transport>,
     pub take: Rc<dyn Fn(Call)>,
+    pub route: Router,
 }
 
 impl Calls {

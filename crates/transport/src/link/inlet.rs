@@ -4,29 +4,61 @@ use std::sync::Arc;
 
 use conga_core::Result;
 use conga_core::limits::Limits;
+use conga_core::memory::MemoryFailure;
+use conga_core::path::Direction;
 use conga_core::selection::Lane;
-use conga_core::wire::{Decoded, Decoder, Header, Kind, Priority, decode};
+use conga_core::wire::{Decoded, Decoder, Header, Kind, Priority, Room, decode};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::Link;
 use crate::Body;
+use crate::lane::{Ending, Report};
 use crate::memory::Pooled;
 
 /// What a rank does with frames. It is called by one thread at a time, but that may be any.
 pub trait Receiver: Send + Sync {
     /// An error means that the peer broke the protocol.
     fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()>;
+
+    /// If this frame's body would only be copied to a call's buffer, shows `write` its place there. It is asked again
+    /// for each part of the body, and may say no from the time that the call has ended.
+    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8]));
 }
 
-/// Where one lane of one link hands in its frames. Only the worker's readers and tasks may.
+/// Where one lane of one link hands in its frames. Only the worker's readers and tasks may, unless it is relayed.
 #[derive(Clone)]
 pub struct Inlet {
     pub link: Arc<Link>,
     pub lane: Lane,
     pub limits: Limits,
-    pub(crate) receiver: Arc<dyn Receiver>,
+    receiver: Arc<dyn Receiver>,
+    relay: Option<UnboundedSender<Relayed>>,
+}
+
+type Relayed = Result<(Header, Body<'static>), Ending>;
+
+/// Where a large body from a network is gathered.
+pub enum Landing {
+    Block(Pooled),
+    Placed { inlet: Inlet, header: Header, is_whole: bool },
+}
+
+impl Room for Landing {
+    fn open(&mut self, start: usize, write: &mut dyn FnMut(&mut [u8])) {
+        match self {
+            Self::Block(block) => write(&mut block[start..]),
+            Self::Placed { inlet, header, is_whole } => {
+                *is_whole = *is_whole && inlet.place(header, &mut |place| write(&mut place[start..]));
+            }
+        }
+    }
 }
 
 impl Inlet {
+    pub(crate) fn new(link: Arc<Link>, lane: Lane, limits: Limits, receiver: Arc<dyn Receiver>) -> Self {
+        Self { link, lane, limits, receiver, relay: None }
+    }
+
     /// Fails only if the peer breaks the protocol.
     #[inline(always)]
     pub fn deliver(&self, header: &Header, body: Body<'_>) -> Result<()> {
@@ -47,36 +79,83 @@ impl Inlet {
     }
 
     /// For a lane that crosses a network, and so carries acknowledgements.
-    pub fn feed(&self, decoder: &mut Decoder<Pooled>, bytes: &[u8]) -> Result<()> {
-        let link = &*self.link;
-        if link.lost.get().is_some() {
-            return Ok(());
-        }
-        let receive = |header: &Header, body: Decoded<'_, Pooled>| {
+    pub fn feed(&self, decoder: &mut Decoder<Landing>, bytes: &[u8]) -> Result<()> {
+        let receive = |header: &Header, body: Decoded<'_, Landing>| {
+            if matches!(body, Decoded::Large(_)) {
+                self.link.carried(Direction::Received, header.len as usize);
+            }
             let body = match body {
                 Decoded::Small(bytes) => Body::Borrowed(bytes),
-                Decoded::Large(block) => Body::Block(block),
+                Decoded::Large(Landing::Block(block)) => Body::Block(block),
+                Decoded::Large(Landing::Placed { is_whole, .. }) => Body::Placed { is_whole },
                 Decoded::Lost(failure) => Body::Lost(failure.into()),
             };
-            match header.kind {
-                Kind::Goodbye => return self.deliver(header, body),
-                Kind::Acknowledge => {
-                    for (priority, sequence) in Priority::ALL.into_iter().zip([header.target, header.tag, header.token])
-                    {
-                        link.receipts.hear(priority, sequence as u32);
-                    }
-                    link.queues.lock().forget_acknowledged(link);
-                    return Ok(());
-                }
-                _ => link.receipts.hear(header.priority, header.acknowledged),
-            }
-            self.deliver(header, body)?;
-            if link.receipts.owe(header) {
-                link.queues.lock().acknowledge(link);
-            }
+            let Some(relay) = &self.relay else { return self.arrive(header, body) };
+            let _ = relay.send(Ok((*header, body.into_owned())));
             Ok(())
         };
-        decoder.feed(bytes, |len| link.memory.landing(len), receive)
+        decoder.feed(bytes, |header| self.landing(header), receive)
+    }
+
+    /// For a lane's connection that another thread reads. Also gives the task that hands its frames in, which the
+    /// worker must run. The connection's end is reported after them.
+    pub(crate) fn relayed(&self, report: Report) -> (Self, Report, impl Future<Output = ()> + use<>) {
+        let ((relay, mut relayed), inlet) = (unbounded_channel::<Relayed>(), self.clone());
+        let hand_in = async move {
+            while let Some(next) = relayed.recv().await {
+                let arrived = next.and_then(|(header, body)| inlet.arrive(&header, body).map_err(Ending::Malformed));
+                if let Err(ending) = arrived {
+                    return report(ending);
+                }
+            }
+        };
+        let inlet = Self { relay: Some(relay.clone()), ..self.clone() };
+        (inlet, Arc::new(move |ending| drop(relay.send(Err(ending)))), hand_in)
+    }
+
+    pub(crate) fn is_relayed(&self) -> bool {
+        self.relay.is_some()
+    }
+
+    fn landing(&self, header: &Header) -> Result<Landing, MemoryFailure> {
+        if self.relay.is_none() && self.place(header, &mut |_| {}) {
+            return Ok(Landing::Placed { inlet: self.clone(), header: *header, is_whole: true });
+        }
+        self.link.memory.landing(header.len as usize).map(Landing::Block)
+    }
+
+    /// Only the frame that is next has a place. One that has since come by another connection has none.
+    fn place(&self, header: &Header, write: &mut dyn FnMut(&mut [u8])) -> bool {
+        let mut has_place = false;
+        if header.sequence == self.link.order.expected(header.priority) && self.link.lost.get().is_none() {
+            self.receiver.place(&self.link, header, &mut |place| {
+                has_place = true;
+                write(place);
+            });
+        }
+        has_place
+    }
+
+    #[inline]
+    fn arrive(&self, header: &Header, body: Body<'_>) -> Result<()> {
+        let link = &*self.link;
+        match header.kind {
+            _ if link.lost.get().is_some() => return Ok(()),
+            Kind::Goodbye => return self.deliver(header, body),
+            Kind::Acknowledge => {
+                for (priority, sequence) in Priority::ALL.into_iter().zip([header.target, header.tag, header.token]) {
+                    link.receipts.hear(priority, sequence as u32);
+                }
+                link.queues.lock().forget_acknowledged(link);
+                return Ok(());
+            }
+            _ => link.receipts.hear(header.priority, header.acknowledged),
+        }
+        self.deliver(header, body)?;
+        if link.receipts.owe(header) {
+            link.queues.lock().acknowledge(link);
+        }
+        Ok(())
     }
 }
 

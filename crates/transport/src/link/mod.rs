@@ -6,6 +6,7 @@
 //!
 //! The queues' lock is taken after the protocols' locks and before a lane's own. Only the worker's holder receives.
 
+mod call_buffer;
 mod inlet;
 mod meter;
 mod order;
@@ -17,11 +18,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
+pub use call_buffer::CallBuffer;
 use conga_core::memory::MemoryKind;
+use conga_core::path::{Direction, LEAST_WINDOW, Path};
 use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId};
-pub use inlet::{Inlet, Receiver};
+pub use inlet::{Inlet, Landing, Receiver};
 use meter::Meter;
 pub use meter::{FrameTracer, Traffic, clock};
 use order::Order;
@@ -29,7 +32,7 @@ use parking_lot::RwLock;
 use queues::Queues;
 pub use queues::Via;
 use tokio::sync::mpsc::UnboundedSender;
-use unacknowledged::Receipts;
+use unacknowledged::{Hold, Receipts};
 
 use crate::lane::Writer;
 use crate::loan::{Access, Borrowing, Neighbour, Unread};
@@ -46,6 +49,7 @@ pub(crate) struct Common {
     pub tracer: Option<Arc<dyn FrameTracer>>,
     /// Hears of each link that is first wanted.
     pub wanted: UnboundedSender<NodeId>,
+    pub most_window: usize,
 }
 
 pub struct Link {
@@ -66,6 +70,9 @@ pub struct Link {
     /// For the lanes that are open, or were last.
     table: RwLock<Option<Arc<Table>>>,
     most_inline: AtomicUsize,
+    /// It is locked last.
+    path: BriefLock<Path>,
+    window: AtomicUsize,
     order: Order,
     receipts: Receipts,
     meter: Meter,
@@ -88,6 +95,8 @@ impl Link {
             is_near,
             table,
             most_inline: usize::MAX.into(),
+            path: BriefLock::new(Path::new(common.most_window)),
+            window: LEAST_WINDOW.into(),
             order,
             receipts,
             meter: Meter::new(id, common.tracer.clone()),
@@ -100,6 +109,30 @@ impl Link {
     #[inline]
     pub fn most_inline(&self) -> usize {
         self.most_inline.load(Relaxed)
+    }
+
+    /// The bytes of bulk to keep in flight. See [`conga_core::path`].
+    #[inline]
+    pub fn window(&self) -> usize {
+        self.window.load(Relaxed)
+    }
+
+    pub(crate) fn measure(&self, change: impl FnOnce(&mut Path)) {
+        let mut path = self.path.lock();
+        change(&mut path);
+        self.window.store(path.window(), Relaxed);
+    }
+
+    #[inline(never)]
+    fn carried(&self, direction: Direction, bytes: usize) {
+        let now = tokio::time::Instant::now().into_std();
+        self.measure(|path| path.carried(direction, bytes, now));
+    }
+
+    fn measure_round_trip(&self, queues: &Queues) {
+        if let Some(round_trip) = queues.round_trip() {
+            self.measure(|path| path.round_trip = round_trip);
+        }
     }
 
     /// `None` until it is open.
@@ -150,6 +183,19 @@ impl Link {
                 queues.enqueue(self, header, body, via);
             }
         })
+    }
+
+    /// Sends `bytes` with no copy if it can, and otherwise as `send_via` does.
+    ///
+    /// # Safety
+    /// They must stay as they are until the result is dropped, and that must not be forgotten.
+    unsafe fn send_held(self: &Arc<Self>, header: Header, bytes: &[u8], route: Route) -> Option<Hold> {
+        // SAFETY: the caller's promise.
+        let hold = self.change(|queues| unsafe { queues.try_write_held(self, header, bytes, route) });
+        if hold.is_none() {
+            self.send_via(header, Body::Borrowed(bytes), Via::Route(route));
+        }
+        hold
     }
 
     /// Sends nothing unless a lane takes it at once. `body` must be borrowed.
@@ -238,12 +284,15 @@ impl Link {
             self.most_inline.store(Via::MOST_INLINE, Relaxed);
         }
         *self.table.write() = Some(table);
+        self.measure_round_trip(queues);
         queues.pump(self);
     }
 
     /// Call it every second or so. It settles what a pause in the traffic has left unacknowledged.
     pub fn tick(&self) {
-        self.queues.lock().tidy(self);
+        let mut queues = self.queues.lock();
+        queues.tidy(self);
+        self.measure_round_trip(&queues);
     }
 
     pub fn say_goodbye(&self, how: &Departure) {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Duration;
 
 use conga_core::Departure;
 use conga_core::memory::{MemoryKind, Reservation};
@@ -9,7 +10,7 @@ use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, 
 use conga_core::wire::{Header, Kind, Priority};
 
 use super::Link;
-use super::unacknowledged::Unacknowledged;
+use super::unacknowledged::{Hold, Unacknowledged};
 use crate::Body;
 use crate::lane::{Writer, Wrote};
 
@@ -83,7 +84,7 @@ impl Queues {
         }
         self.forget_acknowledged(link);
         for class in &mut self.classes {
-            for (header, body) in class.sent.take_all().into_iter().rev() {
+            for (header, body) in class.sent.take_all(link).into_iter().rev() {
                 class.waiting.push_front(Queued { header, body, via: Via::MESSAGE, _charge: None });
             }
         }
@@ -107,6 +108,36 @@ impl Queues {
         let is_written = is_clear && self.write(link, &header, body, via);
         self.classes[index].next_sequence = header.sequence.wrapping_add(is_written.into());
         is_written
+    }
+
+    /// As `try_write`, but only to a lane that needs no copy of `bytes`.
+    ///
+    /// # Safety
+    /// As for [`Unacknowledged::write_held`].
+    pub unsafe fn try_write_held(
+        &mut self,
+        link: &Arc<Link>,
+        header: Header,
+        bytes: &[u8],
+        route: Route,
+    ) -> Option<Hold> {
+        let class = Some(&mut self.classes[header.priority as usize]).filter(|class| class.waiting.is_empty())?;
+        let (writer, _) = self.lanes[route.lane as usize].as_mut().filter(|(writer, _)| writer.writes_at_once())?;
+        let header = Header { len: bytes.len() as u32, sequence: class.next_sequence, ..header };
+        let start = link.meter.start();
+        // SAFETY: the caller's promise.
+        let hold = unsafe { class.sent.write_held(link, &mut **writer, &header, bytes, route.protocol) };
+        class.next_sequence = header.sequence.wrapping_add(1);
+        link.meter.count(true, route.lane, &header, start);
+        Some(hold)
+    }
+
+    pub fn sent(&mut self, priority: Priority) -> &mut Unacknowledged {
+        &mut self.classes[priority as usize].sent
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        self.lanes.iter().flatten().filter_map(|(writer, _)| writer.round_trip()).min()
     }
 
     #[inline(never)]
@@ -153,11 +184,13 @@ impl Queues {
             waiting.shrink_to(KEPT_FRAMES.max(4 * waiting.len()));
             sent.shrink();
         }
+        let is_settled = self.sent(Priority::Bulk).is_empty();
+        self.lanes.iter_mut().flatten().for_each(|(writer, _)| writer.tick(is_settled));
     }
 
     pub fn forget_acknowledged(&mut self, link: &Link) {
         for (priority, class) in Priority::ALL.into_iter().zip(&mut self.classes) {
-            class.sent.forget_before(link.receipts.heard(priority));
+            class.sent.forget_acknowledged(link, priority);
         }
     }
 

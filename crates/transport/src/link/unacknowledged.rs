@@ -2,12 +2,18 @@
 //!
 //! Each frame says so for the peer's frames of its own priority. A frame that does nothing else goes only when much has
 //! arrived with nothing going back, or at a tick.
+//!
+//! A large body that lies in a call's buffer is not copied for that. The call has a [`Hold`] on it, and it is copied only
+//! if the call needs the memory back before the acknowledgement has come.
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
+use conga_core::path::Direction;
 use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
 
@@ -21,11 +27,60 @@ const MOST_OWED: usize = 1 << 20;
 /// A longer body gets memory of its own, which the lane shares.
 const MOST_COPIED: usize = 4 << 10;
 
+enum Kept {
+    /// In `copies`.
+    Copied,
+    Owned(Vec<Bytes>),
+    /// At these addresses, for as long as its `Hold` lives.
+    Held(Range<usize>),
+}
+
+impl Kept {
+    /// Call it under the lock of the queues that it is in.
+    fn own(&mut self, link: &Link) {
+        if let Self::Held(at) = self {
+            // SAFETY: the memory is unchanged while its `Hold` lives, whose drop takes that lock and ends this state.
+            let bytes = unsafe { std::slice::from_raw_parts(std::ptr::with_exposed_provenance(at.start), at.len()) };
+            *self = Self::Owned(vec![link.memory.copy_of(&[bytes])]);
+        }
+    }
+}
+
+/// The link may read a frame's body where it lay when it was sent, until this is dropped.
+pub(super) struct Hold {
+    link: Arc<Link>,
+    priority: Priority,
+    sequence: u32,
+    pub at: Range<usize>,
+}
+
+impl Hold {
+    pub fn is_acknowledged(&self) -> bool {
+        is_before(self.sequence, self.link.receipts.heard(self.priority))
+    }
+
+    /// The peer has said in some other way that it has the frame.
+    pub fn acknowledge(&self) {
+        self.link.receipts.hear(self.priority, self.sequence.wrapping_add(1));
+    }
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let mut queues = self.link.queues.lock();
+        let sent = queues.sent(self.priority);
+        sent.forget_acknowledged(&self.link, self.priority);
+        let index = sent.frames.partition_point(|(header, _)| is_before(header.sequence, self.sequence));
+        if let Some((_, body)) = sent.frames.get_mut(index).filter(|(header, _)| header.sequence == self.sequence) {
+            body.own(&self.link);
+        }
+    }
+}
+
 /// One priority's frames, oldest first.
 #[derive(Default)]
 pub(super) struct Unacknowledged {
-    /// Each with its body, unless that is in `copies`.
-    frames: VecDeque<(Header, Option<Vec<Bytes>>)>,
+    frames: VecDeque<(Header, Kept)>,
     copies: VecDeque<u8>,
 }
 
@@ -39,10 +94,9 @@ impl Unacknowledged {
         mut body: Body<'_>,
         protocol: Protocol,
     ) {
-        let header = Header { acknowledged: link.acknowledgement(header.priority), ..*header };
-        if header.len as usize <= MOST_COPIED {
+        let kept = if header.len as usize <= MOST_COPIED {
             body.parts().iter().for_each(|part| self.copies.extend(*part));
-            self.frames.push_back((header, None));
+            Kept::Copied
         } else {
             let parts = match body {
                 Body::Owned(bytes) => vec![bytes],
@@ -51,26 +105,68 @@ impl Unacknowledged {
                 other => vec![link.memory.copy_of(&other.parts())],
             };
             body = Body::Rope(parts.clone());
-            self.frames.push_back((header, Some(parts)));
-        }
+            Kept::Owned(parts)
+        };
+        self.keep_and_write(link, lane, (header, body, kept), protocol);
+    }
+
+    /// # Safety
+    /// `bytes` must stay as they are until the result is dropped, and that must not be forgotten.
+    pub unsafe fn write_held(
+        &mut self,
+        link: &Arc<Link>,
+        lane: &mut dyn Writer,
+        header: &Header,
+        bytes: &[u8],
+        protocol: Protocol,
+    ) -> Hold {
+        let start = bytes.as_ptr().expose_provenance();
+        let at = start..start + bytes.len();
+        self.keep_and_write(link, lane, (header, Body::Borrowed(bytes), Kept::Held(at.clone())), protocol);
+        Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at }
+    }
+
+    #[inline(always)]
+    fn keep_and_write(
+        &mut self,
+        link: &Link,
+        lane: &mut dyn Writer,
+        (header, mut body, kept): (&Header, Body<'_>, Kept),
+        protocol: Protocol,
+    ) {
+        let header = Header { acknowledged: link.acknowledgement(header.priority), ..*header };
         lane.write(&header, &mut body, protocol);
-        self.forget_before(link.receipts.heard(header.priority));
+        self.frames.push_back((header, kept));
+        self.forget_acknowledged(link, header.priority);
     }
 
     #[inline]
-    pub fn forget_before(&mut self, sequence: u32) {
-        while let Some((header, body)) = self.frames.pop_front_if(|(header, _)| is_before(header.sequence, sequence)) {
-            if body.is_none() {
-                self.copies.drain(..header.len as usize);
+    pub fn forget_acknowledged(&mut self, link: &Link, priority: Priority) {
+        let (heard, mut large_bytes) = (link.receipts.heard(priority), 0);
+        while let Some((header, body)) = self.frames.pop_front_if(|(header, _)| is_before(header.sequence, heard)) {
+            match body {
+                Kept::Copied => drop(self.copies.drain(..header.len as usize)),
+                _ => large_bytes += header.len as usize,
             }
+        }
+        if large_bytes > 0 {
+            link.carried(Direction::Sent, large_bytes);
         }
     }
 
-    pub fn take_all(&mut self) -> Vec<(Header, Body<'static>)> {
+    pub fn is_empty(&self) -> bool {
+        self.frames.is_empty()
+    }
+
+    pub fn take_all(&mut self, link: &Link) -> Vec<(Header, Body<'static>)> {
         let Self { frames, copies } = std::mem::take(self);
         let mut copies = Bytes::from(Vec::from(copies));
-        let whole = frames.into_iter().map(|(header, body)| {
-            (header, Body::Rope(body.unwrap_or_else(|| vec![copies.split_to(header.len as usize)])))
+        let whole = frames.into_iter().map(|(header, mut body)| {
+            body.own(link);
+            let Kept::Owned(parts) = body else {
+                return (header, Body::Rope(vec![copies.split_to(header.len as usize)]));
+            };
+            (header, Body::Rope(parts))
         });
         whole.collect()
     }
@@ -99,9 +195,8 @@ impl Receipts {
     /// A later acknowledgement may have come first, by another lane.
     #[inline]
     pub fn hear(&self, priority: Priority, sequence: u32) {
-        if is_before(self.heard(priority), sequence) {
-            self.heard[priority as usize].store(sequence, Relaxed);
-        }
+        let later = |heard| is_before(heard, sequence).then_some(sequence);
+        let _ = self.heard[priority as usize].fetch_update(Relaxed, Relaxed, later);
     }
 
     pub fn is_owed(&self) -> bool {

@@ -10,6 +10,7 @@
 //! The worker's lock is taken before any other, and frames are handled under it. A thread that holds another lock only
 //! ever tries it. A task must not rely on the runtime of the thread that polls it.
 
+mod crew;
 mod helper;
 mod lookout;
 mod poller;
@@ -25,6 +26,7 @@ use std::task::{Context, Poll, Waker};
 
 use conga_core::selection::Lane;
 use conga_core::wire::Member;
+pub(crate) use crew::Crew;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};

@@ -63,7 +63,9 @@ impl Wait {
         } else if *self != Self::Spent && worker.polls {
             if *self == Self::Fresh {
                 *self = Self::Yielded;
-                ready!(worker.turn_due(false).poll(context));
+                if worker.is_runtime_due() {
+                    ready!(Turn::Runtime.poll(context));
+                }
             }
             *self = Self::Spent;
             worker.drive_until(&mut has_ended);
@@ -121,17 +123,10 @@ impl Worker {
         }
     }
 
-    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other
-    /// tasks have.
+    /// Whether a caller whose calls have not had to wait should give its runtime a turn.
     #[inline]
-    pub fn turn_due(&self, is_long: bool) -> Turn {
-        if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
-            Turn::Runtime
-        } else if is_long && (self.is_at_home() || !self.polls) {
-            Turn::Tasks
-        } else {
-            Turn::Nobody
-        }
+    pub(super) fn is_runtime_due(&self) -> bool {
+        self.polls && !IS_BLOCKING.get() && Turn::is_overdue()
     }
 
     /// Whether `flush` has anything to do.

@@ -6,6 +6,7 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Duration;
 
+use conga_core::limits::MOST_WINDOW;
 use conga_core::{Departure, NodeId};
 use quinn::congestion::CubicConfig;
 use quinn::crypto::rustls::{QuicClientConfig, QuicServerConfig};
@@ -20,8 +21,6 @@ use crate::net::crypto;
 const MTU: u16 = 6500;
 /// The kernel caps this at `net.core.rmem_max`.
 const SOCKET_BYTES: usize = 8 << 20;
-/// An urgent packet queues behind this much bulk in the receiver's socket.
-const STREAM_WINDOW: u32 = 512 << 10;
 
 /// A data connection that hears nothing for this long has failed. Pings keep it, and routers on its way, from idling.
 const STALL_TIME: Duration = Duration::from_secs(12);
@@ -48,8 +47,8 @@ fn transport(purpose: &Purpose) -> TransportConfig {
             congestion.initial_window(256 << 10);
             config.mtu_discovery_config(Some(mtu)).ack_frequency_config(Some(acks));
             config.congestion_controller_factory(Arc::new(congestion));
-            // The streams share the send window; it exceeds all of theirs so that bulk never blocks urgent frames.
-            config.stream_receive_window(STREAM_WINDOW.into()).send_window(8 * u64::from(STREAM_WINDOW));
+            // This one cannot change later, so it is the send window that follows the path.
+            config.stream_receive_window((MOST_WINDOW as u32).into());
         }
     }
     config

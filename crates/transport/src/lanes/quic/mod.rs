@@ -3,15 +3,18 @@
 pub mod endpoint;
 mod socket;
 
-use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::io;
 use std::net::UdpSocket;
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
+use std::time::Duration;
 
 use bytes::Bytes;
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::{MOST_WINDOW, SLICE_BYTES};
 use conga_core::selection::{Lane, Protocol};
 use conga_core::wire::{Decoder, Header, Priority};
 use conga_core::{Departure, NodeId, Result};
@@ -24,19 +27,22 @@ use socket::OnWorker;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::batch::Batch;
-use super::{Call, Calls, Connecting, Dial, Endpoint};
+use super::{Call, Calls, Connecting, Dial, Endpoint, Router};
 use crate::lane::{Ending, Opened, Report, Writer, Wrote};
 use crate::net::accept_each;
 use crate::net::strangers::{Stranger, persist};
-use crate::{Body, Inlet, Transport, Worker};
+use crate::{Body, Inlet, Link, Transport, Worker};
 
-pub(super) struct QuicEndpoint(Arc<Transport>, quinn::Endpoint);
+/// quinn counts a chunk against the send window until all of it is acknowledged.
+const CHUNK_BYTES: usize = 32 << 10;
+
+pub(super) struct QuicEndpoint(Arc<Transport>, quinn::Endpoint, Router);
 
 impl QuicEndpoint {
     pub fn listen(transport: &Arc<Transport>, socket: UdpSocket, calls: Calls) -> io::Result<Self> {
         let runtime = OnWorker { worker: transport.worker.clone(), timers: tokio::runtime::Handle::current() };
         let endpoint = endpoint::open_on(Arc::new(runtime), socket, &transport.settings.key, &Purpose::Data)?;
-        let listener = endpoint.clone();
+        let (listener, route) = (endpoint.clone(), calls.route.clone());
         let accept = async move || match listener.accept().await {
             Some(incoming) => Ok(incoming),
             None => std::future::pending().await,
@@ -45,7 +51,7 @@ impl QuicEndpoint {
             calls.announce(stranger.limit(greet(incoming, calls.transport.worker.clone())).await).await;
         };
         tokio::task::spawn_local(accept_each(transport.id(), accept, greet));
-        Ok(Self(transport.clone(), endpoint))
+        Ok(Self(transport.clone(), endpoint, route))
     }
 }
 
@@ -64,10 +70,10 @@ async fn greet(incoming: Incoming, worker: Arc<Worker>) -> io::Result<Call> {
 }
 
 impl Endpoint for QuicEndpoint {
-    fn dial(&self, mut dial: Dial) -> Connecting {
-        let (transport, endpoint) = (self.0.clone(), self.1.clone());
+    fn dial(&self, dial: Dial) -> Connecting {
+        let (transport, endpoint, route) = (self.0.clone(), self.1.clone(), self.2.clone());
         let dialling = async move {
-            let address = dial.address(transport.member(dial.to).data.quic_port, "UDP").await?;
+            let address = dial.address(&route, transport.member(dial.to).data.quic_port, "UDP").await?;
             let call = || async {
                 let connection = endpoint::connect(&endpoint, address).await?;
                 let (mut send, mut receive) = connection.open_bi().await?;
@@ -97,10 +103,11 @@ impl Endpoint for QuicEndpoint {
 
 fn ready(connection: Connection, worker: Arc<Worker>) -> super::Connection {
     Box::new(move |inlet: Inlet, report: Report| {
+        let window = Arc::new(SendWindow { link: inlet.link.clone(), bytes: 0.into() });
         let streams = Priority::ALL.map(|priority| {
             let batch = Batch::new(inlet.link.memory.clone());
             let outgoing = Arc::new(Mutex::new(Outgoing { batch, waker: None, closed: false }));
-            worker.spawn(write_stream(connection.clone(), priority, outgoing.clone()).map(drop));
+            worker.spawn(write_stream(connection.clone(), priority, outgoing.clone(), window.clone()).map(drop));
             outgoing
         });
         worker.spawn(read_streams(connection.clone(), inlet, report, worker.clone()));
@@ -129,6 +136,10 @@ impl Writer for QuicWriter {
         Wrote::All
     }
 
+    fn round_trip(&self) -> Option<Duration> {
+        Some(self.connection.min_rtt())
+    }
+
     fn say_goodbye(&mut self, how: &Departure) {
         let (code, reason) = endpoint::goodbye(how);
         self.connection.close(code, reason);
@@ -145,10 +156,34 @@ impl Drop for QuicWriter {
     }
 }
 
+/// What a connection may have unacknowledged. An urgent packet queues behind all of that, so it is no more than the path
+/// needs. The streams share it, so each sets it as it writes, and bulk that has filled it blocks no other.
+struct SendWindow {
+    link: Arc<Link>,
+    bytes: AtomicUsize,
+}
+
+impl SendWindow {
+    fn set(&self, connection: &Connection, priority: Priority) {
+        let bytes = match priority {
+            Priority::Bulk => self.link.window() / 2,
+            _ => self.link.window() / 2 + MOST_WINDOW,
+        };
+        if self.bytes.swap(bytes, Relaxed) != bytes {
+            connection.set_send_window(bytes as u64);
+        }
+    }
+}
+
 /// Ends quietly when the connection does, which its reader reports.
-async fn write_stream(connection: Connection, class: Priority, outgoing: Arc<Mutex<Outgoing>>) -> Option<()> {
+async fn write_stream(
+    connection: Connection,
+    class: Priority,
+    outgoing: Arc<Mutex<Outgoing>>,
+    window: Arc<SendWindow>,
+) -> Option<()> {
     let mut stream = connection.open_uni().await.ok()?;
-    let (mut chunks, mut current) = (VecDeque::new(), None);
+    let (mut chunks, mut current) = (Vec::new(), None);
     loop {
         poll_fn(|context| {
             let mut outgoing = outgoing.lock();
@@ -156,7 +191,12 @@ async fn write_stream(connection: Connection, class: Priority, outgoing: Arc<Mut
                 outgoing.waker = Some(context.waker().clone());
                 return Poll::Pending;
             }
-            std::mem::swap(outgoing.batch.chunks(), &mut chunks);
+            for mut chunk in outgoing.batch.chunks().drain(..) {
+                while chunk.len() > CHUNK_BYTES {
+                    chunks.push(chunk.split_to(CHUNK_BYTES));
+                }
+                chunks.push(chunk);
+            }
             Poll::Ready((!outgoing.closed).then_some(()))
         })
         .await?;
@@ -165,7 +205,14 @@ async fn write_stream(connection: Connection, class: Priority, outgoing: Arc<Mut
         if current.replace(priority) != Some(priority) {
             stream.set_priority(-(priority as i32)).ok()?;
         }
-        stream.write_all_chunks(chunks.make_contiguous()).await.ok()?;
+        {
+            let mut writing = pin!(stream.write_all_chunks(&mut chunks));
+            let write = poll_fn(|context| {
+                window.set(&connection, priority);
+                writing.as_mut().poll(context)
+            });
+            write.await.ok()?;
+        }
         chunks.clear();
     }
 }

@@ -10,8 +10,9 @@ use std::task::{Context, Poll};
 use std::time::Instant;
 
 use quinn::udp::{RecvMeta, Transmit, UdpSocketState};
-use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, TokioRuntime, UdpPoller};
+use quinn::{AsyncTimer, AsyncUdpSocket, Runtime, UdpPoller};
 use tokio::runtime::Handle;
+use tokio::time::Sleep;
 
 use crate::Worker;
 use crate::worker::Watched;
@@ -31,7 +32,7 @@ impl fmt::Debug for OnWorker {
 impl Runtime for OnWorker {
     fn new_timer(&self, at: Instant) -> Pin<Box<dyn AsyncTimer>> {
         let _entered = self.timers.enter();
-        TokioRuntime.new_timer(at)
+        Box::pin(Timer { at, sleep: Box::pin(tokio::time::sleep_until(at.into())) })
     }
 
     fn spawn(&self, task: Pin<Box<dyn Future<Output = ()> + Send>>) {
@@ -41,6 +42,33 @@ impl Runtime for OnWorker {
     fn wrap_udp_socket(&self, udp: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
         let state = UdpSocketState::new((&udp).into())?;
         Ok(Arc::new(Socket { udp: self.worker.sockets().watch(udp)?, state, is_full: false.into() }))
+    }
+}
+
+/// quinn moves its timer with every packet. The helper thread's is moved only if it would otherwise fire too late.
+#[derive(Debug)]
+struct Timer {
+    at: Instant,
+    sleep: Pin<Box<Sleep>>,
+}
+
+impl AsyncTimer for Timer {
+    fn reset(mut self: Pin<&mut Self>, at: Instant) {
+        self.at = at;
+        if at < self.sleep.deadline().into_std() {
+            self.sleep.as_mut().reset(at.into());
+        }
+    }
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        let Self { at, sleep } = &mut *self;
+        while sleep.as_mut().poll(context).is_ready() {
+            if sleep.deadline().into_std() >= *at {
+                return Poll::Ready(());
+            }
+            sleep.as_mut().reset((*at).into());
+        }
+        Poll::Pending
     }
 }
 

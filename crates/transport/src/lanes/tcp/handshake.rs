@@ -1,7 +1,7 @@
 //! Opens the `tls` or `tcp` lane, which is a connection for each priority.
 //!
 //! On each, the dialler names the lane, both prove the key, and the dialler says who it is and what the connection is
-//! for. Once the listener has all three, it answers whether it takes them.
+//! for. Once the listener has all three, it answers whether it takes them. A stripe is answered by itself.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -15,7 +15,7 @@ use conga_core::NodeId;
 use conga_core::selection::Lane;
 use conga_core::wire::Priority;
 use futures::FutureExt;
-use futures::future::try_join_all;
+use futures::future::{BoxFuture, try_join_all};
 use rustls::pki_types::ServerName;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -23,6 +23,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
 use super::quiet::Quiet;
+use super::stripes::Pool;
 use super::{Socket, ready};
 use crate::lanes::{Call, Calls, Connecting, Dial, Endpoint};
 use crate::net::strangers::{Stranger, persist};
@@ -36,6 +37,8 @@ const STALL_TIME: Duration = Duration::from_secs(4);
 const CAUTIOUS_SEGMENT: u32 = 1200;
 /// How long a connection waits for the other two.
 const GATHERING_TIME: Duration = Duration::from_secs(60);
+/// A connection says this in place of its priority if it is a stripe.
+const STRIPE: u8 = u8::MAX;
 
 trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
 
@@ -108,33 +111,38 @@ struct Hello {
 /// The connections so far of each caller's latest attempt. Dropping those of another makes it dial again, if it waits.
 type Gathering = HashMap<(NodeId, Lane), (Hello, [Option<Proven>; 3])>;
 
-pub(in crate::lanes) struct TcpEndpoint(Arc<Transport>);
+pub(in crate::lanes) struct TcpEndpoint(Arc<Pool>);
 
 impl TcpEndpoint {
     pub fn listen(transport: &Arc<Transport>, listener: TcpListener, calls: Calls) -> Self {
-        let gathering = Rc::<RefCell<Gathering>>::default();
+        let (gathering, pool) = (Rc::<RefCell<Gathering>>::default(), Pool::new(&calls, dial_stripe));
+        let endpoint = Self(pool.clone());
         let gather = async move |stream, stranger: Stranger| {
             let (hello, priority, proven) = match stranger.limit(greet(&calls.transport.settings, stream)).await {
                 Ok(greeted) => greeted,
                 Err(error) => return calls.announce(Err(error)).await,
+            };
+            let Some(priority) = priority else {
+                return drop(answer_stripe(&pool, hello, proven).await);
             };
             let caller = (hello.from, hello.lane);
             let so_far = gathering.borrow_mut().remove(&caller).filter(|(said, _)| *said == hello);
             let mut all = so_far.map(|(_, all)| all).unwrap_or_default();
             all[priority as usize] = Some(proven);
             if all.iter().all(Option::is_some) {
-                return calls.announce(Ok(call(hello, all.into_iter().flatten().collect(), &calls.transport))).await;
+                return calls.announce(Ok(call(hello, all.into_iter().flatten().collect(), pool.clone()))).await;
             }
             gathering.borrow_mut().insert(caller, (hello, all));
             tokio::time::sleep(GATHERING_TIME).await;
             gathering.borrow_mut().retain(|_, (said, _)| *said != hello);
         };
         tokio::task::spawn_local(accept_each(transport.id(), async move || Ok(listener.accept().await?.0), gather));
-        Self(transport.clone())
+        endpoint
     }
 }
 
-async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello, Priority, Proven)> {
+/// A stripe has no priority.
+async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello, Option<Priority>, Proven)> {
     configure(SockRef::from(&stream))?;
     let allowed = |lane: &Lane| matches!(lane, Lane::Tls | Lane::Tcp) && settings.lanes.contains(lane);
     let lane = Lane::from_repr(stream.read_u8().await?).filter(allowed);
@@ -142,38 +150,60 @@ async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello,
     let mut proven = prove(settings, lane, stream, false).await?;
     let (from, epoch) = (NodeId(proven.io().read_u32().await?), proven.io().read_u32().await?);
     let hello = Hello { from, lane, epoch, attempt: proven.io().read_u64().await? };
-    let priority = Priority::from_repr(proven.io().read_u8().await?);
-    Ok((hello, priority.ok_or_else(|| io::Error::other("it named no priority"))?, proven))
+    let priority = match proven.io().read_u8().await? {
+        STRIPE => None,
+        named => Some(Priority::from_repr(named).ok_or_else(|| io::Error::other("it named no priority"))?),
+    };
+    Ok((hello, priority, proven))
 }
 
-fn call(Hello { from, lane, epoch, .. }: Hello, mut all: Vec<Proven>, transport: &Transport) -> Call {
-    let worker = transport.worker.clone();
+async fn answer_stripe(pool: &Pool, Hello { from, lane, .. }: Hello, mut proven: Proven) -> io::Result<()> {
+    let Some(take) = pool.welcome(from, lane) else { return proven.say(&[0]).await };
+    proven.say(&[1]).await?;
+    take(proven.into_socket()?)
+}
+
+fn dial_stripe(
+    transport: Arc<Transport>,
+    lane: Lane,
+    address: SocketAddr,
+    segment: u32,
+) -> BoxFuture<'static, io::Result<Option<Socket>>> {
+    let dialling = async move {
+        let stream = connect(address, segment <= CAUTIOUS_SEGMENT).await?;
+        let hello = Hello { from: transport.id(), lane, epoch: 0, attempt: 0 };
+        introduce(&transport.settings, stream, hello, STRIPE).await?.map(Proven::into_socket).transpose()
+    };
+    async { tokio::time::timeout(STALL_TIME, dialling).await? }.boxed()
+}
+
+fn call(Hello { from, lane, epoch, .. }: Hello, mut all: Vec<Proven>, pool: Arc<Pool>) -> Call {
     Call::new(from, lane, epoch, async move |is_taken: bool| {
         for proven in &mut all {
             proven.say(&[is_taken.into()]).await?;
         }
         let sockets = all.into_iter().map(Proven::into_socket).collect::<io::Result<_>>()?;
-        Ok(is_taken.then(|| ready(sockets, worker)))
+        Ok(is_taken.then(|| ready(sockets, pool)))
     })
 }
 
 impl Endpoint for TcpEndpoint {
-    fn dial(&self, mut dial: Dial) -> Connecting {
-        let transport = self.0.clone();
+    fn dial(&self, dial: Dial) -> Connecting {
+        let (transport, pool) = (self.0.transport.clone(), self.0.clone());
         let dialling = async move {
-            let address = dial.address(transport.member(dial.to).data.tcp_port, "TCP").await?;
+            let address = dial.address(&pool.route, transport.member(dial.to).data.tcp_port, "TCP").await?;
             // If one connection fails, all begin again, since the listener may have taken or dropped the others.
             let attempt = || async {
                 let hello =
                     Hello { from: transport.id(), lane: dial.lane, epoch: dial.epoch, attempt: random() as u64 };
                 let streams = try_join_all(Priority::ALL.map(|_| connect(address, dial.is_cautious))).await?;
                 let each = streams.into_iter().zip(Priority::ALL);
-                let each = each.map(|(stream, priority)| introduce(&transport.settings, stream, hello, priority));
+                let each = each.map(|(stream, priority)| introduce(&transport.settings, stream, hello, priority as u8));
                 Ok(try_join_all(each).await)
             };
             let Some(all) = persist(attempt).await?.into_iter().collect::<Option<Vec<_>>>() else { return Ok(None) };
             let sockets = all.into_iter().map(Proven::into_socket).collect::<io::Result<_>>()?;
-            Ok(Some(ready(sockets, transport.worker.clone())))
+            Ok(Some(ready(sockets, pool)))
         };
         dialling.boxed_local()
     }
@@ -193,11 +223,11 @@ async fn introduce(
     settings: &Settings,
     mut stream: TcpStream,
     Hello { from, lane, epoch, attempt }: Hello,
-    priority: Priority,
+    purpose: u8,
 ) -> io::Result<Option<Proven>> {
     stream.write_u8(lane as u8).await?;
     let mut proven = prove(settings, lane, stream, true).await?;
-    let hello = [&from.0.to_be_bytes()[..], &epoch.to_be_bytes(), &attempt.to_be_bytes(), &[priority as u8]].concat();
+    let hello = [&from.0.to_be_bytes()[..], &epoch.to_be_bytes(), &attempt.to_be_bytes(), &[purpose]].concat();
     proven.say(&hello).await?;
     Ok((proven.io().read_u8().await? != 0).then_some(proven))
 }

@@ -1,6 +1,6 @@
 //! One TCP connection's unsent bytes, and its cipher if it has one.
 
-use std::io::{self, BufRead, IoSlice, Write};
+use std::io::{self, ErrorKind, IoSlice, Read, Write};
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;
@@ -8,17 +8,18 @@ use std::task::Waker;
 use bytes::Buf;
 use conga_core::limits::SLICE_BYTES;
 use conga_core::selection::Protocol;
-use conga_core::wire::{Decoder, HEADER_BYTES, Header};
-use conga_core::{Error, Result};
+use conga_core::wire::{HEADER_BYTES, Header};
 use smallvec::SmallVec;
 
 use super::quiet::send_vectored;
 use crate::Body;
 use crate::lanes::batch::Batch;
-use crate::memory::{Memories, Pooled};
+use crate::memory::Memories;
 
 /// Encrypted at a time, so that the peer decrypts while this rank goes on.
 const ENCRYPTED_BYTES: usize = 64 << 10;
+/// What is read or written before other work gets a turn: about 50 µs of it.
+pub(super) const TURN_BYTES: usize = 128 << 10;
 /// A frame's first write may be this long, which takes a collective's piece without a copy.
 const AT_ONCE_BYTES: usize = SLICE_BYTES + HEADER_BYTES;
 const MOST_PARTS: usize = 64;
@@ -48,7 +49,7 @@ impl Write for Raw<'_> {
 
 pub(super) struct Pipe {
     tls: Option<Box<rustls::Connection>>,
-    batch: Batch,
+    pub batch: Batch,
     /// A small frame was written in this turn, so the next ones wait for each other.
     pub corked: bool,
     pub waker: Option<Waker>,
@@ -65,11 +66,7 @@ impl Pipe {
         self.tls.is_some()
     }
 
-    /// What is read or written before other work gets a turn: about 50 µs of it.
-    pub fn turn_bytes(&self) -> usize {
-        if self.is_encrypted() { ENCRYPTED_BYTES } else { 2 * ENCRYPTED_BYTES }
-    }
-
+    #[inline]
     pub fn is_flushed(&self) -> bool {
         self.batch.is_empty() && !self.tls.as_ref().is_some_and(|tls| tls.wants_write())
     }
@@ -82,22 +79,18 @@ impl Pipe {
         };
         let mut sent = 0;
         if at_once {
+            let head = header.to_bytes();
             // The writing task meets any error again.
-            let _ = write(
-                &mut self.tls,
-                socket,
-                std::iter::once(&header.to_bytes()[..]).chain(body.parts()),
-                AT_ONCE_BYTES,
-                &mut sent,
-            );
+            let _ =
+                write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), AT_ONCE_BYTES, &mut sent);
         }
         self.batch.push(header, body, protocol, sent);
     }
 
     /// Writes for one turn.
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
-        let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
-        let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
+        let (chunks, mut sent) = (self.batch.chunks(), 0);
+        let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), TURN_BYTES, &mut sent);
         while let Some(chunk) = chunks.front_mut().filter(|_| sent > 0) {
             let part = sent.min(chunk.len());
             chunk.advance(part);
@@ -109,30 +102,25 @@ impl Pipe {
         result
     }
 
-    /// Decrypts from the front of `input` until a record is out: into the decoder's large body as far as that
-    /// goes, and the rest into `plain`. Returns whether one was.
-    pub fn decrypt(&mut self, input: &mut &[u8], decoder: &mut Decoder<Pooled>, plain: &mut Vec<u8>) -> Result<bool> {
-        let Some(tls) = &mut self.tls else { return Ok(false) };
+    /// Decrypts from the front of `input` until that is used up or `into` is full. Returns how much came out.
+    pub fn decrypt(&mut self, input: &mut &[u8], into: &mut [u8]) -> io::Result<usize> {
+        let (tls, mut len) = (self.tls.as_mut().expect("it is encrypted"), 0);
         loop {
-            let mut reader = tls.reader();
-            if let Ok(record @ [_, ..]) = reader.fill_buf() {
-                let (room, len) = (decoder.unfilled(), record.len());
-                let (direct, rest) = record.split_at(room.len().min(len));
-                room[..direct.len()].copy_from_slice(direct);
-                decoder.filled(direct.len());
-                rest.clone_into(plain);
-                reader.consume(len);
-                return Ok(true);
+            match tls.reader().read(&mut into[len..]) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+                read => len += read?,
             }
-            if input.is_empty() || tls.read_tls(input).map_err(Error::malformed)? == 0 {
-                return Ok(false);
+            if len == into.len() || input.is_empty() {
+                return Ok(len);
+            } else if tls.read_tls(input)? == 0 {
+                return Err(ErrorKind::UnexpectedEof.into());
             }
-            tls.process_new_packets().map_err(Error::malformed)?;
+            tls.process_new_packets().map_err(io::Error::other)?;
         }
     }
 }
 
-/// Writes up to `turn` bytes from the front of `parts`, and counts in `sent` what was taken.
+/// Writes about `turn` bytes from the front of `parts`, and counts in `sent` what was taken.
 fn write<'a>(
     tls: &mut Option<Box<rustls::Connection>>,
     socket: &TcpStream,
@@ -150,7 +138,10 @@ fn write<'a>(
         if parts.is_empty() || *sent >= turn {
             return Ok(());
         }
-        let mut room = step.min(turn - *sent);
+        // A header makes bodies of round lengths overflow a step, and a few bytes are not worth a write of their own.
+        let left = parts.iter().map(|part| part.len()).sum::<usize>();
+        let room = step.min(turn - *sent);
+        let mut room = if left <= room + JOINED_BYTES { left } else { room };
         let front = parts.iter().map_while(|part| {
             let len = (room > 0).then(|| part.len().min(room))?;
             room -= len;

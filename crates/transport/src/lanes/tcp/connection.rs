@@ -1,0 +1,235 @@
+//! One TCP connection, and the task that reads it and writes what had to wait.
+
+use std::convert::Infallible;
+use std::future::poll_fn;
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
+use std::task::{Poll, Waker, ready};
+use std::time::Duration;
+
+use conga_core::selection::Protocol;
+use conga_core::wire::{Decoder, Header};
+use parking_lot::Mutex;
+
+use super::pipe::{Pipe, TURN_BYTES};
+use crate::lane::{Ending, Report};
+use crate::lanes::batch::Batch;
+use crate::worker::Watched;
+use crate::{Body, Inlet, Landing, Worker};
+
+/// What one read takes in, unless it goes straight to a large body.
+const READ_BYTES: usize = 64 << 10;
+/// The same after a large body. Another may follow, which should not pass through the buffer.
+const SHORT_READ_BYTES: usize = 1 << 10;
+
+pub(super) struct Socket {
+    pub stream: TcpStream,
+    pub tls: Option<Box<rustls::Connection>>,
+}
+
+pub(super) struct TcpConnection {
+    stream: Watched<TcpStream>,
+    /// It is taken before the inbox, and is not held while frames are handled.
+    pipe: Mutex<Pipe>,
+    /// Set if another thread runs it. Senders would otherwise wait for the pipe while that one encrypts.
+    inbox: Option<Mutex<Inbox>>,
+    worker: Arc<Worker>,
+}
+
+struct Inbox {
+    batch: Batch,
+    /// What the pipe had left when it last took the batch.
+    unsent: usize,
+    waker: Option<Waker>,
+}
+
+impl TcpConnection {
+    /// `worker` must then run it.
+    pub fn new(Socket { stream, tls }: Socket, worker: &Arc<Worker>, inlet: &Inlet) -> io::Result<Arc<Self>> {
+        let memory = &inlet.link.memory;
+        let inbox = || Mutex::new(Inbox { batch: Batch::new(memory.clone()), unsent: 0, waker: None });
+        let (pipe, inbox) = (Mutex::new(Pipe::new(tls, memory.clone())), inlet.is_relayed().then(inbox));
+        Ok(Arc::new(Self { stream: worker.sockets().watch(stream)?, pipe, inbox, worker: worker.clone() }))
+    }
+
+    pub fn socket(&self) -> &TcpStream {
+        &self.stream.socket
+    }
+
+    pub fn has_own_thread(&self) -> bool {
+        self.inbox.is_some()
+    }
+
+    pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol) {
+        let waker = if let Some(mut inbox) = self.inbox.as_ref().map(Mutex::lock) {
+            inbox.batch.push(header, body, protocol, 0);
+            inbox.waker.take()
+        } else {
+            let mut pipe = self.pipe.lock();
+            pipe.send(self.socket(), header, body, protocol);
+            pipe.waker.take()
+        };
+        if let Some(waker) = waker {
+            waker.wake();
+            self.stream.expect();
+        }
+    }
+
+    /// For a last frame, which goes as far as it can at once.
+    pub fn send_now(&self, header: &Header, body: &[u8]) {
+        let mut pipe = self.pipe.lock();
+        pipe.send(self.socket(), header, Body::Borrowed(body), Protocol::Inline);
+        let _ = pipe.flush(self.socket());
+    }
+
+    /// What the socket has yet to be given.
+    pub fn unsent_bytes(&self) -> usize {
+        match self.inbox.as_ref().map(Mutex::lock) {
+            Some(inbox) => inbox.unsent + inbox.batch.len(),
+            None => self.pipe.lock().batch.len(),
+        }
+    }
+
+    /// What the socket has been given, and the peer's host has not acknowledged.
+    pub fn bytes_under_way(&self) -> usize {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one `int`.
+        unsafe { libc::ioctl(self.socket().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        bytes as usize
+    }
+
+    /// Its task ends, with no report.
+    pub fn close(&self) {
+        let mut pipe = self.pipe.lock();
+        pipe.closed = true;
+        pipe.waker.take().into_iter().for_each(Waker::wake);
+    }
+
+    pub fn round_trip(&self) -> Option<Duration> {
+        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
+        // SAFETY: it is all integers, and the kernel writes at most `len` bytes of it.
+        let info = unsafe {
+            let (mut info, socket) = (std::mem::zeroed::<libc::tcp_info>(), self.socket().as_raw_fd());
+            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
+            info
+        };
+        (1..u32::MAX).contains(&info.tcpi_min_rtt).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+    }
+
+    pub async fn run(self: Arc<Self>, inlet: Inlet, report: Report) {
+        tokio::select! {
+            biased;
+            () = poll_fn(|context| self.poll_write(context.waker())) => {}
+            Err(ending) = self.read(&inlet) => report(ending),
+        }
+    }
+
+    /// Writes what had to wait, a turn at a time. It is ready once it is closed.
+    fn poll_write(&self, waker: &Waker) -> Poll<()> {
+        let mut pipe = self.pipe.lock();
+        if pipe.closed {
+            return Poll::Ready(());
+        }
+        pipe.corked = false;
+        pipe.waker.get_or_insert_with(|| waker.clone());
+        self.take_inbox(&mut pipe, waker);
+        if !pipe.is_flushed() {
+            let flushed = pipe.flush(self.socket());
+            self.take_inbox(&mut pipe, waker);
+            match flushed {
+                Ok(()) if pipe.is_flushed() => {}
+                Ok(()) => self.worker.defer(waker),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.stream.await_room(waker),
+                // A failed socket is reported by its reader, which first takes in what the peer last sent.
+                Err(_) => {}
+            }
+        }
+        Poll::Pending
+    }
+
+    fn take_inbox(&self, pipe: &mut Pipe, waker: &Waker) {
+        if let Some(mut inbox) = self.inbox.as_ref().map(Mutex::lock) {
+            pipe.batch.chunks().append(inbox.batch.chunks());
+            (inbox.unsent, inbox.waker) = (pipe.batch.len(), Some(waker.clone()));
+        }
+    }
+
+    async fn read(&self, inlet: &Inlet) -> Result<Infallible, Ending> {
+        let mut decoder = Decoder::<Landing>::new(inlet.limits);
+        let mut source = Source::new(self);
+        let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
+        loop {
+            let read = poll_fn(|context| {
+                let mut placed = None;
+                decoder.read_with(|room| {
+                    let most = room.len().min(TURN_BYTES);
+                    match placed.insert(source.poll_read(context.waker(), &mut room[..most])) {
+                        Poll::Ready(Ok(len)) => *len,
+                        _ => 0,
+                    }
+                });
+                small.resize(small.len().max(most), 0);
+                match placed {
+                    Some(read) => read.map_ok(|len| (len, 0)),
+                    None => source.poll_read(context.waker(), &mut small[..most]).map_ok(|len| (len, len)),
+                }
+            });
+            let (len, buffered) = match read.await {
+                Ok((0, _)) => return Err(Ending::Failed("the connection ended".into())),
+                Ok(read) => read,
+                // A record that does not decrypt is the network's doing too, and not the peer's.
+                Err(error) => return Err(Ending::Failed(error.to_string())),
+            };
+            inlet.feed(&mut decoder, &small[..buffered]).map_err(Ending::Malformed)?;
+            most = if buffered == 0 { SHORT_READ_BYTES } else { READ_BYTES.min(most.max(8 * buffered)) };
+            taken += len;
+            if taken >= TURN_BYTES {
+                taken = 0;
+                self.worker.next_pass().await;
+            }
+        }
+    }
+}
+
+/// A connection's incoming bytes, decrypted.
+struct Source<'a> {
+    connection: &'a TcpConnection,
+    /// What was last received, if it is encrypted, and how much of it the cipher has had.
+    received: Option<(Vec<u8>, usize)>,
+    /// The cipher may have more to give.
+    is_primed: bool,
+}
+
+impl<'a> Source<'a> {
+    fn new(connection: &'a TcpConnection) -> Self {
+        let received = connection.pipe.lock().is_encrypted().then(|| (Vec::with_capacity(TURN_BYTES), 0));
+        Self { connection, received, is_primed: true }
+    }
+
+    fn poll_read(&mut self, waker: &Waker, into: &mut [u8]) -> Poll<io::Result<usize>> {
+        let TcpConnection { stream, pipe, .. } = self.connection;
+        let Some((received, used)) = &mut self.received else {
+            return stream.poll_read(waker, into.len(), |mut socket| socket.read(into));
+        };
+        loop {
+            if self.is_primed {
+                let mut rest = &received[*used..];
+                let len = pipe.lock().decrypt(&mut rest, into)?;
+                (*used, self.is_primed) = (received.len() - rest.len(), len == into.len());
+                if len > 0 {
+                    return Poll::Ready(Ok(len));
+                }
+            }
+            received.clear();
+            let (room, flags) = (received.capacity(), rustix::net::RecvFlags::empty());
+            let receive =
+                |socket: &_| Ok(rustix::net::recv(socket, rustix::buffer::spare_capacity(received), flags)?.0);
+            if ready!(stream.poll_read(waker, room, receive))? == 0 {
+                return Poll::Ready(Ok(0));
+            }
+            (*used, self.is_primed) = (0, true);
+        }
+    }
+}

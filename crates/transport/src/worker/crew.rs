@@ -1,0 +1,84 @@
+//! Threads that encrypt and copy bulk on the CPUs that a rank has to spare. Each drives a worker of its own, and lives
+//! for as long as it has a connection to serve.
+
+use std::io;
+use std::sync::{Arc, Weak};
+
+use conga_core::wire::Member;
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::Worker;
+use crate::Settings;
+
+/// Together they outrun any card that TCP can fill.
+const MOST_THREADS: usize = 7;
+
+pub(crate) struct Crew {
+    threads: Mutex<Vec<Weak<CrewThread>>>,
+    settings: Settings,
+    me: Member,
+}
+
+/// Dropping it ends the thread.
+pub(crate) struct CrewThread {
+    pub worker: Arc<Worker>,
+    _stop: oneshot::Sender<()>,
+}
+
+impl Crew {
+    pub fn new(settings: &Settings, me: &Member) -> Self {
+        Self { threads: Mutex::default(), settings: settings.clone(), me: me.clone() }
+    }
+
+    pub fn most(&self) -> usize {
+        MOST_THREADS.min(self.me.spare_cpus as usize)
+    }
+
+    /// `None` if the rank has no CPU to spare, or can start no thread.
+    pub fn least_busy(&self) -> Option<Arc<CrewThread>> {
+        let mut threads = self.threads.lock();
+        threads.retain(|thread| thread.strong_count() > 0);
+        if threads.len() < self.most()
+            && let Ok(thread) = self.start()
+        {
+            threads.push(Arc::downgrade(&thread));
+            return Some(thread);
+        }
+        threads.iter().min_by_key(|thread| thread.strong_count())?.upgrade()
+    }
+
+    fn start(&self) -> io::Result<Arc<CrewThread>> {
+        // Nobody else drives it, so it has no attendants to watch, and it sleeps as soon as it is idle.
+        let worker = Worker::new(&Settings { polls: false, ..self.settings.clone() }, &self.me)?;
+        let (runtime, (_stop, stopped)) =
+            (tokio::runtime::Builder::new_current_thread().enable_io().build()?, oneshot::channel());
+        let (own, runtime) = (worker.clone(), Background(Some(runtime)));
+        std::thread::Builder::new().name("conga-bulk".into()).spawn(move || {
+            runtime.block_on(async {
+                let helping = own.clone().help().expect("only its ticks could fail");
+                tokio::select! {
+                    () = helping => {}
+                    _ = stopped => {}
+                }
+            });
+            own.stop();
+        })?;
+        Ok(Arc::new(CrewThread { worker, _stop }))
+    }
+}
+
+/// A runtime that may be dropped within another, as it is if its thread does not start.
+struct Background(Option<tokio::runtime::Runtime>);
+
+impl Background {
+    fn block_on(&self, future: impl Future<Output = ()>) {
+        self.0.as_ref().expect("it is taken when it is dropped").block_on(future);
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+    }
+}
