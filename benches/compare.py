@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import NamedTuple
@@ -19,6 +20,7 @@ KIB, MIB = 1 << 10, 1 << 20
 MESSAGE_SIZES = (8, 4 * KIB, 64 * KIB, MIB)
 COPIES = ("broadcast", "allgather", "reduce_scatter", "alltoall")
 CALLER_ROWS = {"pingpong": (8,), "sendrecv": (8, 4 * KIB, MIB), "allreduce": MESSAGE_SIZES}
+NETWORK_ROWS = {"pingpong": (8,), "sendrecv": (8, MIB), "allreduce": (8, 64 * KIB, MIB, 16 * MIB, 64 * MIB)}
 # Conga has two ways to do what these tests of the peers do.
 PEER_TESTS = {"sendrecv": "pingpong", "sendstream": "stream", "alltoallv": "alltoall"}
 # Runs a command in a network namespace of its own, where there is only loopback.
@@ -65,12 +67,8 @@ SETUPS = {
     "quic": Setup(
         "quic", ("openmpi", "gloo"), {"pingpong": (8,), "stream": (8,), "barrier": (0,), "allreduce": (8, 16 * MIB)}
     ),
-    "tls": Setup("quic,tls", ("openmpi", "gloo"), {"pingpong": (8,), "allreduce": (MIB, 16 * MIB, 64 * MIB)}),
-    "tcp": Setup(
-        "quic,tcp",
-        ("openmpi", "gloo"),
-        {"pingpong": (8,), "stream": (8,), "allreduce": (8, 64 * KIB, MIB, 16 * MIB, 64 * MIB)},
-    ),
+    "tls": Setup("quic,tls", ("openmpi", "gloo"), NETWORK_ROWS),
+    "tcp": Setup("quic,tcp", ("openmpi", "gloo"), {**NETWORK_ROWS, "stream": (8,)}),
 }
 
 
@@ -145,17 +143,46 @@ def time_text(time: float) -> str:
     return f"{time:,.{2 if time < 9.995 else 1 if time < 99.95 else 0}f}"
 
 
-def print_rows(name: str, rounds: list[list[Times]]) -> list[float]:
-    """A round has the peers' times and then Conga's. Returns the rows' ratios."""
-    ratios = []
+class Row(NamedTuple):
+    setup: str
+    test: str
+    size: int
+    ours: float
+    best: float
+    ratio: float
+
+    def is_like_for_like(self) -> bool:
+        """Not if only Conga has shared buffers, nor if it wins by putting many small messages in a packet."""
+        setup = SETUPS[self.setup]
+        return setup.buffers == "heap" and not (setup.lanes != "shm" and (self.test, self.size) == ("stream", 8))
+
+
+def summarise(name: str, rounds: list[list[Times]]) -> Iterator[Row]:
+    """A round has the peers' times and then Conga's."""
     for test, sizes in SETUPS[name].rows.items():
         for size in sizes:
             ours = [times[-1][test, size] for times in rounds]
             best = [min(peer[PEER_TESTS.get(test, test), size] for peer in times[:-1]) for times in rounds]
-            ratios.append(median(a / b for a, b in zip(ours, best, strict=True)))
-            cells = name, test, size_text(size), time_text(median(ours)), time_text(median(best)), f"{ratios[-1]:.2f}"
-            print("|", " | ".join(cells), "|", flush=True)
-    return ratios
+            ratio = median(a / b for a, b in zip(ours, best, strict=True))
+            yield Row(name, test, size, median(ours), median(best), ratio)
+
+
+def print_rows(first_column: str, rows: list[Row]) -> None:
+    print(f"\n| {first_column} | Test | Size | Conga, µs | Peer, µs | Ratio |\n|---|---|--:|--:|--:|--:|")
+    for row in rows:
+        cells = row.setup, row.test, size_text(row.size), time_text(row.ours), time_text(row.best), f"{row.ratio:.2f}"
+        print("|", " | ".join(cells), "|")
+
+
+def report(rows: list[Row]) -> None:
+    alike = [row for row in rows if row.is_like_for_like()]
+    groups = {name: [row for row in alike if row.setup == name] for name in SETUPS} | {"All": alike}
+    print("| Like for like | Rows | Geometric mean of the ratios |\n|---|--:|--:|")
+    for name, group in groups.items():
+        if group:
+            print(f"| {name} | {len(group)} | {geometric_mean(row.ratio for row in group):.2f} |")
+    print_rows("Setup", alike)
+    print_rows("Not like for like", [row for row in rows if not row.is_like_for_like()])
 
 
 def arguments() -> argparse.Namespace:
@@ -190,8 +217,7 @@ def compare(options: argparse.Namespace, folder: str) -> None:
     if not isolated:
         note("unshare cannot make a network namespace: data stays on loopback, but MPI may listen on other interfaces")
 
-    print("| Setup | Test | Size | Conga, µs | Peer, µs | Ratio |\n|---|---|--:|--:|--:|--:|")
-    ratios = []
+    rows: list[Row] = []
     for name in options.setups:
         setup = SETUPS[name]
         commands = [peer_command(peer, peers[peer][0], peers[peer][1], setup) for peer in setup.peers if peer in peers]
@@ -202,8 +228,9 @@ def compare(options: argparse.Namespace, folder: str) -> None:
         suite = [options.conga, "bench", "suite", "--csv", "-n", str(setup.ranks), "--buffers", setup.buffers]
         commands = [[*command, *theirs] for command in commands] + [[*suite, "--caller", setup.caller, *setup.rows]]
         rounds = [[measure(isolated + command, setup, folder) for command in commands] for _ in range(options.rounds)]
-        ratios += print_rows(name, rounds)
-    print(f"\nThe geometric mean of the {len(ratios)} ratios is {geometric_mean(ratios):.2f}.")
+        rows += summarise(name, rounds)
+        note(f"measured {name}")
+    report(rows)
 
 
 if __name__ == "__main__":

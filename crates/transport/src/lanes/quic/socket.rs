@@ -62,7 +62,7 @@ impl AsyncTimer for Timer {
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
         let Self { at, sleep } = &mut *self;
-        while sleep.as_mut().poll(context).is_ready() {
+        while Future::poll(sleep.as_mut(), context).is_ready() {
             if sleep.deadline().into_std() >= *at {
                 return Poll::Ready(());
             }

@@ -1,12 +1,15 @@
-"""Times a 32 MiB allreduce between two emulated hosts that are far apart, beside one TCP flow of iperf3.
+"""Times a 32 MiB allreduce between two emulated hosts, beside one TCP flow of iperf3.
 
-The hosts are network namespaces, each with half of the CPUs. This program carries their packets, late. It needs
-Linux 6.2, iproute2, iperf3 and the right to open /dev/net/tun.
+The hosts are network namespaces, each with half of the CPUs. This program carries their packets, late, and can cap each
+flow as a cloud does. It needs Linux 6.2, iproute2, iperf3 and the right to open /dev/net/tun.
 """
 
 import argparse
 import fcntl
+import heapq
+import itertools
 import json
+import math
 import os
 import secrets
 import select
@@ -15,7 +18,6 @@ import subprocess
 import sys
 import threading
 import time
-from collections import deque
 from statistics import median
 
 ADDRESSES = ("192.0.2.1", "192.0.2.2")
@@ -25,6 +27,8 @@ SECONDS_PER_RUN = 120
 # From linux/if_tun.h. With offloads, a burst of up to 64 KiB is one packet here.
 TUNSETIFF, TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 TUN_WITH_OFFLOAD_HEADERS, CHECKSUMS_AND_SEGMENTS = 0x5001, 0x67
+# They follow the offload header and that of IPv4.
+PORTS = slice(30, 34)
 
 
 def open_tunnel(name: str) -> int:
@@ -34,15 +38,20 @@ def open_tunnel(name: str) -> int:
     return tunnel
 
 
-def carry(tunnels: list[int], delay: float) -> None:
-    """Writes what either tunnel gives to the other, `delay` seconds later."""
-    line: deque[tuple[float, int, bytes]] = deque()
+def carry(tunnels: list[int], delay: float, flow_rate: float) -> None:
+    """Writes what either tunnel gives to the other `delay` seconds later, and at `flow_rate` bytes a second a flow."""
+    line: list[tuple[float, int, int, bytes]] = []
+    busy_until: dict[tuple[int, bytes], float] = {}
+    numbers = itertools.count()
     while True:
         wait = max(line[0][0] - time.monotonic(), 0) if line else None
         for tunnel in select.select(tunnels, [], [], wait)[0]:
-            line.append((time.monotonic() + delay, sum(tunnels) - tunnel, os.read(tunnel, 1 << 17)))
+            packet = os.read(tunnel, 1 << 17)
+            flow = tunnel, packet[PORTS]
+            busy_until[flow] = max(time.monotonic(), busy_until.get(flow, 0)) + len(packet) / flow_rate
+            heapq.heappush(line, (busy_until[flow] + delay, next(numbers), sum(tunnels) - tunnel, packet))
         while line and line[0][0] <= time.monotonic():
-            _, tunnel, packet = line.popleft()
+            *_, tunnel, packet = heapq.heappop(line)
             os.write(tunnel, packet)
 
 
@@ -100,16 +109,20 @@ def allreduce(hosts: list[Host], conga: str, lanes: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("conga", help="a release build of the conga program")
-    parser.add_argument("--round-trip", type=float, default=20, metavar="MILLISECONDS")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--round-trip", type=float, default=20, metavar="MILLISECONDS", help="by default 20")
+    parser.add_argument("--flow-cap", type=float, default=math.inf, metavar="MBIT_PER_S", help="by default none")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="by default 3")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
+    if args.rounds < 1 or args.round_trip < 0 or args.flow_cap <= 0:
+        parser.error("--rounds and --flow-cap must be above 0, and --round-trip at least 0")
     if not args.isolated:
         os.environ["PATH"] += ":/sbin:/usr/sbin"
         os.execvp("unshare", ["unshare", "--map-root-user", "--net", sys.executable, *sys.argv, "--isolated"])
 
     hosts = [Host(0), Host(1)]
-    threading.Thread(target=carry, args=([host.tunnel for host in hosts], args.round_trip / 2000), daemon=True).start()
+    path = [host.tunnel for host in hosts], args.round_trip / 2000, args.flow_cap * 1e6 / 8
+    threading.Thread(target=carry, args=path, daemon=True).start()
     rounds = [[one_flow(hosts), *(allreduce(hosts, args.conga, lanes) for lanes in LANES)] for _ in range(args.rounds)]
     print("| What | MB/s | Share of one TCP flow |\n|---|--:|--:|")
     for column, name in enumerate(["iperf3", *(f"`{lanes}`" for lanes in LANES)]):
