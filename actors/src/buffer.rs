@@ -156,8 +156,7 @@ impl Operand {
 
     #[inline]
     pub fn take<B: Buffer>(&mut self) -> B {
-        let buffer = self.buffer.take().expect("the operand has a buffer").into_inner().take();
-        *buffer.downcast().expect("a buffer comes back as the type it was")
+        self.buffer.take().expect("the operand has a buffer").into_inner().take()
     }
 
     pub fn bytes(&self) -> usize {

@@ -10,7 +10,7 @@ use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
 use conga_actors::{Operand, look_at};
 use conga_core::matching::Pattern;
 use conga_transport::Worker;
-use futures::{FutureExt, TryFutureExt};
+use futures::FutureExt;
 
 use super::Group;
 use crate::{Buffer, DataType, Element, Error, Result};
@@ -51,16 +51,19 @@ impl<B: Buffer> Future for Sent<B> {
                 }
                 Poll::Ready(Ok(buffer.take().expect("a send is not polled after its result")))
             }
-            Self::Later(Ok(transfer)) => transfer.poll_unpin(context).map_ok(|(parts, _)| parts.into_buffer()),
+            Self::Later(Ok(transfer)) => {
+                transfer.poll_parts(context).map_ok(Parts::into_buffer).map_err(|error| *error)
+            }
             Self::Later(Err(error)) => Poll::Ready(Err((**error).clone())),
         }
     }
 }
 
-/// A receive that has taken its place.
-struct Posted {
+/// A receive that has taken its place. `finish` makes its result.
+struct Posted<F> {
     transfer: Result<Transfer, Box<Error>>,
     sender: Sender,
+    finish: F,
 }
 
 enum Sender {
@@ -68,13 +71,14 @@ enum Sender {
     AnyOf(Arc<Members>),
 }
 
-impl Future for Posted {
-    type Output = Result<(Parts, Status)>;
+impl<T, F: Fn(Parts, Status) -> T + Unpin> Future for Posted<F> {
+    type Output = Result<T>;
 
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+    #[inline(always)]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let transfer = self.transfer.as_mut().map_err(|error| (**error).clone())?;
-        let (parts, Contents { from, tag, data_type, bytes }) = ready!(transfer.poll_unpin(context))?;
+        let parts = ready!(transfer.poll_parts(context)).map_err(|error| *error)?;
+        let Contents { from, tag, data_type, bytes } = parts.contents();
         let from = match &self.sender {
             Sender::Rank(rank) => *rank,
             Sender::AnyOf(members) => {
@@ -82,7 +86,7 @@ impl Future for Posted {
             }
         };
         let len = bytes >> data_type.size().trailing_zeros();
-        Poll::Ready(Ok((parts, Status { from, tag, data_type, len })))
+        Poll::Ready(Ok((self.finish)(parts, Status { from, tag, data_type, len })))
     }
 }
 
@@ -134,7 +138,7 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<(B, Status)>> + Send + use<B, R, G> {
-        self.receive_one(buffer, from.into(), tag.into()).map_ok(|(parts, status)| (parts.into_buffer(), status))
+        self.receive_one(buffer, from.into(), tag.into())
     }
 
     /// As [`recv`](Self::recv), into the buffers one after another. They need not be cut as the sender's were.
@@ -147,9 +151,9 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<(Vec<B>, Status)>> + Send + use<B, R, G> {
-        let received =
-            self.start_receive(Parts::new(buffers).map(Some), B::Element::DATA_TYPE, from.into(), tag.into());
-        received.map_ok(|(parts, status)| (parts.into_buffers().collect(), status))
+        let (parts, finish) =
+            (Parts::new(buffers).map(Some), |parts: Parts, status| (parts.into_buffers().collect(), status));
+        self.start_receive(parts, B::Element::DATA_TYPE, (from.into(), tag.into()), finish)
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that ranks in a ring cannot wait for each other.
@@ -175,7 +179,7 @@ impl Group {
             });
             let outgoing = sent.await?;
             let (incoming, status) = receive.await?;
-            Ok((outgoing, incoming.into_buffer(), status))
+            Ok((outgoing, incoming, status))
         }
     }
 
@@ -188,7 +192,7 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<Status>> + Send + use<R, G> {
-        self.start_receive(Ok(None), DataType::U8, from.into(), tag.into()).map_ok(|(_, status)| status)
+        self.start_receive(Ok(None), DataType::U8, (from.into(), tag.into()), |_, status| status)
     }
 
     #[inline]
@@ -227,29 +231,38 @@ impl Group {
     }
 
     #[inline]
-    fn receive_one<B: Buffer>(&self, buffer: B, from: Option<usize>, tag: Option<u64>) -> Posted {
-        self.start_receive(Operand::new(buffer).map(|only| Some(only.into())), B::Element::DATA_TYPE, from, tag)
+    fn receive_one<B: Buffer>(
+        &self,
+        buffer: B,
+        from: Option<usize>,
+        tag: Option<u64>,
+    ) -> Posted<impl Fn(Parts, Status) -> (B, Status) + Send + Unpin + use<B>> {
+        let parts = Operand::new(buffer).map(|only| Some(only.into()));
+        self.start_receive(parts, B::Element::DATA_TYPE, (from, tag), |parts: Parts, status| {
+            (parts.into_buffer(), status)
+        })
     }
 
-    #[inline]
-    fn start_receive(
+    #[inline(always)]
+    fn start_receive<F>(
         &self,
         parts: Result<Option<Parts>>,
         data_type: DataType,
-        from: Option<usize>,
-        tag: Option<u64>,
-    ) -> Posted {
+        (from, tag): (Option<usize>, Option<u64>),
+        finish: F,
+    ) -> Posted<F> {
         let transfer = self.post(self.own_id(), parts, data_type, from, tag).map_err(Box::new);
-        Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank) }
+        Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank), finish }
     }
 
+    /// What frames to this rank call the group.
     #[inline]
     pub(super) fn own_id(&self) -> u32 {
         self.members().id_at(self.rank())
     }
 
     /// Posts a receive for what is sent to this rank's group number `group`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn post(
         &self,
         group: u32,

@@ -94,22 +94,21 @@ impl Group {
                 return Attempt::Unfinished(Rest { group: self, begun: None, key });
             }
         };
-        ledger.advance(number);
-        if ledger.observe(number, members.my_node(), replay.call).is_err() {
-            return Attempt::Unfinished(self.afresh());
-        }
-        self.enter(replay.call.collective, number, number);
+        let (scratch, reached) = (bytemuck::cast_slice_mut(&mut replays.scratch), Reached::default());
         replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
-        let scratch = bytemuck::cast_slice_mut(&mut replays.scratch);
+        let mut context = ReplayContext { exchange, group, number, own, input, output, scratch, reached };
+        // All else is seen to while the first pieces are on their way.
+        replay.lead(&mut context);
+        self.enter(replay.call.collective, number, number);
+        ledger.advance(number);
         let is_long = replays.since_turn >= TURN;
-        let (played, reached) = {
-            let (lookout, reached) = (services.worker.lookout(), Reached::default());
-            let mut context = ReplayContext { exchange, lookout, group, number, own, input, output, scratch, reached };
-            (replay.play(&mut context).map(|()| context.lookout.end(is_long)), context.reached)
-        };
-        let Some(turn) = played else {
+        let (turn, agrees) =
+            (services.worker.turn_due(is_long), ledger.observe(number, members.my_node(), replay.call));
+        let played = agrees.ok().and_then(|()| replay.play(&mut context, &mut services.worker.lookout()));
+        if played.is_none() {
+            let reached = context.reached;
             return Attempt::Unfinished(Rest { group: self, begun: Some((guard, reached)), key: None });
-        };
+        }
         (*calls, *current) = (number, number);
         if is_long {
             replays.since_turn = 0;

@@ -30,8 +30,15 @@ enum FoldSource {
     Piece { from: usize, bytes: usize, stage: Stage, pair_count: u64 },
 }
 
+struct Send {
+    to: usize,
+    from: Region,
+    route: Option<Route>,
+    pair_count: u64,
+}
+
 enum Step {
-    Send { to: usize, from: Region, route: Option<Route>, pair_count: u64 },
+    Send(Send),
     Fold { into: Region, sources: Vec<FoldSource>, reduction: Option<Reduction> },
 }
 
@@ -57,7 +64,6 @@ pub(super) struct Reached {
 /// One replay's surroundings.
 pub(super) struct ReplayContext<'a> {
     pub exchange: &'a mut Exchange,
-    pub lookout: Lookout<'a>,
     /// This rank's number for the group, and the call's.
     pub group: u32,
     pub number: u64,
@@ -87,7 +93,7 @@ impl Replay {
                     false if from.bytes.len() <= NETWORK_BYTES => None,
                     _ => return None,
                 };
-                steps.push(Step::Send { to: send.to, from, route, pair_count: layout.pair_count(send.from) });
+                steps.push(Step::Send(Send { to: send.to, from, route, pair_count: layout.pair_count(send.from) }));
             }
             let Some(fold) = plan.folds.get(done) else { break };
             let (len, mut converts) = (layout.foresee(fold, &mut lens)?, false);
@@ -111,13 +117,31 @@ impl Replay {
         Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes(), counts })
     }
 
-    /// `None` if it stopped early.
+    /// Makes the sends that come first, as far as they go at once.
     #[inline(always)]
-    pub fn play(&self, context: &mut ReplayContext<'_>) -> Option<()> {
-        self.steps.iter().try_for_each(|step| match step {
-            Step::Send { to, from, route, pair_count } => self.send(context, *to, from, *route, *pair_count),
-            Step::Fold { into, sources, reduction } => self.fold(context, into, sources, *reduction),
-        })
+    pub fn lead(&self, context: &mut ReplayContext<'_>) {
+        for step in &self.steps {
+            let Step::Send(send) = step else { return };
+            if self.send(context, send) != Some(true) {
+                return;
+            }
+        }
+    }
+
+    /// Goes on from there. `None` if it stopped early.
+    #[inline(always)]
+    pub fn play(&self, context: &mut ReplayContext<'_>, lookout: &mut Lookout<'_>) -> Option<()> {
+        for step in &self.steps[context.reached.sends..] {
+            match step {
+                Step::Send(send) => {
+                    while !self.send(context, send)? {
+                        lookout.wait()?;
+                    }
+                }
+                Step::Fold { into, sources, reduction } => self.fold(context, lookout, into, sources, *reduction)?,
+            }
+        }
+        Some(())
     }
 
     #[inline(always)]
@@ -126,15 +150,9 @@ impl Replay {
         Header { target, tag, len: len as u32, ..self.header }
     }
 
+    /// Whether the lane took it, or `None` if there is no credit.
     #[inline(always)]
-    fn send(
-        &self,
-        context: &mut ReplayContext<'_>,
-        to: usize,
-        from: &Region,
-        route: Option<Route>,
-        pair_count: u64,
-    ) -> Option<()> {
+    fn send(&self, context: &mut ReplayContext<'_>, &Send { to, ref from, route, pair_count }: &Send) -> Option<bool> {
         let buffer = match from.buffer {
             Buffer::Input => context.input,
             Buffer::Output => context.output,
@@ -142,24 +160,21 @@ impl Replay {
         };
         let (pair, bytes) = (context.exchange.pair(to), &buffer[from.bytes.clone()]);
         pair.may_send(0).then_some(())?;
-        while !pair.try_send(self.header(pair.group, context.number, bytes.len(), pair_count), bytes, route) {
-            context.lookout.begin();
-            context.lookout.wait()?;
-        }
-        context.reached.sends += 1;
-        Some(())
+        let is_sent = pair.try_send(self.header(pair.group, context.number, bytes.len(), pair_count), bytes, route);
+        context.reached.sends += usize::from(is_sent);
+        Some(is_sent)
     }
 
     #[inline(always)]
     fn fold(
         &self,
         context: &mut ReplayContext<'_>,
+        lookout: &mut Lookout<'_>,
         region: &Region,
         sources: &[FoldSource],
         reduction: Option<Reduction>,
     ) -> Option<()> {
-        let ReplayContext { exchange, lookout, group, number, .. } = context;
-        lookout.begin();
+        let ReplayContext { exchange, group, number, .. } = context;
         let (around, into) = Around::carve(context.input, [&mut *context.output, &mut *context.scratch], region);
         let mut at_hand = SmallVec::<[Source<'_>; 4]>::new();
         for source in sources {

@@ -13,10 +13,10 @@ use conga_transport::waits::Description;
 use rustc_hash::FxHashMap;
 
 use super::leaving::Partner;
-use super::receiving::{Arrival, Envelope, Receiving};
+use super::receiving::{Arrival, Receiving};
 use super::sending::Sending;
 use super::steps::Recipients;
-use super::{CALIBRATION, Contents, INTERNAL, Outcome, Parts, Transfers};
+use super::{CALIBRATION, INTERNAL, Parts, Resolution, Transfers};
 use crate::collective::Groups;
 use crate::services::Services;
 
@@ -25,13 +25,6 @@ const SHORT_WAIT: u8 = 2;
 /// Entries that a table keeps room for after a burst.
 const KEPT_ROOM: usize = 16 << 10;
 
-pub(super) struct Finished {
-    pub parts: Parts,
-    pub contents: Contents,
-    /// The send whose data is now only in `parts`. It is put back if nobody takes the result.
-    pub claim: Option<Envelope>,
-}
-
 pub(super) struct TagMatcher {
     pub services: Arc<Services>,
     pub groups: Arc<Groups>,
@@ -39,7 +32,7 @@ pub(super) struct TagMatcher {
     /// Sends, receives and arrivals are numbered together, from 1.
     numbers: u64,
     /// Each receive waits here with its state.
-    pub calls: Pending<Result<Finished, Box<Error>>, Option<Receiving>>,
+    pub calls: Pending<Resolution, Option<Receiving>>,
     /// Sends that were over the limit, and whose futures have not said so, with the ranks that they were for.
     pub refusals: FxHashMap<u64, NodeId>,
     /// The steps of `commit` that are running.
@@ -133,7 +126,7 @@ impl TagMatcher {
         self.calls.all_waiting().filter(|(_, state)| is_posted(state)).map(|(number, _)| number).collect()
     }
 
-    pub fn resolve(&mut self, number: u64, outcome: Result<Finished>) {
+    pub fn resolve(&mut self, number: u64, outcome: Result<Parts>) {
         self.calls.resolve(number, outcome.map_err(Box::new));
     }
 
@@ -144,16 +137,17 @@ impl TagMatcher {
     }
 
     #[inline]
-    pub fn poll(&mut self, number: u64, waker: Option<&Waker>) -> Poll<Outcome> {
+    pub fn poll(&mut self, number: u64, waker: Option<&Waker>) -> Poll<Resolution> {
         if !self.refusals.is_empty() {
             self.pass_on_refusal(number);
         }
-        self.calls.take(number, waker).map_ok(|Finished { parts, contents, claim }| {
-            if let Some(envelope) = &claim {
-                self.release(envelope);
-            }
-            (parts, contents)
-        })
+        let taken = self.calls.take(number, waker);
+        if let Poll::Ready(Ok(parts)) = &taken
+            && let Some(envelope) = parts.claim()
+        {
+            self.release(envelope);
+        }
+        taken
     }
 
     /// The transfer's future was dropped.
@@ -161,7 +155,7 @@ impl TagMatcher {
         self.forget_refusal(number);
         match self.calls.close(number) {
             Some(Closed::Waiting(receiving)) => self.take_back(number, receiving),
-            Some(Closed::Resolved(Ok(Finished { claim: Some(envelope), parts, .. }))) => self.restore(envelope, parts),
+            Some(Closed::Resolved(Ok(parts))) => self.restore(parts),
             _ => {}
         }
     }

@@ -19,6 +19,7 @@ mod sending;
 mod steps;
 
 use std::future::poll_fn;
+use std::num::NonZeroU64;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker, ready};
@@ -76,7 +77,7 @@ pub struct Contents {
     pub bytes: usize,
 }
 
-type Outcome = Result<(Parts, Contents), Box<Error>>;
+type Resolution = Result<Parts, Box<Error>>;
 
 pub struct Transfers {
     matcher: BriefLock<TagMatcher>,
@@ -115,21 +116,13 @@ impl Transfers {
         result
     }
 
-    #[inline]
-    fn transfer(
-        self: &Arc<Self>,
-        deadline: Option<Duration>,
-        start: impl FnOnce(&mut TagMatcher) -> Result<u64>,
-    ) -> Result<Transfer> {
-        let (number, deadline) = self.drive(|matcher| {
-            start(matcher).map(|number| (number, deadline.filter(|_| matcher.outcome(number).is_none())))
-        })?;
-        Ok(Transfer {
-            number: Some(number),
-            transfers: self.clone(),
-            timer: self.services.waits.timer(deadline),
-            wait: Wait::Fresh,
-        })
+    #[inline(always)]
+    fn transfer(self: &Arc<Self>, number: u64, deadline: Option<Duration>) -> Transfer {
+        let timer = match deadline {
+            Some(_) if self.matcher.lock().outcome(number).is_none() => self.services.waits.timer(deadline),
+            _ => Timer::default(),
+        };
+        Transfer { number: NonZeroU64::new(number), transfers: self.clone(), timer, wait: Wait::Fresh }
     }
 
     /// Returns whether the send has ended, as most short ones do before their call returns. If not, nothing is sent.
@@ -138,7 +131,7 @@ impl Transfers {
     }
 
     pub fn send(self: &Arc<Self>, send: Send<'_>, parts: Parts) -> Result<Transfer> {
-        self.transfer(send.deadline, |matcher| matcher.send(send, parts))
+        Ok(self.transfer(self.drive(|matcher| matcher.send(send, parts))?, send.deadline))
     }
 
     pub fn try_send(&self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
@@ -148,8 +141,14 @@ impl Transfers {
     }
 
     /// With no buffers, it only looks.
+    #[inline(always)]
     pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
-        self.transfer(receive.deadline, |matcher| matcher.post(receive, parts))
+        #[inline(never)]
+        fn post(transfers: &Transfers, receive: Receive, parts: Option<Parts>) -> Result<u64, Box<Error>> {
+            transfers.drive(|matcher| matcher.post(receive, parts))
+        }
+        let deadline = receive.deadline;
+        Ok(self.transfer(post(self, receive, parts).map_err(|error| *error)?, deadline))
     }
 
     #[inline]
@@ -220,36 +219,47 @@ impl Transfers {
 /// Resolves to a transfer's buffers. Dropping it earlier takes the send or the receive back.
 pub struct Transfer {
     transfers: Arc<Transfers>,
-    number: Option<u64>,
+    number: Option<NonZeroU64>,
     timer: Timer,
     wait: Wait,
 }
 
 impl Transfer {
-    /// As `poll`, but a result is left where dropping the future does not lose it.
-    pub fn poll_failure(&mut self, context: &mut task::Context<'_>) -> Poll<Error> {
-        self.poll_with(context, true).map(|outcome| *outcome.err().expect("a result is not taken"))
+    /// As `poll`, with a result that is cheap to move.
+    #[inline]
+    pub fn poll_parts(&mut self, context: &mut task::Context<'_>) -> Poll<Resolution> {
+        self.poll_with(context, TagMatcher::poll)
     }
 
-    fn poll_with(&mut self, context: &mut task::Context<'_>, only_failure: bool) -> Poll<Outcome> {
+    /// As `poll`, but a result is left where dropping the future does not lose it.
+    pub fn poll_failure(&mut self, context: &mut task::Context<'_>) -> Poll<Error> {
+        let number = self.number;
+        let ended = ready!(self.poll_with(context, |matcher, number, waker| match matcher.outcome(number) {
+            Some(true) => Poll::Ready(None),
+            _ => matcher.poll(number, waker).map(Result::err),
+        }));
+        self.number = number.filter(|_| ended.is_none());
+        ended.map_or(Poll::Pending, |error| Poll::Ready(*error))
+    }
+
+    #[inline(never)]
+    fn poll_with<R>(
+        &mut self,
+        context: &mut task::Context<'_>,
+        poll: impl Fn(&mut TagMatcher, u64, Option<&Waker>) -> Poll<R>,
+    ) -> Poll<R> {
         let Self { transfers, number, timer, wait } = self;
-        let waiting = number.expect("a transfer is not polled after its result");
-        // It gives `None` for a result that is to be left.
-        let take = |waker: Option<&Waker>| {
-            let mut matcher = transfers.matcher.lock();
-            if only_failure && matcher.outcome(waiting) == Some(true) {
-                return Poll::Ready(None);
-            }
-            matcher.poll(waiting, waker).map(Some)
-        };
+        let waiting = number.expect("a transfer is not polled after its result").get();
+        let take = |waker: Option<&Waker>| poll(&mut transfers.matcher.lock(), waiting, waker);
         let mut taken = Poll::Pending;
         ready!(wait.poll(&transfers.services.worker, context, || {
             taken = take(None);
             taken.is_ready()
         }));
         loop {
-            if let Poll::Ready(outcome) = if taken.is_ready() { taken } else { take(Some(context.waker())) } {
-                return outcome.inspect(|_| *number = None).map_or(Poll::Pending, Poll::Ready);
+            if let Poll::Ready(result) = if taken.is_ready() { taken } else { take(Some(context.waker())) } {
+                *number = None;
+                return Poll::Ready(result);
             }
             let describe = || transfers.matcher.lock().describe(waiting);
             let late = ready!(timer.poll(&transfers.services.waits, context.waker(), describe));
@@ -262,9 +272,10 @@ impl Transfer {
 impl Future for Transfer {
     type Output = Result<(Parts, Contents)>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
-        self.poll_with(context, false).map_err(|error| *error)
+        let parts = ready!(self.poll_parts(context)).map_err(|error| *error)?;
+        let contents = parts.contents();
+        Poll::Ready(Ok((parts, contents)))
     }
 }
 
@@ -272,7 +283,7 @@ impl Drop for Transfer {
     #[inline]
     fn drop(&mut self) {
         if let Some(number) = self.number {
-            self.transfers.drive(|matcher| matcher.cancel(number));
+            self.transfers.drive(|matcher| matcher.cancel(number.get()));
         }
     }
 }

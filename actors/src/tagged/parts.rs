@@ -13,6 +13,8 @@ use conga_transport::recycled::{Recycle, Recycled, Spares};
 use conga_transport::{Body, CallBuffer, Link};
 use smallvec::SmallVec;
 
+use super::Contents;
+use super::receiving::Envelope;
 use crate::buffer::{Buffer, Operand};
 use crate::device::{Device, Devices, Input, TRANSFERS, Work};
 
@@ -25,6 +27,15 @@ pub struct Buffers {
     buffers: SmallVec<[(Operand, usize); 1]>,
     /// Set once buffers on a GPU are bound to its actor.
     gpu: Option<Arc<Gpu>>,
+    /// Set once the transfer has ended. It lies here so that a result is only a pointer.
+    outcome: Option<Outcome>,
+}
+
+pub(super) enum Outcome {
+    /// A send or a probe has ended.
+    Seen(Contents),
+    /// The send whose data is now only in these buffers. It is put back if nobody takes the result.
+    Claimed(Envelope),
 }
 
 thread_local! {
@@ -58,6 +69,26 @@ impl Parts {
         buffers.into_iter().try_for_each(|buffer| parts.push(Operand::new(buffer)?)).map(|()| parts)
     }
 
+    #[inline(always)]
+    pub(super) fn ended(mut self, outcome: Outcome) -> Self {
+        self.outcome = Some(outcome);
+        self
+    }
+
+    #[inline]
+    pub(super) fn claim(&self) -> Option<&Envelope> {
+        if let Some(Outcome::Claimed(envelope)) = &self.outcome { Some(envelope) } else { None }
+    }
+
+    /// What the transfer that gave them held.
+    #[inline]
+    pub fn contents(&self) -> Contents {
+        match self.outcome.as_ref().expect("a transfer has given them") {
+            Outcome::Seen(contents) => *contents,
+            Outcome::Claimed(envelope) => envelope.contents(),
+        }
+    }
+
     pub fn into_buffers<B: Buffer>(mut self) -> impl Iterator<Item = B> {
         std::mem::take(&mut self.buffers).into_iter().map(|(mut operand, _)| operand.take())
     }
@@ -73,7 +104,12 @@ impl From<Operand> for Parts {
     #[inline]
     fn from(operand: Operand) -> Self {
         let end = operand.bytes();
-        Self(Recycled::new(|| Buffers { loan: Lending::default(), buffers: [(operand, end)].into(), gpu: None }))
+        Self(Recycled::new(|| Buffers {
+            loan: Lending::default(),
+            buffers: [(operand, end)].into(),
+            gpu: None,
+            outcome: None,
+        }))
     }
 }
 

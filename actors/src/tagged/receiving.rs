@@ -11,7 +11,8 @@ use conga_core::wire::{Ending, Header, Kind, Offer, Priority, Refusal, Segment, 
 use conga_core::{DataType, Error, NodeId, Result};
 use conga_transport::{Body, Link, Payload};
 
-use super::matcher::{Finished, TagMatcher};
+use super::matcher::TagMatcher;
+use super::parts::Outcome;
 use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
 
 /// All that is known of a send that has arrived, but for its data.
@@ -35,7 +36,7 @@ impl Envelope {
     }
 
     #[inline]
-    fn contents(&self) -> Contents {
+    pub fn contents(&self) -> Contents {
         Contents { from: self.from, tag: self.offer.tag, data_type: self.offer.data_type, bytes: self.bytes }
     }
 }
@@ -82,8 +83,8 @@ fn end(peer: &Link, send: u64, ending: Ending, body: &[u8]) {
 }
 
 impl TagMatcher {
-    #[inline]
-    pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64> {
+    #[inline(always)]
+    pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64, Box<Error>> {
         let Receive { pattern, members, data_type, .. } = receive;
         self.check_open()?;
         self.note(pattern.group, JournalEntry::PostedReceive(pattern.from));
@@ -145,7 +146,7 @@ impl TagMatcher {
             parts.fill(0, body);
             self.unmatched.remove_receive(*pattern, receive);
             is_delivered = true;
-            Some(Ok(Finished { parts, contents: envelope.contents(), claim: Some(*envelope) }))
+            Some(Ok(parts.ended(Outcome::Claimed(*envelope))))
         });
         is_delivered
     }
@@ -196,8 +197,8 @@ impl TagMatcher {
 
     /// Puts back a send whose sender has finished, from the buffers of a receive that was dropped. They are copied,
     /// since their memory may be borrowed, or shared with another library.
-    pub fn restore(&mut self, envelope: Envelope, mut parts: Parts) {
-        let Envelope { number, from, bytes, .. } = envelope;
+    pub fn restore(&mut self, mut parts: Parts) {
+        let Some(&envelope @ Envelope { number, from, bytes, .. }) = parts.claim() else { return };
         let Ok(link) = self.services.link(from.index()).cloned() else { return };
         let _charge = Some(self.services.memory.queues.charge(MemoryKind::Host, bytes));
         self.arrivals.insert(number, Arrival { envelope, link, body: None, _charge, taken_by: None });
@@ -233,7 +234,7 @@ impl TagMatcher {
         };
         let (contents, room_type) = (arrival.envelope.contents(), receiving.data_type);
         let Some(parts) = &mut receiving.parts else {
-            self.resolve(number, Ok(Finished { parts: Parts::default(), contents, claim: None }));
+            self.resolve(number, Ok(Parts::default().ended(Outcome::Seen(contents))));
             return false;
         };
         let Contents { from, tag, data_type: sent_type, bytes } = contents;
@@ -296,7 +297,7 @@ impl TagMatcher {
         }
         self.calls.resolve_with(number, |state| {
             let parts = state.take()?.parts?;
-            Some(Ok(Finished { parts, contents: envelope.contents(), claim: Some(envelope) }))
+            Some(Ok(parts.ended(Outcome::Claimed(envelope))))
         });
     }
 

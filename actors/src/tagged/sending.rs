@@ -14,7 +14,8 @@ use conga_core::{Departure, Error, Result};
 use conga_kernels::device::Span;
 use conga_transport::{Body, Link, Via};
 
-use super::matcher::{Finished, TagMatcher};
+use super::matcher::TagMatcher;
+use super::parts::Outcome;
 use super::{Contents, Parts, Send};
 
 /// Buffers that are shorter than this on average cost more to lend than to gather.
@@ -75,7 +76,7 @@ impl TagMatcher {
         let mut lane = None;
         if buffered {
             if send.buffer(&parts.read(0..bytes), offer) {
-                self.resolve(number, Ok(Finished { parts, contents, claim: None }));
+                self.resolve(number, Ok(parts.ended(Outcome::Seen(contents))));
                 return Ok(number);
             }
         } else {
@@ -253,7 +254,7 @@ impl TagMatcher {
         }
         let Sending { to, parts, contents, .. } = send;
         self.partner(&to).waiting_sends -= 1;
-        let finished = Finished { parts, contents, claim: None };
+        let finished = parts.ended(Outcome::Seen(contents));
         self.resolve(number, failure.map_or(Ok(finished), Err));
     }
 

@@ -26,7 +26,7 @@ pub struct Journal {
 
 impl Journal {
     /// An entry that repeats the one before takes no entry.
-    #[inline]
+    #[inline(always)]
     pub fn note(&self, entry: JournalEntry) {
         let (kind, subject, number) = match entry {
             JournalEntry::SentBuffer(to) => (1, to.0, 0),

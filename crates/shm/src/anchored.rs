@@ -1,7 +1,55 @@
 //! Holds a buffer still, so that neighbours can use its bytes whatever its own code would do.
 
+use std::alloc::{self, Layout};
 use std::any::Any;
+use std::cell::RefCell;
+use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
+
+/// It holds a `Vec` or a lent slice. Each call would otherwise allocate one, and the allocator is slow to give many.
+type Room = MaybeUninit<[usize; 4]>;
+const MOST_SPARE_ROOMS: usize = 128;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "the allocations are what is kept")]
+    static SPARE_ROOMS: RefCell<Vec<Box<Room>>> = const { RefCell::new(Vec::new()) };
+}
+
+#[inline(always)]
+fn fits_room(layout: Layout) -> bool {
+    layout.size() <= size_of::<Room>() && layout.align() <= align_of::<Room>()
+}
+
+#[inline(always)]
+fn allocate<B>(owner: B) -> NonNull<B> {
+    if !fits_room(Layout::new::<B>()) {
+        return Box::leak(Box::new(owner)).into();
+    }
+    let spare = SPARE_ROOMS.try_with(|spares| spares.borrow_mut().pop()).ok().flatten();
+    let room = NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast::<B>();
+    // SAFETY: it fits, and the room is ours.
+    unsafe { room.write(owner) };
+    room
+}
+
+/// # Safety
+/// `allocate` must have given `place` for a value of this layout, which is gone.
+#[inline(always)]
+unsafe fn free(place: NonNull<u8>, layout: Layout) {
+    if fits_room(layout) {
+        // SAFETY: the caller's promise.
+        let room = unsafe { Box::from_raw(place.cast::<Room>().as_ptr()) };
+        let _ = SPARE_ROOMS.try_with(|spares| {
+            let mut spares = spares.borrow_mut();
+            if spares.len() < MOST_SPARE_ROOMS {
+                spares.push(room);
+            }
+        });
+    } else if layout.size() > 0 {
+        // SAFETY: the caller's promise, by which it was a box.
+        unsafe { alloc::dealloc(place.as_ptr(), layout) };
+    }
+}
 
 /// The bytes of a buffer.
 pub enum View<'a> {
@@ -32,10 +80,10 @@ unsafe impl Send for Anchored {}
 impl Anchored {
     #[inline]
     pub fn new<B: Any + Send, R>(owner: B, look: impl FnOnce(&mut B) -> (View<'_>, R)) -> (Self, R) {
-        let mut owner = NonNull::from(Box::leak(Box::new(owner)));
+        let mut owner = allocate(owner);
         // Made first, so that a panic in `look` drops the owner.
         let mut anchored = Self { owner, bytes: NonNull::from(&[]), writable: false };
-        // SAFETY: the box is ours, and nothing else touches it until `take` or `drop`.
+        // SAFETY: the owner is ours, and nothing else touches it until `take` or `drop`.
         let (view, seen) = look(unsafe { owner.as_mut() });
         (anchored.bytes, anchored.writable) = match view {
             View::Writable(bytes) => (bytes.into(), true),
@@ -57,17 +105,57 @@ impl Anchored {
         if self.writable { unsafe { self.bytes.as_mut() } } else { &mut [] }
     }
 
+    /// It panics unless the owner is a `B`.
     #[inline]
-    pub fn take(self) -> Box<dyn Any> {
-        // SAFETY: it came from a box, and the borrow ends with `self`, whose `drop` does not run.
-        unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).owner.as_ptr()) }
+    pub fn take<B: Any>(self) -> B {
+        // SAFETY: the owner is alive. Only its type is looked at.
+        assert!(unsafe { self.owner.as_ref() }.is::<B>(), "a buffer comes back as the type it was");
+        let place = ManuallyDrop::new(self).owner;
+        // SAFETY: it is a `B`, and the borrow ends with `self`, whose `drop` does not run.
+        unsafe {
+            let owner = place.cast::<B>().read();
+            free(place.cast(), Layout::new::<B>());
+            owner
+        }
     }
 }
 
 impl Drop for Anchored {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: it came from a box, and the borrow ends here.
-        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
+        // SAFETY: it came from `allocate`, and the borrow ends here.
+        unsafe {
+            let layout = Layout::for_value(self.owner.as_ref());
+            self.owner.drop_in_place();
+            free(self.owner.cast(), layout);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    #[repr(align(64))]
+    struct Aligned;
+
+    #[test]
+    fn owners_of_every_size_come_back_or_are_dropped_once() {
+        fn check<const N: usize>() {
+            let witness = Arc::new(());
+            let anchor = || Anchored::new((witness.clone(), [1u8; N]), |(_, bytes)| (View::Writable(bytes), ())).0;
+            let (mut taken, dropped) = (anchor(), anchor());
+            taken.bytes_mut().fill(2);
+            assert_eq!(dropped.bytes(), [1; N]);
+            drop(dropped);
+            assert_eq!(taken.take::<(Arc<()>, [u8; N])>().1, [2; N]);
+            assert_eq!(Arc::strong_count(&witness), 1);
+        }
+        check::<0>();
+        check::<24>();
+        check::<25>();
+        Anchored::new(Aligned, |_| (View::ReadOnly(&[]), ())).0.take::<Aligned>();
     }
 }

@@ -93,7 +93,16 @@ impl Transport {
     }
 
     /// It opens when it is first used.
+    #[inline]
     pub fn link(&self, rank: usize) -> Result<&Arc<Link>> {
+        match self.peers.link(rank).and_then(OnceLock::get) {
+            Some(link) if self.shut_down.get().is_none() => Ok(link),
+            _ => self.new_link(rank),
+        }
+    }
+
+    #[cold]
+    fn new_link(&self, rank: usize) -> Result<&Arc<Link>> {
         let slot = self.peers.link(rank).ok_or_else(|| Error::NoSuchRank { rank, size: self.size() })?;
         let link = slot.get_or_init(|| Arc::new(Link::new(NodeId(rank as u32), self.common.clone())));
         // Shutdown reaches only the links that existed by then.

@@ -8,57 +8,28 @@ use super::poller::HAS_REPLAYED;
 use super::{Held, Worker};
 use crate::Link;
 use crate::spinning::{Spin, Spinner};
-use crate::turns::Turn;
 
-/// It sees nothing and never waits until it has begun, nor if another thread is driving.
+/// If another thread is driving, it sees nothing and never waits.
 pub struct Lookout<'a> {
-    worker: &'a Worker,
     state: Option<Held<'a>>,
     /// For all its waits together.
     spin: RefCell<Spin>,
-    /// Set once it has begun, to whether the thread's runtime is due a turn.
-    is_overdue: Option<bool>,
 }
 
 impl Worker {
     #[inline(always)]
     pub fn lookout(&self) -> Lookout<'_> {
-        Lookout {
-            worker: self,
-            state: None,
-            spin: Spin::new(Spinner::Replay, self.is_crowded).into(),
-            is_overdue: None,
+        if self.is_at_home() {
+            HAS_REPLAYED.set(true)
+        } else {
+            self.come_as_guest()
         }
+        let state = if self.polls { self.attend() } else { None };
+        Lookout { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
     }
 }
 
 impl Lookout<'_> {
-    /// Call it after the first sends, so that it takes none of the peers' time.
-    #[inline(always)]
-    pub fn begin(&mut self) {
-        let worker = self.worker;
-        if self.is_overdue.is_some() {
-            return;
-        } else if worker.is_at_home() {
-            HAS_REPLAYED.set(true)
-        } else {
-            worker.come_as_guest()
-        }
-        self.state = if worker.polls { worker.attend() } else { None };
-        self.is_overdue = Some(worker.is_runtime_due());
-    }
-
-    /// Who should run before the caller goes on. It `is_long` since the rank's other tasks have.
-    #[inline(always)]
-    pub fn end(mut self, is_long: bool) -> Turn {
-        self.begin();
-        match self.is_overdue {
-            Some(true) => Turn::Runtime,
-            _ if is_long && (self.worker.is_at_home() || !self.worker.polls) => Turn::Tasks,
-            _ => Turn::Nobody,
-        }
-    }
-
     /// `None` once it has waited long enough.
     #[inline]
     pub fn wait(&self) -> Option<()> {

@@ -63,9 +63,7 @@ impl Wait {
         } else if *self != Self::Spent && worker.polls {
             if *self == Self::Fresh {
                 *self = Self::Yielded;
-                if worker.is_runtime_due() {
-                    ready!(Turn::Runtime.poll(context));
-                }
+                ready!(worker.turn_due(false).poll(context));
             }
             *self = Self::Spent;
             worker.drive_until(&mut has_ended);
@@ -123,10 +121,17 @@ impl Worker {
         }
     }
 
-    /// Whether a caller whose calls have not had to wait should give its runtime a turn.
+    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other
+    /// tasks have.
     #[inline]
-    pub(super) fn is_runtime_due(&self) -> bool {
-        self.polls && !IS_BLOCKING.get() && Turn::is_overdue()
+    pub fn turn_due(&self, is_long: bool) -> Turn {
+        if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
+            Turn::Runtime
+        } else if is_long && (self.is_at_home() || !self.polls) {
+            Turn::Tasks
+        } else {
+            Turn::Nobody
+        }
     }
 
     /// Whether `flush` has anything to do.
