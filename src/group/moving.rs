@@ -2,6 +2,7 @@
 
 use conga_actors::Operand;
 use conga_actors::collective::{Attempt, Call, Operands, Request};
+use conga_core::choreography::Choreography;
 use conga_shm::View;
 use futures::FutureExt;
 
@@ -256,7 +257,10 @@ impl Group {
     ) -> impl Future<Output = Result<(I, O)>> + Send + use<I, O> {
         let arguments = Arguments { output_counts: Some(output_counts), ..Arguments::of(Collective::AllToAll) };
         let arguments = arguments.counts(input_counts);
-        if self.options.algorithm.is_none() && self.size() <= MOST_DIRECT {
+        let mut preferred = self.node().settings.algorithms.iter();
+        let is_chosen =
+            self.options.algorithm.is_some() || preferred.any(|each| each.collective() == Collective::AllToAll);
+        if !is_chosen && self.size() <= MOST_DIRECT {
             return self.on_two(arguments, input, output).left_future();
         }
         let second = self.setting::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));

@@ -243,3 +243,33 @@ fn idle_stripes_and_their_threads_end() {
     eventually("the stripes are closed", || connections(&hosts) == 3);
     finish(ranks);
 }
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn a_flood_of_messages_does_not_starve_bulk_when_the_network_is_the_limit() {
+    let rank = as_rank(async |rank| {
+        rank.spawn("reader", Reader(0))?;
+        let reader = rank.lookup::<Reader>(1 - rank.id(), "reader").await?;
+        let flood = async {
+            for number in 0.. {
+                reader.tell(&Numbered(number, vec![number as u8; 3000])).await.unwrap();
+            }
+        };
+        let sum = async {
+            // By then the flood fills the network.
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            rank.world().all_reduce((0..LEN as u32).collect::<Vec<_>>(), Sum).await
+        };
+        tokio::select! {
+            sums = sum => assert!(sums?.into_iter().eq((0..LEN as u32).map(|index| 2 * index))),
+            () = flood => {}
+            () = tokio::time::sleep(Duration::from_secs(60)) => panic!("the allreduce was starved"),
+        }
+        reader.flush().await
+    });
+    for lanes in ["quic", "tls"] {
+        let hosts = Hosts::new("flood");
+        slow_down(&hosts);
+        start(&hosts, &rank, lanes, "0").into_iter().for_each(|rank| drop(rank.finish().succeeded()));
+    }
+}

@@ -248,8 +248,10 @@ impl Run {
         }
         let id = self.piece_id(self.layout.pair_count(send.from));
         let pair = exchange.pair(send.to);
-        let runs_ahead = self.layout.stride > CHANNELS && send.after_folds == 0;
-        if !pair.may_send(channel.index) || (runs_ahead && !pair.may_run_ahead(channel.index)) {
+        let is_reply =
+            || self.plan.folds[..send.after_folds].last().is_some_and(|fold| fold.peers().any(|from| from == send.to));
+        let is_held_back = || self.layout.stride > CHANNELS && !pair.may_run_ahead(channel.index, is_reply());
+        if !pair.may_send(channel.index) || is_held_back() {
             return Ok(false);
         }
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);

@@ -6,18 +6,21 @@ use std::sync::{Arc, Weak};
 
 use conga_core::wire::Member;
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, oneshot};
 
 use super::Worker;
 use crate::Settings;
 
 /// Together they outrun any card that TCP can fill.
 const MOST_THREADS: usize = 7;
+/// What one takes, for its worker's and its runtime's polling.
+const DESCRIPTORS: u32 = 6;
 
 pub(crate) struct Crew {
     threads: Mutex<Vec<Weak<CrewThread>>>,
     settings: Settings,
     me: Member,
+    descriptors: Arc<Semaphore>,
 }
 
 /// Dropping it ends the thread.
@@ -27,8 +30,8 @@ pub(crate) struct CrewThread {
 }
 
 impl Crew {
-    pub fn new(settings: &Settings, me: &Member) -> Self {
-        Self { threads: Mutex::default(), settings: settings.clone(), me: me.clone() }
+    pub fn new(settings: &Settings, me: &Member, descriptors: Arc<Semaphore>) -> Self {
+        Self { threads: Mutex::default(), settings: settings.clone(), me: me.clone(), descriptors }
     }
 
     pub fn most(&self) -> usize {
@@ -49,6 +52,7 @@ impl Crew {
     }
 
     fn start(&self) -> io::Result<Arc<CrewThread>> {
+        let room = self.descriptors.clone().try_acquire_many_owned(DESCRIPTORS).map_err(io::Error::other)?;
         // Nobody else drives it, so it has no attendants to watch, and it sleeps as soon as it is idle.
         let worker = Worker::new(&Settings { polls: false, ..self.settings.clone() }, &self.me)?;
         let (runtime, (_stop, stopped)) =
@@ -63,6 +67,7 @@ impl Crew {
                 }
             });
             own.stop();
+            drop(room);
         })?;
         Ok(Arc::new(CrewThread { worker, _stop }))
     }

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use futures::future::OptionFuture;
 use rustix::time::{
@@ -20,20 +21,26 @@ const TICK_NANOSECONDS: i64 = 1_000_000;
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
 const CROWDED_TICK_NANOSECONDS: i64 = 2_000_000;
 
+/// Amid back-to-back small calls, a tick also holds up the peers. It is this long after one with so many passes that did
+/// something.
+const BUSY_TICK_NANOSECONDS: i64 = 4_000_000;
+const BUSY_PASSES: u64 = 64;
+
 /// tokio's own timers count in milliseconds.
-struct Ticks(AsyncFd<OwnedFd>, Timespec);
+struct Ticks(AsyncFd<OwnedFd>, i64);
 
 impl Ticks {
-    fn new(tv_nsec: i64) -> io::Result<Self> {
+    fn new(nanoseconds: i64) -> io::Result<Self> {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
         // SAFETY: it owns the descriptor.
         let timer = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?;
-        Ok(Self(timer, Timespec { tv_sec: 0, tv_nsec }))
+        Ok(Self(timer, nanoseconds))
     }
 
     /// It comes early if the last one was not waited for, which is harmless.
-    async fn next(&self) {
-        let once = Itimerspec { it_interval: Timespec::default(), it_value: self.1 };
+    async fn next(&self, is_busy: bool) {
+        let it_value = Timespec { tv_sec: 0, tv_nsec: if is_busy { BUSY_TICK_NANOSECONDS } else { self.1 } };
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
         timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once).expect("it is a timer, and the time is valid");
         if let Ok(mut ready) = self.0.readable().await {
             ready.clear_ready();
@@ -65,11 +72,14 @@ impl Worker {
     }
 
     async fn watch_attendants(&self, ticks: &Ticks) {
+        let mut seen = self.progress.load(Relaxed);
         while self.signal.handover.is_attended() {
+            let progress = self.progress.load(Relaxed);
+            let is_busy = progress - std::mem::replace(&mut seen, progress) >= BUSY_PASSES;
             tokio::select! {
                 biased;
                 () = self.signal.helper.notified() => {}
-                () = ticks.next() => {
+                () = ticks.next(is_busy) => {
                     // Replays attend, but look only for their own pieces.
                     if let Some(mut state) = self.try_lock() {
                         self.pass(&mut state, Manner::Thorough);

@@ -25,6 +25,9 @@ impl Worker {
             self.come_as_guest()
         }
         let state = if self.polls { self.attend() } else { None };
+        if state.is_some() {
+            self.count_progress();
+        }
         Lookout { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
     }
 }

@@ -65,7 +65,7 @@ pub struct Worker {
     pub(crate) signal: Arc<Signal>,
     waker: Waker,
     sockets: Option<Arc<Sockets>>,
-    /// Counts the passes that did anything.
+    /// Counts the passes that did anything, and replays.
     progress: AtomicU64,
     /// A thread other than the rank's has driven since the rank's poller last looked.
     has_guest: AtomicBool,
@@ -188,20 +188,31 @@ impl Worker {
     fn pass(&self, state: &mut State, manner: Manner) -> bool {
         let mut has_worked = state.rings.look(manner);
         let is_busy = self.signal.handover.has_work();
+        // What is ready to be sent goes before the kernel is asked for news.
+        if is_busy {
+            self.run_tasks(state);
+        }
         if let Some(selector) = &mut state.selector {
             selector.look(is_busy, manner == Manner::Thorough);
         }
-        if self.signal.handover.has_work() {
+        if is_busy || self.signal.handover.has_work() {
             self.run_tasks(state);
+            self.resume_deferred();
             // A post may be for a frame that came after the rings were looked at, so no sleep may follow one.
             has_worked |= is_busy
-                || manner == Manner::Thorough
-                || self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
+                | (manner == Manner::Thorough)
+                | self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
         }
         if has_worked {
-            self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
+            self.count_progress();
         }
         has_worked
+    }
+
+    /// Only the worker's holder may.
+    #[inline]
+    fn count_progress(&self) {
+        self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
     }
 
     #[inline(never)]
@@ -214,6 +225,10 @@ impl Worker {
             }
             while let Poll::Ready(Some(())) = tasks.poll_next_unpin(&mut Context::from_waker(&self.waker)) {}
         }
+    }
+
+    #[inline(never)]
+    fn resume_deferred(&self) {
         self.deferred.lock().drain(..).for_each(Waker::wake);
     }
 

@@ -148,6 +148,7 @@ impl Worker {
         fn flush(worker: &Worker) {
             if let Some(mut state) = worker.attend() {
                 worker.run_tasks(&mut state);
+                worker.resume_deferred();
             }
         }
         if self.has_unsent() {

@@ -10,7 +10,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Poll, Waker};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,7 +22,7 @@ use endpoint::Purpose;
 use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
-use quinn::{Connection, ConnectionError, Incoming, RecvStream};
+use quinn::{Connection, ConnectionError, Incoming, RecvStream, SendStream, WriteError, Written};
 use socket::OnWorker;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -103,7 +103,7 @@ impl Endpoint for QuicEndpoint {
 
 fn ready(connection: Connection, worker: Arc<Worker>) -> super::Connection {
     Box::new(move |inlet: Inlet, report: Report| {
-        let window = Arc::new(SendWindow { link: inlet.link.clone(), bytes: 0.into() });
+        let window = Arc::new(SendWindow { link: inlet.link.clone(), bytes: 0.into(), overdrafts: Default::default() });
         let streams = Priority::ALL.map(|priority| {
             let batch = Batch::new(inlet.link.memory.clone());
             let outgoing = Arc::new(Mutex::new(Outgoing { batch, waker: None, closed: false }));
@@ -157,21 +157,51 @@ impl Drop for QuicWriter {
 }
 
 /// What a connection may have unacknowledged. An urgent packet queues behind all of that, so it is no more than the path
-/// needs. The streams share it, so each sets it as it writes, and bulk that has filled it blocks no other.
+/// needs. The streams share it, and only the worker's holder uses it.
 struct SendWindow {
     link: Arc<Link>,
     bytes: AtomicUsize,
+    /// What each urgent stream has written beyond it since any write last fitted.
+    overdrafts: [AtomicUsize; 2],
 }
 
 impl SendWindow {
-    fn set(&self, connection: &Connection, priority: Priority) {
-        let bytes = match priority {
-            Priority::Bulk => self.link.window() / 2,
-            _ => self.link.window() / 2 + MOST_WINDOW,
-        };
+    fn set(&self, connection: &Connection, extra: usize) {
+        let bytes = self.link.window() / 2 + extra;
         if self.bytes.swap(bytes, Relaxed) != bytes {
             connection.set_send_window(bytes as u64);
         }
+    }
+
+    /// An urgent stream does not wait for bulk that has filled the window. One that has overdrawn it by a slice does,
+    /// or it would starve the bulk.
+    fn poll_write(
+        &self,
+        (connection, stream): (&Connection, &mut SendStream),
+        chunks: &mut [Bytes],
+        class: Priority,
+        context: &mut Context<'_>,
+    ) -> Poll<Result<Written, WriteError>> {
+        let mut write = |extra| {
+            self.set(connection, extra);
+            pin!(stream.write_chunks(chunks)).poll(context)
+        };
+        if let Poll::Ready(written) = write(0) {
+            self.overdrafts.iter().for_each(|overdraft| overdraft.store(0, Relaxed));
+            return Poll::Ready(written);
+        } else if self.is_overdrawn(class) {
+            return Poll::Pending;
+        }
+        let written = write(MOST_WINDOW);
+        self.set(connection, 0);
+        if let Poll::Ready(Ok(written)) = &written {
+            self.overdrafts[class as usize].fetch_add(written.bytes, Relaxed);
+        }
+        written
+    }
+
+    fn is_overdrawn(&self, class: Priority) -> bool {
+        class == Priority::Bulk || self.overdrafts[class as usize].load(Relaxed) >= SLICE_BYTES
     }
 }
 
@@ -201,17 +231,16 @@ async fn write_stream(
         })
         .await?;
         // quinn's priorities are strict, so a class that floods takes turns with Bulk rather than starve it.
-        let priority = if chunks.iter().map(Bytes::len).sum::<usize>() > SLICE_BYTES { Priority::Bulk } else { class };
+        let floods = chunks.iter().map(Bytes::len).sum::<usize>() > SLICE_BYTES || window.is_overdrawn(class);
+        let priority = if floods { Priority::Bulk } else { class };
         if current.replace(priority) != Some(priority) {
             stream.set_priority(-(priority as i32)).ok()?;
         }
-        {
-            let mut writing = pin!(stream.write_all_chunks(&mut chunks));
-            let write = poll_fn(|context| {
-                window.set(&connection, priority);
-                writing.as_mut().poll(context)
-            });
-            write.await.ok()?;
+        let mut rest = &mut chunks[..];
+        while !rest.is_empty() {
+            let written = poll_fn(|context| window.poll_write((&connection, &mut stream), rest, priority, context));
+            let done = written.await.ok()?.chunks;
+            rest = &mut rest[done..];
         }
         chunks.clear();
     }
@@ -221,6 +250,7 @@ async fn read_streams(connection: Connection, inlet: Inlet, report: Report, work
     let error = loop {
         let stream = match connection.accept_uni().await {
             Ok(stream) => stream,
+            Err(ConnectionError::LocallyClosed) => return,
             Err(error) => break error,
         };
         let (own, inlet, report) = (worker.clone(), inlet.clone(), report.clone());

@@ -1,6 +1,5 @@
 //! One TCP connection, and the task that reads it and writes what had to wait.
 
-use std::convert::Infallible;
 use std::future::poll_fn;
 use std::io::{self, Read};
 use std::net::TcpStream;
@@ -118,12 +117,16 @@ impl TcpConnection {
         (1..u32::MAX).contains(&info.tcpi_min_rtt).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
     }
 
-    pub async fn run(self: Arc<Self>, inlet: Inlet, report: Report) {
-        tokio::select! {
+    /// Returns how it failed, if it did.
+    pub async fn run(self: Arc<Self>, inlet: Inlet, report: Report) -> Option<io::ErrorKind> {
+        let failure = tokio::select! {
             biased;
-            () = poll_fn(|context| self.poll_write(context.waker())) => {}
-            Err(ending) = self.read(&inlet) => report(ending),
-        }
+            () = poll_fn(|context| self.poll_write(context.waker())) => return None,
+            failure = self.read(&inlet) => failure,
+        };
+        let kind = failure.as_ref().ok().map(io::Error::kind);
+        report(failure.map_or_else(Ending::Malformed, |error| Ending::Failed(error.to_string())));
+        kind
     }
 
     /// Writes what had to wait, a turn at a time. It is ready once it is closed.
@@ -156,7 +159,8 @@ impl TcpConnection {
         }
     }
 
-    async fn read(&self, inlet: &Inlet) -> Result<Infallible, Ending> {
+    /// Gives what ended the connection, or fails if the peer breaks the protocol.
+    async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
         let mut decoder = Decoder::<Landing>::new(inlet.limits);
         let mut source = Source::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
@@ -177,12 +181,12 @@ impl TcpConnection {
                 }
             });
             let (len, buffered) = match read.await {
-                Ok((0, _)) => return Err(Ending::Failed("the connection ended".into())),
+                Ok((0, _)) => return Ok(io::Error::other("the connection ended")),
                 Ok(read) => read,
                 // A record that does not decrypt is the network's doing too, and not the peer's.
-                Err(error) => return Err(Ending::Failed(error.to_string())),
+                Err(error) => return Ok(error),
             };
-            inlet.feed(&mut decoder, &small[..buffered]).map_err(Ending::Malformed)?;
+            inlet.feed(&mut decoder, &small[..buffered])?;
             most = if buffered == 0 { SHORT_READ_BYTES } else { READ_BYTES.min(most.max(8 * buffered)) };
             taken += len;
             if taken >= TURN_BYTES {

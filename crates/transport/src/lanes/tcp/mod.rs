@@ -17,6 +17,7 @@ use conga_core::Departure;
 use conga_core::selection::Protocol;
 use conga_core::wire::{Header, Priority};
 use connection::{Socket, TcpConnection};
+use futures::FutureExt;
 pub(super) use handshake::TcpEndpoint;
 use stripes::{Pool, Stripes};
 
@@ -37,7 +38,7 @@ fn ready(sockets: Vec<Socket>, pool: Arc<Pool>) -> Connection {
         let connections = sockets.into_iter().map(|socket| TcpConnection::new(socket, worker, &inlet));
         let connections: Vec<_> = connections.collect::<std::io::Result<_>>()?;
         for connection in &connections {
-            worker.spawn(connection.clone().run(inlet.clone(), report.clone()));
+            worker.spawn(connection.clone().run(inlet.clone(), report.clone()).map(drop));
         }
         let stripes = Stripes::new(&pool, connections[Priority::Bulk as usize].clone(), inlet.clone(), report);
         let writer = Box::new(TcpWriter { connections, stripes });

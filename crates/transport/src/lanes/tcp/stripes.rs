@@ -35,16 +35,18 @@ use crate::{Body, Inlet, Transport};
 
 /// With the lane's own.
 const MOST_FLOWS: usize = 8;
-/// For a whole rank, with its guests.
-const MOST_STRIPES: u64 = 128;
+/// For all of a rank's stripes, guests and threads, unless a sixteenth of its limit is less.
+const MOST_DESCRIPTORS: u64 = 192;
 /// A shorter frame is not worth another connection or thread, and a shorter queue counts as none.
 const STRIPED_BYTES: usize = 64 << 10;
 /// The flows are doubled if they were congested for half of a period as long as this.
 const PERIOD: Duration = Duration::from_millis(10);
 /// So much bulk within a tick is worth threads.
 const THREADED_BYTES: usize = 16 << 20;
-/// Ticks after which idle stripes are closed, and ones that could not be had are tried again.
+/// Ticks after which idle stripes are closed.
 const IDLE_TICKS: u8 = 10;
+/// A peer gets no stripes for this long after one could not be had, or has stalled. It may have taken a bad path.
+const PAUSE: Duration = Duration::from_secs(60);
 
 /// Dials one stripe to that address, with segments of at most that length. `None` if it is declined.
 type Dialler = fn(Arc<Transport>, Lane, SocketAddr, u32) -> BoxFuture<'static, io::Result<Option<Socket>>>;
@@ -59,14 +61,33 @@ pub(super) struct Pool {
     room: Arc<Semaphore>,
     crew: Crew,
     open: Mutex<HashMap<(NodeId, Lane), Weak<Stripes>>>,
+    /// When each peer's last pause began.
+    pauses: Mutex<HashMap<NodeId, Instant>>,
 }
 
 impl Pool {
     pub fn new(calls: &Calls, dial: Dialler) -> Arc<Self> {
         let (transport, route) = (calls.transport.clone(), calls.route.clone());
-        let room = Arc::new(Semaphore::new(MOST_STRIPES.min(descriptors::limit() / 16) as usize));
-        let crew = Crew::new(&transport.settings, transport.member(transport.id()));
-        Arc::new(Self { transport, route, dial, runtime: Handle::current(), room, crew, open: Mutex::default() })
+        let room = Arc::new(Semaphore::new(MOST_DESCRIPTORS.min(descriptors::limit() / 16) as usize));
+        let crew = Crew::new(&transport.settings, transport.member(transport.id()), room.clone());
+        Arc::new(Self {
+            transport,
+            route,
+            dial,
+            runtime: Handle::current(),
+            room,
+            crew,
+            open: Mutex::default(),
+            pauses: Mutex::default(),
+        })
+    }
+
+    fn pause(&self, peer: NodeId) {
+        self.pauses.lock().insert(peer, Instant::now());
+    }
+
+    fn is_paused(&self, peer: NodeId) -> bool {
+        self.pauses.lock().get(&peer).is_some_and(|began| began.elapsed() < PAUSE)
     }
 
     /// What takes a peer's stripe, if its lane is open and there is room.
@@ -100,8 +121,6 @@ struct State {
     bytes: usize,
     idle_ticks: u8,
     is_dialling: bool,
-    /// Ticks until it may dial again.
-    pause: u8,
 }
 
 /// How much of the time the sockets have had long queues.
@@ -166,7 +185,6 @@ impl Stripes {
     pub fn tick(&self, is_settled: bool) {
         let state = &mut *self.state.lock();
         state.idle_ticks = if std::mem::take(&mut state.bytes) == 0 { state.idle_ticks.saturating_add(1) } else { 0 };
-        state.pause = state.pause.saturating_sub(1);
         state.guests.retain(|guest| guest.strong_count() > 0);
         if state.idle_ticks >= IDLE_TICKS && is_settled {
             state.flows.drain(1..).for_each(|flow| flow.close());
@@ -191,7 +209,7 @@ impl Stripes {
 
     fn grow(self: &Arc<Self>, state: &mut State, flows: usize) {
         let missing = flows.min(MOST_FLOWS).saturating_sub(state.flows.len());
-        if missing == 0 || state.is_dialling || state.pause > 0 {
+        if missing == 0 || state.is_dialling || self.pool.is_paused(self.inlet.link.id) {
             return;
         }
         state.is_dialling = true;
@@ -199,9 +217,11 @@ impl Stripes {
         self.pool.runtime.spawn(async move {
             let dialled = futures::future::join_all((0..missing).map(|_| stripes.dial(segment))).await;
             let failure = dialled.into_iter().find_map(Result::err);
+            if failure.is_some() {
+                stripes.pool.pause(stripes.inlet.link.id);
+            }
             let mut state = stripes.state.lock();
-            (state.is_dialling, state.pause) = (false, if failure.is_some() { IDLE_TICKS } else { 0 });
-            state.congestion = Congestion::default();
+            (state.is_dialling, state.congestion) = (false, Congestion::default());
             tracing::debug!(peer = stripes.inlet.link.id.0, ?failure, "bulk goes over {} flows", state.flows.len());
         });
     }
@@ -236,8 +256,11 @@ impl Stripes {
             Role::Own => state.flows.push(connection.clone()),
         }
         self.count_flows(state);
+        let (pool, peer) = (self.pool.clone(), self.inlet.link.id);
         runner.spawn(async move {
-            connection.run(inlet, report).await;
+            if connection.run(inlet, report).await == Some(io::ErrorKind::TimedOut) && role == Role::Own {
+                pool.pause(peer);
+            }
             drop((place, thread));
         });
         Ok(())
