@@ -8,6 +8,8 @@ use conga_core::limits::SLICE_BYTES;
 use conga_core::matching::Pattern;
 use conga_core::selection::{Abilities, Cost, Costs, Lane, Protocol, Route};
 use conga_core::{DataType, Error, NodeId, Result};
+use conga_transport::memory::Pooled;
+use conga_transport::{Link, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
@@ -16,8 +18,6 @@ use crate::buffer::{Buffer, Memory};
 use crate::membership::Command;
 use crate::node::Node;
 use crate::tagged::{CALIBRATION, Parts, Receive, Send};
-use conga_transport::memory::Pooled;
-use conga_transport::{Link, Transport};
 
 /// What is not measured by then keeps its estimate.
 const BUDGET: Duration = Duration::from_millis(70);

@@ -5,10 +5,10 @@ use std::os::unix::fs::MetadataExt;
 
 use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
-
-use crate::membership::{ExitWatch, Posts};
 use conga_transport::Settings;
 use conga_transport::net::{Listeners, Scope, interfaces};
+
+use crate::membership::{ExitWatch, Posts};
 
 /// All that a rank listens on, opened before it joins.
 pub(crate) struct Sockets {

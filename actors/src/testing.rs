@@ -3,12 +3,12 @@
 use std::net::UdpSocket;
 use std::sync::Arc;
 
+use conga_transport::Settings;
 use futures::future::LocalBoxFuture;
 use parking_lot::Mutex;
 
 use crate::{Node, Runtime};
 use conga_core::selection::Lane;
-use conga_transport::Settings;
 
 /// Rank 0's settings for a job on loopback. The socket keeps the root's port for it.
 pub fn settings(size: usize, lane: Lane) -> (Settings, UdpSocket) {

@@ -4,12 +4,12 @@ use std::net::UdpSocket;
 
 use conga_core::wire::{Header, Kind, PieceId, Priority, Protocol, TransferMode};
 use conga_core::{Collective, DataType, Departure, Error, Signature};
+use conga_transport::Body;
+use conga_transport::lanes::quic::endpoint;
 
 use crate::Runtime;
 use crate::testing::{job, settings};
 use conga_core::selection::Lane;
-use conga_transport::Body;
-use conga_transport::lanes::quic::endpoint;
 
 #[test]
 fn another_protocol_version_is_a_typed_error() {

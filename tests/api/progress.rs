@@ -66,7 +66,7 @@ impl Handler<Incoming<Count>> for Counter {
     }
 }
 
-conga::remote!(Counter: Count);
+conga::remote!(Counter: Count, Tensor);
 
 #[test]
 fn tells_arrive_while_their_senders_thread_is_blocked() {
@@ -147,13 +147,7 @@ fn window_operations_count_as_traffic_at_their_priority() {
 #[conga::message]
 struct Tensor(conga::Attachment);
 
-struct Sink(Arc<AtomicUsize>);
-
-impl Actor for Sink {
-    type Context = Context<Self>;
-}
-
-impl Handler<Incoming<Tensor>> for Sink {
+impl Handler<Incoming<Tensor>> for Counter {
     type Result = ();
 
     fn handle(&mut self, _: Incoming<Tensor>, _: &mut Context<Self>) {
@@ -161,11 +155,9 @@ impl Handler<Incoming<Tensor>> for Sink {
     }
 }
 
-conga::remote!(Sink: Tensor);
-
 #[test]
 fn the_owner_of_an_attachment_may_send_when_it_is_dropped() {
-    struct Owner(Vec<u8>, conga::Remote<Sink>);
+    struct Owner(Vec<u8>, conga::Remote<Counter>);
 
     impl AsRef<[u8]> for Owner {
         fn as_ref(&self) -> &[u8] {
@@ -183,9 +175,9 @@ fn the_owner_of_an_attachment_may_send_when_it_is_dropped() {
         let handled = Arc::new(AtomicUsize::new(0));
         let job = config.local(2, async move |rank| {
             if rank.id() == 1 {
-                return rank.spawn("sink", Sink(handled.clone())).map(drop);
+                return rank.spawn("sink", Counter(handled.clone())).map(drop);
             }
-            let sink = rank.lookup::<Sink>(1, "sink").await?;
+            let sink = rank.lookup::<Counter>(1, "sink").await?;
             let told = sink.tell(&Tensor(bytes::Bytes::from_owner(Owner(vec![7; 1_200_001], sink.clone())).into()));
             told.await?;
             block_until(&handled, 2);

@@ -4,6 +4,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use conga_core::{Error, Result, Signature};
+use conga_transport::turns::Turn;
 use parking_lot::MutexGuard;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -12,7 +13,6 @@ use super::planner::remember;
 use super::replay::{Reached, Replay, ReplayContext};
 use super::run::Site;
 use super::{Algorithm, Call, Group, Options, OwnOp, Request};
-use conga_transport::turns::Turn;
 
 const MOST_REPLAYS: usize = 256;
 /// Replays give the thread's other tasks a turn after this many calls and KiB, which take some 20 µs back to back.

@@ -4,9 +4,9 @@ use conga_core::choreography::{Fold, Plan};
 use conga_core::selection::Route;
 use conga_core::wire::{PieceId, Priority, TransferMode};
 use conga_kernels::device::Span;
+use conga_transport::{Body, CallBuffer, Link};
 
 use super::exchange::{Due, Exchange, Pair};
-use conga_transport::{Body, CallBuffer, Link};
 
 /// A piece that is ready to go.
 pub(super) struct Offer<'a> {

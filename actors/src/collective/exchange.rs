@@ -11,13 +11,11 @@ use conga_core::memory::{MemoryFailure, Reservation};
 use conga_core::selection::Route;
 use conga_core::wire::{Control, Header, Kind, Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
+use conga_transport::{Body, CreditCounter, Link, Payload};
 
 use super::Members;
 use crate::device::DeviceLoan;
 use crate::services::Services;
-use conga_transport::CreditCounter;
-use conga_transport::Link;
-use conga_transport::{Body, Payload};
 
 pub(crate) struct Piece {
     pub number: u64,

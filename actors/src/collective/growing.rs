@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use conga_core::limits::{self, RANKS};
 use conga_core::wire::{Member, Profile, decode, encode};
 use conga_core::{Error, NodeId, Result};
+use conga_transport::Transport;
 
 use super::{Forming, Group, Groups, Members};
 use crate::membership::Command;
-use conga_transport::Transport;
 
 /// A rank's one growth at a time.
 pub struct Growing {

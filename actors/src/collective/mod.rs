@@ -36,6 +36,8 @@ use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
 use conga_core::journal::JournalEntry;
 use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signature};
+use conga_transport::waits::Awaited;
+use conga_transport::{Link, Wait};
 use engine::Engine;
 pub(crate) use event::Event;
 use groups::Turns;
@@ -53,9 +55,6 @@ use watching::Alarm;
 
 use crate::membership::{Command, Entry};
 use crate::services::Services;
-use conga_transport::Link;
-use conga_transport::Wait;
-use conga_transport::waits::Awaited;
 
 /// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise
 /// leak.

@@ -10,6 +10,8 @@ use conga_core::selection::Protocol;
 use conga_core::wire::TransferMode;
 use conga_core::{Error, Result};
 use conga_kernels::device::{Kernel, Span};
+use conga_transport::loan::{self, Lending, Unread};
+use conga_transport::{Body, Link};
 
 use super::channel::Offer;
 use super::exchange::describe;
@@ -17,9 +19,6 @@ use super::layout::{Region, stage};
 use super::run::{FoldSource, Task};
 use super::{Group, Operands, OwnOp};
 use crate::device::{Device, DeviceLoan, Input, Product, Work};
-use conga_transport::Body;
-use conga_transport::Link;
-use conga_transport::loan::{self, Lending, Unread};
 
 /// What a finished task was for.
 pub(super) enum Finished {

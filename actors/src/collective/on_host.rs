@@ -10,6 +10,9 @@ use conga_core::wire::{Loan, TransferMode};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::{Reduction, Stage};
+use conga_transport::loan::{self, Borrowing, Lending, Unread};
+use conga_transport::memory::{Memories, Pooled};
+use conga_transport::{Body, Link, Payload};
 use smallvec::SmallVec;
 
 use super::channel::Offer;
@@ -19,9 +22,6 @@ use super::request::guarded;
 use super::run::{Borrowings, FoldSource, Task};
 use super::{Operands, OwnOp};
 use crate::buffer::Operand;
-use conga_transport::loan::{self, Borrowing, Lending, Unread};
-use conga_transport::memory::{Memories, Pooled};
-use conga_transport::{Body, Link, Payload};
 
 /// An output of this size does not stay in a core's share of the caches.
 const UNCACHED_BYTES: usize = 8 << 20;

@@ -10,6 +10,7 @@ use conga_core::wire::{Header, PieceId, TransferMode};
 use conga_core::{Error, Signature};
 use conga_kernels::cpu::Source;
 use conga_kernels::{Reduction, Stage};
+use conga_transport::Lookout;
 use smallvec::SmallVec;
 
 use super::OwnOp;
@@ -17,7 +18,6 @@ use super::exchange::{Due, Exchange};
 use super::layout::{Region, stage};
 use super::on_host::{Around, combine};
 use super::run::Run;
-use conga_transport::Lookout;
 
 /// The most that a replay's buffers, or its scratch, may hold.
 pub const REPLAY_BYTES: usize = 64 << 10;

@@ -11,6 +11,8 @@ use conga_core::limits::{CHANNELS, SLICE_BYTES};
 use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
+use conga_transport::loan::{Borrowing, Lending, Unread};
+use conga_transport::{Link, clock};
 use smallvec::SmallVec;
 
 use super::channel::{Channel, Channels, Offer};
@@ -22,9 +24,6 @@ use super::watching::Countdown;
 use super::{Operands, Options, Sequel};
 use crate::device::DeviceLoan;
 use crate::trace::{Tracer, What};
-use conga_transport::Link;
-use conga_transport::clock;
-use conga_transport::loan::{Borrowing, Lending, Unread};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;

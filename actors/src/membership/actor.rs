@@ -10,6 +10,8 @@ use conga_core::agreement::{Agreements, Outcome, Topic};
 use conga_core::membership::{Effect, Roster, Ticker};
 use conga_core::wire::{Admission, Directory, Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
+use conga_transport::Settings;
+use conga_transport::waits::now;
 use futures::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
@@ -18,8 +20,6 @@ use super::inquiry::{ANSWER_TIME, Findings};
 use super::reporting::Reporter;
 use super::{Command, Event, Inquiry, Joined, Locator};
 use crate::trace::Timeline;
-use conga_transport::Settings;
-use conga_transport::waits::now;
 
 /// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
 /// of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and not of two.

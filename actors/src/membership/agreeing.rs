@@ -6,10 +6,10 @@ use std::time::Duration;
 use actix::{AsyncContext, Context};
 use conga_core::NodeId;
 use conga_core::agreement::{Agreements, Outcome, Topic, Vote};
+use conga_transport::waits::Awaited;
 use tokio::sync::oneshot;
 
 use super::actor::MembershipActor;
-use conga_transport::waits::Awaited;
 
 const TICK: Duration = Duration::from_millis(50);
 

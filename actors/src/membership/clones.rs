@@ -10,11 +10,11 @@ use std::time::Duration;
 
 use conga_core::wire::{Admission, Directory, Membership, Profile};
 use conga_core::{Error, Result};
+use conga_transport::net::unix;
+use conga_transport::random;
 use futures::future::join_all;
 
 use super::channel::{Channel, receive, send};
-use conga_transport::net::unix;
-use conga_transport::random;
 
 /// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
 const ANSWER_TIME: Duration = Duration::from_secs(10);

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use conga_core::wire::{Loss, decode, encode};
 use conga_core::{Departure, NodeId};
+use conga_transport::net::unix;
+use conga_transport::{Settings, WitnessAddress};
 use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 
 use super::outvoted::Notes;
-use conga_transport::Settings;
-use conga_transport::WitnessAddress;
-use conga_transport::net::unix;
 
 /// How long a rank that could not say goodbye here is given to do so another way.
 const LAST_WORDS: Duration = Duration::from_millis(50);

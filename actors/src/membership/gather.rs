@@ -7,15 +7,15 @@ use std::time::Duration;
 use conga_core::membership::forming;
 use conga_core::wire::{Directory, Member, Membership, Profile, encode};
 use conga_core::{Departure, Error, NodeId, Result};
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Strangers;
 use futures::StreamExt;
 use quinn::Endpoint;
 use tokio::time::Instant;
 
 use super::channel::{Channel, conga_error, receive, send, send_encoded};
 use super::{beacon, clones};
-use conga_transport::Settings;
-use conga_transport::lanes::quic::endpoint;
-use conga_transport::net::Strangers;
 
 pub(super) async fn gather(
     settings: &Settings,

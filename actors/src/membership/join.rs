@@ -12,6 +12,9 @@ use std::time::Duration;
 use conga_core::membership::forming;
 use conga_core::wire::{Admission, Directory, Membership, Profile};
 use conga_core::{Departure, Error, NodeId, Result};
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Scope;
 use futures::StreamExt;
 use futures::future::select_ok;
 use futures::stream::FuturesUnordered;
@@ -20,9 +23,6 @@ use tokio::time::{Instant, sleep, sleep_until, timeout, timeout_at};
 
 use super::channel::{Channel, NOBODY, conga_error, receive, send};
 use super::{beacon, clones};
-use conga_transport::Settings;
-use conga_transport::lanes::quic::endpoint;
-use conga_transport::net::Scope;
 
 /// A fresh attempt resets QUIC's back-off, so a root that starts late is found soon.
 const ATTEMPT: Duration = Duration::from_secs(2);

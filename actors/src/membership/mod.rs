@@ -30,6 +30,8 @@ use conga_core::membership::forming;
 use conga_core::selection::Costs;
 use conga_core::wire::{Admission, Loss, Member, Profile, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result};
+use conga_transport::Settings;
+use conga_transport::lanes::quic::endpoint;
 pub(crate) use exit_watch::ExitWatch;
 pub use exit_watch::is_same_user;
 pub(crate) use inquiry::Inquiry;
@@ -39,8 +41,6 @@ use tokio::sync::{mpsc, oneshot};
 pub use witness::Witness;
 
 use crate::trace::{Timeline, Tracer};
-use conga_transport::Settings;
-use conga_transport::lanes::quic::endpoint;
 
 /// Answers an inquiry for the rank, given its number for a group and a call.
 pub(crate) type Locator = Box<dyn Fn(u32, u64) -> Option<Whereabouts> + Send>;

@@ -13,6 +13,9 @@ use conga_core::membership::{TICKS, forming};
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::net::Strangers;
+use conga_transport::waits;
 use futures::future::{LocalBoxFuture, join_all, select_ok};
 use futures::{FutureExt, StreamExt};
 use quinn::{Connection, Endpoint};
@@ -22,9 +25,6 @@ use tokio::task::JoinHandle;
 
 use super::channel::{Channel, receive, send, send_encoded};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
-use conga_transport::lanes::quic::endpoint;
-use conga_transport::net::Strangers;
-use conga_transport::waits;
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);

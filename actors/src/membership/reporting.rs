@@ -6,10 +6,10 @@ use std::time::Duration;
 use actix::{AsyncContext, Context};
 use conga_core::wire::Membership as Wire;
 use conga_core::{Departure, NodeId};
+use conga_transport::clock;
 
 use super::MembershipActor;
 use crate::trace::{Renderer, Timeline, Tracer};
-use conga_transport::clock;
 
 const ROOT: NodeId = NodeId(0);
 const INTERVAL: Duration = Duration::from_millis(100);

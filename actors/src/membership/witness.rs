@@ -8,12 +8,11 @@ use std::pin::pin;
 
 use conga_core::NodeId;
 use conga_core::wire::Loss;
+use conga_transport::{Key, random};
 
 use super::exit_watch;
 use super::network::COLLECT_TIME;
 use super::outvoted::Notes;
-use conga_transport::Key;
-use conga_transport::random;
 
 /// For one rank.
 pub struct Witness(Notes);

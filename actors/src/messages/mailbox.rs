@@ -160,6 +160,9 @@ impl Mailbox {
         let mut state = self.state.lock();
         if state.fate.is_none() {
             state.letters.push(letter);
+            if state.waker.is_some() {
+                Worker::woke_actor();
+            }
             state.wake();
         } else if letter.is_flush() && state.flushes.must_wait() {
             state.flushes.hold(letter);

@@ -7,12 +7,12 @@ use conga_core::NodeId;
 use conga_core::agreement::Vote;
 use conga_core::membership::Roster;
 use conga_core::wire::Member;
+use conga_transport::Settings;
+use conga_transport::net::proof::authenticate;
 use futures::FutureExt;
 
 use crate::membership::{read_greeting, receive};
 use conga_core::selection::Lane;
-use conga_transport::Settings;
-use conga_transport::net::proof::authenticate;
 
 /// Panics if the bytes pass for a proof of the key, or if anything panics on them.
 pub fn handshake(mut bytes: &[u8]) {

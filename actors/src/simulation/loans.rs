@@ -6,11 +6,11 @@
 use std::cell::Cell;
 
 use conga_core::{Departure, NodeId};
+use conga_transport::simulation::Touch;
 
 use super::JOB;
 use super::process::running_rank;
 use crate::connection::Event;
-use conga_transport::simulation::Touch;
 
 /// Enough for the lender's call to fail, and for its program to go on.
 const TURNS: usize = 4;

@@ -5,13 +5,12 @@ use std::sync::Arc;
 use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::{Header, Kind, LENT_PIECE, Segment, TransferMode};
 use conga_core::{Error, Result};
+use conga_transport::loan::{self, Borrowing, Unread};
+use conga_transport::{Body, Link};
 
 use super::matcher::TagMatcher;
 use super::receiving::Receiving;
 use super::sending::chunk_bytes;
-use conga_transport::Body;
-use conga_transport::Link;
-use conga_transport::loan::{self, Borrowing, Unread};
 
 /// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
 fn most_pulls(peer: &Link) -> usize {

@@ -7,15 +7,14 @@ use std::sync::Arc;
 use bytes::Bytes;
 use conga_core::wire::{Header, Kind, LENT_PIECE};
 use conga_core::{Error, Result};
+use conga_transport::loan::{self, Unread};
+use conga_transport::{Body, Link};
 
 use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
 use super::receiving::Envelope;
 use super::sending::chunk_bytes;
 use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
-use conga_transport::Body;
-use conga_transport::Link;
-use conga_transport::loan::{self, Unread};
 
 /// What is copied at once from memory that cannot be lent.
 const SNAPSHOT_BYTES: usize = 256 << 20;

@@ -1,7 +1,6 @@
 //! How long a thread looks for something before it sleeps, and when it lets other threads have its CPU meanwhile.
 
 use std::cell::Cell;
-use std::ops::Range;
 use std::time::{Duration, Instant};
 
 /// For what every frame locks, and other threads seldom do. Unlocking it takes no locked instruction.
@@ -12,12 +11,48 @@ const SELFISH_TIME: Duration = Duration::from_micros(50);
 /// Reading the clock takes as long as a few looks.
 const LOOKS_PER_READING: u32 = 16;
 
-/// A yield that takes this long ran another thread, which soon gave the CPU back. Most likely it is the peer.
-const SHARED_YIELD: Range<Duration> = Duration::from_nanos(1500)..Duration::from_micros(200);
+/// A yield that takes this long ran another thread.
+const SHARED_YIELD: Duration = Duration::from_nanos(1500);
+/// One that is over by then ran a thread that soon gave the CPU back. Most likely that is the peer.
+const BRIEF_YIELD: Duration = Duration::from_micros(200);
+/// The system can leave two threads that never sleep on one CPU for a tenth of a second, although another is idle. It
+/// looks for an idle one when a thread wakes, so a thread naps once others have had its CPU for this long.
+const SHARED_TIME: Duration = Duration::from_millis(1);
+/// A yield may return at once although another thread is ready, so one that ran another counts for this long.
+const MEMORY: Duration = Duration::from_micros(300);
+
+/// What a thread that should have a CPU to itself has lately seen of others there.
+#[derive(Clone, Copy)]
+struct Sharing {
+    until: Instant,
+    /// The last yield that ran another was brief. While the peer shares this CPU, spinning only holds it up.
+    takes_turns: bool,
+    given_away: Duration,
+}
 
 thread_local! {
-    /// Whether the last yield was such a one. Until the system moves either thread, spinning only holds the other up.
-    static TAKES_TURNS: Cell<bool> = const { Cell::new(false) };
+    static SHARING: Cell<Option<Sharing>> = const { Cell::new(None) };
+}
+
+impl Sharing {
+    #[inline]
+    fn at(now: Instant) -> Option<Self> {
+        SHARING.get().filter(|sharing| now < sharing.until)
+    }
+
+    #[inline(never)]
+    fn note_yield(began: Instant) {
+        let took = began.elapsed();
+        if took < SHARED_YIELD {
+            return;
+        }
+        let given_away = Self::at(began).map_or(Duration::ZERO, |sharing| sharing.given_away) + took;
+        let sharing = Self { until: began + took + MEMORY, takes_turns: took < BRIEF_YIELD, given_away };
+        SHARING.set(Some(sharing).filter(|_| given_away < SHARED_TIME));
+        if given_away >= SHARED_TIME {
+            std::thread::sleep(Duration::from_micros(1));
+        }
+    }
 }
 
 /// Who is waiting. Sleeping and waking costs about 20 µs.
@@ -71,12 +106,13 @@ impl Spin {
         let idle = now - *self.since.get_or_insert(now);
         if idle > self.patience {
             return false;
-        } else if self.is_selfish && idle < SELFISH_TIME && !TAKES_TURNS.get() {
+        } else if self.is_selfish && idle < SELFISH_TIME && !Sharing::at(now).is_some_and(|sharing| sharing.takes_turns)
+        {
             self.looks = 0;
         } else {
             std::thread::yield_now();
             if self.is_selfish {
-                TAKES_TURNS.set(SHARED_YIELD.contains(&now.elapsed()));
+                Sharing::note_yield(now);
             }
         }
         true

@@ -142,12 +142,15 @@ impl Unacknowledged {
 
     #[inline]
     pub fn forget_acknowledged(&mut self, link: &Link, priority: Priority) {
-        let (heard, mut large_bytes) = (link.receipts.heard(priority), 0);
+        let (heard, mut copied_bytes, mut large_bytes) = (link.receipts.heard(priority), 0, 0);
         while let Some((header, body)) = self.frames.pop_front_if(|(header, _)| is_before(header.sequence, heard)) {
             match body {
-                Kept::Copied => drop(self.copies.drain(..header.len as usize)),
+                Kept::Copied => copied_bytes += header.len as usize,
                 _ => large_bytes += header.len as usize,
             }
+        }
+        if copied_bytes > 0 {
+            self.copies.drain(..copied_bytes);
         }
         if large_bytes > 0 {
             link.carried(Direction::Sent, large_bytes);
@@ -216,7 +219,10 @@ impl Link {
     #[inline]
     pub(super) fn acknowledgement(&self, priority: Priority) -> u32 {
         // Cleared first, so that a frame which this does not cover is still owed.
-        self.receipts.owed[priority as usize].swap(0, AcqRel);
+        let owed = &self.receipts.owed[priority as usize];
+        if owed.load(Relaxed) > 0 {
+            owed.swap(0, AcqRel);
+        }
         self.order.expected(priority)
     }
 }

@@ -12,7 +12,7 @@ use rustix::time::{
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Manner, Worker};
+use super::{Manner, State, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
@@ -80,13 +80,23 @@ impl Worker {
                 biased;
                 () = self.signal.helper.notified() => {}
                 () = ticks.next(is_busy) => {
-                    // Replays attend, but look only for their own pieces.
                     if let Some(mut state) = self.try_lock() {
-                        self.pass(&mut state, Manner::Thorough);
+                        self.check_on_attendants(&mut state);
                     }
                     self.signal.handover.tick();
                 }
             }
+        }
+    }
+
+    /// Replays attend, but look only for their own pieces. An attendant that has asked about the sockets has seen all,
+    /// and a pass here would only take its CPU for a turn of bulk.
+    fn check_on_attendants(&self, state: &mut State) {
+        if !state.selector.as_ref().is_some_and(|selector| selector.has_asked) {
+            self.pass(state, Manner::Thorough);
+        }
+        if let Some(selector) = &mut state.selector {
+            selector.has_asked = false;
         }
     }
 

@@ -71,6 +71,7 @@ pub struct Worker {
     has_guest: AtomicBool,
     polls: bool,
     is_crowded: bool,
+    has_spare_cpu: bool,
 }
 
 impl Worker {
@@ -90,6 +91,7 @@ impl Worker {
             has_guest: false.into(),
             polls: settings.polls,
             is_crowded: me.crowding > 1,
+            has_spare_cpu: me.spare_cpus > 0,
         }))
     }
 

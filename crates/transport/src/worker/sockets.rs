@@ -132,6 +132,8 @@ pub(super) struct Selector {
     poll: mio::Poll,
     events: Events,
     guesses: usize,
+    /// Whether the kernel was asked since this was last cleared.
+    pub has_asked: bool,
     /// With its token.
     expected: (usize, Weak<Readiness>),
 }
@@ -145,6 +147,7 @@ impl Selector {
             poll,
             events: Events::with_capacity(64),
             guesses: 0,
+            has_asked: false,
             expected: (0, Weak::new()),
         })
     }
@@ -181,7 +184,7 @@ impl Selector {
 
     #[inline(never)]
     fn ask(&mut self) {
-        self.guesses = 0;
+        (self.guesses, self.has_asked) = (0, true);
         // With no time to wait, it cannot be interrupted.
         while self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok() {
             for event in &self.events {

@@ -20,6 +20,8 @@ thread_local! {
     static GAVE_UP_AT: Cell<u64> = const { Cell::new(u64::MAX) };
     /// This thread has driven since it last sent something that it does not wait for.
     static HAS_DRIVEN: Cell<bool> = const { Cell::new(false) };
+    /// A frame that this thread read has woken an actor.
+    static HAS_WOKEN_ACTOR: Cell<bool> = const { Cell::new(false) };
 }
 
 /// The calls that `run` waits for have the thread to themselves.
@@ -81,6 +83,7 @@ impl Worker {
             return self.signal.hand_back();
         }
         self.come_as_guest();
+        HAS_WOKEN_ACTOR.set(false);
         let spinner = if IS_BLOCKING.get() { Spinner::Thread } else { Spinner::Task };
         let (mut spin, mut began, mut held) = (Spin::new(spinner, self.is_crowded), None, None);
         let manner = if self.spins_cheaply() { Manner::Spinning } else { Manner::Plain };
@@ -102,6 +105,10 @@ impl Worker {
             if !has_worked && !spin.again() {
                 break;
             } else if has_worked {
+                // The actor's thread needs this CPU, and then drives in this one's place.
+                if !self.has_spare_cpu && HAS_WOKEN_ACTOR.get() {
+                    break;
+                }
                 spin.restart();
                 if spinner == Spinner::Task && began.get_or_insert_with(Instant::now).elapsed() > LONGEST_TURN {
                     break;
@@ -111,6 +118,12 @@ impl Worker {
         drop(held);
         GAVE_UP_AT.set(seen);
         self.signal.hand_back();
+    }
+
+    /// For whoever has put a message in an idle actor's mailbox.
+    #[inline]
+    pub fn woke_actor() {
+        HAS_WOKEN_ACTOR.set(true);
     }
 
     #[inline]

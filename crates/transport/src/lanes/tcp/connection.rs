@@ -12,7 +12,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
-use super::pipe::{Pipe, TURN_BYTES};
+use super::pipe::Pipe;
 use crate::lane::{Ending, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
@@ -161,14 +161,14 @@ impl TcpConnection {
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let mut decoder = Decoder::<Landing>::new(inlet.limits);
+        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.pipe.lock().turn_bytes());
         let mut source = Source::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {
             let read = poll_fn(|context| {
                 let mut placed = None;
                 decoder.read_with(|room| {
-                    let most = room.len().min(TURN_BYTES);
+                    let most = room.len().min(turn);
                     match placed.insert(source.poll_read(context.waker(), &mut room[..most])) {
                         Poll::Ready(Ok(len)) => *len,
                         _ => 0,
@@ -189,7 +189,7 @@ impl TcpConnection {
             inlet.feed(&mut decoder, &small[..buffered])?;
             most = if buffered == 0 { SHORT_READ_BYTES } else { READ_BYTES.min(most.max(8 * buffered)) };
             taken += len;
-            if taken >= TURN_BYTES {
+            if taken >= turn {
                 taken = 0;
                 self.worker.next_pass().await;
             }
@@ -208,7 +208,7 @@ struct Source<'a> {
 
 impl<'a> Source<'a> {
     fn new(connection: &'a TcpConnection) -> Self {
-        let received = connection.pipe.lock().is_encrypted().then(|| (Vec::with_capacity(TURN_BYTES), 0));
+        let received = connection.pipe.lock().is_encrypted().then(|| (Vec::with_capacity(2 * READ_BYTES), 0));
         Self { connection, received, is_primed: true }
     }
 

@@ -18,8 +18,6 @@ use crate::memory::Memories;
 
 /// Encrypted at a time, so that the peer decrypts while this rank goes on.
 const ENCRYPTED_BYTES: usize = 64 << 10;
-/// What is read or written before other work gets a turn: about 50 µs of it.
-pub(super) const TURN_BYTES: usize = 128 << 10;
 /// A frame's first write may be this long, which takes a collective's piece without a copy.
 const AT_ONCE_BYTES: usize = SLICE_BYTES + HEADER_BYTES;
 const MOST_PARTS: usize = 64;
@@ -66,6 +64,11 @@ impl Pipe {
         self.tls.is_some()
     }
 
+    /// What is read or written before other work gets a turn: about 50 µs of it.
+    pub fn turn_bytes(&self) -> usize {
+        if self.is_encrypted() { ENCRYPTED_BYTES } else { 2 * ENCRYPTED_BYTES }
+    }
+
     #[inline]
     pub fn is_flushed(&self) -> bool {
         self.batch.is_empty() && !self.tls.as_ref().is_some_and(|tls| tls.wants_write())
@@ -89,8 +92,8 @@ impl Pipe {
 
     /// Writes for one turn.
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
-        let (chunks, mut sent) = (self.batch.chunks(), 0);
-        let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), TURN_BYTES, &mut sent);
+        let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
+        let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
         while let Some(chunk) = chunks.front_mut().filter(|_| sent > 0) {
             let part = sent.min(chunk.len());
             chunk.advance(part);
