@@ -182,7 +182,8 @@ def report(rows: list[Row]) -> None:
         if group:
             print(f"| {name} | {len(group)} | {geometric_mean(row.ratio for row in group):.2f} |")
     print_rows("Setup", alike)
-    print_rows("Not like for like", [row for row in rows if not row.is_like_for_like()])
+    if others := [row for row in rows if not row.is_like_for_like()]:
+        print_rows("Not like for like", others)
 
 
 def arguments() -> argparse.Namespace:

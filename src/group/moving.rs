@@ -243,8 +243,8 @@ impl Group {
     /// As [`all_to_all_into`](Self::all_to_all_into), with `input_counts[r]` elements for rank r and
     /// `output_counts[r]` from it. A rank that is sent another number than it expects fails the call.
     ///
-    /// Each block goes straight to its rank. With an algorithm of your choice, or over 32 ranks, they first compare their
-    /// counts, which takes another of the group's call numbers.
+    /// Each block goes straight to its rank. With an algorithm of your choice, or over 32 ranks, they first compare
+    /// their counts, which takes another of the group's call numbers.
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).

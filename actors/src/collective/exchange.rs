@@ -122,8 +122,8 @@ impl Pair {
     }
 
     /// Whether it may send a piece in a call with many channels. A broadcast would otherwise be ahead of a late rank by
-    /// the credit of all of them, however short the path. A piece that `is_reply` to the peer's shows that the peer is not
-    /// late, and need not wait for the refund of the one before.
+    /// the credit of all of them, however short the path. A piece that `is_reply` to the peer's shows that the peer is
+    /// not late, and need not wait for the refund of the one before.
     pub fn may_run_ahead(&self, channel: usize, is_reply: bool) -> bool {
         // The receiver refunds a quarter of the credit at a time, so less would never come back.
         let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4) << u8::from(is_reply);

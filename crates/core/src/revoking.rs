@@ -1,5 +1,5 @@
-//! How a group ends, as one member sees it. A state machine: its owner tells it what it meets and hears, fails the calls
-//! that it names, and sends its warnings.
+//! How a group ends, as one member sees it. A state machine: its owner tells it what it meets and hears, fails the
+//! calls that it names, and sends its warnings.
 //!
 //! A group is *sound* until it is *revoked* from some call on. Earlier calls still run. Apart from that, it is
 //! *released* once the user has no handle left, and *shut down* with its rank, which fails every call.

@@ -2,8 +2,8 @@
 //!
 //! Ranks of one job trust each other to follow the protocols here. Lengths and offsets are still checked.
 //!
-//! A function that is sound only at the right step of a protocol is `unsafe`. The files that are handed out here are for
-//! a neighbour to map: as with `/proc/self/mem`, no type can stop a write through one.
+//! A function that is sound only at the right step of a protocol is `unsafe`. The files that are handed out here are
+//! for a neighbour to map: as with `/proc/self/mem`, no type can stop a write through one.
 
 #[cfg(not(loom))]
 mod anchored;

@@ -108,8 +108,8 @@ impl Lease {
     /// Lent bytes where they lie.
     ///
     /// # Safety
-    /// The lender must have lent this range under this ticket. Since a revocation lets it change the bytes, they must be
-    /// used only as plain numbers, and what is computed from them thrown away unless the lease then stands.
+    /// The lender must have lent this range under this ticket. Since a revocation lets it change the bytes, they must
+    /// be used only as plain numbers, and what is computed from them thrown away unless the lease then stands.
     #[inline]
     pub unsafe fn bytes(&self, offset: u64, len: usize) -> io::Result<&[u8]> {
         let data = self.arena.span(offset, len)?;

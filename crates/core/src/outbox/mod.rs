@@ -2,9 +2,9 @@
 //! sends, credit, answers and ticks, and it hands frames to a [`Transmit`].
 //!
 //! An outbox is *open*, then perhaps *sealed*, when it takes no more messages, and at last *closed*, when everything
-//! that waits has failed. It has a *flow* for each actor and priority, which is *running*, then *stopped* once its actor
-//! has gone, and *finished* once the fate of every message on it is known. A message is sent at once, or else waits in
-//! its flow's backlog under a [`Ticket`] until it is sent, withdrawn or failed.
+//! that waits has failed. It has a *flow* for each actor and priority, which is *running*, then *stopped* once its
+//! actor has gone, and *finished* once the fate of every message on it is known. A message is sent at once, or else
+//! waits in its flow's backlog under a [`Ticket`] until it is sent, withdrawn or failed.
 //!
 //! - A flow's messages are sent at most once, in the order in which they were posted, and only within its credit.
 //! - A flush takes no credit, but keeps its place. Flushes with no message between them share one frame.

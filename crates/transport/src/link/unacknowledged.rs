@@ -3,8 +3,8 @@
 //! Each frame says so for the peer's frames of its own priority. A frame that does nothing else goes only when much has
 //! arrived with nothing going back, or at a tick.
 //!
-//! A large body that lies in a call's buffer is not copied for that. The call has a [`Hold`] on it, and it is copied only
-//! if the call needs the memory back before the acknowledgement has come.
+//! A large body that lies in a call's buffer is not copied for that. The call has a [`Hold`] on it, and it is copied
+//! only if the call needs the memory back before the acknowledgement has come.
 
 use std::collections::VecDeque;
 use std::ops::Range;

@@ -21,8 +21,8 @@ const TICK_NANOSECONDS: i64 = 1_000_000;
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
 const CROWDED_TICK_NANOSECONDS: i64 = 2_000_000;
 
-/// Amid back-to-back small calls, a tick also holds up the peers. It is this long after one with so many passes that did
-/// something.
+/// Amid back-to-back small calls, a tick also holds up the peers. It is this long after one with so many passes that
+/// did something.
 const BUSY_TICK_NANOSECONDS: i64 = 4_000_000;
 const BUSY_PASSES: u64 = 64;
 

@@ -156,8 +156,8 @@ impl Drop for QuicWriter {
     }
 }
 
-/// What a connection may have unacknowledged. An urgent packet queues behind all of that, so it is no more than the path
-/// needs. The streams share it, and only the worker's holder uses it.
+/// What a connection may have unacknowledged. An urgent packet queues behind all of that, so it is no more than the
+/// path needs. The streams share it, and only the worker's holder uses it.
 struct SendWindow {
     link: Arc<Link>,
     bytes: AtomicUsize,

@@ -1,8 +1,8 @@
 //! Spreads a lane's bulk over more connections, and those over threads.
 //!
 //! A cloud caps one flow at a fraction of the card, and one thread encrypts a few GB/s. So a sender dials further
-//! connections, its *stripes*, if bulk waits for the network most of the time, or if it sends much and has CPUs to spare.
-//! Each large frame goes to the connection that has least ahead of it, and the link puts them back in order.
+//! connections, its *stripes*, if bulk waits for the network most of the time, or if it sends much and has CPUs to
+//! spare. Each large frame goes to the connection that has least ahead of it, and the link puts them back in order.
 //!
 //! Only its dialler sends on a stripe, and keeps the frames until they are acknowledged. To the dialler, the end of a
 //! stripe is therefore a failure of the lane. The other side, whose *guest* it is, thinks nothing of it. So the dialler
