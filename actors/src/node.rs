@@ -7,7 +7,7 @@ use std::thread::ThreadId;
 use actix::{ArbiterHandle, Recipient};
 use conga_core::wire::{Control, Header, Kind, Priority, decode};
 use conga_core::{NodeId, Result};
-use conga_transport::{Body, Link, Receiver};
+use conga_transport::{Body, Link, Place, Receiver};
 use parking_lot::Mutex;
 
 use crate::collective::{Event, Groups};
@@ -157,7 +157,7 @@ impl Receiver for Node {
         }
     }
 
-    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>)) {
         match header.kind {
             Kind::Piece => self.groups.place(from, header, write),
             Kind::Chunk => self.transfers.place(from, header, write),

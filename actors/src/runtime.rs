@@ -140,7 +140,7 @@ async fn keep_house(node: Arc<Node>) {
 impl Runtime {
     /// Returns once every rank of the job has joined.
     pub async fn start(mut settings: Settings) -> Result<Self> {
-        let sockets = Sockets::open(&settings)?;
+        let (cards, sockets) = (lanes::fabric::Cards::of(&settings)?, Sockets::open(&settings)?);
         let (profile, Sockets { membership, data }) = (sockets.profile(&settings), sockets);
         let (event_sender, events) = mpsc::unbounded_channel();
         let (membership, joined, membership_thread) =
@@ -154,7 +154,8 @@ impl Runtime {
         thread.spawn_fn(move || {
             actix::spawn(async move {
                 let _entered = span.entered();
-                let _ = started.send(joining.assemble(|calls| lanes::listen(data, calls)).map(|(runtime, _)| runtime));
+                let _ = started
+                    .send(joining.assemble(|calls| lanes::listen(data, cards, calls)).map(|(runtime, _)| runtime));
                 std::future::pending::<()>().await;
             });
         });

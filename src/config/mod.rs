@@ -19,7 +19,7 @@ use conga_transport::Settings;
 use launchers::{Ancestry, Identity, Launcher};
 pub(crate) use start::Start;
 use tracing::level_filters::LevelFilter;
-use variables::{Variables, duration, lanes, number, read_key, switch};
+use variables::{Variables, duration, lanes, names, number, read_key, switch};
 
 use crate::{Error, Lane, Result};
 
@@ -115,6 +115,13 @@ impl Config {
         self
     }
 
+    /// `CONGA_FABRIC`: the libfabric providers or devices that [`Lane::Fabric`] may use, such as `mlx5_0, mlx5_1` or
+    /// `tcp`. A host's ranks take the devices in turn. By default they are all of the host's RDMA cards.
+    pub fn fabric(mut self, choices: &str) -> Self {
+        self.settings.fabric = names(choices).map(Into::into).collect();
+        self
+    }
+
     /// `CONGA_MAX_MESSAGE`: the largest message or reply, with its attachments. All ranks must agree on it.
     pub fn max_message_bytes(mut self, bytes: usize) -> Self {
         self.settings.limits.message_bytes = bytes;
@@ -207,6 +214,7 @@ impl Config {
         settings.trace = variables.get("CONGA_TRACE")?.filter(|_| !is_in_other_job).map(Into::into);
         settings.gpu = variables.parse("CONGA_GPU", number)?;
         variables.update("CONGA_LANES", lanes, &mut settings.lanes)?;
+        settings.fabric = names(&variables.get("CONGA_FABRIC")?.unwrap_or_default()).map(Into::into).collect();
         let size = |text: &str| parse_size::parse_size(text).map(|bytes| bytes as usize);
         variables.update("CONGA_MAX_MESSAGE", size, &mut settings.limits.message_bytes)?;
         variables.update("CONGA_MAX_NESTING", str::parse, &mut settings.limits.nesting)?;

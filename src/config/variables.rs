@@ -69,10 +69,15 @@ pub(crate) fn duration(text: &str) -> Result<Duration, &'static str> {
         .ok_or("expected a time such as 30s or 500ms")
 }
 
+pub(super) fn names(text: &str) -> impl Iterator<Item = &str> {
+    text.split([',', ';', ' ']).filter(|name| !name.is_empty())
+}
+
 pub(super) fn lanes(text: &str) -> Result<Vec<Lane>, String> {
-    let names = text.split([',', ';', ' ']).filter(|name| !name.is_empty());
-    names
-        .map(|name| name.parse().map_err(|_| format!("there is no lane {name:?}; choose from shm, quic, tls, tcp")))
+    names(text)
+        .map(|name| {
+            name.parse().map_err(|_| format!("there is no lane {name:?}; choose from shm, quic, tls, tcp, fabric"))
+        })
         .collect()
 }
 

@@ -1,7 +1,7 @@
 //! Progress through a plan for one slice.
 
 use conga_core::choreography::{Fold, Plan};
-use conga_core::selection::Route;
+use conga_core::selection::{Protocol, Route};
 use conga_core::wire::{PieceId, Priority, TransferMode};
 use conga_kernels::device::Span;
 use conga_transport::{Body, CallBuffer, Link};
@@ -24,6 +24,11 @@ impl<'a> Offer<'a> {
     #[inline]
     pub fn new(mode: TransferMode, body: Body<'a>) -> Self {
         Self { mode, body, route: None, snapshot: None, writable: false }
+    }
+
+    #[inline]
+    pub fn is_zero_copy(&self) -> bool {
+        self.route.is_some_and(|route| route.protocol == Protocol::ZeroCopy)
     }
 }
 
@@ -76,12 +81,13 @@ impl Channel {
         offer: Offer<'_>,
         source: Option<&CallBuffer>,
     ) {
+        let is_described = !matches!(offer.mode, TransferMode::Buffered | TransferMode::Delivered);
+        let is_lent = is_described || (offer.is_zero_copy() && source.is_some());
         let Offer { mode, body, route, snapshot, writable } = offer;
-        let is_lent = !matches!(mode, TransferMode::Buffered | TransferMode::Delivered);
         let (header, total) =
             pair.spend(PieceId { mode, confirm: is_lent, channel: self.index as u8, ..id }, priority, body.len());
         match (body, source) {
-            (Body::Borrowed(bytes), Some(source)) if !is_lent => source.send(&pair.peer, header, bytes, route),
+            (Body::Borrowed(bytes), Some(source)) if !is_described => source.send(&pair.peer, header, bytes, route),
             (body, _) => pair.peer.send_via(header, body, route.into()),
         }
         if is_lent {

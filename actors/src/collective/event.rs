@@ -4,7 +4,7 @@ use conga_core::limits::FAR_CHANNELS;
 use conga_core::memory::MemoryFailure;
 use conga_core::wire::{Header, Loan, PieceId, TransferMode};
 use conga_core::{Error, Result, Revocation, Signature};
-use conga_transport::{Body, Link, Payload};
+use conga_transport::{Body, Link, Payload, Place};
 
 use super::engine::Engine;
 use super::exchange::Piece;
@@ -59,7 +59,7 @@ impl Event {
 
 impl Engine {
     /// See [`Run::place_of`](super::run::Run::place_of).
-    pub fn place_of(&mut self, from: usize, id: &PieceId, len: usize) -> Option<&mut [u8]> {
+    pub fn place_of(&mut self, from: usize, id: &PieceId, len: usize) -> Option<Place<'_>> {
         let run = self.queue.front_mut().filter(|run| run.number == self.current && run.number as u32 == id.number)?;
         run.place_of(&self.channels, &self.exchange, (from, id, len))
     }

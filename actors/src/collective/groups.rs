@@ -11,7 +11,7 @@ use actix::prelude::*;
 use conga_core::journal::Journal;
 use conga_core::wire::{Control, Header, PieceId, Priority, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
-use conga_transport::{Body, Link, Worker};
+use conga_transport::{Body, Link, Place, Worker};
 use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -190,7 +190,7 @@ impl Groups {
         group.handle_with(peer, event, in_lane);
     }
 
-    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>)) {
         let Ok(id) = PieceId::parse(header) else { return };
         let group = match self.table.lock().entries.get(&id.group) {
             _ if id.group == 0 => self.world.clone(),

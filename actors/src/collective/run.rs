@@ -12,7 +12,7 @@ use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
 use conga_transport::loan::{Borrowing, Lending, Unread};
-use conga_transport::{Link, clock};
+use conga_transport::{Link, Place, clock};
 use smallvec::SmallVec;
 
 use super::channel::{Channel, Channels, Offer};
@@ -210,7 +210,7 @@ impl Run {
         channels: &Channels,
         exchange: &Exchange,
         (from, id, len): (usize, &PieceId, usize),
-    ) -> Option<&mut [u8]> {
+    ) -> Option<Place<'_>> {
         let channel = channels[..self.layout.channels()].get(usize::from(id.channel))?;
         let fold = self.plan.folds.get(channel.folds_begun).filter(|_| channel.slice < self.layout.slices())?;
         let [Source::Peer { rank, buffer }] = fold.sources[..] else { return None };
@@ -226,7 +226,7 @@ impl Run {
             return None;
         }
         let place = self.layout.region(fold.into, channel.slice, &[]).bytes;
-        (place.len() == len).then(|| self.operands.output.write(place))
+        Some(self.operands.output.buffer.as_mut().filter(|_| place.len() == len)?.place(place))
     }
 
     #[inline(always)]
@@ -271,6 +271,8 @@ impl Run {
             Some(offer) => {
                 *worked += offer.body.len();
                 let buffer = self.operands.get(region.buffer).and_then(|operand| operand.buffer.as_ref());
+                // A chunk that is overwritten in the same round cannot wait for the peer's card.
+                let buffer = buffer.filter(|_| !(send.snapshot && offer.is_zero_copy()));
                 channel.send((pair, id, self.priority), offer, buffer);
             }
             None => channel.exporting = true,

@@ -6,7 +6,7 @@ use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::{Header, Kind, LENT_PIECE, Segment, TransferMode};
 use conga_core::{Error, Result};
 use conga_transport::loan::{self, Borrowing, Unread};
-use conga_transport::{Body, Link};
+use conga_transport::{Body, Link, Place};
 
 use super::matcher::TagMatcher;
 use super::receiving::Receiving;
@@ -44,11 +44,12 @@ impl TagMatcher {
     }
 
     /// Where a piece belongs, if that is within one buffer in host memory.
-    pub fn place_of_chunk(&mut self, peer: &Link, header: &Header) -> Option<&mut [u8]> {
+    pub fn place_of_chunk(&mut self, peer: &Link, header: &Header) -> Option<Place<'_>> {
         let Receiving { parts, arrival, done, .. } = self.calls.waiting(header.target)?.as_mut()?;
-        let (arrival, end) = (&self.arrivals.get(&(*arrival)?)?.envelope, *done + header.len as usize);
-        let is_next = arrival.from == peer.id && header.tag == *done as u64 && end <= arrival.bytes;
-        parts.as_mut().filter(|_| is_next)?.contiguous(*done..end)
+        let (arrival, start) = (&self.arrivals.get(&(*arrival)?)?.envelope, header.tag as usize);
+        let end = start.saturating_add(header.len as usize);
+        let is_awaited = arrival.from == peer.id && *done <= start && end <= arrival.bytes;
+        parts.as_mut().filter(|_| is_awaited)?.place(start..end)
     }
 
     pub fn chunk(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {

@@ -31,7 +31,7 @@ use conga_core::selection::Route;
 use conga_core::wire::{Header, Kind, Priority};
 use conga_core::{DataType, Error, NodeId, Result};
 use conga_transport::waits::Timer;
-use conga_transport::{Body, BriefLock, Link, Wait};
+use conga_transport::{Body, BriefLock, Link, Place, Wait};
 use futures::task::AtomicWaker;
 use matcher::TagMatcher;
 pub use parts::Parts;
@@ -161,7 +161,7 @@ impl Transfers {
         })
     }
 
-    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8])) {
+    pub(crate) fn place(&self, peer: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>)) {
         if let Some(place) = self.matcher.lock().place_of_chunk(peer, header) {
             write(place);
         }

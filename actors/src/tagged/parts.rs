@@ -10,7 +10,7 @@ use conga_core::{Error, Result};
 use conga_kernels::device::Span;
 use conga_transport::loan::Lending;
 use conga_transport::recycled::{Recycle, Recycled, Spares};
-use conga_transport::{Body, CallBuffer, Link};
+use conga_transport::{Body, CallBuffer, Link, Place};
 use smallvec::SmallVec;
 
 use super::Contents;
@@ -186,10 +186,10 @@ impl Buffers {
         self.within(range).map(|(operand, part)| &operand.read()[part]).collect()
     }
 
-    pub(super) fn contiguous(&mut self, range: Range<usize>) -> Option<&mut [u8]> {
+    pub(super) fn place(&mut self, range: Range<usize>) -> Option<Place<'_>> {
         let (len, is_on_host) = (range.len(), self.gpu.is_none());
         let (operand, part) = self.within(range).next().filter(|(_, part)| is_on_host && part.len() == len)?;
-        Some(operand.write(part))
+        Some(operand.buffer.as_mut()?.place(part))
     }
 
     pub(super) fn send(&mut self, to: &Arc<Link>, header: Header, range: Range<usize>, route: Option<Route>) {

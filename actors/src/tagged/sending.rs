@@ -6,7 +6,7 @@ use conga_core::credit::message_cost;
 use conga_core::journal::JournalEntry;
 use conga_core::limits::{self, BUFFERED_SEND_BYTES, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
-use conga_core::selection::{Lane, Operation, Protocol, Route};
+use conga_core::selection::{Operation, Protocol, Route};
 use conga_core::wire::{
     Control, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, TransferMode, decode,
 };
@@ -41,7 +41,7 @@ pub(super) struct Sending {
     is_buffered: bool,
     /// Of its offer, and of its pieces.
     priorities: [Priority; 2],
-    lane: Option<Lane>,
+    route: Option<Route>,
 }
 
 impl TagMatcher {
@@ -73,15 +73,15 @@ impl TagMatcher {
         let number = self.open_call(None);
         let contents = Contents { from: self.services.id(), tag: send.tag, data_type: send.data_type, bytes };
         let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
-        let mut lane = None;
+        let mut route = None;
         if buffered {
             if send.buffer(&parts.read(0..bytes), offer) {
                 self.resolve(number, Ok(parts.ended(Outcome::Seen(contents))));
                 return Ok(number);
             }
         } else {
-            let (mode, segments, route) = self.describe_parts(&send, &mut parts);
-            lane = route.map(|route| route.lane);
+            let (mode, segments);
+            (mode, segments, route) = self.describe_parts(&send, &mut parts);
             send.to.send(Offer { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
         let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
@@ -97,7 +97,7 @@ impl TagMatcher {
                 withdrawn: false,
                 is_buffered: buffered,
                 priorities,
-                lane,
+                route,
             },
         );
         Ok(number)
@@ -211,8 +211,11 @@ impl TagMatcher {
         }
         let range = start..bytes.min(start + chunk_bytes(bytes));
         // The link may have opened since the offer.
-        let lane = send.lane.or_else(|| Some(peer.route(Operation::Send, MemoryKind::Host, bytes)?.lane));
-        let route = lane.map(|lane| Route { protocol: Protocol::Eager, lane });
+        let route =
+            send.route.or_else(|| peer.route(Operation::Send, MemoryKind::Host, bytes)).map(|route| match route {
+                Route { protocol: Protocol::ZeroCopy, .. } => route,
+                _ => Route { protocol: Protocol::Eager, ..route },
+            });
         send.parts.send(peer, answer(send.priorities[1]), range, route);
         Ok(())
     }

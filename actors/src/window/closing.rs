@@ -49,6 +49,9 @@ impl Windows {
     }
 
     pub(super) fn close_without(&self, rank: NodeId) {
-        self.parts().iter().for_each(|part| self.drive_closing(part, |closing, lost| closing.lose(rank, lost)));
+        for part in self.parts() {
+            part.hide_from(rank);
+            self.drive_closing(&part, |closing, lost| closing.lose(rank, lost));
+        }
     }
 }

@@ -8,6 +8,7 @@ mod access;
 mod actor;
 mod closing;
 mod ducts;
+mod exposing;
 mod locking;
 mod on_device;
 mod opened;

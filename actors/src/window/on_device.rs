@@ -17,7 +17,7 @@ use conga_kernels::device::{DeviceMemory, Span};
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
 
-use super::queue::OperationQueue;
+use super::queue::{InTurn, OperationQueue};
 use super::{Action, Blueprint, Opened, Part, Windows};
 use crate::buffer::Operand;
 use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, TRANSFERS, Work};
@@ -197,8 +197,9 @@ impl Opened {
         let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), device: device.clone(), copy: None }));
         let (request, part) = (self.request(action, offset, span.len() as u64), self.part.clone());
         let export = Export { request, part, buffer: buffer.clone(), device: device.clone(), memory, to_device };
-        let ticket =
-            queue.submit(&self.part, action.verb, Priority::Realtime, |number, batch| batch.export(number, export))?;
+        let ticket = queue.submit(&self.part, action.verb, Priority::Realtime, |number, batch| {
+            batch.in_turn(number, InTurn::Export(export), 0)
+        })?;
         queue.outlive_accesses(buffer.clone());
         Ok(async move {
             upload(&device, TRANSFERS, ticket.await?.into(), &span).await?;

@@ -17,7 +17,8 @@ use conga_shm::window::{Extent, WindowMemory};
 use futures::future::{BoxFuture, FutureExt, Shared, TryFutureExt, join_all};
 use parking_lot::Mutex;
 
-use super::queue::OperationQueue;
+use super::exposing::Key;
+use super::queue::{Direct, InTurn, OperationQueue};
 use super::{Action, Blueprint, Part, Piece, Ticket, Windows};
 
 /// What a rank has said of its part.
@@ -32,7 +33,8 @@ type Attaching = Shared<BoxFuture<'static, Result<Arc<Attached>>>>;
 pub(super) struct Target {
     pub queue: Arc<OperationQueue>,
     attaching: Mutex<Option<Attaching>>,
-    attached: Arc<OnceLock<Arc<Attached>>>,
+    pub attached: Arc<OnceLock<Arc<Attached>>>,
+    pub key: Arc<Mutex<Key>>,
     /// It is among those that a flush waits for.
     is_linked: AtomicBool,
 }
@@ -81,8 +83,8 @@ impl Opened {
         let member = members.iter().find(|id| id.index() == rank);
         let member = *member.ok_or_else(|| self.problem(format!("rank {rank} is not one of its ranks")))?;
         Ok(self.targets[rank].get_or_init(|| {
-            let (attaching, attached, is_linked) = Default::default();
-            let target = Target { queue: self.windows.queue(member), attaching, attached, is_linked };
+            let (attaching, attached, key, is_linked) = Default::default();
+            let target = Target { queue: self.windows.queue(member), attaching, attached, key, is_linked };
             if member == self.windows.me {
                 let own = Attached { description: self.part.describe(member), memory: Some(memory.clone()) };
                 target.attached.get_or_init(|| Arc::new(own));
@@ -197,17 +199,32 @@ impl Opened {
         pieces: &[Piece<'_>],
         priority: Priority,
     ) -> Result<Option<Ticket>> {
-        let build = |batch: &mut Batch<'_, _>| {
-            for (index, Piece { offset, bytes, operands }) in pieces.iter().enumerate() {
-                for start in (0..*bytes.max(&1)).step_by(SLICE_BYTES) {
-                    let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());
-                    let more = end < *bytes || index + 1 < pieces.len();
-                    let request = Request { more, ..self.request(action, offset.saturating_add(start), end - start) };
-                    batch.push(&request, &operands[(start * times) as usize..(end * times) as usize]);
-                }
-            }
-        };
+        let slices = pieces.iter().enumerate().flat_map(|(index, Piece { offset, bytes, operands })| {
+            (0..*bytes.max(&1)).step_by(SLICE_BYTES).map(move |start| {
+                let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());
+                let more = end < *bytes || index + 1 < pieces.len();
+                let request = Request { more, ..self.request(action, offset.saturating_add(start), end - start) };
+                (request, &operands[(start * times) as usize..(end * times) as usize])
+            })
+        });
         let queue = self.queue_to(target);
+        if let Some((lane, key)) = self.way_by_card(target, (action, pieces), priority) {
+            let direct = |(request, operands)| Direct {
+                request,
+                operands: self.copy_operands(operands),
+                lane: lane.clone(),
+                key,
+            };
+            let directs: Vec<_> = slices.map(direct).collect();
+            let build = |number, batch: &mut Batch<'_, _>| {
+                for direct in directs {
+                    let bytes = direct.bytes();
+                    batch.in_turn(number, InTurn::Direct(direct), bytes);
+                }
+            };
+            return queue.submit(&self.part, action.verb, priority, build).map(Some);
+        }
+        let build = |batch: &mut Batch<'_, _>| slices.for_each(|(request, operands)| batch.push(&request, operands));
         if pieces.iter().map(|piece| piece.operands.len()).sum::<usize>() <= SLICE_BYTES {
             return queue.submit(&self.part, action.verb, priority, |_, batch| build(batch)).map(Some);
         }
@@ -286,6 +303,7 @@ impl Opened {
                 (Err(error), _) => error.to_string(),
                 (_, None) => "not yet heard from".into(),
                 (_, Some(attached)) if attached.memory.is_some() && !attached.description.on_device => "mapped".into(),
+                _ if matches!(*target.key.lock(), Key::Given(..)) => "read and written by RDMA".into(),
                 (_, Some(_)) => "served by its window actor".into(),
             };
             (target.queue.to, route)

@@ -13,8 +13,10 @@ use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::{DataType, Error, NodeId, ReduceOp, Result, digest};
 use conga_shm::window::lock::Lock;
 use conga_shm::window::{Extent, LockWords, WindowFile, WindowMemory};
+use conga_transport::lane::Exposure;
 use conga_transport::waits::{Timer, Waits};
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use tokio::sync::Notify;
 
 use super::ducts::Feeds;
@@ -69,6 +71,8 @@ pub struct Part {
     /// Only the lock, if the elements are on a GPU.
     pub(super) memory: Arc<WindowMemory>,
     pub(super) on_device: Option<DevicePart>,
+    /// By origin.
+    pub(super) exposures: Mutex<FxHashMap<NodeId, Exposure>>,
     pub(super) feeds: Option<Feeds>,
     /// This rank makes no more calls on it.
     pub(super) closed: AtomicBool,
@@ -110,6 +114,7 @@ impl Part {
             regions: regions.into_iter().map(|(region, _)| region).collect(),
             memory: Arc::new(memory),
             closing: Mutex::new(Closing::new(windows.me, members.clone())),
+            exposures: Mutex::default(),
             feeds: ducts.map(Feeds::new),
             file: windows.services.memory.window_file.clone(),
             unreported: windows.unreported.clone(),
@@ -239,6 +244,8 @@ impl Part {
 
 impl Drop for Part {
     fn drop(&mut self) {
+        // A card would go on using the pages that it has pinned.
+        self.exposures.get_mut().clear();
         self.file.free(&self.memory);
         self.take_loss().into_iter().for_each(|loss| self.unreported.lock().keep(loss));
     }

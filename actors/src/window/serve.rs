@@ -38,6 +38,7 @@ impl Inbox {
             inbox: inbox.clone(),
             replies,
             number: 1,
+            confirmed: 0,
             last_failed: 0,
             serving,
             locks,
@@ -118,6 +119,8 @@ struct Server {
     replies: Arc<Replies>,
     /// The operation that is being applied.
     number: u64,
+    /// The latest that the origin knows to be applied.
+    confirmed: u64,
     /// The latest access that failed.
     last_failed: u64,
     /// The tasks of requests that wait for their answers end when this is dropped.
@@ -136,7 +139,7 @@ fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
 impl Server {
     /// Fails if the origin breaks the protocol.
     async fn run(mut self) -> Result<Infallible> {
-        let (mut confirmed, mut served) = (0, 0);
+        let mut served = 0;
         loop {
             let part = self.inbox.next().await;
             let mut rest = part.packed()?;
@@ -156,8 +159,8 @@ impl Server {
             if has_more && served < SLICE_BYTES {
                 continue;
             }
-            if self.number - 1 > std::mem::replace(&mut confirmed, self.number - 1) {
-                self.replies.add(confirmed, Outcome::Applied, &[], part.priority);
+            if self.number - 1 > std::mem::replace(&mut self.confirmed, self.number - 1) {
+                self.replies.add(self.confirmed, Outcome::Applied, &[], part.priority);
             }
             self.inbox.state.lock().1.release_arrived(served, true);
             self.replies.flush(part.priority, std::mem::take(&mut served));
@@ -176,7 +179,9 @@ impl Server {
             Ok(0) => {}
             Ok(bytes) => self.replies.add(self.number, Outcome::Fetched, room(&mut self.fetched, bytes), priority),
             Err(error) => {
-                self.last_failed = if request.verb.is_access() { self.number } else { self.last_failed };
+                if request.verb.is_access() || request.verb == Verb::Abandon {
+                    self.last_failed = self.number;
+                }
                 self.replies.fail(self.number, request, error);
             }
         }
@@ -228,6 +233,20 @@ impl Server {
                 self.defer(request, async move {
                     Ok(encode(&windows.opened(window, bytes as u32).await?.describe(origin)))
                 });
+            }
+            Verb::Expose => {
+                let answer = self.part(request)?.expose(&self.replies.link, offset);
+                self.defer(request, std::future::ready(Ok(answer)));
+            }
+            Verb::Passed => {
+                self.number = self.number.saturating_add(offset).min(u64::MAX / 2);
+                self.confirmed = self.number - 1;
+            }
+            Verb::Abandon => {
+                if let Some(lane) = self.replies.link.remote_memory().filter(|lane| lane.id() == offset) {
+                    lane.close();
+                }
+                return Err(Error::invalid("the fabric lane failed during a put, which may have been applied in part"));
             }
             Verb::Fence => {
                 self.defer(request, async move {

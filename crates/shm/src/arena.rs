@@ -13,7 +13,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
 
 use crate::loan::first_ticket;
 use crate::mapping::{Mapping, create_file, grow_file};
@@ -82,11 +81,13 @@ pub struct Arena {
     file: OwnedFd,
     segments: [OnceLock<Mapping>; SEGMENTS],
     blocks: Mutex<Blocks>,
+    trims: AtomicU64,
 }
 
 impl Arena {
     pub fn new() -> io::Result<Arc<Self>> {
-        Ok(Arc::new(Self { file: create_file("conga-arena")?, segments: Default::default(), blocks: Mutex::default() }))
+        let (segments, blocks, trims) = Default::default();
+        Ok(Arc::new(Self { file: create_file("conga-arena")?, segments, blocks, trims }))
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -120,7 +121,17 @@ impl Arena {
     #[inline]
     pub fn locate(&self, bytes: &[u8]) -> Option<u64> {
         let mut mapped = self.segments.iter().enumerate().filter_map(|(index, slot)| Some((index, slot.get()?)));
-        mapped.find_map(|(index, mapping)| Some(segment_start(index) + mapping.offset_of(bytes)? as u64))
+        mapped
+            .find_map(|(index, mapping)| Some(segment_start(index) + mapping.offset_of(bytes.as_ptr().addr())? as u64))
+    }
+
+    pub fn contains(&self, address: usize) -> bool {
+        self.segments.iter().filter_map(OnceLock::get).any(|mapping| mapping.offset_of(address).is_some())
+    }
+
+    /// How many blocks have lost their pages. If it has not changed, a block in use has the pages that it had before.
+    pub fn trims(&self) -> u64 {
+        self.trims.load(Relaxed)
     }
 
     /// The bytes that it takes from the system.
@@ -146,9 +157,10 @@ impl Arena {
                 if block.idle_trims < patience {
                     block.idle_trims += 1;
                 } else if std::mem::replace(&mut block.idle_trims, TRIMMED) != TRIMMED {
-                    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-                    // Failing only leaves the pages in use.
-                    let _ = fallocate(&self.file, flags, block.offset, class_bytes(index));
+                    self.trims.fetch_add(1, Relaxed);
+                    let (mapping, start) = self.place(block.offset);
+                    // SAFETY: the block is free.
+                    unsafe { mapping.punch(start, class_bytes(index) as usize) };
                 }
             }
         }

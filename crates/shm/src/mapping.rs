@@ -7,7 +7,7 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{Resource, getrlimit};
 
 /// An empty file that can only grow, so that a mapping of it stays valid.
@@ -54,10 +54,23 @@ impl Mapping {
         (offset.checked_add(len)? <= self.len).then(|| unsafe { self.base.add(offset) })
     }
 
-    /// Where `bytes` begins in this mapping, if it does.
+    /// Where the address is in this mapping, if it is.
     #[inline]
-    pub fn offset_of(&self, bytes: &[u8]) -> Option<usize> {
-        bytes.as_ptr().addr().checked_sub(self.base.addr().get()).filter(|offset| *offset < self.len)
+    pub fn offset_of(&self, address: usize) -> Option<usize> {
+        address.checked_sub(self.base.addr().get()).filter(|offset| *offset < self.len)
+    }
+
+    /// Gives the system back these pages, which then read as zeros. Failing only leaves them in use.
+    ///
+    /// A library that caches registrations with a network card learns of this, and of unmapping, by watching libc's
+    /// calls. It would miss `fallocate`, and a direct system call.
+    ///
+    /// # Safety
+    /// Nothing may refer to them.
+    pub unsafe fn punch(&self, offset: usize, len: usize) {
+        let start = self.at(offset, len).expect("they are in the mapping");
+        // SAFETY: the caller's promise.
+        unsafe { libc::madvise(start.as_ptr().cast(), len, libc::MADV_REMOVE) };
     }
 
     #[inline]
@@ -71,7 +84,7 @@ impl Mapping {
 impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: whatever points into a mapping also owns it.
-        let _ = unsafe { munmap(self.base.as_ptr().cast(), self.len) };
+        unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }
 

@@ -3,9 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use conga_core::selection::{Abilities, Protocol};
+use conga_core::wire::window::RemoteKey;
 use conga_core::wire::{Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, Result};
+use conga_shm::window::WindowMemory;
+use futures::channel::oneshot;
 
 use crate::Body;
 use crate::loan::Neighbour;
@@ -22,12 +26,25 @@ pub enum Wrote {
 
 /// Any thread calls it, under its link's lock. Dropping it closes the lane.
 pub trait Writer: Send {
-    /// `protocol` is inline, eager or streamed.
+    /// `protocol` is inline, eager, streamed or zero-copy.
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote;
 
     /// Whether it hands a borrowed body to the system as a rule, and so keeps no copy of it.
     fn writes_at_once(&self) -> bool {
         false
+    }
+
+    /// For a lane that `writes_at_once`. If the card goes on reading `bytes`, it gives that access.
+    ///
+    /// # Safety
+    /// They must stay as they are until the result is dropped, and that must not be forgotten.
+    unsafe fn write_held(&mut self, header: &Header, bytes: &[u8], protocol: Protocol) -> Option<Box<dyn CardAccess>> {
+        self.write(header, &mut Body::Borrowed(bytes), protocol);
+        None
+    }
+
+    fn remote_memory(&self) -> Option<Arc<dyn RemoteMemory>> {
+        None
     }
 
     /// The least that it has measured lately.
@@ -45,12 +62,48 @@ pub trait Writer: Send {
     }
 }
 
+/// A network card's use of a call's buffer. Dropping it returns once the card has let go, whatever the peer does.
+pub trait CardAccess: Send {
+    fn has_ended(&self) -> bool;
+}
+
+/// A lane's RDMA, for as long as that lane is open. Its keys are good for that peer alone, and end with it.
+pub trait RemoteMemory: Send + Sync {
+    /// The same at both ends, and another each time that the lane opens.
+    fn id(&self) -> u64;
+
+    /// Lets the peer read and write the elements. `None` if they cannot be registered.
+    fn expose(self: Arc<Self>, memory: Arc<WindowMemory>) -> Option<Exposure>;
+
+    /// Whether several writes, or several reads, act in the order in which they were started.
+    fn keeps_order(&self, of_writes: bool) -> bool;
+
+    /// `None` if it has not begun, and never will. Otherwise the result gives the bytes once they are in place, and
+    /// fails if the lane has closed before that was known.
+    fn start(&self, key: RemoteKey, access: RemoteAccess<'_>) -> Option<oneshot::Receiver<Bytes>>;
+
+    /// Fails the lane. Once this returns, the peer touches no memory through it.
+    fn close(&self);
+}
+
+pub enum RemoteAccess<'a> {
+    Write(&'a Bytes),
+    /// With a length.
+    Read(usize),
+}
+
+/// Dropping it closes the key.
+pub struct Exposure {
+    pub key: RemoteKey,
+    pub(crate) _registration: Box<dyn Send + Sync>,
+}
+
 pub fn goodbye(how: &Departure) -> (Header, Vec<u8>) {
     let body = encode(how);
     (Header { len: body.len() as u32, ..Header::new(Kind::Goodbye, Priority::Critical, 0, 0, 0) }, body)
 }
 
-/// The receiving half of a lane that is polled in memory. A lane of sockets has tasks on the worker in its place.
+/// The receiving half of a lane that is polled. A lane of sockets has tasks on the worker in its place.
 pub trait Reader: Send {
     fn is_ready(&self) -> bool;
 

@@ -41,7 +41,7 @@ mod worker;
 
 pub use body::Body;
 pub use credit::CreditCounter;
-pub use link::{CallBuffer, FrameTracer, Inlet, Landing, Link, Receiver, Traffic, Via, clock};
+pub use link::{CallBuffer, FrameTracer, Inlet, Landing, Link, Place, Receiver, Traffic, Via, clock};
 pub use payload::{Payload, TINY_BYTES};
 pub use peers::PeerTable;
 pub use settings::{Budgets, Key, Settings, WitnessAddress, random};

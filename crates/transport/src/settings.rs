@@ -99,6 +99,8 @@ pub struct Settings {
     pub polls: bool,
     pub key: Key,
     pub lanes: Vec<Lane>,
+    /// The providers or devices that the fabric lane may use. With none, any card.
+    pub fabric: Vec<String>,
     pub limits: Limits,
     pub start_timeout: Duration,
     /// How long a rank may be silent before it counts as dead.
@@ -142,6 +144,7 @@ impl Default for Settings {
             polls: true,
             key: Key::new(&Key::random_secret()),
             lanes: vec![Lane::Shm, Lane::Quic, Lane::Tls],
+            fabric: Vec::new(),
             limits: Limits::default(),
             start_timeout: Duration::from_secs(60),
             silence: Some(Duration::from_secs(5)),

@@ -135,6 +135,7 @@ impl Transport {
 
     /// Closes a lane that crosses a network. The link goes on without it.
     pub fn detach(&self, link: &Link, lane: Lane) {
+        self.worker.unwatch_lane(link, lane);
         link.detach(lane, &self.costs.lock());
     }
 

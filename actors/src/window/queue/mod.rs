@@ -1,6 +1,7 @@
 //! Drives an origin's [`Operations`] on one target: takes them to the link within its credit, and brings the replies
 //! back. The state is locked before the link.
 
+mod direct;
 mod replies;
 mod sending;
 mod ticket;
@@ -18,6 +19,7 @@ use conga_core::wire::Priority;
 use conga_core::wire::window::{Reply, Request, Verb};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::{CreditCounter, Link, Wait, Worker};
+pub(super) use direct::Direct;
 use parking_lot::Mutex;
 pub use ticket::Ticket;
 
@@ -25,8 +27,14 @@ use super::on_device::Export;
 use super::stream::{Reader, Writer};
 use super::{Part, Unreported, Windows};
 
+/// What the queue's task makes in its turn.
+pub(super) enum InTurn {
+    Export(Export),
+    Direct(Direct),
+}
+
 struct State {
-    operations: Operations<Export>,
+    operations: Operations<InTurn>,
     credit: CreditCounter<WINDOW_CREDIT>,
     requests: Writer,
     /// Whether its task has been started.
@@ -91,7 +99,7 @@ impl OperationQueue {
         state: &mut State,
         verb: Verb,
         priority: Priority,
-        build: impl FnOnce(u64, &mut Batch<'_, Export>),
+        build: impl FnOnce(u64, &mut Batch<'_, InTurn>),
     ) -> Result<u64> {
         self.failure(state).map_or(Ok(()), Err)?;
         let (number, bytes) = state.operations.issue(verb, priority, build)?;
@@ -111,7 +119,7 @@ impl OperationQueue {
         part: &Arc<Part>,
         verb: Verb,
         priority: Priority,
-        build: impl FnOnce(u64, &mut Batch<'_, Export>),
+        build: impl FnOnce(u64, &mut Batch<'_, InTurn>),
     ) -> Result<Ticket> {
         let mut state = self.state.lock();
         let number = self.enqueue(&mut state, verb, priority, build)?;

@@ -44,12 +44,7 @@ impl OperationQueue {
 
     fn hear(&self, windows: &Windows, Reply { operation, outcome }: Reply, body: &[u8]) -> Result<()> {
         match outcome {
-            Outcome::Applied => {
-                let mut state = self.state.lock();
-                let outlived = state.operations.applied(operation)?;
-                self.applied.store(operation, Release);
-                drop((state, outlived));
-            }
+            Outcome::Applied => self.note_applied(operation)?,
             Outcome::Fetched | Outcome::Answered => {
                 self.state.lock().operations.fetched(operation, body, outcome == Outcome::Answered);
             }
@@ -69,6 +64,14 @@ impl OperationQueue {
                 }
             }
         }
+        Ok(())
+    }
+
+    pub(super) fn note_applied(&self, last: u64) -> Result<()> {
+        let mut state = self.state.lock();
+        let outlived = state.operations.applied(last)?;
+        self.applied.store(last, Release);
+        drop((state, outlived));
         Ok(())
     }
 

@@ -10,20 +10,33 @@ use conga_core::wire::window::Request;
 use conga_core::wire::{Kind, Priority};
 use conga_transport::Body;
 
-use super::{OperationQueue, State};
-use crate::window::on_device::Export;
+use super::direct::Directs;
+use super::{InTurn, OperationQueue, State};
 
 impl OperationQueue {
     /// It ends when the queue is cut.
     pub(super) async fn send(self: Arc<Self>) {
-        let next = |context: &mut Context<'_>| {
-            let State { operations, credit, .. } = &mut *self.state.lock();
-            operations.poll_next(credit.outstanding() == 0, context.waker())
-        };
-        while let Some(next) = poll_fn(next).await {
-            match next {
-                Outgoing::Export(number, export) => export.send(&self, number).await,
-                part => {
+        let mut directs = Directs::default();
+        loop {
+            let next = poll_fn(|context| {
+                if directs.poll(&self, 0, context).is_ready() && directs.has_failed() {
+                    return Poll::Ready(None);
+                }
+                let State { operations, credit, .. } = &mut *self.state.lock();
+                operations.poll_next(credit.outstanding() == 0, context.waker()).map(Some)
+            });
+            match next.await {
+                None => directs.settle(&self).await,
+                Some(None) => return,
+                Some(Some(Outgoing::InTurn(number, part))) => match *part {
+                    InTurn::Direct(direct) => directs.start(&self, number, direct).await,
+                    InTurn::Export(export) => {
+                        directs.settle(&self).await;
+                        export.send(&self, number).await;
+                    }
+                },
+                Some(Some(part)) => {
+                    directs.settle(&self).await;
                     let bytes = self.send_part(part).await;
                     let mut state = self.state.lock();
                     self.link.memory.staging.subtract(MemoryKind::Host, state.operations.written(bytes));
@@ -33,11 +46,11 @@ impl OperationQueue {
     }
 
     /// Waits for credit, and returns the part's length.
-    async fn send_part(&self, part: Outgoing<Export>) -> usize {
+    async fn send_part(&self, part: Outgoing<InTurn>) -> usize {
         let (len, cost) = match &part {
             Outgoing::Packed { bytes, cost, .. } => (bytes.len(), *cost),
             Outgoing::Body(bytes, _) => (bytes.len(), bytes.len()),
-            Outgoing::Export(..) => unreachable!("it is no part"),
+            Outgoing::InTurn(..) => unreachable!("it is no part"),
         };
         let has_credit = |context: &mut Context<'_>| {
             let State { operations, credit, .. } = &mut *self.state.lock();
@@ -50,12 +63,12 @@ impl OperationQueue {
         match part {
             Outgoing::Packed { bytes, priority, .. } => requests.send_packed(&self.link, kind, priority, cost, &bytes),
             Outgoing::Body(bytes, priority) => requests.send_body(&self.link, kind, priority, cost, Body::Owned(bytes)),
-            Outgoing::Export(..) => {}
+            Outgoing::InTurn(..) => {}
         }
         len
     }
 
-    /// For an export, in its turn.
+    /// For what is made in its turn.
     pub async fn send_request(&self, request: Request, body: &[u8]) {
         for part in Batch::apart(Priority::Realtime, |batch| batch.push(&request, body)).0 {
             self.send_part(part).await;

@@ -68,7 +68,7 @@ impl Ticket {
 
 /// The worker's own tasks wait for the others.
 fn is_users(verb: Verb) -> bool {
-    !matches!(verb, Verb::Feed | Verb::Describe)
+    !matches!(verb, Verb::Feed | Verb::Describe | Verb::Expose)
 }
 
 impl Future for Ticket {

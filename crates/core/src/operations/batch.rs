@@ -20,8 +20,8 @@ pub enum Outgoing<X> {
         cost: usize,
     },
     Body(Bytes, Priority),
-    /// An operation on GPU memory, whose requests are made in their turn.
-    Export(u64, Box<X>),
+    /// Part of the operation with this number, which the queue's owner makes in its turn.
+    InTurn(u64, Box<X>),
 }
 
 /// Requests that are being added to a queue.
@@ -77,7 +77,9 @@ impl<X> Batch<'_, X> {
         self.bytes += bytes;
     }
 
-    pub fn export(&mut self, operation: u64, export: X) {
-        self.out.push_back(Outgoing::Export(operation, Box::new(export)));
+    /// It counts as `bytes` of the backlog.
+    pub fn in_turn(&mut self, operation: u64, part: X, bytes: usize) {
+        self.out.push_back(Outgoing::InTurn(operation, Box::new(part)));
+        self.bytes += bytes;
     }
 }

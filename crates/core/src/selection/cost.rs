@@ -6,6 +6,8 @@ use super::{Lane, Operation, Protocol, Route};
 
 /// Uses over which a mapping's cost is spread, since mappings are cached.
 const MAPPING_USES: f64 = 1000.0;
+/// A guess at the nanoseconds that registering a buffer with a card takes. A measurement has the true ones in it.
+const REGISTRATION: f64 = 10_000.0;
 /// Makes a protocol lose, or win, at every size that another can carry.
 const PROHIBITIVE: f64 = 1e12;
 
@@ -48,12 +50,15 @@ impl Cost {
             Lane::Quic => (20_000.0, 1.3),
             Lane::Tls => (13_000.0, 0.8),
             Lane::Tcp => (11_000.0, 0.35),
+            // A guess at a card of 100 Gbit/s, with a copy at each end.
+            Lane::Fabric => (3000.0, 0.2),
         };
         let (overhead, per_byte, mapping) = match (protocol, lane) {
             (Protocol::Inline, Lane::Shm) => (0.0, 0.3, 0.0),
             (Protocol::Eager | Protocol::Streamed, Lane::Shm) => (700.0, per_byte, 20_000.0),
             (Protocol::Rendezvous, Lane::Shm) => (3000.0, 0.14, 20_000.0),
             (Protocol::Rendezvous, _) => (2.0 * latency, per_byte, 0.0),
+            (Protocol::ZeroCopy, _) => (2.0 * latency + REGISTRATION, 0.09, 0.0),
             (Protocol::SingleCopy, _) => (2500.0, 0.2, 0.0),
             (Protocol::InPlace, _) => (1200.0, 0.1, 20_000.0),
             _ => (0.0, per_byte, 0.0),

@@ -16,9 +16,11 @@ pub enum Lane {
     Tls,
     /// TCP that proves the job's key but encrypts nothing, for trusted networks.
     Tcp,
+    /// RDMA through libfabric: InfiniBand, RoCE, EFA or Slingshot. It encrypts nothing either.
+    Fabric,
 }
 
-catalogue!(Lane, "a lane": Shm, Quic, Tls, Tcp);
+catalogue!(Lane, "a lane": Shm, Quic, Tls, Tcp, Fabric);
 
 impl Lane {
     /// What the lane declares. A link may find that it can do less.
@@ -32,6 +34,7 @@ impl Lane {
             encrypts: matches!(self, Self::Quic | Self::Tls),
             maps_memory: local,
             reads_heap: local,
+            has_rdma: matches!(self, Self::Fabric),
             // An eighth of a ring; or as much as is cheaper to copy into a batch than to send apart.
             most_inline: if local { 16 << 10 } else { 4 << 10 },
             // A block takes two pages. On a network, a smaller frame would lose its batching.
@@ -52,6 +55,8 @@ pub struct Abilities {
     pub maps_memory: bool,
     /// The peer can read this rank's heap.
     pub reads_heap: bool,
+    /// The peer's card can read and write memory that this rank has registered.
+    pub has_rdma: bool,
     pub most_inline: usize,
     pub least_eager: usize,
 }

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use strum::{Display, EnumString, FromRepr, VariantArray};
 
 use super::{Abilities, Lane};
-use crate::limits::{BUFFERED_SEND_BYTES, SLICE_BYTES};
+use crate::limits::{BUFFERED_SEND_BYTES, LEAST_HELD_BYTES, SLICE_BYTES};
 use crate::memory::MemoryKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
@@ -49,6 +49,8 @@ pub enum Protocol {
     InPlace,
     /// Sent a slice at a time, with other work in between; from a GPU, through pinned memory.
     Streamed,
+    /// Registered, and read by the receiver's network card.
+    ZeroCopy,
 }
 
 /// Below a page, describing a loan costs as much as the bytes.
@@ -78,6 +80,8 @@ impl Protocol {
             (Self::Rendezvous, Operation::Send, _) => Some(waits),
             (Self::SingleCopy, _, MemoryKind::Host) if lane.reads_heap => lent,
             (Self::InPlace, _, MemoryKind::Shared) if lane.maps_memory => lent,
+            (Self::ZeroCopy, Operation::Send, _) if lane.has_rdma => Some(waits),
+            (Self::ZeroCopy, ..) if lane.has_rdma => Some(LEAST_HELD_BYTES..=usize::MAX),
             _ => None,
         }
     }

@@ -112,6 +112,15 @@ impl Header {
         Self { len: 0, kind, priority, channel: 0, sequence: 0, acknowledged: 0, target, tag, token }
     }
 
+    /// Whether the place of this frame's body is known before `earlier` has been handled.
+    pub fn lands_apart_from(&self, earlier: &Self) -> bool {
+        match (self.kind, earlier.kind) {
+            (Kind::Chunk, Kind::Chunk) => true,
+            (Kind::Piece, Kind::Piece) => self.channel != earlier.channel,
+            _ => false,
+        }
+    }
+
     #[inline]
     pub fn to_bytes(&self) -> [u8; HEADER_BYTES] {
         let class = self.kind as u64 | (self.priority as u64) << 8 | u64::from(self.channel) << 16;

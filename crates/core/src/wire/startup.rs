@@ -63,6 +63,8 @@ pub struct ListenAddresses {
     pub quic_port: Option<u16>,
     /// For whichever of `tls` and `tcp` it allows.
     pub tcp_port: Option<u16>,
+    /// The TCP port on which it swaps fabric addresses.
+    pub fabric_port: Option<u16>,
     /// Names its Unix socket; `None` if shared memory may not carry its data.
     pub socket: Option<u128>,
 }

@@ -52,6 +52,21 @@ pub enum Verb {
     Free,
     /// Ends an operation whose origin could not go on.
     Skip,
+    /// Answer with a [`RemoteKey`] to the part for the lane whose id is `offset`, or with nothing.
+    Expose,
+    /// It is no operation itself: the origin's card has made `offset` of them since the last request.
+    Passed,
+    /// Fails a put that the origin's card had begun when the lane whose id is `offset` failed. The target closes that
+    /// lane first, so that no part of the put lands later.
+    Abandon,
+}
+
+/// How a peer's card names registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct RemoteKey {
+    pub at: u64,
+    pub key: u64,
 }
 
 impl Verb {
@@ -63,13 +78,13 @@ impl Verb {
     /// Whether a flush waits for it.
     #[inline]
     pub fn is_flushed(self) -> bool {
-        self.is_access() || self == Self::Notify
+        self.is_access() || matches!(self, Self::Notify | Self::Abandon)
     }
 
     /// Whether its answer comes when the target is ready, and not in the order of the operations.
     #[inline]
     pub fn is_deferred(self) -> bool {
-        matches!(self, Self::Describe | Self::Lock | Self::Fence)
+        matches!(self, Self::Describe | Self::Lock | Self::Fence | Self::Expose)
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header};
 
@@ -88,5 +88,17 @@ impl Batch {
     pub fn chunks(&mut self) -> &mut VecDeque<Bytes> {
         self.seal();
         &mut self.chunks
+    }
+
+    /// Drops so many bytes from the front of the `chunks`.
+    pub fn advance(&mut self, mut sent: usize) {
+        while let Some(chunk) = self.chunks.front_mut().filter(|_| sent > 0) {
+            let part = sent.min(chunk.len());
+            chunk.advance(part);
+            sent -= part;
+            if chunk.is_empty() {
+                self.chunks.pop_front();
+            }
+        }
     }
 }

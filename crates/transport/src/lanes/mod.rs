@@ -4,6 +4,7 @@
 //! it.
 
 mod batch;
+pub mod fabric;
 pub mod local;
 pub mod quic;
 pub mod shm;
@@ -99,7 +100,8 @@ impl Calls {
 pub type Endpoints = Vec<(Lane, Rc<dyn Endpoint>)>;
 
 /// Call it on the helper thread.
-pub fn listen(Listeners { quic, tcp, unix }: Listeners, calls: &Calls) -> io::Result<Endpoints> {
+pub fn listen(listeners: Listeners, cards: Option<fabric::Cards>, calls: &Calls) -> io::Result<Endpoints> {
+    let Listeners { quic, tcp, fabric, unix } = listeners;
     let (transport, mut endpoints) = (&calls.transport, Endpoints::new());
     if let Some((_, listener)) = unix {
         endpoints.push((Lane::Shm, Rc::new(shm::ShmEndpoint::listen(transport, listener.try_into()?, calls.clone()))));
@@ -111,6 +113,10 @@ pub fn listen(Listeners { quic, tcp, unix }: Listeners, calls: &Calls) -> io::Re
         let endpoint: Rc<dyn Endpoint> =
             Rc::new(tcp::TcpEndpoint::listen(transport, listener.try_into()?, calls.clone()));
         endpoints.extend([(Lane::Tls, endpoint.clone()), (Lane::Tcp, endpoint)]);
+    }
+    if let Some((listener, cards)) = fabric.zip(cards) {
+        let endpoint = fabric::FabricEndpoint::listen(listener.try_into()?, cards, calls.clone());
+        endpoints.push((Lane::Fabric, Rc::new(endpoint)));
     }
     Ok(endpoints)
 }

@@ -1,10 +1,12 @@
-//! A call's buffer, which links send from without copying it in case they must send it again.
+//! A call's buffer, which links send from without copying it in case they must send it again, and which a network
+//! card may read or write.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use conga_core::limits::LEAST_HELD_BYTES;
 use conga_core::selection::Route;
 use conga_core::wire::Header;
 use conga_shm::Anchored;
@@ -12,22 +14,56 @@ use conga_shm::Anchored;
 use super::Link;
 use super::unacknowledged::Hold;
 use crate::Body;
+use crate::lane::CardAccess;
 
-/// A shorter body is cheaper to copy than to hold.
-const LEAST_HELD: usize = 16 << 10;
+enum Held {
+    Sent(Hold),
+    /// A card writes to these addresses.
+    Landing(Range<usize>, Box<dyn CardAccess>),
+}
+
+/// Oldest first. It is boxed since small calls have none, and are moved about.
+#[derive(Default)]
+#[expect(clippy::box_collection)]
+struct Holds(Cell<Option<Box<VecDeque<Held>>>>);
+
+impl Holds {
+    fn add(&self, held: Held) {
+        let has_ended = |held: &mut Held| match held {
+            Held::Sent(hold) => hold.is_acknowledged(),
+            Held::Landing(_, access) => access.has_ended(),
+        };
+        let mut holds = self.0.take().unwrap_or_default();
+        while holds.pop_front_if(has_ended).is_some() {}
+        holds.push_back(held);
+        self.0.set(Some(holds));
+    }
+}
+
+/// Where in a call's buffer a frame's body belongs.
+pub struct Place<'a> {
+    pub bytes: &'a mut [u8],
+    holds: &'a Holds,
+}
+
+impl Place<'_> {
+    /// The bytes stay where they are, and nothing else writes to them, until `access` has been dropped.
+    pub(crate) fn hold(self, access: Box<dyn CardAccess>) {
+        let start = self.bytes.as_ptr().addr();
+        self.holds.add(Held::Landing(start..start + self.bytes.len(), access));
+    }
+}
 
 /// Every way to change or free its bytes first ends the holds on them.
 pub struct CallBuffer {
-    /// Oldest first. It is boxed since small calls have none, and are moved about.
-    #[expect(clippy::box_collection)]
-    holds: Cell<Option<Box<VecDeque<Hold>>>>,
+    holds: Holds,
     buffer: Anchored,
 }
 
 impl From<Anchored> for CallBuffer {
     #[inline]
     fn from(buffer: Anchored) -> Self {
-        Self { holds: Cell::new(None), buffer }
+        Self { holds: Holds::default(), buffer }
     }
 }
 
@@ -40,12 +76,17 @@ impl CallBuffer {
     /// What lies before `range`, in it and after it.
     #[inline]
     pub fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
-        if self.holds.get_mut().is_some() {
+        if self.holds.0.get_mut().is_some() {
             self.recall(&self.bytes()[range.clone()]);
         }
         let (before, rest) = self.buffer.bytes_mut().split_at_mut(range.start);
         let (middle, after) = rest.split_at_mut(range.len());
         (before, middle, after)
+    }
+
+    pub fn place(&mut self, range: Range<usize>) -> Place<'_> {
+        self.recall(&self.bytes()[range.clone()]);
+        Place { bytes: &mut self.buffer.bytes_mut()[range], holds: &self.holds }
     }
 
     #[inline]
@@ -56,29 +97,34 @@ impl CallBuffer {
     /// Sends `part` by `route`. If it lies in this buffer, a network lane may take it with no copy.
     pub fn send(&self, to: &Arc<Link>, header: Header, part: &[u8], route: Option<Route>) {
         let (whole, at) = (self.bytes().as_ptr_range(), part.as_ptr_range());
-        let is_worth_holding = part.len() >= LEAST_HELD && whole.start <= at.start && at.end <= whole.end;
+        let is_worth_holding = part.len() >= LEAST_HELD_BYTES && whole.start <= at.start && at.end <= whole.end;
         let Some(route) = route.filter(|route| is_worth_holding && route.lane.abilities().crosses_hosts) else {
             return to.send_via(header, Body::Borrowed(part), route.into());
         };
-        let mut holds = self.holds.take().unwrap_or_default();
-        while holds.pop_front_if(|hold| hold.is_acknowledged()).is_some() {}
         // SAFETY: anchored bytes never move, and the hold is dropped before they are changed or freed.
-        holds.extend(unsafe { to.send_held(header, part, route) });
-        self.holds.set(Some(holds));
+        if let Some(hold) = unsafe { to.send_held(header, part, route) } {
+            self.holds.add(Held::Sent(hold));
+        }
     }
 
     /// Ends the holds on `part`. Call it before a neighbour may write there.
     pub fn recall(&self, part: &[u8]) {
-        let (mut holds, start) = (self.holds.take(), part.as_ptr().addr());
+        let (mut holds, start) = (self.holds.0.take(), part.as_ptr().addr());
         if let Some(holds) = &mut holds {
-            holds.retain(|hold| hold.at.end <= start || start + part.len() <= hold.at.start);
+            holds.retain(|(Held::Sent(Hold { at, .. }) | Held::Landing(at, _))| {
+                at.end <= start || start + part.len() <= at.start
+            });
         }
-        self.holds.set(holds);
+        self.holds.0.set(holds);
     }
 
     /// The peer has said that it has all that was sent, which therefore need not be copied.
     #[inline]
     pub fn acknowledge(&mut self) {
-        self.holds.get_mut().iter().flat_map(|holds| holds.iter()).for_each(Hold::acknowledge);
+        for held in self.holds.0.get_mut().iter().flat_map(|holds| holds.iter()) {
+            if let Held::Sent(hold) = held {
+                hold.acknowledge();
+            }
+        }
     }
 }

@@ -10,7 +10,7 @@ use conga_core::selection::Lane;
 use conga_core::wire::{Decoded, Decoder, Header, Kind, Priority, Room, decode};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
-use super::Link;
+use super::{Link, Place};
 use crate::Body;
 use crate::lane::{Ending, Report};
 use crate::memory::Pooled;
@@ -22,7 +22,7 @@ pub trait Receiver: Send + Sync {
 
     /// If this frame's body would only be copied to a call's buffer, shows `write` its place there. It is asked again
     /// for each part of the body, and may say no from the time that the call has ended.
-    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(&mut [u8]));
+    fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>));
 }
 
 /// Where one lane of one link hands in its frames. Only the worker's readers and tasks may, unless it is relayed.
@@ -48,7 +48,7 @@ impl Room for Landing {
         match self {
             Self::Block(block) => write(&mut block[start..]),
             Self::Placed { inlet, header, is_whole } => {
-                *is_whole = *is_whole && inlet.place(header, &mut |place| write(&mut place[start..]));
+                *is_whole = *is_whole && inlet.place_next(header, &mut |place| write(&mut place[start..]));
             }
         }
     }
@@ -118,22 +118,35 @@ impl Inlet {
     }
 
     fn landing(&self, header: &Header) -> Result<Landing, MemoryFailure> {
-        if self.relay.is_none() && self.place(header, &mut |_| {}) {
+        if self.relay.is_none() && self.place_next(header, &mut |_| {}) {
             return Ok(Landing::Placed { inlet: self.clone(), header: *header, is_whole: true });
         }
         self.link.memory.landing(header.len as usize).map(Landing::Block)
     }
 
     /// Only the frame that is next has a place. One that has since come by another connection has none.
-    fn place(&self, header: &Header, write: &mut dyn FnMut(&mut [u8])) -> bool {
+    fn place_next(&self, header: &Header, write: &mut dyn FnMut(&mut [u8])) -> bool {
         let mut has_place = false;
-        if header.sequence == self.link.order.expected(header.priority) && self.link.lost.get().is_none() {
-            self.receiver.place(&self.link, header, &mut |place| {
+        if header.sequence == self.link.order.expected(header.priority) {
+            self.place(header, &mut |place| {
                 has_place = true;
-                write(place);
+                write(place.bytes);
             });
         }
         has_place
+    }
+
+    /// For the next frame, or one that [lands apart](Header::lands_apart_from) from all before it.
+    pub(crate) fn place(&self, header: &Header, write: &mut dyn FnMut(Place<'_>)) {
+        if self.link.lost.get().is_none() {
+            self.receiver.place(&self.link, header, write);
+        }
+    }
+
+    /// For a frame whose body a card has brought.
+    pub(crate) fn land(&self, header: &Header, body: Body<'_>) -> Result<()> {
+        self.link.carried(Direction::Received, header.len as usize);
+        self.arrive(header, body)
     }
 
     #[inline]

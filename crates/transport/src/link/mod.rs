@@ -18,7 +18,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-pub use call_buffer::CallBuffer;
+pub use call_buffer::{CallBuffer, Place};
 use conga_core::memory::MemoryKind;
 use conga_core::path::{Direction, LEAST_WINDOW, Path};
 use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, Table};
@@ -28,13 +28,14 @@ pub use inlet::{Inlet, Landing, Receiver};
 use meter::Meter;
 pub use meter::{FrameTracer, Traffic, clock};
 use order::Order;
+pub(crate) use order::is_before;
 use parking_lot::RwLock;
 use queues::Queues;
 pub use queues::Via;
 use tokio::sync::mpsc::UnboundedSender;
 use unacknowledged::{Hold, Receipts};
 
-use crate::lane::Writer;
+use crate::lane::{RemoteMemory, Writer};
 use crate::loan::{Access, Borrowing, Neighbour, Unread};
 use crate::memory::Memories;
 use crate::signal::{Signal, stir};
@@ -69,6 +70,7 @@ pub struct Link {
     is_near: OnceLock<bool>,
     /// For the lanes that are open, or were last.
     table: RwLock<Option<Arc<Table>>>,
+    remote_memory: RwLock<Option<Arc<dyn RemoteMemory>>>,
     most_inline: AtomicUsize,
     /// It is locked last.
     path: BriefLock<Path>,
@@ -82,7 +84,7 @@ pub struct Link {
 impl Link {
     pub(crate) fn new(id: NodeId, common: Common) -> Self {
         let (farewell, lost, queues, has_backlog, was_sent_to, is_wanted) = Default::default();
-        let (is_near, table, order, receipts, access) = Default::default();
+        let (is_near, table, remote_memory, order, receipts, access) = Default::default();
         Self {
             id,
             memory: common.memory.clone(),
@@ -94,6 +96,7 @@ impl Link {
             is_wanted,
             is_near,
             table,
+            remote_memory,
             most_inline: usize::MAX.into(),
             path: BriefLock::new(Path::new(common.most_window)),
             window: LEAST_WINDOW.into(),
@@ -143,6 +146,12 @@ impl Link {
     #[inline]
     pub fn route(&self, operation: Operation, memory: MemoryKind, bytes: usize) -> Option<Route> {
         Some(self.table.read().as_ref()?.route(operation, memory, bytes))
+    }
+
+    /// That of an open lane which has RDMA.
+    #[inline]
+    pub fn remote_memory(&self) -> Option<Arc<dyn RemoteMemory>> {
+        self.remote_memory.read().clone()
     }
 
     #[inline]
@@ -273,6 +282,7 @@ impl Link {
     }
 
     fn select(&self, queues: &mut Queues, costs: &Costs) {
+        *self.remote_memory.write() = queues.remote_memory();
         let Some(table) = queues.select(costs) else { return };
         let mut messages = table.ranges(Operation::Message, MemoryKind::Host).iter();
         let inline = messages.rfind(|range| range.route.protocol == Protocol::Inline);
@@ -303,7 +313,7 @@ impl Link {
     pub fn close(&self) {
         let closed = std::mem::replace(&mut *self.queues.lock(), Queues::closed());
         self.has_backlog.store(false, Relaxed);
-        drop(closed);
+        drop((closed, self.remote_memory.write().take()));
         self.order.clear();
         self.access.close();
     }

@@ -19,7 +19,7 @@ type Early = (Header, Body<'static>, Option<Reservation>);
 
 /// Sequence numbers wrap.
 #[inline]
-pub(super) fn is_before(one: u32, other: u32) -> bool {
+pub(crate) fn is_before(one: u32, other: u32) -> bool {
     (one.wrapping_sub(other) as i32) < 0
 }
 

@@ -12,7 +12,7 @@ use conga_core::wire::{Header, Kind, Priority};
 use super::Link;
 use super::unacknowledged::{Hold, Unacknowledged};
 use crate::Body;
-use crate::lane::{Writer, Wrote};
+use crate::lane::{RemoteMemory, Writer, Wrote};
 
 /// How a frame is to go.
 #[derive(Clone, Copy, Debug)]
@@ -134,6 +134,10 @@ impl Queues {
 
     pub fn sent(&mut self, priority: Priority) -> &mut Unacknowledged {
         &mut self.classes[priority as usize].sent
+    }
+
+    pub fn remote_memory(&self) -> Option<Arc<dyn RemoteMemory>> {
+        self.lanes.iter().flatten().find_map(|(writer, _)| writer.remote_memory())
     }
 
     pub fn round_trip(&self) -> Option<Duration> {

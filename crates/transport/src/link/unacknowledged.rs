@@ -20,7 +20,7 @@ use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use super::Link;
 use super::order::is_before;
 use crate::Body;
-use crate::lane::Writer;
+use crate::lane::{CardAccess, Writer};
 
 /// What a peer keeps at one priority beyond that which is still on its way.
 const MOST_OWED: usize = 1 << 20;
@@ -52,6 +52,8 @@ pub(super) struct Hold {
     priority: Priority,
     sequence: u32,
     pub at: Range<usize>,
+    /// It is dropped once the link's lock is free again.
+    _access: Option<Box<dyn CardAccess>>,
 }
 
 impl Hold {
@@ -107,7 +109,7 @@ impl Unacknowledged {
             body = Body::Rope(parts.clone());
             Kept::Owned(parts)
         };
-        self.keep_and_write(link, lane, (header, body, kept), protocol);
+        self.keep(link, header, kept, |header| lane.write(header, &mut body, protocol));
     }
 
     /// # Safety
@@ -122,22 +124,19 @@ impl Unacknowledged {
     ) -> Hold {
         let start = bytes.as_ptr().expose_provenance();
         let at = start..start + bytes.len();
-        self.keep_and_write(link, lane, (header, Body::Borrowed(bytes), Kept::Held(at.clone())), protocol);
-        Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at }
+        // SAFETY: the caller's promise, and the hold owns the result.
+        let write = |header: &Header| unsafe { lane.write_held(header, bytes, protocol) };
+        let _access = self.keep(link, header, Kept::Held(at.clone()), write);
+        Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at, _access }
     }
 
     #[inline(always)]
-    fn keep_and_write(
-        &mut self,
-        link: &Link,
-        lane: &mut dyn Writer,
-        (header, mut body, kept): (&Header, Body<'_>, Kept),
-        protocol: Protocol,
-    ) {
+    fn keep<R>(&mut self, link: &Link, header: &Header, kept: Kept, write: impl FnOnce(&Header) -> R) -> R {
         let header = Header { acknowledged: link.acknowledgement(header.priority), ..*header };
-        lane.write(&header, &mut body, protocol);
+        let written = write(&header);
         self.frames.push_back((header, kept));
         self.forget_acknowledged(link, header.priority);
+        written
     }
 
     #[inline]
@@ -215,6 +214,18 @@ impl Receipts {
 }
 
 impl Link {
+    /// The peer's first frame that has not arrived.
+    #[inline]
+    pub(crate) fn expected(&self, priority: Priority) -> u32 {
+        self.order.expected(priority)
+    }
+
+    /// For a lane that carries the peer's `expected` itself.
+    #[inline]
+    pub(crate) fn hear(&self, priority: Priority, expected: u32) {
+        self.receipts.hear(priority, expected);
+    }
+
     /// The number to send as an acknowledgement.
     #[inline]
     pub(super) fn acknowledgement(&self, priority: Priority) -> u32 {

@@ -19,6 +19,8 @@ use crate::Settings;
 pub struct Listeners {
     pub quic: Option<UdpSocket>,
     pub tcp: Option<TcpListener>,
+    /// On which the fabric lane opens.
+    pub fabric: Option<TcpListener>,
     pub unix: Option<(u128, UnixListener)>,
 }
 
@@ -28,15 +30,23 @@ impl Listeners {
         let if_allowed = |lanes: &[Lane]| scope.filter(|_| lanes.iter().any(|lane| settings.lanes.contains(lane)));
         let quic = if_allowed(&[Lane::Quic]).map(Scope::udp).transpose()?;
         let tcp = if_allowed(&[Lane::Tls, Lane::Tcp]).map(Scope::tcp).transpose()?;
+        let fabric = if_allowed(&[Lane::Fabric]).map(Scope::tcp).transpose()?;
         let unix = if_allowed(&[Lane::Shm])
             .map(|_| unix::listen().and_then(|(name, listener)| Ok((name, listener.into_std()?))));
-        Ok(Self { quic, tcp, unix: unix.transpose().map_err(|error| Error::system("listen on a Unix socket", error))? })
+        Ok(Self {
+            quic,
+            tcp,
+            fabric,
+            unix: unix.transpose().map_err(|error| Error::system("listen on a Unix socket", error))?,
+        })
     }
 
     pub fn addresses(&self) -> ListenAddresses {
+        let port = |listener: &TcpListener| Some(listener.local_addr().ok()?.port());
         ListenAddresses {
             quic_port: self.quic.as_ref().and_then(|socket| Some(socket.local_addr().ok()?.port())),
-            tcp_port: self.tcp.as_ref().and_then(|listener| Some(listener.local_addr().ok()?.port())),
+            tcp_port: self.tcp.as_ref().and_then(port),
+            fabric_port: self.fabric.as_ref().and_then(port),
             socket: self.unix.as_ref().map(|(name, _)| *name),
         }
     }

@@ -69,6 +69,8 @@ pub struct Worker {
     progress: AtomicU64,
     /// A thread other than the rank's has driven since the rank's poller last looked.
     has_guest: AtomicBool,
+    /// It has polled a network lane, which may take a system call.
+    polls_network: AtomicBool,
     polls: bool,
     is_crowded: bool,
     has_spare_cpu: bool,
@@ -89,6 +91,7 @@ impl Worker {
             signal,
             progress: 0.into(),
             has_guest: false.into(),
+            polls_network: false.into(),
             polls: settings.polls,
             is_crowded: me.crowding > 1,
             has_spare_cpu: me.spare_cpus > 0,
@@ -145,6 +148,7 @@ impl Worker {
     pub(crate) fn watch(&self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
         let mut state = self.lock();
         if self.spawned.lock().is_some() {
+            self.polls_network.fetch_or(lane.abilities().crosses_hosts, Relaxed);
             state.rings.add(link, lane, reader, report);
         }
         self.signal.post();
@@ -153,8 +157,15 @@ impl Worker {
     /// Reads what is left in the link's rings, and runs `then` before any other frame is handled.
     pub(crate) fn unwatch<R>(&self, link: &Link, then: impl FnOnce() -> R) -> R {
         let mut state = self.lock();
-        state.rings.remove(link);
+        state.rings.remove(link, None);
         then()
+    }
+
+    /// Reads what is left in a network lane, if it is one that is polled.
+    pub(crate) fn unwatch_lane(&self, link: &Link, lane: Lane) {
+        if self.polls_network.load(Relaxed) {
+            self.lock().rings.remove(link, Some(lane));
+        }
     }
 
     fn lock(&self) -> Held<'_> {
@@ -237,7 +248,9 @@ impl Worker {
     /// Whether a look takes nanoseconds, and other ranks need not have this CPU between two.
     #[inline]
     fn spins_cheaply(&self) -> bool {
-        !self.is_crowded && !self.sockets.as_ref().is_some_and(|sockets| sockets.are_used())
+        !self.is_crowded
+            && !self.polls_network.load(Relaxed)
+            && !self.sockets.as_ref().is_some_and(|sockets| sockets.are_used())
     }
 }
 

@@ -1,4 +1,4 @@
-//! The lanes that the worker polls in memory.
+//! The lanes that the worker polls.
 
 use std::sync::Arc;
 
@@ -39,16 +39,18 @@ impl Rings {
         self.all.push(Polled { link, lane, reader, report, streak: 0, rest: 0, replayed: None });
     }
 
-    /// Reads what is left first.
-    pub fn remove(&mut self, link: &Link) {
-        for Polled { mut reader, .. } in self.all.extract_if(.., |each| each.link.id == link.id) {
+    /// One of the link's lanes, or all. It reads what is left first.
+    pub fn remove(&mut self, link: &Link, lane: Option<Lane>) {
+        let is_meant = |each: &mut Polled| each.link.id == link.id && lane.is_none_or(|lane| lane == each.lane);
+        for Polled { mut reader, .. } in self.all.extract_if(.., is_meant) {
             while reader.is_ready() && reader.read(None).is_ok() {}
         }
     }
 
+    /// A neighbour's.
     #[inline(always)]
     pub fn of(&self, link: &Link) -> Option<&Polled> {
-        self.all.iter().find(|each| std::ptr::eq(&*each.link, link))
+        self.all.iter().find(|each| std::ptr::eq(&*each.link, link) && each.lane == Lane::Shm)
     }
 
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! What a host has and lacks.
 
+use conga_transport::Settings;
 use conga_transport::net::descriptors;
 use rustix::process::{Resource, getrlimit};
 
@@ -72,9 +73,10 @@ fn gpu() -> String {
     }
 }
 
-pub fn report(ranks: usize) -> String {
+pub fn report(ranks: usize, settings: &Settings) -> String {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let always = [interfaces(), socket_buffer("rmem_max"), socket_buffer("wmem_max"), files(ranks), gpu()];
-    let findings: Vec<_> = always.into_iter().chain(limits(ranks)).chain(super::settings::findings()).collect();
+    let all = always.into_iter().chain(super::rdma::findings(settings)).chain(limits(ranks));
+    let findings: Vec<_> = all.chain(super::settings::findings()).collect();
     format!("host {name}:\n{}", findings.join("\n"))
 }

@@ -96,7 +96,11 @@ pub async fn hosts(rank: &Rank) -> Fallible<()> {
         let crowding = node.peers[rank.id()].crowding;
         let fix = (crowding > 1)
             .then(|| "start fewer ranks here, bind them to different CPUs, or raise the CPU quota".into());
-        report = format!("{}\n{}\n", super::host::report(rank.size()), finding("ranks per CPU", crowding, fix));
+        report = format!(
+            "{}\n{}\n",
+            super::host::report(rank.size(), &node.settings),
+            finding("ranks per CPU", crowding, fix)
+        );
     }
     crate::output::write(&rank.world().gather_messages(&report, 0).await?.concat());
     Ok(())

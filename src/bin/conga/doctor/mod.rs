@@ -4,6 +4,7 @@ mod collectives;
 mod host;
 mod kernels;
 mod links;
+mod rdma;
 mod settings;
 mod transfers;
 mod watchdog;
@@ -51,8 +52,8 @@ impl Checks {
                 Ok(())
             }));
         }
-        conga::__private::settings(Config::from_env()?)?;
-        say!("{}", host::report(conga_actors::cpus().len()));
+        let settings = conga::__private::settings(Config::from_env()?)?;
+        say!("{}", host::report(conga_actors::cpus().len(), &settings));
         if self.gpu {
             kernels::check()?;
         }

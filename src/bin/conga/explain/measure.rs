@@ -81,7 +81,7 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
             let mut routes: Vec<_> =
                 candidates.iter().filter(|each| each.sizes.contains(&bytes)).map(|each| each.route).collect();
             // Both ranks must try the same ones.
-            let encoded = routes.iter().fold(0u32, |bits, route| bits | bit(route));
+            let encoded = routes.iter().fold(0u64, |bits, route| bits | bit(route));
             let [common] = rank.world().all_reduce([encoded], conga::ReduceOp::BitAnd).await?;
             routes.retain(|route| common & bit(route) != 0);
             routes.sort_by_key(bit);
@@ -110,6 +110,6 @@ pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
     Ok(())
 }
 
-fn bit(route: &Route) -> u32 {
+fn bit(route: &Route) -> u64 {
     1 << (route.lane as usize * Protocol::ALL.len() + route.protocol as usize)
 }

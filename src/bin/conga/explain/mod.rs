@@ -25,6 +25,7 @@ fn describe(lane: &Abilities) -> String {
         (lane.encrypts, "encrypts"),
         (lane.maps_memory, "maps shared and GPU memory"),
         (lane.reads_heap, "reads heaps"),
+        (lane.has_rdma, "reads and writes registered memory"),
     ];
     let traits: Vec<_> = traits.into_iter().filter_map(|(has, name)| has.then_some(name)).collect();
     format!("{}: {}; inline up to {} B", lane.lane, traits.join(", "), lane.most_inline)
@@ -33,7 +34,7 @@ fn describe(lane: &Abilities) -> String {
 fn print(table: &Table, costs: &Costs) {
     table.lanes.iter().for_each(|lane| say!("lane {}", describe(lane)));
     say!(
-        "\n{:<10}{:<8}{:>8}{:>10}  {:<12}{:<6}{:>22}  cost",
+        "\n{:<10}{:<8}{:>8}{:>10}  {:<12}{:<7}{:>22}  cost",
         "operation",
         "memory",
         "from B",
@@ -59,7 +60,7 @@ fn print(table: &Table, costs: &Costs) {
             let source =
                 if cost.measured && memory != conga::memory::MemoryKind::Device { "measured" } else { "assumed" };
             say!(
-                "{operation:<10}{:<8}{first:>8}{last:>10}  {:<12}{:<6}{:>22}  {overhead:.2} + {latency:.2} µs, {rate:.2} GB/s ({source})",
+                "{operation:<10}{:<8}{first:>8}{last:>10}  {:<12}{:<7}{:>22}  {overhead:.2} + {latency:.2} µs, {rate:.2} GB/s ({source})",
                 memory.to_string(),
                 route.protocol,
                 route.lane,

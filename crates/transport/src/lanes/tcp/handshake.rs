@@ -78,7 +78,7 @@ impl Proven {
     }
 }
 
-fn configure(socket: SockRef<'_>) -> io::Result<()> {
+pub(in crate::lanes) fn configure(socket: SockRef<'_>) -> io::Result<()> {
     conga_shm::close_on_fork(&*socket);
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_user_timeout(Some(STALL_TIME))?;
@@ -209,7 +209,7 @@ impl Endpoint for TcpEndpoint {
     }
 }
 
-async fn connect(address: SocketAddr, is_cautious: bool) -> io::Result<TcpStream> {
+pub(in crate::lanes) async fn connect(address: SocketAddr, is_cautious: bool) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     configure(SockRef::from(&socket))?;
     if is_cautious {

@@ -18,7 +18,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Header, Priority};
 use connection::{Socket, TcpConnection};
 use futures::FutureExt;
-pub(super) use handshake::TcpEndpoint;
+pub(super) use handshake::{TcpEndpoint, configure, connect};
 use stripes::{Pool, Stripes};
 
 use super::Connection;

@@ -5,7 +5,6 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;
 
-use bytes::Buf;
 use conga_core::limits::SLICE_BYTES;
 use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header};
@@ -94,14 +93,7 @@ impl Pipe {
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
         let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
         let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
-        while let Some(chunk) = chunks.front_mut().filter(|_| sent > 0) {
-            let part = sent.min(chunk.len());
-            chunk.advance(part);
-            sent -= part;
-            if chunk.is_empty() {
-                chunks.pop_front();
-            }
-        }
+        self.batch.advance(sent);
         result
     }
 

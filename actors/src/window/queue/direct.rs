@@ -1,0 +1,136 @@
+//! Puts and gets that the origin's card makes, with no work for the target.
+//!
+//! What a card does is in no order with what the target's worker serves. So the queue's task starts such an access only
+//! once all earlier requests are applied, and sends a later request only once it has completed. Accesses of one kind
+//! are under way together if the lane keeps their order.
+
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use conga_core::memory::MemoryKind;
+use conga_core::wire::window::{REQUEST_BYTES, RemoteKey, Request, Verb};
+use conga_transport::lane::{RemoteAccess, RemoteMemory};
+use futures::FutureExt;
+use futures::channel::oneshot;
+
+use super::OperationQueue;
+use crate::window::part::request;
+
+/// An urgent frame may queue behind as many slices.
+const MOST_UNDER_WAY: usize = 8;
+
+/// One slice of a put or get.
+pub(in crate::window) struct Direct {
+    /// What the target would be asked instead.
+    pub request: Request,
+    pub operands: Bytes,
+    pub lane: Arc<dyn RemoteMemory>,
+    /// To the part's first element.
+    pub key: RemoteKey,
+}
+
+impl Direct {
+    /// What it adds to its queue's backlog.
+    pub fn bytes(&self) -> usize {
+        REQUEST_BYTES + self.operands.len()
+    }
+
+    fn is_put(&self) -> bool {
+        self.request.verb == Verb::Put
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Directs {
+    /// Oldest first, with their operations' numbers.
+    under_way: VecDeque<(u64, Direct, oneshot::Receiver<Bytes>)>,
+    /// The oldest has failed.
+    has_failed: bool,
+    /// Operations that the target has not been told of.
+    passed: u64,
+    /// The latest operation whose further slices go to the target, and the latest whose further slices are dropped.
+    served: u64,
+    abandoned: u64,
+}
+
+impl Directs {
+    /// Takes in those that have completed. It is ready if it must be `settle`d, or has at most `most` under way.
+    pub fn poll(&mut self, queue: &OperationQueue, most: usize, context: &mut Context<'_>) -> Poll<()> {
+        while let Some((number, direct, outcome)) = self.under_way.front_mut().filter(|_| !self.has_failed) {
+            let Poll::Ready(outcome) = outcome.poll_unpin(context) else { break };
+            let Ok(bytes) = outcome else {
+                self.has_failed = true;
+                break;
+            };
+            if !direct.is_put() {
+                queue.state.lock().operations.fetched(*number, &bytes, false);
+            }
+            if !direct.request.more {
+                self.passed += 1;
+                queue.note_applied(*number).expect("all before it are applied");
+            }
+            self.under_way.pop_front();
+        }
+        if self.has_failed || self.under_way.len() <= most { Poll::Ready(()) } else { Poll::Pending }
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    pub async fn start(&mut self, queue: &OperationQueue, number: u64, direct: Direct) {
+        let may_join = self.under_way.back().is_some_and(|(last, other, _)| {
+            let is_alike = other.lane.id() == direct.lane.id() && other.is_put() == direct.is_put();
+            *last == number || (is_alike && direct.lane.keeps_order(direct.is_put()))
+        });
+        poll_fn(|context| self.poll(queue, if may_join { MOST_UNDER_WAY - 1 } else { 0 }, context)).await;
+        if self.has_failed {
+            self.settle(queue).await;
+        }
+        let mut is_in_turn = number > self.served.max(self.abandoned);
+        if is_in_turn && self.under_way.is_empty() {
+            let applied = poll_fn(|context| queue.state.lock().operations.poll_applied(number - 1, context.waker()));
+            is_in_turn = applied.await.is_ok();
+        }
+        let (Request { offset, bytes, .. }, backlog) = (direct.request, direct.bytes());
+        let key = RemoteKey { at: direct.key.at.wrapping_add(offset), ..direct.key };
+        let access =
+            if direct.is_put() { RemoteAccess::Write(&direct.operands) } else { RemoteAccess::Read(bytes as usize) };
+        if let Some(outcome) = is_in_turn.then(|| direct.lane.start(key, access)).flatten() {
+            self.under_way.push_back((number, direct, outcome));
+        } else {
+            self.settle(queue).await;
+            self.serve(queue, number, &direct).await;
+        }
+        let mut state = queue.state.lock();
+        queue.link.memory.staging.subtract(MemoryKind::Host, state.operations.written(backlog));
+    }
+
+    /// Waits until a request may be sent.
+    pub async fn settle(&mut self, queue: &OperationQueue) {
+        poll_fn(|context| self.poll(queue, 0, context)).await;
+        if self.passed > 0 {
+            let passed = request(Verb::Passed, Default::default(), std::mem::take(&mut self.passed), 0);
+            queue.send_request(Request { more: true, ..passed }, &[]).await;
+        }
+        self.has_failed = false;
+        for (number, direct, _) in std::mem::take(&mut self.under_way) {
+            // A get has changed nothing, so it can be made again.
+            if !direct.is_put() {
+                self.serve(queue, number, &direct).await;
+            } else if std::mem::replace(&mut self.abandoned, number) < number {
+                queue.send_request(request(Verb::Abandon, direct.request.window, direct.lane.id(), 0), &[]).await;
+            }
+        }
+    }
+
+    async fn serve(&mut self, queue: &OperationQueue, number: u64, direct: &Direct) {
+        if number > self.abandoned {
+            self.served = number;
+            queue.send_request(direct.request, &direct.operands).await;
+        }
+    }
+}

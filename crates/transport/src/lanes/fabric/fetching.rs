@@ -1,0 +1,193 @@
+//! Reads the frames that the peer has lent.
+//!
+//! A fetch *waits* until the lane's reader has found room for its body. It is then *read*, a slice at a time, and
+//! *done*. Fetches of one priority begin and are handed in in the order in which they were announced.
+
+use std::collections::VecDeque;
+use std::io;
+
+use conga_core::limits::SLICE_BYTES;
+use conga_core::wire::window::RemoteKey;
+use conga_core::wire::{Header, Priority};
+
+use super::packet::{Notice, Segment};
+use super::queue_pair::Posting;
+use super::regions::{Purpose, RegionId};
+use super::wire::{Token, Wire};
+use crate::Body;
+use crate::link::is_before;
+
+/// Reads under way for each priority. An urgent packet may queue behind all of them.
+const READS: usize = 4;
+
+struct Room {
+    /// A block that owns it, or else a call's hold keeps it.
+    body: Body<'static>,
+    /// The addresses that no read has been posted for.
+    unfilled: std::ops::Range<usize>,
+    region: RegionId,
+}
+
+struct Fetch {
+    loan: u32,
+    header: Header,
+    segments: VecDeque<Segment<Vec<u8>>>,
+    room: Option<Room>,
+    reads: usize,
+}
+
+impl Fetch {
+    fn is_done(&self) -> bool {
+        self.room.is_some() && self.segments.is_empty() && self.reads == 0
+    }
+}
+
+/// The first fetch that waits.
+pub struct Wanted {
+    pub loan: u32,
+    pub header: Header,
+    /// Whether its body may be written to a call's buffer, although earlier frames are still being read.
+    pub may_be_placed: bool,
+}
+
+#[derive(Default)]
+pub struct Fetching([VecDeque<Fetch>; 3]);
+
+impl Fetching {
+    pub fn add(&mut self, loan: u32, header: Header, segments: Vec<Segment<Vec<u8>>>) {
+        let fetch = Fetch { loan, header, segments: segments.into(), room: None, reads: 0 };
+        self.0[header.priority as usize].push_back(fetch);
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.iter().all(VecDeque::is_empty)
+    }
+
+    /// Whether the reader has anything to do.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        let is_ready =
+            |fetches: &VecDeque<Fetch>| fetches.front().is_some_and(Fetch::is_done) || waiting(fetches).is_some();
+        self.0.iter().any(is_ready)
+    }
+
+    pub fn take_done(&mut self, priority: Priority) -> Option<(Header, Body<'static>)> {
+        let Fetch { header, room, .. } = self.0[priority as usize].pop_front_if(|fetch| fetch.is_done())?;
+        Some((header, room?.body))
+    }
+
+    pub fn wanted(&mut self, wire: &mut Wire, priority: Priority) -> Option<Wanted> {
+        let (fetches, expected) = (&mut self.0[priority as usize], wire.link.expected(priority));
+        loop {
+            let place = waiting(fetches)?;
+            let Fetch { loan, header, .. } = fetches[place];
+            if is_before(header.sequence, expected) {
+                // It has come by another lane.
+                fetches.remove(place);
+                wire.notices.push_back(Notice::Read.about(loan));
+                continue;
+            }
+            let mut earlier = fetches.iter().take(place).zip(0..);
+            let may_be_placed = header.sequence == expected.wrapping_add(place as u32)
+                && earlier.all(|(earlier, distance)| {
+                    earlier.header.sequence == expected.wrapping_add(distance)
+                        && header.lands_apart_from(&earlier.header)
+                });
+            return Some(Wanted { loan, header, may_be_placed });
+        }
+    }
+
+    /// Returns whether it has begun. It has not if it was recalled meanwhile, or if `into` cannot be registered.
+    ///
+    /// # Safety
+    /// `into` is as long as the body. It is `body`'s own memory, or else is the card's until `is_reading` says no.
+    pub unsafe fn begin(&mut self, wire: &mut Wire, wanted: &Wanted, into: *mut [u8], body: Body<'static>) -> bool {
+        let Some(fetch) = self.find(wanted.header.priority, wanted.loan) else { return false };
+        // SAFETY: the caller's promise, and the region is released when the last read has completed.
+        let Some(region) = (unsafe { wire.pair.register(into, Purpose::Own) }) else { return false };
+        let start = into.expose_provenance();
+        fetch.room = Some(Room { body, unfilled: start..start + into.len(), region });
+        true
+    }
+
+    /// Has the lender send a frame that waits in the stream instead.
+    pub fn refuse(&mut self, wire: &mut Wire, loan: u32) {
+        for fetches in &mut self.0 {
+            if let Some(place) = fetches.iter().position(|fetch| fetch.loan == loan && fetch.room.is_none()) {
+                fetches.remove(place);
+                wire.notices.push_back(Notice::Refused.about(loan));
+            }
+        }
+        // If it was read, the lender is waiting to hear that.
+        wire.is_due |= !wire.notices.is_empty();
+    }
+
+    pub fn is_reading(&mut self, priority: Priority, loan: u32) -> bool {
+        self.find(priority, loan).is_some_and(|fetch| !fetch.is_done())
+    }
+
+    pub fn completed(&mut self, wire: &mut Wire, priority: Priority, loan: u32) {
+        let fetch = self.find(priority, loan).expect("a fetch stays until its reads have completed");
+        fetch.reads -= 1;
+        finish(fetch, wire);
+    }
+
+    /// Posts further reads.
+    pub fn pump(&mut self, wire: &mut Wire) -> io::Result<()> {
+        for fetches in &mut self.0 {
+            let mut reads: usize = fetches.iter().take(READS).map(|fetch| fetch.reads).sum();
+            for fetch in fetches.iter_mut().take(READS).filter(|fetch| !fetch.segments.is_empty()) {
+                let Fetch { loan, header, segments, room: Some(Room { unfilled, region, .. }), .. } = fetch else {
+                    break;
+                };
+                while let Some(segment) = segments.front_mut().filter(|_| reads < READS) {
+                    let start = std::ptr::with_exposed_provenance_mut::<u8>(unfilled.start);
+                    match segment {
+                        Segment::Here(bytes) => {
+                            // SAFETY: the segments add up to the room, and no read covers this part of it.
+                            unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                            unfilled.start += bytes.len();
+                            segments.pop_front();
+                        }
+                        Segment::There(from, left) => {
+                            let into = std::ptr::slice_from_raw_parts_mut(start, SLICE_BYTES.min(*left));
+                            let token = Token::Fetch(header.priority, *loan);
+                            // SAFETY: as above, and as `begin` was promised.
+                            if !unsafe { wire.pair.post(Posting::Read(*from), into, *region, token) }? {
+                                wire.is_blocked = true;
+                                return Ok(());
+                            }
+                            *from = RemoteKey { at: from.at.wrapping_add(into.len() as u64), ..*from };
+                            (unfilled.start, *left) = (unfilled.start + into.len(), *left - into.len());
+                            (fetch.reads, reads) = (fetch.reads + 1, reads + 1);
+                            if *left == 0 {
+                                segments.pop_front();
+                            }
+                        }
+                    }
+                }
+                finish(fetch, wire);
+            }
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, priority: Priority, loan: u32) -> Option<&mut Fetch> {
+        self.0[priority as usize].iter_mut().find(|fetch| fetch.loan == loan)
+    }
+}
+
+/// The place of the first that waits, if it is its turn.
+#[inline]
+fn waiting(fetches: &VecDeque<Fetch>) -> Option<usize> {
+    fetches.iter().take(READS).position(|fetch| fetch.room.is_none())
+}
+
+/// Call it once after each step of a fetch.
+fn finish(fetch: &Fetch, wire: &mut Wire) {
+    if let Some(room) = fetch.room.as_ref().filter(|_| fetch.is_done()) {
+        wire.pair.regions.release(room.region);
+        wire.notices.push_back(Notice::Read.about(fetch.loan));
+    }
+}

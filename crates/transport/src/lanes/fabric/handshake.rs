@@ -1,0 +1,155 @@
+//! Opens the lane over a TCP connection, on which both ranks prove the key and then swap their fabric addresses.
+//!
+//! The lane counts as open only once a packet has crossed the fabric in each direction. So frames never wait for a
+//! fabric that leads nowhere.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use conga_core::NodeId;
+use conga_core::selection::Lane;
+use futures::FutureExt;
+use socket2::SockRef;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+
+use super::cards::Cards;
+use super::session::{Session, Sessions};
+use super::wire::Wire;
+use super::{ready, stall_time};
+use crate::lanes::tcp::{configure, connect};
+use crate::lanes::{Call, Calls, Connecting, Connection, Dial, Endpoint, Router};
+use crate::net::strangers::{Stranger, persist};
+use crate::net::{accept_each, proof};
+use crate::{Transport, random};
+
+/// What a rank's sessions are made from.
+struct Fabric {
+    transport: Arc<Transport>,
+    cards: Cards,
+    sessions: Sessions,
+    has_alerted: AtomicBool,
+}
+
+pub(in crate::lanes) struct FabricEndpoint(Arc<Fabric>, Router);
+
+impl FabricEndpoint {
+    pub fn listen(listener: TcpListener, cards: Cards, calls: Calls) -> Self {
+        let (transport, (sessions, has_alerted)) = (calls.transport.clone(), Default::default());
+        let (me, fabric) = (transport.id(), Arc::new(Fabric { transport, cards, sessions, has_alerted }));
+        let endpoint = Self(fabric.clone(), calls.route.clone());
+        let greet = async move |mut stream: TcpStream, stranger: Stranger| {
+            let hello = async {
+                configure(SockRef::from(&stream))?;
+                let from = proof::authenticate(&fabric.transport.settings, Lane::Fabric, &mut stream, false).await?;
+                Ok((from, stream.read_u32().await?))
+            };
+            let hello = stranger.limit(hello).await;
+            let fabric = fabric.clone();
+            let call = hello.map(|(from, epoch)| {
+                Call::new(from, Lane::Fabric, epoch, async move |is_taken: bool| {
+                    stream.write_u8(is_taken.into()).await?;
+                    if is_taken { fabric.open(from, stream, false).await.map(Some) } else { Ok(None) }
+                })
+            });
+            calls.announce(call).await;
+        };
+        tokio::task::spawn_local(accept_each(me, async move || Ok(listener.accept().await?.0), greet));
+        endpoint
+    }
+}
+
+impl Endpoint for FabricEndpoint {
+    fn dial(&self, dial: Dial) -> Connecting {
+        let (fabric, route) = (self.0.clone(), self.1.clone());
+        let dialling = async move {
+            let transport = &fabric.transport;
+            let address = dial.address(&route, transport.member(dial.to).data.fabric_port, "the fabric lane").await?;
+            let attempt = || async {
+                let mut stream = connect(address, false).await?;
+                let introduce = async move {
+                    proof::authenticate(&transport.settings, Lane::Fabric, &mut stream, true).await?;
+                    stream.write_u32(dial.epoch).await?;
+                    Ok((stream.read_u8().await? != 0).then_some(stream))
+                };
+                Ok(introduce.await)
+            };
+            let Some(stream) = persist(attempt).await? else { return Ok(None) };
+            fabric.open(dial.to, stream, true).await.map(Some)
+        };
+        dialling.boxed_local()
+    }
+}
+
+/// Sends `ours`, and gives the peer's.
+async fn swap(stream: &mut TcpStream, ours: &[u8]) -> io::Result<Vec<u8>> {
+    stream.write_all(&[&(ours.len() as u16).to_be_bytes(), ours].concat()).await?;
+    let mut theirs = vec![0; stream.read_u16().await?.into()];
+    stream.read_exact(&mut theirs).await.map(|_| theirs)
+}
+
+impl Fabric {
+    async fn open(&self, peer: NodeId, mut stream: TcpStream, is_dialling: bool) -> io::Result<Connection> {
+        let session = self.meet(peer, &mut stream, is_dialling).await.inspect_err(|error| {
+            // The link goes on over its other lanes, and its user would only wonder why it is slow.
+            let is_lasting = error.kind() == io::ErrorKind::Other && self.transport.loss_of(peer.index()).is_none();
+            if is_lasting && !self.has_alerted.swap(true, Relaxed) {
+                alert!("rank {} has no fabric lane to rank {}: {error}", self.transport.id().0, peer.0);
+            }
+        })?;
+        Ok(ready(session, stream, self.transport.clone()))
+    }
+
+    async fn meet(&self, peer: NodeId, stream: &mut TcpStream, is_dialling: bool) -> io::Result<Arc<Session>> {
+        let (transport, source) = (&self.transport, stream.local_addr()?.ip());
+        let link = transport.link(peer.index()).map_err(io::Error::other)?.clone();
+        let card = self.cards.choose(transport.local_rank(), source);
+        let card =
+            card.ok_or_else(|| io::Error::other(format!("none of {} has the address {source}", self.cards.describe())));
+        let opened = card.and_then(|(card, info)| Ok((card, Wire::open(info, link)?)));
+        let problem =
+            swap(stream, opened.as_ref().err().map(ToString::to_string).unwrap_or_default().as_bytes()).await?;
+        let (card, mut wire) = opened?;
+        if !problem.is_empty() {
+            return Err(io::Error::other(format!("on rank {}, {}", peer.0, String::from_utf8_lossy(&problem))));
+        }
+        let provider = String::from_utf8_lossy(&swap(stream, card.provider.as_bytes()).await?).into_owned();
+        if provider != card.provider {
+            return Err(io::Error::other(format!("its provider is {provider}, and this rank's is {}", card.provider)));
+        }
+        let nonce = random() as u64;
+        let theirs = swap(stream, &[&nonce.to_be_bytes()[..], &wire.pair.address()?].concat()).await?;
+        let (their_nonce, address) =
+            theirs.split_first_chunk().ok_or_else(|| io::Error::other("it gave no address"))?;
+        wire.session = nonce ^ u64::from_be_bytes(*their_nonce);
+        wire.pair.connect(address)?;
+        // Only one side begins, so that a provider with connections makes one.
+        wire.is_due = is_dialling;
+        let session = Session::new(wire, *transport.limits(), &self.sessions);
+        let mut has_answered = is_dialling;
+        for _ in 0..stall_time(&transport.settings).as_millis() {
+            let has_met = session.attempt(|state| {
+                state.progress()?;
+                state.wire.is_due |= state.signs_of_life > 0 && !std::mem::replace(&mut has_answered, true);
+                state.pump()?;
+                Ok(state.signs_of_life > 0 && !state.wire.is_due)
+            });
+            match (has_met, session.failure.get()) {
+                // As when the peer has given this call up for its own.
+                (_, Some(failure)) => return Err(io::Error::new(io::ErrorKind::ConnectionAborted, failure.clone())),
+                (Some(true), _) => return Ok(session),
+                _ => {}
+            }
+            let mut byte = [0];
+            tokio::select! {
+                biased;
+                Ok(0) | Err(_) = stream.peek(&mut byte) => return Err(io::ErrorKind::UnexpectedEof.into()),
+                () = tokio::time::sleep(Duration::from_micros(1)) => {}
+            }
+        }
+        Err(io::Error::other(format!("no packet crossed between the two cards (here {})", card.device)))
+    }
+}

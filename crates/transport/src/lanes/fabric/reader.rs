@@ -1,0 +1,112 @@
+//! Hands a session's frames to the rank.
+
+use std::sync::Arc;
+
+use conga_core::Result;
+use conga_core::wire::{Decoder, Priority};
+
+use super::fetching::Wanted;
+use super::packet::{CREDIT, PACKET_HEADER_BYTES};
+use super::session::{Arrived, BufferUse, Session, State, Use};
+use super::wire::Buffers;
+use crate::lane::Reader;
+use crate::signal::Signal;
+use crate::{Body, Inlet, Landing};
+
+pub struct FabricReader {
+    pub session: Arc<Session>,
+    pub buffers: Arc<Buffers>,
+    pub inlet: Inlet,
+    /// By priority.
+    pub decoders: [Decoder<Landing>; 3],
+    pub signal: Arc<Signal>,
+}
+
+enum Next {
+    Packet(Arrived),
+    Fetched(conga_core::wire::Header, Body<'static>),
+    Room(Wanted),
+}
+
+impl State {
+    /// A read begins before anything is handed in that could take long.
+    #[inline]
+    fn next(&mut self) -> Option<(Priority, Next)> {
+        Priority::ALL.into_iter().find_map(|priority| {
+            let next = self.take_packet(priority).map(Next::Packet);
+            let next = next.or_else(|| self.fetching.wanted(&mut self.wire, priority).map(Next::Room));
+            let fetched = || self.fetching.take_done(priority).map(|(header, body)| Next::Fetched(header, body));
+            Some((priority, next.or_else(fetched)?))
+        })
+    }
+}
+
+impl FabricReader {
+    /// Starts to read a loan: into the buffer of the call that waits for it, or else into a block.
+    fn fetch(&self, wanted: &Wanted) {
+        let (session, header) = (&self.session, &wanted.header);
+        let begin = |into: *mut [u8], body| {
+            // SAFETY: a place is held until the access has ended, and a block is its own body.
+            session.look(|state| unsafe { state.fetching.begin(&mut state.wire, wanted, into, body) }) == Some(true)
+        };
+        let mut has_begun = false;
+        if wanted.may_be_placed {
+            self.inlet.place(header, &mut |place| {
+                has_begun = begin(place.bytes, Body::Placed { is_whole: true });
+                if has_begun {
+                    place.hold(Box::new(BufferUse(session.clone(), Use::Fetched(header.priority, wanted.loan))));
+                }
+            });
+        }
+        if !has_begun && let Ok(mut block) = self.inlet.link.memory.landing(header.len as usize) {
+            has_begun = begin(&raw mut block[..], Body::Block(block));
+        }
+        session.attempt(|state| {
+            if !has_begun {
+                state.fetching.refuse(&mut state.wire, wanted.loan);
+            }
+            state.fetching.pump(&mut state.wire)
+        });
+    }
+}
+
+impl Reader for FabricReader {
+    fn is_ready(&self) -> bool {
+        let is_ready = self.session.look(|state| {
+            if !state.is_ready()
+                && let Err(error) = state.progress()
+            {
+                self.session.fail(error);
+            }
+            state.is_ready()
+        });
+        is_ready == Some(true)
+    }
+
+    fn read(&mut self, _: Option<Priority>) -> Result<usize> {
+        for _ in 0..CREDIT {
+            match self.session.look(State::next).flatten() {
+                None => break,
+                Some((priority, Next::Packet(Arrived { buffer, len, .. }))) => {
+                    // SAFETY: its receive has completed, and is not posted again before it is recycled.
+                    let contents = unsafe { &*self.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
+                    self.inlet.feed(&mut self.decoders[priority as usize], contents)?;
+                    self.session.look(|state| state.wire.recycle(buffer, true));
+                }
+                Some((_, Next::Fetched(header, body))) => self.inlet.land(&header, body)?,
+                Some((_, Next::Room(wanted))) => self.fetch(&wanted),
+            }
+        }
+        self.session.attempt(State::pump);
+        // No cache line is contended, so there is no reason to let frames gather.
+        Ok(usize::MAX)
+    }
+
+    fn arm(&self) {
+        if self.session.look(|state| !state.wire.pair.may_sleep()) == Some(true) && !self.session.has_failed() {
+            self.signal.post();
+        } else {
+            self.session.news.notify_one();
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! One life of the lane to one peer.
+//!
+//! A session is *open* until it has *failed*, after which it only hands in what had arrived. It is *closed* when its
+//! link drops it, or when a call needs its buffer back and the peer does not answer.
+//!
+//! Its lock is taken last. Whoever holds it may let the provider work and do the lane's own accounts, but hands in no
+//! frame, so that a call can wait for its buffer under any other lock.
+
+use std::io;
+use std::sync::{Arc, OnceLock, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use conga_core::limits::Limits;
+use conga_core::wire::{Header, Priority};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::fetching::Fetching;
+use super::one_sided::OneSided;
+use super::packet::{Contents, Notice, PACKET_HEADER_BYTES, PacketHeader, parse_loan};
+use super::sending::Sending;
+use super::wire::{Token, Wire};
+use crate::lane::CardAccess;
+
+/// How long a call waits for its buffer before it closes the session, and how often it asks the peer meanwhile.
+const RECALL_TIME: Duration = Duration::from_millis(200);
+const RECALL_PAUSE: Duration = Duration::from_millis(2);
+
+/// A packet of a stream, which the reader has yet to hand in.
+pub struct Arrived {
+    priority: Priority,
+    number: u32,
+    pub buffer: usize,
+    pub len: usize,
+}
+
+/// The wire is dropped first, which ends the card's use of the others' memory.
+pub struct State {
+    pub wire: Wire,
+    pub sending: Sending,
+    pub fetching: Fetching,
+    pub one_sided: OneSided,
+    arrived: Vec<Arrived>,
+    /// The next packet of each stream.
+    expected: [u32; 3],
+    completions: Vec<(Token, usize)>,
+    limits: Limits,
+    /// Counts the peer's packets, and the reads and writes that have completed.
+    pub signs_of_life: u64,
+    /// The task that sends what was corked.
+    pub flusher: Option<Waker>,
+}
+
+impl State {
+    /// Lets the provider work, and does all that takes no frame to the rank.
+    #[inline]
+    pub fn progress(&mut self) -> io::Result<()> {
+        self.wire.pair.poll(&mut self.completions)?;
+        if self.completions.is_empty() && !self.wire.is_blocked {
+            return Ok(());
+        }
+        let mut completions = std::mem::take(&mut self.completions);
+        for (token, len) in completions.drain(..) {
+            match token {
+                Token::Send(buffer) => self.wire.free_sends.push(buffer),
+                Token::Receive(buffer) => self.receive(buffer, len)?,
+                Token::Fetch(priority, loan) => self.fetching.completed(&mut self.wire, priority, loan),
+                Token::Access(number) => self.one_sided.completed(&mut self.wire, number),
+            }
+            self.signs_of_life += u64::from(matches!(token, Token::Fetch(..) | Token::Access(_)));
+        }
+        self.completions = completions;
+        self.pump()
+    }
+
+    /// Posts whatever can be.
+    pub fn pump(&mut self) -> io::Result<()> {
+        let wire = &mut self.wire;
+        wire.is_blocked = false;
+        self.fetching.pump(wire)?;
+        self.sending.pump(wire)?;
+        self.one_sided.pump(wire)?;
+        // While frames are being fetched, the notices wait for a packet to go with.
+        wire.is_due |= !wire.notices.is_empty() && self.fetching.is_empty();
+        wire.settle()
+    }
+
+    fn receive(&mut self, buffer: usize, len: usize) -> io::Result<()> {
+        let Some(PacketHeader { number, contents, priority, notices, .. }) = self.wire.open_packet(buffer, len) else {
+            self.wire.recycle(buffer, false);
+            return Ok(());
+        };
+        self.signs_of_life += 1;
+        for (notice, loan) in notices.into_iter().filter_map(Notice::parse) {
+            match notice {
+                Notice::Recall => self.fetching.refuse(&mut self.wire, loan),
+                returned => self.sending.returned(&mut self.wire, loan, returned),
+            }
+        }
+        let malformed = || io::Error::other("a packet makes no sense");
+        match Contents::from_repr(contents).zip(Priority::from_repr(priority as u8)).ok_or_else(malformed)? {
+            (Contents::Nothing, _) => self.wire.recycle(buffer, false),
+            (Contents::Stream, priority) => self.arrived.push(Arrived { priority, number, buffer, len }),
+            (Contents::Loan, _) => {
+                // SAFETY: its receive has completed, and is not posted again before it is recycled.
+                let contents = unsafe { &*self.wire.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
+                let (header, segments, bytes) = parse_loan(contents).ok_or_else(malformed)?;
+                let header = Header::parse(header, &self.limits).map_err(io::Error::other)?;
+                if bytes == 0 || bytes != header.len as usize {
+                    return Err(malformed());
+                }
+                self.fetching.add(number, header, segments);
+                self.wire.recycle(buffer, true);
+            }
+        }
+        Ok(())
+    }
+
+    /// The next packet of a stream. Its buffer must then be recycled.
+    #[inline]
+    pub fn take_packet(&mut self, priority: Priority) -> Option<Arrived> {
+        let expected = &mut self.expected[priority as usize];
+        let place = self.arrived.iter().position(|packet| (packet.priority, packet.number) == (priority, *expected))?;
+        *expected = expected.wrapping_add(1);
+        Some(self.arrived.swap_remove(place))
+    }
+
+    /// Whether the reader has anything to do.
+    #[inline]
+    pub fn is_ready(&self) -> bool {
+        let is_next = |packet: &Arrived| packet.number == self.expected[packet.priority as usize];
+        self.arrived.iter().any(is_next) || self.fetching.is_ready()
+    }
+
+    /// Whether the provider has anything to do but receive.
+    pub fn is_busy(&self) -> bool {
+        self.wire.is_busy(self.arrived.len())
+    }
+}
+
+/// A rank's sessions.
+pub type Sessions = Arc<Mutex<Vec<Weak<Session>>>>;
+
+pub struct Session {
+    /// The same at both ends.
+    pub id: u64,
+    /// `None` once it is closed.
+    state: Mutex<Option<State>>,
+    pub failure: OnceLock<String>,
+    /// It has failed or closed, or the helper is going to sleep.
+    pub news: Notify,
+    all: Sessions,
+}
+
+impl Session {
+    pub fn new(wire: Wire, limits: Limits, all: &Sessions) -> Arc<Self> {
+        let (id, sending) = (wire.session, Sending::new(&wire.link));
+        let (fetching, one_sided, arrived, expected, completions, signs_of_life, flusher) = Default::default();
+        let state = State {
+            wire,
+            sending,
+            fetching,
+            one_sided,
+            arrived,
+            expected,
+            completions,
+            limits,
+            signs_of_life,
+            flusher,
+        };
+        let (failure, news) = Default::default();
+        let session = Arc::new(Self { id, state: Mutex::new(Some(state)), failure, news, all: all.clone() });
+        let mut all = all.lock();
+        all.retain(|other| other.strong_count() > 0);
+        all.push(Arc::downgrade(&session));
+        session
+    }
+
+    /// `None` once it is closed.
+    #[inline]
+    pub fn look<R>(&self, look: impl FnOnce(&mut State) -> R) -> Option<R> {
+        self.state.lock().as_mut().map(look)
+    }
+
+    /// An error fails the session. Whatever was lost by that, the link sends again.
+    #[inline]
+    pub fn attempt<R>(&self, attempt: impl FnOnce(&mut State) -> io::Result<R>) -> Option<R> {
+        self.look(attempt)?.map_err(|error| self.fail(error)).ok()
+    }
+
+    #[cold]
+    pub fn fail(&self, why: impl ToString) {
+        self.failure.get_or_init(|| why.to_string());
+        self.news.notify_one();
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.failure.get().is_some()
+    }
+
+    /// Once it returns, the card touches no memory for this peer.
+    pub fn give_up(&self, why: &str) {
+        self.fail(why);
+        let mut state = self.state.lock();
+        let flusher = state.take().and_then(|state| state.flusher);
+        drop(state);
+        flusher.into_iter().for_each(Waker::wake);
+    }
+}
+
+/// The card's use of a call's buffer.
+pub struct BufferUse(pub Arc<Session>, pub Use);
+
+#[derive(Clone, Copy)]
+pub enum Use {
+    /// The peer reads it.
+    Lent(u32),
+    /// This rank reads the peer's loan into it.
+    Fetched(Priority, u32),
+}
+
+impl CardAccess for BufferUse {
+    fn has_ended(&self) -> bool {
+        let is_in_use = self.0.look(|state| match self.1 {
+            Use::Lent(loan) => state.sending.is_lent(loan),
+            Use::Fetched(priority, loan) => state.fetching.is_reading(priority, loan),
+        });
+        is_in_use != Some(true)
+    }
+}
+
+impl Drop for BufferUse {
+    /// Only a call that ends early has to wait here.
+    fn drop(&mut self) {
+        let (session, mut began, mut asked) = (&self.0, None, None::<Instant>);
+        while !self.has_ended() {
+            if session.has_failed() || began.get_or_insert_with(Instant::now).elapsed() > RECALL_TIME {
+                return session.give_up("a call needed its buffer back, and the peer did not answer");
+            }
+            if let Use::Lent(loan) = self.1
+                && asked.is_none_or(|asked| asked.elapsed() > RECALL_PAUSE)
+            {
+                asked = Some(Instant::now());
+                session.attempt(|state| {
+                    state.sending.recall(&mut state.wire, loan);
+                    state.pump()
+                });
+            }
+            // The peer may be waiting like this for a third rank, and that one for this.
+            let all: Vec<_> = session.all.lock().iter().filter_map(Weak::upgrade).collect();
+            all.iter().for_each(|session| _ = session.attempt(State::progress));
+            std::thread::yield_now();
+        }
+        if began.is_some() {
+            // What arrived meanwhile no longer makes a descriptor readable.
+            session.look(|state| state.flusher.iter().for_each(Waker::wake_by_ref));
+        }
+    }
+}
