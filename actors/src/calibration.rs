@@ -212,9 +212,8 @@ impl Bench {
             }
             if lane.maps_memory {
                 measured.reconcile();
-            } else if lane.lane == Lane::Quic {
-                measured.doubt_quic();
             }
+            measured.doubt(lane.lane);
             // A streamed message is copied as an eager one is in shared memory, and flows as pulled pieces do on a
             // network.
             let like = measured.get(route(if lane.maps_memory { Protocol::Eager } else { Protocol::Rendezvous }));

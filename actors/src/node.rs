@@ -95,14 +95,17 @@ impl Node {
     }
 
     #[inline(never)]
+    fn deliver_message(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        self.messenger.receive(from, header, body)
+    }
+
+    #[inline(never)]
     fn dispatch(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         match header.kind {
             Kind::Piece => Event::piece(from, header, body)
                 .map(|(id, event, in_lane)| self.groups.deliver_with(id, from, event, in_lane)),
             Kind::Taken => Event::taken(header).map(|(id, event)| self.groups.deliver(id, from, event)),
-            Kind::ReadyToSend | Kind::ClearToSend | Kind::Chunk | Kind::Finish => {
-                self.transfers.receive(from, header, body)
-            }
+            Kind::ClearToSend | Kind::Chunk | Kind::Finish => self.transfers.receive(from, header, body),
             Kind::WindowRequests | Kind::WindowReplies => self.windows.receive(from, header, body),
             Kind::Control => decode(&body.arrive()?.0).map(|message| self.control(from, header.priority, message)),
             _ => Ok(()),
@@ -152,7 +155,8 @@ impl Receiver for Node {
             | Kind::CreditRequest
             | Kind::Reply
             | Kind::Credit
-            | Kind::ReplyCredit => self.messenger.receive(from, header, body),
+            | Kind::ReplyCredit => self.deliver_message(from, header, body),
+            Kind::ReadyToSend => self.transfers.offered(from, header, body),
             _ => self.dispatch(from, header, body),
         }
     }

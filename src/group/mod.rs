@@ -107,7 +107,7 @@ impl Group {
 
     #[inline]
     fn node_of(&self, rank: usize) -> Result<NodeId> {
-        self.members().nodes.get(rank).copied().ok_or(Error::NoSuchRank { rank, size: self.size() })
+        self.members().nodes.get(rank).copied().ok_or_else(|| Error::NoSuchRank { rank, size: self.size() })
     }
 
     /// This rank's number in the group.

@@ -133,7 +133,7 @@ impl Pair {
     /// Sends a piece on the first channel, if the lane takes it at once.
     #[inline(always)]
     pub fn try_send(&mut self, header: Header, bytes: &[u8], route: Option<Route>) -> bool {
-        let is_sent = self.peer.try_send(header, Body::Borrowed(bytes), route.into());
+        let is_sent = self.peer.try_send(header, bytes, route.into());
         self.ways[0].credit.spend(if is_sent { cost(bytes.len()) } else { 0 });
         is_sent
     }

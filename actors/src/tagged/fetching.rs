@@ -20,7 +20,7 @@ fn most_pulls(peer: &Link) -> usize {
 impl TagMatcher {
     /// Asks for further pieces, of each receive in turn.
     pub fn pull(&mut self, peer: &Arc<Link>) {
-        let Some(partner) = self.partners.get_mut(&peer.id) else { return };
+        let Some(partner) = self.partners.get_mut(peer.id.into()) else { return };
         while partner.pulls < most_pulls(peer)
             && let Some(number) = partner.pulling.pop_front()
         {
@@ -39,7 +39,10 @@ impl TagMatcher {
 
     /// A piece that was asked for is dealt with, which makes room for another.
     fn pull_on(&mut self, peer: &Arc<Link>) {
-        self.partners.get_mut(&peer.id).into_iter().for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
+        self.partners
+            .get_mut(peer.id.into())
+            .into_iter()
+            .for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
         self.pull(peer);
     }
 

@@ -87,7 +87,7 @@ impl TagMatcher {
         let Some(receive) = self.receiving(number) else { return };
         let members = receive.members.as_deref().unwrap_or_default();
         let gone = |id: &NodeId| {
-            let Some(partner) = self.partners.get(id) else {
+            let Some(partner) = self.partners.get((*id).into()) else {
                 return self.casualties.first().and_then(|_| self.services.loss_of(id.index()));
             };
             let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
@@ -216,7 +216,7 @@ impl TagMatcher {
         // A receive would otherwise get a later send in place of one that is lost.
         self.discard_untaken(|later| gaps.get(&later.label()).is_some_and(|gap| *gap < later.number));
         self.fail_hopeless();
-        self.partners.remove(&peer.id);
+        self.partners.remove(peer.id.into());
         self.leaver.take().into_iter().for_each(Waker::wake);
     }
 }

@@ -6,6 +6,7 @@ use std::task::{Poll, Waker};
 
 use conga_core::journal::JournalEntry;
 use conga_core::matching::Matcher;
+use conga_core::numbered::Numbered;
 use conga_core::pending::{Closed, Pending};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::Link;
@@ -43,7 +44,7 @@ pub(super) struct TagMatcher {
     /// Receives that have a loan to read, in turn.
     pub reading: VecDeque<u64>,
     /// One that a late call makes for a lost rank goes at the next tick.
-    pub partners: FxHashMap<NodeId, Partner>,
+    pub partners: Numbered<Box<Partner>>,
     /// Ranks that have died.
     pub casualties: Vec<NodeId>,
     /// Whether this rank or any other is known to have died or left. Until then no receive is hopeless.
@@ -80,9 +81,9 @@ impl TagMatcher {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn partner(&mut self, peer: &Arc<Link>) -> &mut Partner {
-        self.partners.entry(peer.id).or_insert_with(|| Partner::new(peer.clone()))
+        self.partners.get_or_insert_with(peer.id.into(), || Partner::new(peer.clone()).into())
     }
 
     #[inline]
@@ -99,7 +100,7 @@ impl TagMatcher {
 
     #[inline]
     pub fn check_open(&self) -> Result<()> {
-        self.closed.clone().map_or(Ok(()), Err)
+        self.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
     }
 
     #[inline]
@@ -108,7 +109,7 @@ impl TagMatcher {
         self.numbers
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn open_call(&mut self, receiving: Option<Receiving>) -> u64 {
         let number = self.next_number();
         self.calls.open(number, receiving);
@@ -185,7 +186,7 @@ impl TagMatcher {
             }
         }
         slow.into_iter().for_each(|number| self.watch_senders(number));
-        self.partners.retain(|_, partner| !partner.is_lost());
+        self.partners.retain(|partner| !partner.is_lost());
         self.sends.shrink_to(KEPT_ROOM.max(2 * self.sends.len()));
         self.arrivals.shrink_to(KEPT_ROOM.max(2 * self.arrivals.len()));
         self.unmatched.shrink();

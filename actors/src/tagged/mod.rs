@@ -126,8 +126,9 @@ impl Transfers {
     }
 
     /// Returns whether the send has ended, as most short ones do before their call returns. If not, nothing is sent.
+    #[inline]
     pub fn send_at_once(&self, send: &Send<'_>, bytes: &[u8]) -> bool {
-        self.matcher.lock().send_at_once(send, Body::Borrowed(bytes))
+        self.matcher.lock().send_at_once(send, bytes)
     }
 
     pub fn send(self: &Arc<Self>, send: Send<'_>, parts: Parts) -> Result<Transfer> {
@@ -151,10 +152,13 @@ impl Transfers {
         Ok(self.transfer(post(self, receive, parts).map_err(|error| *error)?, deadline))
     }
 
-    #[inline]
+    #[inline(never)]
+    pub(crate) fn offered(&self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        self.drive(|matcher| matcher.offered(peer, header, body))
+    }
+
     pub(crate) fn receive(&self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         self.drive(|matcher| match header.kind {
-            Kind::ReadyToSend => matcher.offered(peer, header, body),
             Kind::ClearToSend => matcher.pulled(peer, header),
             Kind::Chunk => matcher.chunk(peer, header, body),
             _ => matcher.done(peer, header, body),

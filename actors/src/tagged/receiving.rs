@@ -346,7 +346,9 @@ impl TagMatcher {
     /// Takes a send out of its sender's accounts, and gives its credit back.
     #[inline]
     pub fn release(&mut self, envelope: &Envelope) {
-        let Some(partner) = self.partners.get_mut(&envelope.from).filter(|partner| !partner.is_lost()) else { return };
+        let Some(partner) = self.partners.get_mut(envelope.from.into()).filter(|partner| !partner.is_lost()) else {
+            return;
+        };
         if !envelope.is_on_credit {
             partner.waiting_offers.remove(&envelope.offer.send);
         } else if let Some(refund) = partner.credit.release_arrived(message_cost(envelope.bytes), false) {

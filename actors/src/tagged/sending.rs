@@ -45,16 +45,16 @@ pub(super) struct Sending {
 }
 
 impl TagMatcher {
-    /// Sends `body` if its receiver will buffer it and a lane takes it at once. Otherwise it does nothing.
-    #[inline]
-    pub fn send_at_once(&mut self, send: &Send<'_>, body: Body<'_>) -> bool {
+    /// Sends `bytes` if its receiver will buffer it and a lane takes it at once. Otherwise it does nothing.
+    #[inline(always)]
+    pub fn send_at_once(&mut self, send: &Send<'_>, bytes: &[u8]) -> bool {
         let is_open = self.closed.is_none() && send.to.lost.get().is_none();
-        let Some(cost) = send.cost(body.len()).filter(|_| is_open && send.step == 0) else { return false };
-        let Some(partner) = self.partners.get_mut(&send.to.id) else { return false };
+        let Some(cost) = send.cost(bytes.len()).filter(|_| is_open && send.step == 0) else { return false };
+        let Some(partner) = self.partners.get_mut(send.to.id.into()) else { return false };
         let is_sent = partner.their_sends.is_none()
             && partner.waiting_sends < WAITING_SENDS
             && partner.credit.covers(cost)
-            && send.to.try_send(send.offer(0).header(send.offer_priority()), body, send.via());
+            && send.to.try_send(send.offer(0).header(send.offer_priority()), bytes, send.via());
         if is_sent {
             partner.credit.spend(cost);
             partner.sends += 1;
@@ -127,14 +127,14 @@ impl TagMatcher {
     pub fn pass_on_refusal(&mut self, number: u64) {
         self.forget_refusal(number);
         let send = self.sends.get(&number).filter(|send| !send.is_buffered);
-        let partner = send.and_then(|send| self.partners.get(&send.to.id));
+        let partner = send.and_then(|send| self.partners.get(send.to.id.into()));
         if partner.is_some_and(|partner| partner.refusals > 0) {
             self.fail(number, Error::Limit { limit: LIMIT, most: WAITING_SENDS, asked: WAITING_SENDS + 1 });
         }
     }
 
     pub fn forget_refusal(&mut self, number: u64) {
-        if let Some(partner) = self.refusals.remove(&number).and_then(|to| self.partners.get_mut(&to)) {
+        if let Some(partner) = self.refusals.remove(&number).and_then(|to| self.partners.get_mut(to.into())) {
             partner.refusals = partner.refusals.saturating_sub(1);
         }
     }
@@ -305,7 +305,8 @@ impl Send<'_> {
     /// it goes as `awaited`, which the receiver confirms.
     fn buffer(&self, parts: &[&[u8]], awaited: Offer) -> bool {
         let (priority, via) = (self.offer_priority(), self.via());
-        let is_sent = self.to.try_send(Offer { send: 0, ..awaited }.header(priority), Body::Gathered(parts), via);
+        let is_sent =
+            self.to.try_send_body(Offer { send: 0, ..awaited }.header(priority), &mut Body::Gathered(parts), via);
         if !is_sent {
             self.to.send_via(awaited.header(priority), Body::Gathered(parts), via);
         }

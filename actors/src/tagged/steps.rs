@@ -98,7 +98,8 @@ impl TagMatcher {
         if send.step == 0 {
             return 0;
         }
-        let (Some(recipients), Some(partner)) = (self.steps.get_mut(&send.step), self.partners.get_mut(&send.to.id))
+        let (Some(recipients), Some(partner)) =
+            (self.steps.get_mut(&send.step), self.partners.get_mut(send.to.id.into()))
         else {
             return 0;
         };

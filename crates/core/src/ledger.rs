@@ -13,11 +13,20 @@ pub struct Ledger {
 
 impl Ledger {
     /// Notes that `rank` made call `number`, and fails if another rank made a different one.
-    #[inline]
+    #[inline(always)]
     pub fn observe(&mut self, number: u64, rank: usize, call: Signature) -> Result<(), Revocation> {
         let Some(index) = number.checked_sub(self.first).filter(|index| *index <= 2 * CALL_HISTORY) else {
             return Ok(());
         };
+        if self.calls.len() == index as usize {
+            self.calls.push_back(Some((rank as u32, call.common())));
+            return Ok(());
+        }
+        self.compare(index, rank, call)
+    }
+
+    #[inline(never)]
+    fn compare(&mut self, index: u64, rank: usize, call: Signature) -> Result<(), Revocation> {
         while self.calls.len() <= index as usize {
             self.calls.push_back(None);
         }

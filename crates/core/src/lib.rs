@@ -17,6 +17,7 @@ pub mod mailbox;
 pub mod matching;
 pub mod membership;
 pub mod memory;
+pub mod numbered;
 pub mod openings;
 pub mod operations;
 pub mod outbox;
@@ -42,7 +43,15 @@ pub use signature::{Collective, Signature, digest};
 pub struct NodeId(pub u32);
 
 impl NodeId {
+    #[inline]
     pub fn index(self) -> usize {
         self.0 as usize
+    }
+}
+
+impl From<NodeId> for u64 {
+    #[inline]
+    fn from(id: NodeId) -> Self {
+        id.0.into()
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use crate::NodeId;
-use crate::pending::KEPT_ROOM;
+use crate::numbered::KEPT_ROOM;
 
 /// A search that passes more entries than this indexes them, so that no later one has to.
 const MOST_PASSED: usize = 8;

@@ -4,13 +4,9 @@
 //! first outcome counts. Owners number their calls and never reuse a number, so a late answer finds no entry and cannot
 //! reach a newer call. The table has no lock: it lies behind its owner's, which a call takes anyway.
 
-use std::collections::hash_map::Entry;
 use std::task::{Poll, Waker};
 
-use rustc_hash::FxHashMap;
-
-/// A table that has emptied keeps room for this many entries.
-pub(crate) const KEPT_ROOM: usize = 16 << 10;
+use crate::numbered::Numbered;
 
 enum State<T, S> {
     Waiting(S, Option<Waker>),
@@ -18,7 +14,7 @@ enum State<T, S> {
 }
 
 /// Outcomes are `T`s. An `S` is what the owner keeps about a call while it waits.
-pub struct Pending<T, S = ()>(FxHashMap<u64, State<T, S>>);
+pub struct Pending<T, S = ()>(Numbered<State<T, S>>);
 
 /// What a call had come to when it was closed.
 #[derive(Debug, PartialEq, Eq)]
@@ -29,17 +25,17 @@ pub enum Closed<T, S> {
 
 impl<T, S> Default for Pending<T, S> {
     fn default() -> Self {
-        Self(FxHashMap::default())
+        Self(Numbered::default())
     }
 }
 
 impl<T, S> Pending<T, S> {
     /// How many calls are open.
     pub fn count(&self) -> usize {
-        self.0.len()
+        self.0.count()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, number: u64, state: S) {
         self.0.insert(number, State::Waiting(state, None));
     }
@@ -47,7 +43,7 @@ impl<T, S> Pending<T, S> {
     /// The owner's state of a call that is waiting.
     #[inline]
     pub fn waiting(&mut self, number: u64) -> Option<&mut S> {
-        match self.0.get_mut(&number)? {
+        match self.0.get_mut(number)? {
             State::Waiting(state, _) => Some(state),
             State::Resolved(_) => None,
         }
@@ -55,7 +51,7 @@ impl<T, S> Pending<T, S> {
 
     #[inline]
     pub fn state(&self, number: u64) -> Option<&S> {
-        match self.0.get(&number)? {
+        match self.0.get(number)? {
             State::Waiting(state, _) => Some(state),
             State::Resolved(_) => None,
         }
@@ -63,14 +59,14 @@ impl<T, S> Pending<T, S> {
 
     pub fn all_waiting(&mut self) -> impl Iterator<Item = (u64, &mut S)> {
         self.0.iter_mut().filter_map(|(number, call)| match call {
-            State::Waiting(state, _) => Some((*number, state)),
+            State::Waiting(state, _) => Some((number, state)),
             State::Resolved(_) => None,
         })
     }
 
     #[inline]
     pub fn outcome(&self, number: u64) -> Option<&T> {
-        match self.0.get(&number)? {
+        match self.0.get(number)? {
             State::Waiting(..) => None,
             State::Resolved(outcome) => Some(outcome),
         }
@@ -85,13 +81,13 @@ impl<T, S> Pending<T, S> {
     /// As `resolve`, if `decide` finds an outcome in the call's state.
     #[inline]
     pub fn resolve_with(&mut self, number: u64, decide: impl FnOnce(&mut S) -> Option<T>) {
-        if let Some(call) = self.0.get_mut(&number) {
+        if let Some(call) = self.0.get_mut(number) {
             call.resolve(decide);
         }
     }
 
     pub fn resolve_all(&mut self, mut outcome: impl FnMut(&mut S) -> T) {
-        for call in self.0.values_mut() {
+        for (_, call) in self.0.iter_mut() {
             call.resolve(|state| Some(outcome(state)));
         }
     }
@@ -105,33 +101,22 @@ impl<T, S> Pending<T, S> {
     /// As `poll`. A caller that will look again at once needs no waker.
     #[inline(always)]
     pub fn take(&mut self, number: u64, waker: Option<&Waker>) -> Poll<T> {
-        let Entry::Occupied(mut call) = self.0.entry(number) else { panic!("a call was polled after its result") };
-        if let State::Waiting(_, known) = call.get_mut() {
+        if let State::Waiting(_, known) = self.0.get_mut(number).expect("a call is not polled after its result") {
             if let Some(waker) = waker.filter(|waker| !known.as_ref().is_some_and(|known| known.will_wake(waker))) {
                 *known = Some(waker.clone());
             }
             return Poll::Pending;
         }
-        let State::Resolved(outcome) = call.remove() else { unreachable!("it is not waiting") };
-        self.shrink();
+        let Some(State::Resolved(outcome)) = self.0.remove(number) else { unreachable!("it is not waiting") };
         Poll::Ready(outcome)
     }
 
     /// For a call whose future is dropped.
     pub fn close(&mut self, number: u64) -> Option<Closed<T, S>> {
-        let call = self.0.remove(&number)?;
-        self.shrink();
-        Some(match call {
+        Some(match self.0.remove(number)? {
             State::Waiting(state, _) => Closed::Waiting(state),
             State::Resolved(outcome) => Closed::Resolved(outcome),
         })
-    }
-
-    #[inline]
-    fn shrink(&mut self) {
-        if self.0.capacity() > KEPT_ROOM && self.0.len() < KEPT_ROOM / 16 {
-            self.0.shrink_to_fit();
-        }
     }
 }
 
@@ -201,13 +186,5 @@ pub(crate) mod tests {
         assert_eq!((calls.close(1), calls.close(1)), (Some(Closed::Waiting(11)), None));
         calls.resolve_all(|state| *state + 3);
         assert_eq!((calls.close(2), calls.close(3)), (Some(Closed::Resolved(22)), Some(Closed::Resolved(33))));
-    }
-
-    #[test]
-    fn the_room_of_a_burst_is_given_back() {
-        let mut calls = Pending::<()>::default();
-        (0..100_000).for_each(|number| calls.open(number, ()));
-        (1..100_000).for_each(|number| _ = calls.close(number));
-        assert!(calls.0.capacity() <= KEPT_ROOM && calls.count() == 1);
     }
 }

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::pending::KEPT_ROOM;
+use crate::numbered::KEPT_ROOM;
 
 /// After this, a wait is logged.
 pub const LONG_WAIT: Duration = Duration::from_secs(10);

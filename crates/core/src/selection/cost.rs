@@ -165,10 +165,15 @@ impl Costs {
         Cost { per_byte: (cost.per_byte + copies * self.copy_per_byte).max(cost.per_byte / 2.0), ..cost }
     }
 
-    /// QUIC's measurements must win by half to be chosen. They are as noisy as that, and taken one way at a time,
-    /// which hides that QUIC does on the rank's thread what TCP leaves to the kernel.
-    pub fn doubt_quic(&mut self) {
-        self.handicaps[Lane::Quic as usize] = [1.5; Protocol::ALL.len()];
+    /// Some measurements must win by half to be chosen, since all are as noisy as that and these flatter. QUIC's are
+    /// taken one way at a time, which hides that it does on the rank's thread what TCP leaves to the kernel. A single
+    /// copy can be timed while the two cores are near each other, and its rivals a moment earlier while they were not.
+    pub fn doubt(&mut self, lane: Lane) {
+        let handicaps = &mut self.handicaps[lane as usize];
+        match lane {
+            Lane::Quic => handicaps.fill(1.5),
+            _ => handicaps[Protocol::SingleCopy as usize] = 1.5,
+        }
     }
 
     pub fn handicap(&self, route: Route) -> f64 {

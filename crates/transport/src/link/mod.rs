@@ -14,6 +14,7 @@ mod queues;
 mod unacknowledged;
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -207,10 +208,17 @@ impl Link {
         hold
     }
 
-    /// Sends nothing unless a lane takes it at once. `body` must be borrowed.
+    /// Sends nothing unless a lane takes it at once.
     #[inline(always)]
-    pub fn try_send(&self, header: Header, mut body: Body<'_>, via: Via) -> bool {
-        self.change(|queues| queues.try_write(self, header, &mut body, via))
+    pub fn try_send(&self, header: Header, bytes: &[u8], via: Via) -> bool {
+        // The compiler cannot see that it stays borrowed.
+        self.try_send_body(header, &mut ManuallyDrop::new(Body::Borrowed(bytes)), via)
+    }
+
+    /// `body` must be borrowed.
+    #[inline(always)]
+    pub fn try_send_body(&self, header: Header, body: &mut Body<'_>, via: Via) -> bool {
+        self.change(|queues| queues.try_write(self, header, body, via))
     }
 
     pub fn control(&self, priority: Priority, message: &Control) {
