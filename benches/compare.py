@@ -69,6 +69,17 @@ SETUPS = {
     ),
     "tls": Setup("quic,tls", ("openmpi", "gloo"), NETWORK_ROWS),
     "tcp": Setup("quic,tcp", ("openmpi", "gloo"), {**NETWORK_ROWS, "stream": (8,)}),
+    "fabric": Setup(
+        "quic,fabric", ("mpich",), {"sendrecv": (8, 64 * KIB, MIB), "allreduce": (8, MIB, 16 * MIB), "put": (8, MIB)}
+    ),
+}
+# Both use libfabric's tcp provider, and MPICH no shared memory.
+FABRIC_VARIABLES = {
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "lo",
+    "CONGA_COSTS": "fabric=first",
+    "MPIR_CVAR_CH4_NETMOD": "ofi",
+    "MPIR_CVAR_NOLOCAL": "1",
 }
 
 
@@ -129,7 +140,8 @@ def peer_command(peer: str, launcher: str, program: str, setup: Setup) -> list[s
 
 
 def measure(command: list[str], setup: Setup, folder: str) -> Times:
-    output = run(command, CONGA_LANES=setup.lanes, TMPDIR=folder)
+    variables = FABRIC_VARIABLES if "fabric" in setup.lanes else {}
+    output = run(command, CONGA_LANES=setup.lanes, TMPDIR=folder, **variables)
     lines = (line.split(",") for line in output.splitlines())
     return {(line[0], int(line[1])): float(line[2]) for line in lines if len(line) == 3 and line[1].isdigit()}
 

@@ -23,6 +23,8 @@ use crate::tagged::{CALIBRATION, Parts, Receive, Send};
 const BUDGET: Duration = Duration::from_millis(70);
 /// How long a link's second lane may take to open.
 const LANE_TIME: Duration = Duration::from_millis(15);
+/// A provider may take this much longer, and both limits allow for it.
+const FABRIC_TIME: Duration = Duration::from_millis(300);
 /// Round trips at one size go on for this long, and their fastest counts.
 const POINT_TIME: Duration = Duration::from_micros(700);
 const TRIPS: (usize, usize) = (3, 40);
@@ -178,7 +180,10 @@ impl Bench {
         loop {
             if let Some(table) = self.other.table() {
                 let waited = opened.get_or_insert_with(Instant::now).elapsed();
-                if self.other.shares_memory() || table.lanes.len() == expected || waited > LANE_TIME {
+                if self.other.shares_memory()
+                    || table.lanes.len() == expected
+                    || waited > LANE_TIME + fabric_time(&self.node)
+                {
                     return table.lanes.clone();
                 }
             }
@@ -227,6 +232,10 @@ impl Bench {
     }
 }
 
+fn fabric_time(node: &Node) -> Duration {
+    if node.settings.lanes.contains(&Lane::Fabric) { FABRIC_TIME } else { Duration::ZERO }
+}
+
 fn copy_per_byte() -> f64 {
     let (from, mut into) = (vec![1u8; SLICE_BYTES], vec![2u8; SLICE_BYTES]);
     let times = (0..4).map(|_| {
@@ -259,7 +268,7 @@ pub(crate) async fn agree(node: &Arc<Node>, published: oneshot::Receiver<Costs>)
             Result::<()>::Ok(())
         };
         let start = Instant::now();
-        let outcome = timeout(BUDGET, measure).await;
+        let outcome = timeout(BUDGET + fabric_time(node), measure).await;
         tracing::debug!(?outcome, time = ?start.elapsed(), "measured the protocols");
         costs = costs.overridden(&node.settings.costs);
         node.membership.command(Command::Publish(Box::new(costs.clone())));

@@ -15,6 +15,8 @@ mod floods;
 mod flow;
 mod grid;
 mod groups;
+#[path = "../common/libfabric.rs"]
+mod libfabric;
 mod loans;
 mod locks;
 mod memory;
@@ -37,7 +39,8 @@ use conga::{Config, Lane, Rank, Result};
 /// Each lane alone, and two that share the sizes between them.
 fn lanes() -> impl Iterator<Item = Config> {
     let split = Config::new().lanes([Lane::Quic, Lane::Tls]).costs("quic=1us+1GB/s, tls=3us+2GB/s");
-    Lane::ALL.iter().map(|lane| Config::new().lanes([*lane]).measure(false)).chain([split])
+    let here = Lane::ALL.iter().filter(|lane| **lane != Lane::Fabric || libfabric::has_libfabric());
+    here.map(|lane| Config::new().lanes([*lane]).fabric("tcp").measure(false)).chain([split])
 }
 
 /// Shared memory, with each protocol in turn used wherever it can be.

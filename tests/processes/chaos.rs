@@ -117,7 +117,8 @@ fn inflict(rank: &mut Running, fault: Fault, mut random: Rng) {
 
 fn job(seed: u64, rank: &(impl Fn() -> Command + Sync)) {
     let mut random = Rng::with_seed(seed);
-    let (size, lanes) = (random.usize(3..=6), ["shm", "shm", "quic", "quic,tls", "tcp"][random.usize(..5)]);
+    let (size, lanes) = (random.usize(3..=6), ["shm", "shm", "quic", "quic,tls", "tcp", "fabric"][random.usize(..6)]);
+    let lanes = if lanes == "fabric" && !crate::libfabric::has_libfabric() { "tcp" } else { lanes };
     // Two ranks are left alone and at most one is given up on while it lives, so those two always have a quorum.
     let mut faults = vec![None; size];
     faults[0] = random.choice([Fault::Kill, Fault::Stop, Fault::StopAndKill]);
@@ -126,7 +127,7 @@ fn job(seed: u64, rank: &(impl Fn() -> Command + Sync)) {
     let (job, plan) = (ByHand::new(), format!("JOBS={seed}: {lanes}, {faults:?}"));
     let start = |id| {
         let mut rank = job.rank(rank(), id, size);
-        rank.env("CONGA_LANES", lanes).env("CONGA_TIMEOUT", TIMEOUT.as_secs().to_string());
+        rank.env("CONGA_LANES", lanes).env("CONGA_FABRIC", "tcp").env("CONGA_TIMEOUT", TIMEOUT.as_secs().to_string());
         Running::start(rank.env("SEED", seed.to_string()))
     };
     let mut ranks: Vec<_> = (0..size).map(start).collect();

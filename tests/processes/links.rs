@@ -6,6 +6,7 @@ use std::time::Duration;
 use conga::prelude::*;
 use rustix::process::Signal;
 
+use crate::libfabric::has_libfabric;
 use crate::namespaces::Hosts;
 use crate::support::*;
 
@@ -60,7 +61,7 @@ async fn steps(rank: Rank) -> conga::Result<()> {
 fn start(hosts: &Hosts, rank: &dyn Fn() -> Command, lanes: &str, pause: &str) -> Vec<Running> {
     hosts.start(2, || {
         let mut rank = rank();
-        rank.envs([("CONGA_LANES", lanes), ("CONGA_COSTS", "tls=first"), ("PAUSE", pause)]);
+        rank.envs([("CONGA_LANES", lanes), ("CONGA_COSTS", "tls=first"), ("CONGA_FABRIC", "tcp"), ("PAUSE", pause)]);
         rank
     })
 }
@@ -81,7 +82,7 @@ fn disturb(hosts: &Hosts, rule: &str, time: Duration) {
 #[ignore = "needs root, iproute2 and nftables"]
 fn resets_and_stalls_cost_no_rank_and_no_frame() {
     let rank = as_rank(steps);
-    for lanes in ["quic,tls", "tls", "tcp"] {
+    for lanes in ["quic,tls", "tls", "tcp"].into_iter().chain(has_libfabric().then_some("quic,fabric")) {
         let hosts = Hosts::new("resets");
         let mut ranks = start(&hosts, &rank, lanes, "0");
         ranks[0].line("step 1.");

@@ -6,6 +6,7 @@ mod clusters;
 mod commands;
 mod crowded;
 mod examples;
+mod fabric;
 mod faults;
 mod flow;
 mod guests;
@@ -14,6 +15,8 @@ mod identity;
 mod joining;
 mod large;
 mod launcher;
+#[path = "../common/libfabric.rs"]
+mod libfabric;
 mod links;
 mod loans;
 mod namespaces;

@@ -206,6 +206,9 @@ impl Worker {
             self.run_tasks(state);
         }
         if let Some(selector) = &mut state.selector {
+            if has_worked && self.polls_network.load(Relaxed) {
+                selector.sockets.expect_none();
+            }
             selector.look(is_busy, manner == Manner::Thorough);
         }
         if is_busy || self.signal.handover.has_work() {

@@ -62,6 +62,14 @@ impl Sockets {
         self.expected.load(Relaxed) != 0
     }
 
+    /// Another kind of lane has the traffic, so no socket is worth reading on a guess.
+    #[inline]
+    pub(super) fn expect_none(&self) {
+        if self.are_used() {
+            self.expected.store(usize::MAX, Relaxed);
+        }
+    }
+
     /// Whether anything was read since it was last asked.
     pub(super) fn take_traffic(&self) -> bool {
         let has_traffic = self.has_traffic.load(Relaxed);

@@ -69,6 +69,10 @@ constants! {
     FI_ETRUNC: c_int = 265;
 }
 
+pub const fn version(major: u32, minor: u32) -> u32 {
+    major << 16 | minor
+}
+
 /// Any source, for a receive.
 pub const ANY_ADDRESS: u64 = u64::MAX;
 

@@ -1,6 +1,6 @@
 //! Finds the devices that libfabric offers, and chooses a rank's.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::ptr::{null, null_mut};
 
 use conga_core::selection::Lane;
@@ -12,7 +12,7 @@ use super::packet::PACKET_HEADER_BYTES;
 use crate::Settings;
 
 /// The interface is that of this version, or the library's if it is older. EFA uses its card's RDMA only from here on.
-const VERSION: u32 = 1 << 16 | 18;
+const VERSION: u32 = version(1, 18);
 /// These need no card, so they are used only by name.
 const SOFTWARE: [&str; 6] = ["tcp", "net", "sockets", "udp", "shm", "sm2"];
 
@@ -184,6 +184,8 @@ fn describe(cards: &[Card]) -> Option<String> {
 /// A host's ranks take the cards in turn. A software provider uses the interface that is known to reach the peer.
 fn choose(cards: &[Card], local_rank: usize, source: IpAddr) -> Option<&Card> {
     if cards.first()?.is_software() {
+        // Loopback answers to many addresses, and lists one.
+        let source = if source.is_loopback() && source.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { source };
         return cards.iter().find(|card| card.address == Some(source));
     }
     let devices = devices(cards);
@@ -210,7 +212,7 @@ fn ranks_spread_over_the_cards_unless_some_are_named() {
     let all: Vec<_> = all.into_iter().enumerate().map(card).collect();
     let chosen = |cards: &[Card], names: &[&str]| {
         let allowed = allow(cards, &names.iter().map(|name| name.to_string()).collect::<Vec<_>>(), false);
-        [0, 1, 2].map(|rank| choose(&allowed, rank, [127, 0, 0, 1].into()).map(|card| card.place))
+        [0, 1, 2].map(|rank| choose(&allowed, rank, [127, 0, 0, 2].into()).map(|card| card.place))
     };
     assert_eq!(chosen(&all, &[]), [1, 2, 1].map(Some));
     assert_eq!(chosen(&all, &["MLX5_1", "mlx5_0"]), [2, 1, 2].map(Some));

@@ -98,12 +98,14 @@ impl Fetching {
         }
     }
 
-    /// Returns whether it has begun. It has not if it was recalled meanwhile, or if `into` cannot be registered.
+    /// Returns whether it has begun. It has not if it was recalled meanwhile, or if the card cannot read to `into`.
     ///
     /// # Safety
     /// `into` is as long as the body. It is `body`'s own memory, or else is the card's until `is_reading` says no.
     pub unsafe fn begin(&mut self, wire: &mut Wire, wanted: &Wanted, into: *mut [u8], body: Body<'static>) -> bool {
-        let Some(fetch) = self.find(wanted.header.priority, wanted.loan) else { return false };
+        let Some(fetch) = self.find(wanted.header.priority, wanted.loan).filter(|_| wire.pair.may_read) else {
+            return false;
+        };
         // SAFETY: the caller's promise, and the region is released when the last read has completed.
         let Some(region) = (unsafe { wire.pair.register(into, Purpose::Own) }) else { return false };
         let start = into.expose_provenance();

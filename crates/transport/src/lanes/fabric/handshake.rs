@@ -15,6 +15,7 @@ use futures::FutureExt;
 use socket2::SockRef;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
+use tokio::time::timeout;
 
 use super::cards::Cards;
 use super::session::{Session, Sessions};
@@ -25,6 +26,8 @@ use crate::lanes::{Call, Calls, Connecting, Connection, Dial, Endpoint, Router};
 use crate::net::strangers::{Stranger, persist};
 use crate::net::{accept_each, proof};
 use crate::{Transport, random};
+
+const FAREWELL_TIME: Duration = Duration::from_millis(100);
 
 /// What a rank's sessions are made from.
 struct Fabric {
@@ -130,6 +133,7 @@ impl Fabric {
         wire.is_due = is_dialling;
         let session = Session::new(wire, *transport.limits(), &self.sessions);
         let mut has_answered = is_dialling;
+        // tokio's shortest pause is a millisecond.
         for _ in 0..stall_time(&transport.settings).as_millis() {
             let has_met = session.attempt(|state| {
                 state.progress()?;
@@ -137,17 +141,15 @@ impl Fabric {
                 state.pump()?;
                 Ok(state.signs_of_life > 0 && !state.wire.is_due)
             });
-            match (has_met, session.failure.get()) {
-                // As when the peer has given this call up for its own.
-                (_, Some(failure)) => return Err(io::Error::new(io::ErrorKind::ConnectionAborted, failure.clone())),
-                (Some(true), _) => return Ok(session),
-                _ => {}
+            if has_met == Some(true) {
+                return Ok(session);
             }
-            let mut byte = [0];
-            tokio::select! {
-                biased;
-                Ok(0) | Err(_) = stream.peek(&mut byte) => return Err(io::ErrorKind::UnexpectedEof.into()),
-                () = tokio::time::sleep(Duration::from_micros(1)) => {}
+            // If the peer has gone, or has given this call up, the provider's error says nothing of the fabric.
+            let (mut byte, pause) = ([0], if has_met.is_some() { Duration::from_micros(1) } else { FAREWELL_TIME });
+            if let Ok(Ok(0) | Err(_)) = timeout(pause, stream.peek(&mut byte)).await {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            } else if let Some(failure) = session.failure.get() {
+                return Err(io::Error::other(failure.clone()));
             }
         }
         Err(io::Error::other(format!("no packet crossed between the two cards (here {})", card.device)))

@@ -1,18 +1,18 @@
 //! A session's task on the helper thread: it wakes the worker for the provider, and reports the session's end.
 
 use std::io;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
 use conga_core::Departure;
-use conga_core::wire::decode;
+use conga_core::wire::{aligned_copy, decode};
 use futures::future::OptionFuture;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 
-use super::session::Session;
+use super::session::{DROPPED, Session, State};
 use crate::lane::{Ending, Report};
 use crate::signal::Signal;
 
@@ -27,7 +27,9 @@ pub async fn keep(session: Arc<Session>, control: Arc<TcpStream>, signal: Arc<Si
         ending = hear_goodbye(&control) => ending,
         failure = watch(&session, &signal) => Ending::Failed(failure),
     };
-    report(ending);
+    if session.failure.get().is_none_or(|failure| failure != DROPPED) {
+        report(ending);
+    }
 }
 
 async fn hear_goodbye(control: &TcpStream) -> Ending {
@@ -47,8 +49,7 @@ async fn hear_goodbye(control: &TcpStream) -> Ending {
         }
         let mut rest = &said[..];
         if rest.read_u32().await.is_ok_and(|len| len as usize <= rest.len()) {
-            return decode::<Departure>(&conga_core::wire::aligned_copy(rest))
-                .map_or_else(Ending::Malformed, Ending::Goodbye);
+            return decode::<Departure>(&aligned_copy(rest)).map_or_else(Ending::Malformed, Ending::Goodbye);
         }
     }
 }
@@ -71,10 +72,7 @@ async fn watch(session: &Session, signal: &Signal) -> String {
         if is_armed && watched.is_none() {
             watched = descriptor.as_ref().and_then(|descriptor| {
                 // SAFETY: the descriptor outlives the registration.
-                unsafe {
-                    AsyncFd::register_with_interest(std::os::fd::AsRawFd::as_raw_fd(descriptor), Interest::READABLE)
-                }
-                .ok()
+                unsafe { AsyncFd::register_with_interest(descriptor.as_raw_fd(), Interest::READABLE) }.ok()
             });
         }
         let polls = is_armed && (watched.is_none() || session.look(|state| state.is_busy()) == Some(true));
@@ -86,7 +84,7 @@ async fn watch(session: &Session, signal: &Signal) -> String {
             }
             Some(_) = OptionFuture::from(watched.as_ref().map(AsyncFd::readable)) => true,
             () = tokio::time::sleep(POLL_TIME), if polls => {
-                let poll = |state: &mut super::session::State| {
+                let poll = |state: &mut State| {
                     state.progress()?;
                     Ok(state.is_ready() || !state.wire.pair.may_sleep())
                 };

@@ -77,7 +77,8 @@ pub unsafe fn text(string: *const c_char) -> String {
 pub fn failure(call: &str, code: c_int) -> io::Error {
     // SAFETY: it gives a static string for any number.
     let cause = library().map(|library| unsafe { text((library.strerror)(code.abs())) });
-    io::Error::other(format!("{call}: {}", cause.unwrap_or_default()))
+    let hint = if code.abs() == libc::ENOMEM { "; see `ulimit -l`" } else { "" };
+    io::Error::other(format!("{call}: {}{hint}", cause.unwrap_or_default()))
 }
 
 #[inline]

@@ -28,12 +28,12 @@ use std::time::Duration;
 use bytes::Bytes;
 pub use cards::Cards;
 use conga_core::Departure;
-use conga_core::selection::{Lane, Protocol};
+use conga_core::selection::{Abilities, Lane, Protocol};
 use conga_core::wire::{Decoder, Header, encode};
 pub(super) use handshake::FabricEndpoint;
 use reader::FabricReader;
 use rustix::net::SendFlags;
-use session::{BufferUse, Session, State, Use};
+use session::{BufferUse, DROPPED, Session, State, Use};
 use tokio::net::TcpStream;
 
 use super::Connection;
@@ -58,7 +58,8 @@ struct FabricWriter {
 fn ready(session: Arc<Session>, control: TcpStream, transport: Arc<Transport>) -> Connection {
     Box::new(move |inlet: Inlet, report: Report| {
         let (control, worker, flushed) = (Arc::new(control), &transport.worker, session.clone());
-        let buffers = session.look(|state| state.wire.buffers.clone()).ok_or(std::io::ErrorKind::ConnectionAborted)?;
+        let open = session.look(|State { wire, .. }| (wire.buffers.clone(), wire.pair.may_read));
+        let (buffers, has_rdma) = open.ok_or(std::io::ErrorKind::ConnectionAborted)?;
         tokio::task::spawn_local(keeper::keep(session.clone(), control.clone(), worker.signal.clone(), report));
         worker.spawn(poll_fn(move |context| {
             flushed.attempt(|state| {
@@ -73,7 +74,7 @@ fn ready(session: Arc<Session>, control: TcpStream, transport: Arc<Transport>) -
         let writer =
             FabricWriter { session, control, seen: 0, stalled_ticks: 0, patience: stall_time(&transport.settings) };
         Ok(Opened {
-            abilities: Lane::Fabric.abilities(),
+            abilities: Abilities { has_rdma, ..Lane::Fabric.abilities() },
             writer: Box::new(writer),
             reader: Some(reader),
             neighbour: None,
@@ -86,7 +87,7 @@ impl FabricWriter {
     fn send<R>(&self, send: impl FnOnce(&mut State) -> std::io::Result<R>) -> Option<R> {
         self.session.attempt(|state| {
             let sent = send(state);
-            // Whoever runs the task also lets the provider work.
+            // The worker then also lets the provider work.
             state.flusher.take().into_iter().for_each(std::task::Waker::wake);
             sent
         })
@@ -125,7 +126,7 @@ impl Writer for FabricWriter {
     }
 
     fn tick(&mut self, _: bool) {
-        let waiting = self.session.attempt(|state| {
+        let waiting = self.send(|state| {
             state.wire.tick();
             state.pump()?;
             Ok((state.is_busy() || state.wire.awaits_credit()).then_some(state.signs_of_life))
@@ -148,6 +149,6 @@ impl Writer for FabricWriter {
 
 impl Drop for FabricWriter {
     fn drop(&mut self) {
-        self.session.give_up("this rank has closed it");
+        self.session.give_up(DROPPED);
     }
 }

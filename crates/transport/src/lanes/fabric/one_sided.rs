@@ -43,6 +43,7 @@ impl OneSided {
                 let bytes = if is_fit { bytes.clone() } else { memory.copy_of(&[bytes]) };
                 (Posting::Write(key), bytes.as_ptr().expose_provenance(), bytes)
             }
+            RemoteAccess::Read(_) if !wire.pair.may_read => return None,
             RemoteAccess::Read(len) => {
                 let mut block = memory.departing(len).ok()?;
                 (Posting::Read(key), block.as_mut_ptr().expose_provenance(), Bytes::from_owner(block))

@@ -14,7 +14,7 @@ use conga_core::wire::window::RemoteKey;
 use conga_shm::Arena;
 
 use super::abi::*;
-use super::library::{check, failure, library};
+use super::library::{check, failure, library, text};
 use super::object::Object;
 use super::regions::{Purpose, RegionId, Regions};
 
@@ -52,6 +52,8 @@ pub struct QueuePair<T> {
     /// Whether writes act in the order in which they were posted, and whether reads do.
     pub orders_writes: bool,
     pub orders_reads: bool,
+    /// Before libfabric 1.18, the tcp provider crashes if a connection ends in the middle of a read's answer.
+    pub may_read: bool,
 }
 
 /// Whether the provider took it.
@@ -96,6 +98,8 @@ impl<T: Copy> QueuePair<T> {
                 orders_writes: msg_order & (FI_ORDER_WAW | FI_ORDER_RMA_WAW) != 0
                     && (*info.ep_attr).max_order_waw_size > SLICE_BYTES,
                 orders_reads: msg_order & (FI_ORDER_RAR | FI_ORDER_RMA_RAR) != 0,
+                may_read: (library.version)() >= version(1, 18)
+                    || !text((*info.fabric_attr).prov_name).starts_with("tcp"),
                 endpoint,
                 queue,
                 addresses,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use conga_core::Result;
-use conga_core::wire::{Decoder, Priority};
+use conga_core::wire::{Decoder, Header, Priority};
 
 use super::fetching::Wanted;
 use super::packet::{CREDIT, PACKET_HEADER_BYTES};
@@ -24,7 +24,7 @@ pub struct FabricReader {
 
 enum Next {
     Packet(Arrived),
-    Fetched(conga_core::wire::Header, Body<'static>),
+    Fetched(Header, Body<'static>),
     Room(Wanted),
 }
 

@@ -27,6 +27,9 @@ use crate::lane::CardAccess;
 const RECALL_TIME: Duration = Duration::from_millis(200);
 const RECALL_PAUSE: Duration = Duration::from_millis(2);
 
+/// The failure of a session whose link has no more use for it.
+pub const DROPPED: &str = "its link has dropped it";
+
 /// A packet of a stream, which the reader has yet to hand in.
 pub struct Arrived {
     priority: Priority,

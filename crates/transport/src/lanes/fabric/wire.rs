@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use conga_core::wire::Priority;
+use conga_shm::Block;
 
 use super::abi::Info;
 use super::packet::{CREDIT, Contents, NOTICES, PACKET_BYTES, PACKET_HEADER_BYTES, PacketHeader};
 use super::queue_pair::{Posting, QueuePair};
 use super::regions::{Purpose, RegionId};
 use crate::link::is_before;
-use crate::memory::Pooled;
 use crate::{Body, Link};
 
 /// Packets with no contents take no credit. The provider holds those that find no receive.
@@ -35,7 +35,7 @@ pub enum Token {
 
 /// The packets' memory, which the card writes to while others of them are read.
 pub struct Buffers {
-    _block: Pooled,
+    _block: Block,
     start: usize,
 }
 
@@ -72,8 +72,8 @@ pub struct Wire {
 impl Wire {
     pub fn open(info: &Info, link: Arc<Link>) -> io::Result<Self> {
         let mut pair = QueuePair::open(info, link.memory.arena.clone())?;
-        let block = link.memory.departing((RECEIVES + SENDS) * PACKET_BYTES);
-        let mut block = block.map_err(|failure| io::Error::other(conga_core::Error::from(failure)))?;
+        // Like a ring or a socket's buffers, it is charged to no domain.
+        let mut block = link.memory.arena.allocate((RECEIVES + SENDS) * PACKET_BYTES)?;
         let memory = &raw mut block[..];
         // SAFETY: the block is dropped after the pair.
         let region = unsafe { pair.register(memory, Purpose::Own) };

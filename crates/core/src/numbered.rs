@@ -1,0 +1,166 @@
+//! A table for keys that are mostly consecutive numbers, such as ranks or the calls that are under way.
+//!
+//! An entry lies in the slot that the low bits of its number give, which is found several times sooner than by hashing.
+//! One whose slot is taken goes to a hash map.
+
+use rustc_hash::FxHashMap;
+
+const MOST_SLOTS: usize = 256;
+/// Entries that a table keeps room for after a burst.
+pub(crate) const KEPT_ROOM: usize = 16 << 10;
+
+pub struct Numbered<T> {
+    /// None, or a power of two.
+    slots: Vec<Option<(u64, T)>>,
+    others: FxHashMap<u64, T>,
+    len: usize,
+}
+
+impl<T> Default for Numbered<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), others: FxHashMap::default(), len: 0 }
+    }
+}
+
+impl<T> Numbered<T> {
+    pub fn count(&self) -> usize {
+        self.len
+    }
+
+    #[inline(always)]
+    fn slot_of(&self, number: u64) -> usize {
+        number as usize & self.slots.len().wrapping_sub(1)
+    }
+
+    /// The number must be new.
+    #[inline(always)]
+    pub fn insert(&mut self, number: u64, value: T) -> &mut T {
+        let mut slot = self.slot_of(number);
+        if !matches!(self.slots.get(slot), Some(None)) {
+            slot = self.vacate(number);
+        }
+        self.len += 1;
+        let vacant = &mut self.slots[slot];
+        // The compiler cannot see that there is nothing to drop.
+        std::mem::forget(vacant.take());
+        &mut vacant.insert((number, value)).1
+    }
+
+    /// Gives the number's slot. Its older entry is the less likely to be looked for.
+    #[inline(never)]
+    fn vacate(&mut self, number: u64) -> usize {
+        if self.slots.len() < MOST_SLOTS && 4 * self.len >= self.slots.len() {
+            let more = (0..(2 * self.slots.len()).max(2)).map(|_| None).collect();
+            for (number, value) in std::mem::replace(&mut self.slots, more).into_iter().flatten() {
+                let slot = self.slot_of(number);
+                self.slots[slot] = Some((number, value));
+            }
+        }
+        let slot = self.slot_of(number);
+        self.others.extend(self.slots[slot].take());
+        slot
+    }
+
+    #[inline(always)]
+    pub fn get(&self, number: u64) -> Option<&T> {
+        match self.slots.get(self.slot_of(number)) {
+            Some(Some((found, value))) if *found == number => Some(value),
+            _ => self.others.get(&number),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self, number: u64) -> Option<&mut T> {
+        #[inline(never)]
+        fn elsewhere<T>(others: &mut FxHashMap<u64, T>, number: u64) -> Option<&mut T> {
+            others.get_mut(&number)
+        }
+        let slot = self.slot_of(number);
+        match self.slots.get_mut(slot) {
+            Some(Some((found, value))) if *found == number => Some(value),
+            _ => elsewhere(&mut self.others, number),
+        }
+    }
+
+    #[inline(always)]
+    pub fn get_or_insert_with(&mut self, number: u64, make: impl FnOnce() -> T) -> &mut T {
+        #[inline(never)]
+        fn insert<T>(table: &mut Numbered<T>, number: u64, make: impl FnOnce() -> T) {
+            table.insert(number, make());
+        }
+        if self.get_mut(number).is_none() {
+            insert(self, number, make);
+        }
+        self.get_mut(number).expect("it is there")
+    }
+
+    #[inline(always)]
+    pub fn remove(&mut self, number: u64) -> Option<T> {
+        let slot = self.slot_of(number);
+        let removed = match self.slots.get_mut(slot) {
+            Some(slot) if slot.as_ref().is_some_and(|(found, _)| *found == number) => slot.take()?.1,
+            _ => self.remove_elsewhere(number)?,
+        };
+        self.len -= 1;
+        Some(removed)
+    }
+
+    #[inline(never)]
+    fn remove_elsewhere(&mut self, number: u64) -> Option<T> {
+        let removed = self.others.remove(&number);
+        if self.others.capacity() > KEPT_ROOM && self.others.len() < KEPT_ROOM / 16 {
+            self.others.shrink_to_fit();
+        }
+        removed
+    }
+
+    /// In no order.
+    pub fn values(&self) -> impl Iterator<Item = &T> {
+        self.slots.iter().flatten().map(|(_, value)| value).chain(self.others.values())
+    }
+
+    /// In no order.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (u64, &mut T)> {
+        let in_slots = self.slots.iter_mut().flatten().map(|(number, value)| (*number, value));
+        in_slots.chain(self.others.iter_mut().map(|(number, value)| (*number, value)))
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&T) -> bool) {
+        let unwanted: Vec<_> = self.iter_mut().filter(|(_, value)| !keep(value)).map(|(number, _)| number).collect();
+        unwanted.into_iter().for_each(|number| drop(self.remove(number)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use super::*;
+
+    #[test]
+    fn it_holds_what_a_map_would() {
+        let mut random = fastrand::Rng::with_seed(3);
+        for range in [3, 300, 5000] {
+            let (mut table, mut map) = (Numbered::default(), BTreeMap::new());
+            for value in 0..20_000 {
+                let number = random.u64(..range);
+                match random.u8(..3) {
+                    0 => assert_eq!(table.remove(number), map.remove(&number)),
+                    1 => assert_eq!(table.get_or_insert_with(number, || value), map.entry(number).or_insert(value)),
+                    _ => assert_eq!((table.get(number), table.count()), (map.get(&number), map.len())),
+                }
+            }
+            table.retain(|value| value % 2 == 0);
+            map.retain(|_, value| *value % 2 == 0);
+            assert_eq!(table.iter_mut().map(|(number, value)| (number, *value)).collect::<BTreeMap<_, _>>(), map);
+        }
+    }
+
+    #[test]
+    fn the_room_of_a_burst_is_given_back() {
+        let mut table = Numbered::default();
+        (0..100_000).for_each(|number| _ = table.insert(number, ()));
+        (1..100_000).for_each(|number| _ = table.remove(number));
+        assert!(table.others.capacity() <= KEPT_ROOM && table.count() == 1);
+    }
+}
