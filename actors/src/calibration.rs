@@ -206,7 +206,7 @@ impl Bench {
                 (Protocol::Eager, true, 8 << 10, SLICE_BYTES),
                 (Protocol::Rendezvous, true, SLICE_BYTES / 2, LARGEST),
                 (Protocol::SingleCopy, lane.reads_heap, 16 << 10, LARGEST),
-                (Protocol::ZeroCopy, lane.has_rdma, SLICE_BYTES / 2, LARGEST),
+                (Protocol::ZeroCopy, lane.has_rdma, SLICE_BYTES, LARGEST),
                 (Protocol::InPlace, lane.maps_memory, 4 << 10, SLICE_BYTES),
             ];
             for (protocol, _, small, large) in spans.into_iter().filter(|(_, possible, ..)| *possible) {

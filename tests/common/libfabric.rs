@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 /// Test output is captured, and this must be seen.
 pub fn skip(why: &str) {
     let test = std::thread::current().name().unwrap_or_default().to_owned();
-    writeln!(std::io::stderr(), "skipped in {test}: {why}").unwrap();
+    std::io::stderr().write_all(format!("skipped in {test}: {why}\n").as_bytes()).unwrap();
 }
 
 /// If not, it says once that the lane's tests are skipped.

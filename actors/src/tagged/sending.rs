@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use conga_core::credit::message_cost;
 use conga_core::journal::JournalEntry;
-use conga_core::limits::{self, BUFFERED_SEND_BYTES, SLICE_BYTES, WAITING_SENDS};
+use conga_core::limits::{self, BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Operation, Protocol, Route};
 use conga_core::wire::{
@@ -23,9 +23,9 @@ const LEAST_SEGMENT: usize = 4 << 10;
 const MOST_SEGMENTS: usize = 65_536;
 const LIMIT: &str = "sends that wait for one rank's receives";
 
-/// The length of the pieces in which `bytes` are pulled: at least four if they can be, so that both ends work at once.
+/// The length of the pieces in which `bytes` are pulled.
 pub(super) fn chunk_bytes(bytes: usize) -> usize {
-    bytes.div_ceil(4).next_multiple_of(4096).clamp(32 << 10, SLICE_BYTES)
+    bytes.div_ceil(LEAST_CHUNKS).next_multiple_of(4096).clamp(32 << 10, SLICE_BYTES)
 }
 
 pub(super) struct Sending {

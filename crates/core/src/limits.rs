@@ -36,9 +36,8 @@ pub const REPLY_CREDIT: usize = 16 * MIB;
 
 /// The most that is copied before other work gets a turn.
 pub const SLICE_BYTES: usize = 256 * KIB;
-/// A shorter body is cheaper to copy than to send from its call's buffer.
-pub const LEAST_HELD_BYTES: usize = 16 << 10;
-
+/// A long tagged send is pulled in at least this many pieces if it can be, so that both ends work at once.
+pub const LEAST_CHUNKS: usize = 4;
 /// What a link keeps in flight on the longest path. A third of the budget for queues bounds that too.
 pub const MOST_WINDOW: usize = 32 * MIB;
 

@@ -60,7 +60,8 @@ impl Mapping {
         address.checked_sub(self.base.addr().get()).filter(|offset| *offset < self.len)
     }
 
-    /// Gives the system back these pages, which then read as zeros. Failing only leaves them in use.
+    /// Gives the system back the whole pages among these bytes, which then read as zeros.
+    /// Failing only leaves them in use.
     ///
     /// A library that caches registrations with a network card learns of this, and of unmapping, by watching libc's
     /// calls. It would miss `fallocate`, and a direct system call.
@@ -68,9 +69,14 @@ impl Mapping {
     /// # Safety
     /// Nothing may refer to them.
     pub unsafe fn punch(&self, offset: usize, len: usize) {
-        let start = self.at(offset, len).expect("they are in the mapping");
-        // SAFETY: the caller's promise.
-        unsafe { libc::madvise(start.as_ptr().cast(), len, libc::MADV_REMOVE) };
+        // SAFETY: it only reads a constant.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        // The system would round the end up, into the next block.
+        let (first, end) = (offset.next_multiple_of(page), (offset + len) / page * page);
+        if let Some(start) = end.checked_sub(first).and_then(|len| self.at(first, len)) {
+            // SAFETY: the caller's promise.
+            unsafe { libc::madvise(start.as_ptr().cast(), end - first, libc::MADV_REMOVE) };
+        }
     }
 
     #[inline]

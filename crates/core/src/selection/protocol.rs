@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use strum::{Display, EnumString, FromRepr, VariantArray};
 
 use super::{Abilities, Lane};
-use crate::limits::{BUFFERED_SEND_BYTES, LEAST_HELD_BYTES, SLICE_BYTES};
+use crate::limits::{BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES};
 use crate::memory::MemoryKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
@@ -55,6 +55,8 @@ pub enum Protocol {
 
 /// Below a page, describing a loan costs as much as the bytes.
 const LEAST_LOAN: usize = 4 << 10;
+/// A shorter body fits one packet, which is sooner copied than asked for.
+const LEAST_ZERO_COPY: usize = (64 << 10) + 1;
 
 impl Protocol {
     pub const ALL: &[Self] = Self::VARIANTS;
@@ -80,8 +82,8 @@ impl Protocol {
             (Self::Rendezvous, Operation::Send, _) => Some(waits),
             (Self::SingleCopy, _, MemoryKind::Host) if lane.reads_heap => lent,
             (Self::InPlace, _, MemoryKind::Shared) if lane.maps_memory => lent,
-            (Self::ZeroCopy, Operation::Send, _) if lane.has_rdma => Some(waits),
-            (Self::ZeroCopy, ..) if lane.has_rdma => Some(LEAST_HELD_BYTES..=usize::MAX),
+            (Self::ZeroCopy, Operation::Send, _) if lane.has_rdma => Some(LEAST_CHUNKS * LEAST_ZERO_COPY..=usize::MAX),
+            (Self::ZeroCopy, ..) if lane.has_rdma => Some(LEAST_ZERO_COPY..=usize::MAX),
             _ => None,
         }
     }

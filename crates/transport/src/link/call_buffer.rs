@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use conga_core::limits::LEAST_HELD_BYTES;
 use conga_core::selection::Route;
 use conga_core::wire::Header;
 use conga_shm::Anchored;
@@ -15,6 +14,9 @@ use super::Link;
 use super::unacknowledged::Hold;
 use crate::Body;
 use crate::lane::CardAccess;
+
+/// A shorter body is cheaper to copy than to hold.
+const LEAST_HELD: usize = 16 << 10;
 
 enum Held {
     Sent(Hold),
@@ -97,7 +99,7 @@ impl CallBuffer {
     /// Sends `part` by `route`. If it lies in this buffer, a network lane may take it with no copy.
     pub fn send(&self, to: &Arc<Link>, header: Header, part: &[u8], route: Option<Route>) {
         let (whole, at) = (self.bytes().as_ptr_range(), part.as_ptr_range());
-        let is_worth_holding = part.len() >= LEAST_HELD_BYTES && whole.start <= at.start && at.end <= whole.end;
+        let is_worth_holding = part.len() >= LEAST_HELD && whole.start <= at.start && at.end <= whole.end;
         let Some(route) = route.filter(|route| is_worth_holding && route.lane.abilities().crosses_hosts) else {
             return to.send_via(header, Body::Borrowed(part), route.into());
         };

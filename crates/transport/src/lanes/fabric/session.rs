@@ -18,7 +18,7 @@ use tokio::sync::Notify;
 
 use super::fetching::Fetching;
 use super::one_sided::OneSided;
-use super::packet::{Contents, Notice, PACKET_HEADER_BYTES, PacketHeader, parse_loan};
+use super::packet::{Contents, Loan, Notice, PACKET_HEADER_BYTES, PacketHeader, parse_loan};
 use super::sending::Sending;
 use super::wire::{Token, Wire};
 use crate::lane::CardAccess;
@@ -108,8 +108,8 @@ impl State {
             (Contents::Loan, _) => {
                 // SAFETY: its receive has completed, and is not posted again before it is recycled.
                 let contents = unsafe { &*self.wire.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
-                let (header, segments, bytes) = parse_loan(contents).ok_or_else(malformed)?;
-                let header = Header::parse(header, &self.limits).map_err(io::Error::other)?;
+                let Loan { header, segments, bytes } = parse_loan(contents).ok_or_else(malformed)?;
+                let header = Header::parse(&header, &self.limits).map_err(io::Error::other)?;
                 if bytes == 0 || bytes != header.len as usize {
                     return Err(malformed());
                 }
