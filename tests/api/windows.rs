@@ -467,3 +467,23 @@ fn operations_past_the_backlog_are_refused_and_the_rest_are_applied() {
         window.fence().await
     });
 }
+
+#[test]
+fn no_flag_follows_a_put_that_was_lost_for_lack_of_memory() {
+    on_each([Config::new().memory("staging=64KiB").measure(false)], 2, async |rank| {
+        let window = rank.world().window::<u32>("w", 50_001).open()?;
+        // A part that this rank has not asked about is not mapped yet, so the put needs a block.
+        let theirs = rank.world().all_gather_messages(&window.local()).await?[1];
+        if rank.id() == 0 {
+            let (data, flag) = (window.put(theirs, &values(0, 50_000)), window.put(theirs.at(50_000)?, &[1]));
+            assert_says(flag.await.unwrap_err(), &["an earlier write"]);
+            assert_says(window.put(theirs.at(50_000)?, &[2]).await.unwrap_err(), &["an earlier write"]);
+            assert!(matches!(data.await, Err(Error::OutOfMemory { .. })));
+            assert_eq!(window.get(theirs.at(50_000)?).await?, [0]);
+            window.put(theirs.at(50_000)?, &[3]).await?;
+        }
+        window.fence().await?;
+        assert_eq!(window.get(theirs.at(50_000)?).await?, [3]);
+        Ok(())
+    });
+}

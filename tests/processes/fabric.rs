@@ -255,6 +255,49 @@ fn a_call_gets_its_buffer_back_from_a_stopped_peer_and_the_link_goes_on() {
 }
 
 #[test]
+fn no_flag_or_clean_unlock_follows_a_put_whose_lane_failed() {
+    let rank = as_rank(async |rank: Rank| {
+        let (world, window) = (rank.world(), rank.world().window::<u32>("flagged", LEN + 1).open()?);
+        let (part, guarded) = (window.part(1).await?, world.window::<u32>("guarded", 1).locked().open()?);
+        if rank.id() == 0 {
+            get_key(&window, part).await?;
+            let guard = guarded.lock(1).await?;
+            world.barrier().await?;
+            world.recv([0u8], 1, 0).await?;
+            tokio::time::sleep(Duration::from_millis(300)).await;
+            window.put(part, &values(0, 0, LEN)).issue().await?;
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            conga::__private::node(&rank).link(1)?.remote_memory().unwrap().close();
+            let flag = window.put(part.at(LEN)?, &[1]);
+            drop(guard);
+            println!("closed");
+            assert!(flag.await.unwrap_err().to_string().contains("an earlier write"));
+            assert!(window.put_notify(part.slice(LEN - 1..)?, &[1, 1], 7).await.is_err());
+            assert!(window.flush().await.unwrap_err().to_string().contains("fabric lane failed"));
+            assert_eq!(window.get(part.at(LEN)?).await?, [0]);
+            window.put(part, &values(0, 1, LEN + 1)).await?;
+        } else {
+            world.barrier().await?;
+            world.send([0u8], 0, 0).await?;
+            stop_this_process();
+            assert_eq!(guarded.lock(1).await?.abandoned_by(), Some(0));
+        }
+        window.fence().await?;
+        assert!(window.get(part).await? == values(0, 1, LEN + 1));
+        Ok(())
+    });
+    if has_libfabric() {
+        let job = ByHand::new();
+        let [mut writer, reader] = pair(&job, &rank, "60s");
+        writer.line("closed");
+        reader.signal(Signal::CONT);
+        for rank in [writer, reader] {
+            rank.finish().succeeded();
+        }
+    }
+}
+
+#[test]
 #[ignore = "needs root, and VM_CLUSTER to name a program that boots hosts with soft-RoCE"]
 fn soft_roce_carries_jobs_between_two_kernels() {
     let rank = as_rank(async |rank: Rank| {

@@ -303,7 +303,7 @@ impl Opened {
                 (Err(error), _) => error.to_string(),
                 (_, None) => "not yet heard from".into(),
                 (_, Some(attached)) if attached.memory.is_some() && !attached.description.on_device => "mapped".into(),
-                _ if matches!(*target.key.lock(), Key::Given(..)) => "read and written by RDMA".into(),
+                _ if matches!(*target.key.lock(), Key::Given(..)) => "reached by RDMA".into(),
                 (_, Some(_)) => "served by its window actor".into(),
             };
             (target.queue.to, route)

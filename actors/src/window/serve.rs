@@ -40,6 +40,7 @@ impl Inbox {
             number: 1,
             confirmed: 0,
             last_failed: 0,
+            is_halted: false,
             serving,
             locks,
             fetched,
@@ -100,9 +101,9 @@ impl Replies {
         }
     }
 
-    fn fail(&self, operation: u64, request: &Request, error: Error) {
+    fn fail(&self, operation: u64, request: &Request, error: Error, halts: bool) {
         let (cause, is_loss) = (Revocation::caused_by(self.me.index(), &error), request.verb.is_flushed());
-        let failure = encode(&Failure { window: request.window, cause, is_loss });
+        let failure = encode(&Failure { window: request.window, cause, is_loss, halts });
         self.add(operation, Outcome::Failed, &failure, Priority::Realtime);
     }
 
@@ -123,6 +124,8 @@ struct Server {
     confirmed: u64,
     /// The latest access that failed.
     last_failed: u64,
+    /// See [`Failure::halts`].
+    is_halted: bool,
     /// The tasks of requests that wait for their answers end when this is dropped.
     serving: watch::Sender<()>,
     /// By the operations that asked for them: the part, the slot, and the task that waits for the turn.
@@ -171,7 +174,11 @@ impl Server {
     }
 
     async fn handle(&mut self, request: &Request, body: Result<&[u8]>, priority: Priority) {
+        let is_lost = request.verb == Verb::Abandon || (request.verb.writes() && body.is_err());
         let fetched = match body {
+            _ if self.is_halted && request.verb.is_access() && request.verb.writes() => {
+                Err(Error::invalid("an earlier write to that rank failed, and no call had reported it yet"))
+            }
             Ok(body) if request.verb.is_access() => self.access(request, body).await,
             body => body.and_then(|body| self.control(request, body)).map(|()| 0),
         };
@@ -182,7 +189,8 @@ impl Server {
                 if request.verb.is_access() || request.verb == Verb::Abandon {
                     self.last_failed = self.number;
                 }
-                self.replies.fail(self.number, request, error);
+                let halts = is_lost && !std::mem::replace(&mut self.is_halted, true);
+                self.replies.fail(self.number, request, error, halts);
             }
         }
         self.number += u64::from(!request.more);
@@ -223,7 +231,10 @@ impl Server {
             Verb::Notify => {
                 let words = bytemuck::try_pod_read_unaligned::<[u64; 2]>(body);
                 let [tag, put] = words.map_err(|_| Error::malformed("a notice has no tag"))?.map(u64::from_le);
-                if (1..=self.last_failed).contains(&put) {
+                if put != 0 && put == self.last_failed {
+                    // The put's own failure is reported.
+                    return Ok(());
+                } else if (1..=self.last_failed).contains(&put) {
                     return Err(Error::invalid("a put failed, so its notice is withheld"));
                 }
                 self.part(request)?.notify(Notice { from: origin, tag, offset, bytes })?;
@@ -248,6 +259,7 @@ impl Server {
                 }
                 return Err(Error::invalid("the fabric lane failed during a put, which may have been applied in part"));
             }
+            Verb::Resume => self.is_halted = false,
             Verb::Fence => {
                 self.defer(request, async move {
                     windows.opened(window, 0).await?.entering(&windows, offset).await.map(|()| Vec::new())
@@ -268,6 +280,9 @@ impl Server {
                     task.abort();
                     if bytes == 1 {
                         part.lock().forget_the_dead();
+                    }
+                    if self.is_halted {
+                        part.lock().abandon(slot);
                     }
                     locking::release(&windows, &part.lock(), (window, windows.me, slot));
                 }
@@ -297,7 +312,7 @@ impl Server {
         self.spawn(async move {
             match answer.await {
                 Ok(body) => replies.add(number, Outcome::Answered, &body, Priority::Realtime),
-                Err(error) => replies.fail(number, &request, error),
+                Err(error) => replies.fail(number, &request, error, false),
             }
             replies.flush(Priority::Realtime, 0);
         })

@@ -94,6 +94,9 @@ impl Directs {
         if is_in_turn && self.under_way.is_empty() {
             let applied = poll_fn(|context| queue.state.lock().operations.poll_applied(number - 1, context.waker()));
             is_in_turn = applied.await.is_ok();
+            // Only the target can fail a put that comes during a halt.
+            let state = queue.state.lock();
+            is_in_turn &= state.halt.is_none() && state.resumed_at < number;
         }
         let (Request { offset, bytes, .. }, backlog) = (direct.request, direct.bytes());
         let key = RemoteKey { at: direct.key.at.wrapping_add(offset), ..direct.key };

@@ -24,6 +24,7 @@ use parking_lot::Mutex;
 pub use ticket::Ticket;
 
 use super::on_device::Export;
+use super::part::request;
 use super::stream::{Reader, Writer};
 use super::{Part, Unreported, Windows};
 
@@ -39,6 +40,11 @@ struct State {
     requests: Writer,
     /// Whether its task has been started.
     is_sending: bool,
+    /// The operation whose failure has [halted](conga_core::wire::window::Failure::halts) the target's writes, until
+    /// a call has reported it.
+    halt: Option<(u64, Error)>,
+    /// The latest request that ends a halt.
+    resumed_at: u64,
 }
 
 pub(super) struct OperationQueue {
@@ -54,19 +60,28 @@ pub(super) struct OperationQueue {
     applied: AtomicU64,
     last_access: AtomicU64,
     is_cut: AtomicBool,
+    is_halted: AtomicBool,
 }
 
 impl OperationQueue {
     pub fn new(windows: &Windows, to: NodeId, cut: Option<Error>) -> Arc<Self> {
         let ((replies, applied, last_access), is_cut) = (Default::default(), cut.is_some().into());
-        let (credit, requests) = Default::default();
+        let (credit, requests, is_sending, halt, resumed_at) = Default::default();
         Arc::new(Self {
             to,
             link: windows.services.link(to.index()).expect("windows name members").clone(),
             worker: windows.services.worker.clone(),
             unreported: windows.unreported.clone(),
             replies,
-            state: Mutex::new(State { operations: Operations::new(cut), credit, requests, is_sending: false }),
+            state: Mutex::new(State {
+                operations: Operations::new(cut),
+                credit,
+                requests,
+                is_sending,
+                halt,
+                resumed_at,
+            }),
+            is_halted: false.into(),
             applied,
             last_access,
             is_cut,
@@ -76,7 +91,7 @@ impl OperationQueue {
     /// Whether a direct access would overtake nothing, and reach a living rank.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.applied.load(Acquire) >= self.last_access.load(Relaxed) && self.is_sound()
+        self.applied.load(Acquire) >= self.last_access.load(Relaxed) && !self.is_halted.load(Relaxed) && self.is_sound()
     }
 
     /// A user may hear of a loss from another protocol before the window actor has.
@@ -146,9 +161,21 @@ impl OperationQueue {
         }
     }
 
-    /// Whether an operation that a flush must wait for is not yet applied.
+    /// Whether a flush has anything to wait for or to report.
     pub fn is_busy(&self) -> bool {
-        self.state.lock().operations.is_busy()
+        let state = self.state.lock();
+        state.operations.is_busy() || state.halt.is_some()
+    }
+
+    /// Ends a halt, for a call that is about to report it. Gives its cause.
+    fn resume(self: &Arc<Self>, state: &mut State) -> Option<Error> {
+        let ((_, cause), resume) = (state.halt.take()?, request(Verb::Resume, Default::default(), 0, 0));
+        if let Ok(number) = self.enqueue(state, Verb::Resume, Priority::Realtime, |_, batch| batch.push(&resume, &[])) {
+            state.resumed_at = number;
+            self.last_access.store(number, Relaxed);
+        }
+        self.is_halted.store(false, Relaxed);
+        Some(cause)
     }
 
     /// Waits until the accesses and notices so far have been applied.
@@ -175,7 +202,7 @@ impl OperationQueue {
                 state.operations.note_reported();
                 queue.unreported.lock().by_target.remove(&queue.to);
             }
-            Poll::Ready(drained)
+            Poll::Ready(drained.and(queue.resume(&mut state).map_or(Ok(()), Err)))
         })
     }
 

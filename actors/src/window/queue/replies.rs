@@ -49,7 +49,7 @@ impl OperationQueue {
                 self.state.lock().operations.fetched(operation, body, outcome == Outcome::Answered);
             }
             Outcome::Failed => {
-                let Failure { window, cause, is_loss } = decode(body)?;
+                let Failure { window, cause, is_loss, halts } = decode(body)?;
                 let error = match cause {
                     Revocation::RankLost { rank, how } => Error::RankLost { rank, how },
                     Revocation::OutOfMemory { failure } => failure.into(),
@@ -59,6 +59,10 @@ impl OperationQueue {
                         Error::Window { window, problem: cause.to_string() }
                     }
                 };
+                if halts {
+                    self.state.lock().halt = Some((operation, error.clone()));
+                    self.is_halted.store(true, Relaxed);
+                }
                 if let Some(error) = self.fail(operation, error).filter(|_| is_loss) {
                     windows.record_loss(window, error);
                 }

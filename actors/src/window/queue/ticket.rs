@@ -80,8 +80,13 @@ impl Future for Ticket {
         if is_users(*verb) {
             ready!(wait.poll(&queue.worker, context, || queue.state.lock().operations.has_ended(*number)));
         }
-        let polled = queue.state.lock().operations.poll(*number, context.waker());
+        let mut state = queue.state.lock();
+        let polled = state.operations.poll(*number, context.waker());
         *ended = polled.is_ready();
+        if *ended && state.halt.as_ref().is_some_and(|(halted, _)| halted == number) {
+            queue.resume(&mut state);
+        }
+        drop(state);
         if *ended || !is_users(*verb) {
             return polled;
         }

@@ -59,6 +59,8 @@ pub enum Verb {
     /// Fails a put that the origin's card had begun when the lane whose id is `offset` failed. The target closes that
     /// lane first, so that no part of the put lands later.
     Abandon,
+    /// The origin's user has heard of the failure that [halted](Failure::halts) its writes.
+    Resume,
 }
 
 /// How a peer's card names registered memory.
@@ -73,6 +75,11 @@ impl Verb {
     #[inline]
     pub fn is_access(self) -> bool {
         self as u8 <= Self::CompareSwap as u8
+    }
+
+    #[inline]
+    pub fn writes(self) -> bool {
+        (self.is_access() && self != Self::Get) || self == Self::Abandon
     }
 
     /// Whether a flush waits for it.
@@ -233,6 +240,8 @@ pub struct Failure {
     pub cause: Revocation,
     /// Whether it must be reported even if nobody waits for the operation.
     pub is_loss: bool,
+    /// A write was lost on its way. Later ones fail until `Resume`, or a reader could find a flag without its data.
+    pub halts: bool,
 }
 
 /// A rank's part of a window, as told to one other rank.

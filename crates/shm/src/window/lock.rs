@@ -159,11 +159,17 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
 
     /// Clears the slots of a rank that can never touch the window again.
     pub fn reap(&self, rank: u16) {
-        for (slot, request) in self.slots_of(rank) {
-            if request.is_held() {
-                self.word(ABANDONED).store(u64::from(rank) + 1, Relaxed);
-            }
+        for (slot, _) in self.slots_of(rank) {
+            self.abandon(slot);
             self.release(slot);
+        }
+    }
+
+    /// Before a release: if the slot holds the lock, the next holders hear that its work may be half done.
+    pub fn abandon(&self, slot: usize) {
+        let request = Request(self.slots()[slot].load(Acquire));
+        if request.is_held() {
+            self.word(ABANDONED).store(u64::from(request.rank()) + 1, Relaxed);
         }
     }
 
