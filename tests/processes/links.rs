@@ -251,21 +251,21 @@ fn a_flood_of_messages_does_not_starve_bulk_when_the_network_is_the_limit() {
     let rank = as_rank(async |rank| {
         rank.spawn("reader", Reader(0))?;
         let reader = rank.lookup::<Reader>(1 - rank.id(), "reader").await?;
+        let is_summed = std::cell::Cell::new(false);
         let flood = async {
-            for number in 0.. {
+            for number in (0..).take_while(|_| !is_summed.get()) {
                 reader.tell(&Numbered(number, vec![number as u8; 3000])).await.unwrap();
             }
         };
         let sum = async {
             // By then the flood fills the network.
             tokio::time::sleep(Duration::from_millis(300)).await;
-            rank.world().all_reduce((0..LEN as u32).collect::<Vec<_>>(), Sum).await
+            let patient = rank.world().with_deadline(Duration::from_secs(60));
+            let sums = patient.all_reduce((0..LEN as u32).collect::<Vec<_>>(), Sum).await;
+            is_summed.set(true);
+            sums
         };
-        tokio::select! {
-            sums = sum => assert!(sums?.into_iter().eq((0..LEN as u32).map(|index| 2 * index))),
-            () = flood => {}
-            () = tokio::time::sleep(Duration::from_secs(60)) => panic!("the allreduce was starved"),
-        }
+        assert!(tokio::join!(flood, sum).1?.into_iter().eq((0..LEN as u32).map(|index| 2 * index)));
         reader.flush().await
     });
     for lanes in ["quic", "tls"] {
