@@ -188,6 +188,19 @@ fn pair(job: &ByHand, rank: impl Fn() -> Command, timeout: &str) -> [Running; 2]
     })
 }
 
+/// Runs a pair whose rank 1 stops itself, and resumes it once rank 0 has printed `line`. Both must succeed.
+fn resume_after(line: &str, rank: impl Fn() -> Command) {
+    if has_libfabric() {
+        let job = ByHand::new();
+        let [mut running, stopped] = pair(&job, rank, "60s");
+        running.line(line);
+        stopped.signal(Signal::CONT);
+        for rank in [running, stopped] {
+            rank.finish().succeeded();
+        }
+    }
+}
+
 #[test]
 fn a_rank_that_was_given_up_has_no_keys() {
     let rank = as_rank(async |rank: Rank| {
@@ -243,15 +256,7 @@ fn a_call_gets_its_buffer_back_from_a_stopped_peer_and_the_link_goes_on() {
         }
         mix(&rank, 1).await
     });
-    if has_libfabric() {
-        let job = ByHand::new();
-        let [mut lender, reader] = pair(&job, &rank, "60s");
-        lender.line("reused");
-        reader.signal(Signal::CONT);
-        for rank in [lender, reader] {
-            rank.finish().succeeded();
-        }
-    }
+    resume_after("reused", &rank);
 }
 
 #[test]
@@ -286,15 +291,7 @@ fn no_flag_or_clean_unlock_follows_a_put_whose_lane_failed() {
         assert!(window.get(part).await? == values(0, 1, LEN + 1));
         Ok(())
     });
-    if has_libfabric() {
-        let job = ByHand::new();
-        let [mut writer, reader] = pair(&job, &rank, "60s");
-        writer.line("closed");
-        reader.signal(Signal::CONT);
-        for rank in [writer, reader] {
-            rank.finish().succeeded();
-        }
-    }
+    resume_after("closed", &rank);
 }
 
 #[test]

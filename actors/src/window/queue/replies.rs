@@ -60,7 +60,9 @@ impl OperationQueue {
                     }
                 };
                 if halts {
-                    self.state.lock().halt = Some((operation, error.clone()));
+                    // Both under the lock, or a flush could end the halt in between and leave the copy set.
+                    let mut state = self.state.lock();
+                    state.halt = Some((operation, error.clone()));
                     self.is_halted.store(true, Relaxed);
                 }
                 if let Some(error) = self.fail(operation, error).filter(|_| is_loss) {
