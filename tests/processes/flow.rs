@@ -52,7 +52,8 @@ fn kibibytes(field: &str) -> usize {
 
 #[test]
 fn a_slow_actor_makes_its_sender_wait_and_lets_pings_through() {
-    const MESSAGES: u64 = 120;
+    // Under two windows of 52, so the bound also holds if a stalled sender lets the actor run dry and earn more.
+    const MESSAGES: u64 = 100;
     let rank = as_rank(async |rank: Rank| {
         rank.spawn("slow", Worker(Duration::from_millis(10)))?;
         rank.spawn("quick", Worker(Duration::ZERO))?;

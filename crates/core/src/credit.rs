@@ -142,6 +142,8 @@ pub struct Grant {
     wanted: usize,
     /// What the path to the sender can have in flight.
     pub path_window: usize,
+    /// The sender has used up a lasting window, and nothing has arrived since it said so.
+    sender_waits: bool,
     in_line: bool,
     closed: bool,
 }
@@ -181,8 +183,15 @@ impl Grant {
     /// Returns `false` if the sender had no credit for this.
     #[inline]
     pub fn arrive(&mut self, cost: usize) -> bool {
-        (self.unread, self.wanted) = (self.unread + cost, 0);
+        (self.unread, self.wanted, self.sender_waits) = (self.unread + cost, 0, false);
         self.unread <= self.window() || self.closed
+    }
+
+    /// Whether the actor has nothing to read although the sender waits. Only then would a wider window help: a slow
+    /// actor would merely get a longer backlog.
+    #[inline]
+    fn is_starved(&self) -> bool {
+        self.sender_waits && self.read == self.unread
     }
 
     /// Returns whether it is time to [`settle`](Self::settle): a quarter of the window is read, or somebody waits.
@@ -193,13 +202,14 @@ impl Grant {
         let unblocks = self.wanted > 0 && self.unread - self.read + self.wanted <= self.window();
         // An idle sender has given up all but what was unread, and gives up the rest once it hears of this.
         let winding_down = (FIRST_CREDIT + 1..FLOW_CREDIT.0).contains(&self.window());
-        self.read >= self.window() / 4 || self.single_read || unblocks || winding_down
+        self.read >= self.window() / 4 || self.single_read || unblocks || winding_down || self.is_starved()
     }
 
     /// Call [`settle`](Self::settle) next.
     pub fn hear<F>(&mut self, request: CreditRequest, pool: &mut Pool<F>) {
         self.wanted = request.wanted;
         self.narrow(request.given_up, pool);
+        self.sender_waits = self.wanted > 0 && self.lasting > 0;
     }
 
     /// Does what the sender's wants and the reading so far call for. `flow` stands for this in the pool's line.
@@ -210,13 +220,13 @@ impl Grant {
             self.repay_single(read, pool);
         }
         self.repay_overdraft(read - (before - self.window()), pool);
-        if self.wanted > 0 && !self.closed && share_for(self.wanted) == Share::Singles {
+        if self.wanted > 0 && share_for(self.wanted) == Share::Singles {
+            self.widen((8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1), pool);
+        }
+        if self.is_starved() {
             // A long path takes only a part of what is left, so that later flows get windows too.
             let left = pool.sizes[Share::Windows as usize] - pool.lent[Share::Windows as usize];
-            let for_path = self.path_window.min((left + self.lasting) / 4);
-            let window = (8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1).max(for_path);
-            let more = window.saturating_sub(FIRST_CREDIT + self.lasting);
-            self.lasting += if pool.take(Share::Windows, more) { more } else { 0 };
+            self.widen(self.path_window.min((left + self.lasting) / 4), pool);
         }
         // A message that the window could never hold travels alone. One that it could waits for reading.
         if self.wanted > self.window() && self.single == 0 && !self.in_line && !self.closed {
@@ -238,6 +248,13 @@ impl Grant {
             self.wanted = 0;
         }
         Credit { read: 0, widened: self.single as isize }
+    }
+
+    fn widen<F>(&mut self, window: usize, pool: &mut Pool<F>) {
+        let more = window.saturating_sub(FIRST_CREDIT + self.lasting);
+        if !self.closed && pool.take(Share::Windows, more) {
+            self.lasting += more;
+        }
     }
 
     fn narrow<F>(&mut self, bytes: usize, pool: &mut Pool<F>) {
@@ -336,6 +353,34 @@ mod tests {
     }
 
     #[test]
+    fn a_long_path_widens_the_window_only_of_an_actor_that_keeps_up() {
+        const COST: usize = 20_000;
+        for (reads_in_a_round_trip, window) in [(10, FLOW_CREDIT.0), (usize::MAX, 8 << 20)] {
+            let mut pool = Pool::new(96 << 20, &Limits::default());
+            let (mut balance, mut grant) = (Balance::default(), Grant { path_window: 8 << 20, ..Grant::default() });
+            let mut backlog = 0;
+            for _ in 0..20 {
+                while balance.covers(COST) {
+                    balance.spend(COST);
+                    assert!(grant.arrive(COST));
+                    backlog += 1;
+                }
+                if let Some(request) = balance.request_credit(COST, false) {
+                    grant.hear(request, &mut pool);
+                    balance.refund(grant.settle(&mut pool, || ()));
+                }
+                for _ in 0..backlog.min(reads_in_a_round_trip) {
+                    backlog -= 1;
+                    if grant.release(COST) {
+                        balance.refund(grant.settle(&mut pool, || ()));
+                    }
+                }
+            }
+            assert_eq!(grant.window(), window);
+        }
+    }
+
+    #[test]
     fn flows_stay_within_the_pool_finish_and_give_everything_back() {
         for seed in 0..SEEDS {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -343,6 +388,7 @@ mod tests {
             let mut pool = Pool::new(size, &Limits { message_bytes: 1 << 24, ..Limits::default() });
             let mut flows: Vec<_> = (0..12).map(|_| Flow::default()).collect();
             for flow in &mut flows {
+                flow.grant.path_window = random.usize(..16 << 20);
                 let cost = |_| (random.u32(..top), random.usize(..));
                 flow.to_send = (0..30).map(cost).map(|(bits, noise)| message_cost(noise % (1 << bits))).collect();
             }
