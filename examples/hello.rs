@@ -7,20 +7,13 @@ struct Add {
 
 struct Counter(u64);
 
-impl Actor for Counter {
-    type Context = Context<Self>;
-}
-
-impl Handler<Incoming<Add>> for Counter {
-    type Result = u64;
-
-    fn handle(&mut self, add: Incoming<Add>, _: &mut Context<Self>) -> u64 {
-        self.0 += add.amount.to_native();
+#[conga::actor]
+impl Counter {
+    fn add(&mut self, add: Add) -> u64 {
+        self.0 += add.amount;
         self.0
     }
 }
-
-conga::remote!(Counter: Add);
 
 #[conga::main]
 async fn main(rank: Rank) -> conga::Result<()> {

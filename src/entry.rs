@@ -6,17 +6,19 @@ use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
 use std::sync::{Arc, Mutex};
 
-use conga_actors::panic_text;
+use conga_actors::{Node, Runtime, panic_text};
 use conga_transport::net::descriptors;
 use futures::channel::oneshot;
 use futures::future::LocalBoxFuture;
 use futures::{FutureExt, TryFutureExt};
 
-use crate::config::Start;
 use crate::config::rendezvous::Rendezvous;
+use crate::config::{SHORTEST_KEY, Start};
 use crate::launch::{self, Session};
+use crate::local_job::LocalJob;
+use crate::message::hosting::STACK_BYTES;
 use crate::rank::Lifetime;
-use crate::{Config, Error, Rank, Result};
+use crate::{Client, Config, Error, Group, Rank, Result};
 
 enum Failure<E> {
     /// Starting or shutting down failed.
@@ -33,30 +35,59 @@ type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>
 fn run<E: Display + 'static>(mut start: Start, body: Body<'_, E>, blame: &dyn Fn(usize)) -> Result<(), Failure<E>> {
     let _span = tracing::info_span!("rank", id = start.settings.rank).entered();
     actix::System::new().block_on(async {
-        let mut session = Session::open(&mut start.settings).await;
+        let session = Session::open(&mut start.settings).await;
+        let local_job = start.local_job.take();
         let runtime = start.run().await.map_err(Failure::Conga)?;
-        let node = runtime.node().clone();
-        crate::supervision::relay::start(&node);
-        let rank = Rank::new(node.clone(), None);
-        session.joined(&rank).await;
-        // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
-        let outcome = actix::spawn(AssertUnwindSafe(body(rank.clone())).catch_unwind()).await;
-        let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {
-            Ok(Ok(())) => {
-                let (finished, ()) = futures::future::join(runtime.finish(), session.returned(None)).await;
-                session.left(&rank).await;
-                return finished.map_err(Failure::Conga);
+        let mut rank = serve(runtime.node().clone());
+        rank.local_job.clone_from(&local_job);
+        let Some(job) = local_job else { return live(runtime, rank, session, body, blame).await };
+        let (node, id) = (rank.node().clone(), rank.id());
+        // What a killed rank finds in its last moment is no failure of the test.
+        let blame = |failed| {
+            if !job.is_killed(id) {
+                blame(failed)
             }
-            Ok(Err(error)) => (format!("{error:#}"), Failure::Returned(error)),
-            Err(panic) => (format!("panicked: {}", panic_text(&*panic)), Failure::Panicked(panic)),
         };
-        let first_failed = node.first_loss().unwrap_or(node.id()).index();
-        blame(first_failed);
-        session.returned(Some(first_failed)).await;
-        runtime.abort(why).await;
-        session.left(&rank).await;
-        Err(failure)
+        tokio::select! {
+            biased;
+            () = job.enter(&node) => Ok(()),
+            ended = live(runtime, rank, session, body, &blame) => if job.is_killed(id) { Ok(()) } else { ended },
+        }
     })
+}
+
+/// Starts Conga's own actors and tasks.
+pub fn serve(node: Arc<Node>) -> Rank {
+    crate::supervision::relay::start(&node);
+    Group::start_admitting(&node);
+    Rank::new(node)
+}
+
+async fn live<E: Display + 'static>(
+    runtime: Runtime,
+    rank: Rank,
+    mut session: Session,
+    body: Body<'_, E>,
+    blame: &dyn Fn(usize),
+) -> Result<(), Failure<E>> {
+    session.joined(&rank).await;
+    // As a task, since the future given to `block_on` gets a turn only after a long run of tasks.
+    let outcome = actix::spawn(AssertUnwindSafe(body(rank.clone())).catch_unwind()).await;
+    let (why, failure) = match outcome.expect("the task neither panics nor is cancelled") {
+        Ok(Ok(())) => {
+            let (finished, ()) = futures::future::join(runtime.finish(), session.returned(None)).await;
+            session.left(&rank).await;
+            return finished.map_err(Failure::Conga);
+        }
+        Ok(Err(error)) => (format!("{error:#}"), Failure::Returned(error)),
+        Err(panic) => (format!("panicked: {}", panic_text(&*panic)), Failure::Panicked(panic)),
+    };
+    let first_failed = rank.node().first_loss().map_or(rank.id(), |id| id.index());
+    blame(first_failed);
+    session.returned(Some(first_failed)).await;
+    runtime.abort(why).await;
+    session.left(&rank).await;
+    Err(failure)
 }
 
 /// What `main` may return.
@@ -161,7 +192,7 @@ impl Config {
             });
             outcomes.collect()
         });
-        if let Some(&first) = first_failed.get().filter(|first| outcomes[**first].is_err()) {
+        if let Some(&first) = first_failed.get().filter(|first| outcomes.get(**first).is_some_and(Result::is_err)) {
             outcomes.swap(0, first);
         }
         outcomes.into_iter().collect::<Result<_, _>>().map_err(|failure| match failure {
@@ -178,6 +209,15 @@ impl Config {
         start(self.prepare()?).await
     }
 
+    /// Connects to a running job as a [`Client`], through the rank at this `host:port`, or the first that answers of
+    /// several with commas between. It needs the job's [key](Self::key), and waits up to `CONGA_START_TIMEOUT`.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the client still connects, and then leaves.
+    pub async fn connect(self, address: &str) -> Result<Client> {
+        start(self.prepare_client(address)?).await.map(Client)
+    }
+
     /// Starts a whole job in this process. Call [`Rank::shutdown`] on every rank before awaiting any of them.
     ///
     /// # Cancel safety
@@ -189,16 +229,18 @@ impl Config {
 
     fn local_settings(self, ranks: usize) -> Result<(Rendezvous, Vec<Start>)> {
         conga_core::limits::check("ranks in a job", conga_core::limits::RANKS, ranks)?;
-        let rendezvous = Rendezvous::new()?;
+        let mut rendezvous = Rendezvous::new()?;
+        // With a key of the caller's, clients and newcomers can reach the job.
+        rendezvous.key = self.key.clone().filter(|key| key.len() >= SHORTEST_KEY).unwrap_or(rendezvous.key);
         let of_rank = |rank| self.clone().rank(rank, ranks).root(&rendezvous.root).key(&rendezvous.key).prepare();
-        let settings = (0..ranks.max(1)).map(of_rank).collect::<Result<_>>()?;
+        let local_job = Some(LocalJob::new(ranks.max(1)));
+        let mut settings: Vec<Start> = (0..ranks.max(1)).map(of_rank).collect::<Result<_>>()?;
+        settings.iter_mut().for_each(|start| start.local_job.clone_from(&local_job));
         Ok((rendezvous, settings))
     }
 }
 
 fn thread(Start { settings, .. }: &Start) -> std::thread::Builder {
-    /// As for a main thread, since users' code runs here.
-    const STACK_BYTES: usize = 8 << 20;
     std::thread::Builder::new().name(format!("conga-rank{}", settings.rank)).stack_size(STACK_BYTES)
 }
 
@@ -233,5 +275,5 @@ async fn start(settings: Start) -> Result<Rank> {
     spawned.map_err(|error| Error::system("start a thread", error))?;
     let ended = ended.unwrap_or_else(|_| Err(Error::system("go on", "the rank's thread panicked"))).boxed().shared();
     let Ok(rank) = started.await else { return Err(ended.await.expect_err("a rank that never started failed")) };
-    Ok(Rank::new(rank.node().clone(), Some(Arc::new(Lifetime { alive: Mutex::new(Some(alive)), ended }))))
+    Ok(rank.with_lifetime(Lifetime { alive: Mutex::new(Some(alive)), ended }))
 }

@@ -7,6 +7,7 @@ extern crate self as conga;
 
 pub mod blocking;
 mod cancelling;
+mod client;
 mod config;
 mod device;
 #[allow(missing_docs, reason = "its public items serve the macros")]
@@ -15,8 +16,10 @@ mod foreign_buffer;
 mod group;
 #[allow(missing_docs, reason = "its public items serve the program")]
 mod launch;
+mod local_job;
 mod message;
 mod op;
+mod pool;
 pub mod protocols;
 mod rank;
 mod remote;
@@ -24,10 +27,12 @@ mod shared_buffer;
 mod signals;
 mod supervision;
 mod team;
+pub mod testing;
 pub mod window;
 
 pub use actix;
 pub use bytes;
+pub use client::Client;
 pub use config::Config;
 pub use conga_actors::collective::Algorithm;
 pub use conga_actors::{Buffer, Memory};
@@ -37,6 +42,50 @@ pub use conga_core::{
     Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature,
 };
 pub use conga_kernels::device::cuda::DeviceBuffer;
+/// Makes a type an actor whose handlers are the methods of this `impl`. It writes the [`Actor`](actix::Actor), a
+/// [`Handler`](actix::Handler) for each method that takes `self`, and the [`remote!`].
+///
+/// ```
+/// use conga::prelude::*;
+///
+/// #[conga::message(reply = u64)]
+/// struct Add(u64);
+///
+/// #[conga::message]
+/// struct Save(String);
+///
+/// struct Counter(u64);
+///
+/// #[conga::actor]
+/// impl Counter {
+///     fn add(&mut self, Add(amount): Add) -> u64 {
+///         self.0 += amount;
+///         self.0
+///     }
+///
+///     async fn save(&mut self, Save(place): Save) {
+///         tokio::task::yield_now().await;
+///         println!("{place}: {}", self.0);
+///     }
+/// }
+/// ```
+///
+/// A handler takes its message decoded, or as an [`Incoming`] to read it in place. After that it may take a
+/// [`Cancellation`], and unless it is async, `&mut Context<Self>`. One that takes an [`Interruption`] hears of its
+/// [`Team`]'s troubles. `started`, `stopping` and `stopped` are actix's hooks.
+///
+/// | The method | Meanwhile the actor |
+/// |---|---|
+/// | `fn(&mut self, …) -> T` | Does nothing else, and nor does its thread |
+/// | `async fn(&mut self, …) -> T` | Does nothing else, so it must not wait for a message to itself |
+/// | `fn(&mut self, …) -> impl Future<Output = T>` | Takes other messages. The future cannot borrow `self` |
+/// | `fn(&mut self, …) -> impl Stream<Item = T>` | Takes other messages. The reply is [`Streamed<T>`] |
+///
+/// `#[conga::actor(own_thread)]` gives each such actor a thread, wherever Conga starts it, so that a handler that
+/// computes or blocks delays no other actor. A message then costs a thread's wake-up more.
+///
+/// An actor with an async method must be started by Conga: [`Rank::register`] refuses it.
+pub use conga_macros::actor;
 /// Runs `async fn main(rank: Rank)` as one rank of a job, on the rank's own thread.
 ///
 /// It returns `()` or a `Result<(), E>`. After `Ok`, the rank's actors serve until every rank has returned
@@ -57,14 +106,18 @@ pub use conga_macros::main;
 /// }
 /// ```
 ///
-/// Ranks may differ in the width of `usize`, so it is refused at any depth:
+/// With `serde`, the type travels by its serde implementations, as in a [`Serde`]. Its fields may then be any serde
+/// types, but a handler cannot read it in place.
 ///
-/// ```compile_fail
-/// #[conga::message]
-/// struct Offsets(Vec<usize>);
+/// ```
+/// #[conga::message(serde, reply = usize)]
+/// #[derive(serde::Serialize, serde::Deserialize)]
+/// struct Index {
+///     files: Vec<std::path::PathBuf>,
+/// }
 /// ```
 ///
-/// So is a type of your own that lacks the attribute:
+/// Otherwise a field of a type that lacks the attribute is refused:
 ///
 /// ```compile_fail,E0277
 /// struct Point(f32, f32);
@@ -76,7 +129,8 @@ pub use conga_macros::message;
 /// Declares which messages an actor accepts from other ranks: `remote!(Counter: Add, Reset)`, or for a
 /// generic actor `remote!(impl<T: Bound> Store<T>: Put<T>)`.
 ///
-/// The actor needs a `Handler<Incoming<M>>` for each.
+/// The actor needs a `Handler<Incoming<M>>` for each. `remote!(#[own_thread] Counter: Add)` gives it a thread, as
+/// [`#[conga::actor]`](macro@actor) describes.
 ///
 /// ```
 /// use conga::prelude::*;
@@ -115,8 +169,12 @@ pub use entry::local;
 pub use foreign_buffer::ForeignBuffer;
 pub use group::{Agreement, Group, Status};
 pub use half::{bf16, f16};
-pub use message::{Accepts, ArchivedAttachment, Attachment, Data, Incoming, Message, Outgoing, RemoteActor, Reply};
+pub use message::{
+    Accepts, ArchivedAttachment, Attachment, Cancellation, Data, Incoming, Message, Outgoing, RemoteActor, Reply,
+    Serde, Streamed,
+};
 pub use op::{Operator, UserOp};
+pub use pool::Pool;
 pub use rank::Rank;
 pub use remote::Remote;
 pub use rkyv;
@@ -152,7 +210,7 @@ pub mod prelude {
     };
 
     pub use crate::ReduceOp::{Max, Min, Product, Sum};
-    pub use crate::{Attachment, GlobalPtr, Group, Incoming, Priority, Rank, Remote, Window};
+    pub use crate::{Attachment, GlobalPtr, Group, Incoming, Pool, Priority, Rank, Remote, Streamed, Window};
 }
 
 /// For the macros and the `conga` program. Not part of the API.
@@ -160,14 +218,10 @@ pub mod prelude {
 pub mod __private {
     pub use conga_actors::messages::Letter;
     pub use conga_macros::erase;
+    pub use serde;
 
     pub fn node(rank: &crate::Rank) -> &std::sync::Arc<conga_actors::Node> {
         rank.node()
-    }
-
-    pub fn rank(node: std::sync::Arc<conga_actors::Node>) -> crate::Rank {
-        crate::supervision::relay::start(&node);
-        crate::Rank::new(node, None)
     }
 
     pub fn settings(config: crate::Config) -> crate::Result<conga_transport::Settings> {
@@ -175,12 +229,16 @@ pub mod __private {
     }
 
     pub use crate::config::is_rank;
-    pub use crate::entry::{Outcome, main};
+    pub use crate::entry::{Outcome, main, serve as rank};
     pub use crate::launch::Launch;
-    pub use crate::message::decode::{Check, Decode};
+    pub use crate::message::data::{AsData, hash_key};
+    pub use crate::message::decode::{Check, Decode, as_key, print};
     pub use crate::message::encode::Encode;
+    pub use crate::message::handled::Handled;
     pub use crate::message::inbox::{Inbox, handle, refuse_unknown};
+    pub use crate::message::incoming::{IsDebug, IsNotDebug, MaybeDebug};
     pub use crate::message::layout::{Checked, Layout, Shape, cached_fingerprint, fingerprint, message_field};
+    pub use crate::message::serde::{ArchivedSerde, SerdeResolver};
 }
 
 // Every page of the manual that has Rust in it.
@@ -194,6 +252,7 @@ pub mod __private {
 #[doc = include_str!("../docs/observing.md")]
 #[doc = include_str!("../docs/running.md")]
 #[doc = include_str!("../docs/sends.md")]
+#[doc = include_str!("../docs/services.md")]
 #[doc = include_str!("../docs/supervision.md")]
 #[doc = include_str!("../docs/windows.md")]
 struct Manual;

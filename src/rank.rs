@@ -9,8 +9,10 @@ use conga_actors::messages::Registry;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, Shared};
 
+use crate::local_job::LocalJob;
 use crate::memory::{Accounts, Domain};
-use crate::message::inbox::{self, Inbox};
+use crate::message::hosting;
+use crate::message::inbox::Inbox;
 use crate::{Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
 
 /// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
@@ -19,6 +21,7 @@ pub struct Rank {
     world: Group,
     /// Set if the rank runs until [`shutdown`](Self::shutdown), and not until a function returns.
     lifetime: Option<Arc<Lifetime>>,
+    pub(crate) local_job: Option<Arc<LocalJob>>,
 }
 
 /// Keeps a background rank running until it is ended or dropped.
@@ -35,8 +38,12 @@ impl Lifetime {
 }
 
 impl Rank {
-    pub(crate) fn new(node: Arc<Node>, lifetime: Option<Arc<Lifetime>>) -> Self {
-        Self { world: Group::world(node), lifetime }
+    pub(crate) fn new(node: Arc<Node>) -> Self {
+        Self { world: Group::world(node), lifetime: None, local_job: None }
+    }
+
+    pub(crate) fn with_lifetime(self, lifetime: Lifetime) -> Self {
+        Self { lifetime: Some(Arc::new(lifetime)), ..self }
     }
 
     pub(crate) fn node(&self) -> &Arc<Node> {
@@ -58,8 +65,8 @@ impl Rank {
         self.node().settings.is_newcomer
     }
 
-    /// Where a new process can ask this rank to let it [join](crate::Config::join), as `CONGA_JOIN` takes it. `None` in
-    /// a world of one that was given no root and key.
+    /// Where a new process can [connect](crate::Config::connect) to this rank, or ask it to let it
+    /// [join](crate::Config::join). `None` in a world of one that was given no root and key.
     pub fn address(&self) -> Option<String> {
         let own = &self.node().peers[self.id()];
         let all = own.addresses.iter().map(|ip| std::net::SocketAddr::new(*ip, own.membership_port).to_string());
@@ -76,29 +83,33 @@ impl Rank {
         self.node().local_rank()
     }
 
-    /// The group of the ranks that started the job. For a newcomer, it is the group that it joined.
+    /// The group of the ranks that started the job. For a newcomer, it is the group that it joined, or
+    /// itself alone if the job [admits](crate::Config::admit) newcomers as they come.
     pub fn world(&self) -> &Group {
         &self.world
     }
 
-    /// Starts an actor on this rank's thread, under a name that any rank can look up. It runs until it
-    /// stops itself, panics, or the job ends; then the name is free again.
+    /// Starts an actor on this rank's thread, or on [its own](macro@crate::actor), under a name that any rank can
+    /// look up. It runs until it stops itself, panics, or the job ends; then the name is free again.
     pub fn spawn<A: RemoteActor + Send>(&self, name: &str, actor: A) -> Result<Addr<A>> {
         self.spawn_with(name, |_| actor)
     }
 
-    /// As [`spawn`](Self::spawn), but makes the actor on the rank's thread, so it need not be `Send`.
+    /// As [`spawn`](Self::spawn), but makes the actor on its thread, so it need not be `Send`.
     pub fn spawn_with<A, F>(&self, name: &str, create: F) -> Result<Addr<A>>
     where
         A: RemoteActor,
         F: FnOnce(&mut Context<A>) -> A + Send + 'static,
     {
         let inbox = Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: true };
-        Ok(inbox::start(self.node(), inbox, create))
+        hosting::start(self.node(), inbox, create)
     }
 
     /// Names an actor that is already running, in any arbiter. Its handlers go on running there.
     pub fn register<A: RemoteActor>(&self, name: &str, actor: &Addr<A>) -> Result<()> {
+        if A::BORROWS_ACROSS_AWAITS {
+            return Err(Error::invalid(hosting::NOT_HOSTED));
+        }
         actor.do_send(Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: false });
         Ok(())
     }
@@ -146,6 +157,22 @@ impl Rank {
     /// Dropping the future has no effect.
     pub async fn device_at(&self, ordinal: usize) -> Result<Device> {
         Device::open(self.node(), Some(ordinal)).await
+    }
+
+    /// Prepares this rank to leave a job that goes on, with no message lost. The other ranks and clients send it no more,
+    /// and pools turn to other actors. It resolves once its actors have finished all that was sent, streams included.
+    ///
+    /// Returning from main, or [`shutdown`](Self::shutdown), then leaves at once in place of waiting for the job's end.
+    /// Either may also have come first.
+    /// The others see [`Departure::Drained`](crate::Departure::Drained), and groups that have this rank fail as for any
+    /// loss. If it has made tagged sends, it still waits for their receivers to return from main.
+    ///
+    /// It fails if the work takes longer than `CONGA_LINGER`, as it would if a handler awaited it.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the rank drains when it leaves.
+    pub fn drain(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.node().drain()
     }
 
     /// Leaves every group, serves until all ranks have done so and every message is handled, and stops

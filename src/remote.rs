@@ -4,25 +4,30 @@ use std::fmt;
 use std::future::poll_fn;
 use std::hash::{Hash, Hasher};
 use std::marker::PhantomData;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use actix::{Actor, AsyncContext};
 use conga_actors::Node;
-use conga_actors::messages::{Admission, Answer, Mailbox, Peer, Scope, flushing};
+use conga_actors::messages::{Admission, Answer, Items, Mailbox, Peer, Request, Scope, flushing};
 use conga_core::NodeId;
 use conga_core::outbox::{Address, Envelope, MessageType};
 use conga_core::wire::Priority;
-use futures::FutureExt;
+use conga_transport::waits::Timer;
+use futures::future::Either;
+use futures::{FutureExt, Stream, StreamExt, stream};
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::{Archive, Deserialize, Place, Serialize};
 
+use crate::message::data::data_by_rkyv;
 use crate::message::decode::Decode;
 use crate::message::encode::Encode;
 use crate::message::layout::{Layout, Shape};
-use crate::{Accepts, Error, Message, Outgoing, RemoteActor, Reply, Result};
+use crate::{Accepts, Data, Error, Message, Outgoing, RemoteActor, Reply, Result, Streamed};
 
-type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
+pub(crate) type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
 
 /// One incarnation of an actor on some rank. It is cheap to clone, works from any thread, and can be
 /// sent in a message.
@@ -35,6 +40,7 @@ pub struct Remote<A> {
     pub(crate) address: Address,
     pub(crate) priority: Priority,
     pub(crate) deadline: Option<Duration>,
+    pub(crate) is_cancellable: bool,
     actor: PhantomData<fn() -> A>,
 }
 
@@ -46,6 +52,7 @@ impl<A> Remote<A> {
             address,
             priority: Priority::Realtime,
             deadline: None,
+            is_cancellable: false,
             actor: PhantomData,
         })
     }
@@ -79,14 +86,23 @@ impl<A> Remote<A> {
         Self { deadline: Some(deadline), ..self.clone() }
     }
 
+    /// The same actor, with each ask made through this handle cancelled if it is dropped or misses its deadline, so
+    /// that no work is done for an asker that has gone. It is then skipped if it has not started, and a handler that is
+    /// running can [tell](crate::Cancellation). That is no loss. It is not kept in a message.
+    #[must_use = "it returns a new handle, and leaves this one as it is"]
+    pub fn cancellable(&self) -> Self {
+        Self { is_cancellable: true, ..self.clone() }
+    }
+
     #[inline]
     pub(crate) fn envelope<M: Message>(&self) -> Envelope<'_> {
         let message = MessageType { name: M::NAME, fingerprint: M::fingerprint() };
-        Envelope { to: &self.address, priority: self.priority, message, origin: None }
+        Envelope { to: &self.address, priority: self.priority, message, origin: None, is_cancellable: false }
     }
 
     #[inline]
     fn post<O: Outgoing>(&self, message: &O) -> Admission {
+        const { refuse_stream::<O::Message>() };
         let posted = message.with_body(&self.peer, |body| self.peer.tell(self.envelope::<O::Message>(), body));
         posted.unwrap_or_else(|error| Admission::refused(error, &self.peer, &self.address, self.priority))
     }
@@ -113,6 +129,7 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
+        const { refuse_stream::<O::Message>() };
         message
             .with_body(&self.peer, |body| self.peer.try_tell(self.envelope::<O::Message>(), body))
             .map_err(|error| *error)?
@@ -144,7 +161,8 @@ impl<A> Remote<A> {
     /// Sends a message and waits for the handler's reply.
     ///
     /// # Cancel safety
-    /// Dropping the future discards the reply. The message is still handled, unless it was waiting for credit.
+    /// Dropping the future discards the reply. The message is still handled, unless it was waiting for credit or this
+    /// handle is [`cancellable`](Self::cancellable).
     #[inline]
     pub fn ask<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<ReplyTo<O>>> + Send + use<A, O>
     where
@@ -165,18 +183,43 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        let request = message.with_body(&self.peer, |body| self.peer.ask(self.envelope::<O::Message>(), body));
-        let request = request.flatten().map_err(|error| self.refusal(error));
-        let (mut timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
-        async move {
-            let mut request = request.map_err(|report| report())?;
-            let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{}`", O::Message::NAME);
-            let answer = poll_fn(|context| request.poll_within(&mut timer, context, describe)).await;
-            match answer.map_err(|error| *error)? {
-                Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
-                _ => Err(Error::malformed("an ask was answered with no reply")),
-            }
+        let request = self.send_ask(message).map_err(|error| self.refusal(error));
+        let (timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
+        async move { reply::<O::Message>(&mut request.map_err(|report| report())?, timer, &actor).await }
+    }
+
+    #[inline]
+    pub(crate) fn send_ask<O: Outgoing>(&self, message: &O) -> Result<Request, Box<Error>> {
+        const { refuse_stream::<O::Message>() };
+        let envelope = Envelope { is_cancellable: self.is_cancellable, ..self.envelope::<O::Message>() };
+        message.with_body(&self.peer, |body| self.peer.ask(envelope, body)).flatten()
+    }
+
+    /// Sends a message whose reply is [`Streamed`], and gives its items in order. The stream ends after the last, or
+    /// after an error if the actor or its rank goes first. A deadline bounds the whole of it.
+    ///
+    /// The actor runs at most 64 KiB of items ahead of their reader, or four large ones.
+    ///
+    /// # Cancel safety
+    /// Dropping the stream cancels it: the message is skipped if it has not started, and otherwise the handler's stream
+    /// is dropped. That is no loss.
+    pub fn ask_stream<O, T>(&self, message: &O) -> impl Stream<Item = Result<T>> + Send + Unpin + use<A, O, T>
+    where
+        O: Outgoing<Message: Message<Reply = Streamed<T>>>,
+        T: Data,
+        A: Accepts<O::Message>,
+    {
+        match self.open_stream(message) {
+            Ok(items) => Either::Left(items),
+            Err(error) => Either::Right(stream::iter([self.refusal(error)]).map(|report| Err(report()))),
         }
+    }
+
+    pub(crate) fn open_stream<O: Outgoing, T>(&self, message: &O) -> Result<ItemStream<T>, Box<Error>> {
+        let envelope = self.envelope::<O::Message>();
+        let items = message.with_body(&self.peer, |body| self.peer.ask_stream(envelope, body, self.deadline))??;
+        let (actor, message) = (self.address.name.clone(), O::Message::NAME);
+        Ok(ItemStream { items: Some(items), is_unhandled: false, actor, message, item: PhantomData })
     }
 
     /// Gives the error of an ask that was refused. If that is an earlier tell's loss, it then counts as reported.
@@ -201,6 +244,47 @@ impl<A> Remote<A> {
     }
 }
 
+pub(crate) const fn refuse_stream<M: Message>() {
+    assert!(!M::Reply::IS_STREAM, "the reply to this message is `Streamed`, so send it with `ask_stream`");
+}
+
+#[inline]
+pub(crate) async fn reply<M: Message>(request: &mut Request, mut timer: Timer, actor: &str) -> Result<Reply<M::Reply>> {
+    let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{}`", M::NAME);
+    let answer = poll_fn(|context| request.poll_within(&mut timer, context, describe)).await;
+    match answer.map_err(|error| *error)? {
+        Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
+        _ => Err(Error::malformed("an ask was answered with no reply")),
+    }
+}
+
+pub(crate) struct ItemStream<T> {
+    /// Until it ends or fails.
+    items: Option<Items>,
+    /// It has failed, and no handler has seen its message.
+    pub is_unhandled: bool,
+    actor: Arc<str>,
+    message: &'static str,
+    item: PhantomData<fn() -> T>,
+}
+
+impl<T: Data> Stream for ItemStream<T> {
+    type Item = Result<T>;
+
+    fn poll_next(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Result<T>>> {
+        let Self { items: open, is_unhandled, actor, message, .. } = self.get_mut();
+        let Some(items) = open else { return Poll::Ready(None) };
+        let describe = |NodeId(rank)| format!("streaming `{message}` from actor {actor:?} on rank {rank}");
+        let next = ready!(items.poll_next(context, describe)).transpose();
+        let next = next.map(|bytes| Reply::<T>::new(bytes?, items.request.peer().clone())?.decode());
+        if !matches!(next, Some(Ok(_))) {
+            *is_unhandled = items.request.is_unhandled;
+            *open = None;
+        }
+        Poll::Ready(next)
+    }
+}
+
 impl<A> Clone for Remote<A> {
     fn clone(&self) -> Self {
         Self {
@@ -209,6 +293,7 @@ impl<A> Clone for Remote<A> {
             address: self.address.clone(),
             priority: self.priority,
             deadline: self.deadline,
+            is_cancellable: self.is_cancellable,
             actor: PhantomData,
         }
     }
@@ -277,3 +362,5 @@ impl<A: RemoteActor> Layout for Remote<A> {
         shape.word(A::NAME);
     }
 }
+
+data_by_rkyv!([A: RemoteActor] Remote<A>);

@@ -14,8 +14,14 @@ use futures::future::{Either, join_all, select};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::cancelling::OnDrop;
-use crate::message::inbox::{self, Inbox};
-use crate::{Algorithm, Buffer, Departure, Error, Group, Operator, Priority, Remote, RemoteActor, Result, Revocation};
+use crate::message::decode::from_bytes;
+use crate::message::encode::archive;
+use crate::message::hosting;
+use crate::message::inbox::Inbox;
+use crate::message::layout::fingerprint_of;
+use crate::{
+    Algorithm, Buffer, Data, Departure, Error, Group, Operator, Priority, Remote, RemoteActor, Result, Revocation,
+};
 
 /// What a collective actor is told when something goes wrong in its team. The team's collectives fail from then
 /// on, but messages between the living still work. Ranks go by their numbers in the team.
@@ -63,6 +69,38 @@ impl<A> Team<A> {
     /// Each member's actor, in rank order, this one's included.
     pub fn peers(&self) -> &[Remote<A>] {
         &self.peers
+    }
+
+    /// One round of messages: sends each value to its member, and gives what the members sent this one in the same
+    /// round, with their ranks and in their order. A member may send to any others, or to none, and need not know who
+    /// will send to it. What a quicker member sends in a later round waits for that round.
+    ///
+    /// Every member calls it for each round. It takes two of the team's call numbers.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
+    pub fn exchange<T: Data, I: IntoIterator<Item = (usize, T)>>(
+        &self,
+        outgoing: I,
+    ) -> impl Future<Output = Result<Vec<(usize, T)>>> + Send + use<A, T, I> {
+        let (node, size) = (self.group.node().clone(), self.group.size());
+        let pack = || {
+            let mut by_member: Vec<_> = std::iter::repeat_with(Vec::new).take(size).collect();
+            for (rank, value) in outgoing {
+                by_member.get_mut(rank).ok_or(Error::NoSuchRank { rank, size })?.push(value);
+            }
+            let write = |values: &Vec<T>| if values.is_empty() { Ok(Vec::new()) } else { archive(values, &node) };
+            let archives = by_member.iter().map(write).collect::<Result<Vec<_>>>()?;
+            Ok((archives.concat(), archives.iter().map(Vec::len).collect()))
+        };
+        let exchanged = self.group.exchange_blocks(pack(), fingerprint_of::<T, ()>());
+        async move {
+            let (archives, mut arrived) = (exchanged.await?, Vec::new());
+            for (rank, archive) in archives.blocks().enumerate().filter(|(_, archive)| !archive.is_empty()) {
+                arrived.extend(from_bytes::<Vec<T>>(&node, archive)?.into_iter().map(|value| (rank, value)));
+            }
+            Ok(arrived)
+        }
     }
 
     /// A reduction task: reduces `next` into `total`, on the CPU or on the GPU that holds them, and returns
@@ -162,14 +200,14 @@ impl Group {
             });
             let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
             let given = team.clone();
-            let actor = inbox::start(&node, inbox, move |context| {
+            let actor = hosting::start(&node, inbox, move |context| {
                 actix::spawn(relay_interruptions(
                     team.group.node().clone(),
                     team.group.inner().clone(),
                     context.address().downgrade(),
                 ));
                 create(team, context)
-            });
+            })?;
             Ok((actor, given))
         }
     }

@@ -59,10 +59,9 @@ impl Connections {
         Calls { transport: self.services.transport.clone(), take: Rc::new(take), route: Arc::new(route) }
     }
 
-    /// Starts the peer's actor if need be. A peer that is lost gets none.
+    /// Starts the peer's actor if need be. A peer that is lost gets none, so its calls are dropped.
     pub fn send(self: &Rc<Self>, id: NodeId, event: Event) {
-        let link = self.link(id);
-        if link.lost.get().is_none() {
+        if let Some(link) = self.services.find_link(id).filter(|link| link.lost.get().is_none()) {
             let start = || Connection::new(self.clone(), link.clone()).start();
             self.actors.borrow_mut().entry(id).or_insert_with(start).do_send(event);
         }
@@ -70,7 +69,7 @@ impl Connections {
 
     /// A peer that was given up on has since been seen to end.
     pub fn prove(&self, id: NodeId) {
-        let link = self.link(id);
+        let link = self.services.link(id.index()).expect("ids are checked where they arrive");
         if link.lost.get().is_some() {
             self.announce(link, PeerEvent::Ended);
         } else {
@@ -78,12 +77,9 @@ impl Connections {
         }
     }
 
-    fn link(&self, id: NodeId) -> &Arc<Link> {
-        self.services.link(id.index()).expect("ids are checked where they arrive")
-    }
-
     fn announce(&self, link: &Arc<Link>, event: PeerEvent) {
-        self.listeners.iter().for_each(|listener| listener.do_send(News(link.clone(), event.clone())));
+        let listeners = if link.id.is_client() { &self.listeners[..1] } else { &self.listeners[..] };
+        listeners.iter().for_each(|listener| listener.do_send(News(link.clone(), event.clone())));
     }
 }
 
@@ -125,7 +121,8 @@ impl Connection {
         let (ours, theirs) = (services.member(services.id()), services.member(link.id));
         // Containers that share a network may be neighbours although they seem to be hosts of their own.
         let shm = ours.data.socket.and(theirs.data.socket).map(|_| Lane::Shm);
-        let dialler = Dialler::new(link.id < services.id(), shm.into_iter().chain(ours.network_to(theirs)));
+        let yields = link.id < services.id() || link.id.is_client();
+        let dialler = Dialler::new(yields, shm.into_iter().chain(ours.network_to(theirs)));
         let (steps, patience, failure, is_open, has_hung_up, is_released) = Default::default();
         Self { connections, link, dialler, steps, patience, failure, is_open, has_hung_up, is_released }
     }
@@ -141,6 +138,8 @@ impl Connection {
         }
         for effect in std::mem::take(&mut self.dialler.effects) {
             match effect {
+                // It may not be reachable, and dials again by itself.
+                Effect::Dial { .. } if self.link.id.is_client() => {}
                 Effect::Dial { lane, serial, epoch, is_cautious } => {
                     let mut endpoints = self.connections.endpoints.get().into_iter().flatten();
                     let (_, endpoint) = endpoints.find(|(of, _)| *of == lane).expect("a rank listens on its lanes");
@@ -267,7 +266,7 @@ impl Connection {
         self.services().drain(&self.link);
         let how = self.link.farewell.get().cloned().unwrap_or(how);
         self.services().membership.command(Command::Check(self.link.id, how.clone()));
-        if matches!(how, Departure::Left | Departure::Failed(_)) || how.is_dismissal() {
+        if matches!(how, Departure::Failed(_)) || how.is_orderly() || how.is_dismissal() {
             self.close(how, context);
         }
     }
@@ -287,7 +286,7 @@ impl Connection {
         }
         let how = self.services().lose(&self.link, how);
         if how != Departure::Left {
-            tracing::info!(rank = self.services().id().0, "rank {} {how}", self.link.id.0);
+            tracing::info!(rank = self.services().id().0, "{} {how}", self.link.id.title());
         }
         // The peer may be alive after all.
         self.link.say_goodbye(&Departure::dismissal(&how));
@@ -297,6 +296,7 @@ impl Connection {
             self.connections.announce(&self.link, PeerEvent::Ended);
         }
         self.connections.actors.borrow_mut().remove(&self.link.id);
+        self.services().peers.remove_client(self.link.id);
         self.stop_once_released(context);
     }
 

@@ -6,11 +6,13 @@ use std::thread::ThreadId;
 
 use actix::{ArbiterHandle, Recipient};
 use conga_core::wire::{Control, Header, Kind, Priority, decode};
-use conga_core::{NodeId, Result};
+use conga_core::{Departure, NodeId, Result};
 use conga_transport::{Body, Link, Place, Receiver};
 use parking_lot::Mutex;
+use tokio::sync::watch;
 
 use crate::collective::{Event, Groups};
+use crate::membership::Command;
 use crate::messages::{Messenger, Peer};
 use crate::publishing::Publisher;
 use crate::services::{News, Services};
@@ -23,8 +25,10 @@ pub struct Node {
     pub groups: Arc<Groups>,
     pub transfers: Arc<Transfers>,
     pub windows: Arc<Windows>,
-    /// The protocols' actors.
+    /// The protocols' actors. The first is the scheduler, which alone deals with clients.
     pub(crate) actors: [Recipient<News>; 4],
+    /// It will leave as soon as its main returns.
+    pub(crate) is_draining: watch::Sender<bool>,
     publisher: Mutex<Publisher>,
     thread: ThreadId,
 }
@@ -58,7 +62,17 @@ impl Node {
             let (transfers, transfer) = Transfers::start(services.clone(), groups.clone());
             let (windows, window) = Windows::start(services.clone(), groups.clone());
             let (actors, publisher) = ([scheduler, window, collective, transfer], Mutex::default());
-            Self { services, messenger, groups, transfers, windows, actors, publisher, thread }
+            Self {
+                services,
+                messenger,
+                groups,
+                transfers,
+                windows,
+                actors,
+                is_draining: watch::Sender::new(false),
+                publisher,
+                thread,
+            }
         });
         conga_transport::lanes::local::open(&node, node.clone());
         node
@@ -132,6 +146,36 @@ impl Node {
         }
     }
 
+    /// Has the other ranks stop sending, and waits until this one's actors have finished their work.
+    pub fn drain(self: &Arc<Self>) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.is_draining.send_replace(true);
+        let node = self.clone();
+        let drained = async move {
+            node.messenger.drain().await;
+            Ok(())
+        };
+        let describe = || "draining this rank's actors (CONGA_LINGER)".to_string();
+        let (node, drained) = (self.clone(), self.waits.watch(Some(self.settings.linger), drained, describe));
+        // A rank whose main has returned leaves as soon as it can, and its timers end then.
+        async move {
+            tokio::select! {
+                drained = drained => drained,
+                () = node.messenger.until_shut_down() => Ok(()),
+            }
+        }
+    }
+
+    /// For tests: it stops at once and with no goodbye, as if its process had been killed.
+    pub fn crash(&self) {
+        self.shut_down();
+        self.membership.command(Command::Crash);
+    }
+
+    /// For tests: it gives up on that rank, with no proof of its end.
+    pub fn part_from(&self, rank: NodeId) {
+        self.give_up_on(rank, Departure::Silent(self.settings.silence.unwrap_or_default()));
+    }
+
     pub(crate) fn shut_down(&self) {
         self.worker.exclusively(|| {
             let error = self.transport.shut_down();
@@ -140,7 +184,7 @@ impl Node {
             self.devices.stop();
             self.groups.shut_down(error);
             self.transfers.shut_down(error);
-            self.messenger.registry.close_all();
+            self.messenger.stop_actors();
         });
         self.memory.accounts.forget_policy();
     }
@@ -154,6 +198,9 @@ impl Receiver for Node {
             | Kind::Flush
             | Kind::CreditRequest
             | Kind::Reply
+            | Kind::Item
+            | Kind::ItemCredit
+            | Kind::Cancel
             | Kind::Credit
             | Kind::ReplyCredit => self.deliver_message(from, header, body),
             Kind::ReadyToSend => self.transfers.offered(from, header, body),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 
+use conga_core::selection::Lane;
 use conga_core::wire::{Member, Profile, Quota};
 use conga_core::{Error, Result, digest};
 use conga_transport::Settings;
@@ -43,7 +44,8 @@ impl Sockets {
             exit_watch: self.membership.as_ref().map_or(0, |posts| posts.exit_watch.name),
             machine: machine(),
             data: self.data.addresses(),
-            lanes: settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8),
+            lanes: Lane::bits(&settings.lanes),
+            admits: settings.admits,
             message_bytes: settings.limits.message_bytes as u32,
             gpus: gpus(),
             ..Member::default()

@@ -61,9 +61,11 @@ pub(crate) struct Joining {
 impl Joining {
     /// Call it on the helper thread. Follow with [`Runtime::begin`] on the rank's own.
     pub fn assemble(self, listen: impl FnOnce(&Calls) -> io::Result<Endpoints>) -> Result<(Runtime, Rc<Connections>)> {
-        let Self { settings, joined: Joined { me, members, admission, tracer }, membership, events, thread } = self;
+        let Self { settings, joined: Joined { me, members, admission, tracer, client }, membership, events, thread } =
+            self;
         let frame_tracer = tracer.clone().map(|tracer| tracer as Arc<dyn FrameTracer>);
-        let (transport, mut wanted) = Transport::new(Settings { rank: me.index(), ..settings }, members, frame_tracer)?;
+        let (transport, mut wanted) =
+            Transport::new(Settings { rank: me.index(), ..settings }, (members, client), frame_tracer)?;
         let (devices, (journal, agreed_costs)) = (Devices::new(transport.clone()), Default::default());
         let services = Arc::new(Services { transport, devices, tracer, journal, membership, agreed_costs });
         let (group, first_costs) = admission.map(|admission| (admission.group, admission.costs)).unzip();
@@ -117,6 +119,8 @@ async fn route(
     while let Some(event) = events.recv().await {
         match event {
             Event::Admitted(id, member) => node.peers.add(id, member),
+            Event::Client(id) => node.add_client(id),
+            Event::Knocked(round) => node.membership.lobby.hear_knock(round),
             Event::Lost(id, how) => {
                 costs.take_if(|_| id.0 == 0);
                 connections.send(id, connection::Event::Lost(how));
@@ -131,7 +135,7 @@ async fn route(
 async fn keep_house(node: Arc<Node>) {
     loop {
         tokio::time::sleep(TICK).await;
-        node.peers.links().for_each(|link| link.tick());
+        node.peers.all_links().for_each(|link| link.tick());
         node.publish_metrics();
         node.memory.arena.trim(IDLE_TICKS);
     }
@@ -186,6 +190,37 @@ impl Runtime {
         node.membership.command(Command::Retire);
         node.windows.leave();
         let unreceived = node.transfers.leave().await;
+        let (ended, how) = if node.id().is_client() {
+            node.messenger.seal();
+            node.messenger.settle().await;
+            (Ok(()), Departure::Left)
+        } else {
+            let mut is_draining = node.is_draining.subscribe();
+            let ended = tokio::select! {
+                biased;
+                _ = is_draining.wait_for(|is_draining| *is_draining) => None,
+                ended = self.end_with_job() => Some(ended),
+            };
+            match ended {
+                Some(ended) => (ended, Departure::Left),
+                None => (Self::leave_alone(&node).await, Departure::Drained),
+            }
+        };
+        let loss = ended.err().or_else(|| node.messenger.take_any_loss());
+        self.close(how).await;
+        loss.map_or(unreceived.and(node.windows.report()), Err)
+    }
+
+    async fn leave_alone(node: &Arc<Node>) -> Result<()> {
+        let drained = node.drain().await;
+        node.messenger.seal();
+        node.messenger.settle().await;
+        node.windows.settle().await;
+        drained
+    }
+
+    async fn end_with_job(&mut self) -> Result<()> {
+        let node = self.node().clone();
         let sent = || node.messenger.count_sent();
         let (mut wave, mut settled, mut is_cut_off) = (0, 0, false);
         loop {
@@ -205,9 +240,7 @@ impl Runtime {
             what: "the messaging between actors after every rank had returned from main (CONGA_LINGER)".into(),
             deadline: node.settings.linger,
         });
-        let loss = cut_off.or_else(|| node.messenger.take_any_loss());
-        self.close(Departure::Left).await;
-        loss.map_or(unreceived.and(node.windows.report()), Err)
+        cut_off.map_or(Ok(()), Err)
     }
 
     /// Leaves at once, and tells the other ranks why.
@@ -234,15 +267,18 @@ impl Runtime {
         let (closing, node) = (self.closing.take(), self.node());
         tracing::debug!(rank = node.id().0, "this rank {how}");
         node.groups.recall_loans(&how).await;
-        node.peers.links().for_each(|link| link.say_goodbye(&how));
+        node.peers.all_links().for_each(|link| link.say_goodbye(&how));
         node.publish_metrics();
         node.shut_down();
         let (gone, left) = oneshot::channel();
         node.membership.command(Command::Leave(how.clone(), gone));
         let (shut, closed) = oneshot::channel();
-        closing.map(|closing| closing.send((how, shut)));
+        closing.map(|closing| closing.send((how.clone(), shut)));
         let _ = closed.await;
         let _ = left.await;
+        if how.is_orderly() {
+            node.messenger.until_threads_end().await;
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use std::time::Duration;
 
 use conga_transport::Settings;
 use launchers::{Ancestry, Identity, Launcher};
-pub(crate) use start::Start;
+pub(crate) use start::{SHORTEST_KEY, Start};
 use tracing::level_filters::LevelFilter;
 use variables::{Variables, duration, lanes, names, number, read_key, switch};
 
@@ -37,7 +37,7 @@ use crate::{Error, Lane, Result};
 #[must_use]
 pub struct Config {
     pub(crate) settings: Settings,
-    key: Option<String>,
+    pub(crate) key: Option<String>,
     costs: Option<String>,
     memory: Option<String>,
     algorithms: Option<String>,
@@ -77,11 +77,19 @@ impl Config {
     }
 
     /// `CONGA_JOIN`: joins a running job through the rank at this `host:port`, in place of starting one. The rank
-    /// starts once the job calls [`Group::grow`](crate::Group::grow).
+    /// starts once the job calls [`Group::grow`](crate::Group::grow), or at once if it [admits](Self::admit) newcomers.
     pub fn join(mut self, address: &str) -> Self {
         (self.settings.root, self.settings.is_newcomer) = (address.into(), true);
         self.launcher = None;
         self.rank(0, 1)
+    }
+
+    /// `CONGA_ADMIT`: whether the job lets newcomers [join](Self::join) as they come, with no rank calling
+    /// [`grow`](crate::Group::grow). They are then in no group, and deal with the others through actors. Only rank 0's
+    /// setting counts.
+    pub fn admit(mut self, admit: bool) -> Self {
+        self.settings.admits = admit;
+        self
     }
 
     /// `CONGA_INTERFACE`: the interface, subnet or address on which this rank listens, such as `ib0` or
@@ -222,6 +230,7 @@ impl Config {
         let timeout = |text: &str| if switch(text) == Ok(false) { Ok(None) } else { duration(text).map(Some) };
         variables.update("CONGA_TIMEOUT", timeout, &mut settings.silence)?;
         variables.update("CONGA_LINGER", duration, &mut settings.linger)?;
+        variables.update("CONGA_ADMIT", switch, &mut settings.admits)?;
         variables.update("CONGA_MEASURE", switch, &mut settings.measure)?;
         (config.costs, config.memory) = (variables.get("CONGA_COSTS")?, variables.get("CONGA_MEMORY")?);
         config.algorithms = variables.get("CONGA_ALGORITHMS")?;

@@ -1,5 +1,6 @@
 //! Checks a configuration as a whole, and starts a rank from it.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use conga_actors::Runtime;
@@ -13,14 +14,16 @@ use tracing_subscriber::prelude::*;
 
 use super::launchers::{self, Pmix};
 use super::{Config, Launcher, network, rules};
-use crate::{Error, Result};
+use crate::local_job::LocalJob;
+use crate::{Error, Lane, Result};
 
 /// The public half of a key can be guessed at offline, so a short one is refused.
-const SHORTEST_KEY: usize = 16;
+pub(crate) const SHORTEST_KEY: usize = 16;
 
 pub(crate) struct Start {
     /// A launcher may have yet to give the root and the key.
     pub settings: Settings,
+    pub local_job: Option<Arc<LocalJob>>,
     launcher: Option<Launcher>,
     session: Option<Pmix>,
     marks: Vec<u64>,
@@ -67,6 +70,21 @@ impl Config {
         Ok(settings)
     }
 
+    pub(crate) fn prepare_client(self, address: &str) -> Result<Start> {
+        if !network::is_address(address.trim()) {
+            return Err(Error::invalid(format!("{address:?} is not a rank's `host:port`, such as node0:29500")));
+        }
+        let mut config = Self { marks: Vec::new(), ..self.join(address.trim()) };
+        (config.settings.is_client, config.settings.trace) = (true, None);
+        config.settings.lanes.retain(|lane| Lane::OF_CLIENTS.contains(lane));
+        require(
+            !config.settings.lanes.is_empty(),
+            "CONGA_LANES",
+            "leaves a client no lane: it needs quic, tls or tcp".into(),
+        )?;
+        config.prepare()
+    }
+
     pub(crate) fn prepare(self) -> Result<Start> {
         let mut settings = self.job_settings()?;
         let Self { key, interface, log, launcher, marks, .. } = self;
@@ -104,14 +122,14 @@ impl Config {
             )?;
         }
         settings.key = key.filter(|_| has_key).map_or(settings.key, |key| Key::new(&key));
-        Ok(Start { settings, launcher, session, marks, has_key, log })
+        Ok(Start { settings, local_job: None, launcher, session, marks, has_key, log })
     }
 }
 
 impl Start {
     /// Returns once every rank has joined. Call it on the rank's thread.
     pub async fn run(self) -> Result<Runtime> {
-        let Self { mut settings, launcher, session, marks, has_key, log } = self;
+        let Self { mut settings, launcher, session, marks, has_key, log, .. } = self;
         launchers::mark(&marks)?;
         if let Some(level) = log {
             let lines = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);

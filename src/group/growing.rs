@@ -1,9 +1,16 @@
 //! Letting new processes into a running job.
 
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use conga_actors::Node;
 use conga_actors::collective::Growing;
+use conga_core::wire::Round;
+use futures::future::{Either, select};
 
 use super::Group;
-use crate::Result;
+use crate::{Departure, Error, Result, Revocation};
 
 /// Who joins if a step of [`Group::grow`] is committed.
 pub(super) struct Growth {
@@ -28,5 +35,45 @@ impl Group {
         };
         let (before, _) = self.commit_growing(step, |(_, growth)| growth.take()).await?;
         Ok(self.size() - before)
+    }
+
+    /// Starts the task that lets newcomers in as they come, if the job does that. It grows a group of its own, whenever
+    /// any rank calls for a round.
+    pub(crate) fn start_admitting(node: &Arc<Node>) {
+        if let Some(group) = node.groups.admitting.lock().take() {
+            node.messenger.helper.spawn(Self::new(node.clone(), group).admit());
+        }
+    }
+
+    async fn admit(mut self) {
+        /// After a round that let nobody in, so that a failure cannot keep the job busy.
+        const PAUSE: Duration = Duration::from_millis(20);
+        let (node, mut round) = (self.node().clone(), Round::default());
+        loop {
+            let size = self.members().all_of.unwrap_or(0) as u32;
+            round = Round { size, number: if size == round.size { round.number + 1 } else { 1 } };
+            if let Either::Right(_) = select(pin!(node.groups.until_called(round)), pin!(self.until_doubt())).await {
+                node.groups.call_for(round);
+            }
+            match self.grow().await {
+                Ok(1..) => {}
+                Err(Error::ShutDown { .. }) => return,
+                Err(error @ (Error::NoQuorum { .. } | Error::Evicted { .. } | Error::Limit { .. })) => {
+                    return conga_transport::alert!("rank {} admits no more newcomers: {error}", node.id().0);
+                }
+                Ok(0) | Err(_) => tokio::time::sleep(PAUSE).await,
+            }
+        }
+    }
+
+    /// Resolves when a member is lost that keeps its vote. Each is voted out at once, or in time they would be too many.
+    async fn until_doubt(&self) {
+        for seen in 0.. {
+            if let Some(Revocation::RankLost { how: Departure::Silent(_) | Departure::Unreachable(_), .. }) | None =
+                self.inner().notice(seen).await
+            {
+                return;
+            }
+        }
     }
 }

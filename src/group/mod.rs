@@ -3,6 +3,7 @@
 mod call;
 mod growing;
 mod moving;
+mod ragged;
 mod recovery;
 mod reducing;
 mod splitting;

@@ -1,15 +1,11 @@
 //! Collectives of typed values. Each first tells the lengths, and so takes two of its group's call numbers.
 
-use std::sync::Arc;
-
 use conga_actors::collective::{Call, Operands};
 use conga_actors::{Node, Operand};
-use conga_core::wire::aligned_copy;
-use conga_transport::Payload;
 
 use super::Group;
 use super::call::{Arguments, zeros};
-use crate::message::decode::Validated;
+use crate::message::decode::from_bytes;
 use crate::message::encode::archive;
 use crate::message::layout::fingerprint_of;
 use crate::{Collective, Data, Error, Result};
@@ -31,12 +27,6 @@ fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result
         )));
     }
     node.limits().check_message(len as usize).map(|()| len as usize)
-}
-
-fn decode<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
-    let archive =
-        Validated::<T>::new(Payload::holding(aligned_copy(archive)), node.limits()).map_err(|error| *error)?;
-    archive.decode(archive.get(), node.peer(node.id().index())?)
 }
 
 impl Group {
@@ -69,7 +59,7 @@ impl Group {
             )
         };
         let call = self.start(self.setting::<u64>().prepare(arguments(), None, first), Some(Box::new(sequel)));
-        async move { decode(&node, call?.await?.operands().output.read()) }
+        async move { from_bytes(&node, call?.await?.operands().output.read()) }
     }
 
     /// Gives rank `root` a copy of every rank's `value`, in rank order. The others get none.
@@ -122,7 +112,7 @@ impl Group {
             let mut done = call?.await?;
             let (mut archives, counts) =
                 (done.operands().output.read(), told.try_iter().flatten().filter(|_| receives));
-            counts.map(|count| decode(&node, archives.split_off(..count).expect("the lengths were told"))).collect()
+            counts.map(|count| from_bytes(&node, archives.split_off(..count).expect("the lengths were told"))).collect()
         }
     }
 }

@@ -100,7 +100,7 @@ impl Open {
         let variables = Variables::of_process();
         let get = |name| variables.get(name).ok().flatten();
         // A launched program may run other jobs too.
-        get("CONGA_JOIN").or_else(|| get("CONGA_ROOT")).filter(|root| *root == settings.root)?;
+        get("CONGA_JOIN").or_else(|| get("CONGA_ROOT")).filter(|root| *root == settings.root && !settings.is_client)?;
         let locator = get(VARIABLE)?;
         let (name, process) = locator.split_once(':')?;
         let process = process.parse().ok()?;

@@ -11,14 +11,16 @@ use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::BoxedError;
 use rkyv::ser::WriterExt;
 use rkyv::vec::{ArchivedVec, VecResolver};
-use rkyv::{Archive, Deserialize, Place, Portable, Serialize};
+use rkyv::{Place, Portable};
 
+use super::Data;
 use super::decode::Decode;
 use super::encode::Encode;
+use crate::{Element, Error, Result};
 
 /// Bytes in a message that are not serialised: they go from their [`Bytes`] straight to the lane.
 ///
-/// They arrive aligned to 16, so a tensor can be cast in place. The owned copy that
+/// They arrive aligned to 16, so a tensor can be [viewed](Self::view) in place. The owned copy that
 /// [`Incoming::decode`](super::Incoming::decode) gives shares the received memory.
 #[derive(Clone)]
 pub struct Attachment {
@@ -58,10 +60,40 @@ impl Default for Attachment {
 }
 
 impl Attachment {
+    /// Takes the numbers' memory, without a copy. [`view`](Self::view) reads them back.
+    ///
+    /// ```
+    /// let weights = conga::Attachment::from_vec(vec![0.5f32, 1.5]);
+    /// assert_eq!(weights.view::<f32>()?, [0.5, 1.5]);
+    /// # Ok::<(), conga::Error>(())
+    /// ```
+    pub fn from_vec<T: Element>(numbers: Vec<T>) -> Self {
+        struct Numbers<T>(Vec<T>);
+        impl<T: Element> AsRef<[u8]> for Numbers<T> {
+            fn as_ref(&self) -> &[u8] {
+                bytemuck::cast_slice(&self.0)
+            }
+        }
+        Bytes::from_owner(Numbers(numbers)).into()
+    }
+
+    /// The bytes as numbers, without a copy. An attachment does not record its type, so this fails only if the bytes
+    /// are no whole number of them, or were made on this rank at an address that does not suit them.
+    pub fn view<T: Element>(&self) -> Result<&[T]> {
+        view(self)
+    }
+
     /// The bytes, without a copy.
     pub fn into_bytes(self) -> Bytes {
         self.bytes
     }
+}
+
+fn view<T: Element>(bytes: &[u8]) -> Result<&[T]> {
+    bytemuck::try_cast_slice(bytes).map_err(|_| {
+        let problem = if bytes.len().is_multiple_of(size_of::<T>()) { "not aligned for" } else { "no whole number of" };
+        Error::invalid(format!("the attachment's {} bytes are {problem} `{}`", bytes.len(), std::any::type_name::<T>()))
+    })
 }
 
 impl<T: Into<Bytes>> From<T> for Attachment {
@@ -99,6 +131,13 @@ impl AsRef<[u8]> for Attachment {
 #[repr(transparent)]
 pub struct ArchivedAttachment(ArchivedVec<u8>);
 
+impl ArchivedAttachment {
+    /// See [`Attachment::view`].
+    pub fn view<T: Element>(&self) -> Result<&[T]> {
+        view(self)
+    }
+}
+
 impl Deref for ArchivedAttachment {
     type Target = [u8];
 
@@ -113,26 +152,33 @@ impl AsRef<[u8]> for ArchivedAttachment {
     }
 }
 
-impl Archive for Attachment {
-    type Archived = ArchivedAttachment;
-    type Resolver = VecResolver;
+/// `Bytes` travel as an attachment does.
+macro_rules! attached {
+    ($($type:ty: $parts:expr, $from:expr;)*) => {$(
+        impl Data for $type {
+            type Archived = ArchivedAttachment;
+            type Resolver = VecResolver;
 
-    fn resolve(&self, resolver: VecResolver, out: Place<ArchivedAttachment>) {
-        rkyv::munge::munge!(let ArchivedAttachment(bytes) = out);
-        ArchivedVec::resolve_from_len(self.len(), resolver, bytes);
-    }
+            fn archive_parts<S: Encode + ?Sized>(this: &Self, encoder: &mut S) -> Result<VecResolver, BoxedError> {
+                let parts: fn(&Self) -> (&Bytes, bool) = $parts;
+                let ((bytes, is_received), position) = (parts(this), encoder.align(16)?);
+                encoder.attach(bytes, is_received)?;
+                Ok(VecResolver::from_pos(position))
+            }
+
+            fn archive_into(this: &Self, resolver: VecResolver, out: Place<ArchivedAttachment>) {
+                rkyv::munge::munge!(let ArchivedAttachment(bytes) = out);
+                ArchivedVec::resolve_from_len(this.len(), resolver, bytes);
+            }
+
+            fn from_archive<D: Decode + ?Sized>(bytes: &ArchivedAttachment, decoder: &mut D) -> Result<Self, BoxedError> {
+                Ok($from(Attachment { is_received: true, ..decoder.share(bytes).into() }))
+            }
+        }
+    )*};
 }
 
-impl<S: Encode + ?Sized> Serialize<S> for Attachment {
-    fn serialize(&self, serializer: &mut S) -> Result<VecResolver, BoxedError> {
-        let position = serializer.align(16)?;
-        serializer.attach(&self.bytes, self.is_received)?;
-        Ok(VecResolver::from_pos(position))
-    }
-}
-
-impl<D: Decode + ?Sized> Deserialize<Attachment, D> for ArchivedAttachment {
-    fn deserialize(&self, deserializer: &mut D) -> Result<Attachment, BoxedError> {
-        Ok(Attachment { is_received: true, ..deserializer.share(self).into() })
-    }
+attached! {
+    Attachment: |this| (&this.bytes, this.is_received), std::convert::identity;
+    Bytes: |this| (this, false), Attachment::into_bytes;
 }

@@ -1,5 +1,6 @@
 //! Validates archives, and turns them back into values.
 
+use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -8,7 +9,6 @@ use conga_actors::Node;
 use conga_actors::messages::Peer;
 use conga_core::limits::Limits;
 use conga_transport::Payload;
-use rkyv::Deserialize;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
 use rkyv::validation::ArchiveContext;
 use rkyv::validation::archive::ArchiveValidator;
@@ -23,27 +23,73 @@ pub trait Check: Fallible<Error = BoxedError> + ArchiveContext {}
 
 impl Check for Checker<'_> {}
 
-pub struct Origin<'a> {
+struct Origin<'a> {
     archive: &'a Payload,
     sender: &'a Peer,
 }
 
-pub type Decoder<'a> = Strategy<Origin<'a>, BoxedError>;
+impl Fallible for Origin<'_> {
+    type Error = BoxedError;
+}
 
 pub trait Decode: Fallible<Error = BoxedError> {
     /// A handle to `part` that shares the archive's memory.
     fn share(&self, part: &[u8]) -> Bytes;
 
     fn node(&self) -> Result<Arc<Node>, BoxedError>;
+
+    fn limits(&self) -> Limits;
 }
 
-impl Decode for Decoder<'_> {
+impl Decode for Origin<'_> {
+    fn limits(&self) -> Limits {
+        self.sender.limits
+    }
+
     fn share(&self, part: &[u8]) -> Bytes {
         self.archive.share(part)
     }
 
     fn node(&self) -> Result<Arc<Node>, BoxedError> {
         Node::of(self.sender).ok_or_else(|| BoxedError::new(Error::invalid("the rank has shut down")))
+    }
+}
+
+/// Decodes a part of an archive that has no rank at hand, to print, hash or compare it.
+pub(super) struct Detached;
+
+impl Fallible for Detached {
+    type Error = BoxedError;
+}
+
+impl Decode for Detached {
+    fn share(&self, part: &[u8]) -> Bytes {
+        conga_core::wire::aligned_copy(part)
+    }
+
+    fn node(&self) -> Result<Arc<Node>, BoxedError> {
+        Err(BoxedError::new(Error::invalid("it holds a `Remote` or a `GlobalPtr`, so decode it first")))
+    }
+
+    fn limits(&self) -> Limits {
+        Limits::default()
+    }
+}
+
+fn detached<T: Data>(archived: &T::Archived) -> Result<T, BoxedError> {
+    with_room_for::<T, _>(|| T::from_archive(archived, &mut Detached))
+}
+
+/// An archived key as its type hashes and compares it, which may be by rules of its own.
+pub fn as_key<T: Data>(archived: &T::Archived) -> T {
+    detached(archived).unwrap_or_else(|error| panic!("an archived `{}` is no key: {error}", std::any::type_name::<T>()))
+}
+
+/// Prints an archive as its type does, which may hide secrets.
+pub fn print<T: Data + fmt::Debug>(archived: &T::Archived, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    match detached::<T>(archived) {
+        Ok(value) => value.fmt(f),
+        Err(error) => write!(f, "<{error}>"),
     }
 }
 
@@ -73,8 +119,14 @@ impl<T: Data> Validated<T> {
     #[inline]
     pub fn decode<F: Data>(&self, part: &F::Archived, sender: &Peer) -> Result<F> {
         let origin = &mut Origin { archive: &self.bytes, sender };
-        with_room_for::<F, _>(|| part.deserialize(Strategy::wrap(origin))).map_err(Error::malformed)
+        with_room_for::<F, _>(|| F::from_archive(part, origin)).map_err(Error::malformed)
     }
+}
+
+/// For a value that has travelled inside something else.
+pub(crate) fn from_bytes<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
+    let archive = Validated::<T>::new(Payload::copy_of(archive), node.limits()).map_err(|error| *error)?;
+    archive.decode(archive.get(), node.peer(node.id().index())?)
 }
 
 #[cold]

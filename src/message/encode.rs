@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use conga_actors::Node;
 use conga_actors::messages::Peer;
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::{Limits, SLICE_BYTES};
 use conga_transport::Body;
 use conga_transport::memory::Pooled;
 use rkyv::rancor::{BoxedError, Fallible, Source, Strategy};
@@ -14,6 +14,7 @@ use rkyv::ser::allocator::{Arena, ArenaHandle};
 use rkyv::ser::{Allocator, Positional, Serializer, Writer};
 
 use super::Data;
+use super::data::Borrowed;
 use super::stack::with_room_for;
 use crate::{Error, Result};
 
@@ -39,14 +40,27 @@ impl Scratch {
     }
 }
 
-pub type Encoder<'a, 'b> = Strategy<Serializer<Sink<'a>, ArenaHandle<'b>, ()>, BoxedError>;
+type Encoder<'a, 'b> = Strategy<Serializer<Sink<'a>, ArenaHandle<'b>, ()>, BoxedError>;
 
 pub trait Encode: Fallible<Error = BoxedError> + Writer + Allocator {
     /// As `write`, but without a copy if the lane can gather.
     fn attach(&mut self, bytes: &Bytes, is_received: bool) -> Result<(), BoxedError>;
+
+    fn limits(&self) -> &Limits;
+
+    /// The send will fail with `error` itself, and not with its text.
+    fn fail(&mut self, error: Error) -> BoxedError;
 }
 
 impl Encode for Encoder<'_, '_> {
+    fn limits(&self) -> &Limits {
+        &self.writer.to.limits
+    }
+
+    fn fail(&mut self, error: Error) -> BoxedError {
+        self.writer.fail(error)
+    }
+
     fn attach(&mut self, bytes: &Bytes, is_received: bool) -> Result<(), BoxedError> {
         let sink = &mut self.writer;
         // For a neighbour it has to be copied anyway, but a long copy is left to the scheduler, which does it in
@@ -64,7 +78,7 @@ impl Encode for Encoder<'_, '_> {
 }
 
 /// The archive so far: `rope` and then `tail`, or `block` alone.
-pub struct Sink<'a> {
+struct Sink<'a> {
     rope: Vec<Bytes>,
     tail: &'a mut Vec<u8>,
     block: Option<Pooled>,
@@ -164,7 +178,8 @@ pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_
     let sent = {
         let sink = Sink { rope: Vec::new(), tail, block: None, len: 0, most_inline, to, failure: None };
         let mut serializer = Serializer::new(sink, arena.acquire(), ());
-        let written = with_room_for::<T, _>(|| rkyv::api::serialize_using::<_, BoxedError>(value, &mut serializer));
+        let written =
+            with_room_for::<T, _>(|| rkyv::api::serialize_using::<_, BoxedError>(&Borrowed(value), &mut serializer));
         let sink = &mut serializer.writer;
         written.map_err(|error| sink.failure.take().unwrap_or_else(|| Box::new(Error::invalid(error))))?;
         let is_small = sink.block.is_none() && sink.len <= SCRATCH_BYTES;

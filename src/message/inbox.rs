@@ -10,26 +10,25 @@ use std::time::Duration;
 
 use actix::dev::MessageResponse;
 use actix::{
-    ActorContext, ActorFuture, ActorFutureExt, ActorState, Addr, AsyncContext, Context, Handler, ResponseActFuture,
+    ActorContext, ActorFuture, ActorFutureExt, ActorState, AsyncContext, Context, Handler, ResponseActFuture,
     ResponseFuture,
 };
 use conga_actors::messages::{Letter, Mailbox, Next, Scope};
-use conga_actors::{Node, panic_text};
+use conga_actors::panic_text;
 use conga_core::wire::Refusal;
-use conga_transport::Body;
 use conga_transport::waits;
 use futures::FutureExt;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::decode::Validated;
-use super::encode::encode;
+use super::handled::Handled;
 use super::{Data, Incoming, Message, RemoteActor};
 
 /// Messages that one actor handles before the thread's other tasks get a turn.
 const BURST: usize = 64;
 /// Fewer, if they take longer than this.
-const TURN: Duration = Duration::from_micros(200);
+pub(super) const TURN: Duration = Duration::from_micros(200);
 
 /// Runs inside the actor's context. When the actor goes, so does this, which closes the mailbox.
 pub struct Inbox {
@@ -90,54 +89,6 @@ impl Drop for Inbox {
     }
 }
 
-/// Makes an actor on the rank's thread, and runs it there.
-pub(crate) fn start<A: RemoteActor>(
-    node: &Node,
-    inbox: Inbox,
-    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
-) -> Addr<A> {
-    start_after(node, inbox, Duration::ZERO, create)
-}
-
-pub(crate) fn start_after<A: RemoteActor>(
-    node: &Node,
-    inbox: Inbox,
-    delay: Duration,
-    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
-) -> Addr<A> {
-    /// actix's own default.
-    const LOCAL_MAILBOX: usize = 16;
-    let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
-    node.messenger
-        .arbiter
-        .spawn_fn(move || drop(actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox))));
-    Addr::new(address)
-}
-
-/// Reports a panic in any of the actor's futures, which actix would swallow.
-async fn run<A: RemoteActor>(
-    mut context: Context<A>,
-    delay: Duration,
-    create: impl FnOnce(&mut Context<A>) -> A,
-    inbox: Inbox,
-) {
-    if !delay.is_zero() {
-        tokio::time::sleep(delay).await;
-    }
-    let (mailbox, mut scope) = (inbox.mailbox.clone(), inbox.mailbox.scope());
-    let actor = match catch_unwind(AssertUnwindSafe(|| scope.enter(|| create(&mut context)))) {
-        Ok(actor) => actor,
-        Err(panic) => return mailbox.close(Refusal::Panicked(panic_text(&*panic))),
-    };
-    context.spawn(inbox);
-    // Borrowed, so that the cause is known before the actor's pending replies are dropped.
-    let mut running = context.into_future(actor);
-    let scoped = poll_fn(|task| scope.enter(|| running.poll_unpin(task)));
-    if let Err(panic) = AssertUnwindSafe(scoped).catch_unwind().await {
-        mailbox.close(Refusal::Panicked(panic_text(&*panic)));
-    }
-}
-
 pub fn refuse_unknown(mut letter: Letter) {
     letter.refuse(Refusal::UnknownType);
 }
@@ -165,33 +116,53 @@ where
 
     // These checks are resolved at compile time.
     if let Some(reply) = take_as::<M::Reply>(&mut response) {
-        answer(letter, &reply);
-    } else if let Some(mut future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
-        let mut scope = letter.defer(false);
-        let future = poll_fn(move |task| scope.enter(|| future.poll_unpin(task)));
-        // actix would spawn this where its panic is lost.
-        actix::spawn(AssertUnwindSafe(future).catch_unwind().map(|outcome| match outcome {
-            Ok(reply) => answer(letter, &reply),
-            Err(panic) => letter.panicked(panic_text(&*panic)),
-        }));
+        Data::answer_letter(reply, letter);
+    } else if let Some(handled) = take_as::<Handled<A, M::Reply>>(&mut response) {
+        match handled {
+            Handled::Ready(reply) => Data::answer_letter(reply, letter),
+            Handled::Later(future) => answer_after(letter, future),
+            Handled::Unread(error) => letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
+            borrowing => respond::<A, M>(letter, borrowing, context),
+        }
+    } else if let Some(future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
+        answer_after(letter, future);
     } else if let Some(future) = take_as::<ResponseActFuture<A, M::Reply>>(&mut response) {
         let (sender, receiver) = oneshot::channel();
         context.spawn(Scoped { future, scope: letter.defer(true) }.map(|reply, _, _| drop(sender.send(reply))));
         answer_later(letter, receiver);
     } else if let Some(response) = response {
-        let (sender, mut receiver) = oneshot::channel();
-        response.handle(context, Some(sender));
-        if let Ok(reply) = receiver.try_recv() {
-            return answer(letter, &reply);
-        }
-        letter.defer_to_actor();
-        answer_later(letter, receiver);
+        respond::<A, M>(letter, response, context);
     }
+}
+
+fn answer_after<T: Data>(mut letter: Letter, mut future: ResponseFuture<T>) {
+    let mut scope = letter.defer(false);
+    let future = poll_fn(move |task| scope.enter(|| future.poll_unpin(task)));
+    // actix would spawn this where its panic is lost.
+    actix::spawn(AssertUnwindSafe(future).catch_unwind().map(|outcome| match outcome {
+        Ok(reply) => T::answer_letter(reply, letter),
+        Err(panic) => letter.panicked(panic_text(&*panic)),
+    }));
+}
+
+/// For any other kind of response, which only actix knows how to run.
+fn respond<A: RemoteActor, M: Message>(
+    mut letter: Letter,
+    response: impl MessageResponse<A, Incoming<M>>,
+    context: &mut Context<A>,
+) {
+    let (sender, mut receiver) = oneshot::channel();
+    response.handle(context, Some(sender));
+    if let Ok(reply) = receiver.try_recv() {
+        return Data::answer_letter(reply, letter);
+    }
+    letter.defer_to_actor();
+    answer_later(letter, receiver);
 }
 
 /// In a task of its own, so that if the actor ends first, its fate is known by the time that the letter is refused.
 fn answer_later<T: Data>(letter: Letter, reply: oneshot::Receiver<T>) {
-    actix::spawn(reply.map(|outcome| outcome.map(|reply| answer(letter, &reply))));
+    actix::spawn(reply.map(|outcome| outcome.map(|reply| T::answer_letter(reply, letter))));
 }
 
 struct Scoped<A, T> {
@@ -211,19 +182,4 @@ impl<A: RemoteActor, T> ActorFuture<A> for Scoped<A, T> {
 #[inline]
 fn take_as<T: 'static>(value: &mut dyn Any) -> Option<T> {
     value.downcast_mut::<Option<T>>()?.take()
-}
-
-#[inline]
-fn answer<T: Data>(mut letter: Letter, reply: &T) {
-    if letter.is_relayed() {
-        letter.reply(Body::EMPTY);
-    } else if letter.wants_reply()
-        && let Err(error) = encode(reply, letter.peer(), |body| letter.reply(body))
-    {
-        letter.refuse(match *error {
-            crate::Error::OutOfMemory { failure } => Refusal::OutOfMemory(failure),
-            error => Refusal::Rejected(format!("its reply: {error}")),
-        });
-    }
-    letter.finish();
 }

@@ -9,7 +9,7 @@ use conga_actors::messages::Receipt;
 use conga_transport::{Body, Payload};
 
 use super::decode::Validated;
-use super::{Data, Message, Outgoing};
+use super::{Cancellation, Data, Message, Outgoing};
 use crate::memory::Domain;
 use crate::{Error, Result};
 
@@ -24,9 +24,15 @@ pub struct Incoming<M> {
 }
 
 impl<M: Message> Incoming<M> {
-    /// The number in the job of the rank that sent it.
+    /// The number in the job of the rank that sent it. For a [`Client`](crate::Client), it is a number of 65,536 or
+    /// more, which no rank has.
     pub fn sender(&self) -> usize {
         self.receipt.origin.index()
+    }
+
+    /// Tells whether the asker has given up. See [`Remote::cancellable`](crate::Remote::cancellable).
+    pub fn cancellation(&self) -> Cancellation {
+        Cancellation(self.receipt.demand.clone())
     }
 
     /// Gives the sender its credit back, and charges the message to `domain` until it is dropped. If the domain
@@ -94,13 +100,43 @@ macro_rules! read_in_place {
                 self.archive.get()
             }
         }
-
-        impl<T> fmt::Debug for $holder<T> {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.debug_struct(stringify!($holder)).field("bytes", &self.archive.bytes.len()).finish_non_exhaustive()
-            }
-        }
     )*};
 }
 
 read_in_place!(Incoming: Message, Reply: Data);
+
+impl<M: Message> fmt::Debug for Incoming<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.decode().as_ref().ok().and_then(M::as_debug) {
+            Some(message) => message.fmt(f),
+            None => f.debug_struct(M::NAME).field("bytes", &self.archive.bytes.len()).finish_non_exhaustive(),
+        }
+    }
+}
+
+impl<T> fmt::Debug for Reply<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Reply").field("bytes", &self.archive.bytes.len()).finish_non_exhaustive()
+    }
+}
+
+/// `(&MaybeDebug(value)).get()` finds [`IsDebug`] first if the value is, and [`IsNotDebug`] otherwise.
+pub struct MaybeDebug<'a, T>(pub &'a T);
+
+pub trait IsDebug<'a> {
+    fn get(&self) -> Option<&'a dyn fmt::Debug>;
+}
+
+impl<'a, T: fmt::Debug> IsDebug<'a> for MaybeDebug<'a, T> {
+    fn get(&self) -> Option<&'a dyn fmt::Debug> {
+        Some(self.0)
+    }
+}
+
+pub trait IsNotDebug<'a> {
+    fn get(&self) -> Option<&'a dyn fmt::Debug> {
+        None
+    }
+}
+
+impl<'a, T> IsNotDebug<'a> for &MaybeDebug<'a, T> {}

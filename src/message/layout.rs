@@ -3,7 +3,7 @@
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use dashmap::DashMap;
 
@@ -12,7 +12,7 @@ use super::{Message, stack};
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot travel in a message",
     label = "not a type that `conga::Data` lists",
-    note = "mark your own types with `#[conga::message]`; in place of `usize` or `isize`, use `u64` or `i64`"
+    note = "mark your own types with `#[conga::message]`, and wrap others' serde types in `conga::Serde`"
 )]
 pub trait Layout: 'static {
     /// Its own size, or 0 if that is small or not fixed.
@@ -149,6 +149,7 @@ layouts! {
     "bool" bool []; "char" char []; "f16" half::f16 []; "bf16" half::bf16 []; "f32" f32 []; "f64" f64 [];
     "i8" i8 []; "i16" i16 []; "i32" i32 []; "i64" i64 []; "i128" i128 [];
     "u8" u8 []; "u16" u16 []; "u32" u32 []; "u64" u64 []; "u128" u128 [];
+    "usize" usize []; "isize" isize []; "Bytes" bytes::Bytes [];
     "String" String []; "str" str []; "Duration" std::time::Duration []; "Attachment" super::Attachment [];
     "Option" Option<T> [T]; "Result" Result<T, E> [T, E]; "Range" std::ops::Range<T> [T];
     "tuple" () []; "tuple" (A,) [A]; "tuple" (A, B) [A, B]; "tuple" (A, B, C) [A, B, C];
@@ -156,18 +157,24 @@ layouts! {
     "tuple" (A, B, C, D, E, F) [A, B, C, D, E, F];
 }
 
-impl<T: Layout + ?Sized> Layout for Box<T> {
-    const IS_FLAT: bool = false;
+macro_rules! pointers {
+    ($($pointer:ident)*) => {$(
+        impl<T: Layout + ?Sized> Layout for $pointer<T> {
+            const IS_FLAT: bool = false;
 
-    fn footprint() -> usize {
-        T::footprint()
-    }
+            fn footprint() -> usize {
+                T::footprint()
+            }
 
-    fn describe(shape: &mut Shape) {
-        shape.word("Box");
-        shape.of::<T>();
-    }
+            fn describe(shape: &mut Shape) {
+                shape.word(stringify!($pointer));
+                shape.of::<T>();
+            }
+        }
+    )*};
 }
+
+pointers!(Box Arc);
 
 impl<T: Layout, const N: usize> Layout for [T; N] {
     const BYTES: usize = size_of::<Self>();

@@ -1,53 +1,40 @@
 //! Typed messages: what makes a type one, and how it is written, checked and handled.
 
 mod attachment;
+mod cancellation;
+mod containers;
+#[doc(hidden)]
+pub(crate) mod data;
 #[doc(hidden)]
 pub(crate) mod decode;
 #[doc(hidden)]
 pub(crate) mod encode;
 #[doc(hidden)]
+pub(crate) mod handled;
+pub(crate) mod hosting;
+#[doc(hidden)]
 pub(crate) mod inbox;
-mod incoming;
+#[doc(hidden)]
+pub(crate) mod incoming;
 #[doc(hidden)]
 pub(crate) mod layout;
+mod replies;
+#[doc(hidden)]
+pub(crate) mod serde;
 mod stack;
 
 use actix::{Actor, Context, Handler};
 pub use attachment::{ArchivedAttachment, Attachment};
+pub use cancellation::Cancellation;
 use conga_actors::messages::Letter;
 use conga_actors::messages::Peer;
 use conga_transport::Body;
+pub use data::Data;
 pub use incoming::{Incoming, Reply};
-use rkyv::bytecheck::CheckBytes;
-use rkyv::{Archive, Deserialize, Serialize};
+pub use replies::Streamed;
 
+pub use self::serde::Serde;
 use crate::{Error, Result};
-
-/// A type that can travel between ranks, as a field or a reply.
-///
-/// These are: numbers of fixed width, `bool`, `char`, `String`, `Duration`, [`Attachment`], [`Remote`](crate::Remote),
-/// [`GlobalPtr`](crate::GlobalPtr), types marked [`#[conga::message]`](macro@crate::message), and `Option`, `Result`,
-/// `Range`, `Box`, `Vec`, `VecDeque`, arrays, tuples, maps and sets of those. `usize` is not, since ranks may differ in
-/// it. The attribute is the only way to add a type.
-#[diagnostic::on_unimplemented(
-    message = "`{Self}` cannot travel in a message",
-    note = "mark your own types with `#[conga::message]`; in place of `usize` or `isize`, use `u64` or `i64`"
-)]
-pub trait Data:
-    layout::Layout
-    + Archive<Archived: for<'a> CheckBytes<decode::Checker<'a>> + for<'a> Deserialize<Self, decode::Decoder<'a>>>
-    + for<'a, 'b> Serialize<encode::Encoder<'a, 'b>>
-    + Sized
-{
-}
-
-#[diagnostic::do_not_recommend]
-impl<T> Data for T where
-    T: layout::Layout
-        + Archive<Archived: for<'a> CheckBytes<decode::Checker<'a>> + for<'a> Deserialize<T, decode::Decoder<'a>>>
-        + for<'a, 'b> Serialize<encode::Encoder<'a, 'b>>
-{
-}
 
 /// A type that actors can be sent. [`#[conga::message]`](macro@crate::message) implements it, and nothing else may.
 #[diagnostic::on_unimplemented(message = "`{Self}` is not a message", note = "mark it with `#[conga::message]`")]
@@ -61,6 +48,10 @@ pub trait Message: Data {
     /// A hash of the names, order and types of its fields and its reply's. Ranks must agree on it.
     #[doc(hidden)]
     fn fingerprint() -> u64;
+
+    /// `None` if it is not `Debug`, or is generic and may not be.
+    #[doc(hidden)]
+    fn as_debug(this: &Self) -> Option<&dyn std::fmt::Debug>;
 }
 
 /// Not exported, so that no other crate implements [`Outgoing`].
@@ -91,10 +82,11 @@ impl<M: Message> Outgoing for M {
     }
 }
 
-/// An actor that other ranks can reach. [`remote!`](crate::remote!) implements it, and nothing else may.
+/// An actor that other ranks can reach. [`#[conga::actor]`](macro@crate::actor) or [`remote!`](crate::remote!)
+/// implements it, and nothing else may.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` cannot be reached from other ranks",
-    note = "list its messages: `conga::remote!({Self}: SomeMessage);`"
+    note = "mark its `impl` with `#[conga::actor]`, or list its messages: `conga::remote!({Self}: SomeMessage);`"
 )]
 pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<inbox::Inbox> {
     /// The type's name, which a look-up checks.
@@ -105,12 +97,19 @@ pub trait RemoteActor: Actor<Context = Context<Self>> + Handler<inbox::Inbox> {
     const TAKES_TELLS: bool;
 
     #[doc(hidden)]
+    const HAS_OWN_THREAD: bool;
+
+    /// Whether a handler keeps `self` across an await, which needs Conga to run the actor.
+    #[doc(hidden)]
+    const BORROWS_ACROSS_AWAITS: bool;
+
+    #[doc(hidden)]
     fn dispatch(&mut self, letter: Letter, context: &mut Context<Self>);
 }
 
 /// The actor accepts `M` from other ranks. [`remote!`](crate::remote!) implements it, and nothing else may.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not accept `{M}` from other ranks",
-    note = "implement `Handler<Incoming<{M}>>` for it, and list `{M}` in its `conga::remote!`"
+    note = "add a method that takes `{M}` to its `#[conga::actor]`, or list `{M}` in its `conga::remote!`"
 )]
 pub trait Accepts<M: Message>: RemoteActor {}

@@ -11,7 +11,7 @@ use conga_core::NodeId;
 use conga_transport::waits::Timer;
 
 use super::relay::{ID, Miss, Recipient, Relay, Relayer};
-use crate::{Error, Outgoing, Priority, Remote, RemoteActor, Reply, Result};
+use crate::{Error, Priority, Remote, RemoteActor, Reply, Result};
 
 const BRANCHES: usize = 4;
 
@@ -99,8 +99,7 @@ impl Branches {
 fn ask_relayer(node: &Arc<Node>, branch: &Relay) -> Result<Request> {
     let mut relayer = Remote::<Relayer>::at(node, branch.recipients[0].rank as usize, ID, Relayer::NAME)?;
     relayer.priority = branch.priority();
-    let asked = branch.with_body(&relayer.peer, |body| relayer.peer.ask(relayer.envelope::<Relay>(), body));
-    asked.flatten().map_err(|error| *error)
+    relayer.send_ask(branch).map_err(|error| *error)
 }
 
 fn report(node: &Arc<Node>, priority: Priority, message: &'static str, misses: Vec<Miss>) {

@@ -13,7 +13,8 @@ pub enum Exit {
     Stopped,
     /// It panicked, with this text.
     Panicked(String),
-    /// Its rank shut down in good order. A rank's actors serve until the job ends, even after its main has returned.
+    /// Its rank shut down or drained in good order. A rank's actors serve until the job ends, even after its main has
+    /// returned.
     RankLeft,
     /// Its rank failed, died or was cut off.
     RankLost(Departure),
@@ -30,7 +31,9 @@ impl<A> Remote<A> {
         self.peer.monitor(self.address.id).map(|fate| match fate {
             Ok(Refusal::Panicked(text)) => Exit::Panicked(text),
             Ok(_) => Exit::Stopped,
-            Err(Error::RankLost { how: Departure::Left, .. } | Error::ShutDown { .. }) => Exit::RankLeft,
+            Err(Error::RankLost { how: Departure::Left | Departure::Drained, .. } | Error::ShutDown { .. }) => {
+                Exit::RankLeft
+            }
             Err(Error::RankLost { how, .. }) => Exit::RankLost(how),
             Err(error) => Exit::RankLost(Departure::Unreachable(error.to_string())),
         })

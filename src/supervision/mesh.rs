@@ -13,6 +13,7 @@ use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
 use super::branches::Branches;
 use super::relay::{Recipient, Relay};
 use crate::message::encode::archive;
+use crate::remote::refuse_stream;
 use crate::{Accepts, Error, Message, Priority, Remote, Result};
 
 /// Actors of one type on any ranks, from [`Group::spawn_on_all`](crate::Group::spawn_on_all),
@@ -53,6 +54,7 @@ impl<A> Mesh<A> {
     where
         A: Accepts<M>,
     {
+        const { refuse_stream::<M>() };
         let sent = self.first().map(|Remote { node, peer, address, priority, deadline, .. }| {
             let mut recipients: Vec<_> = self.iter().map(Recipient::of).collect();
             recipients.sort_by_key(|recipient| recipient.rank);

@@ -17,11 +17,12 @@ use futures::FutureExt;
 use futures::future::{join, join_all};
 
 use super::branches::Branches;
-use crate::message::inbox::{self, Inbox};
+use crate::message::hosting;
+use crate::message::inbox::Inbox;
 use crate::{Attachment, Error, Incoming, Priority, Remote, RemoteActor, Result};
 
 /// Every rank's relayer has this id, so none is looked up.
-pub(super) const ID: u64 = 1;
+pub(crate) const ID: u64 = 1;
 
 #[conga::message]
 #[derive(Clone)]
@@ -82,7 +83,8 @@ conga::remote!(Relayer: Relay);
 
 pub(crate) fn start(node: &Arc<Node>) {
     let (mailbox, its_node) = (Registry::register_as(&node.messenger, ID, Relayer::NAME), node.clone());
-    inbox::start(node, Inbox { mailbox, owns_actor: true }, |_| Relayer { node: its_node, unfinished: Rc::default() });
+    let create = |_: &mut _| Relayer { node: its_node, unfinished: Rc::default() };
+    hosting::start(node, Inbox { mailbox, owns_actor: true }, create).expect("it needs no thread");
 }
 
 impl Handler<Incoming<Relay>> for Relayer {
@@ -119,7 +121,7 @@ fn deliver(node: &Arc<Node>, relay: &Relay, recipient: &Recipient) -> Result<imp
     let (own, to) = (node.peer(node.id().index())?, recipient.address());
     let (message, origin) =
         (MessageType { name: "message", fingerprint: relay.fingerprint }, Some(NodeId(relay.origin)));
-    let envelope = Envelope { to: &to, priority: relay.priority(), message, origin };
+    let envelope = Envelope { to: &to, priority: relay.priority(), message, origin, is_cancellable: false };
     let request = own.ask(envelope, Body::Borrowed(&relay.archive)).map_err(|error| *error)?;
     let (handled, origin) = (request.map(|answer| answer.map(drop).map_err(|error| *error)), relay.origin);
     Ok(node.waits.watch(None, handled, move || format!("relaying rank {origin}'s `tell_all` to actor {:?}", to.name)))

@@ -9,7 +9,8 @@ use conga_actors::Node;
 use conga_actors::messages::{Mailbox, Registry};
 use conga_core::wire::Refusal;
 
-use crate::message::inbox::{self, Inbox};
+use crate::message::hosting;
+use crate::message::inbox::Inbox;
 use crate::{Rank, Remote, RemoteActor, Result};
 
 /// When a supervised actor is replaced by a new one.
@@ -71,8 +72,7 @@ pub(super) fn supervise<A: RemoteActor>(
 ) -> Result<u64> {
     let mailbox = Registry::register(&node.messenger, name, A::NAME)?;
     let id = mailbox.id;
-    start(node, mailbox, Record(restart, VecDeque::new()), create, Duration::ZERO);
-    Ok(id)
+    start(node, mailbox, Record(restart, VecDeque::new()), create, Duration::ZERO).map(|()| id)
 }
 
 fn start<A: RemoteActor>(
@@ -81,7 +81,7 @@ fn start<A: RemoteActor>(
     mut record: Record,
     create: Create<A>,
     delay: Duration,
-) {
+) -> Result<()> {
     let (weak, again) = (Arc::downgrade(node), create.clone());
     mailbox.before_freeing_name(move |ended, fate| {
         let Some(node) = weak.upgrade().filter(|node| node.check_running().is_ok() && record.covers(fate)) else {
@@ -94,10 +94,11 @@ fn start<A: RemoteActor>(
                 "actor {name:?} on rank {rank} ended again after {most} restarts in {within:?}, and stays gone"
             );
         } else if let Some(next) = Registry::succeed(&node.messenger, ended) {
-            start(&node, next, record, again, delay);
+            // A failure ends that actor too, and so counts against the policy.
+            let _ = start(&node, next, record, again, delay);
         }
     });
-    inbox::start_after(node, Inbox { mailbox, owns_actor: true }, delay, move |context| create(context));
+    hosting::start_after(node, Inbox { mailbox, owns_actor: true }, delay, move |context| create(context)).map(drop)
 }
 
 impl Rank {

@@ -21,7 +21,7 @@ pub trait Spawn: RemoteActor {
     /// Whether it is started again, with the same arguments, when it ends.
     const RESTART: Restart = Restart::NEVER;
 
-    /// Makes the actor, on its rank's thread.
+    /// Makes the actor, on its thread.
     fn build(arguments: Self::Arguments, rank: &Rank, context: &mut Context<Self>) -> Self;
 }
 
@@ -98,7 +98,7 @@ fn spawner_name<A: Spawn>() -> String {
 impl Rank {
     /// Lets any rank start actors of this type on this one. Types go by their names, without path or parameters.
     pub fn enroll<A: Spawn>(&self) -> Result<()> {
-        let spawner = Spawner { rank: Self::new(self.node().clone(), None), start: start::<A> };
+        let spawner = Spawner { rank: Self::new(self.node().clone()), start: start::<A> };
         self.spawn(&spawner_name::<A>(), spawner).map(drop)
     }
 
@@ -156,7 +156,7 @@ impl Group {
     /// # Cancel safety
     /// If the future is dropped, any of the actors may or may not be started.
     pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
-        let rank = Rank::new(self.node().clone(), None);
+        let rank = Rank::new(self.node().clone());
         let start = rank.start_of::<A>(name, arguments, false)?;
         let on_member = |member| {
             let describe = move || format!("starting actor {name:?} on rank {member}");
@@ -170,7 +170,7 @@ impl Group {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
-        let rank = Rank::new(self.node().clone(), None);
+        let rank = Rank::new(self.node().clone());
         let on_member = |member| {
             let describe = move || format!("looking up actor {name:?} on rank {member}");
             self.node().waits.limit(self.deadline(), rank.lookup(member, name), describe)

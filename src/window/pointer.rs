@@ -11,6 +11,7 @@ use conga_core::wire::window::WindowId;
 use rkyv::rancor::BoxedError;
 use rkyv::{Archive, Deserialize, Place, Serialize};
 
+use crate::message::data::data_by_rkyv;
 use crate::message::decode::Decode;
 use crate::message::encode::Encode;
 use crate::message::layout::{Layout, Shape};
@@ -201,3 +202,5 @@ impl<T: Element> Layout for GlobalPtr<T> {
         shape.word(&super::element_name::<T>());
     }
 }
+
+data_by_rkyv!([T: Element] GlobalPtr<T>);

@@ -303,7 +303,7 @@ fn a_message_keeps_rkyvs_attributes_and_its_plain_copy() {
 
     fn is_debug<T: std::fmt::Debug>() {}
     is_debug::<ArchivedPoint>();
-    assert!(<Point as conga::rkyv::Archive>::COPY_OPTIMIZATION.is_enabled());
+    assert!(<Point as Data>::COPY.is_enabled());
 }
 
 #[conga::message(reply = Blob)]

@@ -78,3 +78,11 @@ fn benchmarks_print_their_rows() {
     let row: Vec<_> = out.lines().last().unwrap().split_whitespace().collect();
     assert_eq!([row[0], row[1], row[2], row[6]], ["3072", "512", "bf16", "0"]);
 }
+
+#[test]
+fn the_service_answers_every_request_while_workers_come_and_go() {
+    for lane in ["shm", "quic,tls"] {
+        let out = run(command(example("serve")).arg("--check").env("CONGA_LANES", lane)).succeeded();
+        assert!(out.starts_with("checked 60 answers"), "{out}");
+    }
+}

@@ -45,7 +45,7 @@ impl Handler<Incoming<Ping>> for Worker {
 
 conga::remote!(Worker: Work, Ping);
 
-fn kibibytes(field: &str) -> usize {
+pub fn kibibytes(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     status.lines().find_map(|line| line.strip_prefix(field)).unwrap().trim_end_matches("kB").trim().parse().unwrap()
 }

@@ -24,6 +24,7 @@ mod networks;
 mod one_history;
 mod recovery;
 mod seeing;
+mod services;
 mod soak;
 mod supervision;
 mod support;

@@ -23,6 +23,8 @@ const TICK: Duration = Duration::from_millis(100);
 const REMEMBERED_FAILURES: usize = 256;
 /// Set in a group's number for Conga's own tagged sends on it, which no receive of the user's matches.
 pub const INTERNAL: u32 = 1 << 31;
+/// Every rank's number for its first [admitting](Groups::admitting) group, which is the first that it forms.
+pub(super) const ADMITTING: u32 = 1;
 
 enum Entry {
     /// Other members may begin before this one knows who they are. Their credit bounds what waits here.
@@ -78,6 +80,8 @@ pub struct Groups {
     /// Hears the number of each group that is gone.
     on_end: Box<dyn Fn(u32) + Send + Sync>,
     pub(super) is_growing: AtomicBool,
+    /// In a job that admits newcomers as they come, the group that does so in the world's place. It is taken once.
+    pub admitting: Mutex<Option<Arc<Group>>>,
 }
 
 /// A number for a group that is being formed.
@@ -94,18 +98,40 @@ impl Groups {
         joined: Option<(String, Vec<(NodeId, u32)>)>,
         on_end: Box<dyn Fn(u32) + Send + Sync>,
     ) -> (Arc<Self>, Recipient<News>) {
-        let (name, (nodes, ids)): (_, (Vec<_>, _)) = match joined {
+        let (me, all_of) = (services.id(), Some(services.size()));
+        let (name, (nodes, ids)): (_, (Vec<_>, Vec<_>)) = match joined {
             Some((name, members)) => (name, members.into_iter().unzip()),
             None => ("world".into(), ((0..services.size() as u32).map(NodeId).collect(), Vec::new())),
         };
-        let members =
-            Members::new(name, services.id(), nodes.into(), ids, &services.peers).of_all(Some(services.size()));
+        let members = |name, nodes: Vec<_>, ids| Members::new(name, me, nodes.into(), ids, &services.peers);
+        let (members, admitting) = match (services.peers[0].admits && !me.is_client(), ids.is_empty()) {
+            (false, _) => (members(name, nodes, ids).of_all(all_of), None),
+            (true, true) => {
+                let admitting = nodes.iter().map(|id| (*id, ADMITTING)).collect();
+                (members(name, nodes, ids), Some(admitting))
+            }
+            (true, false) => {
+                (members("world".into(), vec![me], vec![0]), Some(nodes.into_iter().zip(ids).collect::<Vec<_>>()))
+            }
+        };
         let turns = Arc::<Turns>::default();
         services.worker.spawn(turns.clone().give(services.worker.clone()));
         let groups = Arc::new_cyclic(|groups| {
             let world = Group::new(services.clone(), groups.clone(), members, turns.clone());
-            Self { world, table: Mutex::default(), services, turns, on_end, is_growing: false.into() }
+            Self {
+                world,
+                table: Mutex::default(),
+                services,
+                turns,
+                on_end,
+                is_growing: false.into(),
+                admitting: Mutex::default(),
+            }
         });
+        if let Some(members) = admitting {
+            let formed = groups.reserve().and_then(|forming| forming.of_all(all_of).form("newcomers".into(), members));
+            *groups.admitting.lock() = formed.ok();
+        }
         (groups.clone(), CollectiveActor(groups).start().recipient())
     }
 

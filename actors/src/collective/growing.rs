@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use conga_core::limits::{self, RANKS};
-use conga_core::wire::{Member, Profile, decode, encode};
+use conga_core::wire::{Member, Profile, Round, decode, encode};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::Transport;
 
+use super::groups::ADMITTING;
 use super::{Forming, Group, Groups, Members};
 use crate::membership::Command;
 
@@ -20,8 +21,11 @@ pub struct Growing {
 impl Growing {
     pub fn begin(groups: &Arc<Groups>, group: &Members) -> Result<Self> {
         if group.all_of != Some(groups.services.size()) {
-            let (name, rule) = (&group.name, "only the world can, or the group that it has since shrunk or grown into");
-            return Err(Error::invalid(format!("group {name:?} cannot grow: {rule}")));
+            let rule = match groups.services.peers[0].admits {
+                true => "the job admits newcomers by itself (CONGA_ADMIT)",
+                false => "only the world can, or the group that it has since shrunk or grown into",
+            };
+            return Err(Error::invalid(format!("group {:?} cannot grow: {rule}", group.name)));
         }
         let forming = Some(groups.reserve()?);
         match groups.is_growing.swap(true, SeqCst) {
@@ -52,8 +56,8 @@ impl Growing {
         limits::check("ranks in a job", RANKS, first + applicants.len())?;
         for (id, applicant) in (first as u32..).map(NodeId).zip(applicants) {
             services.peers.add(id, Arc::new(seat(services, &members, id, applicant)));
-            // To a newcomer, this is its world.
-            members.push((id, 0));
+            // To a newcomer, this is its world or its admitting group.
+            members.push((id, if services.peers[0].admits { ADMITTING } else { 0 }));
         }
         let (name, size) = (format!("world/grown{first}"), first + members.len() - group.nodes.len());
         let newcomers = (first..size).map(|rank| services.peers[rank].clone()).collect();
@@ -65,6 +69,19 @@ impl Growing {
             costs,
         ));
         self.forming.take().expect("it is taken once").of_all(Some(size)).form(name, members).map(Some)
+    }
+}
+
+impl Groups {
+    /// Waits until any rank has called for this round, which this one does if it has an applicant.
+    pub async fn until_called(&self, round: Round) {
+        if !self.services.membership.lobby.until_knock_or_applicant(round).await {
+            self.call_for(round);
+        }
+    }
+
+    pub fn call_for(&self, round: Round) {
+        self.services.membership.command(Command::Knock(round));
     }
 }
 

@@ -16,6 +16,8 @@ use futures::future::LocalBoxFuture;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::oneshot;
 
+use super::channel::Channel;
+use super::clients::Clients;
 use super::inquiry::{ANSWER_TIME, Findings};
 use super::reporting::Reporter;
 use super::{Command, Event, Inquiry, Joined, Locator};
@@ -72,11 +74,18 @@ pub(crate) struct MembershipActor {
     held: Vec<Effect>,
     pub(super) voters: HashMap<Topic, oneshot::Sender<Outcome>>,
     pub(super) reporter: Option<Reporter>,
+    clients: Clients,
 }
 
 pub(crate) struct Received(pub NodeId, pub Wire);
 
-messages!(Command, Received);
+/// A client has called, which knows of so many members.
+pub(super) struct Visited {
+    pub channel: Channel,
+    pub known: usize,
+}
+
+messages!(Command, Received, Visited);
 
 impl Actor for MembershipActor {
     type Context = Context<Self>;
@@ -93,7 +102,7 @@ impl Actor for MembershipActor {
 impl MembershipActor {
     pub fn new(
         settings: &Settings,
-        Joined { me, members, admission, tracer }: &Joined,
+        Joined { me, members, admission, tracer, .. }: &Joined,
         wires: Option<Box<dyn Wires>>,
         timeline: Option<Timeline>,
         events: UnboundedSender<Event>,
@@ -118,6 +127,7 @@ impl MembershipActor {
             held: Vec::new(),
             voters: HashMap::new(),
             reporter: tracer.clone().map(|tracer| Reporter::new(*me, tracer, timeline, shares_clock)),
+            clients: Clients::default(),
         }
     }
 
@@ -126,8 +136,16 @@ impl MembershipActor {
         let result = change(&mut self.roster);
         // A newcomer may be a neighbour, who must have the record too.
         for effect in &self.roster.effects {
-            if let (Effect::Admitted(_, member), Some(wires)) = (effect, &self.wires) {
-                wires.admit(member.clone());
+            match (effect, &self.wires) {
+                (Effect::Admitted(id, member), Some(wires)) => {
+                    wires.admit(member.clone());
+                    self.clients.inform(|| Wire::Newcomers(*id, vec![Member::clone(member)]));
+                }
+                (Effect::Lost(id, _) | Effect::Proven(id, _), _) => {
+                    let loss = || self.roster.losses().iter().rfind(|loss| loss.id == *id).cloned();
+                    self.clients.inform(|| Wire::Lost(loss().expect("the roster has struck it")));
+                }
+                _ => {}
             }
         }
         let is_recorded = self.record();
@@ -155,6 +173,7 @@ impl MembershipActor {
                     Event::Lost(id, how)
                 }
                 (Effect::Proven(id, _), _) => Event::Proven(id),
+                (Effect::Knocked(round), _) => Event::Knocked(round),
                 (Effect::Drain(wave), _) => Event::Drain(wave),
                 (Effect::Done, _) => Event::Done,
                 (_, None) => continue,
@@ -264,6 +283,13 @@ impl Handler<Command> for MembershipActor {
 
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
+            Command::Lost(Loss { id, how, .. }) | Command::Check(id, how) if id.is_client() => {
+                if self.clients.dismiss(id, &how) {
+                    let _ = self.events.send(Event::Lost(id, how));
+                }
+            }
+            Command::Knock(round) => self.drive(|roster| roster.knock(round)),
+            Command::Crash => drop(Arbiter::current().stop()),
             Command::Route(id, answer) => {
                 self.drive(|roster| roster.link(id));
                 if let Some(wires) = &self.wires {
@@ -292,6 +318,23 @@ impl Handler<Command> for MembershipActor {
                 self.drive(|roster| roster.drained(wave, quiet, now()));
             }
             Command::Leave(how, gone) => self.leave(how, gone, context),
+        }
+    }
+}
+
+impl Handler<Visited> for MembershipActor {
+    type Result = ();
+
+    fn handle(&mut self, Visited { channel, known }: Visited, context: &mut Context<Self>) {
+        let (members, founders) = self.roster.members();
+        let members = members.iter().skip(known).map(|member| Member::clone(member)).collect();
+        let (losses, (group, costs)) = (self.roster.losses().to_vec(), Default::default());
+        let welcome = |id| {
+            let admission = Admission { id, founders: founders as u32, losses, group, costs };
+            Wire::Welcome(Directory { members, is_traced: false }, Some(Box::new(admission)))
+        };
+        if let Some(id) = self.clients.serve(channel, welcome, (self.silence, context.address().recipient())) {
+            let _ = self.events.send(Event::Client(id));
         }
     }
 }

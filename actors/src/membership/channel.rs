@@ -1,27 +1,35 @@
 //! A membership connection: each side's protocol version and number, then length-prefixed rkyv messages.
 
+use std::cell::Cell;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use conga_core::NodeId;
 use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
+use conga_core::membership::{PING_TICKS, TICKS};
 use conga_core::wire::{Membership, Protocol, decode, encode};
+use conga_core::{Departure, NodeId};
+use conga_transport::lanes::quic::endpoint;
+use conga_transport::waits;
 use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-
-use conga_transport::lanes::quic::endpoint;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
 /// What a process says of itself before it is in a job.
 pub(super) const NOBODY: NodeId = NodeId(u32::MAX);
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(50);
 
-pub(super) struct Channel {
+pub(crate) struct Channel {
     pub peer: NodeId,
     pub connection: Connection,
     pub sender: SendStream,
     pub receiver: RecvStream,
+}
+
+pub(super) fn close(connection: &Connection, how: &Departure) {
+    let (code, reason) = endpoint::goodbye(how);
+    connection.close(code, reason);
 }
 
 /// A [`conga_core::Error`] in an error means that the peer speaks another protocol.
@@ -74,6 +82,47 @@ impl Channel {
             }
         };
         (0..).zip(addresses).map(attempt)
+    }
+
+    /// Sends what is `queued`, and hands what arrives to `hear`, but for pings. Returns how the other end went, once it
+    /// has closed or been silent for too long.
+    pub async fn converse(
+        self,
+        (outbox, mut queued): (UnboundedSender<Membership>, UnboundedReceiver<Membership>),
+        (silence, quiet_ticks): (Option<Duration>, &Cell<u32>),
+        hear: impl Fn(Membership),
+    ) -> Departure {
+        let Self { connection, mut sender, mut receiver, .. } = self;
+        let write = async {
+            while let Some(message) = queued.recv().await {
+                let _ = send(&mut sender, &message).await;
+            }
+            std::future::pending().await
+        };
+        let read = async {
+            loop {
+                match receive(&mut receiver).await {
+                    Ok(Membership::Ping) => drop(outbox.send(Membership::Pong(0))),
+                    Ok(message) => hear(message),
+                    Err(error) => {
+                        let failed = || Departure::Unreachable(error.to_string());
+                        return connection.close_reason().map_or_else(failed, endpoint::departure);
+                    }
+                }
+                quiet_ticks.set(0);
+            }
+        };
+        let watch = async {
+            while quiet_ticks.get() < TICKS {
+                waits::ticks(silence, 1).await;
+                quiet_ticks.update(|ticks| ticks + 1);
+                if quiet_ticks.get().is_multiple_of(PING_TICKS) {
+                    let _ = outbox.send(Membership::Ping);
+                }
+            }
+            Departure::Silent(silence.unwrap_or_default())
+        };
+        tokio::select! { how = write => how, how = read => how, how = watch => how }
     }
 
     pub fn address(&self) -> IpAddr {

@@ -71,7 +71,11 @@ pub(super) async fn join(settings: &Settings, endpoint: &Endpoint, own: Profile)
     };
     let notice = async {
         sleep(Settings::START_NOTICE).await;
-        let who = if settings.is_newcomer { "a newcomer".into() } else { format!("rank {}", settings.rank) };
+        let who = match (settings.is_client, settings.is_newcomer) {
+            (true, _) => "a client".into(),
+            (_, true) => "a newcomer".into(),
+            _ => format!("rank {}", settings.rank),
+        };
         alert!("{who} is waiting to join: {} {} so far", joining.whom, joining.problem.borrow());
         std::future::pending().await
     };
@@ -114,6 +118,7 @@ fn fits(settings: &Settings, directory: &Directory, admission: &Option<Box<Admis
     let size = directory.members.len();
     let is_whole = match admission.as_deref() {
         None => !settings.is_newcomer && size == settings.size,
+        Some(Admission { id, .. }) if settings.is_client => id.is_client(),
         Some(Admission { id, founders, group: (_, members), .. }) => {
             let ids = || members.iter().map(|(id, _)| id);
             *founders <= id.0 && ids().any(|each| each == id) && ids().all(|each| each.index() < size)
@@ -125,7 +130,10 @@ fn fits(settings: &Settings, directory: &Directory, admission: &Option<Box<Admis
 impl Joining<'_> {
     async fn run(&self, own: Profile) -> Result<Welcomed> {
         let (request, lateness) = match self.settings.is_newcomer {
-            true => (Membership::Apply(own.into()), "did not call `Group::grow`"),
+            true if self.settings.is_client => {
+                (Membership::Visit { client: own.member.into(), known: 0, callee: None }, "did not answer")
+            }
+            true => (Membership::Apply(own.into()), "did not call `Group::grow`, nor admit this rank (CONGA_ADMIT)"),
             false => (Membership::Join(own.into()), "did not hear from every rank"),
         };
         loop {
@@ -153,7 +161,7 @@ impl Joining<'_> {
                 Ok(Membership::Welcome(mut directory, admission))
                     if fits(self.settings, &directory, &admission, &channel) =>
                 {
-                    if let Some(admission) = &admission {
+                    if let Some(admission) = admission.as_ref().filter(|_| !self.settings.is_client) {
                         clones::check_newcomer(&directory, admission).await?;
                     }
                     let host = directory.members[channel.peer.index()].host;

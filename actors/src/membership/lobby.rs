@@ -1,12 +1,18 @@
 //! Processes that have asked this rank to let them into the job, and wait for a group to grow.
 
-use conga_core::wire::{Member, Profile};
+use conga_core::wire::{Member, Profile, Round};
 use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::Notify;
 
 use super::channel::Channel;
 
 #[derive(Default)]
-pub struct Lobby(Mutex<Vec<Applicant>>);
+pub struct Lobby {
+    applicants: Mutex<Vec<Applicant>>,
+    /// The latest round that any rank has called for.
+    knocked: Mutex<Round>,
+    changed: Notify,
+}
 
 pub(crate) struct Applicant {
     profile: Profile,
@@ -18,16 +24,33 @@ impl Lobby {
     pub(super) fn enter(&self, mut profile: Profile, channel: Channel) {
         profile.member.seen_at(channel.address());
         self.present().push(Applicant { profile, channel: Some(channel) });
+        self.changed.notify_waiters();
+    }
+
+    pub(crate) fn hear_knock(&self, round: Round) {
+        *self.knocked.lock() = round;
+        self.changed.notify_waiters();
+    }
+
+    /// Returns whether it was the knock.
+    pub(crate) async fn until_knock_or_applicant(&self, round: Round) -> bool {
+        loop {
+            let (changed, has_knocked) = (self.changed.notified(), *self.knocked.lock() >= round);
+            if has_knocked || !self.present().is_empty() {
+                return has_knocked;
+            }
+            changed.await;
+        }
     }
 
     #[cfg(feature = "simulation")]
     pub(crate) fn simulate(&self, profile: Profile) {
-        self.0.lock().push(Applicant { profile, channel: None });
+        self.applicants.lock().push(Applicant { profile, channel: None });
     }
 
     /// Those that have not given up.
     fn present(&self) -> MutexGuard<'_, Vec<Applicant>> {
-        let mut waiting = self.0.lock();
+        let mut waiting = self.applicants.lock();
         waiting.retain(|each| each.channel.as_ref().is_none_or(|channel| channel.connection.close_reason().is_none()));
         waiting
     }
@@ -41,7 +64,7 @@ impl Lobby {
     }
 
     pub(crate) fn remove(&self, exit_watch: u128) -> Option<Applicant> {
-        let mut waiting = self.0.lock();
+        let mut waiting = self.applicants.lock();
         let place = waiting.iter().position(|each| each.profile.member.exit_watch == exit_watch)?;
         Some(waiting.remove(place))
     }

@@ -5,6 +5,8 @@ mod actor;
 mod agreeing;
 mod beacon;
 mod channel;
+mod client;
+mod clients;
 mod clones;
 mod exit_watch;
 mod gather;
@@ -18,17 +20,18 @@ mod reporting;
 mod tests;
 mod witness;
 
+use std::collections::HashMap;
 use std::net::{IpAddr, UdpSocket};
 use std::sync::Arc;
 
-use actix::{Addr, Arbiter, AsyncContext, Context};
+use actix::{Arbiter, AsyncContext, Context, Recipient};
 pub(crate) use actor::{MembershipActor, Received, Wires};
 pub(crate) use agreeing::Entry;
 #[cfg(feature = "simulation")]
 pub(crate) use channel::{read_greeting, receive};
 use conga_core::membership::forming;
 use conga_core::selection::Costs;
-use conga_core::wire::{Admission, Loss, Member, Profile, Whereabouts};
+use conga_core::wire::{Admission, Loss, Member, Profile, Round, Whereabouts};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
@@ -37,6 +40,7 @@ pub use exit_watch::is_same_user;
 pub(crate) use inquiry::Inquiry;
 pub use lobby::Lobby;
 use network::Network;
+use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 pub use witness::Witness;
 
@@ -53,6 +57,8 @@ pub(crate) enum Command {
     Agree(Entry),
     /// A group, by its name and members, has taken in the ranks from this number on.
     Admit(NodeId, Vec<Member>, (String, Vec<(NodeId, u32)>), Box<Costs>),
+    /// Calls every rank to this turn at letting newcomers in.
+    Knock(Round),
     /// Main has returned.
     Retire,
     /// Rank 0 tells everyone what it measured.
@@ -72,11 +78,16 @@ pub(crate) enum Command {
     },
     /// Say goodbye, then drop the sender.
     Leave(Departure, oneshot::Sender<()>),
+    /// Stop with no goodbye.
+    Crash,
 }
 
 #[derive(Debug)]
 pub(crate) enum Event {
     Admitted(NodeId, Arc<Member>),
+    /// A client has come, and will call under this number.
+    Client(NodeId),
+    Knocked(Round),
     Lost(NodeId, Departure),
     /// A rank that was lost has been seen to end.
     Proven(NodeId),
@@ -94,6 +105,8 @@ pub(crate) struct Joined {
     /// Set if the job was running already.
     pub admission: Option<Box<Admission>>,
     pub tracer: Option<Arc<Tracer>>,
+    /// This process, if it is a client and so none of the members.
+    pub client: Option<Member>,
 }
 
 /// What the membership actor listens on: sockets, and then their endpoints.
@@ -107,8 +120,11 @@ pub(crate) struct Posts<S = UdpSocket> {
 /// How any thread reaches the membership actor.
 #[derive(Clone)]
 pub(crate) struct Membership {
-    pub actor: Addr<MembershipActor>,
+    me: NodeId,
+    actor: Recipient<Command>,
     pub lobby: Arc<Lobby>,
+    /// On a client, each rank's number for it.
+    aliases: Arc<Mutex<HashMap<NodeId, NodeId>>>,
 }
 
 pub(crate) struct Thread(Arbiter);
@@ -120,6 +136,10 @@ impl Drop for Thread {
 }
 
 impl Membership {
+    pub fn new(me: NodeId, actor: Recipient<Command>, lobby: Arc<Lobby>) -> Self {
+        Self { me, actor, lobby, aliases: Arc::default() }
+    }
+
     /// Returns once every rank has joined. A world of one may have no `sockets`.
     pub async fn start(
         settings: Settings,
@@ -140,12 +160,13 @@ impl Membership {
         self.actor.do_send(command);
     }
 
-    /// Never returns if that rank is lost first, which its caller hears in another way.
-    pub async fn route(&self, id: NodeId) -> IpAddr {
+    /// Also gives that rank's number for this process. Never returns if that rank is lost first, which its caller
+    /// hears in another way.
+    pub async fn route(&self, id: NodeId) -> (IpAddr, NodeId) {
         let (answer, found) = oneshot::channel();
         self.command(Command::Route(id, answer));
         match found.await {
-            Ok(address) => address,
+            Ok(address) => (address, self.aliases.lock().get(&id).copied().unwrap_or(self.me)),
             Err(_) => std::future::pending().await,
         }
     }
@@ -166,6 +187,7 @@ async fn form(
     let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))
     {
         None => ((forming::directory(vec![profile], settings.trace.is_some()), Vec::new()), None),
+        Some(endpoint) if settings.is_client => return client::connect(&settings, endpoint, profile, events).await,
         Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
         Some(endpoint) => {
             let join::Welcomed { directory, admission, channel, dialler } =
@@ -179,11 +201,12 @@ async fn form(
         members: directory.members.into_iter().map(Arc::new).collect(),
         admission,
         tracer: directory.is_traced.then(Arc::default),
+        client: None,
     };
     let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
     let wires = posts.map(|posts| -> Box<dyn Wires> {
         Box::new(Network::start(&joined, posts, settings.silence, channels, lobby.clone(), context.address()))
     });
     let actor = context.run(MembershipActor::new(&settings, &joined, wires, timeline, events));
-    Ok((Membership { actor, lobby }, joined))
+    Ok((Membership::new(joined.me, actor.recipient(), lobby), joined))
 }

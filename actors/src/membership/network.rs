@@ -23,7 +23,8 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
-use super::channel::{Channel, receive, send, send_encoded};
+use super::actor::Visited;
+use super::channel::{Channel, close, receive, send, send_encoded};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
 
 /// How often neighbours' notes are read, so that they never fill the backlog.
@@ -82,11 +83,6 @@ pub(super) struct Shared {
 #[derive(Clone)]
 pub(super) struct Network(Rc<Shared>);
 
-fn close(connection: &Connection, how: &Departure) {
-    let (code, reason) = endpoint::goodbye(how);
-    connection.close(code, reason);
-}
-
 impl Network {
     pub fn start(
         Joined { me, members, tracer, .. }: &Joined,
@@ -125,7 +121,15 @@ impl Network {
                 Ok((Wire::Fetch(job), channel)) if job == self.0.state.borrow().members[0].exit_watch => {
                     self.send_directory(channel);
                 }
-                Ok((Wire::Watch(_) | Wire::Fetch(_), channel)) => {
+                Ok((Wire::Visit { client, known, callee }, channel))
+                    if callee.is_none_or(|callee| callee == self.0.own.exit_watch) =>
+                {
+                    match lobby::objection(&self.0.own, &client) {
+                        None => self.0.actor.do_send(Visited { channel, known: known as usize }),
+                        Some(why) => refuse(channel, why),
+                    }
+                }
+                Ok((Wire::Watch(_) | Wire::Fetch(_) | Wire::Visit { .. }, channel)) => {
                     refuse(channel, "a rank of another job answers at its address".into())
                 }
                 Ok((Wire::Apply(profile), channel)) => match lobby::objection(&self.0.own, &profile.member) {

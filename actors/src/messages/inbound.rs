@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::flow::InFlow;
-use super::{BriefLock, Letter, Messenger, Peer};
+use super::{BriefLock, Demand, Letter, Messenger, Peer};
 
 #[derive(Default)]
 pub(crate) struct Inbound {
@@ -21,6 +21,8 @@ pub(crate) struct Inbound {
     replies: CreditCounter<REPLY_CREDIT>,
     /// Mailboxes that hold the peer's asks back.
     held_back: Mutex<Vec<Waker>>,
+    /// Of the asks that may be cancelled and are not answered, by their tokens.
+    demands: BriefLock<FxHashMap<u64, Arc<Demand>>>,
 }
 
 impl Inbound {
@@ -49,6 +51,25 @@ impl Inbound {
         self.held_back.lock().drain(..).for_each(Waker::wake);
     }
 
+    #[inline(never)]
+    pub(super) fn open_demand(&self, token: u64) -> Arc<Demand> {
+        let demand = Arc::<Demand>::default();
+        self.demands.lock().insert(token, demand.clone());
+        demand
+    }
+
+    pub(super) fn demand(&self, token: u64) -> Option<Arc<Demand>> {
+        self.demands.lock().get(&token).cloned()
+    }
+
+    pub(super) fn close_demand(&self, token: u64) {
+        self.demands.lock().remove(&token);
+    }
+
+    pub fn count_demands(&self) -> usize {
+        self.demands.lock().len()
+    }
+
     pub(super) fn flow(&self, actor: u64, priority: Priority) -> Option<Arc<InFlow>> {
         self.flows.lock().get(&(actor, priority)).cloned()
     }
@@ -66,6 +87,8 @@ impl Inbound {
         let flows = std::mem::take(&mut *self.flows.lock());
         flows.values().for_each(|flow| flow.close());
         self.replies_taken(u64::MAX);
+        let demands = std::mem::take(&mut *self.demands.lock());
+        demands.values().for_each(|demand| demand.cancel());
     }
 }
 
@@ -132,7 +155,13 @@ fn refuse_for_the_departed(messenger: &Messenger, peer: &Peer, header: &Header) 
     let answer = match header.kind {
         Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },
         Kind::CreditRequest => Control::Gone { actor, why },
-        kind => Control::Refused { actor, token: (kind == Kind::Ask).then_some(header.token), fingerprint: 0, why },
+        kind => Control::Refused {
+            actor,
+            token: (kind == Kind::Ask).then_some(header.token),
+            fingerprint: 0,
+            why,
+            is_unopened: true,
+        },
     };
     peer.control(header.priority, &answer);
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Poll, Waker};
 use std::thread::LocalKey;
 
 use conga_core::credit::message_cost;
@@ -16,7 +17,7 @@ use conga_transport::{Body, Payload};
 use super::flow::InFlow;
 use super::mailbox::Handler;
 use super::waiter::Waiter;
-use super::{Peer, Scope};
+use super::{Demand, Peer, Scope};
 
 /// Holds a message's credit and its charge to the queues, which end when this is dropped.
 pub struct Receipt {
@@ -25,6 +26,7 @@ pub struct Receipt {
     memory: MemoryKind,
     /// The rank that sent it first.
     pub origin: NodeId,
+    pub demand: Option<Arc<Demand>>,
     /// What a domain of the user's is charged in place of both, and of the budget for an async handler.
     kept: Option<Box<Reservation>>,
 }
@@ -71,6 +73,8 @@ struct Duty {
     bytes: u32,
     memory: MemoryKind,
     answered: bool,
+    /// Set if the ask may be cancelled.
+    demand: Option<Arc<Demand>>,
 }
 
 thread_local! {
@@ -103,7 +107,8 @@ impl Letter {
         }
         let mut letter = Self(Recycled::new(|| {
             let (flow, body) = (flow.clone(), (kind != Kind::Flush).then_some(body));
-            Duty { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false }
+            let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
+            Duty { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false, demand }
         }));
         let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
         letter.refuse(Refusal::OutOfMemory(*failure));
@@ -144,6 +149,11 @@ impl Letter {
     }
 
     #[inline]
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.0.demand.as_ref().is_some_and(|demand| demand.is_cancelled())
+    }
+
+    #[inline]
     pub fn wants_reply(&self) -> bool {
         self.0.kind == Kind::Ask
     }
@@ -156,11 +166,11 @@ impl Letter {
 
     #[inline(always)]
     pub fn open(&mut self) -> (Payload, Receipt) {
-        let Duty { ref flow, token, ref mut body, bytes, memory, .. } = *self.0;
+        let Duty { ref flow, token, ref mut body, bytes, memory, ref demand, .. } = *self.0;
         let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
         flow.peer.journal.note(JournalEntry::BeganHandler(origin));
         let body = body.take().expect("a letter is opened once");
-        (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None })
+        (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None, demand: demand.clone() })
     }
 
     /// The handler goes on in a future, which is to be polled in the scope that this gives. Later flushes wait for it
@@ -176,22 +186,62 @@ impl Letter {
         self.start_running(self.0.flow.mailbox.waiter.clone(), true);
     }
 
+    /// As `defer`, for a stream. An async handler may have given it.
+    pub fn begin_stream(&mut self) -> Scope {
+        let before = self.0.running.take();
+        let scope = self.defer(false);
+        if let Some(place) = before {
+            self.0.stop_running(place);
+        }
+        scope
+    }
+
     fn start_running(&mut self, waiter: Arc<Waiter>, runs_in_actor: bool) {
         let (flow, is_tell) = (&self.0.flow, !self.wants_reply() || self.is_relayed());
-        let handler = Handler { source: self.source(), ask: self.ask(), is_tell, waiter, runs_in_actor };
+        let (source, ask, demand) = (self.source(), self.ask(), self.0.demand.clone());
         flow.handlers.charge(self.handler_cost());
         flow.events.fetch_add(1, Relaxed);
-        let place = flow.mailbox.start_handler(handler);
+        let place = flow.mailbox.start_handler(Handler { source, ask, is_tell, waiter, runs_in_actor, demand });
         self.0.running = Some(place);
+    }
+
+    /// Waits until the asker can take another item. Fails if the stream is to end: with the actor's fate, or with none
+    /// if the asker has given up. `waker` hears of that even while there is room.
+    pub fn poll_demand(&self, waker: &Waker) -> Poll<Result<(), Option<Refusal>>> {
+        let (InFlow { peer, mailbox, .. }, Some(demand)) = (&*self.0.flow, &self.0.demand) else {
+            return Poll::Ready(Err(Some(Refusal::Rejected("its reply is a stream".into()))));
+        };
+        let has_room = demand.poll_room(waker);
+        if demand.is_cancelled() {
+            Poll::Ready(Err(None))
+        } else if let Some(fate) = mailbox.fate() {
+            Poll::Ready(Err(Some(fate)))
+        } else if has_room && (!peer.inbound.is_congested() || peer.inbound.poll_room(waker)) {
+            Poll::Ready(Ok(()))
+        } else {
+            Poll::Pending
+        }
+    }
+
+    pub fn send_item(&self, body: Body<'_>) {
+        if let Some(demand) = &self.0.demand {
+            demand.spend(body.len());
+            self.send(Kind::Item, body);
+        }
     }
 
     #[inline]
     pub fn reply(&self, body: Body<'_>) {
-        let InFlow { peer, priority, mailbox, .. } = &*self.0.flow;
+        self.0.flow.mailbox.expect_another();
+        self.send(Kind::Reply, body);
+    }
+
+    #[inline(always)]
+    fn send(&self, kind: Kind, body: Body<'_>) {
+        let InFlow { peer, priority, .. } = &*self.0.flow;
         if peer.lost.get().is_none() {
             peer.inbound.sent_reply(body.len());
-            mailbox.expect_another();
-            peer.send(Header::new(Kind::Reply, *priority, 0, 0, self.0.token), body);
+            peer.send(Header::new(kind, *priority, 0, 0, self.0.token), body);
             peer.worker.leave_sending();
         }
     }
@@ -219,9 +269,8 @@ impl Duty {
     fn refuse(&mut self, why: Refusal) {
         let (actor, token) = (self.flow.mailbox.id, (self.kind == Kind::Ask).then_some(self.token));
         self.answered = true;
-        self.flow
-            .peer
-            .control(self.flow.priority, &Control::Refused { actor, token, fingerprint: self.fingerprint, why });
+        let (fingerprint, is_unopened) = (self.fingerprint, self.body.is_some());
+        self.flow.peer.control(self.flow.priority, &Control::Refused { actor, token, fingerprint, why, is_unopened });
     }
 
     fn conclude(&mut self) {
@@ -235,18 +284,25 @@ impl Duty {
             let dropped = || Refusal::Rejected("its handler's future panicked or was dropped".into());
             self.refuse(self.flow.mailbox.fate().unwrap_or_else(dropped));
         }
-        if let Some(place) = self.running {
-            self.flow.handlers.refund(handler_cost(self.bytes));
-            self.flow.events.fetch_add(1, Relaxed);
-            self.flow.mailbox.stop_running(place);
+        if self.demand.is_some() {
+            self.flow.peer.inbound.close_demand(self.token);
         }
+        if let Some(place) = self.running {
+            self.stop_running(place);
+        }
+    }
+
+    fn stop_running(&self, place: u64) {
+        self.flow.handlers.refund(handler_cost(self.bytes));
+        self.flow.events.fetch_add(1, Relaxed);
+        self.flow.mailbox.stop_running(place);
     }
 }
 
 impl Drop for Duty {
     #[inline]
     fn drop(&mut self) {
-        if !self.answered || self.running.is_some() || self.body.is_some() {
+        if !self.answered || self.running.is_some() || self.body.is_some() || self.demand.is_some() {
             self.conclude();
         }
     }

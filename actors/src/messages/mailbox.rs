@@ -15,7 +15,7 @@ use conga_transport::Worker;
 use rustc_hash::FxHashMap;
 
 use super::waiter::Waiter;
-use super::{BriefLock, Letter, Messenger, Peer, Scope, deadlock};
+use super::{BriefLock, Demand, Letter, Messenger, Peer, Scope, deadlock};
 
 pub struct Mailbox {
     pub id: u64,
@@ -43,6 +43,8 @@ pub(super) struct Handler {
     pub waiter: Arc<Waiter>,
     /// Its future is polled only while the actor is not paused.
     pub runs_in_actor: bool,
+    /// A stream ends with its actor.
+    pub demand: Option<Arc<Demand>>,
 }
 
 /// No letter may be dropped while this is locked, since dropping one answers it.
@@ -188,6 +190,10 @@ impl Mailbox {
                 return Next::Closed;
             }
             match state.pop(waker) {
+                Some(letter) if letter.is_cancelled() => {
+                    drop(state);
+                    letter.finish();
+                }
                 Some(letter) if !letter.is_flush() => return Next::Letter(letter),
                 Some(flush) if state.flushes.must_wait() => state.flushes.hold(flush),
                 Some(flush) => drop((state, flush)),
@@ -245,7 +251,7 @@ impl Mailbox {
         state.letters.count() + state.flushes.count()
     }
 
-    pub(super) fn count_handlers(&self) -> usize {
+    pub fn count_handlers(&self) -> usize {
         self.state.lock().handlers.len()
     }
 
@@ -277,6 +283,7 @@ impl Mailbox {
         let (flushes, messages): (Vec<_>, Vec<_>) = state.letters.take_all().partition(Letter::is_flush);
         flushes.into_iter().for_each(|flush| state.flushes.hold(flush));
         state.wake();
+        state.handlers.values().filter_map(|handler| handler.demand.as_ref()).for_each(|demand| demand.wake());
         let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());
         drop(state);
         successor.into_iter().for_each(|hook| hook(self, &fate));

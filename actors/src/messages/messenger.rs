@@ -1,6 +1,7 @@
 //! A rank's messaging as a whole, and the scheduler: the actor that sees to idle flows and lost peers.
 
 use std::any::Any;
+use std::borrow::Cow;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -9,7 +10,11 @@ use conga_core::credit::Credit;
 use conga_core::wire::{Control, Header, Kind, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::{Body, Link, Payload};
+use futures::FutureExt;
 use futures::future::join_all;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::sync::watch;
 
 use super::deadlock::follow_search;
 use super::flow::CreditPool;
@@ -23,6 +28,8 @@ pub struct Messenger {
     pub registry: Registry,
     /// The rank's own thread.
     pub arbiter: ArbiterHandle,
+    /// A thread that no handler blocks.
+    pub helper: ArbiterHandle,
     /// What a message's references are decoded for.
     pub(crate) owner: Weak<dyn Any + Send + Sync>,
     pub(super) services: Arc<Services>,
@@ -30,7 +37,13 @@ pub struct Messenger {
     pub(super) this: Weak<Self>,
     /// By rank, as far as any has been used.
     peers: boxcar::Vec<OnceLock<Arc<Peer>>>,
+    clients: Mutex<FxHashMap<NodeId, Arc<Peer>>>,
+    /// A client's peer for itself.
+    own_client: OnceLock<Arc<Peer>>,
     sealed: OnceLock<Error>,
+    is_shut_down: watch::Sender<bool>,
+    /// Each actor's own thread holds a receiver.
+    threads: watch::Sender<()>,
 }
 
 impl Messenger {
@@ -42,12 +55,17 @@ impl Messenger {
         let messenger = Arc::new_cyclic(|this| Self {
             registry: Registry::new(services.id().index()),
             arbiter,
+            helper: Arbiter::current(),
             owner,
             credit_pool: CreditPool::new(&services.settings),
             services,
             this: this.clone(),
             peers: boxcar::Vec::new(),
+            clients: Mutex::default(),
+            own_client: OnceLock::new(),
             sealed: OnceLock::new(),
+            is_shut_down: watch::Sender::new(false),
+            threads: watch::Sender::new(()),
         });
         (messenger.clone(), Scheduler(messenger).start().recipient())
     }
@@ -61,6 +79,7 @@ impl Messenger {
         let slot = loop {
             match self.peers.get(rank) {
                 Some(slot) => break slot,
+                None if link.id.is_client() => break &self.own_client,
                 None => self.peers.push(OnceLock::new()),
             };
         };
@@ -76,28 +95,63 @@ impl Messenger {
     }
 
     #[inline(always)]
-    fn peer_of(&self, link: &Link) -> &Arc<Peer> {
-        let known = self.peers.get(link.id.index()).and_then(OnceLock::get);
-        known.unwrap_or_else(|| self.peer(link.id.index()).expect("it has a link"))
+    fn peer_of(&self, link: &Arc<Link>) -> Cow<'_, Arc<Peer>> {
+        match self.peers.get(link.id.index()).and_then(OnceLock::get) {
+            Some(known) => Cow::Borrowed(known),
+            None => self.find_peer(link),
+        }
     }
 
-    pub(super) fn known_peers(&self) -> impl Iterator<Item = &Arc<Peer>> {
-        self.peers.iter().filter_map(|(_, peer)| peer.get())
+    #[inline(never)]
+    fn find_peer(&self, link: &Arc<Link>) -> Cow<'_, Arc<Peer>> {
+        if link.id <= NodeId::CLIENT {
+            return Cow::Borrowed(self.peer(link.id.index()).expect("it has a link"));
+        }
+        Cow::Owned(self.clients.lock().entry(link.id).or_insert_with(|| Arc::new(Peer::new(link, self))).clone())
+    }
+
+    pub(super) fn known_peers(&self) -> impl Iterator<Item = Arc<Peer>> {
+        let clients: Vec<_> = self.clients.lock().values().cloned().collect();
+        self.peers.iter().filter_map(|(_, peer)| peer.get()).chain(self.own_client.get()).cloned().chain(clients)
+    }
+
+    /// For an actor's own thread to hold. The rank's shutdown waits for it.
+    pub fn note_thread(&self) -> impl Send + use<> {
+        self.threads.subscribe()
+    }
+
+    pub(crate) async fn until_threads_end(&self) {
+        let ended = self.threads.closed().map(Ok);
+        let _ = self.services.waits.watch(None, ended, || "ending the actors' own threads".to_string()).await;
+    }
+
+    pub async fn until_shut_down(&self) {
+        let _ = self.is_shut_down.subscribe().wait_for(|is_shut_down| *is_shut_down).await;
     }
 
     /// An error means that the peer broke the protocol.
     #[inline(always)]
-    pub(crate) fn receive(&self, from: &Link, header: &Header, body: Body<'_>) -> Result<()> {
-        let peer = self.peer_of(from);
+    pub(crate) fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+        let peer = &*self.peer_of(from);
         match header.kind {
-            Kind::Reply => {
+            Kind::Reply | Kind::Item => {
                 peer.took_reply(header.len as usize);
                 let reply = Payload::of(body).map(|(reply, kind)| {
                     let charge = reply.held().map(|bytes| Box::new(from.memory.queues.charge(kind, bytes.len())));
-                    Answer::Reply(reply, charge)
+                    (reply, charge)
                 });
-                peer.outbox.lock().resolve(header.token, reply.map_err(|lost| Box::new((*lost).into())));
+                let mut outbox = peer.outbox.lock();
+                match reply {
+                    Ok((item, charge)) if header.kind == Kind::Item => outbox.add_item(header.token, item, charge),
+                    Ok((reply, charge)) => outbox.resolve(header.token, Ok(Answer::Reply(reply, charge))),
+                    Err(lost) => outbox.resolve(header.token, Err(Box::new((*lost).into()))),
+                }
             }
+            Kind::ItemCredit | Kind::Cancel => match peer.inbound.demand(header.token) {
+                Some(demand) if header.kind == Kind::Cancel => demand.cancel(),
+                Some(demand) => demand.refund(header.tag),
+                None => {}
+            },
             Kind::Credit => {
                 let priority = Priority::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a priority"))?;
                 let credit = Credit { read: header.tag as usize, widened: header.token as isize >> 8 };
@@ -109,16 +163,18 @@ impl Messenger {
         Ok(())
     }
 
-    pub(crate) fn control(&self, from: &Link, priority: Priority, message: Control) {
-        let peer = self.peer_of(from);
+    pub(crate) fn control(&self, from: &Arc<Link>, priority: Priority, message: Control) {
+        let peer = &*self.peer_of(from);
         match message {
-            Control::Lookup { token, name, wanted } => self.registry.lookup(peer, token, name, wanted),
+            Control::Lookup { token, name, patience } => self.registry.lookup(peer, token, name, patience),
+            Control::Hush { token } => self.be_hushed(peer, token),
+            Control::Hushed { token } => peer.outbox.lock().resolve(token, Ok(Answer::Flushed)),
             Control::Found { token, actor } => {
                 peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
             }
             Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
-            Control::Refused { actor, token, fingerprint, why } => {
-                peer.outbox.lock().refuse((actor, priority), token, fingerprint, why);
+            Control::Refused { actor, token, fingerprint, why, is_unopened } => {
+                peer.outbox.lock().refuse((actor, priority), token, fingerprint, why, is_unopened);
             }
             Control::Gone { actor, why } => peer.outbox.lock().stop((actor, priority), why),
             Control::Search(search) => follow_search(self, peer, priority, search),
@@ -138,11 +194,7 @@ impl Messenger {
 
     /// Waits until everything that this rank has sent is handled or refused.
     pub(crate) async fn settle(&self) {
-        let flows = self.known_peers().flat_map(|peer| {
-            let flows = peer.outbox.lock().flows();
-            flows.into_iter().map(move |flow| (peer, flow))
-        });
-        join_all(flows.map(|(peer, (to, priority))| peer.settle(&to, priority))).await;
+        join_all(self.known_peers().map(async |peer| peer.settle_all().await)).await;
     }
 
     pub(crate) fn take_any_loss(&self) -> Option<Error> {
@@ -159,12 +211,19 @@ impl Messenger {
         self.known_peers().for_each(|peer| peer.close(error));
     }
 
+    pub(crate) fn stop_actors(&self) {
+        self.registry.close_all();
+        self.is_shut_down.send_replace(true);
+    }
+
     pub(crate) fn census(&self) -> impl Iterator<Item = (&'static str, usize)> {
-        let of_peers = |count: fn(&Peer) -> usize| self.known_peers().map(|peer| count(peer)).sum();
+        let of_peers = |count: fn(&Peer) -> usize| self.known_peers().map(|peer| count(&peer)).sum();
         let tables = [
             ("requests", of_peers(|peer| peer.outbox.lock().count_requests())),
             ("outgoing flows", of_peers(|peer| peer.outbox.lock().count_flows())),
             ("incoming flows", of_peers(|peer| peer.inbound.count_flows())),
+            ("cancellable asks", of_peers(|peer| peer.inbound.count_demands())),
+            ("clients", self.clients.lock().len() + self.services.peers.count_clients()),
         ];
         tables.into_iter().chain(self.registry.census())
     }
@@ -189,6 +248,7 @@ impl Handler<News> for Scheduler {
         if let PeerEvent::Lost(how) = event {
             self.0.peer_of(&link).close(&Error::RankLost { rank: link.id.index(), how });
             self.0.registry.lose(link.id);
+            self.0.clients.lock().remove(&link.id);
         }
     }
 }

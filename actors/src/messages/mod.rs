@@ -2,8 +2,11 @@
 
 mod abandoned;
 mod deadlock;
+mod demand;
+mod draining;
 mod flow;
 mod inbound;
+mod items;
 mod letter;
 mod mailbox;
 mod messenger;
@@ -14,6 +17,8 @@ mod waiter;
 
 pub use abandoned::Detour;
 use conga_transport::BriefLock;
+pub use demand::Demand;
+pub use items::Items;
 pub use letter::{Letter, Receipt};
 pub use mailbox::{Mailbox, Next};
 pub use messenger::Messenger;

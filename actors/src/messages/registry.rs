@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use conga_core::wire::{Control, Found, Priority, Refusal};
+use conga_core::wire::{Control, Found, Patience, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
@@ -13,8 +13,12 @@ use super::{Mailbox, Messenger, Peer};
 /// Panics whose text is kept for messages that arrive afterwards.
 const REMEMBERED_PANICS: usize = 256;
 
-/// By the name, the rank that waits for it, and the token.
-type Lookups = BTreeMap<(String, NodeId, u64), Arc<Peer>>;
+#[derive(Default)]
+struct Lookups {
+    /// By the name, the rank that waits for it, and the token.
+    waiting: BTreeMap<(String, NodeId, u64), (Arc<Peer>, Patience)>,
+    has_main_returned: bool,
+}
 
 fn answer(peer: &Peer, token: u64, mailbox: Option<&Mailbox>) {
     let actor = mailbox.map(|mailbox| Found { id: mailbox.id, type_name: mailbox.type_name.into() });
@@ -25,15 +29,19 @@ pub struct Registry {
     rank: usize,
     by_name: DashMap<Arc<str>, Arc<Mailbox>>,
     by_id: DashMap<u64, Arc<Mailbox>>,
-    /// `None` once main has returned, after which no look-up waits.
-    waiting: Mutex<Option<Lookups>>,
+    lookups: Mutex<Lookups>,
     panics: Mutex<VecDeque<(u64, Refusal)>>,
 }
 
 impl Registry {
     pub(crate) fn new(rank: usize) -> Self {
-        let waiting = Mutex::new(Some(Lookups::new()));
-        Self { rank, by_name: DashMap::new(), by_id: DashMap::new(), waiting, panics: Mutex::default() }
+        Self {
+            rank,
+            by_name: DashMap::new(),
+            by_id: DashMap::new(),
+            lookups: Mutex::default(),
+            panics: Mutex::default(),
+        }
     }
 
     pub fn register(messenger: &Messenger, name: &str, type_name: &'static str) -> Result<Arc<Mailbox>> {
@@ -41,17 +49,15 @@ impl Registry {
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
         let registry = &messenger.registry;
         let mailbox = Mailbox::new(conga_transport::random() as u64, name, type_name, messenger);
-        let mut waiting = registry.waiting.lock();
+        let mut lookups = registry.lookups.lock();
         match registry.by_name.entry(mailbox.name.clone()) {
             Entry::Occupied(_) => return Err(Error::NameTaken { rank: registry.rank, actor: name.into() }),
             Entry::Vacant(entry) => drop(entry.insert(mailbox.clone())),
         }
         registry.by_id.insert(mailbox.id, mailbox.clone());
-        if let Some(waiting) = &mut *waiting {
-            let of_name = (name.to_string(), NodeId(0), 0)..=(name.to_string(), NodeId(u32::MAX), u64::MAX);
-            for ((.., token), peer) in waiting.extract_if(of_name, |_, _| true) {
-                answer(&peer, token, Some(&mailbox));
-            }
+        let of_name = (name.to_string(), NodeId(0), 0)..=(name.to_string(), NodeId(u32::MAX), u64::MAX);
+        for ((.., token), (peer, _)) in lookups.waiting.extract_if(of_name, |_, _| true) {
+            answer(&peer, token, Some(&mailbox));
         }
         tracing::debug!(rank = registry.rank, name, type_name, "registered an actor");
         Ok(mailbox)
@@ -95,22 +101,22 @@ impl Registry {
         }
     }
 
-    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, wanted: bool) {
-        let mut waiting = self.waiting.lock();
-        let mailbox = self.by_name.get(name.as_str()).map(|entry| entry.clone());
-        match (mailbox, &mut *waiting) {
-            (_, Some(waiting)) if !wanted => drop(waiting.remove(&(name, peer.id, token))),
-            _ if !wanted || peer.lost.get().is_some() => {}
-            (None, Some(waiting)) => drop(waiting.insert((name, peer.id, token), peer.clone())),
-            (mailbox, _) => answer(peer, token, mailbox.as_deref()),
+    /// With no `patience`, it takes a look-up back.
+    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, patience: Option<Patience>) {
+        let Lookups { waiting, has_main_returned } = &mut *self.lookups.lock();
+        let Some(patience) = patience.filter(|_| peer.lost.get().is_none()) else {
+            return drop(waiting.remove(&(name, peer.id, token)));
+        };
+        let waits = patience == Patience::Endless || (patience == Patience::UntilMainReturns && !*has_main_returned);
+        match self.by_name.get(name.as_str()).map(|entry| entry.clone()) {
+            None if waits => drop(waiting.insert((name, peer.id, token), (peer.clone(), patience))),
+            mailbox => answer(peer, token, mailbox.as_deref()),
         }
     }
 
     /// Drops the look-ups and monitors of a rank that is gone.
     pub(crate) fn lose(&self, rank: NodeId) {
-        if let Some(waiting) = &mut *self.waiting.lock() {
-            waiting.retain(|(_, asker, _), _| *asker != rank);
-        }
+        self.lookups.lock().waiting.retain(|(_, asker, _), _| *asker != rank);
         self.mailboxes().iter().for_each(|mailbox| mailbox.drop_monitors_of(rank));
     }
 
@@ -146,7 +152,7 @@ impl Registry {
         [
             ("actors", self.by_id.len()),
             ("names", self.by_name.len()),
-            ("look-ups", self.waiting.lock().as_ref().map_or(0, Lookups::len)),
+            ("look-ups", self.lookups.lock().waiting.len()),
             ("monitors", mailboxes.iter().map(|mailbox| mailbox.count_monitors()).sum()),
             ("letters", mailboxes.iter().map(|mailbox| mailbox.count_letters()).sum()),
             ("async handlers", mailboxes.iter().map(|mailbox| mailbox.count_handlers()).sum()),
@@ -154,12 +160,18 @@ impl Registry {
     }
 
     pub(crate) fn seal(&self) {
-        let waiting = self.waiting.lock().take();
-        waiting.into_iter().flatten().for_each(|((.., token), peer)| answer(&peer, token, None));
+        let mut lookups = self.lookups.lock();
+        lookups.has_main_returned = true;
+        for ((.., token), (peer, _)) in
+            lookups.waiting.extract_if(.., |_, (_, patience)| *patience != Patience::Endless)
+        {
+            answer(&peer, token, None);
+        }
     }
 
     pub(crate) fn close_all(&self) {
         self.seal();
+        self.lookups.lock().waiting.clear();
         self.mailboxes().iter().for_each(|mailbox| mailbox.close(Refusal::Stopped));
     }
 }

@@ -7,11 +7,10 @@ use std::time::Duration;
 
 use conga_core::journal::JournalEntry;
 use conga_core::outbox::{Address, BACKLOG, Envelope, FlowKey, Ticket};
-use conga_core::wire::{Control, Found, Priority, Refusal};
+use conga_core::wire::{Control, Found, Header, Kind, Patience, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
 use conga_transport::waits::Timer;
 use conga_transport::{Body, Wait as Driving};
-use futures::TryFutureExt;
 
 use super::waiter::{Awaited, Entry, Wait};
 use super::{Answer, Mailbox, Peer};
@@ -171,11 +170,15 @@ impl Drop for Admission {
 /// Resolves to the peer's answer.
 #[derive(Debug)]
 pub struct Request {
-    peer: Arc<Peer>,
+    pub(super) peer: Arc<Peer>,
     token: Option<u64>,
     ticket: Option<Box<Ticket>>,
-    driving: Driving,
+    pub(super) driving: Driving,
     subject: Subject,
+    /// The priority of an ask that may be cancelled.
+    cancels_at: Option<Priority>,
+    /// It has failed, and no handler has seen it or will.
+    pub is_unhandled: bool,
 }
 
 /// What a search for a deadlock is told of a request.
@@ -189,7 +192,31 @@ enum Subject {
 
 impl Request {
     fn new(peer: &Arc<Peer>, token: u64, subject: Subject) -> Self {
-        Self { peer: peer.clone(), token: Some(token), ticket: None, driving: Driving::Fresh, subject }
+        let (peer, driving) = (peer.clone(), Driving::Fresh);
+        Self { peer, token: Some(token), ticket: None, driving, subject, cancels_at: None, is_unhandled: false }
+    }
+
+    pub(super) fn token(&self) -> u64 {
+        self.token.expect("a request is not polled after its answer")
+    }
+
+    #[inline(always)]
+    pub(super) fn conclude(&mut self, answer: Result<Answer, Box<Error>>) -> Result<Answer, Box<Error>> {
+        self.token = None;
+        match answer {
+            Ok(Answer::Unhandled(error)) => {
+                self.is_unhandled = true;
+                Err(error)
+            }
+            answer => answer,
+        }
+    }
+
+    pub(super) fn cancel(&self, token: u64) {
+        if let Some(priority) = self.cancels_at {
+            self.peer.send(Header::new(Kind::Cancel, priority, 0, 0, token), Body::EMPTY);
+            self.peer.worker.leave_sending();
+        }
     }
 
     /// Takes the message back if it still waits for credit, and returns whether it did.
@@ -198,7 +225,7 @@ impl Request {
     }
 
     #[inline]
-    fn enter_scope(&mut self, token: u64) {
+    pub(super) fn enter_scope(&mut self, token: u64) {
         let (flow, awaited): (FlowKey, _) = match self.subject {
             Subject::Ask(actor, priority) => ((actor, priority), Awaited::Reply(token)),
             Subject::Flush(actor, priority) => ((actor, priority), Awaited::Flush(token)),
@@ -235,15 +262,17 @@ impl Future for Request {
 
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        let token = self.token.expect("a request is not polled after its answer");
+        let token = self.token();
         let Self { peer, driving, .. } = &mut *self;
         ready!(driving.poll(&peer.worker, context, || peer.outbox.lock().has_answer(token)));
         let answer = self.peer.outbox.lock().poll_request(token, context.waker());
         match answer {
-            Poll::Ready(_) => self.token = None,
-            Poll::Pending => self.enter_scope(token),
+            Poll::Ready(answer) => Poll::Ready(self.conclude(answer)),
+            Poll::Pending => {
+                self.enter_scope(token);
+                Poll::Pending
+            }
         }
-        answer
     }
 }
 
@@ -251,10 +280,13 @@ impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
         if let Some(token) = self.token {
-            self.peer.drive(|outbox| {
+            let withdrawn = self.peer.drive(|outbox| {
                 outbox.close_request(token);
-                self.ticket.as_deref().map(|ticket| outbox.withdraw(*ticket, true))
+                outbox.withdraw(*self.ticket.as_deref()?, true)
             });
+            if withdrawn.is_none() {
+                self.cancel(token);
+            }
         }
     }
 }
@@ -276,7 +308,7 @@ struct Lookup<'a>(Request, &'a str);
 impl Drop for Lookup<'_> {
     fn drop(&mut self) {
         if let Some(token) = self.0.token {
-            self.0.peer.control(Priority::Critical, &Control::Lookup { token, name: self.1.into(), wanted: false });
+            self.0.peer.control(Priority::Critical, &Control::Lookup { token, name: self.1.into(), patience: None });
         }
     }
 }
@@ -316,14 +348,46 @@ impl Peer {
 
     #[inline]
     pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request, Box<Error>> {
+        self.send_ask(envelope, body, false)
+    }
+
+    #[inline(always)]
+    pub(super) fn send_ask(
+        self: &Arc<Self>,
+        envelope: Envelope<'_>,
+        body: Body<'_>,
+        is_stream: bool,
+    ) -> Result<Request, Box<Error>> {
         self.journal.note(JournalEntry::SentMessage(self.id));
         let (peer, mut token) = (self.clone(), 0);
         let ticket = self.drive(|outbox| {
             token = outbox.open_request(envelope.origin);
-            outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))
+            let posted = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token));
+            if is_stream && posted.is_ok() {
+                outbox.open_stream(token);
+            }
+            posted
         })?;
-        let subject = Subject::Ask(envelope.to.id, envelope.priority);
-        Ok(Request { peer, token: Some(token), ticket, driving: Driving::Fresh, subject })
+        let (subject, driving) = (Subject::Ask(envelope.to.id, envelope.priority), Driving::Fresh);
+        let cancels_at = envelope.is_cancellable.then_some(envelope.priority);
+        Ok(Request { peer, token: Some(token), ticket, driving, subject, cancels_at, is_unhandled: false })
+    }
+
+    /// Sends a question of Conga's own.
+    pub(super) fn request(
+        self: &Arc<Self>,
+        priority: Priority,
+        question: impl FnOnce(u64) -> Control,
+    ) -> Result<Request> {
+        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None)))?;
+        self.control(priority, &question(token));
+        Ok(Request::new(self, token, Subject::Nothing))
+    }
+
+    /// As `settle`, for every actor and priority.
+    pub(super) async fn settle_all(self: &Arc<Self>) {
+        let flows = self.outbox.lock().flows();
+        futures::future::join_all(flows.iter().map(|(to, priority)| self.settle(to, *priority))).await;
     }
 
     /// Waits until what was sent so far is handled, without taking the news of a loss.
@@ -362,9 +426,8 @@ impl Peer {
 
     /// Waits until the actor is gone, and gives why.
     pub fn monitor(self: &Arc<Self>, actor: u64) -> impl Future<Output = Result<Refusal>> + Send + use<> {
-        let monitor = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None))).map(|token| {
-            self.control(Priority::Critical, &Control::Monitor { actor, token, wanted: true });
-            let mut request = Request::new(self, token, Subject::Nothing);
+        let request = self.request(Priority::Critical, |token| Control::Monitor { actor, token, wanted: true });
+        let monitor = request.map(|mut request| {
             request.driving = Driving::Spent;
             Monitor(request, actor)
         });
@@ -378,14 +441,19 @@ impl Peer {
 
     /// Waits until the peer has an actor of this name, or has returned from main without one.
     pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
-        limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
-        let token = self.drive(|outbox| outbox.check_open().map(|()| outbox.open_request(None)))?;
-        let mut lookup = Lookup(Request::new(self, token, Subject::Nothing), name);
-        self.control(Priority::Critical, &Control::Lookup { token, name: name.into(), wanted: true });
         let describe = || format!("looking up actor {name:?} on rank {}", self.id.0);
-        match self.waits.watch(None, (&mut lookup.0).map_err(|error| *error), describe).await? {
-            Answer::Found(Some(found)) => Ok(*found),
-            _ => Err(Error::NoSuchActor { rank: self.id.index(), actor: name.into() }),
+        let found = self.waits.watch(None, self.find(name, Patience::UntilMainReturns), describe).await?;
+        found.ok_or_else(|| Error::NoSuchActor { rank: self.id.index(), actor: name.into() })
+    }
+
+    /// As `lookup`, but a long wait is not logged.
+    pub async fn find(self: &Arc<Self>, name: &str, patience: Patience) -> Result<Option<Found>> {
+        limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
+        let question = |token| Control::Lookup { token, name: name.into(), patience: Some(patience) };
+        let mut lookup = Lookup(self.request(Priority::Critical, question)?, name);
+        match (&mut lookup.0).await.map_err(|error| *error)? {
+            Answer::Found(found) => Ok(found.map(|found| *found)),
+            _ => Err(Error::malformed("a look-up was answered with no actor")),
         }
     }
 }

@@ -62,7 +62,7 @@ pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body:
         let seated = |host: &usize| Arc::new(Member { host: first_on(host), ..member(&job.settings, *host) });
         let members: Vec<_> = hosts.iter().map(seated).collect();
         for me in (0..hosts.len() as u32).map(NodeId) {
-            job.start(Joined { me, members: members.clone(), admission: None, tracer: None });
+            job.start(Joined { me, members: members.clone(), admission: None, tracer: None, client: None });
         }
         let delivering = job.clone();
         actix::spawn(async move {
@@ -89,7 +89,7 @@ pub fn run<T>(seed: u64, settings: &Settings, hosts: &[usize], main: Main, body:
 }
 
 fn member(settings: &Settings, host: usize) -> Member {
-    let lanes = settings.lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8);
+    let lanes = Lane::bits(&settings.lanes);
     let data = ListenAddresses { socket: settings.lanes.contains(&Lane::Shm).then_some(0), ..Default::default() };
     Member { machine: host as u64, lanes, data, crowding: 1, ..Member::default() }
 }
@@ -147,7 +147,7 @@ impl Job {
         let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
         let ((sender, events), (words, arrived)) = (unbounded_channel(), unbounded_channel());
         let wiring = Wiring::new(&joined, self.network.clone(), lobby.clone());
-        let membership = Membership { actor: context.address(), lobby };
+        let membership = Membership::new(me, context.address().recipient(), lobby);
         actix::spawn(wiring.clone().read(arrived, context.address()));
         context.run(MembershipActor::new(&settings, &joined, Some(Box::new(wiring)), None, sender));
         let endpoint: Rc<dyn Endpoint> = Rc::new(Simulated { job: Rc::downgrade(self), me });
@@ -173,7 +173,7 @@ impl Job {
             (Some(_), Packet::Word(Wire::Welcome(..))) => panic!("two newcomers were given the number {}", to.0),
             (None, Packet::Word(Wire::Welcome(directory, admission))) => {
                 let members = directory.members.into_iter().map(Arc::new).collect();
-                self.start(Joined { me: to, members, admission, tracer: None });
+                self.start(Joined { me: to, members, admission, tracer: None, client: None });
                 let early = self.early.borrow_mut().remove(&to);
                 early.into_iter().flatten().for_each(|(from, packet)| self.deliver(from, to, packet));
             }

@@ -23,6 +23,8 @@ pub(super) struct Partner {
     /// Sends to it, and those that wait for it.
     pub sends: u64,
     pub waiting_sends: usize,
+    /// Those of its sends that were measurements, which need no tally.
+    measurements: u64,
     /// For buffered sends, both ways.
     pub credit: CreditCounter<BUFFERED_SEND_CREDIT>,
     /// Its share of the matcher's.
@@ -56,6 +58,7 @@ impl Partner {
             peer,
             sends: 0,
             waiting_sends: 0,
+            measurements: 0,
             credit: CreditCounter::default(),
             refusals: 0,
             steps: Steps::default(),
@@ -158,6 +161,7 @@ impl TagMatcher {
 
     pub fn end_calibration(&mut self) {
         self.calibrating = false;
+        self.partners.iter_mut().for_each(|(_, partner)| partner.measurements = partner.sends);
         self.discard_untaken(|arrival| arrival.offer.group == CALIBRATION);
     }
 
@@ -182,7 +186,9 @@ impl TagMatcher {
 
     pub fn poll_tallies(&mut self, waker: &Waker) -> Poll<Result<()>> {
         let mut result = Ok(());
-        for partner in self.partners.values().filter(|partner| partner.sends > 0 && partner.lost.is_none()) {
+        for partner in
+            self.partners.values().filter(|partner| partner.sends > partner.measurements && partner.lost.is_none())
+        {
             match partner.their_tally {
                 None => {
                     self.leaver = Some(waker.clone());

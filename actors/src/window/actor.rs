@@ -46,7 +46,7 @@ impl WindowActor {
         if link.maps_our_memory() {
             context.run_later(DYING_TIME, move |actor, _| actor.windows.condemn(id));
         }
-        let has_ended = matches!(how, Departure::Left | Departure::Failed(_) | Departure::Died);
+        let has_ended = how.is_orderly() || matches!(how, Departure::Failed(_) | Departure::Died);
         if let Some(queue) = queue {
             windows.cut(&queue, &Error::RankLost { rank: id.index(), how });
             self.unproven.insert(id, queue);

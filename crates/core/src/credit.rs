@@ -7,11 +7,17 @@
 
 use std::collections::VecDeque;
 
-use crate::limits::{DEADLOCK_SLACK, FIRST_CREDIT, FLOW_CREDIT, Limits, MESSAGE_OVERHEAD};
+use crate::limits::{DEADLOCK_SLACK, FIRST_CREDIT, FLOW_CREDIT, Limits, MESSAGE_OVERHEAD, STREAM_CREDIT};
 
 #[inline]
 pub fn message_cost(bytes: usize) -> usize {
     bytes + MESSAGE_OVERHEAD
+}
+
+/// For an item of a streamed reply.
+#[inline]
+pub fn item_cost(bytes: usize) -> usize {
+    message_cost(bytes).min(STREAM_CREDIT / 4)
 }
 
 /// What a receiver tells a sender.

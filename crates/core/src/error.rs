@@ -41,7 +41,7 @@ pub enum Error {
     #[error("rank {rank} {how}")]
     RankLost { rank: usize, how: Departure },
     /// The caller's own rank has shut down.
-    #[error("rank {rank} has shut down")]
+    #[error("{} has shut down", crate::NodeId(*rank as u32).title())]
     ShutDown { rank: usize },
     /// A running actor on that rank already has the name.
     #[error("an actor named {actor:?} is already running on rank {rank}")]
@@ -49,6 +49,9 @@ pub enum Error {
     /// The rank finished its main without an actor of that name.
     #[error("rank {rank} returned from main and has no actor named {actor:?}")]
     NoSuchActor { rank: usize, actor: String },
+    /// No living rank has an actor of the pool's name.
+    #[error("no rank has an actor named {actor:?} now")]
+    EmptyPool { actor: String },
     /// The name belongs to an actor of another type.
     #[error("actor {actor:?} on rank {rank} is a {found}, not a {expected}")]
     ActorType { rank: usize, actor: String, expected: &'static str, found: String },
@@ -168,7 +171,7 @@ impl Error {
             Self::ShutDown { .. } | Self::WindowClosed { .. } => Kind::NotConnected,
             Self::ActorStopped { .. } | Self::ActorPanicked { .. } => Kind::BrokenPipe,
             Self::NameTaken { .. } => Kind::AlreadyExists,
-            Self::NoSuchActor { .. } => Kind::NotFound,
+            Self::NoSuchActor { .. } | Self::EmptyPool { .. } => Kind::NotFound,
             Self::Full { .. } | Self::WouldWait { .. } => Kind::WouldBlock,
             Self::Deadlock { .. } => Kind::Deadlock,
             Self::Deadline { .. } => Kind::TimedOut,
@@ -233,6 +236,9 @@ pub enum Departure {
     /// The link to it failed, or it broke the protocol.
     #[error("is unreachable: {0}")]
     Unreachable(String),
+    /// It finished its actors' work, and left a job that goes on.
+    #[error("has drained, and takes no more messages")]
+    Drained,
 }
 
 impl Revocation {
@@ -250,6 +256,12 @@ impl Revocation {
 const GAVE_UP: &str = "it gave up on this rank, which ";
 
 impl Departure {
+    /// Whether it went in good order.
+    #[doc(hidden)]
+    pub fn is_orderly(&self) -> bool {
+        matches!(self, Self::Left | Self::Drained)
+    }
+
     /// What a rank that is given up on hears of the one that did so.
     #[doc(hidden)]
     pub fn dismissal(why: impl fmt::Display) -> Self {

@@ -43,6 +43,19 @@ pub use signature::{Collective, Signature, digest};
 pub struct NodeId(pub u32);
 
 impl NodeId {
+    /// What a client calls itself. Each rank that it uses gives it a higher number of its own.
+    pub const CLIENT: Self = Self(limits::RANKS as u32);
+
+    #[inline]
+    pub fn is_client(self) -> bool {
+        self >= Self::CLIENT
+    }
+
+    /// As a subject in a sentence.
+    pub fn title(self) -> String {
+        if self.is_client() { "the client".into() } else { format!("rank {}", self.0) }
+    }
+
     #[inline]
     pub fn index(self) -> usize {
         self.0 as usize

@@ -33,6 +33,8 @@ pub const DEADLOCK_SLACK: usize = 64 * KIB;
 pub const OWN_BACKLOG: usize = 16 * MIB;
 /// Replies that one rank has not yet taken in; past this, its further asks wait.
 pub const REPLY_CREDIT: usize = 16 * MIB;
+/// One stream's items that its asker has not taken. None counts for more than a quarter, so that large ones overlap.
+pub const STREAM_CREDIT: usize = 64 * KIB;
 
 /// The most that is copied before other work gets a turn.
 pub const SLICE_BYTES: usize = 256 * KIB;

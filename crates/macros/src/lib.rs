@@ -1,5 +1,7 @@
 //! Conga's attributes and macros. Internal: depend on `conga`, which documents them.
 
+mod actor;
+mod archive;
 mod entry;
 mod message;
 mod remote;
@@ -13,6 +15,14 @@ pub fn message(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let parser = syn::meta::parser(|meta| options.parse(meta));
     parse_macro_input!(arguments with parser);
     message::expand(options, parse_macro_input!(item)).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+#[proc_macro_attribute]
+pub fn actor(arguments: TokenStream, item: TokenStream) -> TokenStream {
+    let mut options = actor::Options::default();
+    let parser = syn::meta::parser(|meta| options.parse(meta));
+    parse_macro_input!(arguments with parser);
+    actor::expand(options, parse_macro_input!(item)).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 /// Drops its item, once the derives above it have seen it.

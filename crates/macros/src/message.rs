@@ -1,14 +1,17 @@
 //! `#[conga::message]`.
 
-use proc_macro2::{Span, TokenStream, TokenTree};
-use quote::{ToTokens, format_ident, quote};
+use proc_macro2::TokenStream;
+use quote::quote;
 use syn::meta::ParseNestedMeta;
-use syn::{Attribute, Data, DeriveInput, Error, Field, Fields, Generics, Ident, LitStr, Result, Type, parse_quote};
+use syn::{DeriveInput, Error, LitStr, Result, Type, parse_quote};
+
+use crate::archive::by_rkyv;
 
 #[derive(Default)]
 pub struct Options {
     reply: Option<Type>,
     name: Option<LitStr>,
+    is_serde: bool,
 }
 
 impl Options {
@@ -17,8 +20,10 @@ impl Options {
             self.reply = Some(meta.value()?.parse()?);
         } else if meta.path.is_ident("name") {
             self.name = Some(meta.value()?.parse()?);
+        } else if meta.path.is_ident("serde") {
+            self.is_serde = true;
         } else {
-            return Err(meta.error("expected `reply = Type` or `name = \"…\"`"));
+            return Err(meta.error("expected `reply = Type`, `name = \"…\"` or `serde`"));
         }
         Ok(())
     }
@@ -29,10 +34,7 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
         return Err(Error::new_spanned(lifetime, "a message owns its data, so it takes no lifetime"));
     }
     let name = options.name.map_or_else(|| item.ident.to_string(), |name| name.value());
-    // rkyv derives from a copy, so that the user's own item keeps its types as they were written.
-    let mut copy = item.clone();
-    let checks = check_fields(&mut copy);
-    let layout = layout(&copy, &name)?;
+    let data = if options.is_serde { by_serde(&item, &name) } else { by_rkyv(&mut item, &name)? };
     let reply = options.reply.unwrap_or_else(|| parse_quote!(()));
     let (ident, generics) = (item.ident.clone(), item.generics.clone());
     let (parameters, arguments, bounds) = generics.split_for_impl();
@@ -56,15 +58,9 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
     as_reply.params.push(parse_quote!(__M: ::conga::actix::Message<Result = Self>));
     let reply_parameters = as_reply.split_for_impl().0;
 
-    let derives = rkyv_derives(&mut copy);
-    drop_rkyv_attributes(&mut item);
     Ok(quote! {
         #item
-        #checks
-        #derives
-        #[::conga::__private::erase]
-        #copy
-        #layout
+        #data
 
         impl #parameters ::conga::Message for #ident #arguments #message_bounds {
             const NAME: &'static str = #name;
@@ -75,6 +71,12 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
                 // The error of `Reply`'s own bound names only rkyv's trait.
                 const { ::conga::__private::message_field::<#reply>() };
                 #fingerprint
+            }
+
+            #[inline]
+            fn as_debug(this: &Self) -> ::std::option::Option<&dyn ::std::fmt::Debug> {
+                use ::conga::__private::{IsDebug as _, IsNotDebug as _};
+                (&::conga::__private::MaybeDebug(this)).get()
             }
         }
 
@@ -88,127 +90,39 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
     })
 }
 
-fn mentions(tokens: TokenStream, wanted: &dyn Fn(&Ident) -> bool) -> bool {
-    tokens.into_iter().any(|token| match token {
-        TokenTree::Ident(ident) => wanted(&ident),
-        TokenTree::Group(group) => mentions(group.stream(), wanted),
-        _ => false,
-    })
-}
-
-fn fields(data: &mut Data) -> Vec<&mut Field> {
-    match data {
-        Data::Struct(data) => data.fields.iter_mut().collect(),
-        Data::Enum(data) => data.variants.iter_mut().flat_map(|variant| &mut variant.fields).collect(),
-        Data::Union(_) => Vec::new(),
-    }
-}
-
-/// Makes each field's type depend on a constant that compiles only if the type can travel. The compiler says nothing
-/// more of a type that depends on an error, so a bad field gives one error, and not one for each use in rkyv's code.
-fn check_fields(item: &mut DeriveInput) -> TokenStream {
-    // A constant cannot name a parameter, and one that names the message might depend on itself.
-    let mut barred = vec![item.ident.clone(), format_ident!("Self")];
-    barred.extend(item.generics.type_params().map(|parameter| parameter.ident.clone()));
-    barred.extend(item.generics.const_params().map(|parameter| parameter.ident.clone()));
-    let mut checks = TokenStream::new();
-    for (place, Field { ty, .. }) in fields(&mut item.data).into_iter().enumerate() {
-        if !mentions(ty.to_token_stream(), &|ident| barred.contains(ident)) {
-            let check = format_ident!("__{}_FIELD_{}", item.ident, place, span = Span::call_site());
-            checks.extend(quote! {
-                #[allow(non_upper_case_globals)]
-                const #check: usize = ::conga::__private::message_field::<#ty>();
-            });
-            *ty = parse_quote!(::conga::__private::Checked<#ty, #check>);
-        }
-    }
-    checks
-}
-
-fn drop_rkyv_attributes(item: &mut DeriveInput) {
-    let strip = |attributes: &mut Vec<Attribute>| attributes.retain(|attribute| !attribute.path().is_ident("rkyv"));
-    strip(&mut item.attrs);
-    if let Data::Enum(data) = &mut item.data {
-        data.variants.iter_mut().for_each(|variant| strip(&mut variant.attrs));
-    }
-    fields(&mut item.data).into_iter().for_each(|field| strip(&mut field.attrs));
-}
-
-/// rkyv bounds its impls on every field's type, which never resolves for a recursive one. Only fields
-/// that depend on a type parameter need such a bound, so the others go without.
-fn rkyv_derives(item: &mut DeriveInput) -> TokenStream {
-    let parameters: Vec<Ident> = item.generics.type_params().map(|parameter| parameter.ident.clone()).collect();
-    for field in fields(&mut item.data) {
-        let recurs = mentions(field.ty.to_token_stream(), &|ident| *ident == item.ident || ident == "Self");
-        if recurs || !mentions(field.ty.to_token_stream(), &|ident| parameters.contains(ident)) {
-            field.attrs.push(parse_quote!(#[rkyv(omit_bounds)]));
-        }
-    }
+fn by_serde(item: &DeriveInput, name: &str) -> TokenStream {
+    let (ident, mut generics) = (&item.ident, item.generics.clone());
+    generics.make_where_clause().predicates.push(parse_quote!(
+        Self: ::conga::__private::serde::Serialize + ::conga::__private::serde::de::DeserializeOwned + 'static
+    ));
+    let (parameters, arguments, bounds) = generics.split_for_impl();
+    let (archived, resolver) =
+        (quote!(::conga::__private::ArchivedSerde::<Self>), quote!(::conga::__private::SerdeResolver));
+    let result = |ok: &TokenStream| quote!(::std::result::Result<#ok, ::conga::rkyv::rancor::BoxedError>);
+    let (written, read) = (result(&resolver), result(&quote!(Self)));
     quote! {
-        #[derive(::conga::rkyv::Archive, ::conga::rkyv::Serialize, ::conga::rkyv::Deserialize)]
-        #[rkyv(
-            crate = ::conga::rkyv,
-            archive_bounds(#(#parameters: ::conga::rkyv::Archive),*),
-            serialize_bounds(__S: ::conga::__private::Encode, #(#parameters: ::conga::rkyv::Serialize<__S>),*),
-            deserialize_bounds(
-                __D: ::conga::__private::Decode,
-                #(::conga::rkyv::Archived<#parameters>: ::conga::rkyv::Deserialize<#parameters, __D>),*
-            ),
-            bytecheck(bounds(
-                __C: ::conga::__private::Check,
-                #(::conga::rkyv::Archived<#parameters>: ::conga::rkyv::bytecheck::CheckBytes<__C>),*
-            )),
-        )]
-    }
-}
-
-fn layout(item: &DeriveInput, name: &str) -> Result<TokenStream> {
-    let describe = |fields: &Fields| -> TokenStream {
-        let each = fields.iter().zip(fields.members()).map(|(field, member)| {
-            let (name, ty) = (member.to_token_stream().to_string(), &field.ty);
-            quote!(shape.word(#name); shape.of::<#ty>();)
-        });
-        each.collect()
-    };
-    let body = match &item.data {
-        Data::Struct(data) => describe(&data.fields),
-        Data::Enum(data) => {
-            let each = data.variants.iter().map(|variant| {
-                let discriminant = variant.discriminant.as_ref().map(|(_, value)| value.to_token_stream());
-                let (label, fields) =
-                    (format!("|{}={}", variant.ident, quote!(#discriminant)), describe(&variant.fields));
-                quote!(shape.word(#label); #fields)
-            });
-            each.collect()
-        }
-        Data::Union(_) => return Err(Error::new_spanned(&item.ident, "a message is a struct or an enum")),
-    };
-    let types: Vec<Type> = fields(&mut item.data.clone()).into_iter().map(|field| field.ty.clone()).collect();
-    let footprint = if item.generics.params.is_empty() {
-        quote! {
-            static FOOTPRINT: ::std::sync::OnceLock<usize> = ::std::sync::OnceLock::new();
-            *FOOTPRINT.get_or_init(<Self as ::conga::__private::Layout>::measure)
-        }
-    } else {
-        quote!(<Self as ::conga::__private::Layout>::measure_once())
-    };
-    let mut generics: Generics = item.generics.clone();
-    generics.type_params_mut().for_each(|parameter| parameter.bounds.push(parse_quote!(::conga::__private::Layout)));
-    let (ident, (parameters, arguments, bounds)) = (&item.ident, generics.split_for_impl());
-    Ok(quote! {
         impl #parameters ::conga::__private::Layout for #ident #arguments #bounds {
-            const BYTES: usize = ::std::mem::size_of::<Self>();
-            const IS_FLAT: bool = true #(&& <#types as ::conga::__private::Layout>::IS_FLAT)*;
-
-            #[inline]
-            fn footprint() -> usize {
-                #footprint
-            }
-
             fn describe(shape: &mut ::conga::__private::Shape) {
                 shape.word(#name);
-                #body
+                shape.word("Serde");
             }
         }
-    })
+
+        impl #parameters ::conga::Data for #ident #arguments #bounds {
+            type Archived = #archived;
+            type Resolver = #resolver;
+
+            fn archive_parts<__S: ::conga::__private::Encode + ?Sized>(this: &Self, encoder: &mut __S) -> #written {
+                #archived::write(this, encoder)
+            }
+
+            fn archive_into(_: &Self, resolver: #resolver, out: ::conga::rkyv::Place<#archived>) {
+                resolver.resolve(out);
+            }
+
+            fn from_archive<__D: ::conga::__private::Decode + ?Sized>(archived: &#archived, decoder: &mut __D) -> #read {
+                archived.read(decoder)
+            }
+        }
+    }
 }

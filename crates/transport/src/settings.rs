@@ -88,6 +88,10 @@ pub struct Settings {
     pub job: String,
     /// The job is running already, and `root` is any of its ranks.
     pub is_newcomer: bool,
+    /// It only uses the job's actors. `is_newcomer` is then set too.
+    pub is_client: bool,
+    /// Whether newcomers are let in as they come.
+    pub admits: bool,
     /// The job is known to span hosts, even if the root's address is on loopback here.
     pub is_spread: bool,
     /// The only one at which this rank listens.
@@ -137,6 +141,8 @@ impl Default for Settings {
             root_ports: Vec::new(),
             job: String::new(),
             is_newcomer: false,
+            is_client: false,
+            admits: false,
             is_spread: false,
             address: None,
             ports: None,

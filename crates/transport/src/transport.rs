@@ -29,14 +29,15 @@ pub struct Transport {
 }
 
 impl Transport {
-    /// Also gives the peers whose links are wanted, each once.
+    /// Also gives the peers whose links are wanted, each once. `client` is this process, if it is one.
     pub fn new(
         settings: Settings,
-        members: Vec<Arc<Member>>,
+        (members, client): (Vec<Arc<Member>>, Option<Member>),
         tracer: Option<Arc<dyn FrameTracer>>,
     ) -> Result<(Arc<Self>, UnboundedReceiver<NodeId>)> {
         let (me, memory) = (NodeId(settings.rank as u32), Arc::new(Memories::new(&settings)?));
-        let worker = Worker::new(&settings, &members[me.index()]);
+        let peers = PeerTable::new(members, client);
+        let worker = Worker::new(&settings, &peers[me.index()]);
         let worker = worker.map_err(|error| Error::system("watch sockets", error))?;
         let (wanted, to_open) = unbounded_channel();
         let (signal, most_window) = (worker.signal.clone(), MOST_WINDOW.min(settings.budgets.queues / 3));
@@ -47,7 +48,7 @@ impl Transport {
             memory,
             waits: Waits::new(me),
             worker,
-            peers: PeerTable::new(members),
+            peers,
             first_loss: OnceLock::new(),
             shut_down: OnceLock::new(),
         };
@@ -89,7 +90,7 @@ impl Transport {
     pub fn set_costs(&self, costs: Costs) {
         let mut current = self.costs.lock();
         *current = costs;
-        self.peers.links().for_each(|link| link.reselect(&current));
+        self.peers.all_links().for_each(|link| link.reselect(&current));
     }
 
     /// It opens when it is first used.
@@ -110,6 +111,20 @@ impl Transport {
             link.close();
         }
         Ok(link)
+    }
+
+    /// A rank's link, or that of a client which has not gone.
+    pub fn find_link(&self, id: NodeId) -> Option<Arc<Link>> {
+        self.link(id.index()).ok().cloned().or_else(|| self.peers.client(id))
+    }
+
+    /// Lets a client call under this number.
+    pub fn add_client(&self, id: NodeId) {
+        let link = Arc::new(Link::new(id, self.common.clone()));
+        self.peers.add_client(link.clone());
+        if self.shut_down.get().is_some() {
+            link.close();
+        }
     }
 
     /// Why that rank takes nothing more, if this one knows.
@@ -144,7 +159,7 @@ impl Transport {
     pub fn lose(&self, link: &Link, how: Departure) -> Departure {
         self.worker.unwatch(link, || {
             let how = link.farewell.get().cloned().unwrap_or(how);
-            if how != Departure::Left {
+            if !how.is_orderly() && !link.id.is_client() {
                 self.first_loss.get_or_init(|| link.id);
             }
             link.lost.get_or_init(|| how).clone()
@@ -168,7 +183,7 @@ impl Transport {
     /// Closes every link, and gives the error for later calls.
     pub fn shut_down(&self) -> &Error {
         let error = self.shut_down.get_or_init(|| Error::ShutDown { rank: self.settings.rank });
-        self.peers.links().for_each(|link| link.close());
+        self.peers.all_links().for_each(|link| link.close());
         error
     }
 }

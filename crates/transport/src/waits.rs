@@ -180,7 +180,7 @@ impl Waits {
         }
         let actor = tokio::task::try_id().and_then(|task| TASKS.with_borrow(|tasks| tasks.get(&task).cloned()));
         let actor = actor.map_or_else(String::new, |name| format!("actor {name:?} on "));
-        let subject = format!("{actor}rank {} has waited {LONG_WAIT:?}, and goes on waiting: {subject}", self.me.0);
+        let subject = format!("{actor}{} has waited {LONG_WAIT:?}, and goes on waiting: {subject}", self.me.title());
         self.timers.lock().report(subject, detail);
         Poll::Pending
     }

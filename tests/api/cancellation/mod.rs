@@ -6,6 +6,7 @@ mod lifetime;
 mod messages;
 mod protocols;
 mod sends;
+mod services;
 mod store;
 mod sweep;
 mod teams;
@@ -14,12 +15,14 @@ mod windows;
 use std::path::Path;
 
 /// Calls that are skipped, and why.
-const SKIPPED: [(&str, &str); 7] = [
+const SKIPPED: [(&str, &str); 9] = [
     ("Rank::device", "it needs a GPU"),
     ("Rank::device_at", "it needs a GPU"),
     ("Device::alloc", "it needs a GPU"),
     ("Device::alloc_in", "it needs a GPU"),
     ("WindowBuilder::open_on", "it needs a GPU"),
+    ("kill::kill", "it promises nothing if it is dropped"),
+    ("cut_off::cut_off", "it promises nothing if it is dropped"),
     ("Rank::start", "it is `Config::start` with the variables of the whole process"),
     ("Group::stop_requested", "it is an allreduce that catches the signals of the whole process"),
 ];

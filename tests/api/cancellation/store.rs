@@ -11,6 +11,14 @@ use crate::actors::handler;
 #[conga::message(reply = Attachment)]
 pub struct Put(pub Attachment);
 
+/// Gives its data back three times.
+#[conga::message(reply = Streamed<Attachment>)]
+pub struct Repeat(pub Attachment);
+
+/// Waits for its cancellation, after it has begun to and given up.
+#[conga::message]
+pub struct Linger;
+
 #[conga::message(reply = Vec<Attachment>)]
 pub struct Read;
 
@@ -52,6 +60,14 @@ handler!(Store, Put => Attachment, |store, put, _| {
     copy
 });
 handler!(Store, Read => Vec<Attachment>, |store, _, _| store.puts.clone());
+handler!(Store, Repeat => Streamed<Attachment>, |_, repeat, _| {
+    Streamed::new(futures::stream::iter(vec![Attachment::from(repeat.0.to_vec()); 3]))
+});
+handler!(Store, Linger => ResponseFuture<()>, |_, linger, _| {
+    let cancellation = linger.cancellation();
+    futures::FutureExt::now_or_never(cancellation.cancelled());
+    Box::pin(async move { cancellation.cancelled().await })
+});
 handler!(Store, Hold => (), |store, hold, _| store.held.push(hold));
 handler!(Store, Stop => (), |_, _, context| context.stop());
 
@@ -65,7 +81,7 @@ impl Handler<Interruption> for Store {
     }
 }
 
-conga::remote!(Store: Put, Read, Hold, Stop);
+conga::remote!(Store: Put, Repeat, Linger, Read, Hold, Stop);
 
 impl Trial {
     pub fn bytes(&self, seed: usize) -> Attachment {

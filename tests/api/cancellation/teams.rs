@@ -44,6 +44,21 @@ fn a_member_that_has_started_its_actor_is_told_of_a_dropped_spawn() {
 }
 
 #[test]
+fn a_round_is_whole_or_fails() {
+    sweep("Team::exchange", BOTH, async |trial| {
+        let teams = teams(trial).await?;
+        let round = |rank: usize| boxed(teams[rank].exchange([((rank + 1) % 3, trial.data(rank))]));
+        let (own, others) = trial.cut(|| round(DROPPER), boxed(async { Ok(join_all(OTHERS.map(round)).await) })).await;
+        let (others, is_revoked) = (others.await?, is_revoked(&groups(&teams)).await);
+        for (rank, arrived) in OTHERS.into_iter().zip(others).chain(own.map(|own| (DROPPER, own))) {
+            let sent = [((rank + 2) % 3, trial.data((rank + 2) % 3))];
+            assert!(arrived.map_or_else(|error| is_revoked && is_cancelled(&error), |arrived| arrived == sent));
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_reduction_task_affects_nothing_else() {
     sweep("Team::reduce", BOTH, async |trial| {
         let teams = teams(trial).await?;

@@ -7,7 +7,7 @@ use crate::NodeId;
 /// Ticks in the time for which a rank may be silent.
 pub const TICKS: u32 = 20;
 /// Several pings fit into that time, and a pause of four fifths of it goes unnoticed.
-const PING_TICKS: u32 = 3;
+pub const PING_TICKS: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Detector {

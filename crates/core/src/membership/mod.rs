@@ -18,14 +18,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use detector::Detector;
-pub use detector::TICKS;
+pub use detector::{PING_TICKS, TICKS};
 pub use ending::LAST_WAVE;
 use ending::{Ending, Verdict};
 pub use ticker::Ticker;
 
 use crate::agreement::{Agreements, Outcome, Topic};
 use crate::limits::RANKS;
-use crate::wire::{Loss, Member, Membership as Wire};
+use crate::wire::{Loss, Member, Membership as Wire, Round};
 use crate::{Departure, NodeId};
 
 #[derive(Debug)]
@@ -38,6 +38,7 @@ pub enum Effect {
     /// A rank that was lost is now known to have ended.
     Proven(NodeId, Departure),
     Agreed(Topic, Outcome),
+    Knocked(Round),
     Drain(u64),
     /// Every rank has returned or died, and its actors are quiet or out of time.
     Done,
@@ -64,6 +65,7 @@ pub struct Roster {
     ending: Ending,
     /// Repeated to each new coordinator.
     last_report: Option<Wire>,
+    knocked: Round,
     pub effects: Vec<Effect>,
 }
 
@@ -88,6 +90,7 @@ impl Roster {
             agreements: Agreements::new(me),
             ending: Ending::default(),
             last_report: None,
+            knocked: Round::default(),
             effects: Vec::new(),
         };
         losses.into_iter().for_each(|loss| _ = roster.strike(loss));
@@ -151,6 +154,18 @@ impl Roster {
             }
             self.newcomers(self.founders).into_iter().for_each(|news| self.send(id, news));
             self.losses.clone().into_iter().for_each(|loss| self.send(id, Wire::Lost(loss)));
+            if self.knocked != Round::default() {
+                self.send(id, Wire::Knock(self.knocked));
+            }
+        }
+    }
+
+    /// Calls every rank to this turn at letting newcomers in.
+    pub fn knock(&mut self, round: Round) {
+        if round > self.knocked {
+            self.knocked = round;
+            self.detector.watched.clone().into_iter().for_each(|id| self.send(id, Wire::Knock(round)));
+            self.effects.push(Effect::Knocked(round));
         }
     }
 
@@ -216,6 +231,7 @@ impl Roster {
             Wire::Lost(loss) if loss.how.is_dismissal() => self.check(loss.id),
             Wire::Lost(loss) => self.lose(loss, now),
             Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
+            Wire::Knock(round) => self.knock(round),
             Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
             Wire::Drained { wave, quiet, members } => {
                 self.rumoured = self.rumoured.max(members as usize);

@@ -14,6 +14,7 @@
 mod backlog;
 mod flow;
 mod flows;
+mod streams;
 #[cfg(test)]
 mod tests;
 
@@ -24,7 +25,8 @@ use backlog::Waiting;
 pub use flow::{Address, FlowKey, MessageType};
 use flow::{Flow, SharedFlush};
 use flows::Flows;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
+use streams::Unread;
 
 use crate::credit::{Credit, CreditRequest, message_cost};
 use crate::limits::{self, Limits};
@@ -62,6 +64,7 @@ pub struct Envelope<'a> {
     pub message: MessageType,
     /// For a tell that this rank relays. It goes as an ask, so that its fate is its own, and not its flow's.
     pub origin: Option<NodeId>,
+    pub is_cancellable: bool,
 }
 
 /// A place in a flow's backlog.
@@ -78,6 +81,8 @@ pub enum Answer<R> {
     Found(Option<Box<Found>>),
     Flushed,
     Exited(Box<Refusal>),
+    /// An ask has failed, and no handler has seen it or will.
+    Unhandled(Box<Error>),
 }
 
 pub type Answered<R> = Result<Answer<R>, Box<Error>>;
@@ -92,6 +97,7 @@ pub struct Outbox<T: Transmit> {
     /// By their tokens, which count `requests`.
     answers: Pending<Answered<T::Reply>>,
     requests: u64,
+    streams: FxHashMap<u64, Unread<T::Reply>>,
     closed: Option<Error>,
     /// Why no more of users' messages are taken. It is set whenever `closed` is.
     refusal: Option<Error>,
@@ -101,8 +107,8 @@ pub struct Outbox<T: Transmit> {
 
 impl<T: Transmit> Outbox<T> {
     pub fn new(link: T, limits: &Limits) -> Self {
-        let ((flows, answers), most_waiting) = (Default::default(), limits.backlog_bytes());
-        Self { link, flows, tickets: 0, most_waiting, answers, requests: 0, closed: None, refusal: None, messages: 0 }
+        let ((flows, answers, streams, closed, refusal), most_waiting) = (Default::default(), limits.backlog_bytes());
+        Self { link, flows, tickets: 0, most_waiting, answers, requests: 0, streams, closed, refusal, messages: 0 }
     }
 
     /// Fails everything that waits, and all that comes later.
@@ -111,14 +117,19 @@ impl<T: Transmit> Outbox<T> {
         self.closed.take_if(|_| matches!(error, Error::ShutDown { .. }));
         let error = self.closed.get_or_insert_with(|| error.clone());
         self.refusal = Some(error.clone());
-        self.answers.resolve_all(|()| Err(error.clone().into()));
         for flow in self.flows.by_key.values_mut() {
             if (flow.tells > flow.flushed_tells || !flow.detours.is_empty()) && flow.stopped.is_none() {
                 flow.loss.get_or_insert_with(|| error.clone());
             }
             flow.stopped.get_or_insert_with(|| error.clone());
-            flow.waiting.take_all().into_iter().filter_map(|waiting| waiting.waker).for_each(Waker::wake);
+            for Waiting { header, waker, .. } in flow.waiting.take_all() {
+                if header.kind == Kind::Ask {
+                    self.answers.resolve(header.token, Ok(Answer::Unhandled(error.clone().into())));
+                }
+                waker.into_iter().for_each(Waker::wake);
+            }
         }
+        self.answers.resolve_all(|()| Err(error.clone().into()));
         self.flows.close();
     }
 
@@ -152,7 +163,7 @@ impl<T: Transmit> Outbox<T> {
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
     pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: T::Body<'_>) -> Posted {
-        let Envelope { to, priority, message, .. } = envelope;
+        let Envelope { to, priority, message, is_cancellable, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost().is_none() => flow,
             _ => {
@@ -163,6 +174,7 @@ impl<T: Transmit> Outbox<T> {
         flow.remember(message);
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
         let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
+        let header = Header { channel: is_cancellable.into(), ..header };
         let cost = message_cost(T::len(&body));
         (flow.busy, flow.open_flush) = (true, 0);
         if !(flow.waiting.is_empty() && flow.balance.covers(cost)) {
@@ -396,19 +408,20 @@ impl<T: Transmit> Outbox<T> {
         Some(address)
     }
 
-    pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal) {
+    pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal, is_unopened: bool) {
+        let failure = |error: Error| if is_unopened { Ok(Answer::Unhandled(error.into())) } else { Err(error.into()) };
         let Some(flow) = self.flows.get(key) else {
             // An ask's handler can outlive its actor, and so the flow.
             if let Some(token) = token {
                 let actor = Address { node: self.link.peer(), id: key.0, name: "(stopped)".into() };
-                self.answers.resolve(token, Err(actor.refusal(why, "message").into()));
+                self.answers.resolve(token, failure(actor.refusal(why, "message")));
             }
             return;
         };
         let is_final = matches!(why, Refusal::Stopped | Refusal::Panicked(_));
         let error = flow.address.refusal(why.clone(), flow.type_name(fingerprint));
         match token {
-            Some(token) => self.answers.resolve(token, Err(error.clone().into())),
+            Some(token) => self.answers.resolve(token, failure(error.clone())),
             // Whoever has heard that the actor stopped knows that the messages still on their way are lost.
             None if flow.stopped.is_some() && flow.told_of_loss => {}
             None => {
@@ -434,7 +447,7 @@ impl<T: Transmit> Outbox<T> {
                         self.answers.resolve(token, Err(error.clone().into()));
                     }
                 }
-                _ => self.answers.resolve(header.token, Err(error.clone().into())),
+                _ => self.answers.resolve(header.token, Ok(Answer::Unhandled(error.clone().into()))),
             }
             waker.into_iter().for_each(Waker::wake);
         }
@@ -476,7 +489,7 @@ impl<T: Transmit> Outbox<T> {
     }
 
     pub fn count_requests(&self) -> usize {
-        self.answers.count()
+        self.answers.count() + self.streams.len()
     }
 
     #[inline]

@@ -66,8 +66,13 @@ fn stopped() -> Error {
 
 impl Outbox<Wire> {
     fn offer(&mut self, to: &Address, token: Option<u64>, message: Message) -> Result<Option<Ticket>> {
-        let envelope =
-            Envelope { to, priority: PRIORITY, message: MessageType { name: "Note", fingerprint: 9 }, origin: None };
+        let envelope = Envelope {
+            to,
+            priority: PRIORITY,
+            message: MessageType { name: "Note", fingerprint: 9 },
+            origin: None,
+            is_cancellable: false,
+        };
         self.post(envelope, token, message).map(|ticket| ticket.map(|ticket| *ticket)).map_err(|error| *error)
     }
 
@@ -94,7 +99,10 @@ impl Outbox<Wire> {
     }
 
     fn outcome(&mut self, token: u64) -> Poll<Result<()>> {
-        self.poll_request(token, Waker::noop()).map(|answer| answer.map(drop).map_err(|error| *error))
+        self.poll_request(token, Waker::noop()).map(|answer| match answer {
+            Ok(Answer::Unhandled(error)) | Err(error) => Err(*error),
+            Ok(_) => Ok(()),
+        })
     }
 }
 
@@ -274,7 +282,7 @@ fn a_stop_fails_all_that_waits_and_its_loss_is_reported_once() {
         assert_eq!(outbox.outcome(token), Poll::Ready(Err(stopped())));
     }
     assert_eq!((wakes.count(), outbox.poll_ticket(ticket, true, &waker)), (1, Poll::Ready(Err(stopped()))));
-    outbox.refuse(KEY, None, 9, Refusal::Stopped);
+    outbox.refuse(KEY, None, 9, Refusal::Stopped, true);
     outbox.answer_flushes();
     assert_eq!(outbox.tell(&to, 1).unwrap_err(), stopped());
     assert_eq!((outbox.flush(&to, PRIORITY), outbox.take_any_loss(), outbox.count_flows()), (None, None, 0));
@@ -284,7 +292,7 @@ fn a_stop_fails_all_that_waits_and_its_loss_is_reported_once() {
 fn a_refused_tell_fails_the_next_send_and_no_later_one() {
     let (mut outbox, to) = start();
     outbox.tell(&to, 1).unwrap();
-    outbox.refuse(KEY, None, 9, Refusal::UnknownType);
+    outbox.refuse(KEY, None, 9, Refusal::UnknownType, true);
     let refusal = Error::MessageType { rank: 1, actor: "sink".into(), message: "Note" };
     // An ask's error may be dropped unseen, so it leaves the loss where it is.
     assert_eq!(outbox.offer(&to, Some(1), Wire::EMPTY).unwrap_err(), refusal);
@@ -347,7 +355,7 @@ fn finish_others(outbox: &mut Outbox<Wire>, count: u64) {
 fn finished_flows_are_forgotten_but_their_losses_are_not() {
     let (mut outbox, _) = start();
     outbox.tell(&actor(KEY.0), 1).unwrap();
-    outbox.refuse(KEY, None, 9, Refusal::Stopped);
+    outbox.refuse(KEY, None, 9, Refusal::Stopped, true);
     finish_others(&mut outbox, 1000);
     assert_eq!((outbox.count_flows(), outbox.take_any_loss()), (1, Some(stopped())));
     outbox.tick();

@@ -23,6 +23,16 @@ pub enum Lane {
 catalogue!(Lane, "a lane": Shm, Quic, Tls, Tcp, Fabric);
 
 impl Lane {
+    /// Those that give no access to a rank's memory.
+    #[doc(hidden)]
+    pub const OF_CLIENTS: [Self; 3] = [Self::Quic, Self::Tls, Self::Tcp];
+
+    /// A bit for each.
+    #[doc(hidden)]
+    pub fn bits(lanes: &[Self]) -> u8 {
+        lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8)
+    }
+
     /// What the lane declares. A link may find that it can do less.
     #[doc(hidden)]
     pub const fn abilities(self) -> Abilities {

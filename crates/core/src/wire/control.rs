@@ -7,11 +7,11 @@ use crate::{Revocation, Signature};
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub enum Control {
-    /// Answer `token` with [`Found`] once an actor has this name; or, if not `wanted`, no longer.
+    /// Answer `token` with [`Found`] once an actor has this name; or, with no `patience`, no longer.
     Lookup {
         token: u64,
         name: String,
-        wanted: bool,
+        patience: Option<Patience>,
     },
     Found {
         token: u64,
@@ -29,6 +29,16 @@ pub enum Control {
         token: Option<u64>,
         fingerprint: u64,
         why: Refusal,
+        /// No handler has seen it.
+        is_unopened: bool,
+    },
+    /// The sender is about to leave. Send it no more messages, and answer `token` with `Hushed` once those that were
+    /// sent are handled.
+    Hush {
+        token: u64,
+    },
+    Hushed {
+        token: u64,
     },
     /// The actor has stopped, so no credit will come.
     Gone {
@@ -99,6 +109,14 @@ pub enum Control {
     Tally {
         unreceived: u64,
     },
+}
+
+/// How long a look-up waits for its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
+pub enum Patience {
+    None,
+    UntilMainReturns,
+    Endless,
 }
 
 /// One rank's messages to one actor at one priority.

@@ -38,12 +38,18 @@ pub enum Kind {
     /// To actor `target`, a message whose fingerprint is `tag`.
     Tell = 1,
     /// The same, to be answered under `token`. If that names an [origin](Header::origin_of), it is a relayed tell,
-    /// whose reply is empty.
+    /// whose reply is empty. `channel` is 1 if it may be cancelled.
     Ask,
     /// Answer `token` once actor `target` has handled what came before, which includes `tag` tells.
     Flush,
-    /// The answer to `token`.
+    /// The answer to `token`, or the end of its items.
     Reply,
+    /// The next item of the stream that answers `token`.
+    Item,
+    /// Items for `token` that cost `tag` have been taken.
+    ItemCredit,
+    /// Nobody waits for the answer to `token` any more. It follows the ask, at its priority.
+    Cancel,
     /// Actor `target` has read `tag` bytes. `token` holds the priority, and above it the change in the window.
     Credit,
     /// A message that costs `tag` waits for actor `target`, and `token` bytes of the window are given up.
@@ -80,7 +86,7 @@ pub struct Header {
     pub len: u32,
     pub kind: Kind,
     pub priority: Priority,
-    /// Of a collective's piece.
+    /// Of a collective's piece, and a flag of an ask.
     pub channel: u8,
     /// Counts the frames from one rank to another at one priority, whichever lane they take.
     pub sequence: u32,
@@ -98,7 +104,7 @@ impl Header {
 
     #[inline]
     pub fn request_token(count: u64, origin: Option<NodeId>) -> u64 {
-        let origin = origin.map_or(0, |NodeId(rank)| u64::from(rank) + 1);
+        let origin = origin.map_or(0, |origin| u64::from(origin.min(NodeId::CLIENT).0) + 1);
         origin << Self::COUNTING_BITS | count & ((1 << Self::COUNTING_BITS) - 1)
     }
 
@@ -138,7 +144,7 @@ impl Header {
         };
         let (len, sequence, acknowledged) = (first as u32, second as u32, (second >> 32) as u32);
         match kind {
-            Kind::Tell | Kind::Ask | Kind::Reply => limits.check_message(len as usize)?,
+            Kind::Tell | Kind::Ask | Kind::Reply | Kind::Item => limits.check_message(len as usize)?,
             _ => limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize)?,
         }
         Ok(Self { len, kind, priority, channel: bytes[6], sequence, acknowledged, target, tag, token })

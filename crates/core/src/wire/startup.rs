@@ -86,6 +86,8 @@ pub struct Member {
     pub lanes: u8,
     pub message_bytes: u32,
     pub gpus: u32,
+    /// Whether newcomers are let in as they come. Only rank 0's counts.
+    pub admits: bool,
     /// The lowest rank on its host.
     pub host: u32,
     /// Its place among the ranks of its host.
@@ -163,7 +165,14 @@ impl Loss {
     }
 }
 
-/// What a newcomer is told besides the directory.
+/// A turn at letting newcomers in: how many ranks the job has had, and the turn's number since that changed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Archive, Serialize, Deserialize)]
+pub struct Round {
+    pub size: u32,
+    pub number: u32,
+}
+
+/// What a newcomer or a client is told besides the directory.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
 pub struct Admission {
     pub id: NodeId,
@@ -190,6 +199,14 @@ pub enum Membership {
     Join(Box<Profile>),
     /// The first message from a process that asks to join a running job.
     Apply(Box<Profile>),
+    /// The first message from a client, to each rank that it uses. `Welcome` answers it, with the members after those
+    /// that are `known`.
+    Visit {
+        client: Box<Member>,
+        known: u32,
+        /// The rank's exit watch, unless this is the client's first.
+        callee: Option<u128>,
+    },
     /// The only message from a rank that asks for the directory of the job that `Refer` named. `Welcome` answers it.
     Fetch(u128),
     /// The first message on any other connection. It names the callee by its exit watch, since a rank of another job
@@ -208,6 +225,8 @@ pub enum Membership {
     },
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),
+    /// A rank has an applicant, or the job's votes need counting again: all take this turn.
+    Knock(Round),
     Ping,
     /// With how many ranks the sender has heard from.
     Pong(u32),

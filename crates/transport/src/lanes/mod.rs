@@ -29,8 +29,8 @@ pub type Connection = Box<dyn FnOnce(Inlet, Report) -> io::Result<Opened>>;
 /// `None` if the call was declined.
 pub type Connecting = LocalBoxFuture<'static, io::Result<Option<Connection>>>;
 
-/// Finds where a peer can be reached over a network.
-pub type Router = Arc<dyn Fn(NodeId) -> BoxFuture<'static, IpAddr> + Send + Sync>;
+/// Finds where a peer can be reached over a network, and its number for this process. Only a client's is not its own.
+pub type Router = Arc<dyn Fn(NodeId) -> BoxFuture<'static, (IpAddr, NodeId)> + Send + Sync>;
 
 pub struct Dial {
     pub to: NodeId,
@@ -41,9 +41,10 @@ pub struct Dial {
 }
 
 impl Dial {
-    async fn address(&self, route: &Router, port: Option<u16>, protocol: &str) -> io::Result<SocketAddr> {
+    async fn address(&self, route: &Router, port: Option<u16>, protocol: &str) -> io::Result<(SocketAddr, NodeId)> {
         let port = port.ok_or_else(|| io::Error::other(format!("it does not listen on {protocol}")))?;
-        Ok(SocketAddr::new(route(self.to).await, port))
+        let (address, from) = route(self.to).await;
+        Ok((SocketAddr::new(address, port), from))
     }
 }
 

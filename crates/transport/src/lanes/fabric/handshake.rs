@@ -70,7 +70,8 @@ impl Endpoint for FabricEndpoint {
         let (fabric, route) = (self.0.clone(), self.1.clone());
         let dialling = async move {
             let transport = &fabric.transport;
-            let address = dial.address(&route, transport.member(dial.to).data.fabric_port, "the fabric lane").await?;
+            let (address, _) =
+                dial.address(&route, transport.member(dial.to).data.fabric_port, "the fabric lane").await?;
             let attempt = || async {
                 let mut stream = connect(address, false).await?;
                 let introduce = async move {

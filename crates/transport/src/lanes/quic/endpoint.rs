@@ -95,6 +95,8 @@ const FAILED: u8 = 1;
 const GAVE_UP: u8 = 2;
 /// As `FAILED`, but the text follows a count and that many outvoted ranks, each in two bytes.
 const FAILED_WITH_PROOF: u8 = 4;
+const DRAINED: u8 = 5;
+const DRAINED_WITH_PROOF: u8 = 6;
 /// A close must fit in one packet.
 const MOST_OUTVOTED: usize = 256;
 
@@ -103,6 +105,7 @@ pub fn goodbye(how: &Departure) -> (quinn::VarInt, &[u8]) {
     match how {
         Departure::Failed(text) => (FAILED.into(), text.as_bytes()),
         Departure::Unreachable(text) => (GAVE_UP.into(), text.as_bytes()),
+        Departure::Drained => (DRAINED.into(), b""),
         _ => (LEFT.into(), b""),
     }
 }
@@ -114,6 +117,7 @@ pub fn departure(error: ConnectionError) -> Departure {
             match u8::try_from(close.error_code.into_inner()) {
                 Ok(DROPPED) => Departure::hung_up(),
                 Ok(LEFT) => Departure::Left,
+                Ok(DRAINED | DRAINED_WITH_PROOF) => Departure::Drained,
                 Ok(FAILED) => Departure::Failed(text),
                 Ok(FAILED_WITH_PROOF) => {
                     let text = split_proof(&close.reason).map_or(&[][..], |(_, text)| text);
@@ -131,7 +135,8 @@ pub fn departure(error: ConnectionError) -> Departure {
 /// The ranks that the peer had outvoted, if its goodbye says.
 pub fn proof(error: &ConnectionError) -> Option<Vec<NodeId>> {
     let ConnectionError::ApplicationClosed(close) = error else { return None };
-    let (outvoted, _) = split_proof(&close.reason).filter(|_| close.error_code == FAILED_WITH_PROOF.into())?;
+    let has_proof = [FAILED_WITH_PROOF, DRAINED_WITH_PROOF].map(Into::into).contains(&close.error_code);
+    let (outvoted, _) = split_proof(&close.reason).filter(|_| has_proof)?;
     Some(outvoted.as_chunks().0.iter().map(|id| NodeId(u16::from_le_bytes(*id).into())).collect())
 }
 
@@ -191,11 +196,16 @@ pub async fn close(endpoint: &Endpoint, how: &Departure) {
 
 /// For the membership actor, whose goodbye proves that the rank will vote no more.
 pub async fn close_with_proof(endpoint: &Endpoint, how: &Departure, outvoted: &[NodeId]) {
-    if let (Departure::Failed(text), ..=MOST_OUTVOTED) = (how, outvoted.len()) {
+    let proven = match how {
+        Departure::Failed(text) => Some((FAILED_WITH_PROOF, text.as_str())),
+        Departure::Drained => Some((DRAINED_WITH_PROOF, "")),
+        _ => None,
+    };
+    if let (Some((code, text)), ..=MOST_OUTVOTED) = (proven, outvoted.len()) {
         let numbers = [outvoted.len() as u16].into_iter().chain(outvoted.iter().map(|id| id.0 as u16));
         let reason: Vec<_> = numbers.flat_map(u16::to_le_bytes).chain(text.bytes()).collect();
         // A connection keeps the reason that it was first closed with.
-        endpoint.close(FAILED_WITH_PROOF.into(), &reason);
+        endpoint.close(code.into(), &reason);
     }
     close(endpoint, how).await;
 }

@@ -73,11 +73,11 @@ impl Endpoint for QuicEndpoint {
     fn dial(&self, dial: Dial) -> Connecting {
         let (transport, endpoint, route) = (self.0.clone(), self.1.clone(), self.2.clone());
         let dialling = async move {
-            let address = dial.address(&route, transport.member(dial.to).data.quic_port, "UDP").await?;
+            let (address, from) = dial.address(&route, transport.member(dial.to).data.quic_port, "UDP").await?;
             let call = || async {
                 let connection = endpoint::connect(&endpoint, address).await?;
                 let (mut send, mut receive) = connection.open_bi().await?;
-                send.write_all(&[transport.id().0.to_be_bytes(), dial.epoch.to_be_bytes()].concat()).await?;
+                send.write_all(&[from.0.to_be_bytes(), dial.epoch.to_be_bytes()].concat()).await?;
                 io::Result::Ok((receive.read_u8().await? != 0).then(|| ready(connection, transport.worker.clone())))
             };
             persist(|| async {

@@ -166,12 +166,12 @@ async fn answer_stripe(pool: &Pool, Hello { from, lane, .. }: Hello, mut proven:
 fn dial_stripe(
     transport: Arc<Transport>,
     lane: Lane,
-    address: SocketAddr,
+    (address, from): (SocketAddr, NodeId),
     segment: u32,
 ) -> BoxFuture<'static, io::Result<Option<Socket>>> {
     let dialling = async move {
         let stream = connect(address, segment <= CAUTIOUS_SEGMENT).await?;
-        let hello = Hello { from: transport.id(), lane, epoch: 0, attempt: 0 };
+        let hello = Hello { from, lane, epoch: 0, attempt: 0 };
         introduce(&transport.settings, stream, hello, STRIPE).await?.map(Proven::into_socket).transpose()
     };
     async { tokio::time::timeout(STALL_TIME, dialling).await? }.boxed()
@@ -191,11 +191,10 @@ impl Endpoint for TcpEndpoint {
     fn dial(&self, dial: Dial) -> Connecting {
         let (transport, pool) = (self.0.transport.clone(), self.0.clone());
         let dialling = async move {
-            let address = dial.address(&pool.route, transport.member(dial.to).data.tcp_port, "TCP").await?;
+            let (address, from) = dial.address(&pool.route, transport.member(dial.to).data.tcp_port, "TCP").await?;
             // If one connection fails, all begin again, since the listener may have taken or dropped the others.
             let attempt = || async {
-                let hello =
-                    Hello { from: transport.id(), lane: dial.lane, epoch: dial.epoch, attempt: random() as u64 };
+                let hello = Hello { from, lane: dial.lane, epoch: dial.epoch, attempt: random() as u64 };
                 let streams = try_join_all(Priority::ALL.map(|_| connect(address, dial.is_cautious))).await?;
                 let each = streams.into_iter().zip(Priority::ALL);
                 let each = each.map(|(stream, priority)| introduce(&transport.settings, stream, hello, priority as u8));

@@ -49,7 +49,7 @@ const IDLE_TICKS: u8 = 10;
 const PAUSE: Duration = Duration::from_secs(60);
 
 /// Dials one stripe to that address, with segments of at most that length. `None` if it is declined.
-type Dialler = fn(Arc<Transport>, Lane, SocketAddr, u32) -> BoxFuture<'static, io::Result<Option<Socket>>>;
+type Dialler = fn(Arc<Transport>, Lane, (SocketAddr, NodeId), u32) -> BoxFuture<'static, io::Result<Option<Socket>>>;
 
 /// What all of a rank's stripes share.
 pub(super) struct Pool {
@@ -150,7 +150,11 @@ impl Stripes {
     pub fn new(pool: &Arc<Pool>, own: Arc<TcpConnection>, inlet: Inlet, report: Report) -> Arc<Self> {
         let (key, state) = ((inlet.link.id, inlet.lane), Mutex::new(State { flows: vec![own], ..State::default() }));
         let stripes = Arc::new(Self { state, pool: pool.clone(), inlet, report });
-        pool.open.lock().insert(key, Arc::downgrade(&stripes));
+        let mut open = pool.open.lock();
+        if open.len() == open.capacity() {
+            open.retain(|_, stripes| stripes.strong_count() > 0);
+        }
+        open.insert(key, Arc::downgrade(&stripes));
         stripes
     }
 
@@ -209,7 +213,9 @@ impl Stripes {
 
     fn grow(self: &Arc<Self>, state: &mut State, flows: usize) {
         let missing = flows.min(MOST_FLOWS).saturating_sub(state.flows.len());
-        if missing == 0 || state.is_dialling || self.pool.is_paused(self.inlet.link.id) {
+        let peer = self.inlet.link.id;
+        // Nobody dials a client.
+        if missing == 0 || state.is_dialling || peer.is_client() || self.pool.is_paused(peer) {
             return;
         }
         state.is_dialling = true;
@@ -229,8 +235,9 @@ impl Stripes {
     async fn dial(&self, segment: u32) -> io::Result<()> {
         let (Pool { transport, route, dial, room, .. }, peer) = (&*self.pool, self.inlet.link.id);
         let place = room.clone().try_acquire_owned().map_err(io::Error::other)?;
-        let address = SocketAddr::new(route(peer).await, transport.member(peer).data.tcp_port.unwrap_or(0));
-        let socket = dial(transport.clone(), self.inlet.lane, address, segment).await?;
+        let (address, from) = route(peer).await;
+        let address = SocketAddr::new(address, transport.member(peer).data.tcp_port.unwrap_or(0));
+        let socket = dial(transport.clone(), self.inlet.lane, (address, from), segment).await?;
         self.add(socket.ok_or_else(|| io::Error::other("it was declined"))?, place, Role::Own)
     }
 

@@ -1,0 +1,59 @@
+//! A rank that leaves a running job first has its peers stop sending, and finishes what they have sent.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use conga_core::wire::{Control, Priority};
+use conga_core::{Departure, Error, NodeId};
+use futures::future::join_all;
+
+use super::{Messenger, Peer};
+
+const PAUSE: Duration = Duration::from_millis(2);
+
+impl Messenger {
+    /// Returns once no peer will send more, every handler has ended, and the replies have arrived.
+    pub async fn drain(&self) {
+        let mut hushed = self.hush().await;
+        loop {
+            while !self.is_idle() {
+                let pause = std::future::pending::<conga_core::Result<()>>();
+                let _ = self.services.waits.limit(Some(PAUSE), pause, String::new).await;
+            }
+            self.settle().await;
+            // It goes behind the replies, and reaches peers that have come meanwhile.
+            let again = self.hush().await;
+            if again.is_subset(&hushed) && self.is_idle() {
+                return;
+            }
+            hushed = again;
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.registry.mailboxes().iter().all(|mailbox| mailbox.count_letters() + mailbox.count_handlers() == 0)
+    }
+
+    /// Gives the peers that it has told.
+    async fn hush(&self) -> BTreeSet<NodeId> {
+        let peers: Vec<_> = self.known_peers().filter(|peer| peer.id != self.id()).collect();
+        let ask = |peer: &Arc<Peer>, priority| {
+            let (request, id) = (peer.request(priority, |token| Control::Hush { token }), peer.id);
+            let hushed = async { request?.await.map_err(|error| *error) };
+            self.services.waits.watch(None, hushed, move || format!("draining the messages of {}", id.title()))
+        };
+        // A peer that is lost sends no more either.
+        join_all(peers.iter().flat_map(|peer| Priority::ALL.map(|priority| ask(peer, priority)))).await;
+        peers.iter().map(|peer| peer.id).collect()
+    }
+
+    pub(super) fn be_hushed(&self, peer: &Arc<Peer>, token: u64) {
+        peer.outbox.lock().seal(&Error::RankLost { rank: peer.id.index(), how: Departure::Drained });
+        let peer = peer.clone();
+        self.helper.spawn(async move {
+            peer.settle_all().await;
+            peer.control(Priority::Critical, &Control::Hushed { token });
+        });
+    }
+}

@@ -1,0 +1,91 @@
+//! The asker's side of a streamed reply.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use conga_core::credit::item_cost;
+use conga_core::limits::STREAM_CREDIT;
+use conga_core::outbox::Envelope;
+use conga_core::wire::{Header, Kind, Priority};
+use conga_core::{Error, NodeId, Result};
+use conga_transport::waits::Timer;
+use conga_transport::{Body, CreditCounter, Payload, Wait as Driving};
+
+use super::{Peer, Request};
+
+/// Dropping it before its end cancels the stream.
+pub struct Items {
+    pub request: Request,
+    token: u64,
+    credit: CreditCounter<STREAM_CREDIT>,
+    /// For the whole stream, if it has one.
+    deadline: Option<Timer>,
+    /// Logs a long wait for one item.
+    wait: Timer,
+}
+
+impl Peer {
+    pub fn ask_stream(
+        self: &Arc<Self>,
+        envelope: Envelope<'_>,
+        body: Body<'_>,
+        deadline: Option<Duration>,
+    ) -> Result<Items, Box<Error>> {
+        let request = self.send_ask(Envelope { is_cancellable: true, ..envelope }, body, true)?;
+        // The stream may not be polled soon.
+        self.worker.leave_sending();
+        let (token, deadline) = (request.token(), deadline.map(|_| self.waits.quiet_timer(deadline)));
+        Ok(Items { request, token, credit: CreditCounter::default(), deadline, wait: Timer::default() })
+    }
+}
+
+impl Items {
+    /// Gives `None` at the stream's end. It must not be polled after that, or after an error.
+    pub fn poll_next(
+        &mut self,
+        context: &mut Context<'_>,
+        describe: impl Fn(NodeId) -> String,
+    ) -> Poll<Result<Option<Payload>>> {
+        let (token, Request { peer, driving, .. }) = (self.token, &mut self.request);
+        // Even if items are at hand, or a stream that never makes its asker wait would have no deadline.
+        if let Some(timer) = &mut self.deadline
+            && let Poll::Ready(late) = timer.poll(&peer.waits, context.waker(), || describe(peer.id))
+            && !peer.outbox.lock().has_answer(token)
+        {
+            return Poll::Ready(Err(late));
+        }
+        ready!(driving.poll(&peer.worker, context, || peer.outbox.lock().has_item_or_answer(token)));
+        let polled = peer.outbox.lock().poll_item(token, context.waker());
+        match polled {
+            Poll::Ready(Ok(item)) => {
+                (*driving, self.wait) = (Driving::Fresh, Timer::default());
+                if let Some(cost) = self.credit.release(item_cost(item.len()), false) {
+                    peer.send(Header::new(Kind::ItemCredit, Priority::Critical, 0, cost, token), Body::EMPTY);
+                    peer.worker.leave_sending();
+                }
+                Poll::Ready(Ok(Some(item)))
+            }
+            Poll::Ready(Err(answer)) => {
+                // If an item was lost here, its sender does not know.
+                if answer.is_err() {
+                    self.request.cancel(token);
+                }
+                Poll::Ready(self.request.conclude(answer).map(|_| None).map_err(|error| *error))
+            }
+            Poll::Pending => self.note_wait(context.waker(), describe),
+        }
+    }
+
+    fn note_wait(&mut self, waker: &Waker, describe: impl Fn(NodeId) -> String) -> Poll<Result<Option<Payload>>> {
+        self.request.enter_scope(self.token);
+        let peer = &self.request.peer;
+        self.wait.poll(&peer.waits, waker, || describe(peer.id)).map(Err)
+    }
+}
+
+impl Drop for Items {
+    fn drop(&mut self) {
+        self.request.peer.outbox.lock().close_stream(self.token);
+    }
+}

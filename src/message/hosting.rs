@@ -1,0 +1,180 @@
+//! Runs the actors that Conga starts, on the rank's thread or on their own.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Duration;
+
+use actix::dev::ContextFut;
+use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context};
+use conga_actors::messages::Scope;
+use conga_actors::{Node, panic_text};
+use conga_core::wire::Refusal;
+use futures::FutureExt;
+use futures::future::select;
+
+use super::RemoteActor;
+use super::handled::Borrowing;
+use super::inbox::Inbox;
+use crate::{Error, Result};
+
+/// As for a main thread, since users' code runs on these threads.
+pub(crate) const STACK_BYTES: usize = 8 << 20;
+
+pub(crate) fn start<A: RemoteActor>(
+    node: &Arc<Node>,
+    inbox: Inbox,
+    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
+) -> Result<Addr<A>> {
+    start_after(node, inbox, Duration::ZERO, create)
+}
+
+/// If no thread can be had for it, the actor has ended as if it had panicked.
+pub(crate) fn start_after<A: RemoteActor>(
+    node: &Arc<Node>,
+    inbox: Inbox,
+    delay: Duration,
+    create: impl FnOnce(&mut Context<A>) -> A + Send + 'static,
+) -> Result<Addr<A>> {
+    /// actix's own default.
+    const LOCAL_MAILBOX: usize = 16;
+    let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
+    let spawn = move |inbox| actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox));
+    if A::HAS_OWN_THREAD {
+        start_thread(node, inbox, Box::new(spawn))?;
+    } else {
+        node.messenger.arbiter.spawn_fn(|| drop(spawn(inbox)));
+    }
+    Ok(Addr::new(address))
+}
+
+fn start_thread(
+    node: &Arc<Node>,
+    inbox: Inbox,
+    spawn: Box<dyn FnOnce(Inbox) -> tokio::task::JoinHandle<()> + Send>,
+) -> Result<()> {
+    const PAUSE: Duration = Duration::from_millis(10);
+    let failed = |error| {
+        let error = Error::system("start a thread", error);
+        inbox.mailbox.close(Refusal::Panicked(error.to_string()));
+        error
+    };
+    let (hand_over, handed) = std::sync::mpsc::channel::<(tokio::runtime::Runtime, Inbox)>();
+    let (node, running, span) = (node.clone(), node.messenger.note_thread(), tracing::Span::current());
+    let serve = move || {
+        let (Ok((runtime, inbox)), _running, _span) = (handed.recv(), running, span.entered()) else { return };
+        let (runtime, mailbox) = (std::cell::Cell::new(Some(runtime)), inbox.mailbox.clone());
+        actix::System::with_tokio_rt(|| runtime.take().expect("a system has one")).block_on(async {
+            let ended = async {
+                let _ = spawn(inbox).await;
+                // Futures that handlers returned outlive their actor, as they do on the rank's thread.
+                while mailbox.count_handlers() > 0 {
+                    tokio::time::sleep(PAUSE).await;
+                }
+            };
+            let shut_down = async {
+                node.messenger.until_shut_down().await;
+                // The actor has a turn in which to stop.
+                tokio::task::yield_now().await;
+            };
+            select(pin!(ended), pin!(shut_down)).await;
+        });
+    };
+    let name = inbox.mailbox.name.replace('\0', "");
+    std::thread::Builder::new().name(name).stack_size(STACK_BYTES).spawn(serve).map_err(failed)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(failed)?;
+    hand_over.send((runtime, inbox)).map_err(|_| Error::system("start a thread", "it has ended"))
+}
+
+/// Reports a panic in any of the actor's futures, which actix would swallow.
+async fn run<A: RemoteActor>(
+    mut context: Context<A>,
+    delay: Duration,
+    create: impl FnOnce(&mut Context<A>) -> A,
+    inbox: Inbox,
+) {
+    if !delay.is_zero() {
+        tokio::time::sleep(delay).await;
+    }
+    let (mailbox, mut scope) = (inbox.mailbox.clone(), inbox.mailbox.scope());
+    let actor = match catch_unwind(AssertUnwindSafe(|| scope.enter(|| create(&mut context)))) {
+        Ok(actor) => actor,
+        Err(panic) => return mailbox.close(Refusal::Panicked(panic_text(&*panic))),
+    };
+    context.spawn(inbox);
+    // Borrowed, so that the cause is known before the actor's pending replies are dropped.
+    let mut running = context.into_future(actor);
+    if let Err(panic) = AssertUnwindSafe(drive(&mut running, &mut scope)).catch_unwind().await {
+        mailbox.close(Refusal::Panicked(panic_text(&*panic)));
+    }
+}
+
+/// An async handler that waits for its actor.
+struct Borrower<A> {
+    actor_address: usize,
+    handler: Borrowing<A, ()>,
+}
+
+thread_local! {
+    /// The borrowers of the actor that `drive` is polling, if it has such handlers.
+    static BORROWERS: RefCell<Option<VecDeque<Box<dyn Any>>>> = const { RefCell::new(None) };
+}
+
+/// Has `handler` run with the actor, which does nothing else meanwhile.
+///
+/// An actix future gets its actor anew for each poll, and so cannot keep a reference across an await. The handler
+/// therefore runs between two polls of the context, in [`drive`].
+pub(super) fn lend_actor<A: Actor<Context = Context<A>>>(context: &mut Context<A>, handler: Borrowing<A, ()>) {
+    let (ended, has_ended) = tokio::sync::oneshot::channel::<()>();
+    let handler: Borrowing<A, ()> = Box::new(|actor| handler(actor).map(|()| drop(ended)).boxed_local());
+    let ask = ActorFutureExt::then(actix::fut::ready(()), |(), actor: &mut A, _| {
+        let borrower = Box::new(Borrower { actor_address: std::ptr::from_mut(actor).addr(), handler });
+        BORROWERS.with_borrow_mut(|borrowers| borrowers.as_mut().expect(NOT_HOSTED).push_back(borrower));
+        actix::fut::wrap_future(has_ended.map(drop))
+    });
+    context.wait(ask);
+}
+
+pub(crate) const NOT_HOSTED: &str =
+    "an actor with an `async fn` that takes `self` must be started by Conga, as `spawn` does";
+
+async fn drive<A: RemoteActor>(running: &mut ContextFut<A, Context<A>>, scope: &mut Scope) {
+    if !A::BORROWS_ACROSS_AWAITS {
+        return poll_fn(|task| scope.enter(|| running.poll_unpin(task))).await;
+    }
+    /// Also after a panic.
+    struct Unset;
+    impl Drop for Unset {
+        fn drop(&mut self) {
+            drop(BORROWERS.take());
+        }
+    }
+    let mut borrowers = VecDeque::new();
+    loop {
+        let next = poll_fn(|task| {
+            if borrowers.is_empty() {
+                let _unset = Unset;
+                BORROWERS.set(Some(std::mem::take(&mut borrowers)));
+                if scope.enter(|| running.poll_unpin(task)).is_ready() {
+                    return Poll::Ready(None);
+                }
+                borrowers = BORROWERS.take().unwrap_or_default();
+            }
+            borrowers.pop_front().map_or(Poll::Pending, |borrower| Poll::Ready(Some(borrower)))
+        });
+        let Some(borrower) = next.await else { return };
+        let Borrower { actor_address, handler } = *borrower.downcast::<Borrower<A>>().expect(NOT_HOSTED);
+        let (whole, bytes) = (std::ptr::from_mut(running), size_of_val(running));
+        let is_inside = actor_address.checked_sub(whole.addr()).is_some_and(|offset| offset + size_of::<A>() <= bytes);
+        assert!(is_inside, "{NOT_HOSTED}");
+        // SAFETY: the last poll of `running` gave out an `A` at this address inside it, which is its actor. `running`
+        // is borrowed here for as long as this future lives, and is not used again until the handler is dropped.
+        let mut handling = handler(unsafe { &mut *whole.cast::<A>().with_addr(actor_address) });
+        poll_fn(|task| scope.enter(|| handling.poll_unpin(task))).await;
+    }
+}

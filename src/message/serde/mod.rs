@@ -1,0 +1,154 @@
+//! Any serde type as [`Data`]. It travels as MessagePack with its fields' names, so that a receiver can tell when its
+//! own type differs.
+
+mod strict;
+mod survey;
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::{fmt, io};
+
+use actix::dev::{MessageResponse, OneshotSender};
+use rkyv::bytecheck::CheckBytes;
+use rkyv::rancor::{BoxedError, Source};
+use rkyv::vec::{ArchivedVec, VecResolver};
+use rkyv::{Place, Portable};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use strict::Rules;
+
+use super::Data;
+use super::decode::{Decode, Detached};
+use super::encode::Encode;
+use super::layout::{Layout, Shape};
+use crate::Error;
+
+/// Lets any serde type be a field or a reply. For a type of your own, `#[conga::message(serde)]` does the same with no
+/// wrapper.
+///
+/// ```
+/// use conga::Serde;
+///
+/// #[conga::message(reply = Serde<serde_json::Value>)]
+/// struct Open {
+///     path: Serde<std::path::PathBuf>,
+/// }
+/// ```
+///
+/// It is not read in place: a handler decodes it. That fails if a field is missing, has another type, or is unknown to
+/// the receiver. Sending fails for a value that would come out as another, which is `Some` of `None`, `()` or JSON's
+/// `null`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Serde<T>(pub T);
+
+impl<T> From<T> for Serde<T> {
+    fn from(value: T) -> Self {
+        Self(value)
+    }
+}
+
+impl<T> Deref for Serde<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> DerefMut for Serde<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+impl<T: 'static, A: actix::Actor, M: actix::Message<Result = Self>> MessageResponse<A, M> for Serde<T> {
+    fn handle(self, _: &mut A::Context, answer: Option<OneshotSender<Self>>) {
+        if let Some(answer) = answer {
+            let _ = answer.send(self);
+        }
+    }
+}
+
+impl<T: 'static> Layout for Serde<T> {
+    fn describe(shape: &mut Shape) {
+        shape.word("Serde");
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + 'static> Data for Serde<T> {
+    type Archived = ArchivedSerde<T>;
+    type Resolver = SerdeResolver;
+
+    fn archive_parts<S: Encode + ?Sized>(this: &Self, encoder: &mut S) -> Result<SerdeResolver, BoxedError> {
+        ArchivedSerde::write(&this.0, encoder)
+    }
+
+    fn archive_into(_: &Self, resolver: SerdeResolver, out: Place<ArchivedSerde<T>>) {
+        resolver.resolve(out);
+    }
+
+    fn from_archive<D: Decode + ?Sized>(archived: &ArchivedSerde<T>, decoder: &mut D) -> Result<Self, BoxedError> {
+        archived.read(decoder).map(Self)
+    }
+}
+
+/// A serde value that has yet to be decoded.
+#[derive(Portable, CheckBytes)]
+#[bytecheck(crate = rkyv::bytecheck)]
+#[repr(transparent)]
+pub struct ArchivedSerde<T>(ArchivedVec<u8>, PhantomData<fn() -> T>);
+
+pub struct SerdeResolver {
+    start: usize,
+    len: usize,
+}
+
+impl SerdeResolver {
+    pub fn resolve<T>(self, out: Place<ArchivedSerde<T>>) {
+        rkyv::munge::munge!(let ArchivedSerde(bytes, _) = out);
+        ArchivedVec::resolve_from_len(self.len, VecResolver::from_pos(self.start), bytes);
+    }
+}
+
+struct Writer<'a, S: ?Sized>(&'a mut S);
+
+impl<S: Encode + ?Sized> io::Write for Writer<'_, S> {
+    #[inline]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // The encoder remembers why it failed.
+        self.0.write(bytes).map(|()| bytes.len()).map_err(|_| io::ErrorKind::Other.into())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl<T: Serialize + DeserializeOwned> ArchivedSerde<T> {
+    pub fn write<S: Encode + ?Sized>(value: &T, encoder: &mut S) -> Result<SerdeResolver, BoxedError> {
+        survey::check(value, encoder.limits()).map_err(|error| encoder.fail(error))?;
+        let start = encoder.pos();
+        // serde takes the form for people inside flattened fields and untagged enums, whatever was written.
+        let mut serializer = rmp_serde::Serializer::new(Writer(encoder)).with_struct_map().with_human_readable();
+        value.serialize(&mut serializer).map_err(BoxedError::new)?;
+        Ok(SerdeResolver { start, len: encoder.pos() - start })
+    }
+
+    pub fn read<D: Decode + ?Sized>(&self, decoder: &D) -> Result<T, BoxedError> {
+        let mut deserializer = rmp_serde::Deserializer::from_read_ref(&self.0[..]).with_human_readable();
+        deserializer.set_max_depth(usize::MAX);
+        T::deserialize(Rules::new(decoder.limits().nesting.get()).apply(&mut deserializer)).map_err(|problem| {
+            let name = std::any::type_name::<T>();
+            BoxedError::new(Error::invalid(format!("what was sent does not fit this build's `{name}`: {problem}")))
+        })
+    }
+}
+
+impl<T: Serialize + DeserializeOwned + fmt::Debug> fmt::Debug for ArchivedSerde<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.read(&Detached) {
+            Ok(value) => value.fmt(f),
+            Err(error) => write!(f, "<{error}>"),
+        }
+    }
+}
