@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use futures::future::try_join_all;
 
-type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
 
 const SYSTEMS: [&str; 5] = ["conga-shm", "conga-tls", "ractor", "tonic", "tonic-tls"];
 /// A payload's bytes, and how many asks are outstanding when the rate is measured.

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use conga::bytes::Bytes;
-use ractor::{Actor, ActorProcessingErr, ActorRef, RpcReplyPort};
+use ractor::{Actor, ActorRef, RpcReplyPort};
 use ractor_cluster::{NodeServer, RactorClusterMessage};
 
 use crate::{Echo, Result, measure, patiently};
@@ -21,7 +21,7 @@ impl Actor for Server {
     type State = ();
     type Arguments = ();
 
-    async fn pre_start(&self, myself: ActorRef<Request>, (): ()) -> std::result::Result<(), ActorProcessingErr> {
+    async fn pre_start(&self, myself: ActorRef<Request>, (): ()) -> Result<()> {
         ractor::pg::join("echo".into(), vec![myself.get_cell()]);
         Ok(())
     }

@@ -39,7 +39,10 @@ use crate::Error;
 /// the receiver. Sending fails for a value that would come out as another, which is `Some` of `None`, `()` or JSON's
 /// `null`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Serde<T>(pub T);
+pub struct Serde<T>(
+    /// The value.
+    pub T,
+);
 
 impl<T> From<T> for Serde<T> {
     fn from(value: T) -> Self {
