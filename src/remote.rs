@@ -217,7 +217,9 @@ impl<A> Remote<A> {
 
     pub(crate) fn open_stream<O: Outgoing, T>(&self, message: &O) -> Result<ItemStream<T>, Box<Error>> {
         let envelope = self.envelope::<O::Message>();
-        let items = message.with_body(&self.peer, |body| self.peer.ask_stream(envelope, body, self.deadline))??;
+        let helper = &self.node.messenger.helper;
+        let items =
+            message.with_body(&self.peer, |body| self.peer.ask_stream(envelope, body, self.deadline, helper))??;
         let (actor, message) = (self.address.name.clone(), O::Message::NAME);
         Ok(ItemStream { items: Some(items), is_unhandled: false, actor, message, item: PhantomData })
     }

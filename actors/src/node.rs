@@ -149,6 +149,7 @@ impl Node {
     /// Has the other ranks stop sending, and waits until this one's actors have finished their work.
     pub fn drain(self: &Arc<Self>) -> impl Future<Output = Result<()>> + Send + use<> {
         self.is_draining.send_replace(true);
+        self.messenger.begin_draining();
         let node = self.clone();
         let drained = async move {
             node.messenger.drain().await;

@@ -78,8 +78,12 @@ fn mix(mut word: u64) -> u64 {
 }
 
 impl<A> State<A> {
+    fn asked(&self) -> impl Iterator<Item = usize> {
+        self.prospects.iter().filter(|(_, prospect)| **prospect == Prospect::Asked).map(|(rank, _)| *rank)
+    }
+
     fn is_asking(&self) -> bool {
-        self.prospects.values().any(|prospect| *prospect == Prospect::Asked)
+        self.asked().next().is_some()
     }
 
     /// The caller's own rank does not count, since its main may be the caller.
@@ -89,10 +93,16 @@ impl<A> State<A> {
 
     fn choose(&mut self, key: Option<u64>) -> Option<Lease<A>> {
         let chosen = match key {
-            // The key's own actor may be about to appear.
-            Some(_) if self.is_asking() => return None,
-            // Rendezvous hashing.
-            Some(key) => self.present.iter().max_by_key(|each| mix(mix(key) ^ mix(each.actor.rank() as u64 + 1)))?,
+            Some(key) => {
+                // Rendezvous hashing.
+                let claim = |rank: usize| mix(mix(key) ^ mix(rank as u64 + 1));
+                let best = self.present.iter().max_by_key(|each| claim(each.actor.rank()))?;
+                // The key's own actor may be about to appear.
+                if self.asked().any(|rank| claim(rank) > claim(best.actor.rank())) {
+                    return None;
+                }
+                best
+            }
             None => {
                 self.turn = (self.turn + 1).checked_rem(self.present.len())?;
                 let (before, after) = self.present.split_at(self.turn);
@@ -234,7 +244,14 @@ impl<A: RemoteActor> Members<A> {
         find: impl Fn(&mut State<A>) -> Option<Result<T>>,
     ) -> Result<T> {
         let Shared { node, name, changed, .. } = &*self.shared;
-        let look = || node.check_running().map_or_else(|error| Some(Err(error)), |()| find(&mut self.shared.state()));
+        let look = || {
+            if let Err(error) = node.check_running() {
+                return Some(Err(error));
+            }
+            let state = &mut *self.shared.state();
+            state.present.retain(|member| !member.actor.peer.is_draining.load(Relaxed));
+            find(state)
+        };
         if let Some(found) = look() {
             return found;
         }
@@ -248,7 +265,9 @@ impl<A: RemoteActor> Members<A> {
             }
         };
         let describe = || {
-            let ranks: Vec<_> = self.shared.state().prospects.keys().copied().collect();
+            let state = self.shared.state();
+            let ranks: Vec<_> =
+                if state.is_asking() { state.asked().collect() } else { state.prospects.keys().copied().collect() };
             let from = if ranks.is_empty() { "newcomers".into() } else { conga_core::list_ranks(&ranks) };
             format!("finding actors named {name:?} on {from}")
         };

@@ -127,3 +127,32 @@ fn a_drain_that_takes_too_long_fails_and_so_does_the_call_that_it_cuts_off() {
         ranks[0].shutdown().await
     });
 }
+
+#[test]
+fn a_draining_rank_gets_no_work_from_its_own_pool_or_a_late_client_and_waits_for_no_cancelled_ask() {
+    in_app(async {
+        let (ranks, probes) = (config().start_local(2).await?, [Probe::new(), Probe::new()]);
+        ranks.iter().zip(&probes).try_for_each(|(rank, probe)| Worker::start(rank, probe))?;
+        let own = ranks[1].pool::<Worker>("worker");
+        let leaving = own.members(2).await?[1].clone();
+        let wanted = leaving.ask(&SquareLater(1));
+        probes[1].until_waiting(1).await;
+        let unwanted = leaving.cancellable().ask(&SquareLater(2));
+        probes[1].until_waiting(2).await;
+        drop(unwanted);
+        let meanwhile = async {
+            let client = config().connect(&ranks[0].address().unwrap()).await?;
+            for pool in [own, client.pool("worker")] {
+                for key in 0..20 {
+                    assert_eq!(pool.by_key(key).ask(&Square(3)).await?, (0, 9));
+                }
+                assert_eq!(pool.members(0).await?.len(), 1);
+            }
+            probes[1].gate.add_permits(1);
+            assert_eq!(wanted.await?, (1, 1));
+            client.shutdown().await
+        };
+        futures::try_join!(ranks[1].drain(), meanwhile)?;
+        shut_down(&ranks).await
+    });
+}

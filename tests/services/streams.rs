@@ -198,3 +198,18 @@ fn an_async_handler_can_give_a_stream_even_to_its_own_rank() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_stream_that_nobody_polls_is_cancelled_at_its_deadline() {
+    in_app(async {
+        let (ranks, probe) = (Config::new().measure(false).start_local(2).await?, Probe::new());
+        Worker::start(&ranks[1], &probe)?;
+        let worker = ranks[0].lookup::<Worker>(1, "worker").await?;
+        let items = worker.with_deadline(Duration::from_millis(50)).ask_stream(&Items::ENDLESS);
+        // The stream has begun by the time that this is answered, or else never will.
+        worker.ask(&Square(1)).await?;
+        eventually("it ends", async || probe.live_streams.load(SeqCst) == 0).await;
+        assert!(matches!(items.try_collect::<Vec<_>>().await, Err(Error::Deadline { .. })));
+        shut_down(&ranks).await
+    });
+}

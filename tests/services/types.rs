@@ -287,3 +287,60 @@ fn a_field_can_be_added_in_a_rolling_upgrade_and_any_other_difference_is_an_erro
     })
     .unwrap();
 }
+
+/// What a rank that expects a `B` makes of an `A`.
+fn read_as<A, B>(value: A) -> Result<B>
+where
+    A: Serialize + serde::de::DeserializeOwned + 'static,
+    B: Serialize + serde::de::DeserializeOwned + 'static,
+{
+    futures::executor::block_on(async {
+        let ranks = Config::new().measure(false).start_local(2).await?;
+        let sent = ranks[0].world().broadcast_message(Some(&Serde(value)), 0);
+        let (_, read) = futures::join!(sent, ranks[1].world().broadcast_message::<Serde<B>>(None, 0));
+        crate::shut_down(&ranks).await.and(read).map(|Serde(read)| read)
+    })
+}
+
+#[test]
+fn a_serde_value_is_never_read_as_another() {
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Point {
+        y: u8,
+        x: u8,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    enum Colour {
+        Red,
+        Green,
+    }
+    #[derive(Debug, Serialize, Deserialize)]
+    struct Chain(Option<Box<Chain>>);
+    let refusals = [
+        read_as::<_, u128>(-1i128).map(drop),
+        read_as::<_, u128>(-1i8).map(drop),
+        read_as::<_, i128>(u128::MAX).map(drop),
+        read_as::<_, Vec<u8>>(5u128).map(drop),
+        read_as::<_, f32>(0.1f64).map(drop),
+        read_as::<_, f32>((1u32 << 24) + 1).map(drop),
+        read_as::<_, f64>(i64::MIN + 1).map(drop),
+        read_as::<_, Point>((1, 2)).map(drop),
+        read_as::<_, Point>(BTreeMap::from([(0, 1), (1, 2)])).map(drop),
+        read_as::<_, Colour>(1).map(drop),
+        read_as::<_, Chain>(1).map(drop),
+    ];
+    refusals.into_iter().for_each(|refusal| assert_says(refusal.unwrap_err(), &["does not fit"]));
+    assert_eq!(read_as((i128::MIN, u128::MAX, 0.1f32, 7u8)), Ok((i128::MIN, u128::MAX, f64::from(0.1f32), 7f32)));
+}
+
+#[test]
+fn a_serde_type_may_skip_a_field_that_it_writes_itself() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    struct Tagged {
+        kept: u8,
+        #[serde(skip_deserializing)]
+        derived: u8,
+    }
+    assert_eq!(read_as(Tagged { kept: 1, derived: 2 }), Ok(Tagged { kept: 1, derived: 0 }));
+}

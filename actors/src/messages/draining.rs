@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use conga_core::wire::{Control, Priority};
@@ -13,11 +14,28 @@ use super::{Messenger, Peer};
 const PAUSE: Duration = Duration::from_millis(2);
 
 impl Messenger {
+    /// This rank's own pools turn to other actors at once, but its actors can still reach each other.
+    pub(crate) fn begin_draining(&self) {
+        self.is_draining.store(true, SeqCst);
+        if let Ok(own) = self.peer(self.id().index()) {
+            own.is_draining.store(true, SeqCst);
+        }
+    }
+
+    /// Hushes a peer once, and does not wait for it.
+    pub(super) fn warn_if_draining(&self, peer: &Arc<Peer>) {
+        if self.is_draining.load(SeqCst) && peer.id != self.id() && !peer.is_warned.swap(true, SeqCst) {
+            drop(peer.request(Priority::Critical, |token| Control::Hush { token }));
+        }
+    }
+
     /// Returns once no peer will send more, every handler has ended, and the replies have arrived.
     pub async fn drain(&self) {
         let mut hushed = self.hush().await;
         loop {
             while !self.is_idle() {
+                // Or a peer that has come meanwhile could keep it busy for ever.
+                self.known_peers().for_each(|peer| self.warn_if_draining(&peer));
                 let pause = std::future::pending::<conga_core::Result<()>>();
                 let _ = self.services.waits.limit(Some(PAUSE), pause, String::new).await;
             }
@@ -32,7 +50,7 @@ impl Messenger {
     }
 
     fn is_idle(&self) -> bool {
-        self.registry.mailboxes().iter().all(|mailbox| mailbox.count_letters() + mailbox.count_handlers() == 0)
+        self.registry.mailboxes().iter().all(|mailbox| mailbox.count_letters() == 0 && !mailbox.has_wanted_handlers())
     }
 
     /// Gives the peers that it has told.
@@ -49,6 +67,7 @@ impl Messenger {
     }
 
     pub(super) fn be_hushed(&self, peer: &Arc<Peer>, token: u64) {
+        peer.is_draining.store(true, SeqCst);
         peer.outbox.lock().seal(&Error::RankLost { rank: peer.id.index(), how: Departure::Drained });
         let peer = peer.clone();
         self.helper.spawn(async move {

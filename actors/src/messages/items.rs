@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use actix::ArbiterHandle;
 use conga_core::credit::item_cost;
 use conga_core::limits::STREAM_CREDIT;
 use conga_core::outbox::Envelope;
@@ -11,6 +12,8 @@ use conga_core::wire::{Header, Kind, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::waits::Timer;
 use conga_transport::{Body, CreditCounter, Payload, Wait as Driving};
+use futures::FutureExt;
+use tokio::sync::oneshot;
 
 use super::{Peer, Request};
 
@@ -23,6 +26,8 @@ pub struct Items {
     deadline: Option<Timer>,
     /// Logs a long wait for one item.
     wait: Timer,
+    /// Dropping it ends the task that cancels the stream at its deadline.
+    _expiry: Option<oneshot::Sender<()>>,
 }
 
 impl Peer {
@@ -31,12 +36,30 @@ impl Peer {
         envelope: Envelope<'_>,
         body: Body<'_>,
         deadline: Option<Duration>,
+        helper: &ArbiterHandle,
     ) -> Result<Items, Box<Error>> {
         let request = self.send_ask(Envelope { is_cancellable: true, ..envelope }, body, true)?;
         // The stream may not be polled soon.
         self.worker.leave_sending();
-        let (token, deadline) = (request.token(), deadline.map(|_| self.waits.quiet_timer(deadline)));
-        Ok(Items { request, token, credit: CreditCounter::default(), deadline, wait: Timer::default() })
+        let (token, priority, timer) =
+            (request.token(), envelope.priority, deadline.map(|_| self.waits.quiet_timer(deadline)));
+        // Nor may it be polled when its deadline passes.
+        let _expiry = deadline.map(|_| {
+            let (peer, (expiry, dropped)) = (self.clone(), oneshot::channel());
+            let in_time = self.waits.limit(deadline, dropped.map(|_| Ok(())), String::new);
+            helper.spawn(async move {
+                if in_time.await.is_err() {
+                    peer.cancel(token, priority);
+                }
+            });
+            expiry
+        });
+        Ok(Items { request, token, credit: CreditCounter::default(), deadline: timer, wait: Timer::default(), _expiry })
+    }
+
+    pub(super) fn cancel(&self, token: u64, priority: Priority) {
+        self.send(Header::new(Kind::Cancel, priority, 0, 0, token), Body::EMPTY);
+        self.worker.leave_sending();
     }
 }
 

@@ -255,6 +255,11 @@ impl Mailbox {
         self.state.lock().handlers.len()
     }
 
+    /// Whether a handler is running whose ask was not cancelled.
+    pub(super) fn has_wanted_handlers(&self) -> bool {
+        self.state.lock().handlers.values().any(|each| each.demand.as_ref().is_none_or(|demand| !demand.is_cancelled()))
+    }
+
     pub(super) fn count_monitors(&self) -> usize {
         self.state.lock().monitors.len()
     }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::borrow::Cow;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -41,6 +42,7 @@ pub struct Messenger {
     /// A client's peer for itself.
     own_client: OnceLock<Arc<Peer>>,
     sealed: OnceLock<Error>,
+    pub(super) is_draining: AtomicBool,
     is_shut_down: watch::Sender<bool>,
     /// Each actor's own thread holds a receiver.
     threads: watch::Sender<()>,
@@ -64,6 +66,7 @@ impl Messenger {
             clients: Mutex::default(),
             own_client: OnceLock::new(),
             sealed: OnceLock::new(),
+            is_draining: AtomicBool::new(false),
             is_shut_down: watch::Sender::new(false),
             threads: watch::Sender::new(()),
         });
@@ -166,7 +169,11 @@ impl Messenger {
     pub(crate) fn control(&self, from: &Arc<Link>, priority: Priority, message: Control) {
         let peer = &*self.peer_of(from);
         match message {
-            Control::Lookup { token, name, patience } => self.registry.lookup(peer, token, name, patience),
+            Control::Lookup { token, name, patience } => {
+                // First, so that it sends nothing to what it finds.
+                self.warn_if_draining(peer);
+                self.registry.lookup(peer, token, name, patience);
+            }
             Control::Hush { token } => self.be_hushed(peer, token),
             Control::Hushed { token } => peer.outbox.lock().resolve(token, Ok(Answer::Flushed)),
             Control::Found { token, actor } => {

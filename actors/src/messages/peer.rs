@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::Deref;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 use std::task::Waker;
 
@@ -63,6 +64,9 @@ pub struct Peer {
     /// It is locked before the link.
     pub(super) outbox: BriefLock<Outbox>,
     pub(super) inbound: Inbound,
+    pub is_draining: AtomicBool,
+    /// It has been told that this rank is draining.
+    pub(super) is_warned: AtomicBool,
     messenger: Weak<Messenger>,
 }
 
@@ -78,6 +82,8 @@ impl Peer {
             journal: services.journal.clone(),
             outbox: BriefLock::new(Outbox::new(ToPeer(link.clone()), services.limits())),
             inbound: Inbound::default(),
+            is_draining: AtomicBool::new(false),
+            is_warned: AtomicBool::new(false),
             messenger: messenger.this.clone(),
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use conga_core::journal::JournalEntry;
 use conga_core::outbox::{Address, BACKLOG, Envelope, FlowKey, Ticket};
-use conga_core::wire::{Control, Found, Header, Kind, Patience, Priority, Refusal};
+use conga_core::wire::{Control, Found, Patience, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
 use conga_transport::waits::Timer;
 use conga_transport::{Body, Wait as Driving};
@@ -214,8 +214,7 @@ impl Request {
 
     pub(super) fn cancel(&self, token: u64) {
         if let Some(priority) = self.cancels_at {
-            self.peer.send(Header::new(Kind::Cancel, priority, 0, 0, token), Body::EMPTY);
-            self.peer.worker.leave_sending();
+            self.peer.cancel(token, priority);
         }
     }
 

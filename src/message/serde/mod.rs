@@ -13,9 +13,10 @@ use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::vec::{ArchivedVec, VecResolver};
 use rkyv::{Place, Portable};
-use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use strict::Rules;
+use survey::Remarks;
 
 use super::Data;
 use super::decode::{Decode, Detached};
@@ -35,9 +36,9 @@ use crate::Error;
 /// }
 /// ```
 ///
-/// It is not read in place: a handler decodes it. That fails if a field is missing, has another type, or is unknown to
-/// the receiver. Sending fails for a value that would come out as another, which is `Some` of `None`, `()` or JSON's
-/// `null`.
+/// It is not read in place: a handler decodes it. That fails if a field is missing, is unknown to the receiver, or has a
+/// value that the receiver's type does not hold exactly. Sending fails for a value that would come out as another, which
+/// is `Some` of `None`, `()` or JSON's `null`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Serde<T>(
     /// The value.
@@ -129,18 +130,37 @@ impl<S: Encode + ?Sized> io::Write for Writer<'_, S> {
 
 impl<T: Serialize + DeserializeOwned> ArchivedSerde<T> {
     pub fn write<S: Encode + ?Sized>(value: &T, encoder: &mut S) -> Result<SerdeResolver, BoxedError> {
-        survey::check(value, encoder.limits()).map_err(|error| encoder.fail(error))?;
+        let remarks = Remarks::default();
+        survey::check(value, encoder.limits(), &remarks).map_err(|error| encoder.fail(error))?;
         let start = encoder.pos();
         // serde takes the form for people inside flattened fields and untagged enums, whatever was written.
         let mut serializer = rmp_serde::Serializer::new(Writer(encoder)).with_struct_map().with_human_readable();
         value.serialize(&mut serializer).map_err(BoxedError::new)?;
+        remarks.wide.get().serialize(&mut serializer).map_err(BoxedError::new)?;
         Ok(SerdeResolver { start, len: encoder.pos() - start })
     }
 
     pub fn read<D: Decode + ?Sized>(&self, decoder: &D) -> Result<T, BoxedError> {
         let mut deserializer = rmp_serde::Deserializer::from_read_ref(&self.0[..]).with_human_readable();
         deserializer.set_max_depth(usize::MAX);
-        T::deserialize(Rules::new(decoder.limits().nesting.get()).apply(&mut deserializer)).map_err(|problem| {
+        let rules = Rules::new(decoder.limits().nesting.get());
+        let mut read = || {
+            let value = T::deserialize(rules.apply(&mut deserializer)).map_err(|problem| problem.to_string())?;
+            if <[u32; 2]>::deserialize(&mut deserializer).ok() != Some(rules.remarks.wide.get()) {
+                return Err("its 128-bit integers have other types".into());
+            }
+            // A type may skip a field that it writes itself, such as its tag.
+            if !rules.remarks.skipped.borrow().is_empty() {
+                survey::check(&value, &decoder.limits(), &rules.remarks).map_err(|problem| problem.to_string())?;
+            }
+            rules
+                .remarks
+                .skipped
+                .borrow()
+                .first()
+                .map_or(Ok(value), |(_, field)| Err(format!("it has no field `{field}`")))
+        };
+        read().map_err(|problem: String| {
             let name = std::any::type_name::<T>();
             BoxedError::new(Error::invalid(format!("what was sent does not fit this build's `{name}`: {problem}")))
         })

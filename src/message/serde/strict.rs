@@ -1,24 +1,27 @@
-//! Wraps a deserialiser, so that a field which the type does not know is an error, and depth has a limit.
+//! Wraps a deserialiser, so that it converts no value with loss, notes what it skips, and has a limit on depth.
 
 use std::cell::Cell;
 use std::fmt;
 
-use serde::de::{self, DeserializeSeed, Deserializer, Visitor};
+use serde::de::{self, DeserializeSeed, Deserializer, Unexpected, Visitor};
+
+use super::survey::{Remarks, WRAPPERS, too_deep};
 
 /// What all the wrappers of one value share.
 pub(super) struct Rules<'de> {
     most_depth: usize,
     /// An unknown field's name is the last text that was read.
     last_text: Cell<&'de str>,
+    pub remarks: Remarks<'de>,
 }
 
 impl<'de> Rules<'de> {
     pub fn new(most_depth: usize) -> Self {
-        Self { most_depth, last_text: Cell::new("") }
+        Self { most_depth, last_text: Cell::new(""), remarks: Remarks::default() }
     }
 
     pub fn apply<D>(&self, deserializer: D) -> Strict<'_, 'de, D> {
-        Strict(deserializer, Place { rules: self, depth: 0 })
+        Strict(deserializer, Place { rules: self, depth: 0, wrappers: 0, name: "", wanted: Wanted::Any })
     }
 }
 
@@ -26,12 +29,46 @@ impl<'de> Rules<'de> {
 struct Place<'a, 'de> {
     rules: &'a Rules<'de>,
     depth: usize,
+    wrappers: usize,
+    /// That of the innermost struct or enum.
+    name: Name,
+    wanted: Wanted,
+}
+
+/// What the type has asked for, where serde would take something else and change its meaning.
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted {
+    Any,
+    F32,
+    F64,
+    /// A struct or an enum, whose parts go by name and not by position.
+    Named,
 }
 
 impl Place<'_, '_> {
+    fn wanting(self, wanted: Wanted) -> Self {
+        Self { wanted, ..self }
+    }
+
+    fn takes(self, integer: i128) -> bool {
+        match self.wanted {
+            Wanted::Any => true,
+            Wanted::F32 => integer as f32 as i128 == integer,
+            Wanted::F64 => integer as f64 as i128 == integer,
+            Wanted::Named => false,
+        }
+    }
+
+    fn unwrapped<E: de::Error>(self) -> Result<Self, E> {
+        match self.rules.most_depth {
+            most if self.wrappers / WRAPPERS > most => Err(E::custom(too_deep(most))),
+            _ => Ok(Self { wrappers: self.wrappers + 1, ..self }),
+        }
+    }
+
     fn deeper<E: de::Error>(self) -> Result<Self, E> {
         match self.rules.most_depth {
-            most if self.depth == most => Err(E::custom(super::survey::too_deep(most))),
+            most if self.depth == most => Err(E::custom(too_deep(most))),
             _ => Ok(Self { depth: self.depth + 1, ..self }),
         }
     }
@@ -41,9 +78,9 @@ impl Place<'_, '_> {
 pub(super) struct Strict<'a, 'de, X>(X, Place<'a, 'de>);
 
 macro_rules! deserialize {
-    ($($method:ident($($argument:ident: $type:ty),*))*) => {$(
+    ($wanted:ident: $($method:ident($($argument:ident: $type:ty),*))*) => {$(
         fn $method<V: Visitor<'de>>(self, $($argument: $type,)* visitor: V) -> Result<V::Value, D::Error> {
-            self.0.$method($($argument,)* Strict(visitor, self.1))
+            self.0.$method($($argument,)* Strict(visitor, self.1.wanting(Wanted::$wanted)))
         }
     )*};
 }
@@ -53,19 +90,44 @@ type Name = &'static str;
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Strict<'_, 'de, D> {
     type Error = D::Error;
 
+    deserialize!(F32: deserialize_f32());
+    deserialize!(F64: deserialize_f64());
     deserialize! {
-        deserialize_any() deserialize_bool() deserialize_char() deserialize_f32() deserialize_f64()
+        Any: deserialize_any() deserialize_bool() deserialize_char()
         deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
         deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
-        deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf() deserialize_identifier()
+        deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf()
         deserialize_option() deserialize_unit() deserialize_seq() deserialize_map() deserialize_tuple(len: usize)
         deserialize_unit_struct(name: Name) deserialize_newtype_struct(name: Name)
-        deserialize_tuple_struct(name: Name, len: usize) deserialize_struct(name: Name, fields: &'static [Name])
-        deserialize_enum(name: Name, variants: &'static [Name])
+        deserialize_tuple_struct(name: Name, len: usize)
     }
 
-    fn deserialize_ignored_any<V: Visitor<'de>>(self, _: V) -> Result<V::Value, D::Error> {
-        Err(de::Error::custom(format!("it has no field `{}`", self.1.rules.last_text.get())))
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        self.0.deserialize_identifier(Strict(visitor, self.1))
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        name: Name,
+        fields: &'static [Name],
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        self.0.deserialize_struct(name, fields, Strict(visitor, Place { name, wanted: Wanted::Named, ..self.1 }))
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        name: Name,
+        variants: &'static [Name],
+        visitor: V,
+    ) -> Result<V::Value, D::Error> {
+        self.0.deserialize_enum(name, variants, Strict(visitor, Place { name, wanted: Wanted::Named, ..self.1 }))
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
+        let Place { rules, name, .. } = self.1;
+        rules.remarks.skipped.borrow_mut().insert((name, rules.last_text.get()));
+        self.0.deserialize_ignored_any(Strict(visitor, self.1.wanting(Wanted::Any)))
     }
 }
 
@@ -86,8 +148,38 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Strict<'_, 'de, V> {
 
     visit! {
         visit_none() visit_unit() visit_bool(value: bool) visit_char(value: char) visit_f32(value: f32)
-        visit_f64(value: f64) visit_i64(value: i64) visit_i128(value: i128) visit_u64(value: u64)
-        visit_u128(value: u128) visit_str(value: &str) visit_bytes(value: &[u8]) visit_borrowed_bytes(value: &'de [u8])
+        visit_str(value: &str) visit_bytes(value: &[u8]) visit_borrowed_bytes(value: &'de [u8])
+    }
+
+    fn visit_f64<E: de::Error>(self, value: f64) -> Result<V::Value, E> {
+        let is_exact = self.1.wanted != Wanted::F32 || f64::from(value as f32) == value;
+        if is_exact { self.0.visit_f64(value) } else { Err(E::invalid_type(Unexpected::Float(value), &self)) }
+    }
+
+    fn visit_i64<E: de::Error>(self, value: i64) -> Result<V::Value, E> {
+        if self.1.takes(value.into()) {
+            self.0.visit_i64(value)
+        } else {
+            Err(E::invalid_type(Unexpected::Signed(value), &self))
+        }
+    }
+
+    fn visit_u64<E: de::Error>(self, value: u64) -> Result<V::Value, E> {
+        if self.1.takes(value.into()) {
+            self.0.visit_u64(value)
+        } else {
+            Err(E::invalid_type(Unexpected::Unsigned(value), &self))
+        }
+    }
+
+    fn visit_i128<E: de::Error>(self, value: i128) -> Result<V::Value, E> {
+        self.1.rules.remarks.count_wide(false);
+        self.0.visit_i128(value)
+    }
+
+    fn visit_u128<E: de::Error>(self, value: u128) -> Result<V::Value, E> {
+        self.1.rules.remarks.count_wide(true);
+        self.0.visit_u128(value)
     }
 
     fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<V::Value, E> {
@@ -96,14 +188,17 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Strict<'_, 'de, V> {
     }
 
     fn visit_some<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.0.visit_some(Strict(inner, self.1))
+        self.0.visit_some(Strict(inner, self.1.unwrapped()?))
     }
 
     fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.0.visit_newtype_struct(Strict(inner, self.1))
+        self.0.visit_newtype_struct(Strict(inner, self.1.unwrapped()?))
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
+        if self.1.wanted == Wanted::Named {
+            return Err(de::Error::invalid_type(Unexpected::Seq, &self));
+        }
         self.0.visit_seq(Strict(access, self.1.deeper()?))
     }
 
@@ -157,7 +252,7 @@ impl<'a, 'de, A: de::EnumAccess<'de>> de::EnumAccess<'de> for Strict<'a, 'de, A>
     type Variant = Strict<'a, 'de, A::Variant>;
 
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self::Variant), A::Error> {
-        self.0.variant_seed(seed).map(|(name, variant)| (name, Strict(variant, self.1)))
+        self.0.variant_seed(Strict(seed, self.1)).map(|(name, variant)| (name, Strict(variant, self.1)))
     }
 }
 
@@ -173,7 +268,7 @@ impl<'de, A: de::VariantAccess<'de>> de::VariantAccess<'de> for Strict<'_, 'de, 
     }
 
     fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, A::Error> {
-        self.0.tuple_variant(len, Strict(visitor, self.1.deeper()?))
+        self.0.tuple_variant(len, Strict(visitor, self.1.wanting(Wanted::Any).deeper()?))
     }
 
     fn struct_variant<V: Visitor<'de>>(self, fields: &'static [Name], visitor: V) -> Result<V::Value, A::Error> {

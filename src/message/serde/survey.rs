@@ -1,12 +1,36 @@
 //! Walks a value before it is serialised, to refuse one that is too deep for the stack or would not arrive as it is.
 
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
+
 use conga_core::limits::Limits;
 use serde::ser::{self, Serialize};
 
 use crate::Error;
 
-pub(super) fn check(value: &impl Serialize, limits: &Limits) -> Result<(), Error> {
-    value.serialize(Survey { depth: 0, most: limits.nesting.get() }).map(drop).map_err(|Refusal(error)| *error)
+/// `Some`s and newtypes take no bytes, but do take stack. Each level of depth may have this many.
+pub(super) const WRAPPERS: usize = 4;
+
+/// What MessagePack does not say of a value.
+#[derive(Default)]
+pub(super) struct Remarks<'a> {
+    /// How many `i128` and how many `u128` it has. Both are written as plain bytes.
+    pub wide: Cell<[u32; 2]>,
+    /// Fields that its reader skipped, each after its type's name. A survey strikes out those that the value writes.
+    pub skipped: RefCell<BTreeSet<(Name, &'a str)>>,
+}
+
+impl Remarks<'_> {
+    pub fn count_wide(&self, is_unsigned: bool) {
+        let mut counts = self.wide.get();
+        counts[usize::from(is_unsigned)] += 1;
+        self.wide.set(counts);
+    }
+}
+
+pub(super) fn check(value: &impl Serialize, limits: &Limits, remarks: &Remarks<'_>) -> Result<(), Error> {
+    let survey = Survey { depth: 0, wrappers: 0, most: limits.nesting.get(), name: "", remarks };
+    value.serialize(survey).map(drop).map_err(|Refusal(error)| *error)
 }
 
 pub(super) fn too_deep(most: usize) -> Error {
@@ -38,13 +62,26 @@ enum Written {
 }
 
 #[derive(Clone, Copy)]
-struct Survey {
+struct Survey<'a, 'b> {
     /// The arrays and maps around the value.
     depth: usize,
+    wrappers: usize,
     most: usize,
+    /// That of the innermost struct or enum.
+    name: Name,
+    remarks: &'a Remarks<'b>,
 }
 
-impl Survey {
+impl Survey<'_, '_> {
+    fn unwrapped(self) -> Result<Self, Refusal> {
+        let wrappers = self.wrappers + 1;
+        if wrappers / WRAPPERS > self.most {
+            Err(Refusal(too_deep(self.most).into()))
+        } else {
+            Ok(Self { wrappers, ..self })
+        }
+    }
+
     fn descend(self, levels: usize) -> Result<Self, Refusal> {
         let depth = self.depth + levels;
         if depth > self.most { Err(Refusal(too_deep(self.most).into())) } else { Ok(Self { depth, ..self }) }
@@ -61,22 +98,23 @@ macro_rules! scalars {
 
 /// A variant is a map of one entry around its contents.
 macro_rules! compounds {
-    ($($method:ident($($type:ty),*) $levels:literal: $trait:ident $($part:ident($($key:ty)?))*;)*) => {
+    ($($method:ident $([$name:ident])? ($($type:ty),*) $levels:literal: $trait:ident $($part:ident($($key:ident)?))*;)*) => {
         macro_rules! openings {
             () => {$(
                 type $trait = Self;
 
-                fn $method(self, $(_: $type),*) -> Result<Self, Refusal> {
-                    self.descend($levels)
+                fn $method(self, $($name: Name,)? $(_: $type),*) -> Result<Self, Refusal> {
+                    Self { $(name: $name,)? depth: self.depth, ..self }.descend($levels)
                 }
             )*};
         }
 
-        $(impl ser::$trait for Survey {
+        $(impl ser::$trait for Survey<'_, '_> {
             type Ok = Written;
             type Error = Refusal;
 
-            $(fn $part<T: Serialize + ?Sized>(&mut self, $(_: $key,)? value: &T) -> Result<(), Refusal> {
+            $(fn $part<T: Serialize + ?Sized>(&mut self, $($key: Name,)? value: &T) -> Result<(), Refusal> {
+                $(self.remarks.skipped.borrow_mut().remove(&(self.name, $key));)?
                 value.serialize(*self).map(drop)
             })*
 
@@ -95,11 +133,11 @@ compounds! {
     serialize_tuple_struct(Name, usize) 1: SerializeTupleStruct serialize_field();
     serialize_tuple_variant(Name, u32, Name, usize) 2: SerializeTupleVariant serialize_field();
     serialize_map(Option<usize>) 1: SerializeMap serialize_key() serialize_value();
-    serialize_struct(Name, usize) 1: SerializeStruct serialize_field(Name);
-    serialize_struct_variant(Name, u32, Name, usize) 2: SerializeStructVariant serialize_field(Name);
+    serialize_struct[owner](usize) 1: SerializeStruct serialize_field(key);
+    serialize_struct_variant[owner](u32, Name, usize) 2: SerializeStructVariant serialize_field(key);
 }
 
-impl ser::Serializer for Survey {
+impl ser::Serializer for Survey<'_, '_> {
     type Ok = Written;
     type Error = Refusal;
 
@@ -107,13 +145,23 @@ impl ser::Serializer for Survey {
     scalars!(Nil: serialize_none() serialize_unit());
     scalars! {
         Other: serialize_bool(bool) serialize_char(char) serialize_f32(f32) serialize_f64(f64)
-        serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64) serialize_i128(i128)
-        serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64) serialize_u128(u128)
+        serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64)
+        serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64)
         serialize_str(&str) serialize_bytes(&[u8]) serialize_unit_struct(Name) serialize_unit_variant(Name, u32, Name)
     }
 
+    fn serialize_i128(self, _: i128) -> Result<Written, Refusal> {
+        self.remarks.count_wide(false);
+        Ok(Written::Other)
+    }
+
+    fn serialize_u128(self, _: u128) -> Result<Written, Refusal> {
+        self.remarks.count_wide(true);
+        Ok(Written::Other)
+    }
+
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<Written, Refusal> {
-        if value.serialize(self)? == Written::Nil {
+        if value.serialize(self.unwrapped()?)? == Written::Nil {
             let name = std::any::type_name::<T>();
             return Err(ser::Error::custom(format!("`Some` of an empty `{name}` would arrive as `None`")));
         }
@@ -121,7 +169,7 @@ impl ser::Serializer for Survey {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Result<Written, Refusal> {
-        value.serialize(self)
+        value.serialize(self.unwrapped()?)
     }
 
     fn serialize_newtype_variant<T>(self, _: Name, _: u32, _: Name, value: &T) -> Result<Written, Refusal>
