@@ -34,9 +34,7 @@ async fn distribute(world: &Group, mut keys: Vec<u32>) -> conga::Result<Vec<u32>
     keys.sort_unstable();
     let mut counts = vec![0; world.size()];
     keys.iter().for_each(|key| counts[*key as usize * world.size() / MAX as usize] += 1);
-    let incoming = world.all_to_all(counts.iter().map(|count| *count as u64).collect::<Vec<_>>()).await?;
-    let incoming: Vec<_> = incoming.into_iter().map(|count| count as usize).collect();
-    let (_, mut owned) = world.all_to_all_varied(keys, vec![0; incoming.iter().sum()], &counts, &incoming).await?;
+    let mut owned = conga::Ragged::all_to_all(world, keys, &counts).await?.elements;
     owned.sort_unstable();
     Ok(owned)
 }

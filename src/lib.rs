@@ -39,9 +39,29 @@ pub use conga_actors::{Buffer, Memory};
 pub use conga_core::selection::Lane;
 pub use conga_core::wire::Priority;
 pub use conga_core::{
-    Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature,
+    Bool, Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature, e4m3, e5m2,
 };
 pub use conga_kernels::device::cuda::DeviceBuffer;
+/// Makes a struct of elements an [`Element`](trait@Element), for sends, collectives, windows and a [`UserOp`].
+///
+/// It must be bytemuck's `Pod`, and aligned to at most 8 bytes. Ranks whose structs differ in the names, types or
+/// places of their fields get a mismatch.
+///
+/// ```
+/// #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable, conga::Element)]
+/// #[repr(C)]
+/// struct Particle {
+///     position: [f64; 3],
+///     id: u64,
+/// }
+///
+/// let all = conga::local(3, async |rank| {
+///     rank.world().all_gather(Particle { position: [0.5; 3], id: rank.id() as u64 }).await
+/// })?;
+/// assert_eq!(all[0][2].id, 2);
+/// # Ok::<(), conga::Error>(())
+/// ```
+pub use conga_macros::Element;
 /// Makes a type an actor whose handlers are the methods of this `impl`. It writes the [`Actor`](actix::Actor), a
 /// [`Handler`](actix::Handler) for each method that takes `self`, and the [`remote!`].
 ///
@@ -167,12 +187,13 @@ pub use cudarc;
 pub use device::Device;
 pub use entry::local;
 pub use foreign_buffer::ForeignBuffer;
-pub use group::{Agreement, Group, Status};
+pub use group::{Agreement, Grid, Group, Neighbours, Ragged, Section, Status, Stencil, Unpacking};
 pub use half::{bf16, f16};
 pub use message::{
     Accepts, ArchivedAttachment, Attachment, Cancellation, Data, Incoming, Message, Outgoing, RemoteActor, Reply,
     Serde, Streamed,
 };
+pub use num_complex;
 pub use op::{Operator, UserOp};
 pub use pool::Pool;
 pub use rank::Rank;
@@ -216,7 +237,9 @@ pub mod prelude {
 /// For the macros and the `conga` program. Not part of the API.
 #[doc(hidden)]
 pub mod __private {
+    pub use bytemuck::Pod;
     pub use conga_actors::messages::Letter;
+    pub use conga_core::{ElementCode, Sealed, StructDigest};
     pub use conga_macros::erase;
     pub use serde;
 
@@ -247,6 +270,7 @@ pub mod __private {
 #[doc = include_str!("../docs/custom-collectives.md")]
 #[doc = include_str!("../docs/failures.md")]
 #[doc = include_str!("../docs/getting-started.md")]
+#[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/messages.md")]
 #[doc = include_str!("../docs/observing.md")]

@@ -9,7 +9,7 @@ use conga_core::choreography::Order;
 use conga_core::digest;
 use conga_kernels::device::Kernel;
 
-use crate::{Element, Error, ReduceOp, Result};
+use crate::{DataType, Element, Error, ReduceOp, Result};
 
 /// An operation as a call needs it.
 pub struct Reducer {
@@ -48,6 +48,9 @@ impl<T: Element> Operator<T> for ReduceOp {
                 return Err(Error::invalid(format!("{self} is not defined on located numbers; min and max are")));
             }
             None if self.supports(T::DATA_TYPE) => None,
+            None if T::DATA_TYPE == DataType::Struct => {
+                return Err(Error::invalid(format!("{self} is not defined on structs; a `UserOp` can combine them")));
+            }
             None => return Err(Error::invalid(format!("{self} is not defined on {}", T::DATA_TYPE))),
         };
         Ok(Reducer { op: self, own, order: Order::Any, exact: picks || !T::DATA_TYPE.is_float() })

@@ -2,14 +2,17 @@
 
 use std::ops::Range;
 
-use conga_core::{Element, Result};
+use conga_core::{Bool, Element, Located, Result, e4m3, e5m2};
 use conga_kernels::device::DeviceMemory;
 use conga_kernels::device::cuda::{self, DeviceBuffer};
 use conga_shm::{Anchored, View};
 use conga_transport::CallBuffer;
 use cudarc::driver::CudaSlice;
+use half::{bf16, f16};
+use num_complex::{Complex32, Complex64};
 
-/// Elements that a call owns while it runs: on the heap, in shared memory, on a GPU, or your own.
+/// Elements that a call owns while it runs: on the heap, in shared memory, on a GPU, or your own. One number
+/// is a buffer too, and so with the feature `ndarray` is an `Array`.
 ///
 /// A buffer is dropped only once no other rank or device reads it, even if its call was cancelled.
 /// That can happen inside Conga, so its `Drop` must not call Conga.
@@ -76,6 +79,35 @@ macro_rules! host_buffers {
 }
 
 host_buffers!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
+
+macro_rules! single_elements {
+    ($($element:ty $(where $number:ident)?),*) => {$(
+        impl$(<$number: Element + PartialOrd>)? Buffer for $element {
+            type Element = Self;
+
+            #[inline]
+            fn memory(&mut self) -> Memory<'_, Self> {
+                std::slice::from_mut(self).into()
+            }
+        }
+    )*};
+}
+
+single_elements!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, Bool, Located<T> where T);
+single_elements!(e4m3, e5m2, f16, bf16, f32, f64, Complex32, Complex64);
+
+/// Its elements go in the order of their indices. One that has another order in memory is copied into that first.
+#[cfg(feature = "ndarray")]
+impl<T: Element, D: ndarray::Dimension + 'static> Buffer for ndarray::Array<T, D> {
+    type Element = T;
+
+    fn memory(&mut self) -> Memory<'_, T> {
+        if !self.is_standard_layout() {
+            *self = self.as_standard_layout().into_owned();
+        }
+        self.as_slice_mut().expect("it has the standard layout").into()
+    }
+}
 
 #[doc(hidden)]
 impl<T: Element> Buffer for conga_shm::Lent<T> {

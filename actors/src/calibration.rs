@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use conga_core::limits::SLICE_BYTES;
 use conga_core::matching::Pattern;
 use conga_core::selection::{Abilities, Cost, Costs, Lane, Protocol, Route};
-use conga_core::{DataType, Error, NodeId, Result};
+use conga_core::{Element, Error, NodeId, Result};
 use conga_transport::memory::Pooled;
 use conga_transport::{Link, Transport};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
@@ -108,12 +108,12 @@ impl Bench {
     async fn send(&mut self, route: Route, len: usize) -> Result<()> {
         let (tag, parts) =
             ((sched_getcpu() as u64) << 16 | (route.lane as u64) << 8 | route.protocol as u64, self.take(route, len)?);
-        let (group, to, data_type) = (CALIBRATION, &self.other, DataType::U8);
+        let (group, to, element) = (CALIBRATION, &self.other, u8::CODE);
         let send = Send {
             group,
             to,
             tag,
-            data_type,
+            element,
             priority: None,
             deadline: None,
             step: 0,
@@ -128,7 +128,7 @@ impl Bench {
     /// Receives into the memory that `expected` sends from. Returns the route and length of what came.
     async fn receive(&mut self, expected: Route) -> Result<(Route, usize)> {
         let pattern = Pattern { group: CALIBRATION, from: Some(self.other.id), tag: None };
-        let receive = Receive { pattern, members: None, data_type: DataType::U8, deadline: None };
+        let receive = Receive { pattern, members: None, element: u8::CODE, deadline: None };
         let parts = self.take(expected, LARGEST)?;
         let (parts, contents) = self.node.transfers.post(receive, Some(parts))?.await?;
         self.put_back(parts);

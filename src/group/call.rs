@@ -4,7 +4,7 @@ use conga_actors::collective::{Attempt, Call, Likeness, Operands, REPLAY_BYTES, 
 use conga_actors::{Operand, look_at};
 use conga_core::choreography::{Blocks, Order, Placement};
 use conga_core::memory::zeroed_vec;
-use conga_core::{Signature, digest};
+use conga_core::{ElementCode, Signature, digest};
 use conga_shm::View;
 use conga_transport::turns::Turn;
 
@@ -58,6 +58,7 @@ pub(super) struct Setting {
     numbers: usize,
     located: bool,
     data_type: DataType,
+    element: ElementCode,
 }
 
 fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
@@ -141,8 +142,8 @@ impl Setting {
             (call.op, (fold, own)) = (reducer.op, reducer.own.unzip());
             order = if self.reproducible && !reducer.exact { Order::Serial } else { reducer.order };
         }
-        if own.is_some() || self.numbers > 1 {
-            let words = [own.unwrap_or(0), self.numbers as u64, self.located.into()];
+        if own.is_some() || self.numbers > 1 || self.data_type == DataType::Struct {
+            let words = [own.unwrap_or(0), self.numbers as u64, self.located.into(), self.element.bits().into()];
             call.operator = Signature::shorten(digest(words.map(u64::to_le_bytes)));
         }
         let (element_bytes, is_by_pair) = (self.element_bytes, output_counts.is_some());
@@ -203,7 +204,7 @@ impl Setting {
             words: [
                 bytemuck::cast([kinds, bytemuck::cast(sizes)]),
                 bytemuck::cast(lens.map(|len| len as u32)),
-                own.map_or(0, |(_, digest)| *digest),
+                own.map_or(0, |(_, digest)| *digest) ^ u64::from(self.element.bits()),
             ],
             counts: [counts, output_counts].map(Option::unwrap_or_default),
             own: own.map(|(own, _)| &**own),
@@ -226,6 +227,7 @@ impl Group {
             numbers: size_of::<T>() / T::DATA_TYPE.size(),
             located: T::LOCATED.is_some(),
             data_type: T::DATA_TYPE,
+            element: T::CODE,
         }
     }
 

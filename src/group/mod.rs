@@ -1,11 +1,14 @@
 //! Groups of ranks.
 
 mod call;
+mod grid;
 mod growing;
 mod moving;
+mod neighbours;
 mod ragged;
 mod recovery;
 mod reducing;
+mod section;
 mod splitting;
 mod stopping;
 mod tagged;
@@ -19,8 +22,12 @@ use std::time::Duration;
 use conga_actors::Node;
 use conga_actors::collective::{self, Members, Options};
 use conga_core::NodeId;
+pub use grid::{Grid, Stencil};
+pub use neighbours::Neighbours;
+pub use ragged::Ragged;
 pub use recovery::Agreement;
 use recovery::Vote;
+pub use section::{Section, Unpacking};
 pub use tagged::Status;
 
 use crate::{Algorithm, Error, Priority, Result};

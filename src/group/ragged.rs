@@ -5,9 +5,19 @@ use conga_actors::collective::{Operands, Request};
 
 use super::Group;
 use super::call::{Arguments, zeros};
-use crate::{Buffer, Collective, Error, Result};
+use crate::{Buffer, Collective, Element, Error, Result};
 
-/// A block from each rank, of any lengths, one after another in rank order.
+/// A block from each rank, of any lengths, one after another in rank order. Its calls are collectives that learn the
+/// lengths themselves, in host memory.
+///
+/// ```
+/// conga::local(3, async |rank| {
+///     let all = conga::Ragged::all_gather(rank.world(), vec![7u32; rank.id()]).await?;
+///     assert_eq!((all.counts, all.elements), (vec![0, 1, 2], vec![7; 3]));
+///     Ok(())
+/// })?;
+/// # Ok::<(), conga::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Ragged<T> {
     /// All of the blocks.
@@ -24,10 +34,86 @@ impl<T> Ragged<T> {
     }
 }
 
+impl<T: Element> Ragged<T> {
+    /// Sends rank r the next `counts[r]` elements of `input`, and gives what each rank sent this one.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
+    pub fn all_to_all<B: Buffer<Element = T>>(
+        group: &Group,
+        input: B,
+        counts: &[usize],
+    ) -> impl Future<Output = Result<Self>> + Send + use<T, B> {
+        group.exchange_blocks(Ok((input, counts.to_vec())), 0)
+    }
+
+    /// Gives every rank each rank's `input`.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
+    pub fn all_gather<B: Buffer<Element = T>>(
+        group: &Group,
+        input: B,
+    ) -> impl Future<Output = Result<Self>> + Send + use<T, B> {
+        group.gather_blocks::<T>(Operand::new(input), 0, None, Box::new(|_, [len, _]| Ok(len as usize)))
+    }
+
+    /// Gives rank `root` each rank's `input`. The others get no blocks.
+    ///
+    /// # Cancel safety
+    /// As for [any collective](Group#cancel-safety).
+    pub fn gather<B: Buffer<Element = T>>(
+        group: &Group,
+        input: B,
+        root: usize,
+    ) -> impl Future<Output = Result<Self>> + Send + use<T, B> {
+        group.gather_blocks::<T>(Operand::new(input), 0, Some(root), Box::new(|_, [len, _]| Ok(len as usize)))
+    }
+}
+
+/// A block's length, and a digest of what its elements stand for.
+pub(super) type Label = [u64; 2];
+
+/// Gives the length of a block from its label and its sender's number in the job, or refuses it.
+type Check = Box<dyn Fn(usize, Label) -> Result<usize> + Send>;
+
 /// A count, the longest of its sender's counts, and a digest of what the elements stand for.
 type Announcement = [u64; 3];
 
 impl Group {
+    /// A gather to `root`, or else to all.
+    pub(super) fn gather_blocks<T: Element>(
+        &self,
+        input: Result<Operand>,
+        digest: u64,
+        root: Option<usize>,
+        check: Check,
+    ) -> impl Future<Output = Result<Ragged<T>>> + Send + use<T> {
+        let (receives, (tell, told)) = (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
+        let label = input.as_ref().map_err(Error::clone).map(|input| [(input.bytes() / size_of::<T>()) as u64, digest]);
+        let first = self.setting::<Label>().prepare(
+            Arguments::of(Collective::AllGather),
+            Some(label.and_then(Operand::new)),
+            zeros::<Label>(self.size()),
+        );
+        let (setting, nodes) = (self.setting::<T>(), self.members().nodes.clone());
+        let sequel = move |first: &mut Operands| {
+            let labels = first.output.take::<Vec<Label>>().into_iter().zip(nodes.iter());
+            let counts: Result<Vec<_>> = labels.map(|(label, from)| check(from.index(), label)).collect();
+            let output = counts.clone().and_then(|counts| zeros::<T>(if receives { counts.iter().sum() } else { 0 }));
+            let (counts, arguments) =
+                (counts.unwrap_or_default(), Arguments::of(root.map_or(Collective::AllGather, |_| Collective::Gather)));
+            let prepared = setting.prepare(arguments.root(root.unwrap_or(0)).counts(&counts), Some(input), output);
+            let _ = tell.send(counts);
+            prepared
+        };
+        let call = self.start(first, Some(Box::new(sequel)));
+        async move {
+            let elements = call?.await?.operands().output.take();
+            Ok(Ragged { elements, counts: told.try_iter().flatten().filter(|_| receives).collect() })
+        }
+    }
+
     /// An all-to-all of a buffer with its counts. If those are an error, the other ranks get it too.
     pub(crate) fn exchange_blocks<B: Buffer>(
         &self,

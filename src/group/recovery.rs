@@ -158,7 +158,8 @@ impl Group {
 
     /// Runs `step` so that all survivors get its result, or none does. If members are lost first, it shrinks this
     /// handle to the survivors and runs `step` again; so `step` should copy its inputs, and change nothing until this
-    /// returns. A step that is waiting when a member is lost or fails is dropped.
+    /// returns. A step that is waiting when a member is lost or fails is dropped. Inside `tokio::spawn`, write it as
+    /// `async move |group|`: rustc cannot prove that an async closure which borrows is `Send`.
     ///
     /// If a step fails for another reason, every survivor gets an error, and a fresh group in this handle. Tagged
     /// sends that were made through the handle of a step that did not commit, and were not received, are thrown away.
@@ -194,10 +195,9 @@ impl Group {
             let undecided = OnDrop::new(self.inner().clone(), |group| group.cancel());
             let mut sends = OnDrop::new(self.node().transfers.begin_step(), Step::give_up);
             let handle = self.with(|options| options.step = sends.value().number);
-            let interrupted = handle.inner().notice(0).map(|cause| handle.interruption(cause));
             let mut outcome = match is_behind {
                 true => Err(Error::Evicted { group: self.name().into() }),
-                false => match select(pin!(step(&handle)), pin!(interrupted)).await {
+                false => match select(pin!(step(&handle)), pin!(handle.interruption())).await {
                     Either::Left((outcome, _)) => outcome,
                     Either::Right((error, _)) => Err(error),
                 },
@@ -233,15 +233,16 @@ impl Group {
         }
     }
 
-    fn interruption(&self, cause: Option<Revocation>) -> Error {
-        match cause {
+    /// Waits until a member is lost or the group is revoked. Only the latest task that waits is woken.
+    pub(crate) async fn interruption(&self) -> Error {
+        match self.inner().notice(0).await {
             Some(Revocation::RankLost { rank, how }) => Error::RankLost { rank, how },
             cause => Error::Revoked { group: self.name().into(), cause: cause.expect("this handle keeps the group") },
         }
     }
 
     /// Also makes sure that no member goes on waiting in the step. All hear of a death by themselves.
-    fn judge(&self, error: &Error) -> u64 {
+    pub(super) fn judge(&self, error: &Error) -> u64 {
         let (verdict, is_known) = match error {
             Error::RankLost { rank, how } | Error::Collective { cause: Revocation::RankLost { rank, how }, .. }
                 if self.rank_of(*rank).is_some() =>

@@ -9,7 +9,7 @@ use futures::future::try_join_all;
 use super::Group;
 use super::call::{Arguments, zeros};
 use crate::cancelling::OnDrop;
-use crate::{Collective, DataType, Error, Result};
+use crate::{Collective, Element, Error, Result};
 
 /// What each member says: whether it takes part, its colour, its key, its number for the new group, and something
 /// that all must agree on.
@@ -74,7 +74,7 @@ impl Group {
         };
         let hear = |rank: usize, group: u32, room: usize| {
             let room = Parts::new([vec![Entry::default(); room]]).map(Some);
-            let heard = self.post(INTERNAL | group, room, DataType::U64, Some(rank), Some(tag));
+            let heard = self.post(INTERNAL | group, room, u64::CODE, Some(rank), Some(tag));
             async { Ok(heard?.await?.0.into_buffer::<Vec<Entry>>()) }.map_err(late(rank))
         };
         let say = |rank: usize, group: u32, entries: &[Entry], is_synchronous: bool| {
@@ -147,7 +147,7 @@ impl Group {
     }
 
     /// `choice` is this rank's colour and key, if it takes part, and what all must agree on.
-    fn divide(
+    pub(super) fn divide(
         &self,
         choice: Result<(Option<(u64, i64)>, u64)>,
     ) -> impl Future<Output = Result<Option<Self>>> + Send + use<> {

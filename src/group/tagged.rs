@@ -8,6 +8,7 @@ use std::task::{Context, Poll, ready};
 use conga_actors::collective::{Members, Options};
 use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
 use conga_actors::{Operand, look_at};
+use conga_core::ElementCode;
 use conga_core::matching::Pattern;
 use conga_transport::Worker;
 use futures::FutureExt;
@@ -27,6 +28,13 @@ pub struct Status {
     pub data_type: DataType,
     /// How many numbers of that type it had. A receive leaves the rest of its buffer as it was.
     pub len: usize,
+}
+
+impl Status {
+    /// How many elements of type `T` those numbers fill.
+    pub fn count<T: Element>(&self) -> usize {
+        (self.len * self.data_type.size()).div_ceil(size_of::<T>())
+    }
 }
 
 /// A send that has taken its place.
@@ -78,7 +86,8 @@ impl<T, F: Fn(Parts, Status) -> T + Unpin> Future for Posted<F> {
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let transfer = self.transfer.as_mut().map_err(|error| (**error).clone())?;
         let parts = ready!(transfer.poll_parts(context)).map_err(|error| *error)?;
-        let Contents { from, tag, data_type, bytes } = parts.contents();
+        let Contents { from, tag, element, bytes } = parts.contents();
+        let data_type = element.data_type();
         let from = match &self.sender {
             Sender::Rank(rank) => *rank,
             Sender::AnyOf(members) => {
@@ -153,7 +162,7 @@ impl Group {
     ) -> impl Future<Output = Result<(Vec<B>, Status)>> + Send + use<B, R, G> {
         let (parts, finish) =
             (Parts::new(buffers).map(Some), |parts: Parts, status| (parts.into_buffers().collect(), status));
-        self.start_receive(parts, B::Element::DATA_TYPE, (from.into(), tag.into()), finish)
+        self.start_receive(parts, B::Element::CODE, (from.into(), tag.into()), finish)
     }
 
     /// A [`send`](Self::send) and a [`recv`](Self::recv) at once, so that ranks in a ring cannot wait for each other.
@@ -192,7 +201,7 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<Status>> + Send + use<R, G> {
-        self.start_receive(Ok(None), DataType::U8, (from.into(), tag.into()), |_, status| status)
+        self.start_receive(Ok(None), u8::CODE, (from.into(), tag.into()), |_, status| status)
     }
 
     #[inline]
@@ -203,7 +212,7 @@ impl Group {
             group,
             to,
             tag,
-            data_type: T::DATA_TYPE,
+            element: T::CODE,
             priority,
             deadline,
             step: *step,
@@ -215,15 +224,15 @@ impl Group {
     #[inline]
     fn send_one<B: Buffer>(&self, mut buffer: B, to: usize, tag: u64) -> Sent<B> {
         let (view, gpu) = look_at(&mut buffer);
-        if gpu.bytes().is_none() && self.send_at_once(view.bytes(), B::Element::DATA_TYPE, to, tag) {
+        if gpu.bytes().is_none() && self.send_at_once(view.bytes(), B::Element::CODE, to, tag) {
             return Sent::AtOnce(Some(buffer), self.node().worker.has_unsent().then(|| self.node().worker.clone()));
         }
         Sent::Later(self.start_send::<B>(Operand::seen(buffer, gpu).map(Parts::from), to, tag).map_err(Box::new))
     }
 
-    fn send_at_once(&self, bytes: &[u8], data_type: DataType, to: usize, tag: u64) -> bool {
+    fn send_at_once(&self, bytes: &[u8], element: ElementCode, to: usize, tag: u64) -> bool {
         let send = self.sending::<u8>(to, tag);
-        send.is_ok_and(|send| self.node().transfers.send_at_once(&Sending { data_type, ..send }, bytes))
+        send.is_ok_and(|send| self.node().transfers.send_at_once(&Sending { element, ..send }, bytes))
     }
 
     fn start_send<B: Buffer>(&self, parts: Result<Parts>, to: usize, tag: u64) -> Result<Transfer> {
@@ -238,20 +247,18 @@ impl Group {
         tag: Option<u64>,
     ) -> Posted<impl Fn(Parts, Status) -> (B, Status) + Send + Unpin + use<B>> {
         let parts = Operand::new(buffer).map(|only| Some(only.into()));
-        self.start_receive(parts, B::Element::DATA_TYPE, (from, tag), |parts: Parts, status| {
-            (parts.into_buffer(), status)
-        })
+        self.start_receive(parts, B::Element::CODE, (from, tag), |parts: Parts, status| (parts.into_buffer(), status))
     }
 
     #[inline(always)]
     fn start_receive<F>(
         &self,
         parts: Result<Option<Parts>>,
-        data_type: DataType,
+        element: ElementCode,
         (from, tag): (Option<usize>, Option<u64>),
         finish: F,
     ) -> Posted<F> {
-        let transfer = self.post(self.own_id(), parts, data_type, from, tag).map_err(Box::new);
+        let transfer = self.post(self.own_id(), parts, element, from, tag).map_err(Box::new);
         Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank), finish }
     }
 
@@ -267,12 +274,12 @@ impl Group {
         &self,
         group: u32,
         parts: Result<Option<Parts>>,
-        data_type: DataType,
+        element: ElementCode,
         from: Option<usize>,
         tag: Option<u64>,
     ) -> Result<Transfer> {
         let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank)).transpose()?, tag };
         let (members, deadline) = (from.is_none().then(|| self.members().nodes.clone()), self.options.deadline);
-        self.node().transfers.post(Receive { pattern, members, data_type, deadline }, parts?)
+        self.node().transfers.post(Receive { pattern, members, element, deadline }, parts?)
     }
 }

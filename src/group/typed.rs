@@ -1,17 +1,15 @@
 //! Collectives of typed values. Each first tells the lengths, and so takes two of its group's call numbers.
 
-use conga_actors::collective::{Call, Operands};
+use conga_actors::collective::Operands;
 use conga_actors::{Node, Operand};
 
 use super::Group;
 use super::call::{Arguments, zeros};
+use super::ragged::Label;
 use crate::message::decode::from_bytes;
 use crate::message::encode::archive;
 use crate::message::layout::fingerprint_of;
 use crate::{Collective, Data, Error, Result};
-
-/// An archive's length and its type's fingerprint.
-type Label = [u64; 2];
 
 fn label<T: Data>(archive: &[u8]) -> Label {
     [archive.len() as u64, fingerprint_of::<T, ()>()]
@@ -83,36 +81,10 @@ impl Group {
     }
 
     fn collect<T: Data>(&self, value: &T, root: Option<usize>) -> impl Future<Output = Result<Vec<T>>> + Send + use<T> {
-        let (node, nodes, archive) = (self.node().clone(), self.members().nodes.clone(), archive(value, self.node()));
-        let (receives, (tell, told)) = (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
-        let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(vec![label::<T>(archive)]));
-        let first = self.setting::<Label>().prepare(
-            Arguments::of(Collective::AllGather),
-            Some(first),
-            zeros::<Label>(self.size()),
-        );
-        let (setting, checker) = (self.setting::<u8>(), node.clone());
-        let sequel = move |first: &mut Operands| {
-            let labels = first.output.take::<Vec<Label>>().into_iter().zip(nodes.iter());
-            let counts: Result<Vec<_>> =
-                labels.map(|(label, from)| check::<T>(&checker, from.index(), label)).collect();
-            let output = counts.clone().and_then(|counts| zeros::<u8>(if receives { counts.iter().sum() } else { 0 }));
-            let (counts, arguments) =
-                (counts.unwrap_or_default(), Arguments::of(root.map_or(Collective::AllGather, |_| Collective::Gather)));
-            let prepared = setting.prepare(
-                arguments.root(root.unwrap_or(0)).counts(&counts),
-                Some(archive.and_then(Operand::new)),
-                output,
-            );
-            let _ = tell.send(counts);
-            prepared
-        };
-        let call: Result<Call> = self.start(first, Some(Box::new(sequel)));
-        async move {
-            let mut done = call?.await?;
-            let (mut archives, counts) =
-                (done.operands().output.read(), told.try_iter().flatten().filter(|_| receives));
-            counts.map(|count| from_bytes(&node, archives.split_off(..count).expect("the lengths were told"))).collect()
-        }
+        let (node, checker) = (self.node().clone(), self.node().clone());
+        let (archive, check) = (archive(value, &node), move |from, label| check::<T>(&checker, from, label));
+        let archives =
+            self.gather_blocks::<u8>(archive.and_then(Operand::new), fingerprint_of::<T, ()>(), root, Box::new(check));
+        async move { archives.await?.blocks().map(|archive| from_bytes(&node, archive)).collect() }
     }
 }

@@ -40,12 +40,15 @@ fn nothing((): &mut ()) -> &mut [u8] {
 impl<T: Element> Access<T> {
     #[inline]
     fn action(&self, verb: Verb, op: ReduceOp) -> Result<Action> {
+        let data_type = T::DATA_TYPE.component();
+        // A complex product mixes two numbers, which no one atomic step reaches.
+        let mixes = op == ReduceOp::Product && data_type != T::DATA_TYPE;
         if matches!(verb, Verb::Accumulate | Verb::GetAccumulate)
-            && (T::LOCATED.is_some() || !op.supports(T::DATA_TYPE))
+            && (T::LOCATED.is_some() || !op.supports(T::DATA_TYPE) || mixes)
         {
             return Err(self.window.problem(format!("it cannot accumulate {} by {op}", super::element_name::<T>())));
         }
-        Ok(Action { verb, op, data_type: T::DATA_TYPE })
+        Ok(Action { verb, op, data_type })
     }
 
     #[inline]
@@ -163,7 +166,10 @@ impl<T: Element> Access<T> {
     pub fn put(&self, to: GlobalPtr<T>, values: &[T]) -> Operation<()> {
         if self.reaches(to)
             && values.len() <= to.len()
-            && self.window.put_directly(to.rank(), to.bytes()[0], T::DATA_TYPE, cast_slice(values)).is_some()
+            && self
+                .window
+                .put_directly(to.rank(), to.bytes()[0], T::DATA_TYPE.component(), cast_slice(values))
+                .is_some()
         {
             return Operation::done(());
         }
@@ -260,7 +266,12 @@ impl<T: Element> Access<T> {
     /// Atomically replaces the pointer's first element if it has the bits of `expected`, and gives what it was.
     /// It compiles only for single numbers.
     pub fn compare_swap(&self, at: GlobalPtr<T>, expected: T, new: T) -> Operation<T> {
-        const { assert!(size_of::<T>() == T::DATA_TYPE.size(), "only a single number can be compared and swapped") };
+        const {
+            assert!(
+                size_of::<T>() == T::DATA_TYPE.component().size(),
+                "only a single number can be compared and swapped"
+            )
+        };
         self.fetch_one((Verb::CompareSwap, SUM), at, &[expected, new])
     }
 }

@@ -62,7 +62,8 @@ impl Group {
             limits::check("bytes in a window's name", NAME_BYTES, name.len())?;
             limits::check("bytes in a duct's value", DUCT_VALUE_BYTES, size_of::<T>())?;
             let description = format!("{called} of {} over {}", element_name::<T>(), wiring.name);
-            if kind == DuctKind::Bounded(0) || (kind == DuctKind::Accumulating && T::LOCATED.is_some()) {
+            let adds = T::LOCATED.is_none() && crate::ReduceOp::Sum.supports(T::DATA_TYPE);
+            if kind == DuctKind::Bounded(0) || (kind == DuctKind::Accumulating && !adds) {
                 return Err(Error::invalid(format!("there are no {description}")));
             }
             let shape = DuctShape { keeps, value_bytes: size_of::<T>(), data_type: T::DATA_TYPE };

@@ -84,6 +84,9 @@ enum Among<'a> {
 fn element_name<T: Element>() -> String {
     match (T::LOCATED, size_of::<T>() / T::DATA_TYPE.size()) {
         (Some(_), _) => format!("{} bytes of located {}", size_of::<T>(), T::DATA_TYPE),
+        (None, bytes) if T::DATA_TYPE == crate::DataType::Struct => {
+            format!("{bytes}-byte structs with layout {:x}", T::CODE.bits())
+        }
         (None, 1) => T::DATA_TYPE.to_string(),
         (None, numbers) => format!("[{}; {numbers}]", T::DATA_TYPE),
     }

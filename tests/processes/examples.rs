@@ -26,6 +26,30 @@ fn nas_cg_gives_the_published_zeta() {
     }
 }
 
+fn on_powers_of_two(name: &str) -> impl Iterator<Item = String> {
+    let jobs = [("shm", 1), ("shm", 2), ("quic,tls", 4), ("shm", 8)].into_iter();
+    jobs.map(move |(lane, ranks)| run(launched(ranks, lane, command(example(name))).args(["--class", "S"])).succeeded())
+}
+
+#[test]
+fn nas_mg_gives_the_published_norm() {
+    for out in on_powers_of_two("nas_mg") {
+        let norm: f64 = out.trim().strip_prefix("norm = ").unwrap().parse().unwrap();
+        assert!((norm / 0.530_770_700_573_4e-4 - 1.0).abs() < 1e-8, "{out}");
+    }
+}
+
+#[test]
+fn nas_ft_gives_the_published_checksum() {
+    for out in on_powers_of_two("nas_ft") {
+        let last = out.lines().nth(5).unwrap().strip_prefix("checksum = ").unwrap().split(' ');
+        let errors = last
+            .zip([554.268_341_190_2, 493.259_724_494_1])
+            .map(|(found, right)| found.parse::<f64>().unwrap() - right);
+        assert_eq!(errors.filter(|error| error.abs() < 1e-9).count(), 2, "{out}");
+    }
+}
+
 #[test]
 fn word_count_agrees_with_the_shell() {
     let folder = tempfile::tempdir().unwrap();
@@ -72,6 +96,9 @@ fn gpu_commands_fail_clearly_without_one() {
 fn benchmarks_print_their_rows() {
     assert!(run(&mut conga(&["bench", "priority", "--csv"])).succeeded().contains("\nbulk,67108864,"));
     assert!(run(&mut conga(&["bench", "overlap", "--bytes", "1M", "--csv"])).succeeded().contains("\nexchange_left,"));
+    assert!(
+        run(&mut conga(&["bench", "halo", "-n", "3", "--side", "10", "--csv"])).succeeded().contains("\noverlapped,")
+    );
     let out = run(&mut conga(&["bench", "suite", "-n", "2", "--csv", "barrier"])).succeeded();
     assert!(out.trim().strip_prefix("barrier,0,").unwrap().parse::<f64>().is_ok(), "{out}");
     let out = run(&mut conga(&["bench", "allgather", "-n", "3", "-b", "3k", "-e", "3K", "-d", "BF16"])).succeeded();

@@ -40,8 +40,10 @@ impl Layout {
     #[inline]
     pub fn new(plan: &Plan, request: &Request, reduced: Option<DataType>, piece_bytes: usize) -> Self {
         let narrow = request.element_bytes;
-        let wide = if reduced.is_some_and(|each| each.accumulator() != each) { 2 * narrow } else { narrow };
-        let most = if request.longest * narrow <= piece_bytes { usize::MAX } else { (piece_bytes / narrow).max(1) };
+        let wide = reduced.map_or(narrow, |each| narrow / each.size() * each.accumulator().size());
+        // A piece of partial results has at most twice the bytes of any other.
+        let counted = narrow.max(wide / 2);
+        let most = if request.longest * counted <= piece_bytes { usize::MAX } else { (piece_bytes / counted).max(1) };
         let geometry = Geometry::new(request.blocks.clone(), request.longest, plan.chunks, most);
         let scratch_stride = (geometry.piece() * wide).next_multiple_of(64);
         let (sizes, is_by_pair) = ([narrow, narrow, wide], request.is_by_pair);

@@ -184,8 +184,9 @@ impl OnHost {
             };
             sources.push(source);
         }
-        // No source is wider than twice the destination.
-        let stride = (2 * into.len()).next_multiple_of(64);
+        let widening =
+            task.reduction.map_or(1, |each| each.element_bytes(Stage::Partial) / each.element_bytes(Stage::Final));
+        let stride = (widening * into.len()).next_multiple_of(64);
         let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
             (None, [Source::Bytes(bytes, _)]) if uncached => {
                 cpu::copy_past_caches(into, bytes);

@@ -7,7 +7,7 @@ use conga_core::choreography::Order;
 use conga_core::matching::Pattern;
 use conga_core::wire::Priority;
 use conga_core::wire::window::Verb;
-use conga_core::{Collective, DataType, Error, NodeId, ReduceOp, Result, Signature};
+use conga_core::{Collective, DataType, Element, Error, NodeId, ReduceOp, Result, Signature};
 use conga_kernels::device::{DeviceMemory, Kernel, Span};
 
 use super::double::{self, UserWork};
@@ -55,12 +55,12 @@ impl Member {
     }
 
     fn send(&self, to: usize, parts: Parts) -> Transfer {
-        let (to, data_type) = (self.node.link(to).unwrap(), DataType::U8);
+        let (to, element) = (self.node.link(to).unwrap(), u8::CODE);
         let send = Send {
             group: 0,
             to,
             tag: 0,
-            data_type,
+            element,
             priority: None,
             deadline: None,
             step: 0,
@@ -72,7 +72,7 @@ impl Member {
 
     fn receive(&self, from: usize, parts: Parts) -> Transfer {
         let pattern = Pattern { group: 0, from: Some(NodeId(from as u32)), tag: None };
-        let receive = Receive { pattern, members: None, data_type: DataType::U8, deadline: None };
+        let receive = Receive { pattern, members: None, element: u8::CODE, deadline: None };
         self.node.transfers.post(receive, Some(parts)).unwrap()
     }
 

@@ -202,7 +202,7 @@ impl TagMatcher {
             _ => return String::from("a transfer that has just ended").into(),
         };
         let detail = match tag {
-            _ if group & INTERNAL != 0 => " that makes a group".into(),
+            _ if group & INTERNAL != 0 => " that makes a group or updates neighbours".into(),
             Some(tag) => format!(" with tag {tag}"),
             None => " with any tag".into(),
         };

@@ -29,7 +29,7 @@ use actix::prelude::*;
 use conga_core::matching::Pattern;
 use conga_core::selection::Route;
 use conga_core::wire::{Header, Kind, Priority};
-use conga_core::{DataType, Error, NodeId, Result};
+use conga_core::{ElementCode, Error, NodeId, Result};
 use conga_transport::waits::Timer;
 use conga_transport::{Body, BriefLock, Link, Place, Wait};
 use futures::task::AtomicWaker;
@@ -49,7 +49,7 @@ pub struct Send<'a> {
     pub group: u32,
     pub to: &'a Arc<Link>,
     pub tag: u64,
-    pub data_type: DataType,
+    pub element: ElementCode,
     pub priority: Option<Priority>,
     pub deadline: Option<Duration>,
     /// The number of its [`Step`], or 0.
@@ -64,7 +64,7 @@ pub struct Receive {
     pub pattern: Pattern,
     /// Those who may send, if the pattern names none.
     pub members: Option<Arc<[NodeId]>>,
-    pub data_type: DataType,
+    pub element: ElementCode,
     pub deadline: Option<Duration>,
 }
 
@@ -73,7 +73,7 @@ pub struct Receive {
 pub struct Contents {
     pub from: NodeId,
     pub tag: u64,
-    pub data_type: DataType,
+    pub element: ElementCode,
     pub bytes: usize,
 }
 

@@ -8,7 +8,7 @@ use conga_core::journal::JournalEntry;
 use conga_core::matching::{Label, Pattern};
 use conga_core::memory::{MemoryKind, Reservation, zeroed_vec};
 use conga_core::wire::{Ending, Header, Kind, Offer, Priority, Refusal, Segment, TransferMode, encode};
-use conga_core::{DataType, Error, NodeId, Result};
+use conga_core::{ElementCode, Error, NodeId, Result};
 use conga_transport::{Body, Link, Payload};
 
 use super::matcher::TagMatcher;
@@ -37,7 +37,7 @@ impl Envelope {
 
     #[inline]
     pub fn contents(&self) -> Contents {
-        Contents { from: self.from, tag: self.offer.tag, data_type: self.offer.data_type, bytes: self.bytes }
+        Contents { from: self.from, tag: self.offer.tag, element: self.offer.element, bytes: self.bytes }
     }
 }
 
@@ -61,7 +61,7 @@ impl Arrival {
 pub(super) struct Receiving {
     pub pattern: Pattern,
     pub members: Option<Arc<[NodeId]>>,
-    data_type: DataType,
+    element: ElementCode,
     /// `None` for a probe.
     pub parts: Option<Parts>,
     /// The send that it has matched.
@@ -85,12 +85,12 @@ fn end(peer: &Link, send: u64, ending: Ending, body: &[u8]) {
 impl TagMatcher {
     #[inline(always)]
     pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64, Box<Error>> {
-        let Receive { pattern, members, data_type, .. } = receive;
+        let Receive { pattern, members, element, .. } = receive;
         self.check_open()?;
         self.note(pattern.group, JournalEntry::PostedReceive(pattern.from));
         parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.services.devices))?;
         let (arrival, asked, done, cursor, ticks) = Default::default();
-        let receiving = Receiving { pattern, members, data_type, parts, arrival, asked, done, cursor, ticks };
+        let receiving = Receiving { pattern, members, element, parts, arrival, asked, done, cursor, ticks };
         let number = self.open_call(Some(receiving));
         match self.unmatched.oldest_send(pattern) {
             Some(arrival) => {
@@ -139,8 +139,8 @@ impl TagMatcher {
         let Some(receive) = self.unmatched.oldest_receive(envelope.label()) else { return false };
         let mut is_delivered = false;
         self.calls.resolve_with(receive, |state| {
-            let Receiving { pattern, data_type, parts, .. } = state.as_mut()?;
-            let is_at_hand = *data_type == envelope.offer.data_type && !matches!(body, Body::Lost(_));
+            let Receiving { pattern, element, parts, .. } = state.as_mut()?;
+            let is_at_hand = *element == envelope.offer.element && !matches!(body, Body::Lost(_));
             let mut parts =
                 parts.take_if(|parts| is_at_hand && parts.gpu().is_none() && envelope.bytes <= parts.len())?;
             parts.fill(0, body);
@@ -232,13 +232,14 @@ impl TagMatcher {
         else {
             unreachable!("the matcher knows only what is here");
         };
-        let (contents, room_type) = (arrival.envelope.contents(), receiving.data_type);
+        let (contents, wanted) = (arrival.envelope.contents(), receiving.element);
         let Some(parts) = &mut receiving.parts else {
             self.resolve(number, Ok(Parts::default().ended(Outcome::Seen(contents))));
             return false;
         };
-        let Contents { from, tag, data_type: sent_type, bytes } = contents;
-        if sent_type != room_type || bytes > parts.len() {
+        let Contents { from, tag, element, bytes } = contents;
+        if element != wanted || bytes > parts.len() {
+            let (sent_type, room_type) = (element.data_type(), wanted.data_type());
             let (sent, room) = (bytes / sent_type.size(), parts.len() / room_type.size());
             self.resolve(number, Err(Error::Misfit { rank: from.index(), tag, sent, sent_type, room, room_type }));
             return false;

@@ -71,7 +71,7 @@ impl TagMatcher {
             admitted => admitted?,
         };
         let number = self.open_call(None);
-        let contents = Contents { from: self.services.id(), tag: send.tag, data_type: send.data_type, bytes };
+        let contents = Contents { from: self.services.id(), tag: send.tag, element: send.element, bytes };
         let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
         let mut route = None;
         if buffered {
@@ -279,14 +279,7 @@ impl Send<'_> {
 
     #[inline]
     fn offer(&self, step: u16) -> Offer {
-        Offer {
-            group: self.group,
-            tag: self.tag,
-            data_type: self.data_type,
-            mode: TransferMode::Buffered,
-            send: 0,
-            step,
-        }
+        Offer { group: self.group, tag: self.tag, element: self.element, mode: TransferMode::Buffered, send: 0, step }
     }
 
     /// The credit that it takes, unless it must wait for its receive.

@@ -43,7 +43,12 @@ impl Action {
             let [start, end, len] = [offset, offset.saturating_add(bytes), part_bytes].map(|at| (at / width) as usize);
             return Err(Error::OutOfBounds { start, end, len });
         }
-        if !self.op.supports(self.data_type) || (self.verb == Verb::CompareSwap && bytes != width) {
+        let suits = match self.verb {
+            Verb::Accumulate | Verb::GetAccumulate => self.op.supports(self.data_type),
+            Verb::CompareSwap => bytes == width,
+            _ => true,
+        };
+        if !suits || self.data_type != self.data_type.component() {
             return Err(Error::malformed("an operation does not suit its numbers"));
         }
         Ok(())
@@ -65,7 +70,7 @@ impl Action {
     }
 
     fn change(self, memory: &WindowMemory, offset: usize, operands: &[u8], fetched: &mut [u8]) {
-        let width = self.data_type.size();
+        let (width, is_bitwise) = (self.data_type.size(), self.data_type != DataType::Bool);
         let native = match (self.verb, self.op) {
             (Verb::CompareSwap, _) => {
                 fetched.copy_from_slice(&operands[..width]);
@@ -73,9 +78,9 @@ impl Action {
             }
             (Verb::Swap, _) => Native::Swap,
             (_, ReduceOp::Sum) if !self.data_type.is_float() => Native::Add,
-            (_, ReduceOp::BitAnd) => Native::And,
-            (_, ReduceOp::BitOr) => Native::Or,
-            (_, ReduceOp::BitXor) => Native::Xor,
+            (_, ReduceOp::BitAnd) if is_bitwise => Native::And,
+            (_, ReduceOp::BitOr) if is_bitwise => Native::Or,
+            (_, ReduceOp::BitXor) if is_bitwise => Native::Xor,
             _ => {
                 return memory.update(offset, width, operands, fetched, |new, old, operands| {
                     let sources = [old, operands].map(|bytes| Source::Bytes(bytes, Stage::Final));

@@ -114,7 +114,8 @@ pub enum Error {
     #[error("a send of {bytes} bytes to rank {rank} would have to wait for its receive")]
     WouldWait { rank: usize, bytes: usize },
     /// The numbers that were `sent` do not fit the `room` in the receive's buffer. They are left for a later receive.
-    #[error("rank {rank} sent {sent} × {sent_type} with tag {tag}, but the receive has room for {room} × {room_type}")]
+    #[error("rank {rank} sent {sent} × {sent_type} with tag {tag}, but the receive has room for {room} × {room_type}{}",
+        if sent_type == room_type && sent <= room { ", of a struct with other fields" } else { "" })]
     Misfit { rank: usize, tag: u64, sent: usize, sent_type: DataType, room: usize, room_type: DataType },
     /// The other side of a tagged transfer gave it up.
     #[error("rank {rank} cancelled its send with tag {tag}")]

@@ -31,7 +31,7 @@ pub mod timers;
 pub mod trace;
 pub mod wire;
 
-pub use element::{DataType, Element, Located, ReduceOp};
+pub use element::{Bool, DataType, Element, ElementCode, Located, ReduceOp, Sealed, StructDigest, e4m3, e5m2};
 pub use error::{Departure, Error, Result, Revocation, list as list_ranks};
 pub use signature::{Collective, Signature, digest};
 

@@ -13,7 +13,8 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 NVIDIA = Path(sysconfig.get_path("purelib")) / "nvidia"
-TYPES = ("f32", "f64", "f16", "bf16", "i8", "i32", "i64", "u8", "u32", "u64")
+INTEGERS = ("i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
+TYPES = ("f32", "f64", "f16", "bf16", "e4m3", "e5m2", "Complex32", "Complex64", "Bool", *INTEGERS)
 # The driver compiles PTX for Volta on any later GPU. Fusing or flushing would change the bits.
 OPTIONS = ("--gpu-architecture=compute_70", "--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true")
 

@@ -2,6 +2,7 @@
 // The results have the same bits as those of src/cpu. `build_ptx.py` regenerates ptx/.
 
 typedef signed char i8;
+typedef short i16;
 typedef int i32;
 typedef long long i64;
 typedef unsigned char u8;
@@ -12,6 +13,19 @@ typedef float f32;
 typedef double f64;
 struct f16 { u16 bits; };
 struct bf16 { u16 bits; };
+struct Bool { u8 bits; };
+template <class T> struct Complex { T re, im; };
+typedef Complex<f32> Complex32;
+typedef Complex<f64> Complex64;
+
+// The constants are those of conga_core's element/float8.rs.
+template <u32 FRACTION, u32 BIAS, u32 LARGEST, u32 NOT_A_NUMBER, bool HAS_INFINITY> struct Float8 {
+    static constexpr u32 CUT = 23 - FRACTION, REBIAS = (127 - BIAS) << 23, LEAST_NORMAL = REBIAS + (1 << 23);
+    static constexpr u32 GRID = LEAST_NORMAL + (CUT << 23);
+    u8 bits;
+};
+typedef Float8<3, 7, 0x7e, 0x7f, false> e4m3;
+typedef Float8<2, 15, 0x7b, 0x7e, true> e5m2;
 
 // The order of conga_core::ReduceOp.
 enum Op : u32 { SUM, PRODUCT, MIN, MAX, AVERAGE, BIT_AND, BIT_OR, BIT_XOR };
@@ -37,6 +51,8 @@ struct Arguments {
 template <class T> struct Accumulator { typedef T type; };
 template <> struct Accumulator<f16> { typedef f32 type; };
 template <> struct Accumulator<bf16> { typedef f32 type; };
+template <> struct Accumulator<e4m3> { typedef f32 type; };
+template <> struct Accumulator<e5m2> { typedef f32 type; };
 
 typedef ELEMENT Element;
 typedef Accumulator<Element>::type Wide;
@@ -55,6 +71,12 @@ INLINE f32 widen(f16 x) {
     asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
     return wide;
 }
+template <u32 F, u32 B, u32 LARGEST, u32 N, bool HAS_INFINITY> INLINE f32 widen(Float8<F, B, LARGEST, N, HAS_INFINITY> x) {
+    u32 sign = u32(x.bits & 0x80) << 24, size = x.bits & 0x7f;
+    if (size < 1 << F) return from_bits(sign | bits(from_bits(x.GRID + size) - from_bits(x.GRID)));
+    if (size <= LARGEST) return from_bits(sign | ((size << x.CUT) + x.REBIAS));
+    return from_bits(HAS_INFINITY && size == LARGEST + 1 ? sign | 0x7f800000u : 0x7fc00000u);
+}
 
 // Rounds to nearest even, and makes NaN canonical.
 template <class T> INLINE void narrow(T x, T &out) { out = x; }
@@ -65,6 +87,17 @@ INLINE void narrow(f32 x, f16 &out) {
     u16 rounded;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
     out.bits = x != x ? 0x7e00 : rounded;
+}
+template <u32 F, u32 B, u32 LARGEST, u32 N, bool HAS_INFINITY> INLINE void narrow(f32 x, Float8<F, B, LARGEST, N, HAS_INFINITY> &out) {
+    u32 sign = bits(x) >> 24 & 0x80, wide = bits(x) & 0x7fffffff;
+    u32 size = wide < out.LEAST_NORMAL ? bits(from_bits(wide) + from_bits(out.GRID)) - out.GRID
+                                       : (wide - out.REBIAS + (1 << (out.CUT - 1)) - 1 + (wide >> out.CUT & 1)) >> out.CUT;
+    out.bits = x != x || (size > LARGEST && !HAS_INFINITY) ? N : sign | (size > LARGEST ? LARGEST + 1 : size);
+}
+INLINE void narrow(Bool x, Bool &out) { out.bits = x.bits != 0; }
+template <class T> INLINE void narrow(Complex<T> x, Complex<T> &out) {
+    narrow(x.re, out.re);
+    narrow(x.im, out.im);
 }
 
 // Integers compute as u64, which wraps where signed overflow would be undefined.
@@ -80,7 +113,7 @@ template <class T> struct Arithmetic {
             default: return T(u64(a) + u64(b));
         }
     }
-    static INLINE T divide(T a, u64 by) { return sizeof(T) == 1 ? T(i32(a) / i32(by)) : T(a / T(by)); }
+    static INLINE T divide(T a, u64 by) { return sizeof(T) < 4 ? T(i32(a) / i32(by)) : T(a / T(by)); }
 };
 
 template <class T> struct FloatArithmetic {
@@ -97,6 +130,19 @@ template <class T> struct FloatArithmetic {
 };
 template <> struct Arithmetic<f32> : FloatArithmetic<f32> {};
 template <> struct Arithmetic<f64> : FloatArithmetic<f64> {};
+
+template <> struct Arithmetic<Bool> {
+    static INLINE Bool apply(Op op, Bool a, Bool b) { return {Arithmetic<u8>::apply(op, a.bits != 0, b.bits != 0)}; }
+    static INLINE Bool divide(Bool a, u64) { return a; }
+};
+
+template <class T> struct Arithmetic<Complex<T>> {
+    static INLINE Complex<T> apply(Op op, Complex<T> a, Complex<T> b) {
+        if (op == PRODUCT) return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re};
+        return {a.re + b.re, a.im + b.im};
+    }
+    static INLINE Complex<T> divide(Complex<T> a, u64 by) { return {a.re / T(by), a.im / T(by)}; }
+};
 
 template <class T, int N> struct alignas(N == 1 ? sizeof(T) : 16) Pack { T at[N]; };
 
@@ -136,7 +182,9 @@ template <class T, int N> INLINE void store_as(const Arguments &args, u64 index,
     Pack<T, N> stored;
 #pragma unroll
     for (int i = 0; i < N; i++) narrow(wide.at[i], stored.at[i]);
-    move<T, N>(static_cast<T *>(args.into) + index, stored.at, N > 1);
+    // Complex numbers may lie so that no head reaches a boundary.
+    T *first = static_cast<T *>(args.into) + index;
+    move<T, N>(first, stored.at, alignof(T) == sizeof(T) ? N > 1 : is_aligned<N>(first));
 #pragma unroll 1
     for (u32 left = args.write_back; left; left &= left - 1) {
         T *into = static_cast<T *>(args.sources[__ffs(left) - 1]) + index;
@@ -201,10 +249,15 @@ extern "C" __global__ void __launch_bounds__(256) fold(const __grid_constant__ A
 // The layout of conga_core::Located: the number's bytes, padded with zeros.
 struct Located { u64 number, location; };
 
-INLINE Wide number_of(const Located &located) {
+// Only numbers with an order have a location. The kernels of other types are never launched.
+template <class T> INLINE T ordered(T x) { return x; }
+template <class T> INLINE T ordered(Complex<T> x) { return x.re; }
+INLINE u8 ordered(Bool x) { return x.bits; }
+
+INLINE auto number_of(const Located &located) {
     Element number;
-    memcpy(&number, &located.number, sizeof number);
-    return widen(number);
+    memcpy(&number, &located, sizeof number);
+    return ordered(widen(number));
 }
 
 // A NaN wins, -0 is below +0, and the lower location breaks a tie.
@@ -212,7 +265,7 @@ template <bool GREATEST> INLINE void pick(Located *totals, const Located *next, 
     u64 index = u64(blockIdx.x) * blockDim.x + threadIdx.x;
     if (index >= len) return;
     Located total = totals[index], rival = next[index];
-    Wide ours = number_of(total), theirs = number_of(rival);
+    auto ours = number_of(total), theirs = number_of(rival);
     bool wins = rival.location != total.location ? rival.location < total.location : rival.number < total.number;
     if ((ours != ours) != (theirs != theirs)) wins = theirs != theirs;
     else if (theirs < ours || ours < theirs) wins = (theirs > ours) == GREATEST;

@@ -17,9 +17,12 @@ pub struct Values {
 impl Values {
     /// A third each of any bits, numbers of like size, and zeros, infinities, NaNs, subnormals and extremes.
     pub fn random(random: &mut Rng, data_type: DataType, count: usize) -> Self {
-        let (size, len) = (data_type.size(), count * data_type.size());
+        let (len, data_type) = (count * data_type.size(), data_type.component());
+        let size = data_type.size();
         let sign = 1u64 << (8 * size - 1);
         let (one, infinity): (u64, u64) = match data_type {
+            DataType::E4m3 => (0x38, 0x7e),
+            DataType::E5m2 => (0x3c, 0x7c),
             DataType::F16 => (0x3c00, 0x7c00),
             DataType::Bf16 => (0x3f80, 0x7f80),
             DataType::F32 => (0x3f80 << 16, 0x7f80 << 16),

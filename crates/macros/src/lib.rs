@@ -2,6 +2,7 @@
 
 mod actor;
 mod archive;
+mod element;
 mod entry;
 mod message;
 mod remote;
@@ -23,6 +24,11 @@ pub fn actor(arguments: TokenStream, item: TokenStream) -> TokenStream {
     let parser = syn::meta::parser(|meta| options.parse(meta));
     parse_macro_input!(arguments with parser);
     actor::expand(options, parse_macro_input!(item)).unwrap_or_else(syn::Error::into_compile_error).into()
+}
+
+#[proc_macro_derive(Element)]
+pub fn element(item: TokenStream) -> TokenStream {
+    element::expand(parse_macro_input!(item)).unwrap_or_else(syn::Error::into_compile_error).into()
 }
 
 /// Drops its item, once the derives above it have seen it.

@@ -2,7 +2,7 @@
 
 use conga::choreography::{Choreography, Custom, Script, Shape, input, output};
 use conga::prelude::*;
-use conga::{Algorithm, Collective, Result};
+use conga::{Algorithm, Collective, Ragged, Result};
 use futures::TryFutureExt;
 use futures::future::{join_all, try_join_all};
 
@@ -76,6 +76,10 @@ type Start = fn(&Member<'_>) -> Call;
 
 fn second(call: impl Future<Output = Result<(Vec<u64>, Vec<u64>)>> + 'static) -> Call {
     boxed(call.map_ok(|(_, output)| output))
+}
+
+fn elements(call: impl Future<Output = Result<Ragged<u64>>> + 'static) -> Call {
+    boxed(call.map_ok(|blocks| blocks.elements))
 }
 
 fn joined(call: impl Future<Output = Result<Vec<Attachment>>> + 'static) -> Call {
@@ -161,6 +165,7 @@ fn gather() {
         &[
             ("Group::gather", |m| boxed(m.group.gather(m.one(), m.root))),
             ("Group::gather_into", |m| second(m.group.gather_into(m.one(), m.room(3), m.root))),
+            ("Ragged::gather", |m| elements(Ragged::gather(m.group, m.one(), m.root))),
             ("Group::gather_in_place", |m| boxed(m.group.gather_in_place(m.placed(), m.root))),
             ("Group::gather_varied", |m| second(m.group.gather_varied(m.one(), m.room(3), &m.counts(), m.root))),
             ("Group::gather_messages", |m| joined(m.group.gather_messages(&m.trial.bytes(3 * m.group.rank()), m.root))),
@@ -176,6 +181,7 @@ fn all_gather() {
             ("Group::all_gather_messages", |m| joined(m.group.all_gather_messages(&m.trial.bytes(3 * m.group.rank())))),
             ("Group::all_gather", |m| boxed(m.group.all_gather(m.one()))),
             ("Group::all_gather_into", |m| second(m.group.all_gather_into(m.one(), m.room(3)))),
+            ("Ragged::all_gather", |m| elements(Ragged::all_gather(m.group, m.one()))),
             ("Group::all_gather_in_place", |m| boxed(m.group.all_gather_in_place(m.placed()))),
             ("Group::all_gather_varied", |m| second(m.group.all_gather_varied(m.one(), m.room(3), &m.counts()))),
         ],
@@ -205,6 +211,7 @@ fn all_to_all() {
             }),
             ("Group::all_to_all", |m| boxed(m.group.all_to_all(m.three()))),
             ("Group::all_to_all_into", |m| second(m.group.all_to_all_into(m.three(), m.room(3)))),
+            ("Ragged::all_to_all", |m| elements(Ragged::all_to_all(m.group, m.three(), &m.counts()))),
             ("Group::all_to_all_in_place", |m| boxed(m.group.all_to_all_in_place(m.three()))),
         ],
     );

@@ -1,6 +1,7 @@
 //! Drops every async call after 0, 1, 2, … polls, and checks that nothing is lost unless someone gets an error.
 
 mod collectives;
+mod grids;
 mod groups;
 mod lifetime;
 mod messages;

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use strum::FromRepr;
 
 use super::{Header, Kind, Priority, TransferMode};
-use crate::{DataType, Error, Result};
+use crate::{ElementCode, Error, Result};
 
 /// Set beside a piece's start, in a pull and in its answer, if the piece is to be lent from a GPU.
 pub const LENT_PIECE: u64 = 1 << 63;
@@ -35,7 +35,7 @@ pub enum Ending {
 pub struct Offer {
     pub group: u32,
     pub tag: u64,
-    pub data_type: DataType,
+    pub element: ElementCode,
     pub mode: TransferMode,
     /// Names the send in `ClearToSend` and `Finish`; 0 if the sender does not wait.
     pub send: u64,
@@ -46,22 +46,24 @@ pub struct Offer {
 impl Offer {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
-        let target =
-            u64::from(self.group) << 32 | u64::from(self.step) << 16 | (self.mode as u64) << 8 | self.data_type as u64;
-        Header::new(Kind::ReadyToSend, priority, target, self.tag, self.send)
+        // The element's code is in the channel and the target's low 12 bits.
+        let (element, mode) = (self.element.bits(), self.mode as u64);
+        let target = u64::from(self.group) << 32 | u64::from(self.step) << 16 | mode << 12 | u64::from(element >> 8);
+        Header { channel: element as u8, ..Header::new(Kind::ReadyToSend, priority, target, self.tag, self.send) }
     }
 
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
-        let [data_type, mode, ..] = header.target.to_le_bytes();
+        let element = ElementCode::from_bits((header.target as u32 & 0xfff) << 8 | u32::from(header.channel));
+        let mode = (header.target >> 12) as u8 & 15;
         let mode = TransferMode::from_repr(mode).filter(|mode| *mode != TransferMode::Delivered);
-        let (Some(data_type), Some(mode)) = (DataType::from_repr(data_type), mode) else {
+        let (Some(element), Some(mode)) = (element, mode) else {
             return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
         };
         Ok(Self {
             group: (header.target >> 32) as u32,
             tag: header.tag,
-            data_type,
+            element,
             mode,
             send: header.token,
             step: (header.target >> 16) as u16,

@@ -7,8 +7,10 @@ use crate::limits::FAR_CHANNELS;
 use crate::signature::{COUNT_BITS, DIGEST_BITS};
 use crate::{Collective, DataType, Error, ReduceOp, Result, Signature};
 
-/// The token begins with five nibbles.
-const SMALL_BITS: u32 = 20;
+/// Where the collective, the type, the operation, the mode and the flags begin in the token, and where they end.
+const SHIFTS: [u32; 6] = [0, 4, 9, 12, 16, 20];
+const SMALL_BITS: u32 = SHIFTS[5];
+const _: () = assert!(DataType::ALL.len() <= 32 && ReduceOp::ALL.len() <= 8);
 const _: () = assert!(SMALL_BITS + 2 * DIGEST_BITS == 64);
 
 /// Memory that the sender leaves untouched until the receiver has taken it, or it has revoked the loan.
@@ -42,7 +44,7 @@ impl PieceId {
         let Signature { collective, data_type, op, root, count, varied, on_device, operator, algorithm } = self.call;
         let flags = u8::from(on_device) | u8::from(self.confirm) << 1 | u8::from(varied) << 2;
         let small = [collective as u8, data_type as u8, op as u8, self.mode as u8, flags];
-        let small = small.into_iter().rev().fold(0, |bits, nibble| bits << 4 | u64::from(nibble));
+        let small = small.into_iter().zip(SHIFTS).fold(0, |bits, (field, shift)| bits | u64::from(field) << shift);
         let token = small | u64::from(operator) << SMALL_BITS | u64::from(algorithm) << (SMALL_BITS + DIGEST_BITS);
         let target = Self::target(self.group, self.number);
         let tag = count | u64::from(root) << COUNT_BITS;
@@ -57,7 +59,7 @@ impl PieceId {
     #[inline]
     pub fn parse(header: &Header) -> Result<Self> {
         let [collective, data_type, op, mode, flags] =
-            [0, 4, 8, 12, 16].map(|shift| (header.token >> shift) as u8 & 15);
+            [0, 1, 2, 3, 4].map(|field| ((header.token & ((1 << SHIFTS[field + 1]) - 1)) >> SHIFTS[field]) as u8);
         let digest = |shift: u32| (header.token >> shift) as u32 & ((1 << DIGEST_BITS) - 1);
         let parsed = || {
             let call = Signature {
@@ -92,7 +94,7 @@ mod tests {
 
     #[test]
     fn a_label_round_trips_and_its_number_wraps() {
-        let mut call = Signature::new(Collective::AllGather, DataType::Bf16, 5 << 32);
+        let mut call = Signature::new(Collective::AllGather, DataType::Struct, 5 << 32);
         (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
         (call.operator, call.algorithm) = (Signature::shorten(u64::MAX - 7), (1 << DIGEST_BITS) - 1);
         let id = PieceId { group: 9, number: 2, call, channel: 31, mode: TransferMode::HeapLoan, confirm: true };

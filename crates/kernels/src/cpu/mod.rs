@@ -6,9 +6,10 @@ mod streaming;
 mod tests;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use conga_core::{DataType, ReduceOp};
+use conga_core::{Bool, DataType, ReduceOp, e4m3, e5m2};
 use half::{bf16, f16};
-use number::{Accumulator, Half};
+use num_complex::{Complex32, Complex64};
+use number::{Accumulator, NarrowFloat};
 pub use streaming::copy_past_caches;
 
 use crate::{Reduction, Stage};
@@ -66,8 +67,15 @@ fn fold_any(reduction: Reduction, sources: &[Source<'_>], into: &mut [u8], stage
         DataType::U8 => fold_plain::<u8>(op, divisor, sources, into),
         DataType::U32 => fold_plain::<u32>(op, divisor, sources, cast_slice_mut(into)),
         DataType::U64 => fold_plain::<u64>(op, divisor, sources, cast_slice_mut(into)),
-        DataType::F16 => fold_halves::<f16>(op, divisor, sources, into, stage),
-        DataType::Bf16 => fold_halves::<bf16>(op, divisor, sources, into, stage),
+        DataType::I16 => fold_plain::<i16>(op, divisor, sources, cast_slice_mut(into)),
+        DataType::U16 => fold_plain::<u16>(op, divisor, sources, cast_slice_mut(into)),
+        DataType::Bool => fold_plain::<Bool>(op, divisor, sources, cast_slice_mut(into)),
+        DataType::Complex32 => fold_plain::<Complex32>(op, divisor, sources, cast_slice_mut(into)),
+        DataType::Complex64 => fold_plain::<Complex64>(op, divisor, sources, cast_slice_mut(into)),
+        DataType::E4m3 => fold_narrow::<e4m3>(op, divisor, sources, into, stage),
+        DataType::E5m2 => fold_narrow::<e5m2>(op, divisor, sources, into, stage),
+        DataType::F16 => fold_narrow::<f16>(op, divisor, sources, into, stage),
+        DataType::Bf16 => fold_narrow::<bf16>(op, divisor, sources, into, stage),
         other => unreachable!("no kernel for {other}"),
     }
 }
@@ -135,8 +143,8 @@ fn fold_plain<T: Accumulator>(op: ReduceOp, divisor: u32, sources: &[Source<'_>]
 }
 
 #[inline(always)]
-fn fold_halves<H: Half>(op: ReduceOp, divisor: u32, sources: &[Source<'_>], into: &mut [u8], stage: Stage) {
-    let len = into.len() / if stage == Stage::Final { 2 } else { 4 };
+fn fold_narrow<H: NarrowFloat>(op: ReduceOp, divisor: u32, sources: &[Source<'_>], into: &mut [u8], stage: Stage) {
+    let len = into.len() / if stage == Stage::Final { size_of::<H>() } else { 4 };
     let (mut total, mut widened) = ([0.0; BLOCK], [0.0; BLOCK]);
     for start in (0..len).step_by(BLOCK) {
         let block = start..len.min(start + BLOCK);

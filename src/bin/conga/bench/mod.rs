@@ -2,6 +2,7 @@
 
 pub mod caller;
 mod collective;
+mod halo;
 mod kernels;
 pub mod messages;
 mod overlap;
@@ -25,6 +26,8 @@ pub enum Benchmark {
     Suite(suite::Options),
     /// Times what is left of a large call after its thread has slept for twice as long as it takes.
     Overlap(overlap::Options),
+    /// Times a 3-D halo exchange, alone and with a stencil's sweep after it or during it.
+    Halo(halo::Options),
     /// Times urgent asks while bulk messages fill the same link.
     Priority(priority::Options),
     /// Kills a rank, and times how soon the others finish an allreduce.
@@ -64,6 +67,7 @@ impl Benchmark {
         match self {
             Self::Suite(options) => options.caller.run(options.ranks, |rank| suite::run(rank, options)),
             Self::Overlap(options) => options.caller.run(options.ranks, |rank| overlap::run(rank, options)),
+            Self::Halo(options) => job::run(options.ranks, |rank| halo::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
             Self::Recovery(options) => options.run(),
             Self::Startup(options) => options.run(),

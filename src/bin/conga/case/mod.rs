@@ -52,6 +52,12 @@ pub struct Case {
 }
 
 impl Case {
+    /// Those that it can run.
+    pub const TYPES: [DataType; 10] = {
+        use DataType::*;
+        [F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64]
+    };
+
     /// The case whose larger buffer has about `bytes`.
     pub fn sized(collective: Collective, data_type: DataType, op: ReduceOp, bytes: usize, ranks: usize) -> Self {
         let blocks = collective.blocks(ranks);

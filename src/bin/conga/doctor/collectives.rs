@@ -15,7 +15,7 @@ const LONG: [usize; 2] = [2_000_001, 15_000_001];
 /// Each case, and the algorithm that is to run it if not the one that is chosen.
 fn cases(ranks: usize, long: usize) -> Vec<(Case, Option<Algorithm>)> {
     let case = |collective, data_type, op, count| Case { collective, data_type, op, root: ranks - 1, count };
-    let pairs = DataType::ALL
+    let pairs = Case::TYPES
         .iter()
         .flat_map(|&each| ReduceOp::ALL.iter().filter(move |op| op.supports(each)).map(move |&op| (each, op)));
     let pairs: Vec<_> = pairs.collect();

@@ -8,7 +8,7 @@ use conga_kernels::{Reduction, Stage, cpu};
 
 const CASES_EACH: usize = 40;
 /// Room for one operand of a case at any alignment, with untouched bytes on both sides.
-const SLOT: usize = 32 << 10;
+const SLOT: usize = 64 << 10;
 const SLOTS: usize = 17;
 
 fn wrong(what: impl std::fmt::Display) -> Error {

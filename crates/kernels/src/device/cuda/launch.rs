@@ -37,7 +37,8 @@ fn ptx(data_type: DataType) -> &'static str {
             }
         };
     }
-    files!(F32 "f32", F64 "f64", F16 "f16", Bf16 "bf16", I8 "i8", I32 "i32", I64 "i64", U8 "u8", U32 "u32", U64 "u64")
+    files!(F32 "f32", F64 "f64", F16 "f16", Bf16 "bf16", I8 "i8", I32 "i32", I64 "i64", U8 "u8", U32 "u32", U64 "u64",
+        I16 "i16", U16 "u16", Bool "Bool", E4m3 "e4m3", E5m2 "e5m2", Complex32 "Complex32", Complex64 "Complex64")
 }
 
 #[derive(PartialEq, Eq, Hash)]

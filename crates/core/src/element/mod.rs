@@ -1,8 +1,16 @@
 //! What collectives carry, and how they combine it.
 
-use std::marker::PhantomData;
+mod boolean;
+mod code;
+mod float8;
+mod located;
 
+pub use boolean::Bool;
+pub use code::{ElementCode, StructDigest};
+pub use float8::{e4m3, e5m2};
 use half::{bf16, f16};
+pub use located::Located;
+use num_complex::{Complex32, Complex64};
 use strum::Display;
 
 use crate::Error;
@@ -26,26 +34,45 @@ pub enum DataType {
     I8,
     /// `i32`.
     I32,
-    /// `i64`.
+    /// `i64` and `isize`.
     I64,
     /// `u8`.
     U8,
     /// `u32`.
     U32,
-    /// `u64`.
+    /// `u64` and `usize`.
     U64,
+    /// `i16`.
+    I16,
+    /// `u16`.
+    U16,
+    /// [`Bool`].
+    Bool,
+    /// The 8-bit float [`e4m3`].
+    E4m3,
+    /// The 8-bit float [`e5m2`].
+    E5m2,
+    /// num-complex's pair of `f32`.
+    Complex32,
+    /// num-complex's pair of `f64`.
+    Complex64,
+    /// A byte of a struct that derives [`Element`].
+    #[strum(serialize = "struct byte")]
+    Struct,
 }
 
-catalogue!(DataType, "a data type": F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64);
+catalogue!(DataType, "a data type": F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64, I16, U16, Bool, E4m3, E5m2,
+    Complex32, Complex64, Struct);
 
 impl DataType {
     /// The size of one number in bytes.
     pub const fn size(self) -> usize {
         match self {
-            Self::I8 | Self::U8 => 1,
-            Self::F16 | Self::Bf16 => 2,
+            Self::I8 | Self::U8 | Self::Bool | Self::E4m3 | Self::E5m2 | Self::Struct => 1,
+            Self::F16 | Self::Bf16 | Self::I16 | Self::U16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
-            Self::F64 | Self::I64 | Self::U64 => 8,
+            Self::F64 | Self::I64 | Self::U64 | Self::Complex32 => 8,
+            Self::Complex64 => 16,
         }
     }
 
@@ -53,14 +80,25 @@ impl DataType {
     #[doc(hidden)]
     pub const fn accumulator(self) -> Self {
         match self {
-            Self::F16 | Self::Bf16 => Self::F32,
+            Self::F16 | Self::Bf16 | Self::E4m3 | Self::E5m2 => Self::F32,
             other => other,
         }
     }
 
-    /// Whether this is a floating-point type.
+    /// The type of what a window reads and changes atomically.
+    #[doc(hidden)]
+    pub const fn component(self) -> Self {
+        match self {
+            Self::Complex32 => Self::F32,
+            Self::Complex64 => Self::F64,
+            Self::Struct => Self::U8,
+            other => other,
+        }
+    }
+
+    /// Whether this is a floating-point type, real or complex.
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F64 | Self::F16 | Self::Bf16)
+        matches!(self.component().accumulator(), Self::F32 | Self::F64)
     }
 }
 
@@ -82,11 +120,11 @@ pub enum ReduceOp {
     Max,
     /// The sum divided by the number of ranks. Integers round towards zero.
     Average,
-    /// For integers only.
+    /// For integers and [`Bool`].
     BitAnd,
-    /// For integers only.
+    /// For integers and [`Bool`].
     BitOr,
-    /// For integers only.
+    /// For integers and [`Bool`].
     BitXor,
 }
 
@@ -95,7 +133,14 @@ catalogue!(ReduceOp, "a reduction": Sum, Product, Min, Max, Average, BitAnd, Bit
 impl ReduceOp {
     /// Whether the operation is defined on `data_type`.
     pub const fn supports(self, data_type: DataType) -> bool {
-        !(data_type.is_float() && matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor))
+        let (picks, is_bitwise) =
+            (matches!(self, Self::Min | Self::Max), matches!(self, Self::BitAnd | Self::BitOr | Self::BitXor));
+        match data_type {
+            DataType::Struct => false,
+            DataType::Bool => picks || is_bitwise,
+            DataType::Complex32 | DataType::Complex64 => !picks && !is_bitwise,
+            _ => !(data_type.is_float() && is_bitwise),
+        }
     }
 }
 
@@ -114,16 +159,19 @@ pub(crate) fn parse<T: Copy + ToString>(all: &[T], text: &str, what: &str) -> Re
 
 type ByteFold = fn(&mut [u8], &[u8]);
 
-mod private {
-    pub trait Sealed {}
-}
+/// Only Conga and its derive implement it.
+pub trait Sealed {}
 
-/// What buffers hold: a number of a [`DataType`], an array of elements, or a [`Located`] number.
+/// What buffers hold: a number of a [`DataType`], an array of elements, a [`Located`] number, or a struct that
+/// derives it.
 ///
-/// Built-in operations treat an array number by number, and a user's operation gets it whole. It is sealed.
-pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::Debug + private::Sealed {
+/// Built-in operations treat an array number by number, and a user's operation gets it whole.
+pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::Debug + Sealed {
     /// The type of its numbers, as a run-time value.
     const DATA_TYPE: DataType;
+
+    #[doc(hidden)]
+    const CODE: ElementCode = ElementCode::of(Self::DATA_TYPE);
 
     /// Folds bytes into bytes by min or by max, if that is not done number by number.
     #[doc(hidden)]
@@ -132,7 +180,7 @@ pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::D
 
 macro_rules! elements {
     ($($rust:ty => $variant:ident),*) => {$(
-        impl private::Sealed for $rust {}
+        impl Sealed for $rust {}
         impl Element for $rust {
             const DATA_TYPE: DataType = DataType::$variant;
         }
@@ -141,75 +189,18 @@ macro_rules! elements {
 }
 
 elements!(f32 => F32, f64 => F64, f16 => F16, bf16 => Bf16, i8 => I8, i32 => I32, i64 => I64, u8 => U8, u32 => U32, u64 => U64);
+elements!(i16 => I16, u16 => U16, isize => I64, usize => U64, Bool => Bool, e4m3 => E4m3, e5m2 => E5m2);
+elements!(Complex32 => Complex32, Complex64 => Complex64);
 
-impl<T: Element, const N: usize> private::Sealed for [T; N] {}
+impl<T: Element, const N: usize> Sealed for [T; N] {}
 
 impl<T: Element, const N: usize> Element for [T; N] {
     const DATA_TYPE: DataType = {
         assert!(N > 0, "an element cannot be empty");
         T::DATA_TYPE
     };
+    const CODE: ElementCode = T::CODE;
     const LOCATED: Option<[ByteFold; 2]> = T::LOCATED;
-}
-
-/// A number and where it is from. [`Min`](ReduceOp::Min) and [`Max`](ReduceOp::Max) keep the winner's location, or
-/// the lowest of equal numbers'. A NaN always wins, and −0 is below +0.
-#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-#[repr(transparent)]
-pub struct Located<T>([u64; 2], PhantomData<T>);
-
-impl<T: Element + PartialOrd> Located<T> {
-    /// `location` is any number, such as a rank or an index.
-    pub fn new(value: T, location: u64) -> Self {
-        const { assert!(size_of::<T>() == T::DATA_TYPE.size(), "only a single number has a location") };
-        let mut words = [0, location];
-        bytemuck::bytes_of_mut(&mut words)[..size_of::<T>()].copy_from_slice(bytemuck::bytes_of(&value));
-        Self(words, PhantomData)
-    }
-
-    /// The number.
-    pub fn value(self) -> T {
-        bytemuck::pod_read_unaligned(&bytemuck::bytes_of(&self.0)[..size_of::<T>()])
-    }
-
-    /// Where it is from.
-    pub fn location(self) -> u64 {
-        self.0[1]
-    }
-
-    fn fold<const MAX: bool>(totals: &mut [u8], next: &[u8]) {
-        for (total, next) in
-            bytemuck::cast_slice_mut::<_, Self>(totals).iter_mut().zip(bytemuck::cast_slice::<_, Self>(next))
-        {
-            let is_nan = |each: &Self| each.value().partial_cmp(&each.value()).is_none();
-            // Equal numbers differ in their bits only as zeros, of which −0 has a bit set.
-            let by_value = next.value().partial_cmp(&total.value()).map(|order| order.then(total.0[0].cmp(&next.0[0])));
-            let order = by_value
-                .map_or_else(|| is_nan(total).cmp(&is_nan(next)), |order| if MAX { order.reverse() } else { order });
-            if order.then((next.0[1], next.0[0]).cmp(&(total.0[1], total.0[0]))).is_lt() {
-                *total = *next;
-            }
-        }
-    }
-}
-
-impl<T: Element + PartialOrd> PartialEq for Located<T> {
-    fn eq(&self, other: &Self) -> bool {
-        (self.value(), self.location()) == (other.value(), other.location())
-    }
-}
-
-impl<T: Element + PartialOrd> std::fmt::Debug for Located<T> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{:?} at {}", self.value(), self.location())
-    }
-}
-
-impl<T> private::Sealed for Located<T> {}
-
-impl<T: Element + PartialOrd> Element for Located<T> {
-    const DATA_TYPE: DataType = T::DATA_TYPE;
-    const LOCATED: Option<[ByteFold; 2]> = Some([Self::fold::<false>, Self::fold::<true>]);
 }
 
 #[cfg(test)]

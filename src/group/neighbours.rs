@@ -1,0 +1,219 @@
+//! Exchanges that repeat among the same ranks.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::pin::pin;
+
+use conga_actors::collective::INTERNAL;
+use conga_actors::tagged::{Parts, Send as Sending, Transfer};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, select, try_join_all};
+
+use super::{Group, Section};
+use crate::{Element, Error, ReduceOp, Result, Revocation, SharedBuffer};
+
+/// Copies sections of each rank's array to sections of its neighbours', as often as it is asked to. [`Grid::halo`]
+/// makes one for a grid, and [`new`](Self::new) for any graph.
+///
+/// Every rank makes the same number of exchanges, but waits only for its own neighbours. An exchange fails if any member
+/// has died or failed in one, or if a neighbour has left or dropped its `Neighbours`. So do all later ones.
+///
+/// [`Grid::halo`]: crate::Grid::halo
+pub struct Neighbours<T: Element> {
+    /// Its own, so that a failure reaches ranks that are not neighbours.
+    group: Group,
+    incoming: Vec<(usize, Section)>,
+    outgoing: Vec<(usize, Section)>,
+    /// What this rank sends itself: from where, to where, and on the way.
+    own: (Section, Section, SharedBuffer<T>),
+    /// How many exchanges have begun, which is the tag of the next.
+    begun: u64,
+    state: State<T>,
+}
+
+/// The buffers are those of `incoming` and then of `outgoing`.
+enum State<T> {
+    Idle(Vec<SharedBuffer<T>>),
+    Running(BoxFuture<'static, Result<Vec<SharedBuffer<T>>>>),
+    Failed(Error),
+}
+
+/// Joins each rank's sections, so that it gets one message.
+fn by_rank(group: &Group, sections: impl Iterator<Item = (usize, Section)>) -> Result<BTreeMap<usize, Section>> {
+    let mut lists = BTreeMap::<_, Vec<_>>::new();
+    for (rank, section) in sections.filter(|(_, section)| !section.is_empty()) {
+        group.node_of(rank)?;
+        lists.entry(rank).or_default().push(section);
+    }
+    Ok(lists.into_iter().map(|(rank, list)| (rank, Section::from_iter(list))).collect())
+}
+
+impl<T: Element> Neighbours<T> {
+    /// A collective call on `group`. Each exchange will send each section of `sends` to the rank beside it, and fill
+    /// each of `receives` from the rank beside it. Sections between two ranks meet in the order in which they are listed.
+    ///
+    /// It fails on every rank unless each expects as many elements as it is sent.
+    ///
+    /// # Cancel safety
+    /// As for [`Group::split`].
+    pub fn new<S: IntoIterator<Item = (usize, Section)>, R: IntoIterator<Item = (usize, Section)>>(
+        group: &Group,
+        sends: S,
+        receives: R,
+    ) -> impl Future<Output = Result<Self>> + Send + use<T, S, R> {
+        Self::of(group, Ok([sends.into_iter().collect(), receives.into_iter().collect()]))
+    }
+
+    /// If the sends and the receives are an error, the other ranks fail too.
+    pub(super) fn of(
+        group: &Group,
+        sections: Result<[Vec<(usize, Section)>; 2]>,
+    ) -> impl Future<Output = Result<Self>> + Send + use<T> {
+        let lists = sections.and_then(|[sends, receives]| {
+            Ok([by_rank(group, sends.into_iter())?, by_rank(group, receives.into_iter())?])
+        });
+        let choice = lists.as_ref().map_err(Error::clone).map(|_| (Some((0, 0)), 0));
+        let own_group = group.plain().divide(choice);
+        async move {
+            let (group, lists) = (own_group.await?.expect("a rank is in its own colour"), lists?);
+            let made = Self::compare(&group, &lists).await?.and_then(|()| Self::allocate(group.clone(), lists));
+            let failing = if made.is_ok() { usize::MAX } else { group.node().id().index() };
+            let failing = group.all_reduce(failing, ReduceOp::Min).await;
+            match (made?, failing?) {
+                (made, usize::MAX) => Ok(made),
+                (_, rank) => {
+                    Err(Error::invalid(format!("rank {rank} could not set up its exchange with its neighbours")))
+                }
+            }
+        }
+    }
+
+    /// The inner error is one that only some ranks know of.
+    async fn compare(group: &Group, [sends, receives]: &[BTreeMap<usize, Section>; 2]) -> Result<Result<()>> {
+        let len = |sections: &BTreeMap<usize, Section>, rank| sections.get(&rank).map_or(0, Section::len);
+        let element = [T::CODE.bits() as usize, size_of::<T>()];
+        let own: Vec<_> = (0..group.size()).map(|rank| [[len(sends, rank), len(receives, rank)], element]).collect();
+        let theirs = group.all_to_all(own.clone()).await?;
+        let mut pairs = own.into_iter().zip(theirs).zip(group.ids());
+        let me = group.node().id().0;
+        Ok(pairs.try_for_each(|(([[gives, takes], _], [[sent, wanted], theirs]), other)| {
+            Err(Error::invalid(match () {
+                () if theirs != element => format!("ranks {me} and {other} exchange different types of element"),
+                () if sent != takes => {
+                    format!("rank {other} sends {sent} elements to rank {me}, which expects {takes}")
+                }
+                () if gives != wanted => {
+                    format!("rank {me} sends {gives} elements to rank {other}, which expects {wanted}")
+                }
+                () => return Ok(()),
+            }))
+        }))
+    }
+
+    fn allocate(group: Group, [mut sends, mut receives]: [BTreeMap<usize, Section>; 2]) -> Result<Self> {
+        let memory = &group.node().memory;
+        let buffer = |section: &Section| SharedBuffer::zeroed(memory, &memory.user, section.len());
+        let [from, to] = [&mut sends, &mut receives].map(|each| each.remove(&group.rank()).unwrap_or_default());
+        let (between, buffers) = (buffer(&from)?, receives.values().chain(sends.values()).map(buffer));
+        let state = State::Idle(buffers.collect::<Result<_>>()?);
+        let (incoming, outgoing) = (Vec::from_iter(receives), Vec::from_iter(sends));
+        Ok(Self { group, incoming, outgoing, own: (from, to, between), begun: 0, state })
+    }
+
+    fn send(&self, parts: Result<Parts>, to: usize) -> Result<Transfer> {
+        let send = self.group.sending::<T>(to, self.begun)?;
+        self.group.node().transfers.send(Sending { group: INTERNAL | send.group, ..send }, parts?)
+    }
+
+    /// Sends what `array` holds now. It travels while the program computes, and the array may change meanwhile.
+    pub fn begin(&mut self, array: &[T]) -> Result<()> {
+        self.outgoing.iter().map(|(_, section)| section).chain([&self.own.0]).try_for_each(|each| each.check(array))?;
+        let mut buffers = match &mut self.state {
+            State::Idle(buffers) => std::mem::take(buffers).into_iter(),
+            State::Running(_) => return Err(Error::invalid("an exchange has begun already: finish that first")),
+            State::Failed(error) => return Err(error.clone()),
+        };
+        let (group, mut transfers) = (&self.group, Vec::with_capacity(buffers.len()));
+        for ((rank, _), buffer) in self.incoming.iter().zip(&mut buffers) {
+            let room = Parts::new([buffer]).map(Some);
+            let posted = group.post(INTERNAL | group.own_id(), room, T::CODE, Some(*rank), Some(self.begun));
+            transfers.push((posted, Some(group.members().clone())));
+        }
+        for ((rank, section), mut buffer) in self.outgoing.iter().zip(buffers) {
+            section.pack_into(array, &mut buffer);
+            transfers.push((self.send(Parts::new([buffer]), *rank), None));
+        }
+        group.node().worker.flush();
+        self.own.0.pack_into(array, &mut self.own.2);
+        let buffers = transfers.into_iter().map(|(transfer, senders)| async move {
+            let (parts, contents) = transfer?.await?;
+            match senders.filter(|_| contents.bytes == 0) {
+                Some(members) => Err(Error::Revoked {
+                    group: members.name.clone(),
+                    cause: Revocation::Dropped { rank: contents.from.index() },
+                }),
+                None => Ok(parts.into_buffer()),
+            }
+        });
+        (self.state, self.begun) = (State::Running(try_join_all(buffers).boxed()), self.begun + 1);
+        Ok(())
+    }
+
+    /// Waits for the exchange that has begun, and writes what the neighbours sent into `array`. If it fails, the array
+    /// is as it was.
+    ///
+    /// # Cancel safety
+    /// Dropping the future has no effect: the exchange goes on, and this can be called again.
+    pub async fn finish(&mut self, array: &mut [T]) -> Result<()> {
+        self.incoming.iter().map(|(_, section)| section).chain([&self.own.1]).try_for_each(|each| each.check(array))?;
+        let running = match &mut self.state {
+            State::Running(running) => running,
+            State::Idle(_) => return Err(Error::invalid("no exchange has begun")),
+            State::Failed(error) => return Err(error.clone()),
+        };
+        let outcome = match select(running, pin!(self.group.interruption())).await {
+            Either::Left((outcome, _)) => outcome,
+            Either::Right((error, _)) => Err(error),
+        };
+        let buffers = outcome.inspect_err(|error| {
+            // Revoking tells every member, so only those who saw the cause do it.
+            if !matches!(error, Error::Revoked { cause: Revocation::Cancelled { .. }, .. }) {
+                self.group.judge(error);
+            }
+            self.state = State::Failed(error.clone());
+        })?;
+        let arrived = self.incoming.iter().map(|(_, section)| section).zip(&buffers);
+        let unpacked =
+            arrived.chain([(&self.own.1, &self.own.2)]).try_for_each(|(section, buffer)| section.unpack(buffer, array));
+        self.state = State::Idle(buffers);
+        unpacked
+    }
+
+    /// [`begin`](Self::begin) and then [`finish`](Self::finish).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped after its first poll, the exchange goes on, and `finish` ends it.
+    pub async fn update(&mut self, array: &mut [T]) -> Result<()> {
+        self.begin(array)?;
+        self.finish(array).await
+    }
+}
+
+impl<T: Element> Drop for Neighbours<T> {
+    fn drop(&mut self) {
+        match self.state {
+            // An empty send tells a neighbour that begins another exchange that this rank will not.
+            State::Idle(_) => {
+                self.outgoing.iter().for_each(|(rank, _)| drop(self.send(Parts::new([Vec::<T>::new()]), *rank)));
+            }
+            State::Running(_) => self.group.revoke(),
+            State::Failed(_) => {}
+        }
+    }
+}
+
+impl<T: Element> fmt::Debug for Neighbours<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Neighbours").field("group", &self.group).field("begun", &self.begun).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,241 @@
+//! Parts of arrays.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::Arc;
+
+use conga_core::memory::zeroed_vec;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use smallvec::SmallVec;
+
+use super::{Group, Status};
+use crate::{Element, Error, Result};
+
+/// Some of an array's places, in an order: a column, a face of a grid, or blocks at displacements. It borrows nothing,
+/// so the program goes on using the array while the section travels.
+///
+/// A range converts into a section, and sections or ranges collect into one.
+///
+/// ```
+/// use conga::Section;
+///
+/// let matrix = [0, 1, 2, 10, 11, 12];
+/// assert_eq!(Section::subarray([2, 3], [0..2, 1..2])?.pack(&matrix)?, [1, 11]);
+/// assert_eq!(Section::from_iter([4..6, 0..1]).pack(&matrix)?, [11, 12, 0]);
+/// # Ok::<(), conga::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Section {
+    lattices: Arc<[Lattice]>,
+    len: usize,
+    /// One past its last place.
+    reach: usize,
+}
+
+/// Runs of consecutive places, of which there is at least one.
+#[derive(Clone, Debug)]
+struct Lattice {
+    start: usize,
+    run: usize,
+    /// Outermost first.
+    axes: SmallVec<[Axis; 2]>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Axis {
+    count: usize,
+    stride: usize,
+}
+
+impl Lattice {
+    /// Calls `visit` with the start of each line along the innermost axis, and that axis.
+    fn each_line(start: usize, axes: &[Axis], visit: &mut impl FnMut(usize, Axis)) {
+        match axes {
+            [] => visit(start, Axis { count: 1, stride: 0 }),
+            [innermost] => visit(start, *innermost),
+            [outer, inner @ ..] => {
+                (0..outer.count).for_each(|index| Self::each_line(start + index * outer.stride, inner, visit));
+            }
+        }
+    }
+}
+
+impl Section {
+    /// `count` runs of `len` places. The first begins at `start`, and each other `stride` after the one before.
+    pub fn strided(start: usize, len: usize, stride: usize, count: usize) -> Self {
+        Self::of(start, [Axis { count, stride }, Axis { count: len, stride: 1 }])
+    }
+
+    /// The box `ranges` of an array of `shape`, whose last index varies fastest.
+    pub fn subarray<const N: usize>(shape: [usize; N], ranges: [Range<usize>; N]) -> Result<Self> {
+        if ranges.iter().zip(shape).any(|(range, len)| range.start > range.end || range.end > len) {
+            return Err(Error::invalid(format!("an array of shape {shape:?} has no subarray {ranges:?}")));
+        }
+        let (mut axes, mut start, mut stride) = ([Axis { count: 0, stride: 0 }; N], 0usize, 1usize);
+        for ((axis, range), len) in axes.iter_mut().zip(ranges).zip(shape).rev() {
+            (*axis, start) =
+                (Axis { count: range.len(), stride }, start.saturating_add(range.start.saturating_mul(stride)));
+            stride = stride.saturating_mul(len);
+        }
+        Ok(Self::of(start, axes))
+    }
+
+    /// Sizes saturate, and then fit no array.
+    fn of(start: usize, axes: impl IntoIterator<Item = Axis>) -> Self {
+        let mut axes: SmallVec<[Axis; 2]> = axes.into_iter().filter(|axis| axis.count != 1).collect();
+        let len = axes.iter().fold(1, |len, axis| axis.count.saturating_mul(len));
+        if len == 0 {
+            return Self::default();
+        }
+        let last =
+            axes.iter().fold(start, |last, axis| last.saturating_add(axis.stride.saturating_mul(axis.count - 1)));
+        let mut run = 1;
+        while let Some(&Axis { count, .. }) = axes.last().filter(|axis| axis.stride == run) {
+            run = count.saturating_mul(run);
+            axes.pop();
+        }
+        Self { lattices: [Lattice { start, run, axes }].into(), len, reach: last.saturating_add(1) }
+    }
+
+    /// How many places it has.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(super) fn check<T>(&self, array: &[T]) -> Result<()> {
+        match self.reach <= array.len() {
+            true => Ok(()),
+            false => Err(Error::invalid(format!(
+                "a section needs an array of {} elements, but this one holds {}",
+                self.reach,
+                array.len()
+            ))),
+        }
+    }
+
+    /// Copies its elements out of `array`, as the input of any call.
+    pub fn pack<T: Element>(&self, array: &[T]) -> Result<Vec<T>> {
+        self.check(array)?;
+        let mut packed = zeroed_vec(self.len)?;
+        self.pack_into(array, &mut packed);
+        Ok(packed)
+    }
+
+    pub(super) fn pack_into<T: Copy>(&self, array: &[T], mut packed: &mut [T]) {
+        for &Lattice { start, run, ref axes } in &*self.lattices {
+            Lattice::each_line(start, axes, &mut |start, Axis { count, stride }| {
+                let line = packed.split_off_mut(..run * count).expect("there is room for the whole section");
+                if run == 1 {
+                    return line.iter_mut().enumerate().for_each(|(index, into)| *into = array[start + index * stride]);
+                }
+                for (index, into) in line.chunks_exact_mut(run).enumerate() {
+                    into.copy_from_slice(&array[start + index * stride..][..run]);
+                }
+            });
+        }
+    }
+
+    /// Copies `packed` to its first places in `array`. If this fails, the array is as it was.
+    pub fn unpack<T: Element>(&self, mut packed: &[T], array: &mut [T]) -> Result<()> {
+        self.check(array)?;
+        if packed.len() > self.len {
+            return Err(Error::invalid(format!("{} elements do not fit a section of {}", packed.len(), self.len)));
+        }
+        for &Lattice { start, run, ref axes } in &*self.lattices {
+            Lattice::each_line(start, axes, &mut |start, Axis { count, stride }| {
+                let line = packed.split_off(..packed.len().min(run.saturating_mul(count))).unwrap_or_default();
+                if run == 1 {
+                    return line.iter().enumerate().for_each(|(index, from)| array[start + index * stride] = *from);
+                }
+                for (index, from) in line.chunks(run).enumerate() {
+                    array[start + index * stride..][..from.len()].copy_from_slice(from);
+                }
+            });
+        }
+        Ok(())
+    }
+
+    /// Packs its part of `array` now, and [sends](Group::send) that.
+    ///
+    /// # Cancel safety
+    /// As for [`Group::send`].
+    pub fn send<T: Element>(
+        &self,
+        group: &Group,
+        array: &[T],
+        to: usize,
+        tag: u64,
+    ) -> impl Future<Output = Result<()>> + Send + use<T> {
+        let sent = self.pack(array).map(|packed| group.send(packed, to, tag));
+        async { sent?.await.map(drop) }
+    }
+
+    /// Begins to [receive](Group::recv) into its places of an array that is named later.
+    pub fn recv<T: Element>(
+        &self,
+        group: &Group,
+        from: impl Into<Option<usize>>,
+        tag: impl Into<Option<u64>>,
+    ) -> Unpacking<T> {
+        let received = zeroed_vec(self.len).map(|room| group.recv(room, from.into(), tag.into()).boxed());
+        Unpacking { section: self.clone(), received }
+    }
+}
+
+impl From<Range<usize>> for Section {
+    fn from(range: Range<usize>) -> Self {
+        Self::strided(range.start, range.len(), 0, 1)
+    }
+}
+
+impl<S: Into<Section>> FromIterator<S> for Section {
+    fn from_iter<I: IntoIterator<Item = S>>(sections: I) -> Self {
+        let (mut lattices, mut len, mut reach) = (Vec::new(), 0, 0);
+        for section in sections.into_iter().map(S::into) {
+            lattices.extend_from_slice(&section.lattices);
+            (len, reach) = (section.len.saturating_add(len), section.reach.max(reach));
+        }
+        Self { lattices: lattices.into(), len, reach }
+    }
+}
+
+/// A receive into a [`Section`] that has begun. Dropping it leaves the send for a later receive.
+#[must_use = "dropping it cancels the receive"]
+pub struct Unpacking<T> {
+    section: Section,
+    received: Result<Received<T>>,
+}
+
+type Received<T> = BoxFuture<'static, Result<(Vec<T>, Status)>>;
+
+impl<T: Element> Unpacking<T> {
+    /// Waits for the send, and unpacks it into `array`. Places beyond a shorter send stay as they were.
+    ///
+    /// # Cancel safety
+    /// Dropping the future leaves the array as it was, and the send for a later receive.
+    pub async fn finish(self, array: &mut [T]) -> Result<Status> {
+        self.section.check(array)?;
+        let (packed, status) = self.received?.await?;
+        let bytes = status.len * status.data_type.size();
+        if !bytes.is_multiple_of(size_of::<T>()) {
+            // The send ended inside an element, whose other numbers stay.
+            let mut merged = self.section.pack(array)?;
+            bytemuck::cast_slice_mut::<_, u8>(&mut merged)[..bytes]
+                .copy_from_slice(&bytemuck::cast_slice(&packed)[..bytes]);
+            return self.section.unpack(&merged, array).map(|()| status);
+        }
+        self.section.unpack(&packed[..status.count::<T>()], array).map(|()| status)
+    }
+}
+
+impl<T> fmt::Debug for Unpacking<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Unpacking").field(&self.section).finish()
+    }
+}
