@@ -64,6 +64,8 @@ pub struct Peer {
     /// It is locked before the link.
     pub(super) outbox: BriefLock<Outbox>,
     pub(super) inbound: Inbound,
+    /// Each ask over a network that is being awaited holds a clone.
+    pub(super) awaited_asks: Arc<()>,
     pub is_draining: AtomicBool,
     /// It has been told that this rank is draining.
     pub(super) is_warned: AtomicBool,
@@ -82,6 +84,7 @@ impl Peer {
             journal: services.journal.clone(),
             outbox: BriefLock::new(Outbox::new(ToPeer(link.clone()), services.limits())),
             inbound: Inbound::default(),
+            awaited_asks: Arc::default(),
             is_draining: AtomicBool::new(false),
             is_warned: AtomicBool::new(false),
             messenger: messenger.this.clone(),

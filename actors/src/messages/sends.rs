@@ -179,6 +179,8 @@ pub struct Request {
     cancels_at: Option<Priority>,
     /// It has failed, and no handler has seen it or will.
     pub is_unhandled: bool,
+    /// Counts it among the asks that are being awaited.
+    awaited: Option<Arc<()>>,
 }
 
 /// What a search for a deadlock is told of a request.
@@ -193,7 +195,16 @@ enum Subject {
 impl Request {
     fn new(peer: &Arc<Peer>, token: u64, subject: Subject) -> Self {
         let (peer, driving) = (peer.clone(), Driving::Fresh);
-        Self { peer, token: Some(token), ticket: None, driving, subject, cancels_at: None, is_unhandled: false }
+        Self {
+            peer,
+            token: Some(token),
+            ticket: None,
+            driving,
+            subject,
+            cancels_at: None,
+            is_unhandled: false,
+            awaited: None,
+        }
     }
 
     pub(super) fn token(&self) -> u64 {
@@ -262,7 +273,13 @@ impl Future for Request {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let token = self.token();
-        let Self { peer, driving, .. } = &mut *self;
+        let Self { peer, driving, subject, awaited, .. } = &mut *self;
+        if *driving == Driving::Fresh && peer.worker.has_unsent() && matches!(subject, Subject::Ask(..)) {
+            // A task that drove for its own reply alone would make many tasks' asks go one at a time.
+            if Arc::strong_count(awaited.insert(peer.awaited_asks.clone())) > 2 {
+                ready!(driving.give_way(&peer.worker, context));
+            }
+        }
         ready!(driving.poll(&peer.worker, context, || peer.outbox.lock().has_answer(token)));
         let answer = self.peer.outbox.lock().poll_request(token, context.waker());
         match answer {
@@ -369,7 +386,16 @@ impl Peer {
         })?;
         let (subject, driving) = (Subject::Ask(envelope.to.id, envelope.priority), Driving::Fresh);
         let cancels_at = envelope.is_cancellable.then_some(envelope.priority);
-        Ok(Request { peer, token: Some(token), ticket, driving, subject, cancels_at, is_unhandled: false })
+        Ok(Request {
+            peer,
+            token: Some(token),
+            ticket,
+            driving,
+            subject,
+            cancels_at,
+            is_unhandled: false,
+            awaited: None,
+        })
     }
 
     /// Sends a question of Conga's own.

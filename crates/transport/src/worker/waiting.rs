@@ -72,6 +72,15 @@ impl Wait {
         }
         Poll::Ready(())
     }
+
+    /// Lets the runtime's other tasks go first, so that their frames leave in one write with this call's.
+    pub fn give_way(&mut self, worker: &Worker, context: &mut Context<'_>) -> Poll<()> {
+        if worker.is_at_home() || IS_BLOCKING.get() {
+            return Poll::Ready(());
+        }
+        *self = Self::Yielded;
+        Turn::Runtime.poll(context)
+    }
 }
 
 impl Worker {
