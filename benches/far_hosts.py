@@ -1,4 +1,4 @@
-"""Times a 32 MiB allreduce between two emulated hosts, beside one TCP flow of iperf3.
+"""Times a 32 MiB allreduce between two emulated hosts, whole or in buckets, beside one TCP flow of iperf3.
 
 The hosts are network namespaces, each with half of the CPUs. This program carries their packets, late, and can cap each
 flow as a cloud does. It needs Linux 6.2, iproute2, iperf3 and the right to open /dev/net/tun.
@@ -97,13 +97,12 @@ def one_flow(hosts: list[Host]) -> float:
     return float(report["end"]["sum_received"]["bits_per_second"]) / 8
 
 
-def allreduce(hosts: list[Host], conga: str, lanes: str) -> float:
+def allreduce(hosts: list[Host], conga: str, lanes: str, bucket: str) -> float:
     """The buffer's bytes per second, which is also what each rank sends."""
     job = {"CONGA_WORLD_SIZE": "2", "CONGA_ROOT": f"{ADDRESSES[0]}:29500", "CONGA_KEY": secrets.token_hex(32)}
-    command = [conga, "bench", "allreduce", "-b", str(BYTES), "-e", str(BYTES)]
+    command = [conga, "bench", "buckets", "--csv", f"--bytes={BYTES}", f"--bucket={bucket}"]
     ranks = [host.start(command, CONGA_RANK=str(rank), CONGA_LANES=lanes, **job) for rank, host in enumerate(hosts)]
-    row = next(line.split() for line in "".join(map(output, ranks)).splitlines() if line.split()[:1] == [str(BYTES)])
-    return BYTES / float(row[3]) * 1e6
+    return BYTES / float("".join(map(output, ranks)).split(",")[2]) * 1e6
 
 
 def main() -> None:
@@ -111,6 +110,7 @@ def main() -> None:
     parser.add_argument("conga", help="a release build of the conga program")
     parser.add_argument("--round-trip", type=float, default=20, metavar="MILLISECONDS", help="by default 20")
     parser.add_argument("--flow-cap", type=float, default=math.inf, metavar="MBIT_PER_S", help="by default none")
+    parser.add_argument("--bucket", default=str(BYTES), metavar="SIZE", help="of each call; by default there is one")
     parser.add_argument("--rounds", type=int, default=3, metavar="N", help="by default 3")
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -123,7 +123,10 @@ def main() -> None:
     hosts = [Host(0), Host(1)]
     path = [host.tunnel for host in hosts], args.round_trip / 2000, args.flow_cap * 1e6 / 8
     threading.Thread(target=carry, args=path, daemon=True).start()
-    rounds = [[one_flow(hosts), *(allreduce(hosts, args.conga, lanes) for lanes in LANES)] for _ in range(args.rounds)]
+    rounds = [
+        [one_flow(hosts), *(allreduce(hosts, args.conga, lanes, args.bucket) for lanes in LANES)]
+        for _ in range(args.rounds)
+    ]
     print("| What | MB/s | Share of one TCP flow |\n|---|--:|--:|")
     for column, name in enumerate(["iperf3", *(f"`{lanes}`" for lanes in LANES)]):
         rate, share = median(each[column] for each in rounds), median(each[column] / each[0] for each in rounds)

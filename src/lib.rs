@@ -187,6 +187,8 @@ pub use cudarc;
 pub use device::Device;
 pub use entry::local;
 pub use foreign_buffer::ForeignBuffer;
+#[cfg(feature = "ndarray")]
+pub use group::ArrayExt;
 pub use group::{Agreement, Grid, Group, Neighbours, Ragged, Section, Status, Stencil, Unpacking};
 pub use half::{bf16, f16};
 pub use message::{

@@ -132,7 +132,7 @@ impl Node {
             Control::Probe { group, number, call } => self.groups.deliver(group, from, Event::Probe(number, call)),
             Control::EntryProbe { group, number } => self.groups.deliver(group, from, Event::EntryProbe(number)),
             Control::Present { group, number } => self.groups.deliver(group, from, Event::Present(number)),
-            Control::NoGroup { group, cause } => self.groups.dropped_by(from, group, cause),
+            Control::NoGroup { group, call, cause } => self.groups.dropped_by(from, group, call, cause),
             Control::Revoke { group, number, cause } => {
                 self.groups.deliver(group, from, Event::Revoke(number, cause.into()))
             }

@@ -228,6 +228,20 @@ def compare_over_the_network(rank, size, store, operation):
     compare(rank, size, operation)
 
 
+def test_calls_on_one_tensor_keep_their_order_between_hosts():
+    run(3, sum_over_and_over, backend=None)
+
+
+def sum_over_and_over(rank, size, store):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CONGA_LANES", "quic,tls")
+        dist.init_process_group("conga", store, world_size=size, rank=rank)
+    tensor = torch.arange(50_001) + rank
+    for work in [dist.all_reduce(tensor, async_op=True) for _ in range(6)]:
+        work.wait()
+    assert torch.equal(tensor, (size * torch.arange(50_001) + sum(range(size))) * size**5)
+
+
 def objects(rank, size, group):
     mine = {"rank": rank, "text": "é" * (1 + 40_000 * rank)}
     everyone, gathered, scattered = [None] * size, [None] * size if rank == 1 else None, [None]

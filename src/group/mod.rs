@@ -4,6 +4,8 @@ mod call;
 mod grid;
 mod growing;
 mod moving;
+#[cfg(feature = "ndarray")]
+mod ndarray;
 mod neighbours;
 mod ragged;
 mod recovery;
@@ -19,6 +21,8 @@ use std::fmt;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+#[cfg(feature = "ndarray")]
+pub use self::ndarray::ArrayExt;
 use conga_actors::Node;
 use conga_actors::collective::{self, Members, Options};
 use conga_core::NodeId;

@@ -208,8 +208,8 @@ impl<S: Into<Section>> FromIterator<S> for Section {
 /// A receive into a [`Section`] that has begun. Dropping it leaves the send for a later receive.
 #[must_use = "dropping it cancels the receive"]
 pub struct Unpacking<T> {
-    section: Section,
-    received: Result<Received<T>>,
+    pub(super) section: Section,
+    pub(super) received: Result<Received<T>>,
 }
 
 type Received<T> = BoxFuture<'static, Result<(Vec<T>, Status)>>;
@@ -222,15 +222,20 @@ impl<T: Element> Unpacking<T> {
     pub async fn finish(self, array: &mut [T]) -> Result<Status> {
         self.section.check(array)?;
         let (packed, status) = self.received?.await?;
-        let bytes = status.len * status.data_type.size();
-        if !bytes.is_multiple_of(size_of::<T>()) {
+        if !(status.len * status.data_type.size()).is_multiple_of(size_of::<T>()) {
             // The send ended inside an element, whose other numbers stay.
-            let mut merged = self.section.pack(array)?;
-            bytemuck::cast_slice_mut::<_, u8>(&mut merged)[..bytes]
-                .copy_from_slice(&bytemuck::cast_slice(&packed)[..bytes]);
-            return self.section.unpack(&merged, array).map(|()| status);
+            return self.section.unpack(&status.overlay(&packed, self.section.pack(array)?), array).map(|()| status);
         }
         self.section.unpack(&packed[..status.count::<T>()], array).map(|()| status)
+    }
+}
+
+impl Status {
+    /// Writes as much of `received` over `old` as was sent.
+    pub(super) fn overlay<T: Element>(&self, received: &[T], mut old: Vec<T>) -> Vec<T> {
+        let bytes = self.len * self.data_type.size();
+        bytemuck::cast_slice_mut::<_, u8>(&mut old)[..bytes].copy_from_slice(&bytemuck::cast_slice(received)[..bytes]);
+        old
     }
 }
 

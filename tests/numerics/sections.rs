@@ -1,6 +1,7 @@
 //! Parts of arrays, against lists of their places.
 
-use conga::Section;
+use conga::{ArrayExt, Section};
+use ndarray::{Array3, s};
 
 use crate::{assert_says, config, lanes, on_each};
 
@@ -64,6 +65,31 @@ fn a_send_that_ends_inside_an_element_leaves_the_rest_of_it() {
         rank.world().send([1u8, 2, 3], 0, 0).await?;
         Section::from(0..3).recv(rank.world(), 0, 0).finish(&mut pairs).await?;
         assert_eq!(pairs, [[1, 2], [3, 9], [9, 9]]);
+        Ok(())
+    });
+}
+
+#[test]
+fn views_of_any_layout_travel_in_the_order_of_their_indices() {
+    on_each([config()], 3, async |rank| {
+        let (world, next, previous) = (rank.world(), (rank.id() + 1) % 3, (rank.id() + 2) % 3);
+        let given = |rank: usize| Array3::from_shape_fn([5, 7, 3], |(z, y, x)| 1000 * rank + 100 * z + 10 * y + x);
+        let mut cube = given(rank.id());
+        let [whole, short] = [0, 1].map(|x| cube.slice(s![.., .., x]).recv(world, previous, x as u64));
+        let sent =
+            [cube.slice(s![..;-1, .., 2]).t().send(world, next, 0), cube.slice(s![0, ..2, 0]).send(world, next, 1)];
+        cube.fill(1);
+        cube.slice_mut(s![.., .., 0]).reversed_axes().finish(whole).await?;
+        assert_eq!(cube.slice_mut(s![.., .., 1]).finish(short).await?.len, 2);
+        futures::future::try_join_all(sent).await?;
+        let serial = Array3::from_shape_fn([5, 7, 3], |place| match place {
+            (z, y, 0) => given(previous)[[4 - z, y, 2]],
+            (0, y @ ..2, 1) => given(previous)[[0, y, 0]],
+            _ => 1,
+        });
+        assert_eq!(cube, serial);
+        let misfit = cube.slice(s![0, 0, ..]).recv(world, previous, 2);
+        assert_says(cube.finish(misfit).await.unwrap_err(), &["3 elements", "view of 105"]);
         Ok(())
     });
 }

@@ -99,6 +99,11 @@ fn benchmarks_print_their_rows() {
     assert!(
         run(&mut conga(&["bench", "halo", "-n", "3", "--side", "10", "--csv"])).succeeded().contains("\noverlapped,")
     );
+    assert!(
+        run(&mut conga(&["bench", "sections", "--side", "9", "--csv"])).succeeded().contains("\npoints_by_hand,648,")
+    );
+    let buckets = ["bench", "buckets", "-n", "3", "--bytes", "100K", "--bucket", "30K", "--csv"];
+    assert!(run(&mut conga(&buckets)).succeeded().starts_with("buckets,102400,"));
     let out = run(&mut conga(&["bench", "suite", "-n", "2", "--csv", "barrier"])).succeeded();
     assert!(out.trim().strip_prefix("barrier,0,").unwrap().parse::<f64>().is_ok(), "{out}");
     let out = run(&mut conga(&["bench", "allgather", "-n", "3", "-b", "3k", "-e", "3K", "-d", "BF16"])).succeeded();

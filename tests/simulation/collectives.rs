@@ -56,6 +56,13 @@ impl Call {
         Self { count: if call.collective == Collective::AllReduce { 1100 * size } else { 1100 }, ..call }
     }
 
+    /// Between hosts it runs beside others.
+    pub fn long(random: &mut Rng, size: usize) -> Self {
+        let call = Self::new(random, size);
+        let least = if matches!(call.collective, Collective::AllReduce) { 1100 * size } else { 2100 };
+        Self { count: call.count.max(least), ..call }
+    }
+
     /// Its ranks lend their buffers for writing.
     pub fn written_back(random: &mut Rng, size: usize) -> Self {
         let (algorithm, count) = (random.choice(["all-pairs", "star"]).map(Into::into), 1100 * size);

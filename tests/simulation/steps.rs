@@ -5,6 +5,7 @@ use std::time::Duration;
 use conga::Error;
 use conga::prelude::*;
 use fastrand::Rng;
+use futures::future::try_join_all;
 
 use crate::collectives::Call;
 use crate::program::Program;
@@ -22,6 +23,8 @@ pub enum Step {
 #[derive(Debug)]
 pub enum Work {
     Collective(Call),
+    /// They are outstanding together.
+    Pipeline(Vec<Call>),
     Sends(Sends),
     /// Makes two groups with one name, and agrees on each. One rank is late for the second.
     Namesakes {
@@ -35,7 +38,8 @@ pub enum Work {
 impl Step {
     pub fn new(random: &mut Rng, size: usize) -> Self {
         match random.usize(..20) {
-            ..10 => Self::Commit(Work::Collective(Call::new(random, size))),
+            ..8 => Self::Commit(Work::Collective(Call::new(random, size))),
+            8..10 => Self::Commit(Work::Pipeline((0..random.usize(2..6)).map(|_| Call::long(random, size)).collect())),
             10..14 => Self::Commit(Work::Sends(Sends::new(random, size))),
             14 => Self::Commit(Work::Namesakes { dissenter: random.usize(..size), latecomer: random.usize(..size) }),
             15 => Self::Commit(Work::Window),
@@ -64,6 +68,7 @@ impl Step {
                 let faults = &program.plan.faults;
                 let has_cause = match self {
                     Self::Commit(Work::Collective(call)) => call.may_fail(),
+                    Self::Commit(Work::Pipeline(calls)) => calls.iter().any(Call::may_fail),
                     _ => false,
                 };
                 program.require(has_cause || faults.lacks_memory(), || format!("failed in {self:?}: {error}"));
@@ -77,6 +82,7 @@ impl Work {
     async fn run(&self, program: &Program, counters: Option<&Counters>, group: &Group) -> conga::Result<()> {
         match self {
             Self::Collective(call) => call.run(program, group).await,
+            Self::Pipeline(calls) => try_join_all(calls.iter().map(|call| call.run(program, group))).await.map(drop),
             Self::Sends(sends) => sends.run(program, group).await,
             Self::Namesakes { dissenter, latecomer } => {
                 let everyone: Vec<_> = (0..group.size()).collect();

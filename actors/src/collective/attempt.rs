@@ -172,7 +172,8 @@ impl Engine {
         if !self.begin() {
             return;
         }
-        let (run, channel) = (&mut self.queue[0], &mut self.channels[0]);
+        let run = &mut *self.queue[0];
+        let channel = &mut run.channels[0];
         (channel.sends, channel.folds_begun, channel.folds_done) = (reached.sends, reached.folds, reached.folds);
         if let (Site::Host(host), 1..) = (&mut run.site, reached.folds)
             && let Some(scratch) = host.scratch.as_deref_mut()

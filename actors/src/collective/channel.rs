@@ -40,11 +40,12 @@ struct Unconfirmed {
     snapshot: Option<Span>,
 }
 
-/// Kept by the group between calls, so that a call allocates nothing for them.
+/// A call's, in the order of its first slices. It hands them on to the next, which then allocates nothing for them.
 pub(super) type Channels = Vec<Channel>;
 
 #[derive(Default)]
 pub(super) struct Channel {
+    /// Its number on the wire.
     pub index: usize,
     pub slice: usize,
     pub sends: usize,
@@ -62,11 +63,6 @@ pub(super) struct Channel {
 }
 
 impl Channel {
-    #[cold]
-    pub fn new(index: usize) -> Self {
-        Self { index, ..Self::default() }
-    }
-
     #[inline]
     pub fn restart(&mut self, slice: usize) {
         (self.slice, self.sends, self.folds_begun, self.folds_done) = (slice, 0, 0, 0);
@@ -84,8 +80,11 @@ impl Channel {
         let is_described = !matches!(offer.mode, TransferMode::Buffered | TransferMode::Delivered);
         let is_lent = is_described || (offer.is_zero_copy() && source.is_some());
         let Offer { mode, body, route, snapshot, writable } = offer;
-        let (header, total) =
-            pair.spend(PieceId { mode, confirm: is_lent, channel: self.index as u8, ..id }, priority, body.len());
+        let (header, total) = pair.spend(
+            PieceId { mode, confirm: is_lent || id.confirm, channel: self.index as u8, ..id },
+            priority,
+            body.len(),
+        );
         match (body, source) {
             (Body::Borrowed(bytes), Some(source)) if !is_described => source.send(&pair.peer, header, bytes, route),
             (body, _) => pair.peer.send_via(header, body, route.into()),

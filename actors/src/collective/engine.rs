@@ -1,6 +1,7 @@
 //! A group's calls, from their start to their result. A state machine.
 //!
-//! Calls run one at a time, in the order in which they were made.
+//! Calls end in the order in which they were made. The oldest leads, and between hosts later ones may be
+//! [pipelined](super::pipelining) behind it.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -17,6 +18,7 @@ use super::attempt::Replays;
 use super::channel::Channels;
 use super::exchange::Exchange;
 use super::on_device::Finished;
+use super::pipelining::Room;
 use super::planner::Planner;
 use super::run::{Progress, Rare, Run, Site};
 use super::watching::Countdown;
@@ -33,10 +35,10 @@ pub(super) struct Engine {
     pub planner: Planner,
     /// The number of the latest call.
     pub calls: u64,
-    /// The number of the call that is running, or ran last.
+    /// The number of the call that leads, or led last.
     pub current: u64,
     pub queue: VecDeque<Box<Run>>,
-    pub channels: Channels,
+    pub spare_channels: Channels,
     /// By their first numbers, with whether they have a sequel, which takes the next.
     pending: Pending<Outcome, bool>,
     /// What the calls' timers wake.
@@ -44,9 +46,8 @@ pub(super) struct Engine {
     pub ledger: Ledger,
     pub replays: Replays,
     pub ending: Ending,
-    /// A failed call, kept while the device uses its memory or a living peer may write to it. The channels stay as it
-    /// left them.
-    pub wreck: Option<Box<Run>>,
+    /// Failed calls, kept while the device uses their memory or a living peer may write to it.
+    pub wrecks: VecDeque<Box<Run>>,
     /// Ticks for which `current` has run.
     pub ticks: u32,
     pub roll_call: RollCall,
@@ -55,7 +56,7 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(services: Arc<Services>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
         let (exchange, planner) = (Exchange::new(services, members.clone()), Planner::new(group, members.clone()));
-        let (queue, channels, pending, ledger, ending, roll_call) = Default::default();
+        let (queue, spare_channels, pending, ledger, ending, wrecks, roll_call) = Default::default();
         Self {
             members,
             exchange,
@@ -63,13 +64,13 @@ impl Engine {
             calls: 0,
             current: 0,
             queue,
-            channels,
+            spare_channels,
             pending,
             alarm,
             ledger,
             replays: Replays::default(),
             ending,
-            wreck: None,
+            wrecks,
             ticks: 0,
             roll_call,
         }
@@ -114,12 +115,13 @@ impl Engine {
             if self.current != number && !self.begin() {
                 continue;
             }
-            match self.queue[0].advance(&mut self.channels, &mut self.exchange, in_lane) {
-                Ok(Progress::Waiting) => return false,
+            match self.queue[0].advance(Room::ALL, &mut self.exchange, in_lane) {
+                Ok(Progress::Waiting) => return self.queue.len() > 1 && self.advance_followers(in_lane),
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {
                     let mut run = self.queue.pop_front().expect("it is at the front");
                     self.trace_end(&run, None);
+                    self.spare_channels = std::mem::take(&mut run.channels);
                     match run.rare.as_mut().and_then(|rare| rare.sequel.take()) {
                         Some(sequel) => self.go_on(*run, sequel),
                         None => self.resolve(number, Ok(run)),
@@ -132,7 +134,7 @@ impl Engine {
         false
     }
 
-    /// Starts the call at the front. Returns `false` if that failed it.
+    /// Lets the call at the front lead. Returns `false` if that failed it.
     #[inline]
     pub fn begin(&mut self) -> bool {
         let run = &mut self.queue[0];
@@ -142,12 +144,20 @@ impl Engine {
             let (group, Signature { collective, count, .. }) = (self.members.title(), run.call);
             tracer.record(clock(), What::Began { group, collective, number, count });
         }
+        run.has_started() || self.start(0)
+    }
+
+    /// Starts the call at that place in the queue. Returns `false` if that failed it.
+    #[inline]
+    pub fn start(&mut self, place: usize) -> bool {
+        let run = &mut self.queue[place];
+        let number = run.number;
         self.ledger.advance(number);
         if let Err(cause) = self.ledger.observe(number, self.members.my_node(), run.call) {
             self.revoke(number, cause);
             return false;
         }
-        run.start(&mut self.channels).map_err(|error| self.fail(number, error)).is_ok()
+        run.start(&mut self.spare_channels).map_err(|error| self.fail(number, error)).is_ok()
     }
 
     #[inline]
@@ -203,17 +213,18 @@ impl Engine {
     }
 
     pub fn task_finished(&mut self, index: usize, is_fold: bool, result: Result<Finished>) {
-        let wrecked = self.wreck.is_some();
-        let Some(run) = self.wreck.as_mut().or(self.queue.front_mut()) else { return };
-        let (Site::Device(device), channel) = (&mut run.site, &mut self.channels[index]) else { return };
+        // A call on a device runs alone.
+        let wrecked = !self.wrecks.is_empty();
+        let Some(run) = self.wrecks.front_mut().or(self.queue.front_mut()) else { return };
+        let Run { site: Site::Device(device), channels, .. } = &mut **run else { return };
         device.tasks -= 1;
         if is_fold {
-            channel.folded(&mut self.exchange);
+            channels[index].folded(&mut self.exchange);
         }
         match result {
             _ if wrecked => {}
             Ok(Finished::Prepared(scratch)) => device.prepared(scratch),
-            Ok(Finished::Exported(export)) => run.exported(channel, &mut self.exchange, export),
+            Ok(Finished::Exported(export)) => run.exported(index, &mut self.exchange, export),
             Ok(Finished::Folded) => {}
             Ok(Finished::Revoked) => run.is_spoilt = true,
             Err(error) => self.fail(self.current, error),

@@ -18,7 +18,8 @@ pub(crate) enum Event {
     EntryProbe(u64),
     Present(u64),
     Revoke(u64, Box<Revocation>),
-    NoGroup(Option<Box<Revocation>>),
+    /// The low half of the number of the call that was turned away.
+    NoGroup(u32, Option<Box<Revocation>>),
 }
 
 impl Event {
@@ -60,8 +61,8 @@ impl Event {
 impl Engine {
     /// See [`Run::place_of`](super::run::Run::place_of).
     pub fn place_of(&mut self, from: usize, id: &PieceId, len: usize) -> Option<Place<'_>> {
-        let run = self.queue.front_mut().filter(|run| run.number == self.current && run.number as u32 == id.number)?;
-        run.place_of(&self.channels, &self.exchange, (from, id, len))
+        let mut started = self.queue.iter_mut().take_while(|run| run.has_started());
+        started.find(|run| run.number as u32 == id.number)?.place_of(&self.exchange, (from, id, len))
     }
 
     #[inline(always)]
@@ -88,11 +89,12 @@ impl Engine {
                 self.ending.warned_by(from);
                 self.revoke(first, *cause);
             }
-            Event::NoGroup(cause) => {
+            Event::NoGroup(number, cause) => {
                 let pair = self.exchange.pair(from);
                 pair.ways.iter().for_each(|way| way.credit.refund(u64::MAX));
                 if let Some(cause) = self.ending.turned_away(from, pair.peer.id, cause.map(|cause| *cause)) {
-                    self.revoke(self.current, cause);
+                    // The peer may have done its part in the call that leads.
+                    self.revoke(PieceId::number_near(number, self.current).max(self.current), cause);
                 }
             }
         }

@@ -108,6 +108,21 @@ pub(super) struct Pair {
     pub ways: [Way; FAR_CHANNELS],
     /// Its number for the group.
     pub group: u32,
+    milestone: Milestone,
+}
+
+/// A piece of a staggered call whose use the peer confirms. Such calls have the credit of every channel, which alone
+/// would let a rank run further ahead than the ledger remembers.
+#[derive(Default)]
+struct Milestone {
+    call: u64,
+    channel: usize,
+    /// What the channel had spent before it.
+    spent: u64,
+}
+
+impl Milestone {
+    const CALLS_APART: u64 = (CHANNEL_CREDIT / PIECE_OVERHEAD / 2) as u64;
 }
 
 impl Pair {
@@ -127,7 +142,19 @@ impl Pair {
     pub fn may_run_ahead(&self, channel: usize, is_reply: bool) -> bool {
         // The receiver refunds a quarter of the credit at a time, so less would never come back.
         let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4) << u8::from(is_reply);
-        channel == 0 || self.ways[channel].credit.outstanding() < most
+        self.ways[channel].credit.outstanding() < most
+    }
+
+    /// Whether the next piece, of a staggered call, is a new milestone. `None` if it must wait for the last to be used.
+    pub fn pass_milestone(&mut self, call: u64, channel: usize) -> Option<bool> {
+        let last = &self.milestone;
+        if call < last.call + Milestone::CALLS_APART {
+            return Some(false);
+        }
+        (last.call == 0 || self.ways[last.channel].credit.has_refunded(last.spent + 1)).then(|| {
+            self.milestone = Milestone { call, channel, spent: self.ways[channel].credit.spend(0) };
+            true
+        })
     }
 
     /// Sends a piece on the first channel, if the lane takes it at once.
@@ -166,6 +193,7 @@ impl Exchange {
                 peer: services.link(members.nodes[rank].index()).expect("plans name members").clone(),
                 ways: Default::default(),
                 group: members.id_at(rank),
+                milestone: Milestone::default(),
             })
         }
         self.pairs[rank].get_or_insert_with(|| meet(&self.services, &self.members, rank))

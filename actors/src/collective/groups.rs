@@ -16,6 +16,7 @@ use futures::task::AtomicWaker;
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
+use super::exchange::Piece;
 use super::{Event, Group, Members};
 use crate::services::{News, PeerEvent, Services};
 
@@ -230,14 +231,14 @@ impl Groups {
     }
 
     /// The peer has dropped the group that it numbered `theirs`.
-    pub(crate) fn dropped_by(&self, peer: &Arc<Link>, theirs: u32, cause: Option<Revocation>) {
+    pub(crate) fn dropped_by(&self, peer: &Arc<Link>, theirs: u32, call: u32, cause: Option<Revocation>) {
         let is_it = |group: &&Arc<Group>| {
             group.members.rank_of(peer.id).is_some_and(|rank| group.members.id_at(rank) == theirs)
         };
         self.all()
             .iter()
             .filter(is_it)
-            .for_each(|group| group.handle(peer, Event::NoGroup(cause.clone().map(Box::new))));
+            .for_each(|group| group.handle(peer, Event::NoGroup(call, cause.clone().map(Box::new))));
     }
 
     /// This rank makes no more calls.
@@ -271,9 +272,9 @@ impl Groups {
 
 impl Table {
     fn turn_away(&self, peer: &Link, group: u32, event: &Event) {
-        if matches!(event, Event::Piece(..) | Event::Probe(..)) {
+        if let Event::Piece(_, Piece { number, .. }, _) | Event::Probe(number, _) = event {
             let cause = self.failures.iter().find(|(id, _)| *id == group).map(|(_, cause)| cause.clone());
-            peer.control(Priority::Critical, &Control::NoGroup { group, cause });
+            peer.control(Priority::Critical, &Control::NoGroup { group, call: *number as u32, cause });
         }
     }
 }

@@ -29,10 +29,12 @@ pub(super) struct Layout {
     scratch_stride: usize,
     scratch_chunks: usize,
     is_by_pair: bool,
-    /// A slice's channel is its number modulo this, on every rank.
+    /// Slices that are this far apart use one channel, on every rank.
     pub stride: usize,
     /// The most slices that this rank may have under way, which is as many as it has scratch for.
     pub width: usize,
+    /// The channel of its first slice, if it may run beside its neighbours in the queue.
+    pub first_channel: Option<usize>,
 }
 
 impl Layout {
@@ -55,6 +57,7 @@ impl Layout {
             is_by_pair,
             stride: CHANNELS,
             width: CHANNELS,
+            first_channel: None,
         }
     }
 
@@ -64,6 +67,12 @@ impl Layout {
         let first_sends = plan.sends.iter().take_while(|send| send.after_folds == 0).count();
         let slices = bytes / (self.scratch_stride * first_sends.max(self.scratch_chunks)).max(1);
         (self.stride, self.width) = (FAR_CHANNELS, 1 << slices.clamp(CHANNELS, FAR_CHANNELS).ilog2());
+    }
+
+    /// Starts call `number` where an equal call before it would have ended. Nothing but the call decides that, so ranks
+    /// that disagreed on an earlier one cannot take one slice for another.
+    pub fn stagger(&mut self, number: u64) {
+        self.first_channel = Some((number % FAR_CHANNELS as u64) as usize * self.channels() % FAR_CHANNELS);
     }
 
     /// What a piece for this slot has added to its signature's count.
@@ -91,6 +100,10 @@ impl Layout {
     /// The most elements that a piece has.
     pub fn piece(&self) -> usize {
         self.geometry.piece()
+    }
+
+    pub fn piece_bytes(&self) -> usize {
+        self.piece() * self.sizes[0]
     }
 
     #[inline]

@@ -17,6 +17,7 @@ mod layout;
 mod members;
 mod on_device;
 mod on_host;
+mod pipelining;
 mod planner;
 mod replay;
 mod request;

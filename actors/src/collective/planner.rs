@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::layout::Layout;
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
+use super::replay::NETWORK_BYTES;
 use super::request::{Kind, guarded};
 use super::run::{Run, Site};
 use super::{Algorithm, Group, Members, Options, Request};
@@ -114,8 +115,10 @@ impl Planner {
         let mut layout =
             Layout::new(&plan, &request, widens.then_some(call.data_type), self.model(services).piece_bytes(on_device));
         if self.members.placed.hosts > 1 && !on_device {
-            let scratch = services.settings.budgets.scratch.map_or(usize::MAX, |budget| budget / 4);
-            layout.widen(&plan, MOST_WINDOW.min(scratch));
+            layout.widen(&plan, far_bytes(services));
+            if bytes > NETWORK_BYTES && !is_by_pair {
+                layout.stagger(number);
+            }
         }
         let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
             None => Site::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
@@ -136,6 +139,7 @@ impl Planner {
         } as u32;
         let operands = request.operands;
         Ok(Box::new(Run {
+            channels: Vec::new(),
             loan: Default::default(),
             is_spoilt: false,
             number,
@@ -211,6 +215,11 @@ impl Planner {
         };
         Ok((plan, digest))
     }
+}
+
+/// What a group's slices between hosts may hold at once.
+pub(super) fn far_bytes(services: &Services) -> usize {
+    MOST_WINDOW.min(services.settings.budgets.scratch.map_or(usize::MAX, |budget| budget / 4))
 }
 
 /// The built-in that the settings name, if it keeps the order, and otherwise the model's.

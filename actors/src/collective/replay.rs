@@ -22,8 +22,8 @@ use super::run::Run;
 /// The most that a replay's buffers, or its scratch, may hold.
 pub const REPLAY_BYTES: usize = 64 << 10;
 
-/// A longer piece gains nothing by a replay on a network, where no piece is used in place.
-const NETWORK_BYTES: usize = 8 << 10;
+/// A longer call gains nothing by a replay on a network, where no piece is used in place. It is pipelined instead.
+pub(super) const NETWORK_BYTES: usize = 8 << 10;
 
 enum FoldSource {
     Local(Region),
@@ -79,7 +79,8 @@ impl Replay {
     /// must be open.
     pub fn of(run: &Run, exchange: &mut Exchange, counts: [Vec<usize>; 2]) -> Option<Self> {
         let Run { plan, layout, call, .. } = run;
-        if run.tracer.is_some() || layout.slices() > 1 || layout.scratch_bytes() > REPLAY_BYTES {
+        let is_long = layout.slices() > 1 || layout.first_channel.is_some() || layout.scratch_bytes() > REPLAY_BYTES;
+        if is_long || run.tracer.is_some() {
             return None;
         }
         let (mut steps, mut lens) = (Vec::new(), vec![0; plan.scratch_chunks]);

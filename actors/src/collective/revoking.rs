@@ -61,7 +61,7 @@ impl Engine {
     /// Whether it is released, and nothing is left that needs it.
     #[inline]
     pub fn is_spent(&self) -> bool {
-        self.ending.is_released() && self.queue.is_empty() && self.wreck.is_none()
+        self.ending.is_released() && self.queue.is_empty() && self.wrecks.is_empty()
     }
 
     fn abandon_last(&mut self, error: Error) {
@@ -69,10 +69,12 @@ impl Engine {
         self.resolve(run.number, Err(error.clone().into()));
         if run.number == self.current {
             self.trace_end(&run, Some(&error));
+        }
+        if run.has_started() {
             // A sequel's buffers were never lent, and their owner may be waiting for them.
             run.rare = None;
             run.loan.revoke();
-            self.wreck = Some(run);
+            self.wrecks.push_back(run);
         }
     }
 
@@ -88,15 +90,15 @@ impl Engine {
     #[inline]
     pub fn clear_up(&mut self) {
         let Some(&(first, _)) = self.ending.revoked() else { return };
-        if self.calls + 1 < first || self.wreck.as_ref().is_some_and(|run| run.is_device_busy()) {
+        if self.calls + 1 < first || self.wrecks.iter().any(|run| run.is_device_busy()) {
             return;
         }
         // A call that ran after the revocation was known may have sent to ranks that have not been told.
         self.exchange.acquaintances().into_iter().for_each(|rank| self.warn(rank));
         self.exchange.discard();
-        if let Some(run) = self.wreck.take_if(|run| !run.is_in_use(&self.channels, &self.exchange)) {
+        while let Some(place) = self.wrecks.iter().position(|run| !run.is_in_use(&self.exchange)) {
+            let run = self.wrecks.remove(place).expect("it was just found");
             self.dispose(run);
-            self.channels = Default::default();
         }
     }
 
@@ -106,7 +108,7 @@ impl Engine {
         while !self.queue.is_empty() {
             self.abandon_last(error.clone());
         }
-        if let Some(run) = self.wreck.take() {
+        while let Some(run) = self.wrecks.pop_front() {
             self.dispose(run);
         }
         self.exchange.forget_all();
@@ -115,14 +117,14 @@ impl Engine {
     /// Frees a failed call's memory, as soon as no peer could wake up and write to it.
     fn dispose(&self, run: Box<Run>) {
         let run = Arc::new(Mutex::new(run));
-        for peer in run.lock().writers(&self.channels, &self.exchange) {
+        for peer in run.lock().writers(&self.exchange) {
             peer.keep_until_released(run.clone());
         }
     }
 
     /// An unfinished call that waits for the device, or for a living peer that may write to its memory.
     pub fn lender(&self) -> Option<&Run> {
-        let run = self.wreck.as_ref().or(self.queue.front());
-        run.map(|run| &**run).filter(|run| run.is_in_use(&self.channels, &self.exchange))
+        let started = self.wrecks.iter().chain(self.queue.iter().take_while(|run| run.has_started()));
+        started.map(|run| &**run).find(|run| run.is_in_use(&self.exchange))
     }
 }

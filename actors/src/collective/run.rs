@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
-use conga_core::limits::{CHANNELS, SLICE_BYTES};
+use conga_core::limits::{CHANNELS, FAR_CHANNELS, SLICE_BYTES};
 use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
@@ -20,6 +20,7 @@ use super::exchange::{Exchange, Piece, describe};
 use super::layout::{Layout, Region, stage};
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
+use super::pipelining::Room;
 use super::watching::Countdown;
 use super::{Operands, Options, Sequel};
 use crate::device::DeviceLoan;
@@ -107,6 +108,8 @@ pub(super) struct Rare {
 }
 
 pub(super) struct Run {
+    /// Empty until it starts.
+    pub channels: Channels,
     pub loan: Lending,
     /// A loan that it read was revoked. It does nothing more until the news of that fails it.
     pub is_spoilt: bool,
@@ -125,12 +128,14 @@ pub(super) struct Run {
 
 impl Run {
     #[inline]
-    pub fn start(&mut self, channels: &mut Channels) -> Result<()> {
-        for index in channels.len()..self.layout.channels().max(1) {
-            channels.push(Channel::new(index));
+    pub fn start(&mut self, spare: &mut Channels) -> Result<()> {
+        std::mem::swap(&mut self.channels, spare);
+        if self.channels.len() < self.layout.channels() {
+            self.channels.resize_with(self.layout.channels(), Channel::default);
         }
-        for (index, channel) in channels[..self.layout.channels()].iter_mut().enumerate() {
-            channel.restart(index);
+        for (slice, channel) in self.channels[..self.layout.channels()].iter_mut().enumerate() {
+            channel.index = (self.layout.first_channel.unwrap_or(0) + slice) % FAR_CHANNELS;
+            channel.restart(slice);
             channel.scratch_lens.resize(self.plan.scratch_chunks, 0);
         }
         match &mut self.site {
@@ -143,25 +148,45 @@ impl Run {
     }
 
     #[inline]
-    pub fn advance(&mut self, channels: &mut Channels, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
+    pub fn has_started(&self) -> bool {
+        !self.channels.is_empty()
+    }
+
+    #[inline]
+    pub fn advance(&mut self, room: Room, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
         if self.is_spoilt || matches!(&self.site, Site::Device(device) if !device.is_ready()) {
             return Ok(Progress::Waiting);
         }
-        let (channels, slices) = (&mut channels[..self.layout.channels()], self.layout.slices());
-        let (mut worked, width) = (0, self.width(exchange));
+        // Taken out, so that steps can borrow a channel and the rest of the run. No step unwinds.
+        let mut channels = std::mem::take(&mut self.channels);
+        let progress = self.walk(&mut channels[..self.layout.channels()], room, exchange, in_lane);
+        self.channels = channels;
+        progress
+    }
+
+    #[inline(always)]
+    fn walk(
+        &mut self,
+        channels: &mut [Channel],
+        room: Room,
+        exchange: &mut Exchange,
+        in_lane: &[u8],
+    ) -> Result<Progress> {
+        let (mut worked, slices, width) = (0, self.layout.slices(), self.width(exchange).min(room.slices));
         loop {
             let oldest = channels.iter().map(|channel| channel.slice).min().unwrap_or(0);
             let end = if width < self.layout.stride { slices.min(oldest + width) } else { slices };
+            let is_under_way = |channel: &&mut Channel| channel.slice < end && room.is_free(channel.index);
             let (later, earlier) = channels.split_at_mut((oldest & (self.layout.stride - 1)).min(channels.len()));
             // Sends first, so that the peers work while this rank does.
-            for channel in earlier.iter_mut().chain(&mut *later).filter(|channel| channel.slice < end) {
+            for channel in earlier.iter_mut().chain(&mut *later).filter(is_under_way) {
                 self.send_all(channel, exchange, &mut worked)?;
                 if worked >= 2 * TURN_BYTES {
                     break;
                 }
             }
             let mut moved = worked >= 2 * TURN_BYTES;
-            for channel in earlier.iter_mut().chain(later).filter(|channel| channel.slice < end) {
+            for channel in earlier.iter_mut().chain(later).filter(is_under_way) {
                 match self.fold_next(channel, exchange, in_lane, &mut worked) {
                     Ok(false) => {}
                     Ok(true) => {
@@ -191,27 +216,26 @@ impl Run {
         }
     }
 
-    /// How many slices to have under way. A rank that deals only with neighbours keeps up with whatever they do.
+    /// How many slices to have under way.
     #[inline]
     fn width(&self, exchange: &mut Exchange) -> usize {
         if self.layout.channels() <= CHANNELS {
             return self.layout.width;
         }
+        (self.window(exchange) / SLICE_BYTES).clamp(CHANNELS, self.layout.width)
+    }
+
+    /// The bytes to keep in flight to a partner. A rank that deals only with neighbours keeps up with whatever they do.
+    pub fn window(&self, exchange: &mut Exchange) -> usize {
         let partners = self.plan.sends.iter().map(|send| send.to).chain(self.plan.folds.iter().flat_map(Fold::peers));
         let window_to =
             |rank| Some(&exchange.pair(rank).peer).filter(|link| !link.shares_memory()).map(|link| link.window());
-        let window = partners.take(PARTNERS_ASKED).filter_map(window_to).max();
-        window.map_or(usize::MAX, |window| window / SLICE_BYTES).clamp(CHANNELS, self.layout.width)
+        partners.take(PARTNERS_ASKED).filter_map(window_to).max().unwrap_or(usize::MAX)
     }
 
     /// Where a piece of `len` bytes belongs, if the fold that waits for it would only copy it to the output.
-    pub fn place_of(
-        &mut self,
-        channels: &Channels,
-        exchange: &Exchange,
-        (from, id, len): (usize, &PieceId, usize),
-    ) -> Option<Place<'_>> {
-        let channel = channels[..self.layout.channels()].get(usize::from(id.channel))?;
+    pub fn place_of(&mut self, exchange: &Exchange, (from, id, len): (usize, &PieceId, usize)) -> Option<Place<'_>> {
+        let channel = self.channels.iter().take(self.layout.channels()).find(|each| each.index == id.channel.into())?;
         let fold = self.plan.folds.get(channel.folds_begun).filter(|_| channel.slice < self.layout.slices())?;
         let [Source::Peer { rank, buffer }] = fold.sources[..] else { return None };
         let is_plain_copy = matches!(self.site, Site::Host(_))
@@ -245,13 +269,25 @@ impl Run {
             channel.sends += 1;
             return Ok(true);
         }
-        let id = self.piece_id(self.layout.pair_count(send.from));
+        let mut id = self.piece_id(self.layout.pair_count(send.from));
         let pair = exchange.pair(send.to);
         let is_reply =
             || self.plan.folds[..send.after_folds].last().is_some_and(|fold| fold.peers().any(|from| from == send.to));
-        let is_held_back = || self.layout.stride > CHANNELS && !pair.may_run_ahead(channel.index, is_reply());
+        // The first slice goes on once it has begun, or a ring of few slices would wait for a refund in each round.
+        let is_exempt = || match self.layout.first_channel {
+            None => channel.index == 0,
+            Some(_) => {
+                channel.slice == 0 && self.plan.sends[..channel.sends].iter().rev().any(|each| each.to == send.to)
+            }
+        };
+        let is_held_back =
+            || self.layout.stride > CHANNELS && !pair.may_run_ahead(channel.index, is_reply()) && !is_exempt();
         if !pair.may_send(channel.index) || is_held_back() {
             return Ok(false);
+        }
+        if self.layout.first_channel.is_some() {
+            let Some(is_milestone) = pair.pass_milestone(self.number, channel.index) else { return Ok(false) };
+            id.confirm = is_milestone;
         }
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
         let mut room = [0; size_of::<DeviceLoan>()];
@@ -294,9 +330,10 @@ impl Run {
     }
 
     /// The device has prepared the channel's next send.
-    pub fn exported(&mut self, channel: &mut Channel, exchange: &mut Exchange, offer: Offer<'_>) {
-        let send = &self.plan.sends[channel.sends];
+    pub fn exported(&mut self, channel: usize, exchange: &mut Exchange, offer: Offer<'_>) {
+        let send = &self.plan.sends[self.channels[channel].sends];
         let id = self.piece_id(self.layout.pair_count(send.from));
+        let channel = &mut self.channels[channel];
         channel.exporting = false;
         channel.send((exchange.pair(send.to), id, self.priority), offer, None);
     }
@@ -393,13 +430,13 @@ impl Run {
     }
 
     /// The peers that could still write to this call's memory.
-    pub fn writers<'a>(&'a self, channels: &'a Channels, exchange: &'a Exchange) -> impl Iterator<Item = &'a Link> {
-        channels.iter().flat_map(|channel| channel.writers(&self.plan, exchange))
+    pub fn writers<'a>(&'a self, exchange: &'a Exchange) -> impl Iterator<Item = &'a Link> {
+        self.channels.iter().flat_map(|channel| channel.writers(&self.plan, exchange))
     }
 
     /// Whether it waits for the device, or for a living peer that could write to its memory.
-    pub fn is_in_use(&self, channels: &Channels, exchange: &Exchange) -> bool {
-        self.is_device_busy() || self.writers(channels, exchange).any(|peer| peer.lost.get().is_none())
+    pub fn is_in_use(&self, exchange: &Exchange) -> bool {
+        self.is_device_busy() || self.writers(exchange).any(|peer| peer.lost.get().is_none())
     }
 
     pub fn is_device_busy(&self) -> bool {

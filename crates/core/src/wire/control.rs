@@ -79,6 +79,8 @@ pub enum Control {
     /// The sender has dropped the group that it numbered so, and will take nothing for it.
     NoGroup {
         group: u32,
+        /// The low half of the number of the call whose frame it turned away.
+        call: u32,
         /// Why it had failed, if it had.
         cause: Option<Revocation>,
     },

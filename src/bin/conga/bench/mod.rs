@@ -1,5 +1,6 @@
 //! `conga bench`.
 
+mod buckets;
 pub mod caller;
 mod collective;
 mod halo;
@@ -8,6 +9,7 @@ pub mod messages;
 mod overlap;
 mod priority;
 mod recovery;
+mod sections;
 mod sends;
 mod startup;
 mod suite;
@@ -28,6 +30,10 @@ pub enum Benchmark {
     Overlap(overlap::Options),
     /// Times a 3-D halo exchange, alone and with a stencil's sweep after it or during it.
     Halo(halo::Options),
+    /// Times the swap of a cube's face, as a section and packed by hand.
+    Sections(sections::Options),
+    /// Times many allreduces that are outstanding together.
+    Buckets(buckets::Options),
     /// Times urgent asks while bulk messages fill the same link.
     Priority(priority::Options),
     /// Kills a rank, and times how soon the others finish an allreduce.
@@ -68,6 +74,8 @@ impl Benchmark {
             Self::Suite(options) => options.caller.run(options.ranks, |rank| suite::run(rank, options)),
             Self::Overlap(options) => options.caller.run(options.ranks, |rank| overlap::run(rank, options)),
             Self::Halo(options) => job::run(options.ranks, |rank| halo::run(rank, options)),
+            Self::Sections(options) => job::run(2, |rank| sections::run(rank, options)),
+            Self::Buckets(options) => job::run(options.ranks, |rank| buckets::run(rank, options)),
             Self::Priority(options) => job::run(options.ranks, |rank| priority::run(rank, options)),
             Self::Recovery(options) => options.run(),
             Self::Startup(options) => options.run(),
