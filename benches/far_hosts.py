@@ -69,7 +69,7 @@ class Host:
         for step in (
             "link set lo up",
             f"address add {ADDRESSES[number]}/24 dev far{number}",
-            f"link set far{number} txqueuelen 100000 up",
+            f"link set far{number} txqueuelen 30000 up",
         ):
             output(self.start(["ip", *step.split()]))
 

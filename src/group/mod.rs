@@ -160,7 +160,7 @@ impl Group {
     }
 
     /// The same group, with the calls made through this handle sent at `priority`. By default a barrier is
-    /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`. Calls on one group still run in order.
+    /// `Critical`, up to 64 KiB is `Realtime`, and more is `Bulk`. Calls on one group still end in order.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         self.with(|options| options.priority = Some(priority))

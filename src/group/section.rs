@@ -42,13 +42,24 @@ struct Lattice {
     axes: SmallVec<[Axis; 2]>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 struct Axis {
     count: usize,
     stride: usize,
 }
 
 impl Lattice {
+    fn len(&self) -> usize {
+        self.axes.iter().fold(self.run, |len, axis| axis.count.saturating_mul(len))
+    }
+
+    /// Whether the other's runs lie between its own, as those of opposite faces do.
+    fn interleaves(&self, other: &Self) -> bool {
+        let apart = self.start.abs_diff(other.start);
+        (self.run, &self.axes) == (other.run, &other.axes)
+            && self.axes.last().is_some_and(|axis| (self.run..=axis.stride.saturating_sub(self.run)).contains(&apart))
+    }
+
     /// Calls `visit` with the start of each line along the innermost axis, and that axis.
     fn each_line(start: usize, axes: &[Axis], visit: &mut impl FnMut(usize, Axis)) {
         match axes {
@@ -127,37 +138,51 @@ impl Section {
         Ok(packed)
     }
 
-    pub(super) fn pack_into<T: Copy>(&self, array: &[T], mut packed: &mut [T]) {
-        for &Lattice { start, run, ref axes } in &*self.lattices {
-            Lattice::each_line(start, axes, &mut |start, Axis { count, stride }| {
-                let line = packed.split_off_mut(..run * count).expect("there is room for the whole section");
-                if run == 1 {
-                    return line.iter_mut().enumerate().for_each(|(index, into)| *into = array[start + index * stride]);
+    /// Calls `visit` for each line of runs, with its packed range, its start in the array, and its runs' length and
+    /// stride. Two lattices that interleave are walked together, so that their pages and cache lines are fetched once.
+    fn each_line(&self, mut visit: impl FnMut(Range<usize>, usize, usize, usize)) {
+        let mut done = 0usize;
+        for lattices in self.lattices.chunk_by(Lattice::interleaves).flat_map(|alike| alike.chunks(2)) {
+            let (Lattice { run, axes, .. }, len) = (&lattices[0], lattices[0].len());
+            Lattice::each_line(0, axes, &mut |offset, Axis { count, stride }| {
+                let line = run.saturating_mul(count);
+                for (lattice, at) in lattices.iter().zip([done, done.saturating_add(len)]) {
+                    visit(at..at.saturating_add(line), lattice.start + offset, *run, stride);
                 }
-                for (index, into) in line.chunks_exact_mut(run).enumerate() {
-                    into.copy_from_slice(&array[start + index * stride..][..run]);
-                }
+                done = done.saturating_add(line);
             });
+            done = done.saturating_add(len * (lattices.len() - 1));
         }
     }
 
+    pub(super) fn pack_into<T: Copy>(&self, array: &[T], packed: &mut [T]) {
+        self.each_line(|line, start, run, stride| {
+            let (line, array) = (&mut packed[line], &array[start..]);
+            if run == 1 {
+                return line.iter_mut().enumerate().for_each(|(index, into)| *into = array[index * stride]);
+            }
+            for (index, into) in line.chunks_exact_mut(run).enumerate() {
+                into.copy_from_slice(&array[index * stride..][..run]);
+            }
+        });
+    }
+
     /// Copies `packed` to its first places in `array`. If this fails, the array is as it was.
-    pub fn unpack<T: Element>(&self, mut packed: &[T], array: &mut [T]) -> Result<()> {
+    pub fn unpack<T: Element>(&self, packed: &[T], array: &mut [T]) -> Result<()> {
         self.check(array)?;
         if packed.len() > self.len {
             return Err(Error::invalid(format!("{} elements do not fit a section of {}", packed.len(), self.len)));
         }
-        for &Lattice { start, run, ref axes } in &*self.lattices {
-            Lattice::each_line(start, axes, &mut |start, Axis { count, stride }| {
-                let line = packed.split_off(..packed.len().min(run.saturating_mul(count))).unwrap_or_default();
-                if run == 1 {
-                    return line.iter().enumerate().for_each(|(index, from)| array[start + index * stride] = *from);
-                }
-                for (index, from) in line.chunks(run).enumerate() {
-                    array[start + index * stride..][..from.len()].copy_from_slice(from);
-                }
-            });
-        }
+        self.each_line(|line, start, run, stride| {
+            let line = &packed[line.start.min(packed.len())..line.end.min(packed.len())];
+            let array = &mut array[start..];
+            if run == 1 {
+                return line.iter().enumerate().for_each(|(index, from)| array[index * stride] = *from);
+            }
+            for (index, from) in line.chunks(run).enumerate() {
+                array[index * stride..][..from.len()].copy_from_slice(from);
+            }
+        });
         Ok(())
     }
 

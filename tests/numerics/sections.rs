@@ -17,10 +17,13 @@ fn a_section_has_the_places_that_a_serial_loop_finds() {
                 .all(|axis| ranges[axis].contains(&(place / shape[axis + 1..].iter().product::<usize>() % shape[axis])))
         };
         let [start, len, stride, count] = [(); 4].map(|()| random.usize(..6));
-        let runs = (0..count).flat_map(|run| (0..len).map(move |place| start + run * stride + place));
+        // The second may lie between the first's runs, or on them.
+        let starts = [start, random.usize(..6)];
+        let runs =
+            starts.into_iter().flat_map(|start| (0..count).flat_map(move |run| (start + run * stride..).take(len)));
         let places: Vec<_> = (0..shape.iter().product()).filter(is_inside).chain(runs).chain(7..9).collect();
-        let parts =
-            [Section::subarray(shape, ranges).unwrap(), Section::strided(start, len, stride, count), (7..9).into()];
+        let [first, second] = starts.map(|start| Section::strided(start, len, stride, count));
+        let parts = [Section::subarray(shape, ranges).unwrap(), first, second, (7..9).into()];
         let (section, mut array) = (Section::from_iter(parts), Vec::from_iter(0..256usize));
         assert_eq!((section.len(), section.pack(&array).unwrap()), (places.len(), places.clone()));
 

@@ -23,8 +23,9 @@ pub struct Options {
 fn sweep([depth, height, width]: [usize; 3], field: &[f64], next: &mut [f64]) {
     let len = width.saturating_sub(4);
     for start in (2..depth - 2).flat_map(|z| (2..height - 2).map(move |y| (z * height + y) * width + 2)) {
-        let steps = [height * width, width, 1];
-        let [[a, b], [c, d], [e, f]] = steps.map(|step| [start - step, start + step].map(|at| &field[at..][..len]));
+        let row = |at: usize| &field[at..][..len];
+        let (a, b) = (row(start - height * width), row(start + height * width));
+        let (c, d, e, f) = (row(start - width), row(start + width), row(start - 1), row(start + 1));
         for (x, next) in next[start..][..len].iter_mut().enumerate() {
             *next = (a[x] + b[x] + c[x] + d[x] + e[x] + f[x]) * (1.0 / 6.0);
         }
