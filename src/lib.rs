@@ -41,7 +41,7 @@ pub use conga_core::wire::Priority;
 pub use conga_core::{
     Bool, Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature, e4m3, e5m2,
 };
-pub use conga_kernels::device::cuda::DeviceBuffer;
+pub use conga_kernels::device::DeviceBuffer;
 /// Makes a struct of elements an [`Element`](trait@Element), for sends, collectives, windows and a [`UserOp`].
 ///
 /// It must be bytemuck's `Pod`, and aligned to at most 8 bytes. Ranks whose structs differ in the names, types or
@@ -184,7 +184,7 @@ pub use conga_macros::message;
 pub use conga_macros::remote;
 pub use conga_transport::Traffic;
 pub use cudarc;
-pub use device::Device;
+pub use device::{Device, QueuedBuffer, Registration, StreamQueue};
 pub use entry::local;
 pub use foreign_buffer::ForeignBuffer;
 #[cfg(feature = "ndarray")]
@@ -272,6 +272,7 @@ pub mod __private {
 #[doc = include_str!("../docs/custom-collectives.md")]
 #[doc = include_str!("../docs/failures.md")]
 #[doc = include_str!("../docs/getting-started.md")]
+#[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/messages.md")]

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use conga_core::{Bool, Element, Located, Result, e4m3, e5m2};
-use conga_kernels::device::DeviceMemory;
-use conga_kernels::device::cuda::{self, DeviceBuffer};
+use conga_kernels::device::{self, DeviceBuffer, DeviceMemory, Visit};
 use conga_shm::{Anchored, View};
 use conga_transport::CallBuffer;
 use cudarc::driver::CudaSlice;
@@ -96,7 +95,8 @@ macro_rules! single_elements {
 single_elements!(i8, i16, i32, i64, isize, u8, u16, u32, u64, usize, Bool, Located<T> where T);
 single_elements!(e4m3, e5m2, f16, bf16, f32, f64, Complex32, Complex64);
 
-/// Its elements go in the order of their indices. One that has another order in memory is copied into that first.
+/// Its elements go in the order of their indices, and only their number is compared between ranks. One that has another
+/// order in memory is copied into the standard one first, and comes back so.
 #[cfg(feature = "ndarray")]
 impl<T: Element, D: ndarray::Dimension + 'static> Buffer for ndarray::Array<T, D> {
     type Element = T;
@@ -131,7 +131,7 @@ impl<T: Element> Buffer for CudaSlice<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        Memory(Place::Device(Box::new(cuda::foreign(self))))
+        Memory(Place::Device(Box::new(device::foreign(self))))
     }
 }
 
@@ -161,8 +161,19 @@ pub struct Operand {
     pub(crate) buffer: Option<CallBuffer>,
     pub(crate) device: Option<Box<DeviceMemory>>,
     pub(crate) bytes: usize,
-    /// A thread waits to have it back, so it must never be leaked.
+    /// A thread or a stream waits to have it back, so it must never be leaked.
     pub(crate) borrowed: bool,
+    /// Even if it is set aside.
+    is_on_gpu: bool,
+}
+
+impl Drop for Operand {
+    #[inline]
+    fn drop(&mut self) {
+        if self.is_on_gpu && self.buffer.is_some() {
+            self.drop_on_gpu();
+        }
+    }
 }
 
 impl Operand {
@@ -177,13 +188,17 @@ impl Operand {
         let (buffer, gpu) =
             Anchored::new(buffer, |buffer| if gpu.0.is_some() { (View::ReadOnly(&[]), gpu) } else { look_at(buffer) });
         let bytes = gpu.bytes().unwrap_or(buffer.bytes().len());
-        let device = gpu.0.map(|memory| memory.map(Box::new)).transpose()?;
-        Ok(Self { buffer: Some(buffer.into()), device, bytes, borrowed: B::BORROWED })
+        let is_on_gpu = gpu.0.is_some();
+        let mut operand = Self { buffer: Some(buffer.into()), device: None, bytes, borrowed: B::BORROWED, is_on_gpu };
+        operand.device = gpu.0.map(|memory| memory.map(Box::new)).transpose()?;
+        Ok(operand)
     }
 
-    #[cfg(test)]
-    pub(crate) fn on_device(memory: DeviceMemory) -> Self {
-        Self { buffer: None, borrowed: false, bytes: memory.span.len(), device: Some(Box::new(memory)) }
+    /// It happens on whichever thread ends a failed call.
+    #[cold]
+    fn drop_on_gpu(&mut self) {
+        let _visit = Visit::begin();
+        self.buffer = None;
     }
 
     #[inline]

@@ -121,6 +121,7 @@ impl Node {
             Kind::Taken => Event::taken(header).map(|(id, event)| self.groups.deliver(id, from, event)),
             Kind::ClearToSend | Kind::Chunk | Kind::Finish => self.transfers.receive(from, header, body),
             Kind::WindowRequests | Kind::WindowReplies => self.windows.receive(from, header, body),
+            Kind::Relay => self.devices.relayed(from, header, body),
             Kind::Control => decode(&body.arrive()?.0).map(|message| self.control(from, header.priority, message)),
             _ => Ok(()),
         }
@@ -182,9 +183,10 @@ impl Node {
             let error = self.transport.shut_down();
             self.messenger.close_peers(error);
             self.windows.stop(error);
-            self.devices.stop();
-            self.groups.shut_down(error);
-            self.transfers.shut_down(error);
+            self.devices.stop(|| {
+                self.groups.shut_down(error);
+                self.transfers.shut_down(error);
+            });
             self.messenger.stop_actors();
         });
         self.memory.accounts.forget_policy();

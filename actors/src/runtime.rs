@@ -189,7 +189,7 @@ impl Runtime {
         node.groups.leave();
         node.membership.command(Command::Retire);
         node.windows.leave();
-        let unreceived = node.transfers.leave().await;
+        let unreceived = node.transfers.leave().await.and(node.devices.settle().await);
         let (ended, how) = if node.id().is_client() {
             node.messenger.seal();
             node.messenger.settle().await;
@@ -267,6 +267,7 @@ impl Runtime {
         let (closing, node) = (self.closing.take(), self.node());
         tracing::debug!(rank = node.id().0, "this rank {how}");
         node.groups.recall_loans(&how).await;
+        node.devices.recall(how.is_orderly()).await;
         node.peers.all_links().for_each(|link| link.say_goodbye(&how));
         node.publish_metrics();
         node.shut_down();

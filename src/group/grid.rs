@@ -7,6 +7,7 @@ use std::ops::Range;
 use conga_core::digest;
 use futures::TryFutureExt;
 
+use super::neighbours::Border;
 use super::{Group, Neighbours, Section};
 use crate::{Element, Error, Result};
 
@@ -185,11 +186,17 @@ impl<const N: usize> Grid<N> {
         width: usize,
         stencil: Stencil,
     ) -> impl Future<Output = Result<Neighbours<T>>> + Send + use<N, T> {
-        Neighbours::of(&self.group, self.borders(interior, width, stencil))
+        let len = interior
+            .iter()
+            .fold(1, |len: usize, axis| len.saturating_mul(axis.saturating_add(width.saturating_mul(2))));
+        Neighbours::of(&self.group, self.borders(interior, width, stencil)).map_ok(move |mut halo| {
+            halo.array_len = Some(len);
+            halo
+        })
     }
 
     /// What goes in each direction, and what comes from the opposite one.
-    fn borders(&self, interior: [usize; N], width: usize, stencil: Stencil) -> Result<[Vec<(usize, Section)>; 2]> {
+    fn borders(&self, interior: [usize; N], width: usize, stencil: Stencil) -> Result<[Vec<Border>; 2]> {
         if interior.iter().any(|len| !(width..=isize::MAX as usize / 3).contains(len)) {
             return Err(Error::invalid(format!("an interior of {interior:?} cannot fill a halo of width {width}")));
         }
@@ -207,8 +214,11 @@ impl<const N: usize> Grid<N> {
         for direction in (0..3usize.pow(N as u32)).map(|each| coordinates([3; N], each).map(|at| at as isize - 1)) {
             let (axes, opposite) = (direction.iter().filter(|step| **step != 0).count(), direction.map(|step| -step));
             if axes == 1 || (axes > 1 && stencil == Stencil::Box) {
-                sends.extend(self.beside(direction).zip(Some(section(direction, false)?)));
-                receives.extend(self.beside(opposite).zip(Some(section(opposite, true)?)));
+                let lens = (0..N).map(|axis| if direction[axis] == 0 { interior[axis] } else { width });
+                let shape = digest(lens.map(|len| (len as u64).to_le_bytes()));
+                let (border, ghosts) = (section(direction, false)?, section(opposite, true)?);
+                sends.extend(self.beside(direction).map(|rank| (rank, border, shape)));
+                receives.extend(self.beside(opposite).map(|rank| (rank, ghosts, shape)));
             }
         }
         Ok([sends, receives])

@@ -15,8 +15,9 @@ use crate::{Element, Error, ReduceOp, Result, Revocation, SharedBuffer};
 /// Copies sections of each rank's array to sections of its neighbours', as often as it is asked to. [`Grid::halo`]
 /// makes one for a grid, and [`new`](Self::new) for any graph.
 ///
-/// Every rank makes the same number of exchanges, but waits only for its own neighbours. An exchange fails if any member
-/// has died or failed in one, or if a neighbour has left or dropped its `Neighbours`. So do all later ones.
+/// Every rank makes the same number of exchanges, but waits only for its own neighbours. An exchange fails once this
+/// rank has heard that a member has died, failed in one or revoked the group, or that a neighbour has left or dropped its
+/// `Neighbours`. So do all later ones.
 ///
 /// [`Grid::halo`]: crate::Grid::halo
 pub struct Neighbours<T: Element> {
@@ -26,6 +27,8 @@ pub struct Neighbours<T: Element> {
     outgoing: Vec<(usize, Section)>,
     /// What this rank sends itself: from where, to where, and on the way.
     own: (Section, Section, SharedBuffer<T>),
+    /// That of the array, where the sections' layout depends on it.
+    pub(super) array_len: Option<usize>,
     /// How many exchanges have begun, which is the tag of the next.
     begun: u64,
     state: State<T>,
@@ -38,14 +41,20 @@ enum State<T> {
     Failed(Error),
 }
 
+/// A rank, a section, and a digest of the shape that it must have at both ends.
+pub(super) type Border = (usize, Section, u64);
+type ByRank = BTreeMap<usize, (Section, u64)>;
+
 /// Joins each rank's sections, so that it gets one message.
-fn by_rank(group: &Group, sections: impl Iterator<Item = (usize, Section)>) -> Result<BTreeMap<usize, Section>> {
-    let mut lists = BTreeMap::<_, Vec<_>>::new();
-    for (rank, section) in sections.filter(|(_, section)| !section.is_empty()) {
+fn by_rank(group: &Group, borders: Vec<Border>) -> Result<ByRank> {
+    let mut lists = BTreeMap::<_, (Vec<_>, u64)>::new();
+    for (rank, section, shape) in borders.into_iter().filter(|(_, section, _)| !section.is_empty()) {
         group.node_of(rank)?;
-        lists.entry(rank).or_default().push(section);
+        let (list, shapes) = lists.entry(rank).or_default();
+        list.push(section);
+        *shapes = shapes.rotate_left(1) ^ shape;
     }
-    Ok(lists.into_iter().map(|(rank, list)| (rank, Section::from_iter(list))).collect())
+    Ok(lists.into_iter().map(|(rank, (list, shapes))| (rank, (Section::from_iter(list), shapes))).collect())
 }
 
 impl<T: Element> Neighbours<T> {
@@ -61,21 +70,21 @@ impl<T: Element> Neighbours<T> {
         sends: S,
         receives: R,
     ) -> impl Future<Output = Result<Self>> + Send + use<T, S, R> {
-        Self::of(group, Ok([sends.into_iter().collect(), receives.into_iter().collect()]))
+        let shapeless = |(rank, section)| (rank, section, 0);
+        Self::of(group, Ok([sends.into_iter().map(shapeless).collect(), receives.into_iter().map(shapeless).collect()]))
     }
 
     /// If the sends and the receives are an error, the other ranks fail too.
     pub(super) fn of(
         group: &Group,
-        sections: Result<[Vec<(usize, Section)>; 2]>,
+        sections: Result<[Vec<Border>; 2]>,
     ) -> impl Future<Output = Result<Self>> + Send + use<T> {
-        let lists = sections.and_then(|[sends, receives]| {
-            Ok([by_rank(group, sends.into_iter())?, by_rank(group, receives.into_iter())?])
-        });
+        let lists = sections.and_then(|[sends, receives]| Ok([by_rank(group, sends)?, by_rank(group, receives)?]));
         let choice = lists.as_ref().map_err(Error::clone).map(|_| (Some((0, 0)), 0));
-        let own_group = group.plain().divide(choice);
+        let (own_group, parent) = (group.plain().divide(choice), group.inner().clone());
         async move {
             let (group, lists) = (own_group.await?.expect("a rank is in its own colour"), lists?);
+            parent.add_dependent(group.inner());
             let made = Self::compare(&group, &lists).await?.and_then(|()| Self::allocate(group.clone(), lists));
             let failing = if made.is_ok() { usize::MAX } else { group.node().id().index() };
             let failing = group.all_reduce(failing, ReduceOp::Min).await;
@@ -89,14 +98,15 @@ impl<T: Element> Neighbours<T> {
     }
 
     /// The inner error is one that only some ranks know of.
-    async fn compare(group: &Group, [sends, receives]: &[BTreeMap<usize, Section>; 2]) -> Result<Result<()>> {
-        let len = |sections: &BTreeMap<usize, Section>, rank| sections.get(&rank).map_or(0, Section::len);
+    async fn compare(group: &Group, [sends, receives]: &[ByRank; 2]) -> Result<Result<()>> {
+        let lens = |rank| [sends, receives].map(|each| each.get(&rank).map_or(0, |(section, _)| section.len()));
+        let shapes = |rank| [sends, receives].map(|each| each.get(&rank).map_or(0, |(_, shapes)| *shapes as usize));
         let element = [T::CODE.bits() as usize, size_of::<T>()];
-        let own: Vec<_> = (0..group.size()).map(|rank| [[len(sends, rank), len(receives, rank)], element]).collect();
+        let own: Vec<_> = (0..group.size()).map(|rank| [lens(rank), shapes(rank), element]).collect();
         let theirs = group.all_to_all(own.clone()).await?;
         let mut pairs = own.into_iter().zip(theirs).zip(group.ids());
         let me = group.node().id().0;
-        Ok(pairs.try_for_each(|(([[gives, takes], _], [[sent, wanted], theirs]), other)| {
+        Ok(pairs.try_for_each(|(([[gives, takes], shapes, _], [[sent, wanted], [from, to], theirs]), other)| {
             Err(Error::invalid(match () {
                 () if theirs != element => format!("ranks {me} and {other} exchange different types of element"),
                 () if sent != takes => {
@@ -105,29 +115,53 @@ impl<T: Element> Neighbours<T> {
                 () if gives != wanted => {
                     format!("rank {me} sends {gives} elements to rank {other}, which expects {wanted}")
                 }
+                () if shapes != [to, from] => format!("the borders of ranks {me} and {other} differ in shape"),
                 () => return Ok(()),
             }))
         }))
     }
 
-    fn allocate(group: Group, [mut sends, mut receives]: [BTreeMap<usize, Section>; 2]) -> Result<Self> {
+    fn allocate(group: Group, lists: [ByRank; 2]) -> Result<Self> {
+        let [mut sends, mut receives] =
+            lists.map(|list| BTreeMap::from_iter(list.into_iter().map(|(rank, (section, _))| (rank, section))));
         let memory = &group.node().memory;
         let buffer = |section: &Section| SharedBuffer::zeroed(memory, &memory.user, section.len());
         let [from, to] = [&mut sends, &mut receives].map(|each| each.remove(&group.rank()).unwrap_or_default());
         let (between, buffers) = (buffer(&from)?, receives.values().chain(sends.values()).map(buffer));
         let state = State::Idle(buffers.collect::<Result<_>>()?);
         let (incoming, outgoing) = (Vec::from_iter(receives), Vec::from_iter(sends));
-        Ok(Self { group, incoming, outgoing, own: (from, to, between), begun: 0, state })
+        Ok(Self { group, incoming, outgoing, own: (from, to, between), array_len: None, begun: 0, state })
     }
 
-    fn send(&self, parts: Result<Parts>, to: usize) -> Result<Transfer> {
+    fn send(&self, parts: Result<Parts>, to: usize, is_synchronous: bool) -> Result<Transfer> {
         let send = self.group.sending::<T>(to, self.begun)?;
-        self.group.node().transfers.send(Sending { group: INTERNAL | send.group, ..send }, parts?)
+        self.group.node().transfers.send(Sending { group: INTERNAL | send.group, is_synchronous, ..send }, parts?)
+    }
+
+    /// An array that does not fit ends the exchanges, since the neighbours wait for this one.
+    fn check(&mut self, array: &[T]) -> Result<()> {
+        let sections = self.outgoing.iter().chain(&self.incoming).map(|(_, section)| section);
+        let fits = match (&self.state, self.array_len) {
+            (State::Failed(error), _) => return Err(error.clone()),
+            (_, Some(len)) if len != array.len() => Err(Error::invalid(format!(
+                "a halo needs an array of {len} elements with its ghosts, but this one holds {}",
+                array.len()
+            ))),
+            _ => sections.chain([&self.own.0, &self.own.1]).try_for_each(|each| each.check(array)),
+        };
+        fits.map_err(|error| self.fail(error))
+    }
+
+    /// Tells every member why, before they see the transfers end.
+    fn fail(&mut self, error: Error) -> Error {
+        self.group.inner().fail(error.to_string());
+        self.state = State::Failed(error.clone());
+        error
     }
 
     /// Sends what `array` holds now. It travels while the program computes, and the array may change meanwhile.
     pub fn begin(&mut self, array: &[T]) -> Result<()> {
-        self.outgoing.iter().map(|(_, section)| section).chain([&self.own.0]).try_for_each(|each| each.check(array))?;
+        self.check(array)?;
         let mut buffers = match &mut self.state {
             State::Idle(buffers) => std::mem::take(buffers).into_iter(),
             State::Running(_) => return Err(Error::invalid("an exchange has begun already: finish that first")),
@@ -141,7 +175,9 @@ impl<T: Element> Neighbours<T> {
         }
         for ((rank, section), mut buffer) in self.outgoing.iter().zip(buffers) {
             section.pack_into(array, &mut buffer);
-            transfers.push((self.send(Parts::new([buffer]), *rank), None));
+            // A rank that sends nothing back could otherwise stop unnoticed.
+            let is_one_way = self.incoming.binary_search_by_key(rank, |(rank, _)| *rank).is_err();
+            transfers.push((self.send(Parts::new([buffer]), *rank, is_one_way), None));
         }
         group.node().worker.flush();
         self.own.0.pack_into(array, &mut self.own.2);
@@ -165,23 +201,18 @@ impl<T: Element> Neighbours<T> {
     /// # Cancel safety
     /// Dropping the future has no effect: the exchange goes on, and this can be called again.
     pub async fn finish(&mut self, array: &mut [T]) -> Result<()> {
-        self.incoming.iter().map(|(_, section)| section).chain([&self.own.1]).try_for_each(|each| each.check(array))?;
+        self.check(array)?;
         let running = match &mut self.state {
             State::Running(running) => running,
             State::Idle(_) => return Err(Error::invalid("no exchange has begun")),
             State::Failed(error) => return Err(error.clone()),
         };
-        let outcome = match select(running, pin!(self.group.interruption())).await {
-            Either::Left((outcome, _)) => outcome,
-            Either::Right((error, _)) => Err(error),
+        let outcome = match select(pin!(self.group.interruption()), running).await {
+            Either::Left((news, _)) => Err(news),
+            Either::Right((outcome, _)) => Ok(outcome),
         };
-        let buffers = outcome.inspect_err(|error| {
-            // Revoking tells every member, so only those who saw the cause do it.
-            if !matches!(error, Error::Revoked { cause: Revocation::Cancelled { .. }, .. }) {
-                self.group.judge(error);
-            }
-            self.state = State::Failed(error.clone());
-        })?;
+        let outcome = outcome.inspect_err(|news| self.state = State::Failed(news.clone()))?;
+        let buffers = outcome.map_err(|error| self.fail(error))?;
         let arrived = self.incoming.iter().map(|(_, section)| section).zip(&buffers);
         let unpacked =
             arrived.chain([(&self.own.1, &self.own.2)]).try_for_each(|(section, buffer)| section.unpack(buffer, array));
@@ -204,9 +235,9 @@ impl<T: Element> Drop for Neighbours<T> {
         match self.state {
             // An empty send tells a neighbour that begins another exchange that this rank will not.
             State::Idle(_) => {
-                self.outgoing.iter().for_each(|(rank, _)| drop(self.send(Parts::new([Vec::<T>::new()]), *rank)));
+                self.outgoing.iter().for_each(|(rank, _)| drop(self.send(Parts::new([Vec::<T>::new()]), *rank, false)));
             }
-            State::Running(_) => self.group.revoke(),
+            State::Running(_) => self.group.inner().fail("it dropped its `Neighbours` amid an exchange".into()),
             State::Failed(_) => {}
         }
     }

@@ -121,7 +121,16 @@ impl Group {
         digest: u64,
     ) -> impl Future<Output = Result<Ragged<B::Element>>> + Send + use<B> {
         let outgoing = outgoing.and_then(|(input, counts)| match counts.len() == self.size() {
-            true => Ok((Operand::new(input)?, counts)),
+            true => {
+                let (input, sum) =
+                    (Operand::new(input)?, counts.iter().fold(0, |sum, count| count.saturating_add(sum)));
+                match input.bytes() / size_of::<B::Element>() {
+                    len if len == sum => Ok((input, counts)),
+                    len => {
+                        Err(Error::invalid(format!("the input holds {len} elements, but the counts add up to {sum}")))
+                    }
+                }
+            }
             false => Err(Error::invalid(format!("there are {} counts for {} ranks", counts.len(), self.size()))),
         });
         let announced = outgoing.as_ref().map_err(Error::clone).and_then(|(_, counts)| {

@@ -130,7 +130,7 @@ fn ranks_that_disagree_on_a_struct_get_a_mismatch() {
             world.barrier().await?;
             group.all_gather(Swapped::zeroed()).await.map(drop)
         };
-        assert_says(collective.unwrap_err(), &["element of its own"]);
+        assert_says(collective.unwrap_err(), &["a struct whose fields"]);
         Ok(())
     });
 }

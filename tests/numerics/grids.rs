@@ -124,10 +124,52 @@ fn a_rank_that_stops_exchanging_fails_its_neighbours_and_theirs() {
                 }
             };
             assert!(matches!(error, Error::Revoked { .. } | Error::RankLost { rank: 0, .. }), "{error}");
-            assert!(rank.id() != 1 || error.to_string().contains("rank 0"), "{error}");
+            assert_says(&error, &["rank 0"]);
             assert_eq!(line.begin(&cells), Err(error));
             rest.barrier().await?;
             if is_killed { Ok(()) } else { rank.world().barrier().await }
         });
     }
+}
+
+#[test]
+fn a_halo_refuses_borders_and_arrays_of_another_shape() {
+    on_each([config()], 2, async |rank| {
+        let grid = Grid::new(rank.world(), [2, 1, 1], [false; 3]).await?;
+        let crossed = grid.halo::<u8>([[1, 2, 3], [1, 3, 2]][rank.id()], 1, Stencil::Star).await;
+        assert_says(crossed.unwrap_err(), &["differ in shape"]);
+        // The rank with the right array fails too, and is not left waiting.
+        let mut halo = grid.halo([2; 3], 1, Stencil::Star).await?;
+        assert_says(
+            halo.update(&mut vec![0u8; [64, 216][rank.id()]]).await.unwrap_err(),
+            &["64 elements", "holds 216"],
+        );
+        rank.world().barrier().await
+    });
+}
+
+#[test]
+fn revoking_a_grids_group_ends_its_halos_exchange() {
+    on_each([config()], 3, async |rank| {
+        let grid = Grid::new(rank.world(), [3], [true]).await?;
+        let mut halo = grid.halo([1], 1, Stencil::Star).await?;
+        rank.world().barrier().await?;
+        match rank.id() {
+            1 => grid.group().revoke(),
+            _ => assert_says(halo.update(&mut [0u8; 3]).await.unwrap_err(), &["rank 1", "revoked group"]),
+        }
+        rank.world().barrier().await
+    });
+}
+
+#[test]
+fn a_rank_that_only_sends_learns_that_its_neighbour_has_stopped() {
+    on_each([config()], 2, async |rank| {
+        let line = Some(line(rank.world()).await?).filter(|_| rank.id() == 0);
+        rank.world().barrier().await?;
+        if let Some(mut line) = line {
+            assert_says(line.update(&mut [0; 2]).await.unwrap_err(), &["rank 1"]);
+        }
+        rank.world().barrier().await
+    });
 }

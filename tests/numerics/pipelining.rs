@@ -147,3 +147,15 @@ fn a_root_runs_no_more_than_256_calls_ahead() {
         Ok(())
     });
 }
+
+#[test]
+fn calls_that_have_finished_hold_no_scratch_while_their_results_wait() {
+    on_each([config(), config().lanes([Lane::Tcp])].map(|config| config.memory("scratch=2MiB")), 3, async |rank| {
+        let calls = Vec::from_iter((0..100).map(|call| rank.world().scan(given(call, rank.id(), 16_000), Sum)));
+        rank.world().barrier().await?;
+        for (call, result) in try_join_all(calls).await?.into_iter().enumerate() {
+            assert!(result == sum(call, rank.id() + 1, 16_000));
+        }
+        Ok(())
+    });
+}

@@ -3,7 +3,6 @@
 use conga_core::choreography::{Fold, Plan};
 use conga_core::selection::{Protocol, Route};
 use conga_core::wire::{PieceId, Priority, TransferMode};
-use conga_kernels::device::Span;
 use conga_transport::{Body, CallBuffer, Link};
 
 use super::exchange::{Due, Exchange, Pair};
@@ -14,8 +13,8 @@ pub(super) struct Offer<'a> {
     pub body: Body<'a>,
     /// `None` for whichever suits a message of the body's length.
     pub route: Option<Route>,
-    /// The copy on the device that the body lends.
-    pub snapshot: Option<Span>,
+    /// What the body lends is a copy on the device.
+    pub is_copy: bool,
     /// The receiver may write to what is lent.
     pub writable: bool,
 }
@@ -23,7 +22,7 @@ pub(super) struct Offer<'a> {
 impl<'a> Offer<'a> {
     #[inline]
     pub fn new(mode: TransferMode, body: Body<'a>) -> Self {
-        Self { mode, body, route: None, snapshot: None, writable: false }
+        Self { mode, body, route: None, is_copy: false, writable: false }
     }
 
     #[inline]
@@ -32,12 +31,12 @@ impl<'a> Offer<'a> {
     }
 }
 
-/// A loan that its receiver will confirm. It reads the chunk itself until then, unless there is a snapshot.
+/// A loan that its receiver will confirm. It reads the chunk itself until then, unless that was copied.
 struct Unconfirmed {
     send: usize,
     total: u64,
     writable: bool,
-    snapshot: Option<Span>,
+    is_copy: bool,
 }
 
 /// A call's, in the order of its first slices. It hands them on to the next, which then allocates nothing for them.
@@ -79,7 +78,7 @@ impl Channel {
     ) {
         let is_described = !matches!(offer.mode, TransferMode::Buffered | TransferMode::Delivered);
         let is_lent = is_described || (offer.is_zero_copy() && source.is_some());
-        let Offer { mode, body, route, snapshot, writable } = offer;
+        let Offer { mode, body, route, is_copy, writable } = offer;
         let (header, total) = pair.spend(
             PieceId { mode, confirm: is_lent || id.confirm, channel: self.index as u8, ..id },
             priority,
@@ -90,7 +89,7 @@ impl Channel {
             (body, _) => pair.peer.send_via(header, body, route.into()),
         }
         if is_lent {
-            self.unconfirmed.push(Unconfirmed { send: self.sends, total, writable, snapshot });
+            self.unconfirmed.push(Unconfirmed { send: self.sends, total, writable, is_copy });
         }
         self.sends += 1;
     }
@@ -99,7 +98,7 @@ impl Channel {
     #[inline]
     pub fn may_overwrite(&self, fold: &Fold, plan: &Plan, exchange: &Exchange) -> bool {
         let blocks = |piece: &Unconfirmed| {
-            piece.snapshot.is_none() && fold.after_sends.contains(&piece.send) && !self.is_taken(piece, plan, exchange)
+            !piece.is_copy && fold.after_sends.contains(&piece.send) && !self.is_taken(piece, plan, exchange)
         };
         fold.after_sends.last().is_none_or(|last| *last < self.sends) && !self.unconfirmed.iter().any(blocks)
     }

@@ -223,7 +223,8 @@ impl Engine {
         }
         match result {
             _ if wrecked => {}
-            Ok(Finished::Prepared(scratch)) => device.prepared(scratch),
+            Ok(Finished::Scratch(scratch)) => device.scratch = scratch,
+            Ok(Finished::Staging(staging)) => device.prepared(staging),
             Ok(Finished::Exported(export)) => run.exported(index, &mut self.exchange, export),
             Ok(Finished::Folded) => {}
             Ok(Finished::Revoked) => run.is_spoilt = true,

@@ -323,6 +323,7 @@ impl Actor for CollectiveActor {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(TICK, |Self(groups), _| {
+            groups.services.devices.tick();
             groups.all().iter().for_each(|group| group.drive(|engine| engine.tick(group.explained.load(Relaxed))));
         });
     }

@@ -102,6 +102,11 @@ impl Layout {
         self.geometry.piece()
     }
 
+    /// What any piece fits in, with room to align the next.
+    pub fn chunk_bytes(&self) -> usize {
+        self.scratch_stride
+    }
+
     pub fn piece_bytes(&self) -> usize {
         self.piece() * self.sizes[0]
     }

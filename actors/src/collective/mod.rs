@@ -73,6 +73,7 @@ pub struct Group {
     entered: AtomicU64,
     explained: AtomicU64,
     agreements: AtomicU64,
+    dependents: Mutex<Vec<Weak<Self>>>,
 }
 
 impl Group {
@@ -92,6 +93,7 @@ impl Group {
                 entered: 0.into(),
                 explained: 0.into(),
                 agreements: 0.into(),
+                dependents: Mutex::default(),
             }
         })
     }
@@ -229,7 +231,24 @@ impl Group {
 
     /// Fails every call on every member.
     pub fn cancel(&self) {
-        self.drive(Engine::cancel_all);
+        let rank = self.members.my_node();
+        self.drive(|engine| engine.revoke_everywhere(0, Revocation::Cancelled { rank, number: engine.calls + 1 }));
+        let problem = format!("it revoked group {:?}", self.members.name);
+        let dependents = std::mem::take(&mut *self.dependents.lock());
+        dependents.iter().filter_map(Weak::upgrade).for_each(|group| group.fail(problem.clone()));
+    }
+
+    /// Fails the next call on every member, and tells them all at once.
+    pub fn fail(&self, problem: String) {
+        let cause = Revocation::Failed { rank: self.members.my_node(), problem };
+        self.drive(|engine| engine.revoke_everywhere(engine.calls + 1, cause));
+    }
+
+    /// Cancelling this group will fail that one too.
+    pub fn add_dependent(&self, group: &Arc<Self>) {
+        let mut dependents = self.dependents.lock();
+        dependents.retain(|group| group.strong_count() > 0);
+        dependents.push(Arc::downgrade(group));
     }
 
     /// The next thing after the first `seen` that went wrong in the group, or `None` once it is released.

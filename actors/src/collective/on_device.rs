@@ -3,55 +3,99 @@
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
-use conga_core::choreography::{self, Buffer};
-use conga_core::limits::{self, INTERNAL_FRAME_BYTES};
+use conga_core::choreography::{self, Buffer, Plan};
+use conga_core::limits::{self, CHANNELS, INTERNAL_FRAME_BYTES};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::Protocol;
 use conga_core::wire::TransferMode;
 use conga_core::{Error, Result};
-use conga_kernels::device::{Kernel, Span};
+use conga_kernels::device::{Cuda, Kernel, Span};
 use conga_transport::loan::{self, Lending, Unread};
 use conga_transport::{Body, Link};
+use rustc_hash::FxHashMap;
 
-use super::channel::Offer;
+use super::channel::{Channel, Offer};
 use super::exchange::describe;
-use super::layout::{Region, stage};
+use super::layout::{Layout, Region, stage};
 use super::run::{FoldSource, Task};
-use super::{Group, Operands, OwnOp};
-use crate::device::{Device, DeviceLoan, Input, Product, Work};
+use super::{Group, Members, Operands, OwnOp};
+use crate::device::{Device, DeviceLoan, Input, Product, Sequence, Work};
 
 /// What a finished task was for.
 pub(super) enum Finished {
-    Prepared(Option<Span>),
+    Scratch(Option<Span>),
+    Staging(Option<Span>),
     Folded,
     /// A fold, one of whose loans was revoked.
     Revoked,
     Exported(Offer<'static>),
 }
 
+/// Where chunks that cannot be lent as they are get copied to, a slice at a time. It is all reserved at the start, so a
+/// call that has worked finds its memory again.
+struct Staging {
+    /// For each send that needs a copy, its slot. Sends of one chunk share it.
+    slots: Vec<Option<usize>>,
+    per_channel: usize,
+    slot_bytes: usize,
+    /// The slice that each channel's slots hold.
+    filled: Vec<Option<usize>>,
+    /// Set once the user's streams have reached the call.
+    memory: Option<Option<Span>>,
+}
+
 pub(super) struct OnDevice {
     device: Arc<Device>,
+    /// One for each channel.
+    sequences: Vec<Arc<Sequence>>,
     group: Weak<Group>,
     kernel: Option<Kernel>,
-    /// Set once the user's streams have reached the call.
-    scratch: Option<Option<Span>>,
+    pub scratch: Option<Span>,
+    staging: Staging,
     /// Tasks that have not finished.
     pub tasks: usize,
 }
 
 impl OnDevice {
-    pub fn new(device: Arc<Device>, group: Weak<Group>, own: Option<Arc<OwnOp>>) -> Result<Box<Self>> {
+    pub fn new(
+        device: Arc<Device>,
+        (group, members): (Weak<Group>, &Members),
+        (plan, layout, operands): (&Plan, &Layout, &Operands),
+        own: Option<Arc<OwnOp>>,
+    ) -> Result<Box<Self>> {
         let lacking = || Error::invalid("this operation has no kernel, so it takes host memory only");
         let kernel = own.map(|own| own.kernel.clone().ok_or_else(lacking)).transpose()?;
-        Ok(Box::new(Self { device, group, kernel, scratch: None, tasks: 0 }))
+        let memories = [&operands.input.device, &operands.output.device].into_iter().flatten();
+        let mut fences = Some(memories.map(|memory| memory.ready.clone()));
+        let sequences = (0..CHANNELS).map(|channel| device.sequence(channel, fences.take().into_iter().flatten()));
+        let sequences = sequences.collect();
+
+        let host = members.shape.hosts().into_iter().find(|host| host.contains(&members.me)).unwrap_or_default();
+        let is_foreign = |buffer| {
+            operands.get(buffer).and_then(|each| each.device.as_ref()).is_some_and(|each| !device.can_lend(&each.span))
+        };
+        let mut known = FxHashMap::default();
+        let slots = Vec::from_iter(plan.sends.iter().map(|send| {
+            let (next, is_copied) =
+                (known.len(), host.contains(&send.to) && (send.snapshot || is_foreign(send.from.buffer)));
+            is_copied.then(|| *known.entry((send.from.buffer as u8, send.from.index, send.after_folds)).or_insert(next))
+        }));
+        let (per_channel, slot_bytes) = (known.len(), layout.chunk_bytes());
+        let filled = vec![None; per_channel * layout.channels()];
+        let staging = Staging { slots, per_channel, slot_bytes, filled, memory: None };
+        Ok(Box::new(Self { device, sequences, group, kernel, scratch: None, staging, tasks: 0 }))
     }
 
     pub fn is_ready(&self) -> bool {
-        self.scratch.is_some()
+        self.staging.memory.is_some()
     }
 
-    pub fn prepared(&mut self, scratch: Option<Span>) {
-        self.scratch = Some(scratch);
+    pub fn release(&mut self) {
+        (self.scratch, self.staging.memory) = (None, Some(None));
+    }
+
+    pub fn prepared(&mut self, staging: Option<Span>) {
+        self.staging.memory = Some(staging);
     }
 
     fn submit(&mut self, channel: usize, work: Work, finished: impl FnOnce(Product) -> Finished + Send + 'static) {
@@ -66,7 +110,7 @@ impl OnDevice {
     ) {
         let (group, is_fold) = (self.group.clone(), matches!(work, Work::Fold(_)));
         self.tasks += 1;
-        self.device.submit(channel, work, move |product| {
+        self.sequences[channel].submit(work, move |product| {
             if let Some(group) = group.upgrade() {
                 group.task_finished(channel, is_fold, finished(product));
             }
@@ -77,31 +121,31 @@ impl OnDevice {
         let whole = match region.buffer {
             Buffer::Input => operands.input.device.as_ref().map(|memory| &memory.span),
             Buffer::Output => operands.output.device.as_ref().map(|memory| &memory.span),
-            Buffer::Scratch => self.scratch.as_ref().and_then(Option::as_ref),
+            Buffer::Scratch => self.scratch.as_ref(),
         };
         whole.expect("a plan uses only buffers that the call has").slice(region.bytes.clone())
     }
 
-    pub fn prepare(&mut self, operands: &Operands, scratch_bytes: usize) {
-        let memories = [&operands.input.device, &operands.output.device].into_iter().flatten();
-        let fences = memories.map(|memory| memory.ready.clone()).collect();
-        self.submit(0, Work::Prepare { fences, scratch_bytes }, |product| Finished::Prepared(product.span));
+    pub fn prepare(&mut self, scratch_bytes: usize) {
+        let staging_bytes = self.staging.filled.len() * self.staging.slot_bytes;
+        self.submit(0, Work::Scratch(scratch_bytes), |product| Finished::Scratch(product.span));
+        self.submit(0, Work::Staging(staging_bytes), |product| Finished::Staging(product.span));
     }
 
-    /// A piece that can go at once, or `None` if the device first has to make it.
+    /// A piece for the channel's next send that can go at once, or `None` if the device first has to make it.
     pub fn offer<'a>(
         &mut self,
         (operands, lending): (&Operands, &mut Lending),
         region: &Region,
         peer: &Link,
         send: &choreography::Send,
-        channel: usize,
+        channel: &Channel,
         room: &'a mut [u8],
     ) -> Result<Option<Offer<'a>>> {
         if region.bytes.is_empty() {
             return Ok(Some(Offer::new(TransferMode::Buffered, Body::EMPTY)));
         }
-        let (span, to, device) = (self.span(operands, region), peer.id, self.device.clone());
+        let span = self.span(operands, region);
         let route = peer.route(send.operation, MemoryKind::Device, span.len());
         if route.is_none_or(|route| route.protocol == Protocol::Streamed) {
             limits::check(
@@ -109,23 +153,36 @@ impl OnDevice {
                 INTERNAL_FRAME_BYTES,
                 span.len(),
             )?;
-            self.submit(channel, Work::Download(vec![span]), move |product| {
+            self.submit(channel.index, Work::Download(vec![span]), move |product| {
                 Finished::Exported(Offer { route, ..Offer::new(TransferMode::Buffered, Body::Owned(product.bytes)) })
             });
             return Ok(None);
         }
-        let ticket = lending.ticket(&peer.memory.arena)?;
-        if let Some(loan) = (!send.snapshot).then(|| device.lend(&span, to)).flatten() {
-            let body = describe(DeviceLoan { writable: send.writable.into(), ticket, ..loan }, room);
-            return Ok(Some(Offer { writable: send.writable, ..Offer::new(TransferMode::DeviceLoan, body) }));
-        } else {
-            self.submit(channel, Work::Snapshot(vec![span]), move |product| {
-                let loan = product.span.as_ref().and_then(|span| device.lend(span, to)).expect("snapshots can be lent");
-                let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&DeviceLoan { ticket, ..loan })));
-                Finished::Exported(Offer { snapshot: product.span, ..Offer::new(TransferMode::DeviceLoan, body) })
+        let Staging { slots, per_channel, slot_bytes, filled, memory } = &mut self.staging;
+        let slot = slots[channel.sends].map(|slot| channel.index * *per_channel + slot);
+        let copy = slot
+            .zip(memory.clone().flatten())
+            .map(|(slot, all)| all.slice(slot * *slot_bytes..slot * *slot_bytes + span.len()));
+        let loan = self.device.lend(copy.as_ref().unwrap_or(&span), peer.id);
+        let loan = loan.ok_or_else(|| Error::invalid("a buffer's GPU memory cannot be lent any more"))?;
+        // A stream or a thread would have to wait for a writer that is stopped.
+        let writable = send.writable && copy.is_none() && !operands.input.borrowed && !operands.output.borrowed;
+        let loan = DeviceLoan { writable: writable.into(), ticket: lending.ticket(&peer.memory.arena)?, ..loan };
+        if let (Some(slot), Some(copy)) = (slot, &copy)
+            && filled[slot].replace(channel.slice) != Some(channel.slice)
+        {
+            let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
+            let offer = Offer { is_copy: true, ..Offer::new(TransferMode::DeviceLoan, body) };
+            self.submit(channel.index, Work::Scatter(Input::Local(span), vec![copy.clone()]), |_| {
+                Finished::Exported(offer)
             });
+            return Ok(None);
         }
-        Ok(None)
+        Ok(Some(Offer {
+            writable,
+            is_copy: copy.is_some(),
+            ..Offer::new(TransferMode::DeviceLoan, describe(loan, room))
+        }))
     }
 
     /// Returns the sends that the fold itself delivers, by writing its result into the loans that it reads.
@@ -146,10 +203,12 @@ impl OnDevice {
             }
         });
         let (inputs, stage): (Vec<_>, _) = (inputs.collect(), stage(task.into.buffer));
-        let writable =
-            |source: usize| matches!(&inputs[source], (Input::Lent(loan), of) if loan.writable == 1 && *of == stage);
-        let returns = task.fold.returns.iter().filter(|(source, _)| {
-            task.reduction.is_some() && self.kernel.is_none() && *source < 32 && writable(*source)
+        let is_one_kernel = task.reduction.is_some() && self.kernel.is_none() && inputs.len() <= Cuda::MOST_SOURCES;
+        let returns = task.fold.returns.iter().filter(|(source, _)| match &inputs[*source] {
+            (Input::Lent(loan), of) => {
+                is_one_kernel && loan.writable == 1 && *of == stage && self.device.has_mapped(loan)
+            }
+            _ => false,
         });
         let (write_back, delivered) =
             (returns.clone().map(|(source, _)| 1 << source).sum(), returns.map(|(_, send)| *send).collect());

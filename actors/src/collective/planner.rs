@@ -123,7 +123,8 @@ impl Planner {
         let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
             None => Site::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
             Some(ordinal) => {
-                Site::Device(OnDevice::new(services.devices.get(ordinal)?, self.group.clone(), request.fold)?)
+                let (group, call) = ((self.group.clone(), &*self.members), (&*plan, &layout, &request.operands));
+                Site::Device(OnDevice::new(services.devices.get(ordinal)?, group, call, request.fold)?)
             }
         };
         let priority = options.priority.unwrap_or(match collective {

@@ -45,12 +45,11 @@ impl Engine {
     }
 
     /// Tells every member itself, since they may never have dealt with each other.
-    pub fn cancel_all(&mut self) {
-        let cause = Revocation::Cancelled { rank: self.members.my_node(), number: self.calls + 1 };
+    pub fn revoke_everywhere(&mut self, number: u64, cause: Revocation) {
         for rank in (0..self.members.nodes.len()).filter(|rank| *rank != self.members.me) {
-            self.exchange.pair(rank).control(|group| Control::Revoke { group, number: 0, cause: cause.clone() });
+            self.exchange.pair(rank).control(|group| Control::Revoke { group, number, cause: cause.clone() });
         }
-        self.revoke(0, cause);
+        self.revoke(number, cause);
     }
 
     pub fn release(&mut self) {

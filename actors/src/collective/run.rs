@@ -141,7 +141,7 @@ impl Run {
         match &mut self.site {
             Site::Host(host) => host.prepare(self.layout.scratch_bytes()),
             Site::Device(device) => {
-                device.prepare(&self.operands, self.layout.scratch_bytes());
+                device.prepare(self.layout.scratch_bytes());
                 Ok(())
             }
         }
@@ -207,6 +207,11 @@ impl Run {
             match (channels.iter().any(|channel| channel.slice < slices), moved) {
                 (false, _) => {
                     self.loan.confirm();
+                    // Its result may be taken much later.
+                    match &mut self.site {
+                        Site::Host(host) => host.scratch = None,
+                        Site::Device(device) => device.release(),
+                    }
                     return Ok(Progress::Finished);
                 }
                 (true, false) => return Ok(Progress::Waiting),
@@ -300,7 +305,7 @@ impl Run {
                 Some(host.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, &mut room))
             }
             Site::Device(device) => {
-                device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel.index, &mut room)?
+                device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel, &mut room)?
             }
         };
         match offer {

@@ -1,50 +1,69 @@
-//! Turns work into operations on a stream per channel, and polls the streams while any is busy.
+//! Parks work until it can run, turns it into operations on a stream per channel, and polls while any is left.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use actix::prelude::*;
 use bytes::Bytes;
 use conga_core::memory::Domain;
 use conga_core::{Error, Result};
-use conga_kernels::device::{Driver, Op, Span, Stream};
+use conga_kernels::device::{Cuda, Op, Span, Stream};
 use conga_transport::turns::Turn;
+use futures::FutureExt;
+use futures::future::{RemoteHandle, join_all};
 use tokio::sync::oneshot;
 
-use super::store::{Owner, Store, UnmapRequest};
-use super::{Product, SERVING, Work};
+use super::lending::UnmapRequest;
+use super::plan::Batch;
+use super::store::Store;
+use super::{Device, Fold, Input, Product, RETIREMENT, SERVING, Sequence, Work};
 
 const SWEEP: Duration = Duration::from_millis(100);
 /// How long the thread spins after anything happened. It covers a few context switches of a shared GPU.
 const SPIN: Duration = Duration::from_millis(5);
 /// The pause between looks at work that takes longer, such as a wait for the user's kernels.
 const NAP: Duration = Duration::from_millis(1);
-/// How long an allocation that failed waits for neighbours to unmap memory that is being freed.
-const RETIREMENT: Duration = Duration::from_secs(1);
 
 type Done = Box<dyn FnOnce(Result<Product>) + Send>;
 
 pub(super) enum Command {
-    Run(usize, Work, Done),
-    Driver(oneshot::Sender<Result<Arc<dyn Driver>>>),
+    Run(Arc<Sequence>, Work, Done),
+    Cuda(oneshot::Sender<Result<Arc<Cuda>>>),
     Allocate(Domain, usize, oneshot::Sender<Result<Span>>),
+    Register(Span),
     Unmap(Arc<UnmapRequest>),
-    Stop,
+    /// See [`Devices::recall`](super::Devices::recall).
+    Recall(bool, oneshot::Sender<Result<()>>),
+    /// The first is dropped once the streams have finished, and memory is freed once the second's sender is.
+    Stop(mpsc::Sender<()>, mpsc::Receiver<()>),
 }
 
 messages!(Command);
 
 struct Lane {
-    stream: Box<dyn Stream>,
+    stream: Stream,
     /// One entry per batch on the stream.
     waiting: VecDeque<(Result<Option<Span>>, Done)>,
+}
+
+/// A sequence whose first work cannot run yet.
+struct Parked {
+    sequence: Arc<Sequence>,
+    works: VecDeque<(Work, Done)>,
+    /// Copies of the first one's inputs that this GPU cannot map.
+    fetching: Option<RemoteHandle<Vec<Result<Span>>>>,
 }
 
 struct Open {
     /// Before the store, so that the streams finish before any memory is freed.
     lanes: Vec<Lane>,
+    parked: Vec<Parked>,
     store: Store,
+    device: Arc<Device>,
+    /// Work waits for a kernel that cannot be loaded behind a gate.
+    lacks_kernel: bool,
 }
 
 pub(super) struct DeviceActor {
@@ -54,10 +73,11 @@ pub(super) struct DeviceActor {
 }
 
 impl DeviceActor {
-    pub fn new(driver: Result<Arc<dyn Driver>>, owner: Owner) -> Self {
-        let open = driver.and_then(|driver| {
-            let lane = |_| Ok(Lane { stream: driver.clone().stream()?, waiting: VecDeque::new() });
-            Ok(Open { lanes: (0..=SERVING).map(lane).collect::<Result<_>>()?, store: Store::new(driver, owner) })
+    pub fn new(cuda: Result<Arc<Cuda>>, device: Arc<Device>) -> Self {
+        let open = cuda.and_then(|cuda| {
+            let lane = |_| Ok(Lane { stream: Stream::new(cuda.clone())?, waiting: VecDeque::new() });
+            let lanes = (0..=SERVING).map(lane).collect::<Result<_>>()?;
+            Ok(Open { lanes, parked: Vec::new(), store: Store::new(cuda, device.clone()), device, lacks_kernel: false })
         });
         tracing::debug!(error = ?open.as_ref().err(), "opened a device");
         Self { open, last_activity: Instant::now(), polling: false }
@@ -69,11 +89,14 @@ impl DeviceActor {
 
     fn poll(&mut self, context: &mut Context<Self>) {
         let Ok(open) = &mut self.open else { return };
-        if open.collect() {
+        let (has_finished, has_begun) = (open.collect(), open.unpark());
+        if has_finished || !open.is_working() {
+            open.device.stalled_ticks.store(0, Relaxed);
+        }
+        if has_finished || has_begun {
             self.last_activity = Instant::now();
         }
-        let (busy, recent) =
-            (open.lanes.iter().any(|lane| !lane.waiting.is_empty()), self.last_activity.elapsed() < SPIN);
+        let (busy, recent) = (open.is_working() || !open.parked.is_empty(), self.last_activity.elapsed() < SPIN);
         self.polling = busy || recent;
         if recent {
             std::thread::yield_now();
@@ -91,25 +114,105 @@ impl DeviceActor {
         since: Instant,
         context: &mut Context<Self>,
     ) {
+        let was_retiring = self.open().is_ok_and(|open| open.store.is_retiring());
         let allocated = self.open().and_then(|open| open.store.allocate_for_user(&domain, bytes));
-        let retiring = self.open().is_ok_and(|open| open.store.is_retiring());
+        let retiring = was_retiring || self.open().is_ok_and(|open| open.store.is_retiring());
         if matches!(allocated, Err(Error::OutOfMemory { .. })) && retiring && since.elapsed() < RETIREMENT {
             context.run_later(NAP, move |actor, context| actor.allocate(domain, bytes, answer, since, context));
         } else {
             let _ = answer.send(allocated);
         }
     }
+
+    /// Answers once neighbours have unmapped what is retiring.
+    fn await_unmapping(&mut self, done: oneshot::Sender<Result<()>>, context: &mut Context<Self>) {
+        let Ok(open) = &mut self.open else { return };
+        open.store.sweep();
+        if open.store.is_retiring() {
+            context.run_later(NAP, |actor, context| actor.await_unmapping(done, context));
+        } else {
+            let _ = done.send(Ok(()));
+        }
+    }
 }
 
 impl Open {
-    /// The owner hears once the work that may still use the mapping has finished.
-    fn unmap(&mut self, request: &Arc<UnmapRequest>) {
-        self.store.unmap(request.allocation);
-        for lane in self.lanes.iter_mut().filter(|lane| !lane.waiting.is_empty()) {
-            let request = request.clone();
-            lane.stream.submit(Vec::new());
-            lane.waiting.push_back((Ok(None), Box::new(move |_| drop(request))));
+    fn is_working(&self) -> bool {
+        self.lacks_kernel || self.lanes.iter().any(|lane| !lane.waiting.is_empty())
+    }
+
+    /// Starts all work that can start. Returns whether there was any.
+    fn unpark(&mut self) -> bool {
+        let (mut all, mut has_begun) = (std::mem::take(&mut self.parked), false);
+        self.lacks_kernel = false;
+        all.retain_mut(|parked| {
+            while let Some(is_ready) = self.prepare(parked).map(|is_ready| is_ready.then_some(())).transpose() {
+                let (work, done) = parked.works.pop_front().expect("it was prepared");
+                self.start(parked.sequence.channel, is_ready.map(|()| work), done);
+                has_begun = true;
+            }
+            !parked.works.is_empty()
+        });
+        self.parked = all;
+        has_begun
+    }
+
+    /// Brings the first work's inputs within reach. Returns whether it can run now.
+    fn prepare(&mut self, Parked { sequence, works, fetching }: &mut Parked) -> Result<bool> {
+        let Some((work, _)) = works.front_mut() else { return Ok(false) };
+        let mut fences = sequence.fences.lock();
+        while let Some(fence) = fences.last() {
+            if !fence.is_reached()? {
+                return Ok(false);
+            }
+            fences.pop();
         }
+        let lent =
+            |work| Vec::from_iter(Work::inputs(work).into_iter().filter(|input| matches!(input, Input::Lent(_))));
+        if let Some(fetched) = fetching {
+            let Some(copies) = fetched.now_or_never() else { return Ok(false) };
+            *fetching = None;
+            for (input, copy) in lent(work).into_iter().zip(copies) {
+                *input = Input::Local(copy?);
+            }
+        }
+        let mut out_of_reach = Vec::new();
+        for input in Work::inputs(work) {
+            if let Input::Lent(loan) = *input {
+                match self.store.map(&loan)? {
+                    Some(span) => *input = Input::Local(span),
+                    None => out_of_reach.push(self.device.clone().fetch(loan)),
+                }
+            }
+        }
+        if !out_of_reach.is_empty() {
+            let (task, copies) = join_all(out_of_reach).remote_handle();
+            actix::spawn(task);
+            *fetching = Some(copies);
+            return Ok(false);
+        }
+        let (cuda, Work::Fold(Some(Fold { reduction: Some(reduction), kernel, .. }))) = (&self.store.cuda, work) else {
+            return Ok(true);
+        };
+        if !cuda.has_loaded(*reduction, kernel.as_ref()) {
+            let Some(quiet) = cuda.quiet() else {
+                self.lacks_kernel = true;
+                return Ok(false);
+            };
+            cuda.load(&quiet, *reduction, kernel.as_ref())?;
+        }
+        Ok(true)
+    }
+
+    /// Work that fails here still queues an empty batch, so that it finishes in its turn.
+    fn start(&mut self, channel: usize, work: Result<Work>, done: Done) {
+        let mut batch = Batch { store: &mut self.store, channel, ops: Vec::new(), temporaries: 0 };
+        let (planned, mut ops) = (work.and_then(|work| batch.plan(work)), batch.ops);
+        if planned.is_err() {
+            self.store.recycle(std::mem::take(&mut ops));
+        }
+        self.lanes[channel].stream.submit(ops);
+        self.lanes[channel].waiting.push_back((planned, done));
     }
 
     /// Reports the work that has finished. Returns whether there was any.
@@ -117,17 +220,13 @@ impl Open {
         let mut any = false;
         for lane in &mut self.lanes {
             while let Some((ops, ran)) = lane.stream.poll() {
-                let mut bytes = Bytes::new();
-                for op in ops {
-                    match op {
-                        Op::Upload { from, .. } => self.store.unpin(from),
-                        Op::Download { from, into } => {
-                            bytes = self.store.memory.staged(conga_core::wire::aligned_copy(&into[..from.len()]));
-                            self.store.unpin(into);
-                        }
-                        _ => {}
+                let bytes = match ops.last() {
+                    Some(Op::Download { from, into }) => {
+                        self.store.memory.staged(conga_core::wire::aligned_copy(&into[..from.len()]))
                     }
-                }
+                    _ => Bytes::new(),
+                };
+                self.store.recycle(ops);
                 let (planned, done) = lane.waiting.pop_front().expect("every batch has an entry");
                 done(ran.and(planned).map(|span| Product { span, bytes }));
                 any = true;
@@ -141,7 +240,13 @@ impl Actor for DeviceActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        context.run_interval(SWEEP, |actor, _| drop(actor.open().map(|open| open.store.tick())));
+        context.run_interval(SWEEP, |actor, _| {
+            let Ok(open) = &mut actor.open else { return };
+            open.store.tick();
+            if !open.is_working() {
+                open.device.stalled_ticks.store(0, Relaxed);
+            }
+        });
     }
 }
 
@@ -150,25 +255,38 @@ impl Handler<Command> for DeviceActor {
 
     fn handle(&mut self, command: Command, context: &mut Context<Self>) {
         match command {
-            Command::Run(channel, work, done) => {
+            Command::Run(sequence, work, done) => {
                 let open = match self.open() {
                     Ok(open) => open,
                     Err(error) => return done(Err(error)),
                 };
-                // Work that fails here still queues an empty batch, so that it finishes in its turn.
-                let (ops, planned) =
-                    open.store.plan(work).map_or_else(|error| (Vec::new(), Err(error)), |(ops, span)| (ops, Ok(span)));
-                open.lanes[channel].stream.submit(ops);
-                open.lanes[channel].waiting.push_back((planned, done));
+                match open.parked.iter_mut().find(|parked| Arc::ptr_eq(&parked.sequence, &sequence)) {
+                    Some(parked) => parked.works.push_back((work, done)),
+                    None => open.parked.push(Parked { sequence, works: [(work, done)].into(), fetching: None }),
+                }
+                open.unpark();
                 self.last_activity = Instant::now();
                 if !self.polling {
                     self.poll(context);
                 }
             }
-            Command::Driver(answer) => drop(answer.send(self.open().map(|open| open.store.driver.clone()))),
+            Command::Cuda(answer) => drop(answer.send(self.open().map(|open| open.store.cuda.clone()))),
             Command::Allocate(domain, bytes, answer) => self.allocate(domain, bytes, answer, Instant::now(), context),
-            Command::Unmap(request) => drop(self.open().map(|open| open.unmap(&request))),
-            Command::Stop => System::current().stop(),
+            Command::Register(span) => drop(self.open().map(|open| open.store.register(span))),
+            Command::Unmap(request) => drop(self.open().map(|open| open.store.unmap(request))),
+            Command::Recall(is_all, done) => {
+                drop(self.open().map(|open| open.store.recall(is_all)));
+                self.await_unmapping(done, context);
+            }
+            Command::Stop(halted, calls_ended) => {
+                if let Ok(open) = &mut self.open {
+                    open.lanes.iter().for_each(|lane| lane.stream.finish());
+                }
+                drop(halted);
+                let _ = calls_ended.recv();
+                self.open = Err(Error::invalid("the rank has shut down"));
+                System::current().stop();
+            }
         }
     }
 }

@@ -1,137 +1,98 @@
 //! The device actor: one GPU's streams and staging buffers. It has a thread of its own, since the driver's
 //! calls may block.
+//!
+//! Nothing on its streams ever waits: work that needs a user's stream, a neighbour's bytes or a kernel is parked in the
+//! actor until it can run. So one call never holds up another.
 
 mod actor;
-#[cfg(test)]
-mod double;
+mod lending;
 mod plan;
+mod queue;
+mod relay;
 mod store;
-#[cfg(test)]
-mod tests;
-#[cfg(test)]
-mod transfer_tests;
+mod work;
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU32;
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use actix::{Addr, Context, System};
 use actor::{Command, DeviceActor};
-use bytemuck::{Pod, Zeroable};
-use bytes::Bytes;
 use conga_core::limits::CHANNELS;
 use conga_core::memory::Domain;
 use conga_core::{Error, NodeId, Result};
-use conga_kernels::device::cuda::Cuda;
-use conga_kernels::device::{Driver, Fence, Handle, Kernel, Span};
-use conga_kernels::{Reduction, Stage};
+use conga_kernels::device::{Cuda, Fence, Span, Visit};
 use conga_transport::{Link, Transport};
+use lending::{Loans, UnmapRequest};
 use parking_lot::Mutex;
-use store::{Borrowers, Owner};
-use tokio::sync::oneshot;
+pub use queue::Queue;
+use relay::Relay;
+use tokio::sync::{oneshot, watch};
+pub(crate) use work::{DeviceLoan, Fold, Input, Product, STAGING_BYTES, Work};
 
-/// After the collectives' channels: one for tagged sends and windows' origins, which wait for users' streams, and
-/// one for windows' targets, which never do.
+/// After the collectives' channels: one stream for tagged sends and windows' origins, and one for what peers ask for.
 pub(crate) const TRANSFERS: usize = CHANNELS;
 pub(crate) const SERVING: usize = CHANNELS + 1;
 
-/// Device memory that a neighbour may read until it says that it has.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub(crate) struct DeviceLoan {
-    pub handle: Handle,
-    pub offset: u64,
-    pub len: u64,
-    /// 1 if the borrower may overwrite it with the result that the lender waits for.
-    pub writable: u64,
-    /// 0 for a window's operation, whose buffer is kept until the target has answered or died.
-    pub ticket: u64,
-}
-
-pub(crate) enum Input {
-    Local(Span),
-    Lent(DeviceLoan),
-    /// Staged through pinned memory.
-    Host(Bytes),
-}
-
-impl Input {
-    pub fn len(&self) -> usize {
-        match self {
-            Self::Local(span) => span.len(),
-            Self::Lent(loan) => loan.len as usize,
-            Self::Host(bytes) => bytes.len(),
-        }
-    }
-}
-
-pub(crate) struct Fold {
-    pub inputs: Vec<(Input, Stage)>,
-    pub into: Span,
-    pub stage: Stage,
-    /// `None` for a copy of the one input.
-    pub reduction: Option<Reduction>,
-    /// In place of the reduction's own.
-    pub kernel: Option<Kernel>,
-    /// A bit for each input that gets the result too.
-    pub write_back: u32,
-}
-
-pub(crate) enum Work {
-    /// Waits for the user's streams, and gives scratch memory if any is asked for.
-    Prepare {
-        fences: Vec<Fence>,
-        scratch_bytes: usize,
-    },
-    /// `None` for a fold with nothing to do, which still finishes in its turn.
-    Fold(Option<Fold>),
-    /// Gives a copy of them, one after another, that can be lent.
-    Snapshot(Vec<Span>),
-    /// Gives their bytes.
-    Download(Vec<Span>),
-    /// Fills the spans one after another.
-    Scatter(Input, Vec<Span>),
-    /// Gives memory that can be lent.
-    Room(usize),
-    /// Gives what a neighbour has lent.
-    Map(DeviceLoan),
-    Clear(Span),
-}
-
-#[derive(Default)]
-pub(crate) struct Product {
-    pub span: Option<Span>,
-    pub bytes: Bytes,
-}
+/// How long neighbours get to unmap memory that is needed again, or whose rank is closing.
+const RETIREMENT: Duration = Duration::from_secs(1);
 
 pub struct Device {
     ordinal: usize,
     actor: Addr<DeviceActor>,
-    borrowers: Arc<Borrowers>,
+    transport: Arc<Transport>,
+    relay: Arc<Relay>,
+    loans: Loans,
     thread: Mutex<Option<JoinHandle<()>>>,
+    queues: Mutex<Vec<Arc<Queue>>>,
+    /// Ticks since the actor was last idle or finished anything, and how often that has been too many.
+    stalled_ticks: AtomicU32,
+    stalls: watch::Sender<u64>,
 }
 
-impl Device {
-    /// Work on one channel finishes in the order in which it was submitted.
-    pub(crate) fn submit(&self, channel: usize, work: Work, done: impl FnOnce(Result<Product>) + Send + 'static) {
-        self.actor.do_send(Command::Run(channel, work, Box::new(done)));
+/// Work that finishes in the order in which it was submitted, and begins only once the users' streams have come far
+/// enough.
+pub(crate) struct Sequence {
+    pub device: Arc<Device>,
+    channel: usize,
+    /// Those that are not known to be reached.
+    fences: Mutex<Vec<Fence>>,
+}
+
+impl Sequence {
+    pub fn submit(self: &Arc<Self>, work: Work, done: impl FnOnce(Result<Product>) + Send + 'static) {
+        self.device.actor.do_send(Command::Run(self.clone(), work, Box::new(done)));
     }
 
     /// As `submit`, with the result as a future.
-    pub(crate) fn run(&self, channel: usize, work: Work) -> impl Future<Output = Result<Product>> + Send + use<> {
-        self.ask(move |answer| Command::Run(channel, work, Box::new(|product| drop(answer.send(product)))))
+    pub fn run(self: &Arc<Self>, work: Work) -> impl Future<Output = Result<Product>> + Send + use<> {
+        let this = self.clone();
+        self.device.ask(move |answer| Command::Run(this, work, Box::new(|product| drop(answer.send(product)))))
     }
 
-    /// Drops `memory` once the channel's work so far has finished.
-    pub(crate) fn keep(&self, channel: usize, memory: impl Send + 'static) {
-        self.submit(channel, Work::Fold(None), |_| drop(memory));
+    /// Drops `memory` once the work so far has finished.
+    pub fn keep(self: &Arc<Self>, memory: impl Send + 'static) {
+        self.submit(Work::Fold(None), |_| drop(memory));
+    }
+}
+
+impl Device {
+    pub(crate) fn sequence(self: &Arc<Self>, channel: usize, fences: impl IntoIterator<Item = Fence>) -> Arc<Sequence> {
+        Arc::new(Sequence { device: self.clone(), channel, fences: Mutex::new(fences.into_iter().collect()) })
     }
 
-    /// `None` if the memory is not Conga's, and so cannot be mapped.
+    pub(crate) fn can_lend(&self, span: &Span) -> bool {
+        span.handle().is_some_and(|handle| self.loans.owns(handle.allocation))
+    }
+
+    /// `None` if the memory is not this rank's to lend.
     pub(crate) fn lend(&self, span: &Span, to: NodeId) -> Option<DeviceLoan> {
-        let handle = *span.memory().handle()?;
-        self.borrowers.add(handle.allocation, to).then_some(DeviceLoan {
+        let handle = *span.handle()?;
+        self.loans.add_borrower(handle.allocation, to).then_some(DeviceLoan {
             handle,
+            lender: self.transport.id().0.into(),
             offset: span.bytes().start as u64,
             len: span.len() as u64,
             writable: 0,
@@ -139,13 +100,26 @@ impl Device {
         })
     }
 
+    /// Whether this GPU is known to reach the memory itself.
+    pub(crate) fn has_mapped(&self, loan: &DeviceLoan) -> bool {
+        self.loans.mapped.lock().contains(&loan.handle.allocation)
+    }
+
     /// Waits until the device is open.
-    pub async fn driver(&self) -> Result<Arc<dyn Driver>> {
-        self.ask(Command::Driver).await
+    pub async fn cuda(&self) -> Result<Arc<Cuda>> {
+        self.ask(Command::Cuda).await
     }
 
     pub async fn allocate(&self, domain: &Domain, bytes: usize) -> Result<Span> {
         self.ask(|answer| Command::Allocate(domain.clone(), bytes, answer)).await
+    }
+
+    /// Lends another library's memory from now on, and keeps it until nobody uses or maps it.
+    pub fn register(&self, span: &Span) {
+        if span.handle().is_some() {
+            self.loans.add_allocation(span);
+            self.actor.do_send(Command::Register(span.clone()));
+        }
     }
 
     fn ask<T, C>(&self, command: C) -> impl Future<Output = Result<T>> + use<T, C>
@@ -163,58 +137,87 @@ impl Device {
 /// The GPUs that a rank has used.
 pub struct Devices {
     transport: Arc<Transport>,
+    relay: Arc<Relay>,
     open: Mutex<BTreeMap<usize, Arc<Device>>>,
 }
 
 impl Devices {
     pub(crate) fn new(transport: Arc<Transport>) -> Self {
-        Self { transport, open: Mutex::default() }
+        Self { transport, relay: Arc::default(), open: Mutex::default() }
     }
 
     pub fn get(&self, ordinal: usize) -> Result<Arc<Device>> {
-        self.get_with(ordinal, move || Ok(Cuda::open(ordinal)?))
-    }
-
-    fn get_with(
-        &self,
-        ordinal: usize,
-        open: impl FnOnce() -> Result<Arc<dyn Driver>> + Send + 'static,
-    ) -> Result<Arc<Device>> {
         let mut devices = self.open.lock();
         self.transport.check_running()?;
         if let Some(device) = devices.get(&ordinal) {
             return Ok(device.clone());
         }
         let (address, mailbox) = actix::dev::channel::channel(0);
-        let borrowers = Arc::<Borrowers>::default();
-        let owner = Owner { ordinal, transport: self.transport.clone(), borrowers: borrowers.clone() };
+        let device = Arc::new(Device {
+            ordinal,
+            actor: Addr::new(address),
+            transport: self.transport.clone(),
+            relay: self.relay.clone(),
+            loans: Loans::default(),
+            thread: Mutex::default(),
+            queues: Mutex::default(),
+            stalled_ticks: 0.into(),
+            stalls: watch::Sender::new(0),
+        });
+        let served = device.clone();
         let serve = move || {
-            let system = System::new();
-            system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(open(), owner)) });
+            let cuda = Cuda::open(ordinal);
+            let (_visit, system) = (cuda.is_ok().then(Visit::begin), System::new());
+            system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(cuda, served)) });
             let _ = system.run();
         };
         let thread = std::thread::Builder::new().name(format!("conga-gpu{ordinal}")).spawn(serve);
-        let thread = Mutex::new(Some(thread.map_err(|error| Error::system("start a thread", error))?));
-        let device = Arc::new(Device { ordinal, actor: Addr::new(address), borrowers, thread });
+        *device.thread.lock() = Some(thread.map_err(|error| Error::system("start a thread", error))?);
         Ok(devices.entry(ordinal).or_insert(device).clone())
+    }
+
+    fn all(&self) -> Vec<Arc<Device>> {
+        self.open.lock().values().cloned().collect()
     }
 
     /// The peer wants to free an allocation. It is told once every device here has let go of it.
     pub(crate) fn unmap(&self, peer: &Arc<Link>, allocation: u64) {
-        let request = Arc::new(store::UnmapRequest { peer: peer.clone(), allocation });
+        let request = Arc::new(UnmapRequest { peer: peer.clone(), allocation });
         self.open.lock().values().for_each(|device| device.actor.do_send(Command::Unmap(request.clone())));
     }
 
     pub(crate) fn unmapped(&self, peer: NodeId, allocation: u64) {
-        self.open.lock().values().for_each(|device| device.borrowers.remove(allocation, peer));
+        self.open.lock().values().for_each(|device| device.loans.remove_borrower(allocation, peer));
     }
 
-    /// Returns once no device touches any buffer.
-    pub(crate) fn stop(&self) {
-        let devices = std::mem::take(&mut *self.open.lock());
-        for device in devices.into_values() {
-            device.actor.do_send(Command::Stop);
-            device.thread.lock().take().map(JoinHandle::join);
+    /// Call it every 100 ms, on a thread that no GPU can block.
+    pub(crate) fn tick(&self) {
+        self.all().iter().for_each(|device| device.watch());
+    }
+
+    /// Has neighbours unmap what this rank is about to free: all of it if no loan stands, and otherwise what is unused.
+    pub(crate) async fn recall(&self, is_all: bool) {
+        let recalled = Vec::from_iter(self.all().iter().map(|device| device.ask(|done| Command::Recall(is_all, done))));
+        if !recalled.is_empty() {
+            let _ = tokio::time::timeout(RETIREMENT, futures::future::join_all(recalled)).await;
         }
+    }
+
+    /// Waits until no device touches any buffer, calls `end_calls`, and then frees the devices' memory.
+    pub(crate) fn stop(&self, end_calls: impl FnOnce()) {
+        let devices = std::mem::take(&mut *self.open.lock());
+        let mut go_on = Vec::new();
+        for device in devices.values() {
+            let ((halted, has_halted), (ended, have_ended)) = (mpsc::channel::<()>(), mpsc::channel::<()>());
+            device.actor.do_send(Command::Stop(halted, have_ended));
+            go_on.push(ended);
+            // The driver may hold the actor behind a gate, which only the end of the calls opens.
+            let patience = device.patience().unwrap_or(Duration::MAX);
+            while has_halted.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) && !device.is_gating() {}
+        }
+        end_calls();
+        devices.values().for_each(|device| device.open_gates());
+        drop(go_on);
+        devices.values().for_each(|device| drop(device.thread.lock().take().map(JoinHandle::join)));
     }
 }

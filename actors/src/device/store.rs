@@ -1,149 +1,121 @@
 //! A device's memory: its own allocations, pools for staging, and neighbours' allocations that it has mapped.
+//!
+//! The store holds all of it, so that it is freed and unmapped here, and only while no gate is closed. Pooled GPU memory
+//! is kept however long it is idle: a caching allocator would take it, and a call that has worked would then fail.
 
-use std::collections::{BTreeSet, HashMap};
-use std::ops::{Deref, DerefMut};
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use conga_core::memory::{Domain, DomainId, MemoryKind, Reservation};
 use conga_core::wire::{Control, Priority};
-use conga_core::{Error, NodeId, Result};
-use conga_kernels::device::{Driver, Pinned, Span};
-use conga_transport::memory::{Charged, Memories};
-use conga_transport::{Link, Transport};
-use parking_lot::Mutex;
+use conga_core::{Error, Result};
+use conga_kernels::device::{Cuda, Op, Pinned, Span};
+use conga_transport::Link;
+use conga_transport::loan::Neighbour;
+use conga_transport::memory::Memories;
 
-use super::DeviceLoan;
+use super::lending::UnmapRequest;
+use super::{Device, DeviceLoan, SERVING};
 
 /// Pooled sizes are powers of two from the first up, and multiples of the second beyond that.
 const SMALLEST: usize = 64 << 10;
-const LARGEST_STEP: usize = 256 << 20;
-/// Sweeps for which pooled memory may lie unused before it is freed.
+const LARGEST_STEP: usize = 32 << 20;
+/// Sweeps for which pinned memory may lie unused before it is freed.
 const IDLE_SWEEPS: u32 = 100;
-
-/// For each of a device's allocations, the ranks that may have it mapped.
-#[derive(Default)]
-pub(super) struct Borrowers(Mutex<HashMap<u64, BTreeSet<NodeId>>>);
-
-impl Borrowers {
-    /// `false` if the allocation is another rank's.
-    pub fn add(&self, allocation: u64, rank: NodeId) -> bool {
-        self.0.lock().get_mut(&allocation).map(|ranks| ranks.insert(rank)).is_some()
-    }
-
-    pub fn remove(&self, allocation: u64, rank: NodeId) {
-        self.0.lock().get_mut(&allocation).map(|ranks| ranks.remove(&rank));
-    }
-}
-
-/// Answers the peer when it is dropped.
-pub(super) struct UnmapRequest {
-    pub peer: Arc<Link>,
-    pub allocation: u64,
-}
-
-impl Drop for UnmapRequest {
-    fn drop(&mut self) {
-        self.peer.control(Priority::Critical, &Control::Unmapped { allocation: self.allocation });
-    }
-}
 
 #[derive(PartialEq, Eq)]
 enum Role {
     Users,
-    Pooled {
-        domain: DomainId,
-        idle_sweeps: u32,
-    },
-    /// Freed once its borrowers have unmapped it.
+    Pooled(DomainId),
+    /// Freed once it is unused and its borrowers have unmapped it.
     Retiring,
 }
 
 struct Allocation {
     span: Span,
-    id: u64,
     role: Role,
-    _charge: Reservation,
+    _charge: Option<Reservation>,
 }
 
 impl Allocation {
-    fn is_unused(&self) -> bool {
-        Arc::strong_count(self.span.memory()) == 1
+    fn id(&self) -> u64 {
+        self.span.handle().expect("it can be lent").allocation
     }
 }
 
-struct ChargedPin(Charged<Pinned>);
-
-impl Deref for ChargedPin {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
-impl DerefMut for ChargedPin {
-    fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
-    }
-}
-
-/// What a store has of its rank.
-pub(super) struct Owner {
-    pub ordinal: usize,
-    pub transport: Arc<Transport>,
-    pub borrowers: Arc<Borrowers>,
+/// The fields are dropped in this order.
+struct Mapping {
+    /// `None` if this GPU cannot reach it.
+    span: Option<Span>,
+    lender: Arc<Link>,
+    /// Until this goes, even a lender that has lost this rank keeps the memory.
+    _neighbour: Option<Neighbour>,
+    request: Option<Arc<UnmapRequest>>,
 }
 
 pub(super) struct Store {
-    pub driver: Arc<dyn Driver>,
+    pub cuda: Arc<Cuda>,
     pub memory: Arc<Memories>,
-    ordinal: usize,
-    transport: Arc<Transport>,
-    borrowers: Arc<Borrowers>,
-    /// Holding them all means that they are freed on this thread.
+    device: Arc<Device>,
     allocations: Vec<Allocation>,
+    /// For each stream, the memory that a batch needs only while it runs. The next batch uses it again.
+    temporaries: [Vec<Span>; SERVING + 1],
     pinned: Vec<Pinned>,
     /// Sweeps since pinned memory was last asked for.
     pinned_idle_sweeps: u32,
-    mapped: HashMap<u64, Span>,
+    mapped: HashMap<u64, Mapping>,
 }
 
 impl Store {
-    pub fn new(driver: Arc<dyn Driver>, Owner { ordinal, transport, borrowers }: Owner) -> Self {
-        let (allocations, pinned, mapped) = Default::default();
-        let memory = transport.memory.clone();
-        Self { driver, memory, ordinal, transport, borrowers, allocations, pinned, pinned_idle_sweeps: 0, mapped }
+    pub fn new(cuda: Arc<Cuda>, device: Arc<Device>) -> Self {
+        let (allocations, temporaries, pinned, mapped) = Default::default();
+        let memory = device.transport.memory.clone();
+        Self { cuda, memory, device, allocations, temporaries, pinned, pinned_idle_sweeps: 0, mapped }
     }
 
     pub fn allocate_for_user(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
         self.allocate(domain, bytes, Role::Users)
     }
 
+    pub fn register(&mut self, span: Span) {
+        self.allocations.push(Allocation { span, role: Role::Users, _charge: None });
+    }
+
     /// It returns to the pool when the last span of it is dropped.
     pub fn pooled(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
-        let (size, fresh) = (
-            bytes.max(SMALLEST).next_power_of_two().min(bytes.max(1).next_multiple_of(LARGEST_STEP)),
-            Role::Pooled { domain: domain.id(), idle_sweeps: 0 },
-        );
-        let mut pooled = self
-            .allocations
-            .iter_mut()
-            .filter(|each| matches!(each.role, Role::Pooled { domain: id, .. } if id == domain.id()));
-        let whole = match pooled.find(|each| each.span.len() == size && each.is_unused()) {
-            Some(allocation) => {
-                allocation.role = fresh;
-                allocation.span.clone()
-            }
-            None => self.allocate(domain, size, fresh)?,
-        };
+        let size = bytes.max(SMALLEST).next_power_of_two().min(bytes.max(1).next_multiple_of(LARGEST_STEP));
+        let is_idle = |each: &Allocation| each.role == Role::Pooled(domain.id()) && each.span.is_unique();
+        let fitting = self.allocations.iter().filter(|each| is_idle(each) && each.span.len() >= size);
+        if let Some(allocation) = fitting.min_by_key(|each| each.span.len()) {
+            return Ok(allocation.span.slice(0..bytes));
+        }
+        let whole = self.allocate(domain, size, Role::Pooled(domain.id()))?;
+        // It takes the place of a smaller one, so the pool has no more blocks than were ever needed at once.
+        if let Some(smaller) = self.allocations.iter().rposition(is_idle) {
+            self.retire(smaller);
+        }
         Ok(whole.slice(0..bytes))
+    }
+
+    /// The one at `place` among those of a batch on `channel`.
+    pub fn temporary(&mut self, channel: usize, place: usize, bytes: usize) -> Result<Span> {
+        if let Some(known) = self.temporaries[channel].get(place).filter(|known| known.len() >= bytes) {
+            return Ok(known.slice(0..bytes));
+        }
+        let span = self.pooled(&self.memory.staging.clone(), bytes)?;
+        // Running short may have emptied the list.
+        let known = &mut self.temporaries[channel];
+        if place <= known.len() {
+            known.splice(place..known.len().min(place + 1), [span.clone()]);
+        }
+        Ok(span)
     }
 
     /// Idle pooled memory counts against its domain and the GPU, so a failure frees that and tries again.
     fn obtain<T>(&mut self, allocate: impl Fn(&Self) -> Result<T>) -> Result<T> {
         match allocate(self) {
             Err(Error::OutOfMemory { .. }) => {
-                self.sweep(0);
+                self.recall(false);
                 allocate(self)
             }
             other => other,
@@ -151,87 +123,148 @@ impl Store {
     }
 
     fn allocate(&mut self, domain: &Domain, bytes: usize, role: Role) -> Result<Span> {
-        let (span, _charge) = self.obtain(|store| {
-            domain.allocate(MemoryKind::Device, bytes, Some(store.ordinal), || store.driver.allocate(bytes))
-        })?;
-        let id = span.memory().handle().expect("the driver's allocations can be mapped").allocation;
-        self.borrowers.0.lock().insert(id, BTreeSet::new());
-        self.allocations.push(Allocation { span: span.clone(), id, role, _charge });
+        let ordinal = Some(self.device.ordinal);
+        let (span, charge) =
+            self.obtain(|store| domain.allocate(MemoryKind::Device, bytes, ordinal, || store.cuda.allocate(bytes)))?;
+        self.device.loans.add_allocation(&span);
+        self.allocations.push(Allocation { span: span.clone(), role, _charge: Some(charge) });
         Ok(span)
     }
 
     pub fn pin(&mut self, bytes: usize) -> Result<Pinned> {
-        let size = bytes.max(SMALLEST).next_power_of_two();
+        let (size, ordinal) = (bytes.max(SMALLEST).next_power_of_two(), Some(self.device.ordinal));
         self.pinned_idle_sweeps = 0;
         if let Some(index) = self.pinned.iter().position(|pinned| pinned.len() == size) {
             return Ok(self.pinned.swap_remove(index));
         }
-        let pinned = self.obtain(|store| {
-            store.memory.staging.allocate(MemoryKind::Pinned, size, Some(store.ordinal), || store.driver.pin(size))
+        let (mut pinned, charge) = self.obtain(|store| {
+            store.memory.staging.allocate(MemoryKind::Pinned, size, ordinal, || store.cuda.pin(size))
         })?;
-        Ok(Box::new(ChargedPin(pinned.into())))
+        pinned.charge = Some(charge);
+        Ok(pinned)
     }
 
-    pub fn unpin(&mut self, pinned: Pinned) {
-        self.pinned.push(pinned);
+    /// Takes back the pinned memory of operations that have finished, or will never run.
+    pub fn recycle(&mut self, ops: Vec<Op>) {
+        for op in ops {
+            if let Op::Upload { from: pinned, .. } | Op::Download { into: pinned, .. } = op {
+                self.pinned.push(pinned);
+            }
+        }
     }
 
-    pub fn map(&mut self, loan: &DeviceLoan) -> Result<Span> {
-        let whole = match self.mapped.get(&loan.handle.allocation) {
-            Some(whole) => whole,
-            None => &*self.mapped.entry(loan.handle.allocation).or_insert(self.driver.map(&loan.handle)?),
-        };
+    /// `None` if this GPU cannot reach the lender's.
+    pub fn map(&mut self, loan: &DeviceLoan) -> Result<Option<Span>> {
+        let (id, lender) = (loan.handle.allocation, self.device.transport.link(loan.lender as usize)?.clone());
+        if !self.mapped.contains_key(&id) {
+            // Memory whose loan has ended may be freed at any moment.
+            let _neighbour = lender.neighbour();
+            lender.loss().map_or(Ok(()), Err)?;
+            if loan.ticket != 0 && lender.borrow(loan.ticket).is_err() {
+                return Err(Error::invalid("a neighbour has taken back its memory"));
+            }
+            let span = self.cuda.map(&loan.handle).inspect_err(|error| tracing::debug!(%error, "staging")).ok();
+            self.device.loans.mapped.lock().extend(span.is_some().then_some(id));
+            self.mapped.insert(id, Mapping { span, lender, _neighbour, request: None });
+        }
+        let Some(whole) = &self.mapped[&id].span else { return Ok(None) };
         let end = loan.offset.checked_add(loan.len).filter(|end| *end <= whole.len() as u64);
         let end = end.ok_or_else(|| Error::malformed("a loan lies outside its allocation"))?;
-        Ok(whole.slice(loan.offset as usize..end as usize))
+        Ok(Some(whole.slice(loan.offset as usize..end as usize)))
     }
 
-    pub fn unmap(&mut self, allocation: u64) {
-        self.mapped.remove(&allocation);
+    /// The owner hears once the work that uses the mapping has finished.
+    pub fn unmap(&mut self, request: Arc<UnmapRequest>) {
+        if let Some(mapping) = self.mapped.get_mut(&request.allocation) {
+            mapping.request = Some(request);
+            self.sweep();
+        }
     }
 
     pub fn tick(&mut self) {
-        self.sweep(IDLE_SWEEPS);
-    }
-
-    /// Whether some memory only waits for neighbours to unmap it.
-    pub fn is_retiring(&self) -> bool {
-        self.allocations.iter().any(|allocation| allocation.role == Role::Retiring)
-    }
-
-    /// Frees what nobody uses. CUDA forbids that while a neighbour has it mapped, so those are asked first.
-    fn sweep(&mut self, patience: u32) {
         self.pinned_idle_sweeps = self.pinned_idle_sweeps.saturating_add(1);
-        if self.pinned_idle_sweeps > patience {
+        self.sweep();
+    }
+
+    fn retire(&mut self, index: usize) {
+        let allocation = &mut self.allocations[index];
+        allocation.role = Role::Retiring;
+        let own = self.device.loans.own.lock();
+        let borrowers = own.get(&allocation.id()).into_iter().flat_map(|lent| &lent.borrowers);
+        for peer in borrowers.filter_map(|rank| self.device.transport.link(rank.index()).ok()) {
+            peer.control(Priority::Critical, &Control::Unmap { allocation: allocation.id() });
+        }
+    }
+
+    /// Gives up all memory, or all that is unused.
+    pub fn recall(&mut self, is_all: bool) {
+        (self.temporaries, self.pinned_idle_sweeps) = (Default::default(), u32::MAX);
+        for index in 0..self.allocations.len() {
+            let Allocation { span, role, .. } = &self.allocations[index];
+            if *role != Role::Retiring && (is_all || (*role != Role::Users && span.is_unique())) {
+                self.retire(index);
+            }
+        }
+        self.sweep();
+    }
+
+    /// Whether some memory waits for neighbours to unmap it.
+    pub fn is_retiring(&self) -> bool {
+        let own = self.device.loans.own.lock();
+        let is_lent = |each: &Allocation| own.get(&each.id()).is_some_and(|lent| !lent.borrowers.is_empty());
+        self.allocations.iter().any(|each| each.role == Role::Retiring && is_lent(each))
+    }
+
+    /// Frees and unmaps what nobody uses.
+    pub fn sweep(&mut self) {
+        for index in 0..self.allocations.len() {
+            let Allocation { span, role, .. } = &self.allocations[index];
+            // A call may find it by its address until it is withdrawn, so it is looked at again.
+            if *role == Role::Users && span.is_unique() {
+                span.withdraw();
+                if span.is_unique() {
+                    self.retire(index);
+                }
+            }
+        }
+        let (transport, loans) = (&self.device.transport, &self.device.loans);
+        let may_map = |peer: &Arc<Link>| peer.lost.get().is_none() || peer.maps_our_memory();
+        for lent in loans.own.lock().values_mut() {
+            lent.borrowers.retain(|rank| transport.link(rank.index()).is_ok_and(may_map));
+        }
+        let Some(_quiet) = self.cuda.quiet() else { return };
+        if self.pinned_idle_sweeps > IDLE_SWEEPS {
             self.pinned.clear();
         }
-        let transport = &self.transport;
-        let mut borrowers = self.borrowers.0.lock();
-        let freed: Vec<_> = self
-            .allocations
-            .extract_if(.., |allocation| {
-                let unused = allocation.is_unused();
-                let ranks = borrowers.entry(allocation.id).or_default();
-                let may_map = |peer: &Arc<Link>| peer.lost.get().is_none() || peer.maps_our_memory();
-                ranks.retain(|rank| transport.link(rank.index()).is_ok_and(may_map));
-                match &mut allocation.role {
-                    _ if !unused => return false,
-                    Role::Pooled { idle_sweeps, .. } if *idle_sweeps < patience => {
-                        *idle_sweeps += 1;
-                        return false;
-                    }
-                    Role::Retiring => {}
-                    role => {
-                        *role = Role::Retiring;
-                        for peer in ranks.iter().filter_map(|rank| transport.link(rank.index()).ok()) {
-                            peer.control(Priority::Critical, &Control::Unmap { allocation: allocation.id });
-                        }
-                    }
-                }
-                ranks.is_empty() && borrowers.remove(&allocation.id).is_some()
-            })
-            .collect();
+        self.mapped.retain(|id, Mapping { span, lender, request, .. }| {
+            let is_wanted = request.is_none() && lender.lost.get().is_none();
+            let stays = is_wanted || span.as_ref().is_some_and(|span| !span.is_unique());
+            if !stays {
+                loans.mapped.lock().remove(id);
+            }
+            stays
+        });
+        let mut own = loans.own.lock();
+        let freed = Vec::from_iter(self.allocations.extract_if(.., |each| {
+            each.role == Role::Retiring
+                && each.span.is_unique()
+                && own.get(&each.id()).is_none_or(|lent| lent.borrowers.is_empty())
+                && own.remove(&each.id()).is_some()
+        }));
         // Freeing waits for the device, so the lock goes first.
-        drop((borrowers, freed));
+        drop((own, freed));
+    }
+}
+
+impl Drop for Store {
+    /// What a neighbour may still have mapped is freed only once it has released this rank's memory.
+    fn drop(&mut self) {
+        let own = std::mem::take(&mut *self.device.loans.own.lock());
+        for allocation in self.allocations.drain(..).map(Arc::new) {
+            let borrowers = own.get(&allocation.id()).into_iter().flat_map(|lent| &lent.borrowers);
+            for peer in borrowers.filter_map(|rank| self.device.transport.link(rank.index()).ok()) {
+                peer.keep_until_released(allocation.clone());
+            }
+        }
     }
 }

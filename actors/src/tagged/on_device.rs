@@ -14,10 +14,8 @@ use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
 use super::receiving::Envelope;
 use super::sending::chunk_bytes;
-use crate::device::{DeviceLoan, Input, Product, TRANSFERS, Work};
+use crate::device::{DeviceLoan, Input, Product, STAGING_BYTES, Work};
 
-/// What is copied at once from memory that cannot be lent.
-const SNAPSHOT_BYTES: usize = 256 << 20;
 /// What is pinned at once for a download.
 const DOWNLOAD_BYTES: usize = 8 << 20;
 /// A loan takes a turn on the GPU, so shorter buffers are gathered into one.
@@ -28,7 +26,7 @@ type Downloaded = Box<dyn FnOnce(&mut TagMatcher, Result<Bytes>) + Send>;
 impl TagMatcher {
     fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<Product>) + Send + 'static) {
         let (owner, checked) = (self.owner.clone(), gpu.clone());
-        gpu.device.submit(TRANSFERS, work, move |product| {
+        gpu.sequence.submit(work, move |product| {
             if let Some(transfers) = owner.upgrade() {
                 transfers.drive(|matcher| then(matcher, checked.check().and(product)));
             }
@@ -75,10 +73,10 @@ impl TagMatcher {
         let (gpu, to) = (send.parts.gpu().expect("it is on a GPU").clone(), send.to.clone());
         let (start, bytes, lends) =
             ((answer.tag & !LENT_PIECE) as usize, send.contents.bytes, answer.tag & LENT_PIECE != 0);
-        let spans = send.parts.spans(start..bytes.min(start + if lends { SNAPSHOT_BYTES } else { chunk_bytes(bytes) }));
+        let spans = send.parts.spans(start..bytes.min(start + if lends { STAGING_BYTES } else { chunk_bytes(bytes) }));
         let rest = lends.then(|| send.parts.first_span(start)).flatten();
         let own = rest.filter(|span| spans.len() == 1 || span.len() >= LEAST_LOAN);
-        let loan = own.and_then(|span| gpu.device.lend(&span, to.id));
+        let loan = own.and_then(|span| gpu.sequence.device.lend(&span, to.id));
         let work = match (lends, loan) {
             (true, Some(_)) => Work::Fold(None),
             (true, None) => Work::Snapshot(spans),
@@ -91,7 +89,7 @@ impl TagMatcher {
             let product = product.and_then(|product| Ok((product, ticket?)));
             match (product, matcher.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
                 (Ok((Product { span, bytes }, ticket)), Some(send)) => {
-                    let loan = loan.or_else(|| gpu.device.lend(span.as_ref()?, to.id));
+                    let loan = loan.or_else(|| gpu.sequence.device.lend(span.as_ref()?, to.id));
                     let loan = loan.map(|loan| DeviceLoan { ticket, ..loan });
                     send.snapshot = span;
                     to.send(
@@ -131,7 +129,7 @@ impl TagMatcher {
             Err(Unread::Revoked) => return Ok(()),
             Err(Unread::Failed(error)) => return Err(error),
         };
-        parts.land(receiving.done, Input::Lent(loan));
+        loan.parts(STAGING_BYTES).for_each(|(place, part)| parts.land(receiving.done + place.start, Input::Lent(part)));
         receiving.done += loan.len as usize;
         let (is_last, gpu) = (receiving.done == bytes, parts.gpu().expect("it was checked").clone());
         self.after(&gpu, Work::Fold(None), move |matcher, written| match loan::check([&from], written) {

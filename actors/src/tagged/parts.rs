@@ -16,7 +16,7 @@ use smallvec::SmallVec;
 use super::Contents;
 use super::receiving::Envelope;
 use crate::buffer::{Buffer, Operand};
-use crate::device::{Device, Devices, Input, TRANSFERS, Work};
+use crate::device::{Devices, Input, Sequence, TRANSFERS, Work};
 
 pub struct Parts(Recycled<Buffers>);
 
@@ -47,14 +47,14 @@ impl Recycle for Buffers {
 }
 
 pub(super) struct Gpu {
-    pub device: Arc<Device>,
+    pub sequence: Arc<Sequence>,
     failure: OnceLock<Error>,
 }
 
 impl Gpu {
     fn submit(self: &Arc<Self>, work: Work) {
         let gpu = self.clone();
-        self.device.submit(TRANSFERS, work, move |done| drop(done.map_err(|error| gpu.failure.set(error))));
+        self.sequence.submit(work, move |done| drop(done.map_err(|error| gpu.failure.set(error))));
     }
 
     /// Whether the work that has finished went well.
@@ -153,10 +153,9 @@ impl Buffers {
     }
 
     fn bind_to(&mut self, devices: &Devices, ordinal: usize) -> Result<()> {
-        let gpu = Arc::new(Gpu { device: devices.get(ordinal)?, failure: OnceLock::new() });
         let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
-        gpu.submit(Work::Prepare { fences: fences.collect(), scratch_bytes: 0 });
-        self.gpu = Some(gpu);
+        let sequence = devices.get(ordinal)?.sequence(TRANSFERS, fences);
+        self.gpu = Some(Arc::new(Gpu { sequence, failure: OnceLock::new() }));
         Ok(())
     }
 
@@ -261,7 +260,7 @@ impl Drop for Buffers {
     fn drop(&mut self) {
         self.loan.revoke();
         if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.buffers.is_empty()) {
-            gpu.device.keep(TRANSFERS, std::mem::take(&mut self.buffers));
+            gpu.sequence.keep(std::mem::take(&mut self.buffers));
         }
     }
 }

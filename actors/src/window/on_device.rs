@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use conga_core::limits::{CHANNELS, SLICE_BYTES};
@@ -16,24 +16,25 @@ use conga_kernels::Stage;
 use conga_kernels::device::{DeviceMemory, Span};
 use futures::future::OptionFuture;
 use parking_lot::Mutex;
+use tokio::sync::oneshot;
 
 use super::queue::{InTurn, OperationQueue};
 use super::{Action, Blueprint, Opened, Part, Windows};
 use crate::buffer::Operand;
-use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, TRANSFERS, Work};
+use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, STAGING_BYTES, Sequence, TRANSFERS, Work};
 
 /// What is pinned at once for a long upload.
 const UPLOAD_BYTES: usize = 8 << 20;
 
-async fn upload(device: &Device, channel: usize, bytes: Bytes, into: &Span) -> Result<()> {
+async fn upload(sequence: &Arc<Sequence>, bytes: Bytes, into: &Span) -> Result<()> {
     for part in (0..bytes.len()).step_by(UPLOAD_BYTES).map(|start| start..bytes.len().min(start + UPLOAD_BYTES)) {
-        device.run(channel, Work::Scatter(Input::Host(bytes.slice(part.clone())), vec![into.slice(part)])).await?;
+        sequence.run(Work::Scatter(Input::Host(bytes.slice(part.clone())), vec![into.slice(part)])).await?;
     }
     Ok(())
 }
 
 pub(super) struct DevicePart {
-    device: Arc<Device>,
+    sequence: Arc<Sequence>,
     span: Span,
     /// Held by an operation of several steps.
     turn: tokio::sync::Mutex<()>,
@@ -56,7 +57,7 @@ impl DevicePart {
             }
             _ => Work::Scatter(operands, vec![into]),
         };
-        self.device.run(SERVING, work).await.map(drop)
+        self.sequence.run(work).await.map(drop)
     }
 
     pub async fn apply(
@@ -68,7 +69,7 @@ impl DevicePart {
     ) -> Result<()> {
         let (_turn, span) = (self.turn.lock().await, self.span.slice(bytes));
         if !fetched.is_empty() {
-            fetched.copy_from_slice(&self.device.run(SERVING, Work::Download(vec![span.clone()])).await?.bytes);
+            fetched.copy_from_slice(&self.sequence.run(Work::Download(vec![span.clone()])).await?.bytes);
         }
         if action.verb == Verb::CompareSwap {
             operands = operands.strip_prefix(&*fetched).unwrap_or_default();
@@ -85,25 +86,25 @@ impl DevicePart {
             bytemuck::try_pod_read_unaligned::<DeviceLoan>(loan).ok().filter(|loan| loan.len == bytes.len() as u64);
         let loan = loan.ok_or_else(|| Error::malformed("a loan does not suit its request"))?;
         let (_turn, span) = (self.turn.lock().await, self.span.slice(bytes));
-        if action.verb != Verb::Get {
-            return self.change(action, Input::Lent(loan), span).await;
+        if action.verb == Verb::Get {
+            return self.sequence.device.deliver(span, loan).await;
         }
-        let theirs = self.device.run(SERVING, Work::Map(loan)).await?.span.expect("mapping gives a span");
-        self.change(action, Input::Local(span), theirs).await
+        for (place, part) in loan.parts(STAGING_BYTES) {
+            self.change(action, Input::Lent(part), span.slice(place)).await?;
+        }
+        Ok(())
     }
 }
 
 /// An origin's buffer while an operation uses it.
 struct Borrowed {
     operand: Option<Operand>,
-    device: Arc<Device>,
-    /// What was lent in its place.
-    copy: Option<Span>,
+    sequence: Arc<Sequence>,
 }
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        self.operand.take().into_iter().for_each(|operand| self.device.keep(TRANSFERS, operand));
+        self.operand.take().into_iter().for_each(|operand| self.sequence.keep(operand));
     }
 }
 
@@ -111,49 +112,73 @@ impl Drop for Borrowed {
 pub(super) struct Export {
     pub request: Request,
     part: Arc<Part>,
-    buffer: Arc<Mutex<Borrowed>>,
-    device: Arc<Device>,
-    memory: DeviceMemory,
+    _buffer: Arc<Mutex<Borrowed>>,
+    sequence: Arc<Sequence>,
+    span: Span,
     to_device: bool,
+    /// Set if the buffer itself cannot be lent, and filled with what is lent in its place.
+    copy: Option<Arc<OnceLock<Span>>>,
+    /// Hears whether what a get has fetched is in the buffer.
+    landed: oneshot::Sender<Result<()>>,
 }
 
 impl Export {
     pub async fn send(self, queue: &OperationQueue, number: u64) {
+        let mut is_sent = false;
         let sent = async {
-            let ready = Work::Prepare { fences: vec![self.memory.ready.clone()], scratch_bytes: 0 };
-            self.device.run(TRANSFERS, ready).await?;
-            if !(queue.link.is_near() && self.to_device) {
-                return self.stage(queue).await;
+            self.sequence.run(Work::Fold(None)).await?;
+            match &self.copy {
+                _ if !(queue.link.is_near() && self.to_device) => self.stage(queue).await,
+                Some(copy) => self.lend_copies(queue, copy, &mut is_sent).await,
+                None => self.lend(queue, &self.span, self.request).await,
             }
-            let loan = self.lend(queue).await?;
-            queue.send_request(Request { lent: true, ..self.request }, bytemuck::bytes_of(&loan)).await;
-            Ok(())
         };
-        if let Err(error) = sent.await {
-            queue.fail(number, error).into_iter().for_each(|error| self.part.record_loss(error));
+        let sent = sent.await;
+        if let (Err(error), false) = (&sent, is_sent) {
+            queue.fail(number, error.clone()).into_iter().for_each(|error| self.part.record_loss(error));
             queue.send_request(self.part.request(Verb::Skip, 0, 0), &[]).await;
         }
+        let _ = self.landed.send(sent);
     }
 
-    async fn lend(&self, queue: &OperationQueue) -> Result<DeviceLoan> {
-        let span = &self.memory.span;
-        if let Some(loan) = self.device.lend(span, queue.to) {
-            return Ok(loan);
+    /// Lends a part at a time, through one copy. `is_sent` is set once the last request has gone.
+    async fn lend_copies(&self, queue: &OperationQueue, copy: &OnceLock<Span>, is_sent: &mut bool) -> Result<()> {
+        let (Self { sequence, span, .. }, is_get) = (self, self.request.verb == Verb::Get);
+        let room = sequence.run(Work::Staging(span.len().min(STAGING_BYTES))).await?.span.expect("it is not empty");
+        let room = copy.get_or_init(|| room);
+        for start in (0..span.len()).step_by(STAGING_BYTES) {
+            let own = span.slice(start..span.len().min(start + STAGING_BYTES));
+            let (lent, more) = (room.slice(0..own.len()), start + own.len() < span.len());
+            if !is_get {
+                sequence.run(Work::Scatter(Input::Local(own.clone()), vec![lent.clone()])).await?;
+            }
+            let offset = self.request.offset.saturating_add(start as u64);
+            self.lend(queue, &lent, Request { offset, bytes: own.len() as u64, more, ..self.request }).await?;
+            *is_sent = !more;
+            if is_get || more {
+                queue.until_served().await?;
+            }
+            if is_get {
+                sequence.run(Work::Scatter(Input::Local(lent), vec![own])).await?;
+            }
         }
-        let work =
-            if self.request.verb == Verb::Get { Work::Room(span.len()) } else { Work::Snapshot(vec![span.clone()]) };
-        let copy = self.device.run(TRANSFERS, work).await?.span.expect("both give a span");
-        Ok(self.device.lend(self.buffer.lock().copy.insert(copy), queue.to).expect("pooled memory can be lent"))
+        Ok(())
+    }
+
+    async fn lend(&self, queue: &OperationQueue, span: &Span, request: Request) -> Result<()> {
+        let loan = self.sequence.device.lend(span, queue.to).ok_or_else(|| Error::invalid("its GPU is closed"))?;
+        queue.send_request(Request { lent: true, ..request }, bytemuck::bytes_of(&loan)).await;
+        Ok(())
     }
 
     /// Later slices are downloaded while earlier ones are sent.
     async fn stage(&self, queue: &OperationQueue) -> Result<()> {
-        let (span, len) = (&self.memory.span, self.memory.span.len());
+        let (span, len) = (&self.span, self.span.len());
         let slice = |start: usize| start..len.min(start + SLICE_BYTES);
         let (mut ahead, mut asked) = (VecDeque::new(), if self.request.verb == Verb::Get { len } else { 0 });
         for start in (0..len).step_by(SLICE_BYTES) {
             while ahead.len() < CHANNELS && asked < len {
-                ahead.push_back(self.device.run(TRANSFERS, Work::Download(vec![span.slice(slice(asked))])));
+                ahead.push_back(self.sequence.run(Work::Download(vec![span.slice(slice(asked))])));
                 asked += SLICE_BYTES;
             }
             let body = OptionFuture::from(ahead.pop_front()).await.transpose()?.unwrap_or_default().bytes;
@@ -169,12 +194,13 @@ impl Opened {
         let opening = windows.begin(&blueprint)?;
         let filled = async {
             let span = device.allocate(&windows.services.memory.windows, blueprint.bytes as usize).await?;
-            device.run(SERVING, Work::Clear(span.clone())).await?;
+            let sequence = device.sequence(SERVING, None);
+            sequence.run(Work::Clear(span.clone())).await?;
             for (region, contents) in &mut blueprint.regions {
                 let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
-                upload(&device, SERVING, std::mem::take(contents).into(), &into).await?;
+                upload(&sequence, std::mem::take(contents).into(), &into).await?;
             }
-            Ok(Some(DevicePart { device, span, turn: Default::default() }))
+            Ok(Some(DevicePart { sequence, span, turn: Default::default() }))
         };
         let on_device = filled.await;
         Self::new(windows, opening.publish(blueprint, on_device))
@@ -188,25 +214,30 @@ impl Opened {
         (offset, to_device): (u64, bool),
         operand: Operand,
     ) -> Result<impl Future<Output = Result<Operand>> + Send + use<>> {
-        let memory = operand.device.as_deref().expect("it is on a GPU").clone();
-        let (device, queue, span) = (
-            self.windows.services.devices.get(memory.ordinal)?,
-            self.queue_to(self.target(rank)?),
-            memory.span.clone(),
-        );
-        let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), device: device.clone(), copy: None }));
-        let (request, part) = (self.request(action, offset, span.len() as u64), self.part.clone());
-        let export = Export { request, part, buffer: buffer.clone(), device: device.clone(), memory, to_device };
+        let DeviceMemory { ordinal, span, ready } = operand.device.as_deref().expect("it is on a GPU").clone();
+        let (device, queue) = (self.windows.services.devices.get(ordinal)?, self.queue_to(self.target(rank)?));
+        // A target that is stopped would hold up whoever waits for a borrowed buffer.
+        let copy = (operand.borrowed || !device.can_lend(&span)).then(Arc::default);
+        let (sequence, (landed, has_landed)) = (device.sequence(TRANSFERS, [ready]), oneshot::channel());
+        let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), sequence: sequence.clone() }));
+        let export = Export {
+            request: self.request(action, offset, span.len() as u64),
+            part: self.part.clone(),
+            _buffer: buffer.clone(),
+            sequence: sequence.clone(),
+            span: span.clone(),
+            to_device,
+            copy: copy.clone(),
+            landed,
+        };
         let ticket = queue.submit(&self.part, action.verb, Priority::Realtime, |number, batch| {
             batch.in_turn(number, InTurn::Export(export), 0)
         })?;
-        queue.outlive_accesses(buffer.clone());
+        queue.outlive_accesses(copy.ok_or_else(|| buffer.clone()));
         Ok(async move {
-            upload(&device, TRANSFERS, ticket.await?.into(), &span).await?;
-            let copy = buffer.lock().copy.take();
-            if let Some(copy) = copy.filter(|_| action.verb == Verb::Get) {
-                device.run(TRANSFERS, Work::Scatter(Input::Local(copy), vec![span])).await?;
-            }
+            let fetched = ticket.await?;
+            has_landed.await.unwrap_or_else(|_| Err(Error::invalid("its rank has shut down")))?;
+            upload(&sequence, fetched.into(), &span).await?;
             Ok(buffer.lock().operand.take().expect("it is taken once"))
         })
     }

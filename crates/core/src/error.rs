@@ -345,7 +345,11 @@ impl Signature {
             format!("passed {} memory", if self.on_device { "GPU" } else { "host" })
         } else if self.operator != other.operator {
             match self.operator {
-                0 => format!("asked for {} of plain numbers", self.op),
+                0 if self.collective.reduces() => format!("asked for {} of plain numbers", self.op),
+                0 => "passed plain numbers".into(),
+                digest if self.data_type == crate::DataType::Struct => {
+                    format!("passed a struct whose fields and operation have digest {digest:x}")
+                }
                 digest => format!("passed an operation or element of its own with digest {digest:x}"),
             }
         } else {

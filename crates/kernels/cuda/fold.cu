@@ -66,11 +66,20 @@ INLINE f64 from_bits(u64 x) { return __longlong_as_double(x); }
 
 template <class T> INLINE T widen(T x) { return x; }
 INLINE f32 widen(bf16 x) { return from_bits(u32(x.bits) << 16); }
-INLINE f32 widen(f16 x) {
+// The tests also compile this file for the CPU, and bring their own pair of these.
+#ifdef __CUDA_ARCH__
+INLINE f32 from_half(u16 x) {
     f32 wide;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x));
     return wide;
 }
+INLINE u16 to_half(f32 x) {
+    u16 rounded;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+    return rounded;
+}
+#endif
+INLINE f32 widen(f16 x) { return from_half(x.bits); }
 template <u32 F, u32 B, u32 LARGEST, u32 N, bool HAS_INFINITY> INLINE f32 widen(Float8<F, B, LARGEST, N, HAS_INFINITY> x) {
     u32 sign = u32(x.bits & 0x80) << 24, size = x.bits & 0x7f;
     if (size < 1 << F) return from_bits(sign | bits(from_bits(x.GRID + size) - from_bits(x.GRID)));
@@ -84,8 +93,7 @@ INLINE void narrow(f32 x, f32 &out) { out = x != x ? from_bits(0x7fc00000u) : x;
 INLINE void narrow(f64 x, f64 &out) { out = x != x ? from_bits(0x7ff8000000000000ull) : x; }
 INLINE void narrow(f32 x, bf16 &out) { out.bits = x != x ? 0x7fc0 : (bits(x) + 0x7fff + (bits(x) >> 16 & 1)) >> 16; }
 INLINE void narrow(f32 x, f16 &out) {
-    u16 rounded;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(rounded) : "f"(x));
+    u16 rounded = to_half(x);
     out.bits = x != x ? 0x7e00 : rounded;
 }
 template <u32 F, u32 B, u32 LARGEST, u32 N, bool HAS_INFINITY> INLINE void narrow(f32 x, Float8<F, B, LARGEST, N, HAS_INFINITY> &out) {

@@ -16,10 +16,12 @@ mod windows;
 use std::path::Path;
 
 /// Calls that are skipped, and why.
-const SKIPPED: [(&str, &str); 9] = [
+const SKIPPED: [(&str, &str); 11] = [
     ("Rank::device", "it needs a GPU"),
     ("Rank::device_at", "it needs a GPU"),
     ("Device::alloc", "it needs a GPU"),
+    ("Device::queue", "it needs a GPU"),
+    ("StreamQueue::enqueue", "it needs a GPU"),
     ("Device::alloc_in", "it needs a GPU"),
     ("WindowBuilder::open_on", "it needs a GPU"),
     ("kill::kill", "it promises nothing if it is dropped"),

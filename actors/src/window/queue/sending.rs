@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use conga_core::Result;
 use conga_core::memory::MemoryKind;
 use conga_core::operations::{Batch, Outgoing};
 use conga_core::wire::window::Request;
@@ -66,6 +67,16 @@ impl OperationQueue {
             Outgoing::InTurn(..) => {}
         }
         len
+    }
+
+    /// For what is made in its turn: waits until the target has served every request so far.
+    pub async fn until_served(&self) -> Result<()> {
+        poll_fn(|context| match &mut *self.state.lock() {
+            state if state.operations.failure().is_some() => Poll::Ready(self.failure(state).map_or(Ok(()), Err)),
+            state if state.credit.outstanding() == 0 => Poll::Ready(Ok(())),
+            state => state.operations.park_writer(context.waker()).map(Ok),
+        })
+        .await
     }
 
     /// For what is made in its turn.

@@ -1,7 +1,8 @@
 //! Hierarchy: reduces within each host, runs another algorithm between the hosts, and spreads the result within each.
 //! 3 rounds more than that algorithm takes for one rank per host, and only its bytes cross the network.
 //!
-//! `hierarchy` has one leader per host. In `hierarchical-ring`, several each lead a share of the buffer.
+//! `hierarchy` has one leader per host. In `hierarchical-ring`, several each lead a share of the buffer. In a
+//! reduce_scatter or an allgather, which take 2 rounds, each rank of a host deals with its counterparts on the others.
 
 use super::{Builtin, Model, all_pairs, binomial, dissemination, recursive_doubling, ring, star};
 use crate::Collective;
@@ -12,7 +13,7 @@ static RING: &Builtin = &ring::ALL[0];
 static BARRIER: &Builtin = &dissemination::ALL[0];
 static BROADCAST: &Builtin = &binomial::ALL[0];
 
-pub(super) static ALL: [Builtin; 4] = [
+pub(super) static ALL: [Builtin; 6] = [
     Builtin::new(
         "hierarchy",
         Collective::Barrier,
@@ -44,7 +45,15 @@ pub(super) static ALL: [Builtin; 4] = [
     Builtin::new("hierarchy", Collective::Broadcast, broadcast, |model, bytes| {
         time(model, bytes, BROADCAST.time, BROADCAST)
     }),
+    Builtin::new("hierarchy", Collective::ReduceScatter, reduce_scatter, |model, bytes| blocks_time(model, bytes, 1))
+        .order(Order::Any),
+    Builtin::new("hierarchy", Collective::AllGather, all_gather, |model, bytes| blocks_time(model, bytes, 2)),
 ];
+
+/// `place` is that of the collective's all-pairs algorithm.
+fn blocks_time(model: &Model, bytes: f64, place: usize) -> f64 {
+    time(model, bytes, all_pairs::ALL[place].time, &all_pairs::ALL[place])
+}
 
 fn time(model: &Model, bytes: f64, within: fn(&Model, f64) -> f64, between: &Builtin) -> f64 {
     model.levels().map_or(f64::INFINITY, |(host, hosts)| within(&host, bytes) + (between.time)(&hosts, bytes))
@@ -97,4 +106,76 @@ fn broadcast(script: &mut Script) {
     hosts.sort_by_key(|host| host[0] != root);
     script.then(Part::new(BROADCAST).among(hosts.iter().map(|host| host[0])));
     script.side_by_side(hosts.into_iter().map(|host| Part::new(BROADCAST).among(host)));
+}
+
+/// The hosts, and for each rank its host's number and its place there.
+struct Seating {
+    hosts: Vec<Vec<usize>>,
+    seats: Vec<(usize, usize)>,
+}
+
+impl Seating {
+    fn of(shape: &Shape) -> Self {
+        let (hosts, mut seats) = (shape.hosts(), vec![(0, 0); shape.ranks()]);
+        for (number, host) in hosts.iter().enumerate() {
+            host.iter().enumerate().for_each(|(place, rank)| seats[*rank] = (number, place));
+        }
+        Self { hosts, seats }
+    }
+
+    fn neighbours(&self, rank: usize) -> impl Iterator<Item = usize> {
+        self.hosts[self.seats[rank].0].iter().copied()
+    }
+
+    /// The rank of `host` that deals with `owner`'s block.
+    fn agent(&self, host: usize, owner: usize) -> usize {
+        self.hosts[host][self.seats[owner].1 % self.hosts[host].len()]
+    }
+
+    fn agents(&self, owner: usize) -> impl Iterator<Item = usize> {
+        (0..self.hosts.len()).map(move |host| self.agent(host, owner))
+    }
+
+    /// The ranks whose blocks it deals with.
+    fn clients(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let (host, place) = self.seats[rank];
+        self.hosts.iter().flat_map(move |other| other.iter().copied().skip(place).step_by(self.hosts[host].len()))
+    }
+}
+
+fn reduce_scatter(script: &mut Script) {
+    let seating = Seating::of(script.shape());
+    // Where an agent keeps its host's part of a block.
+    let part = |agent: usize, owner: usize| {
+        let ((host, place), agents) = (seating.seats[owner], seating.hosts[seating.seats[agent].0].len());
+        scratch(agent, place / agents * seating.hosts.len() + host)
+    };
+    script.sparse_round(
+        |rank| seating.neighbours(rank),
+        |steps, rank| {
+            for owner in seating.clients(rank) {
+                steps.reduce(seating.neighbours(rank).map(|from| input(from, owner)), part(rank, owner));
+            }
+        },
+    );
+    script.sparse_round(
+        |rank| seating.clients(rank),
+        |steps, rank| steps.reduce(seating.agents(rank).map(|agent| part(agent, rank)), output(rank, 0)),
+    );
+}
+
+fn all_gather(script: &mut Script) {
+    let seating = Seating::of(script.shape());
+    script.sparse_round(
+        |rank| seating.agents(rank),
+        |steps, rank| seating.clients(rank).for_each(|owner| steps.copy(input(owner, 0), output(rank, owner))),
+    );
+    script.sparse_round(
+        |rank| seating.neighbours(rank),
+        |steps, rank| {
+            for agent in seating.neighbours(rank).filter(|agent| *agent != rank) {
+                seating.clients(agent).for_each(|owner| steps.copy(output(agent, owner), output(rank, owner)));
+            }
+        },
+    );
 }

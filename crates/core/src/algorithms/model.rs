@@ -3,11 +3,13 @@
 use super::{Builtin, builtin, builtins};
 use crate::Collective;
 use crate::choreography::Order;
-use crate::limits::SLICE_BYTES;
+use crate::limits::{CHANNELS, SLICE_BYTES};
 use crate::selection::{Costs, Lane, Protocol, Route};
 
 /// Beyond this many ranks, one that talks to all others at once holds too many links and pieces.
 const FULL_MESH: f64 = 64.0;
+/// What a call on a GPU stages at once, if it sends a piece to every rank.
+const DEVICE_STAGING: usize = 256 << 20;
 /// What a rank adds to a round by taking its turn on a shared CPU, in nanoseconds.
 const CONTEXT_SWITCH: f64 = 2000.0;
 
@@ -142,6 +144,7 @@ impl Model {
         on_device: bool,
     ) -> Result<&'static Builtin, crate::Error> {
         let mesh = self.placed.hosts == 1 && self.n() <= 16.0;
+        let is_clustered = on_device && self.levels().is_some() && (order == Order::Any || !collective.reduces());
         match collective {
             // It is the one that makes even a lone rank's NaN canonical.
             Collective::AllReduce if self.placed.ranks == 1 => builtin(collective, "star"),
@@ -150,6 +153,13 @@ impl Model {
                 builtin(collective, "star")
             }
             Collective::AllReduce | Collective::AllGather if on_device && mesh => builtin(collective, "all-pairs"),
+            // A host's GPUs are joined by far more than its network carries, and each may have a card of its own.
+            Collective::AllReduce if is_clustered && bytes > 64 << 10 => builtin(collective, "hierarchical-ring"),
+            Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather | Collective::Broadcast
+                if is_clustered =>
+            {
+                builtin(collective, "hierarchy")
+            }
             _ => {
                 let quickest = self.predictions(collective, bytes, order).min_by(|a, b| a.1.total_cmp(&b.1));
                 quickest
@@ -161,10 +171,11 @@ impl Model {
 
     /// The most of a chunk that one slice covers.
     pub fn piece_bytes(&self, on_device: bool) -> usize {
+        // Every piece costs a launch, and a context switch on a shared GPU. But a rank may stage one for each other.
+        let share = (DEVICE_STAGING / CHANNELS / self.placed.ranks.next_power_of_two()).max(SLICE_BYTES);
         match (on_device, self.placed.hosts) {
-            // Every piece costs a launch, and a context switch on a shared GPU.
-            (true, 1) => 1 << 30,
-            (true, _) => 2 << 20,
+            (true, 1) => share,
+            (true, _) => share.min(2 << 20),
             // A piece and its destination stay in the second-level cache.
             (false, _) => SLICE_BYTES,
         }

@@ -67,5 +67,8 @@ fn the_model_follows_size_and_placement() {
     for (model, expected) in cases {
         assert_eq!([8, 1 << 28].map(|bytes| chosen(model, bytes, Order::Any)), expected, "{:?}", model.placed);
     }
+    for collective in [Collective::AllReduce, Collective::ReduceScatter, Collective::AllGather] {
+        assert!(model(64, 8, 1).choose(collective, 1 << 28, Order::Any, true).unwrap().name.starts_with("hierarch"));
+    }
     assert_eq!(chosen(model(1024, 8, 1), 1 << 28, Order::Serial), "chain");
 }

@@ -79,6 +79,8 @@ pub enum Kind {
     WindowRequests,
     /// Part `token` of their replies. Requests that cost `tag` have been served.
     WindowReplies,
+    /// A request for the bytes at `tag` of GPU allocation `target`, or its answer, between GPUs that cannot map each other.
+    Relay,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,12 @@
 //! Kernels that combine two buffers element by element, for operations that `fold` does not know.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use conga_core::{DataType, digest};
+use parking_lot::Mutex;
+
+/// So that all can be loaded before a gate closes.
+static USERS_KERNELS: Mutex<Vec<Weak<UserKernel>>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Debug)]
 pub enum Kernel {
@@ -29,7 +33,15 @@ impl Kernel {
     pub unsafe fn users(ptx: &str, entry: &str, element_bytes: usize) -> Self {
         // NVRTC's output ends in a NUL.
         let (ptx, digest) = (ptx.trim_end_matches('\0').into(), digest([ptx, entry]));
-        Self::Users(Arc::new(UserKernel { ptx, entry: entry.into(), digest, element_bytes }))
+        let kernel = Arc::new(UserKernel { ptx, entry: entry.into(), digest, element_bytes });
+        let mut all = USERS_KERNELS.lock();
+        all.retain(|kernel| kernel.strong_count() > 0);
+        all.push(Arc::downgrade(&kernel));
+        Self::Users(kernel)
+    }
+
+    pub(super) fn all_users() -> Vec<Self> {
+        USERS_KERNELS.lock().iter().filter_map(Weak::upgrade).map(Self::Users).collect()
     }
 
     pub fn element_bytes(&self) -> usize {

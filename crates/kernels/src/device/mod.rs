@@ -1,140 +1,97 @@
-//! What the device actor needs of a GPU, so that a test double can stand in for CUDA.
+//! CUDA through its driver alone, which is loaded when a device is first opened.
 
-pub mod cuda;
+mod buffer;
+mod gate;
+mod guest;
 mod kernel;
+mod launch;
+mod library;
+mod memory;
+mod span;
+mod stream;
 
-use std::any::Any;
-use std::ops::Range;
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
-use conga_core::Result;
+pub use buffer::{DeviceBuffer, DeviceMemory, foreign};
+use conga_core::{Error, Result};
+use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
+pub use gate::{Gate, Gates, Quiet};
+use guest::Guarded;
+pub use guest::Visit;
 pub use kernel::Kernel;
+pub use library::count;
+pub use memory::Pinned;
+use parking_lot::Mutex;
+pub use span::{Handle, Span, WeakSpan};
+pub use stream::{Fence, Op, Stream};
 
-use crate::{Reduction, Stage};
-
-/// Lets another rank on this host map an allocation.
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-#[repr(C)]
-pub struct Handle {
-    /// Random, and so unique across processes.
-    pub allocation: u64,
-    pub len: u64,
-    pub ipc: [u8; 64],
+/// One GPU's primary context. Every call may block.
+pub struct Cuda {
+    kernels: Guarded<Mutex<launch::Loaded>>,
+    /// The words that streams wait on.
+    words: Mutex<Vec<Arc<gate::Word>>>,
+    /// The stream that users' work on Conga's buffers goes to.
+    user_stream: Guarded<Arc<CudaStream>>,
+    /// Another value than the user's stream has, since cudarc keeps deferred errors in it.
+    context: Context,
 }
 
-/// Device memory: allocated here, mapped from a neighbour, or the user's.
-pub trait Memory: Any + Send + Sync {
-    fn address(&self) -> u64;
+type Context = Arc<Guarded<Arc<CudaContext>>>;
 
-    /// `None` unless Conga allocated it.
-    fn handle(&self) -> Option<&Handle> {
-        None
-    }
+fn failure(ordinal: usize, doing: &str, error: DriverError) -> Error {
+    let reason = error.error_string().map_or_else(|_| format!("{:?}", error.0), |text| text.to_string_lossy().into());
+    Error::Device { ordinal, problem: format!("cannot {doing}: {reason}") }
 }
 
-#[derive(Clone)]
-pub struct Span {
-    memory: Arc<dyn Memory>,
-    bytes: Range<usize>,
+/// Runs `call` with `context` current.
+fn within<T>(context: &CudaContext, doing: &str, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+    let _visit = Visit::begin();
+    // SAFETY: the context is alive.
+    let bound = unsafe { result::ctx::set_current(context.cu_ctx()) };
+    bound.and_then(|()| call()).map_err(|error| failure(context.ordinal(), doing, error))
 }
 
-impl Span {
-    pub fn new(memory: Arc<dyn Memory>, len: usize) -> Self {
-        Self { memory, bytes: 0..len }
-    }
-
-    pub fn memory(&self) -> &Arc<dyn Memory> {
-        &self.memory
-    }
-
-    /// Its place in its memory.
-    pub fn bytes(&self) -> Range<usize> {
-        self.bytes.clone()
-    }
-
-    pub fn len(&self) -> usize {
-        self.bytes.len()
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.bytes.is_empty()
-    }
-
-    pub fn address(&self) -> u64 {
-        self.memory.address() + self.bytes.start as u64
-    }
-
-    /// Whether both are the same bytes of the same memory.
-    pub fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.memory, &other.memory) && self.bytes == other.bytes
-    }
-
-    pub fn slice(&self, part: Range<usize>) -> Self {
-        assert!(part.start <= part.end && part.end <= self.len());
-        Self { memory: self.memory.clone(), bytes: self.bytes.start + part.start..self.bytes.start + part.end }
-    }
+/// cudarc would synchronise the context for a value's first stream, which spoils any capture in it. No memory that it
+/// tracks is older than the stream.
+fn first_stream(ordinal: usize) -> Result<Arc<CudaStream>, DriverError> {
+    let context = CudaContext::new(ordinal)?;
+    // SAFETY: tracking is on again before any slice is made.
+    unsafe { context.disable_event_tracking() };
+    let stream = context.new_stream();
+    // SAFETY: as above.
+    unsafe { context.enable_event_tracking() };
+    stream
 }
 
-/// A point in the user's stream.
-pub type Fence = Arc<dyn Any + Send + Sync>;
+impl Cuda {
+    pub fn open(ordinal: usize) -> Result<Arc<Self>> {
+        let count = count(ordinal)?;
+        if ordinal >= count {
+            return Err(Error::Device { ordinal, problem: format!("no such device: this process sees {count}") });
+        }
+        let open = || {
+            let (_visit, context) = (Visit::begin(), CudaContext::new(ordinal)?);
+            // SAFETY: no slice is ever made from this value.
+            unsafe { context.disable_event_tracking() };
+            Ok(Arc::new(Self {
+                kernels: Guarded::new(Mutex::default()),
+                words: Mutex::default(),
+                user_stream: Guarded::new(first_stream(ordinal)?),
+                context: Arc::new(Guarded::new(context)),
+            }))
+        };
+        open().map_err(|error| failure(ordinal, "open the device", error))
+    }
 
-/// A user's buffer on a device. Whoever uses the span keeps the buffer alive.
-#[derive(Clone)]
-pub struct DeviceMemory {
-    pub ordinal: usize,
-    pub span: Span,
-    /// The buffer's contents are ready once this is reached.
-    pub ready: Fence,
-}
+    pub fn ordinal(&self) -> usize {
+        self.context.ordinal()
+    }
 
-/// Host memory that the device can copy to and from without blocking.
-pub type Pinned = Box<dyn std::ops::DerefMut<Target = [u8]> + Send>;
+    pub fn user_stream(&self) -> &Arc<CudaStream> {
+        &self.user_stream
+    }
 
-pub enum Op {
-    After(Fence),
-    Clear(Span),
-    Combine {
-        kernel: Kernel,
-        totals: Span,
-        next: Span,
-    },
-    Copy {
-        from: Span,
-        into: Span,
-    },
-    Fold {
-        reduction: Reduction,
-        sources: Vec<(Span, Stage)>,
-        into: Span,
-        stage: Stage,
-        /// A bit for each source, of the same stage, that gets the result too.
-        write_back: u32,
-    },
-    /// Fills `into` from the front of `from`.
-    Upload {
-        from: Pinned,
-        into: Span,
-    },
-    /// Fills the front of `into`.
-    Download {
-        from: Span,
-        into: Pinned,
-    },
-}
-
-/// Runs batches of operations in order, and holds their memory until they have finished.
-pub trait Stream {
-    fn submit(&mut self, batch: Vec<Op>);
-
-    /// The oldest batch, once the device has let go of it.
-    fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)>;
-}
-
-/// Every call may block.
-pub trait Driver: Any + Send + Sync {
-    fn allocate(&self, bytes: usize) -> Result<Span>;
-    fn map(&self, handle: &Handle) -> Result<Span>;
-    fn pin(&self, bytes: usize) -> Result<Pinned>;
-    fn stream(self: Arc<Self>) -> Result<Box<dyn Stream>>;
+    fn attempt<T>(&self, doing: &str, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
+        within(&self.context, doing, call)
+    }
 }

@@ -3,8 +3,7 @@
 use conga::cudarc::driver::DriverError;
 use conga::cudarc::driver::sys::CUevent_flags::CU_EVENT_DEFAULT;
 use conga::{DataType, Error, ReduceOp, Result};
-use conga_kernels::device::cuda::Cuda;
-use conga_kernels::device::{Driver, Op, Span};
+use conga_kernels::device::{Cuda, Op, Span};
 use conga_kernels::samples::Values;
 use conga_kernels::{Reduction, Stage};
 

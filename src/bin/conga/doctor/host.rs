@@ -63,7 +63,7 @@ fn interfaces() -> String {
 }
 
 fn gpu() -> String {
-    match conga_kernels::device::cuda::count(0) {
+    match conga_kernels::device::count(0) {
         Ok(count) => finding("GPUs", format!("{count}; `conga doctor --gpu` checks them"), None),
         Err(error) if std::path::Path::new("/dev/nvidiactl").exists() => {
             let fix = "put the NVIDIA driver's libcuda.so on the library path, and check CUDA_VISIBLE_DEVICES";

@@ -1,8 +1,7 @@
 //! Every GPU kernel against the CPU's, bit for bit.
 
 use conga::{DataType, Error, ReduceOp, Result};
-use conga_kernels::device::cuda::Cuda;
-use conga_kernels::device::{Driver, Op, Span};
+use conga_kernels::device::{Cuda, Op, Span};
 use conga_kernels::samples::{Case, Values};
 use conga_kernels::{Reduction, Stage, cpu};
 

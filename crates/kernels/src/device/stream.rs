@@ -3,24 +3,73 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use conga_core::{Error, Result};
-use cudarc::driver::{CudaEvent, CudaStream, result};
+use conga_core::Result;
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
-use super::Cuda;
-use crate::device::{Op, Stream};
+use super::guest::{Guarded, check_uncaptured};
+use super::{Cuda, Kernel, Pinned, Span, within};
+use crate::{Reduction, Stage};
+
+/// A point in a user's stream. Conga's streams never wait for one, since other calls' work would queue behind it.
+#[derive(Clone)]
+pub struct Fence(Arc<Guarded<CudaEvent>>);
+
+impl Fence {
+    /// # Safety
+    /// `stream` is a live stream of `context`.
+    pub(super) unsafe fn record(context: &Arc<CudaContext>, stream: sys::CUstream) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { check_uncaptured(context, stream) }?;
+        within(context, "record an event", || {
+            let event = context.new_event(None)?;
+            // SAFETY: as above.
+            unsafe { result::event::record(event.cu_event(), stream) }?;
+            Ok(Self(Arc::new(Guarded::new(event))))
+        })
+    }
+
+    pub fn is_reached(&self) -> Result<bool> {
+        within(self.0.context(), "wait for the user's stream", || self.0.try_is_complete())
+    }
+}
+
+pub enum Op {
+    Clear(Span),
+    Combine {
+        kernel: Kernel,
+        totals: Span,
+        next: Span,
+    },
+    Copy {
+        from: Span,
+        into: Span,
+    },
+    Fold {
+        reduction: Reduction,
+        /// At most [`Cuda::MOST_SOURCES`].
+        sources: Vec<(Span, Stage)>,
+        into: Span,
+        stage: Stage,
+        /// A bit for each source, of the same stage, that gets the result too.
+        write_back: u32,
+    },
+    /// Fills `into` from the front of `from`.
+    Upload {
+        from: Pinned,
+        into: Span,
+    },
+    /// Fills the front of `into`.
+    Download {
+        from: Span,
+        into: Pinned,
+    },
+}
 
 impl Cuda {
     /// Queues one operation, whose memory the caller holds until the stream has passed it.
     pub fn enqueue(&self, stream: &CudaStream, op: &mut Op) -> Result<()> {
         let raw = stream.cu_stream();
         match op {
-            Op::After(fence) => {
-                let event = fence.downcast_ref::<CudaEvent>().ok_or_else(|| Error::invalid("not a CUDA buffer"))?;
-                // SAFETY: both are alive. cudarc's own call refuses an event from another `CudaContext` value.
-                self.attempt("wait for the user's stream", || unsafe {
-                    cudarc::driver::sys::cuStreamWaitEvent(raw, event.cu_event(), 0).result()
-                })
-            }
             Op::Fold { reduction, sources, into, stage, write_back } => {
                 self.fold(stream, *reduction, sources, into, *stage, *write_back)
             }
@@ -52,16 +101,19 @@ impl Cuda {
     }
 }
 
-pub(super) struct Queue {
+/// Runs batches of operations in order, and holds their memory until they have finished. Use it during a
+/// [`Visit`](super::Visit).
+pub struct Stream {
     cuda: Arc<Cuda>,
     stream: Arc<CudaStream>,
     batches: VecDeque<(Vec<Op>, Result<Option<CudaEvent>>)>,
     spare_events: Vec<CudaEvent>,
 }
 
-impl Queue {
+impl Stream {
     pub fn new(cuda: Arc<Cuda>) -> Result<Self> {
-        let stream = cuda.attempt("create a stream", || cuda.context.new_stream())?;
+        // Peers wait for this work, so it goes before the user's. The driver clamps the priority to its highest.
+        let stream = cuda.attempt("create a stream", || cuda.context.new_stream_with_priority(i32::MIN))?;
         Ok(Self { cuda, stream, batches: VecDeque::new(), spare_events: Vec::new() })
     }
 
@@ -71,10 +123,8 @@ impl Queue {
             event.record(&self.stream).map(|()| event)
         })
     }
-}
 
-impl Stream for Queue {
-    fn submit(&mut self, mut batch: Vec<Op>) {
+    pub fn submit(&mut self, mut batch: Vec<Op>) {
         // Even an event needs a turn on the GPU, which is dear when processes share it.
         let idle = batch.is_empty();
         let event = batch
@@ -88,14 +138,15 @@ impl Stream for Queue {
         self.batches.push_back((batch, event));
     }
 
-    fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)> {
+    pub fn finish(&self) {
+        let _ = self.stream.synchronize();
+    }
+
+    /// The oldest batch, once the device has let go of it.
+    pub fn poll(&mut self) -> Option<(Vec<Op>, Result<()>)> {
         let finished = match &self.batches.front()?.1 {
             Ok(None) => Ok(true),
-            Ok(Some(event)) => {
-                let finished = self.cuda.attempt("finish an operation", || event.try_is_complete());
-                // cudarc reports an unrelated earlier failure here too, while the batch may still be running.
-                finished.inspect_err(|_| _ = event.synchronize())
-            }
+            Ok(Some(event)) => self.cuda.attempt("finish an operation", || event.try_is_complete()),
             Err(error) => Err(error.clone()),
         };
         let (batch, event) = (finished != Ok(false)).then(|| self.batches.pop_front())??;
@@ -104,8 +155,8 @@ impl Stream for Queue {
     }
 }
 
-impl Drop for Queue {
+impl Drop for Stream {
     fn drop(&mut self) {
-        let _ = self.stream.synchronize();
+        self.finish();
     }
 }

@@ -1,0 +1,127 @@
+//! Calls that are queued on a user's stream.
+//!
+//! Each is a task of the worker, so it ends whether or not anybody waits for it. Its gate opens when Conga has let go of
+//! its buffers.
+
+use std::collections::BTreeMap;
+use std::panic::AssertUnwindSafe;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use conga_core::{Error, Result};
+use conga_kernels::device::{Gate, Gates};
+use futures::FutureExt;
+use futures::future::{BoxFuture, Either, select};
+use parking_lot::Mutex;
+use tokio::sync::{oneshot, watch};
+
+use super::{Device, Devices};
+
+/// A device that finishes nothing for this many times `CONGA_TIMEOUT` while a gate is closed is taken to wait behind it.
+const PATIENCE: u32 = 6;
+const TICK: Duration = Duration::from_millis(100);
+
+pub struct Queue {
+    pub gates: Arc<Gates>,
+    /// The number of the latest call, and by number the failures that nobody has been told of.
+    calls: Mutex<(u64, BTreeMap<u64, Error>)>,
+    running: watch::Sender<usize>,
+}
+
+impl Queue {
+    /// Reports the failures that no handle has.
+    pub fn check(&self) -> Result<()> {
+        std::mem::take(&mut self.calls.lock().1).into_values().next().map_or(Ok(()), Err)
+    }
+}
+
+impl Device {
+    pub fn add_queue(&self, gates: Arc<Gates>) -> Arc<Queue> {
+        let queue = Arc::new(Queue { gates, calls: Mutex::default(), running: watch::Sender::new(0) });
+        let mut queues = self.queues.lock();
+        queues.retain(|queue| {
+            Arc::strong_count(queue) > 1 || queue.gates.is_any_closed() || !queue.calls.lock().1.is_empty()
+        });
+        queues.push(queue.clone());
+        queue
+    }
+
+    /// Runs `call`, whose buffers hold `gate`. The future only reports its outcome.
+    pub fn follow(
+        &self,
+        queue: &Arc<Queue>,
+        gate: &Arc<Gate>,
+        call: BoxFuture<'static, Result<()>>,
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        let number = {
+            let (latest, _) = &mut *queue.calls.lock();
+            *latest += 1;
+            *latest
+        };
+        let (gate, mut stalls, ordinal) = (Arc::downgrade(gate), self.stalls.subscribe(), self.ordinal);
+        let ((outcome, ended), running) = (oneshot::channel(), queue.clone());
+        queue.running.send_modify(|running| *running += 1);
+        self.transport.worker.spawn(async move {
+            let panicked =
+                |panic: Box<_>| Error::invalid(format!("a queued call panicked: {}", crate::panic_text(&*panic)));
+            let call = AssertUnwindSafe(call).catch_unwind().map(|ended| ended.map_err(panicked)?);
+            let ended = match select(call, pin!(stalls.changed())).await {
+                Either::Left((ended, _)) => ended,
+                Either::Right((_, call)) => {
+                    // Its loans are revoked before later kernels may overwrite them.
+                    drop(call);
+                    gate.upgrade().iter().for_each(|gate| gate.open());
+                    let problem = "the driver runs none of Conga's work while the stream waits for it".into();
+                    Err(Error::Device { ordinal, problem })
+                }
+            };
+            running.calls.lock().1.extend(ended.clone().err().map(|error| (number, error)));
+            running.running.send_modify(|running| *running -= 1);
+            let _ = outcome.send(ended);
+        });
+        let (queue, rank) = (queue.clone(), self.transport.id().index());
+        async move {
+            let outcome = ended.await.unwrap_or(Err(Error::ShutDown { rank }));
+            queue.calls.lock().1.remove(&number);
+            outcome
+        }
+    }
+
+    pub(super) fn is_gating(&self) -> bool {
+        self.queues.lock().iter().any(|queue| queue.gates.is_any_closed())
+    }
+
+    pub(super) fn open_gates(&self) {
+        self.queues.lock().iter().for_each(|queue| queue.gates.open(None));
+    }
+
+    pub(super) fn patience(&self) -> Option<Duration> {
+        self.transport.settings.silence.map(|silence| silence.saturating_mul(PATIENCE))
+    }
+
+    /// The driver promises nothing of what waits behind a gate, so calls that it holds up for long are failed.
+    pub(super) fn watch(&self) {
+        self.relay.fail_lost(|rank| self.transport.link(rank.index()).ok()?.loss());
+        let Some(patience) = self.patience().filter(|_| self.is_gating()) else {
+            return self.stalled_ticks.store(0, Relaxed);
+        };
+        if TICK * self.stalled_ticks.fetch_add(1, Relaxed) > patience {
+            self.stalled_ticks.store(0, Relaxed);
+            self.stalls.send_modify(|stalls| *stalls += 1);
+        }
+    }
+}
+
+impl Devices {
+    /// Waits for the calls that are queued on streams, and reports a failure that nobody has been told of.
+    pub(crate) async fn settle(&self) -> Result<()> {
+        let mut outcome = Ok(());
+        for queue in Vec::from_iter(self.all().iter().flat_map(|device| device.queues.lock().clone())) {
+            let _ = queue.running.subscribe().wait_for(|running| *running == 0).await;
+            outcome = outcome.and(queue.check());
+        }
+        outcome
+    }
+}

@@ -1,0 +1,185 @@
+//! Launches the kernels in cuda/fold.cu, and users' own.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use conga_core::{DataType, Error, ReduceOp, Result};
+use cudarc::driver::{CudaFunction, CudaModule, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
+use cudarc::nvrtc::Ptx;
+
+use super::{Cuda, Kernel, Quiet, Span, Visit};
+use crate::{Reduction, Stage};
+
+const MAX_SOURCES: usize = Cuda::MOST_SOURCES;
+const THREADS: u32 = 256;
+
+#[repr(C)]
+struct Arguments {
+    sources: [u64; MAX_SOURCES],
+    into: u64,
+    len: u64,
+    head: u64,
+    count: u32,
+    partial_sources: u32,
+    partial_into: u32,
+    op: u32,
+    divisor: u32,
+    write_back: u32,
+}
+
+// SAFETY: plain numbers, laid out as the kernel's struct of the same name.
+unsafe impl DeviceRepr for Arguments {}
+
+fn ptx(data_type: DataType) -> &'static str {
+    macro_rules! files {
+        ($($variant:ident $name:literal),*) => {
+            match data_type {
+                $(DataType::$variant => include_str!(concat!("../../cuda/ptx/", $name, ".ptx")),)*
+                other => unreachable!("no kernel for {other}"),
+            }
+        };
+    }
+    files!(F32 "f32", F64 "f64", F16 "f16", Bf16 "bf16", I8 "i8", I32 "i32", I64 "i64", U8 "u8", U32 "u32", U64 "u64",
+        I16 "i16", U16 "u16", Bool "Bool", E4m3 "e4m3", E5m2 "e5m2", Complex32 "Complex32", Complex64 "Complex64")
+}
+
+#[derive(Default)]
+pub(super) struct Loaded {
+    /// Each has `fold`, `located_min` and `located_max`.
+    builtin: HashMap<DataType, [CudaFunction; 3]>,
+    /// By digest. One that the driver refused is not tried again.
+    users: HashMap<u64, Result<CudaFunction>>,
+}
+
+/// Extending signs slows a kernel for bytes down, and most operations give the same bits without.
+fn folded_as(Reduction { data_type, op, .. }: Reduction) -> DataType {
+    let is_signed = matches!(op, ReduceOp::Min | ReduceOp::Max | ReduceOp::Average);
+    if data_type == DataType::I8 && !is_signed { DataType::U8 } else { data_type }
+}
+
+fn threads(count: u64) -> LaunchConfig {
+    let blocks = count.div_ceil(THREADS.into()).max(1);
+    LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 }
+}
+
+// Loading may wait for the GPU's streams, so the table is not locked meanwhile.
+impl Cuda {
+    /// Of one fold.
+    pub const MOST_SOURCES: usize = 32;
+
+    fn builtin(&self, data_type: DataType, entry: usize) -> Result<CudaFunction> {
+        if let Some(functions) = self.kernels.lock().builtin.get(&data_type) {
+            return Ok(functions[entry].clone());
+        }
+        let functions = self.attempt(&format!("load the kernels for {data_type}"), || {
+            let module: Arc<CudaModule> = self.context.load_module(Ptx::from_src(ptx(data_type)))?;
+            Ok([
+                module.load_function("fold")?,
+                module.load_function("located_min")?,
+                module.load_function("located_max")?,
+            ])
+        })?;
+        let _visit = Visit::begin();
+        let first = self.kernels.lock().builtin.entry(data_type).or_insert_with(|| functions.clone())[entry].clone();
+        drop(functions);
+        Ok(first)
+    }
+
+    fn function(&self, kernel: &Kernel) -> Result<CudaFunction> {
+        let kernel = match kernel {
+            Kernel::Located { data_type, max } => return self.builtin(*data_type, 1 + usize::from(*max)),
+            Kernel::Users(kernel) => kernel,
+        };
+        if let Some(function) = self.kernels.lock().users.get(&kernel.digest) {
+            return function.clone();
+        }
+        let (ptx, entry) = (&kernel.ptx, &kernel.entry);
+        // cudarc would panic.
+        if ptx.contains('\0') || entry.contains('\0') {
+            return Err(Error::invalid(format!("kernel {entry:?} has a NUL in its name or its PTX")));
+        }
+        let load = || self.context.load_module(Ptx::from_src(ptx))?.load_function(entry);
+        let (_visit, function) = (Visit::begin(), self.attempt(&format!("load kernel {entry:?}"), load));
+        let first = self.kernels.lock().users.entry(kernel.digest).or_insert_with(|| function.clone()).clone();
+        drop(function);
+        first
+    }
+
+    /// Whether a fold needs nothing loaded. A kernel takes the place of the reduction's own.
+    pub fn has_loaded(&self, reduction: Reduction, kernel: Option<&Kernel>) -> bool {
+        let loaded = self.kernels.lock();
+        match kernel {
+            Some(Kernel::Users(kernel)) => loaded.users.contains_key(&kernel.digest),
+            Some(Kernel::Located { data_type, .. }) => loaded.builtin.contains_key(data_type),
+            None => loaded.builtin.contains_key(&folded_as(reduction)),
+        }
+    }
+
+    pub fn load(&self, _: &Quiet, reduction: Reduction, kernel: Option<&Kernel>) -> Result<()> {
+        kernel.map_or_else(|| self.builtin(folded_as(reduction), 0), |kernel| self.function(kernel)).map(drop)
+    }
+
+    pub fn load_builtin_kernels(&self) -> Result<()> {
+        let mut numbers = DataType::ALL.iter().filter(|data_type| **data_type != DataType::Struct);
+        numbers.try_for_each(|data_type| self.builtin(*data_type, 0).map(drop))
+    }
+
+    /// One that does not load fails the calls that use it.
+    pub(super) fn load_users_kernels(&self) {
+        Kernel::all_users().iter().for_each(|kernel| drop(self.function(kernel)));
+    }
+
+    /// Queues a kernel with a thread for each element. The spans must stay alive until it has run.
+    pub(super) fn combine(&self, stream: &CudaStream, kernel: &Kernel, totals: &Span, next: &Span) -> Result<()> {
+        let function = self.function(kernel)?;
+        assert_eq!(totals.len(), next.len());
+        let (totals, next, len) = (totals.address(), next.address(), (next.len() / kernel.element_bytes()) as u64);
+        self.attempt("launch a kernel", || {
+            // SAFETY: a `Kernel` takes these arguments, and stays inside the spans.
+            unsafe { stream.launch_builder(&function).arg(&totals).arg(&next).arg(&len).launch(threads(len)) }.map(drop)
+        })
+    }
+
+    /// Queues a fold on `stream`. The spans must stay alive until it has run.
+    pub(super) fn fold(
+        &self,
+        stream: &CudaStream,
+        reduction: Reduction,
+        sources: &[(Span, Stage)],
+        into: &Span,
+        stage: Stage,
+        write_back: u32,
+    ) -> Result<()> {
+        let size = reduction.element_bytes(stage) as u64;
+        let len = into.len() as u64 / size;
+        if len == 0 {
+            return Ok(());
+        }
+        let mut arguments = Arguments {
+            sources: [0; MAX_SOURCES],
+            into: into.address(),
+            len,
+            head: (into.address().wrapping_neg() % 16 / size).min(len),
+            count: sources.len() as u32,
+            partial_sources: 0,
+            partial_into: u32::from(stage == Stage::Partial),
+            op: reduction.op as u32,
+            divisor: reduction.divisor(stage),
+            write_back,
+        };
+        let mut written = (0..MAX_SOURCES).filter(|index| write_back >> index & 1 != 0);
+        assert!(written.all(|index| sources[index].1 == stage));
+        for (index, (span, stage)) in sources.iter().enumerate() {
+            assert_eq!(span.len() as u64, len * reduction.element_bytes(*stage) as u64);
+            arguments.sources[index] = span.address();
+            arguments.partial_sources |= u32::from(*stage == Stage::Partial) << index;
+        }
+        let lanes = 16 / reduction.data_type.size() as u64;
+        let packs = (len - arguments.head) / lanes;
+        let (kernel, config) = (self.builtin(folded_as(reduction), 0)?, threads(packs + len - packs * lanes));
+        self.attempt("launch a kernel", || {
+            // SAFETY: the arguments match the kernel's, and it stays inside spans whose lengths were checked.
+            unsafe { stream.launch_builder(&kernel).arg(&arguments).launch(config) }.map(drop)
+        })
+    }
+}
