@@ -72,7 +72,7 @@ impl<T: Element, O: Send + 'static> Buffer for ForeignBuffer<T, O> {
             Place::Host(elements) => unsafe { &mut **elements }.into(),
             // SAFETY: as the caller of `input` promised.
             Place::HostInput(elements) => Memory::read_only(unsafe { &**elements }),
-            Place::Device(memory) => Memory::on_device((**memory).clone()),
+            Place::Device(memory) => Memory::on_device(Ok((**memory).clone())),
         }
     }
 }

@@ -53,8 +53,8 @@ impl<'a, T> Memory<'a, T> {
         Self(Place::ReadOnly(elements))
     }
 
-    pub fn on_device(memory: DeviceMemory) -> Self {
-        Self(Place::Device(Box::new(Ok(memory))))
+    pub fn on_device(memory: Result<DeviceMemory>) -> Self {
+        Self(Place::Device(Box::new(memory)))
     }
 }
 

@@ -188,8 +188,10 @@ impl Runtime {
         node.messenger.registry.seal();
         node.groups.leave();
         node.membership.command(Command::Retire);
+        let describe = || "the calls that are queued on streams (CONGA_LINGER)".to_string();
+        let queued = node.waits.watch(Some(node.settings.linger), node.devices.settle(), describe).await;
         node.windows.leave();
-        let unreceived = node.transfers.leave().await.and(node.devices.settle().await);
+        let unreceived = queued.and(node.transfers.leave().await);
         let (ended, how) = if node.id().is_client() {
             node.messenger.seal();
             node.messenger.settle().await;

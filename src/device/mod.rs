@@ -79,7 +79,7 @@ impl Device {
     /// `bytes` is then lent with no copy. Memory that the driver does not export, such as a stream's pool, is still copied.
     ///
     /// CUDA forbids freeing what a neighbour has mapped. So `owner` is dropped only once the registration has been, and
-    /// they have unmapped it.
+    /// they have unmapped it. That happens on a thread of Conga's.
     ///
     /// # Safety
     /// The memory belongs to this GPU's primary context, and is valid for as long as `owner` lives.

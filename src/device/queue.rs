@@ -2,14 +2,15 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use conga_actors::device::{self, Queue};
 use conga_kernels::device::{DeviceMemory, Gate};
 use cudarc::driver::DevicePtrMut;
+use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 
-use crate::{Buffer, Element, Memory, Result};
+use crate::{Buffer, Element, Error, Memory, Result};
 
 /// Puts calls into a CUDA stream, as NCCL does: the host goes on at once, and the stream's later kernels see the result.
 /// [`Device::queue`](crate::Device::queue) makes one.
@@ -37,38 +38,51 @@ impl StreamQueue {
     /// stream's work so far, and the stream's later work waits for it. The buffers are any of cudarc's slices and views,
     /// or [`DeviceBuffer`](crate::DeviceBuffer)s.
     ///
-    /// The future only reports the outcome. A call that fails lets the stream go on too, with anything in its buffers. If
+    /// The future only reports success or failure, and not the call's value. A call that fails lets the stream go on too, with anything in its buffers. If
     /// no future has reported that, the next `enqueue` fails with it and begins nothing, or else the rank's shutdown does.
     ///
-    /// A send and a receive that depend on each other go in one call, such as [`send_recv`](crate::Group::send_recv).
+    /// `call` must begin its call at once, so an async block is refused. A send and a receive that depend on each other go in one call, such as [`send_recv`](crate::Group::send_recv).
     ///
     /// # Cancel safety
     /// Dropping the future has no effect: the call goes on.
-    pub fn enqueue<T: Element, const N: usize, C, F, R>(
+    pub fn enqueue<T: Element, const N: usize, F, R: 'static>(
         &self,
         mut buffers: [&mut dyn DevicePtrMut<T>; N],
-        call: C,
-    ) -> Result<impl Future<Output = Result<()>> + Send + use<T, N, C, F, R>>
+        call: impl FnOnce([QueuedBuffer<T>; N]) -> F,
+    ) -> Result<BoxFuture<'static, Result<()>>>
     where
-        C: FnOnce([QueuedBuffer<T>; N]) -> F,
         F: Future<Output = Result<R>> + Send + 'static,
-        R: 'static,
     {
         self.queue.check()?;
         self.queue.gates.around(&mut buffers, |memories, gate| {
-            let queued = |index: usize| QueuedBuffer {
+            let (enqueuing, unused) = (Arc::new(()), Arc::new(()));
+            let call = call(std::array::from_fn(|index| QueuedBuffer {
                 memory: memories[index].clone(),
+                enqueuing: Arc::downgrade(&enqueuing),
+                unused: Some(unused.clone()),
                 _gate: gate.clone(),
                 _elements: PhantomData,
-            };
-            self.device.follow(&self.queue, gate, call(std::array::from_fn(queued)).map_ok(drop).boxed())
-        })
+            }));
+            if Arc::strong_count(&unused) > 1 {
+                return Err(too_late());
+            }
+            Ok(self.device.follow(&self.queue, gate, call.map_ok(drop).boxed()).boxed())
+        })?
     }
+}
+
+/// A call that began later would have no fixed place among its group's.
+fn too_late() -> Error {
+    Error::invalid("a queued call must begin before `enqueue` returns: give it the call itself, not an async block")
 }
 
 /// What [`StreamQueue::enqueue`] gives a call in place of a buffer. The stream waits until it is dropped.
 pub struct QueuedBuffer<T> {
     memory: DeviceMemory,
+    /// It lives while `enqueue` runs.
+    enqueuing: Weak<()>,
+    /// Until a call has taken it.
+    unused: Option<Arc<()>>,
     _gate: Arc<Gate>,
     _elements: PhantomData<fn() -> T>,
 }
@@ -78,7 +92,8 @@ impl<T: Element> Buffer for QueuedBuffer<T> {
     const BORROWED: bool = true;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        Memory::on_device(self.memory.clone())
+        self.unused = None;
+        Memory::on_device(if self.enqueuing.strong_count() > 0 { Ok(self.memory.clone()) } else { Err(too_late()) })
     }
 }
 

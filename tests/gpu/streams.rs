@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use conga::Algorithm;
 use conga::prelude::*;
 use futures::future::try_join_all;
 
@@ -96,17 +97,30 @@ fn a_failure_that_nobody_saw_fails_the_shutdown() {
 
 #[test]
 fn a_stream_is_released_when_a_peer_is_stopped_amid_a_call() {
-    job!(2, [MAPPED], async |rank: Rank| {
+    job!(2, [MAPPED, APART], async |rank: Rank| {
         let (world, device) = (rank.world(), rank.device().await?);
         let (queue, mut buffer) = (device.queue(device.stream()).await?, device.alloc::<u32>(LEN).await?);
         let group = world.split(0, 0).await?.with_deadline(Duration::from_millis(300));
-        stand_in::set(c"STALLS_ON_MAPPING", 1 - rank.id());
-        let call = queue.enqueue([&mut buffer], |[buffer]| group.all_reduce(buffer, Sum))?;
+        let window = group.window::<u32>("numbers", LEN).open_on(&device).await?;
+        world.barrier().await?;
+        let part = window.part(0).await?;
+        stand_in::set(c"STALLED", 1 - rank.id());
+        world.barrier().await?;
+        if rank.id() == 1 {
+            let get = queue.enqueue([&mut buffer], |[buffer]| window.get_into(part, buffer))?;
+            assert_says(get.await.unwrap_err(), &["300ms"]);
+            device.stream().synchronize().unwrap();
+        }
+        world.barrier().await?;
+        // Where rank 1 cannot map rank 0's buffer, it waits for rank 0's GPU to read it.
+        let call = queue.enqueue([&mut buffer], |[buffer]| {
+            group.with_algorithm(&Algorithm::named("all-pairs")).all_reduce(buffer, Sum)
+        })?;
         if rank.id() == 1 {
             device.stream().synchronize().unwrap();
         }
         world.barrier().await?;
-        [c"STALLS_ON_MAPPING", c"STALLED"].into_iter().for_each(|name| stand_in::set(name, 0));
+        stand_in::set(c"STALLED", 0);
         assert_says(call.await.unwrap_err(), &["deadline"]);
         Ok(())
     });
@@ -134,5 +148,67 @@ fn a_driver_whose_allocations_wait_for_the_stream_gives_an_error_unless_the_call
         assert_says(stuck.await.unwrap_err(), &[["runs none of Conga's work", "rank 0 cancelled"][rank.id()]]);
         assert!(device.stream().clone_dtoh(&warm).unwrap() == sums(0..2, LEN));
         world.barrier().await
+    });
+}
+
+#[test]
+fn a_call_that_would_begin_later_is_refused() {
+    job!(2, [""], async |rank: Rank| {
+        let (world, device) = (rank.world().clone(), rank.device().await?);
+        let (queue, mut buffer) = (device.queue(device.stream()).await?, device.alloc::<u32>(5).await?);
+        let lazy = queue.enqueue([&mut buffer], |[buffer]| async move { world.all_reduce(buffer, Sum).await });
+        assert_says(lazy.err().unwrap(), &["not an async block"]);
+        let group = rank.world().split(0, 0).await?;
+        let twice = queue.enqueue([&mut buffer], |[buffer]| {
+            let first = group.all_reduce(buffer, Sum);
+            async move { group.all_reduce(first.await?, Sum).await }
+        });
+        assert_says(twice?.await.unwrap_err(), &["not an async block"]);
+        buffer.to_vec().map(drop)
+    });
+}
+
+#[test]
+fn ranks_in_one_process_share_a_gpu_and_one_may_be_late() {
+    let body = async |rank: Rank| {
+        tokio::time::sleep(Duration::from_millis(100 * rank.id() as u64)).await;
+        let device = rank.device().await?;
+        let (queue, mut buffer) = (device.queue(device.stream()).await?, device.alloc::<u32>(LEN).await?);
+        // cudarc tracks nothing on this stream.
+        let default = conga::cudarc::driver::CudaContext::new(0).unwrap().default_stream();
+        device.stream().synchronize().unwrap();
+        for _ in 0..5 {
+            default.memcpy_htod(&values(rank.id(), LEN), &mut buffer).unwrap();
+            queue.enqueue([&mut buffer], |[buffer]| rank.world().all_reduce(buffer, Sum))?.await?;
+            assert!(buffer.to_vec()? == sums(0..3, LEN));
+        }
+        Ok(())
+    };
+    job!(1, [""], async move |_| conga::local(3, body).map(drop));
+}
+
+#[test]
+fn a_stream_that_always_has_a_call_queued_uses_dropped_buffers_again() {
+    job!(2, [MAPPED], async |rank: Rank| {
+        let (world, device) = (rank.world(), rank.device().await?);
+        let (queue, held) =
+            (device.queue(device.stream()).await?, device.queue(&device.stream().fork().unwrap()).await?);
+        let mut last = device.stream().alloc_zeros::<u32>(1).unwrap();
+        // It waits until the end, and a kernel that no call uses holds nothing up meanwhile.
+        let waiting = held.enqueue([&mut last], |[last]| world.recv(last, 1 - rank.id(), 0))?;
+        let _unused = shift_and_add();
+        for step in 0..30 {
+            let mut buffer = device.alloc::<u32>(LEN).await?;
+            assert!(buffer.to_vec()? == vec![0; LEN]);
+            buffer.copy_from_slice(&values(step, LEN))?;
+            queue.enqueue([&mut buffer], |[buffer]| world.all_reduce(buffer, Max))?.await?;
+            assert!(buffer.to_vec()? == values(step, LEN));
+        }
+        assert!(stand_in::get(c"USED") < 10 * 4 * LEN, "{}", stand_in::get(c"USED"));
+        world.barrier().await?;
+        // Rank 0 returns from main before this arrives, and its receive goes on.
+        tokio::time::sleep(Duration::from_millis(100 * rank.id() as u64)).await;
+        drop(waiting);
+        world.send([7u32], 1 - rank.id(), 0).await.map(drop)
     });
 }

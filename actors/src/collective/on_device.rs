@@ -65,6 +65,7 @@ impl OnDevice {
     ) -> Result<Box<Self>> {
         let lacking = || Error::invalid("this operation has no kernel, so it takes host memory only");
         let kernel = own.map(|own| own.kernel.clone().ok_or_else(lacking)).transpose()?;
+        kernel.iter().for_each(Kernel::want);
         let memories = [&operands.input.device, &operands.output.device].into_iter().flatten();
         let mut fences = Some(memories.map(|memory| memory.ready.clone()));
         let sequences = (0..CHANNELS).map(|channel| device.sequence(channel, fences.take().into_iter().flatten()));
@@ -88,6 +89,10 @@ impl OnDevice {
 
     pub fn is_ready(&self) -> bool {
         self.staging.memory.is_some()
+    }
+
+    pub fn abandon(&self) {
+        self.sequences.iter().for_each(|sequence| sequence.abandon());
     }
 
     pub fn release(&mut self) {

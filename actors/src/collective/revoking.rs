@@ -8,7 +8,7 @@ use conga_core::{Error, Revocation, Signature};
 use parking_lot::Mutex;
 
 use super::engine::Engine;
-use super::run::Run;
+use super::run::{Run, Site};
 
 impl Engine {
     #[inline]
@@ -73,6 +73,9 @@ impl Engine {
             // A sequel's buffers were never lent, and their owner may be waiting for them.
             run.rare = None;
             run.loan.revoke();
+            if let Site::Device(device) = &run.site {
+                device.abandon();
+            }
             self.wrecks.push_back(run);
         }
     }

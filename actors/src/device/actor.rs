@@ -160,6 +160,9 @@ impl Open {
     /// Brings the first work's inputs within reach. Returns whether it can run now.
     fn prepare(&mut self, Parked { sequence, works, fetching }: &mut Parked) -> Result<bool> {
         let Some((work, _)) = works.front_mut() else { return Ok(false) };
+        if sequence.is_abandoned.load(Relaxed) {
+            return Err(Error::invalid("its call has ended"));
+        }
         let mut fences = sequence.fences.lock();
         while let Some(fence) = fences.last() {
             if !fence.is_reached()? {

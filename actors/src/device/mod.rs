@@ -13,7 +13,7 @@ mod store;
 mod work;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::AtomicU32;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -59,6 +59,7 @@ pub(crate) struct Sequence {
     channel: usize,
     /// Those that are not known to be reached.
     fences: Mutex<Vec<Fence>>,
+    is_abandoned: AtomicBool,
 }
 
 impl Sequence {
@@ -72,6 +73,11 @@ impl Sequence {
         self.device.ask(move |answer| Command::Run(this, work, Box::new(|product| drop(answer.send(product)))))
     }
 
+    /// Work that has not begun fails, so that a call which has ended waits for no peer.
+    pub fn abandon(&self) {
+        self.is_abandoned.store(true, Relaxed);
+    }
+
     /// Drops `memory` once the work so far has finished.
     pub fn keep(self: &Arc<Self>, memory: impl Send + 'static) {
         self.submit(Work::Fold(None), |_| drop(memory));
@@ -80,7 +86,12 @@ impl Sequence {
 
 impl Device {
     pub(crate) fn sequence(self: &Arc<Self>, channel: usize, fences: impl IntoIterator<Item = Fence>) -> Arc<Sequence> {
-        Arc::new(Sequence { device: self.clone(), channel, fences: Mutex::new(fences.into_iter().collect()) })
+        Arc::new(Sequence {
+            device: self.clone(),
+            channel,
+            fences: Mutex::new(fences.into_iter().collect()),
+            is_abandoned: false.into(),
+        })
     }
 
     pub(crate) fn can_lend(&self, span: &Span) -> bool {

@@ -25,7 +25,8 @@ const IDLE_SWEEPS: u32 = 100;
 
 #[derive(PartialEq, Eq)]
 enum Role {
-    Users,
+    /// With its domain, unless it is registered.
+    Users(Option<DomainId>),
     Pooled(DomainId),
     /// Freed once it is unused and its borrowers have unmapped it.
     Retiring,
@@ -74,11 +75,18 @@ impl Store {
     }
 
     pub fn allocate_for_user(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
-        self.allocate(domain, bytes, Role::Users)
+        let role = Role::Users(Some(domain.id()));
+        // A program that always has a call queued would otherwise grow by every buffer that it drops.
+        let fits =
+            |each: &&Allocation| each.role == role && (bytes..=bytes.saturating_mul(2)).contains(&each.span.len());
+        match self.allocations.iter().filter(fits).find(|each| each.span.is_unique() && self.cuda.quiet().is_none()) {
+            Some(dropped) => Ok(dropped.span.slice(0..bytes)),
+            None => self.allocate(domain, bytes, role),
+        }
     }
 
     pub fn register(&mut self, span: Span) {
-        self.allocations.push(Allocation { span, role: Role::Users, _charge: None });
+        self.allocations.push(Allocation { span, role: Role::Users(None), _charge: None });
     }
 
     /// It returns to the pool when the last span of it is dropped.
@@ -201,7 +209,7 @@ impl Store {
         (self.temporaries, self.pinned_idle_sweeps) = (Default::default(), u32::MAX);
         for index in 0..self.allocations.len() {
             let Allocation { span, role, .. } = &self.allocations[index];
-            if *role != Role::Retiring && (is_all || (*role != Role::Users && span.is_unique())) {
+            if *role != Role::Retiring && (is_all || (matches!(role, Role::Pooled(_)) && span.is_unique())) {
                 self.retire(index);
             }
         }
@@ -217,10 +225,11 @@ impl Store {
 
     /// Frees and unmaps what nobody uses.
     pub fn sweep(&mut self) {
+        let quiet = self.cuda.quiet();
         for index in 0..self.allocations.len() {
             let Allocation { span, role, .. } = &self.allocations[index];
             // A call may find it by its address until it is withdrawn, so it is looked at again.
-            if *role == Role::Users && span.is_unique() {
+            if matches!(role, Role::Users(_)) && span.is_unique() && quiet.is_some() {
                 span.withdraw();
                 if span.is_unique() {
                     self.retire(index);
@@ -232,7 +241,7 @@ impl Store {
         for lent in loans.own.lock().values_mut() {
             lent.borrowers.retain(|rank| transport.link(rank.index()).is_ok_and(may_map));
         }
-        let Some(_quiet) = self.cuda.quiet() else { return };
+        let Some(_quiet) = quiet else { return };
         if self.pinned_idle_sweeps > IDLE_SWEEPS {
             self.pinned.clear();
         }

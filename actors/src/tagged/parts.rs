@@ -260,6 +260,7 @@ impl Drop for Buffers {
     fn drop(&mut self) {
         self.loan.revoke();
         if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.buffers.is_empty()) {
+            gpu.sequence.abandon();
             gpu.sequence.keep(std::mem::take(&mut self.buffers));
         }
     }

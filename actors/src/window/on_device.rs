@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use conga_core::limits::{CHANNELS, SLICE_BYTES};
@@ -112,7 +112,9 @@ impl Drop for Borrowed {
 pub(super) struct Export {
     pub request: Request,
     part: Arc<Part>,
-    _buffer: Arc<Mutex<Borrowed>>,
+    buffer: Weak<Mutex<Borrowed>>,
+    /// A write goes on if its future is dropped, but a get has nobody to write for.
+    _written: Option<Arc<Mutex<Borrowed>>>,
     sequence: Arc<Sequence>,
     span: Span,
     to_device: bool,
@@ -158,7 +160,7 @@ impl Export {
             if is_get || more {
                 queue.until_served().await?;
             }
-            if is_get {
+            if let Some(_buffer) = self.buffer.upgrade().filter(|_| is_get) {
                 sequence.run(Work::Scatter(Input::Local(lent), vec![own])).await?;
             }
         }
@@ -223,7 +225,8 @@ impl Opened {
         let export = Export {
             request: self.request(action, offset, span.len() as u64),
             part: self.part.clone(),
-            _buffer: buffer.clone(),
+            buffer: Arc::downgrade(&buffer),
+            _written: (action.verb != Verb::Get).then(|| buffer.clone()),
             sequence: sequence.clone(),
             span: span.clone(),
             to_device,

@@ -31,6 +31,13 @@ fn check_stream(stream: &CudaStream) -> Result<()> {
     unsafe { check_uncaptured(stream.context(), stream.cu_stream()) }
 }
 
+/// cudarc does not track a `DeviceBuffer`'s uses by a context value that has only its default stream.
+pub(super) fn follow_default_stream(stream: &CudaStream) -> Result<()> {
+    let default = stream.context().default_stream();
+    check_stream(stream).and(check_stream(&default))?;
+    within(stream.context(), "wait for the default stream", || stream.join(&default))
+}
+
 /// A cudarc slice as it is once the work queued for it so far has run.
 pub fn foreign<T>(slice: &mut CudaSlice<T>) -> Result<DeviceMemory> {
     let (_visit, stream, bytes) = (Visit::begin(), slice.stream().clone(), slice.num_bytes());
@@ -79,7 +86,8 @@ impl<T: Element> DeviceBuffer<T> {
     #[doc(hidden)]
     pub fn zeroed(cuda: &Cuda, span: Span) -> Result<Self> {
         let stream = cuda.user_stream();
-        check_stream(stream)?;
+        // The memory may be that of a buffer that was dropped with work still queued.
+        follow_default_stream(stream)?;
         cuda.attempt("clear memory", || {
             // SAFETY: the span is a live allocation of this length, which `Drop` keeps cudarc from freeing.
             let slice = Some(unsafe { stream.upgrade_device_ptr(span.address(), span.len()) });
@@ -137,10 +145,7 @@ impl<T: Element> DeviceBuffer<T> {
 
     #[doc(hidden)]
     pub fn device_memory(&mut self) -> Result<DeviceMemory> {
-        let (stream, default) = (self.bytes().stream(), self.bytes().context().default_stream());
-        check_stream(stream).and(check_stream(&default))?;
-        // cudarc does not track writes from a context value that has only its default stream.
-        within(stream.context(), "wait for the default stream", || stream.join(&default))?;
+        follow_default_stream(self.bytes().stream())?;
         Ok(DeviceMemory { span: self.span.clone(), ..foreign(self.bytes_mut())? })
     }
 }

@@ -13,6 +13,7 @@ use conga_core::{Error, Result};
 use cudarc::driver::{CudaStream, DevicePtrMut, SyncOnDrop, sys};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
+use super::buffer::follow_default_stream;
 use super::guest::{Guarded, Visit, check_uncaptured};
 use super::{Cuda, DeviceMemory, Fence, Pinned, Span};
 
@@ -159,10 +160,14 @@ impl Gates {
         // It closes however `begin` ends, since a call may have begun.
         let mut closing = Closing { gate: Some(gate.clone()), _uses: Guarded::new(uses), untracked };
         drop(visit);
+        let spans = Vec::from_iter(addresses.into_iter().zip(lens).map(|(address, len)| Span::at(address, len)));
+        if spans.iter().any(|span| span.handle().is_some()) {
+            follow_default_stream(stream)?;
+        }
         // SAFETY: the stream is this context's.
         let ready = unsafe { Fence::record(&self.cuda.context, stream.cu_stream()) }?;
-        let memory = |(address, len)| DeviceMemory { ordinal, span: Span::at(address, len), ready: ready.clone() };
-        let begun = begin(addresses.into_iter().zip(lens).map(memory).collect(), &gate);
+        let begun =
+            begin(spans.into_iter().map(|span| DeviceMemory { ordinal, span, ready: ready.clone() }).collect(), &gate);
         closing.close().map(|()| begun)
     }
 }

@@ -1,5 +1,6 @@
 //! Kernels that combine two buffers element by element, for operations that `fold` does not know.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
 use conga_core::{DataType, digest};
@@ -25,6 +26,7 @@ pub struct UserKernel {
     /// Tells it from other kernels that a device has loaded.
     pub(super) digest: u64,
     element_bytes: usize,
+    is_wanted: AtomicBool,
 }
 
 impl Kernel {
@@ -33,15 +35,27 @@ impl Kernel {
     pub unsafe fn users(ptx: &str, entry: &str, element_bytes: usize) -> Self {
         // NVRTC's output ends in a NUL.
         let (ptx, digest) = (ptx.trim_end_matches('\0').into(), digest([ptx, entry]));
-        let kernel = Arc::new(UserKernel { ptx, entry: entry.into(), digest, element_bytes });
+        let kernel = Arc::new(UserKernel { ptx, entry: entry.into(), digest, element_bytes, is_wanted: false.into() });
         let mut all = USERS_KERNELS.lock();
         all.retain(|kernel| kernel.strong_count() > 0);
         all.push(Arc::downgrade(&kernel));
         Self::Users(kernel)
     }
 
-    pub(super) fn all_users() -> Vec<Self> {
-        USERS_KERNELS.lock().iter().filter_map(Weak::upgrade).map(Self::Users).collect()
+    /// A call on a GPU has been made with it.
+    pub fn want(&self) {
+        if let Self::Users(kernel) = self {
+            kernel.is_wanted.store(true, SeqCst);
+        }
+    }
+
+    pub(super) fn all_users(only_wanted: bool) -> Vec<Self> {
+        let all = USERS_KERNELS.lock();
+        all.iter()
+            .filter_map(Weak::upgrade)
+            .filter(|each| !only_wanted || each.is_wanted.load(SeqCst))
+            .map(Self::Users)
+            .collect()
     }
 
     pub fn element_bytes(&self) -> usize {

@@ -1,13 +1,16 @@
 //! Launches the kernels in cuda/fold.cu, and users' own.
 
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Weak};
 
 use conga_core::{DataType, Error, ReduceOp, Result};
-use cudarc::driver::{CudaFunction, CudaModule, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaFunction, CudaStream, DeviceRepr, LaunchConfig, PushKernelArg};
 use cudarc::nvrtc::Ptx;
+use parking_lot::Mutex;
 
-use super::{Cuda, Kernel, Quiet, Span, Visit};
+use super::guest::Guarded;
+use super::kernel::UserKernel;
+use super::{Cuda, Kernel, Quiet, Span};
 use crate::{Reduction, Stage};
 
 const MAX_SOURCES: usize = Cuda::MOST_SOURCES;
@@ -43,12 +46,42 @@ fn ptx(data_type: DataType) -> &'static str {
         I16 "i16", U16 "u16", Bool "Bool", E4m3 "e4m3", E5m2 "e5m2", Complex32 "Complex32", Complex64 "Complex64")
 }
 
+/// One GPU's, for all ranks in the process: one rank's gate may be waiting for another, which must then load nothing.
 #[derive(Default)]
-pub(super) struct Loaded {
+pub(super) struct Kernels {
+    loaded: Mutex<Loaded>,
+    /// Held while one is loaded, which may wait for the GPU's streams.
+    loading: Mutex<()>,
+}
+
+#[derive(Default)]
+struct Loaded {
     /// Each has `fold`, `located_min` and `located_max`.
     builtin: HashMap<DataType, [CudaFunction; 3]>,
     /// By digest. One that the driver refused is not tried again.
     users: HashMap<u64, Result<CudaFunction>>,
+}
+
+impl Kernels {
+    pub fn of(ordinal: usize) -> Arc<Guarded<Self>> {
+        static ALL: Mutex<BTreeMap<usize, Weak<Guarded<Kernels>>>> = Mutex::new(BTreeMap::new());
+        let mut all = ALL.lock();
+        let kernels =
+            all.get(&ordinal).and_then(Weak::upgrade).unwrap_or_else(|| Arc::new(Guarded::new(Self::default())));
+        all.insert(ordinal, Arc::downgrade(&kernels));
+        kernels
+    }
+
+    fn find_or_load<T>(&self, find: impl Fn(&Loaded) -> Option<T>, load: impl FnOnce() -> Result<()>) -> Result<T> {
+        if let Some(found) = find(&self.loaded.lock()) {
+            return Ok(found);
+        }
+        let _loading = self.loading.lock();
+        if find(&self.loaded.lock()).is_none() {
+            load()?;
+        }
+        Ok(find(&self.loaded.lock()).expect("it has been loaded"))
+    }
 }
 
 /// Extending signs slows a kernel for bytes down, and most operations give the same bits without.
@@ -62,52 +95,44 @@ fn threads(count: u64) -> LaunchConfig {
     LaunchConfig { grid_dim: (blocks as u32, 1, 1), block_dim: (THREADS, 1, 1), shared_mem_bytes: 0 }
 }
 
-// Loading may wait for the GPU's streams, so the table is not locked meanwhile.
 impl Cuda {
     /// Of one fold.
     pub const MOST_SOURCES: usize = 32;
 
     fn builtin(&self, data_type: DataType, entry: usize) -> Result<CudaFunction> {
-        if let Some(functions) = self.kernels.lock().builtin.get(&data_type) {
-            return Ok(functions[entry].clone());
-        }
-        let functions = self.attempt(&format!("load the kernels for {data_type}"), || {
-            let module: Arc<CudaModule> = self.context.load_module(Ptx::from_src(ptx(data_type)))?;
-            Ok([
-                module.load_function("fold")?,
-                module.load_function("located_min")?,
-                module.load_function("located_max")?,
-            ])
-        })?;
-        let _visit = Visit::begin();
-        let first = self.kernels.lock().builtin.entry(data_type).or_insert_with(|| functions.clone())[entry].clone();
-        drop(functions);
-        Ok(first)
+        let load = || {
+            let module = self.context.load_module(Ptx::from_src(ptx(data_type)))?;
+            let [fold, min, max] = ["fold", "located_min", "located_max"].map(|name| module.load_function(name));
+            self.kernels.loaded.lock().builtin.insert(data_type, [fold?, min?, max?]);
+            Ok(())
+        };
+        self.kernels.find_or_load(
+            |loaded| Some(loaded.builtin.get(&data_type)?[entry].clone()),
+            || self.attempt(&format!("load the kernels for {data_type}"), load),
+        )
     }
 
     fn function(&self, kernel: &Kernel) -> Result<CudaFunction> {
-        let kernel = match kernel {
+        let UserKernel { ptx, entry, digest, .. } = match kernel {
             Kernel::Located { data_type, max } => return self.builtin(*data_type, 1 + usize::from(*max)),
-            Kernel::Users(kernel) => kernel,
+            Kernel::Users(kernel) => &**kernel,
         };
-        if let Some(function) = self.kernels.lock().users.get(&kernel.digest) {
-            return function.clone();
-        }
-        let (ptx, entry) = (&kernel.ptx, &kernel.entry);
-        // cudarc would panic.
-        if ptx.contains('\0') || entry.contains('\0') {
-            return Err(Error::invalid(format!("kernel {entry:?} has a NUL in its name or its PTX")));
-        }
-        let load = || self.context.load_module(Ptx::from_src(ptx))?.load_function(entry);
-        let (_visit, function) = (Visit::begin(), self.attempt(&format!("load kernel {entry:?}"), load));
-        let first = self.kernels.lock().users.entry(kernel.digest).or_insert_with(|| function.clone()).clone();
-        drop(function);
-        first
+        let load = || {
+            let from_ptx = || self.context.load_module(Ptx::from_src(ptx))?.load_function(entry);
+            // cudarc would panic.
+            let function = match ptx.contains('\0') || entry.contains('\0') {
+                true => Err(Error::invalid(format!("kernel {entry:?} has a NUL in its name or its PTX"))),
+                false => self.attempt(&format!("load kernel {entry:?}"), from_ptx),
+            };
+            self.kernels.loaded.lock().users.insert(*digest, function);
+            Ok(())
+        };
+        self.kernels.find_or_load(|loaded| loaded.users.get(digest).cloned(), load)?
     }
 
     /// Whether a fold needs nothing loaded. A kernel takes the place of the reduction's own.
     pub fn has_loaded(&self, reduction: Reduction, kernel: Option<&Kernel>) -> bool {
-        let loaded = self.kernels.lock();
+        let loaded = self.kernels.loaded.lock();
         match kernel {
             Some(Kernel::Users(kernel)) => loaded.users.contains_key(&kernel.digest),
             Some(Kernel::Located { data_type, .. }) => loaded.builtin.contains_key(data_type),
@@ -124,9 +149,11 @@ impl Cuda {
         numbers.try_for_each(|data_type| self.builtin(*data_type, 0).map(drop))
     }
 
+    /// Behind a closed gate, loading makes the caller wait, so it is then done only for kernels that a call has asked for.
     /// One that does not load fails the calls that use it.
     pub(super) fn load_users_kernels(&self) {
-        Kernel::all_users().iter().for_each(|kernel| drop(self.function(kernel)));
+        let quiet = self.quiet();
+        Kernel::all_users(quiet.is_none()).iter().for_each(|kernel| drop(self.function(kernel)));
     }
 
     /// Queues a kernel with a thread for each element. The spans must stay alive until it has run.

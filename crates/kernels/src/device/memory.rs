@@ -4,6 +4,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::LazyLock;
 
 use conga_core::Result;
@@ -11,8 +12,7 @@ use conga_core::memory::{MemoryFailure, MemoryKind, Reservation};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use parking_lot::Mutex;
 
-use super::guest::Guarded;
-use super::{Context, Cuda, Handle, Span, within};
+use super::{Context, Cuda, Handle, Span, Visit, within};
 
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
@@ -27,6 +27,16 @@ impl Drop for Release {
     fn drop(&mut self) {
         // SAFETY: nothing refers to the memory any more, and the driver waits for work that is still queued.
         let _ = within(&self.context, "free memory", || unsafe { (self.call)(self.address) }.result());
+    }
+}
+
+/// A user's value, whose `Drop` must not end the device's thread.
+struct Owner(Mutex<Option<Box<dyn Send>>>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        let (_visit, owner) = (Visit::begin(), self.0.get_mut().take());
+        let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
     }
 }
 
@@ -75,7 +85,7 @@ impl Cuda {
     /// It belongs to this context, and is valid for as long as `owner` lives.
     pub unsafe fn register(&self, address: u64, bytes: usize, owner: impl Send + 'static) -> Span {
         let handle = Some(self.export(address, bytes)).filter(|handle| handle.ipc != [0; 64]);
-        Span::new(address, bytes, handle, Guarded::new(Mutex::new(owner)))
+        Span::new(address, bytes, handle, Owner(Mutex::new(Some(Box::new(owner)))))
     }
 
     /// It fails if this GPU cannot reach the other's memory.

@@ -27,7 +27,7 @@ pub use stream::{Fence, Op, Stream};
 
 /// One GPU's primary context. Every call may block.
 pub struct Cuda {
-    kernels: Guarded<Mutex<launch::Loaded>>,
+    kernels: Arc<Guarded<launch::Kernels>>,
     /// The words that streams wait on.
     words: Mutex<Vec<Arc<gate::Word>>>,
     /// The stream that users' work on Conga's buffers goes to.
@@ -74,7 +74,7 @@ impl Cuda {
             // SAFETY: no slice is ever made from this value.
             unsafe { context.disable_event_tracking() };
             Ok(Arc::new(Self {
-                kernels: Guarded::new(Mutex::default()),
+                kernels: launch::Kernels::of(ordinal),
                 words: Mutex::default(),
                 user_stream: Guarded::new(first_stream(ordinal)?),
                 context: Arc::new(Guarded::new(context)),

@@ -7,8 +7,8 @@ use std::sync::{Arc, Weak};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
-/// The memory that this process can lend, by address.
-static LENDABLE: Mutex<BTreeMap<u64, WeakSpan>> = Mutex::new(BTreeMap::new());
+/// The memory that this process can lend, by address and number. Registered ranges may overlap.
+static LENDABLE: Mutex<BTreeMap<(u64, u64), WeakSpan>> = Mutex::new(BTreeMap::new());
 
 /// Lets another rank on this host map an allocation.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -53,31 +53,30 @@ impl WeakSpan {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if self.handle.is_some() {
-            forget(self);
-        }
+        self.withdraw();
     }
 }
 
-fn forget(memory: &Memory) {
-    let mut lendable = LENDABLE.lock();
-    if lendable.get(&memory.address).is_some_and(|known| std::ptr::eq(known.memory.as_ptr(), memory)) {
-        lendable.remove(&memory.address);
+impl Memory {
+    fn withdraw(&self) {
+        if let Some(handle) = self.handle {
+            LENDABLE.lock().remove(&(self.address, handle.allocation));
+        }
     }
 }
 
 impl Span {
     pub(super) fn new(address: u64, len: usize, handle: Option<Handle>, owner: impl Send + Sync + 'static) -> Self {
         let span = Self { memory: Arc::new(Memory { address, handle, _owner: Box::new(owner) }), bytes: 0..len };
-        if handle.is_some() {
-            LENDABLE.lock().insert(address, span.downgrade());
+        if let Some(handle) = handle {
+            LENDABLE.lock().insert((address, handle.allocation), span.downgrade());
         }
         span
     }
 
     /// Memory that the user names by address. If it lies in memory that can be lent, it is part of that.
     pub(super) fn at(address: u64, len: usize) -> Self {
-        let around = LENDABLE.lock().range(..=address).next_back().and_then(|(start, whole)| {
+        let around = LENDABLE.lock().range(..=(address, u64::MAX)).rev().find_map(|((start, _), whole)| {
             let start = (address - start) as usize;
             (len > 0 && start.checked_add(len)? <= whole.len).then(|| whole.upgrade())?.zip(Some(start))
         });
@@ -96,7 +95,7 @@ impl Span {
 
     /// From now on its address leads to no span of it.
     pub fn withdraw(&self) {
-        forget(&self.memory);
+        self.memory.withdraw();
     }
 
     /// `None` unless it can be lent.
