@@ -1,4 +1,7 @@
-"""Times Conga beside Gloo on one host, through torch.distributed, turn about in the same processes."""
+"""Times Conga beside Gloo on one host, through torch.distributed, turn about in the same processes.
+
+With CONGA_LANES=quic,tls, Conga takes the way that it does between hosts.
+"""
 
 import argparse
 import statistics
@@ -108,24 +111,26 @@ def measure(rank: int, arguments: argparse.Namespace, store: str) -> None:
     # As torchrun does.
     torch.set_num_threads(1)
     dist.init_process_group("conga", f"file://{store}", rank=rank, world_size=arguments.ranks)
-    groups = [dist.group.WORLD, dist.new_group(backend="gloo")]
+    groups = [dist.group.WORLD, dist.new_group(backend="gloo"), dist.new_subgroups(1)[0]]
     if rank == 0:
         print(f"torch {torch.__version__}, {arguments.ranks} ranks, median of {arguments.rounds} rounds")
-        print(f"{'':28}{'Conga, µs':>12}{'Gloo, µs':>12}{'ratio':>8}{'Conga, /s':>12}{'Gloo, /s':>12}")
+        print(f"{'':28}{'Conga, µs':>12}{'Gloo, µs':>12}{'ratio':>8}{'Conga, /s':>12}{'Gloo, /s':>12}{'alone, µs':>12}")
     for name, set_up in TESTS.items():
         if arguments.only not in name:
             continue
-        calls, checks = zip(*map(set_up, groups), strict=True)
-        repeats = [3, 3]
+        # A group of one rank shows what torch and Python cost.
+        calls, checks = zip(*map(set_up, groups if name == "all_reduce 4 KiB" else groups[:2]), strict=True)
+        repeats = [3] * len(calls)
         for _ in range(2):
             repeats = [max(3, int(ROUND_SECONDS / time_round(*each))) for each in zip(calls, repeats, strict=True)]
         rounds = [[time_round(*each) for each in zip(calls, repeats, strict=True)] for _ in range(arguments.rounds)]
         if not all([check() for check in checks]):
             raise SystemExit(f"{name} gave a wrong result")
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        ours, theirs, *alone = map(statistics.median, zip(*rounds, strict=True))
         if rank == 0:
             times = f"{ours * 1e6:12,.1f}{theirs * 1e6:12,.1f}"
-            print(f"{name:28}{times}{theirs / ours:8.1f}{1 / ours:12,.1f}{1 / theirs:12,.1f}", flush=True)
+            rates = f"{1 / ours:12,.1f}{1 / theirs:12,.1f}" + "".join(f"{each * 1e6:12,.1f}" for each in alone)
+            print(f"{name:28}{times}{theirs / ours:8.1f}{rates}", flush=True)
     dist.destroy_process_group()
 
 

@@ -1,15 +1,16 @@
-//! A call that has started.
+//! A call that has been made.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use futures::future::{AbortHandle, abortable};
+use futures::channel::oneshot;
+use futures::future::{AbortHandle, Abortable, BoxFuture};
 use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
 
 use crate::completions::Completions;
-use crate::driver::Driver;
+use crate::shared::{Shared, Unshared};
 use crate::waiting::{interruptibly, seconds};
 
 /// A short call ends sooner than a thread falls asleep and wakes. A long one is better off with the core.
@@ -58,40 +59,100 @@ impl Drop for Unfinished {
     }
 }
 
+type Start = Box<dyn FnOnce() + Send>;
+
 /// The call goes on if this is dropped.
 #[pyclass(frozen, module = "conga._native")]
 pub struct Call {
     state: Arc<State>,
     abort: AbortHandle,
+    job: Arc<Unshared<Shared>>,
+    /// Until it has started.
+    start: Mutex<Option<Start>>,
 }
 
 impl Call {
-    pub fn drive(driver: &Driver, future: impl Future<Output = Outcome> + Send + 'static) -> Self {
-        let (state, (future, abort)) = (Arc::<State>::default(), abortable(future));
+    /// `begin` gives the call its place among the group's, now or at `start`.
+    pub fn new(
+        py: Python<'_>,
+        job: &Arc<Unshared<Shared>>,
+        starts_now: bool,
+        begin: impl FnOnce() -> conga::Result<BoxFuture<'static, Outcome>> + Send + 'static,
+    ) -> Self {
+        let (state, (abort, registration), owner) = (Arc::<State>::default(), AbortHandle::new_pair(), job.clone());
         let unfinished = Unfinished(state.clone());
-        // `map` drops the future first, so that a cancelled receive writes nothing after its call has ended.
-        let task = future.map(move |outcome| {
-            unfinished.0.end(outcome.unwrap_or_else(|_| Err("the call was cancelled on this rank".into())));
-        });
-        // A short send, or a call that this rank entered last, is over already and need not wait for another thread.
-        let mut task = task.boxed();
-        let is_over = task.as_mut().now_or_never().is_some();
-        driver.spawn((!is_over).then_some(task));
-        Self { state, abort }
+        let start = move || {
+            let future = match begin() {
+                Ok(future) => future,
+                Err(error) => return unfinished.0.end(Err(error.to_string())),
+            };
+            // `map` drops the future first, so that a cancelled receive writes nothing after its call has ended.
+            let task = Abortable::new(future, registration).map(move |outcome| {
+                unfinished.0.end(outcome.unwrap_or_else(|_| Err("the call was cancelled on this rank".into())));
+            });
+            // The first poll drives the rank, so a short call ends with no other thread's help.
+            let mut task = task.boxed();
+            if task.as_mut().now_or_never().is_none() {
+                owner.driver.spawn(task);
+            }
+        };
+        let start = if starts_now {
+            py.detach(start);
+            None
+        } else {
+            Some(Box::new(start) as Start)
+        };
+        Self { state, abort, job: job.clone(), start: start.into() }
+    }
+
+    fn listen(&self, listener: impl FnOnce() + Send + 'static) {
+        let mut listeners = self.state.listeners.lock();
+        if self.has_ended() { listener() } else { listeners.push(Box::new(listener)) }
     }
 }
 
 #[pymethods]
 impl Call {
-    /// Returns whether it ended within `timeout` seconds, and raises its failure.
+    fn start(&self, py: Python<'_>) {
+        let start = self.start.lock().take();
+        py.detach(|| start.into_iter().for_each(|start| start()));
+    }
+
+    fn has_started(&self) -> bool {
+        self.start.lock().is_none()
+    }
+
+    /// Returns whether it ended within `timeout` seconds.
+    fn settle(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
+        let wait =
+            || interruptibly(py, seconds(timeout), |time| self.state.wait(time)).inspect_err(|_| self.cancel(py));
+        Ok(self.has_ended() || wait()?.is_some())
+    }
+
+    /// As `settle`, and raises its failure.
     fn wait(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
-        let outcome = match self.state.outcome.get() {
-            None => {
-                interruptibly(py, seconds(timeout), |time| self.state.wait(time)).inspect_err(|_| self.cancel(py))?
-            }
-            ended => ended,
-        };
-        outcome.map_or(Ok(false), |outcome| outcome.as_ref().map(|_| true).map_err(crate::raised))
+        match (self.settle(py, timeout)?, self.state.outcome.get()) {
+            (true, Some(Err(failure))) => Err(crate::raised(failure)),
+            (has_ended, _) => Ok(has_ended),
+        }
+    }
+
+    /// Has torch's current stream on that GPU wait for the call. A failure that comes later is raised by the next.
+    fn hold_current_stream(&self, py: Python<'_>, ordinal: usize) -> PyResult<()> {
+        if self.has_ended() {
+            return self.wait(py, 0.0).map(drop);
+        }
+        let ((ended, has_ended), state) = (oneshot::channel(), self.state.clone());
+        self.listen(move || _ = ended.send(()));
+        self.job.hold_current_stream(py, ordinal, async move {
+            let _ = has_ended.await;
+            let failure = state.outcome.get().cloned().and_then(Result::err);
+            failure.map_or(Ok(()), |problem| Err(conga::Error::Device { ordinal, problem }))
+        })
+    }
+
+    fn has_failed(&self) -> bool {
+        self.state.outcome.get().is_some_and(Result::is_err)
     }
 
     fn has_ended(&self) -> bool {
@@ -113,7 +174,6 @@ impl Call {
 
     /// Puts `token` in `completions` once the call has ended.
     fn announce(&self, completions: &Completions, token: Py<PyAny>) {
-        let (announce, mut listeners) = (completions.expect(token, self.abort.clone()), self.state.listeners.lock());
-        if self.has_ended() { announce() } else { listeners.push(Box::new(announce)) }
+        self.listen(completions.expect(token, self.abort.clone()));
     }
 }

@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 
 use crate::call::Call;
 use crate::exchange::Exchange;
-use crate::raised;
 use crate::shared::{Shared, Unshared};
 use crate::step::{Description, Step};
 use crate::tensor::{Tensor, with_element};
@@ -22,12 +21,12 @@ pub struct Group {
     job: Arc<Unshared<Shared>>,
     group: Unshared<conga::Group>,
     /// The latest exchange's tag; torch's own have 32 bits. Its lock keeps a call's steps together.
-    tag: Mutex<u64>,
+    tag: Arc<Mutex<u64>>,
 }
 
 impl Group {
     pub fn new(job: Arc<Unshared<Shared>>, group: conga::Group) -> Self {
-        Self { job, group: Unshared::new(group), tag: Mutex::new(u32::MAX.into()) }
+        Self { job, group: Unshared::new(group), tag: Arc::new(Mutex::new(u32::MAX.into())) }
     }
 
     fn within(&self, timeout: f64) -> conga::Group {
@@ -48,54 +47,58 @@ impl Group {
         Ok(Self::new(self.job.clone(), group.with_deadline(None)))
     }
 
-    /// Starts collectives one after another, as one call.
-    fn run(&self, py: Python<'_>, steps: Vec<Description<'_>>, timeout: f64) -> PyResult<Call> {
+    /// Whether all survivors passed `true`, and the ranks that are lost.
+    fn agree(&self, py: Python<'_>, flag: bool, timeout: f64) -> PyResult<(bool, Vec<usize>)> {
+        let agreement = block_on(py, self.within(timeout).agree(flag))?;
+        Ok((agreement.all, agreement.lost.iter().filter_map(|id| self.group.rank_of(*id)).collect()))
+    }
+
+    /// Collectives one after another, as one call.
+    fn run(&self, py: Python<'_>, steps: Vec<Description<'_>>, timeout: f64, starts_now: bool) -> PyResult<Call> {
         let steps = steps.into_iter().map(|step| Step::new(&self.job, step)).collect::<PyResult<Vec<_>>>()?;
-        py.detach(|| {
-            let (group, _order) = (self.within(timeout), self.tag.lock());
+        let (group, order) = (self.within(timeout), self.tag.clone());
+        Ok(Call::new(py, &self.job, starts_now, move || {
+            let _order = order.lock();
             let started = steps.into_iter().map(|step| step.start(&group)).collect::<conga::Result<Vec<_>>>()?;
-            let all = async {
+            Ok(Box::pin(async {
                 for step in started {
                     step.await.map_err(|error| error.to_string())?;
                 }
                 Ok(None)
-            };
-            Ok(Call::drive(&self.job.driver, all))
-        })
-        .map_err(raised::<conga::Error>)
+            }))
+        }))
     }
 
     /// Sends `inputs[r]` to rank r, and receives `outputs[r]` from it.
-    #[allow(clippy::too_many_arguments, reason = "Python calls it")]
     fn exchange(
         &self,
         py: Python<'_>,
-        collective: usize,
-        data_type: usize,
-        root: usize,
+        collective_type_and_root: (usize, usize, usize),
         inputs: Tensors<'_>,
         outputs: Tensors<'_>,
         timeout: f64,
+        starts_now: bool,
     ) -> PyResult<Call> {
+        let (collective, data_type, root) = collective_type_and_root;
         let (collective, inputs, outputs) =
             (Collective::ALL[collective], self.tensors(inputs)?, self.tensors(outputs)?);
-        let started = py.detach(|| {
-            let mut tag = self.tag.lock();
+        let (group, tag) = (self.within(timeout), self.tag.clone());
+        Ok(Call::new(py, &self.job, starts_now, move || {
+            let mut tag = tag.lock();
             *tag += 1;
             let exchange = Exchange { collective, root, tag: *tag, inputs, outputs };
-            with_element!(DataType::ALL[data_type], T => exchange.start::<T>(self.within(timeout)))
-        });
-        Ok(Call::drive(&self.job.driver, started.map_err(raised)?))
+            with_element!(DataType::ALL[data_type], T => exchange.start::<T>(group))
+        }))
     }
 
     fn send(&self, py: Python<'_>, tensor: &Bound<'_, PyAny>, data_type: usize, to: usize, tag: u32) -> PyResult<Call> {
-        let tensor = Tensor::new(&self.job, tensor)?;
-        let started = py.detach(|| {
-            with_element!(DataType::ALL[data_type], T => {
-                tensor.input::<T>().map(|buffer| self.group.send(buffer, to, tag.into()).map_ok(|_| None).boxed())
-            })
-        });
-        Ok(Call::drive(&self.job.driver, started.map_err(raised)?.map_err(|error| error.to_string())))
+        let (tensor, group) = (Tensor::new(&self.job, tensor)?, self.group.clone());
+        Ok(Call::new(py, &self.job, true, move || {
+            let sent = with_element!(DataType::ALL[data_type], T => {
+                group.send(tensor.input::<T>()?, to, tag.into()).map_ok(|_| None).boxed()
+            });
+            Ok(sent.map_err(|error| error.to_string()).boxed())
+        }))
     }
 
     fn recv(
@@ -106,13 +109,13 @@ impl Group {
         source: Option<usize>,
         tag: u32,
     ) -> PyResult<Call> {
-        let tensor = Tensor::new(&self.job, tensor)?;
-        let started = py.detach(|| {
-            with_element!(DataType::ALL[data_type], T => tensor.output::<T>().map(|buffer| {
-                self.group.recv(buffer, source, u64::from(tag)).map_ok(|(_, status)| Some(status.from)).boxed()
-            }))
-        });
-        Ok(Call::drive(&self.job.driver, started.map_err(raised)?.map_err(|error| error.to_string())))
+        let (tensor, group) = (Tensor::new(&self.job, tensor)?, self.group.clone());
+        Ok(Call::new(py, &self.job, true, move || {
+            let received = with_element!(DataType::ALL[data_type], T => {
+                group.recv(tensor.output::<T>()?, source, u64::from(tag)).map_ok(|(_, status)| Some(status.from)).boxed()
+            });
+            Ok(received.map_err(|error| error.to_string()).boxed())
+        }))
     }
 
     /// A member's number in the job, by which errors name it.

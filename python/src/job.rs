@@ -23,7 +23,7 @@ impl Job {
         let config = Config::from_env().map_err(raised)?.rank(rank, size).root(root);
         let rank = block_on(py, key.into_iter().fold(config, Config::key).start())?;
         let driver = Driver::start(&rank).map_err(raised)?;
-        Ok(Self(Arc::new(Unshared::new(Shared { rank, driver, devices: Mutex::default() }))))
+        Ok(Self(Arc::new(Unshared::new(Shared { rank, driver, devices: Mutex::default(), queues: Mutex::default() }))))
     }
 
     fn world(&self) -> Group {

@@ -1,6 +1,7 @@
 //! The native half of the `conga` Python package: ranks, groups and calls on tensors' memory.
 //!
-//! A call starts on the Python thread that makes it, which fixes its order, and is seen through on the rank's thread.
+//! A call starts on a Python thread, which fixes its order and drives it for a moment. One that takes longer is seen
+//! through on the rank's thread.
 //! No thread of Conga's ever takes the GIL.
 
 mod call;
@@ -9,6 +10,7 @@ mod driver;
 mod exchange;
 mod group;
 mod job;
+mod sealing;
 mod shared;
 mod step;
 mod tensor;
@@ -28,7 +30,7 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::{call::Call, completions::Completions, group::Group, job::Job};
+    use crate::{call::Call, completions::Completions, group::Group, job::Job, sealing::KeyExchange};
 
     /// Calls name a collective, a type or an operation by its place in these lists.
     #[pymodule_init]

@@ -7,7 +7,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::shared::Shared;
+use crate::shared::{Shared, current_stream};
 
 /// A reference that is dropped without the GIL is released when Python next calls this module.
 pub type Buffer<T> = ForeignBuffer<T, Py<PyAny>>;
@@ -28,9 +28,7 @@ impl Tensor {
             None
         } else if tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
             let ordinal: usize = tensor.call_method0(intern!(py, "get_device"))?.extract()?;
-            let stream =
-                py.import(intern!(py, "torch.cuda"))?.call_method1(intern!(py, "current_stream"), (ordinal,))?;
-            Some((job.device(py, ordinal)?, stream.getattr(intern!(py, "cuda_stream"))?.extract()?))
+            Some((job.device(py, ordinal)?, current_stream(py, ordinal)?))
         } else {
             let device = tensor.getattr("device")?;
             return Err(PyValueError::new_err(format!("conga takes tensors on cpu or cuda, not on {device}")));

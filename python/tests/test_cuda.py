@@ -39,6 +39,22 @@ def after_the_stream(rank, size):
     assert_same_bits(doubled.cpu(), 2 * sum(values(100_003, torch.int64, other) for other in range(size)))
 
 
+def waiting_is_left_to_the_stream(rank, size):
+    take_a_gpu(rank)
+    side, tensor = dist.new_group(backend="gloo"), values(100_003, torch.int64, rank).cuda()
+    # A first use loads kernels, which waits for every stream.
+    dist.all_reduce(tensor * 2)
+    torch.cuda.synchronize()
+    # Rank 0's host must get past its call before the others make theirs.
+    if rank > 0:
+        dist.barrier(side)
+    dist.all_reduce(tensor)
+    doubled = tensor * 2
+    if rank == 0:
+        dist.barrier(side)
+    assert_same_bits(doubled.cpu(), 2 * sum(values(100_003, torch.int64, other) for other in range(size)))
+
+
 def ddp(rank, size):
     take_a_gpu(rank)
     gradients = []
@@ -50,6 +66,6 @@ def ddp(rank, size):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-@pytest.mark.parametrize("body", [like_the_host, after_the_stream, ddp])
+@pytest.mark.parametrize("body", [like_the_host, after_the_stream, waiting_is_left_to_the_stream, ddp])
 def test_on_a_gpu(body, size):
     run(size, body, context=SPAWNED)

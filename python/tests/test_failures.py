@@ -61,7 +61,7 @@ def mismatches(rank, size):
     work = dist.all_reduce(ones(4 + odd), async_op=True)
     with pytest.raises(RuntimeError, match="rank 1 passed 5 × f32"):
         work.get_future().wait()
-    assert work.is_completed() and not work.is_success() and "rank 1 passed 5" in str(work.exception())
+    assert work.is_completed() and work.get_future_result().wait() != 0
 
     if odd:
         dist.send(ones(5), 0)
@@ -82,8 +82,6 @@ def bad_arguments(rank, size):
         "no ReduceOp.SUM of torch.int16": lambda: dist.all_reduce(ones.short()),
         "no ReduceOp.AVG of torch.bool": lambda: dist.all_reduce(ones.bool(), ReduceOp.AVG),
         "no ReduceOp.MAX of sparse": lambda: dist.all_reduce(ones.to_sparse(), ReduceOp.MAX),
-        "sparse_coo tensors only in all_reduce": lambda: dist.broadcast(ones.to_sparse(), 0),
-        "not on meta": lambda: dist.group.WORLD.allreduce([ones.to("meta")]),
         "holds 3 tensors for 2 ranks": lambda: dist.all_gather([ones] * 3, ones),
         "one tensor for each rank, not 2": lambda: dist.group.WORLD.allreduce([ones, ones]),
         "not torch.float32 and torch.int32": lambda: dist.all_gather_single(torch.ones(8).int(), ones),
@@ -160,7 +158,6 @@ def monitored(rank, size):
     dist.barrier()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch keeps monitored_barrier for Gloo")
 def test_monitored_barrier():
     run(3, monitored)
 

@@ -5,8 +5,11 @@ import os
 import socket
 import subprocess
 import sys
+import time
+from datetime import timedelta
 from pathlib import Path
 
+import conga
 import pytest
 import torch
 import torch.distributed as dist
@@ -76,7 +79,6 @@ def split(rank, size):
         assert total(10**rank, halves) == (1001 if rank in (0, 3) else 110)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.16", reason="this torch splits only groups that are bound to a GPU")
 def test_split_group():
     run(5, split)
 
@@ -137,6 +139,42 @@ def own_key(rank, size, url, keys):
 @pytest.mark.parametrize("other", ["a" * 20, "b" * 20])
 def test_a_key_of_ones_own_is_used_and_stays_out_of_the_store(other):
     run(2, own_key, ["a" * 20, other], backend=None)
+
+
+def made_key(rank, size, url):
+    keys = []
+    with pytest.MonkeyPatch.context() as patch:
+        join = conga._native.Job
+        patch.setattr(conga._native, "Job", lambda *arguments: keys.append(arguments[-1]) or join(*arguments))
+        dist.init_process_group("conga", url, world_size=size, rank=rank)
+    # The file keeps every value that was ever set.
+    written = Path(url.removeprefix("file://")).read_bytes()
+    assert len(keys[0]) == 64 and b"invitation" in written
+    assert not any(form in written for form in (keys[0].encode(), keys[0].encode().hex().encode()))
+    assert total(1) == size
+
+
+def test_the_key_that_rank_0_makes_is_never_in_the_store():
+    run(3, made_key, backend=None)
+
+
+def after_an_unfinished_meeting(rank, size, url):
+    store, steps = dist.FileStore(url.removeprefix("file://"), -1), range(size)
+    # Each rank in turn tries alone, and leaves its part behind.
+    for step in steps:
+        if step == rank:
+            with pytest.raises(dist.DistStoreError):
+                dist.init_process_group("conga", None, timedelta(seconds=0.1), size, rank, store)
+            store.set(f"tried{step}", "")
+        store.wait([f"tried{step}"])
+    dist.distributed_c10d._world.group_count = 0
+    time.sleep(0.2 * (rank == 0))
+    dist.init_process_group("conga", store=store, world_size=size, rank=rank)
+    assert total(1) == size
+
+
+def test_what_an_earlier_attempt_left_in_the_store_misleads_nobody():
+    run(3, after_an_unfinished_meeting, backend=None)
 
 
 def within_ports(rank, size, url):

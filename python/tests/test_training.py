@@ -44,7 +44,6 @@ def test_the_benchmark_runs_under_mp_spawn():
     assert re.findall(r"(?m)^all_reduce \d+ KiB", output) == ["all_reduce 4 KiB", "all_reduce 64 KiB"]
 
 
-@pytest.mark.skipif(torch.__version__ < "2.14.1", reason="this torch reads no entry points")
 def test_torch_finds_the_backend_without_the_import():
     script = "import torch.distributed as d; d.init_process_group('conga', store=d.HashStore(), rank=0, world_size=1)"
     assert output_of("-c", f"{script}; print(d.group.WORLD.name())") == "conga\n"
@@ -81,7 +80,7 @@ def ddp_variants(rank, size):
         trained(torch.compile(compiled, backend="aot_eager"), rank)
         yield compiled.state_dict()
         compressing = DistributedDataParallel(Model(), **options)
-        # On one group, the hook's calls would race with that of the search for unused parameters.
+        # On one group of Gloo's, the hook's calls would race with that of the search for unused parameters.
         apart = dist.new_group(backend=dist.get_backend(group))
         compressing.register_comm_hook(PowerSGDState(apart, start_powerSGD_iter=2), powerSGD_hook)
         yield trained(compressing, rank).state_dict()
@@ -95,6 +94,35 @@ def ddp_variants(rank, size):
 
 def test_ddp_with_sparse_gradients_hooks_compilation_and_uneven_inputs_matches_gloo():
     run(3, ddp_variants)
+
+
+def power_sgd(rank, size):
+    def gradients(is_serial):
+        torch.manual_seed(0)
+        # Equal layers, so that calls which crossed would still match in size.
+        layers = nn.Sequential(*(nn.Linear(200, 200) for _ in range(5)))
+        model = DistributedDataParallel(layers, bucket_cap_mb=0.1, find_unused_parameters=True)
+
+        def hook(state, bucket):
+            future = powerSGD_hook(state, bucket)
+            if is_serial:
+                future.wait()
+            return future
+
+        model.register_comm_hook(PowerSGDState(None, start_powerSGD_iter=2), hook)
+        for step in range(20):
+            model.zero_grad()
+            model(values((4, 200), torch.float32, rank, step)).square().mean().backward()
+            yield torch.cat([each.grad.flatten() for each in model.parameters()])
+
+    found = torch.stack(list(gradients(False)))
+    assert_same_bits(found, torch.stack(list(gradients(True))))
+    dist.broadcast(first := found.clone(), 0)
+    assert_same_bits(found, first)
+
+
+def test_power_sgd_with_several_buckets_gives_the_gradients_of_one_bucket_at_a_time():
+    run(3, power_sgd)
 
 
 def compiled_calls(rank, size):

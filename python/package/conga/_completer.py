@@ -34,9 +34,17 @@ def _serve() -> None:
         del complete
 
 
+def completions() -> _native.Completions:
+    return _completions
+
+
+def is_this_thread() -> bool:
+    return threading.current_thread() is _thread
+
+
 def when_ended(call: _native.Call, complete: Callable[[], None]) -> None:
     # A callback that waits for a call of its own, as PowerSGD's do, would be waiting for its own thread.
-    if call.has_ended() or threading.current_thread() is _thread:
+    if call.has_ended() or is_this_thread():
         complete()
     else:
         call.announce(_completions, complete)

@@ -1,21 +1,20 @@
-"""A process group's life, and what torch asks about it. `Collectives` has its calls."""
+"""The life of one process group's backend, and what torch asks about it. `Collectives` has its calls."""
 
 import os
 from collections.abc import Sequence
 from contextlib import nullcontext
 from datetime import timedelta
-from typing import Any, NoReturn, cast
-from weakref import WeakSet
+from typing import NamedTuple, NoReturn, cast
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import HashStore, PrefixStore, Store
-from torch.distributed.distributed_c10d import _world
+from torch._C._distributed_c10d import Backend, HashStore, Store
+from torch.distributed.distributed_c10d import SHRINK_ABORT, _world
 
 from . import _jobs, _native
 from ._collectives import Collectives
 from ._compiler import never_compiled
-from ._rendezvous import outlasting
+from ._rendezvous import is_served_by_rank_0, outlasting
 
 
 class _Closed:
@@ -28,10 +27,16 @@ class _Closed:
         raise dist.DistBackendError(f"this process group {self._why}")
 
 
+class Agreement(NamedTuple):
+    all: bool
+    """Whether every survivor passed `True`."""
+    lost: list[int]
+    """The ranks of the group that are gone, as `shrink_group` takes them."""
+
+
 @never_compiled
 class Group(Collectives):
-    supports_coalescing = supports_shrinking = supports_tensor_alloc = supports_time_estimate = False
-    supports_splitting = True
+    supports_shrinking = supports_splitting = True
 
     def __init__(
         self,
@@ -41,39 +46,49 @@ class Group(Collectives):
         store: Store,
         timeout: timedelta,
         job: _native.Job | None = None,
+        is_default: bool = False,
     ) -> None:
         """With `job`, the rank leaves that job when this group is destroyed."""
         super().__init__(native, rank, size, timeout)
-        self._store, self._job, self._name, self._description = store, job, "", ""
-        _groups.add(self)
+        self._store, self._job, self.is_default = store, job, is_default
+        _open.add(self)
 
     def among(self, ranks: Sequence[int], name: str, store: Store, timeout: timedelta) -> "Group":
         """A group of some of this one's ranks, over the same connections. Only they call it."""
         native = self._native.subgroup(ranks, name, timeout.total_seconds())
         return Group(native, ranks.index(self._rank), len(ranks), store, timeout)
 
-    def split_group(  # type: ignore[override]
-        self,
-        ranks: list[int],
-        timeout: timedelta | None = None,
-        *,
-        group_name: str,
-        group_desc: str | None = None,
-        **_: object,
-    ) -> "Group | None":
-        if self._rank not in ranks:
-            return None
-        store = PrefixStore(f"{group_name}/", self._store)
-        group = self.among(ranks, group_name, store, timeout or timedelta(seconds=self._timeout))
-        group._name, group._description = group_name, group_desc or ""
+    def split(self, store: Store, ranks: list[int], options: Backend.Options) -> "Group | None":
+        return self.among(ranks, options.group_name, store, options._timeout) if self._rank in ranks else None
+
+    def shrink(
+        self, ranks_to_exclude: list[int], shrink_flags: int = 0, opts_override: Backend.Options | None = None
+    ) -> "Group":
+        """torch destroys this group afterwards, so the job passes to the new one."""
+        kept = [rank for rank in range(self._size) if rank not in ranks_to_exclude]
+        if not shrink_flags & SHRINK_ABORT:
+            self.finish_trailing()
+        group = self.among(kept, "shrunk", HashStore(), (opts_override or self.options)._timeout)
+        group._job, group.is_default, self._job, self.is_default = self._job, self.is_default, None, False
+        if group.is_default and 0 in ranks_to_exclude and is_served_by_rank_0(self._store):
+            # torch would connect to the old store again, and wait for a server that has gone with its rank.
+            world = _world.default_pg
+            assert world is not None
+            _world.pg_map[world] = _world.pg_map[world][0], HashStore()
         return group
+
+    def agree(self, flag: bool) -> Agreement:
+        if not flag:
+            self._native.revoke()
+        return Agreement(*self._native.agree(flag, self._timeout))
 
     def shutdown(self) -> None:
         self._close("has been destroyed")
+        _open.discard(self)
         # A script may keep the group, and the store must close all the same.
         store, job, self._store, self._job = self._store, self._job, HashStore(), None
         if job is not None:
-            with outlasting(store) if self._rank > 0 and self is dist.group.WORLD else nullcontext():
+            with outlasting(store) if self._rank > 0 and self.is_default else nullcontext():
                 _jobs.leave(job)
 
     def abort(self) -> None:
@@ -84,55 +99,57 @@ class Group(Collectives):
     def _close(self, why: str) -> None:
         self._native = cast(_native.Group, _Closed(why))
 
+    @property
+    def options(self) -> Backend.Options:
+        return Backend.Options("conga", timedelta(seconds=self._timeout))
+
     def set_timeout(self, timeout: timedelta) -> None:
         self._timeout = timeout.total_seconds()
-
-    def get_group_store(self) -> Store:
-        return self._store
-
-    # torch's C++ looks these five up by name.
 
     def getBackendName(self) -> str:
         return "conga"
 
-    def getGroupName(self) -> str:
-        return self._name
+    def _get_sequence_number_for_group(self) -> int:
+        return self._calls
 
-    def setGroupName(self, name: str) -> None:
-        self._name = name
+    def _set_sequence_number_for_group(self) -> None:
+        """Every rank counts from 0."""
 
-    def getGroupDesc(self) -> str:
-        return self._description
-
-    def setGroupDesc(self, description: str) -> None:
-        self._description = description
-
-    # torch expects a group to have a backend for each device. This one is its own.
-
-    @property
-    def _device_types(self) -> list[torch.device]:
-        # While it makes a group that has devices, torch attaches a flight recorder, which needs a C++ backend.
-        if self not in _world.pg_map:
-            return []
-        return [torch.device("cpu")] + [torch.device("cuda")] * torch.cuda.is_available()
-
-    def _get_backend(self, device: torch.device) -> Any:  # noqa: ANN401
-        return self
-
-    get_backend = _get_backend
-
-    def eager_connect_single_device(self, device: torch.device) -> None:
+    def eager_connect_single_device(self, device: torch.device | None) -> None:
         """Links open on first use."""
 
     def perform_nocolor_split(self, device: torch.device) -> None:
         """Ranks outside a new group have no part in making it."""
 
 
-_groups: WeakSet[Group] = WeakSet()
+_open: set[Group] = set()
+
+
+def default() -> Group | None:
+    """The default process group's, if it has one."""
+    return next((group for group in _open if group.is_default), None)
+
+
+def backend_of(group: dist.ProcessGroup) -> Group | None:
+    # With TORCH_DISTRIBUTED_DEBUG=DETAIL, torch wraps it.
+    backends = (getattr(each, "wrapped_pg", each) for each in map(group._get_backend, group._device_types))
+    return next((each for each in backends if isinstance(each, Group)), None)
+
+
+def agree(flag: bool, group: dist.ProcessGroup | None = None) -> Agreement:
+    """Gives every survivor of `group` the same answer, even after its calls have failed or while ranks die.
+
+    Passing `False` first fails the group's collectives on every rank, so that none goes on waiting in one. It raises
+    `DistBackendError` on a side that has no quorum.
+    """
+    backend = backend_of(group or dist.distributed_c10d._get_default_group())
+    if backend is None:
+        raise ValueError("conga.agree needs a group whose backend is conga")
+    return backend.agree(flag)
 
 
 def _disown() -> None:
-    for group in _groups:
+    for group in _open:
         group._close("belongs to the process that forked this one")
         group._job = None
 

@@ -25,7 +25,7 @@ def join(store: Store, rank: int, size: int, timeout: float) -> _native.Job:
         rendezvous.clear()
     _open.append(job)
     # Nobody may begin another job before the store is clear.
-    job.world().run([_steps.BARRIER], timeout).wait(float("inf"))
+    job.world().run([_steps.BARRIER], timeout, True).wait(float("inf"))
     return job
 
 

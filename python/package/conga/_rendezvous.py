@@ -8,13 +8,16 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
+from ._native import KeyExchange
+
+_MEETING = "conga/meeting"
 # Below the kernel's ephemeral ports, so that no other socket is given the port before rank 0 binds it.
 _PORTS = range(20_000, 29_000)
 # A store that stays open for this long is one that the script means to keep.
@@ -24,42 +27,65 @@ _NOTICE_SECONDS = 8.0
 
 
 class Rendezvous:
+    """torchrun's store outlives its workers, so it may hold any part of an earlier meeting. Rank 0 therefore names each
+    meeting afresh, and the others answer whichever name they see until they get an invitation sealed for them."""
+
     def __init__(self, store: Store, rank: int, size: int, timeout: float) -> None:
-        self._store, self._rank, self._timeout = store, rank, timeout
-        # torchrun's store outlives a job that was killed half way through this.
-        prefix = f"conga/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '0')}"
-        self._places = {other: f"{prefix}/place/{other}" for other in range(1, size)}
-        self._invitation = f"{prefix}/invitation"
+        self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
+        self._entries: list[str] = []
 
     def meet(self) -> tuple[str, str | None]:
         """Returns the root, and the key unless the user has given the ranks one."""
-        if not self._places:
+        if self._size == 1:
             return "", None
-        if self._rank > 0:
-            self._store.set(self._places[self._rank], json.dumps([_host(), _address_towards(self._store)]))
-            self._wait_for({0: self._invitation})
-            root, key = json.loads(self._store.get(self._invitation))
-            return root, key
-        self._wait_for(self._places)
-        places = [json.loads(self._store.get(place)) for place in self._places.values()]
-        root = os.environ.get("CONGA_ROOT", "").strip() or _choose_root(places, _address_towards(self._store))
+        return self._invite() if self._rank == 0 else self._answer()
+
+    def _invite(self) -> tuple[str, str | None]:
+        store, meeting = self._store, secrets.token_hex(16)
+        entries = {rank: f"conga/{meeting}/{rank}" for rank in range(1, self._size)}
+        self._entries = [_MEETING, *entries.values()]
+        store.set(_MEETING, meeting)
+        self._wait(
+            lambda: store.check(list(entries.values())), lambda: [r for r in entries if not store.check([entries[r]])]
+        )
+        answers = [json.loads(store.get(entry)) for entry in entries.values()]
+        places = [(host, address) for host, address, _ in answers]
+        root = os.environ.get("CONGA_ROOT", "").strip() or _choose_root(places, _address_towards(store))
         given = any(os.environ.get(name, "").strip() for name in ("CONGA_KEY", "CONGA_KEY_FILE"))
         key = None if given else secrets.token_hex(32)
-        self._store.set(self._invitation, json.dumps([root, key]))
+        for *_, public in answers:
+            exchange = KeyExchange()
+            sealed = exchange.seal(bytes.fromhex(public), json.dumps([root, key]).encode())
+            self._entries.append(f"conga/invitation/{public}")
+            store.set(self._entries[-1], f"{exchange.public.hex()} {sealed.hex()}")
+        return root, key
+
+    def _answer(self) -> tuple[str, str | None]:
+        store, exchange, answered = self._store, KeyExchange(), set[bytes]()
+        answer = json.dumps([_host(), _address_towards(store), exchange.public.hex()])
+        invitation = f"conga/invitation/{exchange.public.hex()}"
+
+        def is_invited() -> bool:
+            # Unlike `get`, this does not wait if the entry is absent.
+            if (meeting := store.compare_set(_MEETING, "none", "none")) != b"none" and meeting not in answered:
+                answered.add(meeting)
+                store.set(f"conga/{meeting.decode()}/{self._rank}", answer)
+            return store.check([invitation])
+
+        self._wait(is_invited, lambda: [0])
+        root, key = json.loads(exchange.open(*map(bytes.fromhex, store.get(invitation).decode().split())))
         return root, key
 
     def clear(self) -> None:
-        """Takes the key out of the store, and leaves nothing for a later job to mistake for its own."""
-        if self._rank == 0:
-            for entry in [self._invitation, *self._places.values()]:
-                self._store.delete_key(entry)
+        for entry in self._entries:
+            self._store.delete_key(entry)
 
-    def _wait_for(self, entries: Mapping[int, str]) -> None:
+    def _wait(self, is_done: Callable[[], bool], find_absent: Callable[[], list[int]]) -> None:
         # The store's own wait ignores Ctrl-C, and cannot say who is missing.
         start, next_word = time.monotonic(), min(_NOTICE_SECONDS, self._timeout)
-        while entries and not self._store.check(list(entries.values())):
+        while not is_done():
             waited = time.monotonic() - start
-            if waited > next_word and (absent := [r for r, key in entries.items() if not self._store.check([key])]):
+            if waited > next_word and (absent := find_absent()):
                 who = f"rank {', '.join(map(str, absent))}" + (", which waits for all the others" * (self._rank > 0))
                 if waited > self._timeout:
                     raise dist.DistStoreError(f"init_process_group: no word within {self._timeout:g} s from {who}")
@@ -68,12 +94,16 @@ class Rendezvous:
             time.sleep(min(0.001 + waited / 10, 0.1))
 
 
+def is_served_by_rank_0(store: Store) -> bool:
+    return _tcp_store(store) is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+
+
 @contextmanager
 def outlasting(store: Store) -> Iterator[None]:
     """Ends once rank 0 has closed the store that it serves. A rank that began its next job sooner would join the
     old store, and the new one would wait for it in vain."""
     served, witness = _tcp_store(store), None
-    if served and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    if served and is_served_by_rank_0(store):
         with suppress(OSError):
             witness = socket.create_connection((served.host, served.port), _CLOSING_SECONDS)
     yield

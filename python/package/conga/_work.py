@@ -1,5 +1,6 @@
-"""Handles to calls that have started."""
+"""Handles to calls that have been made."""
 
+import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -7,10 +8,18 @@ from math import inf
 
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import WorkResult
+from torch.autograd.graph import _engine_run_backward
 from torch.futures import Future
 
 from . import _completer, _native
 from ._compiler import never_compiled
+from ._order import Order
+from ._profiling import Event
+
+# torch's flight recorder asks every call for one, and most have ended by then.
+_SUCCEEDED: Future[int] = Future()
+_SUCCEEDED.set_result(WorkResult.SUCCESS.value)
 
 
 class Epilogue:
@@ -30,18 +39,39 @@ class Epilogue:
 @never_compiled
 class Work(dist.Work):
     _future: Future[list[Tensor]] | None = None
+    _event: Event | None = None
 
-    def __init__(self, call: _native.Call, results: list[Tensor], epilogue: Epilogue | None = None) -> None:
+    def __init__(
+        self, call: _native.Call, results: list[Tensor], epilogue: Epilogue | None, order: Order | None
+    ) -> None:
         dist.Work.__init__(self)
-        self._call, self._results, self._epilogue = call, results, epilogue
+        self._call, self._results, self._epilogue, self._order = call, results, epilogue, order
+
+    def record(self, event: Event) -> None:
+        self._event = event
+        self._call.announce(_completer.completions(), event.end)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """If `timeout` passes, the call goes on. As in torch, zero stands for none."""
-        if not self._call.wait(timeout.total_seconds() if timeout else inf):
-            raise dist.DistBackendError(f"the call did not finish within the {timeout} that wait() was given")
+        if timeout or not self.is_on_stream():
+            self.finish(timeout)
+        else:
+            self._call.hold_current_stream(self._results[0].get_device())
+        return True
+
+    def is_on_stream(self) -> bool:
+        """Whether a wait is left to the GPU."""
+        return bool(self._results) and self._results[0].is_cuda and self._epilogue is None
+
+    def finish(self, timeout: timedelta | None = None) -> None:
+        try:
+            if not self._call.wait(timeout.total_seconds() if timeout else inf):
+                raise dist.DistBackendError(f"the call did not finish within the {timeout} that wait() was given")
+        finally:
+            if self._event is not None and self._call.has_ended():
+                self._event.end()
         if self._epilogue is not None:
             self._epilogue.run()
-        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -51,24 +81,13 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         ended = self._call.has_ended()
-        if ended:
+        if ended and not self._call.has_failed():
             # This runs the epilogue, so that the results are in place.
-            self.exception()
+            self.finish()
         return ended
 
-    def is_success(self) -> bool:
-        return self._call.has_ended() and self.exception() is None
-
-    def exception(self) -> dist.DistBackendError | None:
-        try:
-            if self._call.has_ended():
-                self.wait()
-        except dist.DistBackendError as error:
-            return error
-        return None
-
     def result(self) -> list[Tensor]:
-        self.wait()
+        self.finish()
         return self._results
 
     def get_future(self) -> Future[list[Tensor]]:
@@ -76,8 +95,32 @@ class Work(dist.Work):
             ended: Future[None] = Future(devices=list({each.device for each in self._results if each.is_cuda}))
             # Only a callback's exception fails a future in a way that C++, and so DDP, can see.
             self._future = ended.then(lambda _: self.result())
-            _completer.when_ended(self._call, lambda: ended.set_result(None))
+            # DDP's own hook is in C++ and makes no call from a callback, so its buckets need not wait for each other.
+            caller = sys._getframe().f_back
+            is_ddps = caller is None or caller.f_code is _engine_run_backward.__code__
+            order, call = None if is_ddps or _completer.is_this_thread() else self._order, self._call
+
+            def complete() -> None:
+                ended.set_result(None)
+                if order is not None:
+                    order.release(call)
+
+            if order is not None:
+                order.watch(call)
+            _completer.when_ended(call, complete)
         return self._future
+
+    def get_future_result(self) -> Future[int]:
+        call = self._call
+        if call.has_ended() and not call.has_failed():
+            return _SUCCEEDED
+        outcome: Future[int] = Future()
+
+        def complete() -> None:
+            outcome.set_result((WorkResult.COMM_ERROR if call.has_failed() else WorkResult.SUCCESS).value)
+
+        call.announce(_completer.completions(), complete)
+        return outcome
 
 
 @never_compiled
@@ -87,23 +130,22 @@ class Transfer(Work):
     def __init__(
         self, call: _native.Call, tensor: Tensor, epilogue: Epilogue | None, timeout: float, name: Callable[[], str]
     ) -> None:
-        super().__init__(call, [tensor], epilogue)
+        super().__init__(call, [tensor], epilogue, None)
         self._timeout, self._name = timeout, name
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        if not timeout and not self._call.wait(self._timeout):
+    def is_on_stream(self) -> bool:
+        return False
+
+    def finish(self, timeout: timedelta | None = None) -> None:
+        if not timeout and not self._call.settle(self._timeout):
             self._call.cancel()
             # It may have finished just in time.
-            try:
-                self._call.wait(inf)
-            except dist.DistBackendError:
-                raise dist.DistBackendError(f"{self._name()} did not finish within {self._timeout:g} s") from None
-        return super().wait(timeout)
+            if self._call.has_failed():
+                raise dist.DistBackendError(f"{self._name()} did not finish within {self._timeout:g} s")
+        super().finish(timeout)
 
     def source_rank(self) -> int:
         source = self._call.source()
         if source is None:
             raise ValueError("only a receive that has finished has a source rank")
         return source
-
-    _source_rank = source_rank
