@@ -81,11 +81,25 @@ def ddp_keeps_a_call_that_python_has_let_go(rank, size):
     assert model.module.weight.grad.tolist() == [[(rank + 1 + size) / 2] * 2]
 
 
+def named(rank, size):
+    logged = DistributedDataParallel(torch.nn.Linear(2, 1))._get_ddp_logging_data()
+    assert dist.group.WORLD.name() == logged["backend_name"] == "conga"
+
+
+def a_timeout_of_zero_is_a_timeout(rank, size):
+    group = dist.new_group()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="deadline"):
+            group.monitored_barrier(timedelta(0))
+    dist.barrier()
+
+
 @pytest.mark.parametrize(
     "body",
     [
         *[profiled, flight_recorder, operators_and_methods, tensors_with_no_memory],
         *[wait_tensor_waits_for_an_eager_call, ddp_keeps_a_call_that_python_has_let_go],
+        *[named, a_timeout_of_zero_is_a_timeout],
     ],
 )
 def test_dispatcher(body):

@@ -45,8 +45,9 @@ class Collectives(Backend):
         self._trailing: set[Work] = set()
 
     def _seconds(self, opts: Options) -> float:
+        """torch gives a negative timeout for none."""
         timeout: timedelta = opts.timeout
-        return timeout.total_seconds() if timeout > _NO_TIME else self._timeout
+        return timeout.total_seconds() if timeout >= _NO_TIME else self._timeout
 
     def _begin(self, steps: list[Step], opts: Options) -> _native.Call:
         return self._order.begin(partial(self._native.run, steps, self._seconds(opts)))
