@@ -118,10 +118,6 @@ impl Call {
         py.detach(|| start.into_iter().for_each(|start| start()));
     }
 
-    fn has_started(&self) -> bool {
-        self.start.lock().is_none()
-    }
-
     /// Returns whether it ended within `timeout` seconds.
     fn settle(&self, py: Python<'_>, timeout: f64) -> PyResult<bool> {
         let wait =

@@ -47,10 +47,18 @@ impl Group {
         Ok(Self::new(self.job.clone(), group.with_deadline(None)))
     }
 
-    /// Whether all survivors passed `true`, and the ranks that are lost.
-    fn agree(&self, py: Python<'_>, flag: bool, timeout: f64) -> PyResult<(bool, Vec<usize>)> {
+    /// Whether all survivors passed `true`, and whether any rank is lost.
+    fn agree(&self, py: Python<'_>, flag: bool, timeout: f64) -> PyResult<(bool, bool)> {
         let agreement = block_on(py, self.within(timeout).agree(flag))?;
-        Ok((agreement.all, agreement.lost.iter().filter_map(|id| self.group.rank_of(*id)).collect()))
+        Ok((agreement.all, !agreement.lost.is_empty()))
+    }
+
+    /// A group of the survivors, and the ranks that it lacks.
+    fn shrink(&self, py: Python<'_>, timeout: f64) -> PyResult<(Self, Vec<usize>)> {
+        let group = block_on(py, self.within(timeout).shrink())?.with_deadline(None);
+        let lost = self.group.ids().enumerate().filter(|(_, id)| group.rank_of(*id).is_none()).map(|(rank, _)| rank);
+        let lost = lost.collect();
+        Ok((Self::new(self.job.clone(), group), lost))
     }
 
     /// Collectives one after another, as one call.

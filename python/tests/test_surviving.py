@@ -11,6 +11,7 @@ from pathlib import Path
 
 import conga
 import pytest
+import torch
 import torch.distributed as dist
 from ranks import PATIENCE, run, until
 from test_groups import total
@@ -29,20 +30,58 @@ def test_the_example_loses_rank_0_and_another_and_no_step():
     assert lines[2].startswith("checked")
 
 
+def die_if(is_victim):
+    if is_victim:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def outlive_the_store(rank, size, _, port):
     dist.init_process_group("conga", f"tcp://127.0.0.1:{port}", rank=rank, world_size=size)
-    assert conga.agree(True) == (True, [])
-    if rank == 0:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(dist.DistBackendError):
-        total(1)
-    assert conga.agree(False) == (False, [0])
-    dist.shrink_group([0], shrink_flags=SHRINK_ABORT)
-    assert (dist.get_rank(), total(10**rank), total(rank, dist.new_group())) == (rank - 1, 1110, 6)
+    for victim in 2, 0:
+        assert conga.agree(True) == (True, [])
+        die_if(rank == victim)
+        with pytest.raises(dist.DistBackendError):
+            total(1)
+        assert conga.agree(False) == (False, [victim])
+        dist.shrink_group([victim], shrink_flags=SHRINK_ABORT)
+        assert dist.get_process_group_ranks(dist.group.WORLD) == list(range(dist.get_world_size()))
+    assert (dist.get_rank(), total(10**rank), total(rank, dist.new_group())) == ([1, 3, 4].index(rank), 11010, 8)
+    # What needs the store fails, and does not wait for it.
+    with pytest.raises(RuntimeError):
+        dist.new_group(backend="gloo")
 
 
 def test_survivors_shrink_when_rank_0_takes_the_store_with_it():
-    run(4, outlive_the_store, free_port(), backend=None, codes=[-signal.SIGKILL, 0, 0, 0])
+    run(5, outlive_the_store, free_port(), backend=None, codes=[-signal.SIGKILL, 0, -signal.SIGKILL, 0, 0])
+
+
+def die_before_shrinking(rank, size):
+    conga.agree(True)
+    die_if(rank == 3)
+    for lost in [3], [1]:
+        with pytest.raises(dist.DistBackendError):
+            total(1)
+        assert conga.agree(False) == (False, lost)
+        die_if(rank == 1)
+        dist.shrink_group(lost, shrink_flags=SHRINK_ABORT)
+    assert total(10**rank) == 101
+
+
+def test_a_death_between_agreeing_and_shrinking_fails_the_next_call():
+    run(4, die_before_shrinking, codes=[0, -signal.SIGKILL, 0, -signal.SIGKILL])
+
+
+def shrink_a_subgroup(rank, size):
+    group = dist.new_group([1, 2, 3])
+    if rank > 1:
+        group = dist.shrink_group([0], group)
+        dist.broadcast(tensor := torch.tensor([rank]), src=2, group=group)
+        assert (dist.get_process_group_ranks(group), tensor.item()) == ([2, 3], 2)
+    dist.barrier()
+
+
+def test_a_shrunk_subgroup_keeps_its_members_global_ranks():
+    run(4, shrink_a_subgroup)
 
 
 def leave_one_out(rank, size):

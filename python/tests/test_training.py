@@ -4,7 +4,9 @@ import os
 import re
 import subprocess
 import sys
+import time
 from pathlib import Path
+from random import Random
 
 import pytest
 import torch
@@ -123,6 +125,28 @@ def power_sgd(rank, size):
 
 def test_power_sgd_with_several_buckets_gives_the_gradients_of_one_bucket_at_a_time():
     run(3, power_sgd)
+
+
+def callbacks_among_calls(rank, size):
+    def begin(number):
+        # Whether a call has ended when its callback is attached differs from rank to rank.
+        time.sleep(0.02 * random.randrange(2))
+        return dist.all_reduce(tensors[number], async_op=True)
+
+    random = Random(rank)
+    for _ in range(10):
+        tensors = [torch.tensor([10**number]) for number in range(7)]
+        first, second, third = begin(0).get_future(), begin(1).get_future(), begin(2)
+        time.sleep(0.02 * random.randrange(2))
+        pending = [first.then(lambda _, third=third: (third.wait(), begin(3).wait())), begin(4)]
+        pending += [second.then(lambda _: begin(5).wait()), begin(6)]
+        for each in pending:
+            each.wait()
+        assert [each.item() for each in tensors] == [size * 10**number for number in range(7)]
+
+
+def test_a_callbacks_calls_take_the_place_at_which_it_was_attached():
+    run(3, callbacks_among_calls)
 
 
 def compiled_calls(rank, size):

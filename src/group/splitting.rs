@@ -1,15 +1,19 @@
 //! Making groups.
 
+use std::future::pending;
+use std::pin::pin;
+use std::time::Duration;
+
 use conga_actors::Operand;
 use conga_actors::collective::INTERNAL;
 use conga_actors::tagged::{Parts, Send as Sending};
-use futures::TryFutureExt;
-use futures::future::try_join_all;
+use futures::future::{select, try_join_all};
+use futures::{FutureExt, TryFutureExt};
 
 use super::Group;
 use super::call::{Arguments, zeros};
 use crate::cancelling::OnDrop;
-use crate::{Collective, Element, Error, Result};
+use crate::{Collective, Departure, Element, Error, Result};
 
 /// What each member says: whether it takes part, its colour, its key, its number for the new group, and something
 /// that all must agree on.
@@ -17,6 +21,9 @@ type Wish = [u64; 5];
 
 /// A member's number for a group that only its members make, and the digest of its list of them.
 type Entry = [u64; 2];
+
+/// A member may have its group and return from main while another's answer is on its way, for at most this long.
+const ANSWER_TIME: Duration = Duration::from_secs(5);
 
 impl Group {
     /// Makes a group of the ranks that pass the same `colour`, in the order of their keys and then of their ranks
@@ -104,15 +111,21 @@ impl Group {
             let answer = |(rank, [id, _]): (&usize, &Entry)| say(*rank, *id as u32, &entries, false);
             try_join_all(others.iter().zip(&entries[1..]).map(answer)).await?;
         } else {
-            entries = loop {
-                // With room for any list, so that one of another length fails by its digest.
-                let answer = hear(leader, forming.id, self.size());
-                let (_, answer) =
-                    futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?;
-                if answer[0] != Entry::default() {
-                    break answer;
+            let answered = async {
+                loop {
+                    // With room for any list, so that one of another length fails by its digest.
+                    let answer = hear(leader, forming.id, self.size());
+                    let (_, answer) =
+                        futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?;
+                    if answer[0] != Entry::default() {
+                        break Ok(answer);
+                    }
                 }
             };
+            // The leader gives up on a lost member, and cannot tell those that it has yet to hear.
+            let lost = self.first_loss(others, forming.id).map(Err);
+            let answer = select(pin!(answered), pin!(lost)).await.factor_first().0;
+            entries = answer?;
         }
         let nodes = ranks.iter().map(|rank| self.members().nodes[*rank]);
         if let Some((other, _)) = nodes.clone().zip(&entries).find(|(_, entry)| entry[1] != digest) {
@@ -124,6 +137,20 @@ impl Group {
         }
         let members = nodes.zip(entries.iter().map(|[id, _]| *id as u32));
         Ok(self.child(forming.form(format!("{}/{name}", self.name()), members)?))
+    }
+
+    /// Resolves once one of `ranks` is lost. None of them ever sends to `silent`, a number that this rank has reserved.
+    async fn first_loss(&self, ranks: &[usize], silent: u32) -> Error {
+        let patient = &self.with_deadline(None);
+        let watches = ranks.iter().filter(|rank| **rank != self.rank()).map(|rank| async move {
+            let room = Parts::new([Vec::<Entry>::new()]).map(Some);
+            patient.post(INTERNAL | silent, room, u64::CODE, Some(*rank), None)?.await.map(drop)
+        });
+        let Err(error) = try_join_all(watches).await else { return pending().await };
+        if matches!(error, Error::RankLost { how: Departure::Left | Departure::Drained, .. }) {
+            let _ = self.node().waits.limit(Some(ANSWER_TIME), pending::<Result<()>>(), String::new).await;
+        }
+        error
     }
 
     /// Fails unless they are distinct members.

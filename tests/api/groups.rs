@@ -195,6 +195,30 @@ fn a_new_group_takes_the_settings_of_the_handle_that_made_it() {
 }
 
 #[test]
+fn every_member_of_a_subgroup_learns_that_one_is_lost_whenever_it_calls() {
+    for (is_killed, late) in [(true, 0), (true, 1), (false, 1)] {
+        let ends = conga::local(4, async move |rank| {
+            let world = rank.world();
+            world.barrier().await?;
+            match rank.id() {
+                3 if is_killed => return std::future::pending().await,
+                3 => return Ok(()),
+                2 if is_killed => conga::testing::kill(&rank, 3).await?,
+                _ => {}
+            }
+            if rank.id() == late {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
+            let made = world.subgroup_among(&[0, 1, 2, 3], "short").await;
+            assert!(matches!(made, Err(Error::RankLost { rank: 3, .. })), "{made:?}");
+            // The leader stays, since its leaving would end the others' calls too.
+            world.subgroup_among(&[0, 1, 2], "rest").await?.barrier().await
+        });
+        assert_eq!(ends.unwrap().len(), if is_killed { 3 } else { 4 });
+    }
+}
+
+#[test]
 fn groups_of_one_name_are_kept_apart_and_hidden_from_any_receive() {
     on_each_lane(3, async |rank| {
         let (world, me) = (rank.world(), rank.id());

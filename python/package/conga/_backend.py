@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from . import _amending, _completer, _group, _jobs
+from . import _amending, _completer, _group, _jobs, _order
 from ._group import Group
 
 
@@ -13,6 +13,7 @@ def register() -> None:
     devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
     dist.Backend.register_backend("conga", _create, extended_api=True, devices=devices)
     _amending.amend()
+    _order.watch_callbacks()
 
 
 def _create(options: _DistributedBackendOptions, _backend_options: object) -> Group:

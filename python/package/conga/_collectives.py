@@ -14,7 +14,7 @@ from torch.distributed import DistBackendError
 
 from . import _native, _sparse, _steps
 from ._compiler import never_compiled
-from ._order import Order
+from ._order import Order, plain_add_done_callback
 from ._profiling import Event
 from ._staging import Staging, readable
 from ._steps import BARRIER, Step
@@ -74,8 +74,8 @@ class Collectives(Backend):
                 call.settle(inf)
         elif epilogue is not None:
             trailing.add(work)
-            work.get_future_result().add_done_callback(
-                lambda _: trailing.discard(work) if work.is_completed() else None
+            plain_add_done_callback(
+                work.get_future_result(), lambda _: trailing.discard(work) if work.is_completed() else None
             )
         return work
 

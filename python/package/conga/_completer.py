@@ -1,9 +1,8 @@
-"""The thread that completes torch's futures, in the order in which their calls end, and so runs their callbacks."""
+"""The thread that completes torch's futures, and so runs their callbacks."""
 
 import os
 import signal
 import threading
-from collections.abc import Callable
 
 from . import _native
 
@@ -40,14 +39,6 @@ def completions() -> _native.Completions:
 
 def is_this_thread() -> bool:
     return threading.current_thread() is _thread
-
-
-def when_ended(call: _native.Call, complete: Callable[[], None]) -> None:
-    # A callback that waits for a call of its own, as PowerSGD's do, would be waiting for its own thread.
-    if call.has_ended() or is_this_thread():
-        complete()
-    else:
-        call.announce(_completions, complete)
 
 
 def stop() -> None:

@@ -9,12 +9,12 @@ from typing import NamedTuple, NoReturn, cast
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import Backend, HashStore, Store
-from torch.distributed.distributed_c10d import SHRINK_ABORT, _world
+from torch.distributed.distributed_c10d import SHRINK_ABORT
 
 from . import _jobs, _native
 from ._collectives import Collectives
 from ._compiler import never_compiled
-from ._rendezvous import is_served_by_rank_0, outlasting
+from ._rendezvous import outlasting
 
 
 class _Closed:
@@ -51,6 +51,7 @@ class Group(Collectives):
         """With `job`, the rank leaves that job when this group is destroyed."""
         super().__init__(native, rank, size, timeout)
         self._store, self._job, self.is_default = store, job, is_default
+        self._survivors: tuple[_native.Group, list[int]] | None = None
         _open.add(self)
 
     def among(self, ranks: Sequence[int], name: str, store: Store, timeout: timedelta) -> "Group":
@@ -68,19 +69,21 @@ class Group(Collectives):
         kept = [rank for rank in range(self._size) if rank not in ranks_to_exclude]
         if not shrink_flags & SHRINK_ABORT:
             self.finish_trailing()
-        group = self.among(kept, "shrunk", HashStore(), (opts_override or self.options)._timeout)
+        timeout = (opts_override or self.options)._timeout
+        if self._survivors is not None and self._survivors[1] == sorted(ranks_to_exclude):
+            group = Group(self._survivors[0], kept.index(self._rank), len(kept), self._store, timeout)
+        else:
+            group = self.among(kept, "shrunk", self._store, timeout)
         group._job, group.is_default, self._job, self.is_default = self._job, self.is_default, None, False
-        if group.is_default and 0 in ranks_to_exclude and is_served_by_rank_0(self._store):
-            # torch would connect to the old store again, and wait for a server that has gone with its rank.
-            world = _world.default_pg
-            assert world is not None
-            _world.pg_map[world] = _world.pg_map[world][0], HashStore()
         return group
 
     def agree(self, flag: bool) -> Agreement:
         if not flag:
             self._native.revoke()
-        return Agreement(*self._native.agree(flag, self._timeout))
+        all_agree, is_any_lost = self._native.agree(flag, self._timeout)
+        # Made here, where further deaths do no harm, so that `shrink` cannot fail on only some ranks.
+        self._survivors = self._native.shrink(self._timeout) if is_any_lost else None
+        return Agreement(all_agree, list(self._survivors[1]) if self._survivors else [])
 
     def shutdown(self) -> None:
         self._close("has been destroyed")
@@ -97,7 +100,7 @@ class Group(Collectives):
         self.shutdown()
 
     def _close(self, why: str) -> None:
-        self._native = cast(_native.Group, _Closed(why))
+        self._native, self._survivors = cast(_native.Group, _Closed(why)), None
 
     @property
     def options(self) -> Backend.Options:

@@ -94,16 +94,12 @@ class Rendezvous:
             time.sleep(min(0.001 + waited / 10, 0.1))
 
 
-def is_served_by_rank_0(store: Store) -> bool:
-    return _tcp_store(store) is not None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-
-
 @contextmanager
 def outlasting(store: Store) -> Iterator[None]:
     """Ends once rank 0 has closed the store that it serves. A rank that began its next job sooner would join the
     old store, and the new one would wait for it in vain."""
     served, witness = _tcp_store(store), None
-    if served and is_served_by_rank_0(store):
+    if served and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         with suppress(OSError):
             witness = socket.create_connection((served.host, served.port), _CLOSING_SECONDS)
     yield

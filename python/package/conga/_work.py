@@ -1,20 +1,19 @@
 """Handles to calls that have been made."""
 
-import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
 from math import inf
+from typing import cast
 
 import torch.distributed as dist
 from torch import Tensor
 from torch._C._distributed_c10d import WorkResult
-from torch.autograd.graph import _engine_run_backward
 from torch.futures import Future
 
 from . import _completer, _native
 from ._compiler import never_compiled
-from ._order import Order
+from ._order import Order, plain_then
 from ._profiling import Event
 
 # torch's flight recorder asks every call for one, and most have ended by then.
@@ -94,20 +93,14 @@ class Work(dist.Work):
         if self._future is None:
             ended: Future[None] = Future(devices=list({each.device for each in self._results if each.is_cuda}))
             # Only a callback's exception fails a future in a way that C++, and so DDP, can see.
-            self._future = ended.then(lambda _: self.result())
-            # DDP's own hook is in C++ and makes no call from a callback, so its buckets need not wait for each other.
-            caller = sys._getframe().f_back
-            is_ddps = caller is None or caller.f_code is _engine_run_backward.__code__
-            order, call = None if is_ddps or _completer.is_this_thread() else self._order, self._call
-
-            def complete() -> None:
+            self._future = cast(Future[list[Tensor]], plain_then(ended, lambda _: self.result()))
+            # A callback that waits for a call of its own, as PowerSGD's do, would be waiting for its own thread.
+            if self._call.has_ended() or _completer.is_this_thread():
                 ended.set_result(None)
-                if order is not None:
-                    order.release(call)
-
-            if order is not None:
-                order.watch(call)
-            _completer.when_ended(call, complete)
+            elif self._order is None:
+                self._call.announce(_completer.completions(), lambda: ended.set_result(None))
+            else:
+                self._order.when_ended(self._call, lambda: ended.set_result(None))
         return self._future
 
     def get_future_result(self) -> Future[int]:
