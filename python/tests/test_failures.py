@@ -244,7 +244,7 @@ def exits(rank, size, how, gone):
     if rank == 1:
         assert gone.wait(PATIENCE)
         with fails("rank 0 (left|died)"):
-            dist.barrier()
+            dist.all_reduce(torch.ones(1_000_000))
         return
     dist.irecv(torch.ones(1), 1)
     dist.isend(torch.ones(1_000_000), 1)

@@ -12,8 +12,8 @@ use futures::{FutureExt, TryFutureExt};
 
 use crate::{Buffer, Element, Error, Memory, Result};
 
-/// Puts calls into a CUDA stream, as NCCL does: the host goes on at once, and the stream's later kernels see the result.
-/// [`Device::queue`](crate::Device::queue) makes one.
+/// Puts calls into a CUDA stream, as NCCL does: the host goes on at once, and the stream's later kernels see the
+/// result. [`Device::queue`](crate::Device::queue) makes one.
 ///
 /// ```no_run
 /// # use conga::prelude::*;
@@ -34,14 +34,16 @@ pub struct StreamQueue {
 }
 
 impl StreamQueue {
-    /// Has `call` begin any collective, send, receive or window operation on `buffers`. That starts on the GPU after the
-    /// stream's work so far, and the stream's later work waits for it. The buffers are any of cudarc's slices and views,
-    /// or [`DeviceBuffer`](crate::DeviceBuffer)s.
+    /// Has `call` begin any collective, send, receive or window operation on `buffers`. That starts on the GPU after
+    /// the stream's work so far, and the stream's later work waits for it. The buffers are any of cudarc's slices and
+    /// views, or [`DeviceBuffer`](crate::DeviceBuffer)s.
     ///
-    /// The future only reports success or failure, and not the call's value. A call that fails lets the stream go on too, with anything in its buffers. If
-    /// no future has reported that, the next `enqueue` fails with it and begins nothing, or else the rank's shutdown does.
+    /// The future only reports success or failure, and not the call's value. A call that fails lets the stream go on
+    /// too, with anything in its buffers. If no future has reported that, the next `enqueue` fails with it and begins
+    /// nothing, or else the rank's shutdown does.
     ///
-    /// `call` must begin its call at once, so an async block is refused. A send and a receive that depend on each other go in one call, such as [`send_recv`](crate::Group::send_recv).
+    /// `call` must begin its call at once, so an async block is refused. A send and a receive that depend on each other
+    /// go in one call, such as [`send_recv`](crate::Group::send_recv).
     ///
     /// # Cancel safety
     /// Dropping the future has no effect: the call goes on.

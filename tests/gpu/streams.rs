@@ -64,6 +64,33 @@ fn calls_of_every_kind_queue_behind_each_other_with_nobody_waiting() {
     });
 }
 
+/// As the PyTorch backend's `wait` does.
+#[test]
+fn an_empty_buffer_holds_a_stream_for_a_call_that_has_begun() {
+    job!(3, [MAPPED, NETWORK], async |rank: Rank| {
+        let (world, device, me) = (rank.world(), rank.device().await?, rank.id());
+        let (stream, signals) = (device.stream().fork().unwrap(), world.split(0, 0).await?);
+        let (queue, mut own) = (device.queue(&stream).await?, device.alloc::<u32>(LEN).await?);
+        own.copy_from_slice(&values(me, LEN))?;
+        if me == 2 {
+            signals.barrier().await?;
+        }
+        let (reduced, (result, has_result)) = (world.all_reduce(own, Sum), futures::channel::oneshot::channel());
+        let held = queue.enqueue([&mut stream.null::<u8>().unwrap()], |[mut held]| {
+            conga::Buffer::memory(&mut held);
+            async move { reduced.await.map(|own| (result.send(own).is_ok(), held)) }
+        })?;
+        let after = stream.record_event(None).unwrap();
+        if me != 2 {
+            assert!(!after.is_complete());
+            signals.barrier().await?;
+        }
+        held.await?;
+        assert!(stream.clone_dtoh(&has_result.await.unwrap()).unwrap() == sums(0..3, LEN));
+        Ok(())
+    });
+}
+
 #[test]
 fn a_failure_releases_the_stream_and_fails_the_next_call() {
     job!(3, [MAPPED, NETWORK], async |rank: Rank| {
