@@ -199,7 +199,6 @@ fn every_member_of_a_subgroup_learns_that_one_is_lost_whenever_it_calls() {
     for (is_killed, late) in [(true, 0), (true, 1), (false, 1)] {
         let ends = conga::local(4, async move |rank| {
             let world = rank.world();
-            world.barrier().await?;
             match rank.id() {
                 3 if is_killed => return std::future::pending().await,
                 3 => return Ok(()),
