@@ -2,6 +2,7 @@
 #![allow(dead_code, reason = "each test program uses a part")]
 
 pub mod libfabric;
+pub mod ring;
 
 use conga::{Config, Lane, Rank, Result};
 

@@ -2,43 +2,15 @@
 
 use std::process::Command;
 
-use conga::choreography::{Choreography, Script, Shape, builtins, output};
+use conga::choreography::{Choreography, builtins};
 use conga::prelude::*;
 use conga::{Algorithm, Collective, Result, bf16};
 
 use crate::buffers::*;
+use crate::common::ring::Ring;
 use crate::namespaces::Hosts;
 use crate::stand_in::{self, *};
 use crate::support::*;
-
-struct Ring;
-
-impl Choreography for Ring {
-    fn name(&self) -> &str {
-        "a user's ring"
-    }
-
-    fn collective(&self) -> Collective {
-        Collective::AllReduce
-    }
-
-    fn chunks(&self, shape: &Shape) -> usize {
-        shape.ranks()
-    }
-
-    fn describe(&self, script: &mut Script) {
-        let n = script.ranks();
-        for hop in 0..2 * (n - 1) {
-            script.round(|steps, rank| {
-                let (left, chunk) = ((rank + n - 1) % n, (rank + 2 * n - 1 - hop) % n);
-                match hop < n - 1 {
-                    true => steps.reduce([output(left, chunk), output(rank, chunk)], output(rank, chunk)),
-                    false => steps.copy(output(left, chunk), output(rank, chunk)),
-                }
-            });
-        }
-    }
-}
 
 async fn check(rank: &Rank, group: &Group, collective: Collective, kind: Kind, len: usize) -> Result<()> {
     use Collective::*;
@@ -80,7 +52,7 @@ async fn mix(rank: Rank) -> Result<()> {
         buffer = world.all_reduce(buffer, op).await?;
         assert!(buffer.read() == sums(0..size, 20_003));
     }
-    checked_sum(&rank, &world.with_algorithm(&Algorithm::new(Ring)), ON_GPU[me % 2], 7001).await?;
+    checked_sum(&rank, &world.with_algorithm(&Algorithm::new(Ring { slip: false })), ON_GPU[me % 2], 7001).await?;
     let shifted =
         world.reproducible().all_reduce(Kind::Own.holding(&rank, &values(me, 3001)).await?, shift_and_add()).await?;
     assert!(shifted.read() == shifted_sums(size, 3001));
