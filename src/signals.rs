@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use futures::stream::{LocalBoxStream, StreamExt, poll_fn, select_all};
 use libc::{
-    SIG_DFL, SIG_IGN, SIGABRT, SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGPWR, SIGQUIT, SIGTERM,
-    SIGTSTP, SIGTTIN, SIGTTOU, SIGURG, SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH, SIGXCPU, sighandler_t,
+    SIG_DFL, SIG_IGN, SIGABRT, SIGALRM, SIGCHLD, SIGCONT, SIGHUP, SIGINT, SIGIO, SIGPROF, SIGQUIT, SIGTERM, SIGTSTP,
+    SIGTTIN, SIGTTOU, SIGURG, SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH, SIGXCPU, sighandler_t,
 };
 use signal_hook::flag;
 use tokio::signal::unix::{SignalKind, signal};
@@ -25,8 +25,8 @@ pub(crate) const ECHO: Duration = Duration::from_millis(100);
 
 /// All but those that cannot be caught, or that tell of the launcher's own faults, children and files.
 pub(crate) fn relayed() -> impl Iterator<Item = i32> {
-    let others = [SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF, SIGXCPU, SIGABRT, SIGIO, SIGPWR];
-    STOPS.into_iter().chain(HARMLESS).chain(others).chain(libc::SIGRTMIN()..libc::SIGRTMAX())
+    let others = [SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF, SIGXCPU, SIGABRT, SIGIO];
+    STOPS.into_iter().chain(HARMLESS).chain(others).chain(conga_sys::process::extra_signals())
 }
 
 /// Sets what the signal does if `new` is given, and returns what it did. A child may call it before `exec`.

@@ -8,9 +8,9 @@ use conga_core::limits::SLICE_BYTES;
 use conga_core::matching::Pattern;
 use conga_core::selection::{Abilities, Cost, Costs, Lane, Protocol, Route};
 use conga_core::{Element, Error, NodeId, Result};
+use conga_sys::cpus;
 use conga_transport::memory::Pooled;
 use conga_transport::{Link, Transport};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
@@ -33,24 +33,19 @@ const LARGEST: usize = 1 << 20;
 const BUSY_NANOSECONDS: f64 = 8000.0;
 
 /// The CPUs that this thread may use, which it gets back when this is dropped.
-struct Affinity(CpuSet);
+struct Affinity(Vec<u32>);
 
 impl Affinity {
-    fn of_thread() -> Result<Self> {
-        sched_getaffinity(None).map(Self).map_err(|error| Error::system("read the thread's CPUs", error))
-    }
-
     /// The kernel wakes a thread on its waker's CPU, where the two ends would only take turns.
-    fn avoid(&self, cpu: usize) -> Result<()> {
-        let mut others = self.0;
-        others.unset(cpu % CpuSet::MAX_CPU);
-        sched_setaffinity(None, &others).map_err(|error| Error::system("find a second CPU", error))
+    fn avoid(&self, cpu: u32) -> Result<()> {
+        let others = self.0.iter().copied().filter(|other| *other != cpu);
+        cpus::bind(others).map_err(|error| Error::system("find a second CPU", error))
     }
 }
 
 impl Drop for Affinity {
     fn drop(&mut self) {
-        let _ = sched_setaffinity(None, &self.0);
+        let _ = cpus::bind(self.0.iter().copied());
     }
 }
 
@@ -80,7 +75,7 @@ struct Bench {
     /// On the heap, and in shared memory.
     rooms: [Option<Room>; 2],
     /// Where the other end last ran.
-    their_cpu: usize,
+    their_cpu: u32,
 }
 
 impl Bench {
@@ -106,8 +101,10 @@ impl Bench {
     }
 
     async fn send(&mut self, route: Route, len: usize) -> Result<()> {
-        let (tag, parts) =
-            ((sched_getcpu() as u64) << 16 | (route.lane as u64) << 8 | route.protocol as u64, self.take(route, len)?);
+        let (tag, parts) = (
+            u64::from(cpus::current().unwrap_or(0)) << 16 | (route.lane as u64) << 8 | route.protocol as u64,
+            self.take(route, len)?,
+        );
         let (group, to, element) = (CALIBRATION, &self.other, u8::CODE);
         let send = Send {
             group,
@@ -132,7 +129,7 @@ impl Bench {
         let parts = self.take(expected, LARGEST)?;
         let (parts, contents) = self.node.transfers.post(receive, Some(parts))?.await?;
         self.put_back(parts);
-        self.their_cpu = (contents.tag >> 16) as usize;
+        self.their_cpu = (contents.tag >> 16) as u32;
         let route = Lane::from_repr((contents.tag >> 8) as u8).zip(Protocol::from_repr(contents.tag as u8));
         let (lane, protocol) = route.ok_or_else(|| Error::malformed("a measurement names no route"))?;
         Ok((Route { protocol, lane }, contents.bytes))
@@ -164,7 +161,7 @@ impl Bench {
             let sent = Instant::now();
             self.send(route, len).await?;
             self.receive(route).await?;
-            if same_host && sched_getcpu() == self.their_cpu {
+            if same_host && cpus::current() == Some(self.their_cpu) {
                 affinity.avoid(self.their_cpu)?;
             } else {
                 (fastest, trips) = (fastest.min(sent.elapsed()), trips + 1);
@@ -194,7 +191,7 @@ impl Bench {
     /// Each route gets the line through two sizes that span its range. A lane's costs change only together.
     async fn measure(mut self, costs: &mut Costs) -> Result<()> {
         let (lanes, mut measured) = (self.open().await, costs.clone());
-        let affinity = Affinity::of_thread()?;
+        let affinity = Affinity(cpus::allowed());
         for lane in &lanes {
             let route = |protocol| Route { protocol, lane: lane.lane };
             let latency = self.time(route(Protocol::Inline), 8, &affinity).await?;

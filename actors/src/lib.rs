@@ -46,8 +46,7 @@ pub mod window;
 
 pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};
 pub use calibration::counterparts;
-pub use membership::{Witness, is_same_user};
+pub use membership::Witness;
 pub use node::Node;
-pub use profile::cpus;
 pub use runtime::Runtime;
 pub use services::Services;

@@ -1,11 +1,10 @@
 //! Finds an address for rank 0 that no other job gets.
 
+use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket};
 use std::ops::RangeInclusive;
-use std::os::fd::OwnedFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{self, UnixDatagram};
 
+use conga_sys::net::unix::Claim;
 use conga_transport::Key;
 use conga_transport::Settings;
 use conga_transport::net::interfaces;
@@ -19,21 +18,33 @@ const ROOT_PORTS: RangeInclusive<u16> = 20_000..=29_499;
 pub(crate) struct Rendezvous {
     pub root: String,
     pub key: String,
-    _claim: OwnedFd,
+    _hold: Hold,
+}
+
+/// What keeps other jobs from the root's port, which must itself stay free for rank 0.
+#[expect(dead_code, reason = "each is only kept open")]
+enum Hold {
+    /// The same port on another address, which also keeps the kernel from giving it out.
+    Port(UdpSocket),
+    /// A name, which only Conga's launchers heed.
+    Name(Claim),
 }
 
 impl Rendezvous {
-    /// On loopback. Holding the port on 127.0.0.1 keeps it free for rank 0 on 127.0.0.2.
+    /// On loopback. If the system has a second such address, rank 0 listens there, and the port is held on 127.0.0.1.
     pub fn new() -> Result<Self> {
+        let Some(spare) = conga_sys::net::SPARE_LOOPBACK else {
+            return Self::at(&[Ipv4Addr::LOCALHOST.into()], ROOT_PORTS);
+        };
         let unheard = |error| Error::system("listen on loopback", error);
         // Ports that are passed over stay held, so that none comes twice.
         let mut passed_over = Vec::new();
         loop {
             let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(unheard)?;
-            let root = format!("127.0.0.2:{}", socket.local_addr().map_err(unheard)?.port());
+            let root = format!("{spare}:{}", socket.local_addr().map_err(unheard)?.port());
             // A job that is running may have it there alone.
-            if !UdpSocket::bind(&root).is_err_and(|error| error.kind() == std::io::ErrorKind::AddrInUse) {
-                return Ok(Self { root, key: Key::random_secret(), _claim: socket.into() });
+            if !UdpSocket::bind(&root).is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
+                return Ok(Self { root, key: Key::random_secret(), _hold: Hold::Port(socket) });
             }
             passed_over.push(socket);
         }
@@ -48,27 +59,21 @@ impl Rendezvous {
         if addresses.is_empty() {
             return Err(Error::startup("rank 0's host has no address beyond loopback"));
         }
-        let range = settings.ports.clone().unwrap_or(ROOT_PORTS);
-        let mut ports = range.clone().cycle().skip(fastrand::usize(..range.len())).take(range.len());
-        let full =
-            || Error::setting("CONGA_PORTS", format!("no UDP port is free in {}-{}", range.start(), range.end()));
-        let (port, claim) = ports.find_map(|port| Some((port, claim(port)?))).ok_or_else(full)?;
-        let all: Vec<_> = addresses.into_iter().map(|address| SocketAddr::new(address, port).to_string()).collect();
-        Ok(Self { root: all.join(","), key: Key::random_secret(), _claim: claim })
+        Self::at(&addresses, settings.ports.clone().unwrap_or(ROOT_PORTS))
     }
-}
 
-/// The port itself must stay free for rank 0, so launchers that start together claim a name for it.
-fn claim(port: u16) -> Option<OwnedFd> {
-    let name = net::SocketAddr::from_abstract_name(format!("conga-root-{port}")).ok()?;
-    let claim = UnixDatagram::bind_addr(&name).ok()?;
-    UdpSocket::bind((Ipv4Addr::UNSPECIFIED, port)).is_ok().then(|| claim.into())
-}
-
-/// Equal for processes that share a loopback interface. Clones of one virtual machine differ in their addresses.
-pub(crate) fn machine() -> String {
-    match (std::fs::read_to_string("/proc/sys/kernel/random/boot_id"), std::fs::read_link("/proc/self/ns/net")) {
-        (Ok(boot), Ok(namespace)) => format!("{boot} {namespace:?} {:?}", interfaces()),
-        _ => Key::random_secret(),
+    fn at(addresses: &[IpAddr], range: RangeInclusive<u16>) -> Result<Self> {
+        let probed = if addresses[0].is_loopback() { addresses[0] } else { Ipv4Addr::UNSPECIFIED.into() };
+        for port in range.clone().cycle().skip(fastrand::usize(..range.len())).take(range.len()) {
+            let claim = match Claim::new(&format!("conga-root-{port}")) {
+                Err(error) if error.kind() == ErrorKind::AddrInUse => continue,
+                claimed => claimed.map_err(|error| Error::system("claim a port", error))?,
+            };
+            if UdpSocket::bind((probed, port)).is_ok() {
+                let all: Vec<_> = addresses.iter().map(|ip| SocketAddr::new(*ip, port).to_string()).collect();
+                return Ok(Self { root: all.join(","), key: Key::random_secret(), _hold: Hold::Name(claim) });
+            }
+        }
+        Err(Error::setting("CONGA_PORTS", format!("no UDP port is free in {}-{}", range.start(), range.end())))
     }
 }

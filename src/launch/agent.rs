@@ -12,10 +12,10 @@ use std::process::{ExitStatus, Stdio};
 use std::rc::Rc;
 use std::time::Duration;
 
+use conga_sys::cpus;
 use futures::future::{FutureExt, LocalBoxFuture};
 use futures::stream::{FuturesUnordered, StreamExt};
 use rustix::process::{Pid, Signal, getpgid, kill_process};
-use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use tokio::io::AsyncWriteExt;
 use tokio::process::{ChildStdin, Command};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
@@ -26,7 +26,7 @@ use super::protocol::{Order, Report, Setup, Stream};
 use super::relay::Relays;
 use super::sessions::Sessions;
 use super::{binding, paths, session};
-use crate::config::rendezvous::{self, Rendezvous};
+use crate::config::rendezvous::Rendezvous;
 use crate::config::variables::Variables;
 use crate::{Config, Error, Result};
 
@@ -42,7 +42,7 @@ struct Agent {
     setup: Setup,
     reports: UnboundedSender<Report>,
     group: Rc<ProcessGroup>,
-    shares: Vec<CpuSet>,
+    shares: Vec<Vec<u32>>,
     /// Of the processes that have not been waited for.
     pids: HashMap<u32, Pid>,
     exits: FuturesUnordered<LocalBoxFuture<'static, (u32, io::Result<ExitStatus>)>>,
@@ -58,7 +58,7 @@ pub(super) async fn run(mut orders: UnboundedReceiver<Order>, reports: Unbounded
     let Some(Order::Prepare(setup)) = orders.recv().await else { return };
     let serve = async {
         let mut agent = Agent::new(setup, reports.clone())?;
-        agent.report(Report::Ready { machine: rendezvous::machine() });
+        agent.report(Report::Ready { machine: conga_transport::net::machine() });
         loop {
             tokio::select! {
                 order = orders.recv() => match order {
@@ -128,7 +128,7 @@ impl Agent {
             Order::Kill(process) => self.kill(process),
             Order::KillIfStopped(process) => {
                 let pid = self.sessions.pid(process).or(self.pids.get(&process).copied());
-                if pid.is_some_and(|pid| process_group::is_stopped(pid.as_raw_pid())) {
+                if pid.is_some_and(process_group::is_stopped) {
                     self.report(Report::WasStopped(process));
                     self.kill(process);
                 }
@@ -242,12 +242,12 @@ impl Drop for Agent {
 }
 
 /// A child starts with the CPUs of the thread that spawned it.
-fn on_cpus<T>(share: Option<&CpuSet>, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+fn on_cpus<T>(share: Option<&Vec<u32>>, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let Some(share) = share else { return spawn() };
-    let own = sched_getaffinity(None)?;
-    sched_setaffinity(None, share)?;
+    let own = cpus::allowed();
+    cpus::bind(share.iter().copied())?;
     let child = spawn();
-    let _ = sched_setaffinity(None, &own);
+    let _ = cpus::bind(own);
     child
 }
 

@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 
+use conga_sys::process;
 use rustix::process::Pid;
 
 use crate::signals;
@@ -38,12 +39,9 @@ impl ProcessGroup {
 
     /// Whether a member, or one of `others`, still runs and does not ignore this signal, and so may be acting on it.
     pub fn is_handling(&self, number: i32, others: &[Pid]) -> bool {
-        let all = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-        let all = all.filter_map(|entry| Status::of(entry.file_name().to_str()?.parse().ok()?));
-        let others = others.iter().filter_map(|pid| Status::of(pid.as_raw_pid()));
-        all.filter(|each| each.group == self.id())
-            .chain(others)
-            .any(|each| each.state != 'Z' && each.ignored >> (number - 1) & 1 == 0)
+        let members = process::members(self.0.id()).into_iter().filter(|pid| *pid != self.0.id());
+        let mut all = members.chain(others.iter().map(|pid| pid.as_raw_pid() as u32)).filter_map(process::status);
+        all.any(|each| !each.is_zombie && each.ignored >> (number - 1) & 1 == 0)
     }
 }
 
@@ -64,26 +62,6 @@ pub(super) fn signal_process(pid: Pid, number: i32) {
     unsafe { libc::kill(pid.as_raw_pid(), number) };
 }
 
-pub(super) fn is_stopped(pid: i32) -> bool {
-    Status::of(pid).is_some_and(|status| status.state == 'T')
-}
-
-struct Status {
-    state: char,
-    group: i32,
-    /// Bit 0 stands for signal 1.
-    ignored: u64,
-}
-
-impl Status {
-    fn of(pid: i32) -> Option<Self> {
-        let bytes = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-        let text = String::from_utf8_lossy(&bytes);
-        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
-        Some(Self {
-            state: field("State:")?.chars().next()?,
-            group: field("NSpgid:")?.parse().ok()?,
-            ignored: u64::from_str_radix(field("SigIgn:")?, 16).ok()?,
-        })
-    }
+pub(super) fn is_stopped(pid: Pid) -> bool {
+    process::status(pid.as_raw_pid() as u32).is_some_and(|status| status.is_stopped)
 }

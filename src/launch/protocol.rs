@@ -100,7 +100,7 @@ pub(super) enum Order {
 pub(super) enum Report {
     /// Agents with the same `machine` reach each other over loopback.
     Ready {
-        machine: String,
+        machine: u64,
     },
     Root(String),
     /// The agent cannot go on.

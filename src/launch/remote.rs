@@ -13,7 +13,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use futures::StreamExt;
-use rustix::process::{Signal, set_parent_process_death_signal, setsid};
+use rustix::process::setsid;
 use tokio::io::{AsyncBufRead, AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::process::{Child, Command};
@@ -104,7 +104,7 @@ fn spawn(shell: &[String], host: &str) -> io::Result<Child> {
     let detach = || {
         signals::ignore_relayed();
         setsid()?;
-        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+        conga_sys::process::die_with_parent()
     };
     // SAFETY: it only makes system calls, which a forked child may.
     unsafe { command.pre_exec(detach) };

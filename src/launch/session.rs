@@ -5,14 +5,14 @@
 
 use std::io::{self, Write};
 use std::net::Shutdown;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use conga_actors::{Node, is_same_user};
+use conga_actors::Node;
+use conga_sys::net::unix;
 use conga_transport::Key;
 use conga_transport::Settings;
 use conga_transport::WitnessAddress;
@@ -27,9 +27,22 @@ pub(super) const VARIABLE: &str = "CONGA_LAUNCHER";
 /// A launcher that is stopped must not stop the job.
 const PATIENCE: Duration = Duration::from_secs(10);
 
-/// In the abstract namespace, which leaves no file behind. A program of another release does not find it.
-pub(super) fn socket(name: &str) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("conga-launcher-{VERSION}-{name}"))
+/// A program of another release does not find it.
+pub(super) fn socket(name: &str) -> String {
+    format!("conga-launcher-{VERSION}-{name}")
+}
+
+/// Waits while the agent's backlog is full, as it may be when many ranks start at once.
+fn connect(name: &str) -> io::Result<UnixStream> {
+    let start = Instant::now();
+    loop {
+        match unix::connect(&socket(name)) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && start.elapsed() < PATIENCE => {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            connected => return connected,
+        }
+    }
 }
 
 /// The value of [`VARIABLE`].
@@ -104,8 +117,8 @@ impl Open {
         let locator = get(VARIABLE)?;
         let (name, process) = locator.split_once(':')?;
         let process = process.parse().ok()?;
-        let stream = UnixStream::connect_addr(&socket(name).ok()?).ok().filter(|stream| is_same_user(stream))?;
-        conga_shm::close_on_fork(&stream);
+        let stream = connect(name).ok().filter(|stream| unix::is_same_user(stream))?;
+        stream.set_nonblocking(false).ok()?;
         stream.set_write_timeout(Some(PATIENCE)).ok()?;
 
         let connection = Arc::new(Connection { stream, is_closed_here: AtomicBool::new(false) });

@@ -10,9 +10,10 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::Duration;
 
-use conga_actors::{Witness, is_same_user};
+use conga_actors::Witness;
 use conga_core::wire::Loss;
 use conga_core::{Departure, NodeId};
+use conga_sys::net::unix::{Listener, is_same_user};
 use conga_transport::Key;
 use futures::FutureExt;
 use rustix::process::Pid;
@@ -58,10 +59,9 @@ impl Ranks {
 impl Sessions {
     pub fn listen(reports: UnboundedSender<Report>, is_witness: bool) -> io::Result<Self> {
         let name = Key::random_secret()[..32].to_owned();
-        let listener = std::os::unix::net::UnixListener::bind_addr(&session::socket(&name)?)?;
-        listener.set_nonblocking(true)?;
+        let listener = Listener::bind(&session::socket(&name))?.into_tokio()?;
         let shared = Rc::new(Shared { attendees: RefCell::default(), reports, is_witness });
-        let listening = tokio::task::spawn_local(shared.clone().accept(UnixListener::from_std(listener)?));
+        let listening = tokio::task::spawn_local(shared.clone().accept(listener));
         Ok(Self { name, shared, listening })
     }
 
@@ -91,7 +91,7 @@ impl Drop for Sessions {
 }
 
 impl Shared {
-    async fn accept(self: Rc<Self>, listener: UnixListener) {
+    async fn accept(self: Rc<Self>, listener: Listener<UnixListener>) {
         let mut sessions = JoinSet::new();
         loop {
             match listener.accept().await {

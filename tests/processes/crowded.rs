@@ -19,7 +19,7 @@ async fn all_to_all(rank: Rank) -> conga::Result<()> {
 /// The processes that this thread starts inherit them.
 fn keep_to_two_cores() {
     let mut two = rustix::thread::CpuSet::new();
-    conga_actors::cpus().into_iter().take(2).for_each(|cpu| two.set(cpu as usize));
+    conga_sys::cpus::allowed().into_iter().take(2).for_each(|cpu| two.set(cpu as usize));
     rustix::thread::sched_setaffinity(None, &two).unwrap();
 }
 

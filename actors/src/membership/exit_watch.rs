@@ -3,12 +3,11 @@
 //! forge either.
 
 use std::io::{self, ErrorKind, Write};
-use std::os::fd::AsFd;
-use std::os::unix::net::UnixListener;
 use std::time::Duration;
 
 use conga_core::wire::{Loss, decode, encode};
 use conga_core::{Departure, NodeId};
+use conga_sys::net::unix::{Listener, is_same_user};
 use conga_transport::net::unix;
 use conga_transport::{Settings, WitnessAddress};
 use parking_lot::Mutex;
@@ -28,27 +27,16 @@ pub(super) type Goodbye = (Departure, Option<Loss>);
 
 pub(crate) struct ExitWatch {
     pub name: u128,
-    listener: UnixListener,
+    listener: Listener,
     pub(super) notes: Mutex<Notes>,
     witness: Option<WitnessAddress>,
-}
-
-/// Any user can reach such a socket.
-pub fn is_same_user(socket: impl AsFd) -> bool {
-    /// How a user namespace shows all the users that it does not map.
-    const UNMAPPED: u32 = 65_534;
-    let maps_all =
-        || std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains(&u32::MAX.to_string()));
-    let own = rustix::process::geteuid();
-    rustix::net::sockopt::socket_peercred(socket).is_ok_and(|peer| peer.uid == own)
-        && (own.as_raw() != UNMAPPED || maps_all())
 }
 
 impl ExitWatch {
     pub fn open(Settings { key, witness, .. }: &Settings) -> io::Result<Self> {
         let (name, listener) = unix::listen()?;
         let notes = Notes::open(name, key.clone())?.into();
-        Ok(Self { name, listener: listener.into_std()?, notes, witness: witness.clone() })
+        Ok(Self { name, listener, notes, witness: witness.clone() })
     }
 
     pub(super) fn tell_witness(&self, me: NodeId, outvoted: &[NodeId]) -> io::Result<()> {

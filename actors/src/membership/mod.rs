@@ -36,7 +36,6 @@ use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
 pub(crate) use exit_watch::ExitWatch;
-pub use exit_watch::is_same_user;
 pub(crate) use inquiry::Inquiry;
 pub use lobby::Lobby;
 use network::Network;

@@ -7,52 +7,43 @@
 use std::collections::{BTreeSet, HashMap};
 use std::io::{self, ErrorKind, Read};
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
-use std::os::unix::net::UnixListener;
+use std::os::unix::net::UnixDatagram;
 
 use conga_core::NodeId;
-use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
-
+use conga_sys::net::NO_SIGNAL;
+use conga_sys::net::unix::{Listener, connect};
 use conga_transport::Key;
 
 const PURPOSE: &str = "outvoted";
-/// Keeps a note well within a socket's buffer.
-const RANKS_IN_A_NOTE: usize = 4096;
+/// Keeps a note well within a socket's buffer, which on macOS has 8 KiB.
+const RANKS_IN_A_NOTE: usize = 1024;
 const SIGNATURE_BYTES: usize = 32;
 
 /// A note is a signature, the writer's number and those of the outvoted.
 pub(crate) struct Notes {
     /// That of this rank's exit watch.
     name: u128,
-    listener: UnixListener,
+    listener: Listener,
     key: Key,
     /// Closed for as long as notes are read or written, so that a rank with no descriptor left can still agree.
-    spare: Option<OwnedFd>,
+    spare: Option<UnixDatagram>,
     read: HashMap<NodeId, BTreeSet<NodeId>>,
 }
 
-fn socket() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::UNIX, SocketType::STREAM, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC, None)?)
-}
-
-fn address(name: u128) -> io::Result<SocketAddrUnix> {
-    Ok(SocketAddrUnix::new_abstract_name(format!("conga-{name:032x}-notes").as_bytes())?)
+fn address(name: u128) -> String {
+    format!("conga-{name:032x}-notes")
 }
 
 impl Notes {
     pub fn open(name: u128, key: Key) -> io::Result<Self> {
-        let listener = socket()?;
-        conga_shm::close_on_fork(&listener);
-        net::bind(&listener, &address(name)?)?;
-        net::listen(&listener, i32::MAX)?;
-        Ok(Self { name, listener: listener.into(), key, spare: Some(socket()?), read: HashMap::new() })
+        let (listener, spare) = (Listener::bind(&address(name))?, Some(UnixDatagram::unbound()?));
+        Ok(Self { name, listener, key, spare, read: HashMap::new() })
     }
 
     fn with_spare<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
         self.spare = None;
         let result = work(self);
-        self.spare = socket().ok();
+        self.spare = UnixDatagram::unbound().ok();
         result
     }
 
@@ -65,13 +56,14 @@ impl Notes {
         let leave_one = |ranks: &[NodeId]| {
             let body: Vec<_> = [me].iter().chain(ranks).flat_map(|id| id.0.to_le_bytes()).collect();
             let note = [&key.derive(PURPOSE, &[&neighbour.to_le_bytes(), &body])[..], &body].concat();
-            let socket = socket()?;
-            match net::connect(&socket, &address(neighbour)?) {
-                Err(Errno::CONNREFUSED) => return Ok(()),
+            let socket = match connect(&address(neighbour)) {
+                Err(error) if error.kind() == ErrorKind::ConnectionRefused => return Ok(()),
                 connected => connected?,
-            }
-            let is_whole = net::send(&socket, &note, SendFlags::NOSIGNAL)? == note.len();
-            is_whole.then_some(()).ok_or_else(|| io::Error::from(ErrorKind::WriteZero))
+            };
+            let is_whole = rustix::net::send(&socket, &note, NO_SIGNAL)? == note.len();
+            // The neighbour hangs up before it reads. If it has not yet, it will find the note.
+            let is_in_time = (&socket).read(&mut [0]).is_err_and(|error| error.kind() == ErrorKind::WouldBlock);
+            if is_whole && is_in_time { Ok(()) } else { Err(ErrorKind::WriteZero.into()) }
         };
         self.with_spare(|_| outvoted.chunks(RANKS_IN_A_NOTE).try_for_each(leave_one))
     }
@@ -85,10 +77,15 @@ impl Notes {
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
                     Err(error) => return Err(error),
                 };
-                // A note that is not there yet now fails its writer, who leaves it again.
-                stream.shutdown(Shutdown::Read)?;
+                // A note that is not there yet now fails its writer, who leaves it again. On macOS this call fails if
+                // the writer has gone, and shutting the other direction would discard the note.
+                let _ = stream.shutdown(Shutdown::Write);
+                stream.set_nonblocking(true)?;
                 let mut note = Vec::new();
-                stream.take((SIGNATURE_BYTES + 4 + 4 * RANKS_IN_A_NOTE) as u64).read_to_end(&mut note)?;
+                match stream.take((SIGNATURE_BYTES + 4 + 4 * RANKS_IN_A_NOTE) as u64).read_to_end(&mut note) {
+                    Err(error) if error.kind() != ErrorKind::WouldBlock => return Err(error),
+                    _ => {}
+                }
                 notes.keep(&note);
             }
         })
@@ -122,8 +119,7 @@ mod tests {
         let outvoted: Vec<_> = (3..9003).map(NodeId).collect();
         writer.leave(witness.name, NodeId(1), &outvoted).unwrap();
         stranger.leave(witness.name, NodeId(2), &outvoted).unwrap();
-        let idle = socket().unwrap();
-        net::connect(&idle, &address(witness.name).unwrap()).unwrap();
+        let _idle = connect(&address(witness.name)).unwrap();
         let ended = writer.name;
         drop(writer);
         assert_eq!((witness.proof(NodeId(1)), witness.proof(NodeId(2))), (Some(outvoted), Some(Vec::new())));

@@ -21,7 +21,7 @@ pub struct Tracer(Mutex<(Vec<Record>, usize)>);
 impl Tracer {
     #[cold]
     pub(crate) fn record(&self, start: u64, what: What) {
-        thread_local!(static THREAD: i32 = rustix::thread::gettid().as_raw_pid());
+        thread_local!(static THREAD: i32 = conga_sys::process::thread_id());
         let record = Record { what, thread: THREAD.with(|id| *id), start, end: clock() };
         let (records, count) = &mut *self.0.lock();
         *count += 1;

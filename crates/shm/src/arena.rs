@@ -15,8 +15,9 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::loan::first_ticket;
-use crate::mapping::{Mapping, create_file, grow_file};
+use crate::mapping::{Mapping, grow_file};
 
+/// The unit of blocks. It need not be the system's page size: only the system's whole pages are ever given back.
 const PAGE: u64 = 4096;
 /// Large heap buffers begin near the start of a page, and glibc copies backwards, up to a sixth slower, to a place
 /// just beyond its source's within the page. Data that begins mid-page avoids that in both directions.
@@ -87,7 +88,7 @@ pub struct Arena {
 impl Arena {
     pub fn new() -> io::Result<Arc<Self>> {
         let (segments, blocks, trims) = Default::default();
-        Ok(Arc::new(Self { file: create_file("conga-arena")?, segments, blocks, trims }))
+        Ok(Arc::new(Self { file: conga_sys::memory::shared_file("conga-arena")?, segments, blocks, trims }))
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -160,7 +161,7 @@ impl Arena {
                     self.trims.fetch_add(1, Relaxed);
                     let (mapping, start) = self.place(block.offset);
                     // SAFETY: the block is free.
-                    unsafe { mapping.punch(start, class_bytes(index) as usize) };
+                    unsafe { mapping.punch(self.file(), start, class_bytes(index) as usize) };
                 }
             }
         }

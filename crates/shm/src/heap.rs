@@ -11,7 +11,7 @@ static BEACON: LazyLock<[u64; 2]> = LazyLock::new(|| [MAGIC, RandomState::new().
 
 #[derive(Clone, Copy, Debug)]
 pub struct PeerHeap {
-    pid: libc::pid_t,
+    pid: i32,
     beacon: u64,
     nonce: u64,
 }
@@ -22,7 +22,7 @@ impl PeerHeap {
         BEACON.as_ptr().addr() as u64
     }
 
-    /// `None` under Yama, seccomp or a foreign pid namespace.
+    /// `None` under Yama or seccomp, in a foreign pid namespace, and on macOS.
     pub fn probe(pid: i32, beacon: u64) -> Option<Self> {
         let [magic, nonce] = read_with_beacon(pid, beacon, 0, &mut []).ok()?;
         (magic == MAGIC).then_some(Self { pid, beacon, nonce })
@@ -38,16 +38,8 @@ impl PeerHeap {
 }
 
 /// In one call, so that both come from one process.
-fn read_with_beacon(pid: libc::pid_t, beacon: u64, address: u64, into: &mut [u8]) -> io::Result<[u64; 2]> {
+fn read_with_beacon(pid: i32, beacon: u64, address: u64, into: &mut [u8]) -> io::Result<[u64; 2]> {
     let mut found = [0u64; 2];
-    let local = [into, bytemuck::cast_slice_mut(&mut found)]
-        .map(|room| libc::iovec { iov_base: room.as_mut_ptr().cast(), iov_len: room.len() });
-    let remote = [(address, local[0].iov_len), (beacon, local[1].iov_len)]
-        .map(|(at, iov_len)| libc::iovec { iov_base: std::ptr::without_provenance_mut(at as usize), iov_len });
-    // SAFETY: only `into` and `found` are written, and the kernel checks the other process's addresses.
-    match unsafe { libc::process_vm_readv(pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) } {
-        -1 => Err(io::Error::last_os_error()),
-        read if read as usize == local[0].iov_len + local[1].iov_len => Ok(found),
-        _ => Err(rustix::io::Errno::FAULT.into()),
-    }
+    conga_sys::process::read_memory(pid, [(address, into), (beacon, bytemuck::cast_slice_mut(&mut found))])?;
+    Ok(found)
 }

@@ -10,8 +10,6 @@ mod anchored;
 #[cfg(not(loom))]
 mod arena;
 mod doorbell;
-#[cfg(not(loom))]
-mod fork;
 mod handover;
 #[cfg(not(loom))]
 mod heap;
@@ -37,7 +35,6 @@ pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 pub use {
     anchored::{Anchored, View},
     arena::{Arena, Block},
-    fork::close_on_fork,
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},
     loan::{Lease, Loan},

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 
-use crate::mapping::{Mapping, Word, create_file, grow_file};
+use crate::mapping::{Mapping, Word, grow_file};
 use crate::ring::{Lines, max_record};
 use crate::{Consumer, Doorbell, Producer};
 
@@ -27,7 +27,7 @@ pub struct LinkEnd {
 impl LinkEnd {
     /// One end, and the file from which the peer opens the other.
     pub fn create() -> io::Result<(Self, OwnedFd)> {
-        let file = create_file("conga-link")?;
+        let file = conga_sys::memory::shared_file("conga-link")?;
         grow_file(&file, 2 * SIDE_BYTES as u64)?;
         Ok((Self::map(file.as_fd(), 0, SIDE_BYTES)?, file))
     }

@@ -1,23 +1,16 @@
-//! Sealed memfds, which leave no file behind, and their mappings.
+//! Shared files, and their mappings.
 
 use std::ffi::c_void;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::AtomicU64;
 
-use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, fstat, ftruncate, memfd_create};
+use rustix::fs::{fstat, ftruncate};
 use rustix::mm::{MapFlags, ProtFlags, mmap};
 use rustix::process::{Resource, getrlimit};
 
-/// An empty file that can only grow, so that a mapping of it stays valid.
-pub(crate) fn create_file(name: &str) -> io::Result<OwnedFd> {
-    let file = memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
-    fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
-    Ok(file)
-}
-
-/// Fails where `ftruncate` would raise SIGXFSZ, which ends a process: `ulimit -f` holds for memfds too.
+/// Fails where `ftruncate` would raise SIGXFSZ, which ends a process: `ulimit -f` holds for shared memory too.
 pub(crate) fn grow_file(file: impl AsFd, len: u64) -> io::Result<()> {
     if getrlimit(Resource::Fsize).current.is_some_and(|most| len > most) {
         return Err(rustix::io::Errno::FBIG.into());
@@ -29,6 +22,8 @@ pub(crate) fn grow_file(file: impl AsFd, len: u64) -> io::Result<()> {
 pub(crate) struct Mapping {
     base: NonNull<u8>,
     len: usize,
+    /// Where it begins in its file.
+    start: u64,
 }
 
 // SAFETY: a mapping is plain memory, and hands out only raw pointers and atomics.
@@ -44,7 +39,7 @@ impl Mapping {
         // SAFETY: the kernel picks the address, so no existing memory is replaced.
         let base =
             unsafe { mmap(null_mut(), len, ProtFlags::READ | ProtFlags::WRITE, MapFlags::SHARED, file, offset)? };
-        Ok(Self { base: NonNull::new(base.cast()).expect("mmap never returns null"), len })
+        Ok(Self { base: NonNull::new(base.cast()).expect("mmap never returns null"), len, start: offset })
     }
 
     /// The start of `len` bytes at `offset`, if they lie inside.
@@ -63,19 +58,16 @@ impl Mapping {
     /// Gives the system back the whole pages among these bytes, which then read as zeros.
     /// Failing only leaves them in use.
     ///
-    /// A library that caches registrations with a network card learns of this, and of unmapping, by watching libc's
-    /// calls. It would miss `fallocate`, and a direct system call.
-    ///
     /// # Safety
-    /// Nothing may refer to them.
-    pub unsafe fn punch(&self, offset: usize, len: usize) {
-        // SAFETY: it only reads a constant.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    /// `file` is the one that is mapped, and nothing may refer to the bytes.
+    pub unsafe fn punch(&self, file: BorrowedFd<'_>, offset: usize, len: usize) {
+        let page = conga_sys::memory::page_size();
         // The system would round the end up, into the next block.
         let (first, end) = (offset.next_multiple_of(page), (offset + len) / page * page);
         if let Some(start) = end.checked_sub(first).and_then(|len| self.at(first, len)) {
+            let pages = std::ptr::slice_from_raw_parts_mut(start.as_ptr(), end - first);
             // SAFETY: the caller's promise.
-            unsafe { libc::madvise(start.as_ptr().cast(), end - first, libc::MADV_REMOVE) };
+            unsafe { conga_sys::memory::punch_mapped(file, self.start + first as u64, pages) };
         }
     }
 

@@ -59,7 +59,7 @@ impl PeerArena {
     /// # Safety
     /// As for [`adopt`](Self::adopt), in whose place it is called.
     pub unsafe fn discard(&self, offset: u64) {
-        /// The largest that Linux has. Every segment is a multiple of it.
+        /// The largest page size of any supported system. Every segment is a multiple of it.
         const PAGE: u64 = 64 << 10;
         if let Ok(mapping) = Mapping::new(self.file.as_fd(), offset - offset % PAGE, PAGE as usize) {
             mapping.word((offset % PAGE) as usize).store(FREE, Release);

@@ -5,18 +5,11 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::task::{Context, Poll};
 
-use rustix::time::{ClockId, clock_gettime};
+use conga_sys::time::coarse_clock;
 
 thread_local! {
     /// When this thread's runtime was last given a turn.
     static YIELDED: Cell<i64> = const { Cell::new(0) };
-}
-
-/// It moves every few milliseconds, and costs a few nanoseconds to read.
-#[inline]
-fn coarse_clock() -> i64 {
-    let now = clock_gettime(ClockId::MonotonicCoarse);
-    now.tv_sec << 30 | now.tv_nsec
 }
 
 /// Who runs before a task goes on.

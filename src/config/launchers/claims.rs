@@ -5,7 +5,6 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::os::unix::fs::{FileTypeExt, MetadataExt};
 
 use super::ancestry::Ancestry;
 use crate::config::variables::{Variables, number};
@@ -100,8 +99,7 @@ fn mark_of(variables: &Variables, names: impl IntoIterator<Item = &'static str>)
 
 /// Two launches by MPICH may differ in nothing but the socket behind `PMI_FD`.
 fn mark_of_pmi_socket(variables: &Variables) -> Option<u64> {
-    let file = std::fs::metadata(format!("/proc/self/fd/{}", variables.parse("PMI_FD", number).ok()??)).ok()?;
-    file.file_type().is_socket().then(|| file.ino())
+    conga_sys::net::unix::inode(variables.parse("PMI_FD", number).ok()??.try_into().ok()?)
 }
 
 impl Family {

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use conga_actors::is_same_user;
+use conga_sys::net::unix::{Listener, connect, is_same_user};
 use conga_transport::Settings;
 use conga_transport::alert;
 use futures::future::{FutureExt, LocalBoxFuture, pending};
@@ -22,8 +22,7 @@ pub(super) async fn meet(
     identity: &str,
     settings: &Settings,
 ) -> Result<(String, String, LocalBoxFuture<'static, Infallible>)> {
-    // In the abstract namespace, which leaves no file behind.
-    let name = format!("\0conga-{}-{:016x}", rustix::process::geteuid().as_raw(), conga_core::digest([identity]));
+    let name = format!("conga-{}-{:016x}", rustix::process::geteuid().as_raw(), conga_core::digest([identity]));
     if settings.rank > 0 {
         let waited = settings.start_timeout;
         let late = |_| Error::startup(format!("rank 0 handed over no key within {waited:?} (CONGA_START_TIMEOUT)"));
@@ -39,11 +38,12 @@ pub(super) async fn meet(
         return Ok((root, key, pending().boxed_local()));
     }
     let taken = |error| Error::startup(format!("cannot open this job's Unix socket ({error}); {ADVICE}"));
-    let (listener, rendezvous) = (UnixListener::bind(&name).map_err(taken)?, Rendezvous::new()?);
+    let (listener, rendezvous) =
+        (Listener::bind(&name).and_then(Listener::into_tokio).map_err(taken)?, Rendezvous::new()?);
     Ok((rendezvous.root.clone(), rendezvous.key.clone(), serve(listener, rendezvous).boxed_local()))
 }
 
-async fn serve(listener: UnixListener, rendezvous: Rendezvous) -> Infallible {
+async fn serve(listener: Listener<UnixListener>, rendezvous: Rendezvous) -> Infallible {
     loop {
         match listener.accept().await {
             Ok((mut caller, _)) if is_same_user(&caller) => {
@@ -58,7 +58,7 @@ async fn serve(listener: UnixListener, rendezvous: Rendezvous) -> Infallible {
 async fn ask(name: &str) -> Result<(String, String)> {
     loop {
         let mut answer = String::new();
-        match UnixStream::connect(name).await {
+        match connect(name).and_then(UnixStream::from_std) {
             Ok(socket) if !is_same_user(&socket) => {
                 return Err(Error::startup(format!("another user holds this job's Unix socket; {ADVICE}")));
             }

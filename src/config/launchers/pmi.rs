@@ -2,12 +2,11 @@
 
 use std::io::{self, BufRead, BufReader, ErrorKind};
 use std::os::fd::BorrowedFd;
-use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use rustix::io::{FdFlags, fcntl_getfd, retry_on_intr};
-use rustix::net::{SendFlags, send};
+use rustix::net::send;
 
 use crate::{Error, Result};
 
@@ -26,8 +25,7 @@ impl Pmi {
     /// `None` if a wrapper has closed the descriptor, or an earlier program has had its one session.
     pub fn open(descriptor: i32) -> Result<Option<Self>> {
         static IS_USED: AtomicBool = AtomicBool::new(false);
-        let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
-        if IS_USED.swap(true, SeqCst) || !file.is_ok_and(|file| file.file_type().is_socket()) {
+        if IS_USED.swap(true, SeqCst) || conga_sys::net::unix::inode(descriptor).is_none() {
             return Ok(None);
         }
         // SAFETY: it is open, and the launcher gave it to the process for this use.
@@ -51,7 +49,7 @@ impl Pmi {
     fn ask(&mut self, command: &str, wanted: &str) -> io::Result<String> {
         let (line, mut answer) = (format!("cmd={command}\n"), String::new());
         // A line is far shorter than the socket's buffer, so it is sent whole.
-        retry_on_intr(|| send(self.socket.get_ref(), line.as_bytes(), SendFlags::NOSIGNAL))?;
+        retry_on_intr(|| send(self.socket.get_ref(), line.as_bytes(), conga_sys::net::NO_SIGNAL))?;
         if self.socket.read_line(&mut answer)? == 0 {
             return Err(io::Error::new(ErrorKind::UnexpectedEof, "the launcher has closed it"));
         }

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 use super::ancestry;
 use crate::{Error, Result};
 
-const LIBRARY: &str = "libpmix.so.2";
 const ROOT: &CStr = c"conga.root";
 
 const SUCCESS: c_int = 0;
@@ -74,13 +73,14 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
     // SAFETY: as the caller promises.
     unsafe {
         let found = libc::dlsym(library, name.as_ptr());
-        if found.is_null() { Err(failed(format!("{LIBRARY} has no {name:?}"))) } else { Ok(transmute_copy(&found)) }
+        if found.is_null() { Err(failed(format!("its library has no {name:?}"))) } else { Ok(transmute_copy(&found)) }
     }
 }
 
 fn load() -> Result<Calls> {
+    let name = conga_sys::libraries::file_name("pmix", 2);
     // The launcher's own copy is sure to fit its server, and is seldom on the library path.
-    let file = ancestry::library(LIBRARY).unwrap_or(LIBRARY.into());
+    let file = ancestry::library(&name).unwrap_or_else(|| name.into());
     let file = CString::new(file.into_os_string().into_vec()).map_err(failed)?;
     // SAFETY: the library is never closed, and the types are those of pmix.h. A failure leaves its text in `dlerror`.
     unsafe {

@@ -58,7 +58,7 @@ enum Stage {
 }
 
 struct Host {
-    machine: Option<String>,
+    machine: Option<u64>,
     /// It has finished, or is lost.
     is_done: bool,
 }

@@ -8,7 +8,7 @@ fn running(restarts: usize) -> Supervisor {
     let plan = Plan { hosts, has_hosts: true, key: "key".into(), keep_going: false, restarts, grace, doomed: None };
     let mut job = Supervisor::new(plan);
     for host in [0, 1] {
-        job.hear(host, Report::Ready { machine: host.to_string() });
+        job.hear(host, Report::Ready { machine: host as u64 });
     }
     job.hear(0, Report::Root("root".into()));
     for process in 0..3 {

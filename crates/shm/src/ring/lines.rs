@@ -61,6 +61,11 @@ impl Lines {
         unsafe {
             std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nomem, nostack, preserves_flags));
         }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a hint, which never faults.
+        unsafe {
+            std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _line, options(nomem, nostack, preserves_flags));
+        }
     }
 
     /// # Safety

@@ -10,12 +10,11 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, fence};
 
 use parking_lot::Mutex;
-use rustix::fs::{FallocateFlags, fallocate};
 
 use super::duct::{self, Cells};
 use super::lock::FIXED_WORDS;
 use super::numbers::Number;
-use crate::mapping::{Mapping, copy_racing, create_file, grow_file};
+use crate::mapping::{Mapping, copy_racing, grow_file};
 
 /// The largest page size, to which mappings must be aligned.
 const ALIGNMENT: u64 = 64 << 10;
@@ -48,7 +47,7 @@ pub struct WindowFile {
 
 impl WindowFile {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { file: create_file("conga-windows")?, end: Mutex::new(0) })
+        Ok(Self { file: conga_sys::memory::shared_file("conga-windows")?, end: Mutex::new(0) })
     }
 
     pub fn file(&self) -> BorrowedFd<'_> {
@@ -74,9 +73,7 @@ impl WindowFile {
     pub fn free(&self, memory: &WindowMemory) {
         memory.mapping.word(0).store(0, SeqCst);
         let bytes = (memory.extent.total() as u64).next_multiple_of(ALIGNMENT);
-        // Failing only leaves the pages in use.
-        let _ =
-            fallocate(&self.file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, memory.extent.start, bytes);
+        conga_sys::memory::punch_hole(self.file(), memory.extent.start, bytes);
     }
 }
 

@@ -105,7 +105,8 @@ pub fn listen(listeners: Listeners, cards: Option<fabric::Cards>, calls: &Calls)
     let Listeners { quic, tcp, fabric, unix } = listeners;
     let (transport, mut endpoints) = (&calls.transport, Endpoints::new());
     if let Some((_, listener)) = unix {
-        endpoints.push((Lane::Shm, Rc::new(shm::ShmEndpoint::listen(transport, listener.try_into()?, calls.clone()))));
+        endpoints
+            .push((Lane::Shm, Rc::new(shm::ShmEndpoint::listen(transport, listener.into_tokio()?, calls.clone()))));
     }
     if let Some(socket) = quic {
         endpoints.push((Lane::Quic, Rc::new(quic::QuicEndpoint::listen(transport, socket, calls.clone())?)));

@@ -2,13 +2,14 @@
 
 use std::io;
 use std::net::{TcpListener, UdpSocket};
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use conga_core::selection::Lane;
 use conga_core::timers::LONG_WAIT;
 use conga_core::wire::ListenAddresses;
 use conga_core::{Error, NodeId, Result};
+use conga_sys::net::unix::Listener;
 use futures::FutureExt;
 
 use super::strangers::Stranger;
@@ -21,7 +22,7 @@ pub struct Listeners {
     pub tcp: Option<TcpListener>,
     /// On which the fabric lane opens.
     pub fabric: Option<TcpListener>,
-    pub unix: Option<(u128, UnixListener)>,
+    pub unix: Option<(u128, Listener)>,
 }
 
 impl Listeners {
@@ -31,8 +32,7 @@ impl Listeners {
         let quic = if_allowed(&[Lane::Quic]).map(Scope::udp).transpose()?;
         let tcp = if_allowed(&[Lane::Tls, Lane::Tcp]).map(Scope::tcp).transpose()?;
         let fabric = if_allowed(&[Lane::Fabric]).map(Scope::tcp).transpose()?;
-        let unix = if_allowed(&[Lane::Shm])
-            .map(|_| unix::listen().and_then(|(name, listener)| Ok((name, listener.into_std()?))));
+        let unix = if_allowed(&[Lane::Shm]).map(|_| unix::listen());
         Ok(Self {
             quic,
             tcp,

@@ -10,5 +10,5 @@ pub mod unix;
 
 pub use listeners::Listeners;
 pub(crate) use listeners::accept_each;
-pub use scope::{Scope, interfaces};
+pub use scope::{Scope, interfaces, machine};
 pub use strangers::Strangers;

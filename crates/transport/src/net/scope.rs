@@ -1,12 +1,14 @@
 //! Where a rank listens: on loopback alone if the root's address is there, else on the chosen interface, else on all.
 
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::ops::RangeInclusive;
 use std::os::fd::OwnedFd;
 
-use conga_core::{Error, Result};
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use conga_core::{Error, Result, digest};
+use rustix::io::Errno;
+use socket2::{Domain, Socket, Type};
 
 use crate::Settings;
 use crate::settings::random;
@@ -29,6 +31,14 @@ pub fn interfaces() -> Vec<(String, IpAddr)> {
     let mut found: Vec<_> = usable.map(|each| (each.name.clone(), each.ip())).collect();
     found.sort_by_key(|(_, ip)| ip.is_ipv6());
     found
+}
+
+/// Equal for processes that share a loopback interface and can reach each other's Unix sockets. Clones of a running
+/// virtual machine seldom agree in their addresses, and joining finds out those that do.
+pub fn machine() -> u64 {
+    let Some(host) = conga_sys::net::host_identity() else { return random() as u64 };
+    let addresses: BTreeSet<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
+    digest([&host[..], format!("{addresses:?}").as_bytes()])
 }
 
 impl Scope {
@@ -62,41 +72,40 @@ impl Scope {
         }
     }
 
-    fn bind(kind: SocketType, only: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
-        let open = |ip: IpAddr| {
-            let family = if ip.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-            let socket = net::socket_with(family, kind, SocketFlags::CLOEXEC | SocketFlags::NONBLOCK, None)?;
-            conga_shm::close_on_fork(&socket);
+    fn bind(kind: Type, only: Option<IpAddr>, port: u16) -> io::Result<OwnedFd> {
+        let open = |ip: IpAddr| -> io::Result<OwnedFd> {
+            let address = SocketAddr::new(ip, port);
+            let socket = Socket::new(Domain::for_address(address), kind, None)?;
+            conga_sys::net::close_on_fork(&socket);
+            socket.set_nonblocking(true)?;
             if ip == Ipv6Addr::UNSPECIFIED {
-                sockopt::set_ipv6_v6only(&socket, false)?;
+                socket.set_only_v6(false)?;
             }
-            if kind == SocketType::STREAM {
+            if kind == Type::STREAM {
                 // The last job's connections may still be winding down.
-                sockopt::set_socket_reuseaddr(&socket, true)?;
+                socket.set_reuse_address(true)?;
             }
-            net::bind(&socket, &SocketAddr::new(ip, port))?;
-            if kind == SocketType::STREAM {
-                net::listen(&socket, BACKLOG)?;
+            socket.bind(&address.into())?;
+            if kind == Type::STREAM {
+                socket.listen(BACKLOG)?;
             }
-            Ok(socket)
+            Ok(socket.into())
         };
-        Ok(match open(only.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
-            Err(rustix::io::Errno::AFNOSUPPORT) if only.is_none() => open(Ipv4Addr::UNSPECIFIED.into()),
+        match open(only.unwrap_or(Ipv6Addr::UNSPECIFIED.into())) {
+            Err(error) if only.is_none() && Errno::from_io_error(&error) == Some(Errno::AFNOSUPPORT) => {
+                open(Ipv4Addr::UNSPECIFIED.into())
+            }
             opened => opened,
-        }?)
+        }
     }
 
     /// `None` if all of the ports are taken.
-    fn bind_first(
-        kind: SocketType,
-        only: Option<IpAddr>,
-        ports: impl Iterator<Item = u16>,
-    ) -> Option<io::Result<OwnedFd>> {
+    fn bind_first(kind: Type, only: Option<IpAddr>, ports: impl Iterator<Item = u16>) -> Option<io::Result<OwnedFd>> {
         let mut tries = ports.map(|port| Self::bind(kind, only, port));
         tries.find(|tried| !tried.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse))
     }
 
-    fn bind_any(&self, kind: SocketType, only: Option<IpAddr>, name: &str) -> Result<OwnedFd> {
+    fn bind_any(&self, kind: Type, only: Option<IpAddr>, name: &str) -> Result<OwnedFd> {
         let failed = |error| Error::system(&format!("listen on {name}"), error);
         let Some(range) = &self.ports else { return Self::bind(kind, only, 0).map_err(failed) };
         // Ranks that start together would otherwise all try the same ports.
@@ -114,11 +123,11 @@ impl Scope {
     }
 
     pub fn udp_at(&self, only: Option<IpAddr>) -> Result<UdpSocket> {
-        self.bind_any(SocketType::DGRAM, only, "UDP").map(Into::into)
+        self.bind_any(Type::DGRAM, only, "UDP").map(Into::into)
     }
 
     pub fn tcp(&self) -> Result<TcpListener> {
-        self.bind_any(SocketType::STREAM, self.only(), "TCP").map(Into::into)
+        self.bind_any(Type::STREAM, self.only(), "TCP").map(Into::into)
     }
 
     /// This host's address on the way to `root`, if that way is not over the chosen interface. Many hosts drop a packet
@@ -147,8 +156,8 @@ impl Scope {
     pub fn root_udp(&self, Settings { root, root_ports, .. }: &Settings) -> Result<UdpSocket> {
         let only = self.root_address(root);
         let bound = match root_ports.first() {
-            None => Self::bind(SocketType::DGRAM, only, self.root_port),
-            Some(first) => Self::bind_first(SocketType::DGRAM, only, root_ports.iter().copied()).ok_or_else(|| {
+            None => Self::bind(Type::DGRAM, only, self.root_port),
+            Some(first) => Self::bind_first(Type::DGRAM, only, root_ports.iter().copied()).ok_or_else(|| {
                 let count = root_ports.len();
                 Error::setting(
                     "CONGA_PORTS",
@@ -162,6 +171,6 @@ impl Scope {
     /// On TCP, at the address of a UDP socket.
     pub fn tcp_beside(address: SocketAddr) -> io::Result<TcpListener> {
         let only = Some(address.ip()).filter(|ip| !ip.is_unspecified());
-        Self::bind(SocketType::STREAM, only, address.port()).map(Into::into)
+        Self::bind(Type::STREAM, only, address.port()).map(Into::into)
     }
 }

@@ -1,14 +1,13 @@
 //! The helper thread's share: it drives the worker when no other thread does.
 
 use std::io;
-use std::os::fd::{OwnedFd, RawFd};
+use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
+use conga_sys::time::Timer;
 use futures::future::OptionFuture;
-use rustix::time::{
-    Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, timerfd_create, timerfd_settime,
-};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -17,42 +16,19 @@ use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
 /// Each tick may take 20 µs from a thread that attends, and a call that is left alone waits for up to two.
-const TICK_NANOSECONDS: i64 = 1_000_000;
+const TICK: Duration = Duration::from_millis(1);
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
-const CROWDED_TICK_NANOSECONDS: i64 = 2_000_000;
+const CROWDED_TICK: Duration = Duration::from_millis(2);
 
 /// Amid back-to-back small calls, a tick also holds up the peers. It is this long after one with so many passes that
 /// did something.
-const BUSY_TICK_NANOSECONDS: i64 = 4_000_000;
+const BUSY_TICK: Duration = Duration::from_millis(4);
 const BUSY_PASSES: u64 = 64;
-
-/// tokio's own timers count in milliseconds.
-struct Ticks(AsyncFd<OwnedFd>, i64);
-
-impl Ticks {
-    fn new(nanoseconds: i64) -> io::Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
-        // SAFETY: it owns the descriptor.
-        let timer = unsafe { AsyncFd::register_with_interest(timer, Interest::READABLE) }?;
-        Ok(Self(timer, nanoseconds))
-    }
-
-    /// It comes early if the last one was not waited for, which is harmless.
-    async fn next(&self, is_busy: bool) {
-        let it_value = Timespec { tv_sec: 0, tv_nsec: if is_busy { BUSY_TICK_NANOSECONDS } else { self.1 } };
-        let once = Itimerspec { it_interval: Timespec::default(), it_value };
-        timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once).expect("it is a timer, and the time is valid");
-        if let Ok(mut ready) = self.0.readable().await {
-            ready.clear_ready();
-        }
-    }
-}
 
 impl Worker {
     /// Call it on the helper thread, and run the result there for as long as the rank lives.
     pub fn help(self: Arc<Self>) -> io::Result<impl Future<Output = ()>> {
-        let tick = if self.is_crowded { CROWDED_TICK_NANOSECONDS } else { TICK_NANOSECONDS };
-        let ticks = self.polls.then(|| Ticks::new(tick)).transpose()?;
+        let ticks = self.polls.then(Timer::new).transpose()?;
         let sockets = self.lock().selector.as_ref().map(|selector| selector.descriptor());
         Ok(async move {
             loop {
@@ -71,7 +47,8 @@ impl Worker {
         })
     }
 
-    async fn watch_attendants(&self, ticks: &Ticks) {
+    async fn watch_attendants(&self, ticks: &Timer) {
+        let tick = if self.is_crowded { CROWDED_TICK } else { TICK };
         let mut seen = self.progress.load(Relaxed);
         while self.signal.handover.is_attended() {
             let progress = self.progress.load(Relaxed);
@@ -79,7 +56,7 @@ impl Worker {
             tokio::select! {
                 biased;
                 () = self.signal.helper.notified() => {}
-                () = ticks.next(is_busy) => {
+                () = ticks.sleep(if is_busy { BUSY_TICK } else { tick }) => {
                     if let Some(mut state) = self.try_lock() {
                         self.check_on_attendants(&mut state);
                     }

@@ -49,13 +49,6 @@ fn cpu_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-/// Pages that no other process maps, in MiB.
-fn own_memory() -> Fallible<f64> {
-    let usage = std::fs::read_to_string("/proc/self/smaps_rollup")?;
-    let private = usage.lines().filter(|line| line.starts_with("Private_"));
-    Ok(private.filter_map(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).sum::<f64>() / 1024.0)
-}
-
 async fn live(rank: Rank, idles: bool) -> Fallible<()> {
     if rank.world().all_reduce([1u32; 1024], Sum).await? != [rank.size() as u32; 1024] {
         return Err("an allreduce gave a wrong sum".into());
@@ -67,7 +60,8 @@ async fn live(rank: Rank, idles: bool) -> Fallible<()> {
     let before = cpu_seconds();
     tokio::time::sleep(IDLING).await;
     let cpu = 100.0 * (cpu_seconds() - before) / IDLING.as_secs_f64();
-    let own = [own_memory()?, cpu, peers.len() as f64, std::fs::read_dir("/proc/self/fd")?.count() as f64];
+    let mebibytes = conga_sys::process::private_bytes().map_or(f64::NAN, |bytes| bytes as f64 / (1 << 20) as f64);
+    let own = [mebibytes, cpu, peers.len() as f64, std::fs::read_dir("/dev/fd")?.count() as f64];
     let (most, sums) = (rank.world().all_reduce(own, Max).await?, rank.world().all_reduce(own, Sum).await?);
     let names = ["memory of its own, MiB", "CPU while idle, %", "data links", "open files"];
     for ((name, most), sum) in names.iter().zip(most).zip(sums).filter(|_| rank.id() == 0) {

@@ -41,7 +41,7 @@ fn limits(ranks: usize) -> impl Iterator<Item = String> {
         finding("threads", format!("at most {most}"), Some(format!("raise `ulimit -u`: each rank has up to {THREADS}")))
     });
     let (cpus, usable) =
-        (conga_actors::cpus().len(), std::thread::available_parallelism().map_or(usize::MAX, Into::into));
+        (conga_sys::cpus::allowed().len(), std::thread::available_parallelism().map_or(usize::MAX, Into::into));
     let quota = (usable < cpus).then(|| {
         let fix = format!("start no more than {usable} ranks in this cgroup, or raise its quota");
         finding("CPU quota", format!("{usable} of {cpus} CPUs"), Some(fix))
@@ -75,8 +75,13 @@ fn gpu() -> String {
 
 pub fn report(ranks: usize, settings: &Settings) -> String {
     let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
-    let always = [interfaces(), socket_buffer("rmem_max"), socket_buffer("wmem_max"), files(ranks), gpu()];
-    let all = always.into_iter().chain(super::rdma::findings(settings)).chain(limits(ranks));
+    let buffers = ["rmem_max", "wmem_max"].into_iter().filter(|_| cfg!(target_os = "linux")).map(socket_buffer);
+    let all = [interfaces()]
+        .into_iter()
+        .chain(buffers)
+        .chain([files(ranks), gpu()])
+        .chain(super::rdma::findings(settings))
+        .chain(limits(ranks));
     let findings: Vec<_> = all.chain(super::settings::findings()).collect();
     format!("host {name}:\n{}", findings.join("\n"))
 }

@@ -69,7 +69,7 @@ pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
         let Some(table) = node.peer(other)?.table().filter(|_| rank.id() == 0) else { continue };
         let (lanes, member) = (table.lanes.iter().map(|each| each.lane), &seats[other]);
         let fix = if table.lanes[0].maps_memory {
-            (!table.lanes[0].reads_heap).then_some(
+            (!table.lanes[0].reads_heap && !conga_sys::IS_PORTABLE).then_some(
                 "ranks may not read each other's heaps, so large buffers are copied twice: \
                  `sysctl -w kernel.yama.ptrace_scope=0`, or give the container CAP_SYS_PTRACE",
             )

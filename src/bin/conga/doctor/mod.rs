@@ -53,7 +53,7 @@ impl Checks {
             }));
         }
         let settings = conga::__private::settings(Config::from_env()?)?;
-        say!("{}", host::report(conga_actors::cpus().len(), &settings));
+        say!("{}", host::report(conga_sys::cpus::allowed().len(), &settings));
         if self.gpu {
             kernels::check()?;
         }

@@ -1,6 +1,6 @@
 //! Loads libfabric, which then stays for the life of the process.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::io;
 use std::mem::{transmute_copy, zeroed};
 use std::ptr::{null, null_mut};
@@ -24,9 +24,10 @@ fn load() -> Result<Symbols, String> {
             if symbol.is_null() { Err(text(libc::dlerror())) } else { Ok(transmute_copy(&symbol)) }
         }
     }
+    let file = CString::new(conga_sys::libraries::file_name("fabric", 1)).map_err(|error| error.to_string())?;
     // SAFETY: a library of this name is libfabric, whose functions have these types in every version.
     unsafe {
-        let library = libc::dlopen(c"libfabric.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
+        let library = libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL);
         if library.is_null() {
             return Err(text(libc::dlerror()));
         }
@@ -49,7 +50,7 @@ pub fn keeping_signal_actions<R>(load: impl FnOnce() -> R) -> R {
         libc::sigaction(signal, null(), &mut action);
         action
     };
-    let before: Vec<_> = (1..libc::SIGSYS).map(|signal| (signal, action(signal))).collect();
+    let before: Vec<_> = (1..32).map(|signal| (signal, action(signal))).collect();
     let loaded = load();
     for (signal, old) in before {
         // SAFETY: `dladdr` fills in a structure of pointers, and the action that is set was the process's own.

@@ -143,7 +143,7 @@ impl Writer for FabricWriter {
         self.session.attempt(State::pump);
         let said = encode(how);
         let said = [&(said.len() as u32).to_be_bytes()[..], &said].concat();
-        let _ = rustix::net::send(&*self.control, &said, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let _ = rustix::net::send(&*self.control, &said, SendFlags::DONTWAIT | conga_sys::net::NO_SIGNAL);
     }
 }
 

@@ -19,7 +19,7 @@ use crate::net::crypto;
 
 /// quinn sends up to ten datagrams as one, which must stay below UDP's 64 KiB.
 const MTU: u16 = 6500;
-/// The kernel caps this at `net.core.rmem_max`.
+/// Linux caps this at `net.core.rmem_max`, and macOS refuses what is over its own limit.
 const SOCKET_BYTES: usize = 8 << 20;
 
 /// A data connection that hears nothing for this long has failed. Pings keep it, and routers on its way, from idling.
@@ -65,8 +65,9 @@ pub(super) fn open_on(
     key: &Key,
     purpose: &Purpose,
 ) -> io::Result<Endpoint> {
-    sockopt::set_socket_recv_buffer_size(&socket, SOCKET_BYTES)?;
-    sockopt::set_socket_send_buffer_size(&socket, SOCKET_BYTES)?;
+    for set in [sockopt::set_socket_recv_buffer_size, sockopt::set_socket_send_buffer_size] {
+        let _ = (0..8).find(|halvings| set(&socket, SOCKET_BYTES >> halvings).is_ok());
+    }
     let (client, server) = crypto::configure(key).map_err(io::Error::other)?;
     let mut client = quinn::ClientConfig::new(Arc::new(QuicClientConfig::try_from(client).map_err(io::Error::other)?));
     let mut server =

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use conga_core::Departure;
 use conga_core::selection::{Abilities, Lane, Protocol, Route, Verdict};
-use conga_shm::{LinkEnd, PeerArena, PeerHeap, close_on_fork};
+use conga_shm::{LinkEnd, PeerArena, PeerHeap};
+use conga_sys::net::close_on_fork;
+use conga_sys::net::unix::Listener;
 use futures::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -27,7 +29,7 @@ use crate::{Inlet, Transport};
 pub(in crate::lanes) struct ShmEndpoint(Arc<Transport>);
 
 impl ShmEndpoint {
-    pub fn listen(transport: &Arc<Transport>, listener: UnixListener, calls: Calls) -> Self {
+    pub fn listen(transport: &Arc<Transport>, listener: Listener<UnixListener>, calls: Calls) -> Self {
         let rank = transport.clone();
         let greet = async move |mut socket: UnixStream, stranger: Stranger| {
             let greeting = async {

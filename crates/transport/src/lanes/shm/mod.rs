@@ -62,7 +62,7 @@ impl Knocker {
 
     /// A byte goes only when the peer has gone to sleep, so the socket never fills.
     fn say(&self, byte: u8) {
-        let _ = rustix::net::send(&*self.socket, &[byte], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+        let _ = rustix::net::send(&*self.socket, &[byte], SendFlags::DONTWAIT | conga_sys::net::NO_SIGNAL);
     }
 }
 

@@ -3,7 +3,6 @@
 use std::future::poll_fn;
 use std::io::{self, Read};
 use std::net::TcpStream;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
@@ -93,28 +92,20 @@ impl TcpConnection {
 
     /// What the socket has been given, and the peer's host has not acknowledged.
     pub fn bytes_under_way(&self) -> usize {
-        let mut bytes: libc::c_int = 0;
-        // SAFETY: this request writes one `int`.
-        unsafe { libc::ioctl(self.socket().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-        bytes as usize
+        conga_sys::net::bytes_under_way(self.socket())
     }
 
     /// Its task ends, with no report.
     pub fn close(&self) {
         let mut pipe = self.pipe.lock();
         pipe.closed = true;
-        pipe.waker.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = pipe.waker.take() {
+            waker.wake();
+        }
     }
 
     pub fn round_trip(&self) -> Option<Duration> {
-        let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
-        // SAFETY: it is all integers, and the kernel writes at most `len` bytes of it.
-        let info = unsafe {
-            let (mut info, socket) = (std::mem::zeroed::<libc::tcp_info>(), self.socket().as_raw_fd());
-            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, (&raw mut info).cast(), &mut len);
-            info
-        };
-        (1..u32::MAX).contains(&info.tcpi_min_rtt).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
+        conga_sys::net::round_trip(self.socket())
     }
 
     /// Returns how it failed, if it did.

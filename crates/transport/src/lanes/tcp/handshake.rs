@@ -79,9 +79,9 @@ impl Proven {
 }
 
 pub(in crate::lanes) fn configure(socket: SockRef<'_>) -> io::Result<()> {
-    conga_shm::close_on_fork(&*socket);
+    conga_sys::net::close_on_fork(&*socket);
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_user_timeout(Some(STALL_TIME))?;
+    conga_sys::net::set_stall_time(&*socket, STALL_TIME)?;
     socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(STALL_TIME).with_interval(STALL_TIME / 4))
 }
 

@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use rustix::net::{SendAncillaryBuffer, SendFlags, sendmsg};
+use rustix::net::{SendAncillaryBuffer, sendmsg};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 pub(super) fn send_vectored(stream: impl AsFd, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-    Ok(sendmsg(stream, parts, &mut SendAncillaryBuffer::default(), SendFlags::NOSIGNAL)?)
+    Ok(sendmsg(stream, parts, &mut SendAncillaryBuffer::default(), conga_sys::net::NO_SIGNAL)?)
 }
 
 /// For TLS, whose writes are vectored.

@@ -1,23 +1,29 @@
-//! Keeps a rank's sockets from the children that its process forks.
+//! Whom a socket can reach, and closing it on fork.
 //!
-//! A socket ends only when its last holder does. A child that never calls `exec`, such as a data loader's worker, would
-//! otherwise hide its parent's death from the other ranks, and keep its locks and ports.
-//!
-//! A child of a process with threads may take no lock, so there is no list of these sockets. Each carries a mark
+//! A child of a process with threads may take no lock, so there is no list of the sockets to close. Each carries a mark
 //! instead: the signal that it would raise in `O_ASYNC` mode, which it is never in.
 
 use std::mem::MaybeUninit;
+use std::net::Ipv4Addr;
 use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Once;
 
 use rustix::fs::{Mode, OFlags, RawDir, open};
+
+pub const SPARE_LOOPBACK: Option<Ipv4Addr> = Some(Ipv4Addr::new(127, 0, 0, 2));
 
 const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
 /// Nobody asks for this one, since it cannot be caught.
 const MARK: libc::c_int = libc::SIGSTOP;
 
-/// Holds for the socket's duplicates too.
+pub fn host_identity() -> Option<Vec<u8>> {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = std::fs::metadata("/proc/thread-self/ns/net").ok()?;
+    Some([&boot[..], &namespace.ino().to_le_bytes()].concat())
+}
+
 pub fn close_on_fork(socket: impl AsFd) {
     static HANDLER: Once = Once::new();
     // SAFETY: the handler makes only system calls, and allocates nothing.
