@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 
 use clap::Parser;
 use conga::prelude::*;
+use conga::window::GlobalPtr;
 
 #[derive(Parser)]
 struct Arguments {
@@ -20,6 +21,15 @@ struct Arguments {
     /// Where to write the picture, as PNG.
     #[arg(long, default_value = "heat.png")]
     output: PathBuf,
+}
+
+/// What passes between this rank and one neighbour.
+struct Border {
+    /// Where the row that is sent begins in the band, and where the row that is received goes.
+    edge: usize,
+    halo: usize,
+    outgoing: GlobalPtr<f64>,
+    incoming: GlobalPtr<f64>,
 }
 
 /// A hot ring and a warm square, with a row of halo above and below.
@@ -70,20 +80,21 @@ async fn main(rank: Rank) -> Result<(), Box<dyn Error>> {
     for neighbour in sides.iter().filter_map(|(neighbour, ..)| *neighbour) {
         builder.acquire(neighbour, &vec![0.0; 2 * size])?;
     }
-    let (halos, mut edges) = (builder.open()?, Vec::new());
+    let (halos, mut borders) = (builder.open()?, Vec::new());
     for (neighbour, edge, halo) in sides {
         if let Some(neighbour) = neighbour {
-            edges.push((edge, halos.regions_at(neighbour).await?[0], halos.regions_for(neighbour)[0], halo));
+            let (outgoing, incoming) = (halos.regions_at(neighbour).await?[0], halos.regions_for(neighbour)[0]);
+            borders.push(Border { edge, halo, outgoing, incoming });
         }
     }
 
     for turn in (0..steps).map(|step| step % 2 * size) {
-        for &(edge, theirs, ..) in &edges {
-            halos.put(theirs.slice(turn..)?, &cells[edge..edge + size]).issue().await?;
+        for &Border { edge, outgoing, .. } in &borders {
+            halos.put(outgoing.slice(turn..)?, &cells[edge..edge + size]).issue().await?;
         }
         halos.fence().await?;
-        for &(.., ours, halo) in &edges {
-            cells[halo..halo + size].copy_from_slice(&halos.get(ours.slice(turn..turn + size)?).await?);
+        for &Border { halo, incoming, .. } in &borders {
+            cells[halo..halo + size].copy_from_slice(&halos.get(incoming.slice(turn..turn + size)?).await?);
         }
         step(size, &cells, &mut next);
         std::mem::swap(&mut cells, &mut next);

@@ -54,7 +54,7 @@ struct Matrix {
 }
 
 impl Matrix {
-    /// Rows from `n` on are empty; they give every rank as many.
+    /// Rows from `n` on are empty padding, so that every rank has the same number of rows.
     fn generate(world: Group, mine: Range<usize>, n: usize, entries: usize, shift: f64) -> Self {
         let mut rows = vec![BTreeMap::<usize, f64>::new(); mine.len()];
         let mut generator = Generator(314_159_265);

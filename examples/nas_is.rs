@@ -33,7 +33,9 @@ impl Random {
 async fn distribute(world: &Group, mut keys: Vec<u32>) -> conga::Result<Vec<u32>> {
     keys.sort_unstable();
     let mut counts = vec![0; world.size()];
-    keys.iter().for_each(|key| counts[*key as usize * world.size() / MAX as usize] += 1);
+    for key in &keys {
+        counts[*key as usize * world.size() / MAX as usize] += 1;
+    }
     let mut owned = conga::Ragged::all_to_all(world, keys, &counts).await?.elements;
     owned.sort_unstable();
     Ok(owned)
@@ -51,7 +53,9 @@ async fn main(rank: Rank) -> Result<(), Box<dyn std::error::Error>> {
     let (mut passed, mut owned) = (0, Vec::new());
     for iteration in 1..=ITERATIONS {
         for (index, key) in [(iteration, iteration), (iteration + ITERATIONS, MAX - iteration)] {
-            place(index as usize).into_iter().for_each(|place| keys[place] = key);
+            if let Some(place) = place(index as usize) {
+                keys[place] = key;
+            }
         }
         let probed =
             world.all_reduce(PROBES.map(|(index, ..)| place(index).map_or(0, |place| keys[place])), Max).await?;

@@ -14,7 +14,7 @@ use crate::{DataType, Element, Error, ReduceOp, Result};
 /// An operation as a call needs it.
 pub struct Reducer {
     pub(crate) op: ReduceOp,
-    /// In place of the kernels, with a digest of what it does.
+    /// A function to use in place of the built-in kernels, with a digest by which ranks compare it.
     pub(crate) own: Option<(Arc<OwnOp>, u64)>,
     pub(crate) order: Order,
     /// Whether the result is the same in any order.

@@ -28,12 +28,12 @@ use crate::{
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Interruption {
-    /// A member died or failed. Each is told of once.
+    /// A member died or failed. Each loss is reported once.
     ///
-    /// With [`Departure::Left`], it has returned from main, and this rank, which has not, has since sent and received
-    /// nothing for 10 s: it seems to wait for a message that will not come. That member's actor still serves. An actor
-    /// whose messages all have replies is never told this, since its callers wait for those and not for a member's
-    /// main.
+    /// [`Departure::Left`] is only a warning, which the actor may ignore. The member has returned from main, and its
+    /// actor still serves. But this rank, which is still in main, has sent and received nothing for 10 s, so it may be
+    /// waiting for a message that the member's main should have caused. An actor whose messages all have replies is
+    /// never told this, since its callers wait for those and not for a member's main.
     RankLost {
         /// The member.
         rank: usize,
@@ -103,7 +103,7 @@ impl<A> Team<A> {
         }
     }
 
-    /// A reduction task: reduces `next` into `total`, on the CPU or on the GPU that holds them, and returns
+    /// Reduces `next` into `total` on this rank alone, on the CPU or on the GPU that holds them, and returns
     /// `total` and `next`. The rank's other work goes on meanwhile.
     ///
     /// # Cancel safety
@@ -134,12 +134,12 @@ impl<A> Team<A> {
         let handled = join_all(peers.iter().map(|to| to.peer.settle(&to.address, to.priority))).map(Ok);
         let handled =
             self.group.node().waits.limit(self.group.deadline(), handled, move || format!("settling team {name:?}"));
-        // The others would otherwise take this rank's next barrier for this one.
+        // If this ends before its barrier, cancel that. Otherwise the others would match it with this rank's next one.
         let unentered = OnDrop::new(self.group.clone(), |group| group.inner().cancel_next());
         async move {
             let handled = handled.await?;
             let met = unentered.disarm().barrier().await;
-            // Losses are taken last, so that none goes with a dropped future.
+            // Losses are collected after the last await, so that dropping the future cannot discard one.
             let losses = peers.iter().map(|to| to.peer.take_loss(&to.address, to.priority));
             losses.chain(handled).fold(met, Result::and)
         }
@@ -176,7 +176,7 @@ impl Group {
             .map(|mailbox| Inbox { mailbox, owns_actor: true });
         let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
         let (node, split) = (self.node().clone(), self.plain().split(0, 0).boxed());
-        // The others may have started their actors, which would wait for this rank's.
+        // If the future is dropped, revoke the team: the others may have started actors that wait for this rank's.
         let mut split = OnDrop::new(split, move |split| {
             node.messenger.arbiter.spawn(async {
                 if let Ok(group) = split.await {
@@ -213,6 +213,7 @@ impl Group {
     }
 }
 
+/// Sends `actor` an [`Interruption`] for each failure in its team, until the actor or the group is gone.
 async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
     node: Arc<Node>,
     group: Arc<conga_actors::collective::Group>,
@@ -233,7 +234,7 @@ async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
             let has_left = matches!(cause, Revocation::RankLost { how: Departure::Left, .. });
             seen += usize::from(!has_left);
             let interruption = match cause {
-                // Members may give different accounts of one death. One that has left may still die.
+                // Several members may report one death. A rank that has left is reported again if it then dies.
                 Revocation::RankLost { rank, .. } if told.contains(&(rank, has_left)) => continue,
                 Revocation::RankLost { rank, how } => {
                     told.push((rank, has_left));
@@ -250,13 +251,13 @@ async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
 /// Waits until this rank has long been idle while members have returned from main, and gives those not yet `told` of.
 ///
 /// Returning is no interruption by itself, since the member's actor goes on serving, and nothing says whom an actor
-/// waits for. Time is counted in turns of the rank's thread, so a thread that computes is not idle.
+/// waits for. Time is counted in timer ticks on the rank's thread, so time spent computing does not count as idle.
 async fn until_stalled_by(node: &Arc<Node>, members: &[NodeId], told: &[(usize, bool)], can_stall: bool) -> Vec<usize> {
     const TICK: Duration = Duration::from_secs(1);
     if !can_stall {
         return std::future::pending().await;
     }
-    // Conga's own questions, such as the one below, are critical.
+    // Critical frames are not counted, since `has_left` below sends such frames itself.
     let frames = || {
         let ways = node.traffic().into_iter().filter(|way| way.priority != Priority::Critical);
         ways.map(|way| way.frames_sent + way.frames_received).sum::<u64>()

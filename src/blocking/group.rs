@@ -63,11 +63,13 @@ macro_rules! settings {
 /// A blocking [`Group`](crate::Group). A call that fails returns once no other rank reads its buffer,
 /// whose contents are then unspecified.
 ///
-/// Windows, ducts and actors have only async handles: make those with [`block_on`](Self::block_on).
+/// Windows, ducts and collective actors have only async handles. Wait for their calls with
+/// [`block_on`](Self::block_on).
 #[derive(Clone, Debug)]
 pub struct Group {
     group: crate::Group,
-    /// Ends its waits, for as long as the step of `commit` that it came from runs.
+    /// For a handle that a step of `commit` was given: fails its waits if the step is interrupted. It is weak, so it
+    /// has no effect once the step has returned.
     interruption: Option<WeakShared<BoxFuture<'static, Error>>>,
 }
 
@@ -189,7 +191,7 @@ impl Group {
         all_to_all_varied(read input, write output; input_counts: &[usize], output_counts: &[usize]);
     }
 
-    /// Waits for any call of the async handle: `group.block_on(|group| group.window::<u64>("counts", 8).open())`.
+    /// Waits for any call of the async handle: `group.block_on(|group| Grid::new(group, [0; 2], [true; 2]))`.
     pub fn block_on<T, F: Future<Output = Result<T>>>(&self, call: impl FnOnce(&crate::Group) -> F) -> Result<T> {
         self.wait(|| call(&self.group))
     }
@@ -218,8 +220,8 @@ impl Group {
         lend(|scope| self.wait(|| self.group.custom(algorithm, scope.read(input), scope.write(output), op)).map(drop))
     }
 
-    /// See [`Group::commit`](crate::Group::commit). A step cannot be dropped, so once a member is lost or fails, the calls
-    /// that wait on the step's handle, or on those made from it, fail instead.
+    /// See [`Group::commit`](crate::Group::commit). A blocking step cannot be dropped as an async one is. So once a
+    /// member is lost or fails, the calls that wait on the step's handle, or on those made from it, fail instead.
     pub fn commit<T>(&mut self, mut step: impl FnMut(&Self) -> Result<T>) -> Result<T> {
         // The step blocks, so it runs between polls of the async call.
         let (node, (ask, mut asked)) = (self.group.node().clone(), mpsc::unbounded());

@@ -29,7 +29,7 @@ impl Device {
     pub(crate) async fn open(node: &Node, ordinal: Option<usize>) -> Result<Self> {
         let ordinal = match ordinal.or(node.settings.gpu) {
             Some(ordinal) => ordinal,
-            None => node.local_rank() % aside(|| count(0)).await?.max(1),
+            None => node.local_rank() % on_new_thread(|| count(0)).await?.max(1),
         };
         let actor = node.devices.get(ordinal)?;
         Ok(Self { cuda: actor.cuda().await?, actor, domain: node.memory.user.clone() })
@@ -65,21 +65,23 @@ impl Device {
         DeviceBuffer::zeroed(&self.cuda, self.actor.allocate(domain, len.saturating_mul(size_of::<T>())).await?)
     }
 
-    /// Makes a queue for calls on `stream`, which is any of this GPU's. The first takes a while, since it loads every kernel.
+    /// Makes a queue for calls on `stream`, which is any of this GPU's. The first takes a while, since it loads every
+    /// kernel.
     ///
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn queue(&self, stream: &Arc<CudaStream>) -> Result<StreamQueue> {
         let (cuda, stream) = (self.cuda.clone(), stream.clone());
-        let gates = aside(move || cuda.load_builtin_kernels().and_then(|()| Gates::new(cuda, stream))).await?;
+        let gates = on_new_thread(move || cuda.load_builtin_kernels().and_then(|()| Gates::new(cuda, stream))).await?;
         Ok(StreamQueue { device: self.actor.clone(), queue: self.actor.add_queue(gates) })
     }
 
     /// Lets neighbours read another library's memory in place, as they do a [`DeviceBuffer`]: any buffer within these
-    /// `bytes` is then lent with no copy. Memory that the driver does not export, such as a stream's pool, is still copied.
+    /// `bytes` is then lent with no copy. Memory that the driver does not export, such as a stream's pool, is still
+    /// copied.
     ///
-    /// CUDA forbids freeing what a neighbour has mapped. So `owner` is dropped only once the registration has been, and
-    /// they have unmapped it. That happens on a thread of Conga's.
+    /// CUDA forbids freeing what a neighbour has mapped. So `owner` is kept until the registration is dropped and all
+    /// neighbours have unmapped the memory. Dropping it happens on a thread of Conga's.
     ///
     /// # Safety
     /// The memory belongs to this GPU's primary context, and is valid for as long as `owner` lives.
@@ -102,8 +104,8 @@ impl fmt::Debug for Registration {
     }
 }
 
-/// For the driver's slow calls, which must not block a rank's thread.
-async fn aside<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+/// Runs one of the driver's slow calls, which must not block a rank's thread.
+async fn on_new_thread<T: Send + 'static>(call: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     let (sender, result) = oneshot::channel();
     std::thread::Builder::new()
         .spawn(|| drop(sender.send(call())))

@@ -73,7 +73,7 @@ impl StreamQueue {
     }
 }
 
-/// A call that began later would have no fixed place among its group's.
+/// A call that began after `enqueue` had returned would have no fixed place in its group's order.
 fn too_late() -> Error {
     Error::invalid("a queued call must begin before `enqueue` returns: give it the call itself, not an async block")
 }
@@ -81,9 +81,9 @@ fn too_late() -> Error {
 /// What [`StreamQueue::enqueue`] gives a call in place of a buffer. The stream waits until it is dropped.
 pub struct QueuedBuffer<T> {
     memory: DeviceMemory,
-    /// It lives while `enqueue` runs.
+    /// Dead once `enqueue` has returned, after which no call may take the buffer.
     enqueuing: Weak<()>,
-    /// Until a call has taken it.
+    /// Cleared when a call takes the buffer. `enqueue` counts the references, to find buffers that none has taken.
     unused: Option<Arc<()>>,
     _gate: Arc<Gate>,
     _elements: PhantomData<fn() -> T>,

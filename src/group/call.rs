@@ -1,4 +1,8 @@
 //! Checks a collective's arguments, and starts it.
+//!
+//! A call goes one of two ways. A small one that the group has made before is *replayed* from recorded steps, on the
+//! caller's thread: see `Group::attempt`. Any other, or a replay that cannot finish at once, is checked and handed to
+//! the group's engine. A call with bad arguments is handed over too, so that the other ranks fail and do not wait.
 
 use conga_actors::collective::{Attempt, Call, Likeness, Operands, REPLAY_BYTES, Request, Sequel};
 use conga_actors::{Operand, look_at};
@@ -12,6 +16,7 @@ use super::Group;
 use crate::op::Reducer;
 use crate::{Buffer, Collective, DataType, Element, Error, Operator, ReduceOp, Result};
 
+/// What ranks compare of a call, and either the work to do or the reason why its arguments are refused.
 pub(super) type Prepared = (Signature, Result<Request>);
 
 /// A call's arguments, but for its buffers.
@@ -48,9 +53,9 @@ impl<'a> Arguments<'a> {
     }
 }
 
-/// What checking needs to know of the group and of the element, so that it is compiled once.
+/// Checks a call's arguments. It holds the element's properties as values, so its code is not compiled for each type.
 #[derive(Clone, Copy)]
-pub(super) struct Setting {
+pub(super) struct Validator {
     pub rank: usize,
     pub ranks: usize,
     reproducible: bool,
@@ -68,7 +73,7 @@ fn varied(counts: &[usize], ranks: usize) -> Result<Blocks> {
     Blocks::varied(counts).ok_or_else(|| Error::invalid("the counts add up to more than any buffer holds"))
 }
 
-impl Setting {
+impl Validator {
     /// With no input, the output is the call's one buffer.
     pub fn prepare(
         self,
@@ -167,14 +172,16 @@ impl Setting {
         }))
     }
 
+    /// Sets aside the buffers that only a root uses, and checks that the others are in one kind of memory.
     #[inline(always)]
     fn keep_used(self, call: &mut Signature, mut operands: Operands, used: [bool; 2]) -> Result<Operands> {
         let Operands { input, output } = &mut operands;
-        [&mut *input, &mut *output]
-            .into_iter()
-            .zip(used)
-            .filter(|(_, used)| !used)
-            .for_each(|(buffer, _)| buffer.set_aside());
+        if !used[0] {
+            input.set_aside();
+        }
+        if !used[1] {
+            output.set_aside();
+        }
         if used == [true; 2] && input.ordinal() != output.ordinal() {
             return Err(Error::invalid("the input and the output must both be in host memory or on one GPU"));
         }
@@ -182,7 +189,7 @@ impl Setting {
         Ok(operands)
     }
 
-    /// All that a call's steps depend on, if it is small and plain enough to be replayed.
+    /// The key under which a call's replay is cached, or `None` if it is too large, custom or invalid.
     #[inline(always)]
     fn likeness<'a>(self, arguments: &'a Arguments<'_>, input: Option<usize>, output: usize) -> Option<Likeness<'a>> {
         let &Arguments { collective, root, ref reducer, counts, output_counts, blocks: None } = arguments else {
@@ -192,7 +199,7 @@ impl Setting {
             None => (ReduceOp::Sum, None),
             Some(reducer) => reducer.as_ref().ok().map(|reducer| (reducer.op, reducer.own.as_ref()))?,
         };
-        // No counts at all are an error, and must not look like a call that takes none.
+        // An empty list of counts is an error, but would have the same key as a call that takes no counts.
         if counts.is_some_and(<[_]>::is_empty) || output_counts.is_some_and(<[_]>::is_empty) {
             return None;
         }
@@ -218,8 +225,8 @@ impl Setting {
 
 impl Group {
     #[inline]
-    pub(super) fn setting<T: Element>(&self) -> Setting {
-        Setting {
+    pub(super) fn validator<T: Element>(&self) -> Validator {
+        Validator {
             rank: self.rank(),
             ranks: self.size(),
             reproducible: self.options.reproducible,
@@ -235,7 +242,8 @@ impl Group {
         self.inner().call(prepared, &self.options, sequel)
     }
 
-    /// `views` are of the input, if there is one, and of the output. They are `None` if the input is on a GPU.
+    /// Tries to replay the call. `views` are of the input, if there is one, and of the output. They are `None` if the
+    /// input is on a GPU.
     #[inline(always)]
     pub(super) fn attempt<T: Element>(
         &self,
@@ -243,13 +251,14 @@ impl Group {
         views: Option<(Option<&[u8]>, View<'_>)>,
     ) -> Attempt<'_> {
         if let Some((input, View::Writable(output))) = views
-            && let Some(likeness) = self.setting::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
+            && let Some(likeness) = self.validator::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
         {
             return self.inner().attempt(&likeness, &self.options, input.unwrap_or_default(), output);
         }
         Attempt::Unfinished(self.inner().afresh())
     }
 
+    /// Starts a call that works in place.
     #[inline]
     pub(super) fn on_one<B: Buffer>(
         &self,
@@ -260,13 +269,14 @@ impl Group {
         let started = match self.attempt::<B::Element>(&arguments, Some((None, view))) {
             Attempt::Finished(turn) => Started::Finished(buffer, turn),
             Attempt::Unfinished(rest) => {
-                let prepared = self.setting::<B::Element>().prepare(arguments, None, Operand::seen(buffer, gpu));
+                let prepared = self.validator::<B::Element>().prepare(arguments, None, Operand::seen(buffer, gpu));
                 rest.run(prepared, &self.options).into()
             }
         };
         started.finish(|operands| operands.output.take())
     }
 
+    /// Starts a call from one buffer into another.
     #[inline]
     pub(super) fn on_two<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -278,7 +288,7 @@ impl Group {
             .finish(|operands| (operands.input.take(), operands.output.take()))
     }
 
-    /// `len` gives the output's length from the input's.
+    /// Starts a call into a new `Vec`. `len` gives its length from the input's.
     pub(super) fn to_vec<B: Buffer>(
         &self,
         arguments: Arguments<'_>,
@@ -292,7 +302,7 @@ impl Group {
         started.finish(|operands| operands.output.take())
     }
 
-    /// `output` is given the input's bytes.
+    /// `output` makes the output buffer, given the input's size in bytes.
     #[inline]
     fn start_two<I: Buffer, O: Buffer<Element = I::Element>>(
         &self,
@@ -300,7 +310,7 @@ impl Group {
         mut input: I,
         output: impl FnOnce(usize) -> Result<O>,
     ) -> Started<(I, O)> {
-        let (setting, (from, input_gpu)) = (self.setting::<I::Element>(), look_at(&mut input));
+        let (validator, (from, input_gpu)) = (self.validator::<I::Element>(), look_at(&mut input));
         let (rest, output) = match output(input_gpu.bytes().unwrap_or(from.bytes().len())) {
             Err(error) => (self.inner().afresh(), Err(error)),
             Ok(mut output) => {
@@ -312,14 +322,14 @@ impl Group {
                 }
             }
         };
-        let prepared = setting.prepare(arguments, Some(Operand::seen(input, input_gpu)), output);
+        let prepared = validator.prepare(arguments, Some(Operand::seen(input, input_gpu)), output);
         rest.run(prepared, &self.options).into()
     }
 }
 
-/// A call that has taken its place.
+/// A call that has its place in the group's order.
 pub(super) enum Started<T> {
-    /// With its buffers, and who runs first.
+    /// It was replayed to its end. Giving the `Turn` lets other tasks run, so a loop of such calls cannot starve them.
     Finished(T, Turn),
     Running(Result<Call, Box<Error>>),
 }

@@ -13,7 +13,8 @@ use crate::{Element, Error, Result};
 
 /// A group whose ranks lie on a grid of `N` axes, numbered with the last coordinate varying fastest.
 ///
-/// The manual's page *Grids and parts of arrays* has an example. A method that takes an axis panics if it is not below `N`.
+/// The manual's page *Grids and parts of arrays* has an example. A method that takes an axis panics if it is not below
+/// `N`.
 #[derive(Clone, Debug)]
 pub struct Grid<const N: usize> {
     group: Group,
@@ -38,7 +39,8 @@ fn number<const N: usize>(shape: [usize; N], coordinates: [usize; N]) -> usize {
     shape.into_iter().zip(coordinates).fold(0, |number, (len, coordinate)| number * len + coordinate)
 }
 
-/// The factors of `product` whose largest is least, then whose second is, and so on. They descend from at most `most`.
+/// Splits `product` into `count` descending factors of at most `most`, as evenly as possible: the first is as small as
+/// it can be, then the second, and so on.
 fn factors(product: usize, count: usize, most: usize) -> Option<Vec<usize>> {
     if count == 0 {
         return (product == 1).then(Vec::new);
@@ -47,6 +49,7 @@ fn factors(product: usize, count: usize, most: usize) -> Option<Vec<usize>> {
     firsts.find_map(|first| Some([vec![first], factors(product / first, count - 1, first)?].concat()))
 }
 
+/// Chooses the axes of `shape` that are 0.
 fn fill_in<const N: usize>(shape: [usize; N], ranks: usize) -> Result<[usize; N]> {
     let fixed = shape.iter().fold(1, |product, len| len.max(&1).saturating_mul(product));
     let chosen = factors(ranks / fixed, shape.iter().filter(|len| **len == 0).count(), ranks);
@@ -60,7 +63,9 @@ fn fill_in<const N: usize>(shape: [usize; N], ranks: usize) -> Result<[usize; N]
 /// lets each lie on one host.
 fn place<const N: usize>(shape: [usize; N], hosts: impl Iterator<Item = u64>) -> Vec<usize> {
     let mut by_host = BTreeMap::<_, Vec<_>>::new();
-    hosts.enumerate().for_each(|(rank, host)| by_host.entry(host).or_default().push(rank));
+    for (rank, host) in hosts.enumerate() {
+        by_host.entry(host).or_default().push(rank);
+    }
     let mut by_host: Vec<_> = by_host.into_values().collect();
     by_host.sort();
     let divides_all = |len: &usize| by_host.iter().all(|ranks| ranks.len().is_multiple_of(*len));
@@ -144,7 +149,8 @@ impl<const N: usize> Grid<N> {
         self.beside(offset)
     }
 
-    /// This rank's share of an array of `shape` that is spread over the grid. Shares differ by at most one along an axis.
+    /// This rank's share of an array of `shape` that is spread over the grid. Shares differ by at most one along an
+    /// axis.
     pub fn share(&self, shape: [usize; N]) -> [Range<usize>; N] {
         let own = self.coordinates();
         from_fn(|axis| {
@@ -195,7 +201,8 @@ impl<const N: usize> Grid<N> {
         })
     }
 
-    /// What goes in each direction, and what comes from the opposite one.
+    /// The sections to send and to receive. Each direction's send is listed with the receive from the opposite one, so
+    /// that they pair up even if the same rank lies on both sides.
     fn borders(&self, interior: [usize; N], width: usize, stencil: Stencil) -> Result<[Vec<Border>; 2]> {
         if interior.iter().any(|len| !(width..=isize::MAX as usize / 3).contains(len)) {
             return Err(Error::invalid(format!("an interior of {interior:?} cannot fill a halo of width {width}")));

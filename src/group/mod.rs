@@ -188,7 +188,7 @@ impl Group {
         self.with(|options| options.reproducible = true)
     }
 
-    /// For calls of Conga's own, which any algorithm can serve.
+    /// The same group without the user's algorithm, which may be for another collective than Conga's own calls make.
     pub(crate) fn plain(&self) -> Self {
         self.with(|options| options.algorithm = None)
     }

@@ -10,7 +10,8 @@ use super::Group;
 use super::call::{Arguments, Prepared, Started, both, zeros};
 use crate::{Buffer, Collective, DataType, Result, Signature};
 
-/// In a larger group, short blocks are better passed on from rank to rank.
+/// The largest group in which `all_to_all_varied` always sends each block straight to its rank. In a larger one, it
+/// can be quicker to relay short blocks.
 const MOST_DIRECT: usize = 32;
 
 impl Group {
@@ -23,7 +24,7 @@ impl Group {
     pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let views = Some((None, View::Writable(&mut [])));
         let started = match self.attempt::<u8>(&Arguments::of(Collective::Barrier), views) {
-            Attempt::Finished(turns) => Started::Finished((), turns),
+            Attempt::Finished(turn) => Started::Finished((), turn),
             Attempt::Unfinished(rest) => {
                 let call = Signature::new(Collective::Barrier, DataType::U8, 0);
                 rest.run((call, Ok(Request::in_place(Operand::default(), 1))), &self.options).into()
@@ -263,17 +264,17 @@ impl Group {
         if !is_chosen && self.size() <= MOST_DIRECT {
             return self.on_two(arguments, input, output).left_future();
         }
-        let second = self.setting::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));
+        let second = self.validator::<I::Element>().prepare(arguments, Some(Operand::new(input)), Operand::new(output));
         both(self.start_after_counts(second, input_counts, output_counts)).right_future()
     }
 
-    /// Any algorithm can run once all ranks know the longest block.
+    /// Exchanges the counts first, since an algorithm that relays blocks needs every rank to know the longest one.
     fn start_after_counts(&self, (call, request): Prepared, sent: &[usize], expected: &[usize]) -> Result<Call> {
         let longest = sent.iter().copied().max().unwrap_or(0) as u64;
         let announced: Vec<_> = sent.iter().map(|count| [*count as u64, longest]).collect();
         let first = |input| {
             let arguments = Arguments::of(Collective::AllToAll);
-            self.setting::<[u64; 2]>().prepare(arguments, Some(input), zeros::<[u64; 2]>(self.size()))
+            self.validator::<[u64; 2]>().prepare(arguments, Some(input), zeros::<[u64; 2]>(self.size()))
         };
         let (request, members, expected) = match request {
             Ok(request) => (request, self.members().clone(), expected.to_vec()),

@@ -11,6 +11,9 @@ use crate::{Element, Error, Result};
 /// Sends and receives for ndarray's arrays and views, with the feature `ndarray`. Elements travel in the order of their
 /// indices. As with a [`Section`], the program has the whole array while they do.
 ///
+/// An owned `Array` is also a buffer for any call. Ranks then compare only how many elements there are, and the array
+/// comes back in the standard layout.
+///
 /// ```
 /// use conga::ArrayExt;
 ///

@@ -1,4 +1,7 @@
-//! Exchanges that repeat among the same ranks.
+//! Exchanges that repeat among the same ranks, such as a halo's.
+//!
+//! An exchange is one tagged send to each neighbour, whose tag is the exchange's number. `begin` takes the state from
+//! idle to running, and `finish` takes it back. A failure is final, since the ranks are then out of step.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,22 +19,30 @@ use crate::{Element, Error, ReduceOp, Result, Revocation, SharedBuffer};
 /// makes one for a grid, and [`new`](Self::new) for any graph.
 ///
 /// Every rank makes the same number of exchanges, but waits only for its own neighbours. An exchange fails once this
-/// rank has heard that a member has died, failed in one or revoked the group, or that a neighbour has left or dropped its
-/// `Neighbours`. So do all later ones.
+/// rank has heard that a member has died, failed in one or revoked the group, or that a neighbour has left or dropped
+/// its `Neighbours`. So do all later ones.
+///
+/// It keeps its buffers, which are in shared memory, and sends each neighbour one message in an exchange.
 ///
 /// [`Grid::halo`]: crate::Grid::halo
 pub struct Neighbours<T: Element> {
-    /// Its own, so that a failure reaches ranks that are not neighbours.
+    /// A group of its own. A failure revokes that, and so also reaches the ranks that are not neighbours.
     group: Group,
     incoming: Vec<(usize, Section)>,
     outgoing: Vec<(usize, Section)>,
-    /// What this rank sends itself: from where, to where, and on the way.
-    own: (Section, Section, SharedBuffer<T>),
-    /// That of the array, where the sections' layout depends on it.
+    own: SelfCopy<T>,
+    /// The length that the array must have, for a halo.
     pub(super) array_len: Option<usize>,
     /// How many exchanges have begun, which is the tag of the next.
     begun: u64,
     state: State<T>,
+}
+
+/// What a rank sends to itself, as it does along a periodic axis of one rank.
+struct SelfCopy<T> {
+    from: Section,
+    to: Section,
+    buffer: SharedBuffer<T>,
 }
 
 /// The buffers are those of `incoming` and then of `outgoing`.
@@ -59,7 +70,8 @@ fn by_rank(group: &Group, borders: Vec<Border>) -> Result<ByRank> {
 
 impl<T: Element> Neighbours<T> {
     /// A collective call on `group`. Each exchange will send each section of `sends` to the rank beside it, and fill
-    /// each of `receives` from the rank beside it. Sections between two ranks meet in the order in which they are listed.
+    /// each of `receives` from the rank beside it. Sections between two ranks meet in the order in which they are
+    /// listed.
     ///
     /// It fails on every rank unless each expects as many elements as it is sent.
     ///
@@ -74,7 +86,7 @@ impl<T: Element> Neighbours<T> {
         Self::of(group, Ok([sends.into_iter().map(shapeless).collect(), receives.into_iter().map(shapeless).collect()]))
     }
 
-    /// If the sends and the receives are an error, the other ranks fail too.
+    /// `sections` are the sends and the receives. If it is an error, the other ranks fail too.
     pub(super) fn of(
         group: &Group,
         sections: Result<[Vec<Border>; 2]>,
@@ -97,7 +109,8 @@ impl<T: Element> Neighbours<T> {
         }
     }
 
-    /// The inner error is one that only some ranks know of.
+    /// Checks that each pair of ranks agrees on what passes between them. The outer error is the collective's. The
+    /// inner one is a disagreement, which only the ranks of that pair see.
     async fn compare(group: &Group, [sends, receives]: &[ByRank; 2]) -> Result<Result<()>> {
         let lens = |rank| [sends, receives].map(|each| each.get(&rank).map_or(0, |(section, _)| section.len()));
         let shapes = |rank| [sends, receives].map(|each| each.get(&rank).map_or(0, |(_, shapes)| *shapes as usize));
@@ -130,7 +143,15 @@ impl<T: Element> Neighbours<T> {
         let (between, buffers) = (buffer(&from)?, receives.values().chain(sends.values()).map(buffer));
         let state = State::Idle(buffers.collect::<Result<_>>()?);
         let (incoming, outgoing) = (Vec::from_iter(receives), Vec::from_iter(sends));
-        Ok(Self { group, incoming, outgoing, own: (from, to, between), array_len: None, begun: 0, state })
+        Ok(Self {
+            group,
+            incoming,
+            outgoing,
+            own: SelfCopy { from, to, buffer: between },
+            array_len: None,
+            begun: 0,
+            state,
+        })
     }
 
     fn send(&self, parts: Result<Parts>, to: usize, is_synchronous: bool) -> Result<Transfer> {
@@ -147,12 +168,12 @@ impl<T: Element> Neighbours<T> {
                 "a halo needs an array of {len} elements with its ghosts, but this one holds {}",
                 array.len()
             ))),
-            _ => sections.chain([&self.own.0, &self.own.1]).try_for_each(|each| each.check(array)),
+            _ => sections.chain([&self.own.from, &self.own.to]).try_for_each(|each| each.check(array)),
         };
         fits.map_err(|error| self.fail(error))
     }
 
-    /// Tells every member why, before they see the transfers end.
+    /// Revokes the group before it drops the transfers, so that the other members report the cause.
     fn fail(&mut self, error: Error) -> Error {
         self.group.inner().fail(error.to_string());
         self.state = State::Failed(error.clone());
@@ -175,12 +196,12 @@ impl<T: Element> Neighbours<T> {
         }
         for ((rank, section), mut buffer) in self.outgoing.iter().zip(buffers) {
             section.pack_into(array, &mut buffer);
-            // A rank that sends nothing back could otherwise stop unnoticed.
+            // If nothing comes back from that rank, only waiting for its receive can show that it has stopped.
             let is_one_way = self.incoming.binary_search_by_key(rank, |(rank, _)| *rank).is_err();
             transfers.push((self.send(Parts::new([buffer]), *rank, is_one_way), None));
         }
         group.node().worker.flush();
-        self.own.0.pack_into(array, &mut self.own.2);
+        self.own.from.pack_into(array, &mut self.own.buffer);
         let buffers = transfers.into_iter().map(|(transfer, senders)| async move {
             let (parts, contents) = transfer?.await?;
             match senders.filter(|_| contents.bytes == 0) {
@@ -208,14 +229,17 @@ impl<T: Element> Neighbours<T> {
             State::Failed(error) => return Err(error.clone()),
         };
         let outcome = match select(pin!(self.group.interruption()), running).await {
-            Either::Left((news, _)) => Err(news),
+            Either::Left((interruption, _)) => Err(interruption),
             Either::Right((outcome, _)) => Ok(outcome),
         };
-        let outcome = outcome.inspect_err(|news| self.state = State::Failed(news.clone()))?;
-        let buffers = outcome.map_err(|error| self.fail(error))?;
+        if let Err(interruption) = &outcome {
+            self.state = State::Failed(interruption.clone());
+        }
+        let buffers = outcome?.map_err(|error| self.fail(error))?;
         let arrived = self.incoming.iter().map(|(_, section)| section).zip(&buffers);
-        let unpacked =
-            arrived.chain([(&self.own.1, &self.own.2)]).try_for_each(|(section, buffer)| section.unpack(buffer, array));
+        let unpacked = arrived
+            .chain([(&self.own.to, &self.own.buffer)])
+            .try_for_each(|(section, buffer)| section.unpack(buffer, array));
         self.state = State::Idle(buffers);
         unpacked
     }
@@ -235,7 +259,9 @@ impl<T: Element> Drop for Neighbours<T> {
         match self.state {
             // An empty send tells a neighbour that begins another exchange that this rank will not.
             State::Idle(_) => {
-                self.outgoing.iter().for_each(|(rank, _)| drop(self.send(Parts::new([Vec::<T>::new()]), *rank, false)));
+                for (rank, _) in &self.outgoing {
+                    drop(self.send(Parts::new([Vec::<T>::new()]), *rank, false));
+                }
             }
             State::Running(_) => self.group.inner().fail("it dropped its `Neighbours` amid an exchange".into()),
             State::Failed(_) => {}

@@ -1,4 +1,5 @@
-//! Collectives that learn their counts themselves. Each first tells them, and so takes two of its group's call numbers.
+//! Collectives that learn their counts themselves. Each is two calls on its group: the first exchanges the counts, and
+//! a closure, its *sequel*, prepares the second from them.
 
 use conga_actors::Operand;
 use conga_actors::collective::{Operands, Request};
@@ -71,13 +72,13 @@ impl<T: Element> Ragged<T> {
     }
 }
 
-/// A block's length, and a digest of what its elements stand for.
+/// A block's length, and the fingerprint of the type that is serialised in it, or 0.
 pub(super) type Label = [u64; 2];
 
 /// Gives the length of a block from its label and its sender's number in the job, or refuses it.
 type Check = Box<dyn Fn(usize, Label) -> Result<usize> + Send>;
 
-/// A count, the longest of its sender's counts, and a digest of what the elements stand for.
+/// A count, the longest of its sender's counts, and the fingerprint of the serialised type, or 0.
 type Announcement = [u64; 3];
 
 impl Group {
@@ -89,28 +90,29 @@ impl Group {
         root: Option<usize>,
         check: Check,
     ) -> impl Future<Output = Result<Ragged<T>>> + Send + use<T> {
-        let (receives, (tell, told)) = (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
+        let (receives, (counts_sender, counts_receiver)) =
+            (root.is_none_or(|root| root == self.rank()), std::sync::mpsc::channel());
         let label = input.as_ref().map_err(Error::clone).map(|input| [(input.bytes() / size_of::<T>()) as u64, digest]);
-        let first = self.setting::<Label>().prepare(
+        let first = self.validator::<Label>().prepare(
             Arguments::of(Collective::AllGather),
             Some(label.and_then(Operand::new)),
             zeros::<Label>(self.size()),
         );
-        let (setting, nodes) = (self.setting::<T>(), self.members().nodes.clone());
+        let (validator, nodes) = (self.validator::<T>(), self.members().nodes.clone());
         let sequel = move |first: &mut Operands| {
             let labels = first.output.take::<Vec<Label>>().into_iter().zip(nodes.iter());
             let counts: Result<Vec<_>> = labels.map(|(label, from)| check(from.index(), label)).collect();
             let output = counts.clone().and_then(|counts| zeros::<T>(if receives { counts.iter().sum() } else { 0 }));
             let (counts, arguments) =
                 (counts.unwrap_or_default(), Arguments::of(root.map_or(Collective::AllGather, |_| Collective::Gather)));
-            let prepared = setting.prepare(arguments.root(root.unwrap_or(0)).counts(&counts), Some(input), output);
-            let _ = tell.send(counts);
+            let prepared = validator.prepare(arguments.root(root.unwrap_or(0)).counts(&counts), Some(input), output);
+            let _ = counts_sender.send(counts);
             prepared
         };
         let call = self.start(first, Some(Box::new(sequel)));
         async move {
             let elements = call?.await?.operands().output.take();
-            Ok(Ragged { elements, counts: told.try_iter().flatten().filter(|_| receives).collect() })
+            Ok(Ragged { elements, counts: counts_receiver.try_iter().flatten().filter(|_| receives).collect() })
         }
     }
 
@@ -139,9 +141,9 @@ impl Group {
         });
         let arguments = || Arguments::of(Collective::AllToAll);
         let first =
-            self.setting::<Announcement>().prepare(arguments(), Some(announced), zeros::<Announcement>(self.size()));
-        let (setting, members, (tell, told)) =
-            (self.setting::<B::Element>(), self.members().clone(), std::sync::mpsc::channel());
+            self.validator::<Announcement>().prepare(arguments(), Some(announced), zeros::<Announcement>(self.size()));
+        let (validator, members, (counts_sender, counts_receiver)) =
+            (self.validator::<B::Element>(), self.members().clone(), std::sync::mpsc::channel());
         let sequel = move |first: &mut Operands| {
             let (announced, (input, sent)): (Vec<Announcement>, _) =
                 (first.output.take(), outgoing.expect("the first call would have failed"));
@@ -155,14 +157,14 @@ impl Group {
                 None => zeros::<B::Element>(counts.iter().fold(0, |sum, count| count.saturating_add(sum))),
             };
             let arguments = Arguments { output_counts: Some(&counts), ..arguments() }.counts(&sent);
-            let (call, request) = setting.prepare(arguments, Some(Ok(input)), output);
-            let _ = tell.send(counts);
+            let (call, request) = validator.prepare(arguments, Some(Ok(input)), output);
+            let _ = counts_sender.send(counts);
             (call, request.map(|request| Request { longest, is_by_pair: false, ..request }))
         };
         let call = self.start(first, Some(Box::new(sequel)));
         async move {
             let elements = call?.await?.operands().output.take();
-            Ok(Ragged { elements, counts: told.try_iter().flatten().collect() })
+            Ok(Ragged { elements, counts: counts_receiver.try_iter().flatten().collect() })
         }
     }
 }

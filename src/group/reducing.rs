@@ -44,8 +44,8 @@ impl Group {
         buffers: Vec<B>,
         op: R,
     ) -> impl Future<Output = Result<Vec<B>>> + Send + use<B, R> {
-        let (setting, count) = (self.setting::<B::Element>(), buffers.len());
-        let prepare = |buffer| setting.prepare(Arguments::reducing(Collective::AllReduce, op.clone()), None, buffer);
+        let (validator, count) = (self.validator::<B::Element>(), buffers.len());
+        let prepare = |buffer| validator.prepare(Arguments::reducing(Collective::AllReduce, op.clone()), None, buffer);
         let start = |buffer| self.start(prepare(buffer), None);
         let (operands, calls): (Vec<_>, Vec<_>) =
             match buffers.into_iter().map(Operand::new).collect::<Result<Vec<_>>>() {
@@ -75,7 +75,7 @@ impl Group {
         }
     }
 
-    /// In shared memory, where neighbours reduce it in place: packing is then the only copy on the way out.
+    /// Packs the buffers into shared memory, so that ranks on this host can read them with no further copy.
     fn pack<T: Element>(&self, operands: &mut [Operand]) -> Result<Operand> {
         let (memory, bytes) = (&self.node().memory, operands.iter().map(Operand::bytes).sum());
         let mut block = memory.block(&memory.scratch, bytes)?;
@@ -225,7 +225,8 @@ impl Group {
     }
 
     /// Runs a [`Collective::Custom`], whose choreography says how many blocks the buffers hold and what they
-    /// become. Returns both. There is no average, since blocks may reduce different numbers of inputs.
+    /// become. Returns both. There is no average, since blocks may reduce different numbers of inputs. Where the order
+    /// of a reduction matters, inputs count by block, and within a block by rank.
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).
@@ -246,7 +247,7 @@ impl Group {
         self.with_algorithm(algorithm).on_two(arguments, input, output)
     }
 
-    /// On a group of one whose algorithm is the accumulation.
+    /// Reduces `input` into `output`. The group must have one rank, and `Algorithm::accumulate` as its algorithm.
     pub(crate) fn accumulate<I: Buffer, O: Buffer<Element = I::Element>, R: Operator<I::Element>>(
         &self,
         input: I,

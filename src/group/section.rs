@@ -27,15 +27,15 @@ use crate::{Element, Error, Result};
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Section {
-    lattices: Arc<[Lattice]>,
+    patterns: Arc<[Pattern]>,
     len: usize,
     /// One past its last place.
-    reach: usize,
+    extent: usize,
 }
 
-/// Runs of consecutive places, of which there is at least one.
+/// Runs of `run` consecutive places, repeated along each axis from `start`. It is never empty.
 #[derive(Clone, Debug)]
-struct Lattice {
+struct Pattern {
     start: usize,
     run: usize,
     /// Outermost first.
@@ -48,7 +48,7 @@ struct Axis {
     stride: usize,
 }
 
-impl Lattice {
+impl Pattern {
     fn len(&self) -> usize {
         self.axes.iter().fold(self.run, |len, axis| axis.count.saturating_mul(len))
     }
@@ -66,7 +66,9 @@ impl Lattice {
             [] => visit(start, Axis { count: 1, stride: 0 }),
             [innermost] => visit(start, *innermost),
             [outer, inner @ ..] => {
-                (0..outer.count).for_each(|index| Self::each_line(start + index * outer.stride, inner, visit));
+                for index in 0..outer.count {
+                    Self::each_line(start + index * outer.stride, inner, visit);
+                }
             }
         }
     }
@@ -92,7 +94,7 @@ impl Section {
         Ok(Self::of(start, axes))
     }
 
-    /// Sizes saturate, and then fit no array.
+    /// Sizes that overflow saturate, so `check` refuses the section for any array.
     fn of(start: usize, axes: impl IntoIterator<Item = Axis>) -> Self {
         let mut axes: SmallVec<[Axis; 2]> = axes.into_iter().filter(|axis| axis.count != 1).collect();
         let len = axes.iter().fold(1, |len, axis| axis.count.saturating_mul(len));
@@ -106,7 +108,7 @@ impl Section {
             run = count.saturating_mul(run);
             axes.pop();
         }
-        Self { lattices: [Lattice { start, run, axes }].into(), len, reach: last.saturating_add(1) }
+        Self { patterns: [Pattern { start, run, axes }].into(), len, extent: last.saturating_add(1) }
     }
 
     /// How many places it has.
@@ -120,11 +122,11 @@ impl Section {
     }
 
     pub(super) fn check<T>(&self, array: &[T]) -> Result<()> {
-        match self.reach <= array.len() {
+        match self.extent <= array.len() {
             true => Ok(()),
             false => Err(Error::invalid(format!(
                 "a section needs an array of {} elements, but this one holds {}",
-                self.reach,
+                self.extent,
                 array.len()
             ))),
         }
@@ -139,19 +141,19 @@ impl Section {
     }
 
     /// Calls `visit` for each line of runs, with its packed range, its start in the array, and its runs' length and
-    /// stride. Two lattices that interleave are walked together, so that their pages and cache lines are fetched once.
+    /// stride. Two patterns that interleave are walked together, so that their pages and cache lines are fetched once.
     fn each_line(&self, mut visit: impl FnMut(Range<usize>, usize, usize, usize)) {
         let mut done = 0usize;
-        for lattices in self.lattices.chunk_by(Lattice::interleaves).flat_map(|alike| alike.chunks(2)) {
-            let (Lattice { run, axes, .. }, len) = (&lattices[0], lattices[0].len());
-            Lattice::each_line(0, axes, &mut |offset, Axis { count, stride }| {
+        for patterns in self.patterns.chunk_by(Pattern::interleaves).flat_map(|alike| alike.chunks(2)) {
+            let (Pattern { run, axes, .. }, len) = (&patterns[0], patterns[0].len());
+            Pattern::each_line(0, axes, &mut |offset, Axis { count, stride }| {
                 let line = run.saturating_mul(count);
-                for (lattice, at) in lattices.iter().zip([done, done.saturating_add(len)]) {
-                    visit(at..at.saturating_add(line), lattice.start + offset, *run, stride);
+                for (pattern, at) in patterns.iter().zip([done, done.saturating_add(len)]) {
+                    visit(at..at.saturating_add(line), pattern.start + offset, *run, stride);
                 }
                 done = done.saturating_add(line);
             });
-            done = done.saturating_add(len * (lattices.len() - 1));
+            done = done.saturating_add(len * (patterns.len() - 1));
         }
     }
 
@@ -221,12 +223,12 @@ impl From<Range<usize>> for Section {
 
 impl<S: Into<Section>> FromIterator<S> for Section {
     fn from_iter<I: IntoIterator<Item = S>>(sections: I) -> Self {
-        let (mut lattices, mut len, mut reach) = (Vec::new(), 0, 0);
+        let (mut patterns, mut len, mut extent) = (Vec::new(), 0, 0);
         for section in sections.into_iter().map(S::into) {
-            lattices.extend_from_slice(&section.lattices);
-            (len, reach) = (section.len.saturating_add(len), section.reach.max(reach));
+            patterns.extend_from_slice(&section.patterns);
+            (len, extent) = (section.len.saturating_add(len), section.extent.max(extent));
         }
-        Self { lattices: lattices.into(), len, reach }
+        Self { patterns: patterns.into(), len, extent }
     }
 }
 

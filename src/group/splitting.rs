@@ -1,4 +1,8 @@
 //! Making groups.
+//!
+//! Each member reserves an id of its own for a new group, and all must learn each other's. `split` and its relatives
+//! use an allgather on the parent for that. `subgroup_among` cannot, since only the new members call it: each sends its
+//! entry to the first of them, the leader, which answers with the list of all.
 
 use std::future::pending;
 use std::pin::pin;
@@ -15,14 +19,15 @@ use super::call::{Arguments, zeros};
 use crate::cancelling::OnDrop;
 use crate::{Collective, Departure, Element, Error, Result};
 
-/// What each member says: whether it takes part, its colour, its key, its number for the new group, and something
-/// that all must agree on.
-type Wish = [u64; 5];
+/// What each rank contributes to a split: whether it takes part, its colour, its key, its id for the new group, and a
+/// digest of the arguments on which all must agree.
+type SplitRequest = [u64; 5];
 
-/// A member's number for a group that only its members make, and the digest of its list of them.
+/// What a member sends the leader in `subgroup_among`: its id for the new group, and a digest of its list of ranks.
 type Entry = [u64; 2];
 
-/// A member may have its group and return from main while another's answer is on its way, for at most this long.
+/// How long to go on waiting for the leader's answer after another member has returned from main. That member may
+/// simply have had its answer sooner.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
 
 impl Group {
@@ -79,50 +84,50 @@ impl Group {
                 other => other,
             }
         };
-        let hear = |rank: usize, group: u32, room: usize| {
+        let receive = |rank: usize, group: u32, room: usize| {
             let room = Parts::new([vec![Entry::default(); room]]).map(Some);
             let heard = self.post(INTERNAL | group, room, u64::CODE, Some(rank), Some(tag));
             async { Ok(heard?.await?.0.into_buffer::<Vec<Entry>>()) }.map_err(late(rank))
         };
-        let say = |rank: usize, group: u32, entries: &[Entry], is_synchronous: bool| {
-            let said = self.sending::<Entry>(rank, tag).and_then(|send| {
+        let send_to = |rank: usize, group: u32, entries: &[Entry], is_synchronous: bool| {
+            let sent = self.sending::<Entry>(rank, tag).and_then(|send| {
                 let send = Sending { group: INTERNAL | group, is_synchronous, ..send };
                 self.node().transfers.send(send, Parts::new([entries.to_vec()])?)
             });
-            async { said?.await.map(drop) }.map_err(late(rank))
+            async { sent?.await.map(drop) }.map_err(late(rank))
         };
-        // A member's entry can be taken back, and the answer goes to its number for the new group. So neither reaches a
-        // later call of this name.
+        // Nothing of a dropped call may reach a later one of this name. So an entry is sent synchronously, which lets
+        // it be taken back, and the answer is addressed to the member's id for the new group, which is never reused.
         if self.rank() == leader {
-            // If this call ends early, an empty answer has those that it has heard say their entries again.
+            // If this call ends early, an empty answer asks the members heard so far to send their entries again.
             let mut heard = OnDrop::new(vec![None; others.len()], |heard: Vec<Option<Entry>>| {
                 for (rank, entry) in others.iter().zip(heard) {
                     if let Some([id, _]) = entry {
-                        drop(say(*rank, id as u32, &[], false));
+                        drop(send_to(*rank, id as u32, &[], false));
                     }
                 }
             });
             let places = others.iter().zip(heard.value());
             try_join_all(
-                places.map(|(rank, place)| hear(*rank, self.own_id(), 1).map_ok(|said| *place = Some(said[0]))),
+                places.map(|(rank, place)| receive(*rank, self.own_id(), 1).map_ok(|entry| *place = Some(entry[0]))),
             )
             .await?;
             entries.extend(heard.disarm().into_iter().flatten());
-            let answer = |(rank, [id, _]): (&usize, &Entry)| say(*rank, *id as u32, &entries, false);
+            let answer = |(rank, [id, _]): (&usize, &Entry)| send_to(*rank, *id as u32, &entries, false);
             try_join_all(others.iter().zip(&entries[1..]).map(answer)).await?;
         } else {
             let answered = async {
                 loop {
                     // With room for any list, so that one of another length fails by its digest.
-                    let answer = hear(leader, forming.id, self.size());
+                    let answer = receive(leader, forming.id, self.size());
                     let (_, answer) =
-                        futures::try_join!(say(leader, self.members().id_at(leader), &entries, true), answer)?;
+                        futures::try_join!(send_to(leader, self.members().id_at(leader), &entries, true), answer)?;
                     if answer[0] != Entry::default() {
                         break Ok(answer);
                     }
                 }
             };
-            // The leader gives up on a lost member, and cannot tell those that it has yet to hear.
+            // The leader fails if a member is lost, but cannot address those whose entries it lacks. So each watches.
             let lost = self.first_loss(others, forming.id).map(Err);
             let answer = select(pin!(answered), pin!(lost)).await.factor_first().0;
             entries = answer?;
@@ -139,7 +144,8 @@ impl Group {
         Ok(self.child(forming.form(format!("{}/{name}", self.name()), members)?))
     }
 
-    /// Resolves once one of `ranks` is lost. None of them ever sends to `silent`, a number that this rank has reserved.
+    /// Resolves once one of `ranks` is lost. It posts a receive from each on the group id `silent`, to which none of
+    /// them sends, so a receive can only end by failing.
     async fn first_loss(&self, ranks: &[usize], silent: u32) -> Error {
         let patient = &self.with_deadline(None);
         let watches = ranks.iter().filter(|rank| **rank != self.rank()).map(|rank| async move {
@@ -153,7 +159,7 @@ impl Group {
         error
     }
 
-    /// Fails unless they are distinct members.
+    /// A digest of the list. It fails unless the ranks are distinct members.
     fn digest_of(&self, ranks: &[usize]) -> Result<u64> {
         let mut listed = vec![false; self.size()];
         for rank in ranks {
@@ -173,7 +179,8 @@ impl Group {
         Ok(Self::new(node, forming.form(format!("{}/alone", self.name()), [member])?))
     }
 
-    /// `choice` is this rank's colour and key, if it takes part, and what all must agree on.
+    /// Splits the group. `choice` has this rank's colour and key, if it takes part, and a digest on which all ranks
+    /// must agree. If it is an error, the call fails on every rank.
     pub(super) fn divide(
         &self,
         choice: Result<(Option<(u64, i64)>, u64)>,
@@ -181,29 +188,29 @@ impl Group {
         let (node, parent, forming) = (self.node().clone(), self.members().clone(), self.node().groups.reserve());
         // Not a clone of the handle, which would keep the parent from ending.
         let options = self.options.clone();
-        let wish = choice.and_then(|(place, agreed)| {
+        let request = choice.and_then(|(place, agreed)| {
             let ((colour, key), id) = (place.unwrap_or_default(), forming.as_ref().map_err(Error::clone)?.id);
             Operand::new(vec![[place.is_some().into(), colour, key as u64, id.into(), agreed]])
         });
-        let prepared = self.setting::<Wish>().prepare(
+        let prepared = self.validator::<SplitRequest>().prepare(
             Arguments::of(Collective::AllGather),
-            Some(wish),
-            zeros::<Wish>(self.size()),
+            Some(request),
+            zeros::<SplitRequest>(self.size()),
         );
         let call = self.plain().start(prepared, None);
         async move {
             let mut done = call?.await?;
-            let wishes: Vec<Wish> = done.operands().output.take();
-            if let Some(other) = wishes.iter().position(|wish| wish[4] != wishes[0][4]) {
+            let requests: Vec<SplitRequest> = done.operands().output.take();
+            if let Some(other) = requests.iter().position(|[.., digest]| Some(digest) != requests[0].last()) {
                 let [one, other] = [0, other].map(|rank| parent.nodes[rank].0);
                 return Err(Error::invalid(format!("ranks {one} and {other} asked for different groups")));
             }
-            let [1, colour, ..] = wishes[parent.me] else { return Ok(None) };
+            let [1, colour, ..] = requests[parent.me] else { return Ok(None) };
             let mut members: Vec<_> =
-                wishes.iter().zip(parent.nodes.iter()).filter(|(wish, _)| wish[..2] == [1, colour]).collect();
-            members.sort_by_key(|(wish, _)| wish[2] as i64);
+                requests.iter().zip(parent.nodes.iter()).filter(|(request, _)| request[..2] == [1, colour]).collect();
+            members.sort_by_key(|([_, _, key, ..], _)| *key as i64);
             let name = format!("{}/{}:{colour}", parent.name, done.number());
-            let group = forming?.form(name, members.into_iter().map(|(wish, id)| (*id, wish[3] as u32)))?;
+            let group = forming?.form(name, members.into_iter().map(|([.., id, _], node)| (*node, *id as u32)))?;
             Ok(Some(Self { options, ..Self::new(node, group) }))
         }
     }

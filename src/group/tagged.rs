@@ -37,9 +37,9 @@ impl Status {
     }
 }
 
-/// A send that has taken its place.
+/// A send that has begun.
 enum Sent<B> {
-    /// With the worker if that has yet to write it to the network, which it does when this is polled.
+    /// The data has been copied already. If it still waits in a batch, polling flushes the worker that holds it.
     AtOnce(Option<B>, Option<Arc<Worker>>),
     Later(Result<Transfer, Box<Error>>),
 }
@@ -67,7 +67,7 @@ impl<B: Buffer> Future for Sent<B> {
     }
 }
 
-/// A receive that has taken its place. `finish` makes its result.
+/// A receive that has begun. `finish` makes its result.
 struct Posted<F> {
     transfer: Result<Transfer, Box<Error>>,
     sender: Sender,
@@ -103,7 +103,19 @@ impl Group {
     /// Sends `buffer` to rank `to`, and gives it back once it can be reused.
     ///
     /// Up to 64 KiB does not wait for the receive, while that rank has under 700 KiB of this one's sends
-    /// unreceived. More always does. Sends to one rank at one priority are matched in the order of the calls.
+    /// unreceived. More always does, and its data travels as `Bulk` unless the handle has a priority. Sends to one rank
+    /// at one priority are matched in the order of the calls.
+    ///
+    /// # Errors
+    /// - A short send returns before it is received. If it never is, this rank's shutdown fails with
+    ///   [`Error::Unreceived`]. So it does for a long one whose receive was dropped just as it had arrived.
+    /// - If the receiver has dropped the group, a short send is freed and counts as never received. A long one fails.
+    /// - If this rank dies before a long send is received, its later sends with that tag are thrown away, so that no
+    ///   receive gets one of them in the lost one's place.
+    /// - The sends of a step that [`commit`](Self::commit) gives up fail no shutdown, if they were made through the
+    ///   step's handle. Those that are not yet received when the receiver hears of it are thrown away.
+    /// - If 65,536 sends wait for one rank, a further one fails with [`Error::Limit`]. Until you have awaited or
+    ///   dropped that one, an earlier send to that rank that you await fails in the same way, rather than wait.
     ///
     /// # Cancel safety
     /// Dropping the future takes back a send that waits for its receive. A receive that had begun on it fails.
@@ -139,7 +151,8 @@ impl Group {
     /// died or all others have left.
     ///
     /// # Cancel safety
-    /// Dropping the future leaves the send for a later receive.
+    /// Dropping the future leaves the send for a later receive, in its old place. If it had arrived whole, it is copied
+    /// out of the buffer.
     #[inline]
     pub fn recv<B: Buffer, R: Into<Option<usize>>, G: Into<Option<u64>>>(
         &self,
@@ -262,13 +275,13 @@ impl Group {
         Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank), finish }
     }
 
-    /// What frames to this rank call the group.
+    /// This rank's id for the group, which the frames that are sent to it carry.
     #[inline]
     pub(super) fn own_id(&self) -> u32 {
         self.members().id_at(self.rank())
     }
 
-    /// Posts a receive for what is sent to this rank's group number `group`.
+    /// Posts a receive for what is sent to this rank's group with the id `group`.
     #[inline(always)]
     pub(super) fn post(
         &self,

@@ -1,4 +1,4 @@
-//! Collectives of typed values. Each first tells the lengths, and so takes two of its group's call numbers.
+//! Collectives of typed values. Each is two calls on its group: one for the serialised lengths, and one for the bytes.
 
 use conga_actors::collective::Operands;
 use conga_actors::{Node, Operand};
@@ -15,7 +15,7 @@ fn label<T: Data>(archive: &[u8]) -> Label {
     [archive.len() as u64, fingerprint_of::<T, ()>()]
 }
 
-/// Returns the length.
+/// Checks that rank `from` passed a `T` that is within the limit on messages, and returns its length.
 fn check<T: Data>(node: &Node, from: usize, [len, fingerprint]: Label) -> Result<usize> {
     if fingerprint != fingerprint_of::<T, ()>() {
         return Err(Error::invalid(format!(
@@ -47,16 +47,16 @@ impl Group {
         };
         let arguments = move || Arguments::of(Collective::Broadcast).root(root);
         let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(label::<T>(archive)));
-        let (setting, checker) = (self.setting::<u8>(), node.clone());
+        let (validator, checker) = (self.validator::<u8>(), node.clone());
         let sequel = move |first: &mut Operands| {
             let len = check::<T>(&checker, from, first.output.take());
-            setting.prepare(
+            validator.prepare(
                 arguments(),
                 None,
                 len.and_then(|len| if is_root { Operand::new(archive?) } else { zeros::<u8>(len) }),
             )
         };
-        let call = self.start(self.setting::<u64>().prepare(arguments(), None, first), Some(Box::new(sequel)));
+        let call = self.start(self.validator::<u64>().prepare(arguments(), None, first), Some(Box::new(sequel)));
         async move { from_bytes(&node, call?.await?.operands().output.read()) }
     }
 

@@ -98,6 +98,7 @@ struct Stop;
 super::local_messages!(Compressor: Step => Result<Vec<f32>>, Residual => Result<Vec<f32>>, Stop => ());
 
 impl Compressor {
+    /// The indices of the values that this step sends.
     fn choose(&mut self) -> Vec<u32> {
         let all = || (0..self.len as u32).collect::<Vec<_>>();
         match self.compression {
@@ -142,13 +143,17 @@ impl Handler<Step> for Compressor {
             let all = self.team.group().all_gather(pairs);
             // Every rank adds them in rank order, and so gets the same bits.
             return Box::pin(async move {
-                all.await?.into_iter().for_each(|[place, bits]| values[place as usize] += f32::from_bits(bits));
+                for [place, bits] in all.await? {
+                    values[place as usize] += f32::from_bits(bits);
+                }
                 Ok(values)
             });
         }
         let sums = self.team.group().all_reduce(sent.collect::<Vec<_>>(), Sum);
         Box::pin(async move {
-            sums.await?.into_iter().zip(places).for_each(|(sum, place)| values[place as usize] = sum);
+            for (sum, place) in sums.await?.into_iter().zip(places) {
+                values[place as usize] = sum;
+            }
             Ok(values)
         })
     }
@@ -171,7 +176,7 @@ impl Handler<Stop> for Compressor {
     }
 }
 
-/// The step's collective reports it.
+/// There is nothing to do, since the step's collective fails with the same cause.
 impl Handler<Interruption> for Compressor {
     type Result = ();
 

@@ -3,7 +3,7 @@
 use crate::prelude::*;
 use crate::{Error, Interruption, Result, Team};
 
-/// A rank that hears from nobody stops giving before its weight underflows.
+/// A rank stops sharing at this weight. If it heard from nobody, its weight would otherwise halve until it underflowed.
 const LEAST_WEIGHT: f64 = 1e-6;
 
 /// Averages a vector over a group without any rank waiting for another. Each step brings every rank's estimate
@@ -27,11 +27,14 @@ impl Gossip {
             // The actor starts last, so that none is left running if this is dropped.
             let (lens, (actor, _)) = (lens.await?, actor.await?);
             let checked = lens.into_iter().try_for_each(|theirs| super::check_len(theirs as usize, len));
-            checked.inspect_err(|_| actor.do_send(Abandon)).map(|()| Self(actor))
+            if checked.is_err() {
+                actor.do_send(Abandon);
+            }
+            checked.map(|()| Self(actor))
         }
     }
 
-    /// Adds `change` to this rank's values, which moves the mean by its n-th part.
+    /// Adds `change` to this rank's values, which moves the mean by `change` / n.
     ///
     /// # Cancel safety
     /// Once the future has been polled, the change is added.
@@ -39,7 +42,7 @@ impl Gossip {
         super::call(&self.0, Add(change)).await
     }
 
-    /// Shares with the next peer, unless that one is behind in its reading, and returns this rank's estimate.
+    /// Shares with the next peer, unless that one has too many shares unread, and returns this rank's estimate.
     ///
     /// # Cancel safety
     /// Dropping the future loses nothing.
@@ -88,7 +91,9 @@ struct Step;
 struct Finish;
 struct Abandon;
 
-super::local_messages!(Gossiper: Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>, Abandon => ());
+super::local_messages!(
+    Gossiper: Add => Result<()>, Step => Result<Vec<f32>>, Finish => Result<Vec<f32>>, Abandon => ()
+);
 
 impl Handler<Incoming<Share>> for Gossiper {
     type Result = ();

@@ -22,7 +22,8 @@ impl<A: Actor> Message for Call<A> {
     type Result = ();
 }
 
-/// Asks the actor on this rank. It is not `Addr::send`, whose message is skipped if its future is dropped in time.
+/// Asks the actor on this rank. `Addr::send` would skip the message if its future were dropped before the handler ran,
+/// and this rank would then miss a step that the others take.
 fn call<A, M, T>(actor: &Addr<A>, message: M) -> impl Future<Output = Result<T>> + Send + use<A, M, T>
 where
     A: Actor<Context = Context<A>> + Handler<M> + Handler<Call<A>>,

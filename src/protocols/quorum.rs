@@ -48,7 +48,7 @@ pub struct Decision {
 /// must live and its thread must not block, since its actor decides. Its quorum is the one that counts.
 #[derive(Debug)]
 pub struct QuorumAllReduce {
-    chair: Remote<Chair>,
+    coordinator: Remote<Coordinator>,
     round: u64,
 }
 
@@ -58,11 +58,11 @@ impl QuorumAllReduce {
     /// # Cancel safety
     /// As for [`Group::spawn`].
     pub fn start(group: &Group, quorum: Quorum) -> impl Future<Output = Result<Self>> + Send + use<> {
-        let actor = group.spawn(move |team: Team<Chair>, context| {
+        let actor = group.spawn(move |team: Team<Coordinator>, context| {
             if team.group().rank() != 0 {
                 context.stop();
             }
-            Chair {
+            Coordinator {
                 active: vec![true; team.group().size()],
                 team,
                 quorum,
@@ -72,7 +72,7 @@ impl QuorumAllReduce {
                 shortfall: None,
             }
         });
-        async { Ok(Self { chair: actor.await?.1.peers()[0].clone(), round: 0 }) }
+        async { Ok(Self { coordinator: actor.await?.1.peers()[0].clone(), round: 0 }) }
     }
 
     /// Contributes `values` to this rank's next round. It fails if too few ranks are left for a quorum.
@@ -81,8 +81,8 @@ impl QuorumAllReduce {
     /// If the future is dropped, the values may still count. The next call is then for the same round, so repeat
     /// them: they count once, and it gets the decision.
     pub async fn all_reduce(&mut self, values: Vec<f32>) -> Result<Decision> {
-        let verdict = self.chair.ask(&Contribution { round: self.round, values }).await?;
-        let (round, sum, contributors) = verdict.map_err(|problem| Error::Invalid { problem })?;
+        let outcome = self.coordinator.ask(&Contribution { round: self.round, values }).await?;
+        let (round, sum, contributors) = outcome.map_err(|problem| Error::Invalid { problem })?;
         self.round = round + 1;
         Ok(Decision { round, sum, contributors: contributors.into_iter().map(|rank| rank as usize).collect() })
     }
@@ -90,16 +90,17 @@ impl QuorumAllReduce {
 
 impl Drop for QuorumAllReduce {
     fn drop(&mut self) {
-        // A priority of its own has credit even if contributions are waiting. An ask is not lost if rank 0 is gone.
-        drop(self.chair.with_priority(Priority::Critical).ask(&Retirement));
+        // `Critical` has credit even while contributions wait for theirs. It is an ask because a tell to a rank that
+        // has gone would fail this rank's shutdown.
+        drop(self.coordinator.with_priority(Priority::Critical).ask(&Retirement));
     }
 }
 
 /// The round, the sum and the contributors.
-type Verdict = std::result::Result<(u64, Vec<f32>, Vec<u32>), String>;
-type Pending = Shared<LocalBoxFuture<'static, Verdict>>;
+type Outcome = std::result::Result<(u64, Vec<f32>, Vec<u32>), String>;
+type Pending = Shared<LocalBoxFuture<'static, Outcome>>;
 
-#[crate::message(name = "conga::Contribution", reply = Verdict)]
+#[crate::message(name = "conga::Contribution", reply = Outcome)]
 struct Contribution {
     round: u64,
     values: Vec<f32>,
@@ -108,7 +109,7 @@ struct Contribution {
 #[crate::message(name = "conga::Retirement")]
 struct Retirement;
 
-struct Chair {
+struct Coordinator {
     team: Team<Self>,
     quorum: Quorum,
     /// Ranks that may yet contribute.
@@ -120,13 +121,14 @@ struct Chair {
     shortfall: Option<String>,
 }
 
-impl Actor for Chair {
+impl Actor for Coordinator {
     type Context = Context<Self>;
 }
 
-crate::remote!(Chair: Contribution, Retirement);
+crate::remote!(Coordinator: Contribution, Retirement);
 
-impl Chair {
+impl Coordinator {
+    /// Decides the round if it can, and fails it if no quorum is possible any more.
     fn review(&mut self, context: &mut Context<Self>) {
         let awaited =
             (0..self.active.len()).filter(|rank| self.active[*rank] && !self.waiting.contains_key(rank)).count();
@@ -147,7 +149,7 @@ impl Chair {
         let (team, round) = (self.team.clone(), self.round);
         let contributors = self.waiting.keys().map(|rank| *rank as u32).collect();
         let all: Vec<_> = self.waiting.values_mut().map(|(values, _)| std::mem::take(values)).collect();
-        let verdict = async move {
+        let outcome = async move {
             let mut all = all.into_iter();
             let mut sum = all.next().unwrap_or_default();
             for values in all {
@@ -155,23 +157,27 @@ impl Chair {
             }
             Ok((round, sum, contributors))
         };
-        let verdict = self.latest.insert(verdict.boxed_local().shared()).clone();
-        self.answer(verdict);
+        let outcome = self.latest.insert(outcome.boxed_local().shared()).clone();
+        self.answer(outcome);
         self.round += 1;
     }
 
-    fn answer(&mut self, verdict: Pending) {
-        std::mem::take(&mut self.waiting).into_values().for_each(|(_, waiter)| _ = waiter.send(verdict.clone()));
+    fn answer(&mut self, outcome: Pending) {
+        for (_, waiter) in std::mem::take(&mut self.waiting).into_values() {
+            let _ = waiter.send(outcome.clone());
+        }
     }
 
     fn retire(&mut self, rank: Option<usize>, context: &mut Context<Self>) {
-        rank.into_iter().for_each(|rank| self.active[rank] = false);
+        if let Some(rank) = rank {
+            self.active[rank] = false;
+        }
         self.review(context);
     }
 }
 
-impl Handler<Incoming<Contribution>> for Chair {
-    type Result = ResponseFuture<Verdict>;
+impl Handler<Incoming<Contribution>> for Coordinator {
+    type Result = ResponseFuture<Outcome>;
 
     fn handle(&mut self, contribution: Incoming<Contribution>, context: &mut Context<Self>) -> Self::Result {
         if let Some(latest) = self.latest.clone().filter(|_| contribution.round < self.round) {
@@ -179,11 +185,14 @@ impl Handler<Incoming<Contribution>> for Chair {
         }
         let (waiter, decided) = oneshot::channel();
         let values = contribution.values.iter().map(|value| value.to_native()).collect();
-        self.waiting.extend(self.team.group().rank_of(contribution.sender()).map(|rank| (rank, (values, waiter))));
-        if let (true, round) = (self.waiting.len() == self.quorum.ranks && !self.quorum.grace.is_zero(), self.round) {
-            context.run_later(self.quorum.grace, move |chair, _| {
-                if chair.round == round {
-                    chair.decide();
+        if let Some(rank) = self.team.group().rank_of(contribution.sender()) {
+            self.waiting.insert(rank, (values, waiter));
+        }
+        if self.waiting.len() == self.quorum.ranks && !self.quorum.grace.is_zero() {
+            let round = self.round;
+            context.run_later(self.quorum.grace, move |coordinator, _| {
+                if coordinator.round == round {
+                    coordinator.decide();
                 }
             });
         }
@@ -192,7 +201,7 @@ impl Handler<Incoming<Contribution>> for Chair {
     }
 }
 
-impl Handler<Incoming<Retirement>> for Chair {
+impl Handler<Incoming<Retirement>> for Coordinator {
     type Result = ();
 
     fn handle(&mut self, retirement: Incoming<Retirement>, context: &mut Context<Self>) {
@@ -200,14 +209,14 @@ impl Handler<Incoming<Retirement>> for Chair {
     }
 }
 
-impl Handler<Interruption> for Chair {
+impl Handler<Interruption> for Coordinator {
     type Result = ();
 
     fn handle(&mut self, interruption: Interruption, context: &mut Context<Self>) {
         match interruption {
             // A rank that has returned from main retires when its handle is dropped.
             Interruption::RankLost { how: Departure::Left, .. } | Interruption::Failed(_) => {}
-            // One that dropped its start never had a handle.
+            // A rank that dropped the future of `start` never had a handle, and so sends no `Retirement`.
             Interruption::RankLost { rank, .. } | Interruption::Cancelled { rank } => self.retire(Some(rank), context),
         }
     }

@@ -22,12 +22,13 @@ use crate::{Buffer, Element, Error, Priority, ReduceOp, Result};
 pub struct Access<T> {
     pub(super) window: Arc<Opened>,
     pub(super) priority: Priority,
-    /// The rank whose lock is held.
+    /// For a guard, the rank whose lock is held. Pointers to any other are refused.
     pub(super) only: Option<usize>,
     pub(super) element: PhantomData<fn() -> T>,
 }
 
 impl<T> Access<T> {
+    /// The same window, with another priority or lock.
     pub(super) fn like(&self, priority: Priority, only: Option<usize>) -> Self {
         Self { window: self.window.clone(), priority, only, element: PhantomData }
     }
@@ -41,7 +42,7 @@ impl<T: Element> Access<T> {
     #[inline]
     fn action(&self, verb: Verb, op: ReduceOp) -> Result<Action> {
         let data_type = T::DATA_TYPE.component();
-        // A complex product mixes two numbers, which no one atomic step reaches.
+        // A complex product changes both halves together, which no single atomic instruction can do.
         let mixes = op == ReduceOp::Product && data_type != T::DATA_TYPE;
         if matches!(verb, Verb::Accumulate | Verb::GetAccumulate)
             && (T::LOCATED.is_some() || !op.supports(T::DATA_TYPE) || mixes)
@@ -60,14 +61,14 @@ impl<T: Element> Access<T> {
     #[inline]
     fn piece<'a>(&self, pointer: GlobalPtr<T>, len: usize, operands: &'a [T]) -> Result<Piece<'a>> {
         if !self.reaches(pointer) {
-            return Err(self.stray(pointer));
+            return Err(self.wrong_pointer(pointer));
         }
         let [offset, bytes] = pointer.slice(..len)?.bytes();
         Ok(Piece { offset, bytes, operands: cast_slice(operands) })
     }
 
     #[cold]
-    fn stray(&self, pointer: GlobalPtr<T>) -> Error {
+    fn wrong_pointer(&self, pointer: GlobalPtr<T>) -> Error {
         let (ours, theirs) = (self.window.part.id, pointer.window_id());
         match self.only {
             Some(rank) if ours == theirs => {
@@ -125,7 +126,7 @@ impl<T: Element> Access<T> {
         }
         let pieces: Vec<_> =
             pieces.map(|(pointer, len, values)| self.piece(pointer, len, values)).collect::<Result<_>>()?;
-        self.window.access(rank, self.action(verb, SUM)?, &pieces, fetched, self.priority)
+        self.window.access(rank, self.action(verb, UNUSED_OP)?, &pieces, fetched, self.priority)
     }
 
     fn with_buffer<B: Buffer<Element = T>>(
@@ -157,8 +158,8 @@ impl<T: Element> Access<T> {
     }
 }
 
-/// For operations that reduce nothing.
-const SUM: ReduceOp = ReduceOp::Sum;
+/// A placeholder for the operations that reduce nothing, which ignore it.
+const UNUSED_OP: ReduceOp = ReduceOp::Sum;
 
 impl<T: Element> Access<T> {
     /// Writes `values`.
@@ -173,7 +174,7 @@ impl<T: Element> Access<T> {
         {
             return Operation::done(());
         }
-        self.write((Verb::Put, SUM), to, values)
+        self.write((Verb::Put, UNUSED_OP), to, values)
     }
 
     /// Writes `values`, and then adds to the target's [`notices`](super::Window::notices). If 65,536 are unread
@@ -199,12 +200,12 @@ impl<T: Element> Access<T> {
         to: GlobalPtr<T>,
         buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<T, B> {
-        self.with_buffer((Verb::Put, SUM), to, buffer)
+        self.with_buffer((Verb::Put, UNUSED_OP), to, buffer)
     }
 
     /// Reads all the pointer's elements.
     pub fn get(&self, from: GlobalPtr<T>) -> Operation<Vec<T>> {
-        self.fetch((Verb::Get, SUM), from, from.len(), &[])
+        self.fetch((Verb::Get, UNUSED_OP), from, from.len(), &[])
     }
 
     /// Reads several places on one rank, and gives their elements one after another.
@@ -225,7 +226,7 @@ impl<T: Element> Access<T> {
         from: GlobalPtr<T>,
         buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<T, B> {
-        self.with_buffer((Verb::Get, SUM), from, buffer)
+        self.with_buffer((Verb::Get, UNUSED_OP), from, buffer)
     }
 
     /// Reduces `values` into the elements, atomically for each number. An average is of the old number and the new.
@@ -260,7 +261,7 @@ impl<T: Element> Access<T> {
 
     /// Replaces the pointer's first element, atomically for each number, and gives what it was.
     pub fn swap(&self, at: GlobalPtr<T>, value: T) -> Operation<T> {
-        self.fetch_one((Verb::Swap, SUM), at, &[value])
+        self.fetch_one((Verb::Swap, UNUSED_OP), at, &[value])
     }
 
     /// Atomically replaces the pointer's first element if it has the bits of `expected`, and gives what it was.
@@ -272,7 +273,7 @@ impl<T: Element> Access<T> {
                 "only a single number can be compared and swapped"
             )
         };
-        self.fetch_one((Verb::CompareSwap, SUM), at, &[expected, new])
+        self.fetch_one((Verb::CompareSwap, UNUSED_OP), at, &[expected, new])
     }
 }
 

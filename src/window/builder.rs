@@ -43,7 +43,8 @@ pub struct WindowBuilder<T, K = Atomic> {
 impl Group {
     /// Begins a window of this group, in which this rank has `len` zeros and whatever it then acquires. Every rank
     /// opens one of that name, with a length of its own. The nth opening of a name on one rank meets the nth on
-    /// the others. This handle's [deadline](Self::with_deadline) bounds every call on the window.
+    /// the others, and is its *generation*. Each group and each pair has its own names, which its windows share with
+    /// its ducts. This handle's [deadline](Self::with_deadline) bounds every call on the window.
     pub fn window<T: Element>(&self, name: &str, len: usize) -> WindowBuilder<T> {
         WindowBuilder::new(self.node(), Some(self.plain()), self.members().nodes.clone(), name, len)
     }
@@ -95,6 +96,7 @@ impl<T: Element, K> WindowBuilder<T, K> {
             return Err(Error::Window { window: blueprint.name.clone(), problem });
         };
         limits::check("regions in one rank's part of a window", WINDOW_REGIONS, blueprint.regions.len() + 1)?;
+        // The least multiple of both the element's size and a cache line.
         let step = size * (CACHE_LINE >> size.trailing_zeros().min(CACHE_LINE.ilog2()));
         let region =
             Region { peer, offset: blueprint.bytes.div_ceil(step).saturating_mul(step), bytes: copy.len() as u64 };

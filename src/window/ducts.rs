@@ -1,4 +1,4 @@
-//! Best-effort channels, after Conduit.
+//! Ducts: one-way channels that never wait, modelled on those of the Conduit library.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -33,10 +33,18 @@ pub struct Ducts<T> {
 }
 
 /// The writing end of a duct. It works from any thread, and needs no runtime.
-pub struct Inlet<T>(window::Inlet, usize, PhantomData<fn(T)>);
+pub struct Inlet<T> {
+    duct: window::Inlet,
+    reader: usize,
+    element: PhantomData<fn(T)>,
+}
 
 /// The reading end of a duct. It works from any thread, and needs no runtime.
-pub struct Outlet<T>(window::Outlet, usize, PhantomData<fn() -> T>);
+pub struct Outlet<T> {
+    duct: window::Outlet,
+    writer: usize,
+    element: PhantomData<fn() -> T>,
+}
 
 impl Group {
     /// Makes a duct for each edge of `topology`. Every rank calls it with the same arguments. The call opens this
@@ -50,14 +58,12 @@ impl Group {
         kind: DuctKind,
         topology: &Topology,
     ) -> impl Future<Output = Result<Ducts<T>>> + Send + use<T> {
-        let (nodes, (keeps, called)) = (
-            self.members().nodes.clone(),
-            match kind {
-                DuctKind::Latest => (Keeps::Latest, "latest-value ducts".into()),
-                DuctKind::Bounded(capacity) => (Keeps::Oldest(capacity as u64), format!("ducts for {capacity} values")),
-                DuctKind::Accumulating => (Keeps::Sum, "accumulating ducts".into()),
-            },
-        );
+        let nodes = self.members().nodes.clone();
+        let (keeps, called) = match kind {
+            DuctKind::Latest => (Keeps::Latest, "latest-value ducts".into()),
+            DuctKind::Bounded(capacity) => (Keeps::Oldest(capacity as u64), format!("ducts for {capacity} values")),
+            DuctKind::Accumulating => (Keeps::Sum, "accumulating ducts".into()),
+        };
         let opened = topology.wiring(self.rank(), self.size()).and_then(|wiring| {
             limits::check("bytes in a window's name", NAME_BYTES, name.len())?;
             limits::check("bytes in a duct's value", DUCT_VALUE_BYTES, size_of::<T>())?;
@@ -74,14 +80,12 @@ impl Group {
         });
         async move {
             let (window, wiring) = opened?;
-            let outlets = wiring
-                .writers
-                .iter()
-                .enumerate()
-                .map(|(index, writer)| Ok(Outlet(window.outlet(index)?, *writer, PhantomData)));
+            let outlets = wiring.writers.iter().enumerate().map(|(index, writer)| {
+                Ok(Outlet { duct: window.outlet(index)?, writer: *writer, element: PhantomData })
+            });
             let inlets = wiring.readers.iter().copied().zip(wiring.writers.len()..).map(|((reader, outlet), spare)| {
                 let inlet = window.inlet(nodes[reader].index(), outlet, spare);
-                async move { Ok::<_, Error>(Inlet(inlet.await?, reader, PhantomData)) }
+                async move { Ok::<_, Error>(Inlet { duct: inlet.await?, reader, element: PhantomData }) }
             });
             let (outlets, inlets) = (outlets.collect::<Result<_>>()?, inlets.collect::<Vec<_>>());
             Ok(Ducts { outlets, inlets: try_join_all(inlets).await? })
@@ -92,12 +96,12 @@ impl Group {
 impl<T: Element> Inlet<T> {
     /// The reader's rank in the group.
     pub fn reader(&self) -> usize {
-        self.1
+        self.reader
     }
 
-    /// It never waits, and fails only if the reader's rank is lost or this one has shut down.
+    /// Writes a value. It never waits, and fails only if the reader's rank is lost or this one has shut down.
     pub fn put(&mut self, value: &T) -> Result<()> {
-        self.0.put(bytemuck::bytes_of(value))
+        self.duct.put(bytemuck::bytes_of(value))
     }
 
     /// Waits until the reader's rank has all that was put, or knows that it was missed.
@@ -105,42 +109,42 @@ impl<T: Element> Inlet<T> {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn flush(&mut self) -> Result<()> {
-        self.0.flush().await
+        self.duct.flush().await
     }
 }
 
 impl<T: Element> Outlet<T> {
     /// The writer's rank in the group.
     pub fn writer(&self) -> usize {
-        self.1
+        self.writer
     }
 
     /// The latest value, the oldest one or the sum, if there is one that has not been taken. It never waits, and
     /// a value is always whole.
     pub fn take(&mut self) -> Option<T> {
         let mut value = T::zeroed();
-        self.0.reader.read(bytemuck::bytes_of_mut(&mut value)).then_some(value)
+        self.duct.reader.read(bytemuck::bytes_of_mut(&mut value)).then_some(value)
     }
 
     /// How many puts have been taken so far, alone or in sums.
     pub fn received(&self) -> u64 {
-        self.0.reader.received()
+        self.duct.reader.received()
     }
 
     /// How many puts so far were replaced by one that has been taken, or dropped.
     pub fn missed(&self) -> u64 {
-        self.0.reader.missed()
+        self.duct.reader.missed()
     }
 }
 
 impl<T> fmt::Debug for Inlet<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Inlet").field("reader", &self.1).finish_non_exhaustive()
+        f.debug_struct("Inlet").field("reader", &self.reader).finish_non_exhaustive()
     }
 }
 
 impl<T> fmt::Debug for Outlet<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Outlet").field("writer", &self.1).finish_non_exhaustive()
+        f.debug_struct("Outlet").field("writer", &self.writer).finish_non_exhaustive()
     }
 }

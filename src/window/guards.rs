@@ -8,7 +8,8 @@ use conga_actors::window::Held;
 use super::{Access, GlobalPtr, Operation};
 use crate::{Buffer, Element, Result};
 
-/// The only hold on one rank's part. It derefs to the operations, for pointers into that part.
+/// An exclusive lock on one rank's part. It derefs to the operations, for pointers into that part. If several threads
+/// share it, their operations race as in an atomic window.
 ///
 /// Dropping it releases the lock, once its operations have been applied. It is the only way to the elements:
 ///
@@ -36,7 +37,7 @@ pub struct ExclusiveGuard<T> {
     pub(super) access: Access<T>,
 }
 
-/// A hold on one rank's part beside other readers. Dropping it releases the lock, once its gets have been applied.
+/// A lock on one rank's part that other readers share. Dropping it releases the lock, once its gets have been applied.
 #[must_use = "dropping a guard releases its lock"]
 pub struct SharedGuard<T> {
     pub(super) held: Held,

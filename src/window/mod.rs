@@ -74,13 +74,13 @@ pub struct Notice<T> {
     pub elements: GlobalPtr<T>,
 }
 
-/// Who meets at a fence.
-enum Among<'a> {
+/// Who takes part in a fence. A pair has no group, so it numbers its fences itself.
+enum Participants<'a> {
     Group(&'a Group),
     Pair { fence: u64 },
 }
 
-/// Such as `f64` or `[u8; 3]`, the same in every build.
+/// The element's name, such as `f64` or `[u8; 3]`. Ranks compare it, so it must be the same in every build.
 fn element_name<T: Element>() -> String {
     match (T::LOCATED, size_of::<T>() / T::DATA_TYPE.size()) {
         (Some(_), _) => format!("{} bytes of located {}", size_of::<T>(), T::DATA_TYPE),
@@ -120,7 +120,7 @@ impl<T: Element, K> Window<T, K> {
     }
 
     /// All of that rank's part. It waits until the rank has opened the window, and fails if it returns from main
-    /// first, or opened another kind or element.
+    /// or drops the group first, if its opening failed, or if it opened another kind or element.
     ///
     /// # Cancel safety
     /// Dropping the future has no effect.
@@ -160,24 +160,25 @@ impl<T: Element, K> Window<T, K> {
     /// flush and then a barrier of the window's group, so await it before that group's next collective.
     ///
     /// # Cancel safety
-    /// As for [any collective](Group#cancel-safety). Between a pair the fence counts, and the other rank passes it once
-    /// this one's operations have been applied. A failure that the flush had found is left for the next.
+    /// As for [any collective](Group#cancel-safety). Between a pair, a dropped fence still counts: the other rank
+    /// passes it once this one's operations have been applied. A failure that the flush had found is left for the next.
     pub async fn fence(&self) -> Result<()> {
         let window = &self.access.window;
         window.check_open()?;
-        let among = self.group.as_ref().map_or_else(|| Among::Pair { fence: window.begin_fence() }, Among::Group);
-        // The others must neither wait for ever for this rank to enter, nor pass before its operations are applied.
-        let unentered = OnDrop::new(among, |among| match among {
-            Among::Group(group) => group.inner().cancel_next(),
-            Among::Pair { fence } => window.enter_fence_later(fence),
+        let participants =
+            self.group.as_ref().map_or_else(|| Participants::Pair { fence: window.begin_fence() }, Participants::Group);
+        // If this ends during the flush, the others must neither wait for ever, nor pass before the flush is done.
+        let unentered = OnDrop::new(participants, |participants| match participants {
+            Participants::Group(group) => group.inner().cancel_next(),
+            Participants::Pair { fence } => window.enter_fence_later(fence),
         });
         let flushed = match self.flush().await {
             Err(late @ Error::Deadline { .. }) => return Err(late),
             flushed => OnDrop::new(flushed, |flushed| flushed.unwrap_or_else(|loss| window.part.record_loss(loss))),
         };
         let met = match unentered.disarm() {
-            Among::Group(group) => group.barrier().await,
-            Among::Pair { fence } => window.meet_at_fence(fence).await,
+            Participants::Group(group) => group.barrier().await,
+            Participants::Pair { fence } => window.meet_at_fence(fence).await,
         };
         flushed.disarm().and(met)
     }

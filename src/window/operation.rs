@@ -21,12 +21,25 @@ pub struct Operation<R>(State<R>);
 
 enum State<R> {
     Done(R),
-    Failed(Box<(Error, Arc<Part>)>),
-    /// What is fetched goes to the bytes of the value. A put and its notice have a ticket each.
-    Waiting(Box<(Vec<Ticket>, R, View<R>)>),
+    Failed(Box<Failure>),
+    Waiting(Box<Waiting<R>>),
     Taken,
 }
 
+struct Failure {
+    error: Error,
+    /// Where the error is recorded for the next flush, if the operation is dropped.
+    part: Arc<Part>,
+}
+
+struct Waiting<R> {
+    /// They are awaited from the last. A put and its notice have one each.
+    tickets: Vec<Ticket>,
+    value: R,
+    view: View<R>,
+}
+
+/// Gives the bytes of a result that the fetched data is copied to.
 pub(super) type View<R> = fn(&mut R) -> &mut [u8];
 
 impl<R> Operation<R> {
@@ -39,12 +52,12 @@ impl<R> Operation<R> {
     pub(super) fn new(part: &Arc<Part>, started: Result<(Option<Ticket>, R)>, view: View<R>) -> Self {
         Self(match started {
             Ok((None, value)) => State::Done(value),
-            Ok((Some(ticket), value)) => State::Waiting(Box::new((vec![ticket], value, view))),
-            Err(error) => State::Failed(Box::new((error, part.clone()))),
+            Ok((Some(ticket), value)) => State::Waiting(Box::new(Waiting { tickets: vec![ticket], value, view })),
+            Err(error) => State::Failed(Box::new(Failure { error, part: part.clone() })),
         })
     }
 
-    /// Lets it go on alone, until a flush. This waits only while 2 MiB are queued for its target, and fails if the
+    /// Leaves its outcome to the next flush. This waits only while 2 MiB are queued for its target, and fails if the
     /// operation was refused at once.
     ///
     /// # Cancel safety
@@ -56,7 +69,7 @@ impl<R> Operation<R> {
         let mut rest = match state {
             State::Done(_) | State::Taken => None,
             State::Failed(failed) => Some(Operation(State::Failed(failed)).boxed()),
-            State::Waiting(mut waiting) => waiting.0.pop().map(|ticket| ticket.release().boxed()),
+            State::Waiting(mut waiting) => waiting.tickets.pop().map(|ticket| ticket.release().boxed()),
         };
         poll_fn(move |context| rest.as_mut().map_or(Poll::Ready(Ok(())), |rest| rest.poll_unpin(context)))
     }
@@ -67,12 +80,12 @@ impl Operation<()> {
     pub(super) fn then(mut self, part: &Arc<Part>, next: impl FnOnce(Option<&Ticket>) -> Result<Ticket>) -> Self {
         let first = match &self.0 {
             State::Failed(_) => return self,
-            State::Waiting(waiting) => waiting.0.first(),
+            State::Waiting(waiting) => waiting.tickets.first(),
             _ => None,
         };
         let mut both = Self::new(part, next(first).map(|ticket| (Some(ticket), ())), |()| &mut []);
         if let (State::Waiting(first), State::Waiting(second)) = (&mut self.0, &mut both.0) {
-            second.0.append(&mut first.0);
+            second.tickets.append(&mut first.tickets);
         }
         both
     }
@@ -91,7 +104,7 @@ impl<R: Unpin> Future for Operation<R> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<R>> {
         while let State::Waiting(waiting) = &mut self.0
-            && let (tickets, value, view) = &mut **waiting
+            && let Waiting { tickets, value, view } = &mut **waiting
             && let Some(ticket) = tickets.last_mut()
         {
             let fetched = ready!(Pin::new(ticket).poll(context))?;
@@ -103,8 +116,8 @@ impl<R: Unpin> Future for Operation<R> {
         }
         Poll::Ready(match std::mem::replace(&mut self.0, State::Taken) {
             State::Done(value) => Ok(value),
-            State::Waiting(waiting) => Ok(waiting.1),
-            State::Failed(failed) => Err(failed.0),
+            State::Waiting(waiting) => Ok(waiting.value),
+            State::Failed(failed) => Err(failed.error),
             State::Taken => panic!("an operation was polled after its result"),
         })
     }
@@ -114,7 +127,7 @@ impl<R> Drop for Operation<R> {
     #[inline]
     fn drop(&mut self) {
         if let State::Failed(failed) = &self.0 {
-            failed.1.record_loss(failed.0.clone());
+            failed.part.record_loss(failed.error.clone());
         }
     }
 }

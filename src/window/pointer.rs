@@ -18,7 +18,7 @@ use crate::message::layout::{Layout, Shape};
 use crate::{Element, Error, Result};
 
 /// A run of elements in one rank's part of one opening of a window. It can be sent in a message, and keeps nothing
-/// open. It compares and hashes by where it points.
+/// open. It has 32 bytes, and compares and hashes by where it points.
 pub struct GlobalPtr<T> {
     name: u64,
     offset: u64,
@@ -37,7 +37,7 @@ impl<T> GlobalPtr<T> {
             .at_bytes(bytes)
     }
 
-    /// The same part, from an offset and for a length.
+    /// A pointer into the same part, from an offset and a length in bytes.
     pub(super) fn at_bytes(self, bytes: [u64; 2]) -> Self {
         let [offset, len] = bytes.map(|bytes| bytes / size_of::<T>() as u64);
         Self { offset, len, ..self }

@@ -1,4 +1,4 @@
-//! Who is wired to whom.
+//! Which ranks have ducts to which.
 
 use conga_core::digest;
 
@@ -18,10 +18,11 @@ enum Shape {
 /// One rank's edges.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Wiring {
-    /// Each reader, and which of its outlets this is.
+    /// Each rank that this one writes to, with the index of that rank's outlet.
     pub readers: Vec<(usize, usize)>,
+    /// Each rank that writes to this one, in the order of its outlets.
     pub writers: Vec<usize>,
-    /// All ranks must agree on it.
+    /// Describes the whole topology. Ranks compare it, to find out whether they passed the same one.
     pub name: String,
 }
 
@@ -93,10 +94,9 @@ mod tests {
             let mut outlets: Vec<Vec<_>> =
                 wirings.iter().map(|each| each.writers.iter().copied().map(Some).collect()).collect();
             for (writer, wiring) in wirings.iter().enumerate() {
-                wiring
-                    .readers
-                    .iter()
-                    .for_each(|(reader, outlet)| assert_eq!(outlets[*reader][*outlet].take(), Some(writer)));
+                for (reader, outlet) in &wiring.readers {
+                    assert_eq!(outlets[*reader][*outlet].take(), Some(writer));
+                }
             }
             assert!(outlets.iter().flatten().all(Option::is_none));
         }
