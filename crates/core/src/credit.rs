@@ -85,10 +85,10 @@ impl Balance {
 
 /// The pool's parts. They are apart so that idle windows and huge messages cannot hold up ordinary ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Share {
+enum PoolPart {
     Windows,
-    Singles,
-    Giants,
+    Messages,
+    LargeMessages,
     Overdrafts,
 }
 
@@ -110,25 +110,25 @@ impl<F> Pool<F> {
         self.lent.iter().sum()
     }
 
-    fn take(&mut self, share: Share, bytes: usize) -> bool {
-        let lent = &mut self.lent[share as usize];
-        let is_only_message = *lent == 0 && matches!(share, Share::Singles | Share::Giants);
-        let fits = *lent + bytes <= self.sizes[share as usize] || is_only_message;
+    fn take(&mut self, part: PoolPart, bytes: usize) -> bool {
+        let lent = &mut self.lent[part as usize];
+        let is_only_message = *lent == 0 && matches!(part, PoolPart::Messages | PoolPart::LargeMessages);
+        let fits = *lent + bytes <= self.sizes[part as usize] || is_only_message;
         *lent += if fits { bytes } else { 0 };
         fits
     }
 
     /// The next flow that the pool can now serve. Pass what it is given to its [`Grant::receive`].
     pub fn serve(&mut self) -> Option<(F, usize)> {
-        [Share::Singles, Share::Giants].into_iter().find_map(|share| {
-            let bytes = self.waiting[share as usize].front()?.1;
-            self.take(share, bytes).then(|| self.waiting[share as usize].pop_front())?
+        [PoolPart::Messages, PoolPart::LargeMessages].into_iter().find_map(|part| {
+            let bytes = self.waiting[part as usize].front()?.1;
+            self.take(part, bytes).then(|| self.waiting[part as usize].pop_front())?
         })
     }
 }
 
-fn share_for(cost: usize) -> Share {
-    if cost > FLOW_CREDIT.1 { Share::Giants } else { Share::Singles }
+fn part_for(cost: usize) -> PoolPart {
+    if cost > FLOW_CREDIT.1 { PoolPart::LargeMessages } else { PoolPart::Messages }
 }
 
 /// The receiver's side of one flow.
@@ -137,7 +137,7 @@ pub struct Grant {
     /// The window beyond the first credit, for good and for one message.
     lasting: usize,
     single: usize,
-    single_share: Option<Share>,
+    single_part: Option<PoolPart>,
     /// The message that `single` was for has been read.
     single_read: bool,
     overdraft: usize,
@@ -150,7 +150,7 @@ pub struct Grant {
     pub path_window: usize,
     /// The sender has used up a lasting window, and nothing has arrived since it said so.
     sender_waits: bool,
-    in_line: bool,
+    is_queued: bool,
     closed: bool,
 }
 
@@ -171,7 +171,7 @@ impl Grant {
 
     /// Whether that message waits for other flows to be read, and not for this one.
     pub fn waits_for_pool(&self) -> bool {
-        self.in_line && self.wanted > self.window()
+        self.is_queued && self.wanted > self.window()
     }
 
     /// Changes whenever a message is read, until the next `settle`.
@@ -182,7 +182,7 @@ impl Grant {
     /// Makes room for `cost` more than has arrived, unless the pool has none left. Call [`settle`](Self::settle) next.
     pub fn overdraw<F>(&mut self, cost: usize, pool: &mut Pool<F>) -> Option<Credit> {
         let more = if self.closed { 0 } else { (self.unread + cost + DEADLOCK_SLACK).saturating_sub(self.window()) };
-        self.overdraft += pool.take(Share::Overdrafts, more).then_some(more)?;
+        self.overdraft += pool.take(PoolPart::Overdrafts, more).then_some(more)?;
         Some(Credit { read: 0, widened: more as isize })
     }
 
@@ -226,18 +226,18 @@ impl Grant {
             self.repay_single(read, pool);
         }
         self.repay_overdraft(read - (before - self.window()), pool);
-        if self.wanted > 0 && share_for(self.wanted) == Share::Singles {
+        if self.wanted > 0 && part_for(self.wanted) == PoolPart::Messages {
             self.widen((8 * self.wanted).clamp(FLOW_CREDIT.0, FLOW_CREDIT.1), pool);
         }
         if self.is_starved() {
             // A long path takes only a part of what is left, so that later flows get windows too.
-            let left = pool.sizes[Share::Windows as usize] - pool.lent[Share::Windows as usize];
+            let left = pool.sizes[PoolPart::Windows as usize] - pool.lent[PoolPart::Windows as usize];
             self.widen(self.path_window.min((left + self.lasting) / 4), pool);
         }
         // A message that the window could never hold travels alone. One that it could waits for reading.
-        if self.wanted > self.window() && self.single == 0 && !self.in_line && !self.closed {
-            self.in_line = true;
-            pool.waiting[share_for(self.wanted) as usize].push_back((flow(), self.wanted));
+        if self.wanted > self.window() && self.single == 0 && !self.is_queued && !self.closed {
+            self.is_queued = true;
+            pool.waiting[part_for(self.wanted) as usize].push_back((flow(), self.wanted));
         }
         if self.wanted > 0 && self.unread + self.wanted <= self.window() {
             self.wanted = 0;
@@ -247,7 +247,7 @@ impl Grant {
 
     /// Takes what [`Pool::serve`] gave, or hands it back if the sender no longer wants it.
     pub fn receive<F>(&mut self, bytes: usize, pool: &mut Pool<F>) -> Credit {
-        (self.in_line, self.single, self.single_share) = (false, bytes, Some(share_for(bytes)));
+        (self.is_queued, self.single, self.single_part) = (false, bytes, Some(part_for(bytes)));
         if self.wanted != bytes || self.closed {
             self.repay_single(bytes, pool);
         } else {
@@ -258,7 +258,7 @@ impl Grant {
 
     fn widen<F>(&mut self, window: usize, pool: &mut Pool<F>) {
         let more = window.saturating_sub(FIRST_CREDIT + self.lasting);
-        if !self.closed && pool.take(Share::Windows, more) {
+        if !self.closed && pool.take(PoolPart::Windows, more) {
             self.lasting += more;
         }
     }
@@ -267,7 +267,7 @@ impl Grant {
         let bytes = bytes - self.repay_overdraft(bytes, pool);
         let lasting = bytes.min(self.lasting);
         self.lasting -= lasting;
-        pool.lent[Share::Windows as usize] -= lasting;
+        pool.lent[PoolPart::Windows as usize] -= lasting;
         self.repay_single(bytes - lasting, pool);
     }
 
@@ -279,15 +279,15 @@ impl Grant {
     fn repay_overdraft<F>(&mut self, most: usize, pool: &mut Pool<F>) -> usize {
         let bytes = most.min(self.overdraft);
         self.overdraft -= bytes;
-        pool.lent[Share::Overdrafts as usize] -= bytes;
+        pool.lent[PoolPart::Overdrafts as usize] -= bytes;
         bytes
     }
 
     fn repay_single<F>(&mut self, most: usize, pool: &mut Pool<F>) {
-        if let Some(share) = self.single_share {
+        if let Some(part) = self.single_part {
             let bytes = most.min(self.single);
             self.single -= bytes;
-            pool.lent[share as usize] -= bytes;
+            pool.lent[part as usize] -= bytes;
         }
     }
 }
@@ -402,7 +402,7 @@ mod tests {
                 step(&mut flows, &mut pool, random.usize(..12), &mut random);
                 let unread: usize = flows.iter().flat_map(|flow| &flow.unread).sum();
                 assert!(unread <= pool.lent() + 12 * FIRST_CREDIT, "seed {seed}");
-                let overdrawn = pool.lent[Share::Overdrafts as usize];
+                let overdrawn = pool.lent[PoolPart::Overdrafts as usize];
                 assert!(top > 21 || pool.lent() - overdrawn <= size + MESSAGE_OVERHEAD, "seed {seed}");
             }
             let stuck = flows.iter().find(|flow| !flow.to_send.is_empty() || flow.grant.window() > FIRST_CREDIT);

@@ -31,17 +31,17 @@ impl Pattern {
 }
 
 /// What an entry is indexed under, or a search looks under.
-trait Key: Copy {
+trait IndexKey: Copy {
     fn patterns(self) -> impl Iterator<Item = Pattern>;
 }
 
-impl Key for Pattern {
+impl IndexKey for Pattern {
     fn patterns(self) -> impl Iterator<Item = Pattern> {
         std::iter::once(self)
     }
 }
 
-impl Key for Label {
+impl IndexKey for Label {
     fn patterns(self) -> impl Iterator<Item = Pattern> {
         let (group, from, tag) = (self.group, Some(self.from), Some(self.tag));
         let all = [(from, tag), (from, None), (None, tag), (None, None)];
@@ -51,19 +51,19 @@ impl Key for Label {
 
 /// Programs mostly take entries in the order in which they came, which a list does fastest.
 #[derive(Debug)]
-struct Queue<K> {
+struct MatchQueue<K> {
     /// Oldest first.
     listed: VecDeque<(u64, K)>,
     indexed: BTreeSet<(Pattern, u64)>,
 }
 
-impl<K> Default for Queue<K> {
+impl<K> Default for MatchQueue<K> {
     fn default() -> Self {
         Self { listed: VecDeque::new(), indexed: BTreeSet::new() }
     }
 }
 
-impl<K: Key> Queue<K> {
+impl<K: IndexKey> MatchQueue<K> {
     #[inline]
     fn add(&mut self, key: K, number: u64) {
         let is_newest = self.listed.back().is_none_or(|(newest, _)| *newest < number);
@@ -71,7 +71,7 @@ impl<K: Key> Queue<K> {
     }
 
     #[inline]
-    fn oldest(&mut self, sought: impl Key, fits: impl Fn(K) -> bool) -> Option<u64> {
+    fn oldest(&mut self, sought: impl IndexKey, fits: impl Fn(K) -> bool) -> Option<u64> {
         match self.listed.front() {
             None if self.indexed.is_empty() => None,
             Some(&(number, key)) if self.indexed.is_empty() && fits(key) => Some(number),
@@ -80,7 +80,7 @@ impl<K: Key> Queue<K> {
     }
 
     #[inline(never)]
-    fn search(&mut self, sought: impl Key, fits: impl Fn(K) -> bool) -> Option<u64> {
+    fn search(&mut self, sought: impl IndexKey, fits: impl Fn(K) -> bool) -> Option<u64> {
         let passed = self.listed.iter().take_while(|(_, key)| !fits(*key)).count();
         let listed = self.listed.get(passed).map(|(number, _)| *number);
         self.pass(passed);
@@ -128,8 +128,8 @@ impl<K: Key> Queue<K> {
 /// Sends and receives go by numbers, which are lower for older ones.
 #[derive(Debug, Default)]
 pub struct Matcher {
-    sends: Queue<Label>,
-    receives: Queue<Pattern>,
+    sends: MatchQueue<Label>,
+    receives: MatchQueue<Pattern>,
 }
 
 impl Matcher {

@@ -8,13 +8,13 @@ use std::task::{Poll, Waker};
 
 use crate::numbered::Numbered;
 
-enum State<T, S> {
+enum CallState<T, S> {
     Waiting(S, Option<Waker>),
     Resolved(T),
 }
 
 /// Outcomes are `T`s. An `S` is what the owner keeps about a call while it waits.
-pub struct Pending<T, S = ()>(Numbered<State<T, S>>);
+pub struct Pending<T, S = ()>(Numbered<CallState<T, S>>);
 
 /// What a call had come to when it was closed.
 #[derive(Debug, PartialEq, Eq)]
@@ -37,38 +37,38 @@ impl<T, S> Pending<T, S> {
 
     #[inline(always)]
     pub fn open(&mut self, number: u64, state: S) {
-        self.0.insert(number, State::Waiting(state, None));
+        self.0.insert(number, CallState::Waiting(state, None));
     }
 
     /// The owner's state of a call that is waiting.
     #[inline]
     pub fn waiting(&mut self, number: u64) -> Option<&mut S> {
         match self.0.get_mut(number)? {
-            State::Waiting(state, _) => Some(state),
-            State::Resolved(_) => None,
+            CallState::Waiting(state, _) => Some(state),
+            CallState::Resolved(_) => None,
         }
     }
 
     #[inline]
     pub fn state(&self, number: u64) -> Option<&S> {
         match self.0.get(number)? {
-            State::Waiting(state, _) => Some(state),
-            State::Resolved(_) => None,
+            CallState::Waiting(state, _) => Some(state),
+            CallState::Resolved(_) => None,
         }
     }
 
     pub fn all_waiting(&mut self) -> impl Iterator<Item = (u64, &mut S)> {
         self.0.iter_mut().filter_map(|(number, call)| match call {
-            State::Waiting(state, _) => Some((number, state)),
-            State::Resolved(_) => None,
+            CallState::Waiting(state, _) => Some((number, state)),
+            CallState::Resolved(_) => None,
         })
     }
 
     #[inline]
     pub fn outcome(&self, number: u64) -> Option<&T> {
         match self.0.get(number)? {
-            State::Waiting(..) => None,
-            State::Resolved(outcome) => Some(outcome),
+            CallState::Waiting(..) => None,
+            CallState::Resolved(outcome) => Some(outcome),
         }
     }
 
@@ -101,26 +101,26 @@ impl<T, S> Pending<T, S> {
     /// As `poll`. A caller that will look again at once needs no waker.
     #[inline(always)]
     pub fn take(&mut self, number: u64, waker: Option<&Waker>) -> Poll<T> {
-        if let State::Waiting(_, known) = self.0.get_mut(number).expect("a call is not polled after its result") {
+        if let CallState::Waiting(_, known) = self.0.get_mut(number).expect("a call is not polled after its result") {
             if let Some(waker) = waker.filter(|waker| !known.as_ref().is_some_and(|known| known.will_wake(waker))) {
                 *known = Some(waker.clone());
             }
             return Poll::Pending;
         }
-        let Some(State::Resolved(outcome)) = self.0.remove(number) else { unreachable!("it is not waiting") };
+        let Some(CallState::Resolved(outcome)) = self.0.remove(number) else { unreachable!("it is not waiting") };
         Poll::Ready(outcome)
     }
 
     /// For a call whose future is dropped.
     pub fn close(&mut self, number: u64) -> Option<Closed<T, S>> {
         Some(match self.0.remove(number)? {
-            State::Waiting(state, _) => Closed::Waiting(state),
-            State::Resolved(outcome) => Closed::Resolved(outcome),
+            CallState::Waiting(state, _) => Closed::Waiting(state),
+            CallState::Resolved(outcome) => Closed::Resolved(outcome),
         })
     }
 }
 
-impl<T, S> State<T, S> {
+impl<T, S> CallState<T, S> {
     #[inline]
     fn resolve(&mut self, decide: impl FnOnce(&mut S) -> Option<T>) {
         let Self::Waiting(state, waker) = self else { return };

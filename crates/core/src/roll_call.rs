@@ -17,7 +17,7 @@ const LONG_WAIT: u32 = 100;
 /// Later ranks wait more ticks, so that few ask everyone about one stall.
 const STAGGER: u32 = 3;
 /// How long before a deadline the members are asked whether they are in the call.
-const ROLL_TIME: Duration = Duration::from_millis(300);
+const PROBE_LEAD: Duration = Duration::from_millis(300);
 /// The least that their answers are waited for.
 const ANSWER_TIME: Duration = Duration::from_millis(100);
 
@@ -57,12 +57,12 @@ pub enum Due {
 impl Countdown {
     /// Call `ring` after the time that this gives.
     pub fn start(deadline: Duration) -> (Self, Duration) {
-        (Self { deadline, has_asked: false }, deadline.saturating_sub(ROLL_TIME))
+        (Self { deadline, has_asked: false }, deadline.saturating_sub(PROBE_LEAD))
     }
 
     pub fn ring(&mut self) -> Due {
         match std::mem::replace(&mut self.has_asked, true) {
-            false => Due::Ask(self.deadline.clamp(ANSWER_TIME, ROLL_TIME)),
+            false => Due::Ask(self.deadline.clamp(ANSWER_TIME, PROBE_LEAD)),
             true => Due::Expire(self.deadline),
         }
     }

@@ -55,7 +55,7 @@ enum Age {
     Quiet,
 }
 
-struct Timer {
+struct TimerEntry {
     waker: Option<Waker>,
     deadline: Option<Deadline>,
     has_expired: bool,
@@ -77,7 +77,7 @@ pub struct Effects {
 }
 
 pub struct Timers {
-    timers: FxHashMap<u64, Timer>,
+    timers: FxHashMap<u64, TimerEntry>,
     last_id: u64,
     deadlines: BTreeSet<(Instant, u64)>,
     next_sweep: Instant,
@@ -101,7 +101,7 @@ impl Timers {
     pub fn add(&mut self, deadline: Option<Deadline>, is_logged: bool) -> u64 {
         self.last_id += 1;
         let age = if is_logged { Age::New } else { Age::Quiet };
-        self.timers.insert(self.last_id, Timer { waker: None, deadline, has_expired: false, age });
+        self.timers.insert(self.last_id, TimerEntry { waker: None, deadline, has_expired: false, age });
         if let Some(deadline) = deadline {
             self.deadlines.insert((deadline.at, self.last_id));
         }

@@ -4,10 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Decision, LEFT_OUT, Outcome, Vote, Word};
+use super::{AgreementMessage, Decision, LEFT_OUT, Outcome, Vote};
 use crate::NodeId;
 
-enum Role {
+enum PaxosRole {
     /// Of the leader that has this rank's vote.
     Follower(Option<NodeId>),
     /// A leader, and those that it waits for.
@@ -26,7 +26,7 @@ pub(super) struct Instance {
     members: Arc<[NodeId]>,
     /// The place of the first member that is not excluded.
     leader: usize,
-    role: Role,
+    role: PaxosRole,
     /// Whether each has lost its vote too.
     excluded: BTreeMap<NodeId, bool>,
     votes: BTreeMap<NodeId, Vote>,
@@ -37,14 +37,14 @@ pub(super) struct Instance {
     /// How many of the next leaders to poll, once all that were polled are excluded.
     to_poll: usize,
     outcome: Option<Outcome>,
-    pub outbox: Vec<(NodeId, Word)>,
+    pub outbox: Vec<(NodeId, AgreementMessage)>,
     pub outvoted: Vec<NodeId>,
 }
 
 impl Instance {
     pub fn new(me: NodeId, members: Arc<[NodeId]>, vote: Vote) -> Self {
         let (excluded, askers, polled, outbox, outvoted) = Default::default();
-        let (role, votes) = (Role::Follower(None), BTreeMap::from([(me, vote)]));
+        let (role, votes) = (PaxosRole::Follower(None), BTreeMap::from([(me, vote)]));
         Self {
             me,
             members,
@@ -70,38 +70,40 @@ impl Instance {
         while self.excluded.contains_key(&self.members[self.leader]) {
             self.leader += 1;
         }
-        if let Role::Gathering(awaited) | Role::Proposing(awaited, _) = &mut self.role {
+        if let PaxosRole::Gathering(awaited) | PaxosRole::Proposing(awaited, _) = &mut self.role {
             awaited.remove(&id);
         }
     }
 
-    pub fn hear(&mut self, from: NodeId, word: Word) {
+    pub fn hear(&mut self, from: NodeId, message: AgreementMessage) {
         if self.excluded.contains_key(&from) {
             return;
         }
         let is_leader = from == self.members[self.leader];
-        match (word, &mut self.role) {
-            (Word::Vote(vote, accepted), role) => {
-                if let Role::Gathering(awaited) = role {
+        match (message, &mut self.role) {
+            (AgreementMessage::Vote(vote, accepted), role) => {
+                if let PaxosRole::Gathering(awaited) = role {
                     awaited.remove(&from);
                 }
                 self.votes.insert(from, vote);
                 self.askers.insert(from);
                 accepted.into_iter().for_each(|proposal| self.adopt(proposal));
             }
-            (Word::Propose { decision, round, outvoted }, _) if is_leader => {
+            (AgreementMessage::Propose { decision, round, outvoted }, _) if is_leader => {
                 self.adopt((self.leader as u32, decision));
                 self.outvoted.extend(outvoted.of(&self.members).filter_map(|(id, is_out)| is_out.then_some(id)));
-                self.outbox.push((from, Word::Accept { round }));
+                self.outbox.push((from, AgreementMessage::Accept { round }));
             }
-            (Word::Accept { round }, Role::Proposing(awaited, proposal)) if round == proposal.round => {
+            (AgreementMessage::Accept { round }, PaxosRole::Proposing(awaited, proposal))
+                if round == proposal.round =>
+            {
                 awaited.remove(&from);
             }
-            (Word::Ended(Outcome::NoQuorum { .. }), _) if !is_leader => self.exclude(from, false),
-            (Word::Ended(outcome), _) => self.outcome = Some(outcome),
-            (Word::Poll, _) => _ = self.askers.insert(from),
-            (Word::Absent, _) => self.exclude(from, true),
-            (Word::Propose { .. } | Word::Accept { .. }, _) => {}
+            (AgreementMessage::Ended(Outcome::NoQuorum { .. }), _) if !is_leader => self.exclude(from, false),
+            (AgreementMessage::Ended(outcome), _) => self.outcome = Some(outcome),
+            (AgreementMessage::Poll, _) => _ = self.askers.insert(from),
+            (AgreementMessage::Absent, _) => self.exclude(from, true),
+            (AgreementMessage::Propose { .. } | AgreementMessage::Accept { .. }, _) => {}
         }
     }
 
@@ -116,28 +118,28 @@ impl Instance {
         while self.outcome.is_none() && self.step() {}
         let outcome = self.outcome.take()?;
         let askers = self.askers.iter().filter(|id| !self.excluded.contains_key(id));
-        self.outbox.extend(askers.map(|&id| (id, Word::Ended(outcome.clone()))));
+        self.outbox.extend(askers.map(|&id| (id, AgreementMessage::Ended(outcome.clone()))));
         Some(outcome)
     }
 
     fn step(&mut self) -> bool {
         let leader = self.members[self.leader];
         match &self.role {
-            Role::Follower(_) if leader == self.me => {
-                self.role = Role::Gathering(self.present().filter(|id| !self.votes.contains_key(id)).collect());
+            PaxosRole::Follower(_) if leader == self.me => {
+                self.role = PaxosRole::Gathering(self.present().filter(|id| !self.votes.contains_key(id)).collect());
             }
-            Role::Follower(followed) if *followed != Some(leader) => {
-                self.outbox.push((leader, Word::Vote(self.votes[&self.me], self.accepted.clone())));
-                self.role = Role::Follower(Some(leader));
+            PaxosRole::Follower(followed) if *followed != Some(leader) => {
+                self.outbox.push((leader, AgreementMessage::Vote(self.votes[&self.me], self.accepted.clone())));
+                self.role = PaxosRole::Follower(Some(leader));
             }
-            Role::Gathering(awaited) if awaited.is_empty() => match self.lack_of_quorum() {
+            PaxosRole::Gathering(awaited) if awaited.is_empty() => match self.lack_of_quorum() {
                 None => {
                     let decision = self.choose();
                     self.propose(decision, 0);
                 }
                 lack => self.outcome = lack,
             },
-            Role::Proposing(awaited, Proposal { decision, round, outvoted }) if awaited.is_empty() => {
+            PaxosRole::Proposing(awaited, Proposal { decision, round, outvoted }) if awaited.is_empty() => {
                 match self.lack_of_quorum() {
                     None if self.left_out().is_subset(outvoted) => {
                         self.outcome = Some(Outcome::Decided(decision.clone()))
@@ -164,10 +166,10 @@ impl Instance {
         let (others, outvoted): (BTreeSet<_>, _) =
             (self.present().filter(|id| *id != self.me).collect(), self.left_out());
         let listed = self.members.iter().map(|id| outvoted.contains(id)).collect();
-        let word = Word::Propose { decision: decision.clone(), round, outvoted: listed };
-        self.outbox.extend(others.iter().map(|&id| (id, word.clone())));
+        let message = AgreementMessage::Propose { decision: decision.clone(), round, outvoted: listed };
+        self.outbox.extend(others.iter().map(|&id| (id, message.clone())));
         self.outvoted.extend(&outvoted);
-        self.role = Role::Proposing(others, Proposal { decision, round, outvoted });
+        self.role = PaxosRole::Proposing(others, Proposal { decision, round, outvoted });
     }
 
     /// The members that are excluded, but have a vote.
@@ -188,8 +190,8 @@ impl Instance {
 
     pub fn awaited(&self) -> Vec<NodeId> {
         match &self.role {
-            Role::Follower(leader) => leader.iter().copied().collect(),
-            Role::Gathering(awaited) | Role::Proposing(awaited, _) => awaited.iter().copied().collect(),
+            PaxosRole::Follower(leader) => leader.iter().copied().collect(),
+            PaxosRole::Gathering(awaited) | PaxosRole::Proposing(awaited, _) => awaited.iter().copied().collect(),
         }
     }
 
@@ -204,7 +206,7 @@ impl Instance {
         }
         for id in ids.into_iter().chain(self.awaited()) {
             if self.polled.insert(id) {
-                self.outbox.push((id, Word::Poll));
+                self.outbox.push((id, AgreementMessage::Poll));
             }
         }
     }

@@ -59,7 +59,7 @@ pub enum Outcome {
 }
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub enum Word {
+pub enum AgreementMessage {
     /// With the last proposal that the voter accepted, and its proposer's place in the group.
     Vote(Vote, Option<(u32, Decision)>),
     /// A leader proposes again, in a further round, if it has to leave out more ranks that have a vote.
@@ -85,10 +85,10 @@ pub struct Agreements {
     lost: BTreeMap<NodeId, bool>,
     outvoted: BTreeSet<NodeId>,
     running: BTreeMap<Topic, Instance>,
-    early: BTreeMap<Topic, Vec<(NodeId, Word)>>,
+    early: BTreeMap<Topic, Vec<(NodeId, AgreementMessage)>>,
     past: VecDeque<(Topic, Outcome)>,
     pub has_left: bool,
-    pub outbox: Vec<(NodeId, Topic, Word)>,
+    pub outbox: Vec<(NodeId, Topic, AgreementMessage)>,
     pub ended: Vec<(Topic, Outcome)>,
 }
 
@@ -102,22 +102,27 @@ impl Agreements {
         let mut instance = Instance::new(self.me, members, vote);
         self.lost.iter().for_each(|(&id, &is_dead)| instance.exclude(id, is_dead));
         let early = self.early.remove(&topic).unwrap_or_default();
-        early.into_iter().for_each(|(from, word)| instance.hear(from, word));
+        early.into_iter().for_each(|(from, message)| instance.hear(from, message));
         self.running.insert(topic, instance);
         self.change(topic, |_| {});
     }
 
-    pub fn hear(&mut self, from: NodeId, topic: Topic, word: Word) {
+    pub fn hear(&mut self, from: NodeId, topic: Topic, message: AgreementMessage) {
         if self.running.contains_key(&topic) {
-            return self.change(topic, |instance| instance.hear(from, word));
+            return self.change(topic, |instance| instance.hear(from, message));
         }
-        if self.lost.contains_key(&from) || !matches!(word, Word::Vote(..) | Word::Propose { .. } | Word::Poll) {
+        if self.lost.contains_key(&from)
+            || !matches!(
+                message,
+                AgreementMessage::Vote(..) | AgreementMessage::Propose { .. } | AgreementMessage::Poll
+            )
+        {
             return;
         }
         match self.past.iter().rfind(|(past, _)| *past == topic) {
-            Some((_, outcome)) => self.outbox.push((from, topic, Word::Ended(outcome.clone()))),
-            None if self.has_left => self.outbox.push((from, topic, Word::Absent)),
-            None => self.early.entry(topic).or_default().push((from, word)),
+            Some((_, outcome)) => self.outbox.push((from, topic, AgreementMessage::Ended(outcome.clone()))),
+            None if self.has_left => self.outbox.push((from, topic, AgreementMessage::Absent)),
+            None => self.early.entry(topic).or_default().push((from, message)),
         }
     }
 
@@ -131,9 +136,9 @@ impl Agreements {
     /// rank.
     pub fn lose(&mut self, id: NodeId, is_dead: bool) {
         *self.lost.entry(id).or_default() |= is_dead;
-        self.early.retain(|_, words| {
-            words.retain(|(from, _)| *from != id);
-            !words.is_empty()
+        self.early.retain(|_, messages| {
+            messages.retain(|(from, _)| *from != id);
+            !messages.is_empty()
         });
         self.change_all(|instance| instance.exclude(id, is_dead));
     }
@@ -141,8 +146,8 @@ impl Agreements {
     /// This rank will enter no more agreements.
     pub fn leave(&mut self) {
         self.has_left = true;
-        for (topic, words) in std::mem::take(&mut self.early) {
-            words.into_iter().for_each(|(from, word)| self.hear(from, topic, word));
+        for (topic, messages) in std::mem::take(&mut self.early) {
+            messages.into_iter().for_each(|(from, message)| self.hear(from, topic, message));
         }
     }
 
@@ -167,7 +172,7 @@ impl Agreements {
         change(instance);
         let outcome = instance.advance();
         self.outvoted.extend(instance.outvoted.drain(..));
-        self.outbox.extend(instance.outbox.drain(..).map(|(to, word)| (to, topic, word)));
+        self.outbox.extend(instance.outbox.drain(..).map(|(to, message)| (to, topic, message)));
         let Some(outcome) = outcome else { return };
         self.running.remove(&topic);
         let outdated = (topic.0, topic.1.wrapping_sub(REMEMBERED_OF_A_GROUP));

@@ -5,10 +5,10 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-pub struct Runs<T>(Vec<Run<T>>);
+pub struct Runs<T>(Vec<RepeatedValue<T>>);
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
-struct Run<T> {
+struct RepeatedValue<T> {
     length: u32,
     value: T,
 }
@@ -23,11 +23,11 @@ impl<T: Copy> Runs<T> {
 
 impl<T: PartialEq> FromIterator<T> for Runs<T> {
     fn from_iter<I: IntoIterator<Item = T>>(values: I) -> Self {
-        let mut runs = Vec::<Run<T>>::new();
+        let mut runs = Vec::<RepeatedValue<T>>::new();
         for value in values {
             match runs.last_mut() {
                 Some(run) if run.value == value => run.length += 1,
-                _ => runs.push(Run { length: 1, value }),
+                _ => runs.push(RepeatedValue { length: 1, value }),
             }
         }
         Self(runs)
@@ -43,6 +43,6 @@ mod tests {
         let runs: Runs<_> = [7, 7, 7, 2, 7].into_iter().collect();
         assert_eq!(runs.0.len(), 3);
         assert!(runs.of(b"abcde").eq([(b'a', 7), (b'b', 7), (b'c', 7), (b'd', 2), (b'e', 7)]));
-        assert_eq!(Runs(vec![Run { length: u32::MAX, value: 1 }]).of(b"ab").count(), 2);
+        assert_eq!(Runs(vec![RepeatedValue { length: u32::MAX, value: 1 }]).of(b"ab").count(), 2);
     }
 }

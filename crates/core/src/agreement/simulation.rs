@@ -36,14 +36,14 @@ struct Job {
     ranks: Vec<Rank>,
     members: Arc<[NodeId]>,
     /// A rank learns of a loss only over a link that one of the two has used.
-    links: BTreeMap<(usize, usize), VecDeque<Word>>,
+    links: BTreeMap<(usize, usize), VecDeque<AgreementMessage>>,
     sides: Vec<bool>,
     is_split: bool,
     /// Ranks that crash as soon as they have decided, before anyone hears of it.
     doomed: Vec<usize>,
     events: Vec<Event>,
     random: Rng,
-    words: usize,
+    messages: usize,
 }
 
 fn vote(rank: usize) -> Vote {
@@ -65,7 +65,7 @@ impl Job {
             doomed: Vec::new(),
             events,
             random,
-            words: 0,
+            messages: 0,
         }
     }
 
@@ -84,9 +84,9 @@ impl Job {
             Event::Crash(rank) => self.ranks[rank].state = State::Crashed,
             Event::Partition => self.is_split = true,
             Event::Deliver(from, to) => {
-                let word = self.links.get_mut(&(from, to)).unwrap().pop_front().unwrap();
+                let message = self.links.get_mut(&(from, to)).unwrap().pop_front().unwrap();
                 if !self.is_cut(from, to) {
-                    self.act(to, |rank| rank.agreements.hear(NodeId(from as u32), TOPIC, word));
+                    self.act(to, |rank| rank.agreements.hear(NodeId(from as u32), TOPIC, message));
                 }
             }
             Event::Notice(rank, other) => {
@@ -123,16 +123,16 @@ impl Job {
         for (_, outcome) in rank.agreements.ended.drain(..) {
             assert_eq!(rank.outcome.replace(outcome), None, "rank {id} ended twice");
         }
-        for (to, _, word) in std::mem::take(&mut rank.agreements.outbox) {
+        for (to, _, message) in std::mem::take(&mut rank.agreements.outbox) {
             if !self.links.contains_key(&(id, to.index())) {
                 for (rank, other) in [(id, to.index()), (to.index(), id)] {
                     self.links.insert((rank, other), VecDeque::new());
                     self.notice_if_broken(rank, other);
                 }
             }
-            self.links.get_mut(&(id, to.index())).unwrap().push_back(word);
+            self.links.get_mut(&(id, to.index())).unwrap().push_back(message);
             self.events.push(Event::Deliver(id, to.index()));
-            self.words += 1;
+            self.messages += 1;
         }
         if self.doomed.contains(&id) && matches!(self.ranks[id].outcome, Some(Outcome::Decided(_))) {
             self.apply(Event::Crash(id));
@@ -213,7 +213,7 @@ fn a_large_job_outlives_two_leaders_with_a_few_words_for_each_rank() {
     let mut job = Job::new(1, 1024);
     job.run(&[(1500, Event::Crash(0)), (4000, Event::Crash(1))]);
     assert_eq!(job.check(), Ok(()));
-    assert!(job.words < 20 * 1024, "{} words", job.words);
+    assert!(job.messages < 20 * 1024, "{} words", job.messages);
 }
 
 #[test]
@@ -222,7 +222,8 @@ fn a_rank_that_is_cut_off_finds_a_thousand_silent_leaders_in_a_few_detection_tim
     rank.enter(TOPIC, (0..1024).map(NodeId).collect(), vote(0));
     while rank.ended.is_empty() {
         rank.tick();
-        let polled = std::mem::take(&mut rank.outbox).into_iter().filter(|(.., word)| *word == Word::Poll);
+        let polled =
+            std::mem::take(&mut rank.outbox).into_iter().filter(|(.., message)| *message == AgreementMessage::Poll);
         polled.for_each(|(id, ..)| rank.lose(id, false));
         detections += 1;
         assert!(detections <= 8);
@@ -236,7 +237,10 @@ fn losses_that_others_found_do_not_make_a_rank_poll_more_leaders() {
     (0..100).for_each(|id| rank.lose(NodeId(id), false));
     rank.enter(TOPIC, (0..1024).map(NodeId).collect(), vote(0));
     (0..10).for_each(|_| rank.tick());
-    assert!(matches!(rank.outbox[..], [(NodeId(100), _, Word::Vote(..)), (NodeId(100), _, Word::Poll)]));
+    assert!(matches!(
+        rank.outbox[..],
+        [(NodeId(100), _, AgreementMessage::Vote(..)), (NodeId(100), _, AgreementMessage::Poll)]
+    ));
 }
 
 #[test]
@@ -245,6 +249,6 @@ fn a_busy_group_does_not_push_out_the_outcome_of_another() {
     for topic in [TOPIC].into_iter().chain((1..2 * REMEMBERED as u64).map(|number| (8, number))) {
         rank.enter(topic, [NodeId(0)].into(), vote(0));
     }
-    rank.hear(NodeId(1), TOPIC, Word::Poll);
-    assert!(matches!(rank.outbox[..], [(NodeId(1), TOPIC, Word::Ended(_))]));
+    rank.hear(NodeId(1), TOPIC, AgreementMessage::Poll);
+    assert!(matches!(rank.outbox[..], [(NodeId(1), TOPIC, AgreementMessage::Ended(_))]));
 }

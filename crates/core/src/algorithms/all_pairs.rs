@@ -1,7 +1,7 @@
 //! All-pairs: rank r folds chunk r of every rank in one pass, or copies every rank's block. Each is 1 round and
 //! (n − 1)/n · S over n − 1 links; the allreduce is both.
 
-use super::{Builtin, Model, Work};
+use super::{Builtin, Model, Workload};
 use crate::Collective;
 use crate::choreography::{Script, Shape, input, output};
 
@@ -16,7 +16,7 @@ pub(super) fn all_reduce_time(model: &Model, bytes: f64) -> f64 {
 }
 
 fn time(model: &Model, rounds: f64, bytes: f64, reduced: f64) -> f64 {
-    let work = Work::rounds(rounds, rounds * model.others(bytes), model.others(reduced));
+    let work = Workload::rounds(rounds, rounds * model.others(bytes), model.others(reduced));
     model.meshed_time(work.exchanges(rounds * (model.n() - 1.0)))
 }
 

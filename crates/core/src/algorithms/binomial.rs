@@ -1,7 +1,7 @@
 //! Binomial tree: ⌈log₂ n⌉ rounds. The root moves S in each for a broadcast or reduce, and (n − 1)/n · S in all
 //! for a gather or scatter.
 
-use super::{Builtin, Model, Work, doublings};
+use super::{Builtin, Model, Workload, doublings};
 use crate::Collective;
 use crate::choreography::{Chunk, Order, Script, input, output, scratch};
 
@@ -18,7 +18,7 @@ pub(super) static ALL: [Builtin; 4] = [
 ];
 
 fn time(model: &Model, moved: f64, reduced: f64, pieces: f64) -> f64 {
-    model.time(Work { pieces, busy: 1.0 / model.log().max(1.0), ..Work::rounds(model.log(), moved, reduced) })
+    model.time(Workload { pieces, busy: 1.0 / model.log().max(1.0), ..Workload::rounds(model.log(), moved, reduced) })
 }
 
 /// Blocks are handled again at each level, if by other ranks.

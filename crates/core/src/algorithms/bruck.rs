@@ -1,7 +1,7 @@
 //! Bruck: ⌈log₂ n⌉ rounds over as many links. The allgather doubles what a rank holds in each, (n − 1)/n · S in all.
 //! The all-to-all moves a block by one bit of its distance in each, S/2 per round.
 
-use super::{Builtin, Model, Work, doublings};
+use super::{Builtin, Model, Workload, doublings};
 use crate::Collective;
 use crate::choreography::{Script, input, output, scratch};
 
@@ -13,7 +13,7 @@ pub(super) static ALL: [Builtin; 2] = [
 ];
 
 fn time(model: &Model, pieces: f64, bytes: f64) -> f64 {
-    model.time(Work { pieces, ..Work::rounds(model.log(), pieces * bytes / model.n(), 0.0) })
+    model.time(Workload { pieces, ..Workload::rounds(model.log(), pieces * bytes / model.n(), 0.0) })
 }
 
 fn all_gather(script: &mut Script) {

@@ -1,7 +1,7 @@
 //! Chain: n − 1 rounds down a line of ranks, and as many back for an allreduce. Slices follow each other, so a rank
 //! sends S each way. It folds as a serial loop does, with two links per rank.
 
-use super::{Builtin, Model, Work};
+use super::{Builtin, Model, Workload};
 use crate::Collective;
 use crate::choreography::{Chunk, Script, Steps, input, output, scratch};
 
@@ -16,19 +16,19 @@ pub(super) static ALL: [Builtin; 6] = [
 
 fn time(model: &Model, ways: f64, bytes: f64, reduced: f64) -> f64 {
     let hops = model.n() - 1.0;
-    model.time(Work::rounds(ways * hops, ways * model.pipelined(bytes, hops), model.pipelined(reduced, hops)))
+    model.time(Workload::rounds(ways * hops, ways * model.pipelined(bytes, hops), model.pipelined(reduced, hops)))
 }
 
 fn reducing_time(model: &Model, bytes: f64) -> f64 {
     time(model, 1.0, bytes, bytes)
 }
 
-/// A round in which only `actor` has steps, and reads from the rank `from`.
-fn hop(script: &mut Script, from: usize, actor: usize, steps: impl Fn(&mut Steps)) {
+/// A round in which only `writer` has steps, and reads from the rank `from`.
+fn hop(script: &mut Script, from: usize, writer: usize, steps: impl Fn(&mut Steps)) {
     script.sparse_round(
-        |rank| (rank == from).then_some(actor),
+        |rank| (rank == from).then_some(writer),
         |own, rank| {
-            if rank == actor {
+            if rank == writer {
                 steps(own)
             }
         },

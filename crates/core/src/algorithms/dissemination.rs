@@ -1,13 +1,13 @@
 //! Dissemination barrier: ⌈log₂ n⌉ rounds, no data.
 
-use super::{Builtin, Model, Work, doublings};
+use super::{Builtin, Model, Workload, doublings};
 use crate::Collective;
 use crate::choreography::{Script, output};
 
 pub(super) static ALL: [Builtin; 1] = [Builtin::new("dissemination", Collective::Barrier, barrier, time)];
 
 fn time(model: &Model, _: f64) -> f64 {
-    model.time(Work::rounds(model.log(), 0.0, 0.0))
+    model.time(Workload::rounds(model.log(), 0.0, 0.0))
 }
 
 fn barrier(script: &mut Script) {

@@ -1,7 +1,7 @@
 //! Double binary tree allreduce: each half of the buffer goes up and down a tree of its own, and one tree's leaves
 //! are the other's inner ranks. 2⌊log₂ n⌋ rounds, and 2S.
 
-use super::{Builtin, Model, Work, doublings};
+use super::{Builtin, Model, Workload, doublings};
 use crate::Collective;
 use crate::choreography::{Order, Part, Script, input, output, scratch};
 
@@ -12,7 +12,7 @@ static TREE: Builtin = Builtin::new("tree", Collective::AllReduce, one_tree, tim
 
 fn time(model: &Model, bytes: f64) -> f64 {
     let rounds = 2.0 * f64::from(model.placed.ranks.ilog2());
-    model.time(Work::rounds(rounds, 2.0 * model.pipelined(bytes, rounds / 2.0), bytes).exchanges(rounds + 4.0))
+    model.time(Workload::rounds(rounds, 2.0 * model.pipelined(bytes, rounds / 2.0), bytes).exchanges(rounds + 4.0))
 }
 
 fn all_reduce(script: &mut Script) {

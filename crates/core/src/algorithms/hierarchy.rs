@@ -109,72 +109,72 @@ fn broadcast(script: &mut Script) {
 }
 
 /// The hosts, and for each rank its host's number and its place there.
-struct Seating {
+struct HostLayout {
     hosts: Vec<Vec<usize>>,
-    seats: Vec<(usize, usize)>,
+    places: Vec<(usize, usize)>,
 }
 
-impl Seating {
+impl HostLayout {
     fn of(shape: &Shape) -> Self {
-        let (hosts, mut seats) = (shape.hosts(), vec![(0, 0); shape.ranks()]);
+        let (hosts, mut places) = (shape.hosts(), vec![(0, 0); shape.ranks()]);
         for (number, host) in hosts.iter().enumerate() {
-            host.iter().enumerate().for_each(|(place, rank)| seats[*rank] = (number, place));
+            host.iter().enumerate().for_each(|(place, rank)| places[*rank] = (number, place));
         }
-        Self { hosts, seats }
+        Self { hosts, places }
     }
 
     fn neighbours(&self, rank: usize) -> impl Iterator<Item = usize> {
-        self.hosts[self.seats[rank].0].iter().copied()
+        self.hosts[self.places[rank].0].iter().copied()
     }
 
     /// The rank of `host` that deals with `owner`'s block.
-    fn agent(&self, host: usize, owner: usize) -> usize {
-        self.hosts[host][self.seats[owner].1 % self.hosts[host].len()]
+    fn proxy(&self, host: usize, owner: usize) -> usize {
+        self.hosts[host][self.places[owner].1 % self.hosts[host].len()]
     }
 
-    fn agents(&self, owner: usize) -> impl Iterator<Item = usize> {
-        (0..self.hosts.len()).map(move |host| self.agent(host, owner))
+    fn proxies(&self, owner: usize) -> impl Iterator<Item = usize> {
+        (0..self.hosts.len()).map(move |host| self.proxy(host, owner))
     }
 
     /// The ranks whose blocks it deals with.
-    fn clients(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let (host, place) = self.seats[rank];
+    fn owners(&self, rank: usize) -> impl Iterator<Item = usize> {
+        let (host, place) = self.places[rank];
         self.hosts.iter().flat_map(move |other| other.iter().copied().skip(place).step_by(self.hosts[host].len()))
     }
 }
 
 fn reduce_scatter(script: &mut Script) {
-    let seating = Seating::of(script.shape());
+    let layout = HostLayout::of(script.shape());
     // Where an agent keeps its host's part of a block.
-    let part = |agent: usize, owner: usize| {
-        let ((host, place), agents) = (seating.seats[owner], seating.hosts[seating.seats[agent].0].len());
-        scratch(agent, place / agents * seating.hosts.len() + host)
+    let part = |proxy: usize, owner: usize| {
+        let ((host, place), proxies) = (layout.places[owner], layout.hosts[layout.places[proxy].0].len());
+        scratch(proxy, place / proxies * layout.hosts.len() + host)
     };
     script.sparse_round(
-        |rank| seating.neighbours(rank),
+        |rank| layout.neighbours(rank),
         |steps, rank| {
-            for owner in seating.clients(rank) {
-                steps.reduce(seating.neighbours(rank).map(|from| input(from, owner)), part(rank, owner));
+            for owner in layout.owners(rank) {
+                steps.reduce(layout.neighbours(rank).map(|from| input(from, owner)), part(rank, owner));
             }
         },
     );
     script.sparse_round(
-        |rank| seating.clients(rank),
-        |steps, rank| steps.reduce(seating.agents(rank).map(|agent| part(agent, rank)), output(rank, 0)),
+        |rank| layout.owners(rank),
+        |steps, rank| steps.reduce(layout.proxies(rank).map(|proxy| part(proxy, rank)), output(rank, 0)),
     );
 }
 
 fn all_gather(script: &mut Script) {
-    let seating = Seating::of(script.shape());
+    let layout = HostLayout::of(script.shape());
     script.sparse_round(
-        |rank| seating.agents(rank),
-        |steps, rank| seating.clients(rank).for_each(|owner| steps.copy(input(owner, 0), output(rank, owner))),
+        |rank| layout.proxies(rank),
+        |steps, rank| layout.owners(rank).for_each(|owner| steps.copy(input(owner, 0), output(rank, owner))),
     );
     script.sparse_round(
-        |rank| seating.neighbours(rank),
+        |rank| layout.neighbours(rank),
         |steps, rank| {
-            for agent in seating.neighbours(rank).filter(|agent| *agent != rank) {
-                seating.clients(agent).for_each(|owner| steps.copy(output(agent, owner), output(rank, owner)));
+            for proxy in layout.neighbours(rank).filter(|proxy| *proxy != rank) {
+                layout.owners(proxy).for_each(|owner| steps.copy(output(proxy, owner), output(rank, owner)));
             }
         },
     );

@@ -18,7 +18,7 @@ mod star;
 #[cfg(test)]
 mod tests;
 
-use model::Work;
+use model::Workload;
 pub use model::{Arithmetic, Model, Placed};
 
 use crate::choreography::{Choreography, Order, Script, Shape};

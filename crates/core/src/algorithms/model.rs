@@ -30,7 +30,7 @@ pub struct Placed {
 
 /// In nanoseconds.
 #[derive(Clone, Copy, Debug)]
-struct Link {
+struct LinkCost {
     latency: f64,
     per_byte: f64,
     /// For each further peer in a round, and for each further piece.
@@ -40,7 +40,7 @@ struct Link {
 
 /// What an algorithm asks of its busiest rank.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Work {
+pub(super) struct Workload {
     /// That wait for each other.
     pub rounds: f64,
     /// Rounds in which it sends to or receives from a rank, summed over the ranks; and the chunks in them.
@@ -75,7 +75,7 @@ impl Placed {
     }
 }
 
-impl Work {
+impl Workload {
     /// Every rank moves one chunk in each round.
     pub fn rounds(rounds: f64, moved: f64, reduced: f64) -> Self {
         Self { rounds, exchanges: rounds, pieces: rounds, moved, reduced, busy: 1.0 }
@@ -89,8 +89,8 @@ impl Work {
 #[derive(Clone, Copy, Debug)]
 pub struct Model {
     pub placed: Placed,
-    near: Link,
-    far: Link,
+    near: LinkCost,
+    far: LinkCost,
     reduce_per_byte: f64,
 }
 
@@ -109,7 +109,7 @@ impl Model {
             let latency = small.fixed();
             // A network batches the pieces for one peer, but each peer costs a system call.
             let per_peer = if lane == Lane::Shm { 0.0 } else { latency / 2.0 };
-            Link {
+            LinkCost {
                 latency,
                 per_byte: large.per_byte,
                 per_peer,
@@ -118,9 +118,10 @@ impl Model {
         };
         let networks =
             Lane::ALL.iter().filter(|lane| lane.abilities().crosses_hosts && placed.lanes & 1 << **lane as u8 != 0);
-        let far = networks
-            .map(|lane| link(*lane))
-            .reduce(|a, b| Link { per_byte: a.per_byte.min(b.per_byte), ..if a.latency < b.latency { a } else { b } });
+        let far = networks.map(|lane| link(*lane)).reduce(|a, b| LinkCost {
+            per_byte: a.per_byte.min(b.per_byte),
+            ..if a.latency < b.latency { a } else { b }
+        });
         let near = link(Lane::Shm);
         Self { placed, near, far: far.unwrap_or_else(|| link(Lane::Quic)), reduce_per_byte: near.per_byte }
     }
@@ -200,7 +201,7 @@ impl Model {
         bytes + piece * (depth - 1.0).max(0.0)
     }
 
-    pub(super) fn time(&self, work: Work) -> f64 {
+    pub(super) fn time(&self, work: Workload) -> f64 {
         let Placed { hosts, per_host, crowding, .. } = self.placed;
         // The ranks of a host share its network.
         let (link, sharers) =
@@ -214,7 +215,7 @@ impl Model {
     }
 
     /// For an algorithm in which a rank deals with all others at once.
-    pub(super) fn meshed_time(&self, work: Work) -> f64 {
+    pub(super) fn meshed_time(&self, work: Workload) -> f64 {
         self.time(work) * if self.n() > FULL_MESH { self.n() } else { 1.0 }
     }
 

@@ -2,13 +2,13 @@
 //! data to a neighbour first and get the result last, which adds 2 rounds. A scan is ⌈log₂ n⌉ rounds of S, and
 //! one more if it is exclusive.
 
-use super::{Builtin, Model, Work, doublings};
+use super::{Builtin, Model, Workload, doublings};
 use crate::Collective;
 use crate::choreography::{Chunk, Order, Script, input, output, scratch};
 
 pub(super) static ALL: [Builtin; 3] = [
     Builtin::new("recursive-doubling", Collective::AllReduce, all_reduce, |model, bytes| {
-        let (exchanges, extra) = Core::rounds(model);
+        let (exchanges, extra) = ActiveRanks::rounds(model);
         time(model, exchanges + extra, bytes)
     })
     .order(Order::ByRank),
@@ -29,17 +29,17 @@ pub(super) static ALL: [Builtin; 3] = [
 ];
 
 fn time(model: &Model, rounds: f64, bytes: f64) -> f64 {
-    model.time(Work::rounds(rounds, rounds * bytes, rounds * bytes))
+    model.time(Workload::rounds(rounds, rounds * bytes, rounds * bytes))
 }
 
 /// The power of two of ranks that do the exchanges. The first few each stand for a pair of neighbours.
 #[derive(Clone, Copy)]
-pub(super) struct Core {
+pub(super) struct ActiveRanks {
     pub size: usize,
     pairs: usize,
 }
 
-impl Core {
+impl ActiveRanks {
     pub fn of(ranks: usize) -> Self {
         let size = 1 << ranks.ilog2();
         Self { size, pairs: ranks - size }
@@ -47,8 +47,8 @@ impl Core {
 
     /// Of exchanges, and for the pairs.
     pub fn rounds(model: &Model) -> (f64, f64) {
-        let core = Self::of(model.placed.ranks);
-        (core.size.ilog2().into(), if core.pairs > 0 { 2.0 } else { 0.0 })
+        let active = Self::of(model.placed.ranks);
+        (active.size.ilog2().into(), if active.pairs > 0 { 2.0 } else { 0.0 })
     }
 
     pub fn rank(self, member: usize) -> usize {
@@ -92,25 +92,25 @@ impl Core {
 }
 
 fn all_reduce(script: &mut Script) {
-    let core = Core::of(script.ranks());
+    let active = ActiveRanks::of(script.ranks());
     // Where a member's partial result lies once it covers `covered` members.
     let partial = |member, covered: usize| match covered {
-        1 => core.start(member, 0),
-        _ if covered == core.size => output(core.rank(member), 0),
-        _ => scratch(core.rank(member), covered.ilog2() as usize % 2),
+        1 => active.start(member, 0),
+        _ if covered == active.size => output(active.rank(member), 0),
+        _ => scratch(active.rank(member), covered.ilog2() as usize % 2),
     };
-    core.fold_in(script, 1);
-    for bit in doublings(core.size) {
+    active.fold_in(script, 1);
+    for bit in doublings(active.size) {
         script.sparse_round(
-            |rank| core.partner(rank, bit),
+            |rank| active.partner(rank, bit),
             |steps, rank| {
-                if let Some(member) = core.member(rank) {
+                if let Some(member) = active.member(rank) {
                     steps.reduce([partial(member & !bit, bit), partial(member | bit, bit)], partial(member, 2 * bit));
                 }
             },
         );
     }
-    core.hand_out(script, 1);
+    active.hand_out(script, 1);
 }
 
 /// Rank r's result is the running total of rank r − `lag`.

@@ -1,6 +1,6 @@
 //! Pipelined ring. A lap is n − 1 rounds and (n − 1)/n · S; the allreduce makes two, and the others one.
 
-use super::{Builtin, Model, Work};
+use super::{Builtin, Model, Workload};
 use crate::Collective;
 use crate::choreography::{Chunk, Order, Script, Shape, input, output, scratch};
 
@@ -14,7 +14,7 @@ pub(super) static ALL: [Builtin; 3] = [
 ];
 
 fn time(model: &Model, laps: f64, bytes: f64, reduced: f64) -> f64 {
-    model.time(Work::rounds(laps * (model.n() - 1.0), laps * model.others(bytes), model.others(reduced)))
+    model.time(Workload::rounds(laps * (model.n() - 1.0), laps * model.others(bytes), model.others(reduced)))
 }
 
 /// Chunk r sets out from the rank after r, gathers each rank's part, and ends in `result(r)`.

@@ -1,7 +1,7 @@
 //! Star: one rank deals with every other, and folds in one pass. 1 round each way, in which that rank moves
 //! (n − 1)·S, or S for a gather or scatter. Each rank acts once: the fewest turns for ranks that share a CPU or GPU.
 
-use super::{Builtin, Model, Work};
+use super::{Builtin, Model, Workload};
 use crate::Collective;
 use crate::choreography::{Script, input, output};
 
@@ -19,8 +19,8 @@ pub(super) fn all_reduce_time(model: &Model, bytes: f64) -> f64 {
 
 fn time(model: &Model, rounds: f64, each: f64, reduced: f64) -> f64 {
     let others = model.n() - 1.0;
-    let work = Work::rounds(rounds, rounds * others * each, others * reduced).exchanges(rounds * others);
-    model.meshed_time(Work { busy: 1.0 / model.n(), ..work })
+    let work = Workload::rounds(rounds, rounds * others * each, others * reduced).exchanges(rounds * others);
+    model.meshed_time(Workload { busy: 1.0 / model.n(), ..work })
 }
 
 fn all_reduce(script: &mut Script) {

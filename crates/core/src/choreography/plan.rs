@@ -108,14 +108,14 @@ impl Plan {
             Placement::Apart => read_the_input_until_written(&mut rounds, &goal, me),
             Placement::InPlace => lay_the_input_in_the_output(&mut rounds, &goal, me),
         }
-        let mut planner = Planner::new(&goal, me);
-        rounds.into_iter().for_each(|round| planner.add(round, !divide_last));
+        let mut builder = PlanBuilder::new(&goal, me);
+        rounds.into_iter().for_each(|round| builder.add(round, !divide_last));
         if divide_last {
             let place =
                 |chunk: Chunk| if placement == Placement::InPlace { in_one_buffer(chunk, &goal, me) } else { chunk };
-            planner.add(results.into_iter().map(place).map(|chunk| local(chunk, chunk, true)).collect(), true);
+            builder.add(results.into_iter().map(place).map(|chunk| local(chunk, chunk, true)).collect(), true);
         }
-        Ok(Plan { considered, ..planner.plan })
+        Ok(Plan { considered, ..builder.plan })
     }
 }
 
@@ -172,7 +172,7 @@ fn lay_the_input_in_the_output(rounds: &mut Vec<Vec<Step>>, goal: &Goal, me: usi
     }
 }
 
-struct Planner {
+struct PlanBuilder {
     plan: Plan,
     me: usize,
     ranks: usize,
@@ -188,7 +188,7 @@ struct Planner {
     last_sends: usize,
 }
 
-impl Planner {
+impl PlanBuilder {
     fn new(goal: &Goal, me: usize) -> Self {
         let plan = Plan { chunks: goal.chunks, ..Plan::default() };
         let (scratch, written_by, read_by, read_here, last_round) = Default::default();

@@ -227,7 +227,7 @@ impl Script {
     }
 }
 
-type Mapping<'a> = Box<dyn Fn(usize, usize) -> Chunk + 'a>;
+type ChunkMap<'a> = Box<dyn Fn(usize, usize) -> Chunk + 'a>;
 
 /// A choreography as a part of another, with scratch of its own.
 #[must_use]
@@ -235,8 +235,8 @@ pub struct Part<'a> {
     choreography: &'a dyn Choreography,
     ranks: Option<Vec<usize>>,
     root: usize,
-    input: Mapping<'a>,
-    output: Mapping<'a>,
+    input: ChunkMap<'a>,
+    output: ChunkMap<'a>,
 }
 
 impl<'a> Part<'a> {

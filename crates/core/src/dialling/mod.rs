@@ -39,7 +39,7 @@ enum Phase {
 }
 
 #[derive(Debug)]
-struct Slot {
+struct LaneState {
     lane: Lane,
     phase: Phase,
     serial: u64,
@@ -49,7 +49,7 @@ struct Slot {
     short_lives: u32,
 }
 
-impl Slot {
+impl LaneState {
     fn is_near(&self) -> bool {
         !self.lane.abilities().crosses_hosts
     }
@@ -59,7 +59,7 @@ impl Slot {
 pub struct Dialler {
     /// The peer is the lower rank.
     yields: bool,
-    slots: Vec<Slot>,
+    slots: Vec<LaneState>,
     /// Whether the link is by shared memory, once a call has been taken by either side.
     is_near: Option<bool>,
     is_wanted: bool,
@@ -72,7 +72,7 @@ pub struct Dialler {
 impl Dialler {
     /// `lanes` are those that both ranks allow, in the order in which to try them.
     pub fn new(yields: bool, lanes: impl IntoIterator<Item = Lane>) -> Self {
-        let slot = |lane| Slot { lane, phase: Phase::Idle, serial: 0, epoch: 0, failures: 0, short_lives: 0 };
+        let slot = |lane| LaneState { lane, phase: Phase::Idle, serial: 0, epoch: 0, failures: 0, short_lives: 0 };
         let (slots, (is_wanted, has_opened, has_failed)) = (lanes.into_iter().map(slot).collect(), Default::default());
         Self { yields, slots, is_near: None, is_wanted, has_opened, has_failed, serials: 0, effects: Vec::new() }
     }
@@ -94,7 +94,7 @@ impl Dialler {
     pub fn called(&mut self, lane: Lane, epoch: u32) -> Option<u64> {
         let index = self.slots.iter().position(|slot| slot.lane == lane)?;
         let (slot, is_first) = (&self.slots[index], self.is_near.is_none());
-        let is_rival = |other: &Slot| other.phase == Phase::Dialling && (is_first || other.lane == lane);
+        let is_rival = |other: &LaneState| other.phase == Phase::Dialling && (is_first || other.lane == lane);
         let is_stale = matches!(slot.phase, Phase::Answering | Phase::Open(_)) && epoch <= slot.epoch;
         if is_stale
             || self.is_near.is_some_and(|is_near| is_near || slot.is_near())
@@ -213,14 +213,14 @@ impl Dialler {
 
     fn dial(&mut self, index: usize) {
         let serial = self.enter(index, Phase::Dialling);
-        let Slot { lane, epoch, short_lives, .. } = &mut self.slots[index];
+        let LaneState { lane, epoch, short_lives, .. } = &mut self.slots[index];
         *epoch = epoch.saturating_add(1);
         self.effects.push(Effect::Dial { lane: *lane, serial, epoch: *epoch, is_cautious: *short_lives > 1 });
     }
 
     /// The higher rank waits longer, so that the two seldom dial at once.
     fn back_off(&mut self, index: usize) {
-        let Slot { failures, short_lives, .. } = self.slots[index];
+        let LaneState { failures, short_lives, .. } = self.slots[index];
         let growing = FIRST_PAUSE * ((1 << (failures + short_lives.saturating_sub(1)).min(16)) - 1);
         let time = growing.min(LONGEST_PAUSES[usize::from(self.has_lane())]);
         self.pause(index, if self.yields { time + FIRST_PAUSE } else { time });

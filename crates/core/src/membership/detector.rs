@@ -15,7 +15,7 @@ pub(super) struct Detector {
     pub watched: BTreeSet<NodeId>,
     /// Ranks that this one deals with. A few at a time are checked, in case only the path to them is cut.
     /// Each has the tick before which it is spared.
-    acquaintances: BTreeMap<NodeId, u64>,
+    contacts: BTreeMap<NodeId, u64>,
     last_checked: u32,
     /// Ticks since a word from each rank that is watched or being checked.
     quiet: BTreeMap<NodeId, u32>,
@@ -26,9 +26,9 @@ pub(super) struct Detector {
 impl Detector {
     /// Returns whether it is the first time.
     pub fn meet(&mut self, id: NodeId) -> bool {
-        let is_new = !self.acquaintances.contains_key(&id);
+        let is_new = !self.contacts.contains_key(&id);
         if is_new {
-            self.acquaintances.insert(id, 0);
+            self.contacts.insert(id, 0);
             self.quiet.entry(id).or_default();
         }
         is_new
@@ -58,7 +58,7 @@ impl Detector {
     /// A rank that many deal with is checked that much less often by each.
     pub fn spare(&mut self, id: NodeId, callers: u32) {
         let rounds = u64::from(callers) / self.watched.len().max(1) as u64;
-        self.acquaintances.entry(id).and_modify(|until| *until = self.ticks + rounds * u64::from(PING_TICKS));
+        self.contacts.entry(id).and_modify(|until| *until = self.ticks + rounds * u64::from(PING_TICKS));
     }
 
     pub fn has_answered(&self, id: NodeId) -> bool {
@@ -66,7 +66,7 @@ impl Detector {
     }
 
     pub fn forget(&mut self, id: NodeId) {
-        self.acquaintances.remove(&id);
+        self.contacts.remove(&id);
         self.answered.remove(&id);
         self.quiet.remove(&id);
     }
@@ -76,7 +76,7 @@ impl Detector {
         self.ticks += 1;
         if self.ticks.is_multiple_of(PING_TICKS.into()) {
             let last = NodeId(self.last_checked);
-            let turn = self.acquaintances.range(NodeId(last.0 + 1)..).chain(self.acquaintances.range(..=last));
+            let turn = self.contacts.range(NodeId(last.0 + 1)..).chain(self.contacts.range(..=last));
             for (id, _) in
                 turn.filter(|(id, until)| **until <= self.ticks && !self.watched.contains(id)).take(self.watched.len())
             {

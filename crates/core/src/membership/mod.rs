@@ -7,8 +7,8 @@
 //! A rank that is lost stays lost. It also loses its vote if the news comes with a proof, which may follow later.
 
 mod detector;
-mod ending;
 pub mod forming;
+mod termination;
 #[cfg(test)]
 mod tests;
 mod ticker;
@@ -19,8 +19,8 @@ use std::time::{Duration, Instant};
 
 use detector::Detector;
 pub use detector::{PING_TICKS, TICKS};
-pub use ending::LAST_WAVE;
-use ending::{Ending, Verdict};
+pub use termination::LAST_WAVE;
+use termination::{Announcement, Termination};
 pub use ticker::Ticker;
 
 use crate::agreement::{Agreements, Outcome, Topic};
@@ -51,7 +51,7 @@ pub struct Roster {
     /// How many of them started the job.
     founders: usize,
     /// The most members that any rank is known to have counted.
-    rumoured: usize,
+    most_reported: usize,
     /// Each with its place in `losses`.
     lost: BTreeMap<NodeId, usize>,
     /// In the order in which they became known, so that the first culprit is told first.
@@ -62,7 +62,7 @@ pub struct Roster {
     silence: Option<Duration>,
     detector: Detector,
     agreements: Agreements,
-    ending: Ending,
+    termination: Termination,
     /// Repeated to each new coordinator.
     last_report: Option<Wire>,
     knocked: Round,
@@ -80,7 +80,7 @@ impl Roster {
             me,
             members,
             founders,
-            rumoured: 0,
+            most_reported: 0,
             lost: BTreeMap::new(),
             losses: Vec::new(),
             attended: BTreeSet::new(),
@@ -88,19 +88,19 @@ impl Roster {
             silence,
             detector: Detector::default(),
             agreements: Agreements::new(me),
-            ending: Ending::default(),
+            termination: Termination::default(),
             last_report: None,
             knocked: Round::default(),
             effects: Vec::new(),
         };
-        losses.into_iter().for_each(|loss| _ = roster.strike(loss));
+        losses.into_iter().for_each(|loss| _ = roster.record_loss(loss));
         roster.rewatch();
         roster
     }
 
     /// How long after the last main has returned actors may keep the job alive by messaging each other.
     pub fn with_linger(mut self, linger: Duration) -> Self {
-        self.ending.linger = linger;
+        self.termination.linger = linger;
         self
     }
 
@@ -230,12 +230,12 @@ impl Roster {
             // for this side of a partition.
             Wire::Lost(loss) if loss.how.is_dismissal() => self.check(loss.id),
             Wire::Lost(loss) => self.lose(loss, now),
-            Wire::Agree(topic, word) => self.agree(|agreements| agreements.hear(from, topic, word)),
+            Wire::Agree(topic, message) => self.agree(|agreements| agreements.hear(from, topic, message)),
             Wire::Knock(round) => self.knock(round),
             Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
             Wire::Drained { wave, quiet, members } => {
-                self.rumoured = self.rumoured.max(members as usize);
-                self.ending.report(from, wave, quiet);
+                self.most_reported = self.most_reported.max(members as usize);
+                self.termination.report(from, wave, quiet);
                 self.coordinate(now);
             }
             other => return Some(other),
@@ -280,7 +280,7 @@ impl Roster {
             loss = Loss::unproven(loss.id, Departure::dismissal("was too late for the end of the job"));
         }
         let former = self.coordinator;
-        if !self.strike(loss.clone()) {
+        if !self.record_loss(loss.clone()) {
             return;
         }
         self.detector.watched.clone().into_iter().for_each(|to| self.send(to, Wire::Lost(loss.clone())));
@@ -294,13 +294,13 @@ impl Roster {
     }
 
     /// Returns whether it was news.
-    fn strike(&mut self, loss: Loss) -> bool {
+    fn record_loss(&mut self, loss: Loss) -> bool {
         let (id, is_dead) = (loss.id, loss.proof.as_ref().is_some_and(|outvoted| !outvoted.contains(&self.me)));
         if self.is_other(id) {
             self.lost.insert(id, self.losses.len());
             self.attended.remove(&id);
             self.detector.forget(id);
-            self.ending.forget(id);
+            self.termination.forget(id);
             while self.is_lost(self.coordinator) {
                 self.coordinator.0 += 1;
             }
@@ -322,8 +322,8 @@ impl Roster {
 
     pub fn agree(&mut self, change: impl FnOnce(&mut Agreements)) {
         change(&mut self.agreements);
-        for (to, topic, word) in std::mem::take(&mut self.agreements.outbox) {
-            self.send(to, Wire::Agree(topic, word));
+        for (to, topic, message) in std::mem::take(&mut self.agreements.outbox) {
+            self.send(to, Wire::Agree(topic, message));
         }
         self.effects.extend(self.agreements.ended.drain(..).map(|(topic, outcome)| Effect::Agreed(topic, outcome)));
     }
@@ -343,16 +343,16 @@ impl Roster {
 
     /// The lowest living rank coordinates the end.
     fn coordinate(&mut self, now: Instant) {
-        if self.coordinator != self.me || self.rumoured > self.members.len() {
+        if self.coordinator != self.me || self.most_reported > self.members.len() {
             return;
         }
-        match self.ending.decide(self.members.len() - self.lost.len(), now) {
+        match self.termination.decide(self.members.len() - self.lost.len(), now) {
             None => {}
-            Some(Verdict::Drain { wave }) => {
+            Some(Announcement::Drain { wave }) => {
                 self.announce(&Wire::Drain { wave });
                 self.effects.push(Effect::Drain(wave));
             }
-            Some(Verdict::Done) => self.effects.push(Effect::Done),
+            Some(Announcement::Done) => self.effects.push(Effect::Done),
         }
     }
 }

@@ -8,8 +8,8 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use super::domain::Account;
-use super::events::Ring;
+use super::domain::DomainState;
+use super::events::EventRing;
 use super::{Domain, DomainId, DomainKind, DomainLimits, Event, EventKind, Events, MemoryFailure, MemoryKind, Usage};
 use crate::limits::MEMORY_ATTEMPTS;
 
@@ -33,12 +33,12 @@ pub trait Pools: Send + Sync {
 
 type Policy = Arc<dyn Fn(&MemoryFailure, u32) -> Recovery + Send + Sync>;
 
-struct Books {
+struct AccountsState {
     rank: usize,
     pools: Box<dyn Pools>,
-    domains: Mutex<Vec<Weak<Account>>>,
+    domains: Mutex<Vec<Weak<DomainState>>>,
     generation: AtomicU32,
-    events: Mutex<Ring>,
+    events: Mutex<EventRing>,
     policy: Mutex<Option<Policy>>,
     /// Counts down to an allocation that is made to fail; 0 for none.
     fault: AtomicUsize,
@@ -46,7 +46,7 @@ struct Books {
 
 /// A rank's memory domains. It is cheap to clone and works from any thread.
 #[derive(Clone)]
-pub struct Accounts(Arc<Books>);
+pub struct Accounts(Arc<AccountsState>);
 
 impl Accounts {
     /// Makes a domain of your own. `id` is yours to choose, and shows in failures and events.
@@ -56,7 +56,7 @@ impl Accounts {
 
     /// What each domain holds. A domain is listed until its last handle and reservation are dropped.
     pub fn usage(&self) -> Vec<Usage> {
-        self.0.domains.lock().iter().filter_map(Weak::upgrade).map(|account| account.usage()).collect()
+        self.0.domains.lock().iter().filter_map(Weak::upgrade).map(|state| state.usage()).collect()
     }
 
     /// The events from `sequence` on, as far as the ring of the latest 1,024 still has them.
@@ -89,7 +89,10 @@ impl Accounts {
     }
 
     /// Repeats `request` for as long as it fails and the policy says so.
-    pub(super) fn insist<T>(&self, mut request: impl FnMut() -> Result<T, MemoryFailure>) -> Result<T, MemoryFailure> {
+    pub(super) fn retry_by_policy<T>(
+        &self,
+        mut request: impl FnMut() -> Result<T, MemoryFailure>,
+    ) -> Result<T, MemoryFailure> {
         let mut attempts = 0;
         loop {
             let failure = match request() {
@@ -120,7 +123,7 @@ impl Accounts {
 #[doc(hidden)]
 impl Accounts {
     pub fn new(rank: usize, pools: impl Pools + 'static) -> Self {
-        Self(Arc::new(Books {
+        Self(Arc::new(AccountsState {
             rank,
             pools: Box::new(pools),
             domains: Mutex::default(),
@@ -132,13 +135,13 @@ impl Accounts {
     }
 
     pub fn open(&self, kind: DomainKind, id: u64, generation: u32, limits: DomainLimits) -> Domain {
-        let account = Arc::new(Account::new(DomainId { kind, id, generation, rank: self.0.rank }, limits, self));
+        let state = Arc::new(DomainState::new(DomainId { kind, id, generation, rank: self.0.rank }, limits, self));
         let mut domains = self.0.domains.lock();
         if domains.len() == domains.capacity() {
             domains.retain(|known| known.strong_count() > 0);
         }
-        domains.push(Arc::downgrade(&account));
-        Domain(account)
+        domains.push(Arc::downgrade(&state));
+        Domain(state)
     }
 
     /// Makes the `nth` allocation from now fail, counting from 1. Returns what was left of the last count.

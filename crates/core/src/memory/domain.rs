@@ -67,32 +67,32 @@ fn slot(memory: MemoryKind) -> usize {
 }
 
 #[derive(Default)]
-struct Line {
+struct WaitQueue {
     tickets: u64,
     waiting: BTreeMap<u64, Option<Waker>>,
 }
 
-impl Line {
+impl WaitQueue {
     fn wake_first(&self) {
         self.waiting.values().next().into_iter().flatten().for_each(Waker::wake_by_ref);
     }
 }
 
-pub(super) struct Account {
+pub(super) struct DomainState {
     id: DomainId,
     limits: DomainLimits,
     accounts: Accounts,
     bytes: [AtomicUsize; KINDS],
     peak: AtomicUsize,
     /// Locked to take bytes within the limit, but not to give them back while nobody waits.
-    line: Mutex<Line>,
+    queue: Mutex<WaitQueue>,
     waiters: AtomicUsize,
 }
 
-impl Account {
+impl DomainState {
     pub fn new(id: DomainId, limits: DomainLimits, accounts: &Accounts) -> Self {
-        let (bytes, peak, line, waiters) = Default::default();
-        Self { id, limits, accounts: accounts.clone(), bytes, peak, line, waiters }
+        let (bytes, peak, queue, waiters) = Default::default();
+        Self { id, limits, accounts: accounts.clone(), bytes, peak, queue, waiters }
     }
 
     pub fn usage(&self) -> Usage {
@@ -112,7 +112,7 @@ impl Account {
 
 /// A budget of memory with a name. It is cheap to clone and works from any thread.
 #[derive(Clone)]
-pub struct Domain(pub(super) Arc<Account>);
+pub struct Domain(pub(super) Arc<DomainState>);
 
 impl Domain {
     /// Its name in failures and events.
@@ -127,7 +127,7 @@ impl Domain {
 
     /// Reserves `bytes` if there is room now and nobody waits for it. It allocates nothing.
     pub fn try_reserve(&self, memory: MemoryKind, bytes: usize) -> Result<Reservation> {
-        let reservation = self.0.accounts.insist(|| self.admit(memory, bytes, None))?;
+        let reservation = self.0.accounts.retry_by_policy(|| self.admit(memory, bytes, None))?;
         Ok(reservation.recorded(None))
     }
 
@@ -141,10 +141,11 @@ impl Domain {
         memory: MemoryKind,
         bytes: usize,
     ) -> impl Future<Output = Result<Reservation>> + Send + use<> {
-        let place = self.0.accounts.insist(|| self.check(memory, bytes, None)).map(|()| Place::take(self));
+        let entry =
+            self.0.accounts.retry_by_policy(|| self.check(memory, bytes, None)).map(|()| QueueEntry::take(self));
         async move {
-            let place = place?;
-            Ok(poll_fn(|context| place.poll(memory, bytes, context.waker())).await.recorded(None))
+            let entry = entry?;
+            Ok(poll_fn(|context| entry.poll(memory, bytes, context.waker())).await.recorded(None))
         }
     }
 
@@ -166,8 +167,8 @@ impl Domain {
 
     fn admit(&self, memory: MemoryKind, bytes: usize, device: Option<usize>) -> Result<Reservation, MemoryFailure> {
         self.check(memory, bytes, device)?;
-        let line = self.0.line.lock();
-        let fits = line.waiting.is_empty() && self.0.has_room(self.0.total(), memory.aligned(bytes));
+        let queue = self.0.queue.lock();
+        let fits = queue.waiting.is_empty() && self.0.has_room(self.0.total(), memory.aligned(bytes));
         fits.then(|| self.charge(memory, bytes))
             .ok_or_else(|| self.failure(Shortage::ReservationLimit, memory, bytes, device))
     }
@@ -180,7 +181,7 @@ impl Domain {
         mut allocate: impl FnMut() -> Result<T>,
     ) -> Result<(T, Reservation)> {
         let accounts = &self.0.accounts;
-        let (allocated, reservation) = accounts.insist(|| {
+        let (allocated, reservation) = accounts.retry_by_policy(|| {
             let reservation = reserve()?;
             match (!accounts.is_fault_due()).then(&mut allocate) {
                 None | Some(Err(Error::OutOfMemory { .. })) => {
@@ -238,7 +239,7 @@ impl Domain {
     pub fn subtract(&self, memory: MemoryKind, aligned: usize) {
         self.0.bytes[slot(memory)].fetch_sub(aligned, SeqCst);
         if self.0.waiters.load(SeqCst) > 0 {
-            self.0.line.lock().wake_first();
+            self.0.queue.lock().wake_first();
         }
     }
 }
@@ -250,36 +251,36 @@ impl fmt::Debug for Domain {
 }
 
 /// A place in a domain's line.
-struct Place(Domain, u64);
+struct QueueEntry(Domain, u64);
 
-impl Place {
+impl QueueEntry {
     fn take(domain: &Domain) -> Self {
-        let mut line = domain.0.line.lock();
-        line.tickets += 1;
-        let ticket = line.tickets;
-        line.waiting.insert(ticket, None);
+        let mut queue = domain.0.queue.lock();
+        queue.tickets += 1;
+        let ticket = queue.tickets;
+        queue.waiting.insert(ticket, None);
         domain.0.waiters.fetch_add(1, SeqCst);
         Self(domain.clone(), ticket)
     }
 
     fn poll(&self, memory: MemoryKind, bytes: usize, waker: &Waker) -> Poll<Reservation> {
         let Self(domain, ticket) = self;
-        let mut line = domain.0.line.lock();
-        if line.waiting.keys().next() == Some(ticket) && domain.0.has_room(domain.0.total(), memory.aligned(bytes)) {
+        let mut queue = domain.0.queue.lock();
+        if queue.waiting.keys().next() == Some(ticket) && domain.0.has_room(domain.0.total(), memory.aligned(bytes)) {
             return Poll::Ready(domain.charge(memory, bytes));
         }
-        line.waiting.insert(*ticket, Some(waker.clone()));
+        queue.waiting.insert(*ticket, Some(waker.clone()));
         Poll::Pending
     }
 }
 
-impl Drop for Place {
+impl Drop for QueueEntry {
     fn drop(&mut self) {
-        let account = &self.0.0;
-        let mut line = account.line.lock();
-        line.waiting.remove(&self.1);
-        account.waiters.fetch_sub(1, SeqCst);
-        line.wake_first();
+        let state = &self.0.0;
+        let mut queue = state.queue.lock();
+        queue.waiting.remove(&self.1);
+        state.waiters.fetch_sub(1, SeqCst);
+        queue.wake_first();
     }
 }
 

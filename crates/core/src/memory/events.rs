@@ -55,12 +55,12 @@ pub struct Events {
 }
 
 #[derive(Default)]
-pub(super) struct Ring {
+pub(super) struct EventRing {
     events: VecDeque<Event>,
     next: u64,
 }
 
-impl Ring {
+impl EventRing {
     pub fn push(&mut self, event: Event) {
         if self.events.len() == MEMORY_EVENTS {
             self.events.pop_front();

@@ -119,7 +119,7 @@ pub struct MemoryFailure {
     pub device: Option<usize>,
 }
 
-type Words = [u64; 4];
+type PackedFailure = [u64; 4];
 
 #[doc(hidden)]
 impl MemoryFailure {
@@ -129,14 +129,14 @@ impl MemoryFailure {
         Self { source: Shortage::Physical, domain, memory, bytes, device }
     }
 
-    pub fn to_words(self) -> Words {
+    pub fn to_words(self) -> PackedFailure {
         let Self { source, domain, memory, bytes, device } = self;
         let kinds = u32::from_le_bytes([source.into(), domain.kind.into(), memory.into(), device.is_some().into()]);
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         [pair(kinds, device.unwrap_or(0) as u32), pair(domain.generation, domain.rank as u32), domain.id, bytes as u64]
     }
 
-    pub fn from_words([kinds, owner, id, bytes]: Words) -> Self {
+    pub fn from_words([kinds, owner, id, bytes]: PackedFailure) -> Self {
         let [source, kind, memory, has_device, ..] = kinds.to_le_bytes();
         let domain = DomainId { kind: kind.into(), id, generation: owner as u32, rank: (owner >> 32) as usize };
         let device = (has_device != 0).then_some((kinds >> 32) as usize);
@@ -155,8 +155,8 @@ impl fmt::Display for MemoryFailure {
 impl std::error::Error for MemoryFailure {}
 
 impl Archive for MemoryFailure {
-    type Archived = Archived<Words>;
-    type Resolver = Resolver<Words>;
+    type Archived = Archived<PackedFailure>;
+    type Resolver = Resolver<PackedFailure>;
 
     fn resolve(&self, resolver: Self::Resolver, out: Place<Self::Archived>) {
         self.to_words().resolve(resolver, out);

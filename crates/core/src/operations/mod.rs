@@ -33,14 +33,14 @@ use crate::{Error, Result};
 const BATCH_BYTES: usize = 32 << 10;
 
 /// What has come back of an operation that has not ended.
-struct Progress {
+struct PartialResult {
     data: Vec<u8>,
     /// An operation that failed may have further requests on their way.
     failure: Option<Error>,
     is_deferred: bool,
 }
 
-impl Progress {
+impl PartialResult {
     fn end(&mut self) -> Result<Vec<u8>> {
         self.failure.take().map_or(Ok(std::mem::take(&mut self.data)), Err)
     }
@@ -62,7 +62,7 @@ pub struct Operations<X> {
     /// Somebody waits for what is in `out`.
     is_hurried: bool,
     writer: Option<Waker>,
-    calls: Pending<Result<Vec<u8>>, Progress>,
+    calls: Pending<Result<Vec<u8>>, PartialResult>,
     /// Those that wait for room, or for all operations up to some number.
     watchers: Vec<Waker>,
     /// What must outlive an operation.
@@ -131,7 +131,7 @@ impl<X> Operations<X> {
     /// A caller will [`poll`](Self::poll) the operation that was just issued, or else [`abandon`](Self::abandon) it.
     #[inline]
     pub fn attend(&mut self, number: u64, verb: Verb) {
-        self.calls.open(number, Progress { data: Vec::new(), failure: None, is_deferred: verb.is_deferred() });
+        self.calls.open(number, PartialResult { data: Vec::new(), failure: None, is_deferred: verb.is_deferred() });
     }
 
     pub fn has_ended(&self, number: u64) -> bool {
@@ -146,7 +146,7 @@ impl<X> Operations<X> {
     /// The operation goes on alone. Returns a failure that is now the owner's to report.
     pub fn abandon(&mut self, number: u64, verb: Verb) -> Option<Error> {
         let failure = match self.calls.close(number) {
-            Some(Closed::Waiting(progress)) => progress.failure,
+            Some(Closed::Waiting(partial)) => partial.failure,
             // A cut is reported once for all windows, as the `unreported_loss`.
             Some(Closed::Resolved(Err(error))) if self.cut.as_ref() != Some(&error) => Some(error),
             _ => None,
@@ -266,7 +266,7 @@ impl<X> Operations<X> {
         // Most operations of a stream have no call.
         if self.calls.count() > 0 {
             for number in first..=last {
-                self.calls.resolve_with(number, |progress| (!progress.is_deferred).then(|| progress.end()));
+                self.calls.resolve_with(number, |partial| (!partial.is_deferred).then(|| partial.end()));
             }
         }
         self.watchers.drain(..).for_each(Waker::wake);
@@ -276,18 +276,18 @@ impl<X> Operations<X> {
 
     /// The next bytes that an operation fetched, or the answer that ends a deferred one.
     pub fn fetched(&mut self, number: u64, data: &[u8], is_answer: bool) {
-        self.calls.resolve_with(number, |progress| {
-            progress.data.extend_from_slice(data);
-            is_answer.then(|| progress.end())
+        self.calls.resolve_with(number, |partial| {
+            partial.data.extend_from_slice(data);
+            is_answer.then(|| partial.end())
         });
     }
 
     /// An operation's first failure counts. Gives the error back if nobody waits for the operation.
     pub fn fail(&mut self, number: u64, error: Error) -> Option<Error> {
         let mut unheard = Some(error);
-        self.calls.resolve_with(number, |progress| {
-            progress.failure = progress.failure.take().or(unheard.take());
-            progress.is_deferred.then(|| progress.end())
+        self.calls.resolve_with(number, |partial| {
+            partial.failure = partial.failure.take().or(unheard.take());
+            partial.is_deferred.then(|| partial.end())
         });
         unheard
     }

@@ -6,7 +6,7 @@ use std::task::Waker;
 use crate::memory::Reservation;
 use crate::wire::Header;
 
-pub(super) struct Waiting<B> {
+pub(super) struct BacklogEntry<B> {
     pub ticket: u64,
     pub header: Header,
     /// 0 for a flush, which waits only to keep its place.
@@ -17,7 +17,7 @@ pub(super) struct Waiting<B> {
 }
 
 pub(super) struct Backlog<B> {
-    queue: VecDeque<Waiting<B>>,
+    queue: VecDeque<BacklogEntry<B>>,
     cost: usize,
 }
 
@@ -37,33 +37,33 @@ impl<B> Backlog<B> {
         self.cost
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = &Waiting<B>> {
+    pub fn iter(&self) -> impl Iterator<Item = &BacklogEntry<B>> {
         self.queue.iter()
     }
 
-    pub fn front(&self) -> Option<&Waiting<B>> {
+    pub fn front(&self) -> Option<&BacklogEntry<B>> {
         self.queue.front()
     }
 
-    pub fn push(&mut self, waiting: Waiting<B>) {
+    pub fn push(&mut self, waiting: BacklogEntry<B>) {
         self.cost += waiting.cost;
         self.queue.push_back(waiting);
     }
 
-    pub fn pop_if(&mut self, is_ready: impl FnOnce(&Waiting<B>) -> bool) -> Option<Waiting<B>> {
+    pub fn pop_if(&mut self, is_ready: impl FnOnce(&BacklogEntry<B>) -> bool) -> Option<BacklogEntry<B>> {
         self.front().is_some_and(is_ready).then(|| self.remove_at(0))?
     }
 
-    pub fn get_mut(&mut self, ticket: u64) -> Option<&mut Waiting<B>> {
+    pub fn get_mut(&mut self, ticket: u64) -> Option<&mut BacklogEntry<B>> {
         let position = self.position(ticket)?;
         self.queue.get_mut(position)
     }
 
-    pub fn remove(&mut self, ticket: u64) -> Option<Waiting<B>> {
+    pub fn remove(&mut self, ticket: u64) -> Option<BacklogEntry<B>> {
         self.remove_at(self.position(ticket)?)
     }
 
-    pub fn take_all(&mut self) -> VecDeque<Waiting<B>> {
+    pub fn take_all(&mut self) -> VecDeque<BacklogEntry<B>> {
         std::mem::take(self).queue
     }
 
@@ -76,7 +76,7 @@ impl<B> Backlog<B> {
         self.queue.binary_search_by_key(&ticket, |waiting| waiting.ticket).ok()
     }
 
-    fn remove_at(&mut self, position: usize) -> Option<Waiting<B>> {
+    fn remove_at(&mut self, position: usize) -> Option<BacklogEntry<B>> {
         self.queue.remove(position).inspect(|waiting| self.cost -= waiting.cost)
     }
 }

@@ -21,12 +21,12 @@ mod tests;
 use std::sync::Arc;
 use std::task::{Poll, Waker};
 
-use backlog::Waiting;
+use backlog::BacklogEntry;
 pub use flow::{Address, FlowKey, MessageType};
 use flow::{Flow, SharedFlush};
 use flows::Flows;
 use rustc_hash::{FxHashMap, FxHashSet};
-use streams::Unread;
+use streams::UnreadItems;
 
 use crate::credit::{Credit, CreditRequest, message_cost};
 use crate::limits::{self, Limits};
@@ -87,7 +87,7 @@ pub enum Answer<R> {
 
 pub type Answered<R> = Result<Answer<R>, Box<Error>>;
 
-type Posted = Result<Option<Box<Ticket>>, Box<Error>>;
+type PostResult = Result<Option<Box<Ticket>>, Box<Error>>;
 
 pub struct Outbox<T: Transmit> {
     link: T,
@@ -97,7 +97,7 @@ pub struct Outbox<T: Transmit> {
     /// By their tokens, which count `requests`.
     answers: Pending<Answered<T::Reply>>,
     requests: u64,
-    streams: FxHashMap<u64, Unread<T::Reply>>,
+    streams: FxHashMap<u64, UnreadItems<T::Reply>>,
     closed: Option<Error>,
     /// Why no more of users' messages are taken. It is set whenever `closed` is.
     refusal: Option<Error>,
@@ -122,7 +122,7 @@ impl<T: Transmit> Outbox<T> {
                 flow.loss.get_or_insert_with(|| error.clone());
             }
             flow.stopped.get_or_insert_with(|| error.clone());
-            for Waiting { header, waker, .. } in flow.waiting.take_all() {
+            for BacklogEntry { header, waker, .. } in flow.waiting.take_all() {
                 if header.kind == Kind::Ask {
                     self.answers.resolve(header.token, Ok(Answer::Unhandled(error.clone().into())));
                 }
@@ -162,7 +162,7 @@ impl<T: Transmit> Outbox<T> {
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
-    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: T::Body<'_>) -> Posted {
+    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: T::Body<'_>) -> PostResult {
         let Envelope { to, priority, message, is_cancellable, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost().is_none() => flow,
@@ -219,7 +219,7 @@ impl<T: Transmit> Outbox<T> {
     }
 
     #[inline(never)]
-    fn hold(&mut self, header: Header, body: T::Body<'_>) -> Posted {
+    fn hold(&mut self, header: Header, body: T::Body<'_>) -> PostResult {
         let key = (header.target, header.priority);
         let flow = self.flows.get(key).expect("it was just posted to");
         let cost = message_cost(T::len(&body));
@@ -227,7 +227,7 @@ impl<T: Transmit> Outbox<T> {
         flow.tells += u64::from(header.kind == Kind::Tell);
         (self.messages, self.tickets) = (self.messages + 1, self.tickets + 1);
         let (body, _charge) = self.link.keep(body);
-        flow.waiting.push(Waiting { ticket: self.tickets, header, cost, body, _charge, waker: None });
+        flow.waiting.push(BacklogEntry { ticket: self.tickets, header, cost, body, _charge, waker: None });
         self.refund(key, Credit::default());
         Ok(Some(Box::new(Ticket { flow: key, number: self.tickets })))
     }
@@ -260,7 +260,7 @@ impl<T: Transmit> Outbox<T> {
         let Some(flow) = self.flows.get(key) else { return };
         let header = Header::new(Kind::Flush, priority, actor, flow.tells, token);
         self.tickets += 1;
-        flow.waiting.push(Waiting {
+        flow.waiting.push(BacklogEntry {
             ticket: self.tickets,
             header,
             cost: 0,
@@ -438,7 +438,7 @@ impl<T: Transmit> Outbox<T> {
     pub fn stop(&mut self, key: FlowKey, why: Refusal) {
         let Some(flow) = self.flows.get(key).filter(|flow| flow.stopped.is_none()) else { return };
         let error = flow.address.refusal(why, "message");
-        for Waiting { header, waker, .. } in flow.waiting.take_all() {
+        for BacklogEntry { header, waker, .. } in flow.waiting.take_all() {
             match header.kind {
                 Kind::Tell if !std::mem::replace(&mut flow.told_of_loss, true) => flow.loss = Some(error.clone()),
                 Kind::Tell => {}

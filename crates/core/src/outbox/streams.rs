@@ -7,14 +7,14 @@ use super::{Answered, Outbox, Transmit};
 use crate::memory::Reservation;
 
 /// The sender's credit bounds it.
-pub(super) struct Unread<R> {
+pub(super) struct UnreadItems<R> {
     items: VecDeque<(R, Option<Box<Reservation>>)>,
     waker: Option<Waker>,
 }
 
 impl<T: Transmit> Outbox<T> {
     pub fn open_stream(&mut self, token: u64) {
-        self.streams.insert(token, Unread { items: VecDeque::new(), waker: None });
+        self.streams.insert(token, UnreadItems { items: VecDeque::new(), waker: None });
     }
 
     pub fn close_stream(&mut self, token: u64) {

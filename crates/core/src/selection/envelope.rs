@@ -3,26 +3,26 @@
 use std::ops::RangeInclusive;
 
 #[derive(Clone, Debug)]
-pub(super) struct Line {
+pub(super) struct CostLine {
     pub sizes: RangeInclusive<usize>,
     pub fixed: f64,
     pub per_byte: f64,
 }
 
-impl Line {
+impl CostLine {
     fn at(&self, size: usize) -> f64 {
         self.fixed + self.per_byte * size as f64
     }
 }
 
 /// The first of the cheapest lines.
-fn cheapest(lines: &[Line], size: usize) -> Option<usize> {
+fn cheapest(lines: &[CostLine], size: usize) -> Option<usize> {
     let holding = (0..lines.len()).filter(|index| lines[*index].sizes.contains(&size));
     holding.min_by(|a, b| lines[*a].at(size).total_cmp(&lines[*b].at(size)))
 }
 
 /// Ranges that cover all sizes in order, each as its last size and its cheapest line.
-pub(super) fn lower_envelope(lines: &[Line]) -> Vec<(usize, Option<usize>)> {
+pub(super) fn lower_envelope(lines: &[CostLine]) -> Vec<(usize, Option<usize>)> {
     // The winner can change only where a line begins or ends, or where two cross.
     let mut ends = vec![usize::MAX];
     for (index, line) in lines.iter().enumerate() {
@@ -63,7 +63,7 @@ mod tests {
                     let start = random.usize(..2) * random.usize(..1500);
                     let end = if random.bool() { usize::MAX } else { start + random.usize(..1500) };
                     let mut up_to = |most: f64| (random.f64() * most * grain).round() / grain;
-                    Line { sizes: start..=end, fixed: up_to(2000.0), per_byte: up_to(4.0) }
+                    CostLine { sizes: start..=end, fixed: up_to(2000.0), per_byte: up_to(4.0) }
                 })
                 .collect();
             let ranges = lower_envelope(&lines);

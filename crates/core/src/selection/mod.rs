@@ -9,4 +9,4 @@ mod table;
 pub use cost::{Cost, Costs, Override, Verdict};
 pub use lane::{Abilities, Lane};
 pub use protocol::{Operation, Protocol, Route};
-pub use table::{Candidate, Range, Table};
+pub use table::{Candidate, RouteRange, Table};

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::envelope::{Line, lower_envelope};
+use super::envelope::{CostLine, lower_envelope};
 use super::{Abilities, Cost, Costs, Operation, Protocol, Route};
 use crate::memory::MemoryKind;
 
@@ -40,7 +40,7 @@ impl Candidate {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Range {
+pub struct RouteRange {
     /// It begins after the range before it.
     pub last: usize,
     pub route: Route,
@@ -49,7 +49,7 @@ pub struct Range {
 #[derive(Debug)]
 pub struct Table {
     pub lanes: Vec<Abilities>,
-    ranges: [[Box<[Range]>; 3]; Operation::ALL.len()],
+    ranges: [[Box<[RouteRange]>; 3]; Operation::ALL.len()],
 }
 
 #[inline]
@@ -64,14 +64,14 @@ fn column(memory: MemoryKind) -> usize {
 impl Table {
     /// `lanes` must not be empty.
     pub fn new(lanes: Vec<Abilities>, costs: &Costs) -> Self {
-        let mut ranges: [[Box<[Range]>; 3]; Operation::ALL.len()] = Default::default();
+        let mut ranges: [[Box<[RouteRange]>; 3]; Operation::ALL.len()] = Default::default();
         for (&operation, &memory) in Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |m| (op, m))) {
             let candidates = Candidate::all(operation, memory, &lanes, costs);
             let lines = candidates.iter().map(|Candidate { route, sizes, cost }| {
                 let handicap = costs.handicap(*route);
-                Line { sizes: sizes.clone(), fixed: cost.fixed() * handicap, per_byte: cost.per_byte * handicap }
+                CostLine { sizes: sizes.clone(), fixed: cost.fixed() * handicap, per_byte: cost.per_byte * handicap }
             });
-            let envelope = lower_envelope(&lines.collect::<Vec<_>>()).into_iter().map(|(last, winner)| Range {
+            let envelope = lower_envelope(&lines.collect::<Vec<_>>()).into_iter().map(|(last, winner)| RouteRange {
                 last,
                 route: candidates[winner.expect("any one lane carries every size")].route,
             });
@@ -81,7 +81,7 @@ impl Table {
     }
 
     #[inline]
-    pub fn ranges(&self, operation: Operation, memory: MemoryKind) -> &[Range] {
+    pub fn ranges(&self, operation: Operation, memory: MemoryKind) -> &[RouteRange] {
         &self.ranges[operation as usize][column(memory)]
     }
 

@@ -5,7 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use rkyv::{Archive, Deserialize, Serialize};
 
-use crate::agreement::{Topic, Word};
+use crate::agreement::{AgreementMessage, Topic};
 use crate::selection::{Costs, Lane};
 use crate::{Departure, Error, NodeId, Result};
 
@@ -248,7 +248,7 @@ pub enum Membership {
         call: u64,
     },
     Answer(u64, Whereabouts),
-    Agree(Topic, Word),
+    Agree(Topic, AgreementMessage),
     /// Drain again: messages were still moving.
     Drain {
         wave: u64,

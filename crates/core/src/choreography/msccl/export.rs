@@ -12,36 +12,36 @@ use crate::choreography::{Buffer, Choreography, Chunk, Script, Shape, Slot, scra
 use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Duty {
+enum BlockRole {
     Local,
     Send(usize),
     Receive(usize),
 }
 
 /// A block, and a step in it.
-type Place = (usize, usize);
+type StepId = (usize, usize);
 
-struct Line {
+struct XmlStep {
     kind: &'static str,
     /// The source and the destination.
     slots: Option<[Slot; 2]>,
-    after: Option<Place>,
+    after: Option<StepId>,
     awaited: bool,
 }
 
 #[derive(Default)]
-struct Gpu {
-    blocks: Vec<(Duty, Vec<Line>)>,
-    by_duty: FxHashMap<Duty, usize>,
+struct RankSchedule {
+    blocks: Vec<(BlockRole, Vec<XmlStep>)>,
+    by_role: FxHashMap<BlockRole, usize>,
     scratch: FxHashMap<Slot, usize>,
     /// The step that wrote a chunk, and those that have read it since.
-    touches: FxHashMap<Slot, (Option<Place>, Vec<Place>)>,
+    touches: FxHashMap<Slot, (Option<StepId>, Vec<StepId>)>,
 }
 
-impl Gpu {
-    fn add(&mut self, duty: Duty, kind: &'static str, reads: Option<Chunk>, writes: Option<Chunk>) {
-        let block = *self.by_duty.entry(duty).or_insert_with(|| {
-            self.blocks.push((duty, Vec::new()));
+impl RankSchedule {
+    fn add(&mut self, role: BlockRole, kind: &'static str, reads: Option<Chunk>, writes: Option<Chunk>) {
+        let block = *self.by_role.entry(role).or_insert_with(|| {
+            self.blocks.push((role, Vec::new()));
             self.blocks.len() - 1
         });
         let (reads, writes) = (reads.map(|chunk| chunk.slot), writes.map(|chunk| chunk.slot));
@@ -63,15 +63,20 @@ impl Gpu {
         // Each block's latest is enough. A step waits for only one, so the others get a `nop` each.
         let mut earlier: BTreeMap<usize, usize> = earlier.into_iter().collect();
         earlier.iter().for_each(|(other, step)| self.blocks[*other].1[*step].awaited = true);
-        let (lines, after) = (&mut self.blocks[block].1, earlier.pop_last());
-        lines.extend(earlier.into_iter().map(|place| Line {
+        let (steps, after) = (&mut self.blocks[block].1, earlier.pop_last());
+        steps.extend(earlier.into_iter().map(|place| XmlStep {
             kind: "nop",
             slots: None,
             after: Some(place),
             awaited: false,
         }));
-        let place = (block, lines.len());
-        lines.push(Line { kind, slots: reads.or(writes).zip(writes.or(reads)).map(Into::into), after, awaited: false });
+        let place = (block, steps.len());
+        steps.push(XmlStep {
+            kind,
+            slots: reads.or(writes).zip(writes.or(reads)).map(Into::into),
+            after,
+            awaited: false,
+        });
         reads.into_iter().for_each(|slot| self.touches.entry(slot).or_default().1.push(place));
         self.touches.extend(writes.map(|slot| (slot, (Some(place), Vec::new()))));
     }
@@ -81,24 +86,24 @@ impl Gpu {
         spare.slot.scope = u16::MAX;
         let (first, rest) = match step.sources[..] {
             [local, remote] | [remote, local] if local.rank() == rank && remote.rank() != rank => {
-                return self.add(Duty::Receive(remote.rank()), "rrc", Some(local), Some(step.into));
+                return self.add(BlockRole::Receive(remote.rank()), "rrc", Some(local), Some(step.into));
             }
             _ => step.sources.split_first().expect("a verified step has a source"),
         };
         let total = if rest.contains(&step.into) { spare } else { step.into };
         match first.rank() {
             _ if *first == total => {}
-            from if from == rank => self.add(Duty::Local, "cpy", Some(*first), Some(total)),
-            from => self.add(Duty::Receive(from), "r", None, Some(total)),
+            from if from == rank => self.add(BlockRole::Local, "cpy", Some(*first), Some(total)),
+            from => self.add(BlockRole::Receive(from), "r", None, Some(total)),
         }
         for &source in rest {
             match source.rank() {
-                from if from == rank => self.add(Duty::Local, "re", Some(source), Some(total)),
-                from => self.add(Duty::Receive(from), "rrc", Some(total), Some(total)),
+                from if from == rank => self.add(BlockRole::Local, "re", Some(source), Some(total)),
+                from => self.add(BlockRole::Receive(from), "rrc", Some(total), Some(total)),
             }
         }
         if total != step.into {
-            self.add(Duty::Local, "cpy", Some(total), Some(step.into));
+            self.add(BlockRole::Local, "cpy", Some(total), Some(step.into));
         }
     }
 
@@ -108,14 +113,14 @@ impl Gpu {
             Buffer::Output if !in_place => ("o", slot.index.into()),
             _ => ("i", slot.index.into()),
         };
-        for (id, (duty, lines)) in self.blocks.iter().enumerate() {
-            let (send, receive) = match *duty {
-                Duty::Local => (-1, -1),
-                Duty::Send(to) => (to as i64, -1),
-                Duty::Receive(from) => (-1, from as i64),
+        for (id, (role, steps)) in self.blocks.iter().enumerate() {
+            let (send, receive) = match *role {
+                BlockRole::Local => (-1, -1),
+                BlockRole::Send(to) => (to as i64, -1),
+                BlockRole::Receive(from) => (-1, from as i64),
             };
             xml.element("tb", &[("id", &id), ("send", &send), ("recv", &receive), ("chan", &0)], |xml| {
-                for (number, Line { kind, slots, after, awaited }) in lines.iter().enumerate() {
+                for (number, XmlStep { kind, slots, after, awaited }) in steps.iter().enumerate() {
                     let [source, into] = slots.map_or([("i", -1), ("o", -1)], |slots| slots.map(name));
                     let (block, step) = after.map_or((-1, -1), |(block, step)| (block as i64, step as i64));
                     let attributes: Attributes<'_> = &[
@@ -144,10 +149,10 @@ pub fn to_msccl(choreography: &dyn Choreography, shape: &Shape) -> Result<String
     let known = COLLECTIVES.iter().find(|(_, known)| *known == collective);
     let (coll, _) = known.ok_or_else(|| Error::invalid(format!("MSCCL has no {collective}")))?;
     verify(choreography, shape)?;
-    let mut gpus: Vec<_> = (0..ranks).map(|_| Gpu::default()).collect();
+    let mut gpus: Vec<_> = (0..ranks).map(|_| RankSchedule::default()).collect();
     for round in Script::record(choreography, shape, Viewpoint::Everyone).rounds {
         for (index, from) in transfers(&round, ranks) {
-            gpus[from.rank()].add(Duty::Send(round[index].into.rank()), "s", Some(from), None);
+            gpus[from.rank()].add(BlockRole::Send(round[index].into.rank()), "s", Some(from), None);
         }
         round.iter().for_each(|step| gpus[step.into.rank()].fold(step));
     }

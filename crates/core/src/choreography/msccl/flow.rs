@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::Damage;
-use super::parse::{Cell, File, Step};
+use super::FileError;
+use super::parse::{LocalChunk, ParsedFile, ParsedStep};
 use crate::choreography::Buffer;
 
 /// Messages that a connection holds before its sender waits, as in NCCL.
@@ -13,40 +13,40 @@ const SLOTS: usize = 8;
 
 /// A chunk's contents on one rank.
 #[derive(Clone, Copy)]
-pub(super) struct Node {
+pub(super) struct FlowNode {
     pub rank: usize,
-    pub made: Made,
+    pub derivation: Derivation,
     pub at: usize,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Made {
+pub(super) enum Derivation {
     Input(usize),
     /// A copy of one earlier node, or the reduction of two.
     From(usize, Option<usize>),
 }
 
 #[derive(Default)]
-pub(super) struct Flow {
-    pub nodes: Vec<Node>,
+pub(super) struct Dataflow {
+    pub nodes: Vec<FlowNode>,
     /// What each rank's chunks hold.
-    cells: FxHashMap<(usize, Cell), usize>,
+    cells: FxHashMap<(usize, LocalChunk), usize>,
     /// The node of each input chunk that was read.
     pub inputs: FxHashMap<(usize, usize), usize>,
 }
 
-impl Flow {
-    pub fn add(&mut self, rank: usize, made: Made, at: usize) -> usize {
-        self.nodes.push(Node { rank, made, at });
+impl Dataflow {
+    pub fn add(&mut self, rank: usize, derivation: Derivation, at: usize) -> usize {
+        self.nodes.push(FlowNode { rank, derivation, at });
         self.nodes.len() - 1
     }
 
-    pub fn read(&mut self, file: &File, rank: usize, cell: Cell) -> Option<usize> {
+    pub fn read(&mut self, file: &ParsedFile, rank: usize, cell: LocalChunk) -> Option<usize> {
         self.cells.get(&(rank, cell)).copied().or_else(|| {
             let (buffer, first) = file.cell(rank, Buffer::Input, 0);
             let index =
                 cell.1.checked_sub(first).filter(|index| cell.0 == buffer && *index < file.chunk_counts()[0])?;
-            let node = self.add(rank, Made::Input(index), file.gpus[rank].at);
+            let node = self.add(rank, Derivation::Input(index), file.gpus[rank].at);
             self.inputs.insert((rank, index), node);
             self.cells.insert((rank, cell), node);
             Some(node)
@@ -56,11 +56,11 @@ impl Flow {
     /// Returns the step's result.
     fn apply(
         &mut self,
-        file: &File,
+        file: &ParsedFile,
         rank: usize,
-        step: &Step,
+        step: &ParsedStep,
         received: Option<Vec<usize>>,
-    ) -> Result<Vec<usize>, Damage> {
+    ) -> Result<Vec<usize>, FileError> {
         if let Some(sent) = received.as_ref().map(Vec::len).filter(|sent| *sent != step.count) {
             return Err((step.at, format!("rank {rank} receives {} chunks here, but {sent} are sent", step.count)));
         }
@@ -74,7 +74,7 @@ impl Flow {
             }
             result.push(match sources[..] {
                 [local] if received.is_none() => local,
-                _ => self.add(rank, Made::From(sources[0], sources.get(1).copied()), step.at),
+                _ => self.add(rank, Derivation::From(sources[0], sources.get(1).copied()), step.at),
             });
         }
         if let Some((buffer, first)) = step.writes {
@@ -85,33 +85,33 @@ impl Flow {
 }
 
 /// A rank and one of its blocks.
-type Place = (usize, usize);
+type BlockId = (usize, usize);
 
 #[derive(Default)]
-struct Connection {
+struct Fifo {
     messages: VecDeque<(Vec<usize>, usize)>,
     /// The blocks that send and receive on it.
-    ends: [Option<Place>; 2],
+    ends: [Option<BlockId>; 2],
 }
 
 #[derive(Clone, Default)]
-struct Progress {
+struct BlockProgress {
     done: usize,
     /// The result of a step that only waits for room to send it.
     unsent: Option<Vec<usize>>,
 }
 
 /// For each rank, its blocks and steps in the order in which they ran.
-type Order = Vec<Vec<(usize, usize)>>;
+type ExecutionOrder = Vec<Vec<(usize, usize)>>;
 
-pub(super) fn trace(file: &File) -> Result<(Flow, Order), Damage> {
+pub(super) fn trace(file: &ParsedFile) -> Result<(Dataflow, ExecutionOrder), FileError> {
     let places =
         || file.gpus.iter().enumerate().flat_map(|(rank, gpu)| (0..gpu.blocks.len()).map(move |block| (rank, block)));
-    let links = |(rank, block): Place| {
+    let links = |(rank, block): BlockId| {
         let block = &file.gpus[rank].blocks[block];
         [block.send.map(|to| (rank, to, block.channel)), block.receive.map(|from| (from, rank, block.channel))]
     };
-    let mut connections = FxHashMap::<_, Connection>::default();
+    let mut connections = FxHashMap::<_, Fifo>::default();
     for (place, (end, link)) in
         places().flat_map(|place| links(place).into_iter().enumerate().map(move |end| (place, end)))
     {
@@ -123,10 +123,10 @@ pub(super) fn trace(file: &File) -> Result<(Flow, Order), Damage> {
         }
     }
 
-    let (mut flow, mut order) = (Flow::default(), vec![Vec::new(); file.gpus.len()]);
-    let mut progress: Vec<_> = file.gpus.iter().map(|gpu| vec![Progress::default(); gpu.blocks.len()]).collect();
-    let (mut stirred, mut waiting) = (places().collect::<VecDeque<_>>(), FxHashMap::<_, Vec<Place>>::default());
-    while let Some(place @ (rank, block)) = stirred.pop_front() {
+    let (mut flow, mut order) = (Dataflow::default(), vec![Vec::new(); file.gpus.len()]);
+    let mut progress: Vec<_> = file.gpus.iter().map(|gpu| vec![BlockProgress::default(); gpu.blocks.len()]).collect();
+    let (mut runnable, mut waiting) = (places().collect::<VecDeque<_>>(), FxHashMap::<_, Vec<BlockId>>::default());
+    while let Some(place @ (rank, block)) = runnable.pop_front() {
         let (blocks, [outgoing, incoming]) = (&file.gpus[rank].blocks, links(place));
         while let Some(step) = blocks[block].steps.get(progress[rank][block].done) {
             if let Some((other, its)) = step.after {
@@ -146,7 +146,7 @@ pub(super) fn trace(file: &File) -> Result<(Flow, Order), Damage> {
                 (None, None) => flow.apply(file, rank, step, None)?,
                 (None, Some(connection)) => {
                     let Some((message, _)) = connection.messages.pop_front() else { break };
-                    stirred.extend(connection.ends[0]);
+                    runnable.extend(connection.ends[0]);
                     flow.apply(file, rank, step, Some(message))?
                 }
             };
@@ -156,10 +156,10 @@ pub(super) fn trace(file: &File) -> Result<(Flow, Order), Damage> {
                     break;
                 }
                 connection.messages.push_back((result, step.at));
-                stirred.extend(connection.ends[1]);
+                runnable.extend(connection.ends[1]);
             }
             order[rank].push((block, own.done));
-            stirred.extend(waiting.remove(&(rank, block, own.done)).into_iter().flatten());
+            runnable.extend(waiting.remove(&(rank, block, own.done)).into_iter().flatten());
             own.done += 1;
         }
     }

@@ -30,7 +30,7 @@ const COLLECTIVES: [(&str, Collective); 8] = [
 ];
 
 /// An offset in the file, and what is wrong there.
-type Damage = (usize, String);
+type FileError = (usize, String);
 
 #[derive(Clone, Debug)]
 struct Move {
@@ -84,7 +84,7 @@ impl Msccl {
         &self.shape
     }
 
-    fn build(text: &str) -> Result<Self, Damage> {
+    fn build(text: &str) -> Result<Self, FileError> {
         let file = parse::file(text)?;
         let (flow, order) = flow::trace(&file)?;
         (0..file.gpus.len()).try_for_each(|rank| races::check(&file, rank, &order[rank]))?;

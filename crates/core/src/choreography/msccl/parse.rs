@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use quick_xml::events::{BytesStart, Event};
 
-use super::{COLLECTIVES, Damage};
+use super::{COLLECTIVES, FileError};
 use crate::Collective;
 use crate::choreography::Buffer;
 use crate::limits::{CHOREOGRAPHY_STEPS, RANKS};
@@ -14,34 +14,34 @@ use crate::limits::{CHOREOGRAPHY_STEPS, RANKS};
 const FREE_CHUNKS: usize = 1 << 16;
 
 /// A chunk of one rank. In a schedule that works in place, input and output have one name.
-pub(super) type Cell = (Buffer, usize);
+pub(super) type LocalChunk = (Buffer, usize);
 
-pub(super) struct Step {
+pub(super) struct ParsedStep {
     pub at: usize,
     pub receives: bool,
     pub sends: bool,
     /// Local chunks that it combines, after what it receives.
-    pub reads: smallvec::SmallVec<[Cell; 2]>,
-    pub writes: Option<Cell>,
+    pub reads: smallvec::SmallVec<[LocalChunk; 2]>,
+    pub writes: Option<LocalChunk>,
     pub count: usize,
     /// A block and a step to wait for.
     pub after: Option<(usize, usize)>,
 }
 
-pub(super) struct Block {
+pub(super) struct ThreadBlock {
     pub send: Option<usize>,
     pub receive: Option<usize>,
     pub channel: usize,
-    pub steps: Vec<Step>,
+    pub steps: Vec<ParsedStep>,
 }
 
-pub(super) struct Gpu {
+pub(super) struct ParsedGpu {
     pub at: usize,
     scratch_chunks: usize,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<ThreadBlock>,
 }
 
-pub(super) struct File {
+pub(super) struct ParsedFile {
     pub at: usize,
     pub name: String,
     pub collective: Collective,
@@ -50,20 +50,20 @@ pub(super) struct File {
     /// In each block of a buffer.
     pub chunks: usize,
     in_place: bool,
-    pub gpus: Vec<Gpu>,
+    pub gpus: Vec<ParsedGpu>,
     /// Chunks that its steps move.
     size: usize,
     /// The limit on those, and on half the chunks of all outputs.
     most_chunks: usize,
 }
 
-struct Element {
+struct XmlElement {
     at: usize,
     attributes: Vec<(String, String)>,
 }
 
-impl Element {
-    fn new(tag: &BytesStart<'_>, at: usize) -> Result<Self, Damage> {
+impl XmlElement {
+    fn new(tag: &BytesStart<'_>, at: usize) -> Result<Self, FileError> {
         /// Finding a repeated one takes time that grows with the square of this.
         const MOST_ATTRIBUTES: usize = 64;
         let attributes = tag.attributes().take(MOST_ATTRIBUTES).map(|attribute| {
@@ -74,12 +74,12 @@ impl Element {
         Ok(Self { at, attributes })
     }
 
-    fn text(&self, name: &str) -> Result<&str, Damage> {
+    fn text(&self, name: &str) -> Result<&str, FileError> {
         let found = self.attributes.iter().find(|(key, _)| key == name);
         found.map(|(_, value)| value.as_str()).ok_or_else(|| (self.at, format!("`{name}` is missing")))
     }
 
-    fn number(&self, name: &str, allowed: Range<usize>) -> Result<usize, Damage> {
+    fn number(&self, name: &str, allowed: Range<usize>) -> Result<usize, FileError> {
         let text = self.text(name)?;
         text.parse().ok().filter(|number| allowed.contains(number)).ok_or_else(|| {
             let wanted = match allowed.len() {
@@ -92,17 +92,17 @@ impl Element {
     }
 
     /// `None` for −1.
-    fn optional(&self, name: &str, allowed: Range<usize>) -> Result<Option<usize>, Damage> {
+    fn optional(&self, name: &str, allowed: Range<usize>) -> Result<Option<usize>, FileError> {
         (self.text(name)? != "-1").then(|| self.number(name, allowed)).transpose()
     }
 
-    fn or(&self, name: &str, allowed: Range<usize>, default: usize) -> Result<usize, Damage> {
+    fn or(&self, name: &str, allowed: Range<usize>, default: usize) -> Result<usize, FileError> {
         self.text(name).map_or(Ok(default), |_| self.number(name, allowed))
     }
 }
 
-impl File {
-    fn new(algo: &Element, bytes: usize) -> Result<Self, Damage> {
+impl ParsedFile {
+    fn new(algo: &XmlElement, bytes: usize) -> Result<Self, FileError> {
         let (coll, ranks) = (algo.text("coll")?, algo.number("ngpus", 1..RANKS + 1)?);
         let known = COLLECTIVES.iter().find(|(name, _)| coll.replace('_', "").eq_ignore_ascii_case(name));
         let (_, collective) = *known.ok_or_else(|| (algo.at, format!("there is no collective {coll:?}")))?;
@@ -134,7 +134,7 @@ impl File {
     }
 
     /// In place, the smaller buffer is the rank's block of the larger.
-    pub fn cell(&self, rank: usize, buffer: Buffer, index: usize) -> Cell {
+    pub fn cell(&self, rank: usize, buffer: Buffer, index: usize) -> LocalChunk {
         let counts = self.chunk_counts();
         match counts.get(buffer as usize).filter(|_| self.in_place) {
             None => (buffer, index),
@@ -143,7 +143,7 @@ impl File {
         }
     }
 
-    fn step(&mut self, step: &Element) -> Result<Step, Damage> {
+    fn step(&mut self, step: &XmlElement) -> Result<ParsedStep, FileError> {
         let (rank, at) = (self.gpus.len() - 1, step.at);
         let block = self.gpus[rank].blocks.last().expect("a step is inside a block");
         step.number("s", block.steps.len()..block.steps.len() + 1)?;
@@ -184,15 +184,15 @@ impl File {
             let most = self.most_chunks;
             return Err((at, format!("the schedule moves more than the {most} chunks that a file of this size may")));
         }
-        Ok(Step { at, receives, sends, reads, writes, count, after })
+        Ok(ParsedStep { at, receives, sends, reads, writes, count, after })
     }
 
-    fn add(&mut self, depth: usize, element: &Element) -> Result<(), Damage> {
+    fn add(&mut self, depth: usize, element: &XmlElement) -> Result<(), FileError> {
         let (ranks, gpus) = (self.ranks, self.gpus.len());
         if depth == 1 {
             element.number("id", gpus..ranks.min(gpus + 1))?;
             let scratch_chunks = element.or("s_chunks", 0..u32::MAX as usize, 0)?;
-            self.gpus.push(Gpu { at: element.at, scratch_chunks, blocks: Vec::new() });
+            self.gpus.push(ParsedGpu { at: element.at, scratch_chunks, blocks: Vec::new() });
         } else if depth == 2 {
             let blocks = &mut self.gpus[gpus - 1].blocks;
             element.number("id", blocks.len()..blocks.len() + 1)?;
@@ -200,7 +200,12 @@ impl File {
             if [send, receive].contains(&Some(gpus - 1)) {
                 return Err((element.at, "a `tb` names its own rank as a peer".into()));
             }
-            blocks.push(Block { send, receive, channel: element.number("chan", 0..usize::MAX)?, steps: Vec::new() });
+            blocks.push(ThreadBlock {
+                send,
+                receive,
+                channel: element.number("chan", 0..usize::MAX)?,
+                steps: Vec::new(),
+            });
         } else {
             let step = self.step(element)?;
             self.gpus[gpus - 1].blocks.last_mut().expect("a step is inside a block").steps.push(step);
@@ -209,9 +214,9 @@ impl File {
     }
 }
 
-pub(super) fn file(text: &str) -> Result<File, Damage> {
+pub(super) fn file(text: &str) -> Result<ParsedFile, FileError> {
     const NESTING: [&str; 4] = ["algo", "gpu", "tb", "step"];
-    let (mut reader, mut file, mut depth) = (quick_xml::Reader::from_str(text), None::<File>, 0);
+    let (mut reader, mut file, mut depth) = (quick_xml::Reader::from_str(text), None::<ParsedFile>, 0);
     reader.config_mut().expand_empty_elements = true;
     loop {
         let at = reader.buffer_position() as usize;
@@ -222,8 +227,8 @@ pub(super) fn file(text: &str) -> Result<File, Damage> {
                     return Err((at, format!("<{name}> does not belong here")));
                 }
                 match &mut file {
-                    None => file = Some(File::new(&Element::new(&tag, at)?, text.len())?),
-                    Some(file) => file.add(depth, &Element::new(&tag, at)?)?,
+                    None => file = Some(ParsedFile::new(&XmlElement::new(&tag, at)?, text.len())?),
+                    Some(file) => file.add(depth, &XmlElement::new(&tag, at)?)?,
                 }
                 depth += 1;
             }

@@ -2,32 +2,33 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Damage;
-use super::parse::{Cell, File};
+use super::FileError;
+use super::parse::{LocalChunk, ParsedFile};
 
 /// A rank's blocks times its blocks and dependencies, which is the size of the clocks.
 const MOST_WORDS: usize = 64 << 20;
 
 /// A block, and a step in it.
-type Place = (usize, usize);
+type StepId = (usize, usize);
 
 #[derive(Default)]
 struct History {
-    writer: Option<Place>,
+    writer: Option<StepId>,
     /// Since then; each block's latest.
     readers: FxHashMap<usize, usize>,
 }
 
 /// `order` is one in which the steps can run.
-pub(super) fn check(file: &File, rank: usize, order: &[Place]) -> Result<(), Damage> {
+pub(super) fn check(file: &ParsedFile, rank: usize, order: &[StepId]) -> Result<(), FileError> {
     let blocks = &file.gpus[rank].blocks;
     let dependencies = blocks.iter().flat_map(|block| &block.steps).filter_map(|step| step.after);
     if blocks.len() * (blocks.len() + dependencies.clone().count()) > MOST_WORDS {
         return Err((file.gpus[rank].at, "the rank has too many `tb`s and dependencies to check for races".into()));
     }
     // A clock says how many steps of each block are known to be done.
-    let mut awaited: FxHashMap<Place, Vec<u32>> = dependencies.map(|place| (place, Vec::new())).collect();
-    let (mut clocks, mut cells) = (vec![vec![0u32; blocks.len()]; blocks.len()], FxHashMap::<Cell, History>::default());
+    let mut awaited: FxHashMap<StepId, Vec<u32>> = dependencies.map(|place| (place, Vec::new())).collect();
+    let (mut clocks, mut cells) =
+        (vec![vec![0u32; blocks.len()]; blocks.len()], FxHashMap::<LocalChunk, History>::default());
     for &place @ (block, number) in order {
         let (step, clock) = (&blocks[block].steps[number], &mut clocks[block]);
         if let Some(before) = step.after {

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::Move;
-use super::flow::{Flow, Made};
-use super::parse::File;
+use super::flow::{Dataflow, Derivation};
+use super::parse::ParsedFile;
 use crate::choreography::{Buffer, Chunk, input, output, scratch};
 
 #[derive(Clone, Default)]
@@ -18,10 +18,10 @@ struct Placing {
     home: Option<Chunk>,
 }
 
-fn sources(made: Made) -> impl Iterator<Item = usize> {
-    match made {
-        Made::Input(_) => [None, None],
-        Made::From(first, second) => [Some(first), second],
+fn sources(derivation: Derivation) -> impl Iterator<Item = usize> {
+    match derivation {
+        Derivation::Input(_) => [None, None],
+        Derivation::From(first, second) => [Some(first), second],
     }
     .into_iter()
     .flatten()
@@ -32,7 +32,7 @@ fn read_in(placing: &mut Placing, round: usize) {
     placing.last_read = if round == last { (last, reads + 1) } else { (last, reads).max((round, 1)) };
 }
 
-pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
+pub(super) fn lay_out(file: &ParsedFile, mut flow: Dataflow) -> Vec<Vec<Move>> {
     let outputs = file.receivers().flat_map(|rank| (0..file.chunk_counts()[1]).map(move |index| output(rank, index)));
     let results: Vec<_> = outputs
         .filter_map(|chunk| {
@@ -44,15 +44,17 @@ pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
     results.iter().for_each(|(_, node)| placings[*node].needed = true);
     for (index, node) in flow.nodes.iter().enumerate().rev() {
         if placings[index].needed {
-            sources(node.made).for_each(|source| placings[source].needed = true);
+            sources(node.derivation).for_each(|source| placings[source].needed = true);
         }
     }
     for (index, node) in flow.nodes.iter().enumerate() {
-        let round = sources(node.made).map(|source| placings[source].round + 1).max().unwrap_or(0);
+        let round = sources(node.derivation).map(|source| placings[source].round + 1).max().unwrap_or(0);
         placings[index].round = round;
-        match node.made {
-            Made::Input(chunk) => placings[index].home = Some(input(node.rank, chunk)),
-            made if placings[index].needed => sources(made).for_each(|source| read_in(&mut placings[source], round)),
+        match node.derivation {
+            Derivation::Input(chunk) => placings[index].home = Some(input(node.rank, chunk)),
+            derivation if placings[index].needed => {
+                sources(derivation).for_each(|source| read_in(&mut placings[source], round))
+            }
             _ => {}
         }
     }
@@ -62,7 +64,7 @@ pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
         // In place, a result may not replace an input that another step has yet to read.
         let replaced = flow.inputs.get(&(chunk.rank(), chunk.index())).copied().filter(|_| in_place);
         let (last, reads) = replaced.map_or((0, 0), |replaced| placings[replaced].last_read);
-        let only_by_itself = reads == 1 && sources(flow.nodes[node].made).any(|source| Some(source) == replaced);
+        let only_by_itself = reads == 1 && sources(flow.nodes[node].derivation).any(|source| Some(source) == replaced);
         let round = placings[node].round;
         if replaced == Some(node) {
             continue;
@@ -71,7 +73,7 @@ pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
         } else {
             let round = round.max(last) + 1;
             read_in(&mut placings[node], round);
-            flow.add(chunk.rank(), Made::From(node, None), flow.nodes[node].at);
+            flow.add(chunk.rank(), Derivation::From(node, None), flow.nodes[node].at);
             placings.push(Placing { needed: true, round, last_read: (0, 0), home: Some(chunk) });
         }
     }
@@ -91,7 +93,7 @@ pub(super) fn lay_out(file: &File, mut flow: Flow) -> Vec<Vec<Move>> {
             scratch(node.rank, slot)
         });
         rounds.resize_with(*round, Vec::new);
-        let mut homes = sources(node.made).filter_map(|source| placings[source].home);
+        let mut homes = sources(node.derivation).filter_map(|source| placings[source].home);
         if let (Some(first), Some(round)) = (homes.next(), rounds.last_mut()) {
             round.push(Move { first, second: homes.next(), into, at: node.at });
         }

@@ -3,11 +3,11 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Objection;
+use super::StepError;
 use crate::choreography::Chunk;
 use crate::choreography::script::{Step, transfers};
 
-pub(super) fn check(round: &[Step], ranks: usize, written: &FxHashSet<Chunk>) -> Result<(), Objection> {
+pub(super) fn check(round: &[Step], ranks: usize, written: &FxHashSet<Chunk>) -> Result<(), StepError> {
     let sent =
         |step: &Step| step.sources.iter().any(|source| source.rank() != step.into.rank() && written.contains(source));
     // Otherwise the earliest step that is left can always go on.
@@ -23,11 +23,11 @@ pub(super) fn check(round: &[Step], ranks: usize, written: &FxHashSet<Chunk>) ->
     }
     (0..round.len()).rev().for_each(|index| steps.entry(round[index].into.rank()).or_default().push(index));
     let mut occupied = FxHashSet::default();
-    let mut stirred: Vec<_> = sends.keys().chain(steps.keys()).copied().collect();
-    while let Some(rank) = stirred.pop() {
+    let mut runnable: Vec<_> = sends.keys().chain(steps.keys()).copied().collect();
+    while let Some(rank) = runnable.pop() {
         while let Some((to, from)) = sends.entry(rank).or_default().pop_if(|(to, _)| occupied.insert((rank, *to))) {
             unsent.entry(from).and_modify(|count| *count -= 1);
-            stirred.push(to);
+            runnable.push(to);
         }
         let senders =
             |index: usize| round[index].sources.iter().map(|source| source.rank()).filter(|from| *from != rank);
@@ -39,7 +39,7 @@ pub(super) fn check(round: &[Step], ranks: usize, written: &FxHashSet<Chunk>) ->
         {
             for from in senders(index) {
                 occupied.remove(&(from, rank));
-                stirred.push(from);
+                runnable.push(from);
             }
         }
     }

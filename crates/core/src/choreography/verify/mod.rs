@@ -9,7 +9,7 @@ use std::fmt;
 use std::hash::Hasher;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use values::{Id, Values};
+use values::{SymbolicValues, ValueId};
 
 use super::goal::Goal;
 use super::script::{Misdeclared, Step};
@@ -88,7 +88,7 @@ pub fn verify(choreography: &dyn Choreography, shape: &Shape) -> Result<Proof> {
     let script = Script::whole(choreography, shape)?;
     let refusal =
         |flaw| Error::Unverified { name: choreography.name().into(), ranks: goal.ranks, flaw: Box::new(flaw) };
-    let mut run = Run::new(&goal);
+    let mut run = SymbolicRun::new(&goal);
     for (number, round) in script.rounds.into_iter().enumerate() {
         run.round(number, &round).map_err(|(index, chunk, problem)| {
             let rank = round[index].into.rank();
@@ -100,26 +100,26 @@ pub fn verify(choreography: &dyn Choreography, shape: &Shape) -> Result<Proof> {
 }
 
 /// A step's index in its round, a chunk, and what is wrong.
-type Objection = (usize, Chunk, String);
+type StepError = (usize, Chunk, String);
 
 #[derive(Clone, Copy)]
-struct Cell {
-    value: Id,
+struct WrittenChunk {
+    value: ValueId,
     /// The round and the step that wrote it.
     writer: (u32, u32),
 }
 
-struct Run<'a> {
+struct SymbolicRun<'a> {
     goal: &'a Goal,
-    values: Values,
+    values: SymbolicValues,
     /// Only what has been written.
-    cells: FxHashMap<Chunk, Cell>,
+    cells: FxHashMap<Chunk, WrittenChunk>,
     sent: Vec<usize>,
     digest: fnv::FnvHasher,
     proof: Proof,
 }
 
-impl<'a> Run<'a> {
+impl<'a> SymbolicRun<'a> {
     fn new(goal: &'a Goal) -> Self {
         let proof = Proof {
             same_bits: true,
@@ -133,7 +133,7 @@ impl<'a> Run<'a> {
             blocks: goal.blocks,
         };
         let (cells, digest) = Default::default();
-        Self { goal, values: Values::new(goal), cells, sent: vec![0; goal.ranks], digest, proof }
+        Self { goal, values: SymbolicValues::new(goal), cells, sent: vec![0; goal.ranks], digest, proof }
     }
 
     fn exists(&self, chunk: Chunk) -> Result<(), String> {
@@ -145,7 +145,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn read(&self, chunk: Chunk) -> Option<Id> {
+    fn read(&self, chunk: Chunk) -> Option<ValueId> {
         let given = if self.goal.collective.is_in_place() { Buffer::Output } else { Buffer::Input };
         let leaf =
             || (chunk.slot.buffer == given && self.goal.has_input(chunk.rank())).then(|| self.values.leaf(chunk));
@@ -159,7 +159,7 @@ impl<'a> Run<'a> {
         (collective == Collective::ReduceScatter && own_input).then(|| output(chunk.rank(), chunk.index() % chunks))
     }
 
-    fn round(&mut self, number: usize, round: &[Step]) -> Result<(), Objection> {
+    fn round(&mut self, number: usize, round: &[Step]) -> Result<(), StepError> {
         let (mut written, mut turns, mut results) = (FxHashSet::default(), FxHashMap::<_, u32>::default(), Vec::new());
         for (index, step) in round.iter().enumerate() {
             let value = self.evaluate(step, &written).map_err(|(chunk, problem)| (index, chunk, problem))?;
@@ -167,7 +167,7 @@ impl<'a> Run<'a> {
                 return Err((index, step.into, "is written twice in one round: a race".into()));
             }
             let turn = turns.entry(step.into.rank()).and_modify(|turn| *turn += 1).or_insert(1);
-            results.push((step.into, Cell { value, writer: (number as u32 + 1, *turn) }));
+            results.push((step.into, WrittenChunk { value, writer: (number as u32 + 1, *turn) }));
             for chunk in step.sources.iter().chain([&step.into]) {
                 self.sent[chunk.rank()] += usize::from(chunk.rank() != step.into.rank());
                 let words = [chunk.rank() as u32, chunk.slot.index, chunk.slot.buffer as u32 | (number as u32) << 2];
@@ -181,32 +181,32 @@ impl<'a> Run<'a> {
         Ok(())
     }
 
-    fn evaluate(&mut self, step: &Step, written: &FxHashSet<Chunk>) -> Result<Id, (Chunk, String)> {
+    fn evaluate(&mut self, step: &Step, written: &FxHashSet<Chunk>) -> Result<ValueId, (Chunk, String)> {
         let (into, collective) = (step.into, self.goal.collective);
-        let object = |chunk, problem: &str| Err((chunk, problem.into()));
+        let reject = |chunk, problem: &str| Err((chunk, problem.into()));
         step.sources
             .iter()
             .chain([&into])
             .try_for_each(|chunk| self.exists(*chunk).map_err(|problem| (*chunk, problem)))?;
         match step.misdeclared {
             Some(Misdeclared::Writer) => {
-                return object(into, "is written in another rank's turn, or by a part that strays from its ranks");
+                return reject(into, "is written in another rank's turn, or by a part that strays from its ranks");
             }
             Some(Misdeclared::Reader) => {
-                return object(into, "is made from a rank that does not list this one among its readers");
+                return reject(into, "is made from a rank that does not list this one among its readers");
             }
-            None if into.slot.buffer == Buffer::Input => return object(into, "is written, but the input is read only"),
+            None if into.slot.buffer == Buffer::Input => return reject(into, "is written, but the input is read only"),
             None if step.reduces && !collective.reduces() => {
-                return object(into, &format!("is reduced, but {collective} only copies"));
+                return reject(into, &format!("is reduced, but {collective} only copies"));
             }
             None => {}
         }
         let (mut total, mut senders) = (None, FxHashSet::default());
         for &source in &step.sources {
             if source.rank() == into.rank() && written.contains(&source) {
-                return object(source, "is read after an earlier step of the same round overwrote it: a race");
+                return reject(source, "is read after an earlier step of the same round overwrote it: a race");
             } else if source.rank() != into.rank() && step.sources.len() > 1 && !senders.insert(source.rank()) {
-                return object(source, "is a second source from one rank: reduce the two there first");
+                return reject(source, "is a second source from one rank: reduce the two there first");
             }
             if let Some(alias) = self.alias(source) {
                 let just_written = source.rank() == into.rank() && written.contains(&alias);
@@ -225,7 +225,7 @@ impl<'a> Run<'a> {
         }
         let expected = self.goal.expects(into.rank(), into.index() / self.goal.chunks);
         if let Some(stray) = self.values.stray(value, &expected, into.index() % self.goal.chunks) {
-            return object(into, &format!("gets {stray}, which does not belong there"));
+            return reject(into, &format!("gets {stray}, which does not belong there"));
         }
         self.proof.rounds_once &= step.reduces || self.values.is_rounded(value) || self.values.is_leaf(value);
         Ok(if step.reduces || !self.values.is_leaf(value) { self.values.round(value) } else { value })

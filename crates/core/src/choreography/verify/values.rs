@@ -14,10 +14,10 @@ use crate::choreography::{Chunk, input};
 const MOST_RUNS: usize = 4 * crate::limits::CHOREOGRAPHY_STEPS;
 
 /// Inputs come first, and are not stored.
-pub(super) type Id = u32;
+pub(super) type ValueId = u32;
 
 #[derive(Clone)]
-struct Value {
+struct SymbolicValue {
     origins: Origins,
     /// Which chunk of their blocks.
     part: u32,
@@ -27,12 +27,12 @@ struct Value {
     rounded: bool,
 }
 
-pub(super) struct Values {
+pub(super) struct SymbolicValues {
     collective: Collective,
     ranks: u32,
     chunks: u32,
-    leaves: Id,
-    made: Vec<Value>,
+    leaves: ValueId,
+    made: Vec<SymbolicValue>,
     /// Of the origins in `made`.
     runs: usize,
     /// The bits of an operation's result, by those of its operands. Rounding has one operand twice.
@@ -47,7 +47,7 @@ fn first_outside(some: &Origins, others: &Origins) -> Option<u32> {
     })
 }
 
-impl Values {
+impl SymbolicValues {
     pub fn new(goal: &Goal) -> Self {
         let (ranks, chunks) = (goal.ranks as u32, goal.chunks as u32);
         let leaves = ranks * chunks * goal.blocks[0] as u32;
@@ -55,16 +55,16 @@ impl Values {
         Self { collective: goal.collective, ranks, chunks, leaves, made, runs: 0, operations }
     }
 
-    pub fn leaf(&self, chunk: Chunk) -> Id {
+    pub fn leaf(&self, chunk: Chunk) -> ValueId {
         let (block, part) = (chunk.slot.index / self.chunks, chunk.slot.index % self.chunks);
         (block * self.ranks + chunk.rank() as u32) * self.chunks + part
     }
 
-    fn get(&self, id: Id) -> Cow<'_, Value> {
+    fn get(&self, id: ValueId) -> Cow<'_, SymbolicValue> {
         let (origin, part) = (id / self.chunks, id % self.chunks);
         match id.checked_sub(self.leaves) {
             Some(index) => Cow::Borrowed(&self.made[index as usize]),
-            None => Cow::Owned(Value {
+            None => Cow::Owned(SymbolicValue {
                 origins: smallvec![origin..origin + 1],
                 part,
                 bits: id,
@@ -78,38 +78,38 @@ impl Values {
         input((origin % self.ranks) as usize, (origin / self.ranks * self.chunks + part) as usize)
     }
 
-    pub fn is_leaf(&self, id: Id) -> bool {
+    pub fn is_leaf(&self, id: ValueId) -> bool {
         matches!(&self.get(id).origins[..], [only] if only.len() == 1)
     }
 
-    pub fn is_rounded(&self, id: Id) -> bool {
+    pub fn is_rounded(&self, id: ValueId) -> bool {
         self.get(id).rounded
     }
 
-    pub fn order(&self, id: Id) -> Order {
+    pub fn order(&self, id: ValueId) -> Order {
         self.get(id).order
     }
 
-    pub fn bits(&self, id: Id) -> u32 {
+    pub fn bits(&self, id: ValueId) -> u32 {
         self.get(id).bits
     }
 
-    fn make(&mut self, mut operands: [u32; 2], value: Value) -> Id {
+    fn make(&mut self, mut operands: [u32; 2], value: SymbolicValue) -> ValueId {
         // Built-in operations commute bit for bit.
         operands.sort_unstable();
-        let id = self.leaves + self.made.len() as Id;
+        let id = self.leaves + self.made.len() as ValueId;
         self.runs += value.origins.len();
-        self.made.push(Value { bits: *self.operations.entry(operands).or_insert(id), ..value });
+        self.made.push(SymbolicValue { bits: *self.operations.entry(operands).or_insert(id), ..value });
         id
     }
 
-    pub fn round(&mut self, id: Id) -> Id {
+    pub fn round(&mut self, id: ValueId) -> ValueId {
         let value = self.get(id).into_owned();
-        if value.rounded { id } else { self.make([value.bits; 2], Value { rounded: true, ..value }) }
+        if value.rounded { id } else { self.make([value.bits; 2], SymbolicValue { rounded: true, ..value }) }
     }
 
     /// The error says what is wrong with the right operand.
-    pub fn reduce(&mut self, left: Id, right: Id) -> Result<Id, String> {
+    pub fn reduce(&mut self, left: ValueId, right: ValueId) -> Result<ValueId, String> {
         if self.runs > MOST_RUNS {
             return Err("cannot be checked: the partial results so far are of too many scattered ranks".into());
         }
@@ -135,19 +135,19 @@ impl Values {
         let bracket = if self.is_leaf(right) { Order::Serial } else { Order::ByRank };
         let order = if ascending { a.order.min(b.order).min(bracket) } else { Order::Any };
         let (operands, value) =
-            ([a.bits, b.bits], Value { origins: coalesce(runs), part: a.part, bits: 0, order, rounded: false });
+            ([a.bits, b.bits], SymbolicValue { origins: coalesce(runs), part: a.part, bits: 0, order, rounded: false });
         Ok(self.make(operands, value))
     }
 
     /// An input in the value that is not among those expected.
-    pub fn stray(&self, id: Id, expected: &Origins, part: usize) -> Option<Chunk> {
+    pub fn stray(&self, id: ValueId, expected: &Origins, part: usize) -> Option<Chunk> {
         let value = self.get(id);
         let stray =
             if value.part as usize == part { first_outside(&value.origins, expected)? } else { value.origins[0].start };
         Some(self.name(stray, value.part))
     }
 
-    pub fn missing(&self, id: Id, expected: &Origins) -> Option<Chunk> {
+    pub fn missing(&self, id: ValueId, expected: &Origins) -> Option<Chunk> {
         let value = self.get(id);
         Some(self.name(first_outside(expected, &value.origins)?, value.part))
     }

@@ -13,13 +13,13 @@ use crate::NodeId;
 pub const LAST_WAVE: u64 = u64::MAX;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Verdict {
+pub(super) enum Announcement {
     Drain { wave: u64 },
     Done,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Ending {
+pub(super) struct Termination {
     pub linger: Duration,
     /// Each rank's latest wave, and whether it was quiet.
     reports: BTreeMap<NodeId, (u64, bool)>,
@@ -29,7 +29,7 @@ pub(super) struct Ending {
     all_returned: Option<Instant>,
 }
 
-impl Ending {
+impl Termination {
     pub fn forget(&mut self, id: NodeId) {
         let Some(report) = self.reports.remove(&id) else { return };
         self.tally.entry(report).and_modify(|ranks| *ranks -= 1);
@@ -43,7 +43,7 @@ impl Ending {
     }
 
     /// What the coordinator must announce now, if anything.
-    pub fn decide(&mut self, living: usize, now: Instant) -> Option<Verdict> {
+    pub fn decide(&mut self, living: usize, now: Instant) -> Option<Announcement> {
         if self.reports.len() < living {
             return None;
         }
@@ -51,13 +51,13 @@ impl Ending {
         let latest = self.tally.keys().map(|(wave, _)| *wave).max().filter(|latest| *latest >= self.requested)?;
         let level = self.tally.keys().all(|(wave, _)| *wave == latest);
         if level && latest == LAST_WAVE {
-            return Some(Verdict::Done);
+            return Some(Announcement::Done);
         }
         let is_quiet = self.tally.keys().all(|(_, quiet)| *quiet);
         let is_over = level && (is_quiet || (latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger));
         // Ranks can be a wave apart if the last coordinator died while it was announcing one.
         let wave = if is_over { LAST_WAVE } else { latest + u64::from(level) };
-        (wave > std::mem::replace(&mut self.requested, wave)).then_some(Verdict::Drain { wave })
+        (wave > std::mem::replace(&mut self.requested, wave)).then_some(Announcement::Drain { wave })
     }
 }
 
@@ -67,36 +67,40 @@ mod tests {
 
     #[test]
     fn the_job_ends_after_a_quiet_wave_of_the_living() {
-        let (mut ending, now) = (Ending::default(), Instant::now());
-        ending.report(NodeId(1), 0, false);
-        ending.report(NodeId(2), 1, true);
-        assert_eq!(ending.decide(3, now), None);
-        assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: 1 }));
-        assert_eq!(ending.decide(2, now), None);
-        ending.report(NodeId(1), 1, true);
-        assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: LAST_WAVE }));
-        [1, 2].into_iter().for_each(|id| ending.report(NodeId(id), LAST_WAVE, false));
-        assert_eq!(ending.decide(2, now), Some(Verdict::Done));
+        let (mut termination, now) = (Termination::default(), Instant::now());
+        termination.report(NodeId(1), 0, false);
+        termination.report(NodeId(2), 1, true);
+        assert_eq!(termination.decide(3, now), None);
+        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: 1 }));
+        assert_eq!(termination.decide(2, now), None);
+        termination.report(NodeId(1), 1, true);
+        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: LAST_WAVE }));
+        [1, 2].into_iter().for_each(|id| termination.report(NodeId(id), LAST_WAVE, false));
+        assert_eq!(termination.decide(2, now), Some(Announcement::Done));
     }
 
     #[test]
     fn a_wave_that_has_begun_is_waited_for_after_a_loss() {
-        let (mut ending, now) = (Ending::default(), Instant::now());
-        ending.report(NodeId(0), 0, true);
-        ending.report(NodeId(1), 0, false);
-        assert_eq!(ending.decide(2, now), Some(Verdict::Drain { wave: 1 }));
-        ending.forget(NodeId(1));
-        assert_eq!(ending.decide(1, now), None);
-        ending.report(NodeId(0), 1, false);
-        assert_eq!(ending.decide(1, now), Some(Verdict::Drain { wave: 2 }));
+        let (mut termination, now) = (Termination::default(), Instant::now());
+        termination.report(NodeId(0), 0, true);
+        termination.report(NodeId(1), 0, false);
+        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: 1 }));
+        termination.forget(NodeId(1));
+        assert_eq!(termination.decide(1, now), None);
+        termination.report(NodeId(0), 1, false);
+        assert_eq!(termination.decide(1, now), Some(Announcement::Drain { wave: 2 }));
     }
 
     #[test]
     fn endless_chatter_does_not_keep_the_job_alive() {
-        let (mut ending, start) = (Ending { linger: Duration::from_secs(60), ..Ending::default() }, Instant::now());
+        let (mut termination, start) =
+            (Termination { linger: Duration::from_secs(60), ..Termination::default() }, Instant::now());
         for (wave, next) in [(1, 2), (2, 3), (3, LAST_WAVE)] {
-            ending.report(NodeId(0), wave, false);
-            assert_eq!(ending.decide(1, start + Duration::from_secs(40 * wave)), Some(Verdict::Drain { wave: next }));
+            termination.report(NodeId(0), wave, false);
+            assert_eq!(
+                termination.decide(1, start + Duration::from_secs(40 * wave)),
+                Some(Announcement::Drain { wave: next })
+            );
         }
     }
 }
