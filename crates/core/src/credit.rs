@@ -37,7 +37,7 @@ pub struct CreditRequest {
 
 /// The sender's side of one flow.
 #[derive(Debug)]
-pub struct Balance {
+pub(crate) struct Balance {
     window: usize,
     unread: usize,
     /// The cost that the receiver was last told of, or 0.
@@ -121,7 +121,7 @@ impl<F> Pool<F> {
     /// The next flow that the pool can now serve. Pass what it is given to its [`Grant::receive`].
     pub fn serve(&mut self) -> Option<(F, usize)> {
         [PoolPart::Messages, PoolPart::LargeMessages].into_iter().find_map(|part| {
-            let bytes = self.waiting[part as usize].front()?.1;
+            let &(_, bytes) = self.waiting[part as usize].front()?;
             self.take(part, bytes).then(|| self.waiting[part as usize].pop_front())?
         })
     }

@@ -46,9 +46,9 @@ impl Ledger {
 }
 
 #[cold]
-pub fn mismatch(a: (usize, Signature), b: (usize, Signature)) -> Revocation {
-    let (low, high) = if a.0 < b.0 { (a, b) } else { (b, a) };
-    Revocation::Mismatch { ranks: [low.0, high.0], calls: [low.1, high.1] }
+fn mismatch((a, call_of_a): (usize, Signature), (b, call_of_b): (usize, Signature)) -> Revocation {
+    let (ranks, calls) = if a < b { ([a, b], [call_of_a, call_of_b]) } else { ([b, a], [call_of_b, call_of_a]) };
+    Revocation::Mismatch { ranks, calls }
 }
 
 #[cfg(test)]

@@ -16,21 +16,21 @@ pub const MESSAGE_BYTES_CEILING: usize = 1024 * MIB;
 pub const INTERNAL_FRAME_BYTES: usize = 16 * MIB;
 
 /// What a sender may have unread at one actor before the receiver has granted anything.
-pub const FIRST_CREDIT: usize = 16 * KIB;
+pub(crate) const FIRST_CREDIT: usize = 16 * KIB;
 /// The least and the most that a receiver grants to one flow while its pool lasts. A long path gets more.
 pub const FLOW_CREDIT: (usize, usize) = (MIB, 4 * MIB + 64 * KIB);
 /// The default for all flows together.
 pub const CREDIT_POOL: usize = 96 * MIB;
 /// Charged on top of a message's bytes, for its place in a queue.
-pub const MESSAGE_OVERHEAD: usize = 128;
+pub(crate) const MESSAGE_OVERHEAD: usize = 128;
 /// Charged on top of a message's bytes while its async handler runs, for the future.
-pub const HANDLER_OVERHEAD: usize = 512;
+pub(crate) const HANDLER_OVERHEAD: usize = 512;
 /// What one flow's async handlers may be charged even when other flows have used up the rank's budget for them.
-pub const FLOW_HANDLERS: usize = 256 * KIB;
+pub(crate) const FLOW_HANDLERS: usize = 256 * KIB;
 /// Given beyond what ends a deadlock, so that a chain of small messages does not stall at every link.
 pub const DEADLOCK_SLACK: usize = 64 * KIB;
 /// What an actor may have waiting for itself before it leaves other senders' messages unread.
-pub const OWN_BACKLOG: usize = 16 * MIB;
+pub(crate) const OWN_BACKLOG: usize = 16 * MIB;
 /// Replies that one rank has not yet taken in; past this, its further asks wait.
 pub const REPLY_CREDIT: usize = 16 * MIB;
 /// One stream's items that its asker has not taken. None counts for more than a quarter, so that large ones overlap.
@@ -50,9 +50,10 @@ pub const BUFFERED_SEND_CREDIT: usize = MIB;
 /// Tagged sends that wait for one rank's receives.
 pub const WAITING_SENDS: usize = 65_536;
 
-/// Window operations that wait to be sent to one rank. Past the first figure `issue` waits, and past the second
-/// further ones are refused.
-pub const WINDOW_BACKLOG: (usize, usize) = (2 * MIB, 256 * MIB);
+/// Once this many bytes of window operations wait to be sent to one rank, `issue` waits for room.
+pub(crate) const WINDOW_BACKLOG: usize = 2 * MIB;
+/// Once this many do, further operations are refused.
+pub(crate) const WINDOW_BACKLOG_CEILING: usize = 256 * MIB;
 /// The operands and results of window operations that are on their way between two ranks.
 pub const WINDOW_CREDIT: usize = 8 * MIB;
 /// Regions in one rank's part of a window.
@@ -63,9 +64,9 @@ pub const WINDOW_NOTICES: usize = 65_536;
 pub const LOCK_REQUESTS: usize = 1024;
 pub const DUCT_VALUE_BYTES: usize = MIB;
 
-pub const MEMORY_EVENTS: usize = 1024;
+pub(crate) const MEMORY_EVENTS: usize = 1024;
 /// How often a policy may have one request for memory tried.
-pub const MEMORY_ATTEMPTS: u32 = 8;
+pub(crate) const MEMORY_ATTEMPTS: u32 = 8;
 
 /// Slices of one collective that are in flight at once.
 pub const CHANNELS: usize = 4;
@@ -76,13 +77,13 @@ pub const CHANNEL_CREDIT: usize = MIB;
 /// The least that a piece is charged, which keeps a rank within 256 calls of the one it feeds.
 pub const PIECE_OVERHEAD: usize = CHANNEL_CREDIT / 256;
 /// Past calls whose signatures are kept: 256 calls ahead at each of a tree's 16 levels.
-pub const CALL_HISTORY: u64 = 4096;
+pub(crate) const CALL_HISTORY: u64 = 4096;
 
 /// What the verifier takes on. A ring allreduce of 1,024 ranks has 2 million.
-pub const CHOREOGRAPHY_STEPS: usize = 16 << 20;
-pub const SCHEDULE_BYTES: usize = 64 * MIB;
-pub const DRAWN_RANKS: usize = 128;
-pub const DRAWN_ARROWS: usize = 50_000;
+pub(crate) const CHOREOGRAPHY_STEPS: usize = 16 << 20;
+pub(crate) const SCHEDULE_BYTES: usize = 64 * MIB;
+pub(crate) const DRAWN_RANKS: usize = 128;
+pub(crate) const DRAWN_ARROWS: usize = 50_000;
 
 /// The bounds that users can adjust.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,7 +100,7 @@ impl Default for Limits {
 
 impl Limits {
     /// What may wait for one flow's credit, and what a rank takes in beyond its pool to end deadlocks.
-    pub fn backlog_bytes(&self) -> usize {
+    pub(crate) fn backlog_bytes(&self) -> usize {
         (4 * self.message_bytes).max(64 * MIB)
     }
 

@@ -77,8 +77,8 @@ impl Ending {
     /// The revocation to send to a member, unless there is none or it has been sent.
     #[inline]
     pub fn warn(&mut self, rank: usize) -> Option<&(u64, Revocation)> {
-        let revoked = self.revoked.as_ref()?;
-        (self.warned.insert(rank, revoked.0).unwrap_or(u64::MAX) > revoked.0).then_some(revoked)
+        let revoked @ (first, _) = self.revoked.as_ref()?;
+        (self.warned.insert(rank, *first).unwrap_or(u64::MAX) > *first).then_some(revoked)
     }
 
     pub fn warned_by(&mut self, rank: usize) {

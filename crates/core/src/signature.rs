@@ -54,7 +54,7 @@ impl Collective {
     }
 
     /// Whether it has a root.
-    pub const fn is_rooted(self) -> bool {
+    const fn is_rooted(self) -> bool {
         matches!(self, Self::Broadcast | Self::Reduce | Self::Gather | Self::Scatter)
     }
 

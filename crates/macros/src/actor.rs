@@ -64,22 +64,24 @@ pub fn expand(Options { has_own_thread }: Options, mut item: ItemImpl) -> Result
 }
 
 /// The last name in a type's path, behind any reference.
-fn head(ty: &Type) -> Option<&PathSegment> {
+fn last_segment(ty: &Type) -> Option<&PathSegment> {
     match ty {
         Type::Path(path) => path.path.segments.last(),
-        Type::Reference(reference) => head(&reference.elem),
-        Type::Group(group) => head(&group.elem),
+        Type::Reference(reference) => last_segment(&reference.elem),
+        Type::Group(group) => last_segment(&group.elem),
         _ => None,
     }
 }
 
 fn is_named(ty: &Type, name: &str) -> bool {
-    head(ty).is_some_and(|head| head.ident == name)
+    last_segment(ty).is_some_and(|last_segment| last_segment.ident == name)
 }
 
 /// The `M` of `Incoming<M>`.
 fn read_in_place(ty: &Type) -> Option<&Type> {
-    let PathArguments::AngleBracketed(inside) = &head(ty).filter(|head| head.ident == "Incoming")?.arguments else {
+    let PathArguments::AngleBracketed(inside) =
+        &last_segment(ty).filter(|last_segment| last_segment.ident == "Incoming")?.arguments
+    else {
         return None;
     };
     match inside.args.first()? {
@@ -92,14 +94,16 @@ fn read_in_place(ty: &Type) -> Option<&Type> {
 fn returns_impl(output: &mut ReturnType, name: &str, generics: &Generics) -> bool {
     let ReturnType::Type(_, ty) = output else { return false };
     let Type::ImplTrait(opaque) = &mut **ty else { return false };
-    let is_it = |bound: &TypeParamBound| matches!(bound, TypeParamBound::Trait(of) if of.path.segments.last().is_some_and(|last| last.ident == name));
-    let is_it = opaque.bounds.iter().any(is_it);
-    if is_it && !opaque.bounds.iter().any(|bound| matches!(bound, TypeParamBound::PreciseCapture(_))) {
+    let has_trait = opaque.bounds.iter().any(|bound| match bound {
+        TypeParamBound::Trait(of) => of.path.segments.last().is_some_and(|last| last.ident == name),
+        _ => false,
+    });
+    if has_trait && !opaque.bounds.iter().any(|bound| matches!(bound, TypeParamBound::PreciseCapture(_))) {
         let names =
             generics.type_params().map(|each| &each.ident).chain(generics.const_params().map(|each| &each.ident));
         *opaque = parse_quote!(#opaque + use<#(#names),*>);
     }
-    is_it
+    has_trait
 }
 
 /// Gives the message that the `Handler` is for, and its items.

@@ -24,7 +24,7 @@ pub fn by_rkyv(item: &mut DeriveInput, name: &str) -> Result<TokenStream> {
 }
 
 /// Whether one of rkyv's attributes has any of these words.
-fn says(attributes: &[Attribute], words: &[&str]) -> bool {
+fn has_rkyv_option(attributes: &[Attribute], words: &[&str]) -> bool {
     let mut of_rkyv = attributes.iter().filter(|attribute| attribute.path().is_ident("rkyv"));
     of_rkyv.any(|attribute| mentions(attribute.to_token_stream(), &|ident| words.iter().any(|word| ident == word)))
 }
@@ -58,7 +58,7 @@ fn data(item: &DeriveInput) -> TokenStream {
     let (parameters, arguments, bounds) = generics.split_for_impl();
     let (archived, resolver) = (quote!(::conga::rkyv::Archived<Self>), quote!(::conga::rkyv::Resolver<Self>));
     let is_copy = match &item.data {
-        Data::Struct(data) if data.fields.iter().all(|field| !says(&field.attrs, &["with"])) => {
+        Data::Struct(data) if data.fields.iter().all(|field| !has_rkyv_option(&field.attrs, &["with"])) => {
             let (types, members): (Vec<_>, Vec<_>) =
                 data.fields.iter().map(|field| &field.ty).zip(data.fields.members()).unzip();
             quote! {
@@ -105,7 +105,7 @@ fn data(item: &DeriveInput) -> TokenStream {
 
 /// The archive prints, hashes and compares as its type does, if that does. So it can be a map's key.
 fn standard_traits(item: &DeriveInput) -> TokenStream {
-    if says(&item.attrs, &["archived", "as"]) {
+    if has_rkyv_option(&item.attrs, &["archived", "as"]) {
         return TokenStream::new();
     }
     let (ident, archived) = (&item.ident, format_ident!("Archived{}", item.ident));
@@ -144,7 +144,7 @@ fn standard_traits(item: &DeriveInput) -> TokenStream {
             quote!(fn cmp(&self, other: &Self) -> ::std::cmp::Ordering { ::std::cmp::Ord::cmp(&#this, &#other) }),
         ),
     ];
-    let wanted = traits.into_iter().filter(|(_, derived, _)| !says(&item.attrs, derived));
+    let wanted = traits.into_iter().filter(|(_, derived, _)| !has_rkyv_option(&item.attrs, derived));
     let implement = |(name, _, method): (TokenStream, _, TokenStream)| {
         let mut generics = with_data_bounds(item);
         // With a lifetime in it, a bound that does not hold leaves the implementation out, and is no error.
@@ -209,9 +209,9 @@ fn drop_rkyv_attributes(item: &mut DeriveInput) {
 /// rkyv bounds its impls on every field's type, which never resolves for a recursive one. Only its generic
 /// parts are bounded here.
 fn rkyv_derives(item: &mut DeriveInput) -> TokenStream {
-    let (is_its_own_archive, parameters) = (says(&item.attrs, &["as"]), generic_parts(item));
+    let (is_its_own_archive, parameters) = (has_rkyv_option(&item.attrs, &["as"]), generic_parts(item));
     for field in fields(&mut item.data) {
-        if !says(&field.attrs, &["with"]) && !is_its_own_archive {
+        if !has_rkyv_option(&field.attrs, &["with"]) && !is_its_own_archive {
             field.attrs.push(parse_quote!(#[rkyv(with = ::conga::__private::AsData)]));
         }
         field.attrs.push(parse_quote!(#[rkyv(omit_bounds)]));

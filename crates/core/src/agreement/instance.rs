@@ -87,10 +87,12 @@ impl Instance {
                 }
                 self.votes.insert(from, vote);
                 self.askers.insert(from);
-                accepted.into_iter().for_each(|proposal| self.adopt(proposal));
+                if let Some((ballot, decision)) = accepted {
+                    self.adopt(ballot, decision);
+                }
             }
             (AgreementMessage::Propose { decision, round, outvoted }, _) if is_leader => {
-                self.adopt((self.leader as u32, decision));
+                self.adopt(self.leader as u32, decision);
                 self.outvoted.extend(outvoted.of(&self.members).filter_map(|(id, is_out)| is_out.then_some(id)));
                 self.outbox.push((from, AgreementMessage::Accept { round }));
             }
@@ -107,9 +109,9 @@ impl Instance {
         }
     }
 
-    fn adopt(&mut self, proposal: (u32, Decision)) {
-        if self.accepted.as_ref().is_none_or(|(ballot, _)| *ballot < proposal.0) {
-            self.accepted = Some(proposal);
+    fn adopt(&mut self, ballot: u32, decision: Decision) {
+        if self.accepted.as_ref().is_none_or(|(latest, _)| *latest < ballot) {
+            self.accepted = Some((ballot, decision));
         }
     }
 

@@ -175,7 +175,8 @@ impl Agreements {
         self.outbox.extend(instance.outbox.drain(..).map(|(to, message)| (to, topic, message)));
         let Some(outcome) = outcome else { return };
         self.running.remove(&topic);
-        let outdated = (topic.0, topic.1.wrapping_sub(REMEMBERED_OF_A_GROUP));
+        let (group, number) = topic;
+        let outdated = (group, number.wrapping_sub(REMEMBERED_OF_A_GROUP));
         let forgotten = self.past.iter().rposition(|(past, _)| *past == outdated);
         if let Some(place) = forgotten.or((self.past.len() == REMEMBERED).then_some(0)) {
             self.past.remove(place);

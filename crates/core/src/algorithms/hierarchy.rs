@@ -111,25 +111,33 @@ fn broadcast(script: &mut Script) {
 /// The hosts, and for each rank its host's number and its place there.
 struct HostLayout {
     hosts: Vec<Vec<usize>>,
-    places: Vec<(usize, usize)>,
+    places: Vec<HostPlace>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct HostPlace {
+    host: usize,
+    index: usize,
 }
 
 impl HostLayout {
     fn of(shape: &Shape) -> Self {
-        let (hosts, mut places) = (shape.hosts(), vec![(0, 0); shape.ranks()]);
-        for (number, host) in hosts.iter().enumerate() {
-            host.iter().enumerate().for_each(|(place, rank)| places[*rank] = (number, place));
+        let (hosts, mut places) = (shape.hosts(), vec![HostPlace::default(); shape.ranks()]);
+        for (host, ranks) in hosts.iter().enumerate() {
+            for (index, rank) in ranks.iter().enumerate() {
+                places[*rank] = HostPlace { host, index };
+            }
         }
         Self { hosts, places }
     }
 
     fn neighbours(&self, rank: usize) -> impl Iterator<Item = usize> {
-        self.hosts[self.places[rank].0].iter().copied()
+        self.hosts[self.places[rank].host].iter().copied()
     }
 
     /// The rank of `host` that deals with `owner`'s block.
     fn proxy(&self, host: usize, owner: usize) -> usize {
-        self.hosts[host][self.places[owner].1 % self.hosts[host].len()]
+        self.hosts[host][self.places[owner].index % self.hosts[host].len()]
     }
 
     fn proxies(&self, owner: usize) -> impl Iterator<Item = usize> {
@@ -138,8 +146,8 @@ impl HostLayout {
 
     /// The ranks whose blocks it deals with.
     fn owners(&self, rank: usize) -> impl Iterator<Item = usize> {
-        let (host, place) = self.places[rank];
-        self.hosts.iter().flat_map(move |other| other.iter().copied().skip(place).step_by(self.hosts[host].len()))
+        let HostPlace { host, index } = self.places[rank];
+        self.hosts.iter().flat_map(move |other| other.iter().copied().skip(index).step_by(self.hosts[host].len()))
     }
 }
 
@@ -147,8 +155,9 @@ fn reduce_scatter(script: &mut Script) {
     let layout = HostLayout::of(script.shape());
     // Where an agent keeps its host's part of a block.
     let part = |proxy: usize, owner: usize| {
-        let ((host, place), proxies) = (layout.places[owner], layout.hosts[layout.places[proxy].0].len());
-        scratch(proxy, place / proxies * layout.hosts.len() + host)
+        let HostPlace { host, index } = layout.places[owner];
+        let proxies = layout.hosts[layout.places[proxy].host].len();
+        scratch(proxy, index / proxies * layout.hosts.len() + host)
     };
     script.sparse_round(
         |rank| layout.neighbours(rank),

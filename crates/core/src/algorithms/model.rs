@@ -162,7 +162,7 @@ impl Model {
                 builtin(collective, "hierarchy")
             }
             _ => {
-                let quickest = self.predictions(collective, bytes, order).min_by(|a, b| a.1.total_cmp(&b.1));
+                let quickest = self.predictions(collective, bytes, order).min_by(|(_, a), (_, b)| a.total_cmp(b));
                 quickest
                     .map(|(each, _)| each)
                     .ok_or_else(|| crate::Error::invalid("a custom collective needs its algorithm"))
@@ -202,10 +202,10 @@ impl Model {
     }
 
     pub(super) fn time(&self, work: Workload) -> f64 {
-        let Placed { hosts, per_host, crowding, .. } = self.placed;
+        let Placed { hosts, per_host: (_, most_per_host), crowding, .. } = self.placed;
         // The ranks of a host share its network.
         let (link, sharers) =
-            if hosts == 1 { (self.near, 1.0) } else { (self.far, (per_host.1 as f64 * work.busy).max(1.0)) };
+            if hosts == 1 { (self.near, 1.0) } else { (self.far, (most_per_host as f64 * work.busy).max(1.0)) };
         let latency = link.latency + if crowding > 1 { f64::from(crowding) * CONTEXT_SWITCH } else { 0.0 };
         let handling = (work.exchanges - work.rounds).max(0.0) * link.per_peer + work.pieces * link.per_piece;
         let turns = (f64::from(crowding) * work.busy).max(1.0);
@@ -221,9 +221,10 @@ impl Model {
 
     /// For the ranks of one host, and for one rank of each.
     pub(super) fn levels(&self) -> Option<(Self, Self)> {
-        let Placed { hosts, per_host, .. } = self.placed;
-        let within = Placed { ranks: per_host.1, hosts: 1, ..self.placed };
+        let Placed { hosts, per_host: (_, most_per_host), .. } = self.placed;
+        let within = Placed { ranks: most_per_host, hosts: 1, ..self.placed };
         let between = Placed { ranks: hosts, per_host: (1, 1), ..self.placed };
-        (hosts > 1 && per_host.1 > 1).then_some((Self { placed: within, ..*self }, Self { placed: between, ..*self }))
+        (hosts > 1 && most_per_host > 1)
+            .then_some((Self { placed: within, ..*self }, Self { placed: between, ..*self }))
     }
 }

@@ -137,9 +137,9 @@ fn scan(script: &mut Script, lag: usize) {
     script.sparse_round(
         |rank| [rank + lag],
         |steps, rank| {
-            rank.checked_sub(lag)
-                .into_iter()
-                .for_each(|from| steps.reduce([partial(from, usize::MAX)], output(rank, 0)))
+            if let Some(from) = rank.checked_sub(lag) {
+                steps.reduce([partial(from, usize::MAX)], output(rank, 0));
+            }
         },
     );
 }

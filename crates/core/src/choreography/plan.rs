@@ -76,7 +76,7 @@ pub struct Plan {
     pub chunks: usize,
     pub scratch_chunks: usize,
     /// The size of what was recorded to make it.
-    pub considered: usize,
+    pub(crate) considered: usize,
     pub sends: Vec<Send>,
     pub folds: Vec<Fold>,
 }

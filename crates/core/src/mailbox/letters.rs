@@ -35,7 +35,8 @@ impl<L> Default for Letters<L> {
 impl<L: Queued> Letters<L> {
     #[inline(always)]
     pub fn push(&mut self, letter: L) {
-        self.by_priority[letter.source().1 as usize].push_back(letter);
+        let (_, priority) = letter.source();
+        self.by_priority[priority as usize].push_back(letter);
     }
 
     #[inline(always)]

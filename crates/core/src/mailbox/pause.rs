@@ -66,7 +66,11 @@ impl<A: Addressee> Pause<A> {
     /// Forgets what has gone, and returns the bytes that have not. `waker` hears when they have.
     pub fn review(&mut self, waker: Option<&Waker>) -> usize {
         let mut bytes = 0;
-        self.unsent.retain(|unsent| unsent.backlog(waker).inspect(|backlog| bytes += backlog).is_some());
+        self.unsent.retain(|unsent| {
+            let Some(backlog) = unsent.backlog(waker) else { return false };
+            bytes += backlog;
+            true
+        });
         if self.unsent.is_empty() {
             *self = Self::default();
         }

@@ -37,7 +37,9 @@ impl Detector {
     /// Returns those that were not watched before.
     pub fn watch(&mut self, ids: BTreeSet<NodeId>) -> Vec<NodeId> {
         let new: Vec<_> = ids.difference(&self.watched).copied().collect();
-        new.iter().for_each(|id| _ = self.quiet.entry(*id).or_default());
+        for id in &new {
+            self.quiet.entry(*id).or_default();
+        }
         self.watched = ids;
         new
     }

@@ -14,21 +14,32 @@ use crate::wire::{Directory, Member, Membership as Wire, Profile, encode};
 /// The tree follows the digits of the ranks' numbers, in base 32.
 const DIGIT_BITS: u32 = 5;
 
+/// What the ranks of one host have between them.
+struct HostTotals {
+    first_rank: u32,
+    ranks: usize,
+    cpus: BTreeSet<u32>,
+}
+
 /// `profiles` are in the order of the ranks.
 pub fn directory(mut profiles: Vec<Profile>, is_traced: bool) -> Directory {
-    let mut hosts = HashMap::<u64, (usize, BTreeSet<u32>, u32)>::new();
+    let mut hosts = HashMap::<u64, HostTotals>::new();
     let mut cgroups = HashMap::<(u32, u64), u32>::new();
     for (rank, profile) in (0..).zip(&mut profiles) {
-        let (ranks, cpus, first) = hosts.entry(profile.member.machine).or_insert((0, BTreeSet::new(), rank));
-        (profile.member.host, profile.member.local_rank) = (*first, *ranks as u32);
+        let HostTotals { first_rank, ranks, cpus } = hosts.entry(profile.member.machine).or_insert(HostTotals {
+            first_rank: rank,
+            ranks: 0,
+            cpus: BTreeSet::new(),
+        });
+        (profile.member.host, profile.member.local_rank) = (*first_rank, *ranks as u32);
         *ranks += 1;
         cpus.extend(&profile.cpus);
         if let Some(quota) = profile.quota {
-            *cgroups.entry((*first, quota.cgroup)).or_default() += 1;
+            *cgroups.entry((*first_rank, quota.cgroup)).or_default() += 1;
         }
     }
     let members = profiles.into_iter().map(|Profile { member, quota, .. }| {
-        let (ranks, cpus, _) = &hosts[&member.machine];
+        let HostTotals { ranks, cpus, .. } = &hosts[&member.machine];
         let by_quota = quota.map_or(1, |quota| cgroups[&(member.host, quota.cgroup)].div_ceil(quota.cpus.max(1)));
         let allowed = quota.map_or(u32::MAX, |quota| quota.cpus / cgroups[&(member.host, quota.cgroup)]);
         let spare_cpus = allowed.min((cpus.len() / ranks) as u32).saturating_sub(1);

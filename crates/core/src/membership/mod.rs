@@ -93,7 +93,9 @@ impl Roster {
             knocked: Round::default(),
             effects: Vec::new(),
         };
-        losses.into_iter().for_each(|loss| _ = roster.record_loss(loss));
+        for loss in losses {
+            roster.record_loss(loss);
+        }
         roster.rewatch();
         roster
     }
@@ -152,8 +154,12 @@ impl Roster {
                 // A firewall shows at once, and not with the first message.
                 self.send(id, Wire::Ping);
             }
-            self.newcomers(self.founders).into_iter().for_each(|news| self.send(id, news));
-            self.losses.clone().into_iter().for_each(|loss| self.send(id, Wire::Lost(loss)));
+            if let Some(news) = self.newcomers(self.founders) {
+                self.send(id, news);
+            }
+            for loss in self.losses.clone() {
+                self.send(id, Wire::Lost(loss));
+            }
             if self.knocked != Round::default() {
                 self.send(id, Wire::Knock(self.knocked));
             }
@@ -164,7 +170,7 @@ impl Roster {
     pub fn knock(&mut self, round: Round) {
         if round > self.knocked {
             self.knocked = round;
-            self.detector.watched.clone().into_iter().for_each(|id| self.send(id, Wire::Knock(round)));
+            self.send_to_watched(&Wire::Knock(round));
             self.effects.push(Effect::Knocked(round));
         }
     }
@@ -211,9 +217,17 @@ impl Roster {
         }
     }
 
+    fn send_to_watched(&mut self, message: &Wire) {
+        for id in self.detector.watched.clone() {
+            self.send(id, message.clone());
+        }
+    }
+
     /// To all the other living ranks.
     pub fn announce(&mut self, message: &Wire) {
-        self.around(0).collect::<Vec<_>>().into_iter().for_each(|id| self.send(id, message.clone()));
+        for id in self.around(0).collect::<Vec<_>>() {
+            self.send(id, message.clone());
+        }
     }
 
     /// Gives back a message that is not its business.
@@ -266,7 +280,7 @@ impl Roster {
             self.members.push(member);
         }
         let Some(news) = self.newcomers(known) else { return };
-        self.detector.watched.clone().into_iter().for_each(|id| self.send(id, news.clone()));
+        self.send_to_watched(&news);
         self.rewatch();
         self.coordinate(now);
     }
@@ -283,7 +297,7 @@ impl Roster {
         if !self.record_loss(loss.clone()) {
             return;
         }
-        self.detector.watched.clone().into_iter().for_each(|to| self.send(to, Wire::Lost(loss.clone())));
+        self.send_to_watched(&Wire::Lost(loss.clone()));
         if self.detector.watched.contains(&loss.id) {
             self.rewatch();
         }

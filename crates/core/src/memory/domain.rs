@@ -74,7 +74,9 @@ struct WaitQueue {
 
 impl WaitQueue {
     fn wake_first(&self) {
-        self.waiting.values().next().into_iter().flatten().for_each(Waker::wake_by_ref);
+        if let Some(Some(waker)) = self.waiting.values().next() {
+            waker.wake_by_ref();
+        }
     }
 }
 
@@ -251,7 +253,10 @@ impl fmt::Debug for Domain {
 }
 
 /// A place in a domain's line.
-struct QueueEntry(Domain, u64);
+struct QueueEntry {
+    domain: Domain,
+    ticket: u64,
+}
 
 impl QueueEntry {
     fn take(domain: &Domain) -> Self {
@@ -260,11 +265,11 @@ impl QueueEntry {
         let ticket = queue.tickets;
         queue.waiting.insert(ticket, None);
         domain.0.waiters.fetch_add(1, SeqCst);
-        Self(domain.clone(), ticket)
+        Self { domain: domain.clone(), ticket }
     }
 
     fn poll(&self, memory: MemoryKind, bytes: usize, waker: &Waker) -> Poll<Reservation> {
-        let Self(domain, ticket) = self;
+        let Self { domain, ticket } = self;
         let mut queue = domain.0.queue.lock();
         if queue.waiting.keys().next() == Some(ticket) && domain.0.has_room(domain.0.total(), memory.aligned(bytes)) {
             return Poll::Ready(domain.charge(memory, bytes));
@@ -276,9 +281,9 @@ impl QueueEntry {
 
 impl Drop for QueueEntry {
     fn drop(&mut self) {
-        let state = &self.0.0;
+        let state = &self.domain.0;
         let mut queue = state.queue.lock();
-        queue.waiting.remove(&self.1);
+        queue.waiting.remove(&self.ticket);
         state.waiters.fetch_sub(1, SeqCst);
         queue.wake_first();
     }

@@ -147,7 +147,9 @@ impl MemoryFailure {
 impl fmt::Display for MemoryFailure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes of {} memory", self.bytes, self.memory)?;
-        self.device.iter().try_for_each(|ordinal| write!(f, " on GPU {ordinal}"))?;
+        if let Some(ordinal) = self.device {
+            write!(f, " on GPU {ordinal}")?;
+        }
         write!(f, " for {}: {}", self.domain, self.source)
     }
 }

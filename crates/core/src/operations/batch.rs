@@ -46,8 +46,11 @@ impl<X> Batch<'_, X> {
 
     #[inline]
     pub fn push(&mut self, request: &Request, body: &[u8]) {
-        if !matches!(self.out.back(), Some(Outgoing::Packed { bytes, cost, .. }) if bytes.len() <= FULL_BYTES && *cost < SLICE_BYTES)
-        {
+        let has_room = match self.out.back() {
+            Some(Outgoing::Packed { bytes, cost, .. }) => bytes.len() <= FULL_BYTES && *cost < SLICE_BYTES,
+            _ => false,
+        };
+        if !has_room {
             self.out.push_back(Outgoing::Packed { bytes: Vec::new(), priority: self.priority, cost: 0 });
         }
         let Some(Outgoing::Packed { bytes, priority, cost }) = self.out.back_mut() else {

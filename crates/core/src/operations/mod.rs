@@ -23,7 +23,7 @@ use std::task::{Poll, Waker};
 pub use batch::{Batch, FULL_BYTES, Outgoing};
 pub use unreported::Unreported;
 
-use crate::limits::{self, WINDOW_BACKLOG};
+use crate::limits::{self, WINDOW_BACKLOG, WINDOW_BACKLOG_CEILING};
 use crate::pending::{Closed, Pending};
 use crate::wire::Priority;
 use crate::wire::window::Verb;
@@ -110,7 +110,7 @@ impl<X> Operations<X> {
         self.cut.clone().map_or(Ok(()), Err)?;
         let number = self.issued + 1;
         if verb.is_flushed() {
-            limits::check("bytes of window operations that wait for one rank", WINDOW_BACKLOG.1, self.backlog)?;
+            limits::check("bytes of window operations that wait for one rank", WINDOW_BACKLOG_CEILING, self.backlog)?;
             self.last_flushed = number;
         }
         if verb.is_access() {
@@ -196,7 +196,7 @@ impl<X> Operations<X> {
 
     /// Whether a caller that does not wait for its operations may go on issuing them.
     pub fn has_room(&self) -> bool {
-        self.backlog < WINDOW_BACKLOG.0
+        self.backlog < WINDOW_BACKLOG
     }
 
     pub fn poll_room(&mut self, waker: &Waker) -> Poll<()> {

@@ -166,11 +166,13 @@ fn a_deferred_operation_ends_with_its_answer_and_holds_up_no_flush() {
 #[test]
 fn a_long_backlog_makes_callers_wait_and_a_longer_one_refuses_accesses() {
     let (mut queue, (wakes, waker)) = (Queue::new(None), Wakes::new());
-    issue(&mut queue, Verb::Put, Priority::Bulk, &vec![0; WINDOW_BACKLOG.0]).unwrap();
+    issue(&mut queue, Verb::Put, Priority::Bulk, &vec![0; WINDOW_BACKLOG]).unwrap();
     assert!(queue.poll_room(&waker).is_pending());
     send(&mut queue, false);
     assert_eq!((wakes.count(), queue.poll_room(&waker)), (1, Poll::Ready(())));
-    queue.issue(Verb::Put, Priority::Bulk, |_, batch| batch.append((VecDeque::new(), WINDOW_BACKLOG.1 + 1))).unwrap();
+    queue
+        .issue(Verb::Put, Priority::Bulk, |_, batch| batch.append((VecDeque::new(), WINDOW_BACKLOG_CEILING + 1)))
+        .unwrap();
     assert!(matches!(issue(&mut queue, Verb::Put, Priority::Bulk, &[]), Err(Error::Limit { .. })));
     assert_eq!(issue(&mut queue, Verb::Unlock, Priority::Realtime, &[]).unwrap().0, 3);
 }

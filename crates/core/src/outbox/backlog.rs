@@ -77,6 +77,8 @@ impl<B> Backlog<B> {
     }
 
     fn remove_at(&mut self, position: usize) -> Option<BacklogEntry<B>> {
-        self.queue.remove(position).inspect(|waiting| self.cost -= waiting.cost)
+        let waiting = self.queue.remove(position)?;
+        self.cost -= waiting.cost;
+        Some(waiting)
     }
 }

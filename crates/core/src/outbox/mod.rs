@@ -126,7 +126,9 @@ impl<T: Transmit> Outbox<T> {
                 if header.kind == Kind::Ask {
                     self.answers.resolve(header.token, Ok(Answer::Unhandled(error.clone().into())));
                 }
-                waker.into_iter().for_each(Waker::wake);
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
             }
         }
         self.answers.resolve_all(|()| Err(error.clone().into()));
@@ -343,7 +345,9 @@ impl<T: Transmit> Outbox<T> {
                 flow.admitted = next.ticket;
             }
             self.link.send(next.header, next.body);
-            next.waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = next.waker {
+                waker.wake();
+            }
         }
         let wanted = flow.waiting.front().map_or(0, |next| next.cost);
         request_credit(&self.link, key, flow.balance.request_credit(wanted, false));
@@ -408,12 +412,19 @@ impl<T: Transmit> Outbox<T> {
         Some(address)
     }
 
-    pub fn refuse(&mut self, key: FlowKey, token: Option<u64>, fingerprint: u64, why: Refusal, is_unopened: bool) {
+    pub fn refuse(
+        &mut self,
+        key @ (id, _): FlowKey,
+        token: Option<u64>,
+        fingerprint: u64,
+        why: Refusal,
+        is_unopened: bool,
+    ) {
         let failure = |error: Error| if is_unopened { Ok(Answer::Unhandled(error.into())) } else { Err(error.into()) };
         let Some(flow) = self.flows.get(key) else {
             // An ask's handler can outlive its actor, and so the flow.
             if let Some(token) = token {
-                let actor = Address { node: self.link.peer(), id: key.0, name: "(stopped)".into() };
+                let actor = Address { node: self.link.peer(), id, name: "(stopped)".into() };
                 self.answers.resolve(token, failure(actor.refusal(why, "message")));
             }
             return;
@@ -449,7 +460,9 @@ impl<T: Transmit> Outbox<T> {
                 }
                 _ => self.answers.resolve(header.token, Ok(Answer::Unhandled(error.clone().into()))),
             }
-            waker.into_iter().for_each(Waker::wake);
+            if let Some(waker) = waker {
+                waker.wake();
+            }
         }
         flow.stopped = Some(error);
         self.queue_flush(key, LAST_FLUSH);
@@ -465,7 +478,9 @@ impl<T: Transmit> Outbox<T> {
                 Kind::Ask => self.answers.resolve(waiting.header.token, Err(error.clone().into())),
                 _ => {
                     flow.loss.get_or_insert_with(|| error.clone());
-                    waiting.waker.into_iter().for_each(Waker::wake);
+                    if let Some(waker) = waiting.waker {
+                        waker.wake();
+                    }
                 }
             }
         }

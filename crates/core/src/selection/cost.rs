@@ -28,7 +28,7 @@ pub struct Cost {
 
 impl Cost {
     #[inline]
-    pub fn fixed(&self) -> f64 {
+    pub(crate) fn fixed(&self) -> f64 {
         self.overhead + self.latency + self.mapping / MAPPING_USES
     }
 
@@ -181,7 +181,7 @@ impl Costs {
         }
     }
 
-    pub fn handicap(&self, route: Route) -> f64 {
+    pub(crate) fn handicap(&self, route: Route) -> f64 {
         self.handicaps[route.lane as usize][route.protocol as usize]
     }
 

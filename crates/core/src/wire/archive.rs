@@ -49,7 +49,7 @@ struct AlignedBuffer {
 
 impl AlignedBuffer {
     #[inline]
-    pub fn new(len: usize) -> Self {
+    fn new(len: usize) -> Self {
         // Allocators nearly always align this well, and an exact fit spares `Bytes` a second allocation.
         let mut bytes = Vec::<u8>::with_capacity(len);
         if !bytes.as_ptr().addr().is_multiple_of(ALIGNMENT) {
@@ -60,12 +60,12 @@ impl AlignedBuffer {
     }
 
     #[inline]
-    pub fn extend(&mut self, bytes: &[u8]) {
+    fn extend(&mut self, bytes: &[u8]) {
         self.bytes.extend_from_slice(bytes);
     }
 
     #[inline]
-    pub fn freeze(self) -> Bytes {
+    fn freeze(self) -> Bytes {
         let mut bytes = Bytes::from(self.bytes);
         bytes.advance(self.padding);
         bytes

@@ -105,7 +105,7 @@ impl Header {
     const COUNTING_BITS: u32 = 47;
 
     #[inline]
-    pub fn request_token(count: u64, origin: Option<NodeId>) -> u64 {
+    pub(crate) fn request_token(count: u64, origin: Option<NodeId>) -> u64 {
         let origin = origin.map_or(0, |origin| u64::from(origin.min(NodeId::CLIENT).0) + 1);
         origin << Self::COUNTING_BITS | count & ((1 << Self::COUNTING_BITS) - 1)
     }

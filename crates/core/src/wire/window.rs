@@ -90,7 +90,7 @@ impl Verb {
 
     /// Whether its answer comes when the target is ready, and not in the order of the operations.
     #[inline]
-    pub fn is_deferred(self) -> bool {
+    pub(crate) fn is_deferred(self) -> bool {
         matches!(self, Self::Describe | Self::Lock | Self::Fence | Self::Expose)
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::COLLECTIVES;
+use super::{COLLECTIVES, StepId};
 use crate::choreography::script::{Step, Viewpoint, transfers};
 use crate::choreography::xml::{Attributes, Xml};
 use crate::choreography::{Buffer, Choreography, Chunk, Script, Shape, Slot, scratch, verify};
@@ -18,9 +18,6 @@ enum BlockRole {
     Receive(usize),
 }
 
-/// A block, and a step in it.
-type StepId = (usize, usize);
-
 struct XmlStep {
     kind: &'static str,
     /// The source and the destination.
@@ -29,9 +26,14 @@ struct XmlStep {
     awaited: bool,
 }
 
+struct XmlBlock {
+    role: BlockRole,
+    steps: Vec<XmlStep>,
+}
+
 #[derive(Default)]
 struct RankSchedule {
-    blocks: Vec<(BlockRole, Vec<XmlStep>)>,
+    blocks: Vec<XmlBlock>,
     by_role: FxHashMap<BlockRole, usize>,
     scratch: FxHashMap<Slot, usize>,
     /// The step that wrote a chunk, and those that have read it since.
@@ -41,7 +43,7 @@ struct RankSchedule {
 impl RankSchedule {
     fn add(&mut self, role: BlockRole, kind: &'static str, reads: Option<Chunk>, writes: Option<Chunk>) {
         let block = *self.by_role.entry(role).or_insert_with(|| {
-            self.blocks.push((role, Vec::new()));
+            self.blocks.push(XmlBlock { role, steps: Vec::new() });
             self.blocks.len() - 1
         });
         let (reads, writes) = (reads.map(|chunk| chunk.slot), writes.map(|chunk| chunk.slot));
@@ -62,8 +64,8 @@ impl RankSchedule {
         earlier.sort_unstable();
         // Each block's latest is enough. A step waits for only one, so the others get a `nop` each.
         let mut earlier: BTreeMap<usize, usize> = earlier.into_iter().collect();
-        earlier.iter().for_each(|(other, step)| self.blocks[*other].1[*step].awaited = true);
-        let (steps, after) = (&mut self.blocks[block].1, earlier.pop_last());
+        earlier.iter().for_each(|(other, step)| self.blocks[*other].steps[*step].awaited = true);
+        let (steps, after) = (&mut self.blocks[block].steps, earlier.pop_last());
         steps.extend(earlier.into_iter().map(|place| XmlStep {
             kind: "nop",
             slots: None,
@@ -77,7 +79,10 @@ impl RankSchedule {
             after,
             awaited: false,
         });
-        reads.into_iter().for_each(|slot| self.touches.entry(slot).or_default().1.push(place));
+        if let Some(slot) = reads {
+            let (_, readers) = self.touches.entry(slot).or_default();
+            readers.push(place);
+        }
         self.touches.extend(writes.map(|slot| (slot, (Some(place), Vec::new()))));
     }
 
@@ -113,7 +118,7 @@ impl RankSchedule {
             Buffer::Output if !in_place => ("o", slot.index.into()),
             _ => ("i", slot.index.into()),
         };
-        for (id, (role, steps)) in self.blocks.iter().enumerate() {
+        for (id, XmlBlock { role, steps }) in self.blocks.iter().enumerate() {
             let (send, receive) = match *role {
                 BlockRole::Local => (-1, -1),
                 BlockRole::Send(to) => (to as i64, -1),
@@ -121,15 +126,16 @@ impl RankSchedule {
             };
             xml.element("tb", &[("id", &id), ("send", &send), ("recv", &receive), ("chan", &0)], |xml| {
                 for (number, XmlStep { kind, slots, after, awaited }) in steps.iter().enumerate() {
-                    let [source, into] = slots.map_or([("i", -1), ("o", -1)], |slots| slots.map(name));
+                    let [(srcbuf, srcoff), (dstbuf, dstoff)] =
+                        slots.map_or([("i", -1), ("o", -1)], |slots| slots.map(name));
                     let (block, step) = after.map_or((-1, -1), |(block, step)| (block as i64, step as i64));
                     let attributes: Attributes<'_> = &[
                         ("s", &number),
                         ("type", kind),
-                        ("srcbuf", &source.0),
-                        ("srcoff", &source.1),
-                        ("dstbuf", &into.0),
-                        ("dstoff", &into.1),
+                        ("srcbuf", &srcbuf),
+                        ("srcoff", &srcoff),
+                        ("dstbuf", &dstbuf),
+                        ("dstoff", &dstoff),
                         ("cnt", &u8::from(slots.is_some())),
                         ("depid", &block),
                         ("deps", &step),

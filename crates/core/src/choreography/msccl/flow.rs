@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::FileError;
 use super::parse::{LocalChunk, ParsedFile, ParsedStep};
+use super::{FileError, StepId};
 use crate::choreography::Buffer;
 
 /// Messages that a connection holds before its sender waits, as in NCCL.
@@ -43,9 +43,9 @@ impl Dataflow {
 
     pub fn read(&mut self, file: &ParsedFile, rank: usize, cell: LocalChunk) -> Option<usize> {
         self.cells.get(&(rank, cell)).copied().or_else(|| {
-            let (buffer, first) = file.cell(rank, Buffer::Input, 0);
+            let ((buffer, position), (input, first)) = (cell, file.cell(rank, Buffer::Input, 0));
             let index =
-                cell.1.checked_sub(first).filter(|index| cell.0 == buffer && *index < file.chunk_counts()[0])?;
+                position.checked_sub(first).filter(|index| buffer == input && *index < file.chunk_counts()[0])?;
             let node = self.add(rank, Derivation::Input(index), file.gpus[rank].at);
             self.inputs.insert((rank, index), node);
             self.cells.insert((rank, cell), node);
@@ -102,7 +102,7 @@ struct BlockProgress {
 }
 
 /// For each rank, its blocks and steps in the order in which they ran.
-type ExecutionOrder = Vec<Vec<(usize, usize)>>;
+type ExecutionOrder = Vec<Vec<StepId>>;
 
 pub(super) fn trace(file: &ParsedFile) -> Result<(Dataflow, ExecutionOrder), FileError> {
     let places =
@@ -112,14 +112,11 @@ pub(super) fn trace(file: &ParsedFile) -> Result<(Dataflow, ExecutionOrder), Fil
         [block.send.map(|to| (rank, to, block.channel)), block.receive.map(|from| (from, rank, block.channel))]
     };
     let mut connections = FxHashMap::<_, Fifo>::default();
-    for (place, (end, link)) in
+    for (place @ (rank, block), (end, link)) in
         places().flat_map(|place| links(place).into_iter().enumerate().map(move |end| (place, end)))
     {
         if link.is_some_and(|link| connections.entry(link).or_default().ends[end].replace(place).is_some()) {
-            return Err((
-                file.gpus[place.0].at,
-                format!("`tb` {} shares a peer and a channel with an earlier one", place.1),
-            ));
+            return Err((file.gpus[rank].at, format!("`tb` {block} shares a peer and a channel with an earlier one")));
         }
     }
 

@@ -32,6 +32,9 @@ const COLLECTIVES: [(&str, Collective); 8] = [
 /// An offset in the file, and what is wrong there.
 type FileError = (usize, String);
 
+/// The number of one of a rank's thread blocks, and of a step in that block.
+type StepId = (usize, usize);
+
 #[derive(Clone, Debug)]
 struct Move {
     first: Chunk,

@@ -2,14 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use super::FileError;
 use super::parse::{LocalChunk, ParsedFile};
+use super::{FileError, StepId};
 
 /// A rank's blocks times its blocks and dependencies, which is the size of the clocks.
 const MOST_WORDS: usize = 64 << 20;
-
-/// A block, and a step in it.
-type StepId = (usize, usize);
 
 #[derive(Default)]
 struct History {

@@ -84,12 +84,12 @@ pub(super) fn lay_out(file: &ParsedFile, mut flow: Dataflow) -> Vec<Vec<Move>> {
     // Each rank's scratch chunks, with the round after which they are free.
     let (mut taken, mut rounds) = (vec![BinaryHeap::new(); file.gpus.len()], Vec::<Vec<Move>>::new());
     for index in order {
-        let (node, Placing { round, last_read, home, .. }) = (flow.nodes[index], &mut placings[index]);
+        let (node, Placing { round, last_read: (last_read, _), home, .. }) = (flow.nodes[index], &mut placings[index]);
         let into = *home.get_or_insert_with(|| {
             let taken = &mut taken[node.rank];
             let reusable = taken.peek().is_some_and(|Reverse((free_after, _))| *free_after < *round);
             let slot = reusable.then(|| taken.pop()).flatten().map_or(taken.len(), |Reverse((_, slot))| slot);
-            taken.push(Reverse((last_read.0, slot)));
+            taken.push(Reverse((*last_read, slot)));
             scratch(node.rank, slot)
         });
         rounds.resize_with(*round, Vec::new);

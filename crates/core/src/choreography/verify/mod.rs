@@ -105,8 +105,9 @@ type StepError = (usize, Chunk, String);
 #[derive(Clone, Copy)]
 struct WrittenChunk {
     value: ValueId,
-    /// The round and the step that wrote it.
-    writer: (u32, u32),
+    /// The round and the step that wrote it, both counted from 1.
+    round: u32,
+    step: u32,
 }
 
 struct SymbolicRun<'a> {
@@ -167,7 +168,7 @@ impl<'a> SymbolicRun<'a> {
                 return Err((index, step.into, "is written twice in one round: a race".into()));
             }
             let turn = turns.entry(step.into.rank()).and_modify(|turn| *turn += 1).or_insert(1);
-            results.push((step.into, WrittenChunk { value, writer: (number as u32 + 1, *turn) }));
+            results.push((step.into, WrittenChunk { value, round: number as u32 + 1, step: *turn }));
             for chunk in step.sources.iter().chain([&step.into]) {
                 self.sent[chunk.rank()] += usize::from(chunk.rank() != step.into.rank());
                 let words = [chunk.rank() as u32, chunk.slot.index, chunk.slot.buffer as u32 | (number as u32) << 2];
@@ -237,7 +238,7 @@ impl<'a> SymbolicRun<'a> {
             let expected = goal.expects(rank, block);
             for part in (0..goal.chunks).filter(|_| !expected.is_empty()) {
                 let chunk = output(rank, block * goal.chunks + part);
-                let step = self.cells.get(&chunk).map(|cell| (cell.writer.0 as usize, cell.writer.1 as usize));
+                let step = self.cells.get(&chunk).map(|cell| (cell.round as usize, cell.step as usize));
                 let flaw = |problem| Flaw { rank, step, chunk, problem };
                 let value = self.read(chunk).ok_or_else(|| flaw("is never written".into()))?;
                 if let Some(missing) = self.values.missing(value, &expected) {
