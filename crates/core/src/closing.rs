@@ -1,10 +1,12 @@
 //! Frees a window once all its ranks have closed it or are lost, so that closing never waits. A state machine for one
 //! rank's part: its owner sends the requests that it returns, and frees the part when one says so.
 //!
-//! Each tells the first living rank, the *coordinator*, which tells them all. A rank may also never open the window:
-//! its opening fails, it drops the group, or its main returns. Such a rank answers whoever tells it of a closing as if
-//! it had closed too. So the coordinator tells everyone when it has closed, and a rank that hears this answer from its
-//! coordinator turns to the next.
+//! A rank that closes tells the first living rank, the *coordinator*. Once all have, the coordinator tells them to free
+//! their parts.
+//!
+//! A rank may never open the window, because its opening fails, it drops the group, or its main returns. It then has no
+//! `Closing`, and answers news of a closing as if it had closed too. So that such ranks answer, the coordinator tells
+//! everyone when it has closed. If the coordinator itself answers in that way, the next rank takes its place.
 //!
 //! - No part is freed while a living rank may still use the window.
 //! - Every part is freed once none may, even if the coordinator dies half-way.
@@ -61,7 +63,7 @@ impl Closing {
 
     fn count(&mut self, closer: NodeId, lost: &Lost) -> Requests {
         self.closers.insert(closer);
-        // The sum spares a coordinator a pass over the members for each of them.
+        // The first test is cheap. Without it, the coordinator would pass over all members each time that one closes.
         let is_over = self.closers.len() + lost.len() >= self.members.len()
             && self.living(lost).all(|rank| self.closers.contains(&rank));
         if is_over { self.living(lost).map(|rank| (rank, Verb::Free)).collect() } else { Vec::new() }

@@ -1,9 +1,10 @@
-//! Byte credits. A flow's unread messages never exceed its window, and all but the first few KiB of every
-//! window come from the receiver's pool.
+//! Backpressure for messages, by credit that is counted in bytes. A *flow* is one sender's messages to one actor at one
+//! priority. Its unread messages never exceed its *window*, and all but the first few KiB of every window come from the
+//! receiver's [`Pool`]. The sender keeps a `Balance` for each flow, and the receiver a [`Grant`].
 //!
-//! A sender that is short says what it wants. The receiver then widens the window for good, if the pool's
-//! share for that lasts, or for the one message. A flow that is part of a deadlock gets an overdraft, which it repays
-//! as it is read.
+//! A sender that lacks credit says how much its next message needs. The receiver then widens the window for good if the
+//! pool has room for that, and otherwise for that one message. A flow that is part of a deadlock gets an *overdraft*,
+//! which it repays as its messages are read.
 
 use std::collections::VecDeque;
 
@@ -14,7 +15,7 @@ pub fn message_cost(bytes: usize) -> usize {
     bytes + MESSAGE_OVERHEAD
 }
 
-/// For an item of a streamed reply.
+/// The cost of an item of a streamed reply.
 #[inline]
 pub fn item_cost(bytes: usize) -> usize {
     message_cost(bytes).min(STREAM_CREDIT / 4)
@@ -66,7 +67,8 @@ impl Balance {
         (self.unread, self.wanted) = (self.unread + cost, 0);
     }
 
-    /// What the receiver has yet to be told, if the message that waits costs `wanted`; 0 if none does.
+    /// Returns the request to send to the receiver, if it has not heard this already. `wanted` is the cost of the
+    /// message that waits, or 0 if none does.
     ///
     /// Unused window is given up if the flow is idle, or if it is too narrow to be of use.
     pub fn request_credit(&mut self, wanted: usize, idle: bool) -> Option<CreditRequest> {
@@ -83,12 +85,16 @@ impl Balance {
     }
 }
 
-/// The pool's parts. They are apart so that idle windows and huge messages cannot hold up ordinary ones.
+/// The pool is divided so that idle windows and very large messages cannot hold up ordinary ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum PoolPart {
+    /// Lasting windows.
     Windows,
+    /// Credit for one message that its flow's window cannot hold.
     Messages,
+    /// The same, for a message that is larger than an ordinary window.
     LargeMessages,
+    /// Credit that ends deadlocks.
     Overdrafts,
 }
 
@@ -134,8 +140,9 @@ fn part_for(cost: usize) -> PoolPart {
 /// The receiver's side of one flow.
 #[derive(Debug, Default)]
 pub struct Grant {
-    /// The window beyond the first credit, for good and for one message.
+    /// What the window has been widened by for good.
     lasting: usize,
+    /// What it has been widened by for one message.
     single: usize,
     single_part: Option<PoolPart>,
     /// The message that `single` was for has been read.
@@ -150,6 +157,7 @@ pub struct Grant {
     pub path_window: usize,
     /// The sender has used up a lasting window, and nothing has arrived since it said so.
     sender_waits: bool,
+    /// The flow is in one of the pool's queues.
     is_queued: bool,
     closed: bool,
 }
@@ -200,13 +208,15 @@ impl Grant {
         self.sender_waits && self.read == self.unread
     }
 
-    /// Returns whether it is time to [`settle`](Self::settle): a quarter of the window is read, or somebody waits.
+    /// Notes that a message was read. Returns whether it is time to [`settle`](Self::settle), as it is once a quarter
+    /// of the window is read or when the sender waits.
     #[inline]
     pub fn release(&mut self, cost: usize) -> bool {
         self.read += cost;
         self.single_read |= self.single > 0 && cost >= self.single;
         let unblocks = self.wanted > 0 && self.unread - self.read + self.wanted <= self.window();
-        // An idle sender has given up all but what was unread, and gives up the rest once it hears of this.
+        // A window this small belongs to an idle sender, which kept only what was unread. It gives up the rest once it
+        // hears that this has been read.
         let winding_down = (FIRST_CREDIT + 1..FLOW_CREDIT.0).contains(&self.window());
         self.read >= self.window() / 4 || self.single_read || unblocks || winding_down || self.is_starved()
     }
@@ -218,7 +228,8 @@ impl Grant {
         self.sender_waits = self.wanted > 0 && self.lasting > 0;
     }
 
-    /// Does what the sender's wants and the reading so far call for. `flow` stands for this in the pool's line.
+    /// Returns the credit for what has been read, and widens the window if the sender needs that. If the flow has to
+    /// wait for the pool, `flow` makes its entry in the pool's queue.
     pub fn settle<F>(&mut self, pool: &mut Pool<F>, flow: impl FnOnce() -> F) -> Credit {
         let (before, read) = (self.window(), std::mem::take(&mut self.read));
         self.unread -= read;
@@ -234,7 +245,7 @@ impl Grant {
             let left = pool.sizes[PoolPart::Windows as usize] - pool.lent[PoolPart::Windows as usize];
             self.widen(self.path_window.min((left + self.lasting) / 4), pool);
         }
-        // A message that the window could never hold travels alone. One that it could waits for reading.
+        // A message that is larger than the window needs credit of its own. A smaller one only waits for reading.
         if self.wanted > self.window() && self.single == 0 && !self.is_queued && !self.closed {
             self.is_queued = true;
             pool.waiting[part_for(self.wanted) as usize].push_back((flow(), self.wanted));

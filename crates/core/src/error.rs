@@ -263,7 +263,7 @@ impl Departure {
         matches!(self, Self::Left | Self::Drained)
     }
 
-    /// What a rank that is given up on hears of the one that did so.
+    /// How a rank appears to a peer that it has given up on.
     #[doc(hidden)]
     pub fn dismissal(why: impl fmt::Display) -> Self {
         Self::Unreachable(format!("{GAVE_UP}{why}"))
@@ -280,7 +280,7 @@ impl Departure {
         matches!(self, Self::Unreachable(text) if text.starts_with(GAVE_UP))
     }
 
-    /// What the end of a connection shows, and no more.
+    /// For a connection that has ended, which does not prove that the rank died.
     #[doc(hidden)]
     pub fn hung_up() -> Self {
         Self::Unreachable("it died or is cut off: the connection to it ended".into())
@@ -327,7 +327,7 @@ pub enum Revocation {
 }
 
 impl Signature {
-    /// What this call did that `other` did not.
+    /// Describes the first way in which this call differs from `other`.
     fn beside(&self, other: &Self) -> String {
         if self.collective != other.collective {
             format!("called {}", self.collective)

@@ -1,4 +1,4 @@
-//! A rank's latest operations, by which a stall explains itself.
+//! A rank's latest operations. When a collective stalls, the log shows them for the ranks that have not entered it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
@@ -17,7 +17,8 @@ pub enum JournalEntry {
     BeganHandler(NodeId),
 }
 
-/// Each entry is one word, written without a lock: threads that race may lose one, which a hint can afford.
+/// Each entry is one word, written without a lock. Threads that race may lose an entry, which is acceptable in a
+/// diagnostic.
 #[derive(Default)]
 pub struct Journal {
     entries: [AtomicU64; ENTRIES],
@@ -25,7 +26,7 @@ pub struct Journal {
 }
 
 impl Journal {
-    /// An entry that repeats the one before takes no entry.
+    /// Adds an entry, unless it is the same as the latest one.
     #[inline(always)]
     pub fn note(&self, entry: JournalEntry) {
         let (kind, subject, number) = match entry {
@@ -42,7 +43,7 @@ impl Journal {
         }
     }
 
-    /// The latest first.
+    /// Describes the entries, the latest first.
     pub fn recall(&self, group_name: impl Fn(u32) -> Option<String>) -> Vec<String> {
         let latest = self.latest.load(Relaxed) + ENTRIES;
         let words = (0..ENTRIES).map(|age| self.entries[(latest - age) % ENTRIES].load(Relaxed));

@@ -1,4 +1,5 @@
-//! The signatures of a group's recent and coming calls, from whichever rank told them first.
+//! Detects ranks that make different collective calls. For each of a group's recent and coming calls, it keeps the
+//! first signature that it sees, and compares later ones with that.
 
 use std::collections::VecDeque;
 

@@ -27,7 +27,8 @@ pub(crate) const MESSAGE_OVERHEAD: usize = 128;
 pub(crate) const HANDLER_OVERHEAD: usize = 512;
 /// What one flow's async handlers may be charged even when other flows have used up the rank's budget for them.
 pub(crate) const FLOW_HANDLERS: usize = 256 * KIB;
-/// Given beyond what ends a deadlock, so that a chain of small messages does not stall at every link.
+/// Extra credit that is granted when a deadlock is broken, so that a chain of small messages does not stall again at
+/// each one.
 pub const DEADLOCK_SLACK: usize = 64 * KIB;
 /// What an actor may have waiting for itself before it leaves other senders' messages unread.
 pub(crate) const OWN_BACKLOG: usize = 16 * MIB;
@@ -38,7 +39,7 @@ pub const STREAM_CREDIT: usize = 64 * KIB;
 
 /// The most that is copied before other work gets a turn.
 pub const SLICE_BYTES: usize = 256 * KIB;
-/// A long tagged send is pulled in at least this many pieces if it can be, so that both ends work at once.
+/// A long tagged send travels in at least this many pieces if it can, so that both ends work at once.
 pub const LEAST_CHUNKS: usize = 4;
 /// What a link keeps in flight on the longest path. A third of the budget for queues bounds that too.
 pub const MOST_WINDOW: usize = 32 * MIB;
@@ -70,7 +71,7 @@ pub(crate) const MEMORY_ATTEMPTS: u32 = 8;
 
 /// Slices of one collective that are in flight at once.
 pub const CHANNELS: usize = 4;
-/// The most that are, in host memory and between hosts. The links' windows say how many.
+/// The most slices in flight for host memory between hosts. The links' windows decide how many are used.
 pub const FAR_CHANNELS: usize = 32;
 /// Collective data that a rank may send ahead, per peer and channel.
 pub const CHANNEL_CREDIT: usize = MIB;
@@ -79,7 +80,7 @@ pub const PIECE_OVERHEAD: usize = CHANNEL_CREDIT / 256;
 /// Past calls whose signatures are kept: 256 calls ahead at each of a tree's 16 levels.
 pub(crate) const CALL_HISTORY: u64 = 4096;
 
-/// What the verifier takes on. A ring allreduce of 1,024 ranks has 2 million.
+/// The most steps that the verifier accepts. A ring allreduce of 1,024 ranks has 2 million.
 pub(crate) const CHOREOGRAPHY_STEPS: usize = 16 << 20;
 pub(crate) const SCHEDULE_BYTES: usize = 64 * MIB;
 pub(crate) const DRAWN_RANKS: usize = 128;

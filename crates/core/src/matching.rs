@@ -49,7 +49,8 @@ impl IndexKey for Label {
     }
 }
 
-/// Programs mostly take entries in the order in which they came, which a list does fastest.
+/// Entries stay in a plain list, which is fastest when they are taken in the order in which they came, as in most
+/// programs. Those that a search has to pass over move to an index.
 #[derive(Debug)]
 struct MatchQueue<K> {
     /// Oldest first.
@@ -107,7 +108,8 @@ impl<K: IndexKey> MatchQueue<K> {
         }
     }
 
-    /// Returns how many of those first entries are still listed.
+    /// Moves the first `count` entries to the index if there are more than `MOST_PASSED`. Returns how many of them are
+    /// still listed.
     fn pass(&mut self, count: usize) -> usize {
         if count <= MOST_PASSED {
             return count;
@@ -163,7 +165,7 @@ impl Matcher {
         self.receives.remove(pattern, number);
     }
 
-    /// Gives back the room of a burst.
+    /// Frees the capacity that a burst left behind.
     pub fn shrink(&mut self) {
         self.sends.listed.shrink_to(KEPT_ROOM.max(2 * self.sends.listed.len()));
         self.receives.listed.shrink_to(KEPT_ROOM.max(2 * self.receives.listed.len()));

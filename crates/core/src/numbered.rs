@@ -10,7 +10,7 @@ const MOST_SLOTS: usize = 256;
 pub(crate) const KEPT_ROOM: usize = 16 << 10;
 
 pub struct Numbered<T> {
-    /// None, or a power of two.
+    /// Its length is 0 or a power of two.
     slots: Vec<Option<(u64, T)>>,
     others: FxHashMap<u64, T>,
     len: usize,
@@ -46,7 +46,8 @@ impl<T> Numbered<T> {
         &mut vacant.insert((number, value)).1
     }
 
-    /// Gives the number's slot. Its older entry is the less likely to be looked for.
+    /// Frees the slot for `number`, and returns its index. The older entry moves to the hash map, since it is the less
+    /// likely to be looked up.
     #[inline(never)]
     fn vacate(&mut self, number: u64) -> usize {
         if self.slots.len() < MOST_SLOTS && 4 * self.len >= self.slots.len() {

@@ -29,7 +29,7 @@ pub enum Owner {
 pub struct Openings {
     /// The latest opening of each name.
     generations: FxHashMap<u64, (Owner, u32)>,
-    /// In their place for every pair whose other rank is lost, and at least as high as those were.
+    /// Replaces the counts of all pairs whose other rank is lost. It is at least as high as each of them was.
     lost_pairs_generation: u32,
     under_way: BTreeSet<WindowId>,
     /// Why the latest openings that failed did so.

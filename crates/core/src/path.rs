@@ -11,7 +11,7 @@ pub const LEAST_WINDOW: usize = 1 << 20;
 const HEADROOM: f64 = 4.0;
 /// In bytes per second, until there is a measurement. A guess that is too high costs only memory.
 const FIRST_RATE: f64 = 1e9;
-/// What each slower sample leaves of the rate. The sender may merely have had little to send.
+/// A slower sample lowers the rate by at most this factor, since the sender may merely have had little to send.
 const DECAY: f64 = 0.9;
 const SHORTEST_SAMPLE: Duration = Duration::from_millis(10);
 
@@ -23,13 +23,13 @@ pub enum Direction {
 
 #[derive(Debug)]
 pub struct Path {
-    /// Without any time spent in queues.
+    /// The round-trip time, without any time spent in queues.
     pub round_trip: Duration,
     /// The connections that bulk is striped over.
     pub flows: usize,
     most: usize,
     rate: f64,
-    /// By direction: when it began, and its bytes so far.
+    /// The current sample in each direction: when it began, and its bytes so far.
     samples: [Option<(Instant, usize)>; 2],
 }
 

@@ -111,7 +111,7 @@ impl<T, S> Pending<T, S> {
         Poll::Ready(outcome)
     }
 
-    /// For a call whose future is dropped.
+    /// Removes a call whose future is dropped.
     pub fn close(&mut self, number: u64) -> Option<Closed<T, S>> {
         Some(match self.0.remove(number)? {
             CallState::Waiting(state, _) => Closed::Waiting(state),

@@ -85,8 +85,9 @@ impl Ending {
         self.revokers.insert(rank);
     }
 
-    /// A member has turned a frame away, since it has dropped the group, perhaps after a `failure`. Returns why the
-    /// running call fails. If the member has said from which call on it is gone, it did its part in the earlier ones.
+    /// A member has refused a frame because it has dropped the group, perhaps after a `failure`. Returns why the
+    /// running call fails. If the member has already sent its revocation, this is `None`: that names the first call
+    /// that fails, and the member did its part in the earlier ones.
     pub fn turned_away(&self, rank: usize, node: NodeId, failure: Option<Revocation>) -> Option<Revocation> {
         (!self.revokers.contains(&rank)).then(|| failure.unwrap_or(Revocation::Dropped { rank: node.index() }))
     }

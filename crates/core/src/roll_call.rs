@@ -1,5 +1,6 @@
-//! What a group's member does about a call that takes long: it may hide a mismatch, or run into its deadline. State
-//! machines, whose owner keeps the time and sends what they ask for. Members go by their ranks in the group.
+//! What a group's member does about a collective call that takes long. The ranks may have made different calls, or the
+//! call may reach its deadline. These are state machines, whose owner keeps the time and sends what they ask for.
+//! Members go by their ranks in the group.
 //!
 //! A call with a deadline is *counting down*, then *asking* every member whether it has entered the call, and then
 //! *expired*, when those that have not answered are named as absent.
@@ -11,8 +12,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-/// Ticks after which a waiting call shows its signature, and after which it is logged.
+/// After this many ticks, a waiting call sends its signature to its partners.
 const SHORT_WAIT: u32 = 2;
+/// After this many, it is logged.
 const LONG_WAIT: u32 = 100;
 /// Later ranks wait more ticks, so that few ask everyone about one stall.
 const STAGGER: u32 = 3;
@@ -39,7 +41,7 @@ impl Stall {
     }
 }
 
-/// One call's way to its deadline.
+/// The timer of one call that has a deadline.
 #[derive(Debug)]
 pub struct Countdown {
     deadline: Duration,

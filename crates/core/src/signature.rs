@@ -110,7 +110,7 @@ pub struct Signature {
 pub(crate) const COUNT_BITS: u32 = 48;
 pub(crate) const DIGEST_BITS: u32 = 22;
 
-/// The same in every build.
+/// A hash of the `parts` that is the same in every build.
 pub fn digest(parts: impl IntoIterator<Item: AsRef<[u8]>>) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     parts.into_iter().for_each(|part| hasher.write(part.as_ref()));
@@ -154,7 +154,7 @@ impl Signature {
         Self { count: self.count + pair_count, ..self }
     }
 
-    /// Never 0.
+    /// Shortens a digest to fit a frame's header. The result is never 0, which stands for no digest.
     pub fn shorten(digest: u64) -> u32 {
         ((digest ^ digest >> 32) % ((1 << DIGEST_BITS) - 1)) as u32 + 1
     }

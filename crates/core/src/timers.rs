@@ -108,7 +108,7 @@ impl Timers {
         self.last_id
     }
 
-    /// Gives back its waker, which may be the last of a task and so must be dropped with no lock held.
+    /// Gives back its waker. Dropping that may drop a task, so do it with no lock held.
     #[inline]
     pub fn remove(&mut self, id: u64) -> Option<Waker> {
         let timer = self.timers.remove(&id)?;

@@ -90,7 +90,8 @@ fn read_in_place(ty: &Type) -> Option<&Type> {
     }
 }
 
-/// Whether it returns `impl` of this trait. That is then kept from borrowing the actor, which it outlives.
+/// Whether the method returns `impl` of this trait. If so, it adds a `use<…>` bound, since the value outlives the
+/// handler's borrow of the actor.
 fn returns_impl(output: &mut ReturnType, name: &str, generics: &Generics) -> bool {
     let ReturnType::Type(_, ty) = output else { return false };
     let Type::ImplTrait(opaque) = &mut **ty else { return false };
@@ -150,7 +151,7 @@ fn handler(method: &mut Signature, declaration: &mut Declaration) -> Result<(Tok
     };
     declaration.borrows_across_awaits |= is_async;
 
-    // A reply of the wrong type is reported at the method's own.
+    // This span makes the compiler report a reply of the wrong type at the method's return type.
     let span = if matches!(method.output, ReturnType::Default) { name.span() } else { method.output.span() };
     let mut call = quote!(Self::#name(actor, #(#arguments),*));
     if is_async {

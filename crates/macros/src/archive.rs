@@ -75,7 +75,8 @@ fn data(item: &DeriveInput) -> TokenStream {
             type Archived = #archived;
             type Resolver = #resolver;
 
-            // It has no padding, and each field has its archive's bytes in its archive's place.
+            // SAFETY: `#is_copy` holds only if the type has no padding and is as large as its archive, and each field
+            // has the same bytes as its archive at the same offset. So a value's bytes are its archive.
             const COPY: ::conga::rkyv::traits::CopyOptimization<Self> =
                 unsafe { ::conga::rkyv::traits::CopyOptimization::enable_if(#is_copy) };
 

@@ -68,7 +68,8 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
 
             #[inline]
             fn fingerprint() -> u64 {
-                // The error of `Reply`'s own bound names only rkyv's trait.
+                // This gives a clear error for a reply that cannot travel. The bound on `Reply` names only rkyv's
+                // trait.
                 const { ::conga::__private::message_field::<#reply>() };
                 #fingerprint
             }

@@ -1,5 +1,8 @@
 //! One agreement on one rank. It is Paxos with the leader's place in the group as the ballot: a rank never listens
 //! to one that it has excluded, so its vote for a later leader is a promise to ignore the earlier ones.
+//!
+//! A rank is a *follower* until every member before it is excluded, and then leads. A leader is *gathering* until it
+//! has the vote of each member that is not excluded, and then *proposing* until they have all accepted.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -8,10 +11,11 @@ use super::{AgreementMessage, Decision, LEFT_OUT, Outcome, Vote};
 use crate::NodeId;
 
 enum PaxosRole {
-    /// Of the leader that has this rank's vote.
+    /// Holds the leader that this rank has sent its vote to.
     Follower(Option<NodeId>),
-    /// A leader, and those that it waits for.
+    /// This rank leads, and waits for the votes of these members.
     Gathering(BTreeSet<NodeId>),
+    /// This rank leads, and waits for these members to accept its proposal.
     Proposing(BTreeSet<NodeId>, Proposal),
 }
 
@@ -27,11 +31,12 @@ pub(super) struct Instance {
     /// The place of the first member that is not excluded.
     leader: usize,
     role: PaxosRole,
-    /// Whether each has lost its vote too.
+    /// The members that this rank ignores, each with whether it is dead and so has no vote.
     excluded: BTreeMap<NodeId, bool>,
     votes: BTreeMap<NodeId, Vote>,
-    /// The latest proposal that this rank, or one that voted for it, has accepted.
+    /// The latest proposal that this rank or one of its voters has accepted, with its ballot.
     accepted: Option<(u32, Decision)>,
+    /// The members to tell the outcome to.
     askers: BTreeSet<NodeId>,
     polled: BTreeSet<NodeId>,
     /// How many of the next leaders to poll, once all that were polled are excluded.
@@ -197,9 +202,11 @@ impl Instance {
         }
     }
 
-    /// Those awaited may have ended without this rank. Watching ever more of the next leaders finds a run of
-    /// silent ones in a few detection times, rather than one each. Their number grows only when all that were polled
-    /// are gone, and not with losses that others found, or every member would dial two ranks for each loss.
+    /// Asks the awaited members for the outcome, since they may have finished without this rank.
+    ///
+    /// It also polls the next few leaders, and three times as many each time, so that a run of silent leaders is found
+    /// in a few detection times and not in one for each. The number grows only when all that were polled are gone. If
+    /// it grew with losses that others found, every member would dial two ranks for each loss.
     pub fn poll(&mut self) {
         let mut ids = Vec::new();
         if !self.polled.contains(&self.members[self.leader]) {

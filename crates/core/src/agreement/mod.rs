@@ -1,9 +1,12 @@
 //! How a group's survivors agree on who they are, with no fixed coordinator. It does no I/O and reads no clock.
 //!
-//! A dead rank has no vote, so that one survivor is enough. But it may have helped to decide something before it died,
-//! on the other side of a partition. So a rank notes those that a proposal leaves out, its [outvoted], before it makes
-//! or accepts that proposal, and its death does not take its vote away in their eyes. Two sides that both decided would
-//! then each have counted the other, and each have been the greater.
+//! A decision needs a majority of the members that have a vote. A rank that is proven dead has none, so one survivor
+//! can be enough. A rank that is only unreachable keeps its vote, since it may be alive beyond a partition.
+//!
+//! A dead rank may have helped the other side of a partition to decide before it died. If this side then stopped
+//! counting it, both sides could find a majority. So before a rank makes or accepts a proposal, it records the ranks
+//! with a vote that the proposal leaves out, which it has [outvoted]. Those ranks go on counting its vote after its
+//! death. Two sides that both decided would then each have counted the other and been the larger, which cannot be.
 //!
 //! [outvoted]: Agreements::outvoted
 
@@ -21,10 +24,11 @@ pub use runs::Runs;
 
 use crate::NodeId;
 
-/// Outcomes kept for members that missed them. A busy group must not push out those of the others.
+/// How many outcomes are kept for members that missed them, in all and for each group. The second limit keeps a busy
+/// group from pushing out the outcomes of the others.
 const REMEMBERED: usize = 4096;
 const REMEMBERED_OF_A_GROUP: u64 = 64;
-/// In place of a group's number, for a member that is not a survivor. No rank's numbers go this high.
+/// Takes the place of a group's number for a member that is not a survivor. No rank's numbers go this high.
 const LEFT_OUT: u32 = u32::MAX;
 
 /// The group's identity, and the agreement's number in that group.
@@ -60,7 +64,7 @@ pub enum Outcome {
 
 #[derive(Archive, Serialize, Deserialize, Clone, Debug, PartialEq, Eq)]
 pub enum AgreementMessage {
-    /// With the last proposal that the voter accepted, and its proposer's place in the group.
+    /// A vote, with the last proposal that the voter accepted and its proposer's place in the group.
     Vote(Vote, Option<(u32, Decision)>),
     /// A leader proposes again, in a further round, if it has to leave out more ranks that have a vote.
     Propose {
@@ -72,7 +76,7 @@ pub enum AgreementMessage {
         round: u32,
     },
     Ended(Outcome),
-    /// Asks for the outcome. It also makes a connection, whose end tells of the other's death.
+    /// Asks for the outcome. Sending it also opens a connection, which shows by closing if the receiver has died.
     Poll,
     /// The sender has returned from main, and will never vote.
     Absent,
@@ -81,10 +85,11 @@ pub enum AgreementMessage {
 /// One rank's part in every agreement. The caller empties `outbox` and `ended` after each call.
 pub struct Agreements {
     me: NodeId,
-    /// Whether each has lost its vote too.
+    /// The ranks that are lost, each with whether it is dead and so has no vote.
     lost: BTreeMap<NodeId, bool>,
     outvoted: BTreeSet<NodeId>,
     running: BTreeMap<Topic, Instance>,
+    /// Messages about agreements that this rank has not entered yet.
     early: BTreeMap<Topic, Vec<(NodeId, AgreementMessage)>>,
     past: VecDeque<(Topic, Outcome)>,
     pub has_left: bool,
@@ -132,8 +137,7 @@ impl Agreements {
         &self.outvoted
     }
 
-    /// For good: nothing that `id` says counts from now on. `is_dead` only if it has ended, and had not outvoted this
-    /// rank.
+    /// Ignores `id` from now on. Pass `is_dead` only if its process has ended and it had not outvoted this rank.
     pub fn lose(&mut self, id: NodeId, is_dead: bool) {
         *self.lost.entry(id).or_default() |= is_dead;
         self.early.retain(|_, messages| {

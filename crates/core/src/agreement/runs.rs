@@ -1,4 +1,4 @@
-//! A value for each member of a group, in little space if neighbours have the same.
+//! A value for each member of a group, run-length encoded.
 //!
 //! A leader sends such lists to every member, so their full length would cost it the square of the group's size.
 

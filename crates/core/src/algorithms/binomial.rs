@@ -21,7 +21,7 @@ fn time(model: &Model, moved: f64, reduced: f64, pieces: f64) -> f64 {
     model.time(Workload { pieces, busy: 1.0 / model.log().max(1.0), ..Workload::rounds(model.log(), moved, reduced) })
 }
 
-/// Blocks are handled again at each level, if by other ranks.
+/// The factor of 1.5 allows for blocks being forwarded at each level of the tree.
 fn blocks_time(model: &Model, bytes: f64) -> f64 {
     time(model, model.others(bytes) * 1.5, 0.0, model.n() * 1.5)
 }
@@ -40,7 +40,7 @@ fn broadcast(script: &mut Script) {
     }
 }
 
-/// The tree is rank 0's, which keeps rank order; only its last fold is made at the root.
+/// The tree is rooted at rank 0, which keeps the operands in rank order. Only the last fold is made at the call's root.
 fn reduce(script: &mut Script) {
     let (n, root) = (script.ranks(), script.root());
     let partial = |rank: usize, covered| if covered == 1 || rank + 1 == n { input(rank, 0) } else { scratch(rank, 0) };
@@ -62,7 +62,8 @@ fn reduce(script: &mut Script) {
     }
 }
 
-/// Places count from the root. Returns where the one at `holder` keeps the block of the one at `owner`.
+/// Returns a function that says in which chunk the rank at `holder` keeps the block of the rank at `owner`. Both are
+/// distances from the root.
 fn holding(
     script: &Script,
     of_root: fn(usize, usize) -> Chunk,

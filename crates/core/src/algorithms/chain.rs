@@ -23,7 +23,7 @@ fn reducing_time(model: &Model, bytes: f64) -> f64 {
     time(model, 1.0, bytes, bytes)
 }
 
-/// A round in which only `writer` has steps, and reads from the rank `from`.
+/// Adds a round in which only `writer` has steps. It reads from the rank `from`.
 fn hop(script: &mut Script, from: usize, writer: usize, steps: impl Fn(&mut Steps)) {
     script.sparse_round(
         |rank| (rank == from).then_some(writer),

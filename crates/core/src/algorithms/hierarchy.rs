@@ -50,7 +50,7 @@ pub(super) static ALL: [Builtin; 6] = [
     Builtin::new("hierarchy", Collective::AllGather, all_gather, |model, bytes| blocks_time(model, bytes, 2)),
 ];
 
-/// `place` is that of the collective's all-pairs algorithm.
+/// `place` is the collective's index in `all_pairs::ALL`.
 fn blocks_time(model: &Model, bytes: f64, place: usize) -> f64 {
     time(model, bytes, all_pairs::ALL[place].time, &all_pairs::ALL[place])
 }
@@ -59,7 +59,7 @@ fn time(model: &Model, bytes: f64, within: fn(&Model, f64) -> f64, between: &Bui
     model.levels().map_or(f64::INFINITY, |(host, hosts)| within(&host, bytes) + (between.time)(&hosts, bytes))
 }
 
-/// On each host. Every leader has a link to every rank of its host, so there are not too many.
+/// How many leaders each host has. Every leader has a link to every rank of its host, so their number is capped.
 fn leaders(shape: &Shape) -> usize {
     shape.hosts().iter().map(Vec::len).min().unwrap_or(1).min(8)
 }
@@ -108,7 +108,7 @@ fn broadcast(script: &mut Script) {
     script.side_by_side(hosts.into_iter().map(|host| Part::new(BROADCAST).among(host)));
 }
 
-/// The hosts, and for each rank its host's number and its place there.
+/// The ranks of each host, and where each rank is among them.
 struct HostLayout {
     hosts: Vec<Vec<usize>>,
     places: Vec<HostPlace>,
@@ -135,7 +135,7 @@ impl HostLayout {
         self.hosts[self.places[rank].host].iter().copied()
     }
 
-    /// The rank of `host` that deals with `owner`'s block.
+    /// The rank of `host` that sends or receives `owner`'s block on behalf of that host.
     fn proxy(&self, host: usize, owner: usize) -> usize {
         self.hosts[host][self.places[owner].index % self.hosts[host].len()]
     }
@@ -144,7 +144,7 @@ impl HostLayout {
         (0..self.hosts.len()).map(move |host| self.proxy(host, owner))
     }
 
-    /// The ranks whose blocks it deals with.
+    /// The ranks for whose blocks `rank` is its host's proxy.
     fn owners(&self, rank: usize) -> impl Iterator<Item = usize> {
         let HostPlace { host, index } = self.places[rank];
         self.hosts.iter().flat_map(move |other| other.iter().copied().skip(index).step_by(self.hosts[host].len()))
@@ -153,7 +153,7 @@ impl HostLayout {
 
 fn reduce_scatter(script: &mut Script) {
     let layout = HostLayout::of(script.shape());
-    // Where an agent keeps its host's part of a block.
+    // Where a proxy keeps its host's part of a block.
     let part = |proxy: usize, owner: usize| {
         let HostPlace { host, index } = layout.places[owner];
         let proxies = layout.hosts[layout.places[proxy].host].len();

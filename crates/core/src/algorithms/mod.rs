@@ -29,11 +29,11 @@ use crate::{Collective, Error, Result};
 pub struct Builtin {
     name: &'static str,
     collective: Collective,
-    /// What the verifier finds at every size.
+    /// The order that its reductions keep, which the verifier confirms at every size.
     order: Order,
     chunks: fn(&Shape) -> usize,
     describe: fn(&mut Script),
-    /// Nanoseconds, for the bytes of the larger buffer.
+    /// Predicts its time in nanoseconds, given the size in bytes of the larger buffer.
     time: fn(&Model, f64) -> f64,
 }
 
@@ -55,7 +55,7 @@ impl Builtin {
         Self { chunks, ..self }
     }
 
-    /// For a signature, without and with reproducible mode.
+    /// The digests that name it in a call's signature: without reproducible mode, and with it.
     #[doc(hidden)]
     pub fn digests(&self) -> [u32; 2] {
         ["", " serial"].map(|mode| crate::Signature::shorten(crate::digest([self.name, mode])))

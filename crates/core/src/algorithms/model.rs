@@ -8,7 +8,7 @@ use crate::selection::{Costs, Lane, Protocol, Route};
 
 /// Beyond this many ranks, one that talks to all others at once holds too many links and pieces.
 const FULL_MESH: f64 = 64.0;
-/// What a call on a GPU stages at once, if it sends a piece to every rank.
+/// The bytes that a call on a GPU may stage at once, if it sends a piece to every rank.
 const DEVICE_STAGING: usize = 256 << 20;
 /// What a rank adds to a round by taking its turn on a shared CPU, in nanoseconds.
 const CONTEXT_SWITCH: f64 = 2000.0;
@@ -17,8 +17,9 @@ const CONTEXT_SWITCH: f64 = 2000.0;
 #[derive(Clone, Copy, Debug)]
 pub struct Placed {
     pub ranks: usize,
-    /// Sets of ranks that share memory, and the sizes of the smallest and the largest.
+    /// How many sets of ranks share memory.
     pub hosts: usize,
+    /// The sizes of the smallest and of the largest of those sets.
     pub per_host: (usize, usize),
     /// The most ranks that take turns on one CPU.
     pub crowding: u32,
@@ -28,7 +29,7 @@ pub struct Placed {
     pub one_gpu: bool,
 }
 
-/// In nanoseconds.
+/// What it costs to use a link, in nanoseconds.
 #[derive(Clone, Copy, Debug)]
 struct LinkCost {
     latency: f64,
@@ -41,12 +42,15 @@ struct LinkCost {
 /// What an algorithm asks of its busiest rank.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Workload {
-    /// That wait for each other.
+    /// The rounds that must run one after another.
     pub rounds: f64,
-    /// Rounds in which it sends to or receives from a rank, summed over the ranks; and the chunks in them.
+    /// How often it exchanges data with a peer. Each peer of each round counts once.
     pub exchanges: f64,
+    /// The chunks in those exchanges.
     pub pieces: f64,
+    /// The bytes that it sends or receives.
     pub moved: f64,
+    /// The bytes that it reduces.
     pub reduced: f64,
     /// The share of the ranks that are as busy at the same time.
     pub busy: f64,
@@ -95,7 +99,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// By the built-in estimates, which are the same in every run. It chooses wherever the choice shows in the result.
+    /// Uses the built-in estimates, which are the same in every run. Where the choice of algorithm changes the result's
+    /// bits, this model makes it, so that a job that is run again gets the same result.
     pub fn estimated(placed: Placed) -> Self {
         Self::new(placed, &Costs::default())
     }
@@ -147,14 +152,14 @@ impl Model {
         let mesh = self.placed.hosts == 1 && self.n() <= 16.0;
         let is_clustered = on_device && self.levels().is_some() && (order == Order::Any || !collective.reduces());
         match collective {
-            // It is the one that makes even a lone rank's NaN canonical.
+            // `star` reduces even on a single rank, which makes a NaN canonical there too.
             Collective::AllReduce if self.placed.ranks == 1 => builtin(collective, "star"),
-            // The costs are the host's. On a GPU a launch or a context switch outweighs them all.
+            // The costs describe host memory. On a GPU, a launch or a context switch outweighs them all.
             Collective::AllReduce if on_device && mesh && (self.placed.one_gpu || bytes <= 8 << 10) => {
                 builtin(collective, "star")
             }
             Collective::AllReduce | Collective::AllGather if on_device && mesh => builtin(collective, "all-pairs"),
-            // A host's GPUs are joined by far more than its network carries, and each may have a card of its own.
+            // The links between a host's GPUs are far faster than its network, and each GPU may have its own card.
             Collective::AllReduce if is_clustered && bytes > 64 << 10 => builtin(collective, "hierarchical-ring"),
             Collective::AllReduce | Collective::ReduceScatter | Collective::AllGather | Collective::Broadcast
                 if is_clustered =>
@@ -170,9 +175,10 @@ impl Model {
         }
     }
 
-    /// The most of a chunk that one slice covers.
+    /// The most bytes of a chunk that one slice covers.
     pub fn piece_bytes(&self, on_device: bool) -> usize {
-        // Every piece costs a launch, and a context switch on a shared GPU. But a rank may stage one for each other.
+        // Large pieces suit a GPU, since each costs a launch, and a context switch if the GPU is shared. The limit is
+        // the staging memory, as a rank may stage a piece for every other rank.
         let share = (DEVICE_STAGING / CHANNELS / self.placed.ranks.next_power_of_two()).max(SLICE_BYTES);
         match (on_device, self.placed.hosts) {
             (true, 1) => share,
@@ -219,7 +225,7 @@ impl Model {
         self.time(work) * if self.n() > FULL_MESH { self.n() } else { 1.0 }
     }
 
-    /// For the ranks of one host, and for one rank of each.
+    /// The models for the ranks within one host and for one rank of each host, if the group has both levels.
     pub(super) fn levels(&self) -> Option<(Self, Self)> {
         let Placed { hosts, per_host: (_, most_per_host), .. } = self.placed;
         let within = Placed { ranks: most_per_host, hosts: 1, ..self.placed };

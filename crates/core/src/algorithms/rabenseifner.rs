@@ -18,7 +18,7 @@ fn time(model: &Model, bytes: f64) -> f64 {
 
 fn all_reduce(script: &mut Script) {
     let active = ActiveRanks::of(script.ranks());
-    // The chunks that a member answers for once its partial results cover `covered` members.
+    // The chunks that a member reduces once its partial results cover `covered` members.
     let share = |member: usize, covered: usize| (member % covered..active.size).step_by(covered);
     let partial = |member, chunk, covered| match covered {
         1 => active.start(member, chunk),

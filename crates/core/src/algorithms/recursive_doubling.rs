@@ -32,7 +32,8 @@ fn time(model: &Model, rounds: f64, bytes: f64) -> f64 {
     model.time(Workload::rounds(rounds, rounds * bytes, rounds * bytes))
 }
 
-/// The power of two of ranks that do the exchanges. The first few each stand for a pair of neighbours.
+/// The ranks that take part in the exchanges, called *members*. Their number is the largest power of two that fits. The
+/// first `pairs` members each act for themselves and for the next rank.
 #[derive(Clone, Copy)]
 pub(super) struct ActiveRanks {
     pub size: usize,
@@ -45,7 +46,7 @@ impl ActiveRanks {
         Self { size, pairs: ranks - size }
     }
 
-    /// Of exchanges, and for the pairs.
+    /// The number of rounds of exchanges, and of the extra rounds that the pairs need.
     pub fn rounds(model: &Model) -> (f64, f64) {
         let active = Self::of(model.placed.ranks);
         (active.size.ilog2().into(), if active.pairs > 0 { 2.0 } else { 0.0 })
@@ -68,6 +69,7 @@ impl ActiveRanks {
         if member < self.pairs { scratch(self.rank(member), chunk) } else { input(self.rank(member), chunk) }
     }
 
+    /// Adds a round in which each pair reduces its two inputs on its member.
     pub fn fold_in(self, script: &mut Script, chunks: usize) {
         script.sparse_round(
             |rank| [rank & !1],
@@ -79,6 +81,7 @@ impl ActiveRanks {
         );
     }
 
+    /// Adds a round in which each pair's member gives the result to the other rank.
     pub fn hand_out(self, script: &mut Script, chunks: usize) {
         script.sparse_round(
             |rank| [rank | 1],

@@ -17,7 +17,7 @@ fn time(model: &Model, laps: f64, bytes: f64, reduced: f64) -> f64 {
     model.time(Workload::rounds(laps * (model.n() - 1.0), laps * model.others(bytes), model.others(reduced)))
 }
 
-/// Chunk r sets out from the rank after r, gathers each rank's part, and ends in `result(r)`.
+/// Chunk r starts on the rank after r, has each rank's part added to it, and ends in `result(r)`.
 fn reducing_lap(script: &mut Script, result: impl Fn(usize) -> Chunk) {
     let n = script.ranks();
     for hop in 1..n {
@@ -35,7 +35,7 @@ fn reducing_lap(script: &mut Script, result: impl Fn(usize) -> Chunk) {
     }
 }
 
-/// Each rank takes from its left the chunk that set out `hop` ranks away.
+/// Each rank copies from its left neighbour the chunk that started `hop` ranks away.
 fn pass_on(script: &mut Script, hop: usize) {
     let n = script.ranks();
     script.sparse_round(

@@ -33,7 +33,7 @@ impl Blocks {
 /// The choreography runs once per slice, on the same part of every chunk. All lengths are in elements.
 #[derive(Clone, Debug)]
 pub struct Geometry {
-    /// Of the input and the output.
+    /// The blocks of the input and of the output.
     blocks: [Blocks; 2],
     chunks: usize,
     piece: usize,

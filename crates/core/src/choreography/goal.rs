@@ -12,7 +12,7 @@ use crate::{Collective, Error, Result};
 #[must_use]
 pub struct Custom {
     blocks: [usize; 2],
-    /// The output's rank and block, and a contribution's.
+    /// Each pairs an output block with an input block that goes into it. A block is given as (rank, block).
     promises: Vec<[(usize, usize); 2]>,
 }
 
@@ -36,7 +36,7 @@ pub(super) struct Goal {
     pub collective: Collective,
     pub ranks: usize,
     root: usize,
-    /// Of the input and the output.
+    /// How many blocks the input and the output have.
     pub blocks: [usize; 2],
     pub chunks: usize,
     promises: Vec<[(usize, usize); 2]>,

@@ -41,11 +41,11 @@ pub struct Fold {
     pub sources: Vec<Source>,
     pub into: Slot,
     pub reduces: bool,
-    /// If it writes to the output, an average is divided.
+    /// Whether it divides an average by the number of ranks, if it writes to the output.
     pub divides: bool,
     /// These sends read what this fold overwrites, and must have let go of it.
     pub after_sends: Vec<usize>,
-    /// A source, and the send that takes the result back to the chunk that it came from.
+    /// Pairs the index of a source with that of the send which copies the result back to that source's chunk.
     pub returns: Vec<(usize, usize)>,
 }
 
@@ -72,10 +72,10 @@ pub enum Placement {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Plan {
-    /// In each block.
+    /// How many chunks each block has.
     pub chunks: usize,
     pub scratch_chunks: usize,
-    /// The size of what was recorded to make it.
+    /// How much of the choreography was recorded to make it. Tests check that this stays small in large groups.
     pub(crate) considered: usize,
     pub sends: Vec<Send>,
     pub folds: Vec<Fold>,
@@ -89,7 +89,8 @@ impl Plan {
         Self { chunks: 1, folds: vec![fold], ..Self::default() }
     }
 
-    /// The choreography must be verified. `divide_last` is for an average by one that does not round once.
+    /// Takes rank `me`'s part of a choreography, which must be verified. With `divide_last`, an average is divided in a
+    /// final round of its own. That is needed if the choreography writes partial results to the output.
     pub fn project(
         choreography: &dyn Choreography,
         shape: &Shape,

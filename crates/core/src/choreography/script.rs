@@ -19,6 +19,7 @@ pub(super) struct Step {
     pub misdeclared: Option<Misdeclared>,
 }
 
+/// The step writes to a rank whose turn it is not, or reads from a rank that did not list it as a reader.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Misdeclared {
     Writer,
@@ -63,6 +64,7 @@ impl Steps {
     }
 }
 
+/// Which steps a script keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Viewpoint {
     Everyone,
@@ -84,7 +86,8 @@ pub struct Script {
     viewpoint: Viewpoint,
     pub(super) rounds: Vec<Vec<Step>>,
     scopes: u16,
-    /// Steps so far, and ranks that were asked for steps. Counting stops once it is over the limit.
+    /// The work of recording so far, in steps. Asking a rank for its steps counts as a fraction of one. A `Counter`
+    /// stops once this is over the limit.
     pub(super) size: usize,
 }
 

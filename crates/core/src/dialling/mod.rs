@@ -3,6 +3,9 @@
 //! A link opens with shared memory if it can, and otherwise with network lanes, but never with both. A network lane
 //! that fails is dialled again, by either side. If both dial at once, both keep the lower rank's call.
 //!
+//! Each lane is *idle*, *dialling*, *answering* the peer's call, *open*, *paused* before the next attempt, or
+//! *hopeless*, when it is not dialled again.
+//!
 //! Every dial, answer and pause has a serial number, and news of one that was abandoned is ignored. A call carries an
 //! *epoch*, by which the callee tells a peer that has seen the lane fail from one that merely lost the race to dial.
 
@@ -11,7 +14,7 @@ use std::time::{Duration, Instant};
 use crate::selection::Lane;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
-/// While the link has no lane, and while it has another.
+/// The longest pause between attempts while the link has no open lane, and while it has one.
 const LONGEST_PAUSES: [Duration; 2] = [Duration::from_secs(1), Duration::from_secs(60)];
 /// A connection that fails sooner may have met a fault that the next will meet too.
 const SHORT_LIFE: Duration = Duration::from_secs(30);
@@ -44,8 +47,9 @@ struct LaneState {
     phase: Phase,
     serial: u64,
     epoch: u32,
-    /// In a row: dials that failed, and connections that had a short life.
+    /// How many dials in a row have failed.
     failures: u32,
+    /// How many connections in a row have ended within `SHORT_LIFE`.
     short_lives: u32,
 }
 
@@ -57,7 +61,7 @@ impl LaneState {
 
 #[derive(Debug)]
 pub struct Dialler {
-    /// The peer is the lower rank.
+    /// The peer is the lower rank, so its call wins if both dial at once.
     yields: bool,
     slots: Vec<LaneState>,
     /// Whether the link is by shared memory, once a call has been taken by either side.
@@ -85,7 +89,7 @@ impl Dialler {
         }
     }
 
-    /// Whether it has no lane, and has found that out the hard way.
+    /// Whether no lane is open, and a network lane has failed or ended.
     pub fn is_cut_off(&self) -> bool {
         self.has_failed && !self.has_lane()
     }
@@ -142,7 +146,7 @@ impl Dialler {
                 self.want()
             };
         }
-        // Shared memory is tried with every peer.
+        // Shared memory is tried with every peer, so its failure does not show that the peer is cut off.
         self.has_failed |= !self.slots[index].is_near();
         self.slots[index].failures += 1;
         if self.slots[index].is_near() || (is_final && !self.has_opened) {

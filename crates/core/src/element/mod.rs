@@ -85,7 +85,7 @@ impl DataType {
         }
     }
 
-    /// The type of what a window reads and changes atomically.
+    /// The unit in which a window reads and changes this type atomically.
     #[doc(hidden)]
     pub const fn component(self) -> Self {
         match self {
@@ -173,7 +173,7 @@ pub trait Element: bytemuck::Pod + Send + Sync + Unpin + PartialEq + std::fmt::D
     #[doc(hidden)]
     const CODE: ElementCode = ElementCode::of(Self::DATA_TYPE);
 
-    /// Folds bytes into bytes by min or by max, if that is not done number by number.
+    /// The functions for `Min` and `Max`, if the element is not reduced number by number.
     #[doc(hidden)]
     const LOCATED: Option<[ByteFold; 2]> = None;
 }

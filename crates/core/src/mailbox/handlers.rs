@@ -1,7 +1,8 @@
 //! The bound on async handlers that have begun and not ended.
 //!
-//! One that drops its message frees the credit, but may well keep a copy. So each is charged for its message until it
-//! ends, and once a rank's budget is used up, further letters stay in their mailboxes, where they do hold credit.
+//! A handler that drops its message frees the sender's credit, but may well keep a copy. So each handler is charged for
+//! its message until it ends. Once a rank's budget is used up, further messages stay in their mailboxes, where they
+//! hold credit and so slow their senders.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,12 +18,12 @@ pub fn handler_cost(bytes: u32) -> usize {
     bytes as usize + HANDLER_OVERHEAD
 }
 
-/// For all of a rank's actors.
+/// What the running handlers of all of a rank's actors may be charged together.
 pub struct Budget {
     most: isize,
     /// Not even a deadlock takes it past this.
     ceiling: isize,
-    /// A message that a user's domain is charged for counts against this, so it can be negative.
+    /// What is charged now. A message that is charged to a user's domain instead is subtracted, so it can be negative.
     used: AtomicIsize,
     /// Mailboxes that hold letters back.
     waiting: Mutex<Vec<Waker>>,

@@ -1,4 +1,5 @@
-//! The letters that wait for one actor.
+//! The letters, or messages that have arrived, that wait for one actor. A *flow* is one sender's letters at one
+//! priority.
 //!
 //! A letter is *queued* at its priority. If it cannot be handled when its turn comes, it is *held back*, and so are the
 //! later ones of its flow.
@@ -12,7 +13,7 @@ use std::collections::VecDeque;
 use super::Source;
 use crate::wire::Priority;
 
-/// A letter at the front of its class is passed over for this many of higher ones.
+/// How many letters of higher priorities may overtake the first letter of a lower one.
 const PATIENCE: u8 = 16;
 
 pub trait Queued {
@@ -22,7 +23,7 @@ pub trait Queued {
 pub struct Letters<L> {
     by_priority: [VecDeque<L>; 3],
     passed_over: [u8; 3],
-    /// By flow. None is empty, and the most urgent is first.
+    /// One queue for each flow that is held back, the most urgent first. None is empty.
     held_back: Vec<VecDeque<L>>,
 }
 
@@ -95,7 +96,7 @@ impl<L: Queued> Letters<L> {
         Some(taken)
     }
 
-    /// Each flow's are in their order.
+    /// Takes all letters, keeping each flow's in order.
     pub fn take_all(&mut self) -> impl Iterator<Item = L> + use<L> {
         let Self { by_priority, held_back, .. } = std::mem::take(self);
         held_back.into_iter().chain(by_priority).flatten()

@@ -1,5 +1,6 @@
-//! The rules of an actor's mailbox: which letter is next, which must wait, and when a flush may be answered. Its owner
-//! locks these parts together, and runs the handlers.
+//! The rules of an actor's mailbox: which letter is next, which must wait, and when a flush may be answered. A *letter*
+//! is a message that has arrived, and a *flow* is one sender's letters at one priority. The mailbox's owner keeps these
+//! parts behind one lock, and runs the handlers.
 
 mod flushes;
 mod handlers;

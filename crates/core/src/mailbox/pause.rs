@@ -1,7 +1,8 @@
-//! An actor whose `tell_from`s wait for credit takes no letters, so that the pressure reaches its own senders.
+//! Pauses an actor whose `tell_from`s wait for credit. It takes no more messages, so the backpressure reaches its own
+//! senders.
 //!
-//! If it waits for itself, directly or round a cycle, it must go on reading the flow that closes the cycle. That flow
-//! gets a pass, and the others still wait.
+//! If it waits for itself, directly or through a cycle of actors, pausing would deadlock. So the flow that closes the
+//! cycle gets a *pass*, and is still read while the others wait.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -63,7 +64,8 @@ impl<A: Addressee> Pause<A> {
         self.unsent.push(new);
     }
 
-    /// Forgets what has gone, and returns the bytes that have not. `waker` hears when they have.
+    /// Forgets the messages that have been sent, and returns the bytes that still wait. `waker` is woken when they are
+    /// sent.
     pub fn review(&mut self, waker: Option<&Waker>) -> usize {
         let mut bytes = 0;
         self.unsent.retain(|unsent| {
@@ -105,7 +107,8 @@ impl<A: Addressee> Pause<A> {
     }
 }
 
-/// The latest search from each origin that came by. It ends those that go round a cycle which their origin is not in.
+/// The latest deadlock search from each origin that has reached this actor. A search that comes by twice is going round
+/// a cycle that its origin is not in, and is dropped.
 #[derive(Default)]
 pub struct Visits(FxHashMap<(FlowName, bool), u64>);
 

@@ -1,30 +1,32 @@
-//! Whom a rank pings, and who has been silent for too long. It counts the ticks of a [`Ticker`](super::Ticker).
+//! The failure detector: it decides which ranks to ping, and which have been silent for too long. It counts the ticks
+//! of a [`Ticker`](super::Ticker).
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::NodeId;
 
-/// Ticks in the time for which a rank may be silent.
+/// A rank is lost after this many ticks of silence.
 pub const TICKS: u32 = 20;
-/// Several pings fit into that time, and a pause of four fifths of it goes unnoticed.
+/// A quiet rank is pinged this often. Several pings fit into `TICKS`, so a rank can pause for four fifths of that time
+/// and not be lost.
 pub const PING_TICKS: u32 = 3;
 
 #[derive(Default)]
 pub(super) struct Detector {
     /// Ranks that are pinged whenever they are quiet. News goes to them.
     pub watched: BTreeSet<NodeId>,
-    /// Ranks that this one deals with. A few at a time are checked, in case only the path to them is cut.
-    /// Each has the tick before which it is spared.
+    /// Ranks that this one has sent to. A few at a time are checked, in case only the path to them is cut. Each has the
+    /// first tick at which it may be checked again.
     contacts: BTreeMap<NodeId, u64>,
     last_checked: u32,
-    /// Ticks since a word from each rank that is watched or being checked.
+    /// Ticks since the last message from each rank that is watched or being checked.
     quiet: BTreeMap<NodeId, u32>,
     answered: BTreeSet<NodeId>,
     ticks: u64,
 }
 
 impl Detector {
-    /// Returns whether it is the first time.
+    /// Adds a contact, and returns whether it is new.
     pub fn meet(&mut self, id: NodeId) -> bool {
         let is_new = !self.contacts.contains_key(&id);
         if is_new {
@@ -53,11 +55,13 @@ impl Detector {
         }
     }
 
+    /// How many ranks this one has heard from.
     pub fn callers(&self) -> u32 {
         self.answered.len() as u32
     }
 
-    /// A rank that many deal with is checked that much less often by each.
+    /// Puts off the next check of `id` in proportion to its number of `callers`, so that a popular rank is not flooded
+    /// with pings.
     pub fn spare(&mut self, id: NodeId, callers: u32) {
         let rounds = u64::from(callers) / self.watched.len().max(1) as u64;
         self.contacts.entry(id).and_modify(|until| *until = self.ticks + rounds * u64::from(PING_TICKS));

@@ -1,4 +1,4 @@
-//! The directory of a job that is forming, and who passes it to whom.
+//! The directory of a job that is forming, which says how to reach each rank, and how it is distributed.
 //!
 //! It grows with the job, so the root sends it to only a few ranks. It refers each of the others to a lower rank, its
 //! source, so the directory flows down a tree. A rank whose source fails it asks the root after all.

@@ -1,10 +1,12 @@
 //! Who is in the job, who is lost, and when it is over. A state machine, with no I/O and no clock.
 //!
-//! Ranks stand in a ring. Each watches those 1, 2, 4, … places ahead, or living ones in their stead, and the next on
-//! its own host. It passes news on to them, and tells one that it begins to watch all that it knows. The next living
-//! rank is always among them, so all living ranks come to know the same, whoever dies meanwhile.
+//! The ranks form a ring. Each watches the ranks 1, 2, 4, … places ahead, or living ones in their place, and the next
+//! rank on its own host. It passes news on to the ranks that it watches, and sends all that it knows to one that it
+//! begins to watch. The next living rank is always among them, so all living ranks come to know the same, whoever dies
+//! meanwhile.
 //!
-//! A rank that is lost stays lost. It also loses its vote if the news comes with a proof, which may follow later.
+//! A rank that is lost stays lost. It keeps its vote in agreements until there is proof that its process has ended: its
+//! goodbye, or the word of a *neighbour*, a rank on the same host. The proof may come after the loss.
 
 mod detector;
 pub mod forming;
@@ -54,7 +56,7 @@ pub struct Roster {
     most_reported: usize,
     /// Each with its place in `losses`.
     lost: BTreeMap<NodeId, usize>,
-    /// In the order in which they became known, so that the first culprit is told first.
+    /// In the order in which they became known, so that the loss that caused the others is passed on first.
     losses: Vec<Loss>,
     /// Neighbours whose end will be reported.
     attended: BTreeSet<NodeId>,
@@ -114,11 +116,12 @@ impl Roster {
         &self.losses
     }
 
-    /// A newcomer that this rank has yet to hear of is not.
+    /// A newcomer that this rank has not heard of yet does not count as lost.
     fn is_lost(&self, id: NodeId) -> bool {
         self.lost.contains_key(&id)
     }
 
+    /// Whether `id` is a known, living rank other than this one.
     fn is_other(&self, id: NodeId) -> bool {
         id != self.me && id.index() < self.members.len() && !self.is_lost(id)
     }
@@ -166,7 +169,7 @@ impl Roster {
         }
     }
 
-    /// Calls every rank to this turn at letting newcomers in.
+    /// Tells every rank to take part in this round of admitting newcomers.
     pub fn knock(&mut self, round: Round) {
         if round > self.knocked {
             self.knocked = round;
@@ -195,8 +198,8 @@ impl Roster {
         (!members.is_empty()).then_some(Wire::Newcomers(NodeId(first as u32), members))
     }
 
-    /// Data is about to flow to `id`. No cut can part just two ranks of one host, so a neighbour is left to its
-    /// watchers, which spares a crowded host a handshake for every pair.
+    /// Data is about to flow to `id`, so it is checked from now on. A neighbour is left to its watchers, since no
+    /// network fault can separate two ranks of one host. That spares a crowded host a handshake for every pair.
     pub fn link(&mut self, id: NodeId) {
         if self.is_other(id) && !self.is_near(id) {
             self.meet(id);
@@ -223,14 +226,14 @@ impl Roster {
         }
     }
 
-    /// To all the other living ranks.
+    /// Sends `message` to all the other living ranks.
     pub fn announce(&mut self, message: &Wire) {
         for id in self.around(0).collect::<Vec<_>>() {
             self.send(id, message.clone());
         }
     }
 
-    /// Gives back a message that is not its business.
+    /// Handles a message, or gives it back if it is not for the roster.
     pub fn hear(&mut self, from: NodeId, message: Wire, now: Instant) -> Option<Wire> {
         if self.is_lost(from) {
             return None;
@@ -240,8 +243,8 @@ impl Roster {
             Wire::Ping => self.effects.push(Effect::Send(from, Wire::Pong(self.detector.callers()))),
             Wire::Pong(callers) => self.detector.spare(from, callers),
             Wire::Newcomers(first, members) => self.admit(first, members, now),
-            // A rank that was given up on is the culprit itself. But it may have been the only one to watch the other
-            // for this side of a partition.
+            // The sender was itself given up on by `loss.id`, so its word does not count against that rank. But it may
+            // have been the only watcher of that rank on this side of a partition, so check.
             Wire::Lost(loss) if loss.how.is_dismissal() => self.check(loss.id),
             Wire::Lost(loss) => self.lose(loss, now),
             Wire::Agree(topic, message) => self.agree(|agreements| agreements.hear(from, topic, message)),
@@ -271,7 +274,7 @@ impl Roster {
         }
     }
 
-    /// The ranks from `first` on, of which any may be known already.
+    /// Adds the ranks from `first` on. Some may be known already.
     pub fn admit(&mut self, first: NodeId, members: Vec<Member>, now: Instant) {
         let known = self.members.len();
         let Some(repeated) = known.checked_sub(first.index()) else { return };

@@ -1,15 +1,16 @@
-//! When the job is over, as its coordinator sees it.
+//! Termination detection: how the coordinator decides that the job is over.
 //!
-//! Handlers may send after their rank's main has returned, so the job ends only after a wave in which every rank
-//! found its messages handled and had sent no new ones. Timers and other threads may still send after that, so one last
-//! wave follows, in which sending fails.
+//! Handlers may send after their rank's main has returned, so the coordinator asks in *waves*. In each, every rank
+//! waits until its messages are handled, and reports whether it was *quiet*, having sent no new ones. The job ends
+//! after a wave in which all were quiet, or once `linger` has passed. Timers and other threads may still send after
+//! that, so one last wave follows, in which sending fails.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use crate::NodeId;
 
-/// A rank whose report before it was not quiet knows by that that its actors ran out of time.
+/// The number of the last wave. If a rank gets it after a report that was not quiet, its actors have run out of time.
 pub const LAST_WAVE: u64 = u64::MAX;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -23,7 +24,7 @@ pub(super) struct Termination {
     pub linger: Duration,
     /// Each rank's latest wave, and whether it was quiet.
     reports: BTreeMap<NodeId, (u64, bool)>,
-    /// How many ranks' latest reports are each of these, so that `decide` need not read them all after every one.
+    /// Counts the ranks by their latest report, so that `decide` need not read all reports each time that one arrives.
     tally: BTreeMap<(u64, bool), usize>,
     requested: u64,
     all_returned: Option<Instant>,

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::TICKS;
 
-/// How many times over a delay counts, which is also the most that the clock slows.
+/// The factor by which a delay is multiplied, and also the most that the clock slows down.
 const SLOWEST: u32 = 8;
-/// Every slowdown divides it.
+/// The `progress` that makes one tick. Every slowdown from 1 to `SLOWEST` divides it.
 const WHOLE_TICK: u32 = 840;
 
 pub struct Ticker {

@@ -149,7 +149,7 @@ impl Accounts {
         self.0.fault.swap(nth, Relaxed)
     }
 
-    /// A policy may own domains, which own these accounts.
+    /// Breaks a reference cycle: a policy may own domains, which own these accounts.
     pub fn forget_policy(&self) {
         let policy = self.0.policy.lock().take();
         drop(policy);

@@ -58,7 +58,7 @@ impl Usage {
     }
 }
 
-/// The last is for all unknown kinds.
+/// How many kinds of memory are counted apart. The last count is for all unknown kinds.
 const KINDS: usize = 5;
 
 #[inline]
@@ -86,7 +86,7 @@ pub(super) struct DomainState {
     accounts: Accounts,
     bytes: [AtomicUsize; KINDS],
     peak: AtomicUsize,
-    /// Locked to take bytes within the limit, but not to give them back while nobody waits.
+    /// Locked to reserve bytes within the limit. Giving bytes back locks it only if there are `waiters`.
     queue: Mutex<WaitQueue>,
     waiters: AtomicUsize,
 }
@@ -252,7 +252,7 @@ impl fmt::Debug for Domain {
     }
 }
 
-/// A place in a domain's line.
+/// A request's place in a domain's `WaitQueue`. Dropping it leaves the queue.
 struct QueueEntry {
     domain: Domain,
     ticket: u64,
@@ -296,7 +296,7 @@ pub struct Reservation {
     domain: Domain,
     memory: MemoryKind,
     bytes: usize,
-    /// Set if it is an event, with its device.
+    /// `Some` if its reservation and release are recorded as events. It holds the GPU's ordinal, if there is one.
     recorded: Option<Option<u32>>,
 }
 

@@ -1,4 +1,5 @@
-//! The names of memory and of its failures. They travel as plain numbers, so that a newer peer's survive.
+//! The kinds of memory, of domains and of failures. They travel as plain numbers, so that one which only a newer peer
+//! knows can still be read.
 
 use std::fmt;
 

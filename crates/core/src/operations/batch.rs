@@ -9,7 +9,7 @@ use crate::selection::Lane;
 use crate::wire::window::{PACKED_BYTES, REQUEST_BYTES, Request};
 use crate::wire::{Priority, aligned_copy};
 
-/// A packed part that is longer takes nothing more, so that it can always go inline.
+/// Nothing is added to a part that is longer than this, so that it always fits an inline frame.
 pub const FULL_BYTES: usize = Lane::Shm.abilities().most_inline - PACKED_BYTES - REQUEST_BYTES;
 
 pub enum Outgoing<X> {
@@ -20,7 +20,7 @@ pub enum Outgoing<X> {
         cost: usize,
     },
     Body(Bytes, Priority),
-    /// Part of the operation with this number, which the queue's owner makes in its turn.
+    /// A piece of the operation with this number. The queue's owner makes its requests when it reaches the front.
     InTurn(u64, Box<X>),
 }
 
@@ -80,7 +80,7 @@ impl<X> Batch<'_, X> {
         self.bytes += bytes;
     }
 
-    /// It counts as `bytes` of the backlog.
+    /// Adds an [`Outgoing::InTurn`], which counts as `bytes` of the backlog.
     pub fn in_turn(&mut self, operation: u64, part: X, bytes: usize) {
         self.out.push_back(Outgoing::InTurn(operation, Box::new(part)));
         self.bytes += bytes;

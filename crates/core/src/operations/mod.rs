@@ -29,7 +29,7 @@ use crate::wire::Priority;
 use crate::wire::window::Verb;
 use crate::{Error, Result};
 
-/// Unhurried requests go once there are this many bytes of them, or nothing else is on its way.
+/// Bulk requests are held back until there are this many bytes of them, or nothing else is in flight.
 const BATCH_BYTES: usize = 32 << 10;
 
 /// What has come back of an operation that has not ended.
@@ -51,7 +51,7 @@ pub struct Operations<X> {
     /// The latest operation that was issued, and the latest that was applied.
     issued: u64,
     applied: u64,
-    /// The latest access, and the latest access or notice.
+    /// The latest access, and the latest operation that a flush waits for.
     last_access: u64,
     last_flushed: u64,
     /// The latest operation whose failure only a flush or shutdown would report.
@@ -93,7 +93,7 @@ impl<X> Operations<X> {
         }
     }
 
-    /// Why it is cut, if it is.
+    /// The error that cut it, if it is cut.
     pub fn failure(&self) -> Option<&Error> {
         self.cut.as_ref()
     }

@@ -67,7 +67,7 @@ impl<B> Backlog<B> {
         std::mem::take(self).queue
     }
 
-    /// Gives back the room of a burst.
+    /// Frees the capacity that a burst left behind.
     pub fn shrink(&mut self) {
         self.queue.shrink_to_fit();
     }

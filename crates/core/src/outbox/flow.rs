@@ -52,8 +52,9 @@ pub(super) struct SharedFlush {
 }
 
 pub(super) struct Flow<B> {
-    /// Its name is not shared with any handle. A call that needs the flow to stay holds a clone of that.
+    /// Its `name` is a private copy, whose reference count shows whether a call still needs the flow.
     pub address: Address,
+    /// The name in a user's handle to the actor, which shows whether that handle is alive.
     handle: Weak<str>,
     pub balance: Balance,
     pub waiting: Backlog<B>,
@@ -64,9 +65,9 @@ pub(super) struct Flow<B> {
     /// Why the actor takes nothing more.
     pub stopped: Option<Error>,
     pub is_finished: bool,
-    /// Messages that travel through other ranks, and flushes that the receiver has answered and that wait for earlier
-    /// such detours. Both are numbered as requests.
+    /// Messages that travel through other ranks, such as relayed tells. They are numbered as requests are.
     pub detours: BTreeSet<u64>,
+    /// The tokens of flushes that the receiver has answered, but that still wait for earlier detours.
     pub late_flushes: Vec<u64>,
     /// The token of an unanswered flush that no message has followed, or 0. Flushes take no credit, so further ones
     /// share its frame.
@@ -153,8 +154,8 @@ impl<B> Flow<B> {
         Arc::strong_count(&self.address.name) > 1 || self.handle.strong_count() > 0 || !self.detours.is_empty()
     }
 
-    /// Whether only detours ever used it. Then the receiver may not know of it, and would never say that its actor
-    /// went.
+    /// Whether only detours ever used it. The receiver may then not know of the flow, and would never say that its
+    /// actor has stopped.
     pub fn is_blank(&self) -> bool {
         self.types.is_empty() && self.stopped.is_none() && self.detours.is_empty() && self.sharing.is_empty()
     }

@@ -13,14 +13,14 @@ use crate::wire::Priority;
 
 /// The latest finished flows are kept for references that arrive late, such as a reply address in a message.
 const REMEMBERED: usize = 256;
-/// Beyond this many, losses that nobody has a handle to hear of are left to shutdown.
+/// Beyond this many lingering flows, one with no handle is forgotten, and shutdown reports its loss.
 const MOST_LINGERING: usize = 1024;
 
 pub(super) struct Flows<B> {
     pub by_key: FxHashMap<FlowKey, Flow<B>>,
     /// Finished, and oldest first.
     remembered: VecDeque<FlowKey>,
-    /// Finished before those, but still of use.
+    /// Flows that finished before those, but are still in use or have a loss to report.
     lingering: Vec<FlowKey>,
     /// The first loss of a flow that was forgotten.
     unclaimed: Option<Error>,
@@ -68,7 +68,7 @@ impl<B> Flows<B> {
         }
     }
 
-    /// The peer is gone, which later sends are told without any flow.
+    /// The peer is gone. Later sends fail without a flow, so only flows with a loss to report are kept.
     pub fn close(&mut self) {
         (self.remembered, self.lingering) = Default::default();
         self.by_key.retain(|_, flow| flow.has_loss());

@@ -56,13 +56,14 @@ pub const BACKLOG: &str = "bytes that wait for one actor's credit: 4 × CONGA_MA
 /// The token of the flush that follows an actor's stop, after which nothing more is heard of its messages.
 const LAST_FLUSH: u64 = u64::MAX;
 
-/// A message on its way in.
+/// Describes a message that is being posted.
 #[derive(Clone, Copy)]
 pub struct Envelope<'a> {
     pub to: &'a Address,
     pub priority: Priority,
     pub message: MessageType,
-    /// For a tell that this rank relays. It goes as an ask, so that its fate is its own, and not its flow's.
+    /// The first sender of a tell that this rank relays. It is sent as an ask, so that its failure goes to that sender
+    /// and does not become a loss on this rank's flow.
     pub origin: Option<NodeId>,
     pub is_cancellable: bool,
 }
@@ -94,7 +95,7 @@ pub struct Outbox<T: Transmit> {
     flows: Flows<T::Body<'static>>,
     tickets: u64,
     most_waiting: usize,
-    /// By their tokens, which count `requests`.
+    /// The requests that wait for answers, by token. Tokens are made from the count in `requests`.
     answers: Pending<Answered<T::Reply>>,
     requests: u64,
     streams: FxHashMap<u64, UnreadItems<T::Reply>>,
@@ -153,7 +154,8 @@ impl<T: Transmit> Outbox<T> {
         })
     }
 
-    /// A refused message waits nowhere, but the receiver must hear of it, or the credit might never come.
+    /// Asks for credit after `try_tell` was refused. That message is in no backlog, so the receiver would otherwise
+    /// never hear that credit is wanted.
     pub fn ask_for_credit(&mut self, to: &Address, priority: Priority, bytes: usize) {
         let key = (to.id, priority);
         if let Some(flow) = self.flows.get(key).filter(|flow| flow.waiting.is_empty()) {
@@ -197,7 +199,7 @@ impl<T: Transmit> Outbox<T> {
         }
     }
 
-    /// Unless there is an error to report first.
+    /// Finds or starts the envelope's flow, unless there is an error to report first.
     #[cold]
     fn start_flow<'a>(
         flows: &'a mut Flows<T::Body<'static>>,
@@ -213,7 +215,7 @@ impl<T: Transmit> Outbox<T> {
         }
         let flow = flows.start(to, priority);
         match origin {
-            // A loss is this rank's own user's to hear of.
+            // A relayed tell must not take the flow's loss, which is for this rank's own user.
             Some(_) => flow.stopped.clone().map_or(Ok(()), Err)?,
             None => report(flow)?,
         }
@@ -293,7 +295,7 @@ impl<T: Transmit> Outbox<T> {
         self.answers.close(number);
         let flow = self.flows.start(to, priority);
         flow.detours.insert(number);
-        // No flush would wait for it.
+        // If the outbox is closed, no flush would wait for the detour, so it counts as lost now.
         flow.loss = flow.loss.take().or_else(|| self.closed.clone());
         number
     }

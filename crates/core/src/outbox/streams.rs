@@ -6,7 +6,7 @@ use std::task::{Poll, Waker};
 use super::{Answered, Outbox, Transmit};
 use crate::memory::Reservation;
 
-/// The sender's credit bounds it.
+/// The items of one stream that have not been taken. The sender's credit bounds their size.
 pub(super) struct UnreadItems<R> {
     items: VecDeque<(R, Option<Box<Reservation>>)>,
     waker: Option<Waker>,

@@ -80,7 +80,7 @@ pub enum Verdict {
     },
 }
 
-/// A user's word on every route that has this lane, this protocol, or both.
+/// A user's setting for every route that has this lane, this protocol, or both.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Override {
     pub lane: Option<Lane>,
@@ -124,9 +124,11 @@ impl Costs {
         self.routes[route.lane as usize][route.protocol as usize] = cost;
     }
 
-    /// Corrects the measurements of shared memory by what is certain: a ring and a block take the same copies, and
-    /// a block a further cache line; reading in place takes one of a rendezvous's two copies. They are timed a
-    /// moment apart, which may be enough for the cores to move.
+    /// Makes the measurements of shared memory consistent with each other. They are taken a moment apart, and the
+    /// system may move a rank to another core in between.
+    ///
+    /// Two facts are certain. `Inline` and `Eager` make the same copies, and `Eager` touches one more cache line.
+    /// `InPlace` makes one of the two copies that `Rendezvous` makes.
     pub fn reconcile(&mut self) {
         let routes = [Protocol::Inline, Protocol::Eager, Protocol::InPlace, Protocol::Rendezvous];
         let routes = routes.map(|protocol| Route { protocol, lane: Lane::Shm });
@@ -141,12 +143,14 @@ impl Costs {
         let mut cost = self.get(route);
         let is_piece = matches!(operation, Operation::Copy | Operation::Reduce);
         if is_piece && route.protocol == Protocol::InPlace {
-            // A piece is read where it arrives, without a send's matching and its turn for the reading.
+            // A piece is read as it arrives. Unlike a tagged send, it is not matched, and needs no later turn to be
+            // read.
             let [inline, eager] =
                 [Protocol::Inline, Protocol::Eager].map(|protocol| self.get(Route { protocol, ..route }));
             cost.overhead = cost.overhead.min(eager.overhead);
             if cost.measured && inline.measured {
-                // It spares the sender's copy, and adds a confirmation, which ranks that reduce both wait for.
+                // Reading in place saves the sender's copy but adds a confirmation. In a reduction both ranks wait for
+                // that.
                 let (copied, waits) =
                     (self.of(operation, Route { protocol: Protocol::Inline, ..route }), operation == Operation::Reduce);
                 let overhead = copied.overhead + copied.latency * if waits { 1.1 } else { 0.25 };
@@ -154,7 +158,7 @@ impl Costs {
             }
         }
         if operation != Operation::Send && route.protocol == Protocol::ZeroCopy {
-            // What was measured registers and reads several pieces, and this is one.
+            // The measurement registered and read `LEAST_CHUNKS` pieces, and this transfer is only one.
             cost.overhead /= LEAST_CHUNKS as f64;
         }
         // What was measured is a tagged send, which copies once into the receive's buffer.
@@ -170,9 +174,11 @@ impl Costs {
         Cost { per_byte: (cost.per_byte + copies * self.copy_per_byte).max(cost.per_byte / 2.0), ..cost }
     }
 
-    /// Some measurements must win by half to be chosen, since all are as noisy as that and these flatter. QUIC's are
-    /// taken one way at a time, which hides that it does on the rank's thread what TCP leaves to the kernel. A single
-    /// copy can be timed while the two cores are near each other, and its rivals a moment earlier while they were not.
+    /// Multiplies by 1.5 the costs whose measurements tend to be too good, so that noise alone does not choose them.
+    ///
+    /// QUIC is measured one way at a time, which hides that it does work on the rank's thread that TCP leaves to the
+    /// kernel. A single copy may be timed while the two ranks' cores are close, and the other protocols while they were
+    /// not.
     pub fn doubt(&mut self, lane: Lane) {
         let handicaps = &mut self.handicaps[lane as usize];
         match lane {

@@ -23,11 +23,11 @@ pub enum Lane {
 catalogue!(Lane, "a lane": Shm, Quic, Tls, Tcp, Fabric);
 
 impl Lane {
-    /// Those that give no access to a rank's memory.
+    /// The lanes that a client may use, which give no access to a rank's memory.
     #[doc(hidden)]
     pub const OF_CLIENTS: [Self; 3] = [Self::Quic, Self::Tls, Self::Tcp];
 
-    /// A bit for each.
+    /// A mask with a bit for each of the `lanes`.
     #[doc(hidden)]
     pub fn bits(lanes: &[Self]) -> u8 {
         lanes.iter().fold(0, |bits, lane| bits | 1 << *lane as u8)
@@ -45,9 +45,11 @@ impl Lane {
             maps_memory: local,
             reads_heap: local,
             has_rdma: matches!(self, Self::Fabric),
-            // An eighth of a ring; or as much as is cheaper to copy into a batch than to send apart.
+            // In shared memory, an eighth of a ring. On a network, the most that is cheaper to copy into a batch than
+            // to send separately.
             most_inline: if local { 16 << 10 } else { 4 << 10 },
-            // A block takes two pages. On a network, a smaller frame would lose its batching.
+            // In shared memory, a block takes two pages, which smaller frames would waste. On a network, a smaller
+            // frame is better sent in a batch.
             least_eager: if local { 1 << 10 } else { (4 << 10) + 1 },
         }
     }

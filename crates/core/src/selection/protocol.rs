@@ -55,7 +55,7 @@ pub enum Protocol {
 
 /// Below a page, describing a loan costs as much as the bytes.
 const LEAST_LOAN: usize = 4 << 10;
-/// A shorter body fits one packet, which is sooner copied than asked for.
+/// A shorter body fits one packet, and copying that is faster than a remote read.
 const LEAST_ZERO_COPY: usize = (64 << 10) + 1;
 
 impl Protocol {

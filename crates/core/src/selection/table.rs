@@ -25,7 +25,8 @@ impl Candidate {
             Some(Self { route, sizes: protocol.sizes(operation, memory, lane)?, cost: costs.of(operation, route) })
         });
         let mut candidates: Vec<_> = candidates.collect();
-        // Beyond the caches a copy waits for memory, where a rendezvous has two cores at work and a loan only one.
+        // Beyond the caches, a copy is bound by memory. A rendezvous then wins, since it copies on two cores, and
+        // reading in place uses only one.
         let lent_send = operation == Operation::Send && memory == MemoryKind::Shared;
         let in_place = candidates.iter_mut().find(|each| lent_send && each.route.protocol == Protocol::InPlace);
         let uncached = in_place.map(|cached| {
@@ -41,7 +42,7 @@ impl Candidate {
 
 #[derive(Clone, Copy, Debug)]
 pub struct RouteRange {
-    /// It begins after the range before it.
+    /// The range's largest size. It begins after the range before it.
     pub last: usize,
     pub route: Route,
 }

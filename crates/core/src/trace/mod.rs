@@ -8,7 +8,7 @@ use crate::selection::Lane;
 use crate::wire::Header;
 use crate::{Collective, NodeId};
 
-/// Its identity and its name.
+/// A group's identity and its name.
 pub type GroupName = (u64, String);
 
 pub enum What {

@@ -17,7 +17,7 @@ enum Track {
 
 pub struct Renderer {
     me: NodeId,
-    /// What rank 0's clock is ahead by.
+    /// How far rank 0's clock is ahead of this rank's, in nanoseconds.
     pub offset: u64,
     tracks: HashMap<Track, u32>,
     text: String,
@@ -96,7 +96,8 @@ impl Renderer {
                     Kind::WindowReplies => "window replies",
                     _ => "buffer",
                 };
-                // No more frames are traced than 30 bits count.
+                // The id joins a send to its receive. It keeps 30 bits of the sequence number, which count more frames
+                // than are ever traced.
                 let id = u64::from(from << 16 | to) << 32 | u64::from(sequence << 2 | *priority as u32);
                 let way = format!(r#""from":{from},"to":{to},"bytes":{len},"lane":"{lane}","priority":"{priority}""#);
                 format!(r#""cat":"message","name":"{verb} {noun}","bind_id":"{id:#x}","{end}":true,"args":{{{way}}}"#)

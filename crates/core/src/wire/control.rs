@@ -7,7 +7,7 @@ use crate::{Revocation, Signature};
 
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub enum Control {
-    /// Answer `token` with [`Found`] once an actor has this name; or, with no `patience`, no longer.
+    /// Answer `token` with [`Found`] once an actor has this name. With no `patience`, it cancels that look-up.
     Lookup {
         token: u64,
         name: String,
@@ -51,7 +51,7 @@ pub enum Control {
         actor: u64,
         cycle: String,
     },
-    /// Answer `token` with `Exited` once the actor is gone; or, if not `wanted`, no longer.
+    /// Answer `token` with `Exited` once the actor is gone. If not `wanted`, it cancels that request.
     Monitor {
         actor: u64,
         token: u64,
@@ -97,7 +97,7 @@ pub enum Control {
     Unmapped {
         allocation: u64,
     },
-    /// The sender wants back the buffer of this tagged send, and waits for `Done`.
+    /// The sender wants back the buffer of this tagged send, and waits for a `Finish` frame.
     Withdraw {
         send: u64,
     },
@@ -137,7 +137,8 @@ pub struct Trail {
     pub origin: FlowName,
     /// Counts the searches of the origin's rank.
     pub serial: u64,
-    /// If it left the origin through its actor's pause: the bytes that the actor has waiting.
+    /// Set if the origin's actor is paused and the search followed that wait. It holds the bytes that the actor has
+    /// waiting.
     pub paused_with: Option<u64>,
     /// The first actors on the way, in words.
     pub actors: Vec<String>,

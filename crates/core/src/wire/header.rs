@@ -79,7 +79,8 @@ pub enum Kind {
     WindowRequests,
     /// Part `token` of their replies. Requests that cost `tag` have been served.
     WindowReplies,
-    /// A request for the bytes at `tag` of GPU allocation `target`, or its answer, between GPUs that cannot map each other.
+    /// A request for the bytes at `tag` of GPU allocation `target`, or its answer, between GPUs that cannot map each
+    /// other.
     Relay,
 }
 
@@ -88,7 +89,7 @@ pub struct Header {
     pub len: u32,
     pub kind: Kind,
     pub priority: Priority,
-    /// Of a collective's piece, and a flag of an ask.
+    /// The channel of a collective's piece. An ask and a tagged send keep other bits here.
     pub channel: u8,
     /// Counts the frames from one rank to another at one priority, whichever lane they take.
     pub sequence: u32,
@@ -101,7 +102,8 @@ pub struct Header {
 }
 
 impl Header {
-    /// The bits of a request's token that count. Above them is 1 plus the origin of a relayed tell, or 0.
+    /// The low bits of a request's token, which number the request. Above them is 1 plus the origin of a relayed tell,
+    /// or 0.
     const COUNTING_BITS: u32 = 47;
 
     #[inline]

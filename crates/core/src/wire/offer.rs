@@ -6,7 +6,7 @@ use strum::FromRepr;
 use super::{Header, Kind, Priority, TransferMode};
 use crate::{ElementCode, Error, Result};
 
-/// Set beside a piece's start, in a pull and in its answer, if the piece is to be lent from a GPU.
+/// A flag in the `tag` of a `ClearToSend` and of its answer, set if the piece is to be lent from a GPU.
 pub const LENT_PIECE: u64 = 1 << 63;
 
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]

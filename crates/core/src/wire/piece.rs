@@ -21,7 +21,7 @@ pub struct Loan {
     pub len: u64,
     /// 1 if the receiver may overwrite it with the result that the sender waits for. Never a heap.
     pub writable: u64,
-    /// By which the receiver checks that the loan was not revoked.
+    /// The receiver uses it to check that the loan was not revoked.
     pub ticket: u64,
 }
 

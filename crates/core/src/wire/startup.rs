@@ -77,7 +77,7 @@ pub struct Member {
     /// Its one address was chosen by the user, or is on loopback.
     pub is_pinned: bool,
     pub membership_port: u16,
-    /// Names the Unix socket whose end tells its neighbours of its own.
+    /// Names a Unix socket that closes when the process ends, which is how ranks on its host learn of that.
     pub exit_watch: u128,
     /// Equal for ranks that can reach each other's Unix sockets.
     pub machine: u64,
@@ -94,7 +94,7 @@ pub struct Member {
     pub local_rank: u32,
     /// How many ranks take turns on each of the CPUs of its host.
     pub crowding: u32,
-    /// Its share of those CPUs, but for one.
+    /// Its share of those CPUs, less the one that it runs on.
     pub spare_cpus: u32,
 }
 
@@ -153,7 +153,7 @@ pub struct Directory {
 pub struct Loss {
     pub id: NodeId,
     pub how: Departure,
-    /// Set if it said goodbye or a neighbour saw it end, to the ranks that it had
+    /// `Some` if it said goodbye or a rank on its host saw it end. It lists the ranks that it had
     /// [outvoted](crate::agreement::Agreements::outvoted).
     pub proof: Option<Vec<NodeId>>,
 }
@@ -165,7 +165,8 @@ impl Loss {
     }
 }
 
-/// A turn at letting newcomers in: how many ranks the job has had, and the turn's number since that changed.
+/// A round of admitting newcomers. `size` is how many ranks the job has had, and `number` counts the rounds since that
+/// changed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Archive, Serialize, Deserialize)]
 pub struct Round {
     pub size: u32,
@@ -225,10 +226,11 @@ pub enum Membership {
     },
     /// The members from this number on.
     Newcomers(NodeId, Vec<Member>),
-    /// A rank has an applicant, or the job's votes need counting again: all take this turn.
+    /// All ranks are to take part in this round, since a process has asked to join or the job's votes need counting
+    /// again.
     Knock(Round),
     Ping,
-    /// With how many ranks the sender has heard from.
+    /// Answers `Ping`, with the number of ranks that the sender has heard from.
     Pong(u32),
     /// What rank 0 measured, which is the last step of start-up.
     Costs(Box<Costs>),

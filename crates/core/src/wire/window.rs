@@ -48,13 +48,14 @@ pub enum Verb {
     Closed,
     /// The origin has closed the window and coordinates its closing. Send it `Closed` if the window will never open.
     Closing,
-    /// Every rank has.
+    /// Every rank has closed the window, so the target may free its part.
     Free,
     /// Ends an operation whose origin could not go on.
     Skip,
     /// Answer with a [`RemoteKey`] to the part for the lane whose id is `offset`, or with nothing.
     Expose,
-    /// It is no operation itself: the origin's card has made `offset` of them since the last request.
+    /// Counts `offset` operations that the origin has made by RDMA since its last request. It is not an operation
+    /// itself.
     Passed,
     /// Fails a put that the origin's card had begun when the lane whose id is `offset` failed. The target closes that
     /// lane first, so that no part of the put lands later.
@@ -202,7 +203,7 @@ pub enum Outcome {
     Fetched,
     /// The body is a [`Failure`].
     Failed,
-    /// For a request that waited.
+    /// The answer to a deferred request, such as `Lock`.
     Answered,
 }
 

@@ -62,7 +62,8 @@ impl RankSchedule {
             }
         }
         earlier.sort_unstable();
-        // Each block's latest is enough. A step waits for only one, so the others get a `nop` each.
+        // It is enough to wait for each block's latest step. MSCCL gives a step only one dependency, so each of the
+        // others gets a `nop`.
         let mut earlier: BTreeMap<usize, usize> = earlier.into_iter().collect();
         earlier.iter().for_each(|(other, step)| self.blocks[*other].steps[*step].awaited = true);
         let (steps, after) = (&mut self.blocks[block].steps, earlier.pop_last());

@@ -84,7 +84,7 @@ impl Dataflow {
     }
 }
 
-/// A rank and one of its blocks.
+/// A rank and one of its thread blocks.
 type BlockId = (usize, usize);
 
 #[derive(Default)]

@@ -29,7 +29,7 @@ const COLLECTIVES: [(&str, Collective); 8] = [
     ("scatter", Collective::Scatter),
 ];
 
-/// An offset in the file, and what is wrong there.
+/// A byte offset in the file, and what is wrong there.
 type FileError = (usize, String);
 
 /// The number of one of a rank's thread blocks, and of a step in that block.
@@ -51,7 +51,7 @@ pub struct Msccl {
     collective: Collective,
     shape: Shape,
     chunks: usize,
-    /// Each sorted by rank.
+    /// The moves of each round, sorted by the rank that they write to.
     rounds: Vec<Vec<Move>>,
 }
 

@@ -47,13 +47,13 @@ pub(super) struct ParsedFile {
     pub collective: Collective,
     pub root: usize,
     ranks: usize,
-    /// In each block of a buffer.
+    /// How many chunks each block of a buffer has.
     pub chunks: usize,
     in_place: bool,
     pub gpus: Vec<ParsedGpu>,
-    /// Chunks that its steps move.
+    /// How many chunks its steps move in all.
     size: usize,
-    /// The limit on those, and on half the chunks of all outputs.
+    /// The limit on `size`. All outputs together may have twice as many chunks.
     most_chunks: usize,
 }
 
@@ -64,7 +64,7 @@ struct XmlElement {
 
 impl XmlElement {
     fn new(tag: &BytesStart<'_>, at: usize) -> Result<Self, FileError> {
-        /// Finding a repeated one takes time that grows with the square of this.
+        /// The parser's check for repeated attributes takes time that grows with the square of their number.
         const MOST_ATTRIBUTES: usize = 64;
         let attributes = tag.attributes().take(MOST_ATTRIBUTES).map(|attribute| {
             let attribute = attribute?;
@@ -128,12 +128,12 @@ impl ParsedFile {
         if is_for_root { self.root..self.root + 1 } else { 0..self.ranks }
     }
 
-    /// In the input and the output.
+    /// How many chunks the input and the output have.
     pub fn chunk_counts(&self) -> [usize; 2] {
         self.collective.blocks(self.ranks).map(|blocks| blocks * self.chunks)
     }
 
-    /// In place, the smaller buffer is the rank's block of the larger.
+    /// Names a chunk. In a schedule that works in place, the smaller buffer is the rank's block of the larger.
     pub fn cell(&self, rank: usize, buffer: Buffer, index: usize) -> LocalChunk {
         let counts = self.chunk_counts();
         match counts.get(buffer as usize).filter(|_| self.in_place) {

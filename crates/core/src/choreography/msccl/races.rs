@@ -5,13 +5,13 @@ use rustc_hash::FxHashMap;
 use super::parse::{LocalChunk, ParsedFile};
 use super::{FileError, StepId};
 
-/// A rank's blocks times its blocks and dependencies, which is the size of the clocks.
+/// Bounds the memory of a rank's vector clocks. Each block and each dependency has one, with a word for each block.
 const MOST_WORDS: usize = 64 << 20;
 
 #[derive(Default)]
 struct History {
     writer: Option<StepId>,
-    /// Since then; each block's latest.
+    /// The latest step of each block that has read the chunk since it was written.
     readers: FxHashMap<usize, usize>,
 }
 

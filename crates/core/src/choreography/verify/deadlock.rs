@@ -10,7 +10,8 @@ use crate::choreography::script::{Step, transfers};
 pub(super) fn check(round: &[Step], ranks: usize, written: &FxHashSet<Chunk>) -> Result<(), StepError> {
     let sent =
         |step: &Step| step.sources.iter().any(|source| source.rank() != step.into.rank() && written.contains(source));
-    // Otherwise the earliest step that is left can always go on.
+    // A deadlock needs a chunk that is both sent and overwritten in this round. Without one, the earliest step that is
+    // left can always go on.
     if !round.iter().any(sent) {
         return Ok(());
     }

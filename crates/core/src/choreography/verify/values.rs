@@ -10,18 +10,19 @@ use crate::Collective;
 use crate::choreography::goal::{Goal, Origins, coalesce};
 use crate::choreography::{Chunk, input};
 
-/// A partial result of every second rank has a run for each, so a few steps can take much memory. This bounds that.
+/// Bounds the verifier's memory. A partial result of every second rank needs a run for each of those ranks, so a few
+/// steps could otherwise take a great deal.
 const MOST_RUNS: usize = 4 * crate::limits::CHOREOGRAPHY_STEPS;
 
-/// Inputs come first, and are not stored.
+/// Names a value. The lowest numbers are the inputs, which are computed from their numbers and not stored.
 pub(super) type ValueId = u32;
 
 #[derive(Clone)]
 struct SymbolicValue {
     origins: Origins,
-    /// Which chunk of their blocks.
+    /// The chunk's index within each of the blocks in `origins`.
     part: u32,
-    /// Equal if the same operations made it.
+    /// Stands for the value's bits: it is equal for values that the same operations made.
     bits: u32,
     order: Order,
     rounded: bool,
@@ -33,9 +34,9 @@ pub(super) struct SymbolicValues {
     chunks: u32,
     leaves: ValueId,
     made: Vec<SymbolicValue>,
-    /// Of the origins in `made`.
+    /// The total number of runs in the origins of `made`.
     runs: usize,
-    /// The bits of an operation's result, by those of its operands. Rounding has one operand twice.
+    /// Maps the `bits` of two operands to those of their result. Rounding counts as an operation on one operand twice.
     operations: FxHashMap<[u32; 2], u32>,
 }
 
