@@ -14,7 +14,8 @@ use crate::{Departure, Error, NodeId, Result};
 pub struct Protocol(pub [u8; 8]);
 
 impl Protocol {
-    const VERSION: u8 = 1;
+    /// Raise it in each release that changes a frame or a membership message.
+    const VERSION: u8 = 2;
 
     /// This build's version, and the rkyv format that the features of the whole binary chose.
     pub fn current() -> Self {
