@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 use detector::Detector;
 pub use detector::{PING_TICKS, TICKS};
 pub use termination::LAST_WAVE;
-use termination::{Announcement, Termination};
+use termination::{Termination, TerminationStep};
 pub use ticker::Ticker;
 
 use crate::agreement::{Agreements, Outcome, Topic};
@@ -365,11 +365,11 @@ impl Roster {
         }
         match self.termination.decide(self.members.len() - self.lost.len(), now) {
             None => {}
-            Some(Announcement::Drain { wave }) => {
+            Some(TerminationStep::Drain { wave }) => {
                 self.announce(&Wire::Drain { wave });
                 self.effects.push(Effect::Drain(wave));
             }
-            Some(Announcement::Done) => self.effects.push(Effect::Done),
+            Some(TerminationStep::Done) => self.effects.push(Effect::Done),
         }
     }
 }

@@ -14,7 +14,7 @@ use crate::NodeId;
 pub const LAST_WAVE: u64 = u64::MAX;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Announcement {
+pub(super) enum TerminationStep {
     Drain { wave: u64 },
     Done,
 }
@@ -44,7 +44,7 @@ impl Termination {
     }
 
     /// What the coordinator must announce now, if anything.
-    pub fn decide(&mut self, living: usize, now: Instant) -> Option<Announcement> {
+    pub fn decide(&mut self, living: usize, now: Instant) -> Option<TerminationStep> {
         if self.reports.len() < living {
             return None;
         }
@@ -52,13 +52,13 @@ impl Termination {
         let latest = self.tally.keys().map(|(wave, _)| *wave).max().filter(|latest| *latest >= self.requested)?;
         let level = self.tally.keys().all(|(wave, _)| *wave == latest);
         if level && latest == LAST_WAVE {
-            return Some(Announcement::Done);
+            return Some(TerminationStep::Done);
         }
         let is_quiet = self.tally.keys().all(|(_, quiet)| *quiet);
         let is_over = level && (is_quiet || (latest > 0 && now - *self.all_returned.get_or_insert(now) > self.linger));
         // Ranks can be a wave apart if the last coordinator died while it was announcing one.
         let wave = if is_over { LAST_WAVE } else { latest + u64::from(level) };
-        (wave > std::mem::replace(&mut self.requested, wave)).then_some(Announcement::Drain { wave })
+        (wave > std::mem::replace(&mut self.requested, wave)).then_some(TerminationStep::Drain { wave })
     }
 }
 
@@ -72,12 +72,12 @@ mod tests {
         termination.report(NodeId(1), 0, false);
         termination.report(NodeId(2), 1, true);
         assert_eq!(termination.decide(3, now), None);
-        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: 1 }));
+        assert_eq!(termination.decide(2, now), Some(TerminationStep::Drain { wave: 1 }));
         assert_eq!(termination.decide(2, now), None);
         termination.report(NodeId(1), 1, true);
-        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: LAST_WAVE }));
+        assert_eq!(termination.decide(2, now), Some(TerminationStep::Drain { wave: LAST_WAVE }));
         [1, 2].into_iter().for_each(|id| termination.report(NodeId(id), LAST_WAVE, false));
-        assert_eq!(termination.decide(2, now), Some(Announcement::Done));
+        assert_eq!(termination.decide(2, now), Some(TerminationStep::Done));
     }
 
     #[test]
@@ -85,11 +85,11 @@ mod tests {
         let (mut termination, now) = (Termination::default(), Instant::now());
         termination.report(NodeId(0), 0, true);
         termination.report(NodeId(1), 0, false);
-        assert_eq!(termination.decide(2, now), Some(Announcement::Drain { wave: 1 }));
+        assert_eq!(termination.decide(2, now), Some(TerminationStep::Drain { wave: 1 }));
         termination.forget(NodeId(1));
         assert_eq!(termination.decide(1, now), None);
         termination.report(NodeId(0), 1, false);
-        assert_eq!(termination.decide(1, now), Some(Announcement::Drain { wave: 2 }));
+        assert_eq!(termination.decide(1, now), Some(TerminationStep::Drain { wave: 2 }));
     }
 
     #[test]
@@ -100,7 +100,7 @@ mod tests {
             termination.report(NodeId(0), wave, false);
             assert_eq!(
                 termination.decide(1, start + Duration::from_secs(40 * wave)),
-                Some(Announcement::Drain { wave: next })
+                Some(TerminationStep::Drain { wave: next })
             );
         }
     }
