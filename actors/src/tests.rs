@@ -28,7 +28,7 @@ fn another_protocol_version_is_a_typed_error() {
     };
     let (root, ()) =
         actix::System::new().block_on(async { tokio::join!(Runtime::start(settings.clone()), newer_rank) });
-    assert!(matches!(root, Err(Error::Version { theirs, .. }) if theirs.starts_with("2 (rkyv: little-endian")));
+    assert!(matches!(root, Err(Error::Version { theirs, .. }) if theirs.starts_with("3 (rkyv: little-endian")));
 }
 
 /// Rank 1 sends one frame. Returns what each rank then says of the other.
