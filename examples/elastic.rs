@@ -15,10 +15,10 @@ const STEPS: u64 = 2000;
 #[conga::main]
 async fn main(rank: Rank) -> conga::Result<()> {
     let (mut group, mut step, mut announced) = (rank.world().clone(), 0, Vec::new());
-    let mut has_grown = rank.is_newcomer();
+    let mut has_just_joined = rank.is_newcomer();
     while step < STEPS {
         // A newcomer starts where the others return from `grow`.
-        if std::mem::take(&mut has_grown) || group.grow().await? > 0 {
+        if std::mem::take(&mut has_just_joined) || group.grow().await? > 0 {
             [step] = group.commit(async |group| group.all_reduce([step], Max).await).await?;
         }
         if group.commit(async |group| group.stop_requested().await).await? {

@@ -42,7 +42,7 @@ struct Arguments {
 struct Generate {
     prompt: String,
     tokens: u32,
-    /// The tokens that the caller has already.
+    /// How many tokens the caller has already.
     #[serde(default)]
     skip: u32,
 }
@@ -68,6 +68,7 @@ impl Model {
     }
 }
 
+/// A worker serves until the job ends, or drains and leaves on SIGTERM.
 async fn work(rank: Rank) -> io::Result<()> {
     let mut terminated = signal(SignalKind::terminate())?;
     rank.spawn("model", Model)?;
@@ -124,19 +125,24 @@ async fn main() -> io::Result<()> {
 }
 
 /// A worker's process, which does not outlive the check.
-struct Worker(Child);
+struct Worker {
+    process: Child,
+}
 
 impl Worker {
     fn start(front: &Rank, key: &str) -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.env_remove("CONGA_LAUNCH").env_remove("CONGA_KEY_FILE").env("CONGA_KEY", key);
-        command.env("CONGA_JOIN", front.address().expect("it has a root and a key")).spawn().map(Self)
+        command
+            .env("CONGA_JOIN", front.address().expect("it has a root and a key"))
+            .spawn()
+            .map(|process| Self { process })
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
+        let _ = (self.process.kill(), self.process.wait());
     }
 }
 
@@ -176,20 +182,20 @@ async fn check() -> io::Result<()> {
         for _ in 0..REQUESTS {
             have_begun.recv().await;
         }
-        workers[0].0.kill()?;
-        let terminated = rustix::process::Pid::from_child(&workers[1].0);
+        workers[0].process.kill()?;
+        let terminated = rustix::process::Pid::from_child(&workers[1].process);
         Ok(rustix::process::kill_process(terminated, rustix::process::Signal::TERM)?)
     };
     try_join(try_join_all((0..REQUESTS).map(&request)), faults).await?;
     workers.push(Worker::start(&rank, &key)?);
     try_join_all((REQUESTS..2 * REQUESTS).map(&request)).await?;
     // The newcomer must be in before the job ends.
-    while !models.members(0).await?.iter().any(|model| model.rank() == 4) && workers[3].0.try_wait()?.is_none() {
+    while !models.members(0).await?.iter().any(|model| model.rank() == 4) && workers[3].process.try_wait()?.is_none() {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     rank.shutdown().await?;
     for worker in &mut workers[1..] {
-        if !worker.0.wait()?.success() {
+        if !worker.process.wait()?.success() {
             return Err(io::Error::other("a worker failed that was not killed"));
         }
     }

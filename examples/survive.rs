@@ -17,6 +17,7 @@ struct Arguments {
     steps: u64,
 }
 
+/// What a rank contributes, so that every rank can work out the right sum for any set of survivors.
 fn value(step: u64, rank: usize, index: u64) -> u64 {
     step * 1_000_003 + rank as u64 * 7919 + index
 }

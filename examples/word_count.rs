@@ -23,7 +23,7 @@ const PAGE_WORDS: usize = 10_000;
 #[derive(Default)]
 struct Words(Vec<u8>);
 
-/// Takes some of the counts. The reply is empty once none are left.
+/// Takes some of the counts, since all of them might exceed the largest reply. The reply is empty once none are left.
 #[conga::message(reply = Vec<(Vec<u8>, u64)>)]
 struct TakePage;
 
@@ -138,6 +138,7 @@ async fn main(rank: Rank) -> Result<(), Box<dyn Error>> {
         let sent = async { send_words(share(path, &rank)?, &counters).await };
         sent.await.map_err(|error| format!("{}: {error}", path.display()))?;
     }
+    // A barrier does not wait for messages, so first wait until this rank's words have been counted.
     futures::future::try_join_all(counters.iter().map(Remote::flush)).await?;
     rank.world().barrier().await?;
     if rank.id() == 0 { print_counts(&counters).await } else { Ok(()) }

@@ -1,4 +1,4 @@
-//! For calls that are made of several waits, and must not stop half-way in silence.
+//! A drop guard, with which an async call cleans up or tells other ranks if it is cancelled between two awaits.
 
 /// Runs a function if the future that holds it is dropped, or returns, before it is disarmed.
 #[must_use = "dropping it runs the function"]

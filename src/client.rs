@@ -25,7 +25,7 @@ impl Client {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn lookup<A: RemoteActor>(&self, rank: usize, name: &str) -> Result<Remote<A>> {
-        // Its own number is no rank's.
+        // A client has an internal number, which must not pass for a rank's.
         if rank == self.0.id() {
             return Err(Error::NoSuchRank { rank, size: self.size() });
         }

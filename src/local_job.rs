@@ -1,4 +1,4 @@
-//! The ranks of a job that runs in one process, by which a test reaches one from another.
+//! A table of the ranks of a job that runs in one process, through which `conga::testing` kills or disconnects one.
 
 use std::sync::{Arc, Weak};
 
@@ -6,43 +6,45 @@ use conga_actors::Node;
 use tokio::sync::watch;
 
 #[derive(Clone, Default)]
-enum Life {
+enum RankState {
     #[default]
     Starting,
     Running(Weak<Node>),
     Killed,
 }
 
-pub(crate) struct LocalJob(Vec<watch::Sender<Life>>);
+pub(crate) struct LocalJob {
+    ranks: Vec<watch::Sender<RankState>>,
+}
 
 impl LocalJob {
     pub fn new(ranks: usize) -> Arc<Self> {
-        Arc::new(Self((0..ranks).map(|_| watch::Sender::default()).collect()))
+        Arc::new(Self { ranks: (0..ranks).map(|_| watch::Sender::default()).collect() })
     }
 
-    /// Resolves if a test kills the rank.
+    /// Marks the rank as running, and then resolves only if a test kills it.
     pub async fn enter(&self, node: &Arc<Node>) {
-        let life = &self.0[node.id().index()];
-        life.send_replace(Life::Running(Arc::downgrade(node)));
-        let _ = life.subscribe().wait_for(|life| matches!(life, Life::Killed)).await;
+        let state = &self.ranks[node.id().index()];
+        state.send_replace(RankState::Running(Arc::downgrade(node)));
+        let _ = state.subscribe().wait_for(|state| matches!(state, RankState::Killed)).await;
     }
 
-    /// Once all have started. Those that have ended or were killed are `None`.
+    /// Waits until all ranks have started, and gives them. Those that have ended or were killed are `None`.
     pub async fn nodes(&self) -> Vec<Option<Arc<Node>>> {
         let mut nodes = Vec::new();
-        for life in &self.0 {
-            let _ = life.subscribe().wait_for(|life| !matches!(life, Life::Starting)).await;
-            nodes.push(if let Life::Running(node) = &*life.borrow() { node.upgrade() } else { None });
+        for state in &self.ranks {
+            let _ = state.subscribe().wait_for(|state| !matches!(state, RankState::Starting)).await;
+            nodes.push(if let RankState::Running(node) = &*state.borrow() { node.upgrade() } else { None });
         }
         nodes
     }
 
     pub fn kill(&self, node: &Node) {
-        self.0[node.id().index()].send_replace(Life::Killed);
+        self.ranks[node.id().index()].send_replace(RankState::Killed);
         node.crash();
     }
 
     pub fn is_killed(&self, rank: usize) -> bool {
-        matches!(*self.0[rank].borrow(), Life::Killed)
+        matches!(*self.ranks[rank].borrow(), RankState::Killed)
     }
 }

@@ -32,7 +32,9 @@ pub(crate) struct Lifetime {
 
 impl Lifetime {
     fn end(&self) -> Shared<BoxFuture<'static, Result<()>>> {
-        drop(self.alive.lock().map(|mut alive| alive.take()));
+        if let Ok(mut alive) = self.alive.lock() {
+            *alive = None;
+        }
         self.ended.clone()
     }
 }
@@ -106,6 +108,8 @@ impl Rank {
     }
 
     /// Names an actor that is already running, in any arbiter. Its handlers go on running there.
+    ///
+    /// If it panics, callers get the panic's text only from sync handlers and `ResponseFuture`s.
     pub fn register<A: RemoteActor>(&self, name: &str, actor: &Addr<A>) -> Result<()> {
         if A::BORROWS_ACROSS_AWAITS {
             return Err(Error::invalid(hosting::NOT_HOSTED));
@@ -133,7 +137,7 @@ impl Rank {
         self.alloc_in(&self.node().memory.user, len)
     }
 
-    /// As [`alloc`](Self::alloc), at the charge of `domain`.
+    /// As [`alloc`](Self::alloc), but charged to `domain`.
     pub fn alloc_in<T: Element>(&self, domain: &Domain, len: usize) -> Result<SharedBuffer<T>> {
         SharedBuffer::zeroed(&self.node().memory, domain, len)
     }
@@ -159,11 +163,13 @@ impl Rank {
         Device::open(self.node(), Some(ordinal)).await
     }
 
-    /// Prepares this rank to leave a job that goes on, with no message lost. The other ranks and clients send it no more,
-    /// and pools turn to other actors. It resolves once its actors have finished all that was sent, streams included.
+    /// Prepares this rank to leave a job that goes on, with no message lost. The other ranks and clients send it no
+    /// more, and pools turn to other actors. It resolves once its actors have finished all that was sent, streams
+    /// included.
     ///
-    /// Returning from main, or [`shutdown`](Self::shutdown), then leaves at once in place of waiting for the job's end.
-    /// Either may also have come first.
+    /// Returning from main, or [`shutdown`](Self::shutdown), then leaves at once instead of waiting for the job's end.
+    /// A rank that is already waiting there may drain too.
+    ///
     /// The others see [`Departure::Drained`](crate::Departure::Drained), and groups that have this rank fail as for any
     /// loss. If it has made tagged sends, it still waits for their receivers to return from main.
     ///

@@ -29,7 +29,7 @@ use crate::{Accepts, Data, Error, Message, Outgoing, RemoteActor, Reply, Result,
 
 pub(crate) type ReplyTo<O> = <<O as Outgoing>::Message as Message>::Reply;
 
-/// One incarnation of an actor on some rank. It is cheap to clone, works from any thread, and can be
+/// One instance of an actor on some rank. It is cheap to clone, works from any thread, and can be
 /// sent in a message.
 ///
 /// Messages from one rank to one actor at one priority arrive once each, in the order of the calls. A send is
@@ -72,7 +72,8 @@ impl<A> Remote<A> {
     }
 
     /// The same actor, with its messages and their replies sent at `priority` in place of `Realtime`.
-    /// Each priority has its own order, credit and [`flush`](Self::flush). It is not kept in a message.
+    /// Each priority has its own order, credit and [`flush`](Self::flush). A `Remote` that is sent in a message loses
+    /// this setting.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_priority(&self, priority: Priority) -> Self {
         Self { priority, ..self.clone() }
@@ -80,7 +81,7 @@ impl<A> Remote<A> {
 
     /// The same actor, with each ask, tell and flush made through this handle failing with [`Error::Deadline`] if it
     /// takes longer than `deadline`. A message that still waits for credit is taken back; any other may yet be handled.
-    /// It is not kept in a message.
+    /// A `Remote` that is sent in a message loses this setting.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn with_deadline(&self, deadline: Duration) -> Self {
         Self { deadline: Some(deadline), ..self.clone() }
@@ -88,7 +89,8 @@ impl<A> Remote<A> {
 
     /// The same actor, with each ask made through this handle cancelled if it is dropped or misses its deadline, so
     /// that no work is done for an asker that has gone. It is then skipped if it has not started, and a handler that is
-    /// running can [tell](crate::Cancellation). That is no loss. It is not kept in a message.
+    /// running can [find out](crate::Cancellation). It does not count as lost. A `Remote` that is sent in a message
+    /// loses this setting.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn cancellable(&self) -> Self {
         Self { is_cancellable: true, ..self.clone() }
@@ -109,12 +111,13 @@ impl<A> Remote<A> {
 
     /// Sends a message, and waits only while the actor has too much unread from this rank.
     ///
-    /// If a message is lost later, because the actor or its rank went, the next send or
-    /// [`flush`](Self::flush) fails; if there is none, shutdown does.
+    /// It returns before the message is handled, so it cannot report a loss. If the actor or its rank goes first, your
+    /// next `tell`, `ask` or [`flush`](Self::flush) to it fails. If you make none, shutdown returns the error.
     ///
     /// # Cancel safety
     /// Dropping the future while it waits for credit takes the message back. The next `flush` then fails with
-    /// [`Error::Withdrawn`]; if there is none, shutdown does. Otherwise the message still goes.
+    /// [`Error::Withdrawn`]; if there is none, shutdown does. That is logged, and later sends still work. If the
+    /// message was not waiting, it still goes. If the call had failed already, its error is reported as a loss is.
     #[inline]
     pub fn tell<O: Outgoing>(&self, message: &O) -> impl Future<Output = Result<()>> + Send + use<A, O>
     where
@@ -145,7 +148,8 @@ impl<A> Remote<A> {
         A: Accepts<O::Message>,
         S: Actor<Context = actix::Context<S>>,
     {
-        // An actor that was named with `register` runs in no scope.
+        // Cycle detection needs the calling actor's mailbox. `Scope` knows it only for actors that Conga polls, so one
+        // that was named with `register` is found by its address.
         let find_registered = || {
             let address = context.address();
             let is_own =
@@ -202,7 +206,7 @@ impl<A> Remote<A> {
     ///
     /// # Cancel safety
     /// Dropping the stream cancels it: the message is skipped if it has not started, and otherwise the handler's stream
-    /// is dropped. That is no loss.
+    /// is dropped. It does not count as lost.
     pub fn ask_stream<O, T>(&self, message: &O) -> impl Stream<Item = Result<T>> + Send + Unpin + use<A, O, T>
     where
         O: Outgoing<Message: Message<Reply = Streamed<T>>>,
@@ -261,7 +265,7 @@ pub(crate) async fn reply<M: Message>(request: &mut Request, mut timer: Timer, a
 }
 
 pub(crate) struct ItemStream<T> {
-    /// Until it ends or fails.
+    /// `None` once the stream has ended or failed.
     items: Option<Items>,
     /// It has failed, and no handler has seen its message.
     pub is_unhandled: bool,

@@ -1,4 +1,5 @@
-//! Faults for your own tests, in a job from [`local`](crate::local) or [`Config::start_local`](crate::Config::start_local).
+//! Faults for your own tests, in a job from [`local`](crate::local) or
+//! [`Config::start_local`](crate::Config::start_local).
 //!
 //! ```
 //! use conga::prelude::*;
@@ -29,8 +30,8 @@ fn job_of(rank: &Rank) -> Result<&LocalJob> {
     rank.local_job.as_deref().ok_or_else(|| Error::invalid("faults need a rank from `conga::local` or `start_local`"))
 }
 
-/// Gives that rank, unless it is gone, and the other living ones.
-async fn part(job: &LocalJob, id: usize) -> Result<(Option<Arc<Node>>, Vec<Arc<Node>>)> {
+/// Gives the rank with this `id`, unless it is gone, and the other living ranks.
+async fn victim_and_others(job: &LocalJob, id: usize) -> Result<(Option<Arc<Node>>, Vec<Arc<Node>>)> {
     let mut nodes = job.nodes().await;
     let size = nodes.len();
     let victim = nodes.get_mut(id).ok_or(Error::NoSuchRank { rank: id, size })?.take();
@@ -38,7 +39,7 @@ async fn part(job: &LocalJob, id: usize) -> Result<(Option<Arc<Node>>, Vec<Arc<N
 }
 
 async fn until_lost(node: &Node, lost: &Node) {
-    // That actor lives for as long as its rank does.
+    // Every rank has a relayer that lives as long as it does, so this monitors the rank.
     if let Ok(peer) = node.peer(lost.id().index()) {
         let _ = peer.monitor(relay::ID).await;
     }
@@ -54,24 +55,28 @@ async fn until_lost(node: &Node, lost: &Node) {
 /// If the future is dropped, the rank may or may not be killed.
 pub async fn kill(rank: &Rank, id: usize) -> Result<()> {
     let job = job_of(rank)?;
-    let (Some(victim), others) = part(job, id).await? else { return Ok(()) };
+    let (Some(victim), others) = victim_and_others(job, id).await? else { return Ok(()) };
     job.kill(&victim);
     join_all(others.iter().map(|other| until_lost(other, &victim))).await;
     Ok(())
 }
 
-/// Parts the rank with this `id` from all others for good, as if the network had failed and `CONGA_TIMEOUT` had passed.
-/// It returns once both sides have given up on each other.
+/// Disconnects the rank with this `id` from all others for good, as if the network had failed and `CONGA_TIMEOUT` had
+/// passed. It returns once both sides have given up on each other.
 ///
 /// The rank lives on, and keeps its vote. Its calls fail, and if its main returns such an error, so does `local`.
 ///
 /// # Cancel safety
 /// If the future is dropped, the rank may or may not be cut off.
 pub async fn cut_off(rank: &Rank, id: usize) -> Result<()> {
-    let (Some(victim), others) = part(job_of(rank)?, id).await? else { return Ok(()) };
-    // The others first, so that none believes what the victim says of the rest.
-    others.iter().for_each(|other| other.part_from(victim.id()));
-    others.iter().for_each(|other| victim.part_from(other.id()));
+    let (Some(victim), others) = victim_and_others(job_of(rank)?, id).await? else { return Ok(()) };
+    // The others go first. Otherwise the victim could report the ranks that it has lost to one that still listens.
+    for other in &others {
+        other.part_from(victim.id());
+    }
+    for other in &others {
+        victim.part_from(other.id());
+    }
     join_all(others.iter().flat_map(|other| [until_lost(other, &victim), until_lost(&victim, other)])).await;
     Ok(())
 }

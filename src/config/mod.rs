@@ -23,8 +23,8 @@ use variables::{Variables, duration, lanes, names, number, read_key, switch};
 
 use crate::{Error, Lane, Result};
 
-/// How to start a rank. Each method stands for the `CONGA_*` variable that its errors name. Values are checked
-/// when the rank starts.
+/// How to start a rank. Each method sets what a `CONGA_*` variable does, and errors name that variable. Values are
+/// checked when the rank starts.
 ///
 /// ```
 /// use conga::{Config, Lane};
@@ -44,7 +44,7 @@ pub struct Config {
     interface: Option<String>,
     log: Option<LevelFilter>,
     launcher: Option<Result<Launcher>>,
-    /// Stand for the variables that name this rank, which its children are to ignore.
+    /// Hashes of the variables that gave this process its rank, so that its children know to ignore those.
     marks: Vec<u64>,
 }
 
@@ -64,7 +64,7 @@ impl Config {
         (self.settings.rank, self.settings.size) = (rank, size);
         self.launcher
             .take_if(|found| !found.as_ref().is_ok_and(|found| (found.rank, found.size) == (rank, Some(size))));
-        // A program that forms a job itself may take its ranks from several launches.
+        // Forget the launcher's name for the job, since a program that numbers its own ranks may combine launches.
         self.settings.job.clear();
         self
     }

@@ -15,7 +15,8 @@ use crate::{Departure, Error, Result, Revocation};
 /// Who joins if a step of [`Group::grow`] is committed.
 pub(super) struct Growth {
     pub growing: Growing,
-    pub wishes: Vec<Vec<u8>>,
+    /// From each member: its id for the new group, and the processes that have asked it to join.
+    pub proposals: Vec<Vec<u8>>,
 }
 
 impl Group {
@@ -30,8 +31,8 @@ impl Group {
     pub async fn grow(&mut self) -> Result<usize> {
         let step = async |group: &Self| {
             let growing = Growing::begin(&group.node().groups, group.members())?;
-            let wishes = group.plain().all_gather_messages(&growing.wish()).await?;
-            Ok((group.size(), Some(Growth { growing, wishes })))
+            let proposals = group.plain().all_gather_messages(&growing.wish()).await?;
+            Ok((group.size(), Some(Growth { growing, proposals })))
         };
         let (before, _) = self.commit_growing(step, |(_, growth)| growth.take()).await?;
         Ok(self.size() - before)
@@ -46,13 +47,15 @@ impl Group {
     }
 
     async fn admit(mut self) {
-        /// After a round that let nobody in, so that a failure cannot keep the job busy.
+        /// The pause after a round that let nobody in, so that a failure cannot keep the job busy.
         const PAUSE: Duration = Duration::from_millis(20);
         let (node, mut round) = (self.node().clone(), Round::default());
         loop {
             let size = self.members().all_of.unwrap_or(0) as u32;
             round = Round { size, number: if size == round.size { round.number + 1 } else { 1 } };
-            if let Either::Right(_) = select(pin!(node.groups.until_called(round)), pin!(self.until_doubt())).await {
+            if let Either::Right(_) =
+                select(pin!(node.groups.until_called(round)), pin!(self.until_unproven_loss())).await
+            {
                 node.groups.call_for(round);
             }
             match self.grow().await {
@@ -66,8 +69,9 @@ impl Group {
         }
     }
 
-    /// Resolves when a member is lost that keeps its vote. Each is voted out at once, or in time they would be too many.
-    async fn until_doubt(&self) {
+    /// Resolves when a member is lost with no proof that it has ended, so that it still counts towards the quorum. Each
+    /// such member is voted out at once, or they would add up until no quorum was left.
+    async fn until_unproven_loss(&self) {
         for seen in 0.. {
             if let Some(Revocation::RankLost { how: Departure::Silent(_) | Departure::Unreachable(_), .. }) | None =
                 self.inner().notice(seen).await

@@ -1,4 +1,11 @@
-//! Going on after a failure, as in ULFM.
+//! Lets a group go on after a failure, as MPI's ULFM extension does.
+//!
+//! `agree`, `shrink` and `commit` all rest on one agreement. Each member votes with a word of flags, and every survivor
+//! learns the AND of those words and the same list of survivors, from which it forms a new group.
+//!
+//! A [`Vote`] cannot be taken back once it is cast. If the caller of `shrink` or `commit` stops waiting, the others may
+//! still move to the new group. So the vote is kept in the group's `unfinished` queue, and the next such call waits for
+//! it before it casts another. That queue's lock is held only to push or pop.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -27,15 +34,16 @@ pub struct Agreement {
     pub lost: Vec<usize>,
 }
 
-/// What a rank says of a step.
+/// A flag in a vote on a step: the step succeeded on this rank.
 const DONE: u64 = 1;
+/// The step did not fail for the loss of a member.
 const NO_LOSS: u64 = 2;
-/// A rank that calls `shrink`, or has missed a committed step, will not run this one again.
+/// This rank can run the step again. One that called `shrink`, or has missed a committed step, cannot.
 const CAN_REPEAT: u64 = 4;
 /// Added to the agreed flags if the step was committed and has grown the group.
 const GROWN: u64 = 8;
-/// How often in a row a step is run again for a lost rank that then votes. It may have died just after its vote, but
-/// if it goes on voting, only a link to it is broken.
+/// How often in a row a step is run again when it failed for a lost rank, but the agreement still lists that rank. It
+/// may have died just after its vote. If it goes on voting, only a link to it is broken, and more tries would not help.
 const RETRIES: usize = 2;
 
 /// A vote that has been cast.
@@ -46,17 +54,18 @@ pub(super) struct Vote {
 }
 
 impl Vote {
-    /// Makes it a vote on a step. What follows from the outcome is then done by whichever call waits for that.
+    /// Attaches a step's clean-up to the vote: discarding its tagged sends if it failed, or growing the group if it was
+    /// committed. That then happens even if it is a later call that waits for the outcome.
     fn on_step(self, sends: Step, growth: Option<Growth>, members: Arc<Members>) -> Self {
         let decided = self.decided.map(move |decided| {
             let (flags, survivors) = decided?;
             if flags & DONE == 0 {
                 sends.give_up();
-            } else if let Some(Growth { growing, wishes }) = growth
-                && let Some(grown) = growing.finish(&members, &wishes).inspect_err(|_| survivors.release())?
+            } else if let Some(Growth { growing, proposals }) = growth
+                && let Some(grown) = growing.finish(&members, &proposals).transpose()
             {
                 survivors.release();
-                return Ok((flags | GROWN, grown));
+                return Ok((flags | GROWN, grown?));
             }
             Ok((flags, survivors))
         });
@@ -74,7 +83,7 @@ impl Group {
     /// Gives all survivors the same answer, even if the group is revoked or ranks die meanwhile. Every living
     /// member calls it; `agree`, `shrink` and `commit` count as one sequence, apart from the collectives.
     ///
-    /// Ranks that died or said goodbye have no vote. Of the rest, more than half must be reached, or half with the
+    /// Ranks that are known to have ended have no vote. Of the rest, more than half must be reached, or half with the
     /// lowest rank; otherwise it fails with [`Error::NoQuorum`]. An actor that calls it after main has returned gets
     /// [`Error::ShutDown`].
     ///
@@ -133,8 +142,8 @@ impl Group {
         Vote { decided: decided.boxed(), awaited }
     }
 
-    /// Waits for the outcome of a vote. If the wait is given up, one that `moves_on` to the survivors' group is kept
-    /// for a later call, since the others may yet go there.
+    /// Waits for the outcome of a vote. `moves_on` says that the members go on in the survivors' group. If the wait is
+    /// given up, such a vote is kept for a later call, so that this rank can still follow them.
     fn decide(&self, vote: Vote, moves_on: bool) -> impl Future<Output = Result<(u64, Self)>> + Send + use<> {
         let mut timer = self.node().waits.timer(self.deadline());
         let mut undecided = OnDrop::new((self.clone(), vote), move |(old, vote)| {
@@ -182,7 +191,7 @@ impl Group {
         mut step: impl AsyncFnMut(&Self) -> Result<T>,
         growth: fn(&mut T) -> Option<Growth>,
     ) -> Result<T> {
-        let (mut fruitless, mut is_behind, unfinished) = (0, false, self.unfinished().pop_front());
+        let (mut tries_without_shrinking, mut is_behind, unfinished) = (0, false, self.unfinished().pop_front());
         if let Some(vote) = unfinished {
             let (flags, new) = self.decide(vote, true).await?;
             is_behind = flags & DONE != 0;
@@ -191,7 +200,8 @@ impl Group {
             }
         }
         loop {
-            // If this is dropped, the others' calls in the step must not meet this rank's next ones.
+            // If this future is dropped, revoke the group, or the others' calls in this step would be matched with this
+            // rank's later calls.
             let undecided = OnDrop::new(self.inner().clone(), |group| group.cancel());
             let mut sends = OnDrop::new(self.node().transfers.begin_step(), Step::give_up);
             let handle = self.with(|options| options.step = sends.value().number);
@@ -202,12 +212,12 @@ impl Group {
                     Either::Right((error, _)) => Err(error),
                 },
             };
-            let verdict = outcome.as_ref().map_or_else(|error| self.judge(error), |_| DONE | NO_LOSS);
-            let verdict = if is_behind { verdict } else { verdict | CAN_REPEAT };
+            let own_flags = outcome.as_ref().map_or_else(|error| self.flags_after_failure(error), |_| DONE | NO_LOSS);
+            let own_flags = if is_behind { own_flags } else { own_flags | CAN_REPEAT };
             let growth = outcome.as_mut().ok().and_then(growth);
-            let vote = self.vote(verdict).on_step(sends.disarm(), growth, self.members().clone());
+            let vote = self.vote(own_flags).on_step(sends.disarm(), growth, self.members().clone());
             let decided = self.decide(vote, true).await;
-            // Past the deadline too, so that a rank that is still in the step does not commit it without this one.
+            // Revoke it after a missed deadline too, so that a rank that is still in the step does not commit it alone.
             if !matches!(decided, Err(Error::Deadline { .. })) {
                 undecided.disarm();
             }
@@ -219,14 +229,16 @@ impl Group {
                 return outcome;
             }
             let old = std::mem::replace(self, survivors);
-            // The step may have been dropped while it waited for their windows.
+            // The step may have been dropped while it wrote to the lost ranks' windows. That must not fail the
+            // shutdown.
             for id in old.ids().filter(|id| old.size() > self.size() && self.rank_of(*id).is_none()) {
                 self.node().windows.leave_out(id);
             }
-            fruitless = if self.size() == old.size() { fruitless + 1 } else { 0 };
-            // Any error may come of a loss, as when a dropped step takes back its sends. One that does not will come
-            // again.
-            if is_behind || fruitless > if flags == CAN_REPEAT { RETRIES } else { 0 } {
+            tries_without_shrinking = if self.size() == old.size() { tries_without_shrinking + 1 } else { 0 };
+            // If the group has shrunk, try again whatever the error was, since a loss can cause any: a dropped step
+            // takes back its sends, for example. An error with another cause will come again, and is returned then.
+            let retries = if flags == CAN_REPEAT { RETRIES } else { 0 };
+            if is_behind || tries_without_shrinking > retries {
                 let problem = format!("a step on group {:?} failed on another rank", old.name());
                 return Err(outcome.err().unwrap_or(Error::invalid(problem)));
             }
@@ -241,13 +253,15 @@ impl Group {
         }
     }
 
-    /// Also makes sure that no member goes on waiting in the step. All hear of a death by themselves.
-    pub(super) fn judge(&self, error: &Error) -> u64 {
-        let (verdict, is_known) = match error {
+    /// Gives this rank's flags for a step that failed with `error`. It also revokes the group, so that no member goes
+    /// on waiting in the step, unless the cause is a loss that all will hear of anyway.
+    fn flags_after_failure(&self, error: &Error) -> u64 {
+        let (own_flags, is_known) = match error {
             Error::RankLost { rank, how } | Error::Collective { cause: Revocation::RankLost { rank, how }, .. }
                 if self.rank_of(*rank).is_some() =>
             {
-                // A link that broke is no news to the others.
+                // The others are not told if only this rank's link has broken, or if the rank merely returned from
+                // main.
                 (0, *how != Departure::Left && self.node().loss_of(*rank).is_some())
             }
             _ => (NO_LOSS, false),
@@ -255,6 +269,6 @@ impl Group {
         if !is_known {
             self.revoke();
         }
-        verdict
+        own_flags
     }
 }

@@ -7,8 +7,9 @@ impl Group {
     /// Whether any member's process has been asked to stop, by SIGTERM, SIGINT, SIGHUP or SIGUSR1. It is an allreduce
     /// of one byte, so all members get the same answer, and can write a checkpoint of the same step.
     ///
-    /// The first call catches those signals for the rest of the process's life, but for any that it ignores. Handlers
-    /// that it had still run; if SIGINT had none, a second one ends the process. Conga catches no signal otherwise.
+    /// The first call catches those signals for the rest of the process's life, except any that the process ignores.
+    /// Existing handlers still run. If SIGINT had none, a second SIGINT ends the process. Conga catches no signal
+    /// otherwise.
     ///
     /// ```
     /// # conga::local(2, async |rank| {

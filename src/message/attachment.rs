@@ -1,4 +1,4 @@
-//! Large payloads that ride beside a message's fields.
+//! Large payloads in a message, which are sent without being serialised.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -25,7 +25,7 @@ use crate::{Element, Error, Result};
 #[derive(Clone)]
 pub struct Attachment {
     bytes: Bytes,
-    /// Conga owns the memory, so dropping it runs none of the user's code.
+    /// Whether it came in a message. Conga then owns the memory, so dropping it runs none of the user's code.
     is_received: bool,
 }
 
@@ -77,8 +77,8 @@ impl Attachment {
         Bytes::from_owner(Numbers(numbers)).into()
     }
 
-    /// The bytes as numbers, without a copy. An attachment does not record its type, so this fails only if the bytes
-    /// are no whole number of them, or were made on this rank at an address that does not suit them.
+    /// The bytes as numbers, without a copy. An attachment does not record its type, so this fails only if its length
+    /// is not a multiple of `T`'s size, or if it was made on this rank from bytes that are not aligned for `T`.
     pub fn view<T: Element>(&self) -> Result<&[T]> {
         view(self)
     }

@@ -14,7 +14,8 @@ use conga_actors::messages::Demand;
 pub struct Cancellation(pub(super) Option<Arc<Demand>>);
 
 impl Cancellation {
-    /// For a handler that computes, to ask now and then. The news arrives even while the handler blocks its thread.
+    /// Whether the ask has been cancelled. It works even while the handler blocks its thread, so a long computation can
+    /// check it now and then.
     pub fn is_cancelled(&self) -> bool {
         self.0.as_ref().is_some_and(|demand| demand.is_cancelled())
     }

@@ -25,10 +25,10 @@ use super::data::{Borrowed, Data, Value};
 use super::decode::Decode;
 use super::encode::Encode;
 
-/// rkyv's own.
+/// The load factor that rkyv uses for its own hash tables.
 const LOAD_FACTOR: (usize, usize) = (7, 8);
 
-/// The items of an implementation, from the bodies of its three functions.
+/// Writes the items of an `impl Data`, given the archived type, the resolver and the bodies of its three functions.
 macro_rules! archived_as {
     (
         $archived:ty, $resolver_type:ty;
@@ -60,7 +60,7 @@ macro_rules! archived_as {
 fn read_all<T: Data, D: Decode + ?Sized>(archived: &[T::Archived], decoder: &mut D) -> Result<Vec<T>, BoxedError> {
     let mut all = Vec::with_capacity(archived.len());
     if T::COPY.is_enabled() {
-        // SAFETY: a validated archive of such a type has the bytes of a value, and there is room for all of them.
+        // SAFETY: `T::COPY` says that a validated archive has the bytes of a `T`, and `all` has room for every element.
         unsafe {
             std::ptr::copy_nonoverlapping(archived.as_ptr().cast(), all.as_mut_ptr() as *mut u8, size_of_val(archived));
             all.set_len(archived.len());
@@ -107,7 +107,7 @@ impl<T: Data, const N: usize> Data for [T; N] {
         parts |this, encoder| wrap_array(this).serialize(encoder);
         into |this, resolver, out| wrap_array(this).resolve(resolver, out);
         from |archived, decoder| match T::COPY.is_enabled() {
-            // SAFETY: a validated archive of such a type has the bytes of a value.
+            // SAFETY: `T::COPY` says that a validated archive has the bytes of a `T`, and an array adds no padding.
             true => Ok(unsafe { archived.as_ptr().cast::<Self>().read_unaligned() }),
             false => Ok(read_all(archived, decoder)?.try_into().ok().expect("it is as long as its archive")),
         };

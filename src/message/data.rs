@@ -42,7 +42,8 @@ pub trait Data: Layout + Sized {
     #[doc(hidden)]
     const IS_STREAM: bool = false;
 
-    /// Writes what the value points to. These take no `self`, so that they hide none of a type's own methods.
+    /// Writes what the value points to. These functions take no `self`, so that they cannot shadow a type's own
+    /// methods.
     #[doc(hidden)]
     fn archive_parts<S: Encode + ?Sized>(this: &Self, encoder: &mut S) -> Result<Self::Resolver, BoxedError>;
 
@@ -60,7 +61,7 @@ pub trait Data: Layout + Sized {
     }
 }
 
-/// For rkyv's `with` attribute.
+/// Makes rkyv's derives archive a field through [`Data`], when it is named in `#[rkyv(with = …)]`.
 pub struct AsData;
 
 impl<T: Data> ArchiveWith<T> for AsData {
@@ -87,13 +88,13 @@ impl<T: Data, D: Decode + ?Sized> DeserializeWith<T::Archived, T, D> for AsData 
     }
 }
 
-/// A value as rkyv's containers take it.
+/// Gives a [`Data`] type rkyv's traits, which rkyv's containers require of their elements.
 #[derive(PartialEq, Eq, TransparentWrapper)]
 #[repr(transparent)]
 pub(super) struct Value<T>(T);
 
 impl<T: Data> Archive for Value<T> {
-    // SAFETY: it has the bytes of its `T`.
+    // SAFETY: it is `repr(transparent)`, and is archived exactly as its `T` is.
     const COPY_OPTIMIZATION: CopyOptimization<Self> = unsafe { CopyOptimization::enable_if(T::COPY.is_enabled()) };
 
     type Archived = T::Archived;
@@ -112,7 +113,7 @@ impl<T: Data, S: Encode + ?Sized> Serialize<S> for Value<T> {
     }
 }
 
-/// As [`Value`], for the containers that are built anew around references.
+/// As [`Value`], but holds a reference, so that an `&Option<T>` can be archived as an `Option<Borrowed<T>>`.
 pub(super) struct Borrowed<'a, T>(pub &'a T);
 
 impl<T: Data> Archive for Borrowed<'_, T> {

@@ -80,12 +80,12 @@ fn detached<T: Data>(archived: &T::Archived) -> Result<T, BoxedError> {
     with_room_for::<T, _>(|| T::from_archive(archived, &mut Detached))
 }
 
-/// An archived key as its type hashes and compares it, which may be by rules of its own.
+/// Decodes an archived key, so that it is hashed and compared by its type's own `Hash` and `Ord`.
 pub fn as_key<T: Data>(archived: &T::Archived) -> T {
     detached(archived).unwrap_or_else(|error| panic!("an archived `{}` is no key: {error}", std::any::type_name::<T>()))
 }
 
-/// Prints an archive as its type does, which may hide secrets.
+/// Prints an archive with its type's own `Debug`, since that may be written to hide secrets.
 pub fn print<T: Data + fmt::Debug>(archived: &T::Archived, f: &mut fmt::Formatter<'_>) -> fmt::Result {
     match detached::<T>(archived) {
         Ok(value) => value.fmt(f),
@@ -102,7 +102,7 @@ pub(crate) struct Validated<T> {
 impl<T: Data> Validated<T> {
     #[inline]
     pub fn new(bytes: Payload, limits: &Limits) -> Result<Self, Box<Error>> {
-        // rkyv refuses the depth that it is given.
+        // rkyv's limit is exclusive, and ours is inclusive.
         let mut validator = ArchiveValidator::with_max_depth(&bytes, Some(limits.nesting.saturating_add(1)));
         match rkyv::api::access_with_context::<T::Archived, _, BoxedError>(&bytes, &mut validator) {
             Ok(_) => Ok(Self { bytes, archived: PhantomData }),
@@ -123,7 +123,7 @@ impl<T: Data> Validated<T> {
     }
 }
 
-/// For a value that has travelled inside something else.
+/// Validates and decodes bytes from `encode::archive`, such as those that a collective has carried.
 pub(crate) fn from_bytes<T: Data>(node: &Arc<Node>, archive: &[u8]) -> Result<T> {
     let archive = Validated::<T>::new(Payload::copy_of(archive), node.limits()).map_err(|error| *error)?;
     archive.decode(archive.get(), node.peer(node.id().index())?)

@@ -1,4 +1,7 @@
-//! Serialises a message to where its lane wants it, so that a large one is copied once.
+//! Serialises a message straight into the memory that it is sent from, so that a large one is copied only once.
+//!
+//! A small message goes into a buffer that the thread reuses. One that outgrows that moves to a pooled block. One with
+//! a large attachment becomes a rope: a list of byte slices, of which the attachment is one, without being copied.
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -18,7 +21,7 @@ use super::data::Borrowed;
 use super::stack::with_room_for;
 use crate::{Error, Result};
 
-/// A thread keeps this much for serialising into, and attachments up to it are cheaper to copy than to gather.
+/// The size of each thread's reusable buffer. An attachment up to this size is cheaper to copy than to send apart.
 const SCRATCH_BYTES: usize = 16 << 10;
 
 /// What a thread keeps between messages.
@@ -34,8 +37,8 @@ thread_local! {
 impl Scratch {
     #[cold]
     fn new() -> Box<Self> {
-        // The extra half page keeps it from lying just past a buffer of a power of two, where some processors copy
-        // slowly.
+        // Some processors copy slowly between addresses that differ by nearly a multiple of the page size. The extra
+        // half page makes that unlikely beside a buffer whose size is a power of two.
         Box::new(Self { tail: Vec::with_capacity(SCRATCH_BYTES + 2048), arena: Arena::new() })
     }
 }
@@ -48,7 +51,7 @@ pub trait Encode: Fallible<Error = BoxedError> + Writer + Allocator {
 
     fn limits(&self) -> &Limits;
 
-    /// The send will fail with `error` itself, and not with its text.
+    /// Remembers `error`, so that the send fails with it. rkyv's own error would keep only its text.
     fn fail(&mut self, error: Error) -> BoxedError;
 }
 
@@ -63,14 +66,15 @@ impl Encode for Encoder<'_, '_> {
 
     fn attach(&mut self, bytes: &Bytes, is_received: bool) -> Result<(), BoxedError> {
         let sink = &mut self.writer;
-        // For a neighbour it has to be copied anyway, but a long copy is left to the scheduler, which does it in
-        // slices.
+        // For a rank on this host it must be copied into shared memory anyway. A long copy is still left to the
+        // scheduler, which does it in slices so that other traffic is not held up.
         if bytes.len() <= if sink.to.shares_memory() { SLICE_BYTES } else { SCRATCH_BYTES } {
             return sink.write(bytes);
         }
-        sink.admit(bytes.len())?;
-        sink.seal();
-        // A received block must be freed at once, so that the next message finds it still in the cache.
+        sink.check_room(bytes.len())?;
+        sink.move_to_rope();
+        // Dropping a user's bytes may run their code, so `guard` defers that. A received block needs no guard, and is
+        // better freed at once, so that the next message finds it still in the cache.
         sink.rope.push(if is_received { bytes.clone() } else { sink.to.memory.disposal.guard(bytes.clone()) });
         (sink.len, sink.most_inline) = (sink.len + bytes.len(), sink.to.limits.message_bytes);
         Ok(())
@@ -91,7 +95,7 @@ struct Sink<'a> {
 
 impl Sink<'_> {
     #[inline]
-    fn admit(&mut self, more: usize) -> Result<(), BoxedError> {
+    fn check_room(&mut self, more: usize) -> Result<(), BoxedError> {
         self.to.limits.check_message(self.len + more).map_err(|error| self.fail(error))
     }
 
@@ -103,13 +107,13 @@ impl Sink<'_> {
     #[inline(never)]
     fn large_body(&mut self) -> Body<'static> {
         self.block.take().map(Body::Block).unwrap_or_else(|| {
-            self.seal();
+            self.move_to_rope();
             Body::Rope(std::mem::take(&mut self.rope))
         })
     }
 
     /// Moves what was written last to the rope.
-    fn seal(&mut self) {
+    fn move_to_rope(&mut self) {
         if let Some(block) = self.block.take() {
             self.tail.clear();
             self.rope.push(Bytes::from_owner(block));
@@ -125,7 +129,7 @@ impl Sink<'_> {
 
     #[inline(never)]
     fn write_to_block(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
-        self.admit(bytes.len())?;
+        self.check_room(bytes.len())?;
         let (len, memory) = (self.len + bytes.len(), &self.to.memory);
         let block = match &mut self.block {
             Some(block) if len <= block.memory.capacity() => block,
@@ -164,13 +168,15 @@ impl Writer<BoxedError> for Sink<'_> {
     }
 }
 
-/// For a value that travels inside something else.
+/// Serialises a value into a `Vec`, for another message or a collective to carry.
 pub(crate) fn archive<T: Data>(value: &T, node: &Arc<Node>) -> Result<Vec<u8>> {
     encode(value, node.peer(node.id().index())?, |body| body.parts().concat()).map_err(|error| *error)
 }
 
-/// The error is boxed, here and on the rest of a message's way, so that results fit in registers. Moving a larger one
-/// waits for the stores before it, and so for the ring's line to come from the peer's cache.
+/// Serialises `value` for the rank `to`, and passes the bytes to `send`.
+///
+/// The error is boxed all along the send path, so that results fit in registers. A larger result is copied through
+/// memory, and that copy stalls until the write to the shared ring has fetched its cache line from the peer.
 #[inline]
 pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
     let mut scratch = SCRATCH.take().unwrap_or_else(Scratch::new);

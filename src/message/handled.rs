@@ -21,7 +21,7 @@ pub enum Handled<A, R> {
 }
 
 impl<A, R> Handled<A, R> {
-    /// Gives the closure its signature.
+    /// Makes a `Borrowing`. The bound lets rustc infer the closure's higher-ranked lifetime.
     pub fn borrowing(handler: impl for<'a> FnOnce(&'a mut A) -> LocalBoxFuture<'a, R> + 'static) -> Self {
         Self::Borrowing(Box::new(handler))
     }

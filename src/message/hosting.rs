@@ -1,4 +1,10 @@
 //! Runs the actors that Conga starts, on the rank's thread or on their own.
+//!
+//! Conga polls each actor's context itself, and does not leave that to actix, for two reasons. It must catch panics, to
+//! report them to callers. And an `async fn(&mut self)` handler needs the actor across awaits, which actix cannot give.
+//!
+//! So [`drive`] is always in one of two states: it polls the context, or it polls one such handler, which has borrowed
+//! the actor out of the context. It never touches the context while that handler is alive.
 
 use std::any::Any;
 use std::cell::RefCell;
@@ -23,7 +29,7 @@ use super::handled::Borrowing;
 use super::inbox::Inbox;
 use crate::{Error, Result};
 
-/// As for a main thread, since users' code runs on these threads.
+/// As large as a main thread's stack, since users' code runs on these threads.
 pub(crate) const STACK_BYTES: usize = 8 << 20;
 
 pub(crate) fn start<A: RemoteActor>(
@@ -34,7 +40,7 @@ pub(crate) fn start<A: RemoteActor>(
     start_after(node, inbox, Duration::ZERO, create)
 }
 
-/// If no thread can be had for it, the actor has ended as if it had panicked.
+/// Starts an actor after `delay`. If its thread cannot be started, its mailbox is closed as if it had panicked.
 pub(crate) fn start_after<A: RemoteActor>(
     node: &Arc<Node>,
     inbox: Inbox,
@@ -79,7 +85,7 @@ fn start_thread(
             };
             let shut_down = async {
                 node.messenger.until_shut_down().await;
-                // The actor has a turn in which to stop.
+                // Let the actor be polled once more, so that it can stop.
                 tokio::task::yield_now().await;
             };
             select(pin!(ended), pin!(shut_down)).await;
@@ -114,7 +120,7 @@ async fn run<A: RemoteActor>(
     }
 }
 
-/// An async handler that waits for its actor.
+/// An async handler that waits to borrow its actor.
 struct Borrower<A> {
     actor_address: usize,
     handler: Borrowing<A, ()>,
@@ -132,12 +138,12 @@ thread_local! {
 pub(super) fn lend_actor<A: Actor<Context = Context<A>>>(context: &mut Context<A>, handler: Borrowing<A, ()>) {
     let (ended, has_ended) = tokio::sync::oneshot::channel::<()>();
     let handler: Borrowing<A, ()> = Box::new(|actor| handler(actor).map(|()| drop(ended)).boxed_local());
-    let ask = ActorFutureExt::then(actix::fut::ready(()), |(), actor: &mut A, _| {
+    let enqueue = ActorFutureExt::then(actix::fut::ready(()), |(), actor: &mut A, _| {
         let borrower = Box::new(Borrower { actor_address: std::ptr::from_mut(actor).addr(), handler });
         BORROWERS.with_borrow_mut(|borrowers| borrowers.as_mut().expect(NOT_HOSTED).push_back(borrower));
         actix::fut::wrap_future(has_ended.map(drop))
     });
-    context.wait(ask);
+    context.wait(enqueue);
 }
 
 pub(crate) const NOT_HOSTED: &str =
@@ -147,7 +153,7 @@ async fn drive<A: RemoteActor>(running: &mut ContextFut<A, Context<A>>, scope: &
     if !A::BORROWS_ACROSS_AWAITS {
         return poll_fn(|task| scope.enter(|| running.poll_unpin(task))).await;
     }
-    /// Also after a panic.
+    /// Clears `BORROWERS`, even if the poll panics.
     struct Unset;
     impl Drop for Unset {
         fn drop(&mut self) {

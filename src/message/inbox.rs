@@ -27,7 +27,7 @@ use super::{Data, Incoming, Message, RemoteActor};
 
 /// Messages that one actor handles before the thread's other tasks get a turn.
 const BURST: usize = 64;
-/// Fewer, if they take longer than this.
+/// How long a burst of messages, or of a stream's items, may keep the thread before it yields.
 pub(super) const TURN: Duration = Duration::from_micros(200);
 
 /// Runs inside the actor's context. When the actor goes, so does this, which closes the mailbox.
@@ -57,11 +57,11 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
             }
             match self.mailbox.next(task.waker()) {
                 Next::Letter(letter) => {
-                    // A lone message never pays for the clock, and a burst seldom does.
+                    // Reading the clock is slow, so it is first read at the second message, and then only three times.
                     since = since.or_else(|| (handled == 1).then(Instant::now));
                     actor.dispatch(letter, context);
                     if since.is_some_and(|since| [1, 4, 16].contains(&handled) && since.elapsed() > TURN) {
-                        // tokio's yield lets sockets be looked at first.
+                        // Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
                         let _ = pin!(tokio::task::yield_now()).poll(task);
                         return Poll::Pending;
                     }
@@ -93,6 +93,7 @@ pub fn refuse_unknown(mut letter: Letter) {
     letter.refuse(Refusal::UnknownType);
 }
 
+/// Validates a message, runs its handler, and sends the reply or arranges for it to be sent.
 #[inline]
 pub fn handle<A, M>(actor: &mut A, mut letter: Letter, context: &mut Context<A>)
 where
@@ -160,7 +161,8 @@ fn respond<A: RemoteActor, M: Message>(
     answer_later(letter, receiver);
 }
 
-/// In a task of its own, so that if the actor ends first, its fate is known by the time that the letter is refused.
+/// Sends the reply once it comes. This is a task apart from the actor, so that if the actor ends first, the mailbox has
+/// recorded why by the time that the asker is told.
 fn answer_later<T: Data>(letter: Letter, reply: oneshot::Receiver<T>) {
     actix::spawn(reply.map(|outcome| outcome.map(|reply| T::answer_letter(reply, letter))));
 }
@@ -179,6 +181,7 @@ impl<A: RemoteActor, T> ActorFuture<A> for Scoped<A, T> {
     }
 }
 
+/// Takes the value out of an `Option`, if that is an `Option<T>`.
 #[inline]
 fn take_as<T: 'static>(value: &mut dyn Any) -> Option<T> {
     value.downcast_mut::<Option<T>>()?.take()

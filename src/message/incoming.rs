@@ -18,6 +18,8 @@ use crate::{Error, Result};
 /// It holds its sender's credit until it is dropped, so holding many makes the sender wait, unless you
 /// [`keep`](Self::keep) them. To forward it, pass it to [`Remote::tell`](crate::Remote::tell) or
 /// [`Remote::ask`](crate::Remote::ask).
+///
+/// It prints as its message does, if that is `Debug` and not generic.
 pub struct Incoming<M> {
     pub(super) archive: Validated<M>,
     pub(super) receipt: Receipt,

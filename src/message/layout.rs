@@ -1,5 +1,8 @@
-//! What is known of a type's make-up: its fingerprint, and how large its parts are. rkyv checks that bytes are valid
-//! for a type, but not that they were written as that type.
+//! Describes a type's structure, to compute two things from it.
+//!
+//! Its *fingerprint* is a hash that sender and receiver compare, because rkyv checks that bytes are valid for a type,
+//! but not that they were written as that type. Its *footprint* estimates the stack that serialising or decoding it
+//! needs.
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
@@ -34,7 +37,7 @@ pub trait Layout: 'static {
         shape.footprint
     }
 
-    /// For generic types, whose instances would share one `static`.
+    /// Caches `measure` by type. A generic type cannot cache it in a `static`, which all its instances would share.
     fn measure_once() -> usize {
         static KNOWN: LazyLock<DashMap<TypeId, usize>> = LazyLock::new(DashMap::new);
         cached::<Self, _>(&KNOWN, Self::measure)
@@ -101,7 +104,8 @@ pub(crate) fn fingerprint_of<T: Layout, Reply: Layout>() -> u64 {
     shape.hash
 }
 
-/// For generic messages, whose instances would share one `static`.
+/// Caches the fingerprint by type. A generic message cannot cache it in a `static`, which all its instances would
+/// share.
 pub fn cached_fingerprint<M: Message>() -> u64 {
     static KNOWN: LazyLock<DashMap<TypeId, u64>> = LazyLock::new(DashMap::new);
     cached::<M, _>(&KNOWN, fingerprint::<M>)

@@ -1,4 +1,4 @@
-//! Room for large values. rkyv builds each value on the stack, even one that lives in a `Box` or a `Vec`.
+//! Grows the stack for large values. rkyv builds each value on the stack, even one that lives in a `Box` or a `Vec`.
 
 use super::layout::Layout;
 
@@ -6,7 +6,7 @@ use super::layout::Layout;
 const SMALL_BYTES: usize = 16 << 10;
 /// How many copies of a value may be on the stack at once. Unoptimised code makes about half as many.
 const COPIES: usize = 16;
-/// For everything but the large values.
+/// Extra stack for the frames that hold no large value.
 const MARGIN: usize = 1 << 20;
 
 /// What a type that contains itself adds to a footprint, if each level has `bytes`.

@@ -1,4 +1,11 @@
-//! Who is in a pool. A task on the helper thread looks the name up on every rank, and monitors what it finds.
+//! Tracks which actors are in a pool, and chooses among them.
+//!
+//! A task on the helper thread looks the name up on every rank, monitors each actor that it finds, and looks again when
+//! that actor ends. So each rank has a member, or has a [`Lookup`] that callers may wait for, or has neither. A rank
+//! with neither is gone, has the name on another type, or has returned from main; a later actor there still becomes a
+//! member.
+//!
+//! One lock guards the state. It is never held across an await.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -37,23 +44,23 @@ impl<A> Drop for Lease<A> {
     }
 }
 
-/// Why a rank may be about to have an actor of the name.
+/// The state of the look-up on a rank that has no member, but may soon have one.
 #[derive(Clone, Copy, PartialEq)]
-enum Prospect {
-    /// It has yet to say, or its actor has just gone and may have a successor.
-    Asked,
-    /// It has none, but is in its main.
+enum Lookup {
+    /// The rank has not answered yet, or its actor has just ended and may have been restarted.
+    Unanswered,
+    /// The rank has no such actor, but its main is still running and may start one.
     InMain,
 }
 
 struct State<A> {
     /// In the order of their ranks.
     present: Vec<Arc<Member<A>>>,
-    prospects: BTreeMap<usize, Prospect>,
+    lookups: BTreeMap<usize, Lookup>,
     has_had_one: bool,
-    /// Where the next search for the least loaded begins, so that equals take turns.
+    /// Where the next search for the least loaded member begins, so that members with equal loads take turns.
     turn: usize,
-    /// Why the name is of no use, such as that it belongs to an actor of another type.
+    /// The error to give if the pool is empty, such as that the name belongs to an actor of another type.
     problem: Option<Error>,
 }
 
@@ -78,27 +85,28 @@ fn mix(mut word: u64) -> u64 {
 }
 
 impl<A> State<A> {
-    fn asked(&self) -> impl Iterator<Item = usize> {
-        self.prospects.iter().filter(|(_, prospect)| **prospect == Prospect::Asked).map(|(rank, _)| *rank)
+    fn unanswered(&self) -> impl Iterator<Item = usize> {
+        self.lookups.iter().filter(|(_, lookup)| **lookup == Lookup::Unanswered).map(|(rank, _)| *rank)
     }
 
-    fn is_asking(&self) -> bool {
-        self.asked().next().is_some()
+    fn has_unanswered(&self) -> bool {
+        self.unanswered().next().is_some()
     }
 
-    /// The caller's own rank does not count, since its main may be the caller.
+    /// Whether another actor may yet appear. The main of the rank `own` does not count, since it may be the one
+    /// waiting.
     fn expects_more(&self, own: usize) -> bool {
-        self.prospects.iter().any(|(rank, prospect)| *prospect == Prospect::Asked || *rank != own)
+        self.lookups.iter().any(|(rank, lookup)| *lookup == Lookup::Unanswered || *rank != own)
     }
 
     fn choose(&mut self, key: Option<u64>) -> Option<Lease<A>> {
         let chosen = match key {
             Some(key) => {
-                // Rendezvous hashing.
-                let claim = |rank: usize| mix(mix(key) ^ mix(rank as u64 + 1));
-                let best = self.present.iter().max_by_key(|each| claim(each.actor.rank()))?;
-                // The key's own actor may be about to appear.
-                if self.asked().any(|rank| claim(rank) > claim(best.actor.rank())) {
+                // Rendezvous hashing: a key belongs to the rank that has the highest score for it.
+                let score = |rank: usize| mix(mix(key) ^ mix(rank as u64 + 1));
+                let best = self.present.iter().max_by_key(|each| score(each.actor.rank()))?;
+                // Wait if a rank with a higher score has not answered, or callers could disagree about the key.
+                if self.unanswered().any(|rank| score(rank) > score(best.actor.rank())) {
                     return None;
                 }
                 best
@@ -119,20 +127,20 @@ impl<A> Shared<A> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn set(&self, rank: usize, actor: Option<Remote<A>>, prospect: Option<Prospect>) {
-        self.update(&mut self.state(), rank, actor, prospect);
+    fn set(&self, rank: usize, actor: Option<Remote<A>>, lookup: Option<Lookup>) {
+        self.update(&mut self.state(), rank, actor, lookup);
     }
 
-    fn update(&self, state: &mut State<A>, rank: usize, actor: Option<Remote<A>>, prospect: Option<Prospect>) {
+    fn update(&self, state: &mut State<A>, rank: usize, actor: Option<Remote<A>>, lookup: Option<Lookup>) {
         state.present.retain(|member| member.actor.rank() != rank);
         if let Some(actor) = actor {
             let place = state.present.partition_point(|member| member.actor.rank() < rank);
             state.present.insert(place, Arc::new(Member { actor, load: 0.into() }));
             state.has_had_one = true;
         }
-        match prospect {
-            Some(prospect) => state.prospects.insert(rank, prospect),
-            None => state.prospects.remove(&rank),
+        match lookup {
+            Some(lookup) => state.lookups.insert(rank, lookup),
+            None => state.lookups.remove(&rank),
         };
         self.changed.notify_waiters();
     }
@@ -151,7 +159,7 @@ impl<A: RemoteActor> Shared<A> {
             tokio::select! {
                 Some(()) = ranks.next() => {}
                 () = self.node.peers.until_known(NodeId(known as u32)) => {
-                    self.set(known, None, Some(Prospect::InMain));
+                    self.set(known, None, Some(Lookup::InMain));
                     ranks.push(follow(known));
                     known += 1;
                 }
@@ -164,11 +172,9 @@ impl<A: RemoteActor> Shared<A> {
         let (peer, name) = (self.node.peer(rank)?, &self.name);
         loop {
             let mut found = peer.find(name, Patience::None).await?;
-            for (patience, prospect) in
-                [(Patience::UntilMainReturns, Some(Prospect::InMain)), (Patience::Endless, None)]
-            {
+            for (patience, lookup) in [(Patience::UntilMainReturns, Some(Lookup::InMain)), (Patience::Endless, None)] {
                 if found.is_none() {
-                    self.set(rank, None, prospect);
+                    self.set(rank, None, lookup);
                     found = peer.find(name, patience).await?;
                 }
             }
@@ -181,7 +187,7 @@ impl<A: RemoteActor> Shared<A> {
                 self.set(rank, None, None);
             }
             peer.monitor(found.id).await?;
-            self.set(rank, None, Some(Prospect::Asked));
+            self.set(rank, None, Some(Lookup::Unanswered));
         }
     }
 }
@@ -195,8 +201,8 @@ impl<A> Members<A> {
 impl<A: RemoteActor> Members<A> {
     pub fn follow(node: &Arc<Node>, name: &str) -> Arc<Self> {
         let known = node.size();
-        let prospects = (0..known).map(|rank| (rank, Prospect::Asked)).collect();
-        let state = Mutex::new(State { present: Vec::new(), prospects, has_had_one: false, turn: 0, problem: None });
+        let lookups = (0..known).map(|rank| (rank, Lookup::Unanswered)).collect();
+        let state = Mutex::new(State { present: Vec::new(), lookups, has_had_one: false, turn: 0, problem: None });
         let shared = Arc::new(Shared { node: node.clone(), name: name.into(), state, changed: Notify::new() });
         let ((_following, dropped), followed) = (oneshot::channel(), shared.clone());
         node.messenger.helper.spawn(async move {
@@ -205,18 +211,18 @@ impl<A: RemoteActor> Members<A> {
         Arc::new(Self { shared, _following })
     }
 
-    /// For a call that has found the actor gone, or its rank draining. The task may not have heard yet.
-    pub fn strike(&self, actor: &Remote<A>, is_rank_gone: bool) {
+    /// Removes an actor that a call has found to be gone or draining, since the task may not have heard of that yet.
+    pub fn remove(&self, actor: &Remote<A>, is_rank_gone: bool) {
         let state = &mut *self.shared.state();
         if state.present.iter().any(|member| member.actor == *actor) {
-            self.shared.update(state, actor.rank(), None, (!is_rank_gone).then_some(Prospect::Asked));
+            self.shared.update(state, actor.rank(), None, (!is_rank_gone).then_some(Lookup::Unanswered));
         }
     }
 
     pub async fn choose(&self, key: Option<u64>, deadline: Option<Duration>) -> Result<Lease<A>> {
         let Shared { node, name, .. } = &*self.shared;
         let chosen = self.until(deadline, |state| match state.choose(key) {
-            None if state.is_asking() || (!state.has_had_one && state.expects_more(node.id().index())) => None,
+            None if state.has_unanswered() || (!state.has_had_one && state.expects_more(node.id().index())) => None,
             None => Some(Err(state.problem.clone().unwrap_or_else(|| Error::EmptyPool { actor: name.clone() }))),
             lease => lease.map(Ok),
         });
@@ -226,7 +232,7 @@ impl<A: RemoteActor> Members<A> {
     pub async fn at_least(&self, count: usize, deadline: Option<Duration>) -> Result<Vec<Remote<A>>> {
         let Shared { node, name, .. } = &*self.shared;
         let actors = self.until(deadline, |state| match state.present.len() {
-            _ if state.is_asking() => None,
+            _ if state.has_unanswered() => None,
             present if present >= count => Some(Ok(state.present.iter().map(|each| each.actor.clone()).collect())),
             _ if node.peers[0].admits || state.expects_more(node.id().index()) => None,
             present => {
@@ -266,8 +272,11 @@ impl<A: RemoteActor> Members<A> {
         };
         let describe = || {
             let state = self.shared.state();
-            let ranks: Vec<_> =
-                if state.is_asking() { state.asked().collect() } else { state.prospects.keys().copied().collect() };
+            let ranks: Vec<_> = if state.has_unanswered() {
+                state.unanswered().collect()
+            } else {
+                state.lookups.keys().copied().collect()
+            };
             let from = if ranks.is_empty() { "newcomers".into() } else { conga_core::list_ranks(&ranks) };
             format!("finding actors named {name:?} on {from}")
         };

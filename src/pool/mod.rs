@@ -15,7 +15,8 @@ use crate::message::data::hash_key;
 use crate::remote::{ReplyTo, reply};
 use crate::{Accepts, Data, Error, Mesh, Message, Outgoing, Priority, Rank, Remote, RemoteActor, Result, Streamed};
 
-/// How often an idempotent ask is sent again although an actor may have begun on it. It may be what kills them.
+/// How often an idempotent ask is sent again after an actor may have begun on it. There is a limit because the ask
+/// itself may be what crashes the actors.
 const REPEATS: usize = 2;
 
 /// The actors of one name on all ranks, from [`Rank::pool`] or [`Client::pool`](crate::Client::pool). Each ask goes to
@@ -52,8 +53,8 @@ const REPEATS: usize = 2;
 /// If the chosen actor or its rank goes, an ask is sent to another only if it is known not to have been handled, or if
 /// the handle is [`idempotent`](Self::idempotent).
 ///
-/// Until the pool has had an actor, a call waits for one, for as long as another rank is in its main. After that, a call
-/// that finds none fails at once with [`Error::EmptyPool`].
+/// Until the pool has had an actor, a call waits for one, for as long as another rank is in its main. After that, a
+/// call that finds none fails at once with [`Error::EmptyPool`].
 pub struct Pool<A> {
     members: Arc<Members<A>>,
     options: Options,
@@ -71,8 +72,13 @@ struct Options {
 impl Rank {
     /// The actors that have this name, on any rank, now and later. It connects to every rank.
     pub fn pool<A: RemoteActor>(&self, name: &str) -> Pool<A> {
-        let (priority, (key, deadline, is_cancellable, is_idempotent)) = (Priority::Realtime, Default::default());
-        let options = Options { key, priority, deadline, is_cancellable, is_idempotent };
+        let options = Options {
+            key: None,
+            priority: Priority::Realtime,
+            deadline: None,
+            is_cancellable: false,
+            is_idempotent: false,
+        };
         Pool { members: Members::follow(self.node(), name), options }
     }
 }
@@ -80,6 +86,7 @@ impl Rank {
 /// An ask that has failed.
 struct Failure {
     error: Error,
+    /// No handler has seen the message, so it is safe to send again.
     is_unhandled: bool,
 }
 
@@ -101,7 +108,7 @@ impl<A: RemoteActor> Pool<A> {
     }
 
     /// The same pool, for messages that may be handled twice. An ask whose actor went while it might have been handling
-    /// it is sent to another, up to twice. A stream is, until its first item has come.
+    /// it is sent to another, up to twice. A stream is sent again only if none of its items has come.
     #[must_use = "it returns a new handle, and leaves this one as it is"]
     pub fn idempotent(&self) -> Self {
         self.with(|options| options.is_idempotent = true)
@@ -139,13 +146,14 @@ impl<A: RemoteActor> Pool<A> {
 
     fn configured(&self, actor: &Remote<A>, deadline: Option<Duration>) -> Remote<A> {
         let mut actor = actor.clone();
-        (actor.priority, actor.is_cancellable, actor.deadline) =
-            (self.options.priority, self.options.is_cancellable, deadline);
+        actor.priority = self.options.priority;
+        actor.is_cancellable = self.options.is_cancellable;
+        actor.deadline = deadline;
         actor
     }
 
-    /// Asks one of the actors, and waits for its reply. There is no `tell`, since a message could not be sent again once
-    /// its call had returned.
+    /// Asks one of the actors, and waits for its reply. There is no `tell`, since a message could not be sent again
+    /// once its call had returned.
     ///
     /// # Cancel safety
     /// As for [`Remote::ask`].
@@ -153,9 +161,9 @@ impl<A: RemoteActor> Pool<A> {
     where
         A: Accepts<O::Message>,
     {
-        let mut tries = Tries::new(self);
+        let mut attempts = Attempts::new(self);
         loop {
-            let (lease, actor) = tries.next().await?;
+            let (lease, actor) = attempts.next().await?;
             let failure = match actor.send_ask(message) {
                 Err(error) => Failure { error: *error, is_unhandled: true },
                 Ok(mut request) => {
@@ -166,7 +174,7 @@ impl<A: RemoteActor> Pool<A> {
                     }
                 }
             };
-            tries.judge(&lease, failure)?;
+            attempts.retry_or_fail(&lease, failure)?;
         }
     }
 
@@ -184,9 +192,9 @@ impl<A: RemoteActor> Pool<A> {
         T: Data + Send,
         A: Accepts<O::Message>,
     {
-        let mut tries = Tries::new(self);
+        let mut attempts = Attempts::new(self);
         loop {
-            let (lease, actor) = tries.next().await?;
+            let (lease, actor) = attempts.next().await?;
             let failure = match actor.open_stream::<O, T>(message) {
                 Err(error) => Failure { error: *error, is_unhandled: true },
                 Ok(mut items) => match items.next().await {
@@ -195,26 +203,29 @@ impl<A: RemoteActor> Pool<A> {
                         let mut lease = Some(lease);
                         let rest = stream::poll_fn(move |context| {
                             let next = items.poll_next_unpin(context);
-                            lease.take_if(|_| matches!(next, std::task::Poll::Ready(None | Some(Err(_)))));
+                            // A stream that has ended is no load, even if its reader keeps it.
+                            if let std::task::Poll::Ready(None | Some(Err(_))) = next {
+                                drop(lease.take());
+                            }
                             next
                         });
                         return Ok(stream::iter(first).chain(rest));
                     }
                 },
             };
-            tries.judge(&lease, failure)?;
+            attempts.retry_or_fail(&lease, failure)?;
         }
     }
 }
 
-/// One call's way through the pool's actors.
-struct Tries<'a, A> {
+/// The attempts of one call, which share its deadline and its limit on repeats.
+struct Attempts<'a, A> {
     pool: &'a Pool<A>,
     began: Option<std::time::Instant>,
     repeats: usize,
 }
 
-impl<'a, A: RemoteActor> Tries<'a, A> {
+impl<'a, A: RemoteActor> Attempts<'a, A> {
     fn new(pool: &'a Pool<A>) -> Self {
         Self { pool, began: pool.options.deadline.map(|_| now()), repeats: 0 }
     }
@@ -223,7 +234,7 @@ impl<'a, A: RemoteActor> Tries<'a, A> {
         Some(self.pool.options.deadline?.saturating_sub(now() - self.began?))
     }
 
-    /// Errors give the handle's deadline, and not what was left of it.
+    /// Makes a deadline error name the handle's whole deadline, and not the part that was left for this attempt.
     fn restate(&self, error: Error) -> Error {
         match (error, self.pool.options.deadline) {
             (Error::Deadline { what, .. }, Some(deadline)) => Error::Deadline { what, deadline },
@@ -238,11 +249,11 @@ impl<'a, A: RemoteActor> Tries<'a, A> {
         Ok((lease, actor))
     }
 
-    /// Fails unless the call is to try again.
-    fn judge(&mut self, lease: &Lease<A>, Failure { error, is_unhandled }: Failure) -> Result<()> {
+    /// Returns `Ok` if the call should try another actor, and otherwise the error for its caller.
+    fn retry_or_fail(&mut self, lease: &Lease<A>, Failure { error, is_unhandled }: Failure) -> Result<()> {
         let Remote { peer, address, .. } = lease.actor();
         if matches!(error, Error::ActorStopped { .. } | Error::ActorPanicked { .. } | Error::RankLost { .. }) {
-            self.pool.members.strike(lease.actor(), matches!(error, Error::RankLost { .. }));
+            self.pool.members.remove(lease.actor(), matches!(error, Error::RankLost { .. }));
             self.repeats += usize::from(!is_unhandled);
             if is_unhandled || (self.pool.options.is_idempotent && self.repeats <= REPEATS) {
                 return Ok(());

@@ -1,4 +1,5 @@
-//! The copies of a mesh's message that one rank sends: one to the first rank of each branch of the tree below it.
+//! One rank's part in `Mesh::tell_all`. It splits the recipients into at most four branches, and sends the message to
+//! the first rank of each, whose relayer does the same for the rest of its branch.
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -39,8 +40,9 @@ pub(super) struct Branches {
     priority: Priority,
     open: Vec<Branch>,
     misses: Vec<Miss>,
-    /// The message's name, if a user holds this and may drop it.
-    pub attended: Option<&'static str>,
+    /// Set to the message's name at the root of the tree, where a user holds this future. Dropping it there must not
+    /// lose a copy in silence.
+    pub report_on_drop: Option<&'static str>,
 }
 
 impl Branches {
@@ -62,7 +64,7 @@ impl Branches {
                 Err(error) => misses.extend(branch.recipients.iter().map(|each| each.missed(&error))),
             }
         }
-        Self { node: node.clone(), priority: relay.priority(), open, misses, attended: None }
+        Self { node: node.clone(), priority: relay.priority(), open, misses, report_on_drop: None }
     }
 
     /// Treats the copies as dropped tells: those that wait for credit are taken back, the others go on, and a flush of
@@ -88,7 +90,7 @@ impl Branches {
         if open.is_empty() {
             return;
         }
-        let rest = Self { node: node.clone(), priority, open, misses: Vec::new(), attended: None };
+        let rest = Self { node: node.clone(), priority, open, misses: Vec::new(), report_on_drop: None };
         self.node.messenger.arbiter.spawn(async move {
             report(&node, priority, message, rest.await);
             drop(detours);
@@ -131,7 +133,7 @@ impl Future for Branches {
 
 impl Drop for Branches {
     fn drop(&mut self) {
-        if let Some(message) = self.attended.filter(|_| !self.open.is_empty() || !self.misses.is_empty()) {
+        if let Some(message) = self.report_on_drop.filter(|_| !self.open.is_empty() || !self.misses.is_empty()) {
             self.abandon(message);
         }
     }

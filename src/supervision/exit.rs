@@ -1,4 +1,4 @@
-//! Monitors.
+//! Monitors, which tell when an actor has ended and why.
 
 use conga_core::wire::Refusal;
 use futures::FutureExt;
@@ -21,7 +21,8 @@ pub enum Exit {
 }
 
 impl<A> Remote<A> {
-    /// Resolves once this incarnation of the actor is gone, at once if it already is. It keeps nothing alive.
+    /// Resolves once this instance of the actor is gone, at once if it already is. It keeps nothing alive. A rank
+    /// remembers its latest 256 panics for monitors that come late.
     ///
     /// An actor can watch another with `context.spawn(other.monitor().into_actor(self).map(…))`.
     ///

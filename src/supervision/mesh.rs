@@ -23,7 +23,7 @@ use crate::{Accepts, Error, Message, Priority, Remote, Result};
 pub struct Mesh<A>(Arc<[Remote<A>]>);
 
 impl<A> Mesh<A> {
-    /// The actors at these places, in that order.
+    /// The actors at these indices, in that order.
     pub fn subset(&self, places: impl IntoIterator<Item = usize>) -> Result<Self> {
         let missing = |place| Error::invalid(format!("there is no actor {place} among the mesh's {}", self.len()));
         places.into_iter().map(|place| self.get(place).cloned().ok_or_else(|| missing(place))).collect()
@@ -44,8 +44,13 @@ impl<A> Mesh<A> {
     /// Sends every actor the message, over a tree of their ranks in which none sends more than four copies. It
     /// resolves once all have handled it, or with [`Error::Undelivered`] once the rest have.
     ///
-    /// While no rank is lost, calls on one mesh arrive in their order. They take another way than other messages, so
-    /// only awaiting this, or flushing those, orders the two.
+    /// While no rank is lost, calls on one mesh arrive in their order. They take another route than other messages do,
+    /// so to order the two, await this call or flush those messages. The priority and the deadline are those of the
+    /// mesh's first `Remote`.
+    ///
+    /// A slow actor at any depth of the tree holds the call back, as it would an `ask`. Each rank that relays keeps
+    /// 4 MiB of a mesh's messages that are not yet handled everywhere below it. Further ones hold their sender's
+    /// credit, which all meshes at one priority share. Ranks that are known to be lost are left out of the tree.
     ///
     /// # Cancel safety
     /// As for [`Remote::tell`], for each actor: copies that wait for credit are taken back, and the others still go.
@@ -63,7 +68,7 @@ impl<A> Mesh<A> {
             let (archive, origin) = (archive?.into(), node.id().0);
             let relay = Relay { origin, priority: *priority as u8, fingerprint: M::fingerprint(), archive, recipients };
             let mut branches = Branches::send(node, &relay, &relay.recipients, *deadline);
-            branches.attended = Some(M::NAME);
+            branches.report_on_drop = Some(M::NAME);
             Ok::<_, Admission>(branches)
         });
         async move {
@@ -94,7 +99,7 @@ impl<A> Mesh<A> {
         all_or_first_error(self.iter().map(|actor| actor.ask(message)).collect())
     }
 
-    /// Asks every actor, and gives each one's place and outcome as it comes.
+    /// Asks every actor, and gives each one's index and outcome as it comes.
     ///
     /// # Cancel safety
     /// Dropping the stream is like dropping the asks that are left.
@@ -110,7 +115,7 @@ impl<A> Mesh<A> {
     }
 }
 
-/// `try_join_all` holds an error back behind earlier futures, once it has many.
+/// As `try_join_all`, but fails as soon as any future does. Given many futures, that one waits for the earlier ones.
 pub(super) fn all_or_first_error<T, F: Future<Output = Result<T>>>(
     futures: Vec<F>,
 ) -> impl Future<Output = Result<Vec<T>>> {

@@ -21,7 +21,7 @@ use crate::message::hosting;
 use crate::message::inbox::Inbox;
 use crate::{Attachment, Error, Incoming, Priority, Remote, RemoteActor, Result};
 
-/// Every rank's relayer has this id, so none is looked up.
+/// Every rank's relayer has this actor id, so that it needs no look-up.
 pub(crate) const ID: u64 = 1;
 
 #[conga::message]
@@ -71,7 +71,8 @@ pub(super) struct Miss {
 
 pub(super) struct Relayer {
     node: Arc<Node>,
-    /// The cost of the messages that are not yet handled everywhere, by their origin and their first recipient.
+    /// For each mesh, the credit cost of its messages that are not yet handled everywhere below this rank. A mesh is
+    /// known by its sender's rank and the id of its first actor here.
     unfinished: Rc<RefCell<HashMap<(u32, u64), usize>>>,
 }
 
@@ -100,7 +101,8 @@ impl Handler<Incoming<Relay>> for Relayer {
             async move { async { handled?.await }.await.err().map(|error| recipient.missed(&error)) }
         }));
 
-        // All meshes share this actor's credit, so a message holds it only once its own mesh is a window behind.
+        // Keeping `incoming` keeps its sender's credit, which all meshes share. So that one slow mesh does not stall
+        // the others at once, keep it only when this mesh has more than the largest usual credit unfinished.
         let mesh = (relay.origin, relay.recipients.first().map_or(0, |first| first.id));
         let (unfinished, cost) = (self.unfinished.clone(), message_cost(relay.archive.len()));
         let before = *unfinished.borrow_mut().entry(mesh).or_default();

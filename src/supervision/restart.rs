@@ -44,20 +44,31 @@ impl Restart {
 }
 
 /// A policy, and the recent restarts that count against it.
-struct Record(Restart, VecDeque<Instant>);
+struct RestartHistory {
+    policy: Restart,
+    recent: VecDeque<Instant>,
+}
 
-impl Record {
-    fn covers(&self, fate: &Refusal) -> bool {
-        self.0.most > 0 && (self.0.after_stop || matches!(fate, Refusal::Panicked(_)))
+impl RestartHistory {
+    fn new(policy: Restart) -> Self {
+        Self { policy, recent: VecDeque::new() }
     }
 
+    /// Whether the policy restarts an actor that has ended in this way.
+    fn covers(&self, fate: &Refusal) -> bool {
+        self.policy.most > 0 && (self.policy.after_stop || matches!(fate, Refusal::Panicked(_)))
+    }
+
+    /// Counts a restart, unless there have been too many.
     fn admit(&mut self, now: Instant) -> bool {
-        let Self(Restart { most, within, .. }, recent) = self;
+        let Self { policy: Restart { most, within, .. }, recent } = self;
         while recent.front().is_some_and(|then| now - *then > *within) {
             recent.pop_front();
         }
         let admitted = recent.len() < *most;
-        recent.extend(admitted.then_some(now));
+        if admitted {
+            recent.push_back(now);
+        }
         admitted
     }
 }
@@ -72,30 +83,30 @@ pub(super) fn supervise<A: RemoteActor>(
 ) -> Result<u64> {
     let mailbox = Registry::register(&node.messenger, name, A::NAME)?;
     let id = mailbox.id;
-    start(node, mailbox, Record(restart, VecDeque::new()), create, Duration::ZERO).map(|()| id)
+    start(node, mailbox, RestartHistory::new(restart), create, Duration::ZERO).map(|()| id)
 }
 
 fn start<A: RemoteActor>(
     node: &Arc<Node>,
     mailbox: Arc<Mailbox>,
-    mut record: Record,
+    mut history: RestartHistory,
     create: Create<A>,
     delay: Duration,
 ) -> Result<()> {
     let (weak, again) = (Arc::downgrade(node), create.clone());
     mailbox.before_freeing_name(move |ended, fate| {
-        let Some(node) = weak.upgrade().filter(|node| node.check_running().is_ok() && record.covers(fate)) else {
+        let Some(node) = weak.upgrade().filter(|node| node.check_running().is_ok() && history.covers(fate)) else {
             return;
         };
-        let Restart { most, within, delay, .. } = record.0;
-        if !record.admit(Instant::now()) {
+        let Restart { most, within, delay, .. } = history.policy;
+        if !history.admit(Instant::now()) {
             let (rank, name) = (node.id().0, &ended.name);
             conga_transport::alert!(
                 "actor {name:?} on rank {rank} ended again after {most} restarts in {within:?}, and stays gone"
             );
         } else if let Some(next) = Registry::succeed(&node.messenger, ended) {
-            // A failure ends that actor too, and so counts against the policy.
-            let _ = start(&node, next, record, again, delay);
+            // If it cannot be started, its mailbox is closed as after a panic, which runs this hook again.
+            let _ = start(&node, next, history, again, delay);
         }
     });
     hosting::start_after(node, Inbox { mailbox, owns_actor: true }, delay, move |context| create(context)).map(drop)
@@ -120,9 +131,9 @@ mod tests {
 
     #[test]
     fn only_recent_restarts_count() {
-        let (mut record, start) =
-            (Record(Restart::ON_PANIC.at_most(2, Duration::from_secs(10)), VecDeque::new()), Instant::now());
-        let admitted = [0, 6, 9, 11, 12, 17].map(|seconds| record.admit(start + Duration::from_secs(seconds)));
+        let (mut history, start) =
+            (RestartHistory::new(Restart::ON_PANIC.at_most(2, Duration::from_secs(10))), Instant::now());
+        let admitted = [0, 6, 9, 11, 12, 17].map(|seconds| history.admit(start + Duration::from_secs(seconds)));
         assert_eq!(admitted, [true, true, false, true, false, true]);
     }
 }

@@ -30,7 +30,7 @@ struct Start {
     name: String,
     arguments: Attachment,
     fingerprint: u64,
-    /// An actor that has the name already will do.
+    /// Whether to return an actor that has the name already, instead of failing.
     reuse: bool,
 }
 
@@ -90,7 +90,7 @@ fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
     }
 }
 
-/// It shows in the log of a request that waits for its type.
+/// The name of a type's spawner. It reads as a call, since the log of a request that waits for it shows it to the user.
 fn spawner_name<A: Spawn>() -> String {
     format!("enroll::<{}>()", A::NAME)
 }
@@ -150,8 +150,8 @@ impl Rank {
 }
 
 impl Group {
-    /// Starts an actor under `name` on every member, as [`Rank::spawn_on`] does. One rank calls it; it is no
-    /// collective. If it fails, the actors that were started go on running.
+    /// Starts an actor under `name` on every member, as [`Rank::spawn_on`] does. It is not a collective, so only
+    /// one rank calls it. If it fails, the actors that were started go on running.
     ///
     /// # Cancel safety
     /// If the future is dropped, any of the actors may or may not be started.

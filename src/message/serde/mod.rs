@@ -1,14 +1,15 @@
 //! Any serde type as [`Data`]. It travels as MessagePack with its fields' names, so that a receiver can tell when its
 //! own type differs.
 
+mod precheck;
 mod strict;
-mod survey;
 
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::{fmt, io};
 
 use actix::dev::{MessageResponse, OneshotSender};
+use precheck::Findings;
 use rkyv::bytecheck::CheckBytes;
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::vec::{ArchivedVec, VecResolver};
@@ -16,7 +17,6 @@ use rkyv::{Place, Portable};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use strict::Rules;
-use survey::Remarks;
 
 use super::Data;
 use super::decode::{Decode, Detached};
@@ -36,9 +36,12 @@ use crate::Error;
 /// }
 /// ```
 ///
-/// It is not read in place: a handler decodes it. That fails if a field is missing, is unknown to the receiver, or has a
-/// value that the receiver's type does not hold exactly. Sending fails for a value that would come out as another, which
-/// is `Some` of `None`, `()` or JSON's `null`.
+/// It is not read in place: a handler decodes it. That fails if a field is missing, is unknown to the receiver, or has
+/// a value that the receiver's type does not hold exactly. Sending fails for a value that would come out as another,
+/// which is `Some` of `None`, `()` or JSON's `null`.
+///
+/// Inside a flattened field, or an untagged or internally tagged enum, serde's own rules hold: it rounds numbers, and
+/// skips unknown fields unless you add `deny_unknown_fields`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Serde<T>(
     /// The value.
@@ -130,13 +133,13 @@ impl<S: Encode + ?Sized> io::Write for Writer<'_, S> {
 
 impl<T: Serialize + DeserializeOwned> ArchivedSerde<T> {
     pub fn write<S: Encode + ?Sized>(value: &T, encoder: &mut S) -> Result<SerdeResolver, BoxedError> {
-        let remarks = Remarks::default();
-        survey::check(value, encoder.limits(), &remarks).map_err(|error| encoder.fail(error))?;
+        let findings = Findings::default();
+        precheck::check(value, encoder.limits(), &findings).map_err(|error| encoder.fail(error))?;
         let start = encoder.pos();
-        // serde takes the form for people inside flattened fields and untagged enums, whatever was written.
+        // Inside flattened fields and untagged enums, serde always reads the human-readable form, so write that one.
         let mut serializer = rmp_serde::Serializer::new(Writer(encoder)).with_struct_map().with_human_readable();
         value.serialize(&mut serializer).map_err(BoxedError::new)?;
-        remarks.wide.get().serialize(&mut serializer).map_err(BoxedError::new)?;
+        findings.wide.get().serialize(&mut serializer).map_err(BoxedError::new)?;
         Ok(SerdeResolver { start, len: encoder.pos() - start })
     }
 
@@ -146,19 +149,17 @@ impl<T: Serialize + DeserializeOwned> ArchivedSerde<T> {
         let rules = Rules::new(decoder.limits().nesting.get());
         let mut read = || {
             let value = T::deserialize(rules.apply(&mut deserializer)).map_err(|problem| problem.to_string())?;
-            if <[u32; 2]>::deserialize(&mut deserializer).ok() != Some(rules.remarks.wide.get()) {
+            if <[u32; 2]>::deserialize(&mut deserializer).ok() != Some(rules.findings.wide.get()) {
                 return Err("its 128-bit integers have other types".into());
             }
-            // A type may skip a field that it writes itself, such as its tag.
-            if !rules.remarks.skipped.borrow().is_empty() {
-                survey::check(&value, &decoder.limits(), &rules.remarks).map_err(|problem| problem.to_string())?;
+            // A skipped field is not unknown if the type writes it too, as it does its tag. The check removes those.
+            if !rules.findings.skipped.borrow().is_empty() {
+                precheck::check(&value, &decoder.limits(), &rules.findings).map_err(|problem| problem.to_string())?;
             }
-            rules
-                .remarks
-                .skipped
-                .borrow()
-                .first()
-                .map_or(Ok(value), |(_, field)| Err(format!("it has no field `{field}`")))
+            match rules.findings.skipped.borrow().first() {
+                Some((_, field)) => Err(format!("it has no field `{field}`")),
+                None => Ok(value),
+            }
         };
         read().map_err(|problem: String| {
             let name = std::any::type_name::<T>();

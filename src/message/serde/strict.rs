@@ -5,32 +5,33 @@ use std::fmt;
 
 use serde::de::{self, DeserializeSeed, Deserializer, Unexpected, Visitor};
 
-use super::survey::{Remarks, WRAPPERS, too_deep};
+use super::precheck::{Findings, WRAPPERS, too_deep};
 
 /// What all the wrappers of one value share.
 pub(super) struct Rules<'de> {
     most_depth: usize,
     /// An unknown field's name is the last text that was read.
     last_text: Cell<&'de str>,
-    pub remarks: Remarks<'de>,
+    pub findings: Findings<'de>,
 }
 
 impl<'de> Rules<'de> {
     pub fn new(most_depth: usize) -> Self {
-        Self { most_depth, last_text: Cell::new(""), remarks: Remarks::default() }
+        Self { most_depth, last_text: Cell::new(""), findings: Findings::default() }
     }
 
     pub fn apply<D>(&self, deserializer: D) -> Strict<'_, 'de, D> {
-        Strict(deserializer, Place { rules: self, depth: 0, wrappers: 0, name: "", wanted: Wanted::Any })
+        strict(deserializer, Position { rules: self, depth: 0, wrappers: 0, name: "", wanted: Wanted::Any })
     }
 }
 
+/// Where in the value the deserialiser is.
 #[derive(Clone, Copy)]
-struct Place<'a, 'de> {
+struct Position<'a, 'de> {
     rules: &'a Rules<'de>,
     depth: usize,
     wrappers: usize,
-    /// That of the innermost struct or enum.
+    /// The name of the innermost struct or enum.
     name: Name,
     wanted: Wanted,
 }
@@ -45,7 +46,7 @@ enum Wanted {
     Named,
 }
 
-impl Place<'_, '_> {
+impl Position<'_, '_> {
     fn wanting(self, wanted: Wanted) -> Self {
         Self { wanted, ..self }
     }
@@ -75,12 +76,19 @@ impl Place<'_, '_> {
 }
 
 /// A deserialiser, or any of the visitors, seeds and accesses that pass between it and a type.
-pub(super) struct Strict<'a, 'de, X>(X, Place<'a, 'de>);
+pub(super) struct Strict<'a, 'de, X> {
+    inner: X,
+    position: Position<'a, 'de>,
+}
+
+fn strict<'a, 'de, X>(inner: X, position: Position<'a, 'de>) -> Strict<'a, 'de, X> {
+    Strict { inner, position }
+}
 
 macro_rules! deserialize {
     ($wanted:ident: $($method:ident($($argument:ident: $type:ty),*))*) => {$(
         fn $method<V: Visitor<'de>>(self, $($argument: $type,)* visitor: V) -> Result<V::Value, D::Error> {
-            self.0.$method($($argument,)* Strict(visitor, self.1.wanting(Wanted::$wanted)))
+            self.inner.$method($($argument,)* strict(visitor, self.position.wanting(Wanted::$wanted)))
         }
     )*};
 }
@@ -103,7 +111,7 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Strict<'_, 'de, D> {
     }
 
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-        self.0.deserialize_identifier(Strict(visitor, self.1))
+        self.inner.deserialize_identifier(strict(visitor, self.position))
     }
 
     fn deserialize_struct<V: Visitor<'de>>(
@@ -112,7 +120,11 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Strict<'_, 'de, D> {
         fields: &'static [Name],
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        self.0.deserialize_struct(name, fields, Strict(visitor, Place { name, wanted: Wanted::Named, ..self.1 }))
+        self.inner.deserialize_struct(
+            name,
+            fields,
+            strict(visitor, Position { name, wanted: Wanted::Named, ..self.position }),
+        )
     }
 
     fn deserialize_enum<V: Visitor<'de>>(
@@ -121,20 +133,24 @@ impl<'de, D: Deserializer<'de>> Deserializer<'de> for Strict<'_, 'de, D> {
         variants: &'static [Name],
         visitor: V,
     ) -> Result<V::Value, D::Error> {
-        self.0.deserialize_enum(name, variants, Strict(visitor, Place { name, wanted: Wanted::Named, ..self.1 }))
+        self.inner.deserialize_enum(
+            name,
+            variants,
+            strict(visitor, Position { name, wanted: Wanted::Named, ..self.position }),
+        )
     }
 
     fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, D::Error> {
-        let Place { rules, name, .. } = self.1;
-        rules.remarks.skipped.borrow_mut().insert((name, rules.last_text.get()));
-        self.0.deserialize_ignored_any(Strict(visitor, self.1.wanting(Wanted::Any)))
+        let Position { rules, name, .. } = self.position;
+        rules.findings.skipped.borrow_mut().insert((name, rules.last_text.get()));
+        self.inner.deserialize_ignored_any(strict(visitor, self.position.wanting(Wanted::Any)))
     }
 }
 
 macro_rules! visit {
     ($($method:ident($($value:ident: $type:ty)?))*) => {$(
         fn $method<E: de::Error>(self, $($value: $type)?) -> Result<V::Value, E> {
-            self.0.$method($($value)?)
+            self.inner.$method($($value)?)
         }
     )*};
 }
@@ -143,7 +159,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Strict<'_, 'de, V> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.expecting(f)
+        self.inner.expecting(f)
     }
 
     visit! {
@@ -152,62 +168,62 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Strict<'_, 'de, V> {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<V::Value, E> {
-        let is_exact = self.1.wanted != Wanted::F32 || f64::from(value as f32) == value;
-        if is_exact { self.0.visit_f64(value) } else { Err(E::invalid_type(Unexpected::Float(value), &self)) }
+        let is_exact = self.position.wanted != Wanted::F32 || f64::from(value as f32) == value;
+        if is_exact { self.inner.visit_f64(value) } else { Err(E::invalid_type(Unexpected::Float(value), &self)) }
     }
 
     fn visit_i64<E: de::Error>(self, value: i64) -> Result<V::Value, E> {
-        if self.1.takes(value.into()) {
-            self.0.visit_i64(value)
+        if self.position.takes(value.into()) {
+            self.inner.visit_i64(value)
         } else {
             Err(E::invalid_type(Unexpected::Signed(value), &self))
         }
     }
 
     fn visit_u64<E: de::Error>(self, value: u64) -> Result<V::Value, E> {
-        if self.1.takes(value.into()) {
-            self.0.visit_u64(value)
+        if self.position.takes(value.into()) {
+            self.inner.visit_u64(value)
         } else {
             Err(E::invalid_type(Unexpected::Unsigned(value), &self))
         }
     }
 
     fn visit_i128<E: de::Error>(self, value: i128) -> Result<V::Value, E> {
-        self.1.rules.remarks.count_wide(false);
-        self.0.visit_i128(value)
+        self.position.rules.findings.count_wide(false);
+        self.inner.visit_i128(value)
     }
 
     fn visit_u128<E: de::Error>(self, value: u128) -> Result<V::Value, E> {
-        self.1.rules.remarks.count_wide(true);
-        self.0.visit_u128(value)
+        self.position.rules.findings.count_wide(true);
+        self.inner.visit_u128(value)
     }
 
     fn visit_borrowed_str<E: de::Error>(self, text: &'de str) -> Result<V::Value, E> {
-        self.1.rules.last_text.set(text);
-        self.0.visit_borrowed_str(text)
+        self.position.rules.last_text.set(text);
+        self.inner.visit_borrowed_str(text)
     }
 
     fn visit_some<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.0.visit_some(Strict(inner, self.1.unwrapped()?))
+        self.inner.visit_some(strict(inner, self.position.unwrapped()?))
     }
 
     fn visit_newtype_struct<D: Deserializer<'de>>(self, inner: D) -> Result<V::Value, D::Error> {
-        self.0.visit_newtype_struct(Strict(inner, self.1.unwrapped()?))
+        self.inner.visit_newtype_struct(strict(inner, self.position.unwrapped()?))
     }
 
     fn visit_seq<A: de::SeqAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
-        if self.1.wanted == Wanted::Named {
+        if self.position.wanted == Wanted::Named {
             return Err(de::Error::invalid_type(Unexpected::Seq, &self));
         }
-        self.0.visit_seq(Strict(access, self.1.deeper()?))
+        self.inner.visit_seq(strict(access, self.position.deeper()?))
     }
 
     fn visit_map<A: de::MapAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
-        self.0.visit_map(Strict(access, self.1.deeper()?))
+        self.inner.visit_map(strict(access, self.position.deeper()?))
     }
 
     fn visit_enum<A: de::EnumAccess<'de>>(self, access: A) -> Result<V::Value, A::Error> {
-        self.0.visit_enum(Strict(access, self.1))
+        self.inner.visit_enum(strict(access, self.position))
     }
 }
 
@@ -215,7 +231,7 @@ impl<'de, S: DeserializeSeed<'de>> DeserializeSeed<'de> for Strict<'_, 'de, S> {
     type Value = S::Value;
 
     fn deserialize<D: Deserializer<'de>>(self, inner: D) -> Result<S::Value, D::Error> {
-        self.0.deserialize(Strict(inner, self.1))
+        self.inner.deserialize(strict(inner, self.position))
     }
 }
 
@@ -223,11 +239,11 @@ impl<'de, A: de::SeqAccess<'de>> de::SeqAccess<'de> for Strict<'_, 'de, A> {
     type Error = A::Error;
 
     fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_element_seed(Strict(seed, self.1))
+        self.inner.next_element_seed(strict(seed, self.position))
     }
 
     fn size_hint(&self) -> Option<usize> {
-        self.0.size_hint()
+        self.inner.size_hint()
     }
 }
 
@@ -235,15 +251,15 @@ impl<'de, A: de::MapAccess<'de>> de::MapAccess<'de> for Strict<'_, 'de, A> {
     type Error = A::Error;
 
     fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>, A::Error> {
-        self.0.next_key_seed(Strict(seed, self.1))
+        self.inner.next_key_seed(strict(seed, self.position))
     }
 
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.next_value_seed(Strict(seed, self.1))
+        self.inner.next_value_seed(strict(seed, self.position))
     }
 
     fn size_hint(&self) -> Option<usize> {
-        self.0.size_hint()
+        self.inner.size_hint()
     }
 }
 
@@ -252,7 +268,9 @@ impl<'a, 'de, A: de::EnumAccess<'de>> de::EnumAccess<'de> for Strict<'a, 'de, A>
     type Variant = Strict<'a, 'de, A::Variant>;
 
     fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self::Variant), A::Error> {
-        self.0.variant_seed(Strict(seed, self.1)).map(|(name, variant)| (name, Strict(variant, self.1)))
+        self.inner
+            .variant_seed(strict(seed, self.position))
+            .map(|(name, variant)| (name, strict(variant, self.position)))
     }
 }
 
@@ -260,18 +278,18 @@ impl<'de, A: de::VariantAccess<'de>> de::VariantAccess<'de> for Strict<'_, 'de, 
     type Error = A::Error;
 
     fn unit_variant(self) -> Result<(), A::Error> {
-        self.0.unit_variant()
+        self.inner.unit_variant()
     }
 
     fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.newtype_variant_seed(Strict(seed, self.1.deeper()?))
+        self.inner.newtype_variant_seed(strict(seed, self.position.deeper()?))
     }
 
     fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value, A::Error> {
-        self.0.tuple_variant(len, Strict(visitor, self.1.wanting(Wanted::Any).deeper()?))
+        self.inner.tuple_variant(len, strict(visitor, self.position.wanting(Wanted::Any).deeper()?))
     }
 
     fn struct_variant<V: Visitor<'de>>(self, fields: &'static [Name], visitor: V) -> Result<V::Value, A::Error> {
-        self.0.struct_variant(fields, Strict(visitor, self.1.deeper()?))
+        self.inner.struct_variant(fields, strict(visitor, self.position.deeper()?))
     }
 }

@@ -11,16 +11,16 @@ use crate::Error;
 /// `Some`s and newtypes take no bytes, but do take stack. Each level of depth may have this many.
 pub(super) const WRAPPERS: usize = 4;
 
-/// What MessagePack does not say of a value.
+/// What a walk over a value finds that its MessagePack form does not record.
 #[derive(Default)]
-pub(super) struct Remarks<'a> {
+pub(super) struct Findings<'a> {
     /// How many `i128` and how many `u128` it has. Both are written as plain bytes.
     pub wide: Cell<[u32; 2]>,
-    /// Fields that its reader skipped, each after its type's name. A survey strikes out those that the value writes.
+    /// Fields that its reader skipped, as the type's name and the field's. `check` removes those that the value writes.
     pub skipped: RefCell<BTreeSet<(Name, &'a str)>>,
 }
 
-impl Remarks<'_> {
+impl Findings<'_> {
     pub fn count_wide(&self, is_unsigned: bool) {
         let mut counts = self.wide.get();
         counts[usize::from(is_unsigned)] += 1;
@@ -28,9 +28,10 @@ impl Remarks<'_> {
     }
 }
 
-pub(super) fn check(value: &impl Serialize, limits: &Limits, remarks: &Remarks<'_>) -> Result<(), Error> {
-    let survey = Survey { depth: 0, wrappers: 0, most: limits.nesting.get(), name: "", remarks };
-    value.serialize(survey).map(drop).map_err(|Refusal(error)| *error)
+/// Serialises `value` into nothing, to find its faults and to update `findings`.
+pub(super) fn check(value: &impl Serialize, limits: &Limits, findings: &Findings<'_>) -> Result<(), Error> {
+    let precheck = Precheck { depth: 0, wrappers: 0, most: limits.nesting.get(), name: "", findings };
+    value.serialize(precheck).map(drop).map_err(|Rejection(error)| *error)
 }
 
 pub(super) fn too_deep(most: usize) -> Error {
@@ -38,17 +39,17 @@ pub(super) fn too_deep(most: usize) -> Error {
 }
 
 #[derive(Debug)]
-struct Refusal(Box<Error>);
+struct Rejection(Box<Error>);
 
-impl std::fmt::Display for Refusal {
+impl std::fmt::Display for Rejection {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.0.fmt(f)
     }
 }
 
-impl std::error::Error for Refusal {}
+impl std::error::Error for Rejection {}
 
-impl ser::Error for Refusal {
+impl ser::Error for Rejection {
     fn custom<T: std::fmt::Display>(problem: T) -> Self {
         Self(Error::invalid(problem).into())
     }
@@ -62,35 +63,35 @@ enum Written {
 }
 
 #[derive(Clone, Copy)]
-struct Survey<'a, 'b> {
+struct Precheck<'a, 'b> {
     /// The arrays and maps around the value.
     depth: usize,
     wrappers: usize,
     most: usize,
-    /// That of the innermost struct or enum.
+    /// The name of the innermost struct or enum.
     name: Name,
-    remarks: &'a Remarks<'b>,
+    findings: &'a Findings<'b>,
 }
 
-impl Survey<'_, '_> {
-    fn unwrapped(self) -> Result<Self, Refusal> {
+impl Precheck<'_, '_> {
+    fn unwrapped(self) -> Result<Self, Rejection> {
         let wrappers = self.wrappers + 1;
         if wrappers / WRAPPERS > self.most {
-            Err(Refusal(too_deep(self.most).into()))
+            Err(Rejection(too_deep(self.most).into()))
         } else {
             Ok(Self { wrappers, ..self })
         }
     }
 
-    fn descend(self, levels: usize) -> Result<Self, Refusal> {
+    fn descend(self, levels: usize) -> Result<Self, Rejection> {
         let depth = self.depth + levels;
-        if depth > self.most { Err(Refusal(too_deep(self.most).into())) } else { Ok(Self { depth, ..self }) }
+        if depth > self.most { Err(Rejection(too_deep(self.most).into())) } else { Ok(Self { depth, ..self }) }
     }
 }
 
 macro_rules! scalars {
     ($written:ident: $($method:ident($($type:ty),*))*) => {$(
-        fn $method(self, $(_: $type),*) -> Result<Written, Refusal> {
+        fn $method(self, $(_: $type),*) -> Result<Written, Rejection> {
             Ok(Written::$written)
         }
     )*};
@@ -103,22 +104,22 @@ macro_rules! compounds {
             () => {$(
                 type $trait = Self;
 
-                fn $method(self, $($name: Name,)? $(_: $type),*) -> Result<Self, Refusal> {
+                fn $method(self, $($name: Name,)? $(_: $type),*) -> Result<Self, Rejection> {
                     Self { $(name: $name,)? depth: self.depth, ..self }.descend($levels)
                 }
             )*};
         }
 
-        $(impl ser::$trait for Survey<'_, '_> {
+        $(impl ser::$trait for Precheck<'_, '_> {
             type Ok = Written;
-            type Error = Refusal;
+            type Error = Rejection;
 
-            $(fn $part<T: Serialize + ?Sized>(&mut self, $($key: Name,)? value: &T) -> Result<(), Refusal> {
-                $(self.remarks.skipped.borrow_mut().remove(&(self.name, $key));)?
+            $(fn $part<T: Serialize + ?Sized>(&mut self, $($key: Name,)? value: &T) -> Result<(), Rejection> {
+                $(self.findings.skipped.borrow_mut().remove(&(self.name, $key));)?
                 value.serialize(*self).map(drop)
             })*
 
-            fn end(self) -> Result<Written, Refusal> {
+            fn end(self) -> Result<Written, Rejection> {
                 Ok(Written::Other)
             }
         })*
@@ -137,9 +138,9 @@ compounds! {
     serialize_struct_variant[owner](u32, Name, usize) 2: SerializeStructVariant serialize_field(key);
 }
 
-impl ser::Serializer for Survey<'_, '_> {
+impl ser::Serializer for Precheck<'_, '_> {
     type Ok = Written;
-    type Error = Refusal;
+    type Error = Rejection;
 
     openings!();
     scalars!(Nil: serialize_none() serialize_unit());
@@ -150,17 +151,17 @@ impl ser::Serializer for Survey<'_, '_> {
         serialize_str(&str) serialize_bytes(&[u8]) serialize_unit_struct(Name) serialize_unit_variant(Name, u32, Name)
     }
 
-    fn serialize_i128(self, _: i128) -> Result<Written, Refusal> {
-        self.remarks.count_wide(false);
+    fn serialize_i128(self, _: i128) -> Result<Written, Rejection> {
+        self.findings.count_wide(false);
         Ok(Written::Other)
     }
 
-    fn serialize_u128(self, _: u128) -> Result<Written, Refusal> {
-        self.remarks.count_wide(true);
+    fn serialize_u128(self, _: u128) -> Result<Written, Rejection> {
+        self.findings.count_wide(true);
         Ok(Written::Other)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<Written, Refusal> {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<Written, Rejection> {
         if value.serialize(self.unwrapped()?)? == Written::Nil {
             let name = std::any::type_name::<T>();
             return Err(ser::Error::custom(format!("`Some` of an empty `{name}` would arrive as `None`")));
@@ -168,11 +169,11 @@ impl ser::Serializer for Survey<'_, '_> {
         Ok(Written::Other)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Result<Written, Refusal> {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: Name, value: &T) -> Result<Written, Rejection> {
         value.serialize(self.unwrapped()?)
     }
 
-    fn serialize_newtype_variant<T>(self, _: Name, _: u32, _: Name, value: &T) -> Result<Written, Refusal>
+    fn serialize_newtype_variant<T>(self, _: Name, _: u32, _: Name, value: &T) -> Result<Written, Rejection>
     where
         T: Serialize + ?Sized,
     {
