@@ -33,7 +33,7 @@ pub struct Memory<'a, T>(Place<'a, T>);
 
 enum Place<'a, T> {
     Host(&'a mut [T]),
-    /// Only ever an input.
+    /// A call never writes it, so it can only be an input.
     ReadOnly(&'a [T]),
     Device(Box<Result<DeviceMemory>>),
 }
@@ -135,7 +135,7 @@ impl<T: Element> Buffer for CudaSlice<T> {
     }
 }
 
-/// A buffer's place on a GPU, if it has one. Finding that out takes an event, so it is done once.
+/// Where a buffer lies on a GPU, if it is on one. Asking a buffer records a CUDA event, so the answer is kept.
 pub struct Gpu(Option<Box<Result<DeviceMemory>>>);
 
 impl Gpu {
@@ -145,7 +145,7 @@ impl Gpu {
     }
 }
 
-/// The view is empty if the buffer is on a GPU.
+/// Gives a buffer's bytes in host memory, or else an empty view and its place on a GPU.
 #[inline]
 pub fn look_at<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
     match buffer.memory().0 {
@@ -155,15 +155,15 @@ pub fn look_at<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
     }
 }
 
-/// One of a call's buffers, with its type put aside.
+/// One of a call's buffers, with its type erased.
 #[derive(Default)]
 pub struct Operand {
     pub(crate) buffer: Option<CallBuffer>,
     pub(crate) device: Option<Box<DeviceMemory>>,
     pub(crate) bytes: usize,
-    /// A thread or a stream waits to have it back, so it must never be leaked.
+    /// Its owner, a thread or a CUDA stream, waits to get it back, so it must never be leaked.
     pub(crate) borrowed: bool,
-    /// Even if it is set aside.
+    /// Stays set after `set_aside`, since dropping the buffer still calls the driver.
     is_on_gpu: bool,
 }
 
@@ -182,7 +182,7 @@ impl Operand {
         Self::seen(buffer, Gpu(None))
     }
 
-    /// For a buffer that has been looked at.
+    /// As `new`, for a buffer whose place [`look_at`] has already found.
     #[inline]
     pub fn seen<B: Buffer>(buffer: B, gpu: Gpu) -> Result<Self> {
         let (buffer, gpu) =
@@ -194,7 +194,7 @@ impl Operand {
         Ok(operand)
     }
 
-    /// It happens on whichever thread ends a failed call.
+    /// Any thread may end a failed call, so this leaves that thread's CUDA context and capture mode as they were.
     #[cold]
     fn drop_on_gpu(&mut self) {
         let _visit = Visit::begin();
@@ -210,7 +210,7 @@ impl Operand {
         self.bytes
     }
 
-    /// The call gives it back untouched, so where it is does not matter.
+    /// Marks a buffer that the call only hands back, so that its GPU does not decide where the call runs.
     #[inline]
     pub fn set_aside(&mut self) {
         self.device = None;
@@ -221,13 +221,13 @@ impl Operand {
         self.device.as_ref().map(|memory| memory.ordinal)
     }
 
-    /// Empty unless it is in host memory.
+    /// The buffer's bytes, which are empty unless it is in host memory.
     #[inline]
     pub fn read(&self) -> &[u8] {
         self.buffer.as_ref().map_or(&[], CallBuffer::bytes)
     }
 
-    /// What lies before `range`, in it and after it.
+    /// The bytes before `range`, those in it, and those after it.
     #[inline]
     pub fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
         self.buffer.as_mut().map_or((&[], &mut [], &[]), |buffer| buffer.split_mut(range))

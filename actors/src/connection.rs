@@ -32,8 +32,8 @@ pub(crate) struct Connections {
     listeners: Vec<Recipient<News>>,
     pub endpoints: OnceCell<Endpoints>,
     actors: RefCell<HashMap<NodeId, Addr<Connection>>>,
-    /// Peers whose end is proven, while their actors have yet to hear that they are lost. An actor reads nothing after
-    /// that.
+    /// Peers that are proven dead, but whose actors have not yet closed their links. An actor stops handling events
+    /// once it has, so it looks here when it closes.
     proven: RefCell<HashSet<NodeId>>,
 }
 
@@ -43,7 +43,7 @@ impl Connections {
         Rc::new(Self { services, receiver, listeners, endpoints, actors, proven })
     }
 
-    /// For the endpoints.
+    /// The callbacks by which the lanes' endpoints hand over incoming calls and find peers' addresses.
     pub fn calls(self: &Rc<Self>) -> Calls {
         let this = Rc::downgrade(self);
         let take = move |call: Call| {
@@ -87,7 +87,7 @@ pub(crate) enum Event {
     /// This rank has something to send.
     Wanted,
     Called(Call),
-    /// Of the lane with this serial number.
+    /// The lane with this serial number has ended.
     Ended(u64, Ending),
     /// The membership actor has given up on the peer.
     Lost(Departure),
@@ -99,14 +99,14 @@ pub(crate) struct Connection {
     connections: Rc<Connections>,
     link: Arc<Link>,
     dialler: Dialler,
-    /// By lane: its dial, answer or pause.
+    /// For each lane, the dial, answer or pause that is under way.
     steps: [Option<SpawnHandle>; Lane::ALL.len()],
-    /// It gives the peer up if no lane opens in time.
+    /// The timer that gives the peer up if no lane opens in time.
     patience: Option<SpawnHandle>,
     /// Why a lane last failed.
     failure: Option<io::Error>,
     is_open: bool,
-    /// Only the verdict is missing.
+    /// No lane is dialled any more. The link closes when the membership actor gives its verdict.
     has_hung_up: bool,
     is_released: bool,
 }
@@ -138,7 +138,7 @@ impl Connection {
         }
         for effect in std::mem::take(&mut self.dialler.effects) {
             match effect {
-                // It may not be reachable, and dials again by itself.
+                // A client is never dialled. It may not be reachable, and it dials again by itself.
                 Effect::Dial { .. } if self.link.id.is_client() => {}
                 Effect::Dial { lane, serial, epoch, is_cautious } => {
                     let mut endpoints = self.connections.endpoints.get().into_iter().flatten();
@@ -227,12 +227,13 @@ impl Connection {
                 | NetworkUnreachable
         );
         let is_short = shortage(self.services().id(), &error).is_some();
-        // A peer that met this rank's shortage drops later calls, and that must not hide the cause.
+        // A shortage of descriptors here makes the peer drop later calls. Keep the shortage as the cause, and not those
+        // later errors.
         if self.is_open || self.failure.as_ref().is_none_or(|old| shortage(self.services().id(), old).is_none()) {
             self.failure = Some(error);
         }
         self.dialler.failed(serial, !is_passing);
-        // The caller would blame this rank's death.
+        // Give up at once and say why, or the peer that called would conclude that this rank has died.
         if is_short && self.dialler.effects.is_empty() && !self.is_open {
             self.give_up(context);
         }
@@ -244,7 +245,8 @@ impl Connection {
         let error = self.failure.take().filter(|_| !has_no_network || services.is_on_one_host());
         let error = error.unwrap_or_else(|| io::Error::other("CONGA_LANES leaves no lane between the two ranks"));
         match shortage(services.id(), &error) {
-            // There is nothing to check, and the peer should hear the cause before it guesses at one.
+            // The fault is this rank's own, so there is no verdict to wait for. The peer should hear the cause before
+            // it guesses at one.
             Some(cause) => self.lose(Departure::Unreachable(cause), context),
             None => self.hang_up(departure_by(&error), context),
         }

@@ -25,9 +25,9 @@ pub struct Node {
     pub groups: Arc<Groups>,
     pub transfers: Arc<Transfers>,
     pub windows: Arc<Windows>,
-    /// The protocols' actors. The first is the scheduler, which alone deals with clients.
+    /// The protocols' actors. The scheduler must come first, because it alone is told about clients.
     pub(crate) actors: [Recipient<News>; 4],
-    /// It will leave as soon as its main returns.
+    /// Set once the rank has begun to drain. It then leaves as soon as its main returns.
     pub(crate) is_draining: watch::Sender<bool>,
     publisher: Mutex<Publisher>,
     thread: ThreadId,
@@ -98,8 +98,8 @@ impl Node {
         self.publisher.lock().publish(self);
     }
 
-    /// Each table's name and entries, by which tests tell that they follow what is alive. Histories of a fixed length
-    /// are left out.
+    /// The name of each table and its number of entries, by which tests find leaks. Histories of a fixed length are
+    /// left out.
     pub fn census(&self) -> Vec<(&'static str, usize)> {
         let mut tables = vec![("timers", self.waits.count()), ("groups", self.groups.count())];
         tables.extend(self.messenger.census());
@@ -167,13 +167,13 @@ impl Node {
         }
     }
 
-    /// For tests: it stops at once and with no goodbye, as if its process had been killed.
+    /// Stops the rank at once and with no goodbye, as if its process had been killed. Only tests use it.
     pub fn crash(&self) {
         self.shut_down();
         self.membership.command(Command::Crash);
     }
 
-    /// For tests: it gives up on that rank, with no proof of its end.
+    /// Gives up on `rank` with no proof of its end. Only tests use it.
     pub fn part_from(&self, rank: NodeId) {
         self.give_up_on(rank, Departure::Silent(self.settings.silence.unwrap_or_default()));
     }

@@ -15,7 +15,7 @@ impl Publisher {
             (("rank", transport.id().0.to_string()), std::mem::replace(&mut self.traffic, transport.traffic()));
         let mut before = before.into_iter().peekable();
         for now in &self.traffic {
-            // Both lists are in one order, and no way leaves them.
+            // Both lists are in the same order, and the new one has every entry of the old.
             if before.next_if(|then| (then.peer, then.lane, then.priority) == (now.peer, now.lane, now.priority))
                 == Some(*now)
             {

@@ -14,25 +14,26 @@ use crate::device::Devices;
 use crate::membership::{Command, Membership};
 use crate::trace::Tracer;
 
-/// It knows none of the protocols.
+/// The transport, the GPUs and membership of one rank. Nothing here depends on a protocol.
 pub struct Services {
     pub transport: Arc<Transport>,
     pub devices: Devices,
     pub tracer: Option<Arc<Tracer>>,
     pub(crate) journal: Arc<Journal>,
     pub(crate) membership: Membership,
-    /// What rank 0 published, unless it was lost before every survivor had that.
+    /// The costs that rank 0 measured, by which algorithms are chosen. `None` if it was lost before every survivor had
+    /// them.
     pub(crate) agreed_costs: Mutex<Option<Costs>>,
 }
 
 impl Services {
-    /// A [witness's](crate::Witness) word. It counts only if that member has this exit watch, and so is of the same
-    /// job.
+    /// Takes a [`Witness`](crate::Witness)'s report that a rank has ended. It counts only if that rank has this exit
+    /// watch, which shows that the report is about this job.
     pub fn hear_witness(&self, exit_watch: u128, loss: Loss) {
         self.membership.command(Command::Witnessed(exit_watch, loss));
     }
 
-    /// For a peer that has broken a protocol, or that this rank cannot go on with.
+    /// Declares a peer lost, because it has broken a protocol or this rank cannot go on with it.
     pub(crate) fn give_up_on(&self, peer: NodeId, how: Departure) {
         self.membership.command(Command::Lost(Loss::unproven(peer, how)));
     }

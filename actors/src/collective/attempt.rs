@@ -1,4 +1,6 @@
-//! Tries a call as a replay of an earlier one, and turns what is left of it into a run.
+//! Tries to make a call by [replaying](super::replay) an earlier one with the same arguments.
+//!
+//! If there is no such replay, or it stops early, the caller gets a [`Remainder`] and hands that to the engine.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -15,24 +17,25 @@ use super::run::Site;
 use super::{Algorithm, Call, Group, Options, OwnOp, Request};
 
 const MOST_REPLAYS: usize = 256;
-/// Replays give the thread's other tasks a turn after this many calls and KiB, which take some 20 µs back to back.
+/// Replays never yield by themselves. They let the thread's other tasks run once their calls and KiB add up to this,
+/// which takes about 20 µs.
 const TURN: usize = 64;
 
-/// A call's arguments, as far as its steps depend on them.
+/// The arguments that decide a call's steps. Calls that agree in them can share a replay.
 pub struct Likeness<'a> {
     pub words: [u64; 3],
-    /// Of the input and the output, where they are given.
+    /// Each rank's count in the input and in the output. They are empty unless the call takes counts.
     pub counts: [&'a [usize]; 2],
-    /// In place of the kernels. Its digest is among the words.
+    /// The user's own operation, if the call has one. Its digest is part of `words`.
     pub own: Option<&'a OwnOp>,
 }
 
-/// A likeness, with a hash for its counts, and the call's options.
+/// Identifies a replay: the words of a [`Likeness`], a hash of its counts, and the call's options.
 type Key = [u64; 5];
 
 #[derive(Clone)]
 enum Known {
-    /// Counts may never come again, so their replay is made only when they do.
+    /// A call with these counts was made once. They may never recur, so the replay is recorded only on the second call.
     Once,
     Unfit,
     Fit(Arc<Replay>),
@@ -46,16 +49,17 @@ pub(super) struct Replays {
 }
 
 pub enum Attempt<'a> {
-    /// With who runs before the caller goes on.
+    /// The call is complete. The caller must yield as the [`Turn`] says before it goes on.
     Finished(Turn),
     Unfinished(Rest<'a>),
 }
 
-/// What is left of a call. It keeps the group locked, so that no other call comes between.
+/// The part of a call that no replay has made. If a replay began the call, this holds the group's lock, so that no
+/// other call comes between.
 pub struct Rest<'a> {
     group: &'a Arc<Group>,
     begun: Option<(MutexGuard<'a, Engine>, Reached)>,
-    /// Set if a replay is to be made of it.
+    /// Set if the call is to be recorded as a replay, with its key and its counts.
     key: Option<Box<(Key, [Vec<usize>; 2])>>,
 }
 
@@ -97,7 +101,7 @@ impl Group {
         let (scratch, reached) = (bytemuck::cast_slice_mut(&mut replays.scratch), Reached::default());
         replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
         let mut context = ReplayContext { exchange, group, number, own, input, output, scratch, reached };
-        // All else is seen to while the first pieces are on their way.
+        // Send first, so that the bookkeeping below overlaps with the pieces' flight.
         replay.lead(&mut context);
         self.enter(replay.call.collective, number, number);
         ledger.advance(number);
@@ -118,7 +122,7 @@ impl Group {
         Attempt::Finished(turn)
     }
 
-    /// For a call that is not attempted.
+    /// Leaves the whole call to the engine.
     #[inline]
     pub fn afresh<'a>(self: &'a Arc<Self>) -> Rest<'a> {
         Rest { group: self, begun: None, key: None }
@@ -142,7 +146,8 @@ impl Rest<'_> {
 }
 
 impl Drop for Rest<'_> {
-    /// Pieces have gone out under the call's number, so no other call may take it.
+    /// Fails a call that a replay began and nobody finished. Pieces have gone out under its number, so no other call
+    /// may use that.
     #[inline]
     fn drop(&mut self) {
         if let Some((engine, _)) = &mut self.begun {
@@ -180,7 +185,8 @@ impl Engine {
         {
             scratch.copy_from_slice(&bytemuck::cast_slice(&self.replays.scratch)[..scratch.len()]);
         }
-        // Even with no scratch, since its chunks' lengths are still the last call's.
+        // Work out the scratch chunks' lengths even if there is no scratch memory, or they would still be the last
+        // call's.
         run.plan.folds[..reached.folds].iter().for_each(|fold| _ = run.layout.foresee(fold, &mut channel.scratch_lens));
     }
 }

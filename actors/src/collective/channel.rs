@@ -1,4 +1,4 @@
-//! Progress through a plan for one slice.
+//! A channel runs a call's plan for one slice of its buffers at a time, and tracks the loans that this has made.
 
 use conga_core::choreography::{Fold, Plan};
 use conga_core::selection::{Protocol, Route};
@@ -11,9 +11,9 @@ use super::exchange::{Due, Exchange, Pair};
 pub(super) struct Offer<'a> {
     pub mode: TransferMode,
     pub body: Body<'a>,
-    /// `None` for whichever suits a message of the body's length.
+    /// `None` lets the link choose, as it would for a message of this length.
     pub route: Option<Route>,
-    /// What the body lends is a copy on the device.
+    /// The body lends a staged copy on the GPU, so the original may be overwritten at once.
     pub is_copy: bool,
     /// The receiver may write to what is lent.
     pub writable: bool,
@@ -31,7 +31,8 @@ impl<'a> Offer<'a> {
     }
 }
 
-/// A loan that its receiver will confirm. It reads the chunk itself until then, unless that was copied.
+/// A send that lent memory. The receiver may read that memory until it confirms the loan, by refunding the channel's
+/// credit up to `total`.
 struct Unconfirmed {
     send: usize,
     total: u64,
@@ -39,12 +40,12 @@ struct Unconfirmed {
     is_copy: bool,
 }
 
-/// A call's, in the order of its first slices. It hands them on to the next, which then allocates nothing for them.
+/// A call's channels, in the order of their first slices. The next call reuses them, which saves allocating.
 pub(super) type Channels = Vec<Channel>;
 
 #[derive(Default)]
 pub(super) struct Channel {
-    /// Its number on the wire.
+    /// The channel's number in frames.
     pub index: usize,
     pub slice: usize,
     pub sends: usize,
@@ -54,9 +55,9 @@ pub(super) struct Channel {
     pub exporting: bool,
     /// How many elements each scratch chunk holds.
     pub scratch_lens: Vec<usize>,
-    /// For each fold on the device, what its senders are owed.
+    /// For each fold that the GPU is still running, the credit to return to its senders afterwards.
     pub dues: std::collections::VecDeque<Vec<Due>>,
-    /// Sends whose data a fold has written back already.
+    /// The sends whose data a fold has already written into the receiver's memory.
     pub delivered: Vec<usize>,
     unconfirmed: Vec<Unconfirmed>,
 }

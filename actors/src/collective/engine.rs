@@ -1,7 +1,14 @@
-//! A group's calls, from their start to their result. A state machine.
+//! The engine takes a group's calls from their start to their results.
 //!
-//! Calls end in the order in which they were made. The oldest leads, and between hosts later ones may be
+//! A call is *queued*, then *started* once it has channels and scratch memory, and then *resolved*, when its result
+//! waits for its future. The oldest call in the queue *leads*. Between hosts, later ones may be
 //! [pipelined](super::pipelining) behind it.
+//!
+//! - Calls succeed in the order in which they were made.
+//! - A failure [revokes](super::revoking) the group, which fails that call and all later ones.
+//! - A started call that fails keeps its memory until no GPU or peer can write to it.
+//!
+//! The engine lies behind its group's lock, which is taken before any link's.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -26,7 +33,7 @@ use super::{Group, Members, Options, Request, Sequel};
 use crate::services::Services;
 use crate::trace::What;
 
-/// Boxed, since it changes hands several times within a microsecond.
+/// The run is boxed because it is moved several times in a call that takes under a microsecond.
 pub(super) type Outcome = Result<Box<Run>, Box<Error>>;
 
 pub(super) struct Engine {
@@ -39,7 +46,8 @@ pub(super) struct Engine {
     pub current: u64,
     pub queue: VecDeque<Box<Run>>,
     pub spare_channels: Channels,
-    /// By their first numbers, with whether they have a sequel, which takes the next.
+    /// The calls whose futures exist, by number. The flag is set if the call has a [`Sequel`], which takes the next
+    /// number.
     pending: Pending<Outcome, bool>,
     /// What the calls' timers wake.
     pub alarm: Waker,
@@ -48,7 +56,7 @@ pub(super) struct Engine {
     pub ending: Ending,
     /// Failed calls, kept while the device uses their memory or a living peer may write to it.
     pub wrecks: VecDeque<Box<Run>>,
-    /// Ticks for which `current` has run.
+    /// For how many ticks the leading call has run.
     pub ticks: u32,
     pub roll_call: RollCall,
 }
@@ -93,7 +101,7 @@ impl Engine {
         if self.roll_call.owes_answers() {
             self.answer_rolls();
         }
-        // What is asked of the algorithm holds for the half that moves the user's data.
+        // If the user chose an algorithm, it applies only to the sequel, which moves the user's data.
         let plain = sequel.is_some().then(|| Options { algorithm: None, ..options.clone() });
         let run = request
             .and_then(|request| self.planner.run(services, first, call, request, plain.as_ref().unwrap_or(options)));
@@ -107,8 +115,9 @@ impl Engine {
         Ok(first)
     }
 
-    /// Does what can be done now. Returns whether it paused with more to do. `in_lane` is the body of the piece that
-    /// has none.
+    /// Runs the queued calls as far as they can go. Returns whether it paused with more to do.
+    ///
+    /// `in_lane` is the body of a piece that has just arrived, and has not been copied out of its lane.
     #[inline(never)]
     pub fn advance(&mut self, in_lane: &[u8]) -> bool {
         while let Some(number) = self.queue.front().map(|run| run.number) {
@@ -203,7 +212,7 @@ impl Engine {
         }
     }
 
-    /// Compares another rank's call with what is known of that call.
+    /// Revokes the group if `rank` made a different call under this number than the other ranks did.
     #[inline]
     pub fn witness(&mut self, rank: usize, number: u64, call: Signature) {
         if let Err(cause) = self.ledger.observe(number, self.members.nodes[rank].index(), call) {
@@ -213,7 +222,8 @@ impl Engine {
     }
 
     pub fn task_finished(&mut self, index: usize, is_fold: bool, result: Result<Finished>) {
-        // A call on a device runs alone.
+        // Calls on a GPU are never pipelined, so the task belongs to the failed call if there is one, and else to the
+        // leader.
         let wrecked = !self.wrecks.is_empty();
         let Some(run) = self.wrecks.front_mut().or(self.queue.front_mut()) else { return };
         let Run { site: Site::Device(device), channels, .. } = &mut **run else { return };

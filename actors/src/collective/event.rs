@@ -10,20 +10,27 @@ use super::engine::Engine;
 use super::exchange::Piece;
 
 pub(crate) enum Event {
-    /// Its channel, and the piece with only the low half of its call's number. With a failure if its body was lost.
+    /// A channel and a piece, whose call number has only its low 32 bits. The failure is set if there was no memory for
+    /// the body.
     Piece(u8, Piece, Option<Box<MemoryFailure>>),
-    /// A channel, and the cost of the pieces that were used on it.
+    /// A channel, and the credit that the peer returns on it.
     Taken(usize, u64),
+    /// The peer has waited long in this call, and shows its signature so that a mismatch comes to light.
     Probe(u64, Signature),
+    /// The peer's deadline is near, and it asks whether this rank has entered the call.
     EntryProbe(u64),
+    /// The answer to an `EntryProbe`, with the latest call that the peer has entered.
     Present(u64),
+    /// All calls from this number on fail.
     Revoke(u64, Box<Revocation>),
-    /// The low half of the number of the call that was turned away.
+    /// The peer has dropped the group. It gives the low 32 bits of the rejected call's number, and why the group had
+    /// failed, if it had.
     NoGroup(u32, Option<Box<Revocation>>),
 }
 
 impl Event {
-    /// Also gives its group, and its bytes if they are still in their lane.
+    /// Parses a piece. Returns the group's number, the event, and the body if that can be used where it lies in the
+    /// lane.
     #[inline(always)]
     pub fn piece<'a>(peer: &Link, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
         let (PieceId { group, number, call, channel, mode, confirm }, sent) =

@@ -25,7 +25,7 @@ pub(crate) struct Piece {
     /// `None` while it is still in its lane, where the engine tries to use it first.
     pub body: Option<Payload>,
     pub charge: Option<Box<Reservation>>,
-    /// The length of the body that was sent, even if it was lost.
+    /// The length of the body as it was sent, which is known even if there was no memory to receive it.
     pub sent: usize,
 }
 
@@ -44,7 +44,7 @@ impl Piece {
             .map_err(|_| Error::malformed("a loan has the wrong length"))
     }
 
-    /// `None` unless it is a loan.
+    /// The ticket by which the loan is checked, or `None` if the piece is no loan.
     #[inline]
     pub fn ticket(&self) -> Result<Option<u64>> {
         Ok(match self.mode {
@@ -54,7 +54,8 @@ impl Piece {
         })
     }
 
-    /// The bytes that it stands for, unless its mode does not suit its call.
+    /// How many bytes the piece carries or lends. `None` if its mode does not suit its call, as a GPU loan in a call on
+    /// the host.
     #[inline]
     pub fn len(&self) -> Option<usize> {
         match (self.mode, self.call.on_device) {
@@ -76,7 +77,7 @@ pub(super) fn describe<T: bytemuck::Pod>(loan: T, room: &mut [u8]) -> Body<'_> {
     Body::Borrowed(room)
 }
 
-/// What is owed to a sender once its piece has been used.
+/// The credit to return to a sender once its piece has been used.
 #[derive(Clone, Copy)]
 pub(super) struct Due {
     from: usize,
@@ -96,6 +97,7 @@ fn cost(bytes: usize) -> usize {
     bytes.max(PIECE_OVERHEAD)
 }
 
+/// One channel between this rank and a peer.
 #[derive(Default)]
 pub(super) struct Way {
     pub credit: CreditCounter<CHANNEL_CREDIT>,
@@ -103,16 +105,19 @@ pub(super) struct Way {
     pub arrived: VecDeque<Piece>,
 }
 
+/// What this rank keeps for one other member of the group.
 pub(super) struct Pair {
     pub peer: Arc<Link>,
     pub ways: [Way; FAR_CHANNELS],
-    /// Its number for the group.
+    /// The peer's number for the group.
     pub group: u32,
     milestone: Milestone,
 }
 
-/// A piece of a staggered call whose use the peer confirms. Such calls have the credit of every channel, which alone
-/// would let a rank run further ahead than the ledger remembers.
+/// A piece that the peer must confirm before this rank goes much further.
+///
+/// [Staggered](super::pipelining) calls use the credit of all channels in turn. With credit as its only limit, a rank
+/// could get more calls ahead than the ledger remembers, and a mismatch would go unnoticed.
 #[derive(Default)]
 struct Milestone {
     call: u64,
@@ -136,9 +141,11 @@ impl Pair {
         self.peer.want_open() && self.ways[channel].credit.has_room()
     }
 
-    /// Whether it may send a piece in a call with many channels. A broadcast would otherwise be ahead of a late rank by
-    /// the credit of all of them, however short the path. A piece that `is_reply` to the peer's shows that the peer is
-    /// not late, and need not wait for the refund of the one before.
+    /// Whether a piece may be sent on `channel` in a call between hosts.
+    ///
+    /// Such a call has many channels. If each could spend all its credit, a broadcast would pile that much up at a late
+    /// rank, so each gets only its share of the link's window. A piece that `is_reply` to one of the peer's gets twice
+    /// that, since the peer is evidently not late.
     pub fn may_run_ahead(&self, channel: usize, is_reply: bool) -> bool {
         // The receiver refunds a quarter of the credit at a time, so less would never come back.
         let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4) << u8::from(is_reply);
@@ -176,7 +183,7 @@ impl Pair {
 pub(super) struct Exchange {
     pub services: Arc<Services>,
     pub members: Arc<Members>,
-    /// By rank, for those that this one has dealt with.
+    /// By rank. An entry is made when this rank first deals with that member.
     pairs: Vec<Option<Box<Pair>>>,
 }
 
@@ -223,7 +230,7 @@ impl Exchange {
         }
     }
 
-    /// Copies the piece that was still in its lane, unless it has been used.
+    /// Copies the body of the piece that has just arrived out of its lane, unless a fold has already used it.
     #[inline]
     pub fn keep(&mut self, from: usize, channel: usize, bytes: &[u8]) {
         let Some(Pair { peer, ways, .. }) = self.pairs[from].as_deref_mut() else { return };

@@ -39,7 +39,7 @@ struct Table {
     /// Numbers are never reused, so a late frame cannot reach a newer group.
     last_id: u32,
     left: bool,
-    /// Why the latest failed groups that are gone had failed, so that dropping one does not hide the cause.
+    /// The causes of failure of the latest groups that were dropped. A peer that still uses one is told the real cause.
     failures: VecDeque<(u32, Revocation)>,
 }
 
@@ -78,10 +78,11 @@ pub struct Groups {
     table: Mutex<Table>,
     pub(super) services: Arc<Services>,
     turns: Arc<Turns>,
-    /// Hears the number of each group that is gone.
+    /// Called with the number of each group that is removed.
     on_end: Box<dyn Fn(u32) + Send + Sync>,
     pub(super) is_growing: AtomicBool,
-    /// In a job that admits newcomers as they come, the group that does so in the world's place. It is taken once.
+    /// With `CONGA_ADMIT`, the group that takes in newcomers, so that the world stays as it is. The task that admits
+    /// them takes it out of here.
     pub admitting: Mutex<Option<Arc<Group>>>,
 }
 
@@ -93,7 +94,7 @@ pub struct Forming {
 }
 
 impl Groups {
-    /// A newcomer's world is the group that it `joined`.
+    /// Starts the groups and their actor. A newcomer passes the group that it `joined`, which becomes its world.
     pub(crate) fn start(
         services: Arc<Services>,
         joined: Option<(String, Vec<(NodeId, u32)>)>,
@@ -138,7 +139,7 @@ impl Groups {
 
     pub fn reserve(self: &Arc<Self>) -> Result<Forming> {
         let mut table = self.table.lock();
-        // With that bit set, the last number is the calibration's.
+        // The highest number is left out, because with `INTERNAL` set it would be that of the calibration.
         conga_core::limits::check("groups in a rank's life", INTERNAL as usize - 2, table.last_id as usize + 1)?;
         table.last_id += 1;
         let id = table.last_id;
@@ -146,7 +147,7 @@ impl Groups {
         Ok(Forming { groups: self.clone(), id, all_of: None })
     }
 
-    /// Besides the world.
+    /// How many groups there are, not counting the world.
     pub fn count(&self) -> usize {
         self.table.lock().entries.len()
     }
@@ -165,7 +166,8 @@ impl Groups {
         formed.chain([self.world.clone()]).collect()
     }
 
-    /// For the membership thread, which must not wait for an engine that a user's operation holds.
+    /// Answers another rank's question about a stalled call. It runs on the membership thread, so it must not lock an
+    /// engine, which a user's operation may hold for long.
     pub(crate) fn whereabouts(&self, journal: &Journal, group: u32, call: u64) -> Whereabouts {
         let groups = self.all();
         let find = |id| groups.iter().find(|group| group.members.id_at(group.members.me) == id);
@@ -195,7 +197,7 @@ impl Groups {
         self.deliver_with(id, peer, event, &[]);
     }
 
-    /// `in_lane` is the body of a piece that has none yet.
+    /// Hands an event to its group. `in_lane` is the body of a piece, if that has not been copied out of its lane.
     #[inline(always)]
     pub(crate) fn deliver_with(&self, id: u32, peer: &Arc<Link>, mut event: Event, in_lane: &[u8]) {
         if id == 0 {
@@ -292,7 +294,7 @@ impl Forming {
         let services = &groups.services;
         let members = Members::new(name, services.id(), nodes.into(), ids, &services.peers).of_all(self.all_of);
         let group = Group::new(services.clone(), Arc::downgrade(groups), members, groups.turns.clone());
-        // Locked throughout, so that no later frame or loss overtakes these.
+        // The table stays locked, so that no later frame or loss overtakes the events that were parked.
         let mut table = groups.table.lock();
         services.check_running()?;
         if let Some(Entry::Forming(parked)) = table.entries.insert(self.id, Entry::Formed(group.clone())) {

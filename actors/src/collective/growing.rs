@@ -1,4 +1,5 @@
-//! Takes newcomers into a group. Only one that has every living rank may grow, so no number is given out twice.
+//! Takes newcomers into a group. Only a group that holds every living rank may grow, so that no rank number is given
+//! out twice.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -12,7 +13,7 @@ use super::groups::ADMITTING;
 use super::{Forming, Group, Groups, Members};
 use crate::membership::Command;
 
-/// A rank's one growth at a time.
+/// A call that takes in newcomers. A rank runs only one at a time.
 pub struct Growing {
     groups: Arc<Groups>,
     forming: Option<Forming>,
@@ -34,7 +35,7 @@ impl Growing {
         }
     }
 
-    /// What this rank tells the others: its number for the new group, and who has asked it.
+    /// Encodes this rank's contribution: its number for the new group, and the processes that have asked it to join.
     pub fn wish(&self) -> Vec<u8> {
         encode(&(
             self.forming.as_ref().map_or(0, |forming| forming.id),
@@ -42,11 +43,12 @@ impl Growing {
         ))
     }
 
-    /// Given every member's wish, which all survivors must hold alike. `None` if nobody is waiting.
+    /// Forms the larger group from every member's `wish`. All survivors must pass the same wishes. `None` if no process
+    /// is waiting to join.
     pub fn finish(mut self, group: &Members, wishes: &[Vec<u8>]) -> Result<Option<Arc<Group>>> {
         let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
         let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
-        // The last growth's newcomers may not have left their lobbies yet.
+        // The newcomers of the previous call may still be listed as waiting.
         let seated = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
         let is_new = |applicant: &Profile| seated().all(|member| member.exit_watch != applicant.member.exit_watch);
         let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
@@ -73,7 +75,8 @@ impl Growing {
 }
 
 impl Groups {
-    /// Waits until any rank has called for this round, which this one does if it has an applicant.
+    /// Waits until some rank announces this round of admissions. This rank does so itself once a process asks it to
+    /// join.
     pub async fn until_called(&self, round: Round) {
         if !self.services.membership.lobby.until_knock_or_applicant(round).await {
             self.call_for(round);
@@ -85,7 +88,7 @@ impl Groups {
     }
 }
 
-/// A newcomer gets the first free place on its host, and so the GPU of a rank that it replaces.
+/// Gives a newcomer the lowest free local rank on its host, so that it gets the GPU of the rank that it replaces.
 fn seat(
     transport: &Transport,
     members: &[(NodeId, u32)],

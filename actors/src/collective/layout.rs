@@ -25,20 +25,21 @@ pub(super) struct Layout {
     geometry: Geometry,
     /// The element size of each buffer.
     sizes: [usize; 3],
-    /// Keeps every scratch chunk aligned.
+    /// The distance between scratch chunks, which is rounded up to keep them aligned.
     scratch_stride: usize,
     scratch_chunks: usize,
     is_by_pair: bool,
-    /// Slices that are this far apart use one channel, on every rank.
+    /// Slice `n` and slice `n + stride` use the same channel. It is the same on every rank.
     pub stride: usize,
     /// The most slices that this rank may have under way, which is as many as it has scratch for.
     pub width: usize,
-    /// The channel of its first slice, if it may run beside its neighbours in the queue.
+    /// The channel of the first slice. It is set only if the call may be pipelined with others.
     pub first_channel: Option<usize>,
 }
 
 impl Layout {
-    /// Scratch holds the accumulator of the type that is `reduced` by a kernel.
+    /// `reduced` is the element type if a built-in kernel reduces it. Scratch then holds that type's accumulator, such
+    /// as f32 for f16.
     #[inline]
     pub fn new(plan: &Plan, request: &Request, reduced: Option<DataType>, piece_bytes: usize) -> Self {
         let narrow = request.element_bytes;
@@ -61,27 +62,31 @@ impl Layout {
         }
     }
 
-    /// For a call between hosts. It gets more slices than others only as far as `bytes` cover their scratch and the
-    /// pieces that they send at once.
+    /// Lets a call between hosts have more slices under way, as many as `bytes` allow. Each slice counts for its
+    /// scratch or for the pieces that it sends at once, whichever is larger.
     pub fn widen(&mut self, plan: &Plan, bytes: usize) {
         let first_sends = plan.sends.iter().take_while(|send| send.after_folds == 0).count();
         let slices = bytes / (self.scratch_stride * first_sends.max(self.scratch_chunks)).max(1);
         (self.stride, self.width) = (FAR_CHANNELS, 1 << slices.clamp(CHANNELS, FAR_CHANNELS).ilog2());
     }
 
-    /// Starts call `number` where an equal call before it would have ended. Nothing but the call decides that, so ranks
-    /// that disagreed on an earlier one cannot take one slice for another.
+    /// Starts call `number` on the channel after the last that an equal call before it would have used.
+    ///
+    /// That depends on this call alone. So ranks that disagreed on an earlier call still agree on this one's channels,
+    /// and cannot take one slice for another.
     pub fn stagger(&mut self, number: u64) {
         self.first_channel = Some((number % FAR_CHANNELS as u64) as usize * self.channels() % FAR_CHANNELS);
     }
 
-    /// What a piece for this slot has added to its signature's count.
+    /// What a piece for this slot adds to the count in its signature. In an all-to-all by pairs it is the block's
+    /// length, which the receiver checks.
     #[inline]
     pub fn pair_count(&self, slot: Slot) -> u64 {
         if self.is_by_pair { self.geometry.block_len(slot.buffer as usize, slot.index as usize) as u64 } else { 0 }
     }
 
-    /// Whether no piece goes for this slot, since the other end may have fewer slices.
+    /// Whether this slice has no piece for the slot. In an all-to-all by pairs, the other rank may not run that slice
+    /// at all.
     #[inline]
     pub fn skips(&self, slot: Slot, slice: usize) -> bool {
         self.is_by_pair && slice > 0 && self.len(slot, slice, &[]) == 0
@@ -102,7 +107,7 @@ impl Layout {
         self.geometry.piece()
     }
 
-    /// What any piece fits in, with room to align the next.
+    /// The size of a chunk of memory that holds any piece, and leaves the next chunk aligned.
     pub fn chunk_bytes(&self) -> usize {
         self.scratch_stride
     }
@@ -130,7 +135,8 @@ impl Layout {
         }
     }
 
-    /// The length of a fold in the first slice, if this rank's own chunks tell it. A scratch chunk takes it on.
+    /// The length of a fold in the first slice, if it follows from this rank's own chunks. If the fold writes a scratch
+    /// chunk, that is noted in `scratch_lens`.
     pub fn foresee(&self, fold: &Fold, scratch_lens: &mut [usize]) -> Option<usize> {
         let sources = fold.sources.iter().filter_map(|source| match source {
             Source::Local(slot) => Some(*slot),

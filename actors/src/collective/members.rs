@@ -10,11 +10,12 @@ use rustc_hash::FxHashMap;
 use conga_core::selection::Lane;
 use conga_transport::PeerTable;
 
-/// A name is a path of ancestors. One with more steps than this keeps only its first and its last few.
+/// A group's name is a path through the groups that it was made from. A longer path than this keeps only its first step
+/// and its last few.
 const NAME_STEPS: usize = 8;
 
 pub struct Members {
-    /// For people. Several groups may have the same.
+    /// The name in errors and logs. Several groups may have the same.
     pub name: String,
     /// This rank's place in `nodes`.
     pub me: usize,
@@ -25,7 +26,8 @@ pub struct Members {
     /// Ranks count as one host only if they share memory.
     pub shape: Shape,
     pub(super) placed: Placed,
-    /// Set if it has all of the job's first so many ranks, but for those that are lost or have returned.
+    /// `Some(n)` if the group holds all of the job's ranks below `n`, except those that are lost or have returned from
+    /// main.
     pub all_of: Option<usize>,
 }
 
@@ -64,18 +66,19 @@ impl Members {
         }
     }
 
-    /// What frames to this member call the group.
+    /// The group's number in frames to this member.
     #[inline]
     pub fn id_at(&self, rank: usize) -> u32 {
         self.ids.get(rank).copied().unwrap_or(0)
     }
 
-    /// The same on every member, and on no other group of the job: its first member, with that one's number for it.
+    /// Identifies the group within the job, alike on every member. It is made of the first member and that member's
+    /// number for the group.
     pub fn identity(&self) -> u64 {
         u64::from(self.nodes[0].0) << 32 | u64::from(self.id_at(0))
     }
 
-    /// For a varied all-to-all.
+    /// The error for an all-to-all in which a sender's count differs from its receiver's.
     #[cold]
     pub fn miscount(&self, from: usize, sent: usize, expected: usize) -> Error {
         let (from, to) = (self.nodes[from].0, self.my_node());

@@ -1,8 +1,13 @@
-//! The collective actor: the running choreographies of a rank's groups.
+//! Runs the collectives of a rank's groups.
 //!
-//! A call starts on the caller's thread and a piece is used where it arrives, so a small call never waits for the
-//! actor. The worker takes over long work, a turn at a time. The actor watches for stalls, and revokes the groups of
-//! lost ranks.
+//! Each [`Group`] has an *engine* that queues its calls. The *planner* gives each call this rank's plan, which is a
+//! list of sends and folds. A *run* cuts the buffers into slices and walks the plan once for each, on one of several
+//! *channels*. What one send carries is a *piece*. A small call that was made before takes a shorter way, as a
+//! *replay*.
+//!
+//! A call starts on the caller's thread, and a piece is used by the thread that reads it, so a small call never waits
+//! for the actor. Long work pauses now and then, and the worker resumes it. The actor only watches for stalls, and
+//! revokes the groups of lost ranks.
 //!
 //! The table of groups is locked before a group's engine, and that before a link.
 
@@ -57,8 +62,8 @@ use watching::Alarm;
 use crate::membership::{Command, Entry};
 use crate::services::Services;
 
-/// How long a rank that is closing waits for busy peers to confirm what they could write to, which it would otherwise
-/// leak.
+/// How long a rank that shuts down waits for peers to confirm the loans that they may write to. The memory of an
+/// unconfirmed loan has to be leaked.
 const RECALL_TIME: Duration = Duration::from_secs(1);
 
 pub struct Group {
@@ -69,10 +74,12 @@ pub struct Group {
     groups: Weak<Groups>,
     turns: Arc<Turns>,
     alarm: Arc<Alarm>,
-    /// The latest call that this rank has made, and the latest whose stall another rank is reporting.
+    /// The latest call that this rank has made.
     entered: AtomicU64,
+    /// The latest call whose stall another rank is reporting, so that this one need not.
     explained: AtomicU64,
     agreements: AtomicU64,
+    /// The groups that fail when this one is cancelled.
     dependents: Mutex<Vec<Weak<Self>>>,
 }
 
@@ -98,7 +105,7 @@ impl Group {
         })
     }
 
-    /// Changes the engine and lets it go on.
+    /// Changes the engine, and then runs its calls as far as they can go.
     #[inline(always)]
     fn drive<R>(&self, change: impl FnOnce(&mut Engine) -> R) -> R {
         let mut engine = self.engine.lock();
@@ -108,6 +115,8 @@ impl Group {
         result
     }
 
+    /// Unlocks the engine. It schedules the rest of the work if that has `paused`, and removes the group if nothing
+    /// needs it any more.
     #[inline(always)]
     fn rest(&self, engine: MutexGuard<'_, Engine>, paused: bool) {
         if paused {
@@ -132,7 +141,7 @@ impl Group {
         self.go_on(engine, number)
     }
 
-    /// Notes a call's first and last numbers, for whoever asks why it stalls.
+    /// Records that this rank has entered a call, for the report of a stall. A call with a sequel has two numbers.
     #[inline(always)]
     fn enter(&self, collective: Collective, first: u64, last: u64) {
         self.services.journal.note(JournalEntry::Called(collective, self.members.id_at(self.members.me), first));
@@ -146,14 +155,16 @@ impl Group {
         Ok(Call { group: self.clone(), number: Some(call?), wait: Wait::Fresh })
     }
 
-    /// Casts this rank's vote in the group's next agreement, and gives that one's number.
+    /// Casts this rank's vote in the group's next agreement. Returns the agreement's number and a future for its
+    /// decision.
     pub fn agree(
         &self,
         flags: u64,
         group: u32,
         awaited: Awaited,
     ) -> (u64, impl Future<Output = Result<Decision>> + Send + use<>) {
-        /// Ranks that choose algorithms by different costs would disagree on every call.
+        /// A flag that survives only if every rank has rank 0's measured costs. Otherwise all drop them, since ranks
+        /// with different costs would choose different algorithms.
         const HAS_COSTS: u64 = 1 << 63;
         let services = self.services.clone();
         let flags = if services.agreed_costs.lock().is_some() { flags | HAS_COSTS } else { flags };
@@ -251,7 +262,7 @@ impl Group {
         dependents.push(Arc::downgrade(group));
     }
 
-    /// The next thing after the first `seen` that went wrong in the group, or `None` once it is released.
+    /// Waits for the group's next failure after the first `seen`. `None` once the group is released.
     pub async fn notice(&self, seen: usize) -> Option<Revocation> {
         poll_fn(|context| self.engine.lock().ending.poll_notice(seen, context.waker())).await
     }

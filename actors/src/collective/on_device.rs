@@ -31,8 +31,8 @@ pub(super) enum Finished {
     Exported(Offer<'static>),
 }
 
-/// Where chunks that cannot be lent as they are get copied to, a slice at a time. It is all reserved at the start, so a
-/// call that has worked finds its memory again.
+/// GPU memory into which chunks are copied, a slice at a time, if they cannot be lent where they lie. All of it is
+/// reserved when the call starts, so that a call which has succeeded once finds the same memory when it is repeated.
 struct Staging {
     /// For each send that needs a copy, its slot. Sends of one chunk share it.
     slots: Vec<Option<usize>>,
@@ -40,7 +40,7 @@ struct Staging {
     slot_bytes: usize,
     /// The slice that each channel's slots hold.
     filled: Vec<Option<usize>>,
-    /// Set once the user's streams have reached the call.
+    /// Set once the user's streams have reached the call. The inner value is `None` if the call needs no copies.
     memory: Option<Option<Span>>,
 }
 
@@ -170,7 +170,7 @@ impl OnDevice {
             .map(|(slot, all)| all.slice(slot * *slot_bytes..slot * *slot_bytes + span.len()));
         let loan = self.device.lend(copy.as_ref().unwrap_or(&span), peer.id);
         let loan = loan.ok_or_else(|| Error::invalid("a buffer's GPU memory cannot be lent any more"))?;
-        // A stream or a thread would have to wait for a writer that is stopped.
+        // Borrowed buffers are not lent for writing, because a stopped peer would then hold up their owner.
         let writable = send.writable && copy.is_none() && !operands.input.borrowed && !operands.output.borrowed;
         let loan = DeviceLoan { writable: writable.into(), ticket: lending.ticket(&peer.memory.arena)?, ..loan };
         if let (Some(slot), Some(copy)) = (slot, &copy)
@@ -190,8 +190,8 @@ impl OnDevice {
         }))
     }
 
-    /// Returns the sends that the fold itself delivers, by writing its result into the loans that it reads.
-    /// That spares each lender a copy, and a turn on a GPU that they share.
+    /// Submits a fold to the GPU. Returns the sends that it makes unnecessary, by writing its result into the loans
+    /// that it reads. That saves each lender a copy, and a context switch if they share a GPU.
     pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Result<Vec<usize>, Unread> {
         if task.is_void() {
             self.submit(channel, Work::Fold(None), |_| Finished::Folded);

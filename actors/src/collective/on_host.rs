@@ -27,18 +27,19 @@ use crate::buffer::Operand;
 const UNCACHED_BYTES: usize = 8 << 20;
 
 thread_local! {
-    /// Where pieces of a neighbour's heap land before they are reduced. Reuse keeps it in the cache.
+    /// Pieces in a neighbour's heap are copied here before they are reduced. Reusing the memory keeps it in the cache.
     static LANDING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) struct OnHost {
     pub memory: Arc<Memories>,
-    /// In the arena, so that partial results are lent and not copied.
+    /// It lies in shared memory, so that partial results can be lent to neighbours instead of copied.
     pub scratch: Option<Pooled>,
     pub fold: Option<Arc<OwnOp>>,
 }
 
-/// The call's buffers, with a hole where the destination is.
+/// The call's buffers as a fold may read them. The fold's destination is left out as a `hole`, since it is borrowed
+/// mutably.
 pub(super) struct Around<'a> {
     /// Per buffer: the part before the hole and the part after it, or all of it and nothing.
     parts: [(&'a [u8], &'a [u8]); 3],
@@ -96,7 +97,8 @@ impl OnHost {
     ) -> Offer<'a> {
         let buffer = operands.get(region.buffer).map_or(self.scratch.as_deref().unwrap_or_default(), Operand::read);
         let bytes = &buffer[region.bytes.clone()];
-        // Over a network every piece is a copy, as a snapshot is.
+        // A snapshot is a chunk that is overwritten in the same round, so a neighbour must get a copy. Over a network
+        // it needs no special route, since sending copies it.
         if (send.snapshot && peer.shares_memory()) || bytes.len() < Lane::Shm.abilities().least_eager {
             return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
         }
@@ -110,7 +112,8 @@ impl OnHost {
         let Ok(ticket) = lending.ticket(&self.memory.arena) else {
             return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
         };
-        // Such a loan may have to be kept long after its call, which a borrower would wait out.
+        // Memory that is lent for writing may have to be kept long after its call has failed. That would hold up the
+        // owner of a borrowed buffer.
         let writable =
             send.writable && mode == TransferMode::SharedLoan && !operands.input.borrowed && !operands.output.borrowed;
         if let Some(output) = operands.output.buffer.as_ref().filter(|_| writable) {
@@ -120,12 +123,12 @@ impl OnHost {
         Offer { writable, ..Offer::new(mode, describe(loan, room)) }
     }
 
-    /// Returns the sends that the fold itself delivers, by writing its result into the loans that it read
-    /// while those are still in the cache.
+    /// Runs a fold. Returns the sends that it has made unnecessary, by writing its result into the loans that it read
+    /// while those were still in the cache.
     #[inline]
     pub fn fold(&mut self, operands: &mut Operands, task: &Task<'_>) -> Result<Vec<usize>, Unread> {
         let (input, scratch) = (operands.input.read(), self.scratch.as_deref_mut().unwrap_or_default());
-        // A chunk that was just sent is in a cache all the same.
+        // A large output is written past the caches, unless the chunk was just sent and so is cached anyway.
         let uncached = task.into.buffer == Buffer::Output
             && operands.output.bytes() >= UNCACHED_BYTES
             && task.fold.after_sends.is_empty();
@@ -212,7 +215,7 @@ impl OnHost {
     }
 }
 
-/// With no reduction, it copies its one source. It fails if `own` panics.
+/// Reduces `sources` into `into`, or copies the only source if there is no reduction. It fails if `own` panics.
 #[inline(always)]
 pub(super) fn combine(
     reduction: Option<Reduction>,

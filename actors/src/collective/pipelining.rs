@@ -12,7 +12,7 @@ use super::engine::Engine;
 use super::planner::far_bytes;
 use super::run::{Progress, Run};
 
-/// What earlier calls leave to a call.
+/// The channels, and the number of slices, that earlier calls leave free for a later one.
 #[derive(Clone, Copy)]
 pub(super) struct Room {
     /// A bit for each channel that they still need.
@@ -30,7 +30,7 @@ impl Room {
 }
 
 impl Run {
-    /// A sequel's second half has to come next.
+    /// No call may start behind one that has a sequel, because the sequel must run next.
     fn may_be_followed(&self) -> bool {
         self.layout.first_channel.is_some() && self.rare.as_ref().is_none_or(|rare| rare.sequel.is_none())
     }
@@ -43,7 +43,7 @@ impl Run {
 }
 
 impl Operands {
-    /// Foreign buffers can, as when PyTorch queues two calls on one tensor.
+    /// Whether two calls share memory. Another library's buffers can, as when PyTorch queues two calls on one tensor.
     fn overlap(&self, other: &Self) -> bool {
         let ranges = |each: &Self| [&each.input, &each.output].map(|operand| operand.read().as_ptr_range());
         ranges(self).iter().any(|a| ranges(other).iter().any(|b| a.start < b.end && b.start < a.end))
@@ -51,7 +51,7 @@ impl Operands {
 }
 
 impl Engine {
-    /// For when the leader waits. Returns whether a follower paused with more to do.
+    /// Advances the later calls while the leader waits. Returns whether one of them paused with more to do.
     #[inline(never)]
     pub fn advance_followers(&mut self, in_lane: &[u8]) -> bool {
         if !self.queue[0].may_be_followed() {

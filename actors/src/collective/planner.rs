@@ -18,9 +18,9 @@ use super::run::{Run, Site};
 use super::{Algorithm, Group, Members, Options, Request};
 use crate::services::Services;
 
-/// A call on more than this goes as Bulk.
+/// A call on more bytes than this has the priority `Bulk` by default.
 const REALTIME_BYTES: usize = 64 << 10;
-/// Past these, a cache starts afresh.
+/// A cache that has reached its limit is emptied.
 const MOST_CHOICES: usize = 256;
 const MOST_PLANS: usize = 64;
 
@@ -53,7 +53,7 @@ type Planned = (Arc<Plan>, u32);
 pub(super) struct Planner {
     group: Weak<Group>,
     members: Arc<Members>,
-    /// Made at the first call, by when the costs are agreed.
+    /// The cost model. It is made at the first call, by when the ranks have agreed on the costs.
     model: Option<Model>,
     choices: FxHashMap<Case, Planned>,
     plans: FxHashMap<(Variant, u32), Arc<Plan>>,
@@ -172,7 +172,8 @@ impl Planner {
         let chosen = match asked.map(|algorithm| (algorithm, algorithm.kind())) {
             None if case.is_by_pair => builtin(collective, "pairwise")?,
             None => {
-                // Measurements differ from run to run, and a result must not.
+                // Measured costs differ from one run of the job to the next. So they choose only if every algorithm
+                // gives the same bits.
                 let model = if has_one_result { *self.model(services) } else { Model::estimated(self.members.placed) };
                 choose(services, &model, collective, bytes, order, on_device)?
             }
@@ -218,12 +219,13 @@ impl Planner {
     }
 }
 
-/// What a group's slices between hosts may hold at once.
+/// The most memory that a group's slices between hosts may hold at once.
 pub(super) fn far_bytes(services: &Services) -> usize {
     MOST_WINDOW.min(services.settings.budgets.scratch.map_or(usize::MAX, |budget| budget / 4))
 }
 
-/// The built-in that the settings name, if it keeps the order, and otherwise the model's.
+/// Chooses a built-in algorithm: the one that the settings name, if it keeps `order`, and otherwise the cheapest by the
+/// model.
 pub fn choose(
     services: &Services,
     model: &Model,

@@ -44,11 +44,11 @@ enum Step {
 
 pub(super) struct Replay {
     pub call: Signature,
-    /// Of every piece, but for the group and the call's number.
+    /// The header of every piece, apart from the group's and the call's numbers and the length.
     header: Header,
     steps: Vec<Step>,
     pub scratch_bytes: usize,
-    /// Those of the call that it repeats.
+    /// The counts of the call that it repeats. Its key has only their hash.
     pub counts: [Vec<usize>; 2],
 }
 
@@ -61,7 +61,7 @@ pub(super) struct Reached {
     pub failure: Option<Box<Error>>,
 }
 
-/// One replay's surroundings.
+/// The buffers and the progress of the call that is being replayed.
 pub(super) struct ReplayContext<'a> {
     pub exchange: &'a mut Exchange,
     /// This rank's number for the group, and the call's.
@@ -75,8 +75,8 @@ pub(super) struct ReplayContext<'a> {
 }
 
 impl Replay {
-    /// `None` if it is traced, or unless every piece is small and has a length that this rank knows. The run's links
-    /// must be open.
+    /// Records a run's steps. `None` if the run is traced, or if some piece is large or has a length that this rank
+    /// cannot know beforehand. The run's links must be open.
     pub fn of(run: &Run, exchange: &mut Exchange, counts: [Vec<usize>; 2]) -> Option<Self> {
         let Run { plan, layout, call, .. } = run;
         let is_long = layout.slices() > 1 || layout.first_channel.is_some() || layout.scratch_bytes() > REPLAY_BYTES;
@@ -118,7 +118,7 @@ impl Replay {
         Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes(), counts })
     }
 
-    /// Makes the sends that come first, as far as they go at once.
+    /// Makes the sends that come before the first fold, for as long as their lanes take them at once.
     #[inline(always)]
     pub fn lead(&self, context: &mut ReplayContext<'_>) {
         for step in &self.steps {
@@ -129,7 +129,7 @@ impl Replay {
         }
     }
 
-    /// Goes on from there. `None` if it stopped early.
+    /// Makes the steps that `lead` has left. `None` if it stopped early.
     #[inline(always)]
     pub fn play(&self, context: &mut ReplayContext<'_>, lookout: &mut Lookout<'_>) -> Option<()> {
         for step in &self.steps[context.reached.sends..] {
@@ -151,7 +151,7 @@ impl Replay {
         Header { target, tag, len: len as u32, ..self.header }
     }
 
-    /// Whether the lane took it, or `None` if there is no credit.
+    /// Returns whether the lane took the piece, or `None` if there is no credit.
     #[inline(always)]
     fn send(&self, context: &mut ReplayContext<'_>, &Send { to, ref from, route, pair_count }: &Send) -> Option<bool> {
         let buffer = match from.buffer {

@@ -46,19 +46,20 @@ pub struct Request {
     pub operands: Operands,
     pub placement: Placement,
     pub element_bytes: usize,
-    /// Of the input and the output, and the longest block on any rank; all in elements.
+    /// How the input and the output divide into ranks' blocks, in elements.
     pub blocks: [Blocks; 2],
+    /// The elements in the longest block on any rank.
     pub longest: usize,
     /// It is an all-to-all whose ranks know only their own counts, so `longest` is only this rank's. Each block goes
     /// straight to its rank, in as many slices as it needs, and that rank checks its count.
     pub is_by_pair: bool,
-    /// In place of the kernels.
+    /// The user's own operation, which replaces the built-in kernels.
     pub fold: Option<Arc<OwnOp>>,
     pub order: Order,
 }
 
 impl Request {
-    /// For one buffer of plain numbers.
+    /// A request for a call that works on one buffer, with a built-in operation.
     #[inline]
     pub fn in_place(output: Operand, element_bytes: usize) -> Self {
         let longest = output.bytes() / element_bytes;
@@ -77,7 +78,8 @@ impl Request {
     }
 }
 
-/// Makes a call's second half from the buffers of its first, which found out what the second needs to know.
+/// Makes the second half of a call from the buffers of its first half. For example, the first half may exchange the
+/// counts that the second needs.
 pub type Sequel = Box<dyn FnOnce(&mut Operands) -> (Signature, Result<Request>) + Send>;
 
 #[derive(Clone, Debug, Default)]
@@ -151,7 +153,8 @@ impl fmt::Debug for Algorithm {
     }
 }
 
-/// Runs user's code whose panic must fail its call on every rank, and not unwind through the engine.
+/// Runs the user's code and turns a panic into an error. That fails the call on every rank, instead of unwinding
+/// through the engine.
 pub(super) fn guarded<T>(what: &str, code: impl FnOnce() -> T) -> Result<T> {
     catch_unwind(AssertUnwindSafe(code))
         .map_err(|panic| Error::invalid(format!("{what} panicked: {}", crate::panic_text(&*panic))))

@@ -16,16 +16,17 @@ impl Engine {
         self.ending.failure(&self.members.name, call.collective, number)
     }
 
-    /// Whether a new call would begin at once, with nothing else to see to.
+    /// Whether a new call would begin at once: none is queued, no entry probe waits for an answer, and the group is not
+    /// revoked.
     #[inline]
     pub fn is_at_ease(&self) -> bool {
         self.queue.is_empty() && !self.roll_call.owes_answers() && self.ending.is_sound()
     }
 
-    /// This rank cannot do its part in a call.
+    /// Fails a call in which this rank cannot do its part, and revokes the group.
     pub fn fail(&mut self, number: u64, error: Error) {
         let cause = Revocation::caused_by(self.members.my_node(), &error);
-        // First, since a call's first outcome counts.
+        // This comes before the revocation, so that the caller gets the original error.
         if !matches!(error, Error::RankLost { .. }) {
             self.resolve(number, Err(error.into()));
         }
@@ -44,7 +45,8 @@ impl Engine {
         self.exchange.acquaintances().into_iter().for_each(|rank| self.warn(rank));
     }
 
-    /// Tells every member itself, since they may never have dealt with each other.
+    /// As `revoke`, but it tells every member directly. Passing it on would miss those that have not yet dealt with
+    /// each other.
     pub fn revoke_everywhere(&mut self, number: u64, cause: Revocation) {
         for rank in (0..self.members.nodes.len()).filter(|rank| *rank != self.members.me) {
             self.exchange.pair(rank).control(|group| Control::Revoke { group, number, cause: cause.clone() });
@@ -57,7 +59,7 @@ impl Engine {
         self.revoke(self.calls + 1, Revocation::Dropped { rank: self.members.my_node() });
     }
 
-    /// Whether it is released, and nothing is left that needs it.
+    /// Whether the group can be removed: the user has released it, and no call is left.
     #[inline]
     pub fn is_spent(&self) -> bool {
         self.ending.is_released() && self.queue.is_empty() && self.wrecks.is_empty()
@@ -88,7 +90,8 @@ impl Engine {
         }
     }
 
-    /// With no call left to run in a revoked group, ends the peers' loans and frees what they no longer write.
+    /// Cleans up a revoked group once it has no call left to run. It ends the peers' loans, and frees the failed calls'
+    /// memory that no peer may still write to.
     #[inline]
     pub fn clear_up(&mut self) {
         let Some(&(first, _)) = self.ending.revoked() else { return };

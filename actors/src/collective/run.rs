@@ -28,7 +28,8 @@ use crate::trace::{Tracer, What};
 
 /// Bytes that are copied or reduced before the thread's other work gets a turn.
 const TURN_BYTES: usize = 1 << 20;
-/// Steps of a plan whose links are looked at for its width. A plan with more has enough in flight as it is.
+/// How many steps of a plan are looked at to find its links' windows. A plan with more steps has enough in flight
+/// anyway.
 const PARTNERS_ASKED: usize = 32;
 
 pub(super) enum FoldSource<'a> {
@@ -49,7 +50,7 @@ pub(super) struct Task<'a> {
 }
 
 impl<'a> Task<'a> {
-    /// Whether there is nothing to do: it has no elements, or its sender wrote them in place.
+    /// Whether there is nothing to do, because the fold has no elements or its sender has written them in place.
     #[inline]
     pub fn is_void(&self) -> bool {
         let delivered =
@@ -100,7 +101,7 @@ pub(super) enum Progress {
     Paused,
 }
 
-/// What few calls have.
+/// The state that only calls with a sequel or a deadline need. It is boxed, to keep other runs small.
 pub(super) struct Rare {
     pub sequel: Option<Sequel>,
     pub options: Options,
@@ -111,13 +112,14 @@ pub(super) struct Run {
     /// Empty until it starts.
     pub channels: Channels,
     pub loan: Lending,
-    /// A loan that it read was revoked. It does nothing more until the news of that fails it.
+    /// A lender revoked a loan that this run read, so its data may be wrong. It does nothing more until the lender's
+    /// revocation of the group fails it.
     pub is_spoilt: bool,
     pub number: u64,
     pub call: Signature,
     pub plan: Arc<Plan>,
     pub layout: Layout,
-    /// Of an average.
+    /// What an average is divided by.
     pub divisor: u32,
     pub priority: Priority,
     pub operands: Operands,
@@ -157,7 +159,8 @@ impl Run {
         if self.is_spoilt || matches!(&self.site, Site::Device(device) if !device.is_ready()) {
             return Ok(Progress::Waiting);
         }
-        // Taken out, so that steps can borrow a channel and the rest of the run. No step unwinds.
+        // The channels are taken out, so that a step can borrow one of them and the rest of the run. No step unwinds,
+        // so they are always put back.
         let mut channels = std::mem::take(&mut self.channels);
         let progress = self.walk(&mut channels[..self.layout.channels()], room, exchange, in_lane);
         self.channels = channels;
@@ -207,7 +210,7 @@ impl Run {
             match (channels.iter().any(|channel| channel.slice < slices), moved) {
                 (false, _) => {
                     self.loan.confirm();
-                    // Its result may be taken much later.
+                    // Free the scratch now, since the result may be taken much later.
                     match &mut self.site {
                         Site::Host(host) => host.scratch = None,
                         Site::Device(device) => device.release(),
@@ -230,7 +233,8 @@ impl Run {
         (self.window(exchange) / SLICE_BYTES).clamp(CHANNELS, self.layout.width)
     }
 
-    /// The bytes to keep in flight to a partner. A rank that deals only with neighbours keeps up with whatever they do.
+    /// The bytes to keep in flight, which is the largest window of the network links in the plan. A rank with only
+    /// neighbours as partners has no limit, so that it never holds them up.
     pub fn window(&self, exchange: &mut Exchange) -> usize {
         let partners = self.plan.sends.iter().map(|send| send.to).chain(self.plan.folds.iter().flat_map(Fold::peers));
         let window_to =
@@ -267,7 +271,7 @@ impl Run {
         Ok(())
     }
 
-    /// Returns whether there was credit.
+    /// Makes the channel's next send. Returns `false` if that has to wait for credit.
     fn send_next(&mut self, channel: &mut Channel, exchange: &mut Exchange, worked: &mut usize) -> Result<bool> {
         let send = &self.plan.sends[channel.sends];
         if self.layout.skips(send.from, channel.slice) {
@@ -278,7 +282,8 @@ impl Run {
         let pair = exchange.pair(send.to);
         let is_reply =
             || self.plan.folds[..send.after_folds].last().is_some_and(|fold| fold.peers().any(|from| from == send.to));
-        // The first slice goes on once it has begun, or a ring of few slices would wait for a refund in each round.
+        // Once the first slice has begun it is never held back, or a ring with few slices would wait for a refund in
+        // each round.
         let is_exempt = || match self.layout.first_channel {
             None => channel.index == 0,
             Some(_) => {
@@ -312,7 +317,8 @@ impl Run {
             Some(offer) => {
                 *worked += offer.body.len();
                 let buffer = self.operands.get(region.buffer).and_then(|operand| operand.buffer.as_ref());
-                // A chunk that is overwritten in the same round cannot wait for the peer's card.
+                // A chunk that is overwritten in the same round must be copied, since the peer would read it by RDMA
+                // too late.
                 let buffer = buffer.filter(|_| !(send.snapshot && offer.is_zero_copy()));
                 channel.send((pair, id, self.priority), offer, buffer);
             }
@@ -321,7 +327,7 @@ impl Run {
         Ok(true)
     }
 
-    /// Its channel and its pair fill in the rest.
+    /// The id of this call's pieces. The group, the channel and the mode are filled in when one is sent.
     #[inline]
     pub fn piece_id(&self, pair_count: u64) -> PieceId {
         PieceId {

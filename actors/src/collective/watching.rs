@@ -1,4 +1,5 @@
-//! Calls that take long: they may hide a mismatch, or run into their deadline.
+//! Watches calls that take long. It probes for a mismatch between ranks, reports stalls, and fails calls at their
+//! deadlines.
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
@@ -16,7 +17,7 @@ use super::run::Rare;
 use super::{Group, Members};
 use crate::membership::{Command, Inquiry};
 
-/// A call's way to its deadline, and the timer for its next step.
+/// The steps that are left until a call's deadline, and the timer for the next one.
 pub(super) struct Countdown {
     steps: roll_call::Countdown,
     timer: Timer,
@@ -37,7 +38,7 @@ fn ring_after(waits: &Arc<Waits>, time: Duration, alarm: &Waker) -> Timer {
     timer
 }
 
-/// What a group's timers wake. The worker then keeps the deadlines, since the call's future may not be polled.
+/// The waker of a group's timers. It has the worker check the deadlines, since nobody may be polling the call's future.
 pub(super) struct Alarm {
     group: Weak<Group>,
     turns: Arc<Turns>,

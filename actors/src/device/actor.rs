@@ -23,7 +23,7 @@ use super::{Device, Fold, Input, Product, RETIREMENT, SERVING, Sequence, Work};
 const SWEEP: Duration = Duration::from_millis(100);
 /// How long the thread spins after anything happened. It covers a few context switches of a shared GPU.
 const SPIN: Duration = Duration::from_millis(5);
-/// The pause between looks at work that takes longer, such as a wait for the user's kernels.
+/// How often work is polled once the spinning has ended, as during a wait for the user's kernels.
 const NAP: Duration = Duration::from_millis(1);
 
 type Done = Box<dyn FnOnce(Result<Product>) + Send>;
@@ -36,7 +36,8 @@ pub(super) enum Command {
     Unmap(Arc<UnmapRequest>),
     /// See [`Devices::recall`](super::Devices::recall).
     Recall(bool, oneshot::Sender<Result<()>>),
-    /// The first is dropped once the streams have finished, and memory is freed once the second's sender is.
+    /// The actor drops the sender once its streams have finished. It then waits for the receiver's channel to close,
+    /// and frees its memory.
     Stop(mpsc::Sender<()>, mpsc::Receiver<()>),
 }
 
@@ -52,17 +53,18 @@ struct Lane {
 struct Parked {
     sequence: Arc<Sequence>,
     works: VecDeque<(Work, Done)>,
-    /// Copies of the first one's inputs that this GPU cannot map.
+    /// Copies those inputs of the first work that this GPU cannot map.
     fetching: Option<RemoteHandle<Vec<Result<Span>>>>,
 }
 
 struct Open {
-    /// Before the store, so that the streams finish before any memory is freed.
+    /// This is declared before the store, so that the streams finish before any memory is freed.
     lanes: Vec<Lane>,
     parked: Vec<Parked>,
     store: Store,
     device: Arc<Device>,
-    /// Work waits for a kernel that cannot be loaded behind a gate.
+    /// Some work needs a kernel that cannot be loaded yet, because loading would wait for a user's stream that is
+    /// itself waiting for Conga.
     lacks_kernel: bool,
 }
 
@@ -157,7 +159,7 @@ impl Open {
         has_begun
     }
 
-    /// Brings the first work's inputs within reach. Returns whether it can run now.
+    /// Maps or fetches the first work's inputs, and loads its kernel. Returns whether it can run now.
     fn prepare(&mut self, Parked { sequence, works, fetching }: &mut Parked) -> Result<bool> {
         let Some((work, _)) = works.front_mut() else { return Ok(false) };
         if sequence.is_abandoned.load(Relaxed) {

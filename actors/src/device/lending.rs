@@ -1,4 +1,5 @@
-//! Who may have whose GPU memory mapped. CUDA forbids freeing it until they have unmapped it.
+//! Tracks which neighbours may have mapped this rank's GPU memory, since CUDA forbids freeing it until they have
+//! unmapped it.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ pub(super) struct Lent {
     pub borrowers: BTreeSet<NodeId>,
 }
 
-/// What other threads need to know of a device's store. Allocations go by their handles' numbers.
+/// The part of a device's store that other threads use. An allocation is known by the number in its handle.
 #[derive(Default)]
 pub(super) struct Loans {
     pub own: Mutex<HashMap<u64, Lent>>,
@@ -46,7 +47,7 @@ impl Loans {
     }
 }
 
-/// Answers the peer when it is dropped.
+/// A peer's request to unmap an allocation. Dropping it tells the peer that this is done.
 pub(super) struct UnmapRequest {
     pub peer: Arc<Link>,
     pub allocation: u64,

@@ -32,8 +32,10 @@ use relay::Relay;
 use tokio::sync::{oneshot, watch};
 pub(crate) use work::{DeviceLoan, Fold, Input, Product, STAGING_BYTES, Work};
 
-/// After the collectives' channels: one stream for tagged sends and windows' origins, and one for what peers ask for.
+/// The stream for tagged sends and for window operations that this rank makes. The streams before it are the
+/// collectives' channels.
 pub(crate) const TRANSFERS: usize = CHANNELS;
+/// The stream for what peers ask of this GPU.
 pub(crate) const SERVING: usize = CHANNELS + 1;
 
 /// How long neighbours get to unmap memory that is needed again, or whose rank is closing.
@@ -47,8 +49,10 @@ pub struct Device {
     loans: Loans,
     thread: Mutex<Option<JoinHandle<()>>>,
     queues: Mutex<Vec<Arc<Queue>>>,
-    /// Ticks since the actor was last idle or finished anything, and how often that has been too many.
+    /// The ticks since the actor was last idle or finished anything.
     stalled_ticks: AtomicU32,
+    /// Counts the times that `stalled_ticks` has passed its limit. Each time, the calls that are queued on streams
+    /// fail.
     stalls: watch::Sender<u64>,
 }
 
@@ -57,7 +61,7 @@ pub struct Device {
 pub(crate) struct Sequence {
     pub device: Arc<Device>,
     channel: usize,
-    /// Those that are not known to be reached.
+    /// The points in the users' streams that the work waits for, until they are seen to be reached.
     fences: Mutex<Vec<Fence>>,
     is_abandoned: AtomicBool,
 }
@@ -206,7 +210,8 @@ impl Devices {
         self.all().iter().for_each(|device| device.watch());
     }
 
-    /// Has neighbours unmap what this rank is about to free: all of it if no loan stands, and otherwise what is unused.
+    /// Asks neighbours to unmap the memory that this rank is about to free, and waits a short while for that. `is_all`
+    /// may be set only if no loan stands. Otherwise only unused memory is recalled.
     pub(crate) async fn recall(&self, is_all: bool) {
         let recalled = Vec::from_iter(self.all().iter().map(|device| device.ask(|done| Command::Recall(is_all, done))));
         if !recalled.is_empty() {
@@ -222,7 +227,8 @@ impl Devices {
             let ((halted, has_halted), (ended, have_ended)) = (mpsc::channel::<()>(), mpsc::channel::<()>());
             device.actor.do_send(Command::Stop(halted, have_ended));
             go_on.push(ended);
-            // The driver may hold the actor behind a gate, which only the end of the calls opens.
+            // The driver may block the actor while a user's stream waits for a call. Only `end_calls` ends that, so
+            // stop waiting in that case.
             let patience = device.patience().unwrap_or(Duration::MAX);
             while has_halted.recv_timeout(patience) == Err(mpsc::RecvTimeoutError::Timeout) && !device.is_gating() {}
         }

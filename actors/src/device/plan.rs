@@ -11,12 +11,13 @@ pub(super) struct Batch<'a> {
     pub store: &'a mut Store,
     pub channel: usize,
     pub ops: Vec<Op>,
-    /// How many it has taken.
+    /// How many temporary buffers the batch has taken.
     pub temporaries: usize,
 }
 
 impl Batch<'_> {
-    /// Adds the operations for `work`, whose inputs are all within reach. Returns the span that it gives.
+    /// Adds the operations for `work`, whose inputs are all mapped or fetched. Returns the span that the work produces,
+    /// if any.
     pub fn plan(&mut self, work: Work) -> Result<Option<Span>> {
         let memory = self.store.memory.clone();
         match work {
@@ -117,7 +118,7 @@ impl Batch<'_> {
         Ok(sources)
     }
 
-    /// From left to right, since the operation may not commute.
+    /// Folds with a user's kernel. It goes from left to right, since the operation may not commute.
     fn combine(&mut self, kernel: &Kernel, sources: Vec<Span>, into: Span) -> Result<()> {
         let needed_later = sources[1..].iter().any(|source| source.is(&into));
         let totals = if needed_later { self.temporary(into.len())? } else { into.clone() };

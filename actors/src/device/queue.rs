@@ -1,7 +1,7 @@
-//! Calls that are queued on a user's stream.
+//! Calls that are queued on a user's CUDA stream.
 //!
-//! Each is a task of the worker, so it ends whether or not anybody waits for it. Its gate opens when Conga has let go of
-//! its buffers.
+//! A *gate* makes the stream wait for such a call, and opens when Conga has let go of the call's buffers. Each call is
+//! a task of the worker, so it ends whether or not anybody awaits it.
 
 use std::collections::BTreeMap;
 use std::panic::AssertUnwindSafe;
@@ -19,7 +19,8 @@ use tokio::sync::{oneshot, watch};
 
 use super::{Device, Devices};
 
-/// A device that finishes nothing for this many times `CONGA_TIMEOUT` while a gate is closed is taken to wait behind it.
+/// If a device finishes nothing for this many times `CONGA_TIMEOUT` while a gate is closed, the driver is assumed to
+/// have queued its work behind the gate.
 const PATIENCE: u32 = 6;
 const TICK: Duration = Duration::from_millis(100);
 
@@ -31,7 +32,7 @@ pub struct Queue {
 }
 
 impl Queue {
-    /// Reports the failures that no handle has.
+    /// Returns the oldest failure that no call's future has reported, and forgets the others.
     pub fn check(&self) -> Result<()> {
         std::mem::take(&mut self.calls.lock().1).into_values().next().map_or(Ok(()), Err)
     }
@@ -101,7 +102,8 @@ impl Device {
         self.transport.settings.silence.map(|silence| silence.saturating_mul(PATIENCE))
     }
 
-    /// The driver promises nothing of what waits behind a gate, so calls that it holds up for long are failed.
+    /// Fails the requests to lost lenders, and the queued calls of a device that has stalled. CUDA does not promise
+    /// that other streams run while one waits at a gate.
     pub(super) fn watch(&self) {
         self.relay.fail_lost(|rank| self.transport.link(rank.index()).ok()?.loss());
         let Some(patience) = self.patience().filter(|_| self.is_gating()) else {

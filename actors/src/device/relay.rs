@@ -18,7 +18,7 @@ use super::{Device, DeviceLoan, Devices, Input, SERVING, Work};
 
 const PART_BYTES: usize = 2 << 20;
 
-/// The low bits of a frame's token. The rest is the borrower's number for the request.
+/// What a frame asks or answers is in the low two bits of its token. The rest is the borrower's number for the request.
 const READ: u64 = 0;
 const WRITE: u64 = 1;
 const DONE: u64 = 2;
@@ -80,7 +80,8 @@ impl Device {
     }
 }
 
-/// A few at a time. All run to their end, since the lender may be told that nothing touches its memory any more.
+/// Runs the parts a few at a time, and returns the first error. All of them run to their end, since the lender may be
+/// told afterwards that nothing touches its memory any more.
 async fn all(parts: impl IntoIterator<Item = impl Future<Output = Result<()>>>) -> Result<()> {
     let (mut outcomes, mut first) = (stream::iter(parts).buffer_unordered(CHANNELS), Ok(()));
     while let Some(outcome) = outcomes.next().await {

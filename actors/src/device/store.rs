@@ -17,7 +17,7 @@ use conga_transport::memory::Memories;
 use super::lending::UnmapRequest;
 use super::{Device, DeviceLoan, SERVING};
 
-/// Pooled sizes are powers of two from the first up, and multiples of the second beyond that.
+/// A pooled size is a power of two from `SMALLEST` up to `LARGEST_STEP`, and a multiple of that beyond it.
 const SMALLEST: usize = 64 << 10;
 const LARGEST_STEP: usize = 32 << 20;
 /// Sweeps for which pinned memory may lie unused before it is freed.
@@ -25,7 +25,7 @@ const IDLE_SWEEPS: u32 = 100;
 
 #[derive(PartialEq, Eq)]
 enum Role {
-    /// With its domain, unless it is registered.
+    /// A user's buffer. It has no domain if it is another library's memory that was registered.
     Users(Option<DomainId>),
     Pooled(DomainId),
     /// Freed once it is unused and its borrowers have unmapped it.
@@ -76,7 +76,8 @@ impl Store {
 
     pub fn allocate_for_user(&mut self, domain: &Domain, bytes: usize) -> Result<Span> {
         let role = Role::Users(Some(domain.id()));
-        // A program that always has a call queued would otherwise grow by every buffer that it drops.
+        // Nothing can be freed while a call is queued on a stream. So a dropped buffer is reused then, or a program
+        // that always has one queued would grow without bound.
         let fits =
             |each: &&Allocation| each.role == role && (bytes..=bytes.saturating_mul(2)).contains(&each.span.len());
         match self.allocations.iter().filter(fits).find(|each| each.span.is_unique() && self.cuda.quiet().is_none()) {
@@ -105,13 +106,13 @@ impl Store {
         Ok(whole.slice(0..bytes))
     }
 
-    /// The one at `place` among those of a batch on `channel`.
+    /// The temporary buffer with index `place` in a batch on `channel`.
     pub fn temporary(&mut self, channel: usize, place: usize, bytes: usize) -> Result<Span> {
         if let Some(known) = self.temporaries[channel].get(place).filter(|known| known.len() >= bytes) {
             return Ok(known.slice(0..bytes));
         }
         let span = self.pooled(&self.memory.staging.clone(), bytes)?;
-        // Running short may have emptied the list.
+        // If memory ran short, `pooled` has emptied the list.
         let known = &mut self.temporaries[channel];
         if place <= known.len() {
             known.splice(place..known.len().min(place + 1), [span.clone()]);
@@ -228,7 +229,8 @@ impl Store {
         let quiet = self.cuda.quiet();
         for index in 0..self.allocations.len() {
             let Allocation { span, role, .. } = &self.allocations[index];
-            // A call may find it by its address until it is withdrawn, so it is looked at again.
+            // Until it is withdrawn, a call may still find it by its address. So check again afterwards that it is
+            // unused.
             if matches!(role, Role::Users(_)) && span.is_unique() && quiet.is_some() {
                 span.withdraw();
                 if span.is_unique() {
@@ -260,7 +262,7 @@ impl Store {
                 && own.get(&each.id()).is_none_or(|lent| lent.borrowers.is_empty())
                 && own.remove(&each.id()).is_some()
         }));
-        // Freeing waits for the device, so the lock goes first.
+        // Freeing waits for the device, so unlock first.
         drop((own, freed));
     }
 }

@@ -18,7 +18,8 @@ pub(crate) struct DeviceLoan {
     pub len: u64,
     /// 1 if the borrower may overwrite it with the result that the lender waits for.
     pub writable: u64,
-    /// 0 for a window's operation, whose buffer is kept until the target has answered or died.
+    /// The ticket by which the loan is checked. It is 0 for a window's operation, whose buffer is kept until the target
+    /// has answered or died.
     pub ticket: u64,
 }
 
@@ -56,7 +57,7 @@ pub(crate) struct Fold {
     pub stage: Stage,
     /// `None` for a copy of the one input.
     pub reduction: Option<Reduction>,
-    /// In place of the reduction's own.
+    /// A user's kernel, which replaces the built-in one.
     pub kernel: Option<Kernel>,
     /// A bit for each input that gets the result too. Those are mapped, and one kernel takes all inputs.
     pub write_back: u32,
@@ -65,14 +66,15 @@ pub(crate) struct Fold {
 pub(crate) enum Work {
     /// `None` for a fold with nothing to do, which still finishes in its turn.
     Fold(Option<Fold>),
-    /// Gives a copy of them, one after another, that can be lent.
+    /// Copies the spans, one after another, into memory that can be lent.
     Snapshot(Vec<Span>),
-    /// Gives their bytes.
+    /// Copies the spans to the host.
     Download(Vec<Span>),
     /// Fills the spans one after another.
     Scatter(Input, Vec<Span>),
-    /// Each gives memory that can be lent, from the domain of its name.
+    /// Allocates memory that can be lent, and charges it to the scratch domain.
     Scratch(usize),
+    /// As `Scratch`, for the staging domain.
     Staging(usize),
     /// Gives what a neighbour has lent, unless this GPU cannot map it.
     Map(DeviceLoan),

@@ -1,4 +1,9 @@
-//! The membership actor, which drives the [`Roster`] over its [`Wires`].
+//! The membership actor. It feeds messages and ticks to the [`Roster`], and carries out the roster's effects on a
+//! [`MembershipNetwork`].
+//!
+//! An agreement may *outvote* ranks, by going on without them. If this rank then dies, the proof of its death must name
+//! those ranks, or they could count its death towards a majority of their own. So no message or outcome of an agreement
+//! leaves this actor until the outvoted ranks are recorded.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -23,20 +28,22 @@ use super::reporting::Reporter;
 use super::{Command, Event, Inquiry, Joined, Locator};
 use crate::trace::Timeline;
 
-/// How long the end of a connection waits for a neighbour's proof, or for a goodbye that took another way. The higher
-/// of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and not of two.
+/// How long to wait, after a connection has ended, for a neighbour's proof of death or for a goodbye that took another
+/// route. The higher of the two ranks waits twice as long, so that after a reset the other ranks hear of one loss, and
+/// not of two.
 const CHECK_TIME: Duration = Duration::from_millis(500);
-/// A launcher's proof has further to go: from the rank's host to the launcher's, and from there to this one.
+/// Replaces `CHECK_TIME` under a launcher, whose proof has further to go: from the rank's host to the launcher's, and
+/// from there to this one.
 const WITNESSED_CHECK_TIME: Duration = Duration::from_millis(1500);
 
-/// The ways to other ranks' membership actors. What arrives is sent to this one as [`Received`], and the end of a
-/// way as [`Command::Lost`] or [`Command::Check`].
+/// The connections to other ranks' membership actors, real or simulated. What arrives is sent to this actor as
+/// [`Received`], and the end of a connection as [`Command::Lost`] or [`Command::Check`].
 pub(crate) trait Wires {
     fn send(&self, to: NodeId, message: Wire);
 
     fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>);
 
-    /// Reports the end of a process on this host, with the proof.
+    /// Watches the process of a rank on this host, and reports its end with the proof.
     fn attend(&self, id: NodeId);
 
     /// Makes sure that any proof of this rank's end names the `outvoted`. If it cannot yet, it returns `false`, and
@@ -52,7 +59,7 @@ pub(crate) trait Wires {
     /// Tells a rank that it is given up on, now and whenever it calls.
     fn dismiss(&self, id: NodeId, how: &Departure);
 
-    /// `culprit` is the first rank that this one lost.
+    /// Says goodbye and closes every connection. `culprit` is the first rank that this one lost.
     fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()>;
 }
 
@@ -65,12 +72,12 @@ pub(crate) struct MembershipActor {
     check_time: Duration,
     events: UnboundedSender<Event>,
     locator: Option<Locator>,
-    /// Each with the timer that would lose it.
+    /// Ranks that refused a dial, each with the timer that declares it lost unless it is heard from.
     suspects: HashMap<NodeId, SpawnHandle>,
     inquiries: HashMap<u64, Findings>,
     /// How many outvoted ranks are recorded, and how many members there were then.
     recorded: (usize, usize),
-    /// What agreements may not yet say or give out, since that is out of date.
+    /// The agreements' messages and outcomes that wait until the outvoted ranks are recorded.
     held: Vec<Effect>,
     pub(super) voters: HashMap<Topic, oneshot::Sender<Outcome>>,
     pub(super) reporter: Option<Reporter>,
@@ -79,7 +86,7 @@ pub(crate) struct MembershipActor {
 
 pub(crate) struct Received(pub NodeId, pub Wire);
 
-/// A client has called, which knows of so many members.
+/// A client has connected. It already knows of the first `known` members.
 pub(super) struct Visited {
     pub channel: Channel,
     pub known: usize,
@@ -134,7 +141,7 @@ impl MembershipActor {
     /// Changes the roster, and does what it then asks for.
     pub(super) fn drive<R>(&mut self, change: impl FnOnce(&mut Roster) -> R) -> R {
         let result = change(&mut self.roster);
-        // A newcomer may be a neighbour, who must have the record too.
+        // Newcomers are added before `record` runs, because one that is a neighbour needs the record too.
         for effect in &self.roster.effects {
             match (effect, &self.wires) {
                 (Effect::Admitted(id, member), Some(wires)) => {

@@ -1,4 +1,5 @@
-//! While the job forms, the root also answers on TCP, by which a rank tells blocked UDP from a root that is late.
+//! While the job forms, the root also answers on TCP. A rank that gets an answer there, but none over UDP, knows that
+//! UDP is blocked and that the root is not merely late.
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -15,12 +16,13 @@ use conga_transport::net::Scope;
 
 const LOOK_TIME: Duration = Duration::from_secs(1);
 
-/// Another job's root may hold the port that a rank looks at.
+/// What the root answers with. It depends on the job's name, since another job's root may hold the port that a rank
+/// tries.
 fn sign(settings: &Settings) -> [u8; 8] {
     conga_core::digest(["root of", &settings.job]).to_le_bytes()
 }
 
-/// It does without if the port is taken, as under torchrun.
+/// Answers callers until it is dropped. It does nothing if the TCP port is taken, as it is under torchrun.
 pub(super) async fn shine(settings: &Settings, endpoint: &Endpoint) -> Infallible {
     let address = endpoint.local_addr().ok().filter(|address| !address.ip().is_loopback());
     if let Some(Ok(listener)) = address.map(|address| TcpListener::from_std(Scope::tcp_beside(address)?)) {

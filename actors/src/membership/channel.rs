@@ -15,7 +15,7 @@ use quinn::{Connection, Endpoint, RecvStream, SendStream};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender};
 
-/// What a process says of itself before it is in a job.
+/// The number that a process gives for itself before it is in a job.
 pub(super) const NOBODY: NodeId = NodeId(u32::MAX);
 /// The head start of each address over the next.
 const STAGGER: Duration = Duration::from_millis(50);
@@ -58,7 +58,7 @@ impl Channel {
         }
     }
 
-    /// Also gives what the caller wants.
+    /// Accepts a connection, and reads the caller's first message.
     pub async fn answer(incoming: quinn::Incoming, me: NodeId) -> io::Result<(Membership, Self)> {
         let mut channel = Self::open(incoming.await?, me, false).await?;
         Ok((receive(&mut channel.receiver).await?, channel))

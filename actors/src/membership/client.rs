@@ -1,5 +1,7 @@
-//! A client's membership actor. A client is in no ring and has no vote: it connects to each rank that it uses, judges
-//! that rank by that connection, and hears of newcomers and losses from all of them.
+//! A client's membership actor.
+//!
+//! A client has no vote, and takes no part in the ranks' detection of failures. It connects to each rank that it uses,
+//! and counts that rank as lost when the connection ends. All of those ranks tell it of newcomers and losses.
 
 use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
@@ -25,7 +27,7 @@ use super::join::{Welcomed, join};
 use super::{Command, Event, Joined, Membership, Received};
 
 enum Visit {
-    /// With those who wait for the rank's address.
+    /// Holds the tasks that wait for the rank's address.
     Dialling(Vec<oneshot::Sender<IpAddr>>),
     Open {
         address: IpAddr,
@@ -182,7 +184,7 @@ impl Handler<Command> for ClientActor {
         match command {
             Command::Route(id, answer) => self.route(id, answer, context),
             Command::Lost(Loss { id, how, .. }) | Command::Check(id, how) => self.lose(id, how),
-            // It has one more ping to answer.
+            // The rank is lost unless it answers one more ping.
             Command::Suspect(id) => {
                 if let Some(Visit::Open { outbox, quiet_ticks, .. }) = self.visits.get(&id) {
                     quiet_ticks.update(|ticks| ticks.max(TICKS - PING_TICKS));

@@ -23,11 +23,13 @@ pub(super) async fn reaches(exit_watch: u128) -> bool {
     !unix::connect(exit_watch).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
 }
 
-/// For the root. In each round, every rank probes the first that has its `machine`. Those that fail get a new number in
-/// common, and go on to the next round.
+/// The root runs this to give different `machine` numbers to hosts that look alike.
+///
+/// In each round, every rank probes the exit watch of the first rank that has its number. Those that cannot reach it
+/// share a new number, and go on to the next round.
 pub(super) async fn tell_apart(root: &Profile, profiles: &mut [Profile], channels: &mut [Channel]) {
     let mut firsts = HashMap::from([(root.member.machine, root.member.exit_watch)]);
-    // One that reached the root over loopback has shown where it is.
+    // A rank that reached the root over loopback is certainly on the root's host.
     let mut doubtful: Vec<_> = profiles.iter_mut().map(|profile| &mut profile.member).zip(channels).collect();
     doubtful.retain(|(_, channel)| !channel.address().is_loopback());
     while !doubtful.is_empty() {
@@ -56,7 +58,8 @@ pub(super) async fn tell_apart(root: &Profile, profiles: &mut [Profile], channel
     }
 }
 
-/// A newcomer is seated before it can be asked, so it must not start if it is taken for a neighbour of another host's.
+/// Fails if this newcomer was assigned to a host whose ranks it cannot reach. A newcomer gets its host before it can be
+/// probed, so it has to check for itself.
 pub(super) async fn check_newcomer(Directory { members, .. }: &Directory, admission: &Admission) -> Result<()> {
     let (me, mut unreached) = (admission.id.index(), None);
     let is_living = |rank: &usize| admission.losses.iter().all(|loss| loss.id.index() != *rank);

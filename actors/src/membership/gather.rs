@@ -90,7 +90,8 @@ pub(super) async fn gather(
     Ok((directory, channels))
 }
 
-/// Gives what the caller wants. One that seeks this job is told that it has found it, and then says more.
+/// Accepts a connection and reads the caller's request. A caller that is searching for this job is first told that it
+/// has found it.
 async fn greet(settings: &Settings, incoming: quinn::Incoming) -> io::Result<(Membership, Channel)> {
     match Channel::answer(incoming, NodeId(0)).await? {
         (Membership::Seek(job), mut channel) if job == settings.job => {

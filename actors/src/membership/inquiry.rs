@@ -8,7 +8,7 @@ use conga_core::wire::Whereabouts;
 
 /// How long answers are waited for.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(1);
-/// Ranks that get a line each.
+/// The most ranks that a report describes one by one.
 const DESCRIBED: usize = 8;
 
 pub(crate) struct Inquiry {

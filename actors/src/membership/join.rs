@@ -26,15 +26,15 @@ use super::{beacon, clones};
 
 /// A fresh attempt resets QUIC's back-off, so a root that starts late is found soon.
 const ATTEMPT: Duration = Duration::from_secs(2);
-/// Between two tries that failed at once.
+/// The pause between two attempts that failed at once.
 const PAUSE: Duration = Duration::from_millis(200);
 /// The head start of each place over the next.
 const STAGGER: Duration = Duration::from_millis(25);
-/// So many of the likeliest places are in every attempt.
+/// This many of the likeliest places are tried in every attempt.
 const LIKELY: usize = 8;
-/// The rest take turns, so many to an attempt.
+/// The other places take turns, this many in each attempt.
 const UNLIKELY: usize = 48;
-/// Attempts in a row in which the root answers on TCP alone.
+/// UDP counts as blocked after this many attempts in a row in which the root answers only on TCP.
 const SIGHTINGS: u32 = 3;
 const UNANSWERED: &str = "has not started, or a firewall blocks UDP: it did not answer";
 
@@ -50,7 +50,8 @@ struct Joining<'a> {
     settings: &'a Settings,
     scope: Scope,
     endpoint: &'a Endpoint,
-    /// For a root that is not on the chosen interface's network, by this host's address on the way there.
+    /// Endpoints for reaching a root outside the chosen interface's network, by the local address that the route to it
+    /// has.
     diallers: RefCell<HashMap<IpAddr, Endpoint>>,
     /// Such as `rank 0 at node0:29500`.
     whom: String,
@@ -101,7 +102,7 @@ fn abridged(root: &str) -> String {
 
 /// Each `host:port` at which the root may be, the likeliest first.
 fn places(Settings { root, root_ports, .. }: &Settings) -> impl Iterator<Item = String> {
-    /// A search gets no further in an hour.
+    /// The most places that are listed. A search would take over an hour to try more.
     const MOST: usize = 1 << 16;
     let names: Vec<_> = root.split(',').map(str::trim).collect();
     let ports = root_ports.len().clamp(1, MOST.div_ceil(names.len()));
@@ -150,7 +151,7 @@ impl Joining<'_> {
                     }
                 }
             };
-            // The root knows who is missing, so it gets a moment to say so.
+            // Wait a little past the deadline, because the root's error names the ranks that are missing.
             let mut answer = timeout_at(self.deadline + ATTEMPT, exchange).await.map_err(|_| self.late())?;
             if let Ok(Membership::Refer { source, addresses, job }) = answer {
                 self.problem.replace("did not send the job's directory".into());
@@ -204,7 +205,7 @@ impl Joining<'_> {
             Err(_) => false,
         };
         tracing::debug!(source = source.0, has_failed, "asking rank 0 for the directory");
-        // On a new connection, since the first may already hold messages for this rank's actor.
+        // Use a new connection, since the first may already hold messages for this rank's actor.
         let from_root = async {
             loop {
                 match ask(dialler.unwrap_or(self.endpoint), root.peer, vec![root.connection.remote_address()]).await {
@@ -242,7 +243,7 @@ impl Joining<'_> {
             let mut addresses = resolved.into_inner();
             addresses.truncate(LIKELY);
             let is_seen = !self.scope.is_loopback() && beacon::is_seen(self.settings, &addresses).await;
-            // A root that holds another key answers on both.
+            // A root that holds another key answers over UDP too, so that is no sign of a firewall.
             sightings = if is_seen && *self.problem.borrow() == UNANSWERED { sightings + 1 } else { 0 };
             if sightings == SIGHTINGS || (sightings > 0 && Instant::now() >= self.deadline) {
                 let advice = "let it through, on that port and on those of CONGA_PORTS";
@@ -261,7 +262,7 @@ impl Joining<'_> {
         resolved: &RefCell<Vec<SocketAddr>>,
     ) -> Result<Option<(Channel, Option<Endpoint>)>> {
         let end = self.deadline.min(Instant::now() + ATTEMPT);
-        // Names may appear late, and change.
+        // Names are resolved again in each attempt, since they may appear late or change.
         let look_up = async |(turn, place): (u32, &String)| {
             if turn > 0 {
                 sleep(STAGGER * turn).await;
@@ -275,7 +276,7 @@ impl Joining<'_> {
             tokio::select! {
                 Some(addresses) = lookups.next() => match addresses {
                     Ok(addresses) => {
-                        // A slow name server takes nothing from the time for an answer.
+                        // The time for an answer starts only now, in case the name server was slow.
                         if calls.is_empty() && resolved.borrow().is_empty() {
                             timer.as_mut().reset(self.deadline.min(Instant::now() + ATTEMPT));
                         }

@@ -9,14 +9,14 @@ use super::channel::Channel;
 #[derive(Default)]
 pub struct Lobby {
     applicants: Mutex<Vec<Applicant>>,
-    /// The latest round that any rank has called for.
+    /// The latest round of admissions that any rank has announced.
     knocked: Mutex<Round>,
     changed: Notify,
 }
 
 pub(crate) struct Applicant {
     profile: Profile,
-    /// A simulated one has none.
+    /// `None` in the simulation.
     channel: Option<Channel>,
 }
 
@@ -32,7 +32,7 @@ impl Lobby {
         self.changed.notify_waiters();
     }
 
-    /// Returns whether it was the knock.
+    /// Waits until some rank announces `round`, or a process applies here. Returns whether the round was announced.
     pub(crate) async fn until_knock_or_applicant(&self, round: Round) -> bool {
         loop {
             let (changed, has_knocked) = (self.changed.notified(), *self.knocked.lock() >= round);
@@ -48,7 +48,7 @@ impl Lobby {
         self.applicants.lock().push(Applicant { profile, channel: None });
     }
 
-    /// Those that have not given up.
+    /// Locks the list of applicants, and removes those that have given up.
     fn present(&self) -> MutexGuard<'_, Vec<Applicant>> {
         let mut waiting = self.applicants.lock();
         waiting.retain(|each| each.channel.as_ref().is_none_or(|channel| channel.connection.close_reason().is_none()));

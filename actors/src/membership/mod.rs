@@ -49,14 +49,15 @@ use crate::trace::{Timeline, Tracer};
 pub(crate) type Locator = Box<dyn Fn(u32, u64) -> Option<Whereabouts> + Send>;
 
 pub(crate) enum Command {
-    /// Asks where a rank can be dialled. From then on it must answer this one.
+    /// Asks at which address a rank can be dialled. From then on, that rank is lost if it does not answer this one.
     Route(NodeId, oneshot::Sender<IpAddr>),
+    /// Gives the actor the means to answer other ranks' inquiries about stalled calls.
     Represent(Locator),
     Inquire(Inquiry),
     Agree(Entry),
     /// A group, by its name and members, has taken in the ranks from this number on.
     Admit(NodeId, Vec<Member>, (String, Vec<(NodeId, u32)>), Box<Costs>),
-    /// Calls every rank to this turn at letting newcomers in.
+    /// Announces a round of admissions to every rank.
     Knock(Round),
     /// Main has returned.
     Retire,
@@ -69,7 +70,7 @@ pub(crate) enum Command {
     Check(NodeId, Departure),
     /// A dial to this rank was refused. It is lost unless it soon answers a ping.
     Suspect(NodeId),
-    /// `Wires::record` may succeed now.
+    /// Recording the outvoted ranks may succeed now.
     Retry,
     Drained {
         wave: u64,
@@ -122,7 +123,7 @@ pub(crate) struct Membership {
     me: NodeId,
     actor: Recipient<Command>,
     pub lobby: Arc<Lobby>,
-    /// On a client, each rank's number for it.
+    /// On a client, the number that each rank has given to this process.
     aliases: Arc<Mutex<HashMap<NodeId, NodeId>>>,
 }
 
@@ -159,8 +160,8 @@ impl Membership {
         self.actor.do_send(command);
     }
 
-    /// Also gives that rank's number for this process. Never returns if that rank is lost first, which its caller
-    /// hears in another way.
+    /// Gives the address at which a rank can be dialled, and that rank's number for this process. It never returns if
+    /// the rank is lost first, since the caller's actor is told of that.
     pub async fn route(&self, id: NodeId) -> (IpAddr, NodeId) {
         let (answer, found) = oneshot::channel();
         self.command(Command::Route(id, answer));

@@ -27,20 +27,22 @@ use super::actor::Visited;
 use super::channel::{Channel, close, receive, send, send_encoded};
 use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
 
-/// How often neighbours' notes are read, so that they never fill the backlog.
+/// How often the notes in which neighbours name outvoted ranks are read, so that they never fill the socket's backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
-/// Between tries to leave one.
+/// The pause between attempts to leave such a note.
 const RETRY_TIME: Duration = Duration::from_millis(20);
 /// How long a rank that has asked for the directory may take to read it.
 const FETCH_TIME: Duration = Duration::from_secs(60);
 
 struct Link {
     outbox: UnboundedSender<Wire>,
-    /// The first connection takes it. If both sides dialled, each reads both.
+    /// The messages to send, until the first connection takes them. If both sides dialled there are two connections,
+    /// and both are read.
     queued: Option<UnboundedReceiver<Wire>>,
     connections: Vec<Connection>,
     dialling: Option<JoinHandle<()>>,
-    /// Where a dial of this rank's own has got through. Only that shows that a dial for data would.
+    /// The address at which this rank's own dial got through. An incoming connection does not show that a dial for data
+    /// would work.
     route: Option<IpAddr>,
     askers: Vec<oneshot::Sender<IpAddr>>,
 }
@@ -56,11 +58,11 @@ impl Default for Link {
 struct State {
     members: Vec<Arc<Member>>,
     links: HashMap<NodeId, Link>,
-    /// What each lost rank is told.
+    /// What each lost rank is told if it calls again.
     dismissed: HashMap<NodeId, Departure>,
-    /// By host.
+    /// For each host, the address at which it was last reached.
     routes: HashMap<u32, IpAddr>,
-    /// While outvoted ranks are being recorded: how many they are, the next member to be told, and the tries so far.
+    /// How far the neighbours have been told of the outvoted ranks.
     recording: (usize, usize, u32),
     is_retrying: bool,
     /// The encoded directory, which the ranks that are fetching it share.
@@ -184,7 +186,7 @@ impl Network {
         };
         let mut state = self.0.state.borrow_mut();
         match state.links.get_mut(&id) {
-            // The other rank has dialled meanwhile, and that will do for words.
+            // The other rank has dialled meanwhile. That connection is enough, since nobody needs an address.
             Some(link) if !link.connections.is_empty() && link.askers.is_empty() => link.dialling = None,
             _ => self.0.actor.do_send(news),
         }
@@ -206,7 +208,8 @@ impl Network {
         }
     }
 
-    /// Goes on from where it failed, so that no neighbour's backlog fills with repeats.
+    /// Tells the neighbours and the launcher which ranks are outvoted. A retry goes on from the neighbour that failed,
+    /// so that no backlog fills with repeats.
     fn tell_neighbours(&self, outvoted: Vec<NodeId>) -> std::io::Result<()> {
         let State { members, recording, .. } = &mut *self.0.state.borrow_mut();
         if recording.0 != outvoted.len() {

@@ -13,7 +13,7 @@ use crate::trace::{Renderer, Timeline, Tracer};
 
 const ROOT: NodeId = NodeId(0);
 const INTERVAL: Duration = Duration::from_millis(100);
-/// Round trips to rank 0, of which the quickest sets the clock.
+/// How many round trips to rank 0 are timed. The quickest gives the offset between the two clocks.
 const CLOCK_TRIPS: u8 = 8;
 /// Keeps each report far below the limit of a frame.
 const EVENTS_AT_ONCE: usize = 4096;
@@ -63,7 +63,7 @@ impl MembershipActor {
         self.drive(|roster| roster.send(ROOT, Wire::Clock(now, None)));
     }
 
-    /// Only the last report goes before the clock is set.
+    /// Sends what has been traced. It waits until the clock's offset is known, unless this is the last report.
     pub(super) fn report(&mut self, is_last: bool) {
         let Some(reporter) = self.reporter.as_mut().filter(|reporter| is_last || reporter.trips_left == 0) else {
             return;

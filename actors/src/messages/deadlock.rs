@@ -31,17 +31,18 @@ use super::mailbox::State;
 use super::waiter::{Awaited, Wait};
 use super::{Letter, Mailbox, Messenger, Peer};
 
-/// A flow is looked at this soon at first and after a deadlock, this often while it moves, and ever less while it
-/// stalls.
+/// The pause before a flow's first check, and before the one after a deadlock.
 const SOON: Duration = Duration::from_millis(1);
+/// The pause doubles up to this while the flow moves.
 const WHILE_MOVING: Duration = Duration::from_millis(32);
+/// The pause doubles up to this while the flow is stalled.
 const SELDOM: Duration = Duration::from_secs(1);
-/// Actors of a cycle that its error names.
+/// The most actors that a cycle's error names.
 const NAMED: usize = 16;
 /// Keeps a search within one of Conga's own frames.
 const ASKS_PER_SEARCH: usize = 1 << 16;
 
-/// What a flow keeps for its watch.
+/// The state of the task that checks a flow for a deadlock.
 #[derive(Default)]
 pub(super) struct Watch {
     is_on: AtomicBool,
@@ -50,7 +51,7 @@ pub(super) struct Watch {
     gave_way: AtomicBool,
 }
 
-/// For a flow that has begun to wait.
+/// Starts to check a flow that has begun to wait, unless that is already being done.
 pub(super) fn watch(flow: &Arc<InFlow>) {
     if !flow.watch.is_on.swap(true, SeqCst)
         && let Some(messenger) = flow.peer.messenger()
@@ -84,8 +85,8 @@ async fn keep_watch(flow: Weak<InFlow>, waits: Arc<Waits>) {
     }
 }
 
-/// An actor may keep its own cycle full for good. It still takes a letter of each other flow now and then, which may
-/// be the one that tells it to stop.
+/// Lets one letter of a stalled flow through. An actor that gives way in a cycle may stay paused for good, and this
+/// letter may be the one that tells it to stop.
 fn end_starvation(flow: &InFlow) {
     let mut state = flow.mailbox.state.lock();
     if state.pause.has_passes() {
@@ -111,9 +112,9 @@ impl Want {
 /// What keeps a sender waiting.
 #[derive(Default)]
 struct Causes {
-    /// What the futures that it waits for wait for.
+    /// What the handlers that hold the sender up are waiting for in turn.
     waits: Vec<Wait>,
-    /// The bytes that the actor has waiting, if its pause is a cause.
+    /// Set if the actor's pause holds the sender up, to the bytes that the actor still has to send.
     pause: Option<u64>,
     is_held_back: bool,
 }
@@ -249,7 +250,7 @@ fn give_way(messenger: &Messenger, flow: &Arc<InFlow>, trail: &Trail, credit: us
 }
 
 impl Mailbox {
-    /// As errors call its actor.
+    /// The actor's name and rank, as errors give them.
     pub(super) fn title(&self, messenger: &Messenger) -> String {
         format!("actor {:?} on rank {}", self.name, messenger.id().0)
     }

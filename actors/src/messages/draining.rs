@@ -14,7 +14,7 @@ use super::{Messenger, Peer};
 const PAUSE: Duration = Duration::from_millis(2);
 
 impl Messenger {
-    /// This rank's own pools turn to other actors at once, but its actors can still reach each other.
+    /// Makes this rank's pools choose other ranks' actors from now on. Its own actors can still reach each other.
     pub(crate) fn begin_draining(&self) {
         self.is_draining.store(true, SeqCst);
         if let Ok(own) = self.peer(self.id().index()) {
@@ -22,7 +22,7 @@ impl Messenger {
         }
     }
 
-    /// Hushes a peer once, and does not wait for it.
+    /// If this rank is draining, asks a peer to stop sending. It asks only once, and does not wait for the answer.
     pub(super) fn warn_if_draining(&self, peer: &Arc<Peer>) {
         if self.is_draining.load(SeqCst) && peer.id != self.id() && !peer.is_warned.swap(true, SeqCst) {
             drop(peer.request(Priority::Critical, |token| Control::Hush { token }));
@@ -34,13 +34,14 @@ impl Messenger {
         let mut hushed = self.hush().await;
         loop {
             while !self.is_idle() {
-                // Or a peer that has come meanwhile could keep it busy for ever.
+                // Otherwise a peer that has connected meanwhile could keep this rank busy for ever.
                 self.known_peers().for_each(|peer| self.warn_if_draining(&peer));
                 let pause = std::future::pending::<conga_core::Result<()>>();
                 let _ = self.services.waits.limit(Some(PAUSE), pause, String::new).await;
             }
             self.settle().await;
-            // It goes behind the replies, and reaches peers that have come meanwhile.
+            // Ask again. The request travels behind the replies, so its answer shows that they arrived. It also reaches
+            // new peers.
             let again = self.hush().await;
             if again.is_subset(&hushed) && self.is_idle() {
                 return;
@@ -53,7 +54,7 @@ impl Messenger {
         self.registry.mailboxes().iter().all(|mailbox| mailbox.count_letters() == 0 && !mailbox.has_wanted_handlers())
     }
 
-    /// Gives the peers that it has told.
+    /// Asks every peer to stop sending, at each priority, and waits for the answers. Returns the peers that it asked.
     async fn hush(&self) -> BTreeSet<NodeId> {
         let peers: Vec<_> = self.known_peers().filter(|peer| peer.id != self.id()).collect();
         let ask = |peer: &Arc<Peer>, priority| {

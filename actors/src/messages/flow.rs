@@ -20,7 +20,7 @@ pub(crate) struct CreditPool {
     /// Locked before any grant.
     pool: Mutex<Pool<Weak<InFlow>>>,
     handlers: Arc<Budget>,
-    /// For deadlocks, so far.
+    /// How many searches for deadlocks this rank has begun.
     pub(super) searches: AtomicU64,
 }
 
@@ -82,7 +82,7 @@ impl InFlow {
     pub fn overdraw(self: &Arc<Self>, cost: usize) -> bool {
         let mut was_given = true;
         self.settle(|grant, pool| {
-            // Otherwise what was read earlier would count as repaying it.
+            // Settle first, or what was read earlier would count as repaying the overdraft.
             self.tell(grant.settle(pool, || Arc::downgrade(self)));
             match grant.overdraw(cost, pool) {
                 Some(credit) => self.tell(credit),

@@ -21,7 +21,7 @@ pub(crate) struct Inbound {
     replies: CreditCounter<REPLY_CREDIT>,
     /// Mailboxes that hold the peer's asks back.
     held_back: Mutex<Vec<Waker>>,
-    /// Of the asks that may be cancelled and are not answered, by their tokens.
+    /// The unanswered asks that may be cancelled, by their tokens.
     demands: BriefLock<FxHashMap<u64, Arc<Demand>>>,
 }
 

@@ -22,7 +22,7 @@ pub struct Items {
     pub request: Request,
     token: u64,
     credit: CreditCounter<STREAM_CREDIT>,
-    /// For the whole stream, if it has one.
+    /// The deadline of the whole stream, if it has one.
     deadline: Option<Timer>,
     /// Logs a long wait for one item.
     wait: Timer,
@@ -39,11 +39,11 @@ impl Peer {
         helper: &ArbiterHandle,
     ) -> Result<Items, Box<Error>> {
         let request = self.send_ask(Envelope { is_cancellable: true, ..envelope }, body, true)?;
-        // The stream may not be polled soon.
+        // The caller may not poll the stream soon, so leave it to the worker to send the ask.
         self.worker.leave_sending();
         let (token, priority, timer) =
             (request.token(), envelope.priority, deadline.map(|_| self.waits.quiet_timer(deadline)));
-        // Nor may it be polled when its deadline passes.
+        // The stream may also be unpolled when its deadline passes, so a task cancels it then.
         let _expiry = deadline.map(|_| {
             let (peer, (expiry, dropped)) = (self.clone(), oneshot::channel());
             let in_time = self.waits.limit(deadline, dropped.map(|_| Ok(())), String::new);
@@ -71,7 +71,7 @@ impl Items {
         describe: impl Fn(NodeId) -> String,
     ) -> Poll<Result<Option<Payload>>> {
         let (token, Request { peer, driving, .. }) = (self.token, &mut self.request);
-        // Even if items are at hand, or a stream that never makes its asker wait would have no deadline.
+        // Check the deadline even if items are ready, or a stream that never makes its asker wait would have none.
         if let Some(timer) = &mut self.deadline
             && let Poll::Ready(late) = timer.poll(&peer.waits, context.waker(), || describe(peer.id))
             && !peer.outbox.lock().has_answer(token)
@@ -90,7 +90,8 @@ impl Items {
                 Poll::Ready(Ok(Some(item)))
             }
             Poll::Ready(Err(answer)) => {
-                // If an item was lost here, its sender does not know.
+                // The error may be an item that was lost on this rank, in which case the handler still has to be
+                // stopped.
                 if answer.is_err() {
                     self.request.cancel(token);
                 }

@@ -1,4 +1,7 @@
-//! A message in a mailbox, and the duty to answer it.
+//! A letter is a message that has arrived, with all that is needed to answer it.
+//!
+//! It is *posted* to a mailbox, *opened* by its handler, and then *finished* or *refused*. An async handler *defers* it
+//! in between. Dropping it at any earlier point refuses it, so no sender is left waiting.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -27,7 +30,8 @@ pub struct Receipt {
     /// The rank that sent it first.
     pub origin: NodeId,
     pub demand: Option<Arc<Demand>>,
-    /// What a domain of the user's is charged in place of both, and of the budget for an async handler.
+    /// Set once the handler has kept the message. The user's domain is then charged for it, instead of the flow's
+    /// credit, the queues and the budget for async handlers.
     kept: Option<Box<Reservation>>,
 }
 
@@ -66,9 +70,10 @@ struct Duty {
     kind: Kind,
     token: u64,
     fingerprint: u64,
-    /// Its place among the letters whose async handlers are still running.
+    /// Its key among the mailbox's async handlers, while its handler runs.
     running: Option<u64>,
-    /// Until it is opened, when it also holds credit for `bytes` of `memory`. A flush has none.
+    /// The body, until the letter is opened. For that long the letter also holds credit for `bytes` of `memory`. A
+    /// flush has no body.
     body: Option<Payload>,
     bytes: u32,
     memory: MemoryKind,
@@ -186,7 +191,8 @@ impl Letter {
         self.start_running(self.0.flow.mailbox.waiter.clone(), true);
     }
 
-    /// As `defer`, for a stream. An async handler may have given it.
+    /// As `defer`, for a streamed reply. If an async handler returned the stream, the stream takes over that handler's
+    /// entry.
     pub fn begin_stream(&mut self) -> Scope {
         let before = self.0.running.take();
         let scope = self.defer(false);

@@ -1,4 +1,11 @@
-//! Letters that wait for one actor. Credits bound it, and it serves higher priorities first but starves none.
+//! A mailbox holds the letters that wait for one actor. Credit bounds it, and it serves higher priorities first but
+//! starves none.
+//!
+//! It is *open*, or *paused* while one of its actor's `tell_from`s waits for credit. It is *closed* once it has a
+//! `fate`, which says why the actor ended, and it then refuses every letter. A flush is answered only when the handlers
+//! of all earlier tells have ended.
+//!
+//! A peer's table of flows is locked before a mailbox, and a mailbox before an outbox.
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -50,16 +57,16 @@ pub(super) struct Handler {
 /// No letter may be dropped while this is locked, since dropping one answers it.
 #[derive(Default)]
 pub(super) struct State {
-    /// A flow's are held back while its rank is behind in taking replies, its handlers are over their budget, or the
-    /// actor is paused.
+    /// A flow's letters are held back while its sender is slow to take replies, its handlers are over their budget, or
+    /// the actor is paused.
     pub letters: Letters<Letter>,
     pub pause: Pause<Peer>,
-    /// By their places.
+    /// The running async handlers, by the keys that `start_handler` gives.
     pub handlers: FxHashMap<u64, Handler>,
     waker: Option<Waker>,
     fate: Option<Refusal>,
     flushes: Flushes<Letter>,
-    /// By their ranks and tokens.
+    /// The peers that wait for the actor to end, by their ranks and tokens.
     monitors: BTreeMap<(NodeId, u64), Arc<Peer>>,
     successor: Option<Successor>,
 }
@@ -83,7 +90,8 @@ impl State {
         Some(letter)
     }
 
-    /// `next` is given only if none is held back yet.
+    /// The slow path of `pop`, for when letters may have to be held back. `next` is a letter that `pop` has already
+    /// taken, which it does only if none is held back yet.
     #[cold]
     fn pop_admitted(&mut self, next: Option<Letter>, waker: &Waker) -> Option<Letter> {
         self.pause.review(Some(waker));
@@ -98,7 +106,8 @@ impl State {
     }
 }
 
-/// Whether the letter may be handled now, which it then must be. If not, `waker` hears when that may have changed.
+/// Whether the letter may be handled now. If so it is counted as handled, so the caller must not put it back. If not,
+/// `waker` is woken when that may have changed.
 fn admit(letter: &Letter, pause: &mut Pause<Peer>, waker: &Waker) -> bool {
     if letter.wants_reply() && !letter.peer().inbound.poll_room(waker) {
         return false;
@@ -123,12 +132,12 @@ impl Mailbox {
         })
     }
 
-    /// For the actor's futures, other than those of handlers that have their own.
+    /// The scope in which to poll the actor's futures, other than those of async handlers that have their own.
     pub fn scope(&self) -> Scope {
         Scope::new(self.waiter.clone())
     }
 
-    /// For a `tell_from` that waits for credit. Returns whether the whole actor must wait for it.
+    /// Notes a `tell_from` that waits for credit. Returns whether the whole actor must wait for it.
     pub(crate) fn pause(&self, peer: &Arc<Peer>, ticket: Ticket) -> bool {
         let is_to_itself =
             ticket.flow.0 == self.id && self.messenger.upgrade().is_some_and(|messenger| messenger.id() == peer.id);
@@ -174,7 +183,8 @@ impl Mailbox {
         None
     }
 
-    /// An asker often asks again at once, and an actor that reads the rings itself meanwhile needs no wake-up.
+    /// Makes the actor poll the lanes once more before it sleeps. An asker often asks again at once, and that saves a
+    /// wake-up.
     #[inline]
     pub(super) fn expect_another(&self) {
         self.replied.store(true, Relaxed);
@@ -210,7 +220,7 @@ impl Mailbox {
         }
     }
 
-    /// Returns its place.
+    /// Adds an async handler, and returns the key for `stop_running`.
     pub(super) fn start_handler(&self, handler: Handler) -> u64 {
         let mut state = self.state.lock();
         let place = state.flushes.begin(handler.is_tell);
@@ -264,7 +274,8 @@ impl Mailbox {
         self.state.lock().monitors.len()
     }
 
-    /// Gives the actor's fate instead, if it has one.
+    /// Adds a monitor, or removes it if it is not `wanted`. If the actor has already ended, it adds none and returns
+    /// why.
     pub(super) fn monitor(&self, peer: &Arc<Peer>, token: u64, wanted: bool) -> Option<Refusal> {
         let mut state = self.state.lock();
         if wanted && state.fate.is_none() {

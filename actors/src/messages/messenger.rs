@@ -31,15 +31,16 @@ pub struct Messenger {
     pub arbiter: ArbiterHandle,
     /// A thread that no handler blocks.
     pub helper: ArbiterHandle,
-    /// What a message's references are decoded for.
+    /// The rank's `Node`, which is needed to decode actor references in a message. Its type is erased, since it depends
+    /// on this module.
     pub(crate) owner: Weak<dyn Any + Send + Sync>,
     pub(super) services: Arc<Services>,
     pub(super) credit_pool: CreditPool,
     pub(super) this: Weak<Self>,
-    /// By rank, as far as any has been used.
+    /// By rank, up to the highest that has been used.
     peers: boxcar::Vec<OnceLock<Arc<Peer>>>,
     clients: Mutex<FxHashMap<NodeId, Arc<Peer>>>,
-    /// A client's peer for itself.
+    /// On a client, the peer by which it sends to its own actors.
     own_client: OnceLock<Arc<Peer>>,
     sealed: OnceLock<Error>,
     pub(super) is_draining: AtomicBool,
@@ -118,7 +119,7 @@ impl Messenger {
         self.peers.iter().filter_map(|(_, peer)| peer.get()).chain(self.own_client.get()).cloned().chain(clients)
     }
 
-    /// For an actor's own thread to hold. The rank's shutdown waits for it.
+    /// Gives a guard for an actor's own thread to hold. The rank's shutdown waits until it is dropped.
     pub fn note_thread(&self) -> impl Send + use<> {
         self.threads.subscribe()
     }
@@ -170,7 +171,7 @@ impl Messenger {
         let peer = &*self.peer_of(from);
         match message {
             Control::Lookup { token, name, patience } => {
-                // First, so that it sends nothing to what it finds.
+                // Warn the peer before answering, so that it sends nothing to the actor that it finds.
                 self.warn_if_draining(peer);
                 self.registry.lookup(peer, token, name, patience);
             }
@@ -194,7 +195,7 @@ impl Messenger {
         }
     }
 
-    /// Users' messages so far.
+    /// How many of the user's messages this rank has sent.
     pub(crate) fn count_sent(&self) -> u64 {
         self.known_peers().map(|peer| peer.outbox.lock().messages).sum()
     }

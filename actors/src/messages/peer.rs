@@ -64,7 +64,7 @@ pub struct Peer {
     /// It is locked before the link.
     pub(super) outbox: BriefLock<Outbox>,
     pub(super) inbound: Inbound,
-    /// Each ask over a network that is being awaited holds a clone.
+    /// Its reference count says how many asks over a network are being awaited, since each holds a clone.
     pub(super) awaited_asks: Arc<()>,
     pub is_draining: AtomicBool,
     /// It has been told that this rank is draining.

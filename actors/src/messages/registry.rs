@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Mailbox, Messenger, Peer};
 
-/// Panics whose text is kept for messages that arrive afterwards.
+/// How many panics' texts are kept, for messages that arrive after their actor has gone.
 const REMEMBERED_PANICS: usize = 256;
 
 #[derive(Default)]
@@ -63,7 +63,7 @@ impl Registry {
         Ok(mailbox)
     }
 
-    /// For an actor that is reached only through references. Errors call it by its type.
+    /// Registers an actor that is reached only through references. Errors call it by its type.
     pub fn register_unnamed(messenger: &Messenger, type_name: &'static str) -> Result<Arc<Mailbox>> {
         messenger
             .services
@@ -71,7 +71,7 @@ impl Registry {
             .map(|()| Self::register_as(messenger, conga_transport::random() as u64, type_name))
     }
 
-    /// For one of Conga's own, whose id every rank knows.
+    /// Registers an actor under a given id. Conga's own actors have ids that every rank knows.
     pub fn register_as(messenger: &Messenger, id: u64, type_name: &'static str) -> Arc<Mailbox> {
         let mailbox = Mailbox::new(id, type_name, type_name, messenger);
         messenger.registry.by_id.insert(id, mailbox.clone());
@@ -101,7 +101,7 @@ impl Registry {
         }
     }
 
-    /// With no `patience`, it takes a look-up back.
+    /// Answers a peer's look-up, now or when the name is registered. With no `patience`, it cancels the look-up.
     pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, patience: Option<Patience>) {
         let Lookups { waiting, has_main_returned } = &mut *self.lookups.lock();
         let Some(patience) = patience.filter(|_| peer.lost.get().is_none()) else {

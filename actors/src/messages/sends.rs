@@ -37,7 +37,7 @@ struct Told {
 }
 
 impl Told {
-    /// `pinned` is the flow's own copy of the actor's name.
+    /// `pinned` is the copy of the actor's name that the flow keeps, if there is one.
     fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>, pinned: Option<Arc<str>>) -> Self {
         let actor = pinned.unwrap_or_else(|| to.name.clone());
         Self {
@@ -83,8 +83,11 @@ impl Admission {
         self
     }
 
-    /// For a sync handler of the actor whose mailbox `sender` finds. If the actor must pause, gives a future for when
-    /// it no longer must. A later loss is left for a later call to report.
+    /// Lets the tell go on without being awaited, for a sync handler. `sender` finds the mailbox of that handler's
+    /// actor.
+    ///
+    /// If the actor must pause until the tell has credit, this returns a future for the end of the pause. If the
+    /// message is lost later, a later call reports that.
     pub fn unattended(
         mut self,
         sender: &dyn Fn() -> Option<Arc<Mailbox>>,
@@ -183,7 +186,7 @@ pub struct Request {
     awaited: Option<Arc<()>>,
 }
 
-/// What a search for a deadlock is told of a request.
+/// What a request waits for, which a search for a deadlock follows. It is `Entered` once it is listed in its scope.
 #[derive(Debug)]
 enum Subject {
     Nothing,
@@ -275,7 +278,8 @@ impl Future for Request {
         let token = self.token();
         let Self { peer, driving, subject, awaited, .. } = &mut *self;
         if *driving == Driving::Fresh && peer.worker.has_unsent() && matches!(subject, Subject::Ask(..)) {
-            // A task that drove for its own reply alone would make many tasks' asks go one at a time.
+            // If other asks are being awaited, let their tasks run first. Driving the worker for this reply alone would
+            // send the asks one at a time.
             if Arc::strong_count(awaited.insert(peer.awaited_asks.clone())) > 2 {
                 ready!(driving.give_way(&peer.worker, context));
             }
@@ -307,7 +311,7 @@ impl Drop for Request {
     }
 }
 
-/// A request that its actor's rank holds until it is taken back.
+/// A monitor's request. Dropping it unanswered removes it from the actor's rank.
 struct Monitor(Request, u64);
 
 impl Drop for Monitor {
@@ -318,7 +322,7 @@ impl Drop for Monitor {
     }
 }
 
-/// Likewise, for a name.
+/// A look-up's request. Dropping it unanswered removes it from the peer.
 struct Lookup<'a>(Request, &'a str);
 
 impl Drop for Lookup<'_> {
@@ -329,7 +333,7 @@ impl Drop for Lookup<'_> {
     }
 }
 
-/// Describes a flush.
+/// Describes a flush, for the log of a long wait or a deadline's error.
 pub fn flushing(actor: &str, rank: NodeId) -> String {
     format!("flushing the messages to actor {actor:?} on rank {}", rank.0)
 }
@@ -415,7 +419,7 @@ impl Peer {
         futures::future::join_all(flows.iter().map(|(to, priority)| self.settle(to, *priority))).await;
     }
 
-    /// Waits until what was sent so far is handled, without taking the news of a loss.
+    /// Waits until what was sent so far is handled. Unlike `flush`, it leaves any loss for a later call to report.
     pub fn settle(self: &Arc<Self>, to: &Address, priority: Priority) -> impl Future<Output = Result<()>> + use<> {
         let token = self.drive(|outbox| outbox.flush(to, priority));
         let request = token.map(|token| Request::new(self, token, Subject::Flush(to.id, priority)));
@@ -434,7 +438,8 @@ impl Peer {
         self.outbox.lock().take_loss(to, priority)
     }
 
-    /// The user now hears why an ask was refused, which may be the loss of an earlier tell.
+    /// Notes that the user is being told why an ask was refused. If that is the loss of an earlier tell, it need not be
+    /// reported again.
     pub fn note_reported(&self, to: &Address, priority: Priority, refusal: &Error) {
         self.outbox.lock().note_reported(to, priority, refusal);
     }

@@ -36,7 +36,7 @@ pub(crate) struct Wait {
 #[derive(Default)]
 pub(super) struct Waiter {
     state: BriefLock<State>,
-    /// Set if it stands for the rest of this mailbox's actor.
+    /// Set if this is the scope of the actor itself, and not of one async handler.
     mailbox: std::sync::Weak<Mailbox>,
 }
 
@@ -61,7 +61,7 @@ impl Waiter {
     }
 }
 
-/// A wait's place in its scope.
+/// Lists a wait in its scope until it is dropped.
 pub(crate) struct Entry(Arc<Waiter>, u64);
 
 impl Entry {
@@ -94,7 +94,8 @@ impl std::fmt::Debug for Entry {
     }
 }
 
-/// It holds its waiter, or while it is entered, the one from before.
+/// Collects the waits of the futures that are polled inside `enter`. Meanwhile its waiter is swapped with the thread's
+/// current one.
 pub struct Scope(Option<Arc<Waiter>>);
 
 impl Scope {

@@ -12,7 +12,8 @@ fn id(rank: usize) -> NodeId {
 }
 
 impl Job {
-    /// A killed process is missed at once on its host. One whose host fails only falls silent.
+    /// Ends a rank with no goodbye. If it `is_killed`, its neighbours notice at once. Otherwise its host has failed,
+    /// and it only falls silent.
     pub fn crash(&self, rank: usize, is_killed: bool) {
         let Some(crashed) = self.living(id(rank)) else { return };
         self.network.crash(id(rank), is_killed);
@@ -31,15 +32,15 @@ impl Job {
         }
     }
 
-    /// The rank makes so many `others` of these touches, and stops before the next until that lender has given up on
-    /// it.
+    /// Lets the rank make `others` accesses of this kind to loans. It stops just before the next, until that loan's
+    /// lender has given up on it.
     pub fn stop_in_loan(&self, rank: usize, touch: Touch, others: usize) {
         if let Some(rank) = self.living(id(rank)) {
             rank.loan_stop.set(Some((touch, others)));
         }
     }
 
-    /// As a handler that computes for `time`. The helper and membership go on.
+    /// Blocks the rank's own thread for `time`, as a handler that computes would. The helper and membership go on.
     pub fn block(&self, rank: usize, time: Duration) {
         if let Some(rank) = self.living(id(rank)) {
             rank.process.main.hold(time);
@@ -60,7 +61,7 @@ impl Job {
             .for_each(|other| ranks.iter().for_each(|rank| self.network.break_wires(id(*rank), id(other), most_delay)));
     }
 
-    /// Counting from 1.
+    /// Makes the rank's `nth` allocation from now fail, counting from 1.
     pub fn fail_allocation(&self, rank: usize, nth: usize) {
         if let Some(rank) = self.living(id(rank)) {
             rank.node.memory.accounts.fail_allocation(nth);

@@ -1,7 +1,7 @@
-//! Stops a rank in the middle of a loan, after it has found that the loan stands, until its lender has given up on it.
+//! Stops a rank between checking that a loan stands and touching its memory, until the lender has given up on it.
 //!
-//! A task cannot be suspended there. So the lender is told at once that the rank is silent, and takes its turns inside
-//! the rank's own. The other ranks find the rank stopped after that.
+//! A task cannot be suspended at that point. So the lender is told at once that the rank is silent, and its tasks are
+//! run from inside the rank's own. The other ranks find the rank stopped after that.
 
 use std::cell::Cell;
 
@@ -12,10 +12,10 @@ use super::JOB;
 use super::process::running_rank;
 use crate::connection::Event;
 
-/// Enough for the lender's call to fail, and for its program to go on.
+/// How often the lender's tasks are run. It is enough for its call to fail, and for its program to go on.
 const TURNS: usize = 4;
 
-/// The touch that a rank stops before, once it has made so many others of that kind.
+/// The kind of access before which a rank stops, and how many of that kind it makes first.
 pub(super) type LoanStop = Cell<Option<(Touch, usize)>>;
 
 pub(super) fn before_touching(lender: NodeId, touch: Touch) {

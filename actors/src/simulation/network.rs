@@ -1,4 +1,5 @@
-//! Streams that delay what they carry, each in its own way, and lose nothing unless an end is gone or they are reset.
+//! The simulated network. Each stream between two ranks keeps its order and has random delays of its own. Nothing is
+//! lost unless a rank is gone or a connection is broken.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
@@ -20,7 +21,8 @@ use conga_core::selection::Lane;
 
 pub(super) enum Packet {
     Word(Word),
-    /// The end of a membership connection, which may overtake words. The goodbye of a rank that failed has a proof.
+    /// The end of a membership connection, which may overtake its messages. A rank that failed adds a proof, which
+    /// lists the ranks that it outvoted.
     Closed(Departure, Option<Vec<NodeId>>),
     /// The end of an exit watch, with the first rank that the sender had lost.
     Ended(Departure, Option<Loss>),
@@ -91,7 +93,7 @@ struct Station {
     has_ended: bool,
     /// Whom each neighbour has said that it outvoted.
     notes: BTreeMap<NodeId, Vec<NodeId>>,
-    /// Who follows its exit watch.
+    /// The ranks that are told when its process ends.
     attendants: BTreeSet<NodeId>,
 }
 
@@ -113,7 +115,8 @@ struct State {
 }
 
 impl State {
-    /// Mostly none, since the clock steps by milliseconds, and now and then long enough to be overtaken by much.
+    /// A packet's delay. It is mostly zero, since the clock steps by whole milliseconds, and now and then long enough
+    /// for many packets to overtake it.
     fn delay(&mut self) -> Duration {
         let most = [0, 0, 0, 0, 1, 2, 4, 20][self.random.usize(..8)];
         Duration::from_millis(self.random.u64(..=most))
@@ -132,7 +135,8 @@ impl State {
         self.is_cut(*from, *to) && packet.crosses_network()
     }
 
-    /// The caller drops them once it has unlocked the network, since that may hang up.
+    /// Removes the packets that a rank has sent. Drop them only after unlocking the network, since dropping one may
+    /// post another.
     fn discard(&mut self, from: NodeId) -> Vec<Parcel> {
         let travelling = self.travelling.extract_if(.., |_, parcel| parcel.0 == from).map(|(_, parcel)| parcel);
         travelling.chain(self.held.extract_if(.., |parcel| parcel.0 == from)).collect()
@@ -168,7 +172,8 @@ impl Network {
         self.state().random.fork()
     }
 
-    /// What it has sent may not have left it yet. If it `is_killed`, its host closes its sockets.
+    /// Ends a rank, and at random loses the packets that it has under way. If it `is_killed`, its host closes its
+    /// sockets.
     pub fn crash(&self, id: NodeId, is_killed: bool) {
         let mut state = self.state();
         let (unsent, wires) = (state.random.bool().then(|| state.discard(id)), state.wires());
@@ -182,7 +187,7 @@ impl Network {
         drop(unsent);
     }
 
-    /// Drops what is still on its way, which may hold the network.
+    /// Drops the packets that are under way, since they may hold references to the network.
     pub fn clear(&self) {
         let mut state = self.state();
         state.stations.iter_mut().for_each(|station| station.is_gone = true);
@@ -201,7 +206,7 @@ impl Network {
         self.0.posted.notify_one();
     }
 
-    /// Also gives what arrives at each end.
+    /// Makes a connection, and returns it with a receiver for each of its ends.
     pub fn connect(&self, lane: Lane, [one, other]: [NodeId; 2]) -> (Arc<Wire>, [UnboundedReceiver<Segment>; 2]) {
         let [(to_one, at_one), (to_other, at_other)] = [(); 2].map(|()| unbounded_channel());
         let wire = Arc::new(Wire { lane, ends: [(one, to_one), (other, to_other)], is_broken: false.into() });

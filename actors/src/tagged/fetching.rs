@@ -12,7 +12,7 @@ use super::matcher::TagMatcher;
 use super::receiving::Receiving;
 use super::sending::chunk_bytes;
 
-/// Pieces that one peer is asked for at once: enough to keep both ends, or a network, busy.
+/// How many pieces one peer is asked for at once. It is enough to keep both ends, or a network, busy.
 fn most_pulls(peer: &Link) -> usize {
     if peer.shares_memory() { 4 } else { (peer.window() / SLICE_BYTES).max(8) }
 }
@@ -60,7 +60,7 @@ impl TagMatcher {
             return self.lent(peer, header, body);
         }
         let (receive, len) = (header.target, header.len as usize);
-        // A GPU that lags must hold the sender back.
+        // For a GPU, the next piece is pulled only once this one is written, so that a slow GPU holds the sender back.
         let staged = self.gpu_of(receive).is_some() && len > 0 && !matches!(body, Body::Lost(_));
         if !staged {
             self.pull_on(peer);
@@ -94,7 +94,7 @@ impl TagMatcher {
         Ok(())
     }
 
-    /// Reads on in the loan whose turn it is.
+    /// Copies one slice of the next loan in the queue, so that large receives take turns.
     pub fn read_a_slice(&mut self) {
         let Some(number) = self.reading.pop_front() else { return };
         let Some(Some(Receiving { parts: Some(parts), arrival: Some(arrival_number), done, cursor, .. })) =

@@ -1,5 +1,9 @@
-//! What becomes of transfers when a rank returns from main or dies: nothing waits for ever, and nothing is
-//! lost in silence.
+//! Ends transfers when a rank returns from main or dies, so that none waits for ever and no unreceived send goes
+//! unreported.
+//!
+//! A rank that returns from main has *left*. It tells each partner how many sends it has made to it. Once both have
+//! left and all of a partner's sends have arrived, it answers with a *tally* of those that were never received.
+//! Shutdown waits for the tallies of all partners that are not lost, and fails if one is not zero.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -20,23 +24,26 @@ use super::{CALIBRATION, INTERNAL};
 /// The accounts with one other rank.
 pub(super) struct Partner {
     pub peer: Arc<Link>,
-    /// Sends to it, and those that wait for it.
+    /// How many sends this rank has made to it.
     pub sends: u64,
+    /// How many of them have not ended.
     pub waiting_sends: usize,
-    /// Those of its sends that were measurements, which need no tally.
+    /// How many of them were measurements at start-up, which need no tally.
     measurements: u64,
-    /// For buffered sends, both ways.
+    /// The credit for buffered sends, in both directions.
     pub credit: CreditCounter<BUFFERED_SEND_CREDIT>,
-    /// Its share of the matcher's.
+    /// How many of the matcher's `refusals` are of sends to it.
     pub refusals: usize,
     pub steps: Steps,
-    /// Its sends that have arrived, and by their numbers those that it waits for.
+    /// How many of its sends have arrived.
     pub offers: u64,
+    /// Maps its number for each send that waits for a receive to that send's arrival here.
     pub waiting_offers: FxHashMap<u64, u64>,
-    /// Receives that have more to pull from it, and pulls that it has not answered.
+    /// The receives that have more to pull from it.
     pub pulling: VecDeque<u64>,
+    /// How many pulls it has not answered.
     pub pulls: usize,
-    /// Set once it has left.
+    /// How many sends it has made to this rank in all. It says so when it leaves.
     pub their_sends: Option<u64>,
     pub unreceived: u64,
     their_tally: Option<u64>,
@@ -44,6 +51,7 @@ pub(super) struct Partner {
     told: Told,
 }
 
+/// Which of the messages that are sent only once a partner has been sent.
 #[derive(Default)]
 struct Told {
     awaiting: bool,
@@ -112,7 +120,7 @@ impl TagMatcher {
         self.posted().into_iter().for_each(|number| self.fail_if_hopeless(number));
     }
 
-    /// Makes sure to hear if those that a receive waits for leave.
+    /// Asks the ranks that a receive waits for to say when they leave.
     pub fn watch_senders(&mut self, number: u64) {
         let (Some(receive), services) = (self.receiving(number), self.services.clone()) else { return };
         let senders = receive.pattern.from.map_or(receive.members.clone(), |from| Some([from].into()));
@@ -130,7 +138,8 @@ impl TagMatcher {
         partner.their_sends.is_some()
     }
 
-    /// Acts on whichever of the two ranks has left.
+    /// Sends the peer whichever of `Left` and `Tally` has become due, and fails the receives that it can no longer
+    /// match.
     pub fn review(&mut self, peer: &Arc<Link>) {
         let left = self.closed.is_some();
         let partner = self.partner(peer);
@@ -201,7 +210,8 @@ impl TagMatcher {
         Poll::Ready(result)
     }
 
-    /// What it had buffered here can still be received, up to the first send with that tag that it had not.
+    /// Fails the transfers with a lost peer. Its sends that are buffered here can still be received, up to the first
+    /// with the same group and tag whose data never came.
     pub fn lose(&mut self, peer: &Arc<Link>, how: &Departure) {
         self.partner(peer).lost = Some(how.clone());
         self.casualties.push(peer.id);

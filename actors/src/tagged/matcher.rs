@@ -1,4 +1,4 @@
-//! All of a rank's tagged transfers, and the futures that wait for them. A state machine.
+//! The state of all of a rank's tagged transfers, and of the futures that wait for them.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Weak};
@@ -21,9 +21,9 @@ use super::{CALIBRATION, INTERNAL, Parts, Resolution, Transfers};
 use crate::collective::Groups;
 use crate::services::Services;
 
-/// Ticks after which a receive makes sure to hear if its senders leave.
+/// After this many ticks, a waiting receive asks its senders to say when they leave.
 const SHORT_WAIT: u8 = 2;
-/// Entries that a table keeps room for after a burst.
+/// How many entries a table keeps room for when it shrinks after a burst.
 const KEPT_ROOM: usize = 16 << 10;
 
 pub(super) struct TagMatcher {
@@ -32,7 +32,7 @@ pub(super) struct TagMatcher {
     pub owner: Weak<Transfers>,
     /// Sends, receives and arrivals are numbered together, from 1.
     numbers: u64,
-    /// Each receive waits here with its state.
+    /// The sends and receives whose futures exist. A receive waits here with its state, and a send with `None`.
     pub calls: Pending<Resolution, Option<Receiving>>,
     /// Sends that were over the limit, and whose futures have not said so, with the ranks that they were for.
     pub refusals: FxHashMap<u64, NodeId>,
@@ -43,11 +43,11 @@ pub(super) struct TagMatcher {
     pub unmatched: Matcher,
     /// Receives that have a loan to read, in turn.
     pub reading: VecDeque<u64>,
-    /// One that a late call makes for a lost rank goes at the next tick.
+    /// By rank. A late call may make an entry for a lost rank again, which the next tick removes.
     pub partners: Numbered<Box<Partner>>,
     /// Ranks that have died.
     pub casualties: Vec<NodeId>,
-    /// Whether this rank or any other is known to have died or left. Until then no receive is hopeless.
+    /// Whether this rank or any other is known to have died or left. Until then, any receive may still be matched.
     pub has_departures: bool,
     /// Why no call is taken any more.
     pub closed: Option<Error>,
@@ -131,7 +131,7 @@ impl TagMatcher {
         self.calls.resolve(number, outcome.map_err(Box::new));
     }
 
-    /// Whether it went well, if it has ended.
+    /// Whether the transfer succeeded, or `None` if it has not ended.
     #[inline]
     pub fn outcome(&self, number: u64) -> Option<bool> {
         self.calls.outcome(number).map(Result::is_ok)

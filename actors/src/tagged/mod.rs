@@ -41,7 +41,7 @@ use crate::collective::{Groups, INTERNAL};
 use crate::services::{News, PeerEvent, Services};
 
 const TICK: Duration = Duration::from_millis(100);
-/// The group of the measurements at start-up, whose leftovers are nobody's loss.
+/// The group of the measurements at start-up. Its sends that are never received do not count as lost.
 pub(crate) const CALIBRATION: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
@@ -56,7 +56,7 @@ pub struct Send<'a> {
     pub step: u64,
     /// It waits for its receive however short it is, and so can be taken back.
     pub is_synchronous: bool,
-    /// In place of the table's choice.
+    /// Overrides the route that the link would choose.
     pub route: Option<Route>,
 }
 
@@ -141,7 +141,7 @@ impl Transfers {
         Ok(())
     }
 
-    /// With no buffers, it only looks.
+    /// Posts a receive. With no `parts` it is a probe, which leaves the send where it is.
     #[inline(always)]
     pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
         #[inline(never)]
@@ -235,7 +235,8 @@ impl Transfer {
         self.poll_with(context, TagMatcher::poll)
     }
 
-    /// As `poll`, but a result is left where dropping the future does not lose it.
+    /// As `poll`, but it is ready only on failure. A result stays in the matcher, so dropping the future does not lose
+    /// it.
     pub fn poll_failure(&mut self, context: &mut task::Context<'_>) -> Poll<Error> {
         let number = self.number;
         let ended = ready!(self.poll_with(context, |matcher, number, waker| match matcher.outcome(number) {

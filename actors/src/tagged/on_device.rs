@@ -16,9 +16,9 @@ use super::receiving::Envelope;
 use super::sending::chunk_bytes;
 use crate::device::{DeviceLoan, Input, Product, STAGING_BYTES, Work};
 
-/// What is pinned at once for a download.
+/// The most pinned memory that one step of a download uses.
 const DOWNLOAD_BYTES: usize = 8 << 20;
-/// A loan takes a turn on the GPU, so shorter buffers are gathered into one.
+/// Each loan may cost a context switch on the GPU, so buffers shorter than this are gathered into one loan.
 const LEAST_LOAN: usize = 1 << 20;
 
 type Downloaded = Box<dyn FnOnce(&mut TagMatcher, Result<Bytes>) + Send>;
@@ -38,7 +38,8 @@ impl TagMatcher {
         self.receiving(receive)?.parts.as_ref()?.gpu()
     }
 
-    /// Goes on with a receive once what was written to its buffers is there. It may be gone by then.
+    /// Calls `then` once the writes so far have reached the receive's buffers, which on a GPU is later. The receive may
+    /// be gone by then.
     #[inline]
     pub fn once_written(&mut self, number: u64, arrival: u64, then: impl FnOnce(&mut Self) + Send + 'static) {
         let Some(gpu) = self.gpu_of(number) else {

@@ -25,9 +25,9 @@ pub struct Buffers {
     pub(super) loan: Lending,
     /// Each buffer, and where in the run it ends.
     buffers: SmallVec<[(Operand, usize); 1]>,
-    /// Set once buffers on a GPU are bound to its actor.
+    /// Set by `bind` if the buffers are on a GPU.
     gpu: Option<Arc<Gpu>>,
-    /// Set once the transfer has ended. It lies here so that a result is only a pointer.
+    /// Set once the transfer has ended. Keeping it here makes a transfer's result one pointer, which is cheap to move.
     outcome: Option<Outcome>,
 }
 
@@ -80,7 +80,7 @@ impl Parts {
         if let Some(Outcome::Claimed(envelope)) = &self.outcome { Some(envelope) } else { None }
     }
 
-    /// What the transfer that gave them held.
+    /// Describes the send of the transfer that returned these parts.
     #[inline]
     pub fn contents(&self) -> Contents {
         match self.outcome.as_ref().expect("a transfer has given them") {
@@ -93,7 +93,7 @@ impl Parts {
         std::mem::take(&mut self.buffers).into_iter().map(|(mut operand, _)| operand.take())
     }
 
-    /// For parts that were made of one buffer.
+    /// Takes back the buffer, from parts that were made of only one.
     #[inline]
     pub fn into_buffer<B: Buffer>(mut self) -> B {
         self.buffers.pop().expect("one buffer went in").0.take()
@@ -145,7 +145,7 @@ impl Buffers {
         Ok(())
     }
 
-    /// On a GPU, later work on them waits for the user's streams.
+    /// If the buffers are on a GPU, makes all later work on them wait for the user's streams.
     #[inline]
     pub(super) fn bind(&mut self, devices: &Devices) -> Result<()> {
         let ordinal = self.buffers.first().and_then(|(first, _)| first.ordinal()).filter(|_| self.len() > 0);

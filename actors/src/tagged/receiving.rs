@@ -25,7 +25,7 @@ pub(super) struct Envelope {
     pub bytes: usize,
     /// The sender's number for the step of `commit` that made it, or 0.
     pub step: u64,
-    /// It was buffered by its sender's choice, on credit.
+    /// The sender sent the data at once, and spent credit that must be returned.
     is_on_credit: bool,
 }
 
@@ -66,10 +66,11 @@ pub(super) struct Receiving {
     pub parts: Option<Parts>,
     /// The send that it has matched.
     pub arrival: Option<u64>,
-    /// Bytes asked for, and bytes in place.
+    /// How many bytes have been pulled.
     pub asked: usize,
+    /// How many bytes have been written to `parts`.
     pub done: usize,
-    /// The loan's segment that is being read, and how much of it has been.
+    /// How far a loan has been read.
     pub cursor: (usize, usize),
     pub ticks: u8,
 }
@@ -225,7 +226,8 @@ impl TagMatcher {
         }
     }
 
-    /// Returns whether the receive takes the arrival. A probe does not, nor does one that it does not fit.
+    /// Matches a receive with an arrival, and returns whether it takes it. A probe does not, nor does a receive with
+    /// another element type or too little room.
     fn meet(&mut self, number: u64, arrival_number: u64) -> bool {
         let (Some(Some(receiving)), Some(arrival)) =
             (self.calls.waiting(number), self.arrivals.get_mut(&arrival_number))
@@ -284,8 +286,8 @@ impl TagMatcher {
         self.arrivals.get(&self.receiving(number)?.arrival?)
     }
 
-    /// The data is in place, so the sender may go on. From here on the send is as if buffered, in case the result is
-    /// never taken.
+    /// Ends a receive whose data is in place, and lets the sender go on. The send counts as buffered from here on, so
+    /// that it can be put back if the result is never taken.
     pub fn complete(&mut self, number: u64, arrival: u64) {
         let Some(Arrival { mut envelope, link, .. }) =
             self.is_taking(number, arrival).then(|| self.arrivals.remove(&arrival)).flatten()

@@ -32,14 +32,14 @@ pub(super) struct Sending {
     pub to: Arc<Link>,
     pub group: u32,
     pub contents: Contents,
-    /// Empty once it is withdrawn. Their loan covers the snapshot too.
+    /// The buffers, which are empty once the send is withdrawn. Their loan covers `snapshot` too.
     pub parts: Parts,
     /// The copy on a GPU that is lent in their place.
     pub snapshot: Option<Span>,
     pub withdrawn: bool,
     /// Its data has gone ahead, so it waits for a confirmation and not for its receive.
     is_buffered: bool,
-    /// Of its offer, and of its pieces.
+    /// The priority of its offer, which a withdrawal must not overtake.
     priorities: [Priority; 2],
     route: Option<Route>,
 }
@@ -139,7 +139,8 @@ impl TagMatcher {
         }
     }
 
-    /// Counts a send. Returns whether its receiver will buffer it, which takes `bytes` that are at hand.
+    /// Counts a send, and returns whether its receiver will buffer it. `bytes` is `None` for data on a GPU, which is
+    /// never buffered.
     #[inline]
     fn admit(&mut self, send: &Send<'_>, bytes: Option<usize>) -> Result<bool> {
         self.check_open()?;
@@ -282,7 +283,7 @@ impl Send<'_> {
         Offer { group: self.group, tag: self.tag, element: self.element, mode: TransferMode::Buffered, send: 0, step }
     }
 
-    /// The credit that it takes, unless it must wait for its receive.
+    /// The credit that the send takes if it is buffered. `None` if it must wait for its receive.
     #[inline]
     fn cost(&self, bytes: usize) -> Option<usize> {
         let at_once = |route: Route| matches!(route.protocol, Protocol::Inline | Protocol::Eager);
@@ -294,8 +295,8 @@ impl Send<'_> {
         self.route.map_or(Via::Table(Operation::Send), Via::Route)
     }
 
-    /// Sends the data itself. Returns whether it went straight to a lane. Otherwise the peer may never be reached, so
-    /// it goes as `awaited`, which the receiver confirms.
+    /// Sends the data with its offer, and returns whether a lane took it at once. If none did, the peer may never be
+    /// reached. The offer then goes as `awaited`, which the receiver confirms.
     fn buffer(&self, parts: &[&[u8]], awaited: Offer) -> bool {
         let (priority, via) = (self.offer_priority(), self.via());
         let is_sent =

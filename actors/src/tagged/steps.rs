@@ -1,5 +1,7 @@
-//! Sends that are made in a step of `commit`. If the step is given up, its short sends that have not been received are
-//! nobody's loss, so their sender has them thrown away.
+//! Sends that are made in a step of `commit`.
+//!
+//! If the step is given up, it does not matter that its buffered sends were never received. So their sender tells each
+//! receiver to throw them away, and not to count them as lost.
 //!
 //! A sender numbers the steps in which it sends to a rank, and each offer carries the low bits of that number.
 
@@ -13,16 +15,18 @@ use conga_transport::{Body, Link};
 use super::matcher::TagMatcher;
 use super::{Send, Transfers};
 
-/// Those that a step has sent to: the step's number for each, and the priorities that it used.
+/// The ranks that a step has sent to, each with its link, the step's number towards it, and the priorities that were
+/// used.
 pub(super) type Recipients = BTreeMap<NodeId, (Arc<Link>, u64, Vec<Priority>)>;
 
 /// The steps between this rank and one other.
 #[derive(Default)]
 pub(super) struct Steps {
     ours: u64,
-    /// The latest of theirs.
+    /// The latest of the other rank's steps.
     theirs: u64,
-    /// By their steps, the sends that were thrown away and counted as lost, which giving up the step undoes.
+    /// For each of the other rank's steps, how many sends were thrown away and counted as lost. Giving up the step
+    /// takes that count back.
     unreceived: BTreeMap<u64, u64>,
 }
 
@@ -92,7 +96,7 @@ impl Drop for Step {
 }
 
 impl TagMatcher {
-    /// What the send's offer says of its step. A handle that has outlived its step makes ordinary sends.
+    /// The step's number for the send's offer, or 0 for none. A handle that has outlived its step makes ordinary sends.
     #[inline]
     pub fn step_of(&mut self, send: &Send<'_>) -> u16 {
         if send.step == 0 {

@@ -1,4 +1,5 @@
-//! The file, which is whole JSON after every write. It has a thread, so that a slow disk makes no rank look dead.
+//! Writes the trace file, which is valid JSON after every write. It has its own thread, so that a slow disk does not
+//! hold up membership and make the rank look dead.
 
 use std::cell::Cell;
 use std::fs::File;

@@ -34,7 +34,8 @@ impl Action {
         Reduction { data_type: self.data_type, op: self.op, ranks: 2 }
     }
 
-    /// A pointer that came in a message, or a request, may hold anything.
+    /// Checks an access's bounds, alignment and operation. They may come from another rank, in a request or a global
+    /// pointer.
     #[inline]
     pub(super) fn check(self, offset: u64, bytes: u64, part_bytes: u64) -> Result<()> {
         let width = self.data_type.size() as u64;
@@ -61,7 +62,7 @@ impl Action {
         match self.verb {
             Verb::Put => {
                 memory.write(offset, width, operands);
-                // Or a later get could pass it.
+                // Otherwise a later get could be reordered before this put.
                 fence(SeqCst);
             }
             Verb::Get => memory.read(offset, width, fetched),

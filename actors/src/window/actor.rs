@@ -42,7 +42,7 @@ impl WindowActor {
         if let Some(inbox) = inbox {
             windows.services.worker.exclusively(|| inbox.close());
         }
-        // Any other rank can do no harm now even if it resumes, and so is released at once.
+        // Only a neighbour can still touch the locks if it resumes. Any other lost rank's locks are released at once.
         if link.maps_our_memory() {
             context.run_later(DYING_TIME, move |actor, _| actor.windows.condemn(id));
         }

@@ -7,7 +7,8 @@ use conga_core::wire::window::{Verb, WindowId};
 use super::part::request;
 use super::{Part, Windows};
 
-/// In an answer. No group has this number, so the request never waits for an opening.
+/// The group that an answer names. No group has this number, so the receiver does not wait for a window to be opened on
+/// it.
 const NO_GROUP: u32 = u32::MAX;
 
 impl Windows {
@@ -26,7 +27,8 @@ impl Windows {
         match self.opened(id, group).await {
             Ok(part) => self.drive_closing(&part, |closing, lost| closing.closed_by(closer, lost)),
             Err(_) if group == NO_GROUP => {}
-            // Or it has freed the window, and the last coordinator died while it was telling everyone.
+            // This rank never opened the window. Or it has freed it, and the last coordinator died while it was telling
+            // everyone.
             Err(_) => self.answer_closing(id, closer),
         }
     }

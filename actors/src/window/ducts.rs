@@ -28,7 +28,7 @@ pub struct DuctShape {
 }
 
 impl DuctShape {
-    /// Of one duct.
+    /// The memory that one duct takes.
     pub fn bytes(self) -> usize {
         DuctCells::place(self.value_bytes, self.keeps.cells())
     }
@@ -85,7 +85,8 @@ pub struct Inlet {
     shape: DuctShape,
     puts: u64,
     queue: Arc<OperationQueue>,
-    /// With how many puts the reader's rank has had.
+    /// Set if the reader is on another host. It wakes the relaying task, which reports how many puts have reached the
+    /// reader's rank.
     relay: Option<(Arc<Signal>, watch::Receiver<u64>)>,
     window: Arc<Opened>,
 }
@@ -101,7 +102,8 @@ impl Opened {
         Ok(Outlet { reader: Reader::new(shape.cells(&self.part.memory, index)?, shape.keeps), _window: self.clone() })
     }
 
-    /// For duct `index` of that rank. Duct `spare` of this one is free to relay through.
+    /// Opens the writing end of duct `index` on `rank`. If that rank is no neighbour, values are relayed through this
+    /// rank's unused duct `spare`.
     pub async fn inlet(self: &Arc<Self>, rank: usize, index: usize, spare: usize) -> Result<Inlet> {
         let (attached, shape, queue) =
             (self.attach(rank).await?, self.part.feeds()?.0, self.target(rank)?.queue.clone());

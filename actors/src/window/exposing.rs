@@ -1,4 +1,4 @@
-//! The keys by which an origin's card reaches a target's part. They last as long as the lane that they were made for.
+//! The keys by which an origin reaches a target's part with RDMA. A key lasts as long as the lane that it was made for.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -27,12 +27,13 @@ pub(super) enum Key {
     Unasked,
     Asked,
     Refused(Instant),
-    /// With its lane's id.
+    /// The id of the lane that the key is valid on, and the key.
     Given(u64, RemoteKey),
 }
 
 impl Action {
-    /// A single number must be atomic, and the target's worker is quicker at many short stretches.
+    /// Whether RDMA should make this access. It does not for a single number, which must be atomic, or for many short
+    /// stretches, which the target's worker applies faster.
     fn suits_a_card(self, pieces: &[Piece<'_>], priority: Priority) -> bool {
         let may_be_short = pieces.len() == 1 && priority != Priority::Bulk;
         let too_short = if may_be_short { self.data_type.size() } else { PACKED_BYTES } as u64;
@@ -42,7 +43,8 @@ impl Action {
 }
 
 impl Opened {
-    /// `None` if the access must be served. If a key is all that is missing, it asks for one.
+    /// The lane and key for making an access by RDMA, or `None` if the target has to serve it. If only the key is
+    /// missing, this asks for one for later accesses.
     pub(super) fn way_by_card(
         &self,
         target: &Target,
@@ -69,7 +71,8 @@ impl Opened {
         None
     }
 
-    /// A long one goes to the arena, which stays registered. The queue charges for it.
+    /// Copies a put's operands. Long ones go to the arena, which stays registered for RDMA. The queue charges for the
+    /// memory.
     pub(super) fn copy_operands(&self, operands: &[u8]) -> Bytes {
         debug_assert!(operands.len() <= SLICE_BYTES);
         let arena = &self.windows.services.memory.arena;

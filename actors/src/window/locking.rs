@@ -26,7 +26,7 @@ impl Windows {
         waker.into_iter().for_each(std::task::Waker::wake);
     }
 
-    /// For a change that may end any wait.
+    /// Wakes every waiter for a lock, after a change that may end any wait.
     pub(super) fn wake_all(&self) {
         let sleepers = std::mem::take(&mut *self.sleepers.lock());
         sleepers.into_values().for_each(std::task::Waker::wake);
@@ -48,18 +48,18 @@ impl Windows {
         }
     }
 
-    /// The rank can never touch this rank's parts again.
+    /// Releases the locks of a rank that can never touch this rank's parts again.
     pub(super) fn reap(&self, rank: NodeId) {
         self.repair(|lock| lock.reap(rank.0 as u16));
     }
 
-    /// The rank is lost, but may still touch them.
+    /// Fails the waiters behind a rank that is lost, but may still touch this rank's parts.
     pub(super) fn condemn(&self, rank: NodeId) {
         self.repair(|lock| lock.condemn(rank.0 as u16));
     }
 }
 
-/// Returns the slot of `rank`'s request.
+/// Queues `rank`'s request for a lock, and returns its slot.
 pub(super) fn enqueue(
     windows: &Windows,
     lock: &Lock,
@@ -84,8 +84,10 @@ pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, sl
     windows.wake_next(lock, window, owner);
 }
 
-/// Waits until the slot holds the lock. Returns the rank that abandoned it. An origin gives its queue for the owner,
-/// and its own part.
+/// Waits until the slot holds the lock. Returns the rank that abandoned the lock, if one did.
+///
+/// A rank that waits for itself passes as `origin` its queue to the owner and its own part, so that the wait fails if
+/// the owner is lost or the window closed. An owner that waits for a remote rank passes `None`.
 pub(super) async fn turn(
     windows: &Windows,
     lock: &Lock,
@@ -134,7 +136,7 @@ impl Drop for Claim {
 
 enum Way {
     Direct(Option<Claim>),
-    /// The operation that asked for it.
+    /// The owner takes the lock for this rank. `asked` is the number of the operation that asked for it.
     Relayed {
         asked: u64,
         exclusive: bool,

@@ -50,9 +50,9 @@ use crate::services::{News, Services};
 struct Table {
     openings: Openings,
     parts: BTreeMap<WindowId, Arc<Part>>,
-    /// To the ranks that are not lost.
+    /// The operations that this rank makes on each rank that is not lost.
     queues: BTreeMap<NodeId, Arc<OperationQueue>>,
-    /// From the same.
+    /// The requests from each rank that is not lost.
     inboxes: BTreeMap<NodeId, Arc<Inbox>>,
     lost: BTreeMap<NodeId, Departure>,
     /// Main has returned.
@@ -103,7 +103,7 @@ impl Windows {
         }
     }
 
-    /// For an operation that nobody waited for.
+    /// Keeps the failure of an operation that nobody waited for, so that a flush or shutdown reports it.
     fn record_loss(&self, window: WindowId, error: Error) {
         match self.part(window) {
             Some(part) => part.record_loss(error),
@@ -161,7 +161,8 @@ impl Windows {
         futures::future::join_all(queues.iter().map(drain)).await;
     }
 
-    /// The program goes on without that rank's parts, so what never reached them is no loss.
+    /// Notes that the program goes on without that rank's parts, so operations that never reached them are not reported
+    /// as lost.
     pub fn leave_out(&self, rank: usize) {
         self.unreported.lock().left_out.insert(rank);
     }

@@ -23,7 +23,7 @@ use super::{Action, Blueprint, Opened, Part, Windows};
 use crate::buffer::Operand;
 use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, STAGING_BYTES, Sequence, TRANSFERS, Work};
 
-/// What is pinned at once for a long upload.
+/// The most pinned memory that one step of an upload uses.
 const UPLOAD_BYTES: usize = 8 << 20;
 
 async fn upload(sequence: &Arc<Sequence>, bytes: Bytes, into: &Span) -> Result<()> {
@@ -113,7 +113,8 @@ pub(super) struct Export {
     pub request: Request,
     part: Arc<Part>,
     buffer: Weak<Mutex<Borrowed>>,
-    /// A write goes on if its future is dropped, but a get has nobody to write for.
+    /// Keeps the buffer of a write, which goes on if its future is dropped. A get keeps none, since nobody wants its
+    /// result then.
     _written: Option<Arc<Mutex<Borrowed>>>,
     sequence: Arc<Sequence>,
     span: Span,
@@ -218,7 +219,7 @@ impl Opened {
     ) -> Result<impl Future<Output = Result<Operand>> + Send + use<>> {
         let DeviceMemory { ordinal, span, ready } = operand.device.as_deref().expect("it is on a GPU").clone();
         let (device, queue) = (self.windows.services.devices.get(ordinal)?, self.queue_to(self.target(rank)?));
-        // A target that is stopped would hold up whoever waits for a borrowed buffer.
+        // A borrowed buffer is lent only as a copy, since a stopped target would hold up its owner.
         let copy = (operand.borrowed || !device.can_lend(&span)).then(Arc::default);
         let (sequence, (landed, has_landed)) = (device.sequence(TRANSFERS, [ready]), oneshot::channel());
         let buffer = Arc::new(Mutex::new(Borrowed { operand: Some(operand), sequence: sequence.clone() }));

@@ -35,7 +35,7 @@ pub(super) struct Target {
     attaching: Mutex<Option<Attaching>>,
     pub attached: Arc<OnceLock<Arc<Attached>>>,
     pub key: Arc<Mutex<Key>>,
-    /// It is among those that a flush waits for.
+    /// Its queue is in `Opened::linked`, and so flushes wait for it.
     is_linked: AtomicBool,
 }
 
@@ -44,6 +44,7 @@ pub struct Opened {
     pub part: Arc<Part>,
     /// By their numbers in the job.
     targets: Box<[OnceLock<Box<Target>>]>,
+    /// The queues that this window has used.
     linked: Mutex<Vec<Arc<OperationQueue>>>,
     has_linked: AtomicBool,
 }
@@ -93,7 +94,8 @@ impl Opened {
         }))
     }
 
-    /// Asks the target about its part, and maps that if it can. The worker sees it through.
+    /// Asks the target about its part, and maps that if it is a neighbour's. The worker finishes this even if the
+    /// future is dropped.
     fn attaching(&self, target: &Target) -> Attaching {
         let begin = || {
             let (queue, part, slot) = (target.queue.clone(), self.part.clone(), target.attached.clone());
@@ -117,7 +119,7 @@ impl Opened {
             attaching
         };
         let mut attaching = target.attaching.lock();
-        // Descriptors or address space may have been freed since.
+        // If mapping failed, try again, since descriptors or address space may have been freed since.
         attaching.take_if(|attaching| matches!(attaching.peek(), Some(Err(Error::System { .. }))));
         attaching.get_or_insert_with(begin).clone()
     }
@@ -135,7 +137,7 @@ impl Opened {
         }
     }
 
-    /// The queue, which later flushes wait for.
+    /// Gives the target's queue, and makes later flushes wait for it.
     pub(super) fn queue_to<'a>(&self, target: &'a Target) -> &'a Arc<OperationQueue> {
         if !target.is_linked.load(Acquire) {
             let mut linked = self.linked.lock();
@@ -153,7 +155,8 @@ impl Opened {
         Request { op: action.op, data_type: action.data_type, ..self.part.request(action.verb, offset, bytes) }
     }
 
-    /// The usual put, with no errors to carry, which would take most of its time. If it fails, `access` says why.
+    /// The fast path of a put to mapped memory. It builds no error, which would take most of its time. If it gives
+    /// `None`, call `access`, which makes the put or says why it cannot.
     #[inline(always)]
     pub fn put_directly(&self, rank: usize, offset: u64, data_type: DataType, bytes: &[u8]) -> Option<()> {
         let target = self.targets.get(rank)?.get()?;
@@ -165,7 +168,7 @@ impl Opened {
         memory.is_open().then_some(())
     }
 
-    /// Without a ticket, it is done, and `fetched` is filled.
+    /// Makes an access. If it returns no ticket, the access is complete and `fetched` is filled.
     #[inline(always)]
     pub fn access(
         &self,
@@ -233,7 +236,8 @@ impl Opened {
         queue.submit(&self.part, action.verb, priority, |_, batch| batch.append(built)).map(Some)
     }
 
-    /// Has the target notice those bytes, after all that this rank has done there so far, unless `put` fails.
+    /// Leaves a notice for those bytes at the target, after all of this rank's earlier operations there. It is withheld
+    /// if `put` fails.
     pub fn notify(&self, rank: usize, offset: u64, bytes: u64, tag: u64, put: Option<&Ticket>) -> Result<Ticket> {
         let body = [tag, put.map_or(0, |put| put.number)].map(u64::to_le);
         self.queue_to(self.target(rank)?).ask(
@@ -255,7 +259,8 @@ impl Opened {
     fn flush_links(&self) -> Option<BoxFuture<'static, Result<()>>> {
         let flush = |queue: &Arc<OperationQueue>| {
             let part = self.part.clone();
-            // The queue has now told of its end, and the flush may yet be dropped while it waits for another.
+            // The queue reports its failure only once, and this flush may be dropped while it waits for another queue.
+            // So keep the failure in the part.
             queue.flush(&self.part).inspect_err(move |error| {
                 if !matches!(error, Error::Deadline { .. }) {
                     part.record_loss(error.clone());
@@ -272,7 +277,7 @@ impl Opened {
         self.part.fences_begun.fetch_add(1, SeqCst) + 1
     }
 
-    /// For a fence whose flush nobody waits for any more.
+    /// Enters a fence once the earlier operations are applied. It is for a fence whose future was dropped.
     pub fn enter_fence_later(&self, fence: u64) {
         let drains: Vec<_> = self.linked.lock().iter().map(|queue| queue.drain()).collect();
         let (windows, part) = (self.windows.clone(), self.part.clone());
@@ -310,7 +315,7 @@ impl Opened {
         })
     }
 
-    /// The other ranks hear once this one's operations have been applied.
+    /// Closes the window here. The other ranks are told once this rank's operations have been applied.
     pub fn close(&self) {
         if self.part.closed.swap(true, SeqCst) {
             return;

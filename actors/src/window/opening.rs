@@ -10,7 +10,7 @@ use ring::digest::{SHA256, digest};
 use super::on_device::DevicePart;
 use super::{Blueprint, Part, Windows};
 
-/// A generation that is taken, and whose part is still to come.
+/// An opening that has its generation, but not yet its part.
 pub(super) struct Opening<'a> {
     windows: &'a Windows,
     id: WindowId,

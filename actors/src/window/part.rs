@@ -24,7 +24,7 @@ use super::on_device::DevicePart;
 use super::{DuctShape, Unreported, Windows};
 use crate::collective::Members;
 
-/// In bytes.
+/// The bytes of a part that its owner has set aside for one peer.
 #[derive(Clone, Copy, Debug)]
 pub struct Region {
     pub peer: NodeId,
@@ -35,9 +35,9 @@ pub struct Region {
 /// All that a part is made from.
 pub struct Blueprint {
     pub name: String,
-    /// `None` for a pair.
+    /// `None` for a window between two ranks, which needs no group.
     pub group: Option<Arc<Members>>,
-    /// For every call on it.
+    /// The deadline of every call on the window.
     pub deadline: Option<Duration>,
     pub members: Arc<[NodeId]>,
     /// What the ranks must agree on, such as `an atomic window of f64`.
@@ -48,7 +48,7 @@ pub struct Blueprint {
     pub ducts: Option<DuctShape>,
 }
 
-/// A put that is to be noticed.
+/// What a put with a notice leaves at its target.
 #[derive(Clone, Copy, Debug)]
 pub struct Notice {
     pub from: NodeId,
@@ -68,20 +68,21 @@ pub struct Part {
     pub(super) deadline: Option<Duration>,
     pub(super) waits: Arc<Waits>,
     pub(super) shape: u32,
-    /// Only the lock, if the elements are on a GPU.
+    /// The lock and the elements, or only the lock if the elements are on a GPU.
     pub(super) memory: Arc<WindowMemory>,
     pub(super) on_device: Option<DevicePart>,
-    /// By origin.
+    /// The keys that origins have been given for RDMA.
     pub(super) exposures: Mutex<FxHashMap<NodeId, Exposure>>,
     pub(super) feeds: Option<Feeds>,
     /// This rank makes no more calls on it.
     pub(super) closed: AtomicBool,
     /// It is locked before the table.
     pub(super) closing: Mutex<Closing>,
-    /// A pair's latest fence that this rank has called, and the latest whose earlier operations are applied.
+    /// In a window of two ranks, the latest fence that this rank has called.
     pub(super) fences_begun: AtomicU64,
+    /// The latest fence whose earlier operations have all been applied.
     fences_entered: AtomicU64,
-    /// With whether no more can come.
+    /// They wait here until the user reads them.
     notices: Mutex<(VecDeque<Notice>, bool)>,
     noticed: Notify,
     loss: Mutex<Option<Error>>,
@@ -147,7 +148,7 @@ impl Part {
         self.group.as_ref().and_then(|group| Some(group.id_at(group.rank_of(member)?))).unwrap_or(0).into()
     }
 
-    /// For a call on the window that did not complete at once.
+    /// A timer with the window's deadline, for a call that did not complete at once.
     #[inline]
     pub(super) fn timer(&self) -> Timer {
         self.waits.timer(self.deadline)
@@ -217,7 +218,7 @@ impl Part {
         }
     }
 
-    /// It is no longer served.
+    /// Ends the stream of notices, since the part is no longer served.
     pub(super) fn retire(&self) {
         self.notices.lock().1 = true;
         self.noticed.notify_waiters();
@@ -244,14 +245,14 @@ impl Part {
 
 impl Drop for Part {
     fn drop(&mut self) {
-        // A card would go on using the pages that it has pinned.
+        // Close the RDMA keys first, or the network card would go on using the pages that it has pinned.
         self.exposures.get_mut().clear();
         self.file.free(&self.memory);
         self.take_loss().into_iter().for_each(|loss| self.unreported.lock().keep(loss));
     }
 }
 
-/// For a request that touches no element.
+/// Makes a request that touches no element.
 pub(super) fn request(verb: Verb, window: WindowId, offset: u64, bytes: u64) -> Request {
     let (op, data_type) = (ReduceOp::Sum, DataType::U8);
     Request { verb, op, data_type, more: false, lent: false, window, shape: 0, offset, bytes }

@@ -61,7 +61,7 @@ impl Inbox {
         requests.push(link, header, body)
     }
 
-    /// Nothing more is applied, once the worker's lock has been free.
+    /// Stops the server. A request that it is applying may still finish, so call this under the worker's lock.
     pub fn close(&self) {
         self.server.abort();
     }
@@ -84,7 +84,7 @@ impl Inbox {
 struct Replies {
     link: Arc<Link>,
     me: NodeId,
-    /// With the part that is being packed.
+    /// The stream of replies, and the part that is being packed for it.
     state: Mutex<(Writer, Vec<u8>)>,
 }
 
@@ -133,7 +133,7 @@ struct Server {
     fetched: Vec<u64>,
 }
 
-/// Aligned, for the kernels.
+/// Gives `bytes` bytes of `words`, which are aligned as the kernels need.
 fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
     words.resize(words.len().max(bytes.div_ceil(8)), 0);
     &mut bytemuck::cast_slice_mut(words)[..bytes]

@@ -1,5 +1,5 @@
-//! The parts of one direction between an origin and a target. They travel at their own priorities, and are put back in
-//! order where they arrive.
+//! One direction of the stream between an origin and a target. It is sent in numbered parts, which travel at their own
+//! priorities and are put back in order where they arrive.
 
 use std::collections::BTreeMap;
 
@@ -19,7 +19,8 @@ impl Writer {
         link.send_via(self.header(kind, priority, cost), Body::Borrowed(part), Via::Inline);
     }
 
-    /// It would hold up small messages, unless it yields to them.
+    /// Sends a long body as a part of its own. It goes as `Bulk` unless it is critical, so that it does not hold up
+    /// small messages.
     pub fn send_body(&mut self, link: &Link, kind: Kind, priority: Priority, cost: usize, body: Body<'_>) {
         let priority = if priority == Priority::Critical { priority } else { Priority::Bulk };
         link.send(self.header(kind, priority, cost), body);
@@ -43,7 +44,7 @@ impl Arrived {
         self.bytes.as_deref().map_err(|failure| (**failure).into())
     }
 
-    /// The inner error is the lack of memory for it.
+    /// The outer error means that the peer broke the protocol, and the inner one that there was no memory for the body.
     pub fn body(&self, len: usize) -> Result<Result<&[u8]>> {
         match self.packed() {
             Ok(body) if body.len() != len => Err(Error::malformed("a window's frame has the wrong length")),

@@ -1,8 +1,8 @@
-//! Puts and gets that the origin's card makes, with no work for the target.
+//! Puts and gets that the origin makes by RDMA, with no work for the target.
 //!
-//! What a card does is in no order with what the target's worker serves. So the queue's task starts such an access only
-//! once all earlier requests are applied, and sends a later request only once it has completed. Accesses of one kind
-//! are under way together if the lane keeps their order.
+//! RDMA is not ordered with the requests that the target's worker serves. So the queue's task starts such an access
+//! only once all earlier requests are applied, and sends a later request only once it has completed. Several puts, or
+//! several gets, are under way together if the lane keeps their order.
 
 use std::collections::VecDeque;
 use std::future::poll_fn;
@@ -19,16 +19,16 @@ use futures::channel::oneshot;
 use super::OperationQueue;
 use crate::window::part::request;
 
-/// An urgent frame may queue behind as many slices.
+/// The most slices under way. An urgent frame may have to wait behind that many.
 const MOST_UNDER_WAY: usize = 8;
 
 /// One slice of a put or get.
 pub(in crate::window) struct Direct {
-    /// What the target would be asked instead.
+    /// The request to send instead if RDMA cannot be used.
     pub request: Request,
     pub operands: Bytes,
     pub lane: Arc<dyn RemoteMemory>,
-    /// To the part's first element.
+    /// The key and address of the part's first element.
     pub key: RemoteKey,
 }
 
@@ -49,15 +49,18 @@ pub(super) struct Directs {
     under_way: VecDeque<(u64, Direct, oneshot::Receiver<Bytes>)>,
     /// The oldest has failed.
     has_failed: bool,
-    /// Operations that the target has not been told of.
+    /// How many operations RDMA has completed that the target has not been told of. It needs that to number the next
+    /// request.
     passed: u64,
-    /// The latest operation whose further slices go to the target, and the latest whose further slices are dropped.
+    /// The latest operation whose remaining slices are sent to the target as requests.
     served: u64,
+    /// The latest operation whose remaining slices are dropped, because it failed.
     abandoned: u64,
 }
 
 impl Directs {
-    /// Takes in those that have completed. It is ready if it must be `settle`d, or has at most `most` under way.
+    /// Removes the slices that have completed. It is ready if at most `most` are under way, or if one has failed and
+    /// `settle` must be called.
     pub fn poll(&mut self, queue: &OperationQueue, most: usize, context: &mut Context<'_>) -> Poll<()> {
         while let Some((number, direct, outcome)) = self.under_way.front_mut().filter(|_| !self.has_failed) {
             let Poll::Ready(outcome) = outcome.poll_unpin(context) else { break };
@@ -112,7 +115,8 @@ impl Directs {
         queue.link.memory.staging.subtract(MemoryKind::Host, state.operations.written(backlog));
     }
 
-    /// Waits until a request may be sent.
+    /// Waits until no slice is under way, so that a request may be sent. If one failed, gets are sent again as
+    /// requests, and puts are failed.
     pub async fn settle(&mut self, queue: &OperationQueue) {
         poll_fn(|context| self.poll(queue, 0, context)).await;
         if self.passed > 0 {

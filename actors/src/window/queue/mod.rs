@@ -28,7 +28,8 @@ use super::part::request;
 use super::stream::{Reader, Writer};
 use super::{Part, Unreported, Windows};
 
-/// What the queue's task makes in its turn.
+/// An operation that the queue's task carries out when its turn comes, because it cannot be packed as a request
+/// beforehand.
 pub(super) enum InTurn {
     Export(Export),
     Direct(Direct),
@@ -52,12 +53,14 @@ pub(super) struct OperationQueue {
     pub link: Arc<Link>,
     worker: Arc<Worker>,
     unreported: Arc<Mutex<Unreported>>,
-    /// With the reply whose body is the next part, and that body's length. Only the worker's holder locks it.
+    /// The replies that have arrived, and one whose body is the next part, with that body's length. Only the thread
+    /// that drives the worker locks it.
     replies: Mutex<(Reader, Option<(Reply, usize)>)>,
     state: Mutex<State>,
-    /// Copies from the state, so that a direct access takes no lock: the latest operation that the target has applied,
-    /// and the latest that touches elements.
+    /// The latest operation that the target has applied. This and the fields below are copies from the state, so that
+    /// an access to mapped memory takes no lock.
     applied: AtomicU64,
+    /// The latest operation that touches elements.
     last_access: AtomicU64,
     is_cut: AtomicBool,
     is_halted: AtomicBool,
@@ -94,7 +97,7 @@ impl OperationQueue {
         self.applied.load(Acquire) >= self.last_access.load(Relaxed) && !self.is_halted.load(Relaxed) && self.is_sound()
     }
 
-    /// A user may hear of a loss from another protocol before the window actor has.
+    /// It asks the link too, since a user may hear of a loss from another protocol before the window actor has.
     #[inline]
     fn is_sound(&self) -> bool {
         !self.is_cut.load(Relaxed) && self.link.lost.get().is_none()
@@ -146,7 +149,7 @@ impl OperationQueue {
         self.submit(part, request.verb, Priority::Realtime, |_, batch| batch.push(&request, body))
     }
 
-    /// For a request that has no answer, and does not matter if the target is gone.
+    /// Sends a request that has no answer. It is dropped if the target is gone.
     pub fn tell(self: &Arc<Self>, request: Request) {
         let _ = self
             .enqueue(&mut self.state.lock(), request.verb, Priority::Realtime, |_, batch| batch.push(&request, &[]));
@@ -184,7 +187,7 @@ impl OperationQueue {
         poll_fn(move |context| queue.state.lock().operations.poll_applied(last, context.waker()))
     }
 
-    /// As `drain`, for a user, who then knows of a loss.
+    /// As `drain`, for a user's call. It has the window's deadline, and a failure that it returns counts as reported.
     pub fn flush(self: &Arc<Self>, part: &Arc<Part>) -> impl Future<Output = Result<()>> + Send + use<> {
         let (queue, part, mut wait) = (self.clone(), part.clone(), Wait::Fresh);
         let last = self.state.lock().operations.last_flushed();

@@ -15,7 +15,7 @@ use super::direct::Directs;
 use super::{InTurn, OperationQueue, State};
 
 impl OperationQueue {
-    /// It ends when the queue is cut.
+    /// Sends the queue's operations in order, until the queue is cut.
     pub(super) async fn send(self: Arc<Self>) {
         let mut directs = Directs::default();
         loop {
@@ -69,7 +69,7 @@ impl OperationQueue {
         len
     }
 
-    /// For what is made in its turn: waits until the target has served every request so far.
+    /// Waits until the target has served every request so far. Only the queue's own task may call it.
     pub async fn until_served(&self) -> Result<()> {
         poll_fn(|context| match &mut *self.state.lock() {
             state if state.operations.failure().is_some() => Poll::Ready(self.failure(state).map_or(Ok(()), Err)),
@@ -79,7 +79,7 @@ impl OperationQueue {
         .await
     }
 
-    /// For what is made in its turn.
+    /// Sends a request at once, ahead of all that is queued. Only the queue's own task may call it.
     pub async fn send_request(&self, request: Request, body: &[u8]) {
         for part in Batch::apart(Priority::Realtime, |batch| batch.push(&request, body)).0 {
             self.send_part(part).await;

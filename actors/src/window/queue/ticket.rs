@@ -66,7 +66,8 @@ impl Ticket {
     }
 }
 
-/// The worker's own tasks wait for the others.
+/// Whether a user's call waits for this verb. Tasks of the worker wait for the others, so those have no deadline and
+/// must not drive the worker.
 fn is_users(verb: Verb) -> bool {
     !matches!(verb, Verb::Feed | Verb::Describe | Verb::Expose)
 }
