@@ -229,7 +229,7 @@ impl Operand {
 
     /// The bytes before `range`, those in it, and those after it.
     #[inline]
-    pub fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
+    pub(crate) fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
         self.buffer.as_mut().map_or((&[], &mut [], &[]), |buffer| buffer.split_mut(range))
     }
 

@@ -161,7 +161,9 @@ impl Connection {
             }
         }
         if !self.dialler.is_cut_off() {
-            self.patience.take().map(|patience| context.cancel_future(patience));
+            if let Some(patience) = self.patience.take() {
+                context.cancel_future(patience);
+            }
         } else if self.patience.is_none() {
             let patience = ticks(self.services().settings.silence, 2 * TICKS).into_actor(self);
             self.patience = Some(context.spawn(patience.map(|(), connection, context| connection.give_up(context))));

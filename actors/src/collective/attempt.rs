@@ -13,7 +13,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::engine::Engine;
 use super::planner::remember;
 use super::replay::{Reached, Replay, ReplayContext};
-use super::run::Site;
+use super::run::Backend;
 use super::{Algorithm, Call, Group, Options, OwnOp, Request};
 
 const MOST_REPLAYS: usize = 256;
@@ -34,16 +34,16 @@ pub struct Likeness<'a> {
 type Key = [u64; 5];
 
 #[derive(Clone)]
-enum Known {
+enum CachedReplay {
     /// A call with these counts was made once. They may never recur, so the replay is recorded only on the second call.
-    Once,
-    Unfit,
-    Fit(Arc<Replay>),
+    SeenOnce,
+    Impossible,
+    Ready(Arc<Replay>),
 }
 
 #[derive(Default)]
 pub(super) struct Replays {
-    known: FxHashMap<Key, Known>,
+    known: FxHashMap<Key, CachedReplay>,
     scratch: Vec<u64>,
     since_turn: usize,
 }
@@ -51,12 +51,12 @@ pub(super) struct Replays {
 pub enum Attempt<'a> {
     /// The call is complete. The caller must yield as the [`Turn`] says before it goes on.
     Finished(Turn),
-    Unfinished(Rest<'a>),
+    Unfinished(Remainder<'a>),
 }
 
 /// The part of a call that no replay has made. If a replay began the call, this holds the group's lock, so that no
 /// other call comes between.
-pub struct Rest<'a> {
+pub struct Remainder<'a> {
     group: &'a Arc<Group>,
     begun: Option<(MutexGuard<'a, Engine>, Reached)>,
     /// Set if the call is to be recorded as a replay, with its key and its counts.
@@ -77,25 +77,25 @@ impl Group {
         let settings = settings | if is_varied { FxBuildHasher.hash_one(counts) << 8 } else { 0 };
         let key = [words[0], words[1], words[2], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
         let mut guard = self.engine.lock();
-        if !guard.is_at_ease() {
+        if !guard.is_idle() {
             return Attempt::Unfinished(self.afresh());
         }
         let Engine { members, exchange, replays, ledger, calls, current, .. } = &mut *guard;
         let (number, group) = (*calls + 1, members.id_at(members.me));
         let replay = match replays.known.get(&key) {
-            Some(Known::Fit(replay))
+            Some(CachedReplay::Ready(replay))
                 if replay.counts[0].len() == counts[0].len() && (!is_varied || replay.counts == counts) =>
             {
                 replay
             }
-            Some(Known::Fit(_) | Known::Unfit) => return Attempt::Unfinished(self.afresh()),
+            Some(CachedReplay::Ready(_) | CachedReplay::Impossible) => return Attempt::Unfinished(self.afresh()),
             None if is_varied => {
-                remember(&mut replays.known, MOST_REPLAYS, key, Known::Once);
+                remember(&mut replays.known, MOST_REPLAYS, key, CachedReplay::SeenOnce);
                 return Attempt::Unfinished(self.afresh());
             }
-            None | Some(Known::Once) => {
+            None | Some(CachedReplay::SeenOnce) => {
                 let key = Some(Box::new((key, counts.map(Vec::from))));
-                return Attempt::Unfinished(Rest { group: self, begun: None, key });
+                return Attempt::Unfinished(Remainder { group: self, begun: None, key });
             }
         };
         let (scratch, reached) = (bytemuck::cast_slice_mut(&mut replays.scratch), Reached::default());
@@ -111,7 +111,7 @@ impl Group {
         let played = agrees.ok().and_then(|()| replay.play(&mut context, &mut services.worker.lookout()));
         if played.is_none() {
             let reached = context.reached;
-            return Attempt::Unfinished(Rest { group: self, begun: Some((guard, reached)), key: None });
+            return Attempt::Unfinished(Remainder { group: self, begun: Some((guard, reached)), key: None });
         }
         (*calls, *current) = (number, number);
         if is_long {
@@ -124,12 +124,12 @@ impl Group {
 
     /// Leaves the whole call to the engine.
     #[inline]
-    pub fn afresh<'a>(self: &'a Arc<Self>) -> Rest<'a> {
-        Rest { group: self, begun: None, key: None }
+    pub fn afresh<'a>(self: &'a Arc<Self>) -> Remainder<'a> {
+        Remainder { group: self, begun: None, key: None }
     }
 }
 
-impl Rest<'_> {
+impl Remainder<'_> {
     pub fn run(mut self, (call, request): (Signature, Result<Request>), options: &Options) -> Result<Call> {
         let (group, begun) = (self.group, self.begun.take());
         let (mut engine, reached) = begun.map_or_else(|| (group.engine.lock(), None), |(lock, to)| (lock, Some(to)));
@@ -141,11 +141,11 @@ impl Rest<'_> {
             (Ok(_), None, Some(key)) => engine.learn(*key),
             _ => {}
         }
-        group.go_on(engine, number)
+        group.advance_after_call(engine, number)
     }
 }
 
-impl Drop for Rest<'_> {
+impl Drop for Remainder<'_> {
     /// Fails a call that a replay began and nobody finished. Pieces have gone out under its number, so no other call
     /// may use that.
     #[inline]
@@ -169,7 +169,12 @@ impl Engine {
         let replay = Replay::of(run, &mut self.exchange, counts);
         let Replays { known, scratch, .. } = &mut self.replays;
         scratch.resize(scratch.len().max(replay.as_ref().map_or(0, |replay| replay.scratch_bytes.div_ceil(8))), 0);
-        remember(known, MOST_REPLAYS, key, replay.map_or(Known::Unfit, |replay| Known::Fit(replay.into())));
+        remember(
+            known,
+            MOST_REPLAYS,
+            key,
+            replay.map_or(CachedReplay::Impossible, |replay| CachedReplay::Ready(replay.into())),
+        );
     }
 
     /// Starts the only queued call from where its replay stopped.
@@ -180,13 +185,15 @@ impl Engine {
         let run = &mut *self.queue[0];
         let channel = &mut run.channels[0];
         (channel.sends, channel.folds_begun, channel.folds_done) = (reached.sends, reached.folds, reached.folds);
-        if let (Site::Host(host), 1..) = (&mut run.site, reached.folds)
+        if let (Backend::Host(host), 1..) = (&mut run.backend, reached.folds)
             && let Some(scratch) = host.scratch.as_deref_mut()
         {
             scratch.copy_from_slice(&bytemuck::cast_slice(&self.replays.scratch)[..scratch.len()]);
         }
         // Work out the scratch chunks' lengths even if there is no scratch memory, or they would still be the last
         // call's.
-        run.plan.folds[..reached.folds].iter().for_each(|fold| _ = run.layout.foresee(fold, &mut channel.scratch_lens));
+        for fold in &run.plan.folds[..reached.folds] {
+            run.layout.fold_len(fold, &mut channel.scratch_lens);
+        }
     }
 }

@@ -5,10 +5,10 @@ use conga_core::selection::{Protocol, Route};
 use conga_core::wire::{PieceId, Priority, TransferMode};
 use conga_transport::{Body, CallBuffer, Link};
 
-use super::exchange::{Due, Exchange, Pair};
+use super::exchange::{Exchange, Pair, Refund};
 
 /// A piece that is ready to go.
-pub(super) struct Offer<'a> {
+pub(super) struct OutgoingPiece<'a> {
     pub mode: TransferMode,
     pub body: Body<'a>,
     /// `None` lets the link choose, as it would for a message of this length.
@@ -19,7 +19,7 @@ pub(super) struct Offer<'a> {
     pub writable: bool,
 }
 
-impl<'a> Offer<'a> {
+impl<'a> OutgoingPiece<'a> {
     #[inline]
     pub fn new(mode: TransferMode, body: Body<'a>) -> Self {
         Self { mode, body, route: None, is_copy: false, writable: false }
@@ -56,7 +56,7 @@ pub(super) struct Channel {
     /// How many elements each scratch chunk holds.
     pub scratch_lens: Vec<usize>,
     /// For each fold that the GPU is still running, the credit to return to its senders afterwards.
-    pub dues: std::collections::VecDeque<Vec<Due>>,
+    pub refunds: std::collections::VecDeque<Vec<Refund>>,
     /// The sends whose data a fold has already written into the receiver's memory.
     pub delivered: Vec<usize>,
     unconfirmed: Vec<Unconfirmed>,
@@ -74,12 +74,12 @@ impl Channel {
     pub fn send(
         &mut self,
         (pair, id, priority): (&mut Pair, PieceId, Priority),
-        offer: Offer<'_>,
+        offer: OutgoingPiece<'_>,
         source: Option<&CallBuffer>,
     ) {
         let is_described = !matches!(offer.mode, TransferMode::Buffered | TransferMode::Delivered);
         let is_lent = is_described || (offer.is_zero_copy() && source.is_some());
-        let Offer { mode, body, route, is_copy, writable } = offer;
+        let OutgoingPiece { mode, body, route, is_copy, writable } = offer;
         let (header, total) = pair.spend(
             PieceId { mode, confirm: is_lent || id.confirm, channel: self.index as u8, ..id },
             priority,
@@ -120,7 +120,9 @@ impl Channel {
     /// The device has finished the oldest fold.
     pub fn folded(&mut self, exchange: &mut Exchange) {
         self.folds_done += 1;
-        self.dues.pop_front().into_iter().flatten().for_each(|due| exchange.settle(self.index, due));
+        for owed in self.refunds.pop_front().unwrap_or_default() {
+            exchange.settle(self.index, owed);
+        }
     }
 
     /// The peers that have not confirmed what was lent to them for writing.
@@ -133,6 +135,6 @@ impl Channel {
     fn is_taken(&self, piece: &Unconfirmed, plan: &Plan, exchange: &Exchange) -> bool {
         exchange
             .known(plan.sends[piece.send].to)
-            .is_some_and(|pair| pair.ways[self.index].credit.has_refunded(piece.total))
+            .is_some_and(|pair| pair.channels[self.index].credit.has_refunded(piece.total))
     }
 }

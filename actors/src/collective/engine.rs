@@ -25,9 +25,9 @@ use super::attempt::Replays;
 use super::channel::Channels;
 use super::exchange::Exchange;
 use super::on_device::Finished;
-use super::pipelining::Room;
+use super::pipelining::Allowance;
 use super::planner::Planner;
-use super::run::{Progress, Rare, Run, Site};
+use super::run::{Backend, Extras, Progress, Run};
 use super::watching::Countdown;
 use super::{Group, Members, Options, Request, Sequel};
 use crate::services::Services;
@@ -55,7 +55,7 @@ pub(super) struct Engine {
     pub replays: Replays,
     pub ending: Ending,
     /// Failed calls, kept while the device uses their memory or a living peer may write to it.
-    pub wrecks: VecDeque<Box<Run>>,
+    pub failed_runs: VecDeque<Box<Run>>,
     /// For how many ticks the leading call has run.
     pub ticks: u32,
     pub roll_call: RollCall,
@@ -64,7 +64,7 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(services: Arc<Services>, group: Weak<Group>, members: Arc<Members>, alarm: Waker) -> Self {
         let (exchange, planner) = (Exchange::new(services, members.clone()), Planner::new(group, members.clone()));
-        let (queue, spare_channels, pending, ledger, ending, wrecks, roll_call) = Default::default();
+        let (queue, spare_channels, pending, ledger, ending, failed_runs, roll_call) = Default::default();
         Self {
             members,
             exchange,
@@ -78,7 +78,7 @@ impl Engine {
             ledger,
             replays: Replays::default(),
             ending,
-            wrecks,
+            failed_runs,
             ticks: 0,
             roll_call,
         }
@@ -99,7 +99,7 @@ impl Engine {
             return Err(error);
         }
         if self.roll_call.owes_answers() {
-            self.answer_rolls();
+            self.answer_entry_probes();
         }
         // If the user chose an algorithm, it applies only to the sequel, which moves the user's data.
         let plain = sequel.is_some().then(|| Options { algorithm: None, ..options.clone() });
@@ -109,7 +109,7 @@ impl Engine {
         self.pending.open(first, sequel.is_some());
         if sequel.is_some() || options.deadline.is_some() {
             let countdown = options.deadline.map(|deadline| Countdown::start(&services.waits, deadline, &self.alarm));
-            run.rare = Some(Box::new(Rare { sequel, options: options.clone(), countdown }));
+            run.extras = Some(Box::new(Extras { sequel, options: options.clone(), countdown }));
         }
         self.queue.push_back(run);
         Ok(first)
@@ -124,22 +124,22 @@ impl Engine {
             if self.current != number && !self.begin() {
                 continue;
             }
-            match self.queue[0].advance(Room::ALL, &mut self.exchange, in_lane) {
+            match self.queue[0].advance(Allowance::ALL, &mut self.exchange, in_lane) {
                 Ok(Progress::Waiting) => return self.queue.len() > 1 && self.advance_followers(in_lane),
                 Ok(Progress::Paused) => return true,
                 Ok(Progress::Finished) => {
                     let mut run = self.queue.pop_front().expect("it is at the front");
                     self.trace_end(&run, None);
                     self.spare_channels = std::mem::take(&mut run.channels);
-                    match run.rare.as_mut().and_then(|rare| rare.sequel.take()) {
-                        Some(sequel) => self.go_on(*run, sequel),
+                    match run.extras.as_mut().and_then(|extras| extras.sequel.take()) {
+                        Some(sequel) => self.queue_sequel(*run, sequel),
                         None => self.resolve(number, Ok(run)),
                     }
                 }
                 Err(error) => self.fail(number, error),
             }
         }
-        self.clear_up();
+        self.clean_up();
         false
     }
 
@@ -177,14 +177,14 @@ impl Engine {
     }
 
     #[cold]
-    fn go_on(&mut self, mut first: Run, sequel: Sequel) {
+    fn queue_sequel(&mut self, mut first: Run, sequel: Sequel) {
         let (number, (call, request)) = (first.number + 1, sequel(&mut first.operands));
         if let Some(error) = self.failure(number, &call) {
             return self.resolve(number, Err(error.into()));
         }
-        let (services, rare) = (self.exchange.services.clone(), first.rare.expect("it held the sequel"));
-        match request.and_then(|request| self.planner.run(&services, number, call, request, &rare.options)) {
-            Ok(run) => self.queue.push_front(Box::new(Run { rare: Some(rare), ..*run })),
+        let (services, extras) = (self.exchange.services.clone(), first.extras.expect("it held the sequel"));
+        match request.and_then(|request| self.planner.run(&services, number, call, request, &extras.options)) {
+            Ok(run) => self.queue.push_front(Box::new(Run { extras: Some(extras), ..*run })),
             Err(error) => self.fail(number, error),
         }
     }
@@ -214,7 +214,7 @@ impl Engine {
 
     /// Revokes the group if `rank` made a different call under this number than the other ranks did.
     #[inline]
-    pub fn witness(&mut self, rank: usize, number: u64, call: Signature) {
+    pub fn compare_call(&mut self, rank: usize, number: u64, call: Signature) {
         if let Err(cause) = self.ledger.observe(number, self.members.nodes[rank].index(), call) {
             self.revoke(number, cause);
         }
@@ -224,20 +224,20 @@ impl Engine {
     pub fn task_finished(&mut self, index: usize, is_fold: bool, result: Result<Finished>) {
         // Calls on a GPU are never pipelined, so the task belongs to the failed call if there is one, and else to the
         // leader.
-        let wrecked = !self.wrecks.is_empty();
-        let Some(run) = self.wrecks.front_mut().or(self.queue.front_mut()) else { return };
-        let Run { site: Site::Device(device), channels, .. } = &mut **run else { return };
+        let has_failed = !self.failed_runs.is_empty();
+        let Some(run) = self.failed_runs.front_mut().or(self.queue.front_mut()) else { return };
+        let Run { backend: Backend::Device(device), channels, .. } = &mut **run else { return };
         device.tasks -= 1;
         if is_fold {
             channels[index].folded(&mut self.exchange);
         }
         match result {
-            _ if wrecked => {}
+            _ if has_failed => {}
             Ok(Finished::Scratch(scratch)) => device.scratch = scratch,
             Ok(Finished::Staging(staging)) => device.prepared(staging),
             Ok(Finished::Exported(export)) => run.exported(index, &mut self.exchange, export),
             Ok(Finished::Folded) => {}
-            Ok(Finished::Revoked) => run.is_spoilt = true,
+            Ok(Finished::Revoked) => run.has_read_revoked_loan = true,
             Err(error) => self.fail(self.current, error),
         }
     }

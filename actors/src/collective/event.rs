@@ -80,16 +80,16 @@ impl Engine {
                 if let Some(failure) = lost {
                     self.revoke(piece.number, Revocation::OutOfMemory { failure: *failure });
                 }
-                self.witness(from, piece.number, piece.call);
+                self.compare_call(from, piece.number, piece.call);
                 self.exchange.arrive(from, channel.into(), piece);
             }
-            Event::Taken(channel, cost) => self.exchange.pair(from).ways[channel].credit.refund(cost),
+            Event::Taken(channel, cost) => self.exchange.pair(from).channels[channel].credit.refund(cost),
             Event::Probe(number, call) => {
                 // From now on this peer hears of a revocation.
                 self.exchange.pair(from);
-                self.witness(from, number, call);
+                self.compare_call(from, number, call);
             }
-            Event::EntryProbe(number) => self.answer_roll(from, number),
+            Event::EntryProbe(number) => self.hear_entry_probe(from, number),
             Event::Present(number) => self.roll_call.answered(from, number),
             Event::Revoke(first, cause) => {
                 self.exchange.pair(from);
@@ -98,7 +98,7 @@ impl Engine {
             }
             Event::NoGroup(number, cause) => {
                 let pair = self.exchange.pair(from);
-                pair.ways.iter().for_each(|way| way.credit.refund(u64::MAX));
+                pair.channels.iter().for_each(|channel| channel.credit.refund(u64::MAX));
                 if let Some(cause) = self.ending.turned_away(from, pair.peer.id, cause.map(|cause| *cause)) {
                     // The peer may have done its part in the call that leads.
                     self.revoke(PieceId::number_near(number, self.current).max(self.current), cause);

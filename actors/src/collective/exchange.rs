@@ -79,13 +79,13 @@ pub(super) fn describe<T: bytemuck::Pod>(loan: T, room: &mut [u8]) -> Body<'_> {
 
 /// The credit to return to a sender once its piece has been used.
 #[derive(Clone, Copy)]
-pub(super) struct Due {
+pub(super) struct Refund {
     from: usize,
     cost: usize,
     confirm: bool,
 }
 
-impl Due {
+impl Refund {
     #[inline]
     pub fn new(from: usize, bytes: usize, confirm: bool) -> Self {
         Self { from, cost: cost(bytes), confirm }
@@ -99,7 +99,7 @@ fn cost(bytes: usize) -> usize {
 
 /// One channel between this rank and a peer.
 #[derive(Default)]
-pub(super) struct Way {
+pub(super) struct PairChannel {
     pub credit: CreditCounter<CHANNEL_CREDIT>,
     /// Sorted by call, since calls of different priorities can overtake each other.
     pub arrived: VecDeque<Piece>,
@@ -108,7 +108,7 @@ pub(super) struct Way {
 /// What this rank keeps for one other member of the group.
 pub(super) struct Pair {
     pub peer: Arc<Link>,
-    pub ways: [Way; FAR_CHANNELS],
+    pub channels: [PairChannel; FAR_CHANNELS],
     /// The peer's number for the group.
     pub group: u32,
     milestone: Milestone,
@@ -138,7 +138,7 @@ impl Pair {
 
     #[inline]
     pub fn may_send(&self, channel: usize) -> bool {
-        self.peer.want_open() && self.ways[channel].credit.has_room()
+        self.peer.want_open() && self.channels[channel].credit.has_room()
     }
 
     /// Whether a piece may be sent on `channel` in a call between hosts.
@@ -149,7 +149,7 @@ impl Pair {
     pub fn may_run_ahead(&self, channel: usize, is_reply: bool) -> bool {
         // The receiver refunds a quarter of the credit at a time, so less would never come back.
         let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4) << u8::from(is_reply);
-        self.ways[channel].credit.outstanding() < most
+        self.channels[channel].credit.outstanding() < most
     }
 
     /// Whether the next piece, of a staggered call, is a new milestone. `None` if it must wait for the last to be used.
@@ -158,8 +158,8 @@ impl Pair {
         if call < last.call + Milestone::CALLS_APART {
             return Some(false);
         }
-        (last.call == 0 || self.ways[last.channel].credit.has_refunded(last.spent + 1)).then(|| {
-            self.milestone = Milestone { call, channel, spent: self.ways[channel].credit.spend(0) };
+        (last.call == 0 || self.channels[last.channel].credit.has_refunded(last.spent + 1)).then(|| {
+            self.milestone = Milestone { call, channel, spent: self.channels[channel].credit.spend(0) };
             true
         })
     }
@@ -168,14 +168,14 @@ impl Pair {
     #[inline(always)]
     pub fn try_send(&mut self, header: Header, bytes: &[u8], route: Option<Route>) -> bool {
         let is_sent = self.peer.try_send(header, bytes, route.into());
-        self.ways[0].credit.spend(if is_sent { cost(bytes.len()) } else { 0 });
+        self.channels[0].credit.spend(if is_sent { cost(bytes.len()) } else { 0 });
         is_sent
     }
 
     /// Spends a piece's credit. Returns its header, and the total that is refunded once the peer has used it.
     #[inline]
     pub fn spend(&mut self, id: PieceId, priority: Priority, bytes: usize) -> (Header, u64) {
-        let total = self.ways[usize::from(id.channel)].credit.spend(cost(bytes));
+        let total = self.channels[usize::from(id.channel)].credit.spend(cost(bytes));
         (PieceId { group: self.group, ..id }.header(priority), total)
     }
 }
@@ -195,15 +195,15 @@ impl Exchange {
     #[inline]
     pub fn pair(&mut self, rank: usize) -> &mut Pair {
         #[cold]
-        fn meet(services: &Services, members: &Members, rank: usize) -> Box<Pair> {
+        fn new_pair(services: &Services, members: &Members, rank: usize) -> Box<Pair> {
             Box::new(Pair {
                 peer: services.link(members.nodes[rank].index()).expect("plans name members").clone(),
-                ways: Default::default(),
+                channels: Default::default(),
                 group: members.id_at(rank),
                 milestone: Milestone::default(),
             })
         }
-        self.pairs[rank].get_or_insert_with(|| meet(&self.services, &self.members, rank))
+        self.pairs[rank].get_or_insert_with(|| new_pair(&self.services, &self.members, rank))
     }
 
     #[inline]
@@ -211,7 +211,7 @@ impl Exchange {
         self.pairs[rank].as_deref()
     }
 
-    pub fn acquaintances(&self) -> Vec<usize> {
+    pub fn known_ranks(&self) -> Vec<usize> {
         (0..self.pairs.len()).filter(|rank| self.known(*rank).is_some()).collect()
     }
 
@@ -221,7 +221,7 @@ impl Exchange {
 
     #[inline]
     pub fn arrive(&mut self, from: usize, channel: usize, piece: Piece) {
-        let arrived = &mut self.pair(from).ways[channel].arrived;
+        let arrived = &mut self.pair(from).channels[channel].arrived;
         match arrived.back() {
             Some(last) if last.number > piece.number => {
                 arrived.insert(arrived.partition_point(|earlier| earlier.number <= piece.number), piece);
@@ -233,8 +233,8 @@ impl Exchange {
     /// Copies the body of the piece that has just arrived out of its lane, unless a fold has already used it.
     #[inline]
     pub fn keep(&mut self, from: usize, channel: usize, bytes: &[u8]) {
-        let Some(Pair { peer, ways, .. }) = self.pairs[from].as_deref_mut() else { return };
-        if let Some(piece) = ways[channel].arrived.iter_mut().rfind(|piece| piece.body.is_none()) {
+        let Some(Pair { peer, channels, .. }) = self.pairs[from].as_deref_mut() else { return };
+        if let Some(piece) = channels[channel].arrived.iter_mut().rfind(|piece| piece.body.is_none()) {
             piece.keep(Body::Borrowed(bytes), peer).expect("only a body that was lost fails");
         }
     }
@@ -243,19 +243,19 @@ impl Exchange {
     #[inline]
     pub fn front(&self, from: usize, channel: usize) -> Option<(&Link, &Piece)> {
         let pair = self.known(from)?;
-        Some((&pair.peer, pair.ways[channel].arrived.front()?))
+        Some((&pair.peer, pair.channels[channel].arrived.front()?))
     }
 
     #[inline]
-    pub fn take(&mut self, from: usize, channel: usize) -> Due {
-        let piece = self.pair(from).ways[channel].arrived.pop_front().expect("it has arrived");
-        Due::new(from, piece.sent, piece.confirm)
+    pub fn take(&mut self, from: usize, channel: usize) -> Refund {
+        let piece = self.pair(from).channels[channel].arrived.pop_front().expect("it has arrived");
+        Refund::new(from, piece.sent, piece.confirm)
     }
 
     #[inline]
-    pub fn settle(&mut self, channel: usize, due: Due) {
-        let Pair { peer, ways, group, .. } = self.pair(due.from);
-        if let Some(refund) = ways[channel].credit.release(due.cost, due.confirm) {
+    pub fn settle(&mut self, channel: usize, owed: Refund) {
+        let Pair { peer, channels, group, .. } = self.pair(owed.from);
+        if let Some(refund) = channels[channel].credit.release(owed.cost, owed.confirm) {
             peer.send(
                 Header::new(Kind::Taken, Priority::Critical, (*group).into(), refund, channel as u64),
                 Body::EMPTY,
@@ -266,11 +266,11 @@ impl Exchange {
     /// Throws away every piece that has arrived, which ends the senders' loans.
     pub fn discard(&mut self) {
         for (from, channel) in
-            self.acquaintances().into_iter().flat_map(|from| (0..FAR_CHANNELS).map(move |each| (from, each)))
+            self.known_ranks().into_iter().flat_map(|from| (0..FAR_CHANNELS).map(move |each| (from, each)))
         {
             while self.front(from, channel).is_some() {
-                let due = self.take(from, channel);
-                self.settle(channel, due);
+                let owed = self.take(from, channel);
+                self.settle(channel, owed);
             }
         }
     }

@@ -181,10 +181,12 @@ impl Groups {
     pub(super) fn remove(&self, id: u32, failure: Option<Revocation>) {
         let mut table = self.table.lock();
         match table.entries.remove(&id) {
-            Some(Entry::Forming(parked)) => parked.iter().for_each(|(peer, event)| table.turn_away(peer, id, event)),
+            Some(Entry::Forming(parked)) => parked.iter().for_each(|(peer, event)| table.reject(peer, id, event)),
             Some(Entry::Formed(_)) => {
-                failure.into_iter().for_each(|failure| table.failures.push_front((id, failure)));
-                table.failures.truncate(REMEMBERED_FAILURES);
+                if let Some(failure) = failure {
+                    table.failures.push_front((id, failure));
+                    table.failures.truncate(REMEMBERED_FAILURES);
+                }
             }
             None => return,
         }
@@ -213,7 +215,7 @@ impl Groups {
                 }
                 return parked.push((peer.clone(), event));
             }
-            _ => return table.turn_away(peer, id, &event),
+            _ => return table.reject(peer, id, &event),
         };
         drop(table);
         group.handle_with(peer, event, in_lane);
@@ -254,7 +256,7 @@ impl Groups {
                 turned_away.extend(parked.drain(..).map(|(peer, event)| (peer, *id, event)));
             }
         }
-        turned_away.iter().for_each(|(peer, id, event)| table.turn_away(peer, *id, event));
+        turned_away.iter().for_each(|(peer, id, event)| table.reject(peer, *id, event));
         drop(table);
         self.all().iter().for_each(|group| group.leave());
     }
@@ -273,7 +275,7 @@ impl Groups {
 }
 
 impl Table {
-    fn turn_away(&self, peer: &Link, group: u32, event: &Event) {
+    fn reject(&self, peer: &Link, group: u32, event: &Event) {
         if let Event::Piece(_, Piece { number, .. }, _) | Event::Probe(number, _) = event {
             let cause = self.failures.iter().find(|(id, _)| *id == group).map(|(_, cause)| cause.clone());
             peer.control(Priority::Critical, &Control::NoGroup { group, call: *number as u32, cause });
@@ -300,7 +302,11 @@ impl Forming {
         if let Some(Entry::Forming(parked)) = table.entries.insert(self.id, Entry::Formed(group.clone())) {
             parked.into_iter().for_each(|(peer, event)| group.handle(&peer, event));
         }
-        services.peers.links().for_each(|peer| peer.lost.get().into_iter().for_each(|how| group.lose(peer.id, how)));
+        for peer in services.peers.links() {
+            if let Some(how) = peer.lost.get() {
+                group.lose(peer.id, how);
+            }
+        }
         if table.left {
             group.leave();
         }

@@ -49,15 +49,15 @@ impl Growing {
         let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
         let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
         // The newcomers of the previous call may still be listed as waiting.
-        let seated = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
-        let is_new = |applicant: &Profile| seated().all(|member| member.exit_watch != applicant.member.exit_watch);
+        let existing = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
+        let is_new = |applicant: &Profile| existing().all(|member| member.exit_watch != applicant.member.exit_watch);
         let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
         let (services, Some(first)) = (&self.groups.services, group.all_of.filter(|_| !applicants.is_empty())) else {
             return Ok(None);
         };
         limits::check("ranks in a job", RANKS, first + applicants.len())?;
         for (id, applicant) in (first as u32..).map(NodeId).zip(applicants) {
-            services.peers.add(id, Arc::new(seat(services, &members, id, applicant)));
+            services.peers.add(id, Arc::new(place_newcomer(services, &members, id, applicant)));
             // To a newcomer, this is its world or its admitting group.
             members.push((id, if services.peers[0].admits { ADMITTING } else { 0 }));
         }
@@ -89,7 +89,7 @@ impl Groups {
 }
 
 /// Gives a newcomer the lowest free local rank on its host, so that it gets the GPU of the rank that it replaces.
-fn seat(
+fn place_newcomer(
     transport: &Transport,
     members: &[(NodeId, u32)],
     id: NodeId,

@@ -137,7 +137,7 @@ impl Layout {
 
     /// The length of a fold in the first slice, if it follows from this rank's own chunks. If the fold writes a scratch
     /// chunk, that is noted in `scratch_lens`.
-    pub fn foresee(&self, fold: &Fold, scratch_lens: &mut [usize]) -> Option<usize> {
+    pub fn fold_len(&self, fold: &Fold, scratch_lens: &mut [usize]) -> Option<usize> {
         let sources = fold.sources.iter().filter_map(|source| match source {
             Source::Local(slot) => Some(*slot),
             Source::Peer { .. } => None,

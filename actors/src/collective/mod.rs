@@ -37,7 +37,7 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
-pub use attempt::{Attempt, Likeness, Rest};
+pub use attempt::{Attempt, Likeness, Remainder};
 use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
 use conga_core::journal::JournalEntry;
@@ -111,20 +111,22 @@ impl Group {
         let mut engine = self.engine.lock();
         let result = change(&mut engine);
         let paused = engine.advance(&[]);
-        self.rest(engine, paused);
+        self.unlock(engine, paused);
         result
     }
 
     /// Unlocks the engine. It schedules the rest of the work if that has `paused`, and removes the group if nothing
     /// needs it any more.
     #[inline(always)]
-    fn rest(&self, engine: MutexGuard<'_, Engine>, paused: bool) {
+    fn unlock(&self, engine: MutexGuard<'_, Engine>, paused: bool) {
         if paused {
             self.turns.add(&self.this);
-        } else if engine.is_spent() {
+        } else if engine.is_removable() {
             let failure = engine.ending.first_notice();
             drop(engine);
-            self.groups.upgrade().inspect(|groups| groups.remove(self.members.id_at(self.members.me), failure));
+            if let Some(groups) = self.groups.upgrade() {
+                groups.remove(self.members.id_at(self.members.me), failure);
+            }
         }
     }
 
@@ -138,7 +140,7 @@ impl Group {
         let mut engine = self.engine.lock();
         self.enter(call.collective, engine.calls + 1, engine.calls + 1 + u64::from(sequel.is_some()));
         let number = engine.call(&self.services, call, request, options, sequel);
-        self.go_on(engine, number)
+        self.advance_after_call(engine, number)
     }
 
     /// Records that this rank has entered a call, for the report of a stall. A call with a sequel has two numbers.
@@ -149,9 +151,9 @@ impl Group {
     }
 
     #[inline(always)]
-    fn go_on(self: &Arc<Self>, mut engine: MutexGuard<'_, Engine>, call: Result<u64>) -> Result<Call> {
+    fn advance_after_call(self: &Arc<Self>, mut engine: MutexGuard<'_, Engine>, call: Result<u64>) -> Result<Call> {
         let paused = engine.advance(&[]);
-        self.rest(engine, paused);
+        self.unlock(engine, paused);
         Ok(Call { group: self.clone(), number: Some(call?), wait: Wait::Fresh })
     }
 
@@ -209,7 +211,7 @@ impl Group {
         if !in_lane.is_empty() {
             engine.exchange.keep(rank, channel.into(), in_lane);
         }
-        self.rest(engine, paused);
+        self.unlock(engine, paused);
     }
 
     fn lose(&self, id: NodeId, how: &Departure) {
@@ -268,11 +270,11 @@ impl Group {
     }
 
     async fn recall_loans(&self, how: &Departure) {
-        if self.drive(|engine| engine.lender().is_some()) {
+        if self.drive(|engine| engine.run_in_use().is_some()) {
             self.lose(self.members.nodes[self.members.me], how);
         }
         let deadline = Instant::now() + RECALL_TIME;
-        while self.drive(|engine| engine.lender().is_some()) && Instant::now() < deadline {
+        while self.drive(|engine| engine.run_in_use().is_some()) && Instant::now() < deadline {
             tokio::time::sleep(Duration::from_millis(1)).await;
         }
     }

@@ -14,12 +14,12 @@ use conga_transport::loan::{self, Lending, Unread};
 use conga_transport::{Body, Link};
 use rustc_hash::FxHashMap;
 
-use super::channel::{Channel, Offer};
+use super::channel::{Channel, OutgoingPiece};
 use super::exchange::describe;
 use super::layout::{Layout, Region, stage};
 use super::run::{FoldSource, Task};
 use super::{Group, Members, Operands, OwnOp};
-use crate::device::{Device, DeviceLoan, Input, Product, Sequence, Work};
+use crate::device::{Device, DeviceLoan, Input, Sequence, Work, WorkOutput};
 
 /// What a finished task was for.
 pub(super) enum Finished {
@@ -28,7 +28,7 @@ pub(super) enum Finished {
     Folded,
     /// A fold, one of whose loans was revoked.
     Revoked,
-    Exported(Offer<'static>),
+    Exported(OutgoingPiece<'static>),
 }
 
 /// GPU memory into which chunks are copied, a slice at a time, if they cannot be lent where they lie. All of it is
@@ -65,7 +65,9 @@ impl OnDevice {
     ) -> Result<Box<Self>> {
         let lacking = || Error::invalid("this operation has no kernel, so it takes host memory only");
         let kernel = own.map(|own| own.kernel.clone().ok_or_else(lacking)).transpose()?;
-        kernel.iter().for_each(Kernel::want);
+        if let Some(kernel) = &kernel {
+            kernel.want();
+        }
         let memories = [&operands.input.device, &operands.output.device].into_iter().flatten();
         let mut fences = Some(memories.map(|memory| memory.ready.clone()));
         let sequences = (0..CHANNELS).map(|channel| device.sequence(channel, fences.take().into_iter().flatten()));
@@ -103,7 +105,7 @@ impl OnDevice {
         self.staging.memory = Some(staging);
     }
 
-    fn submit(&mut self, channel: usize, work: Work, finished: impl FnOnce(Product) -> Finished + Send + 'static) {
+    fn submit(&mut self, channel: usize, work: Work, finished: impl FnOnce(WorkOutput) -> Finished + Send + 'static) {
         self.submit_with(channel, work, |product| product.map(finished));
     }
 
@@ -111,7 +113,7 @@ impl OnDevice {
         &mut self,
         channel: usize,
         work: Work,
-        finished: impl FnOnce(Result<Product>) -> Result<Finished> + Send + 'static,
+        finished: impl FnOnce(Result<WorkOutput>) -> Result<Finished> + Send + 'static,
     ) {
         let (group, is_fold) = (self.group.clone(), matches!(work, Work::Fold(_)));
         self.tasks += 1;
@@ -146,9 +148,9 @@ impl OnDevice {
         send: &choreography::Send,
         channel: &Channel,
         room: &'a mut [u8],
-    ) -> Result<Option<Offer<'a>>> {
+    ) -> Result<Option<OutgoingPiece<'a>>> {
         if region.bytes.is_empty() {
-            return Ok(Some(Offer::new(TransferMode::Buffered, Body::EMPTY)));
+            return Ok(Some(OutgoingPiece::new(TransferMode::Buffered, Body::EMPTY)));
         }
         let span = self.span(operands, region);
         let route = peer.route(send.operation, MemoryKind::Device, span.len());
@@ -159,7 +161,10 @@ impl OnDevice {
                 span.len(),
             )?;
             self.submit(channel.index, Work::Download(vec![span]), move |product| {
-                Finished::Exported(Offer { route, ..Offer::new(TransferMode::Buffered, Body::Owned(product.bytes)) })
+                Finished::Exported(OutgoingPiece {
+                    route,
+                    ..OutgoingPiece::new(TransferMode::Buffered, Body::Owned(product.bytes))
+                })
             });
             return Ok(None);
         }
@@ -177,23 +182,23 @@ impl OnDevice {
             && filled[slot].replace(channel.slice) != Some(channel.slice)
         {
             let body = Body::Owned(Bytes::copy_from_slice(bytemuck::bytes_of(&loan)));
-            let offer = Offer { is_copy: true, ..Offer::new(TransferMode::DeviceLoan, body) };
+            let offer = OutgoingPiece { is_copy: true, ..OutgoingPiece::new(TransferMode::DeviceLoan, body) };
             self.submit(channel.index, Work::Scatter(Input::Local(span), vec![copy.clone()]), |_| {
                 Finished::Exported(offer)
             });
             return Ok(None);
         }
-        Ok(Some(Offer {
+        Ok(Some(OutgoingPiece {
             writable,
             is_copy: copy.is_some(),
-            ..Offer::new(TransferMode::DeviceLoan, describe(loan, room))
+            ..OutgoingPiece::new(TransferMode::DeviceLoan, describe(loan, room))
         }))
     }
 
     /// Submits a fold to the GPU. Returns the sends that it makes unnecessary, by writing its result into the loans
     /// that it reads. That saves each lender a copy, and a context switch if they share a GPU.
     pub fn fold(&mut self, operands: &Operands, task: &Task<'_>, channel: usize) -> Result<Vec<usize>, Unread> {
-        if task.is_void() {
+        if task.is_no_op() {
             self.submit(channel, Work::Fold(None), |_| Finished::Folded);
             return Ok(Vec::new());
         }

@@ -15,7 +15,7 @@ use conga_transport::memory::{Memories, Pooled};
 use conga_transport::{Body, Link, Payload};
 use smallvec::SmallVec;
 
-use super::channel::Offer;
+use super::channel::OutgoingPiece;
 use super::exchange::{Piece, describe};
 use super::layout::{Region, stage};
 use super::request::guarded;
@@ -28,7 +28,7 @@ const UNCACHED_BYTES: usize = 8 << 20;
 
 thread_local! {
     /// Pieces in a neighbour's heap are copied here before they are reduced. Reusing the memory keeps it in the cache.
-    static LANDING: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
+    static HEAP_COPIES: RefCell<Vec<u64>> = const { RefCell::new(Vec::new()) };
 }
 
 pub(super) struct OnHost {
@@ -40,15 +40,15 @@ pub(super) struct OnHost {
 
 /// The call's buffers as a fold may read them. The fold's destination is left out as a `hole`, since it is borrowed
 /// mutably.
-pub(super) struct Around<'a> {
+pub(super) struct FoldBuffers<'a> {
     /// Per buffer: the part before the hole and the part after it, or all of it and nothing.
     parts: [(&'a [u8], &'a [u8]); 3],
     hole: Region,
 }
 
-impl<'a> Around<'a> {
+impl<'a> FoldBuffers<'a> {
     #[inline(always)]
-    pub fn carve(input: &'a [u8], writable: [&'a mut [u8]; 2], hole: &Region) -> (Self, &'a mut [u8]) {
+    pub fn split(input: &'a [u8], writable: [&'a mut [u8]; 2], hole: &Region) -> (Self, &'a mut [u8]) {
         let (mut parts, mut into) = ([(input, &[][..]); 3], &mut [][..]);
         for (index, buffer) in (1..).zip(writable) {
             if index == hole.buffer as usize {
@@ -94,23 +94,23 @@ impl OnHost {
         peer: &Link,
         send: &choreography::Send,
         room: &'a mut [u8],
-    ) -> Offer<'a> {
+    ) -> OutgoingPiece<'a> {
         let buffer = operands.get(region.buffer).map_or(self.scratch.as_deref().unwrap_or_default(), Operand::read);
         let bytes = &buffer[region.bytes.clone()];
         // A snapshot is a chunk that is overwritten in the same round, so a neighbour must get a copy. Over a network
         // it needs no special route, since sending copies it.
         if (send.snapshot && peer.shares_memory()) || bytes.len() < Lane::Shm.abilities().least_eager {
-            return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
+            return OutgoingPiece::new(TransferMode::Buffered, Body::Borrowed(bytes));
         }
         let offset = self.memory.arena.locate(bytes);
         let route = peer.route(send.operation, offset.map_or(MemoryKind::Host, |_| MemoryKind::Shared), bytes.len());
         let (mode, at) = match (route.filter(|_| !send.snapshot).map(|route| route.protocol), offset) {
             (Some(Protocol::InPlace), Some(offset)) => (TransferMode::SharedLoan, offset),
             (Some(Protocol::SingleCopy), _) => (TransferMode::HeapLoan, bytes.as_ptr().expose_provenance() as u64),
-            _ => return Offer { route, ..Offer::new(TransferMode::Buffered, Body::Borrowed(bytes)) },
+            _ => return OutgoingPiece { route, ..OutgoingPiece::new(TransferMode::Buffered, Body::Borrowed(bytes)) },
         };
         let Ok(ticket) = lending.ticket(&self.memory.arena) else {
-            return Offer::new(TransferMode::Buffered, Body::Borrowed(bytes));
+            return OutgoingPiece::new(TransferMode::Buffered, Body::Borrowed(bytes));
         };
         // Memory that is lent for writing may have to be kept long after its call has failed. That would hold up the
         // owner of a borrowed buffer.
@@ -120,7 +120,7 @@ impl OnHost {
             output.recall(bytes);
         }
         let loan = Loan { at, len: bytes.len() as u64, writable: writable.into(), ticket };
-        Offer { writable, ..Offer::new(mode, describe(loan, room)) }
+        OutgoingPiece { writable, ..OutgoingPiece::new(mode, describe(loan, room)) }
     }
 
     /// Runs a fold. Returns the sends that it has made unnecessary, by writing its result into the loans that it read
@@ -132,16 +132,16 @@ impl OnHost {
         let uncached = task.into.buffer == Buffer::Output
             && operands.output.bytes() >= UNCACHED_BYTES
             && task.fold.after_sends.is_empty();
-        let (around, into) = if task.into.buffer == Buffer::Output {
+        let (buffers, into) = if task.into.buffer == Buffer::Output {
             let (before, into, after) = operands.output.split_mut(task.into.bytes.clone());
-            (Around { parts: [(input, &[]), (before, after), (scratch, &[])], hole: task.into.clone() }, into)
+            (FoldBuffers { parts: [(input, &[]), (before, after), (scratch, &[])], hole: task.into.clone() }, into)
         } else {
-            let (mut around, into) = Around::carve(input, [&mut [], scratch], &task.into);
-            around.parts[Buffer::Output as usize].0 = operands.output.read();
-            (around, into)
+            let (mut buffers, into) = FoldBuffers::split(input, [&mut [], scratch], &task.into);
+            buffers.parts[Buffer::Output as usize].0 = operands.output.read();
+            (buffers, into)
         };
         let mut loans = task.borrow()?;
-        let computed = Self::compute(self.fold.as_deref(), &around, into, (task, &loans), uncached);
+        let computed = Self::compute(self.fold.as_deref(), &buffers, into, (task, &loans), uncached);
         loan::check(loans.iter().map(|(_, loan)| loan), computed)?;
         let mut delivered = Vec::new();
         for &(source, send) in &task.fold.returns {
@@ -163,7 +163,7 @@ impl OnHost {
     #[inline]
     fn compute(
         own: Option<&OwnOp>,
-        around: &Around<'_>,
+        buffers: &FoldBuffers<'_>,
         into: &mut [u8],
         (task, loans): (&Task<'_>, &Borrowings),
         uncached: bool,
@@ -173,7 +173,7 @@ impl OnHost {
         let mut next_loan = || &loans.next().expect("each lent piece has one").1;
         for source in task.sources() {
             let source = match source {
-                FoldSource::Local(region) => around.source(&region),
+                FoldSource::Local(region) => buffers.source(&region),
                 FoldSource::Arrived { piece, stage } => match piece.mode {
                     TransferMode::Buffered => Source::Bytes(piece.body.as_deref().unwrap_or(task.in_lane), stage),
                     TransferMode::SharedLoan => Source::Bytes(read_shared(next_loan(), piece)?, stage),
@@ -200,11 +200,11 @@ impl OnHost {
         if in_heaps.is_empty() {
             return finish(&sources);
         }
-        LANDING.with_borrow_mut(|landing| {
-            landing.resize(landing.len().max(in_heaps.len() * stride / 8), 0);
+        HEAP_COPIES.with_borrow_mut(|copies| {
+            copies.resize(copies.len().max(in_heaps.len() * stride / 8), 0);
             let mut sources = sources.to_vec();
             for ((index, from, piece, stage), room) in
-                in_heaps.into_iter().zip(bytemuck::cast_slice_mut(landing).chunks_mut(stride))
+                in_heaps.into_iter().zip(bytemuck::cast_slice_mut(copies).chunks_mut(stride))
             {
                 let room = &mut room[..piece.len().unwrap_or(0)];
                 read_heap(from, piece, room)?;

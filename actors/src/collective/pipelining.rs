@@ -1,9 +1,9 @@
 //! Runs later calls behind the one that leads, so that many calls fill a long path as one large one does.
 //!
 //! A call between hosts is *staggered*: its slices begin on another channel than those of the call before. A later call
-//! uses a channel only once all earlier ones are done with it, so each channel carries what it would if calls ran one at
-//! a time. The leader never waits for a follower, and ranks need not agree on how many follow. A follower that finishes
-//! early keeps its result until it leads, since an earlier call may yet fail it.
+//! uses a channel only once all earlier ones are done with it, so each channel carries what it would if calls ran one
+//! at a time. The leader never waits for a follower, and ranks need not agree on how many follow. A follower that
+//! finishes early keeps its result until it leads, since an earlier call may yet fail it.
 
 use conga_core::limits::FAR_CHANNELS;
 
@@ -14,13 +14,13 @@ use super::run::{Progress, Run};
 
 /// The channels, and the number of slices, that earlier calls leave free for a later one.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct Allowance {
     /// A bit for each channel that they still need.
     taken: u64,
     pub slices: usize,
 }
 
-impl Room {
+impl Allowance {
     pub const ALL: Self = Self { taken: 0, slices: usize::MAX };
 
     #[inline]
@@ -32,7 +32,7 @@ impl Room {
 impl Run {
     /// No call may start behind one that has a sequel, because the sequel must run next.
     fn may_be_followed(&self) -> bool {
-        self.layout.first_channel.is_some() && self.rare.as_ref().is_none_or(|rare| rare.sequel.is_none())
+        self.layout.first_channel.is_some() && self.extras.as_ref().is_none_or(|extras| extras.sequel.is_none())
     }
 
     /// A bit for each channel on which it has a slice left.
@@ -66,11 +66,11 @@ impl Engine {
             if window == 0 || taken.count_ones() as usize == FAR_CHANNELS || !run.may_be_followed() {
                 break;
             }
-            let room = Room { taken, slices: window.div_ceil(run.layout.piece_bytes().max(1)) };
+            let allowance = Allowance { taken, slices: window.div_ceil(run.layout.piece_bytes().max(1)) };
             if !(run.has_started() || (self.may_start(place) && self.start(place))) {
                 break;
             }
-            match self.queue[place].advance(room, &mut self.exchange, in_lane) {
+            match self.queue[place].advance(allowance, &mut self.exchange, in_lane) {
                 Ok(Progress::Waiting | Progress::Finished) => {}
                 Ok(Progress::Paused) => return true,
                 Err(error) => {

@@ -14,7 +14,7 @@ use super::on_device::OnDevice;
 use super::on_host::OnHost;
 use super::replay::NETWORK_BYTES;
 use super::request::{Kind, guarded};
-use super::run::{Run, Site};
+use super::run::{Backend, Run};
 use super::{Algorithm, Group, Members, Options, Request};
 use crate::services::Services;
 
@@ -120,11 +120,11 @@ impl Planner {
                 layout.stagger(number);
             }
         }
-        let site = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
-            None => Site::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
+        let backend = match request.operands.output.ordinal().or(request.operands.input.ordinal()) {
+            None => Backend::Host(OnHost { memory: services.memory.clone(), scratch: None, fold: request.fold }),
             Some(ordinal) => {
                 let (group, call) = ((self.group.clone(), &*self.members), (&*plan, &layout, &request.operands));
-                Site::Device(OnDevice::new(services.devices.get(ordinal)?, group, call, request.fold)?)
+                Backend::Device(OnDevice::new(services.devices.get(ordinal)?, group, call, request.fold)?)
             }
         };
         let priority = options.priority.unwrap_or(match collective {
@@ -142,7 +142,7 @@ impl Planner {
         Ok(Box::new(Run {
             channels: Vec::new(),
             loan: Default::default(),
-            is_spoilt: false,
+            has_read_revoked_loan: false,
             number,
             call,
             plan,
@@ -150,8 +150,8 @@ impl Planner {
             divisor,
             priority,
             operands,
-            site,
-            rare: None,
+            backend,
+            extras: None,
             tracer: services.tracer.clone(),
         }))
     }

@@ -14,9 +14,9 @@ use conga_transport::Lookout;
 use smallvec::SmallVec;
 
 use super::OwnOp;
-use super::exchange::{Due, Exchange};
+use super::exchange::{Exchange, Refund};
 use super::layout::{Region, stage};
-use super::on_host::{Around, combine};
+use super::on_host::{FoldBuffers, combine};
 use super::run::Run;
 
 /// The most that a replay's buffers, or its scratch, may hold.
@@ -97,7 +97,7 @@ impl Replay {
                 steps.push(Step::Send(Send { to: send.to, from, route, pair_count: layout.pair_count(send.from) }));
             }
             let Some(fold) = plan.folds.get(done) else { break };
-            let (len, mut converts) = (layout.foresee(fold, &mut lens)?, false);
+            let (len, mut converts) = (layout.fold_len(fold, &mut lens)?, false);
             let sources = fold.sources.iter().map(|source| {
                 let (buffer, source) = match *source {
                     choreography::Source::Local(slot) => {
@@ -176,11 +176,11 @@ impl Replay {
         reduction: Option<Reduction>,
     ) -> Option<()> {
         let ReplayContext { exchange, group, number, .. } = context;
-        let (around, into) = Around::carve(context.input, [&mut *context.output, &mut *context.scratch], region);
-        let mut at_hand = SmallVec::<[Source<'_>; 4]>::new();
+        let (buffers, into) = FoldBuffers::split(context.input, [&mut *context.output, &mut *context.scratch], region);
+        let mut inputs = SmallVec::<[Source<'_>; 4]>::new();
         for source in sources {
-            at_hand.push(match *source {
-                FoldSource::Local(ref region) => around.source(region),
+            inputs.push(match *source {
+                FoldSource::Local(ref region) => buffers.source(region),
                 FoldSource::Piece { from, bytes, stage, pair_count } => Source::Bytes(
                     match exchange.front(from, 0) {
                         None => lookout
@@ -195,22 +195,22 @@ impl Replay {
             });
         }
         if !into.is_empty()
-            && let Err(failure) = combine(reduction, context.own, &at_hand, into, stage(region.buffer))
+            && let Err(failure) = combine(reduction, context.own, &inputs, into, stage(region.buffer))
         {
             context.reached.failure = Some(failure);
             return None;
         }
-        drop(at_hand);
+        drop(inputs);
         for source in sources {
             let FoldSource::Piece { from, bytes, .. } = *source else { continue };
-            let due = match exchange.front(from, 0) {
+            let owed = match exchange.front(from, 0) {
                 Some(_) => exchange.take(from, 0),
                 None => {
                     lookout.take(&exchange.pair(from).peer, &Header { len: bytes as u32, ..self.header });
-                    Due::new(from, bytes, false)
+                    Refund::new(from, bytes, false)
                 }
             };
-            exchange.settle(0, due);
+            exchange.settle(0, owed);
         }
         context.reached.folds += 1;
         Some(())

@@ -94,7 +94,13 @@ pub struct Options {
 
 /// An algorithm to run collectives with. It is cheap to clone, and remembers what it was verified for.
 #[derive(Clone)]
-pub struct Algorithm(Arc<(u64, Kind)>);
+pub struct Algorithm(Arc<Identified>);
+
+struct Identified {
+    /// A random number, which stands for the algorithm in the keys of caches.
+    id: u64,
+    kind: Kind,
+}
 
 pub(super) enum Kind {
     Named(String),
@@ -120,16 +126,16 @@ impl Algorithm {
     }
 
     fn of(kind: Kind) -> Self {
-        Self(Arc::new((conga_transport::random() as u64, kind)))
+        Self(Arc::new(Identified { id: conga_transport::random() as u64, kind }))
     }
 
     #[inline]
     pub(super) fn id(&self) -> u64 {
-        self.0.0
+        self.0.id
     }
 
     pub(super) fn kind(&self) -> &Kind {
-        &self.0.1
+        &self.0.kind
     }
 
     #[doc(hidden)]

@@ -8,7 +8,7 @@ use conga_core::{Error, Revocation, Signature};
 use parking_lot::Mutex;
 
 use super::engine::Engine;
-use super::run::{Run, Site};
+use super::run::{Backend, Run};
 
 impl Engine {
     #[inline]
@@ -19,7 +19,7 @@ impl Engine {
     /// Whether a new call would begin at once: none is queued, no entry probe waits for an answer, and the group is not
     /// revoked.
     #[inline]
-    pub fn is_at_ease(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         self.queue.is_empty() && !self.roll_call.owes_answers() && self.ending.is_sound()
     }
 
@@ -42,7 +42,7 @@ impl Engine {
         while let Some(error) = self.queue.back().and_then(|run| self.failure(run.number, &run.call)) {
             self.abandon_last(error);
         }
-        self.exchange.acquaintances().into_iter().for_each(|rank| self.warn(rank));
+        self.exchange.known_ranks().into_iter().for_each(|rank| self.warn(rank));
     }
 
     /// As `revoke`, but it tells every member directly. Passing it on would miss those that have not yet dealt with
@@ -61,8 +61,8 @@ impl Engine {
 
     /// Whether the group can be removed: the user has released it, and no call is left.
     #[inline]
-    pub fn is_spent(&self) -> bool {
-        self.ending.is_released() && self.queue.is_empty() && self.wrecks.is_empty()
+    pub fn is_removable(&self) -> bool {
+        self.ending.is_released() && self.queue.is_empty() && self.failed_runs.is_empty()
     }
 
     fn abandon_last(&mut self, error: Error) {
@@ -73,12 +73,12 @@ impl Engine {
         }
         if run.has_started() {
             // A sequel's buffers were never lent, and their owner may be waiting for them.
-            run.rare = None;
+            run.extras = None;
             run.loan.revoke();
-            if let Site::Device(device) = &run.site {
+            if let Backend::Device(device) = &run.backend {
                 device.abandon();
             }
-            self.wrecks.push_back(run);
+            self.failed_runs.push_back(run);
         }
     }
 
@@ -93,16 +93,16 @@ impl Engine {
     /// Cleans up a revoked group once it has no call left to run. It ends the peers' loans, and frees the failed calls'
     /// memory that no peer may still write to.
     #[inline]
-    pub fn clear_up(&mut self) {
+    pub fn clean_up(&mut self) {
         let Some(&(first, _)) = self.ending.revoked() else { return };
-        if self.calls + 1 < first || self.wrecks.iter().any(|run| run.is_device_busy()) {
+        if self.calls + 1 < first || self.failed_runs.iter().any(|run| run.is_device_busy()) {
             return;
         }
         // A call that ran after the revocation was known may have sent to ranks that have not been told.
-        self.exchange.acquaintances().into_iter().for_each(|rank| self.warn(rank));
+        self.exchange.known_ranks().into_iter().for_each(|rank| self.warn(rank));
         self.exchange.discard();
-        while let Some(place) = self.wrecks.iter().position(|run| !run.is_in_use(&self.exchange)) {
-            let run = self.wrecks.remove(place).expect("it was just found");
+        while let Some(place) = self.failed_runs.iter().position(|run| !run.is_in_use(&self.exchange)) {
+            let run = self.failed_runs.remove(place).expect("it was just found");
             self.dispose(run);
         }
     }
@@ -113,7 +113,7 @@ impl Engine {
         while !self.queue.is_empty() {
             self.abandon_last(error.clone());
         }
-        while let Some(run) = self.wrecks.pop_front() {
+        while let Some(run) = self.failed_runs.pop_front() {
             self.dispose(run);
         }
         self.exchange.forget_all();
@@ -128,8 +128,8 @@ impl Engine {
     }
 
     /// An unfinished call that waits for the device, or for a living peer that may write to its memory.
-    pub fn lender(&self) -> Option<&Run> {
-        let started = self.wrecks.iter().chain(self.queue.iter().take_while(|run| run.has_started()));
+    pub fn run_in_use(&self) -> Option<&Run> {
+        let started = self.failed_runs.iter().chain(self.queue.iter().take_while(|run| run.has_started()));
         started.map(|run| &**run).find(|run| run.is_in_use(&self.exchange))
     }
 }

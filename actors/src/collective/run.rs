@@ -15,12 +15,12 @@ use conga_transport::loan::{Borrowing, Lending, Unread};
 use conga_transport::{Link, Place, clock};
 use smallvec::SmallVec;
 
-use super::channel::{Channel, Channels, Offer};
+use super::channel::{Channel, Channels, OutgoingPiece};
 use super::exchange::{Exchange, Piece, describe};
 use super::layout::{Layout, Region, stage};
 use super::on_device::OnDevice;
 use super::on_host::OnHost;
-use super::pipelining::Room;
+use super::pipelining::Allowance;
 use super::watching::Countdown;
 use super::{Operands, Options, Sequel};
 use crate::device::DeviceLoan;
@@ -52,7 +52,7 @@ pub(super) struct Task<'a> {
 impl<'a> Task<'a> {
     /// Whether there is nothing to do, because the fold has no elements or its sender has written them in place.
     #[inline]
-    pub fn is_void(&self) -> bool {
+    pub fn is_no_op(&self) -> bool {
         let delivered =
             |each| matches!(each, FoldSource::Arrived { piece, .. } if piece.mode == TransferMode::Delivered);
         self.into.bytes.is_empty() || (self.reduction.is_none() && self.sources().any(delivered))
@@ -89,7 +89,7 @@ impl<'a> Task<'a> {
 
 pub(super) type Borrowings = SmallVec<[(usize, Borrowing); 2]>;
 
-pub(super) enum Site {
+pub(super) enum Backend {
     Host(OnHost),
     Device(Box<OnDevice>),
 }
@@ -102,7 +102,7 @@ pub(super) enum Progress {
 }
 
 /// The state that only calls with a sequel or a deadline need. It is boxed, to keep other runs small.
-pub(super) struct Rare {
+pub(super) struct Extras {
     pub sequel: Option<Sequel>,
     pub options: Options,
     pub countdown: Option<Countdown>,
@@ -114,7 +114,7 @@ pub(super) struct Run {
     pub loan: Lending,
     /// A lender revoked a loan that this run read, so its data may be wrong. It does nothing more until the lender's
     /// revocation of the group fails it.
-    pub is_spoilt: bool,
+    pub has_read_revoked_loan: bool,
     pub number: u64,
     pub call: Signature,
     pub plan: Arc<Plan>,
@@ -123,8 +123,8 @@ pub(super) struct Run {
     pub divisor: u32,
     pub priority: Priority,
     pub operands: Operands,
-    pub site: Site,
-    pub rare: Option<Box<Rare>>,
+    pub backend: Backend,
+    pub extras: Option<Box<Extras>>,
     pub tracer: Option<Arc<Tracer>>,
 }
 
@@ -140,9 +140,9 @@ impl Run {
             channel.restart(slice);
             channel.scratch_lens.resize(self.plan.scratch_chunks, 0);
         }
-        match &mut self.site {
-            Site::Host(host) => host.prepare(self.layout.scratch_bytes()),
-            Site::Device(device) => {
+        match &mut self.backend {
+            Backend::Host(host) => host.prepare(self.layout.scratch_bytes()),
+            Backend::Device(device) => {
                 device.prepare(self.layout.scratch_bytes());
                 Ok(())
             }
@@ -155,14 +155,14 @@ impl Run {
     }
 
     #[inline]
-    pub fn advance(&mut self, room: Room, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
-        if self.is_spoilt || matches!(&self.site, Site::Device(device) if !device.is_ready()) {
+    pub fn advance(&mut self, allowance: Allowance, exchange: &mut Exchange, in_lane: &[u8]) -> Result<Progress> {
+        if self.has_read_revoked_loan || matches!(&self.backend, Backend::Device(device) if !device.is_ready()) {
             return Ok(Progress::Waiting);
         }
         // The channels are taken out, so that a step can borrow one of them and the rest of the run. No step unwinds,
         // so they are always put back.
         let mut channels = std::mem::take(&mut self.channels);
-        let progress = self.walk(&mut channels[..self.layout.channels()], room, exchange, in_lane);
+        let progress = self.walk(&mut channels[..self.layout.channels()], allowance, exchange, in_lane);
         self.channels = channels;
         progress
     }
@@ -171,15 +171,15 @@ impl Run {
     fn walk(
         &mut self,
         channels: &mut [Channel],
-        room: Room,
+        allowance: Allowance,
         exchange: &mut Exchange,
         in_lane: &[u8],
     ) -> Result<Progress> {
-        let (mut worked, slices, width) = (0, self.layout.slices(), self.width(exchange).min(room.slices));
+        let (mut worked, slices, width) = (0, self.layout.slices(), self.width(exchange).min(allowance.slices));
         loop {
             let oldest = channels.iter().map(|channel| channel.slice).min().unwrap_or(0);
             let end = if width < self.layout.stride { slices.min(oldest + width) } else { slices };
-            let is_under_way = |channel: &&mut Channel| channel.slice < end && room.is_free(channel.index);
+            let is_under_way = |channel: &&mut Channel| channel.slice < end && allowance.is_free(channel.index);
             let (later, earlier) = channels.split_at_mut((oldest & (self.layout.stride - 1)).min(channels.len()));
             // Sends first, so that the peers work while this rank does.
             for channel in earlier.iter_mut().chain(&mut *later).filter(is_under_way) {
@@ -197,7 +197,7 @@ impl Run {
                         moved = true;
                     }
                     Err(Unread::Revoked) => {
-                        self.is_spoilt = true;
+                        self.has_read_revoked_loan = true;
                         return Ok(Progress::Waiting);
                     }
                     Err(Unread::Failed(error)) => return Err(error),
@@ -211,9 +211,9 @@ impl Run {
                 (false, _) => {
                     self.loan.confirm();
                     // Free the scratch now, since the result may be taken much later.
-                    match &mut self.site {
-                        Site::Host(host) => host.scratch = None,
-                        Site::Device(device) => device.release(),
+                    match &mut self.backend {
+                        Backend::Host(host) => host.scratch = None,
+                        Backend::Device(device) => device.release(),
                     }
                     return Ok(Progress::Finished);
                 }
@@ -247,7 +247,7 @@ impl Run {
         let channel = self.channels.iter().take(self.layout.channels()).find(|each| each.index == id.channel.into())?;
         let fold = self.plan.folds.get(channel.folds_begun).filter(|_| channel.slice < self.layout.slices())?;
         let [Source::Peer { rank, buffer }] = fold.sources[..] else { return None };
-        let is_plain_copy = matches!(self.site, Site::Host(_))
+        let is_plain_copy = matches!(self.backend, Backend::Host(_))
             && !fold.reduces
             && fold.into.buffer == Buffer::Output
             && self.layout.element_bytes(buffer) == self.layout.element_bytes(Buffer::Output);
@@ -301,15 +301,15 @@ impl Run {
         }
         let region = self.layout.region(send.from, channel.slice, &channel.scratch_lens);
         let mut room = [0; size_of::<DeviceLoan>()];
-        let offer = match &mut self.site {
-            _ if channel.delivered.contains(&channel.sends) => Some(Offer::new(
+        let offer = match &mut self.backend {
+            _ if channel.delivered.contains(&channel.sends) => Some(OutgoingPiece::new(
                 TransferMode::Delivered,
                 describe(Loan { len: region.bytes.len() as u64, ..Loan::default() }, &mut room),
             )),
-            Site::Host(host) => {
+            Backend::Host(host) => {
                 Some(host.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, &mut room))
             }
-            Site::Device(device) => {
+            Backend::Device(device) => {
                 device.offer((&self.operands, &mut self.loan), &region, &pair.peer, send, channel, &mut room)?
             }
         };
@@ -341,7 +341,7 @@ impl Run {
     }
 
     /// The device has prepared the channel's next send.
-    pub fn exported(&mut self, channel: usize, exchange: &mut Exchange, offer: Offer<'_>) {
+    pub fn exported(&mut self, channel: usize, exchange: &mut Exchange, offer: OutgoingPiece<'_>) {
         let send = &self.plan.sends[self.channels[channel].sends];
         let id = self.piece_id(self.layout.pair_count(send.from));
         let channel = &mut self.channels[channel];
@@ -372,23 +372,23 @@ impl Run {
         let reduction = self.reduction(fold, converts);
         let task = Task { fold, layout: &self.layout, channel, exchange, in_lane, into, reduction };
         let step = self.tracer.as_ref().map(|tracer| (tracer, clock(), task.into.bytes.len()));
-        match &mut self.site {
-            Site::Host(host) => {
-                if !task.is_void() {
+        match &mut self.backend {
+            Backend::Host(host) => {
+                if !task.is_no_op() {
                     *worked += task.into.bytes.len() * fold.sources.len();
                     let delivered = host.fold(&mut self.operands, &task)?;
                     channel.delivered.extend(delivered);
                 }
                 for rank in fold.peers() {
-                    let due = exchange.take(rank, index);
-                    exchange.settle(index, due);
+                    let owed = exchange.take(rank, index);
+                    exchange.settle(index, owed);
                 }
                 channel.folds_done += 1;
             }
-            Site::Device(device) => {
+            Backend::Device(device) => {
                 let delivered = device.fold(&self.operands, &task, index)?;
                 channel.delivered.extend(delivered);
-                channel.dues.push_back(fold.peers().map(|rank| exchange.take(rank, index)).collect());
+                channel.refunds.push_back(fold.peers().map(|rank| exchange.take(rank, index)).collect());
             }
         }
         if let Some((tracer, start, bytes)) = step {
@@ -451,7 +451,7 @@ impl Run {
     }
 
     pub fn is_device_busy(&self) -> bool {
-        matches!(&self.site, Site::Device(device) if device.tasks > 0)
+        matches!(&self.backend, Backend::Device(device) if device.tasks > 0)
     }
 
     /// Every rank that this one sends to or receives from.

@@ -13,7 +13,7 @@ use conga_transport::waits::{Timer, Waits};
 
 use super::engine::Engine;
 use super::groups::Turns;
-use super::run::Rare;
+use super::run::Extras;
 use super::{Group, Members};
 use crate::membership::{Command, Inquiry};
 
@@ -61,7 +61,11 @@ impl Wake for Alarm {
 impl Group {
     pub(super) fn take_turn(&self) {
         let is_ringing = self.alarm.is_ringing.swap(false, SeqCst);
-        self.drive(|engine| is_ringing.then(|| engine.keep_deadlines(&self.services.waits)));
+        self.drive(|engine| {
+            if is_ringing {
+                engine.keep_deadlines(&self.services.waits);
+            }
+        });
     }
 }
 
@@ -90,23 +94,23 @@ impl Engine {
     }
 
     fn keep_deadlines(&mut self, waits: &Arc<Waits>) {
-        let (mut rolls, mut expired) = (Vec::new(), None);
+        let (mut to_probe, mut expired) = (Vec::new(), None);
         for run in &mut self.queue {
-            let Some(Rare { countdown: Some(countdown), .. }) = run.rare.as_deref_mut() else { continue };
+            let Some(Extras { countdown: Some(countdown), .. }) = run.extras.as_deref_mut() else { continue };
             if !countdown.timer.has_expired(waits, &self.alarm) {
                 continue;
             }
             match countdown.steps.ring() {
                 Due::Ask(time) => {
                     countdown.timer = ring_after(waits, time, &self.alarm);
-                    rolls.push(run.number);
+                    to_probe.push(run.number);
                 }
                 Due::Expire(deadline) => expired = expired.or(Some((run.number, deadline))),
             }
         }
         let me = self.members.me;
         let others = (0..self.members.nodes.len()).filter(|rank| *rank != me);
-        for number in RollCall::questions(&rolls) {
+        for number in RollCall::questions(&to_probe) {
             for rank in others.clone() {
                 self.exchange.pair(rank).control(|group| Control::EntryProbe { group, number });
             }
@@ -118,14 +122,14 @@ impl Engine {
         }
     }
 
-    pub fn answer_roll(&mut self, from: usize, number: u64) {
+    pub fn hear_entry_probe(&mut self, from: usize, number: u64) {
         self.exchange.pair(from);
         self.roll_call.asked(from, number);
-        self.answer_rolls();
+        self.answer_entry_probes();
         self.warn(from);
     }
 
-    pub fn answer_rolls(&mut self) {
+    pub fn answer_entry_probes(&mut self) {
         let number = self.calls;
         for rank in self.roll_call.answer(number) {
             self.exchange.pair(rank).control(|group| Control::Present { group, number });

@@ -18,15 +18,15 @@ use tokio::sync::oneshot;
 use super::lending::UnmapRequest;
 use super::plan::Batch;
 use super::store::Store;
-use super::{Device, Fold, Input, Product, RETIREMENT, SERVING, Sequence, Work};
+use super::{Device, Fold, Input, SERVING, Sequence, UNMAP_TIME, Work, WorkOutput};
 
 const SWEEP: Duration = Duration::from_millis(100);
 /// How long the thread spins after anything happened. It covers a few context switches of a shared GPU.
 const SPIN: Duration = Duration::from_millis(5);
 /// How often work is polled once the spinning has ended, as during a wait for the user's kernels.
-const NAP: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
-type Done = Box<dyn FnOnce(Result<Product>) + Send>;
+type Done = Box<dyn FnOnce(Result<WorkOutput>) + Send>;
 
 pub(super) enum Command {
     Run(Arc<Sequence>, Work, Done),
@@ -43,7 +43,7 @@ pub(super) enum Command {
 
 messages!(Command);
 
-struct Lane {
+struct WorkStream {
     stream: Stream,
     /// One entry per batch on the stream.
     waiting: VecDeque<(Result<Option<Span>>, Done)>,
@@ -57,9 +57,9 @@ struct Parked {
     fetching: Option<RemoteHandle<Vec<Result<Span>>>>,
 }
 
-struct Open {
+struct OpenDevice {
     /// This is declared before the store, so that the streams finish before any memory is freed.
-    lanes: Vec<Lane>,
+    streams: Vec<WorkStream>,
     parked: Vec<Parked>,
     store: Store,
     device: Arc<Device>,
@@ -69,7 +69,7 @@ struct Open {
 }
 
 pub(super) struct DeviceActor {
-    open: Result<Open>,
+    open: Result<OpenDevice>,
     last_activity: Instant,
     polling: bool,
 }
@@ -77,15 +77,21 @@ pub(super) struct DeviceActor {
 impl DeviceActor {
     pub fn new(cuda: Result<Arc<Cuda>>, device: Arc<Device>) -> Self {
         let open = cuda.and_then(|cuda| {
-            let lane = |_| Ok(Lane { stream: Stream::new(cuda.clone())?, waiting: VecDeque::new() });
-            let lanes = (0..=SERVING).map(lane).collect::<Result<_>>()?;
-            Ok(Open { lanes, parked: Vec::new(), store: Store::new(cuda, device.clone()), device, lacks_kernel: false })
+            let stream = |_| Ok(WorkStream { stream: Stream::new(cuda.clone())?, waiting: VecDeque::new() });
+            let streams = (0..=SERVING).map(stream).collect::<Result<_>>()?;
+            Ok(OpenDevice {
+                streams,
+                parked: Vec::new(),
+                store: Store::new(cuda, device.clone()),
+                device,
+                lacks_kernel: false,
+            })
         });
         tracing::debug!(error = ?open.as_ref().err(), "opened a device");
         Self { open, last_activity: Instant::now(), polling: false }
     }
 
-    fn open(&mut self) -> Result<&mut Open> {
+    fn open(&mut self) -> Result<&mut OpenDevice> {
         self.open.as_mut().map_err(|error| error.clone())
     }
 
@@ -104,7 +110,7 @@ impl DeviceActor {
             std::thread::yield_now();
             context.spawn(Turn::Tasks.give().into_actor(self).map(|(), actor, context| actor.poll(context)));
         } else if busy {
-            context.run_later(NAP, Self::poll);
+            context.run_later(POLL_INTERVAL, Self::poll);
         }
     }
 
@@ -119,8 +125,9 @@ impl DeviceActor {
         let was_retiring = self.open().is_ok_and(|open| open.store.is_retiring());
         let allocated = self.open().and_then(|open| open.store.allocate_for_user(&domain, bytes));
         let retiring = was_retiring || self.open().is_ok_and(|open| open.store.is_retiring());
-        if matches!(allocated, Err(Error::OutOfMemory { .. })) && retiring && since.elapsed() < RETIREMENT {
-            context.run_later(NAP, move |actor, context| actor.allocate(domain, bytes, answer, since, context));
+        if matches!(allocated, Err(Error::OutOfMemory { .. })) && retiring && since.elapsed() < UNMAP_TIME {
+            context
+                .run_later(POLL_INTERVAL, move |actor, context| actor.allocate(domain, bytes, answer, since, context));
         } else {
             let _ = answer.send(allocated);
         }
@@ -131,16 +138,16 @@ impl DeviceActor {
         let Ok(open) = &mut self.open else { return };
         open.store.sweep();
         if open.store.is_retiring() {
-            context.run_later(NAP, |actor, context| actor.await_unmapping(done, context));
+            context.run_later(POLL_INTERVAL, |actor, context| actor.await_unmapping(done, context));
         } else {
             let _ = done.send(Ok(()));
         }
     }
 }
 
-impl Open {
+impl OpenDevice {
     fn is_working(&self) -> bool {
-        self.lacks_kernel || self.lanes.iter().any(|lane| !lane.waiting.is_empty())
+        self.lacks_kernel || self.streams.iter().any(|each| !each.waiting.is_empty())
     }
 
     /// Starts all work that can start. Returns whether there was any.
@@ -216,15 +223,15 @@ impl Open {
         if planned.is_err() {
             self.store.recycle(std::mem::take(&mut ops));
         }
-        self.lanes[channel].stream.submit(ops);
-        self.lanes[channel].waiting.push_back((planned, done));
+        self.streams[channel].stream.submit(ops);
+        self.streams[channel].waiting.push_back((planned, done));
     }
 
     /// Reports the work that has finished. Returns whether there was any.
     fn collect(&mut self) -> bool {
         let mut any = false;
-        for lane in &mut self.lanes {
-            while let Some((ops, ran)) = lane.stream.poll() {
+        for work_stream in &mut self.streams {
+            while let Some((ops, ran)) = work_stream.stream.poll() {
                 let bytes = match ops.last() {
                     Some(Op::Download { from, into }) => {
                         self.store.memory.staged(conga_core::wire::aligned_copy(&into[..from.len()]))
@@ -232,8 +239,8 @@ impl Open {
                     _ => Bytes::new(),
                 };
                 self.store.recycle(ops);
-                let (planned, done) = lane.waiting.pop_front().expect("every batch has an entry");
-                done(ran.and(planned).map(|span| Product { span, bytes }));
+                let (planned, done) = work_stream.waiting.pop_front().expect("every batch has an entry");
+                done(ran.and(planned).map(|span| WorkOutput { span, bytes }));
                 any = true;
             }
         }
@@ -277,15 +284,25 @@ impl Handler<Command> for DeviceActor {
             }
             Command::Cuda(answer) => drop(answer.send(self.open().map(|open| open.store.cuda.clone()))),
             Command::Allocate(domain, bytes, answer) => self.allocate(domain, bytes, answer, Instant::now(), context),
-            Command::Register(span) => drop(self.open().map(|open| open.store.register(span))),
-            Command::Unmap(request) => drop(self.open().map(|open| open.store.unmap(request))),
+            Command::Register(span) => {
+                if let Ok(open) = &mut self.open {
+                    open.store.register(span);
+                }
+            }
+            Command::Unmap(request) => {
+                if let Ok(open) = &mut self.open {
+                    open.store.unmap(request);
+                }
+            }
             Command::Recall(is_all, done) => {
-                drop(self.open().map(|open| open.store.recall(is_all)));
+                if let Ok(open) = &mut self.open {
+                    open.store.recall(is_all);
+                }
                 self.await_unmapping(done, context);
             }
             Command::Stop(halted, calls_ended) => {
                 if let Ok(open) = &mut self.open {
-                    open.lanes.iter().for_each(|lane| lane.stream.finish());
+                    open.streams.iter().for_each(|each| each.stream.finish());
                 }
                 drop(halted);
                 let _ = calls_ended.recv();

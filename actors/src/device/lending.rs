@@ -38,7 +38,9 @@ impl Loans {
     }
 
     pub fn remove_borrower(&self, allocation: u64, rank: NodeId) {
-        self.own.lock().get_mut(&allocation).map(|lent| lent.borrowers.remove(&rank));
+        if let Some(lent) = self.own.lock().get_mut(&allocation) {
+            lent.borrowers.remove(&rank);
+        }
     }
 
     /// All of an allocation, if it has been lent to `rank`.

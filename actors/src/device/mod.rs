@@ -30,7 +30,7 @@ use parking_lot::Mutex;
 pub use queue::Queue;
 use relay::Relay;
 use tokio::sync::{oneshot, watch};
-pub(crate) use work::{DeviceLoan, Fold, Input, Product, STAGING_BYTES, Work};
+pub(crate) use work::{DeviceLoan, Fold, Input, STAGING_BYTES, Work, WorkOutput};
 
 /// The stream for tagged sends and for window operations that this rank makes. The streams before it are the
 /// collectives' channels.
@@ -39,7 +39,7 @@ pub(crate) const TRANSFERS: usize = CHANNELS;
 pub(crate) const SERVING: usize = CHANNELS + 1;
 
 /// How long neighbours get to unmap memory that is needed again, or whose rank is closing.
-const RETIREMENT: Duration = Duration::from_secs(1);
+const UNMAP_TIME: Duration = Duration::from_secs(1);
 
 pub struct Device {
     ordinal: usize,
@@ -67,12 +67,12 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    pub fn submit(self: &Arc<Self>, work: Work, done: impl FnOnce(Result<Product>) + Send + 'static) {
+    pub fn submit(self: &Arc<Self>, work: Work, done: impl FnOnce(Result<WorkOutput>) + Send + 'static) {
         self.device.actor.do_send(Command::Run(self.clone(), work, Box::new(done)));
     }
 
     /// As `submit`, with the result as a future.
-    pub fn run(self: &Arc<Self>, work: Work) -> impl Future<Output = Result<Product>> + Send + use<> {
+    pub fn run(self: &Arc<Self>, work: Work) -> impl Future<Output = Result<WorkOutput>> + Send + use<> {
         let this = self.clone();
         self.device.ask(move |answer| Command::Run(this, work, Box::new(|product| drop(answer.send(product)))))
     }
@@ -215,7 +215,7 @@ impl Devices {
     pub(crate) async fn recall(&self, is_all: bool) {
         let recalled = Vec::from_iter(self.all().iter().map(|device| device.ask(|done| Command::Recall(is_all, done))));
         if !recalled.is_empty() {
-            let _ = tokio::time::timeout(RETIREMENT, futures::future::join_all(recalled)).await;
+            let _ = tokio::time::timeout(UNMAP_TIME, futures::future::join_all(recalled)).await;
         }
     }
 

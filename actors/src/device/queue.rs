@@ -26,15 +26,21 @@ const TICK: Duration = Duration::from_millis(100);
 
 pub struct Queue {
     pub gates: Arc<Gates>,
-    /// The number of the latest call, and by number the failures that nobody has been told of.
-    calls: Mutex<(u64, BTreeMap<u64, Error>)>,
+    calls: Mutex<Calls>,
     running: watch::Sender<usize>,
+}
+
+#[derive(Default)]
+struct Calls {
+    latest: u64,
+    /// The failures that nobody has been told of, by their calls' numbers.
+    unreported: BTreeMap<u64, Error>,
 }
 
 impl Queue {
     /// Returns the oldest failure that no call's future has reported, and forgets the others.
     pub fn check(&self) -> Result<()> {
-        std::mem::take(&mut self.calls.lock().1).into_values().next().map_or(Ok(()), Err)
+        std::mem::take(&mut self.calls.lock().unreported).into_values().next().map_or(Ok(()), Err)
     }
 }
 
@@ -43,7 +49,7 @@ impl Device {
         let queue = Arc::new(Queue { gates, calls: Mutex::default(), running: watch::Sender::new(0) });
         let mut queues = self.queues.lock();
         queues.retain(|queue| {
-            Arc::strong_count(queue) > 1 || queue.gates.is_any_closed() || !queue.calls.lock().1.is_empty()
+            Arc::strong_count(queue) > 1 || queue.gates.is_any_closed() || !queue.calls.lock().unreported.is_empty()
         });
         queues.push(queue.clone());
         queue
@@ -57,7 +63,7 @@ impl Device {
         call: BoxFuture<'static, Result<()>>,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
         let number = {
-            let (latest, _) = &mut *queue.calls.lock();
+            let Calls { latest, .. } = &mut *queue.calls.lock();
             *latest += 1;
             *latest
         };
@@ -73,19 +79,21 @@ impl Device {
                 Either::Right((_, call)) => {
                     // Its loans are revoked before later kernels may overwrite them.
                     drop(call);
-                    gate.upgrade().iter().for_each(|gate| gate.open());
+                    if let Some(gate) = gate.upgrade() {
+                        gate.open();
+                    }
                     let problem = "the driver runs none of Conga's work while the stream waits for it".into();
                     Err(Error::Device { ordinal, problem })
                 }
             };
-            running.calls.lock().1.extend(ended.clone().err().map(|error| (number, error)));
+            running.calls.lock().unreported.extend(ended.clone().err().map(|error| (number, error)));
             running.running.send_modify(|running| *running -= 1);
             let _ = outcome.send(ended);
         });
         let (queue, rank) = (queue.clone(), self.transport.id().index());
         async move {
             let outcome = ended.await.unwrap_or(Err(Error::ShutDown { rank }));
-            queue.calls.lock().1.remove(&number);
+            queue.calls.lock().unreported.remove(&number);
             outcome
         }
     }

@@ -24,15 +24,20 @@ const WRITE: u64 = 1;
 const DONE: u64 = 2;
 const FAILED: u64 = 3;
 
-type Waiting = HashMap<u64, (NodeId, oneshot::Sender<Result<Bytes>>)>;
-
-/// A rank's latest request, and those that are unanswered.
+/// The requests that this rank has made to lenders.
 #[derive(Default)]
-pub(super) struct Relay(Mutex<(u64, Waiting)>);
+pub(super) struct Relay(Mutex<Requests>);
+
+#[derive(Default)]
+struct Requests {
+    latest: u64,
+    /// The unanswered ones by number, each with its lender.
+    waiting: HashMap<u64, (NodeId, oneshot::Sender<Result<Bytes>>)>,
+}
 
 impl Relay {
     pub fn fail_lost(&self, loss: impl Fn(NodeId) -> Option<Error>) {
-        for (_, (rank, answer)) in self.0.lock().1.extract_if(|_, (rank, _)| loss(*rank).is_some()) {
+        for (_, (rank, answer)) in self.0.lock().waiting.extract_if(|_, (rank, _)| loss(*rank).is_some()) {
             let _ = answer.send(Err(loss(rank).expect("a rank stays lost")));
         }
     }
@@ -42,7 +47,7 @@ impl Device {
     async fn request(&self, verb: u64, loan: DeviceLoan, body: Bytes) -> Result<Bytes> {
         let (lender, (answer, answered)) = (self.transport.link(loan.lender as usize)?, oneshot::channel());
         let number = {
-            let (latest, waiting) = &mut *self.relay.0.lock();
+            let Requests { latest, waiting } = &mut *self.relay.0.lock();
             *latest += 1;
             waiting.insert(*latest, (lender.id, answer));
             *latest
@@ -101,7 +106,8 @@ impl Devices {
                 }),
                 body => body.map_err(Error::from),
             };
-            if let Some((_, answer)) = self.relay.0.lock().1.remove(&number).filter(|(rank, _)| *rank == peer.id) {
+            if let Some((_, answer)) = self.relay.0.lock().waiting.remove(&number).filter(|(rank, _)| *rank == peer.id)
+            {
                 let _ = answer.send(outcome);
             }
             return Ok(());

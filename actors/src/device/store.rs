@@ -1,7 +1,8 @@
 //! A device's memory: its own allocations, pools for staging, and neighbours' allocations that it has mapped.
 //!
-//! The store holds all of it, so that it is freed and unmapped here, and only while no gate is closed. Pooled GPU memory
-//! is kept however long it is idle: a caching allocator would take it, and a call that has worked would then fail.
+//! The store holds all of it, so that it is freed and unmapped here, and only while no [gate](super::queue) is closed.
+//! Pooled GPU memory is kept however long it is idle: a caching allocator would take it, and a call that has worked
+//! would then fail.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -92,7 +92,7 @@ impl Work {
 }
 
 #[derive(Default)]
-pub(crate) struct Product {
+pub(crate) struct WorkOutput {
     pub span: Option<Span>,
     pub bytes: Bytes,
 }

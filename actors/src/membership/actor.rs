@@ -2,8 +2,8 @@
 //! [`MembershipNetwork`].
 //!
 //! An agreement may *outvote* ranks, by going on without them. If this rank then dies, the proof of its death must name
-//! those ranks, or they could count its death towards a majority of their own. So no message or outcome of an agreement
-//! leaves this actor until the outvoted ranks are recorded.
+//! those ranks. Otherwise they would leave its vote out of their count, and might find a majority of their own. So no
+//! message or outcome of an agreement leaves this actor until the outvoted ranks are recorded.
 
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -38,13 +38,13 @@ const WITNESSED_CHECK_TIME: Duration = Duration::from_millis(1500);
 
 /// The connections to other ranks' membership actors, real or simulated. What arrives is sent to this actor as
 /// [`Received`], and the end of a connection as [`Command::Lost`] or [`Command::Check`].
-pub(crate) trait Wires {
+pub(crate) trait MembershipNetwork {
     fn send(&self, to: NodeId, message: Wire);
 
     fn route(&self, to: NodeId, answer: oneshot::Sender<IpAddr>);
 
     /// Watches the process of a rank on this host, and reports its end with the proof.
-    fn attend(&self, id: NodeId);
+    fn watch_exit(&self, id: NodeId);
 
     /// Makes sure that any proof of this rank's end names the `outvoted`. If it cannot yet, it returns `false`, and
     /// sends [`Command::Retry`] later.
@@ -67,7 +67,7 @@ pub(crate) struct MembershipActor {
     pub(super) me: NodeId,
     pub(super) roster: Roster,
     /// `None` in a world of one that nothing can join.
-    wires: Option<Box<dyn Wires>>,
+    network: Option<Box<dyn MembershipNetwork>>,
     silence: Option<Duration>,
     check_time: Duration,
     events: UnboundedSender<Event>,
@@ -98,7 +98,7 @@ impl Actor for MembershipActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        if let Some(silence) = self.silence.filter(|_| self.wires.is_some()) {
+        if let Some(silence) = self.silence.filter(|_| self.network.is_some()) {
             Self::keep_time(Ticker::new(silence, now()), context);
         }
         self.begin_reports(context);
@@ -110,7 +110,7 @@ impl MembershipActor {
     pub fn new(
         settings: &Settings,
         Joined { me, members, admission, tracer, .. }: &Joined,
-        wires: Option<Box<dyn Wires>>,
+        network: Option<Box<dyn MembershipNetwork>>,
         timeline: Option<Timeline>,
         events: UnboundedSender<Event>,
     ) -> Self {
@@ -123,7 +123,7 @@ impl MembershipActor {
             me: *me,
             roster: Roster::new(*me, (members.clone(), founders), losses, settings.silence)
                 .with_linger(settings.linger),
-            wires,
+            network,
             silence: settings.silence,
             check_time: if settings.witness.is_some() { WITNESSED_CHECK_TIME } else { CHECK_TIME },
             events,
@@ -143,9 +143,9 @@ impl MembershipActor {
         let result = change(&mut self.roster);
         // Newcomers are added before `record` runs, because one that is a neighbour needs the record too.
         for effect in &self.roster.effects {
-            match (effect, &self.wires) {
-                (Effect::Admitted(id, member), Some(wires)) => {
-                    wires.admit(member.clone());
+            match (effect, &self.network) {
+                (Effect::Admitted(id, member), Some(network)) => {
+                    network.admit(member.clone());
                     self.clients.inform(|| Wire::Newcomers(*id, vec![Member::clone(member)]));
                 }
                 (Effect::Lost(id, _) | Effect::Proven(id, _), _) => {
@@ -157,26 +157,28 @@ impl MembershipActor {
         }
         let is_recorded = self.record();
         for effect in std::mem::take(&mut self.held).into_iter().chain(std::mem::take(&mut self.roster.effects)) {
-            let event = match (effect, &self.wires) {
+            let event = match (effect, &self.network) {
                 (effect @ (Effect::Send(_, Wire::Agree(..)) | Effect::Agreed(..)), _) if !is_recorded => {
                     self.held.push(effect);
                     continue;
                 }
-                (Effect::Send(to, message), Some(wires)) => {
-                    wires.send(to, message);
+                (Effect::Send(to, message), Some(network)) => {
+                    network.send(to, message);
                     continue;
                 }
-                (Effect::Attend(id), Some(wires)) => {
-                    wires.attend(id);
+                (Effect::Attend(id), Some(network)) => {
+                    network.watch_exit(id);
                     continue;
                 }
                 (Effect::Agreed(topic, outcome), _) => {
-                    self.voters.remove(&topic).map(|voter| voter.send(outcome));
+                    if let Some(voter) = self.voters.remove(&topic) {
+                        let _ = voter.send(outcome);
+                    }
                     continue;
                 }
                 (Effect::Admitted(id, member), _) => Event::Admitted(id, member),
-                (Effect::Lost(id, how), Some(wires)) => {
-                    wires.dismiss(id, &how);
+                (Effect::Lost(id, how), Some(network)) => {
+                    network.dismiss(id, &how);
                     Event::Lost(id, how)
                 }
                 (Effect::Proven(id, _), _) => Event::Proven(id),
@@ -205,8 +207,8 @@ impl MembershipActor {
         if outvoted.is_empty() || self.recorded == wanted {
             return true;
         }
-        let Some(wires) = &self.wires else { return false };
-        let is_recorded = wires.record(outvoted);
+        let Some(network) = &self.network else { return false };
+        let is_recorded = network.record(outvoted);
         if is_recorded {
             self.recorded = wanted;
         }
@@ -248,15 +250,17 @@ impl MembershipActor {
             self.drive(|roster| roster.send(id, Wire::Inquire { inquiry, group, call }));
         }
         context.run_later(ANSWER_TIME, move |actor, _| {
-            actor.inquiries.remove(&inquiry).into_iter().for_each(|findings| alert!("{}", findings.report()));
+            if let Some(findings) = actor.inquiries.remove(&inquiry) {
+                alert!("{}", findings.report());
+            }
         });
     }
 
     fn admit(&mut self, newcomers: Vec<Member>, admission: Admission) {
-        let (Some(wires), (known, founders)) = (&self.wires, self.roster.members()) else { return };
+        let (Some(network), (known, founders)) = (&self.network, self.roster.members()) else { return };
         let first = admission.id;
         for id in (first.0..).take(newcomers.len()).map(NodeId) {
-            wires.welcome(id, newcomers[id.index() - first.index()].exit_watch, &|| {
+            network.welcome(id, newcomers[id.index() - first.index()].exit_watch, &|| {
                 let old = known[..first.index()].iter().map(|member| Member::clone(member));
                 let directory =
                     Directory { members: old.chain(newcomers.clone()).collect(), is_traced: self.reporter.is_some() };
@@ -271,13 +275,13 @@ impl MembershipActor {
     }
 
     fn leave(&mut self, how: Departure, gone: oneshot::Sender<()>, context: &mut Context<Self>) {
-        let (last_report, wires) = (self.end_reports(&how), self.wires.take());
+        let (last_report, network) = (self.end_reports(&how), self.network.take());
         let culprit = self.roster.losses().first().filter(|loss| !loss.how.is_dismissal()).cloned();
         let outvoted = self.roster.agreements().outvoted().iter().copied().collect();
         let close = async move {
             last_report.await;
-            if let Some(wires) = wires {
-                wires.close(how, culprit, outvoted).await;
+            if let Some(network) = network {
+                network.close(how, culprit, outvoted).await;
             }
             drop(gone);
         };
@@ -299,8 +303,8 @@ impl Handler<Command> for MembershipActor {
             Command::Crash => drop(Arbiter::current().stop()),
             Command::Route(id, answer) => {
                 self.drive(|roster| roster.link(id));
-                if let Some(wires) = &self.wires {
-                    wires.route(id, answer);
+                if let Some(network) = &self.network {
+                    network.route(id, answer);
                 }
             }
             Command::Represent(locator) => self.locator = Some(locator),
@@ -361,11 +365,17 @@ impl Handler<Received> for MembershipActor {
                 }
             }
             Some(Wire::Answer(inquiry, answer)) => {
-                self.inquiries.get_mut(&inquiry).map(|findings| findings.answers.insert(from, Some(answer)));
+                if let Some(findings) = self.inquiries.get_mut(&inquiry) {
+                    findings.answers.insert(from, Some(answer));
+                }
             }
             Some(Wire::Costs(costs)) => drop(self.events.send(Event::Costs(costs))),
             Some(Wire::Clock(asked, answered)) => self.compare_clocks(from, asked, answered),
-            Some(Wire::Trace(events)) => self.reporter.iter().for_each(|reporter| reporter.write(&events)),
+            Some(Wire::Trace(events)) => {
+                if let Some(reporter) = &self.reporter {
+                    reporter.write(&events);
+                }
+            }
             Some(_) => tracing::warn!(from = from.0, "an untimely greeting"),
         }
     }

@@ -33,16 +33,16 @@ impl MembershipActor {
         }
         self.voters.insert(topic, outcome);
         self.drive(|roster| roster.agree(|agreements| agreements.enter(topic, members, vote)));
-        self.attend(topic, awaited, context);
+        self.track_awaited(topic, awaited, context);
     }
 
-    fn attend(&mut self, topic: Topic, awaited: Awaited, context: &mut Context<Self>) {
+    fn track_awaited(&mut self, topic: Topic, awaited: Awaited, context: &mut Context<Self>) {
         let Some(ranks) = self.roster.agreements().awaited(topic) else { return };
         awaited.set(ranks);
         context.run_later(TICK, move |actor, context| {
             if actor.voters.contains_key(&topic) {
                 actor.drive(|roster| roster.agree(Agreements::tick));
-                actor.attend(topic, awaited, context);
+                actor.track_awaited(topic, awaited, context);
             }
         });
     }

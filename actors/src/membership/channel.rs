@@ -125,6 +125,15 @@ impl Channel {
         tokio::select! { how = write => how, how = read => how, how = watch => how }
     }
 
+    /// Sends a request and reads its answer. If the connection has closed, the error gives the reason for that.
+    pub async fn request(&mut self, request: &Membership) -> io::Result<Membership> {
+        let exchange = async {
+            send(&mut self.sender, request).await?;
+            receive(&mut self.receiver).await
+        };
+        exchange.await.map_err(|error| self.connection.close_reason().map_or(error, Into::into))
+    }
+
     pub fn address(&self) -> IpAddr {
         self.connection.remote_address().ip().to_canonical()
     }

@@ -22,7 +22,7 @@ use quinn::{Connection, Endpoint};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
-use super::channel::{Channel, NOBODY, close, receive, send};
+use super::channel::{Channel, NOBODY, close};
 use super::join::{Welcomed, join};
 use super::{Command, Event, Joined, Membership, Received};
 
@@ -104,13 +104,7 @@ impl ClientActor {
             let dialled = async {
                 let (mut channel, _) =
                     select_ok(Channel::dial(&endpoint, NOBODY, addresses, Some(id)).map(Box::pin)).await?;
-                let exchange = async {
-                    send(&mut channel.sender, &visit).await?;
-                    receive(&mut channel.receiver).await
-                };
-                let answer =
-                    exchange.await.map_err(|error| channel.connection.close_reason().map_or(error, Into::into));
-                std::io::Result::Ok((answer?, channel))
+                std::io::Result::Ok((channel.request(&visit).await?, channel))
             };
             tokio::select! {
                 dialled = dialled => dialled.map_err(|error| endpoint::departure_by(&error)),

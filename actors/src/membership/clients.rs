@@ -1,7 +1,8 @@
-//! A rank's clients. Each keeps a membership connection to it, which carries news of the job and shows that both live.
+//! A rank's clients. Each keeps a membership connection to it, which carries news of the job and shows that both are
+//! alive.
 //!
-//! No other rank hears of a client, and each numbers its own. A number is never used again, so a late call from a client
-//! that was given up on is dropped.
+//! No other rank hears of a client, and each rank numbers its own. A number is never used again, so a late call from a
+//! client that was given up on is dropped.
 
 use std::cell::Cell;
 use std::collections::HashMap;
@@ -47,7 +48,8 @@ impl Clients {
 
     /// Returns whether it was still connected.
     pub fn dismiss(&mut self, id: NodeId, how: &Departure) -> bool {
-        let dismissed = self.connected.remove(&id);
-        dismissed.map(|(connection, _)| close(&connection, &Departure::dismissal(how))).is_some()
+        let Some((connection, _)) = self.connected.remove(&id) else { return false };
+        close(&connection, &Departure::dismissal(how));
+        true
     }
 }

@@ -14,7 +14,7 @@ use conga_transport::net::unix;
 use conga_transport::random;
 use futures::future::join_all;
 
-use super::channel::{Channel, receive, send};
+use super::channel::Channel;
 
 /// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
@@ -39,11 +39,7 @@ pub(super) async fn tell_apart(root: &Profile, profiles: &mut [Profile], channel
                 if first == member.exit_watch {
                     return None;
                 }
-                let ask = async {
-                    send(&mut channel.sender, &Membership::Probe(first)).await?;
-                    receive(&mut channel.receiver).await
-                };
-                match tokio::time::timeout(ANSWER_TIME, ask).await {
+                match tokio::time::timeout(ANSWER_TIME, channel.request(&Membership::Probe(first))).await {
                     Ok(Ok(Membership::Reached(true))) => return None,
                     Ok(Ok(Membership::Reached(false))) => {
                         member.machine = member.machine.wrapping_add(1);

@@ -14,7 +14,7 @@ use futures::StreamExt;
 use quinn::Endpoint;
 use tokio::time::Instant;
 
-use super::channel::{Channel, conga_error, receive, send, send_encoded};
+use super::channel::{Channel, close, conga_error, receive, send, send_encoded};
 use super::{beacon, clones};
 
 pub(super) async fn gather(
@@ -26,7 +26,7 @@ pub(super) async fn gather(
     let mut joined = BTreeMap::new();
     let mut greetings =
         std::pin::pin!(Strangers::of_membership().greet_all(endpoint, |caller| greet(settings, caller)));
-    let mut beacon = std::pin::pin!(beacon::shine(settings, endpoint));
+    let mut beacon = std::pin::pin!(beacon::serve(settings, endpoint));
     let mut notices = tokio::time::interval_at(Instant::now() + Settings::START_NOTICE, Duration::from_secs(60));
     while joined.len() + 1 < settings.size {
         let greeting = tokio::select! {
@@ -45,8 +45,7 @@ pub(super) async fn gather(
                 let [ours, theirs] =
                     [&own.job, &profile.job].map(|job| if job.is_empty() { "a job with no name" } else { job });
                 let why = Departure::Unreachable(format!("it is in {ours}, and this rank in {theirs}"));
-                let (code, reason) = endpoint::goodbye(&why);
-                channel.connection.close(code, reason);
+                close(&channel.connection, &why);
             }
             Ok((Membership::Join(mut profile), channel)) => {
                 let (id, from) = (channel.peer, channel.address());

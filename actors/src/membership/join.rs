@@ -189,11 +189,7 @@ impl Joining<'_> {
         let me = NodeId(self.settings.rank as u32);
         let ask = async |endpoint: &Endpoint, id: NodeId, addresses: Vec<SocketAddr>| {
             let (mut channel, _) = select_ok(Channel::dial(endpoint, me, addresses, Some(id)).map(Box::pin)).await?;
-            let exchange = async {
-                send(&mut channel.sender, &Membership::Fetch(job)).await?;
-                receive(&mut channel.receiver).await
-            };
-            exchange.await.map_err(|error| channel.connection.close_reason().map_or(error, Into::into))
+            channel.request(&Membership::Fetch(job)).await
         };
         if addresses.is_empty() {
             return Err(io::Error::other(Error::malformed("a referral has no address")));

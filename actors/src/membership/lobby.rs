@@ -7,7 +7,7 @@ use tokio::sync::Notify;
 use super::channel::Channel;
 
 #[derive(Default)]
-pub struct Lobby {
+pub(crate) struct Lobby {
     applicants: Mutex<Vec<Applicant>>,
     /// The latest round of admissions that any rank has announced.
     knocked: Mutex<Round>,

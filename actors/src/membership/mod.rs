@@ -25,7 +25,7 @@ use std::net::{IpAddr, UdpSocket};
 use std::sync::Arc;
 
 use actix::{Arbiter, AsyncContext, Context, Recipient};
-pub(crate) use actor::{MembershipActor, Received, Wires};
+pub(crate) use actor::{MembershipActor, MembershipNetwork, Received};
 pub(crate) use agreeing::Entry;
 #[cfg(feature = "simulation")]
 pub(crate) use channel::{read_greeting, receive};
@@ -37,7 +37,7 @@ use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
 pub(crate) use exit_watch::ExitWatch;
 pub(crate) use inquiry::Inquiry;
-pub use lobby::Lobby;
+pub(crate) use lobby::Lobby;
 use network::Network;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -204,9 +204,9 @@ async fn form(
         client: None,
     };
     let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
-    let wires = posts.map(|posts| -> Box<dyn Wires> {
+    let network = posts.map(|posts| -> Box<dyn MembershipNetwork> {
         Box::new(Network::start(&joined, posts, settings.silence, channels, lobby.clone(), context.address()))
     });
-    let actor = context.run(MembershipActor::new(&settings, &joined, wires, timeline, events));
+    let actor = context.run(MembershipActor::new(&settings, &joined, network, timeline, events));
     Ok((Membership::new(joined.me, actor.recipient(), lobby), joined))
 }

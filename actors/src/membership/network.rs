@@ -25,7 +25,7 @@ use tokio::task::JoinHandle;
 
 use super::actor::Visited;
 use super::channel::{Channel, close, receive, send, send_encoded};
-use super::{Command, Joined, Lobby, MembershipActor, Posts, Received, Wires, exit_watch, lobby};
+use super::{Command, Joined, Lobby, MembershipActor, MembershipNetwork, Posts, Received, exit_watch, lobby};
 
 /// How often the notes in which neighbours name outvoted ranks are read, so that they never fill the socket's backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
@@ -63,13 +63,22 @@ struct State {
     /// For each host, the address at which it was last reached.
     routes: HashMap<u32, IpAddr>,
     /// How far the neighbours have been told of the outvoted ranks.
-    recording: (usize, usize, u32),
+    recording: Recording,
     is_retrying: bool,
     /// The encoded directory, which the ranks that are fetching it share.
     welcome: Weak<Vec<u8>>,
 }
 
-pub(super) struct Shared {
+#[derive(Default)]
+struct Recording {
+    /// How many outvoted ranks the notes name.
+    outvoted: usize,
+    /// The next member to be told.
+    next: usize,
+    tries: u32,
+}
+
+struct Shared {
     me: NodeId,
     own: Arc<Member>,
     /// How many members there were when this rank started.
@@ -182,7 +191,9 @@ impl Network {
                 Err(error) => Command::Check(id, endpoint::departure_by(&error)),
             },
             // A little longer than the roster waits.
-            () = waits::ticks(self.0.silence, TICKS + 2) => Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port))),
+            () = waits::ticks(self.0.silence, TICKS + 2) => {
+                Command::Lost(Loss::unproven(id, Departure::unanswered(self.0.me, port)))
+            }
         };
         let mut state = self.0.state.borrow_mut();
         match state.links.get_mut(&id) {
@@ -212,14 +223,14 @@ impl Network {
     /// so that no backlog fills with repeats.
     fn tell_neighbours(&self, outvoted: Vec<NodeId>) -> std::io::Result<()> {
         let State { members, recording, .. } = &mut *self.0.state.borrow_mut();
-        if recording.0 != outvoted.len() {
-            *recording = (outvoted.len(), 0, 0);
+        if recording.outvoted != outvoted.len() {
+            *recording = Recording { outvoted: outvoted.len(), ..Recording::default() };
         }
-        while let Some(member) = members.get(recording.1) {
-            if member.host == self.0.own.host && recording.1 != self.0.me.index() {
+        while let Some(member) = members.get(recording.next) {
+            if member.host == self.0.own.host && recording.next != self.0.me.index() {
                 self.0.posts.exit_watch.notes.lock().leave(member.exit_watch, self.0.me, &outvoted)?;
             }
-            recording.1 += 1;
+            recording.next += 1;
         }
         self.0.posts.exit_watch.tell_witness(self.0.me, &outvoted)
     }
@@ -274,7 +285,7 @@ impl Network {
     }
 }
 
-impl Wires for Network {
+impl MembershipNetwork for Network {
     fn send(&self, to: NodeId, message: Wire) {
         self.with_link(to, |link| drop(link.outbox.send(message)));
     }
@@ -290,7 +301,7 @@ impl Wires for Network {
         }
     }
 
-    fn attend(&self, id: NodeId) {
+    fn watch_exit(&self, id: NodeId) {
         let (name, Self(shared)) = (self.0.state.borrow().members[id.index()].exit_watch, self.clone());
         actix::spawn(async move {
             let (how, culprit) = exit_watch::follow(name).await;
@@ -304,7 +315,7 @@ impl Wires for Network {
 
     fn record(&self, outvoted: &BTreeSet<NodeId>) -> bool {
         let Err(error) = self.tell_neighbours(outvoted.iter().copied().collect()) else { return true };
-        let State { recording: (_, next, tries), is_retrying, .. } = &mut *self.0.state.borrow_mut();
+        let State { recording: Recording { next, tries, .. }, is_retrying, .. } = &mut *self.0.state.borrow_mut();
         if !std::mem::replace(is_retrying, true) {
             *tries += 1;
             if RETRY_TIME * *tries == LONG_WAIT {
@@ -337,7 +348,9 @@ impl Wires for Network {
         let (parting, mut state) = (Departure::dismissal(how), self.0.state.borrow_mut());
         if let Some(link) = state.links.remove(&id) {
             link.connections.iter().for_each(|connection| close(connection, &parting));
-            link.dialling.iter().for_each(JoinHandle::abort);
+            if let Some(dialling) = &link.dialling {
+                dialling.abort();
+            }
         }
         state.dismissed.insert(id, parting);
     }
@@ -345,6 +358,9 @@ impl Wires for Network {
     fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()> {
         self.0.posts.exit_watch.say(&(how.clone(), culprit));
         let endpoints: Vec<_> = self.endpoints().collect();
-        async move { drop(join_all(endpoints.iter().map(|each| endpoint::close_with_proof(each, &how, &outvoted))).await) }.boxed_local()
+        let closing = async move {
+            join_all(endpoints.iter().map(|each| endpoint::close_with_proof(each, &how, &outvoted))).await;
+        };
+        closing.boxed_local()
     }
 }

@@ -34,7 +34,9 @@ impl Reporter {
     }
 
     pub fn write(&self, events: &str) {
-        self.timeline.iter().for_each(|timeline| timeline.append(events));
+        if let Some(timeline) = &self.timeline {
+            timeline.append(events);
+        }
     }
 }
 

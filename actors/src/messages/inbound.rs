@@ -139,7 +139,7 @@ fn deliver_rare(
         (Some(flow), Kind::CreditRequest) if flow.mailbox.fate().is_none() => {
             flow.hear(CreditRequest { wanted: header.tag as usize, given_up: header.token as usize });
         }
-        (None, _) | (_, Kind::CreditRequest) => refuse_for_the_departed(messenger, peer, header),
+        (None, _) | (_, Kind::CreditRequest) => refuse_for_stopped_actor(messenger, peer, header),
         (Some(flow), _) => {
             if let Some(_returned) = Letter::post(&flow, header, body)? {
                 peer.inbound.forget(header.target);
@@ -150,7 +150,7 @@ fn deliver_rare(
 }
 
 #[cold]
-fn refuse_for_the_departed(messenger: &Messenger, peer: &Peer, header: &Header) {
+fn refuse_for_stopped_actor(messenger: &Messenger, peer: &Peer, header: &Header) {
     let (actor, why) = (header.target, messenger.registry.fate(header.target));
     let answer = match header.kind {
         Kind::Flush => Control::Flushed { actor, tells: header.tag, token: header.token },

@@ -63,9 +63,9 @@ impl Drop for Receipt {
 }
 
 /// Dropping a letter that was neither answered nor refused tells the sender that the actor stopped.
-pub struct Letter(Recycled<Duty>);
+pub struct Letter(Recycled<LetterState>);
 
-struct Duty {
+struct LetterState {
     flow: Arc<InFlow>,
     kind: Kind,
     token: u64,
@@ -83,10 +83,10 @@ struct Duty {
 }
 
 thread_local! {
-    static SPARES: Spares<Duty> = const { Spares::new(Vec::new()) };
+    static SPARES: Spares<LetterState> = const { Spares::new(Vec::new()) };
 }
 
-impl Recycle for Duty {
+impl Recycle for LetterState {
     const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
@@ -113,7 +113,7 @@ impl Letter {
         let mut letter = Self(Recycled::new(|| {
             let (flow, body) = (flow.clone(), (kind != Kind::Flush).then_some(body));
             let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
-            Duty { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false, demand }
+            LetterState { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false, demand }
         }));
         let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
         letter.refuse(Refusal::OutOfMemory(*failure));
@@ -171,7 +171,7 @@ impl Letter {
 
     #[inline(always)]
     pub fn open(&mut self) -> (Payload, Receipt) {
-        let Duty { ref flow, token, ref mut body, bytes, memory, ref demand, .. } = *self.0;
+        let LetterState { ref flow, token, ref mut body, bytes, memory, ref demand, .. } = *self.0;
         let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
         flow.peer.journal.note(JournalEntry::BeganHandler(origin));
         let body = body.take().expect("a letter is opened once");
@@ -271,7 +271,7 @@ impl Letter {
     }
 }
 
-impl Duty {
+impl LetterState {
     fn refuse(&mut self, why: Refusal) {
         let (actor, token) = (self.flow.mailbox.id, (self.kind == Kind::Ask).then_some(self.token));
         self.answered = true;
@@ -305,7 +305,7 @@ impl Duty {
     }
 }
 
-impl Drop for Duty {
+impl Drop for LetterState {
     #[inline]
     fn drop(&mut self) {
         if !self.answered || self.running.is_some() || self.body.is_some() || self.demand.is_some() {

@@ -302,7 +302,9 @@ impl Mailbox {
         state.handlers.values().filter_map(|handler| handler.demand.as_ref()).for_each(|demand| demand.wake());
         let (monitors, successor) = (std::mem::take(&mut state.monitors), state.successor.take());
         drop(state);
-        successor.into_iter().for_each(|hook| hook(self, &fate));
+        if let Some(hook) = successor {
+            hook(self, &fate);
+        }
         if let Some(messenger) = self.messenger.upgrade() {
             messenger.registry.free_name(self, fate.clone());
         }

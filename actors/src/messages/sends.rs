@@ -22,12 +22,12 @@ pub struct Admission(Option<Box<Unsent>>);
 #[derive(Debug)]
 enum Unsent {
     Refused(Box<Error>, Arc<Peer>, Address, Priority),
-    Waiting(Told, Ticket),
+    Waiting(WaitingTell, Ticket),
 }
 
 /// A tell that has to wait.
 #[derive(Debug)]
-struct Told {
+struct WaitingTell {
     peer: Arc<Peer>,
     actor: Arc<str>,
     message: &'static str,
@@ -36,7 +36,7 @@ struct Told {
     entry: Option<Box<Entry>>,
 }
 
-impl Told {
+impl WaitingTell {
     /// `pinned` is the copy of the actor's name that the flow keeps, if there is one.
     fn new(peer: &Arc<Peer>, Envelope { to, message, .. }: Envelope<'_>, pinned: Option<Arc<str>>) -> Self {
         let actor = pinned.unwrap_or_else(|| to.name.clone());
@@ -77,8 +77,8 @@ impl Admission {
     /// Past `deadline`, a message that still waits for credit is taken back, and the tell fails.
     #[inline]
     pub fn within(mut self, deadline: Option<Duration>) -> Self {
-        if let Some(Unsent::Waiting(told, _)) = self.0.as_deref_mut() {
-            told.timer = told.peer.waits.timer(deadline);
+        if let Some(Unsent::Waiting(tell, _)) = self.0.as_deref_mut() {
+            tell.timer = tell.peer.waits.timer(deadline);
         }
         self
     }
@@ -98,10 +98,10 @@ impl Admission {
                 let cycle = is_full.then(sender).flatten().and_then(|mailbox| mailbox.cycle(&to));
                 Err(cycle.map_or(*error, |cycle| Error::Deadlock { cycle }))
             }
-            Some(Unsent::Waiting(told, ticket)) => {
+            Some(Unsent::Waiting(tell, ticket)) => {
                 let mailbox = sender();
-                let must_wait = mailbox.as_ref().is_none_or(|mailbox| mailbox.pause(&told.peer, ticket));
-                Ok(must_wait.then(|| told.until_resumed(ticket, mailbox)))
+                let must_wait = mailbox.as_ref().is_none_or(|mailbox| mailbox.pause(&tell.peer, ticket));
+                Ok(must_wait.then(|| tell.until_resumed(ticket, mailbox)))
             }
             _ => Ok(None),
         }
@@ -109,23 +109,23 @@ impl Admission {
 
     #[inline(never)]
     fn poll_unsent(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Box<Error>>> {
-        let Some(Unsent::Waiting(told, ticket)) = self.0.as_deref_mut() else {
+        let Some(Unsent::Waiting(tell, ticket)) = self.0.as_deref_mut() else {
             let Some(Unsent::Refused(error, ..)) = self.0.take().map(|unsent| *unsent) else {
                 return Poll::Ready(Ok(()));
             };
             return Poll::Ready(Err(error));
         };
-        let (peer, ticket) = (&told.peer, *ticket);
-        ready!(told.driving.poll(&peer.worker, context, || peer.outbox.lock().backlog_with(ticket, None).is_none()));
+        let (peer, ticket) = (&tell.peer, *ticket);
+        ready!(tell.driving.poll(&peer.worker, context, || peer.outbox.lock().backlog_with(ticket, None).is_none()));
         let polled = peer.outbox.lock().poll_ticket(ticket, true, context.waker());
         let outcome = match polled {
             Poll::Ready(admitted) => admitted,
             Poll::Pending => {
                 let wait = || Wait { peer: peer.clone(), flow: ticket.flow, awaited: Awaited::Credit(ticket.number) };
-                told.entry = told.entry.take().or_else(|| Entry::new(wait));
-                let late = ready!(told.poll_timer(context.waker()));
+                tell.entry = tell.entry.take().or_else(|| Entry::new(wait));
+                let late = ready!(tell.poll_timer(context.waker()));
                 // The credit came just then, and has woken this task.
-                if told.peer.outbox.lock().withdraw(ticket, true).is_none() {
+                if tell.peer.outbox.lock().withdraw(ticket, true).is_none() {
                     return Poll::Pending;
                 }
                 Err(late)
@@ -139,8 +139,8 @@ impl Admission {
     fn abandon(&mut self) {
         match self.0.take().map(|unsent| *unsent) {
             Some(Unsent::Refused(error, peer, to, priority)) => peer.note_loss(&to, priority, *error),
-            Some(Unsent::Waiting(told, ticket)) => {
-                if let Some(to) = told.peer.drive(|outbox| outbox.withdraw(ticket, false)) {
+            Some(Unsent::Waiting(tell, ticket)) => {
+                if let Some(to) = tell.peer.drive(|outbox| outbox.withdraw(ticket, false)) {
                     alert!("{}", to.withdrawal());
                 }
             }
@@ -312,23 +312,33 @@ impl Drop for Request {
 }
 
 /// A monitor's request. Dropping it unanswered removes it from the actor's rank.
-struct Monitor(Request, u64);
+struct Monitor {
+    request: Request,
+    actor: u64,
+}
 
 impl Drop for Monitor {
     fn drop(&mut self) {
-        if let Some(token) = self.0.token {
-            self.0.peer.control(Priority::Critical, &Control::Monitor { actor: self.1, token, wanted: false });
+        if let Some(token) = self.request.token {
+            self.request
+                .peer
+                .control(Priority::Critical, &Control::Monitor { actor: self.actor, token, wanted: false });
         }
     }
 }
 
 /// A look-up's request. Dropping it unanswered removes it from the peer.
-struct Lookup<'a>(Request, &'a str);
+struct Lookup<'a> {
+    request: Request,
+    name: &'a str,
+}
 
 impl Drop for Lookup<'_> {
     fn drop(&mut self) {
-        if let Some(token) = self.0.token {
-            self.0.peer.control(Priority::Critical, &Control::Lookup { token, name: self.1.into(), patience: None });
+        if let Some(token) = self.request.token {
+            self.request
+                .peer
+                .control(Priority::Critical, &Control::Lookup { token, name: self.name.into(), patience: None });
         }
     }
 }
@@ -344,9 +354,10 @@ impl Peer {
         self.journal.note(JournalEntry::SentMessage(self.id));
         let admission = self.drive(|outbox| match outbox.post(envelope, None, body) {
             Ok(None) => Admission(None),
-            Ok(Some(ticket)) => {
-                Admission(Some(Box::new(Unsent::Waiting(Told::new(self, envelope, outbox.pin(ticket.flow)), *ticket))))
-            }
+            Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(
+                WaitingTell::new(self, envelope, outbox.pin(ticket.flow)),
+                *ticket,
+            )))),
             Err(error) => Admission::refused(error, self, envelope.to, envelope.priority),
         });
         self.worker.leave_sending();
@@ -459,10 +470,10 @@ impl Peer {
         let request = self.request(Priority::Critical, |token| Control::Monitor { actor, token, wanted: true });
         let monitor = request.map(|mut request| {
             request.driving = Driving::Spent;
-            Monitor(request, actor)
+            Monitor { request, actor }
         });
         async move {
-            match (&mut monitor?.0).await.map_err(|error| *error)? {
+            match (&mut monitor?.request).await.map_err(|error| *error)? {
                 Answer::Exited(why) => Ok(*why),
                 _ => Err(Error::malformed("a monitor was answered with no exit")),
             }
@@ -480,8 +491,8 @@ impl Peer {
     pub async fn find(self: &Arc<Self>, name: &str, patience: Patience) -> Result<Option<Found>> {
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
         let question = |token| Control::Lookup { token, name: name.into(), patience: Some(patience) };
-        let mut lookup = Lookup(self.request(Priority::Critical, question)?, name);
-        match (&mut lookup.0).await.map_err(|error| *error)? {
+        let mut lookup = Lookup { request: self.request(Priority::Critical, question)?, name };
+        match (&mut lookup.request).await.map_err(|error| *error)? {
             Answer::Found(found) => Ok(found.map(|found| *found)),
             _ => Err(Error::malformed("a look-up was answered with no actor")),
         }

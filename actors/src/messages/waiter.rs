@@ -62,7 +62,10 @@ impl Waiter {
 }
 
 /// Lists a wait in its scope until it is dropped.
-pub(crate) struct Entry(Arc<Waiter>, u64);
+pub(crate) struct Entry {
+    waiter: Arc<Waiter>,
+    number: u64,
+}
 
 impl Entry {
     /// `None` outside any scope.
@@ -74,14 +77,14 @@ impl Entry {
         let number = state.entries;
         state.waits.insert(number, wait());
         drop(state);
-        Some(Box::new(Self(waiter, number)))
+        Some(Box::new(Self { waiter, number }))
     }
 }
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        let mut state = self.0.state.lock();
-        state.waits.remove(&self.1);
+        let mut state = self.waiter.state.lock();
+        state.waits.remove(&self.number);
         if state.waits.is_empty() {
             state.visits = Visits::default();
         }

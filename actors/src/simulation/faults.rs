@@ -56,9 +56,11 @@ impl Job {
     /// Breaks connections between `ranks` and the others, and loses what they were carrying. Their ends find that out
     /// within `most_delay`: at once if they are reset, and late if they stall.
     pub fn break_connections(&self, ranks: &[usize], most_delay: Duration) {
-        let others = self.living_ranks().into_iter().filter(|other| !ranks.contains(other));
-        others
-            .for_each(|other| ranks.iter().for_each(|rank| self.network.break_wires(id(*rank), id(other), most_delay)));
+        for other in self.living_ranks().into_iter().filter(|other| !ranks.contains(other)) {
+            for rank in ranks {
+                self.network.break_wires(id(*rank), id(other), most_delay);
+            }
+        }
     }
 
     /// Makes the rank's `nth` allocation from now fail, counting from 1.

@@ -5,9 +5,9 @@ mod faults;
 pub mod fuzz;
 mod links;
 mod loans;
+mod membership;
 mod network;
 mod process;
-mod wires;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -25,11 +25,11 @@ use conga_transport::simulation::{HOOKS, Hooks};
 use futures::future::LocalBoxFuture;
 use links::Simulated;
 use loans::LoanStop;
+use membership::SimulatedMembership;
 use network::{Network, Packet};
 use process::Process;
 use tokio::sync::Notify;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
-use wires::Wiring;
 
 use crate::connection::Connections;
 use crate::membership::{Joined, Lobby, Membership, MembershipActor};
@@ -99,7 +99,7 @@ struct Rank {
     process: Process,
     connections: Rc<Connections>,
     /// What has arrived for membership.
-    words: UnboundedSender<(NodeId, Packet)>,
+    membership_inbox: UnboundedSender<(NodeId, Packet)>,
     fails_link: Cell<bool>,
     loan_stop: LoanStop,
 }
@@ -145,11 +145,11 @@ impl Job {
 
         let in_background = process.background.tasks().enter();
         let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
-        let ((sender, events), (words, arrived)) = (unbounded_channel(), unbounded_channel());
-        let wiring = Wiring::new(&joined, self.network.clone(), lobby.clone());
+        let ((sender, events), (membership_inbox, arrived)) = (unbounded_channel(), unbounded_channel());
+        let simulated = SimulatedMembership::new(&joined, self.network.clone(), lobby.clone());
         let membership = Membership::new(me, context.address().recipient(), lobby);
-        actix::spawn(wiring.clone().read(arrived, context.address()));
-        context.run(MembershipActor::new(&settings, &joined, Some(Box::new(wiring)), None, sender));
+        actix::spawn(simulated.clone().read(arrived, context.address()));
+        context.run(MembershipActor::new(&settings, &joined, Some(Box::new(simulated)), None, sender));
         let endpoint: Rc<dyn Endpoint> = Rc::new(Simulated { job: Rc::downgrade(self), me });
         let listen = |_: &Calls| Ok(Lane::ALL.iter().map(|lane| (*lane, endpoint.clone())).collect());
         let joining = Joining { settings, joined, membership, events, thread: OwnThread::current() };
@@ -163,15 +163,15 @@ impl Job {
             job.ended.notify_waiters();
         });
         let (fails_link, loan_stop) = Default::default();
-        let rank = Rank { node, process, connections, words, fails_link, loan_stop };
+        let rank = Rank { node, process, connections, membership_inbox, fails_link, loan_stop };
         self.ranks.borrow_mut().insert(me, Rc::new(rank));
     }
 
     fn deliver(self: &Rc<Self>, from: NodeId, to: NodeId, packet: Packet) {
         let rank = self.ranks.borrow().get(&to).cloned();
         match (rank, packet) {
-            (Some(_), Packet::Word(Wire::Welcome(..))) => panic!("two newcomers were given the number {}", to.0),
-            (None, Packet::Word(Wire::Welcome(directory, admission))) => {
+            (Some(_), Packet::Membership(Wire::Welcome(..))) => panic!("two newcomers were given the number {}", to.0),
+            (None, Packet::Membership(Wire::Welcome(directory, admission))) => {
                 let members = directory.members.into_iter().map(Arc::new).collect();
                 self.start(Joined { me: to, members, admission, tracer: None, client: None });
                 let early = self.early.borrow_mut().remove(&to);
@@ -185,7 +185,7 @@ impl Job {
             }
             (Some(_), Packet::Answer(_, caller, answer)) => drop(caller.send(answer)),
             (Some(_), Packet::Segment(wire, segment)) => wire.deliver(to, segment),
-            (Some(rank), packet) => drop(rank.words.send((from, packet))),
+            (Some(rank), packet) => drop(rank.membership_inbox.send((from, packet))),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use conga_core::wire::{Loss, Membership as Word, Priority};
+use conga_core::wire::{Loss, Membership, Priority};
 use conga_core::{Departure, NodeId};
 use conga_transport::turns::Turn;
 use parking_lot::{Mutex, MutexGuard};
@@ -20,7 +20,7 @@ use super::links::Ringing;
 use conga_core::selection::Lane;
 
 pub(super) enum Packet {
-    Word(Word),
+    Membership(Membership),
     /// The end of a membership connection, which may overtake its messages. A rank that failed adds a proof, which
     /// lists the ranks that it outvoted.
     Closed(Departure, Option<Vec<NodeId>>),
@@ -67,7 +67,7 @@ impl Wire {
 impl Packet {
     fn stream(&self) -> u8 {
         match self {
-            Self::Word(_) => 0,
+            Self::Membership(_) => 0,
             Self::Closed(..) => 1,
             Self::Ended(..) => 2,
             Self::Call(Ringing { lane, .. }) | Self::Answer(lane, ..) => 4 + *lane as u8,
@@ -83,33 +83,34 @@ impl Packet {
     }
 }
 
-type Parcel = (NodeId, NodeId, Packet);
+/// A packet, after its sender and its receiver.
+type Addressed = (NodeId, NodeId, Packet);
 
 /// What the network knows of one rank.
 #[derive(Default)]
-struct Station {
+struct RankState {
     is_gone: bool,
     /// It is gone, and so is its exit watch.
     has_ended: bool,
     /// Whom each neighbour has said that it outvoted.
     notes: BTreeMap<NodeId, Vec<NodeId>>,
     /// The ranks that are told when its process ends.
-    attendants: BTreeSet<NodeId>,
+    watchers: BTreeSet<NodeId>,
 }
 
 struct State {
     random: fastrand::Rng,
     began: Instant,
     /// By when each is due, and then in the order of posting.
-    travelling: BTreeMap<(Instant, u64), Parcel>,
+    travelling: BTreeMap<(Instant, u64), Addressed>,
     posted: u64,
     /// When each stream's latest packet is due.
     tails: FxHashMap<(NodeId, NodeId, u8), Instant>,
     /// Packets that met a partition.
-    held: Vec<Parcel>,
+    held: Vec<Addressed>,
     /// The ranks on one side of a partition.
     apart: BTreeSet<NodeId>,
-    stations: Vec<Station>,
+    ranks: Vec<RankState>,
     wires: Vec<Weak<Wire>>,
     history: FxHasher,
 }
@@ -122,24 +123,25 @@ impl State {
         Duration::from_millis(self.random.u64(..=most))
     }
 
-    fn station(&mut self, id: NodeId) -> &mut Station {
-        self.stations.resize_with(self.stations.len().max(id.index() + 1), Station::default);
-        &mut self.stations[id.index()]
+    fn rank(&mut self, id: NodeId) -> &mut RankState {
+        self.ranks.resize_with(self.ranks.len().max(id.index() + 1), RankState::default);
+        &mut self.ranks[id.index()]
     }
 
     fn is_cut(&self, from: NodeId, to: NodeId) -> bool {
         self.apart.contains(&from) != self.apart.contains(&to)
     }
 
-    fn holds(&self, (from, to, packet): &Parcel) -> bool {
+    fn holds(&self, (from, to, packet): &Addressed) -> bool {
         self.is_cut(*from, *to) && packet.crosses_network()
     }
 
     /// Removes the packets that a rank has sent. Drop them only after unlocking the network, since dropping one may
     /// post another.
-    fn discard(&mut self, from: NodeId) -> Vec<Parcel> {
-        let travelling = self.travelling.extract_if(.., |_, parcel| parcel.0 == from).map(|(_, parcel)| parcel);
-        travelling.chain(self.held.extract_if(.., |parcel| parcel.0 == from)).collect()
+    fn discard(&mut self, from: NodeId) -> Vec<Addressed> {
+        let travelling =
+            self.travelling.extract_if(.., |_, (sender, ..)| *sender == from).map(|(_, addressed)| addressed);
+        travelling.chain(self.held.extract_if(.., |(sender, ..)| *sender == from)).collect()
     }
 
     fn wires(&mut self) -> Vec<Arc<Wire>> {
@@ -158,9 +160,9 @@ pub(super) struct Network(Arc<Shared>);
 
 impl Network {
     pub fn new(seed: u64) -> Self {
-        let (travelling, posted, tails, held, apart, stations, wires, history) = Default::default();
+        let (travelling, posted, tails, held, apart, ranks, wires, history) = Default::default();
         let (random, began) = (fastrand::Rng::with_seed(!seed), Instant::now());
-        let state = State { random, began, travelling, posted, tails, held, apart, stations, wires, history };
+        let state = State { random, began, travelling, posted, tails, held, apart, ranks, wires, history };
         Self(Arc::new(Shared { state: state.into(), posted: Notify::new() }))
     }
 
@@ -183,14 +185,14 @@ impl Network {
             wires.iter().filter(is_own).for_each(|wire| self.hang_up(wire, id, None));
             self.end_exit_watch(id, &Departure::Died, &None);
         }
-        self.state().station(id).is_gone = true;
+        self.state().rank(id).is_gone = true;
         drop(unsent);
     }
 
     /// Drops the packets that are under way, since they may hold references to the network.
     pub fn clear(&self) {
         let mut state = self.state();
-        state.stations.iter_mut().for_each(|station| station.is_gone = true);
+        state.ranks.iter_mut().for_each(|rank| rank.is_gone = true);
         let undelivered = (std::mem::take(&mut state.travelling), std::mem::take(&mut state.held));
         drop((state, undelivered));
     }
@@ -199,9 +201,9 @@ impl Network {
         let mut state = self.state();
         state.apart = apart;
         // They go ahead of whatever their streams have been given since.
-        for (place, parcel) in (0..).zip(std::mem::take(&mut state.held)) {
+        for (place, addressed) in (0..).zip(std::mem::take(&mut state.held)) {
             let began = state.began;
-            state.travelling.insert((began, place), parcel);
+            state.travelling.insert((began, place), addressed);
         }
         self.0.posted.notify_one();
     }
@@ -243,33 +245,33 @@ impl Network {
         self.state().history.finish()
     }
 
-    pub fn attend(&self, attendant: NodeId, id: NodeId) {
+    pub fn watch_exit(&self, watcher: NodeId, id: NodeId) {
         let mut state = self.state();
-        state.station(id).attendants.insert(attendant);
-        if state.station(id).has_ended {
-            self.enqueue(&mut state, (id, attendant, Packet::Ended(Departure::Died, None)));
+        state.rank(id).watchers.insert(watcher);
+        if state.rank(id).has_ended {
+            self.enqueue(&mut state, (id, watcher, Packet::Ended(Departure::Died, None)));
         }
     }
 
     /// Nothing that the rank posts later is carried.
     pub fn end_exit_watch(&self, id: NodeId, how: &Departure, culprit: &Option<Loss>) {
-        let attendants = self.state().station(id).attendants.clone();
-        attendants.into_iter().for_each(|to| self.post(id, to, Packet::Ended(how.clone(), culprit.clone())));
+        let watchers = self.state().rank(id).watchers.clone();
+        watchers.into_iter().for_each(|to| self.post(id, to, Packet::Ended(how.clone(), culprit.clone())));
         let mut state = self.state();
-        let station = state.station(id);
-        (station.is_gone, station.has_ended) = (true, true);
+        let rank = state.rank(id);
+        (rank.is_gone, rank.has_ended) = (true, true);
     }
 
     pub fn leave_note(&self, from: NodeId, to: NodeId, outvoted: Vec<NodeId>) {
-        self.state().station(to).notes.insert(from, outvoted);
+        self.state().rank(to).notes.insert(from, outvoted);
     }
 
     pub fn read_note(&self, from: NodeId, to: NodeId) -> Vec<NodeId> {
-        self.state().station(to).notes.remove(&from).unwrap_or_default()
+        self.state().rank(to).notes.remove(&from).unwrap_or_default()
     }
 
     pub fn post(&self, from: NodeId, to: NodeId, packet: Packet) {
-        let is_gone = self.state().station(from).is_gone;
+        let is_gone = self.state().rank(from).is_gone;
         if !is_gone {
             self.post_for_host(from, to, packet);
         }
@@ -279,50 +281,51 @@ impl Network {
         self.enqueue(&mut self.state(), (from, to, packet));
     }
 
-    fn enqueue(&self, state: &mut State, parcel: Parcel) {
+    fn enqueue(&self, state: &mut State, addressed: Addressed) {
         let due = Instant::now() + state.delay();
-        let tail = state.tails.entry((parcel.0, parcel.1, parcel.2.stream())).or_insert(due);
+        let (from, to, packet) = &addressed;
+        let tail = state.tails.entry((*from, *to, packet.stream())).or_insert(due);
         *tail = due.max(*tail);
         let due = *tail;
-        self.schedule(state, due, parcel);
+        self.schedule(state, due, addressed);
     }
 
-    fn schedule(&self, state: &mut State, due: Instant, parcel: Parcel) {
+    fn schedule(&self, state: &mut State, due: Instant, addressed: Addressed) {
         state.posted += 1;
-        state.travelling.insert((due, u64::from(u32::MAX) + state.posted), parcel);
+        state.travelling.insert((due, u64::from(u32::MAX) + state.posted), addressed);
         self.0.posted.notify_one();
     }
 
-    pub async fn next(&self) -> Parcel {
+    pub async fn next(&self) -> Addressed {
         // What a packet wakes sometimes runs before the next one arrives.
         if self.state().random.bool() {
             Turn::Tasks.give().await;
         }
         loop {
             match self.take_due() {
-                Ok(parcel) => return parcel,
+                Ok(addressed) => return addressed,
                 Err(Some(due)) => drop(tokio::time::timeout_at(due, self.0.posted.notified()).await),
                 Err(None) => self.0.posted.notified().await,
             }
         }
     }
 
-    fn take_due(&self) -> Result<Parcel, Option<Instant>> {
+    fn take_due(&self) -> Result<Addressed, Option<Instant>> {
         let (state, now) = (&mut *self.state(), Instant::now());
         loop {
             let first = state.travelling.first_entry().ok_or(None)?;
             if first.key().0 > now {
                 return Err(Some(first.key().0));
             }
-            let parcel = first.remove();
-            if state.holds(&parcel) {
-                state.held.push(parcel);
+            let addressed = first.remove();
+            if state.holds(&addressed) {
+                state.held.push(addressed);
                 continue;
             }
-            let (from, to, packet) = &parcel;
+            let (from, to, packet) = &addressed;
             let bytes = if let Packet::Segment(_, Segment::Bytes(_, bytes)) = packet { &bytes[..] } else { &[] };
             (now - state.began, from, to, packet.stream(), bytes).hash(&mut state.history);
-            return Ok(parcel);
+            return Ok(addressed);
         }
     }
 }

@@ -9,7 +9,7 @@ use conga_transport::loan::{self, Borrowing, Unread};
 use conga_transport::{Body, Link, Place};
 
 use super::matcher::TagMatcher;
-use super::receiving::Receiving;
+use super::receiving::{Cursor, Receiving};
 use super::sending::chunk_bytes;
 
 /// How many pieces one peer is asked for at once. It is enough to keep both ends, or a network, busy.
@@ -39,10 +39,9 @@ impl TagMatcher {
 
     /// A piece that was asked for is dealt with, which makes room for another.
     fn pull_on(&mut self, peer: &Arc<Link>) {
-        self.partners
-            .get_mut(peer.id.into())
-            .into_iter()
-            .for_each(|partner| partner.pulls = partner.pulls.saturating_sub(1));
+        if let Some(partner) = self.partners.get_mut(peer.id.into()) {
+            partner.pulls = partner.pulls.saturating_sub(1);
+        }
         self.pull(peer);
     }
 
@@ -85,7 +84,9 @@ impl TagMatcher {
             *done += len;
             let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
             self.once_written(receive, number, move |matcher| {
-                held_back.iter().for_each(|peer| matcher.pull_on(peer));
+                if let Some(peer) = &held_back {
+                    matcher.pull_on(peer);
+                }
                 if is_last {
                     matcher.complete(receive, number);
                 }
@@ -107,8 +108,9 @@ impl TagMatcher {
         let stop = arrival.bytes.min(*done + SLICE_BYTES);
         let mut read = |from: &Borrowing| {
             while *done < stop {
-                let Segment { at, len } = segments[cursor.0];
-                let (at, step) = (at.wrapping_add(cursor.1 as u64), (len as usize - cursor.1).min(stop - *done));
+                let Segment { at, len } = segments[cursor.segment];
+                let (at, step) =
+                    (at.wrapping_add(cursor.offset as u64), (len as usize - cursor.offset).min(stop - *done));
                 parts.write(*done..*done + step, |skip, into| {
                     match (arrival.offer.mode, at.wrapping_add(skip as u64)) {
                         (TransferMode::HeapLoan, at) => from.read_heap(at, into),
@@ -116,7 +118,10 @@ impl TagMatcher {
                     }
                 })?;
                 *done += step;
-                *cursor = if cursor.1 + step == len as usize { (cursor.0 + 1, 0) } else { (cursor.0, cursor.1 + step) };
+                cursor.offset += step;
+                if cursor.offset == len as usize {
+                    *cursor = Cursor { segment: cursor.segment + 1, offset: 0 };
+                }
             }
             Ok(())
         };

@@ -94,19 +94,19 @@ impl Partner {
 
 impl TagMatcher {
     /// Fails a receive that no send can match any more. One from any rank fails as soon as one has died.
-    pub fn fail_if_hopeless(&mut self, number: u64) {
+    pub fn fail_if_unmatchable(&mut self, number: u64) {
         let Some(receive) = self.receiving(number) else { return };
         let members = receive.members.as_deref().unwrap_or_default();
         let gone = |id: &NodeId| {
             let Some(partner) = self.partners.get((*id).into()) else {
-                return self.casualties.first().and_then(|_| self.services.loss_of(id.index()));
+                return self.lost_ranks.first().and_then(|_| self.services.loss_of(id.index()));
             };
             let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
             Some(Error::RankLost { rank: id.index(), how })
         };
         let error = match receive.pattern.from {
             Some(from) => gone(&from),
-            None => self.casualties.iter().find(|id| members.contains(id)).and_then(gone).or_else(|| {
+            None => self.lost_ranks.iter().find(|id| members.contains(id)).and_then(gone).or_else(|| {
                 let mut others = members.iter().filter(|id| **id != self.services.id());
                 others.try_fold(None, |first: Option<Error>, id| gone(id).map(|error| first.or(Some(error))))?
             }),
@@ -116,8 +116,8 @@ impl TagMatcher {
         }
     }
 
-    fn fail_hopeless(&mut self) {
-        self.posted().into_iter().for_each(|number| self.fail_if_hopeless(number));
+    fn fail_unmatchable(&mut self) {
+        self.posted().into_iter().for_each(|number| self.fail_if_unmatchable(number));
     }
 
     /// Asks the ranks that a receive waits for to say when they leave.
@@ -152,7 +152,7 @@ impl TagMatcher {
         if left && !std::mem::replace(&mut partner.told.tally, true) {
             peer.control(Priority::Critical, &Control::Tally { unreceived: partner.unreceived });
         }
-        self.fail_hopeless();
+        self.fail_unmatchable();
     }
 
     pub fn leave(&mut self) {
@@ -190,7 +190,9 @@ impl TagMatcher {
 
     pub fn tallied(&mut self, peer: &Arc<Link>, unreceived: u64) {
         self.partner(peer).their_tally = Some(unreceived);
-        self.leaver.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.tally_waker.take() {
+            waker.wake();
+        }
     }
 
     pub fn poll_tallies(&mut self, waker: &Waker) -> Poll<Result<()>> {
@@ -200,7 +202,7 @@ impl TagMatcher {
         {
             match partner.their_tally {
                 None => {
-                    self.leaver = Some(waker.clone());
+                    self.tally_waker = Some(waker.clone());
                     return Poll::Pending;
                 }
                 Some(0) => {}
@@ -214,7 +216,7 @@ impl TagMatcher {
     /// with the same group and tag whose data never came.
     pub fn lose(&mut self, peer: &Arc<Link>, how: &Departure) {
         self.partner(peer).lost = Some(how.clone());
-        self.casualties.push(peer.id);
+        self.lost_ranks.push(peer.id);
         self.has_departures = true;
         let error = Error::RankLost { rank: peer.id.index(), how: how.clone() };
         let sends = self.sends.iter().filter(|(_, send)| send.to.id == peer.id);
@@ -231,8 +233,10 @@ impl TagMatcher {
         }
         // A receive would otherwise get a later send in place of one that is lost.
         self.discard_untaken(|later| gaps.get(&later.label()).is_some_and(|gap| *gap < later.number));
-        self.fail_hopeless();
+        self.fail_unmatchable();
         self.partners.remove(peer.id.into());
-        self.leaver.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = self.tally_waker.take() {
+            waker.wake();
+        }
     }
 }

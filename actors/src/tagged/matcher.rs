@@ -46,20 +46,20 @@ pub(super) struct TagMatcher {
     /// By rank. A late call may make an entry for a lost rank again, which the next tick removes.
     pub partners: Numbered<Box<Partner>>,
     /// Ranks that have died.
-    pub casualties: Vec<NodeId>,
+    pub lost_ranks: Vec<NodeId>,
     /// Whether this rank or any other is known to have died or left. Until then, any receive may still be matched.
     pub has_departures: bool,
     /// Why no call is taken any more.
     pub closed: Option<Error>,
     pub calibrating: bool,
-    pub leaver: Option<Waker>,
+    pub tally_waker: Option<Waker>,
 }
 
 impl TagMatcher {
     pub fn new(services: Arc<Services>, groups: Arc<Groups>, owner: Weak<Transfers>) -> Self {
         let (calls, refusals, steps) = Default::default();
-        let (sends, arrivals, unmatched, reading, partners, casualties) = Default::default();
-        let (numbers, closed, calibrating, leaver) = (0, None, true, None);
+        let (sends, arrivals, unmatched, reading, partners, lost_ranks) = Default::default();
+        let (numbers, closed, calibrating, tally_waker) = (0, None, true, None);
         Self {
             services,
             groups,
@@ -73,11 +73,11 @@ impl TagMatcher {
             unmatched,
             reading,
             partners,
-            casualties,
+            lost_ranks,
             has_departures: false,
             closed,
             calibrating,
-            leaver,
+            tally_waker,
         }
     }
 

@@ -14,7 +14,7 @@ use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
 use super::receiving::Envelope;
 use super::sending::chunk_bytes;
-use crate::device::{DeviceLoan, Input, Product, STAGING_BYTES, Work};
+use crate::device::{DeviceLoan, Input, STAGING_BYTES, Work, WorkOutput};
 
 /// The most pinned memory that one step of a download uses.
 const DOWNLOAD_BYTES: usize = 8 << 20;
@@ -24,7 +24,7 @@ const LEAST_LOAN: usize = 1 << 20;
 type Downloaded = Box<dyn FnOnce(&mut TagMatcher, Result<Bytes>) + Send>;
 
 impl TagMatcher {
-    fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<Product>) + Send + 'static) {
+    fn after(&self, gpu: &Arc<Gpu>, work: Work, then: impl FnOnce(&mut Self, Result<WorkOutput>) + Send + 'static) {
         let (owner, checked) = (self.owner.clone(), gpu.clone());
         gpu.sequence.submit(work, move |product| {
             if let Some(transfers) = owner.upgrade() {
@@ -89,7 +89,7 @@ impl TagMatcher {
         self.after(&gpu.clone(), work, move |matcher, product| {
             let product = product.and_then(|product| Ok((product, ticket?)));
             match (product, matcher.sends.get_mut(&number).filter(|send| !send.withdrawn)) {
-                (Ok((Product { span, bytes }, ticket)), Some(send)) => {
+                (Ok((WorkOutput { span, bytes }, ticket)), Some(send)) => {
                     let loan = loan.or_else(|| gpu.sequence.device.lend(span.as_ref()?, to.id));
                     let loan = loan.map(|loan| DeviceLoan { ticket, ..loan });
                     send.snapshot = span;
@@ -100,7 +100,9 @@ impl TagMatcher {
                 }
                 (product, _) => {
                     to.send(answer, Body::EMPTY);
-                    product.err().into_iter().for_each(|error| matcher.resolve(number, Err(error)));
+                    if let Err(error) = product {
+                        matcher.resolve(number, Err(error));
+                    }
                     matcher.withdraw(number);
                 }
             }
@@ -130,7 +132,8 @@ impl TagMatcher {
             Err(Unread::Revoked) => return Ok(()),
             Err(Unread::Failed(error)) => return Err(error),
         };
-        loan.parts(STAGING_BYTES).for_each(|(place, part)| parts.land(receiving.done + place.start, Input::Lent(part)));
+        loan.parts(STAGING_BYTES)
+            .for_each(|(place, part)| parts.copy_on_gpu(receiving.done + place.start, Input::Lent(part)));
         receiving.done += loan.len as usize;
         let (is_last, gpu) = (receiving.done == bytes, parts.gpu().expect("it was checked").clone());
         self.after(&gpu, Work::Fold(None), move |matcher, written| match loan::check([&from], written) {

@@ -226,7 +226,7 @@ impl Buffers {
     ) -> Result<()> {
         if self.gpu.is_some() && !range.is_empty() {
             let mut bytes = vec![0; range.len()];
-            return fill(0, &mut bytes).map(|()| self.land(range.start, Input::Host(bytes.into())));
+            return fill(0, &mut bytes).map(|()| self.copy_on_gpu(range.start, Input::Host(bytes.into())));
         }
         let mut done = 0;
         for (operand, part) in self.within(range) {
@@ -249,7 +249,7 @@ impl Buffers {
     }
 
     /// Has the GPU copy `input` to the bytes from `start` on.
-    pub(super) fn land(&mut self, start: usize, input: Input) {
+    pub(super) fn copy_on_gpu(&mut self, start: usize, input: Input) {
         let into = self.spans(start..start + input.len());
         self.gpu.as_ref().expect("they are bound to a GPU").submit(Work::Scatter(input, into));
     }

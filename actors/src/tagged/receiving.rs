@@ -71,8 +71,15 @@ pub(super) struct Receiving {
     /// How many bytes have been written to `parts`.
     pub done: usize,
     /// How far a loan has been read.
-    pub cursor: (usize, usize),
+    pub cursor: Cursor,
     pub ticks: u8,
+}
+
+/// A position in the segments of a loan.
+#[derive(Default)]
+pub(super) struct Cursor {
+    pub segment: usize,
+    pub offset: usize,
 }
 
 fn segments(body: &Payload) -> &[Segment] {
@@ -97,14 +104,14 @@ impl TagMatcher {
             Some(arrival) => {
                 let label = self.arrivals[&arrival].envelope.label();
                 self.unmatched.remove_send(label, arrival);
-                if !self.meet(number, arrival) {
+                if !self.try_match(number, arrival) {
                     self.unmatched.add_send(label, arrival);
                 }
             }
             None => {
                 self.unmatched.add_receive(pattern, number);
                 if self.has_departures {
-                    self.fail_if_hopeless(number);
+                    self.fail_if_unmatchable(number);
                 }
             }
         }
@@ -184,7 +191,7 @@ impl TagMatcher {
         }
         while let Some(receive) = self.unmatched.oldest_receive(label) {
             self.unmatched.remove_receive(self.receiving(receive).expect("it is posted").pattern, receive);
-            if self.meet(receive, number) {
+            if self.try_match(receive, number) {
                 return;
             }
         }
@@ -228,7 +235,7 @@ impl TagMatcher {
 
     /// Matches a receive with an arrival, and returns whether it takes it. A probe does not, nor does a receive with
     /// another element type or too little room.
-    fn meet(&mut self, number: u64, arrival_number: u64) -> bool {
+    fn try_match(&mut self, number: u64, arrival_number: u64) -> bool {
         let (Some(Some(receiving)), Some(arrival)) =
             (self.calls.waiting(number), self.arrivals.get_mut(&arrival_number))
         else {

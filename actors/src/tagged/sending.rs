@@ -40,7 +40,8 @@ pub(super) struct Sending {
     /// Its data has gone ahead, so it waits for a confirmation and not for its receive.
     is_buffered: bool,
     /// The priority of its offer, which a withdrawal must not overtake.
-    priorities: [Priority; 2],
+    offer_priority: Priority,
+    piece_priority: Priority,
     route: Option<Route>,
 }
 
@@ -84,7 +85,7 @@ impl TagMatcher {
             (mode, segments, route) = self.describe_parts(&send, &mut parts);
             send.to.send(Offer { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
-        let priorities = [priority, send.priority.unwrap_or(Priority::Bulk)];
+
         self.partner(send.to).waiting_sends += 1;
         self.sends.insert(
             number,
@@ -96,7 +97,8 @@ impl TagMatcher {
                 snapshot: None,
                 withdrawn: false,
                 is_buffered: buffered,
-                priorities,
+                offer_priority: priority,
+                piece_priority: send.priority.unwrap_or(Priority::Bulk),
                 route,
             },
         );
@@ -206,7 +208,7 @@ impl TagMatcher {
             return Err(Error::malformed("a pull lies outside its send"));
         }
         if send.parts.gpu().is_some() {
-            let answer = answer(send.priorities[1]);
+            let answer = answer(send.piece_priority);
             self.export(header.target, answer);
             return Ok(());
         }
@@ -217,7 +219,7 @@ impl TagMatcher {
                 Route { protocol: Protocol::ZeroCopy, .. } => route,
                 _ => Route { protocol: Protocol::Eager, ..route },
             });
-        send.parts.send(peer, answer(send.priorities[1]), range, route);
+        send.parts.send(peer, answer(send.piece_priority), range, route);
         Ok(())
     }
 
@@ -267,7 +269,7 @@ impl TagMatcher {
             send.withdrawn = true;
             send.parts = Parts::default();
             send.snapshot = None;
-            send.to.control(send.priorities[0], &Control::Withdraw { send: number });
+            send.to.control(send.offer_priority, &Control::Withdraw { send: number });
         }
     }
 }

@@ -49,11 +49,14 @@ impl DuctShape {
 }
 
 /// The writers that this rank's worker runs for other ranks.
-pub(super) struct Feeds(DuctShape, Mutex<HashMap<usize, Writer<DuctCells>>>);
+pub(super) struct Feeds {
+    shape: DuctShape,
+    writers: Mutex<HashMap<usize, Writer<DuctCells>>>,
+}
 
 impl Feeds {
     pub fn new(shape: DuctShape) -> Self {
-        Self(shape, Mutex::default())
+        Self { shape, writers: Mutex::default() }
     }
 }
 
@@ -63,7 +66,7 @@ impl Part {
     }
 
     pub(super) fn feed(&self, index: usize, puts: u64, value: &[u8]) -> Result<()> {
-        let Feeds(shape, writers) = self.feeds()?;
+        let Feeds { shape, writers } = self.feeds()?;
         if ![0, shape.value_bytes].contains(&value.len()) {
             return Err(Error::malformed("a duct's value has the wrong length"));
         }
@@ -98,7 +101,7 @@ pub struct Outlet {
 
 impl Opened {
     pub fn outlet(self: &Arc<Self>, index: usize) -> Result<Outlet> {
-        let shape = self.part.feeds()?.0;
+        let shape = self.part.feeds()?.shape;
         Ok(Outlet { reader: Reader::new(shape.cells(&self.part.memory, index)?, shape.keeps), _window: self.clone() })
     }
 
@@ -106,7 +109,7 @@ impl Opened {
     /// rank's unused duct `spare`.
     pub async fn inlet(self: &Arc<Self>, rank: usize, index: usize, spare: usize) -> Result<Inlet> {
         let (attached, shape, queue) =
-            (self.attach(rank).await?, self.part.feeds()?.0, self.target(rank)?.queue.clone());
+            (self.attach(rank).await?, self.part.feeds()?.shape, self.target(rank)?.queue.clone());
         let (cells, relay) = match &attached.memory {
             Some(memory) => (shape.cells(memory, index)?, None),
             None => {

@@ -34,7 +34,7 @@ pub(super) enum Key {
 impl Action {
     /// Whether RDMA should make this access. It does not for a single number, which must be atomic, or for many short
     /// stretches, which the target's worker applies faster.
-    fn suits_a_card(self, pieces: &[Piece<'_>], priority: Priority) -> bool {
+    fn suits_rdma(self, pieces: &[Piece<'_>], priority: Priority) -> bool {
         let may_be_short = pieces.len() == 1 && priority != Priority::Bulk;
         let too_short = if may_be_short { self.data_type.size() } else { PACKED_BYTES } as u64;
         let has_any = matches!(self.verb, Verb::Put | Verb::Get) && !pieces.is_empty();
@@ -45,15 +45,14 @@ impl Action {
 impl Opened {
     /// The lane and key for making an access by RDMA, or `None` if the target has to serve it. If only the key is
     /// missing, this asks for one for later accesses.
-    pub(super) fn way_by_card(
+    pub(super) fn rdma_route(
         &self,
         target: &Target,
         (action, pieces): (Action, &[Piece<'_>]),
         priority: Priority,
     ) -> Option<(Arc<dyn RemoteMemory>, RemoteKey)> {
         let is_on_host = target.attached.get().is_some_and(|attached| !attached.description.on_device);
-        let lane =
-            (is_on_host && action.suits_a_card(pieces, priority)).then(|| target.queue.link.remote_memory())??;
+        let lane = (is_on_host && action.suits_rdma(pieces, priority)).then(|| target.queue.link.remote_memory())??;
         let (id, mut key) = (lane.id(), target.key.lock());
         match *key {
             Key::Given(of, key) if of == id => return Some((lane, key)),

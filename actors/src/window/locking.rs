@@ -23,7 +23,9 @@ type Place = (WindowId, NodeId, usize);
 impl Windows {
     pub(super) fn wake(&self, place: Place) {
         let waker = self.sleepers.lock().remove(&place);
-        waker.into_iter().for_each(std::task::Waker::wake);
+        if let Some(waker) = waker {
+            waker.wake();
+        }
     }
 
     /// Wakes every waiter for a lock, after a change that may end any wait.
@@ -91,10 +93,10 @@ pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, sl
 pub(super) async fn turn(
     windows: &Windows,
     lock: &Lock,
-    place: Place,
+    place @ (.., slot): Place,
     origin: Option<(&OperationQueue, &Part)>,
 ) -> Result<Option<u16>> {
-    let (mut wait, slot) = (Wait::Fresh, place.2);
+    let mut wait = Wait::Fresh;
     let turn = poll_fn(|context| {
         if origin.is_some() {
             ready!(wait.poll(&windows.services.worker, context, || lock.poll(slot) != Turn::Waiting));
@@ -165,9 +167,10 @@ impl Opened {
         };
         let (lock, _alive) = (lock::Lock(LockWords(memory)), queue.link.neighbour());
         queue.check()?;
-        let place = (part.id, queue.to, enqueue(windows, &lock, part.id, queue.to, (windows.me, exclusive))?);
+        let slot = enqueue(windows, &lock, part.id, queue.to, (windows.me, exclusive))?;
+        let place = (part.id, queue.to, slot);
         let claim = Claim { windows: windows.clone(), lock, place, _alive };
-        let abandoned = match claim.lock.poll(place.2) {
+        let abandoned = match claim.lock.poll(slot) {
             Turn::Held(abandoned) => abandoned,
             _ => {
                 let describe = || {

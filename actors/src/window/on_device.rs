@@ -104,7 +104,9 @@ struct Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        self.operand.take().into_iter().for_each(|operand| self.sequence.keep(operand));
+        if let Some(operand) = self.operand.take() {
+            self.sequence.keep(operand);
+        }
     }
 }
 
@@ -138,7 +140,9 @@ impl Export {
         };
         let sent = sent.await;
         if let (Err(error), false) = (&sent, is_sent) {
-            queue.fail(number, error.clone()).into_iter().for_each(|error| self.part.record_loss(error));
+            if let Some(error) = queue.fail(number, error.clone()) {
+                self.part.record_loss(error);
+            }
             queue.send_request(self.part.request(Verb::Skip, 0, 0), &[]).await;
         }
         let _ = self.landed.send(sent);

@@ -18,7 +18,7 @@ use futures::future::{BoxFuture, FutureExt, Shared, TryFutureExt, join_all};
 use parking_lot::Mutex;
 
 use super::exposing::Key;
-use super::queue::{Direct, InTurn, OperationQueue};
+use super::queue::{InTurn, OperationQueue, RdmaSlice};
 use super::{Action, Blueprint, Part, Piece, Ticket, Windows};
 
 /// What a rank has said of its part.
@@ -73,12 +73,12 @@ impl Opened {
     pub(super) fn target(&self, rank: usize) -> Result<&Target> {
         match self.targets.get(rank).and_then(OnceLock::get) {
             Some(target) if !self.part.closed.load(Relaxed) => Ok(target),
-            _ => self.meet(rank),
+            _ => self.add_target(rank),
         }
     }
 
     #[cold]
-    fn meet(&self, rank: usize) -> Result<&Target> {
+    fn add_target(&self, rank: usize) -> Result<&Target> {
         let Part { members, memory, .. } = &*self.part;
         self.part.check_open()?;
         let member = members.iter().find(|id| id.index() == rank);
@@ -211,18 +211,18 @@ impl Opened {
             })
         });
         let queue = self.queue_to(target);
-        if let Some((lane, key)) = self.way_by_card(target, (action, pieces), priority) {
-            let direct = |(request, operands)| Direct {
+        if let Some((lane, key)) = self.rdma_route(target, (action, pieces), priority) {
+            let by_rdma = |(request, operands)| RdmaSlice {
                 request,
                 operands: self.copy_operands(operands),
                 lane: lane.clone(),
                 key,
             };
-            let directs: Vec<_> = slices.map(direct).collect();
+            let rdma_slices: Vec<_> = slices.map(by_rdma).collect();
             let build = |number, batch: &mut Batch<'_, _>| {
-                for direct in directs {
-                    let bytes = direct.bytes();
-                    batch.in_turn(number, InTurn::Direct(direct), bytes);
+                for slice in rdma_slices {
+                    let bytes = slice.bytes();
+                    batch.in_turn(number, InTurn::Rdma(slice), bytes);
                 }
             };
             return queue.submit(&self.part, action.verb, priority, build).map(Some);

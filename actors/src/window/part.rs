@@ -57,6 +57,13 @@ pub struct Notice {
     pub bytes: u64,
 }
 
+#[derive(Default)]
+struct Notices {
+    unread: VecDeque<Notice>,
+    /// No more can come.
+    ended: bool,
+}
+
 pub struct Part {
     pub id: WindowId,
     pub name: String,
@@ -82,8 +89,7 @@ pub struct Part {
     pub(super) fences_begun: AtomicU64,
     /// The latest fence whose earlier operations have all been applied.
     fences_entered: AtomicU64,
-    /// They wait here until the user reads them.
-    notices: Mutex<(VecDeque<Notice>, bool)>,
+    notices: Mutex<Notices>,
     noticed: Notify,
     loss: Mutex<Option<Error>>,
     has_loss: AtomicBool,
@@ -196,7 +202,7 @@ impl Part {
     }
 
     pub(super) fn notify(&self, notice: Notice) -> Result<()> {
-        let (notices, _) = &mut *self.notices.lock();
+        let notices = &mut self.notices.lock().unread;
         limits::check("notices that are not yet read", WINDOW_NOTICES, notices.len() + 1)?;
         notices.push_back(notice);
         self.noticed.notify_waiters();
@@ -208,8 +214,8 @@ impl Part {
         loop {
             let noticed = self.noticed.notified();
             let (notice, ended) = {
-                let (notices, ended) = &mut *self.notices.lock();
-                (notices.pop_front(), *ended)
+                let Notices { unread, ended } = &mut *self.notices.lock();
+                (unread.pop_front(), *ended)
             };
             if notice.is_some() || ended {
                 return notice;
@@ -220,7 +226,7 @@ impl Part {
 
     /// Ends the stream of notices, since the part is no longer served.
     pub(super) fn retire(&self) {
-        self.notices.lock().1 = true;
+        self.notices.lock().ended = true;
         self.noticed.notify_waiters();
     }
 
@@ -248,7 +254,9 @@ impl Drop for Part {
         // Close the RDMA keys first, or the network card would go on using the pages that it has pinned.
         self.exposures.get_mut().clear();
         self.file.free(&self.memory);
-        self.take_loss().into_iter().for_each(|loss| self.unreported.lock().keep(loss));
+        if let Some(loss) = self.take_loss() {
+            self.unreported.lock().keep(loss);
+        }
     }
 }
 

@@ -23,8 +23,16 @@ use super::{Action, Notice, Part, Windows, locking};
 
 /// The requests that have come from one origin.
 pub(super) struct Inbox {
-    state: Mutex<(Reader, CreditCounter<WINDOW_CREDIT>, Option<Waker>)>,
+    state: Mutex<InboxState>,
     server: AbortHandle,
+}
+
+#[derive(Default)]
+struct InboxState {
+    requests: Reader,
+    credit: CreditCounter<WINDOW_CREDIT>,
+    /// Set while the server waits for a request.
+    waker: Option<Waker>,
 }
 
 impl Inbox {
@@ -53,11 +61,13 @@ impl Inbox {
     }
 
     pub fn push(&self, link: &Link, header: &Header, body: Body<'_>) -> Result<()> {
-        let (requests, credit, server) = &mut *self.state.lock();
+        let InboxState { requests, credit, waker } = &mut *self.state.lock();
         if header.tag < header.len.into() || !credit.arrive(header.tag as u32 as usize) {
             return Err(Error::malformed("a window's request came without credit"));
         }
-        server.take().into_iter().for_each(Waker::wake);
+        if let Some(waker) = waker.take() {
+            waker.wake();
+        }
         requests.push(link, header, body)
     }
 
@@ -68,14 +78,12 @@ impl Inbox {
 
     async fn next(&self) -> Arrived {
         poll_fn(|context| {
-            let (requests, _, server) = &mut *self.state.lock();
-            requests.pop().map_or_else(
-                || {
-                    *server = Some(context.waker().clone());
-                    Poll::Pending
-                },
-                Poll::Ready,
-            )
+            let mut state = self.state.lock();
+            if let Some(arrived) = state.requests.pop() {
+                return Poll::Ready(arrived);
+            }
+            state.waker = Some(context.waker().clone());
+            Poll::Pending
         })
         .await
     }
@@ -134,7 +142,7 @@ struct Server {
 }
 
 /// Gives `bytes` bytes of `words`, which are aligned as the kernels need.
-fn room(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
+fn aligned_bytes(words: &mut Vec<u64>, bytes: usize) -> &mut [u8] {
     words.resize(words.len().max(bytes.div_ceil(8)), 0);
     &mut bytemuck::cast_slice_mut(words)[..bytes]
 }
@@ -158,14 +166,14 @@ impl Server {
                     }
                 }
             }
-            let has_more = self.inbox.state.lock().0.has_next();
+            let has_more = self.inbox.state.lock().requests.has_next();
             if has_more && served < SLICE_BYTES {
                 continue;
             }
             if self.number - 1 > std::mem::replace(&mut self.confirmed, self.number - 1) {
                 self.replies.add(self.confirmed, Outcome::Applied, &[], part.priority);
             }
-            self.inbox.state.lock().1.release_arrived(served, true);
+            self.inbox.state.lock().credit.release_arrived(served, true);
             self.replies.flush(part.priority, std::mem::take(&mut served));
             if has_more {
                 self.windows.services.worker.next_pass().await;
@@ -184,7 +192,9 @@ impl Server {
         };
         match fetched {
             Ok(0) => {}
-            Ok(bytes) => self.replies.add(self.number, Outcome::Fetched, room(&mut self.fetched, bytes), priority),
+            Ok(bytes) => {
+                self.replies.add(self.number, Outcome::Fetched, aligned_bytes(&mut self.fetched, bytes), priority)
+            }
             Err(error) => {
                 if request.verb.is_access() || request.verb == Verb::Abandon {
                     self.last_failed = self.number;
@@ -216,7 +226,7 @@ impl Server {
         if request.lent || body.len() as u64 != request.bytes * request.verb.operands() {
             return Err(Error::malformed("a request's operands do not suit it"));
         }
-        let fetched = room(&mut self.fetched, if request.verb.fetches() { bytes } else { 0 });
+        let fetched = aligned_bytes(&mut self.fetched, if request.verb.fetches() { bytes } else { 0 });
         match &part.on_device {
             Some(on_device) => on_device.apply(action, offset..offset + bytes, body, fetched).await?,
             None => action.apply(&part.memory, offset, body, fetched),

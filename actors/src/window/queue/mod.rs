@@ -1,7 +1,7 @@
 //! Drives an origin's [`Operations`] on one target: takes them to the link within its credit, and brings the replies
 //! back. The state is locked before the link.
 
-mod direct;
+mod rdma;
 mod replies;
 mod sending;
 mod ticket;
@@ -19,8 +19,8 @@ use conga_core::wire::Priority;
 use conga_core::wire::window::{Reply, Request, Verb};
 use conga_core::{Error, NodeId, Result};
 use conga_transport::{CreditCounter, Link, Wait, Worker};
-pub(super) use direct::Direct;
 use parking_lot::Mutex;
+pub(super) use rdma::RdmaSlice;
 pub use ticket::Ticket;
 
 use super::on_device::Export;
@@ -32,7 +32,7 @@ use super::{Part, Unreported, Windows};
 /// beforehand.
 pub(super) enum InTurn {
     Export(Export),
-    Direct(Direct),
+    Rdma(RdmaSlice),
 }
 
 struct State {

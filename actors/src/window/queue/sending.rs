@@ -11,33 +11,33 @@ use conga_core::wire::window::Request;
 use conga_core::wire::{Kind, Priority};
 use conga_transport::Body;
 
-use super::direct::Directs;
+use super::rdma::RdmaSlices;
 use super::{InTurn, OperationQueue, State};
 
 impl OperationQueue {
     /// Sends the queue's operations in order, until the queue is cut.
     pub(super) async fn send(self: Arc<Self>) {
-        let mut directs = Directs::default();
+        let mut rdma = RdmaSlices::default();
         loop {
             let next = poll_fn(|context| {
-                if directs.poll(&self, 0, context).is_ready() && directs.has_failed() {
+                if rdma.poll(&self, 0, context).is_ready() && rdma.has_failed() {
                     return Poll::Ready(None);
                 }
                 let State { operations, credit, .. } = &mut *self.state.lock();
                 operations.poll_next(credit.outstanding() == 0, context.waker()).map(Some)
             });
             match next.await {
-                None => directs.settle(&self).await,
+                None => rdma.settle(&self).await,
                 Some(None) => return,
                 Some(Some(Outgoing::InTurn(number, part))) => match *part {
-                    InTurn::Direct(direct) => directs.start(&self, number, direct).await,
+                    InTurn::Rdma(slice) => rdma.start(&self, number, slice).await,
                     InTurn::Export(export) => {
-                        directs.settle(&self).await;
+                        rdma.settle(&self).await;
                         export.send(&self, number).await;
                     }
                 },
                 Some(Some(part)) => {
-                    directs.settle(&self).await;
+                    rdma.settle(&self).await;
                     let bytes = self.send_part(part).await;
                     let mut state = self.state.lock();
                     self.link.memory.staging.subtract(MemoryKind::Host, state.operations.written(bytes));

@@ -14,10 +14,10 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
 use super::network::{Network, Packet};
-use crate::membership::{Command, Joined, Lobby, MembershipActor, Received, Wires};
+use crate::membership::{Command, Joined, Lobby, MembershipActor, MembershipNetwork, Received};
 
 #[derive(Clone)]
-pub(super) struct Wiring {
+pub(super) struct SimulatedMembership {
     me: NodeId,
     network: Network,
     lobby: Arc<Lobby>,
@@ -26,7 +26,7 @@ pub(super) struct Wiring {
     dismissed: Rc<RefCell<BTreeMap<NodeId, Departure>>>,
 }
 
-impl Wiring {
+impl SimulatedMembership {
     pub fn new(joined: &Joined, network: Network, lobby: Arc<Lobby>) -> Self {
         let hosts = Rc::new(RefCell::new(joined.members.iter().map(|member| member.host).collect()));
         Self { me: joined.me, network, lobby, hosts, contacts: Rc::default(), dismissed: Rc::default() }
@@ -35,7 +35,7 @@ impl Wiring {
     pub async fn read(self, mut packets: UnboundedReceiver<(NodeId, Packet)>, actor: Addr<MembershipActor>) {
         while let Some((from, packet)) = packets.recv().await {
             match packet {
-                Packet::Word(message) if self.accepts(from) => actor.do_send(Received(from, message)),
+                Packet::Membership(message) if self.accepts(from) => actor.do_send(Received(from, message)),
                 Packet::Closed(how, None) => actor.do_send(Command::Check(from, how)),
                 Packet::Closed(how, proof) => actor.do_send(Command::Lost(Loss { id: from, how, proof })),
                 Packet::Ended(how, culprit) => {
@@ -61,18 +61,18 @@ impl Wiring {
     }
 }
 
-impl Wires for Wiring {
+impl MembershipNetwork for SimulatedMembership {
     fn send(&self, to: NodeId, message: Wire) {
         self.contacts.borrow_mut().insert(to);
-        self.network.post(self.me, to, Packet::Word(message));
+        self.network.post(self.me, to, Packet::Membership(message));
     }
 
     fn route(&self, _: NodeId, answer: oneshot::Sender<IpAddr>) {
         let _ = answer.send(Ipv4Addr::UNSPECIFIED.into());
     }
 
-    fn attend(&self, id: NodeId) {
-        self.network.attend(self.me, id);
+    fn watch_exit(&self, id: NodeId) {
+        self.network.watch_exit(self.me, id);
     }
 
     fn record(&self, outvoted: &BTreeSet<NodeId>) -> bool {

@@ -23,7 +23,7 @@ use crate::window::part::request;
 const MOST_UNDER_WAY: usize = 8;
 
 /// One slice of a put or get.
-pub(in crate::window) struct Direct {
+pub(in crate::window) struct RdmaSlice {
     /// The request to send instead if RDMA cannot be used.
     pub request: Request,
     pub operands: Bytes,
@@ -32,7 +32,7 @@ pub(in crate::window) struct Direct {
     pub key: RemoteKey,
 }
 
-impl Direct {
+impl RdmaSlice {
     /// What it adds to its queue's backlog.
     pub fn bytes(&self) -> usize {
         REQUEST_BYTES + self.operands.len()
@@ -44,9 +44,9 @@ impl Direct {
 }
 
 #[derive(Default)]
-pub(super) struct Directs {
+pub(super) struct RdmaSlices {
     /// Oldest first, with their operations' numbers.
-    under_way: VecDeque<(u64, Direct, oneshot::Receiver<Bytes>)>,
+    under_way: VecDeque<(u64, RdmaSlice, oneshot::Receiver<Bytes>)>,
     /// The oldest has failed.
     has_failed: bool,
     /// How many operations RDMA has completed that the target has not been told of. It needs that to number the next
@@ -58,20 +58,20 @@ pub(super) struct Directs {
     abandoned: u64,
 }
 
-impl Directs {
+impl RdmaSlices {
     /// Removes the slices that have completed. It is ready if at most `most` are under way, or if one has failed and
     /// `settle` must be called.
     pub fn poll(&mut self, queue: &OperationQueue, most: usize, context: &mut Context<'_>) -> Poll<()> {
-        while let Some((number, direct, outcome)) = self.under_way.front_mut().filter(|_| !self.has_failed) {
+        while let Some((number, slice, outcome)) = self.under_way.front_mut().filter(|_| !self.has_failed) {
             let Poll::Ready(outcome) = outcome.poll_unpin(context) else { break };
             let Ok(bytes) = outcome else {
                 self.has_failed = true;
                 break;
             };
-            if !direct.is_put() {
+            if !slice.is_put() {
                 queue.state.lock().operations.fetched(*number, &bytes, false);
             }
-            if !direct.request.more {
+            if !slice.request.more {
                 self.passed += 1;
                 queue.note_applied(*number).expect("all before it are applied");
             }
@@ -84,10 +84,10 @@ impl Directs {
         self.has_failed
     }
 
-    pub async fn start(&mut self, queue: &OperationQueue, number: u64, direct: Direct) {
+    pub async fn start(&mut self, queue: &OperationQueue, number: u64, slice: RdmaSlice) {
         let may_join = self.under_way.back().is_some_and(|(last, other, _)| {
-            let is_alike = other.lane.id() == direct.lane.id() && other.is_put() == direct.is_put();
-            *last == number || (is_alike && direct.lane.keeps_order(direct.is_put()))
+            let is_alike = other.lane.id() == slice.lane.id() && other.is_put() == slice.is_put();
+            *last == number || (is_alike && slice.lane.keeps_order(slice.is_put()))
         });
         poll_fn(|context| self.poll(queue, if may_join { MOST_UNDER_WAY - 1 } else { 0 }, context)).await;
         if self.has_failed {
@@ -101,15 +101,15 @@ impl Directs {
             let state = queue.state.lock();
             is_in_turn &= state.halt.is_none() && state.resumed_at < number;
         }
-        let (Request { offset, bytes, .. }, backlog) = (direct.request, direct.bytes());
-        let key = RemoteKey { at: direct.key.at.wrapping_add(offset), ..direct.key };
+        let (Request { offset, bytes, .. }, backlog) = (slice.request, slice.bytes());
+        let key = RemoteKey { at: slice.key.at.wrapping_add(offset), ..slice.key };
         let access =
-            if direct.is_put() { RemoteAccess::Write(&direct.operands) } else { RemoteAccess::Read(bytes as usize) };
-        if let Some(outcome) = is_in_turn.then(|| direct.lane.start(key, access)).flatten() {
-            self.under_way.push_back((number, direct, outcome));
+            if slice.is_put() { RemoteAccess::Write(&slice.operands) } else { RemoteAccess::Read(bytes as usize) };
+        if let Some(outcome) = is_in_turn.then(|| slice.lane.start(key, access)).flatten() {
+            self.under_way.push_back((number, slice, outcome));
         } else {
             self.settle(queue).await;
-            self.serve(queue, number, &direct).await;
+            self.serve(queue, number, &slice).await;
         }
         let mut state = queue.state.lock();
         queue.link.memory.staging.subtract(MemoryKind::Host, state.operations.written(backlog));
@@ -124,20 +124,20 @@ impl Directs {
             queue.send_request(Request { more: true, ..passed }, &[]).await;
         }
         self.has_failed = false;
-        for (number, direct, _) in std::mem::take(&mut self.under_way) {
+        for (number, slice, _) in std::mem::take(&mut self.under_way) {
             // A get has changed nothing, so it can be made again.
-            if !direct.is_put() {
-                self.serve(queue, number, &direct).await;
+            if !slice.is_put() {
+                self.serve(queue, number, &slice).await;
             } else if std::mem::replace(&mut self.abandoned, number) < number {
-                queue.send_request(request(Verb::Abandon, direct.request.window, direct.lane.id(), 0), &[]).await;
+                queue.send_request(request(Verb::Abandon, slice.request.window, slice.lane.id(), 0), &[]).await;
             }
         }
     }
 
-    async fn serve(&mut self, queue: &OperationQueue, number: u64, direct: &Direct) {
+    async fn serve(&mut self, queue: &OperationQueue, number: u64, slice: &RdmaSlice) {
         if number > self.abandoned {
             self.served = number;
-            queue.send_request(direct.request, &direct.operands).await;
+            queue.send_request(slice.request, &slice.operands).await;
         }
     }
 }
