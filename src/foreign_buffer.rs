@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use conga_kernels::device::DeviceMemory;
+#[cfg(feature = "cuda")]
 use cudarc::driver::sys::CUstream;
 
-use crate::{Buffer, Device, Element, Memory, Result};
+use crate::{Buffer, Element, Memory};
+#[cfg(feature = "cuda")]
+use crate::{Device, Result};
 
 /// Memory that another library allocated, such as a tensor's, with an `owner` that keeps it alive.
 ///
@@ -18,7 +20,8 @@ pub struct ForeignBuffer<T, O> {
 enum Place<T> {
     Host(*mut [T]),
     HostInput(*const [T]),
-    Device(Box<DeviceMemory>),
+    #[cfg(feature = "cuda")]
+    Device(Box<conga_kernels::device::DeviceMemory>),
 }
 
 // SAFETY: elements are plain numbers, and the constructors' callers promise that any thread may use them.
@@ -50,6 +53,7 @@ impl<T: Element, O> ForeignBuffer<T, O> {
     /// The memory and the stream belong to `device`'s primary context. The elements are aligned and valid for as long
     /// as `owner` lives, and while a call holds the buffer, even after failing, nothing else writes them or reads
     /// those that it writes.
+    #[cfg(feature = "cuda")]
     pub unsafe fn on_device(device: &Device, address: u64, len: usize, stream: CUstream, owner: O) -> Result<Self> {
         // SAFETY: the caller promises the same, and a call holds the buffer while it uses the span.
         let memory = unsafe { device.cuda().external(address, len * size_of::<T>(), stream) }?;
@@ -72,6 +76,7 @@ impl<T: Element, O: Send + 'static> Buffer for ForeignBuffer<T, O> {
             Place::Host(elements) => unsafe { &mut **elements }.into(),
             // SAFETY: as the caller of `input` promised.
             Place::HostInput(elements) => Memory::read_only(unsafe { &**elements }),
+            #[cfg(feature = "cuda")]
             Place::Device(memory) => Memory::on_device(Ok((**memory).clone())),
         }
     }

@@ -9,6 +9,7 @@ pub mod blocking;
 mod cancelling;
 mod client;
 mod config;
+#[cfg(feature = "cuda")]
 mod device;
 #[allow(missing_docs, reason = "its public items serve the macros")]
 mod entry;
@@ -41,11 +42,12 @@ pub use conga_core::wire::Priority;
 pub use conga_core::{
     Bool, Collective, DataType, Departure, Element, Error, Located, ReduceOp, Result, Revocation, Signature, e4m3, e5m2,
 };
+#[cfg(feature = "cuda")]
 pub use conga_kernels::device::DeviceBuffer;
 /// Makes a struct of elements an [`Element`](trait@Element), for sends, collectives, windows and a [`UserOp`].
 ///
-/// It must be bytemuck's `Pod`, and aligned to at most 8 bytes. Ranks whose structs differ in the names, types or
-/// places of their fields get a mismatch.
+/// It must be `Debug`, `PartialEq` and bytemuck's `Pod`, and aligned to at most 8 bytes. Ranks whose structs differ in
+/// the names, types or places of their fields get a mismatch.
 ///
 /// ```
 /// #[derive(Clone, Copy, Debug, PartialEq, bytemuck::Pod, bytemuck::Zeroable, conga::Element)]
@@ -183,7 +185,9 @@ pub use conga_macros::message;
 /// ```
 pub use conga_macros::remote;
 pub use conga_transport::Traffic;
+#[cfg(feature = "cuda")]
 pub use cudarc;
+#[cfg(feature = "cuda")]
 pub use device::{Device, QueuedBuffer, Registration, StreamQueue};
 pub use entry::local;
 pub use foreign_buffer::ForeignBuffer;
@@ -271,12 +275,15 @@ pub mod __private {
 #[doc = include_str!("../docs/collectives.md")]
 #[doc = include_str!("../docs/custom-collectives.md")]
 #[doc = include_str!("../docs/failures.md")]
+#[doc = include_str!("../docs/from-mpi.md")]
 #[doc = include_str!("../docs/getting-started.md")]
 #[doc = include_str!("../docs/gpu.md")]
 #[doc = include_str!("../docs/grids.md")]
 #[doc = include_str!("../docs/memory.md")]
 #[doc = include_str!("../docs/messages.md")]
 #[doc = include_str!("../docs/observing.md")]
+#[doc = include_str!("../docs/protocols.md")]
+#[doc = include_str!("../docs/recipes.md")]
 #[doc = include_str!("../docs/running.md")]
 #[doc = include_str!("../docs/sends.md")]
 #[doc = include_str!("../docs/services.md")]

@@ -9,11 +9,13 @@ use conga_actors::messages::Registry;
 use futures::channel::oneshot;
 use futures::future::{BoxFuture, Shared};
 
+#[cfg(feature = "cuda")]
+use crate::Device;
 use crate::local_job::LocalJob;
 use crate::memory::{Accounts, Domain};
 use crate::message::hosting;
 use crate::message::inbox::Inbox;
-use crate::{Device, Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
+use crate::{Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
 
 /// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
 #[derive(Clone)]
@@ -151,6 +153,7 @@ impl Rank {
     ///
     /// # Cancel safety
     /// Dropping the future has no effect.
+    #[cfg(feature = "cuda")]
     pub async fn device(&self) -> Result<Device> {
         Device::open(self.node(), None).await
     }
@@ -159,6 +162,7 @@ impl Rank {
     ///
     /// # Cancel safety
     /// Dropping the future has no effect.
+    #[cfg(feature = "cuda")]
     pub async fn device_at(&self, ordinal: usize) -> Result<Device> {
         Device::open(self.node(), Some(ordinal)).await
     }

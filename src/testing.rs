@@ -72,10 +72,10 @@ pub async fn cut_off(rank: &Rank, id: usize) -> Result<()> {
     let (Some(victim), others) = victim_and_others(job_of(rank)?, id).await? else { return Ok(()) };
     // The others go first. Otherwise the victim could report the ranks that it has lost to one that still listens.
     for other in &others {
-        other.part_from(victim.id());
+        other.give_up_for_test(victim.id());
     }
     for other in &others {
-        victim.part_from(other.id());
+        victim.give_up_for_test(other.id());
     }
     join_all(others.iter().flat_map(|other| [until_lost(other, &victim), until_lost(&victim, other)])).await;
     Ok(())

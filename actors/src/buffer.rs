@@ -3,10 +3,9 @@
 use std::ops::Range;
 
 use conga_core::{Bool, Element, Located, Result, e4m3, e5m2};
-use conga_kernels::device::{self, DeviceBuffer, DeviceMemory, Visit};
+use conga_kernels::device::{DeviceMemory, Visit};
 use conga_shm::{Anchored, View};
 use conga_transport::CallBuffer;
-use cudarc::driver::CudaSlice;
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 
@@ -119,7 +118,8 @@ impl<T: Element> Buffer for conga_shm::Lent<T> {
     }
 }
 
-impl<T: Element> Buffer for DeviceBuffer<T> {
+#[cfg(feature = "cuda")]
+impl<T: Element> Buffer for conga_kernels::device::DeviceBuffer<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
@@ -127,11 +127,12 @@ impl<T: Element> Buffer for DeviceBuffer<T> {
     }
 }
 
-impl<T: Element> Buffer for CudaSlice<T> {
+#[cfg(feature = "cuda")]
+impl<T: Element> Buffer for cudarc::driver::CudaSlice<T> {
     type Element = T;
 
     fn memory(&mut self) -> Memory<'_, T> {
-        Memory(Place::Device(Box::new(device::foreign(self))))
+        Memory(Place::Device(Box::new(conga_kernels::device::foreign(self))))
     }
 }
 
@@ -147,7 +148,7 @@ impl Gpu {
 
 /// Gives a buffer's bytes in host memory, or else an empty view and its place on a GPU.
 #[inline]
-pub fn look_at<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
+pub fn locate_buffer<B: Buffer>(buffer: &mut B) -> (View<'_>, Gpu) {
     match buffer.memory().0 {
         Place::Host(elements) => (View::Writable(bytemuck::cast_slice_mut(elements)), Gpu(None)),
         Place::ReadOnly(elements) => (View::ReadOnly(bytemuck::cast_slice(elements)), Gpu(None)),
@@ -182,11 +183,14 @@ impl Operand {
         Self::seen(buffer, Gpu(None))
     }
 
-    /// As `new`, for a buffer whose place [`look_at`] has already found.
+    /// As `new`, for a buffer whose place [`locate_buffer`] has already found.
     #[inline]
     pub fn seen<B: Buffer>(buffer: B, gpu: Gpu) -> Result<Self> {
         let (buffer, gpu) =
-            Anchored::new(buffer, |buffer| if gpu.0.is_some() { (View::ReadOnly(&[]), gpu) } else { look_at(buffer) });
+            Anchored::new(
+                buffer,
+                |buffer| if gpu.0.is_some() { (View::ReadOnly(&[]), gpu) } else { locate_buffer(buffer) },
+            );
         let bytes = gpu.bytes().unwrap_or(buffer.bytes().len());
         let is_on_gpu = gpu.0.is_some();
         let mut operand = Self { buffer: Some(buffer.into()), device: None, bytes, borrowed: B::BORROWED, is_on_gpu };

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use conga_core::limits::SLICE_BYTES;
 use conga_core::matching::Pattern;
-use conga_core::selection::{Abilities, Cost, Costs, Lane, Protocol, Route};
+use conga_core::selection::{Capabilities, Cost, Costs, Lane, Protocol, Route};
 use conga_core::{Element, Error, NodeId, Result};
 use conga_sys::cpus;
 use conga_transport::memory::Pooled;
@@ -170,7 +170,7 @@ impl Bench {
         Ok(fastest.as_nanos() as f64 / 2.0)
     }
 
-    async fn open(&self) -> Vec<Abilities> {
+    async fn open(&self) -> Vec<Capabilities> {
         let (ours, theirs) = (self.node.member(self.node.id()), self.node.member(self.other.id));
         let (expected, mut opened) = (ours.network_to(theirs).count(), None);
         self.other.want_open();

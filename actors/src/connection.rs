@@ -14,7 +14,7 @@ use conga_core::dialling::{Dialler, Effect};
 use conga_core::membership::TICKS;
 use conga_core::selection::Lane;
 use conga_core::{Departure, NodeId};
-use conga_transport::lane::{Ending, Report};
+use conga_transport::lane::{LaneEnd, Report};
 use conga_transport::lanes::quic::endpoint::{departure_by, goodbye_in};
 use conga_transport::lanes::{self, Call, Calls, Connecting, Dial, Endpoints};
 use conga_transport::net::descriptors::shortage;
@@ -88,7 +88,7 @@ pub(crate) enum Event {
     Wanted,
     Called(Call),
     /// The lane with this serial number has ended.
-    Ended(u64, Ending),
+    Ended(u64, LaneEnd),
     /// The membership actor has given up on the peer.
     Lost(Departure),
 }
@@ -199,7 +199,7 @@ impl Connection {
         let report: Report = Arc::new(move |ending| actor.do_send(Event::Ended(serial, ending)));
         match connection(services.inlet(&self.link, lane, self.connections.receiver.clone()), report.clone()) {
             Ok(opened) => services.attach(&self.link, opened, report),
-            Err(error) => return report(Ending::Failed(error.to_string())),
+            Err(error) => return report(LaneEnd::Failed(error.to_string())),
         }
         tracing::debug!(peer = self.link.id.0, "linked by {lane}");
         if !std::mem::replace(&mut self.is_open, true) {
@@ -214,7 +214,7 @@ impl Connection {
             return self.hang_up(how, context);
         }
         // Nothing listens there any more, or a router says so.
-        if error.kind() == ConnectionRefused && lane.abilities().crosses_hosts {
+        if error.kind() == ConnectionRefused && lane.capabilities().crosses_hosts {
             self.services().membership.command(Command::Suspect(self.link.id));
         }
         let is_passing = matches!(
@@ -320,15 +320,15 @@ impl Handler<Event> for Connection {
 
     fn handle(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
-            Event::Ended(_, Ending::Released) => {
+            Event::Ended(_, LaneEnd::Released) => {
                 self.is_released = true;
                 self.stop_once_released(context);
             }
             _ if self.link.lost.get().is_some() => {}
             Event::Lost(how) => self.lose(how, context),
-            Event::Ended(_, Ending::Malformed(error)) => self.lose(Departure::Unreachable(error.to_string()), context),
-            Event::Ended(_, Ending::Goodbye(how)) => self.hang_up(how, context),
-            Event::Ended(serial, Ending::Failed(why)) => self.end_lane(serial, why, context),
+            Event::Ended(_, LaneEnd::Malformed(error)) => self.lose(Departure::Unreachable(error.to_string()), context),
+            Event::Ended(_, LaneEnd::Goodbye(how)) => self.hang_up(how, context),
+            Event::Ended(serial, LaneEnd::Failed(why)) => self.end_lane(serial, why, context),
             _ if self.has_hung_up => {}
             Event::Wanted => self.dialler.want(),
             Event::Called(Call { lane, epoch, answer, .. }) => match self.dialler.called(lane, epoch) {

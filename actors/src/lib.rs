@@ -44,7 +44,7 @@ mod tests;
 pub mod trace;
 pub mod window;
 
-pub use buffer::{Buffer, Gpu, Memory, Operand, look_at};
+pub use buffer::{Buffer, Gpu, Memory, Operand, locate_buffer};
 pub use calibration::counterparts;
 pub use membership::Witness;
 pub use node::Node;

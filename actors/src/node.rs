@@ -174,7 +174,7 @@ impl Node {
     }
 
     /// Gives up on `rank` with no proof of its end. Only tests use it.
-    pub fn part_from(&self, rank: NodeId) {
+    pub fn give_up_for_test(&self, rank: NodeId) {
         self.give_up_on(rank, Departure::Silent(self.settings.silence.unwrap_or_default()));
     }
 

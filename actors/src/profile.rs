@@ -6,11 +6,11 @@ use conga_core::{Error, Result, digest};
 use conga_transport::Settings;
 use conga_transport::net::{Listeners, Scope, machine};
 
-use crate::membership::{ExitWatch, Posts};
+use crate::membership::{ExitWatch, MembershipSockets};
 
 /// All that a rank listens on, opened before it joins.
 pub(crate) struct Sockets {
-    pub membership: Option<Posts>,
+    pub membership: Option<MembershipSockets>,
     pub data: Listeners,
 }
 
@@ -26,19 +26,19 @@ impl Sockets {
             };
             let exit_watch =
                 ExitWatch::open(settings).map_err(|error| Error::system("listen on a Unix socket", error))?;
-            Result::<_>::Ok(Posts { own, root, exit_watch })
+            Result::<_>::Ok(MembershipSockets { own, root, exit_watch })
         });
         Ok(Self { membership: membership.transpose()?, data: Listeners::open(settings, scope.as_ref())? })
     }
 
     pub fn profile(&self, settings: &Settings) -> Profile {
         let (addresses, is_pinned) = Scope::of(settings).map(|scope| scope.addresses()).unwrap_or_default();
-        let port = self.membership.as_ref().and_then(|posts| posts.own.local_addr().ok());
+        let port = self.membership.as_ref().and_then(|sockets| sockets.own.local_addr().ok());
         let member = Member {
             addresses,
             is_pinned,
             membership_port: port.map_or(0, |address| address.port()),
-            exit_watch: self.membership.as_ref().map_or(0, |posts| posts.exit_watch.name),
+            exit_watch: self.membership.as_ref().map_or(0, |sockets| sockets.exit_watch.name),
             machine: machine(),
             data: self.data.addresses(),
             lanes: Lane::bits(&settings.lanes),

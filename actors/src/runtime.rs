@@ -76,7 +76,7 @@ impl Joining {
 
         let (groups, journal) = (Arc::downgrade(&node.groups), node.journal.clone());
         let whereabouts = move |group, call| Some(groups.upgrade()?.whereabouts(&journal, group, call));
-        node.membership.command(Command::Represent(Box::new(whereabouts)));
+        node.membership.command(Command::SetLocator(Box::new(whereabouts)));
         let connections = Connections::new(services, node.clone(), node.actors.to_vec());
         let endpoints = listen(&connections.calls()).map_err(|error| Error::system("listen for links", error))?;
         connections.endpoints.get_or_init(|| endpoints.clone());
@@ -120,7 +120,7 @@ async fn route(
         match event {
             Event::Admitted(id, member) => node.peers.add(id, member),
             Event::Client(id) => node.add_client(id),
-            Event::Knocked(round) => node.membership.lobby.hear_knock(round),
+            Event::AdmissionBegun(round) => node.membership.lobby.hear_round(round),
             Event::Lost(id, how) => {
                 costs.take_if(|_| id.0 == 0);
                 connections.send(id, connection::Event::Lost(how));

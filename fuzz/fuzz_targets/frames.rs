@@ -2,7 +2,7 @@
 #![no_main]
 
 use conga_core::limits::Limits;
-use conga_core::wire::{Control, Decoded, Decoder, Header, Kind, Offer, PieceId, decode};
+use conga_core::wire::{Control, Decoded, Decoder, Header, Kind, ReadyToSend, PieceId, decode};
 
 fn frames(stream: &[u8], cut: usize) -> (Vec<(Header, Vec<u8>)>, bool) {
     let (mut decoder, mut frames) = (Decoder::new(Limits { message_bytes: 1 << 16, ..Limits::default() }), Vec::new());
@@ -28,7 +28,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for (header, body) in at_once.0 {
         match header.kind {
             Kind::Piece => drop(PieceId::parse(&header)),
-            Kind::ReadyToSend => drop(Offer::parse(&header)),
+            Kind::ReadyToSend => drop(ReadyToSend::parse(&header)),
             Kind::Goodbye => drop(decode::<conga_core::Departure>(&body)),
             _ => drop(decode::<Control>(&body)),
         }

@@ -1,6 +1,6 @@
 //! Settings that are lists of `name=value`.
 
-use conga_core::selection::{Override, Protocol, Verdict};
+use conga_core::selection::{CostSetting, Override, Protocol};
 use conga_transport::Budgets;
 
 use super::variables::switch;
@@ -64,15 +64,15 @@ pub(super) fn costs(text: &str) -> Result<Vec<Override>, String> {
     rules(text).map(|rule| parse(rule?)).collect()
 }
 
-fn verdict(text: &str) -> Option<Verdict> {
+fn verdict(text: &str) -> Option<CostSetting> {
     match text.split_once('+') {
-        None if text == "first" => Some(Verdict::First),
-        None => (switch(text) == Ok(false)).then_some(Verdict::Off),
+        None if text == "first" => Some(CostSetting::First),
+        None => (switch(text) == Ok(false)).then_some(CostSetting::Off),
         Some((time, rate)) => {
             let nanoseconds = humantime::parse_duration(time).ok()?.as_nanos() as f64;
             let bytes_per_second =
                 parse_size::parse_size(rate.strip_suffix("/s")?).ok().filter(|rate| *rate > 0)? as f64;
-            Some(Verdict::Set { nanoseconds, bytes_per_second })
+            Some(CostSetting::Set { nanoseconds, bytes_per_second })
         }
     }
 }

@@ -1,4 +1,4 @@
-use conga_core::selection::{Protocol, Verdict};
+use conga_core::selection::{CostSetting, Protocol};
 
 use super::*;
 
@@ -37,10 +37,10 @@ fn settings_work_as_people_type_them() {
     assert_eq!(settings.start_timeout, Duration::from_millis(1500));
     assert_eq!((settings.budgets.queues, settings.budgets.scratch), (32 << 20, Some(1_000_000_000)));
     let verdicts: Vec<_> = settings.costs.iter().map(|rule| (rule.lane, rule.protocol, rule.verdict)).collect();
-    let set = Verdict::Set { nanoseconds: 1500.0, bytes_per_second: 2e9 };
+    let set = CostSetting::Set { nanoseconds: 1500.0, bytes_per_second: 2e9 };
     assert_eq!(
         verdicts,
-        [(None, Some(Protocol::SingleCopy), Verdict::Off), (Some(Lane::Tls), Some(Protocol::Eager), set)]
+        [(None, Some(Protocol::SingleCopy), CostSetting::Off), (Some(Lane::Tls), Some(Protocol::Eager), set)]
     );
 }
 

@@ -4,8 +4,8 @@
 //! caller's thread: see `Group::attempt`. Any other, or a replay that cannot finish at once, is checked and handed to
 //! the group's engine. A call with bad arguments is handed over too, so that the other ranks fail and do not wait.
 
-use conga_actors::collective::{Attempt, Call, Likeness, Operands, REPLAY_BYTES, Request, Sequel};
-use conga_actors::{Operand, look_at};
+use conga_actors::collective::{Attempt, Call, FollowUp, Operands, REPLAY_BYTES, ReplayKey, Request};
+use conga_actors::{Operand, locate_buffer};
 use conga_core::choreography::{Blocks, Order, Placement};
 use conga_core::memory::zeroed_vec;
 use conga_core::{ElementCode, Signature, digest};
@@ -191,7 +191,12 @@ impl Validator {
 
     /// The key under which a call's replay is cached, or `None` if it is too large, custom or invalid.
     #[inline(always)]
-    fn likeness<'a>(self, arguments: &'a Arguments<'_>, input: Option<usize>, output: usize) -> Option<Likeness<'a>> {
+    fn replay_key<'a>(
+        self,
+        arguments: &'a Arguments<'_>,
+        input: Option<usize>,
+        output: usize,
+    ) -> Option<ReplayKey<'a>> {
         let &Arguments { collective, root, ref reducer, counts, output_counts, blocks: None } = arguments else {
             return None;
         };
@@ -207,7 +212,7 @@ impl Validator {
         let kinds = [collective as u8, self.data_type as u8, op as u8, flags];
         let sizes = [u16::try_from(root).ok()?, u16::try_from(self.element_bytes).ok()?];
         let lens = [input.unwrap_or(0), output];
-        (lens[0].max(lens[1]) <= REPLAY_BYTES).then(|| Likeness {
+        (lens[0].max(lens[1]) <= REPLAY_BYTES).then(|| ReplayKey {
             words: [
                 bytemuck::cast([kinds, bytemuck::cast(sizes)]),
                 bytemuck::cast(lens.map(|len| len as u32)),
@@ -238,8 +243,8 @@ impl Group {
         }
     }
 
-    pub(super) fn start(&self, prepared: Prepared, sequel: Option<Sequel>) -> Result<Call> {
-        self.inner().call(prepared, &self.options, sequel)
+    pub(super) fn start(&self, prepared: Prepared, follow_up: Option<FollowUp>) -> Result<Call> {
+        self.inner().call(prepared, &self.options, follow_up)
     }
 
     /// Tries to replay the call. `views` are of the input, if there is one, and of the output. They are `None` if the
@@ -251,11 +256,11 @@ impl Group {
         views: Option<(Option<&[u8]>, View<'_>)>,
     ) -> Attempt<'_> {
         if let Some((input, View::Writable(output))) = views
-            && let Some(likeness) = self.validator::<T>().likeness(arguments, input.map(<[u8]>::len), output.len())
+            && let Some(replay_key) = self.validator::<T>().replay_key(arguments, input.map(<[u8]>::len), output.len())
         {
-            return self.inner().attempt(&likeness, &self.options, input.unwrap_or_default(), output);
+            return self.inner().attempt(&replay_key, &self.options, input.unwrap_or_default(), output);
         }
-        Attempt::Unfinished(self.inner().afresh())
+        Attempt::Unfinished(self.inner().without_replay())
     }
 
     /// Starts a call that works in place.
@@ -265,7 +270,7 @@ impl Group {
         arguments: Arguments<'_>,
         mut buffer: B,
     ) -> impl Future<Output = Result<B>> + Send + use<B> {
-        let (view, gpu) = look_at(&mut buffer);
+        let (view, gpu) = locate_buffer(&mut buffer);
         let started = match self.attempt::<B::Element>(&arguments, Some((None, view))) {
             Attempt::Finished(turn) => Started::Finished(buffer, turn),
             Attempt::Unfinished(rest) => {
@@ -310,11 +315,11 @@ impl Group {
         mut input: I,
         output: impl FnOnce(usize) -> Result<O>,
     ) -> Started<(I, O)> {
-        let (validator, (from, input_gpu)) = (self.validator::<I::Element>(), look_at(&mut input));
+        let (validator, (from, input_gpu)) = (self.validator::<I::Element>(), locate_buffer(&mut input));
         let (rest, output) = match output(input_gpu.bytes().unwrap_or(from.bytes().len())) {
-            Err(error) => (self.inner().afresh(), Err(error)),
+            Err(error) => (self.inner().without_replay(), Err(error)),
             Ok(mut output) => {
-                let (into, gpu) = look_at(&mut output);
+                let (into, gpu) = locate_buffer(&mut output);
                 let views = input_gpu.bytes().is_none().then(|| (Some(from.bytes()), into));
                 match self.attempt::<I::Element>(&arguments, views) {
                     Attempt::Finished(turn) => return Started::Finished((input, output), turn),

@@ -31,7 +31,7 @@ impl Group {
     pub async fn grow(&mut self) -> Result<usize> {
         let step = async |group: &Self| {
             let growing = Growing::begin(&group.node().groups, group.members())?;
-            let proposals = group.plain().all_gather_messages(&growing.wish()).await?;
+            let proposals = group.plain().all_gather_messages(&growing.proposal()).await?;
             Ok((group.size(), Some(Growth { growing, proposals })))
         };
         let (before, _) = self.commit_growing(step, |(_, growth)| growth.take()).await?;
@@ -54,7 +54,7 @@ impl Group {
             let size = self.members().all_of.unwrap_or(0) as u32;
             round = Round { size, number: if size == round.size { round.number + 1 } else { 1 } };
             if let Either::Right(_) =
-                select(pin!(node.groups.until_called(round)), pin!(self.until_unproven_loss())).await
+                select(pin!(node.groups.until_round_announced(round)), pin!(self.until_unproven_loss())).await
             {
                 node.groups.call_for(round);
             }

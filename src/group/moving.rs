@@ -280,7 +280,7 @@ impl Group {
             Ok(request) => (request, self.members().clone(), expected.to_vec()),
             Err(error) => return self.start(first(Err(error)), None),
         };
-        let sequel = move |first: &mut Operands| {
+        let follow_up = move |first: &mut Operands| {
             let announced: Vec<[u64; 2]> = first.output.take();
             let longest = announced.iter().map(|[_, longest]| *longest).max().unwrap_or(0) as usize;
             let request = match (0..announced.len()).find(|rank| announced[*rank][0] != expected[*rank] as u64) {
@@ -289,6 +289,6 @@ impl Group {
             };
             (call, request)
         };
-        self.start(first(Operand::new(announced)), Some(Box::new(sequel)))
+        self.start(first(Operand::new(announced)), Some(Box::new(follow_up)))
     }
 }

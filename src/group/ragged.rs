@@ -1,5 +1,5 @@
 //! Collectives that learn their counts themselves. Each is two calls on its group: the first exchanges the counts, and
-//! a closure, its *sequel*, prepares the second from them.
+//! a closure, its *follow-up*, prepares the second from them.
 
 use conga_actors::Operand;
 use conga_actors::collective::{Operands, Request};
@@ -99,7 +99,7 @@ impl Group {
             zeros::<Label>(self.size()),
         );
         let (validator, nodes) = (self.validator::<T>(), self.members().nodes.clone());
-        let sequel = move |first: &mut Operands| {
+        let follow_up = move |first: &mut Operands| {
             let labels = first.output.take::<Vec<Label>>().into_iter().zip(nodes.iter());
             let counts: Result<Vec<_>> = labels.map(|(label, from)| check(from.index(), label)).collect();
             let output = counts.clone().and_then(|counts| zeros::<T>(if receives { counts.iter().sum() } else { 0 }));
@@ -109,7 +109,7 @@ impl Group {
             let _ = counts_sender.send(counts);
             prepared
         };
-        let call = self.start(first, Some(Box::new(sequel)));
+        let call = self.start(first, Some(Box::new(follow_up)));
         async move {
             let elements = call?.await?.operands().output.take();
             Ok(Ragged { elements, counts: counts_receiver.try_iter().flatten().filter(|_| receives).collect() })
@@ -144,7 +144,7 @@ impl Group {
             self.validator::<Announcement>().prepare(arguments(), Some(announced), zeros::<Announcement>(self.size()));
         let (validator, members, (counts_sender, counts_receiver)) =
             (self.validator::<B::Element>(), self.members().clone(), std::sync::mpsc::channel());
-        let sequel = move |first: &mut Operands| {
+        let follow_up = move |first: &mut Operands| {
             let (announced, (input, sent)): (Vec<Announcement>, _) =
                 (first.output.take(), outgoing.expect("the first call would have failed"));
             let counts: Vec<_> = announced.iter().map(|[count, ..]| *count as usize).collect();
@@ -161,7 +161,7 @@ impl Group {
             let _ = counts_sender.send(counts);
             (call, request.map(|request| Request { longest, is_by_pair: false, ..request }))
         };
-        let call = self.start(first, Some(Box::new(sequel)));
+        let call = self.start(first, Some(Box::new(follow_up)));
         async move {
             let elements = call?.await?.operands().output.take();
             Ok(Ragged { elements, counts: counts_receiver.try_iter().flatten().collect() })

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 
 use conga_actors::collective::{Members, Options};
 use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
-use conga_actors::{Operand, look_at};
+use conga_actors::{Operand, locate_buffer};
 use conga_core::ElementCode;
 use conga_core::matching::Pattern;
 use conga_transport::Worker;
@@ -236,7 +236,7 @@ impl Group {
 
     #[inline]
     fn send_one<B: Buffer>(&self, mut buffer: B, to: usize, tag: u64) -> Sent<B> {
-        let (view, gpu) = look_at(&mut buffer);
+        let (view, gpu) = locate_buffer(&mut buffer);
         if gpu.bytes().is_none() && self.send_at_once(view.bytes(), B::Element::CODE, to, tag) {
             return Sent::AtOnce(Some(buffer), self.node().worker.has_unsent().then(|| self.node().worker.clone()));
         }

@@ -48,7 +48,7 @@ impl Group {
         let arguments = move || Arguments::of(Collective::Broadcast).root(root);
         let first = archive.as_ref().map_err(Error::clone).and_then(|archive| Operand::new(label::<T>(archive)));
         let (validator, checker) = (self.validator::<u8>(), node.clone());
-        let sequel = move |first: &mut Operands| {
+        let follow_up = move |first: &mut Operands| {
             let len = check::<T>(&checker, from, first.output.take());
             validator.prepare(
                 arguments(),
@@ -56,7 +56,7 @@ impl Group {
                 len.and_then(|len| if is_root { Operand::new(archive?) } else { zeros::<u8>(len) }),
             )
         };
-        let call = self.start(self.validator::<u64>().prepare(arguments(), None, first), Some(Box::new(sequel)));
+        let call = self.start(self.validator::<u64>().prepare(arguments(), None, first), Some(Box::new(follow_up)));
         async move { from_bytes(&node, call?.await?.operands().output.read()) }
     }
 

@@ -28,7 +28,7 @@ use super::session;
 /// After a failure to accept, such as for want of descriptors.
 const RETRY: Duration = Duration::from_millis(50);
 
-struct Attendee {
+struct LiveSession {
     /// `None` in a process namespace that the agent cannot see into.
     pid: Option<Pid>,
     notices: UnboundedSender<Notice>,
@@ -36,7 +36,7 @@ struct Attendee {
 
 struct Shared {
     /// By process, while its session lasts.
-    attendees: RefCell<HashMap<u32, Attendee>>,
+    sessions: RefCell<HashMap<u32, LiveSession>>,
     reports: UnboundedSender<Report>,
     is_witness: bool,
 }
@@ -52,7 +52,7 @@ pub(super) struct Ranks(Rc<Shared>);
 
 impl Ranks {
     pub fn pids(&self) -> Vec<Pid> {
-        self.0.attendees.borrow().values().filter_map(|attendee| attendee.pid).collect()
+        self.0.sessions.borrow().values().filter_map(|session| session.pid).collect()
     }
 }
 
@@ -60,7 +60,7 @@ impl Sessions {
     pub fn listen(reports: UnboundedSender<Report>, is_witness: bool) -> io::Result<Self> {
         let name = Key::random_secret()[..32].to_owned();
         let listener = Listener::bind(&session::socket(&name))?.into_tokio()?;
-        let shared = Rc::new(Shared { attendees: RefCell::default(), reports, is_witness });
+        let shared = Rc::new(Shared { sessions: RefCell::default(), reports, is_witness });
         let listening = tokio::task::spawn_local(shared.clone().accept(listener));
         Ok(Self { name, shared, listening })
     }
@@ -70,7 +70,7 @@ impl Sessions {
     }
 
     pub fn pid(&self, process: u32) -> Option<Pid> {
-        self.shared.attendees.borrow().get(&process)?.pid
+        self.shared.sessions.borrow().get(&process)?.pid
     }
 
     pub fn ranks(&self) -> Ranks {
@@ -78,8 +78,8 @@ impl Sessions {
     }
 
     pub fn announce(&self, testimony: &Testimony) {
-        for attendee in self.shared.attendees.borrow().values() {
-            let _ = attendee.notices.send(Notice::Ended(testimony.clone()));
+        for session in self.shared.sessions.borrow().values() {
+            let _ = session.notices.send(Notice::Ended(testimony.clone()));
         }
     }
 }
@@ -109,7 +109,7 @@ impl Shared {
         let ((notices, mut queued), (mut from, mut to)) = (unbounded_channel(), socket.split());
         let (mut witness, answer) = self.witness().unzip();
         let _ = notices.send(answer.unwrap_or(Notice::Taken));
-        self.attendees.borrow_mut().insert(process, Attendee { pid, notices: notices.clone() });
+        self.sessions.borrow_mut().insert(process, LiveSession { pid, notices: notices.clone() });
 
         let read = async {
             while let Ok(note) = receive(&mut from).await {
@@ -133,7 +133,7 @@ impl Shared {
         };
         tokio::select! { () = read => {}, () = write => {} }
         // A script may have started its next program.
-        self.attendees.borrow_mut().retain(|_, attendee| !attendee.notices.same_channel(&notices));
+        self.sessions.borrow_mut().retain(|_, session| !session.notices.same_channel(&notices));
     }
 
     fn witness(&self) -> Option<(Witness, Notice)> {

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 use conga_actors::Node;
 use conga_core::NodeId;
-use conga_core::wire::Patience;
+use conga_core::wire::LookupWait;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use tokio::sync::{Notify, oneshot};
@@ -171,8 +171,10 @@ impl<A: RemoteActor> Shared<A> {
     async fn follow(&self, rank: usize) -> Result<()> {
         let (peer, name) = (self.node.peer(rank)?, &self.name);
         loop {
-            let mut found = peer.find(name, Patience::None).await?;
-            for (patience, lookup) in [(Patience::UntilMainReturns, Some(Lookup::InMain)), (Patience::Endless, None)] {
+            let mut found = peer.find(name, LookupWait::None).await?;
+            for (patience, lookup) in
+                [(LookupWait::UntilMainReturns, Some(Lookup::InMain)), (LookupWait::Endless, None)]
+            {
                 if found.is_none() {
                     self.set(rank, None, lookup);
                     found = peer.find(name, patience).await?;

@@ -5,12 +5,12 @@ use std::marker::PhantomData;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use conga_actors::Node;
-use conga_actors::window::{Blueprint, Opened, Region};
+use conga_actors::window::{Opened, PartSpec, Region};
 use conga_core::NodeId;
 use conga_core::limits::{self, NAME_BYTES, WINDOW_REGIONS};
 
 use super::{Atomic, Locked, Window, element_name};
-use crate::{Device, Element, Error, Group, Rank, Result};
+use crate::{Element, Error, Group, Rank, Result};
 
 const CACHE_LINE: u64 = 64;
 
@@ -36,7 +36,7 @@ const CACHE_LINE: u64 = 64;
 pub struct WindowBuilder<T, K = Atomic> {
     node: Arc<Node>,
     group: Option<Group>,
-    blueprint: Mutex<Blueprint>,
+    spec: Mutex<PartSpec>,
     types: PhantomData<fn() -> (T, K)>,
 }
 
@@ -62,7 +62,7 @@ impl Rank {
 
 impl<T: Element> WindowBuilder<T> {
     fn new(node: &Arc<Node>, group: Option<Group>, members: Arc<[NodeId]>, name: &str, len: usize) -> Self {
-        let blueprint = Blueprint {
+        let spec = PartSpec {
             name: name.into(),
             group: group.as_ref().map(|group| group.members().clone()),
             deadline: group.as_ref().and_then(Group::deadline),
@@ -73,15 +73,15 @@ impl<T: Element> WindowBuilder<T> {
             regions: Vec::new(),
             ducts: None,
         };
-        Self { node: node.clone(), group, blueprint: Mutex::new(blueprint), types: PhantomData }
+        Self { node: node.clone(), group, spec: Mutex::new(spec), types: PhantomData }
     }
 
     /// Makes it a [`Locked`] window. All its ranks must.
     pub fn locked(self) -> WindowBuilder<T, Locked> {
         let (node, group, kind) =
             (self.node.clone(), self.group.clone(), format!("a locked window of {}", element_name::<T>()));
-        let blueprint = Mutex::new(Blueprint { kind, is_locked: true, ..self.blueprint() });
-        WindowBuilder { node, group, blueprint, types: PhantomData }
+        let spec = Mutex::new(PartSpec { kind, is_locked: true, ..self.spec() });
+        WindowBuilder { node, group, spec, types: PhantomData }
     }
 }
 
@@ -90,28 +90,27 @@ impl<T: Element, K> WindowBuilder<T, K> {
     /// Returns its offset in elements, which begins a cache line. Any thread may call it.
     pub fn acquire(&self, peer: usize, contents: &[T]) -> Result<usize> {
         let (copy, size) = (bytemuck::cast_slice(contents).to_vec(), size_of::<T>() as u64);
-        let mut blueprint = self.blueprint.lock().unwrap_or_else(PoisonError::into_inner);
-        let Some(&peer) = blueprint.members.iter().find(|id| id.index() == peer) else {
+        let mut spec = self.spec.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(&peer) = spec.members.iter().find(|id| id.index() == peer) else {
             let problem = format!("rank {peer} is not one of its ranks");
-            return Err(Error::Window { window: blueprint.name.clone(), problem });
+            return Err(Error::Window { window: spec.name.clone(), problem });
         };
-        limits::check("regions in one rank's part of a window", WINDOW_REGIONS, blueprint.regions.len() + 1)?;
+        limits::check("regions in one rank's part of a window", WINDOW_REGIONS, spec.regions.len() + 1)?;
         // The least multiple of both the element's size and a cache line.
         let step = size * (CACHE_LINE >> size.trailing_zeros().min(CACHE_LINE.ilog2()));
-        let region =
-            Region { peer, offset: blueprint.bytes.div_ceil(step).saturating_mul(step), bytes: copy.len() as u64 };
-        blueprint.bytes = region.offset.saturating_add(region.bytes);
-        blueprint.regions.push((region, copy));
+        let region = Region { peer, offset: spec.bytes.div_ceil(step).saturating_mul(step), bytes: copy.len() as u64 };
+        spec.bytes = region.offset.saturating_add(region.bytes);
+        spec.regions.push((region, copy));
         Ok((region.offset / size) as usize)
     }
 
-    pub(super) fn blueprint(self) -> Blueprint {
-        self.blueprint.into_inner().unwrap_or_else(PoisonError::into_inner)
+    pub(super) fn spec(self) -> PartSpec {
+        self.spec.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn checked(self) -> Result<Blueprint> {
-        let blueprint = self.blueprint();
-        limits::check("bytes in a window's name", NAME_BYTES, blueprint.name.len()).map(|()| blueprint)
+    fn checked(self) -> Result<PartSpec> {
+        let spec = self.spec();
+        limits::check("bytes in a window's name", NAME_BYTES, spec.name.len()).map(|()| spec)
     }
 
     /// Opens this rank's part, at the charge of its `windows` domain. It waits for no other rank, so windows can be
@@ -125,7 +124,8 @@ impl<T: Element, K> WindowBuilder<T, K> {
     ///
     /// # Cancel safety
     /// Dropping the future makes the opening fail.
-    pub async fn open_on(self, device: &Device) -> Result<Window<T, K>> {
+    #[cfg(feature = "cuda")]
+    pub async fn open_on(self, device: &crate::Device) -> Result<Window<T, K>> {
         let (node, group) = (self.node.clone(), self.group.clone());
         Opened::open_on(&node.windows, self.checked()?, node.devices.get(device.ordinal())?)
             .await

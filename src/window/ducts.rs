@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use conga_actors::window::{self, Blueprint, DuctShape, Keeps, Opened};
+use conga_actors::window::{self, DuctShape, Keeps, Opened, PartSpec};
 use conga_core::limits::{self, DUCT_VALUE_BYTES, NAME_BYTES};
 use futures::future::try_join_all;
 
@@ -74,9 +74,8 @@ impl Group {
             }
             let shape = DuctShape { keeps, value_bytes: size_of::<T>(), data_type: T::DATA_TYPE };
             let bytes = shape.bytes().saturating_mul(wiring.writers.len() + wiring.readers.len()) as u64;
-            let blueprint =
-                Blueprint { kind: description, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).blueprint() };
-            Ok((Opened::open(&self.node().windows, blueprint)?, wiring))
+            let spec = PartSpec { kind: description, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).spec() };
+            Ok((Opened::open(&self.node().windows, spec)?, wiring))
         });
         async move {
             let (window, wiring) = opened?;

@@ -8,14 +8,14 @@ use std::time::Duration;
 use fastrand::Rng;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Patience {
+pub enum LookupWait {
     Endless,
     /// It is dropped in place of the next poll, which may be when its result has just come.
     Polls(u32),
     Millis(u64),
 }
 
-impl Patience {
+impl LookupWait {
     /// It ends one time in `odds`.
     pub fn new(random: &mut Rng, odds: u32) -> Self {
         match random.u32(..2 * odds) {

@@ -6,7 +6,7 @@ use conga::{Algorithm, Collective, Error};
 use fastrand::Rng;
 
 use crate::buffers::{Numbers, Place, Series};
-use crate::cancellation::Patience;
+use crate::cancellation::LookupWait;
 use crate::program::Program;
 
 #[derive(Debug)]
@@ -18,7 +18,7 @@ pub struct Call {
     place: Place,
     salt: usize,
     /// This rank may drop its future.
-    quitter: (usize, Patience),
+    quitter: (usize, LookupWait),
 }
 
 impl Call {
@@ -42,12 +42,12 @@ impl Call {
             count,
             place: random.choice([Place::Heap, Place::Shared]).unwrap(),
             salt: random.usize(..1 << 20),
-            quitter: (random.usize(..size), Patience::new(random, 10)),
+            quitter: (random.usize(..size), LookupWait::new(random, 10)),
         }
     }
 
     pub fn small_sum(salt: usize) -> Self {
-        let quitter = (0, Patience::Endless);
+        let quitter = (0, LookupWait::Endless);
         Self { collective: Collective::AllReduce, algorithm: None, count: 11, place: Place::Heap, salt, quitter }
     }
 
@@ -79,7 +79,7 @@ impl Call {
     }
 
     pub async fn run(&self, program: &Program, group: &Group) -> conga::Result<()> {
-        let patience = if self.quitter.0 == program.id { self.quitter.1 } else { Patience::Endless };
+        let patience = if self.quitter.0 == program.id { self.quitter.1 } else { LookupWait::Endless };
         let output = patience.await_for(self.call(program, group)).await;
         let output = output.ok_or(Error::Invalid { problem: "this rank dropped its call".into() })??;
         let blocks = self.answer(group);

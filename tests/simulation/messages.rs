@@ -9,7 +9,7 @@ use conga::{Error, Mesh};
 use fastrand::Rng;
 use futures::future::{join_all, try_join_all};
 
-use crate::cancellation::Patience;
+use crate::cancellation::LookupWait;
 use crate::program::Program;
 use crate::record::Record;
 
@@ -90,7 +90,7 @@ impl Messages {
     }
 
     /// Several at once, so that short ones wait for credit behind long ones.
-    fn compose(&mut self, priority: u8, is_relayed: bool) -> Vec<(Numbered, Patience)> {
+    fn compose(&mut self, priority: u8, is_relayed: bool) -> Vec<(Numbered, LookupWait)> {
         let (random, from) = (&mut self.random, self.program.id as u32);
         let (most, odds) = (random.choice([100, 100, 9000, 40_000]).unwrap(), random.choice([3, 1000]).unwrap());
         let count = random.u64(1..if is_relayed { 4 } else { 8 });
@@ -98,7 +98,7 @@ impl Messages {
         let compose = |number| {
             let len = if random.bool() { random.usize(..most) } else { random.usize(..100) };
             let (linger, load) = (random.u64(..8), vec![number as u8; len].into());
-            (Numbered { from, priority, is_relayed, number, linger, load }, Patience::new(random, odds))
+            (Numbered { from, priority, is_relayed, number, linger, load }, LookupWait::new(random, odds))
         };
         (self.sent - count..self.sent).map(compose).collect()
     }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use futures::FutureExt;
 
 use crate::buffers::{Place, Series};
-use crate::cancellation::Patience;
+use crate::cancellation::LookupWait;
 use crate::program::Program;
 
 /// The most numbers that a send carries without waiting for its receive.
@@ -21,8 +21,8 @@ pub struct Sends {
     place: Place,
     tag: u64,
     /// For the first send, and for the first receive.
-    sender: Patience,
-    receiver: Patience,
+    sender: LookupWait,
+    receiver: LookupWait,
 }
 
 /// Notes a first send whose sender knows that it may not arrive, as when its step is dropped.
@@ -43,8 +43,8 @@ impl Sends {
             lens,
             place: random.choice([Place::Heap, Place::Shared]).unwrap(),
             tag: random.u64(..1 << 20),
-            sender: Patience::new(random, 6),
-            receiver: Patience::new(random, 3),
+            sender: LookupWait::new(random, 6),
+            receiver: LookupWait::new(random, 3),
         }
     }
 
@@ -88,7 +88,7 @@ impl Sends {
         while self.sends(group, from) {
             let room = program.buffer(self.place, self.lens[0].max(self.lens[1]), Series::default())?;
             let received = group.recv(room, from, self.tag);
-            let (room, status) = match std::mem::replace(&mut patience, Patience::Endless).await_for(received).await {
+            let (room, status) = match std::mem::replace(&mut patience, LookupWait::Endless).await_for(received).await {
                 Some(Err(Error::SendCancelled { .. })) if self.sender.ends() => continue,
                 Some(Err(lost @ Error::RankLost { .. })) => {
                     let later = group.recv(vec![0u32; self.lens[1]], from, self.tag).now_or_never();

@@ -7,7 +7,7 @@ use conga::window::Locked;
 use fastrand::Rng;
 use futures::future::join_all;
 
-use crate::cancellation::Patience;
+use crate::cancellation::LookupWait;
 use crate::program::Program;
 
 #[derive(Clone)]
@@ -31,10 +31,10 @@ impl Counters {
     }
 
     pub async fn count(&self, owner: usize, random: &mut Rng) -> conga::Result<()> {
-        let Some(counter) = Patience::new(random, 10).await_for(self.atomic.part(owner)).await else { return Ok(()) };
+        let Some(counter) = LookupWait::new(random, 10).await_for(self.atomic.part(owner)).await else { return Ok(()) };
         let counter = counter?;
         let count = random.usize(1..6);
-        let add = |_| Patience::new(random, 5).await_for(self.atomic.fetch_op(counter, 1, Sum));
+        let add = |_| LookupWait::new(random, 5).await_for(self.atomic.fetch_op(counter, 1, Sum));
         let outcomes = join_all((0..count).map(add)).await;
         // A dropped operation is applied all the same, so it must leave a gap.
         let mut least = 0;
@@ -57,7 +57,7 @@ impl Counters {
             self.saw("locked", owner, value);
             Ok(())
         };
-        let patience = Patience::new(random, 3);
+        let patience = LookupWait::new(random, 3);
         patience.await_for(count).await.unwrap_or(Ok(()))
     }
 }

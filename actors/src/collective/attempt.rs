@@ -22,7 +22,7 @@ const MOST_REPLAYS: usize = 256;
 const TURN: usize = 64;
 
 /// The arguments that decide a call's steps. Calls that agree in them can share a replay.
-pub struct Likeness<'a> {
+pub struct ReplayKey<'a> {
     pub words: [u64; 3],
     /// Each rank's count in the input and in the output. They are empty unless the call takes counts.
     pub counts: [&'a [usize]; 2],
@@ -30,7 +30,7 @@ pub struct Likeness<'a> {
     pub own: Option<&'a OwnOp>,
 }
 
-/// Identifies a replay: the words of a [`Likeness`], a hash of its counts, and the call's options.
+/// Identifies a replay: the words of a [`ReplayKey`], a hash of its counts, and the call's options.
 type Key = [u64; 5];
 
 #[derive(Clone)]
@@ -66,7 +66,7 @@ pub struct Remainder<'a> {
 impl Group {
     pub fn attempt<'a>(
         self: &'a Arc<Self>,
-        &Likeness { words, counts, own }: &Likeness<'_>,
+        &ReplayKey { words, counts, own }: &ReplayKey<'_>,
         options: &Options,
         input: &[u8],
         output: &mut [u8],
@@ -78,7 +78,7 @@ impl Group {
         let key = [words[0], words[1], words[2], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
         let mut guard = self.engine.lock();
         if !guard.is_idle() {
-            return Attempt::Unfinished(self.afresh());
+            return Attempt::Unfinished(self.without_replay());
         }
         let Engine { members, exchange, replays, ledger, calls, current, .. } = &mut *guard;
         let (number, group) = (*calls + 1, members.id_at(members.me));
@@ -88,10 +88,12 @@ impl Group {
             {
                 replay
             }
-            Some(CachedReplay::Ready(_) | CachedReplay::Impossible) => return Attempt::Unfinished(self.afresh()),
+            Some(CachedReplay::Ready(_) | CachedReplay::Impossible) => {
+                return Attempt::Unfinished(self.without_replay());
+            }
             None if is_varied => {
                 remember(&mut replays.known, MOST_REPLAYS, key, CachedReplay::SeenOnce);
-                return Attempt::Unfinished(self.afresh());
+                return Attempt::Unfinished(self.without_replay());
             }
             None | Some(CachedReplay::SeenOnce) => {
                 let key = Some(Box::new((key, counts.map(Vec::from))));
@@ -124,7 +126,7 @@ impl Group {
 
     /// Leaves the whole call to the engine.
     #[inline]
-    pub fn afresh<'a>(self: &'a Arc<Self>) -> Remainder<'a> {
+    pub fn without_replay<'a>(self: &'a Arc<Self>) -> Remainder<'a> {
         Remainder { group: self, begun: None, key: None }
     }
 }

@@ -16,8 +16,8 @@ use std::task::{Poll, Waker};
 
 use conga_core::ledger::Ledger;
 use conga_core::pending::{Closed, Pending};
-use conga_core::revoking::Ending;
-use conga_core::roll_call::RollCall;
+use conga_core::revoking::RevocationState;
+use conga_core::roll_call::EntryProbes;
 use conga_core::{Error, Result, Revocation, Signature};
 use conga_transport::clock;
 
@@ -29,7 +29,7 @@ use super::pipelining::Allowance;
 use super::planner::Planner;
 use super::run::{Backend, Extras, Progress, Run};
 use super::watching::Countdown;
-use super::{Group, Members, Options, Request, Sequel};
+use super::{FollowUp, Group, Members, Options, Request};
 use crate::services::Services;
 use crate::trace::What;
 
@@ -46,19 +46,19 @@ pub(super) struct Engine {
     pub current: u64,
     pub queue: VecDeque<Box<Run>>,
     pub spare_channels: Channels,
-    /// The calls whose futures exist, by number. The flag is set if the call has a [`Sequel`], which takes the next
+    /// The calls whose futures exist, by number. The flag is set if the call has a [`FollowUp`], which takes the next
     /// number.
     pending: Pending<Outcome, bool>,
     /// What the calls' timers wake.
     pub alarm: Waker,
     pub ledger: Ledger,
     pub replays: Replays,
-    pub ending: Ending,
+    pub ending: RevocationState,
     /// Failed calls, kept while the device uses their memory or a living peer may write to it.
     pub failed_runs: VecDeque<Box<Run>>,
     /// For how many ticks the leading call has run.
     pub ticks: u32,
-    pub roll_call: RollCall,
+    pub roll_call: EntryProbes,
 }
 
 impl Engine {
@@ -91,25 +91,25 @@ impl Engine {
         call: Signature,
         request: Result<Request>,
         options: &Options,
-        sequel: Option<Sequel>,
+        follow_up: Option<FollowUp>,
     ) -> Result<u64> {
         let first = self.calls + 1;
-        self.calls = first + u64::from(sequel.is_some());
+        self.calls = first + u64::from(follow_up.is_some());
         if let Some(error) = self.failure(first, &call) {
             return Err(error);
         }
         if self.roll_call.owes_answers() {
             self.answer_entry_probes();
         }
-        // If the user chose an algorithm, it applies only to the sequel, which moves the user's data.
-        let plain = sequel.is_some().then(|| Options { algorithm: None, ..options.clone() });
+        // If the user chose an algorithm, it applies only to the follow-up, which moves the user's data.
+        let plain = follow_up.is_some().then(|| Options { algorithm: None, ..options.clone() });
         let run = request
             .and_then(|request| self.planner.run(services, first, call, request, plain.as_ref().unwrap_or(options)));
         let mut run = run.inspect_err(|error| self.fail(first, error.clone()))?;
-        self.pending.open(first, sequel.is_some());
-        if sequel.is_some() || options.deadline.is_some() {
+        self.pending.open(first, follow_up.is_some());
+        if follow_up.is_some() || options.deadline.is_some() {
             let countdown = options.deadline.map(|deadline| Countdown::start(&services.waits, deadline, &self.alarm));
-            run.extras = Some(Box::new(Extras { sequel, options: options.clone(), countdown }));
+            run.extras = Some(Box::new(Extras { follow_up, options: options.clone(), countdown }));
         }
         self.queue.push_back(run);
         Ok(first)
@@ -131,8 +131,8 @@ impl Engine {
                     let mut run = self.queue.pop_front().expect("it is at the front");
                     self.trace_end(&run, None);
                     self.spare_channels = std::mem::take(&mut run.channels);
-                    match run.extras.as_mut().and_then(|extras| extras.sequel.take()) {
-                        Some(sequel) => self.queue_sequel(*run, sequel),
+                    match run.extras.as_mut().and_then(|extras| extras.follow_up.take()) {
+                        Some(follow_up) => self.queue_sequel(*run, follow_up),
                         None => self.resolve(number, Ok(run)),
                     }
                 }
@@ -177,12 +177,12 @@ impl Engine {
     }
 
     #[cold]
-    fn queue_sequel(&mut self, mut first: Run, sequel: Sequel) {
-        let (number, (call, request)) = (first.number + 1, sequel(&mut first.operands));
+    fn queue_sequel(&mut self, mut first: Run, follow_up: FollowUp) {
+        let (number, (call, request)) = (first.number + 1, follow_up(&mut first.operands));
         if let Some(error) = self.failure(number, &call) {
             return self.resolve(number, Err(error.into()));
         }
-        let (services, extras) = (self.exchange.services.clone(), first.extras.expect("it held the sequel"));
+        let (services, extras) = (self.exchange.services.clone(), first.extras.expect("it held the follow-up"));
         match request.and_then(|request| self.planner.run(&services, number, call, request, &extras.options)) {
             Ok(run) => self.queue.push_front(Box::new(Run { extras: Some(extras), ..*run })),
             Err(error) => self.fail(number, error),

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use actix::prelude::*;
 use conga_core::journal::Journal;
-use conga_core::wire::{Control, Header, PieceId, Priority, Whereabouts};
+use conga_core::wire::{Control, Header, PieceId, Priority, RankActivity};
 use conga_core::{Departure, Error, NodeId, Result, Revocation};
 use conga_transport::{Body, Link, Place, Worker};
 use futures::task::AtomicWaker;
@@ -168,14 +168,14 @@ impl Groups {
 
     /// Answers another rank's question about a stalled call. It runs on the membership thread, so it must not lock an
     /// engine, which a user's operation may hold for long.
-    pub(crate) fn whereabouts(&self, journal: &Journal, group: u32, call: u64) -> Whereabouts {
+    pub(crate) fn whereabouts(&self, journal: &Journal, group: u32, call: u64) -> RankActivity {
         let groups = self.all();
         let find = |id| groups.iter().find(|group| group.members.id_at(group.members.me) == id);
         let entered = find(group).is_some_and(|group| {
             group.explained.fetch_max(call, Relaxed);
             group.entered.load(Relaxed) >= call
         });
-        Whereabouts { entered, entries: journal.recall(|id| Some(find(id)?.members.name.clone())) }
+        RankActivity { entered, entries: journal.recall(|id| Some(find(id)?.members.name.clone())) }
     }
 
     pub(super) fn remove(&self, id: u32, failure: Option<Revocation>) {

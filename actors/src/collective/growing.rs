@@ -36,22 +36,23 @@ impl Growing {
     }
 
     /// Encodes this rank's contribution: its number for the new group, and the processes that have asked it to join.
-    pub fn wish(&self) -> Vec<u8> {
+    pub fn proposal(&self) -> Vec<u8> {
         encode(&(
             self.forming.as_ref().map_or(0, |forming| forming.id),
             self.groups.services.membership.lobby.waiting(),
         ))
     }
 
-    /// Forms the larger group from every member's `wish`. All survivors must pass the same wishes. `None` if no process
+    /// Forms the larger group from every member's `proposal`. All survivors must pass the same proposals. `None` if no process
     /// is waiting to join.
-    pub fn finish(mut self, group: &Members, wishes: &[Vec<u8>]) -> Result<Option<Arc<Group>>> {
-        let wishes = wishes.iter().map(|wish| decode::<(u32, Vec<Profile>)>(wish)).collect::<Result<Vec<_>>>()?;
-        let mut members: Vec<_> = group.nodes.iter().copied().zip(wishes.iter().map(|(id, _)| *id)).collect();
+    pub fn finish(mut self, group: &Members, proposals: &[Vec<u8>]) -> Result<Option<Arc<Group>>> {
+        let proposals =
+            proposals.iter().map(|proposal| decode::<(u32, Vec<Profile>)>(proposal)).collect::<Result<Vec<_>>>()?;
+        let mut members: Vec<_> = group.nodes.iter().copied().zip(proposals.iter().map(|(id, _)| *id)).collect();
         // The newcomers of the previous call may still be listed as waiting.
         let existing = || self.groups.services.peers.members().take(group.all_of.unwrap_or(0));
         let is_new = |applicant: &Profile| existing().all(|member| member.exit_watch != applicant.member.exit_watch);
-        let applicants: Vec<_> = wishes.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
+        let applicants: Vec<_> = proposals.into_iter().flat_map(|(_, applicants)| applicants).filter(is_new).collect();
         let (services, Some(first)) = (&self.groups.services, group.all_of.filter(|_| !applicants.is_empty())) else {
             return Ok(None);
         };
@@ -77,14 +78,14 @@ impl Growing {
 impl Groups {
     /// Waits until some rank announces this round of admissions. This rank does so itself once a process asks it to
     /// join.
-    pub async fn until_called(&self, round: Round) {
+    pub async fn until_round_announced(&self, round: Round) {
         if !self.services.membership.lobby.until_knock_or_applicant(round).await {
             self.call_for(round);
         }
     }
 
     pub fn call_for(&self, round: Round) {
-        self.services.membership.command(Command::Knock(round));
+        self.services.membership.command(Command::AdmissionRound(round));
     }
 }
 

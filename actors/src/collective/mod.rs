@@ -37,7 +37,7 @@ use std::sync::{Arc, Weak};
 use std::task::{self, Poll, ready};
 use std::time::Duration;
 
-pub use attempt::{Attempt, Likeness, Remainder};
+pub use attempt::{Attempt, Remainder, ReplayKey};
 use conga_core::agreement::{Decision, Outcome, Vote};
 use conga_core::algorithms::Model;
 use conga_core::journal::JournalEntry;
@@ -54,7 +54,7 @@ use on_device::Finished;
 use parking_lot::{Mutex, MutexGuard};
 pub use planner::choose;
 pub use replay::REPLAY_BYTES;
-pub use request::{Algorithm, Operands, Options, OwnOp, Request, Sequel};
+pub use request::{Algorithm, FollowUp, Operands, Options, OwnOp, Request};
 use run::Run;
 use tokio::time::Instant;
 use watching::Alarm;
@@ -135,15 +135,15 @@ impl Group {
         self: &Arc<Self>,
         (call, request): (Signature, Result<Request>),
         options: &Options,
-        sequel: Option<Sequel>,
+        follow_up: Option<FollowUp>,
     ) -> Result<Call> {
         let mut engine = self.engine.lock();
-        self.enter(call.collective, engine.calls + 1, engine.calls + 1 + u64::from(sequel.is_some()));
-        let number = engine.call(&self.services, call, request, options, sequel);
+        self.enter(call.collective, engine.calls + 1, engine.calls + 1 + u64::from(follow_up.is_some()));
+        let number = engine.call(&self.services, call, request, options, follow_up);
         self.advance_after_call(engine, number)
     }
 
-    /// Records that this rank has entered a call, for the report of a stall. A call with a sequel has two numbers.
+    /// Records that this rank has entered a call, for the report of a stall. A call with a follow-up has two numbers.
     #[inline(always)]
     fn enter(&self, collective: Collective, first: u64, last: u64) {
         self.services.journal.note(JournalEntry::Called(collective, self.members.id_at(self.members.me), first));

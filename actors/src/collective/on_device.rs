@@ -9,7 +9,7 @@ use conga_core::memory::MemoryKind;
 use conga_core::selection::Protocol;
 use conga_core::wire::TransferMode;
 use conga_core::{Error, Result};
-use conga_kernels::device::{Cuda, Kernel, Span};
+use conga_kernels::device::{Kernel, MOST_SOURCES, Span};
 use conga_transport::loan::{self, Lending, Unread};
 use conga_transport::{Body, Link};
 use rustc_hash::FxHashMap;
@@ -213,7 +213,7 @@ impl OnDevice {
             }
         });
         let (inputs, stage): (Vec<_>, _) = (inputs.collect(), stage(task.into.buffer));
-        let is_one_kernel = task.reduction.is_some() && self.kernel.is_none() && inputs.len() <= Cuda::MOST_SOURCES;
+        let is_one_kernel = task.reduction.is_some() && self.kernel.is_none() && inputs.len() <= MOST_SOURCES;
         let returns = task.fold.returns.iter().filter(|(source, _)| match &inputs[*source] {
             (Input::Lent(loan), of) => {
                 is_one_kernel && loan.writable == 1 && *of == stage && self.device.has_mapped(loan)

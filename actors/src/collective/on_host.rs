@@ -99,7 +99,7 @@ impl OnHost {
         let bytes = &buffer[region.bytes.clone()];
         // A snapshot is a chunk that is overwritten in the same round, so a neighbour must get a copy. Over a network
         // it needs no special route, since sending copies it.
-        if (send.snapshot && peer.shares_memory()) || bytes.len() < Lane::Shm.abilities().least_eager {
+        if (send.snapshot && peer.shares_memory()) || bytes.len() < Lane::Shm.capabilities().least_eager {
             return OutgoingPiece::new(TransferMode::Buffered, Body::Borrowed(bytes));
         }
         let offset = self.memory.arena.locate(bytes);

@@ -30,9 +30,9 @@ impl Allowance {
 }
 
 impl Run {
-    /// No call may start behind one that has a sequel, because the sequel must run next.
+    /// No call may start behind one that has a follow-up, because the follow-up must run next.
     fn may_be_followed(&self) -> bool {
-        self.layout.first_channel.is_some() && self.extras.as_ref().is_none_or(|extras| extras.sequel.is_none())
+        self.layout.first_channel.is_some() && self.extras.as_ref().is_none_or(|extras| extras.follow_up.is_none())
     }
 
     /// A bit for each channel on which it has a slice left.

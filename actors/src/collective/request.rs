@@ -80,7 +80,7 @@ impl Request {
 
 /// Makes the second half of a call from the buffers of its first half. For example, the first half may exchange the
 /// counts that the second needs.
-pub type Sequel = Box<dyn FnOnce(&mut Operands) -> (Signature, Result<Request>) + Send>;
+pub type FollowUp = Box<dyn FnOnce(&mut Operands) -> (Signature, Result<Request>) + Send>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {

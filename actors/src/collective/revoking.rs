@@ -1,4 +1,4 @@
-//! Acts on a group's [`Ending`](conga_core::revoking::Ending): fails calls, warns members, and keeps a failed call's
+//! Acts on a group's [`RevocationState`](conga_core::revoking::RevocationState): fails calls, warns members, and keeps a failed call's
 //! memory for as long as it may be touched.
 
 use std::sync::Arc;
@@ -72,7 +72,7 @@ impl Engine {
             self.trace_end(&run, Some(&error));
         }
         if run.has_started() {
-            // A sequel's buffers were never lent, and their owner may be waiting for them.
+            // A follow-up's buffers were never lent, and their owner may be waiting for them.
             run.extras = None;
             run.loan.revoke();
             if let Backend::Device(device) = &run.backend {

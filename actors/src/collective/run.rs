@@ -22,7 +22,7 @@ use super::on_device::OnDevice;
 use super::on_host::OnHost;
 use super::pipelining::Allowance;
 use super::watching::Countdown;
-use super::{Operands, Options, Sequel};
+use super::{FollowUp, Operands, Options};
 use crate::device::DeviceLoan;
 use crate::trace::{Tracer, What};
 
@@ -101,9 +101,9 @@ pub(super) enum Progress {
     Paused,
 }
 
-/// The state that only calls with a sequel or a deadline need. It is boxed, to keep other runs small.
+/// The state that only calls with a follow-up or a deadline need. It is boxed, to keep other runs small.
 pub(super) struct Extras {
-    pub sequel: Option<Sequel>,
+    pub follow_up: Option<FollowUp>,
     pub options: Options,
     pub countdown: Option<Countdown>,
 }

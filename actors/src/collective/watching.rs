@@ -7,7 +7,7 @@ use std::task::{Wake, Waker};
 use std::time::Duration;
 
 use conga_core::Revocation;
-use conga_core::roll_call::{self, Due, RollCall, Stall};
+use conga_core::roll_call::{self, Due, EntryProbes, Stall};
 use conga_core::wire::Control;
 use conga_transport::waits::{Timer, Waits};
 
@@ -110,7 +110,7 @@ impl Engine {
         }
         let me = self.members.me;
         let others = (0..self.members.nodes.len()).filter(|rank| *rank != me);
-        for number in RollCall::questions(&to_probe) {
+        for number in EntryProbes::questions(&to_probe) {
             for rank in others.clone() {
                 self.exchange.pair(rank).control(|group| Control::EntryProbe { group, number });
             }

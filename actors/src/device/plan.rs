@@ -1,7 +1,7 @@
 //! Turns work into a device's operations.
 
 use conga_core::{Error, Result};
-use conga_kernels::device::{Cuda, Kernel, Op, Span};
+use conga_kernels::device::{Kernel, MOST_SOURCES, Op, Span};
 use conga_kernels::{Reduction, Stage};
 
 use super::store::Store;
@@ -107,11 +107,11 @@ impl Batch<'_> {
     /// Folds the first sources into a partial result until one kernel takes the rest. That changes no bit, since a
     /// partial result is not rounded.
     fn narrow_down(&mut self, reduction: Reduction, mut sources: Vec<(Span, Stage)>) -> Result<Vec<(Span, Stage)>> {
-        if sources.len() > Cuda::MOST_SOURCES {
+        if sources.len() > MOST_SOURCES {
             let (stage, len) = (Stage::Partial, sources[0].0.len() / reduction.element_bytes(sources[0].1));
             let total = self.temporary(len * reduction.element_bytes(stage))?;
-            while sources.len() > Cuda::MOST_SOURCES {
-                let first = sources.splice(..Cuda::MOST_SOURCES, [(total.clone(), stage)]).collect();
+            while sources.len() > MOST_SOURCES {
+                let first = sources.splice(..MOST_SOURCES, [(total.clone(), stage)]).collect();
                 self.ops.push(Op::Fold { reduction, sources: first, into: total.clone(), stage, write_back: 0 });
             }
         }

@@ -166,7 +166,7 @@ impl MembershipActor {
                     network.send(to, message);
                     continue;
                 }
-                (Effect::Attend(id), Some(network)) => {
+                (Effect::WatchExit(id), Some(network)) => {
                     network.watch_exit(id);
                     continue;
                 }
@@ -182,7 +182,7 @@ impl MembershipActor {
                     Event::Lost(id, how)
                 }
                 (Effect::Proven(id, _), _) => Event::Proven(id),
-                (Effect::Knocked(round), _) => Event::Knocked(round),
+                (Effect::AdmissionBegun(round), _) => Event::AdmissionBegun(round),
                 (Effect::Drain(wave), _) => Event::Drain(wave),
                 (Effect::Done, _) => Event::Done,
                 (_, None) => continue,
@@ -299,7 +299,7 @@ impl Handler<Command> for MembershipActor {
                     let _ = self.events.send(Event::Lost(id, how));
                 }
             }
-            Command::Knock(round) => self.drive(|roster| roster.knock(round)),
+            Command::AdmissionRound(round) => self.drive(|roster| roster.knock(round)),
             Command::Crash => drop(Arbiter::current().stop()),
             Command::Route(id, answer) => {
                 self.drive(|roster| roster.link(id));
@@ -307,7 +307,7 @@ impl Handler<Command> for MembershipActor {
                     network.route(id, answer);
                 }
             }
-            Command::Represent(locator) => self.locator = Some(locator),
+            Command::SetLocator(locator) => self.locator = Some(locator),
             Command::Agree(entry) => self.enter(entry, context),
             Command::Admit(id, newcomers, group, costs) => {
                 self.admit(newcomers, Admission { id, founders: 0, losses: Vec::new(), group, costs: *costs });

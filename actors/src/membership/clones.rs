@@ -66,7 +66,7 @@ pub(super) async fn check_newcomer(Directory { members, .. }: &Directory, admiss
         unreached = Some(rank);
     }
     unreached.map_or(Ok(()), |rank| {
-        let likeness = "has this host's boot id and addresses, but is not here";
-        Err(Error::startup(format!("rank {rank} {likeness}: it has just ended, or its host is a clone of this one")))
+        let resemblance = "has this host's boot id and addresses, but is not here";
+        Err(Error::startup(format!("rank {rank} {resemblance}: it has just ended, or its host is a clone of this one")))
     })
 }

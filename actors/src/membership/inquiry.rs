@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use conga_core::NodeId;
-use conga_core::wire::Whereabouts;
+use conga_core::wire::RankActivity;
 
 /// How long answers are waited for.
 pub(super) const ANSWER_TIME: Duration = Duration::from_secs(1);
@@ -21,7 +21,7 @@ pub(crate) struct Inquiry {
 
 pub(super) struct Findings {
     pub stall: String,
-    pub answers: BTreeMap<NodeId, Option<Whereabouts>>,
+    pub answers: BTreeMap<NodeId, Option<RankActivity>>,
 }
 
 impl Findings {

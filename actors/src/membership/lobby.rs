@@ -27,7 +27,7 @@ impl Lobby {
         self.changed.notify_waiters();
     }
 
-    pub(crate) fn hear_knock(&self, round: Round) {
+    pub(crate) fn hear_round(&self, round: Round) {
         *self.knocked.lock() = round;
         self.changed.notify_waiters();
     }

@@ -31,7 +31,7 @@ pub(crate) use agreeing::Entry;
 pub(crate) use channel::{read_greeting, receive};
 use conga_core::membership::forming;
 use conga_core::selection::Costs;
-use conga_core::wire::{Admission, Loss, Member, Profile, Round, Whereabouts};
+use conga_core::wire::{Admission, Loss, Member, Profile, RankActivity, Round};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
@@ -46,19 +46,19 @@ pub use witness::Witness;
 use crate::trace::{Timeline, Tracer};
 
 /// Answers an inquiry for the rank, given its number for a group and a call.
-pub(crate) type Locator = Box<dyn Fn(u32, u64) -> Option<Whereabouts> + Send>;
+pub(crate) type Locator = Box<dyn Fn(u32, u64) -> Option<RankActivity> + Send>;
 
 pub(crate) enum Command {
     /// Asks at which address a rank can be dialled. From then on, that rank is lost if it does not answer this one.
     Route(NodeId, oneshot::Sender<IpAddr>),
     /// Gives the actor the means to answer other ranks' inquiries about stalled calls.
-    Represent(Locator),
+    SetLocator(Locator),
     Inquire(Inquiry),
     Agree(Entry),
     /// A group, by its name and members, has taken in the ranks from this number on.
     Admit(NodeId, Vec<Member>, (String, Vec<(NodeId, u32)>), Box<Costs>),
     /// Announces a round of admissions to every rank.
-    Knock(Round),
+    AdmissionRound(Round),
     /// Main has returned.
     Retire,
     /// Rank 0 tells everyone what it measured.
@@ -87,7 +87,7 @@ pub(crate) enum Event {
     Admitted(NodeId, Arc<Member>),
     /// A client has come, and will call under this number.
     Client(NodeId),
-    Knocked(Round),
+    AdmissionBegun(Round),
     Lost(NodeId, Departure),
     /// A rank that was lost has been seen to end.
     Proven(NodeId),
@@ -110,7 +110,7 @@ pub(crate) struct Joined {
 }
 
 /// What the membership actor listens on: sockets, and then their endpoints.
-pub(crate) struct Posts<S = UdpSocket> {
+pub(crate) struct MembershipSockets<S = UdpSocket> {
     pub own: S,
     /// Rank 0's well-known port, or the one from which another rank dialled it, unless that is `own`.
     pub root: Option<S>,
@@ -143,7 +143,7 @@ impl Membership {
     /// Returns once every rank has joined. A world of one may have no `sockets`.
     pub async fn start(
         settings: Settings,
-        sockets: Option<Posts>,
+        sockets: Option<MembershipSockets>,
         profile: Profile,
         events: mpsc::UnboundedSender<Event>,
     ) -> Result<(Self, Joined, Thread)> {
@@ -174,28 +174,29 @@ impl Membership {
 
 async fn form(
     settings: Settings,
-    sockets: Option<Posts>,
+    sockets: Option<MembershipSockets>,
     profile: Profile,
     events: mpsc::UnboundedSender<Event>,
 ) -> Result<(Membership, Joined)> {
     let timeline = settings.trace.as_deref().filter(|_| settings.is_root()).map(Timeline::create).transpose()?;
     let open = |socket| endpoint::open(socket, &settings.key);
-    let open_all =
-        |Posts { own, root, exit_watch }| Ok(Posts { own: open(own)?, root: root.map(open).transpose()?, exit_watch });
-    let posts = sockets.map(open_all).transpose();
-    let mut posts = posts.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
-    let ((directory, channels), admission) = match posts.as_ref().map(|posts| posts.root.as_ref().unwrap_or(&posts.own))
-    {
-        None => ((forming::directory(vec![profile], settings.trace.is_some()), Vec::new()), None),
-        Some(endpoint) if settings.is_client => return client::connect(&settings, endpoint, profile, events).await,
-        Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
-        Some(endpoint) => {
-            let join::Welcomed { directory, admission, channel, dialler } =
-                join::join(&settings, endpoint, profile).await?;
-            posts.as_mut().expect("it has an endpoint").root = dialler;
-            ((directory, vec![channel]), admission)
-        }
+    let open_all = |MembershipSockets { own, root, exit_watch }| {
+        Ok(MembershipSockets { own: open(own)?, root: root.map(open).transpose()?, exit_watch })
     };
+    let sockets = sockets.map(open_all).transpose();
+    let mut sockets = sockets.map_err(|error: std::io::Error| Error::system("open a QUIC endpoint", error))?;
+    let ((directory, channels), admission) =
+        match sockets.as_ref().map(|sockets| sockets.root.as_ref().unwrap_or(&sockets.own)) {
+            None => ((forming::directory(vec![profile], settings.trace.is_some()), Vec::new()), None),
+            Some(endpoint) if settings.is_client => return client::connect(&settings, endpoint, profile, events).await,
+            Some(endpoint) if settings.is_root() => (gather::gather(&settings, endpoint, profile).await?, None),
+            Some(endpoint) => {
+                let join::Welcomed { directory, admission, channel, dialler } =
+                    join::join(&settings, endpoint, profile).await?;
+                sockets.as_mut().expect("it has an endpoint").root = dialler;
+                ((directory, vec![channel]), admission)
+            }
+        };
     let joined = Joined {
         me: admission.as_ref().map_or(NodeId(settings.rank as u32), |admission| admission.id),
         members: directory.members.into_iter().map(Arc::new).collect(),
@@ -204,8 +205,8 @@ async fn form(
         client: None,
     };
     let (context, lobby) = (Context::new(), Arc::<Lobby>::default());
-    let network = posts.map(|posts| -> Box<dyn MembershipNetwork> {
-        Box::new(Network::start(&joined, posts, settings.silence, channels, lobby.clone(), context.address()))
+    let network = sockets.map(|sockets| -> Box<dyn MembershipNetwork> {
+        Box::new(Network::start(&joined, sockets, settings.silence, channels, lobby.clone(), context.address()))
     });
     let actor = context.run(MembershipActor::new(&settings, &joined, network, timeline, events));
     Ok((Membership::new(joined.me, actor.recipient(), lobby), joined))

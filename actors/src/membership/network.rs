@@ -25,7 +25,9 @@ use tokio::task::JoinHandle;
 
 use super::actor::Visited;
 use super::channel::{Channel, close, receive, send, send_encoded};
-use super::{Command, Joined, Lobby, MembershipActor, MembershipNetwork, Posts, Received, exit_watch, lobby};
+use super::{
+    Command, Joined, Lobby, MembershipActor, MembershipNetwork, MembershipSockets, Received, exit_watch, lobby,
+};
 
 /// How often the notes in which neighbours name outvoted ranks are read, so that they never fill the socket's backlog.
 pub(super) const COLLECT_TIME: Duration = Duration::from_secs(1);
@@ -84,7 +86,7 @@ struct Shared {
     /// How many members there were when this rank started.
     first_size: usize,
     is_traced: bool,
-    posts: Posts<Endpoint>,
+    sockets: MembershipSockets<Endpoint>,
     silence: Option<Duration>,
     lobby: Arc<Lobby>,
     actor: Addr<MembershipActor>,
@@ -97,7 +99,7 @@ pub(super) struct Network(Rc<Shared>);
 impl Network {
     pub fn start(
         Joined { me, members, tracer, .. }: &Joined,
-        posts: Posts<Endpoint>,
+        sockets: MembershipSockets<Endpoint>,
         silence: Option<Duration>,
         channels: Vec<Channel>,
         lobby: Arc<Lobby>,
@@ -106,12 +108,12 @@ impl Network {
         let (own, state) = (members[me.index()].clone(), State { members: members.clone(), ..State::default() }.into());
         let (first_size, is_traced) = (members.len(), tracer.is_some());
         let network =
-            Self(Rc::new(Shared { me: *me, own, first_size, is_traced, posts, silence, lobby, actor, state }));
+            Self(Rc::new(Shared { me: *me, own, first_size, is_traced, sockets, silence, lobby, actor, state }));
         channels.into_iter().for_each(|channel| network.adopt(channel));
         network.endpoints().for_each(|endpoint| drop(actix::spawn(network.clone().listen(endpoint))));
         let shared = Rc::downgrade(&network.0);
         actix::spawn(async move {
-            while shared.upgrade().map(|shared| shared.posts.exit_watch.notes.lock().collect()).is_some() {
+            while shared.upgrade().map(|shared| shared.sockets.exit_watch.notes.lock().collect()).is_some() {
                 tokio::time::sleep(COLLECT_TIME).await;
             }
         });
@@ -119,7 +121,7 @@ impl Network {
     }
 
     fn endpoints(&self) -> impl Iterator<Item = Endpoint> {
-        self.0.posts.root.iter().chain([&self.0.posts.own]).cloned()
+        self.0.sockets.root.iter().chain([&self.0.sockets.own]).cloned()
     }
 
     async fn listen(self, endpoint: Endpoint) {
@@ -181,7 +183,7 @@ impl Network {
         let dialled = async {
             let addresses = addresses.into_iter().map(|ip| SocketAddr::new(ip, port)).collect();
             let (mut channel, _) =
-                select_ok(Channel::dial(&self.0.posts.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
+                select_ok(Channel::dial(&self.0.sockets.own, self.0.me, addresses, Some(id)).map(Box::pin)).await?;
             send(&mut channel.sender, &Wire::Watch(exit_watch)).await.map(|()| channel)
         };
         let news = tokio::select! {
@@ -228,11 +230,11 @@ impl Network {
         }
         while let Some(member) = members.get(recording.next) {
             if member.host == self.0.own.host && recording.next != self.0.me.index() {
-                self.0.posts.exit_watch.notes.lock().leave(member.exit_watch, self.0.me, &outvoted)?;
+                self.0.sockets.exit_watch.notes.lock().leave(member.exit_watch, self.0.me, &outvoted)?;
             }
             recording.next += 1;
         }
-        self.0.posts.exit_watch.tell_witness(self.0.me, &outvoted)
+        self.0.sockets.exit_watch.tell_witness(self.0.me, &outvoted)
     }
 
     fn adopt_own(&self, channel: Channel) {
@@ -308,7 +310,7 @@ impl MembershipNetwork for Network {
             if let Some(culprit) = culprit {
                 shared.actor.do_send(Received(id, Wire::Lost(culprit)));
             }
-            let proof = shared.posts.exit_watch.notes.lock().proof(id);
+            let proof = shared.sockets.exit_watch.notes.lock().proof(id);
             shared.actor.do_send(Command::Lost(Loss { id, how, proof }));
         });
     }
@@ -356,7 +358,7 @@ impl MembershipNetwork for Network {
     }
 
     fn close(&self, how: Departure, culprit: Option<Loss>, outvoted: Vec<NodeId>) -> LocalBoxFuture<'static, ()> {
-        self.0.posts.exit_watch.say(&(how.clone(), culprit));
+        self.0.sockets.exit_watch.say(&(how.clone(), culprit));
         let endpoints: Vec<_> = self.endpoints().collect();
         let closing = async move {
             join_all(endpoints.iter().map(|each| endpoint::close_with_proof(each, &how, &outvoted))).await;

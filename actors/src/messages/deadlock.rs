@@ -22,7 +22,7 @@ use std::time::Duration;
 
 use conga_core::limits::{DEADLOCK_SLACK, FLOW_CREDIT};
 use conga_core::mailbox::{Queued, Unsent};
-use conga_core::wire::{Control, CycleSearch, Priority, Refusal, Trail};
+use conga_core::wire::{Control, CycleSearch, Priority, Refusal, SearchPath};
 use conga_transport::waits::Waits;
 use rustc_hash::FxHashSet;
 
@@ -119,7 +119,7 @@ struct Causes {
     is_held_back: bool,
 }
 
-fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &Trail) -> Causes {
+fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &SearchPath) -> Causes {
     let (mailbox, source, mut waits) = (&flow.mailbox, flow.source(), Vec::new());
     let mut state = mailbox.state.lock();
     let backlog = state.pause.review(None);
@@ -153,7 +153,7 @@ fn causes(messenger: &Messenger, flow: &InFlow, want: &Want, trail: &Trail) -> C
     Causes { waits, pause, is_held_back }
 }
 
-fn visit_pause(state: &mut State, trail: &Trail, found: &mut Vec<Wait>) {
+fn visit_pause(state: &mut State, trail: &SearchPath, found: &mut Vec<Wait>) {
     if state.pause.is_on() && state.pause.visits.is_first(trail) {
         for Unsent { peer, ticket, .. } in state.pause.unsent() {
             found.push(Wait { peer: peer.clone(), flow: ticket.flow, awaited: Awaited::Credit(ticket.number) });
@@ -163,11 +163,15 @@ fn visit_pause(state: &mut State, trail: &Trail, found: &mut Vec<Wait>) {
 
 fn begin_search(messenger: &Messenger, flow: &InFlow) {
     let serial = messenger.credit_pool.searches.fetch_add(1, Relaxed) + 1;
-    let trail =
-        Trail { origin: flow.name(messenger), serial, paused_with: None, actors: vec![flow.mailbox.title(messenger)] };
+    let trail = SearchPath {
+        origin: flow.name(messenger),
+        serial,
+        paused_with: None,
+        actors: vec![flow.mailbox.title(messenger)],
+    };
     let causes = causes(messenger, flow, &Want { credit: true, ..Want::default() }, &trail);
     if causes.pause.is_some() {
-        let (trail, mut waits) = (Trail { paused_with: causes.pause, ..trail.clone() }, Vec::new());
+        let (trail, mut waits) = (SearchPath { paused_with: causes.pause, ..trail.clone() }, Vec::new());
         visit_pause(&mut flow.mailbox.state.lock(), &trail, &mut waits);
         pass_on(&trail, waits);
     }
@@ -195,7 +199,7 @@ pub(crate) fn follow_search(messenger: &Messenger, peer: &Peer, priority: Priori
 }
 
 /// Sends a search to each actor that is waited for. It goes behind the messages, so it finds them there.
-fn pass_on(trail: &Trail, waits: Vec<Wait>) {
+fn pass_on(trail: &SearchPath, waits: Vec<Wait>) {
     let mut by_flow = BTreeMap::<_, Vec<_>>::new();
     for wait in waits {
         by_flow.entry((wait.peer.id, wait.flow.0, wait.flow.1 as u8)).or_default().push(wait);
@@ -218,7 +222,7 @@ fn pass_on(trail: &Trail, waits: Vec<Wait>) {
     }
 }
 
-fn give_way(messenger: &Messenger, flow: &Arc<InFlow>, trail: &Trail, credit: usize) {
+fn give_way(messenger: &Messenger, flow: &Arc<InFlow>, trail: &SearchPath, credit: usize) {
     if trail.serial < flow.watch.fresh_from.load(Relaxed) {
         return;
     }

@@ -25,7 +25,7 @@ impl Messenger {
     /// If this rank is draining, asks a peer to stop sending. It asks only once, and does not wait for the answer.
     pub(super) fn warn_if_draining(&self, peer: &Arc<Peer>) {
         if self.is_draining.load(SeqCst) && peer.id != self.id() && !peer.is_warned.swap(true, SeqCst) {
-            drop(peer.request(Priority::Critical, |token| Control::Hush { token }));
+            drop(peer.request(Priority::Critical, |token| Control::StopSending { token }));
         }
     }
 
@@ -58,7 +58,7 @@ impl Messenger {
     async fn hush(&self) -> BTreeSet<NodeId> {
         let peers: Vec<_> = self.known_peers().filter(|peer| peer.id != self.id()).collect();
         let ask = |peer: &Arc<Peer>, priority| {
-            let (request, id) = (peer.request(priority, |token| Control::Hush { token }), peer.id);
+            let (request, id) = (peer.request(priority, |token| Control::StopSending { token }), peer.id);
             let hushed = async { request?.await.map_err(|error| *error) };
             self.services.waits.watch(None, hushed, move || format!("draining the messages of {}", id.title()))
         };
@@ -73,7 +73,7 @@ impl Messenger {
         let peer = peer.clone();
         self.helper.spawn(async move {
             peer.settle_all().await;
-            peer.control(Priority::Critical, &Control::Hushed { token });
+            peer.control(Priority::Critical, &Control::SendingStopped { token });
         });
     }
 }

@@ -175,8 +175,8 @@ impl Messenger {
                 self.warn_if_draining(peer);
                 self.registry.lookup(peer, token, name, patience);
             }
-            Control::Hush { token } => self.be_hushed(peer, token),
-            Control::Hushed { token } => peer.outbox.lock().resolve(token, Ok(Answer::Flushed)),
+            Control::StopSending { token } => self.be_hushed(peer, token),
+            Control::SendingStopped { token } => peer.outbox.lock().resolve(token, Ok(Answer::Flushed)),
             Control::Found { token, actor } => {
                 peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
             }

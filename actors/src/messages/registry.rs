@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use conga_core::wire::{Control, Found, Patience, Priority, Refusal};
+use conga_core::wire::{Control, Found, LookupWait, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
 use dashmap::{DashMap, Entry};
 use parking_lot::Mutex;
@@ -16,7 +16,7 @@ const REMEMBERED_PANICS: usize = 256;
 #[derive(Default)]
 struct Lookups {
     /// By the name, the rank that waits for it, and the token.
-    waiting: BTreeMap<(String, NodeId, u64), (Arc<Peer>, Patience)>,
+    waiting: BTreeMap<(String, NodeId, u64), (Arc<Peer>, LookupWait)>,
     has_main_returned: bool,
 }
 
@@ -102,12 +102,13 @@ impl Registry {
     }
 
     /// Answers a peer's look-up, now or when the name is registered. With no `patience`, it cancels the look-up.
-    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, patience: Option<Patience>) {
+    pub(crate) fn lookup(&self, peer: &Arc<Peer>, token: u64, name: String, patience: Option<LookupWait>) {
         let Lookups { waiting, has_main_returned } = &mut *self.lookups.lock();
         let Some(patience) = patience.filter(|_| peer.lost.get().is_none()) else {
             return drop(waiting.remove(&(name, peer.id, token)));
         };
-        let waits = patience == Patience::Endless || (patience == Patience::UntilMainReturns && !*has_main_returned);
+        let waits =
+            patience == LookupWait::Endless || (patience == LookupWait::UntilMainReturns && !*has_main_returned);
         match self.by_name.get(name.as_str()).map(|entry| entry.clone()) {
             None if waits => drop(waiting.insert((name, peer.id, token), (peer.clone(), patience))),
             mailbox => answer(peer, token, mailbox.as_deref()),
@@ -163,7 +164,7 @@ impl Registry {
         let mut lookups = self.lookups.lock();
         lookups.has_main_returned = true;
         for ((.., token), (peer, _)) in
-            lookups.waiting.extract_if(.., |_, (_, patience)| *patience != Patience::Endless)
+            lookups.waiting.extract_if(.., |_, (_, patience)| *patience != LookupWait::Endless)
         {
             answer(&peer, token, None);
         }

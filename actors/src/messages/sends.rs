@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use conga_core::journal::JournalEntry;
 use conga_core::outbox::{Address, BACKLOG, Envelope, FlowKey, Ticket};
-use conga_core::wire::{Control, Found, Patience, Priority, Refusal};
+use conga_core::wire::{Control, Found, LookupWait, Priority, Refusal};
 use conga_core::{Error, NodeId, Result, limits};
 use conga_transport::waits::Timer;
 use conga_transport::{Body, Wait as Driving};
@@ -483,12 +483,12 @@ impl Peer {
     /// Waits until the peer has an actor of this name, or has returned from main without one.
     pub async fn lookup(self: &Arc<Self>, name: &str) -> Result<Found> {
         let describe = || format!("looking up actor {name:?} on rank {}", self.id.0);
-        let found = self.waits.watch(None, self.find(name, Patience::UntilMainReturns), describe).await?;
+        let found = self.waits.watch(None, self.find(name, LookupWait::UntilMainReturns), describe).await?;
         found.ok_or_else(|| Error::NoSuchActor { rank: self.id.index(), actor: name.into() })
     }
 
     /// As `lookup`, but a long wait is not logged.
-    pub async fn find(self: &Arc<Self>, name: &str, patience: Patience) -> Result<Option<Found>> {
+    pub async fn find(self: &Arc<Self>, name: &str, patience: LookupWait) -> Result<Option<Found>> {
         limits::check("bytes in an actor's name", limits::NAME_BYTES, name.len())?;
         let question = |token| Control::Lookup { token, name: name.into(), patience: Some(patience) };
         let mut lookup = Lookup { request: self.request(Priority::Critical, question)?, name };

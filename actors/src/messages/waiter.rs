@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use conga_core::mailbox::Visits;
 use conga_core::outbox::FlowKey;
-use conga_core::wire::Trail;
+use conga_core::wire::SearchPath;
 use rustc_hash::FxHashMap;
 
 use super::{BriefLock, Mailbox, Peer};
@@ -53,7 +53,7 @@ impl Waiter {
     }
 
     /// Adds what it waits for, unless this search has been here.
-    pub fn visit(&self, trail: &Trail, found: &mut Vec<Wait>) {
+    pub fn visit(&self, trail: &SearchPath, found: &mut Vec<Wait>) {
         let mut state = self.state.lock();
         if !state.waits.is_empty() && state.visits.is_first(trail) {
             found.extend(state.waits.values().cloned());

@@ -10,7 +10,7 @@ use std::time::Duration;
 use conga_core::selection::{Lane, Protocol};
 use conga_core::wire::{Decoder, Header, Priority};
 use conga_core::{Departure, NodeId};
-use conga_transport::lane::{Ending, Opened, Report, Writer, Wrote, goodbye};
+use conga_transport::lane::{LaneEnd, Opened, Report, Writer, Wrote, goodbye};
 use conga_transport::lanes::{Call, Connecting, Connection, Dial, Endpoint, shm};
 use conga_transport::{Body, Inlet, Transport};
 use futures::FutureExt;
@@ -128,7 +128,7 @@ struct WireEnd {
 
 impl WireEnd {
     fn start(self, transport: &Transport, inlet: Inlet, report: Report) -> Opened {
-        let (Self { writer, mut arrivals }, abilities) = (self, inlet.lane.abilities());
+        let (Self { writer, mut arrivals }, capabilities) = (self, inlet.lane.capabilities());
         transport.worker.spawn(async move {
             let mut decoders = Priority::ALL.map(|_| Decoder::new(inlet.limits));
             while let Some(segment) = arrivals.recv().await {
@@ -136,12 +136,12 @@ impl WireEnd {
                     Segment::Bytes(priority, bytes) => {
                         inlet.feed(&mut decoders[priority as usize], &bytes).expect("no rank breaks the protocol");
                     }
-                    Segment::End(_, None) => return report(Ending::Failed("the connection ended".into())),
-                    Segment::End(_, Some(how)) => return report(Ending::Goodbye(how)),
+                    Segment::End(_, None) => return report(LaneEnd::Failed("the connection ended".into())),
+                    Segment::End(_, Some(how)) => return report(LaneEnd::Goodbye(how)),
                 }
             }
         });
-        Opened { abilities, writer: Box::new(writer), reader: None, neighbour: None }
+        Opened { capabilities, writer: Box::new(writer), reader: None, neighbour: None }
     }
 }
 

@@ -7,7 +7,7 @@ use conga_core::credit::message_cost;
 use conga_core::journal::JournalEntry;
 use conga_core::matching::{Label, Pattern};
 use conga_core::memory::{MemoryKind, Reservation, zeroed_vec};
-use conga_core::wire::{Ending, Header, Kind, Offer, Priority, Refusal, Segment, TransferMode, encode};
+use conga_core::wire::{FinishReason, Header, Kind, Priority, ReadyToSend, Refusal, Segment, TransferMode, encode};
 use conga_core::{ElementCode, Error, NodeId, Result};
 use conga_transport::{Body, Link, Payload};
 
@@ -20,7 +20,7 @@ use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
 pub(super) struct Envelope {
     pub number: u64,
     pub from: NodeId,
-    pub offer: Offer,
+    pub offer: ReadyToSend,
     pub priority: Priority,
     pub bytes: usize,
     /// The sender's number for the step of `commit` that made it, or 0.
@@ -86,7 +86,7 @@ fn segments(body: &Payload) -> &[Segment] {
     bytemuck::try_cast_slice(body).unwrap_or_default()
 }
 
-fn end(peer: &Link, send: u64, ending: Ending, body: &[u8]) {
+fn end(peer: &Link, send: u64, ending: FinishReason, body: &[u8]) {
     peer.send(Header::new(Kind::Finish, Priority::Critical, send, 0, ending as u64), Body::Borrowed(body));
 }
 
@@ -120,7 +120,7 @@ impl TagMatcher {
 
     #[inline]
     pub fn offered(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
-        let (offer, bytes, number) = (Offer::parse(header)?, header.len as usize, self.next_number());
+        let (offer, bytes, number) = (ReadyToSend::parse(header)?, header.len as usize, self.next_number());
         let (partner, is_on_credit) = (self.partner(peer), offer.mode == TransferMode::Buffered);
         let step = partner.steps.widen(offer.step);
         let envelope = Envelope { number, from: peer.id, offer, priority: header.priority, bytes, step, is_on_credit };
@@ -130,7 +130,7 @@ impl TagMatcher {
         } else if !partner.credit.arrive(message_cost(bytes)) {
             return Err(Error::malformed("a send came without credit"));
         } else if offer.send != 0 {
-            end(peer, offer.send, Ending::Taken, &[]);
+            end(peer, offer.send, FinishReason::Taken, &[]);
         }
         if !(is_on_credit && self.deliver(&envelope, &body)) {
             self.keep(peer, envelope, body)?;
@@ -302,7 +302,7 @@ impl TagMatcher {
             return;
         };
         if std::mem::replace(&mut envelope.offer.mode, TransferMode::Buffered) != TransferMode::Buffered {
-            end(&link, envelope.offer.send, Ending::Taken, &[]);
+            end(&link, envelope.offer.send, FinishReason::Taken, &[]);
             self.release(&envelope);
         }
         self.calls.resolve_with(number, |state| {
@@ -318,7 +318,7 @@ impl TagMatcher {
             Error::OutOfMemory { failure } => Refusal::OutOfMemory(*failure),
             other => Refusal::Rejected(other.to_string()),
         };
-        end(&link, envelope.offer.send, Ending::Failed, &encode(&why));
+        end(&link, envelope.offer.send, FinishReason::Failed, &encode(&why));
         if let Some(receive) = taken_by {
             self.resolve(receive, Err(error));
         }
@@ -335,7 +335,12 @@ impl TagMatcher {
     pub fn discard(&mut self, number: u64) {
         let Some(Arrival { envelope: Envelope { offer, .. }, link, .. }) = self.give_up(number) else { return };
         if offer.mode != TransferMode::Buffered {
-            end(&link, offer.send, if self.closed.is_some() { Ending::Unwanted } else { Ending::Dropped }, &[]);
+            end(
+                &link,
+                offer.send,
+                if self.closed.is_some() { FinishReason::Unwanted } else { FinishReason::Dropped },
+                &[],
+            );
         }
     }
 

@@ -8,7 +8,7 @@ use conga_core::limits::{self, BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES, W
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Operation, Protocol, Route};
 use conga_core::wire::{
-    Control, Ending, Header, Kind, LENT_PIECE, Offer, Priority, Refusal, Segment, TransferMode, decode,
+    Control, FinishReason, Header, Kind, LENT_PIECE, Priority, ReadyToSend, Refusal, Segment, TransferMode, decode,
 };
 use conga_core::{Departure, Error, Result};
 use conga_kernels::device::Span;
@@ -73,7 +73,7 @@ impl TagMatcher {
         };
         let number = self.open_call(None);
         let contents = Contents { from: self.services.id(), tag: send.tag, element: send.element, bytes };
-        let offer = Offer { send: number, ..send.offer(self.step_of(&send)) };
+        let offer = ReadyToSend { send: number, ..send.offer(self.step_of(&send)) };
         let mut route = None;
         if buffered {
             if send.buffer(&parts.read(0..bytes), offer) {
@@ -83,7 +83,8 @@ impl TagMatcher {
         } else {
             let (mode, segments);
             (mode, segments, route) = self.describe_parts(&send, &mut parts);
-            send.to.send(Offer { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
+            send.to
+                .send(ReadyToSend { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
 
         self.partner(send.to).waiting_sends += 1;
@@ -226,26 +227,26 @@ impl TagMatcher {
     #[inline]
     pub fn done(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
         self.partner(peer).credit.refund(header.tag);
-        let ending = Ending::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))?;
-        if ending == Ending::GivenUp {
+        let ending = FinishReason::from_repr(header.token as u8).ok_or_else(|| Error::malformed("a send's ending"))?;
+        if ending == FinishReason::GivenUp {
             self.given_up(peer, header.target);
             return Ok(());
         }
         let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id) else { return Ok(()) };
         let (rank, tag) = (peer.id.index(), send.contents.tag);
         let failure = match ending {
-            Ending::Taken | Ending::GivenUp => None,
-            Ending::Dropped => {
+            FinishReason::Taken | FinishReason::GivenUp => None,
+            FinishReason::Dropped => {
                 Some(Error::invalid(format!("rank {rank} has dropped the group of a send with tag {tag}")))
             }
-            Ending::Unwanted => Some(Error::RankLost { rank, how: Departure::Left }),
-            Ending::Failed => Some(match decode(&body.arrive()?.0)? {
+            FinishReason::Unwanted => Some(Error::RankLost { rank, how: Departure::Left }),
+            FinishReason::Failed => Some(match decode(&body.arrive()?.0)? {
                 Refusal::OutOfMemory(failure) => failure.into(),
                 Refusal::Rejected(problem) => Error::System { problem: format!("on rank {rank}: {problem}") },
                 _ => Error::malformed("a send that was not withdrawn was taken back"),
             }),
         };
-        if ending == Ending::Taken {
+        if ending == FinishReason::Taken {
             send.parts.acknowledge();
         }
         self.end_send(header.target, failure);
@@ -281,8 +282,15 @@ impl Send<'_> {
     }
 
     #[inline]
-    fn offer(&self, step: u16) -> Offer {
-        Offer { group: self.group, tag: self.tag, element: self.element, mode: TransferMode::Buffered, send: 0, step }
+    fn offer(&self, step: u16) -> ReadyToSend {
+        ReadyToSend {
+            group: self.group,
+            tag: self.tag,
+            element: self.element,
+            mode: TransferMode::Buffered,
+            send: 0,
+            step,
+        }
     }
 
     /// The credit that the send takes if it is buffered. `None` if it must wait for its receive.
@@ -299,10 +307,10 @@ impl Send<'_> {
 
     /// Sends the data with its offer, and returns whether a lane took it at once. If none did, the peer may never be
     /// reached. The offer then goes as `awaited`, which the receiver confirms.
-    fn buffer(&self, parts: &[&[u8]], awaited: Offer) -> bool {
+    fn buffer(&self, parts: &[&[u8]], awaited: ReadyToSend) -> bool {
         let (priority, via) = (self.offer_priority(), self.via());
         let is_sent =
-            self.to.try_send_body(Offer { send: 0, ..awaited }.header(priority), &mut Body::Gathered(parts), via);
+            self.to.try_send_body(ReadyToSend { send: 0, ..awaited }.header(priority), &mut Body::Gathered(parts), via);
         if !is_sent {
             self.to.send_via(awaited.header(priority), Body::Gathered(parts), via);
         }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use conga_core::NodeId;
-use conga_core::wire::{Ending, Header, Kind, Priority};
+use conga_core::wire::{FinishReason, Header, Kind, Priority};
 use conga_transport::{Body, Link};
 
 use super::matcher::TagMatcher;
@@ -83,7 +83,7 @@ impl Step {
             // Each follows the offers of its priority, and counts as a send so that no tally is made without it.
             for priority in priorities {
                 matcher.partner(&peer).sends += 1;
-                peer.send(Header::new(Kind::Finish, priority, step, 0, Ending::GivenUp as u64), Body::EMPTY);
+                peer.send(Header::new(Kind::Finish, priority, step, 0, FinishReason::GivenUp as u64), Body::EMPTY);
             }
         }
     }

@@ -36,7 +36,7 @@ pub use ducts::{DuctShape, Inlet, Outlet};
 pub use locking::Held;
 pub use opened::{Attached, Opened};
 use parking_lot::Mutex;
-pub use part::{Blueprint, Notice, Part, Region};
+pub use part::{Notice, Part, PartSpec, Region};
 use queue::OperationQueue;
 pub use queue::Ticket;
 use rustc_hash::FxHashMap;

@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::queue::{InTurn, OperationQueue};
-use super::{Action, Blueprint, Opened, Part, Windows};
+use super::{Action, Opened, Part, PartSpec, Windows};
 use crate::buffer::Operand;
 use crate::device::{Device, DeviceLoan, Fold, Input, SERVING, STAGING_BYTES, Sequence, TRANSFERS, Work};
 
@@ -197,20 +197,20 @@ impl Export {
 }
 
 impl Opened {
-    pub async fn open_on(windows: &Arc<Windows>, mut blueprint: Blueprint, device: Arc<Device>) -> Result<Arc<Self>> {
-        let opening = windows.begin(&blueprint)?;
+    pub async fn open_on(windows: &Arc<Windows>, mut spec: PartSpec, device: Arc<Device>) -> Result<Arc<Self>> {
+        let opening = windows.begin(&spec)?;
         let filled = async {
-            let span = device.allocate(&windows.services.memory.windows, blueprint.bytes as usize).await?;
+            let span = device.allocate(&windows.services.memory.windows, spec.bytes as usize).await?;
             let sequence = device.sequence(SERVING, None);
             sequence.run(Work::Clear(span.clone())).await?;
-            for (region, contents) in &mut blueprint.regions {
+            for (region, contents) in &mut spec.regions {
                 let into = span.slice(region.offset as usize..(region.offset + region.bytes) as usize);
                 upload(&sequence, std::mem::take(contents).into(), &into).await?;
             }
             Ok(Some(DevicePart { sequence, span, turn: Default::default() }))
         };
         let on_device = filled.await;
-        Self::new(windows, opening.publish(blueprint, on_device))
+        Self::new(windows, opening.publish(spec, on_device))
     }
 
     /// As `access`, with a buffer on a GPU that is not empty. `to_device` if the part is on one too.

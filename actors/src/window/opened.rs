@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 
 use super::exposing::Key;
 use super::queue::{InTurn, OperationQueue, RdmaSlice};
-use super::{Action, Blueprint, Part, Piece, Ticket, Windows};
+use super::{Action, Part, PartSpec, Piece, Ticket, Windows};
 
 /// What a rank has said of its part.
 pub struct Attached {
@@ -50,8 +50,8 @@ pub struct Opened {
 }
 
 impl Opened {
-    pub fn open(windows: &Arc<Windows>, blueprint: Blueprint) -> Result<Arc<Self>> {
-        Self::new(windows, windows.begin(&blueprint)?.publish(blueprint, Ok(None)))
+    pub fn open(windows: &Arc<Windows>, spec: PartSpec) -> Result<Arc<Self>> {
+        Self::new(windows, windows.begin(&spec)?.publish(spec, Ok(None)))
     }
 
     pub(super) fn new(windows: &Arc<Windows>, part: Result<Arc<Part>>) -> Result<Arc<Self>> {

@@ -8,7 +8,7 @@ use conga_core::{Error, Result};
 use ring::digest::{SHA256, digest};
 
 use super::on_device::DevicePart;
-use super::{Blueprint, Part, Windows};
+use super::{Part, PartSpec, Windows};
 
 /// An opening that has its generation, but not yet its part.
 pub(super) struct Opening<'a> {
@@ -19,7 +19,7 @@ pub(super) struct Opening<'a> {
 }
 
 impl Windows {
-    pub(super) fn begin(&self, Blueprint { name, group, members, .. }: &Blueprint) -> Result<Opening<'_>> {
+    pub(super) fn begin(&self, PartSpec { name, group, members, .. }: &PartSpec) -> Result<Opening<'_>> {
         let (first, last) = (members[0], members[members.len() - 1]);
         let (owner, identity) = match group {
             Some(group) => (Owner::Group(group.id_at(group.me)), [0, group.identity()]),
@@ -57,8 +57,8 @@ impl Windows {
 }
 
 impl Opening<'_> {
-    pub fn publish(mut self, blueprint: Blueprint, on_device: Result<Option<DevicePart>>) -> Result<Arc<Part>> {
-        let part = on_device.and_then(|on_device| Part::new(self.windows, self.id, blueprint, on_device));
+    pub fn publish(mut self, spec: PartSpec, on_device: Result<Option<DevicePart>>) -> Result<Arc<Part>> {
+        let part = on_device.and_then(|on_device| Part::new(self.windows, self.id, spec, on_device));
         let published = part.map(Arc::new).and_then(|part| {
             let mut table = self.windows.table.lock();
             table.stopped.clone().map_or(Ok(()), Err)?;

@@ -33,7 +33,7 @@ pub struct Region {
 }
 
 /// All that a part is made from.
-pub struct Blueprint {
+pub struct PartSpec {
     pub name: String,
     /// `None` for a window between two ranks, which needs no group.
     pub group: Option<Arc<Members>>,
@@ -99,13 +99,8 @@ pub struct Part {
 }
 
 impl Part {
-    pub(super) fn new(
-        windows: &Windows,
-        id: WindowId,
-        blueprint: Blueprint,
-        on_device: Option<DevicePart>,
-    ) -> Result<Self> {
-        let Blueprint { name, group, deadline, members, kind, is_locked, bytes, regions, ducts } = blueprint;
+    pub(super) fn new(windows: &Windows, id: WindowId, spec: PartSpec, on_device: Option<DevicePart>) -> Result<Self> {
+        let PartSpec { name, group, deadline, members, kind, is_locked, bytes, regions, ducts } = spec;
         let lock_slots = if is_locked { LOCK_REQUESTS + members.len() } else { 0 } as u32;
         let extent = Extent { start: 0, lock_slots, bytes: if on_device.is_some() { 0 } else { bytes } };
         let exhausted = |_| MemoryFailure::physical(MemoryKind::Shared, extent.total(), None).into();

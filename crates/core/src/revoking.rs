@@ -17,7 +17,7 @@ use crate::{Collective, Departure, Error, NodeId, Revocation};
 
 /// Members go by their ranks in the group.
 #[derive(Default)]
-pub struct Ending {
+pub struct RevocationState {
     /// The first call that fails, and why.
     revoked: Option<(u64, Revocation)>,
     shut_down: Option<Error>,
@@ -30,7 +30,7 @@ pub struct Ending {
     listener: Option<Waker>,
 }
 
-impl Ending {
+impl RevocationState {
     /// Whether no call is to fail.
     #[inline]
     pub fn is_sound(&self) -> bool {
@@ -133,7 +133,7 @@ mod tests {
         Revocation::Cancelled { rank, number }
     }
 
-    fn cause_of(ending: &Ending, number: u64) -> Option<Revocation> {
+    fn cause_of(ending: &RevocationState, number: u64) -> Option<Revocation> {
         match ending.failure("world", Collective::Barrier, number)? {
             Error::Collective { cause, .. } => Some(cause),
             other => panic!("{other}"),
@@ -143,7 +143,8 @@ mod tests {
     #[test]
     fn the_first_revocation_of_the_earliest_call_wins() {
         for seed in 0..100 {
-            let (mut random, mut ending, mut history) = (fastrand::Rng::with_seed(seed), Ending::default(), Vec::new());
+            let (mut random, mut ending, mut history) =
+                (fastrand::Rng::with_seed(seed), RevocationState::default(), Vec::new());
             for rank in 0..8 {
                 let first = random.u64(..10);
                 let is_news = history.iter().all(|(known, _)| first < *known);
@@ -162,7 +163,7 @@ mod tests {
         for seed in 0..200 {
             let mut random = fastrand::Rng::with_seed(seed);
             let size = random.usize(2..9);
-            let mut members: Vec<_> = (0..size).map(|_| Ending::default()).collect();
+            let mut members: Vec<_> = (0..size).map(|_| RevocationState::default()).collect();
             let mut acquaintances = vec![BTreeSet::new(); size];
             // Each knows an earlier one, so all are connected.
             for (rank, other) in (1..size).flat_map(|rank| [(); 2].map(|()| (rank, random.usize(..rank)))) {
@@ -190,7 +191,7 @@ mod tests {
 
     #[test]
     fn each_disorderly_cause_is_one_notice_and_a_release_ends_them() {
-        let (mut ending, (wakes, waker)) = (Ending::default(), Wakes::new());
+        let (mut ending, (wakes, waker)) = (RevocationState::default(), Wakes::new());
         assert!(ending.poll_notice(0, &waker).is_pending());
         ending.revoke(1, Revocation::Dropped { rank: 1 });
         ending.revoke(1, Revocation::RankLost { rank: 2, how: Departure::Left });
@@ -206,7 +207,7 @@ mod tests {
 
     #[test]
     fn being_turned_away_fails_a_call_unless_that_member_gave_warning() {
-        let mut ending = Ending::default();
+        let mut ending = RevocationState::default();
         ending.warned_by(1);
         assert_eq!(ending.turned_away(1, NodeId(5), None), None);
         assert_eq!(ending.turned_away(2, NodeId(6), None), Some(Revocation::Dropped { rank: 6 }));
@@ -215,7 +216,7 @@ mod tests {
 
     #[test]
     fn shutdown_fails_every_call_whatever_was_revoked() {
-        let (mut ending, error) = (Ending::default(), Error::ShutDown { rank: 0 });
+        let (mut ending, error) = (RevocationState::default(), Error::ShutDown { rank: 0 });
         ending.revoke(5, cancelled(0, 5));
         ending.shut_down(&error);
         assert!([1, 9].iter().all(|number| ending.failure("world", Collective::Barrier, *number).unwrap() == error));

@@ -72,14 +72,14 @@ impl Countdown {
 
 /// One member's questions and answers.
 #[derive(Debug, Default)]
-pub struct RollCall {
+pub struct EntryProbes {
     /// The members that wait to hear when this one enters a call.
     askers: Vec<(usize, u64)>,
     /// The latest call that each member has said that it entered.
     entered: FxHashMap<usize, u64>,
 }
 
-impl RollCall {
+impl EntryProbes {
     /// The calls to ask about, of those that are due, in their order. The first and the last stand for those between.
     pub fn questions(due: &[u64]) -> impl Iterator<Item = u64> {
         due.first().into_iter().chain(due.iter().skip(1).last()).copied()
@@ -117,8 +117,8 @@ mod tests {
     #[test]
     fn exactly_the_members_that_have_not_entered_a_call_are_absent() {
         for seed in 0..200 {
-            let (mut random, mut asker) = (fastrand::Rng::with_seed(seed), RollCall::default());
-            let (mut members, mut entered) = (<[RollCall; 4]>::default(), [0; 4]);
+            let (mut random, mut asker) = (fastrand::Rng::with_seed(seed), EntryProbes::default());
+            let (mut members, mut entered) = (<[EntryProbes; 4]>::default(), [0; 4]);
             let (number, mut answers) = (random.u64(1..5), Vec::new());
             let mut unasked: Vec<_> = (0..4).collect();
             for step in 0..12 {
@@ -147,11 +147,11 @@ mod tests {
 
     #[test]
     fn an_answer_stands_for_earlier_calls_and_an_old_one_takes_nothing_back() {
-        let mut roll_call = RollCall::default();
+        let mut roll_call = EntryProbes::default();
         roll_call.answered(1, 5);
         roll_call.answered(1, 3);
         assert_eq!([4, 5, 6].map(|number| roll_call.is_absent(1, number)), [false, false, true]);
-        let questions = [&[][..], &[4], &[4, 5, 6]].map(|due| RollCall::questions(due).collect::<Vec<_>>());
+        let questions = [&[][..], &[4], &[4, 5, 6]].map(|due| EntryProbes::questions(due).collect::<Vec<_>>());
         assert_eq!(questions, [vec![], vec![4], vec![4, 6]]);
     }
 

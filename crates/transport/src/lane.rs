@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use conga_core::selection::{Abilities, Protocol};
+use conga_core::selection::{Capabilities, Protocol};
 use conga_core::wire::window::RemoteKey;
 use conga_core::wire::{Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, Result};
@@ -128,14 +128,14 @@ pub trait Reader: Send {
 }
 
 pub struct Opened {
-    pub abilities: Abilities,
+    pub capabilities: Capabilities,
     pub writer: Box<dyn Writer>,
     pub reader: Option<Box<dyn Reader>>,
     pub neighbour: Option<Neighbour>,
 }
 
 #[derive(Debug)]
-pub enum Ending {
+pub enum LaneEnd {
     /// The connection ended or stalled, which proves nothing of the peer.
     Failed(String),
     /// The peer has closed the link, or cannot be dialled again. It may have said more in a frame.
@@ -147,4 +147,4 @@ pub enum Ending {
 }
 
 /// How a lane tells its link's owner of its end.
-pub type Report = Arc<dyn Fn(Ending) + Send + Sync>;
+pub type Report = Arc<dyn Fn(LaneEnd) + Send + Sync>;

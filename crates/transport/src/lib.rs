@@ -2,6 +2,7 @@
 //!
 //! A [`Link`] is the way to one peer, over one or more [`lanes`]. Any thread may send on it. What arrives is read by
 //! the [`Worker`], which any thread may drive, and is handed to the rank's [`Receiver`].
+#![cfg_attr(not(feature = "fabric"), allow(dead_code, unused_imports, reason = "only that lane uses some of the link"))]
 
 /// A warning that users must see even if they have set up no `tracing` subscriber.
 #[macro_export]

@@ -141,10 +141,10 @@ impl Transport {
     }
 
     /// Adds a lane to a link.
-    pub fn attach(&self, link: &Arc<Link>, Opened { abilities, writer, reader, neighbour }: Opened, report: Report) {
-        link.attach(writer, abilities, neighbour, &self.costs.lock());
+    pub fn attach(&self, link: &Arc<Link>, Opened { capabilities, writer, reader, neighbour }: Opened, report: Report) {
+        link.attach(writer, capabilities, neighbour, &self.costs.lock());
         if let Some(reader) = reader {
-            self.worker.watch(link.clone(), abilities.lane, reader, report);
+            self.worker.watch(link.clone(), capabilities.lane, reader, report);
         }
     }
 

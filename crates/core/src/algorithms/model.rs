@@ -122,7 +122,7 @@ impl Model {
             }
         };
         let networks =
-            Lane::ALL.iter().filter(|lane| lane.abilities().crosses_hosts && placed.lanes & 1 << **lane as u8 != 0);
+            Lane::ALL.iter().filter(|lane| lane.capabilities().crosses_hosts && placed.lanes & 1 << **lane as u8 != 0);
         let far = networks.map(|lane| link(*lane)).reduce(|a, b| LinkCost {
             per_byte: a.per_byte.min(b.per_byte),
             ..if a.latency < b.latency { a } else { b }

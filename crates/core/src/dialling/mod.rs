@@ -55,7 +55,7 @@ struct LaneState {
 
 impl LaneState {
     fn is_near(&self) -> bool {
-        !self.lane.abilities().crosses_hosts
+        !self.lane.capabilities().crosses_hosts
     }
 }
 

@@ -13,7 +13,7 @@ use super::Source;
 use crate::NodeId;
 use crate::limits::OWN_BACKLOG;
 use crate::outbox::Ticket;
-use crate::wire::{FlowName, Trail};
+use crate::wire::{FlowName, SearchPath};
 
 /// A rank that the actor sends to.
 pub trait Addressee {
@@ -113,7 +113,7 @@ impl<A: Addressee> Pause<A> {
 pub struct Visits(FxHashMap<(FlowName, bool), u64>);
 
 impl Visits {
-    pub fn is_first(&mut self, trail: &Trail) -> bool {
+    pub fn is_first(&mut self, trail: &SearchPath) -> bool {
         let latest = self.0.entry((trail.origin, trail.paused_with.is_some())).or_default();
         std::mem::replace(latest, trail.serial.max(*latest)) < trail.serial
     }
@@ -175,7 +175,7 @@ mod tests {
     #[test]
     fn a_search_visits_once_and_never_after_a_later_one() {
         let (mut visits, origin) = (Visits::default(), FlowName { sender: 0, receiver: 1, actor: 7, priority: 0 });
-        let visit = |serial| visits.is_first(&Trail { origin, serial, paused_with: None, actors: Vec::new() });
+        let visit = |serial| visits.is_first(&SearchPath { origin, serial, paused_with: None, actors: Vec::new() });
         assert_eq!([1, 1, 3, 2].map(visit), [true, false, true, false]);
     }
 }

@@ -34,13 +34,13 @@ use crate::{Departure, NodeId};
 pub enum Effect {
     Send(NodeId, Wire),
     /// Report the end of this process, which is on the same host.
-    Attend(NodeId),
+    WatchExit(NodeId),
     Admitted(NodeId, Arc<Member>),
     Lost(NodeId, Departure),
     /// A rank that was lost is now known to have ended.
     Proven(NodeId, Departure),
     Agreed(Topic, Outcome),
-    Knocked(Round),
+    AdmissionBegun(Round),
     Drain(u64),
     /// Every rank has returned or died, and its actors are quiet or out of time.
     Done,
@@ -164,7 +164,7 @@ impl Roster {
                 self.send(id, Wire::Lost(loss));
             }
             if self.knocked != Round::default() {
-                self.send(id, Wire::Knock(self.knocked));
+                self.send(id, Wire::AdmissionRound(self.knocked));
             }
         }
     }
@@ -173,14 +173,14 @@ impl Roster {
     pub fn knock(&mut self, round: Round) {
         if round > self.knocked {
             self.knocked = round;
-            self.send_to_watched(&Wire::Knock(round));
-            self.effects.push(Effect::Knocked(round));
+            self.send_to_watched(&Wire::AdmissionRound(round));
+            self.effects.push(Effect::AdmissionBegun(round));
         }
     }
 
     fn attend(&mut self, id: NodeId) {
         if self.attended.insert(id) {
-            self.effects.push(Effect::Attend(id));
+            self.effects.push(Effect::WatchExit(id));
         }
     }
 
@@ -248,7 +248,7 @@ impl Roster {
             Wire::Lost(loss) if loss.how.is_dismissal() => self.check(loss.id),
             Wire::Lost(loss) => self.lose(loss, now),
             Wire::Agree(topic, message) => self.agree(|agreements| agreements.hear(from, topic, message)),
-            Wire::Knock(round) => self.knock(round),
+            Wire::AdmissionRound(round) => self.knock(round),
             Wire::Drain { wave } => self.effects.push(Effect::Drain(wave)),
             Wire::Drained { wave, quiet, members } => {
                 self.most_reported = self.most_reported.max(members as usize);

@@ -10,7 +10,7 @@ use crate::wire::window::{PACKED_BYTES, REQUEST_BYTES, Request};
 use crate::wire::{Priority, aligned_copy};
 
 /// Nothing is added to a part that is longer than this, so that it always fits an inline frame.
-pub const FULL_BYTES: usize = Lane::Shm.abilities().most_inline - PACKED_BYTES - REQUEST_BYTES;
+pub const FULL_BYTES: usize = Lane::Shm.capabilities().most_inline - PACKED_BYTES - REQUEST_BYTES;
 
 pub enum Outgoing<X> {
     /// Its cost includes what the requests fetch, so that credit bounds their replies too.

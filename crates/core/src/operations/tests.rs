@@ -37,7 +37,7 @@ fn next(queue: &mut Queue, is_quiet: bool) -> Option<Outgoing<()>> {
 fn send(queue: &mut Queue, is_quiet: bool) -> (Vec<(u64, Vec<u8>)>, usize) {
     let Some(part) = next(queue, is_quiet) else { return (Vec::new(), 0) };
     let Outgoing::Packed { bytes, .. } = part else { panic!("a body came without its request") };
-    assert!(bytes.len() <= Lane::Shm.abilities().most_inline);
+    assert!(bytes.len() <= Lane::Shm.capabilities().most_inline);
     let (mut rest, mut requests, mut written) = (&bytes[..], Vec::new(), queue.written(bytes.len()));
     while !rest.is_empty() {
         let (request, len) = Request::read(&mut rest).unwrap();

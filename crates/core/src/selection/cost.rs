@@ -69,7 +69,7 @@ impl Cost {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Verdict {
+pub enum CostSetting {
     /// Only where nothing else can carry the size.
     Off,
     /// Wherever it can carry the size.
@@ -85,7 +85,7 @@ pub enum Verdict {
 pub struct Override {
     pub lane: Option<Lane>,
     pub protocol: Option<Protocol>,
-    pub verdict: Verdict,
+    pub verdict: CostSetting,
 }
 
 impl Override {
@@ -197,9 +197,9 @@ impl Costs {
         for route in routes {
             for rule in overrides.iter().filter(|rule| rule.covers(route)) {
                 self.handicaps[route.lane as usize][route.protocol as usize] = match rule.verdict {
-                    Verdict::Off => PROHIBITIVE,
-                    Verdict::First => 1.0 / PROHIBITIVE,
-                    Verdict::Set { nanoseconds: latency, bytes_per_second } => {
+                    CostSetting::Off => PROHIBITIVE,
+                    CostSetting::First => 1.0 / PROHIBITIVE,
+                    CostSetting::Set { nanoseconds: latency, bytes_per_second } => {
                         let per_byte = 1e9 / bytes_per_second;
                         self.set(route, Cost { overhead: 0.0, latency, per_byte, mapping: 0.0, measured: false });
                         1.0

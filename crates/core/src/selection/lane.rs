@@ -35,9 +35,9 @@ impl Lane {
 
     /// What the lane declares. A link may find that it can do less.
     #[doc(hidden)]
-    pub const fn abilities(self) -> Abilities {
+    pub const fn capabilities(self) -> Capabilities {
         let local = matches!(self, Self::Shm);
-        Abilities {
+        Capabilities {
             lane: self,
             crosses_hosts: !local,
             carries_liveness: matches!(self, Self::Quic),
@@ -57,7 +57,7 @@ impl Lane {
 
 /// A lane's roles, capabilities and size limits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Abilities {
+pub struct Capabilities {
     pub lane: Lane,
     pub crosses_hosts: bool,
     /// Start-up and heartbeats go this way, whichever lanes carry data.

@@ -6,7 +6,7 @@ mod lane;
 mod protocol;
 mod table;
 
-pub use cost::{Cost, Costs, Override, Verdict};
-pub use lane::{Abilities, Lane};
+pub use cost::{Cost, CostSetting, Costs, Override};
+pub use lane::{Capabilities, Lane};
 pub use protocol::{Operation, Protocol, Route};
 pub use table::{Candidate, RouteRange, Table};

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use strum::{Display, EnumString, FromRepr, VariantArray};
 
-use super::{Abilities, Lane};
+use super::{Capabilities, Lane};
 use crate::limits::{BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES};
 use crate::memory::MemoryKind;
 
@@ -62,7 +62,7 @@ impl Protocol {
     pub const ALL: &[Self] = Self::VARIANTS;
 
     /// The sizes that it can carry, or `None` if the lane or the memory lacks something that it needs.
-    pub fn sizes(self, operation: Operation, memory: MemoryKind, lane: &Abilities) -> Option<RangeInclusive<usize>> {
+    pub fn sizes(self, operation: Operation, memory: MemoryKind, lane: &Capabilities) -> Option<RangeInclusive<usize>> {
         // Whether a tagged send waits for its receive must not depend on a measurement.
         let waits = BUFFERED_SEND_BYTES + 1..=usize::MAX;
         let lent = match operation {

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::envelope::{CostLine, lower_envelope};
-use super::{Abilities, Cost, Costs, Operation, Protocol, Route};
+use super::{Capabilities, Cost, Costs, Operation, Protocol, Route};
 use crate::memory::MemoryKind;
 
 /// The longest send whose two buffers a last-level cache is taken to hold.
@@ -18,7 +18,7 @@ pub struct Candidate {
 
 impl Candidate {
     /// Every route that the lanes allow.
-    pub fn all(operation: Operation, memory: MemoryKind, lanes: &[Abilities], costs: &Costs) -> Vec<Self> {
+    pub fn all(operation: Operation, memory: MemoryKind, lanes: &[Capabilities], costs: &Costs) -> Vec<Self> {
         let routes = lanes.iter().flat_map(|lane| Protocol::ALL.iter().map(move |protocol| (*protocol, lane)));
         let candidates = routes.filter_map(|(protocol, lane)| {
             let route = Route { protocol, lane: lane.lane };
@@ -49,7 +49,7 @@ pub struct RouteRange {
 
 #[derive(Debug)]
 pub struct Table {
-    pub lanes: Vec<Abilities>,
+    pub lanes: Vec<Capabilities>,
     ranges: [[Box<[RouteRange]>; 3]; Operation::ALL.len()],
 }
 
@@ -64,7 +64,7 @@ fn column(memory: MemoryKind) -> usize {
 
 impl Table {
     /// `lanes` must not be empty.
-    pub fn new(lanes: Vec<Abilities>, costs: &Costs) -> Self {
+    pub fn new(lanes: Vec<Capabilities>, costs: &Costs) -> Self {
         let mut ranges: [[Box<[RouteRange]>; 3]; Operation::ALL.len()] = Default::default();
         for (&operation, &memory) in Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |m| (op, m))) {
             let candidates = Candidate::all(operation, memory, &lanes, costs);
@@ -98,18 +98,18 @@ impl Table {
 
 #[cfg(test)]
 mod tests {
-    use super::super::{Lane, Override, Verdict};
+    use super::super::{CostSetting, Lane, Override};
     use super::*;
 
     #[test]
     fn a_protocol_drops_out_without_what_it_needs() {
-        let first = |protocol| Override { lane: None, protocol: Some(protocol), verdict: Verdict::First };
+        let first = |protocol| Override { lane: None, protocol: Some(protocol), verdict: CostSetting::First };
         let costs = Costs::default().overridden(&[first(Protocol::SingleCopy), first(Protocol::InPlace)]);
         let chosen = |lane, memory| Table::new(vec![lane], &costs).route(Operation::Copy, memory, 1 << 20).protocol;
-        let (shm, tls) = (Lane::Shm.abilities(), Lane::Tls.abilities());
+        let (shm, tls) = (Lane::Shm.capabilities(), Lane::Tls.capabilities());
         assert_eq!(chosen(shm, MemoryKind::Host), Protocol::SingleCopy);
         assert_eq!(chosen(shm, MemoryKind::Shared), Protocol::InPlace);
-        assert_eq!(chosen(Abilities { reads_heap: false, ..shm }, MemoryKind::Host), Protocol::Eager);
+        assert_eq!(chosen(Capabilities { reads_heap: false, ..shm }, MemoryKind::Host), Protocol::Eager);
         assert_eq!(chosen(tls, MemoryKind::Shared), Protocol::Eager);
         assert_eq!(chosen(tls, MemoryKind::Device), Protocol::Streamed);
     }
@@ -119,10 +119,10 @@ mod tests {
         let set = |lane, nanoseconds, bytes_per_second| Override {
             lane: Some(lane),
             protocol: None,
-            verdict: Verdict::Set { nanoseconds, bytes_per_second },
+            verdict: CostSetting::Set { nanoseconds, bytes_per_second },
         };
         let costs = Costs::default().overridden(&[set(Lane::Quic, 1000.0, 0.5e9), set(Lane::Tls, 11_000.5, 1e9)]);
-        let table = Table::new(vec![Lane::Quic.abilities(), Lane::Tls.abilities()], &costs);
+        let table = Table::new(vec![Lane::Quic.capabilities(), Lane::Tls.capabilities()], &costs);
         let lanes =
             [0, 10_000, 10_001, 1 << 40].map(|size| table.route(Operation::Message, MemoryKind::Host, size).lane);
         assert_eq!(lanes, [Lane::Quic, Lane::Quic, Lane::Tls, Lane::Tls]);
@@ -133,9 +133,9 @@ mod tests {
         let costs = Costs::default().overridden(&[Override {
             lane: None,
             protocol: Some(Protocol::Eager),
-            verdict: Verdict::Off,
+            verdict: CostSetting::Off,
         }]);
-        let table = Table::new(vec![Lane::Shm.abilities()], &costs);
+        let table = Table::new(vec![Lane::Shm.capabilities()], &costs);
         let chosen = [16 << 10, 17 << 10].map(|size| table.route(Operation::Message, MemoryKind::Host, size).protocol);
         assert_eq!(chosen, [Protocol::Inline, Protocol::Eager]);
     }

@@ -11,7 +11,7 @@ pub enum Control {
     Lookup {
         token: u64,
         name: String,
-        patience: Option<Patience>,
+        patience: Option<LookupWait>,
     },
     Found {
         token: u64,
@@ -32,12 +32,12 @@ pub enum Control {
         /// No handler has seen it.
         is_unopened: bool,
     },
-    /// The sender is about to leave. Send it no more messages, and answer `token` with `Hushed` once those that were
+    /// The sender is about to leave. Send it no more messages, and answer `token` with `SendingStopped` once those that were
     /// sent are handled.
-    Hush {
+    StopSending {
         token: u64,
     },
-    Hushed {
+    SendingStopped {
         token: u64,
     },
     /// The actor has stopped, so no credit will come.
@@ -115,7 +115,7 @@ pub enum Control {
 
 /// How long a look-up waits for its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Archive, Serialize, Deserialize)]
-pub enum Patience {
+pub enum LookupWait {
     None,
     UntilMainReturns,
     Endless,
@@ -132,7 +132,7 @@ pub struct FlowName {
 
 /// Where a search for a deadlock began, and how far it has come.
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
-pub struct Trail {
+pub struct SearchPath {
     /// The flow that is stalled. The search has found a cycle if it comes back there.
     pub origin: FlowName,
     /// Counts the searches of the origin's rank.
@@ -147,7 +147,7 @@ pub struct Trail {
 /// The last actor of the trail waits for `actor`, at this frame's priority.
 #[derive(Debug, Archive, Serialize, Deserialize)]
 pub struct CycleSearch {
-    pub trail: Trail,
+    pub trail: SearchPath,
     pub actor: u64,
     /// The credit that it waits for, with that of the messages before its own.
     pub credit: u64,

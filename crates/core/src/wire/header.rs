@@ -62,13 +62,13 @@ pub enum Kind {
     Taken,
     /// The body is a [`Control`](super::Control).
     Control,
-    /// A tagged send: see [`Offer`](super::Offer).
+    /// A tagged send: see [`ReadyToSend`](super::ReadyToSend).
     ReadyToSend,
     /// Receive `token` asks for the piece of send `target` that starts at byte `tag`.
     ClearToSend,
     /// For receive `target`, the piece that starts at byte `tag`.
     Chunk,
-    /// Send `target` may end, as the [`Ending`](super::Ending) in `token` says; 0 is no send. Buffered sends
+    /// Send `target` may end, as the [`FinishReason`](super::FinishReason) in `token` says; 0 is no send. Buffered sends
     /// that cost `tag` have been received.
     Finish,
     /// The body is a [`Departure`](crate::Departure). It goes on every lane, with no sequence number.

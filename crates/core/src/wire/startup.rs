@@ -137,7 +137,7 @@ impl Member {
     /// The network lanes that both allow. A link opens with the first.
     pub fn network_to(&self, other: &Self) -> impl Iterator<Item = Lane> {
         let both = |lane: &Lane| self.allows(*lane) && other.allows(*lane);
-        Lane::ALL.iter().copied().filter(move |lane| lane.abilities().crosses_hosts && both(lane))
+        Lane::ALL.iter().copied().filter(move |lane| lane.capabilities().crosses_hosts && both(lane))
     }
 }
 
@@ -187,7 +187,7 @@ pub struct Admission {
 }
 
 #[derive(Clone, Debug, Archive, Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct RankActivity {
     pub entered: bool,
     /// What the rank did, the latest first.
     pub entries: Vec<String>,
@@ -229,7 +229,7 @@ pub enum Membership {
     Newcomers(NodeId, Vec<Member>),
     /// All ranks are to take part in this round, since a process has asked to join or the job's votes need counting
     /// again.
-    Knock(Round),
+    AdmissionRound(Round),
     Ping,
     /// Answers `Ping`, with the number of ranks that the sender has heard from.
     Pong(u32),
@@ -250,7 +250,7 @@ pub enum Membership {
         group: u32,
         call: u64,
     },
-    Answer(u64, Whereabouts),
+    Answer(u64, RankActivity),
     Agree(Topic, AgreementMessage),
     /// Drain again: messages were still moving.
     Drain {

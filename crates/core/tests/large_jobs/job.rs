@@ -304,7 +304,7 @@ impl Job {
         for effect in &effects {
             match effect {
                 Effect::Send(to, message) => self.send(rank, to.index(), message),
-                Effect::Attend(id) => _ = self.ranks[rank].attended.insert(id.index()),
+                Effect::WatchExit(id) => _ = self.ranks[rank].attended.insert(id.index()),
                 Effect::Agreed(_, Outcome::Decided(decision)) => self.ranks[rank].decision = Some(decision.clone()),
                 Effect::Agreed(_, outcome) => panic!("rank {rank} got {outcome:?}"),
                 Effect::Drain(wave) => self.drained(rank, *wave),

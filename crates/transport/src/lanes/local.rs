@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use conga_core::Result;
-use conga_core::selection::{Abilities, Lane, Protocol};
+use conga_core::selection::{Capabilities, Lane, Protocol};
 use conga_core::wire::{Header, Priority};
 use parking_lot::Mutex;
 
@@ -31,7 +31,7 @@ pub fn open(transport: &Transport, receiver: Arc<dyn Receiver>) {
     let (link, queue) =
         (transport.link(transport.id().index()).expect("a rank is in its job"), Arc::<Queue>::default());
     let opened = Opened {
-        abilities: Abilities { maps_memory: false, reads_heap: false, ..Lane::Shm.abilities() },
+        capabilities: Capabilities { maps_memory: false, reads_heap: false, ..Lane::Shm.capabilities() },
         writer: Box::new(LocalWriter(queue.clone(), transport.worker.signal.clone())),
         reader: Some(Box::new(LocalReader(queue, transport.inlet(link, Lane::Shm, receiver)))),
         neighbour: None,

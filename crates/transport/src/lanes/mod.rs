@@ -4,6 +4,10 @@
 //! it.
 
 mod batch;
+#[cfg(feature = "fabric")]
+pub mod fabric;
+#[cfg(not(feature = "fabric"))]
+#[path = "fabric/absent.rs"]
 pub mod fabric;
 pub mod local;
 pub mod quic;
@@ -117,8 +121,7 @@ pub fn listen(listeners: Listeners, cards: Option<fabric::Cards>, calls: &Calls)
         endpoints.extend([(Lane::Tls, endpoint.clone()), (Lane::Tcp, endpoint)]);
     }
     if let Some((listener, cards)) = fabric.zip(cards) {
-        let endpoint = fabric::FabricEndpoint::listen(listener.try_into()?, cards, calls.clone());
-        endpoints.push((Lane::Fabric, Rc::new(endpoint)));
+        endpoints.push((Lane::Fabric, fabric::listen(listener.try_into()?, cards, calls.clone())));
     }
     Ok(endpoints)
 }

@@ -100,7 +100,7 @@ impl CallBuffer {
     pub fn send(&self, to: &Arc<Link>, header: Header, part: &[u8], route: Option<Route>) {
         let (whole, at) = (self.bytes().as_ptr_range(), part.as_ptr_range());
         let is_worth_holding = part.len() >= LEAST_HELD && whole.start <= at.start && at.end <= whole.end;
-        let Some(route) = route.filter(|route| is_worth_holding && route.lane.abilities().crosses_hosts) else {
+        let Some(route) = route.filter(|route| is_worth_holding && route.lane.capabilities().crosses_hosts) else {
             return to.send_via(header, Body::Borrowed(part), route.into());
         };
         // SAFETY: anchored bytes never move, and the hold is dropped before they are changed or freed.

@@ -12,7 +12,7 @@ use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::{Link, Place};
 use crate::Body;
-use crate::lane::{Ending, Report};
+use crate::lane::{LaneEnd, Report};
 use crate::memory::Pooled;
 
 /// What a rank does with frames. It is called by one thread at a time, but that may be any.
@@ -35,7 +35,7 @@ pub struct Inlet {
     relay: Option<UnboundedSender<Relayed>>,
 }
 
-type Relayed = Result<(Header, Body<'static>), Ending>;
+type Relayed = Result<(Header, Body<'static>), LaneEnd>;
 
 /// Where a large body from a network is gathered.
 pub enum Landing {
@@ -103,7 +103,7 @@ impl Inlet {
         let ((relay, mut relayed), inlet) = (unbounded_channel::<Relayed>(), self.clone());
         let hand_in = async move {
             while let Some(next) = relayed.recv().await {
-                let arrived = next.and_then(|(header, body)| inlet.arrive(&header, body).map_err(Ending::Malformed));
+                let arrived = next.and_then(|(header, body)| inlet.arrive(&header, body).map_err(LaneEnd::Malformed));
                 if let Err(ending) = arrived {
                     return report(ending);
                 }

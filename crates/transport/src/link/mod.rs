@@ -22,7 +22,7 @@ use std::sync::{Arc, OnceLock};
 pub use call_buffer::{CallBuffer, Place};
 use conga_core::memory::MemoryKind;
 use conga_core::path::{Direction, LEAST_WINDOW, Path};
-use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, Table};
+use conga_core::selection::{Capabilities, Costs, Lane, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId};
 pub use inlet::{Inlet, Landing, Receiver};
@@ -267,7 +267,13 @@ impl Link {
     }
 
     /// Adds a lane. The first one opens the link.
-    pub(crate) fn attach(&self, writer: Box<dyn Writer>, lane: Abilities, neighbour: Option<Neighbour>, costs: &Costs) {
+    pub(crate) fn attach(
+        &self,
+        writer: Box<dyn Writer>,
+        lane: Capabilities,
+        neighbour: Option<Neighbour>,
+        costs: &Costs,
+    ) {
         self.change(|queues| {
             if queues.attach(lane, writer) {
                 let is_near = neighbour.map(|neighbour| self.access.open(neighbour)).is_some();

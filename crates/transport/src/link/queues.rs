@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use conga_core::Departure;
 use conga_core::memory::{MemoryKind, Reservation};
-use conga_core::selection::{Abilities, Costs, Lane, Operation, Protocol, Route, Table};
+use conga_core::selection::{Capabilities, Costs, Lane, Operation, Protocol, Route, Table};
 use conga_core::wire::{Header, Kind, Priority};
 
 use super::Link;
@@ -28,7 +28,7 @@ pub enum Via {
 impl Via {
     pub const MESSAGE: Self = Self::Table(Operation::Message);
     /// The longest body that can go `Inline`.
-    pub const MOST_INLINE: usize = Lane::Shm.abilities().most_inline;
+    pub const MOST_INLINE: usize = Lane::Shm.capabilities().most_inline;
 }
 
 impl From<Option<Route>> for Via {
@@ -57,7 +57,7 @@ struct Class {
 
 #[derive(Default)]
 pub(super) struct Queues {
-    lanes: [Option<(Box<dyn Writer>, Abilities)>; Lane::ALL.len()],
+    lanes: [Option<(Box<dyn Writer>, Capabilities)>; Lane::ALL.len()],
     /// `None` while there is no lane.
     table: Option<Arc<Table>>,
     classes: [Class; 3],
@@ -70,7 +70,7 @@ impl Queues {
     }
 
     /// Returns `false` if the link is closed. Follow with `select`.
-    pub fn attach(&mut self, lane: Abilities, writer: Box<dyn Writer>) -> bool {
+    pub fn attach(&mut self, lane: Capabilities, writer: Box<dyn Writer>) -> bool {
         if !self.is_closed {
             self.lanes[lane.lane as usize] = Some((writer, lane));
         }

@@ -148,7 +148,7 @@ impl Worker {
     pub(crate) fn watch(&self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
         let mut state = self.lock();
         if self.spawned.lock().is_some() {
-            self.polls_network.fetch_or(lane.abilities().crosses_hosts, Relaxed);
+            self.polls_network.fetch_or(lane.capabilities().crosses_hosts, Relaxed);
             state.rings.add(link, lane, reader, report);
         }
         self.signal.post();

@@ -7,7 +7,7 @@ use conga_core::wire::Priority;
 
 use super::Manner;
 use crate::Link;
-use crate::lane::{Ending, Reader, Report};
+use crate::lane::{LaneEnd, Reader, Report};
 
 /// After this many reads with nothing sent back, a peer is streaming.
 const STREAK: u8 = 3;
@@ -112,7 +112,7 @@ impl Polled {
                 true
             }
             Err(error) => {
-                (self.report)(Ending::Malformed(error));
+                (self.report)(LaneEnd::Malformed(error));
                 false
             }
         }

@@ -3,7 +3,7 @@
 use conga::memory::MemoryKind;
 use conga::prelude::*;
 use conga_core::limits::SLICE_BYTES;
-use conga_core::selection::{Candidate, Operation, Override, Protocol, Route, Table, Verdict};
+use conga_core::selection::{Candidate, CostSetting, Operation, Override, Protocol, Route, Table};
 
 use crate::bench::messages::{self, Echo, Ping};
 use crate::case::method::round;
@@ -54,7 +54,8 @@ impl Trial<'_> {
         let (costs, mut times) = (node.costs(), vec![Vec::new(); routes.len()]);
         let calls = ((ROUND_SECONDS / round(world, 2, &mut async || self.call().await).await?) as usize).max(2);
         for (index, route) in routes.iter().enumerate().cycle().take(ROUNDS * routes.len()) {
-            let first = Override { lane: Some(route.lane), protocol: Some(route.protocol), verdict: Verdict::First };
+            let first =
+                Override { lane: Some(route.lane), protocol: Some(route.protocol), verdict: CostSetting::First };
             node.set_costs(costs.clone().overridden(&[first]));
             round(world, 1, &mut async || self.call().await).await?;
             times[index].push(round(world, calls, &mut async || self.call().await).await? * 1e6 / 2.0);

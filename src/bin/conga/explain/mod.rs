@@ -4,7 +4,7 @@ mod algorithms;
 mod measure;
 
 use conga::prelude::*;
-use conga_core::selection::{Abilities, Costs, Operation, Table};
+use conga_core::selection::{Capabilities, Costs, Operation, Table};
 
 use crate::case::Fallible;
 
@@ -18,7 +18,7 @@ pub struct Options {
     measure: bool,
 }
 
-fn describe(lane: &Abilities) -> String {
+fn describe(lane: &Capabilities) -> String {
     let traits = [
         (lane.crosses_hosts, "crosses hosts"),
         (lane.carries_liveness, "carries liveness"),

@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, Interest};
 use tokio::net::TcpStream;
 
 use super::session::{DROPPED, Session, State};
-use crate::lane::{Ending, Report};
+use crate::lane::{LaneEnd, Report};
 use crate::signal::Signal;
 
 /// How often a provider is polled while the helper sleeps, if it cannot be relied on to wake it.
@@ -25,14 +25,14 @@ pub async fn keep(session: Arc<Session>, control: Arc<TcpStream>, signal: Arc<Si
     let ending = tokio::select! {
         biased;
         ending = hear_goodbye(&control) => ending,
-        failure = watch(&session, &signal) => Ending::Failed(failure),
+        failure = watch(&session, &signal) => LaneEnd::Failed(failure),
     };
     if session.failure.get().is_none_or(|failure| failure != DROPPED) {
         report(ending);
     }
 }
 
-async fn hear_goodbye(control: &TcpStream) -> Ending {
+async fn hear_goodbye(control: &TcpStream) -> LaneEnd {
     let mut said = Vec::new();
     loop {
         let read = async {
@@ -41,15 +41,15 @@ async fn hear_goodbye(control: &TcpStream) -> Ending {
         };
         match read.await {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => continue,
-            Err(error) => return Ending::Failed(error.to_string()),
+            Err(error) => return LaneEnd::Failed(error.to_string()),
             Ok(len) if len == 0 || said.len() as u64 > LONGEST_GOODBYE => {
-                return Ending::Failed("the connection ended".into());
+                return LaneEnd::Failed("the connection ended".into());
             }
             Ok(_) => {}
         }
         let mut rest = &said[..];
         if rest.read_u32().await.is_ok_and(|len| len as usize <= rest.len()) {
-            return decode::<Departure>(&aligned_copy(rest)).map_or_else(Ending::Malformed, Ending::Goodbye);
+            return decode::<Departure>(&aligned_copy(rest)).map_or_else(LaneEnd::Malformed, LaneEnd::Goodbye);
         }
     }
 }

@@ -21,6 +21,7 @@ mod session;
 mod wire;
 
 use std::future::poll_fn;
+use std::rc::Rc;
 use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
@@ -28,17 +29,21 @@ use std::time::Duration;
 use bytes::Bytes;
 pub use cards::Cards;
 use conga_core::Departure;
-use conga_core::selection::{Abilities, Lane, Protocol};
+use conga_core::selection::{Capabilities, Lane, Protocol};
 use conga_core::wire::{Decoder, Header, encode};
-pub(super) use handshake::FabricEndpoint;
+use handshake::FabricEndpoint;
 use reader::FabricReader;
 use rustix::net::SendFlags;
 use session::{BufferUse, DROPPED, Session, State, Use};
-use tokio::net::TcpStream;
+use tokio::net::{TcpListener, TcpStream};
 
-use super::Connection;
+use super::{Calls, Connection, Endpoint};
 use crate::lane::{CardAccess, Opened, RemoteMemory, Report, Writer, Wrote};
 use crate::{Body, Inlet, Settings, Transport};
+
+pub(super) fn listen(listener: TcpListener, cards: Cards, calls: Calls) -> Rc<dyn Endpoint> {
+    Rc::new(FabricEndpoint::listen(listener, cards, calls))
+}
 
 /// A peer that is merely stopped looks the same as a broken fabric, so the lane waits for as long as membership does.
 fn stall_time(settings: &Settings) -> Duration {
@@ -74,7 +79,7 @@ fn ready(session: Arc<Session>, control: TcpStream, transport: Arc<Transport>) -
         let writer =
             FabricWriter { session, control, seen: 0, stalled_ticks: 0, patience: stall_time(&transport.settings) };
         Ok(Opened {
-            abilities: Abilities { has_rdma, ..Lane::Fabric.abilities() },
+            capabilities: Capabilities { has_rdma, ..Lane::Fabric.capabilities() },
             writer: Box::new(writer),
             reader: Some(reader),
             neighbour: None,

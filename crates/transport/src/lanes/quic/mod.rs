@@ -28,7 +28,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::batch::Batch;
 use super::{Call, Calls, Connecting, Dial, Endpoint, Router};
-use crate::lane::{Ending, Opened, Report, Writer, Wrote};
+use crate::lane::{LaneEnd, Opened, Report, Writer, Wrote};
 use crate::net::accept_each;
 use crate::net::strangers::{Stranger, persist};
 use crate::{Body, Inlet, Link, Transport, Worker};
@@ -112,7 +112,7 @@ fn ready(connection: Connection, worker: Arc<Worker>) -> super::Connection {
         });
         worker.spawn(read_streams(connection.clone(), inlet, report, worker.clone()));
         let writer = Box::new(QuicWriter { connection, streams });
-        Ok(Opened { abilities: Lane::Quic.abilities(), writer, reader: None, neighbour: None })
+        Ok(Opened { capabilities: Lane::Quic.capabilities(), writer, reader: None, neighbour: None })
     })
 }
 
@@ -256,11 +256,11 @@ async fn read_streams(connection: Connection, inlet: Inlet, report: Report, work
         let (own, inlet, report) = (worker.clone(), inlet.clone(), report.clone());
         worker.spawn(async move {
             if let Err(error) = read_stream(&own, &inlet, stream).await {
-                report(Ending::Malformed(error));
+                report(LaneEnd::Malformed(error));
             }
         });
     };
-    report(endpoint::goodbye_of(&error).map_or_else(|| Ending::Failed(error.to_string()), Ending::Goodbye));
+    report(endpoint::goodbye_of(&error).map_or_else(|| LaneEnd::Failed(error.to_string()), LaneEnd::Goodbye));
 }
 
 /// Fails only if the peer breaks the protocol.

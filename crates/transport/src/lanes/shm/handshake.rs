@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use conga_core::Departure;
-use conga_core::selection::{Abilities, Lane, Protocol, Route, Verdict};
+use conga_core::selection::{Capabilities, CostSetting, Lane, Protocol, Route};
 use conga_shm::{LinkEnd, PeerArena, PeerHeap};
 use conga_sys::net::close_on_fork;
 use conga_sys::net::unix::Listener;
@@ -16,7 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::{Knocker, LANE_END, Release, ShmReader, ShmWriter};
-use crate::lane::{Ending, Opened, Report};
+use crate::lane::{LaneEnd, Opened, Report};
 use crate::lanes::{Call, Calls, Connecting, Connection, Dial, Endpoint};
 use crate::loan::Neighbour;
 use crate::net::accept_each;
@@ -107,7 +107,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
     // Some sandboxes kill a process for trying.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
     let rule = transport.settings.costs.iter().rfind(|rule| rule.covers(single_copy));
-    let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != Verdict::Off));
+    let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != CostSetting::Off));
     let heap = pid.and_then(|pid| PeerHeap::probe(pid, beacon));
     let reads_heap = swap(&socket, [heap.is_some().into()]).await? != [0];
 
@@ -119,7 +119,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
         let reader = ShmReader { rings: end.consumers, arena: arena.clone(), me, bell: end.own_bell, peer, inlet };
         tokio::task::spawn_local(async move { follow(&socket, || worker.signal.post(), &report).await });
         Ok(Opened {
-            abilities: Abilities { reads_heap, ..Lane::Shm.abilities() },
+            capabilities: Capabilities { reads_heap, ..Lane::Shm.capabilities() },
             writer: Box::new(writer),
             reader: Some(Box::new(reader)),
             neighbour: Some(Neighbour { arena, heap, window_file: window_file.into() }),
@@ -129,7 +129,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
 
 /// Reads the socket to its end, which may come long after that of the lane.
 async fn follow(socket: &UnixStream, wake: impl Fn(), report: &Report) {
-    let (mut bytes, hung_up) = ([0; 64], || report(Ending::Goodbye(Departure::hung_up())));
+    let (mut bytes, hung_up) = ([0; 64], || report(LaneEnd::Goodbye(Departure::hung_up())));
     while socket.readable().await.is_ok() {
         match socket.try_read(&mut bytes) {
             Ok(len @ 1..) if bytes[..len].contains(&LANE_END) => hung_up(),
@@ -139,5 +139,5 @@ async fn follow(socket: &UnixStream, wake: impl Fn(), report: &Report) {
         }
     }
     hung_up();
-    report(Ending::Released);
+    report(LaneEnd::Released);
 }

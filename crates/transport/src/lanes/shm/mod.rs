@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use conga_core::limits::SLICE_BYTES;
 use conga_core::memory::{DomainKind, MemoryFailure, MemoryKind};
-use conga_core::selection::{Abilities, Lane, Protocol};
+use conga_core::selection::{Capabilities, Lane, Protocol};
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use conga_core::{Error, NodeId, Result};
 use conga_shm::{Consumer, Doorbell, PeerArena, Producer, RINGS};
@@ -19,7 +19,7 @@ use crate::lane::{Reader, Writer, Wrote};
 use crate::memory::{Memories, Pooled};
 use crate::{Body, Inlet};
 
-const LANE: Abilities = Lane::Shm.abilities();
+const LANE: Capabilities = Lane::Shm.capabilities();
 const _: () = assert!(HEADER_BYTES + LANE.most_inline <= conga_shm::MAX_RECORD);
 
 /// What a record holds in place of a body that is in a block, or that no block could be had for. Such a body

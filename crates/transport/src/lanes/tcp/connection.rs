@@ -12,7 +12,7 @@ use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
 use super::pipe::Pipe;
-use crate::lane::{Ending, Report};
+use crate::lane::{LaneEnd, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
 use crate::{Body, Inlet, Landing, Worker};
@@ -116,7 +116,7 @@ impl TcpConnection {
             failure = self.read(&inlet) => failure,
         };
         let kind = failure.as_ref().ok().map(io::Error::kind);
-        report(failure.map_or_else(Ending::Malformed, |error| Ending::Failed(error.to_string())));
+        report(failure.map_or_else(LaneEnd::Malformed, |error| LaneEnd::Failed(error.to_string())));
         kind
     }
 

@@ -42,7 +42,7 @@ fn ready(sockets: Vec<Socket>, pool: Arc<Pool>) -> Connection {
         }
         let stripes = Stripes::new(&pool, connections[Priority::Bulk as usize].clone(), inlet.clone(), report);
         let writer = Box::new(TcpWriter { connections, stripes });
-        Ok(Opened { abilities: inlet.lane.abilities(), writer, reader: None, neighbour: None })
+        Ok(Opened { capabilities: inlet.lane.capabilities(), writer, reader: None, neighbour: None })
     })
 }
 

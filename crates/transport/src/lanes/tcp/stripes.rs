@@ -27,7 +27,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::connection::{Socket, TcpConnection};
-use crate::lane::{Ending, Report};
+use crate::lane::{LaneEnd, Report};
 use crate::lanes::{Calls, Router};
 use crate::net::descriptors;
 use crate::worker::Crew;
@@ -244,7 +244,7 @@ impl Stripes {
     fn add(&self, socket: Socket, place: OwnedSemaphorePermit, role: Role) -> io::Result<()> {
         let (thread, worker, report) = (self.pool.crew.least_busy(), &self.pool.transport.worker, self.report.clone());
         let mut report: Report = Arc::new(move |ending| {
-            if role == Role::Own || !matches!(ending, Ending::Failed(_)) {
+            if role == Role::Own || !matches!(ending, LaneEnd::Failed(_)) {
                 report(ending);
             }
         });

@@ -19,7 +19,7 @@ pub struct Segment {
 /// Why a send may end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
 #[repr(u8)]
-pub enum Ending {
+pub enum FinishReason {
     Taken,
     /// The receiver has returned from main.
     Unwanted,
@@ -32,7 +32,7 @@ pub enum Ending {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Offer {
+pub struct ReadyToSend {
     pub group: u32,
     pub tag: u64,
     pub element: ElementCode,
@@ -43,7 +43,7 @@ pub struct Offer {
     pub step: u16,
 }
 
-impl Offer {
+impl ReadyToSend {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
         // The element's code is in the channel and the target's low 12 bits.

@@ -12,19 +12,10 @@ use cudarc::driver::{
 use parking_lot::Mutex;
 
 use super::guest::check_uncaptured;
-use super::{Cuda, Fence, Span, Visit, within};
+use super::{Cuda, DeviceMemory, Fence, Span, Visit, within};
 
 /// The slices of dropped buffers. Letting go of one uses its stream, which has to wait for the end of a capture.
 static DROPPED: Mutex<Vec<CudaSlice<u8>>> = Mutex::new(Vec::new());
-
-/// A user's buffer on a device. Whoever uses the span keeps the buffer alive.
-#[derive(Clone)]
-pub struct DeviceMemory {
-    pub ordinal: usize,
-    pub span: Span,
-    /// The buffer's contents are ready once this is reached.
-    pub ready: Fence,
-}
 
 fn check_stream(stream: &CudaStream) -> Result<()> {
     // SAFETY: a stream is its own context's.

@@ -9,11 +9,11 @@ use cudarc::nvrtc::Ptx;
 use parking_lot::Mutex;
 
 use super::guest::Guarded;
-use super::kernel::UserKernel;
-use super::{Cuda, Kernel, Quiet, Span};
+use super::{Cuda, Kernel, MOST_SOURCES, Quiet, Span};
+use crate::device::kernel::UserKernel;
 use crate::{Reduction, Stage};
 
-const MAX_SOURCES: usize = Cuda::MOST_SOURCES;
+const MAX_SOURCES: usize = MOST_SOURCES;
 const THREADS: u32 = 256;
 
 #[repr(C)]
@@ -37,7 +37,7 @@ fn ptx(data_type: DataType) -> &'static str {
     macro_rules! files {
         ($($variant:ident $name:literal),*) => {
             match data_type {
-                $(DataType::$variant => include_str!(concat!("../../cuda/ptx/", $name, ".ptx")),)*
+                $(DataType::$variant => include_str!(concat!("../../../cuda/ptx/", $name, ".ptx")),)*
                 other => unreachable!("no kernel for {other}"),
             }
         };
@@ -96,9 +96,6 @@ fn threads(count: u64) -> LaunchConfig {
 }
 
 impl Cuda {
-    /// Of one fold.
-    pub const MOST_SOURCES: usize = 32;
-
     fn builtin(&self, data_type: DataType, entry: usize) -> Result<CudaFunction> {
         let load = || {
             let module = self.context.load_module(Ptx::from_src(ptx(data_type)))?;

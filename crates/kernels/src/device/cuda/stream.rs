@@ -7,8 +7,7 @@ use conga_core::Result;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
 use super::guest::{Guarded, check_uncaptured};
-use super::{Cuda, Kernel, Pinned, Span, within};
-use crate::{Reduction, Stage};
+use super::{Cuda, Op, within};
 
 /// A point in a user's stream. Conga's streams never wait for one, since other calls' work would queue behind it.
 #[derive(Clone)]
@@ -31,38 +30,6 @@ impl Fence {
     pub fn is_reached(&self) -> Result<bool> {
         within(self.0.context(), "wait for the user's stream", || self.0.try_is_complete())
     }
-}
-
-pub enum Op {
-    Clear(Span),
-    Combine {
-        kernel: Kernel,
-        totals: Span,
-        next: Span,
-    },
-    Copy {
-        from: Span,
-        into: Span,
-    },
-    Fold {
-        reduction: Reduction,
-        /// At most [`Cuda::MOST_SOURCES`].
-        sources: Vec<(Span, Stage)>,
-        into: Span,
-        stage: Stage,
-        /// A bit for each source, of the same stage, that gets the result too.
-        write_back: u32,
-    },
-    /// Fills `into` from the front of `from`.
-    Upload {
-        from: Pinned,
-        into: Span,
-    },
-    /// Fills the front of `into`.
-    Download {
-        from: Span,
-        into: Pinned,
-    },
 }
 
 impl Cuda {
