@@ -1,6 +1,7 @@
 //! The ways to run a rank: as a program's main, around a function, or in the background of an app.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, resume_unwind};
 use std::process::ExitCode;
@@ -9,7 +10,7 @@ use std::sync::{Arc, Mutex};
 use conga_actors::{Node, Runtime, panic_text};
 use conga_transport::net::descriptors;
 use futures::channel::oneshot;
-use futures::future::LocalBoxFuture;
+use futures::future::{BoxFuture, LocalBoxFuture};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::config::rendezvous::Rendezvous;
@@ -26,6 +27,19 @@ enum Failure<E> {
     Returned(E),
     Panicked(Box<dyn Any + Send>),
 }
+
+impl Failure<Error> {
+    /// Resumes a panic.
+    fn into_error(self) -> Error {
+        match self {
+            Self::Conga(error) | Self::Returned(error) => error,
+            Self::Panicked(panic) => resume_unwind(panic),
+        }
+    }
+}
+
+/// What a rank of a local job returns.
+type AnyValue = Box<dyn Any + Send>;
 
 /// Boxed, so that a rank's machinery is compiled once and not for every program and test.
 type Body<'a, E> = Box<dyn FnOnce(Rank) -> LocalBoxFuture<'static, Result<(), E>> + 'a>;
@@ -165,21 +179,28 @@ impl Config {
         T: Send + 'static,
         F: AsyncFn(Rank) -> Result<T> + Send + Sync + 'static,
     {
-        let (body, (sender, values)) = (Arc::new(body), std::sync::mpsc::channel());
-        self.run_local(ranks, &|rank| {
-            let (body, sender, id) = (body.clone(), sender.clone(), rank.id());
-            Box::pin(async move { body(rank).await.map(|value| drop(sender.send((id, value)))) })
+        let body = Arc::new(body);
+        let values = self.run_local(ranks, &|rank| {
+            let body = body.clone();
+            Box::pin(async move { Ok(Box::new(body(rank).await?) as AnyValue) })
         })?;
-        let mut in_order: Vec<_> = std::iter::repeat_with(|| None).take(ranks.max(1)).collect();
-        values.try_iter().for_each(|(id, value)| in_order[id] = Some(value));
-        Ok(in_order.into_iter().flatten().collect())
+        let mut typed = Vec::with_capacity(values.len());
+        for value in values {
+            typed.push(*value.downcast().expect("it was boxed above"));
+        }
+        Ok(typed)
     }
 
     fn run_local(
         self,
         ranks: usize,
-        body: &(dyn Fn(Rank) -> LocalBoxFuture<'static, Result<()>> + Sync),
-    ) -> Result<()> {
+        body: &(dyn Fn(Rank) -> LocalBoxFuture<'static, Result<AnyValue>> + Sync),
+    ) -> Result<Vec<AnyValue>> {
+        let (sender, values) = std::sync::mpsc::channel();
+        let body = &|rank: Rank| {
+            let (sender, id) = (sender.clone(), rank.id());
+            body(rank).map_ok(move |value| drop(sender.send((id, value)))).boxed_local()
+        };
         let ((_rendezvous, settings), first_failed) = (self.local_settings(ranks)?, std::sync::OnceLock::new());
         let blame = &|rank| _ = first_failed.set(rank);
         let mut outcomes: Vec<_> = std::thread::scope(|scope| {
@@ -195,10 +216,8 @@ impl Config {
         if let Some(&first) = first_failed.get().filter(|first| outcomes.get(**first).is_some_and(Result::is_err)) {
             outcomes.swap(0, first);
         }
-        outcomes.into_iter().collect::<Result<_, _>>().map_err(|failure| match failure {
-            Failure::Conga(error) | Failure::Returned(error) => error,
-            Failure::Panicked(panic) => resume_unwind(panic),
-        })
+        outcomes.into_iter().collect::<Result<(), _>>().map_err(Failure::into_error)?;
+        Ok(BTreeMap::from_iter(values.try_iter()).into_values().collect())
     }
 
     /// Starts a rank on a new thread, and waits until the job has formed. End it with [`Rank::shutdown`].
@@ -258,7 +277,12 @@ impl Rank {
     }
 }
 
-async fn start(settings: Start) -> Result<Rank> {
+/// Boxed, so that it is compiled here and not in every program.
+fn start(settings: Start) -> BoxFuture<'static, Result<Rank>> {
+    start_on_thread(settings).boxed()
+}
+
+async fn start_on_thread(settings: Start) -> Result<Rank> {
     let (started_sender, started) = oneshot::channel();
     let (alive, stop) = oneshot::channel::<()>();
     let (ended_sender, ended) = oneshot::channel();
@@ -266,12 +290,8 @@ async fn start(settings: Start) -> Result<Rank> {
         let _ = started_sender.send(rank);
         stop.map(|_| Ok::<_, Error>(())).boxed_local()
     };
-    let spawned = thread(&settings).spawn(|| {
-        ended_sender.send(run(settings, Box::new(serve), &drop).map_err(|failure| match failure {
-            Failure::Conga(error) | Failure::Returned(error) => error,
-            Failure::Panicked(panic) => resume_unwind(panic),
-        }))
-    });
+    let spawned = thread(&settings)
+        .spawn(|| ended_sender.send(run(settings, Box::new(serve), &drop).map_err(Failure::into_error)));
     spawned.map_err(|error| Error::system("start a thread", error))?;
     let ended = ended.unwrap_or_else(|_| Err(Error::system("go on", "the rank's thread panicked"))).boxed().shared();
     let Ok(rank) = started.await else { return Err(ended.await.expect_err("a rank that never started failed")) };

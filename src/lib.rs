@@ -266,7 +266,7 @@ pub mod __private {
     pub use crate::message::handled::Handled;
     pub use crate::message::inbox::{Inbox, handle, refuse_unknown};
     pub use crate::message::incoming::{IsDebug, IsNotDebug, MaybeDebug};
-    pub use crate::message::layout::{Checked, Layout, Shape, cached_fingerprint, fingerprint, message_field};
+    pub use crate::message::layout::{Cached, Checked, Layout, Shape, cached_fingerprint, fingerprint, message_field};
     pub use crate::message::serde::{ArchivedSerde, SerdeResolver};
 }
 

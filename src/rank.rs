@@ -15,6 +15,7 @@ use crate::local_job::LocalJob;
 use crate::memory::{Accounts, Domain};
 use crate::message::hosting;
 use crate::message::inbox::Inbox;
+use crate::remote::Untyped;
 use crate::{Element, Error, Group, Remote, RemoteActor, Result, SharedBuffer, Traffic};
 
 /// A handle to one rank: an actix system on a thread of its own. It is cheap to clone and works from any thread.
@@ -126,12 +127,7 @@ impl Rank {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn lookup<A: RemoteActor>(&self, rank: usize, name: &str) -> Result<Remote<A>> {
-        let peer = self.node().peer(rank)?;
-        let found = peer.lookup(name).await?;
-        if found.type_name != A::NAME {
-            return Err(Error::ActorType { rank, actor: name.into(), expected: A::NAME, found: found.type_name });
-        }
-        Remote::at(self.node(), rank, found.id, name)
+        Untyped::lookup(self.node(), rank, name, A::NAME).await.map(Remote::cast)
     }
 
     /// A buffer of `len` zeros in shared memory, which ranks on this host reduce without a copy.

@@ -15,8 +15,9 @@ use conga_actors::messages::{Admission, Answer, Items, Mailbox, Peer, Request, S
 use conga_core::NodeId;
 use conga_core::outbox::{Address, Envelope, MessageType};
 use conga_core::wire::Priority;
+use conga_transport::Payload;
 use conga_transport::waits::Timer;
-use futures::future::Either;
+use futures::future::{BoxFuture, Either};
 use futures::{FutureExt, Stream, StreamExt, stream};
 use rkyv::rancor::{BoxedError, Source};
 use rkyv::{Archive, Deserialize, Place, Serialize};
@@ -44,7 +45,34 @@ pub struct Remote<A> {
     actor: PhantomData<fn() -> A>,
 }
 
+/// A `Remote` with its actor's type put aside, for code that is compiled once for all types.
+pub(crate) type Untyped = Remote<()>;
+
+impl Untyped {
+    /// Waits for an actor of this name, which must be of this type.
+    pub(crate) fn lookup<'a>(
+        node: &'a Arc<Node>,
+        rank: usize,
+        name: &'a str,
+        expected: &'static str,
+    ) -> BoxFuture<'a, Result<Self>> {
+        Box::pin(async move {
+            let found = node.peer(rank)?.lookup(name).await?;
+            if found.type_name != expected {
+                return Err(Error::ActorType { rank, actor: name.into(), expected, found: found.type_name });
+            }
+            Self::at(node, rank, found.id, name)
+        })
+    }
+}
+
 impl<A> Remote<A> {
+    /// The caller vouches for the type.
+    pub(crate) fn cast<B>(self) -> Remote<B> {
+        let Self { node, peer, address, priority, deadline, is_cancellable, actor: _ } = self;
+        Remote { node, peer, address, priority, deadline, is_cancellable, actor: PhantomData }
+    }
+
     pub(crate) fn new(node: Arc<Node>, address: Address) -> Result<Self> {
         Ok(Self {
             peer: node.peer(address.node.index())?.clone(),
@@ -187,7 +215,7 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        let request = self.send_ask(message).map_err(|error| self.refusal(error));
+        let request = self.send_ask(message).map_err(|error| refusal(&self.peer, &self.address, self.priority, error));
         let (timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
         async move { reply::<O::Message>(&mut request.map_err(|report| report())?, timer, &actor).await }
     }
@@ -215,7 +243,9 @@ impl<A> Remote<A> {
     {
         match self.open_stream(message) {
             Ok(items) => Either::Left(items),
-            Err(error) => Either::Right(stream::iter([self.refusal(error)]).map(|report| Err(report()))),
+            Err(error) => Either::Right(
+                stream::iter([refusal(&self.peer, &self.address, self.priority, error)]).map(|report| Err(report())),
+            ),
         }
     }
 
@@ -228,26 +258,34 @@ impl<A> Remote<A> {
         Ok(ItemStream { items: Some(items), is_unhandled: false, actor, message, item: PhantomData })
     }
 
-    /// Gives the error of an ask that was refused. If that is an earlier tell's loss, it then counts as reported.
-    #[cold]
-    fn refusal(&self, error: Box<Error>) -> Box<dyn FnOnce() -> Error + Send> {
-        let (peer, to, priority) = (self.peer.clone(), self.address.clone(), self.priority);
-        Box::new(move || {
-            peer.note_reported(&to, priority, &error);
-            *error
-        })
-    }
-
     /// Waits until the actor has handled everything that this rank has told it at this priority, async handlers
     /// included. Fails if any of it was lost.
     ///
     /// # Cancel safety
     /// Dropping the future has no effect on the messages.
     pub fn flush(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
-        let (flushed, Address { node, name, .. }) =
-            (self.peer.flush(&self.address, self.priority), self.address.clone());
-        self.peer.waits.limit(self.deadline, flushed, move || flushing(&name, node))
+        flush(&self.peer, &self.address, self.priority, self.deadline)
     }
+}
+
+fn flush(
+    peer: &Arc<Peer>,
+    to: &Address,
+    priority: Priority,
+    deadline: Option<Duration>,
+) -> BoxFuture<'static, Result<()>> {
+    let (flushed, Address { node, name, .. }) = (peer.flush(to, priority), to.clone());
+    peer.waits.limit(deadline, flushed, move || flushing(&name, node)).boxed()
+}
+
+/// Gives the error of an ask that was refused. If that is an earlier tell's loss, it then counts as reported.
+#[cold]
+fn refusal(peer: &Arc<Peer>, to: &Address, priority: Priority, error: Box<Error>) -> Box<dyn FnOnce() -> Error + Send> {
+    let (peer, to) = (peer.clone(), to.clone());
+    Box::new(move || {
+        peer.note_reported(&to, priority, &error);
+        *error
+    })
 }
 
 pub(crate) const fn refuse_stream<M: Message>() {
@@ -256,12 +294,22 @@ pub(crate) const fn refuse_stream<M: Message>() {
 
 #[inline]
 pub(crate) async fn reply<M: Message>(request: &mut Request, mut timer: Timer, actor: &str) -> Result<Reply<M::Reply>> {
-    let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{}`", M::NAME);
-    let answer = poll_fn(|context| request.poll_within(&mut timer, context, describe)).await;
-    match answer.map_err(|error| *error)? {
-        Answer::Reply(bytes, _) => Reply::new(bytes, request.peer().clone()),
-        _ => Err(Error::malformed("an ask was answered with no reply")),
-    }
+    let bytes = poll_fn(|context| poll_reply(request, &mut timer, context, actor, M::NAME)).await;
+    Reply::new(bytes.map_err(|error| *error)?, request.peer().clone())
+}
+
+fn poll_reply(
+    request: &mut Request,
+    timer: &mut Timer,
+    context: &mut Context<'_>,
+    actor: &str,
+    message: &str,
+) -> Poll<Result<Payload, Box<Error>>> {
+    let describe = |NodeId(rank)| format!("asking actor {actor:?} on rank {rank} `{message}`");
+    Poll::Ready(match ready!(request.poll_within(timer, context, describe))? {
+        Answer::Reply(bytes, _) => Ok(bytes),
+        _ => Err(Error::malformed("an ask was answered with no reply").into()),
+    })
 }
 
 pub(crate) struct ItemStream<T> {

@@ -10,7 +10,7 @@ use conga_actors::Node;
 use conga_actors::messages::Registry;
 use conga_core::NodeId;
 use conga_core::timers::LONG_WAIT;
-use futures::future::{Either, join_all, select};
+use futures::future::{BoxFuture, Either, join_all, select};
 use futures::{FutureExt, TryFutureExt};
 
 use crate::cancelling::OnDrop;
@@ -19,6 +19,7 @@ use crate::message::encode::archive;
 use crate::message::hosting;
 use crate::message::inbox::Inbox;
 use crate::message::layout::fingerprint_of;
+use crate::remote::Untyped;
 use crate::{
     Algorithm, Buffer, Data, Departure, Error, Group, Operator, Priority, Remote, RemoteActor, Result, Revocation,
 };
@@ -130,20 +131,23 @@ impl<A> Team<A> {
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety). The loss of a message is left for a later call to report.
     pub fn settle(&self) -> impl Future<Output = Result<()>> + Send + use<A> {
-        let (peers, name) = (self.peers.clone(), self.group.name().to_owned());
-        let handled = join_all(peers.iter().map(|to| to.peer.settle(&to.address, to.priority))).map(Ok);
-        let handled =
-            self.group.node().waits.limit(self.group.deadline(), handled, move || format!("settling team {name:?}"));
-        // If this ends before its barrier, cancel that. Otherwise the others would match it with this rank's next one.
-        let unentered = OnDrop::new(self.group.clone(), |group| group.inner().cancel_next());
-        async move {
-            let handled = handled.await?;
-            let met = unentered.disarm().barrier().await;
-            // Losses are collected after the last await, so that dropping the future cannot discard one.
-            let losses = peers.iter().map(|to| to.peer.take_loss(&to.address, to.priority));
-            losses.chain(handled).fold(met, Result::and)
-        }
+        settle(&self.group, self.peers.iter().map(|peer| peer.clone().cast()).collect())
     }
+}
+
+fn settle(group: &Group, peers: Vec<Untyped>) -> BoxFuture<'static, Result<()>> {
+    let name = group.name().to_owned();
+    let handled = join_all(peers.iter().map(|to| to.peer.settle(&to.address, to.priority))).map(Ok);
+    let handled = group.node().waits.limit(group.deadline(), handled, move || format!("settling team {name:?}"));
+    // If this ends before its barrier, cancel that. Otherwise the others would match it with this rank's next one.
+    let unentered = OnDrop::new(group.clone(), |group| group.inner().cancel_next());
+    Box::pin(async move {
+        let handled = handled.await?;
+        let met = unentered.disarm().barrier().await;
+        // Losses are collected after the last await, so that dropping the future cannot discard one.
+        let losses = peers.iter().map(|to| to.peer.take_loss(&to.address, to.priority));
+        losses.chain(handled).fold(met, Result::and)
+    })
 }
 
 impl<A> Clone for Team<A> {
@@ -172,9 +176,26 @@ impl Group {
         A: RemoteActor + Handler<Interruption>,
         F: FnOnce(Team<A>, &mut Context<A>) -> A + Send + 'static,
     {
-        let inbox = Registry::register_unnamed(&self.node().messenger, A::NAME)
+        let formed = self.form_team(A::NAME);
+        async move {
+            let (Team { group, peers }, inbox) = formed.await?;
+            let team = Team { group, peers: peers.iter().map(|peer| peer.clone().cast()).collect() };
+            let given = team.clone();
+            let actor = hosting::start(given.group.node(), inbox, move |context| {
+                let actor = context.address().downgrade();
+                let tell = move |interruption| actor.upgrade().map(|actor| actor.do_send(interruption));
+                start_relaying(&team.group, A::TAKES_TELLS, Box::new(tell));
+                create(team, context)
+            })?;
+            Ok((actor, given))
+        }
+    }
+
+    /// Gives the team, and the inbox for this rank's actor.
+    fn form_team(&self, type_name: &'static str) -> BoxFuture<'static, Result<(Team<()>, Inbox)>> {
+        let inbox = Registry::register_unnamed(&self.node().messenger, type_name)
             .map(|mailbox| Inbox { mailbox, owns_actor: true });
-        let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([A::NAME])];
+        let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([type_name])];
         let (node, split) = (self.node().clone(), self.plain().split(0, 0).boxed());
         // If the future is dropped, revoke the team: the others may have started actors that wait for this rank's.
         let mut split = OnDrop::new(split, move |split| {
@@ -185,45 +206,41 @@ impl Group {
             });
         });
         let introductions = self.plain().all_gather(vec![introduction]);
-        async move {
+        Box::pin(async move {
             let (introductions, group) = (introductions.await, split.value().await);
             drop(split.disarm());
             let (group, introductions, inbox) = (group?, introductions?, inbox?);
             let peers = introductions.into_iter().zip(group.ids()).map(|([id, kind], rank)| {
                 if kind != introduction[1] {
-                    return Err(Error::invalid(format!(
-                        "rank {rank} starts another collective actor than a {}",
-                        A::NAME
-                    )));
+                    let problem = format!("rank {rank} starts another collective actor than a {type_name}");
+                    return Err(Error::invalid(problem));
                 }
-                Remote::at(group.node(), rank, id, A::NAME)
+                Remote::at(group.node(), rank, id, type_name)
             });
-            let (node, team) = (group.node().clone(), Team { peers: peers.collect::<Result<_>>()?, group });
-            let given = team.clone();
-            let actor = hosting::start(&node, inbox, move |context| {
-                actix::spawn(relay_interruptions(
-                    team.group.node().clone(),
-                    team.group.inner().clone(),
-                    context.address().downgrade(),
-                ));
-                create(team, context)
-            })?;
-            Ok((actor, given))
-        }
+            Ok((Team { peers: peers.collect::<Result<_>>()?, group }, inbox))
+        })
     }
 }
 
+/// Gives an actor an interruption. It returns `None` if the actor has stopped.
+type Tell = Box<dyn Fn(Interruption) -> Option<()>>;
+
+fn start_relaying(group: &Group, takes_tells: bool, tell: Tell) {
+    actix::spawn(relay_interruptions(group.node().clone(), group.inner().clone(), takes_tells, tell));
+}
+
 /// Sends `actor` an [`Interruption`] for each failure in its team, until the actor or the group is gone.
-async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
+async fn relay_interruptions(
     node: Arc<Node>,
     group: Arc<conga_actors::collective::Group>,
-    actor: actix::WeakAddr<A>,
+    takes_tells: bool,
+    tell: Tell,
 ) -> Option<()> {
     let in_team = |id: usize| group.members.rank_of(NodeId(id as u32));
     let mut told = Vec::new();
     let mut seen = 0;
     loop {
-        let departure = until_stalled_by(&node, &group.members.nodes, &told, A::TAKES_TELLS);
+        let departure = until_stalled_by(&node, &group.members.nodes, &told, takes_tells);
         let causes = match select(pin!(group.notice(seen)), pin!(departure)).await {
             Either::Left((notice, _)) => vec![notice?],
             Either::Right((ranks, _)) => {
@@ -243,7 +260,7 @@ async fn relay_interruptions<A: RemoteActor + Handler<Interruption>>(
                 Revocation::Cancelled { rank, .. } => Interruption::Cancelled { rank: in_team(rank)? },
                 other => Interruption::Failed(other),
             };
-            actor.upgrade()?.do_send(interruption);
+            tell(interruption)?;
         }
     }
 }

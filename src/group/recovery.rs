@@ -144,14 +144,14 @@ impl Group {
 
     /// Waits for the outcome of a vote. `moves_on` says that the members go on in the survivors' group. If the wait is
     /// given up, such a vote is kept for a later call, so that this rank can still follow them.
-    fn decide(&self, vote: Vote, moves_on: bool) -> impl Future<Output = Result<(u64, Self)>> + Send + use<> {
+    fn decide(&self, vote: Vote, moves_on: bool) -> BoxFuture<'static, Result<(u64, Self)>> {
         let mut timer = self.node().waits.timer(self.deadline());
         let mut undecided = OnDrop::new((self.clone(), vote), move |(old, vote)| {
             if moves_on {
                 old.unfinished().push_back(vote);
             }
         });
-        async move {
+        Box::pin(async move {
             let (old, Vote { decided, awaited }) = undecided.value();
             let describe =
                 || Description { subject: format!("agreeing on group {:?}", old.name()), detail: awaited.describe() };
@@ -162,7 +162,7 @@ impl Group {
             let decided = decided.await?;
             let (old, _) = undecided.disarm();
             decided.map(|(flags, new)| (flags, old.child(new)))
-        }
+        })
     }
 
     /// Runs `step` so that all survivors get its result, or none does. If members are lost first, it shrinks this

@@ -2,7 +2,6 @@
 
 use actix::dev::{MessageResponse, OneshotSender};
 use actix::{Actor, Context, ResponseFuture};
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
 use super::hosting;
@@ -32,9 +31,9 @@ impl<A: Actor<Context = Context<A>>, M: actix::Message> MessageResponse<A, M> fo
         let send = move |reply| drop(answer.map(|answer| answer.send(reply)));
         match self {
             Self::Ready(reply) => send(reply),
-            Self::Later(future) => drop(actix::spawn(future.map(send))),
+            Self::Later(future) => drop(hosting::spawn_task(Box::pin(async { send(future.await) }))),
             Self::Borrowing(handler) => {
-                hosting::lend_actor(context, Box::new(|actor| handler(actor).map(send).boxed_local()));
+                hosting::lend_actor(context, Box::new(|actor| Box::pin(async { send(handler(actor).await) })));
             }
             Self::Unread(_) => {}
         }

@@ -11,18 +11,20 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::Poll;
+use std::task::{self, Poll};
 use std::time::Duration;
 
 use actix::dev::ContextFut;
-use actix::{Actor, ActorFutureExt, Addr, AsyncContext, Context};
+use actix::{Actor, ActorFuture, Addr, AsyncContext, Context};
 use conga_actors::messages::Scope;
 use conga_actors::{Node, panic_text};
 use conga_core::wire::Refusal;
 use futures::FutureExt;
-use futures::future::select;
+use futures::future::{LocalBoxFuture, select};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::RemoteActor;
 use super::handled::Borrowing;
@@ -50,20 +52,26 @@ pub(crate) fn start_after<A: RemoteActor>(
     /// actix's own default.
     const LOCAL_MAILBOX: usize = 16;
     let (address, receiver) = actix::dev::channel::channel(LOCAL_MAILBOX);
-    let spawn = move |inbox| actix::spawn(run(Context::with_receiver(receiver), delay, create, inbox));
-    if A::HAS_OWN_THREAD {
-        start_thread(node, inbox, Box::new(spawn))?;
-    } else {
-        node.messenger.arbiter.spawn_fn(|| drop(spawn(inbox)));
-    }
+    let spawn = move |inbox| spawn_task(Box::pin(run(Context::with_receiver(receiver), delay, create, inbox)));
+    start_on_thread(node, inbox, A::HAS_OWN_THREAD, Box::new(spawn))?;
     Ok(Addr::new(address))
 }
 
-fn start_thread(
+/// Runs a task on this thread. It is boxed because tokio compiles thousands of lines for each type of future.
+pub(crate) fn spawn_task(task: LocalBoxFuture<'static, ()>) -> JoinHandle<()> {
+    actix::spawn(task)
+}
+
+fn start_on_thread(
     node: &Arc<Node>,
     inbox: Inbox,
-    spawn: Box<dyn FnOnce(Inbox) -> tokio::task::JoinHandle<()> + Send>,
+    has_own_thread: bool,
+    spawn: Box<dyn FnOnce(Inbox) -> JoinHandle<()> + Send>,
 ) -> Result<()> {
+    if !has_own_thread {
+        node.messenger.arbiter.spawn_fn(|| drop(spawn(inbox)));
+        return Ok(());
+    }
     const PAUSE: Duration = Duration::from_millis(10);
     let failed = |error| {
         let error = Error::system("start a thread", error);
@@ -136,14 +144,30 @@ thread_local! {
 /// An actix future gets its actor anew for each poll, and so cannot keep a reference across an await. The handler
 /// therefore runs between two polls of the context, in [`drive`].
 pub(super) fn lend_actor<A: Actor<Context = Context<A>>>(context: &mut Context<A>, handler: Borrowing<A, ()>) {
-    let (ended, has_ended) = tokio::sync::oneshot::channel::<()>();
+    let (ended, has_ended) = oneshot::channel::<()>();
     let handler: Borrowing<A, ()> = Box::new(|actor| handler(actor).map(|()| drop(ended)).boxed_local());
-    let enqueue = ActorFutureExt::then(actix::fut::ready(()), |(), actor: &mut A, _| {
-        let borrower = Box::new(Borrower { actor_address: std::ptr::from_mut(actor).addr(), handler });
-        BORROWERS.with_borrow_mut(|borrowers| borrowers.as_mut().expect(NOT_HOSTED).push_back(borrower));
-        actix::fut::wrap_future(has_ended.map(drop))
-    });
-    context.wait(enqueue);
+    context.wait(Lending { handler: Some(handler), has_ended });
+}
+
+/// Makes the context wait. Its first poll hands the handler to `drive`.
+struct Lending<A> {
+    handler: Option<Borrowing<A, ()>>,
+    has_ended: oneshot::Receiver<()>,
+}
+
+impl<A: Actor> ActorFuture<A> for Lending<A> {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, actor: &mut A, _: &mut A::Context, task: &mut task::Context<'_>) -> Poll<()> {
+        if let Some(handler) = self.handler.take() {
+            enqueue(Box::new(Borrower { actor_address: std::ptr::from_mut(actor).addr(), handler }));
+        }
+        self.has_ended.poll_unpin(task).map(drop)
+    }
+}
+
+fn enqueue(borrower: Box<dyn Any>) {
+    BORROWERS.with_borrow_mut(|borrowers| borrowers.as_mut().expect(NOT_HOSTED).push_back(borrower));
 }
 
 pub(crate) const NOT_HOSTED: &str =
@@ -153,26 +177,9 @@ async fn drive<A: RemoteActor>(running: &mut ContextFut<A, Context<A>>, scope: &
     if !A::BORROWS_ACROSS_AWAITS {
         return poll_fn(|task| scope.enter(|| running.poll_unpin(task))).await;
     }
-    /// Clears `BORROWERS`, even if the poll panics.
-    struct Unset;
-    impl Drop for Unset {
-        fn drop(&mut self) {
-            drop(BORROWERS.take());
-        }
-    }
     let mut borrowers = VecDeque::new();
     loop {
-        let next = poll_fn(|task| {
-            if borrowers.is_empty() {
-                let _unset = Unset;
-                BORROWERS.set(Some(std::mem::take(&mut borrowers)));
-                if scope.enter(|| running.poll_unpin(task)).is_ready() {
-                    return Poll::Ready(None);
-                }
-                borrowers = BORROWERS.take().unwrap_or_default();
-            }
-            borrowers.pop_front().map_or(Poll::Pending, |borrower| Poll::Ready(Some(borrower)))
-        });
+        let next = poll_fn(|task| next_borrower(&mut borrowers, &mut || scope.enter(|| running.poll_unpin(task))));
         let Some(borrower) = next.await else { return };
         let Borrower { actor_address, handler } = *borrower.downcast::<Borrower<A>>().expect(NOT_HOSTED);
         let (whole, bytes) = (std::ptr::from_mut(running), size_of_val(running));
@@ -183,4 +190,27 @@ async fn drive<A: RemoteActor>(running: &mut ContextFut<A, Context<A>>, scope: &
         let mut handling = handler(unsafe { &mut *whole.cast::<A>().with_addr(actor_address) });
         poll_fn(|task| scope.enter(|| handling.poll_unpin(task))).await;
     }
+}
+
+/// Polls the context, unless a borrower is waiting. Gives `None` once the actor has ended.
+fn next_borrower(
+    borrowers: &mut VecDeque<Box<dyn Any>>,
+    poll_context: &mut dyn FnMut() -> Poll<()>,
+) -> Poll<Option<Box<dyn Any>>> {
+    /// Clears `BORROWERS`, even if the poll panics.
+    struct Unset;
+    impl Drop for Unset {
+        fn drop(&mut self) {
+            drop(BORROWERS.take());
+        }
+    }
+    if borrowers.is_empty() {
+        let _unset = Unset;
+        BORROWERS.set(Some(std::mem::take(borrowers)));
+        if poll_context().is_ready() {
+            return Poll::Ready(None);
+        }
+        *borrowers = BORROWERS.take().unwrap_or_default();
+    }
+    borrowers.pop_front().map_or(Poll::Pending, |borrower| Poll::Ready(Some(borrower)))
 }

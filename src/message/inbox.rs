@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::future::poll_fn;
+use std::mem::needs_drop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -23,7 +24,9 @@ use tokio::time::Instant;
 
 use super::decode::Validated;
 use super::handled::Handled;
+use super::hosting::spawn_task;
 use super::{Data, Incoming, Message, RemoteActor};
+use crate::Error;
 
 /// Messages that one actor handles before the thread's other tasks get a turn.
 const BURST: usize = 64;
@@ -45,10 +48,9 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
-        self.mailbox.owner.get_or_init(|| {
-            waits::name_task(&self.mailbox.name);
-            Box::new(context.address())
-        });
+        if self.mailbox.owner.get().is_none() {
+            self.set_owner(Box::new(context.address()));
+        }
         let mut since = None;
         for handled in 0..BURST {
             // actix polls again once the wait is over.
@@ -58,11 +60,11 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
             match self.mailbox.next(task.waker()) {
                 Next::Letter(letter) => {
                     // Reading the clock is slow, so it is first read at the second message, and then only three times.
-                    since = since.or_else(|| (handled == 1).then(Instant::now));
+                    if handled == 1 {
+                        since = Some(Instant::now());
+                    }
                     actor.dispatch(letter, context);
-                    if since.is_some_and(|since| [1, 4, 16].contains(&handled) && since.elapsed() > TURN) {
-                        // Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
-                        let _ = pin!(tokio::task::yield_now()).poll(task);
+                    if matches!(handled, 1 | 4 | 16) && yield_if_overdue(since, task) {
                         return Poll::Pending;
                     }
                 }
@@ -82,6 +84,18 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
     }
 }
 
+impl Inbox {
+    fn set_owner(&self, address: Box<dyn Any + Send + Sync>) {
+        waits::name_task(&self.mailbox.name);
+        self.mailbox.owner.get_or_init(|| address);
+    }
+}
+
+/// Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
+fn yield_if_overdue(since: Option<Instant>, task: &mut task::Context<'_>) -> bool {
+    since.is_some_and(|since| since.elapsed() > TURN) && pin!(tokio::task::yield_now()).poll(task).is_pending()
+}
+
 impl Drop for Inbox {
     fn drop(&mut self) {
         waits::unname_task(&self.mailbox.name);
@@ -93,6 +107,8 @@ pub fn refuse_unknown(mut letter: Letter) {
     letter.refuse(Refusal::UnknownType);
 }
 
+type Response<A, M> = <A as Handler<Incoming<M>>>::Result;
+
 /// Validates a message, runs its handler, and sends the reply or arranges for it to be sent.
 #[inline]
 pub fn handle<A, M>(actor: &mut A, mut letter: Letter, context: &mut Context<A>)
@@ -103,7 +119,7 @@ where
     let (bytes, receipt) = letter.open();
     let incoming = match Validated::new(bytes, &letter.peer().limits) {
         Ok(archive) => Incoming::<M> { archive, receipt },
-        Err(error) => return letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
+        Err(error) => return reject(letter, M::NAME, error),
     };
     let (peer, start) = (letter.peer(), letter.peer().tracer.as_ref().map_or(0, |_| conga_transport::clock()));
     let handled = catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context)));
@@ -112,22 +128,28 @@ where
     }
     let mut response = match handled {
         Ok(response) => Some(response),
-        Err(panic) => return letter.panicked(panic_text(&*panic)),
+        Err(panic) => return report_panic(letter, panic),
     };
 
-    // These checks are resolved at compile time.
+    // These checks are resolved at compile time. The constant ones also spare the compiler most of the other branches.
     if let Some(reply) = take_as::<M::Reply>(&mut response) {
         Data::answer_letter(reply, letter);
-    } else if let Some(handled) = take_as::<Handled<A, M::Reply>>(&mut response) {
+    } else if const { is_alike::<Response<A, M>, Handled<A, M::Reply>>() }
+        && let Some(handled) = take_as::<Handled<A, M::Reply>>(&mut response)
+    {
         match handled {
             Handled::Ready(reply) => Data::answer_letter(reply, letter),
             Handled::Later(future) => answer_after(letter, future),
-            Handled::Unread(error) => letter.refuse(Refusal::Rejected(format!("`{}`: {error}", M::NAME))),
+            Handled::Unread(error) => reject(letter, M::NAME, error),
             borrowing => respond::<A, M>(letter, borrowing, context),
         }
-    } else if let Some(future) = take_as::<ResponseFuture<M::Reply>>(&mut response) {
+    } else if const { is_alike::<Response<A, M>, ResponseFuture<M::Reply>>() }
+        && let Some(future) = take_as::<ResponseFuture<M::Reply>>(&mut response)
+    {
         answer_after(letter, future);
-    } else if let Some(future) = take_as::<ResponseActFuture<A, M::Reply>>(&mut response) {
+    } else if const { is_alike::<Response<A, M>, ResponseActFuture<A, M::Reply>>() }
+        && let Some(future) = take_as::<ResponseActFuture<A, M::Reply>>(&mut response)
+    {
         let (sender, receiver) = oneshot::channel();
         context.spawn(Scoped { future, scope: letter.defer(true) }.map(|reply, _, _| drop(sender.send(reply))));
         answer_later(letter, receiver);
@@ -136,13 +158,33 @@ where
     }
 }
 
+/// False only for different types. A constant cannot compare `TypeId`s.
+const fn is_alike<T, U>() -> bool {
+    size_of::<T>() == size_of::<U>() && align_of::<T>() == align_of::<U>() && needs_drop::<T>() == needs_drop::<U>()
+}
+
+#[cold]
+fn reject(mut letter: Letter, message: &str, error: Box<Error>) {
+    letter.refuse(Refusal::Rejected(format!("`{message}`: {error}")));
+}
+
+#[cold]
+fn report_panic(letter: Letter, panic: Box<dyn Any + Send>) {
+    letter.panicked(panic_text(&*panic));
+}
+
 fn answer_after<T: Data>(mut letter: Letter, mut future: ResponseFuture<T>) {
     let mut scope = letter.defer(false);
-    let future = poll_fn(move |task| scope.enter(|| future.poll_unpin(task)));
-    // actix would spawn this where its panic is lost.
-    actix::spawn(AssertUnwindSafe(future).catch_unwind().map(|outcome| match outcome {
-        Ok(reply) => T::answer_letter(reply, letter),
-        Err(panic) => letter.panicked(panic_text(&*panic)),
+    spawn_task(Box::pin(async move {
+        // actix would lose a panic in its task.
+        let caught =
+            poll_fn(|task| catch_unwind(AssertUnwindSafe(|| scope.enter(|| future.poll_unpin(task))))?.map(Ok));
+        let outcome = caught.await;
+        drop((future, scope));
+        match outcome {
+            Ok(reply) => T::answer_letter(reply, letter),
+            Err(panic) => report_panic(letter, panic),
+        }
     }));
 }
 
@@ -164,7 +206,11 @@ fn respond<A: RemoteActor, M: Message>(
 /// Sends the reply once it comes. This is a task apart from the actor, so that if the actor ends first, the mailbox has
 /// recorded why by the time that the asker is told.
 fn answer_later<T: Data>(letter: Letter, reply: oneshot::Receiver<T>) {
-    actix::spawn(reply.map(|outcome| outcome.map(|reply| T::answer_letter(reply, letter))));
+    spawn_task(Box::pin(async {
+        if let Ok(reply) = reply.await {
+            T::answer_letter(reply, letter);
+        }
+    }));
 }
 
 struct Scoped<A, T> {

@@ -6,7 +6,7 @@
 
 use std::any::TypeId;
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use dashmap::DashMap;
 
@@ -31,16 +31,16 @@ pub trait Layout: 'static {
     }
 
     /// Finds the footprint of a type of the user's, which may contain itself.
-    fn measure() -> usize {
+    fn measure() -> u64 {
         let mut shape = Shape::new();
         shape.of::<Self>();
-        shape.footprint
+        shape.footprint as u64
     }
 
     /// Caches `measure` by type. A generic type cannot cache it in a `static`, which all its instances would share.
     fn measure_once() -> usize {
-        static KNOWN: LazyLock<DashMap<TypeId, usize>> = LazyLock::new(DashMap::new);
-        cached::<Self, _>(&KNOWN, Self::measure)
+        static KNOWN: CachedByType = LazyLock::new(DashMap::new);
+        cached(&KNOWN, TypeId::of::<Self>(), Self::measure) as usize
     }
 }
 
@@ -73,23 +73,47 @@ impl Shape {
         }
     }
 
-    /// A type that was described before is named by its number, which ends recursion.
     pub fn of<T: Layout + ?Sized>(&mut self) {
-        match self.seen.iter().position(|seen| *seen == TypeId::of::<T>()) {
+        self.add(TypeId::of::<T>(), T::BYTES, T::describe);
+    }
+
+    /// A type that was described before is named by its number, which ends recursion.
+    fn add(&mut self, id: TypeId, bytes: usize, describe: fn(&mut Self)) {
+        match self.seen.iter().position(|seen| *seen == id) {
             Some(number) => {
                 self.word(&format!("#{number}"));
-                let cycle = self.open.iter().skip_while(|(open, _)| *open != TypeId::of::<T>());
+                let cycle = self.open.iter().skip_while(|(open, _)| *open != id);
                 self.footprint += stack::of_recursion(cycle.map(|(_, bytes)| *bytes).max().unwrap_or(0));
             }
             None => {
-                self.seen.push(TypeId::of::<T>());
-                self.footprint += T::BYTES;
-                self.open.push((TypeId::of::<T>(), T::BYTES));
-                T::describe(self);
+                self.seen.push(id);
+                self.footprint += bytes;
+                self.open.push((id, bytes));
+                describe(self);
                 self.open.pop();
                 self.word(")");
             }
         }
+    }
+}
+
+/// A number that is worked out on first use, for the `static`s that the macros write.
+#[derive(Default)]
+pub struct Cached(OnceLock<u64>);
+
+impl Cached {
+    pub const fn new() -> Self {
+        Self(OnceLock::new())
+    }
+
+    #[inline]
+    pub fn get(&self, compute: fn() -> u64) -> u64 {
+        self.0.get().copied().unwrap_or_else(|| self.fill(compute))
+    }
+
+    #[cold]
+    fn fill(&self, compute: fn() -> u64) -> u64 {
+        *self.0.get_or_init(compute)
     }
 }
 
@@ -107,13 +131,15 @@ pub(crate) fn fingerprint_of<T: Layout, Reply: Layout>() -> u64 {
 /// Caches the fingerprint by type. A generic message cannot cache it in a `static`, which all its instances would
 /// share.
 pub fn cached_fingerprint<M: Message>() -> u64 {
-    static KNOWN: LazyLock<DashMap<TypeId, u64>> = LazyLock::new(DashMap::new);
-    cached::<M, _>(&KNOWN, fingerprint::<M>)
+    static KNOWN: CachedByType = LazyLock::new(DashMap::new);
+    cached(&KNOWN, TypeId::of::<M>(), fingerprint::<M>)
 }
 
-fn cached<T: ?Sized + 'static, V: Copy>(known: &DashMap<TypeId, V>, compute: fn() -> V) -> V {
-    let found = known.get(&TypeId::of::<T>()).map(|found| *found);
-    found.unwrap_or_else(|| *known.entry(TypeId::of::<T>()).or_insert(compute()))
+type CachedByType = LazyLock<DashMap<TypeId, u64>>;
+
+fn cached(known: &CachedByType, id: TypeId, compute: fn() -> u64) -> u64 {
+    let found = known.get(&id).map(|found| *found);
+    found.unwrap_or_else(|| *known.entry(id).or_insert(compute()))
 }
 
 macro_rules! layouts {

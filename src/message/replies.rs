@@ -124,7 +124,7 @@ impl<T: Data> Data for Streamed<T> {
     }
 
     fn answer_letter(Self(items): Self, letter: Letter) {
-        actix::spawn(send_items(letter, items));
+        super::hosting::spawn_task(Box::pin(send_items(letter, items)));
     }
 }
 

@@ -25,8 +25,16 @@ pub(super) fn with_room_for<T: Layout, R>(work: impl FnOnce() -> R) -> R {
     }
     match T::footprint() {
         ..SMALL_BYTES => in_own_frame(work),
-        bytes => stacker::maybe_grow(bytes * COPIES, bytes * COPIES + MARGIN, || in_own_frame(work)),
+        bytes => {
+            let (mut work, mut result) = (Some(work), None);
+            on_stack_for(bytes, &mut || result = work.take().map(in_own_frame));
+            result.expect("the work has run")
+        }
     }
+}
+
+fn on_stack_for(bytes: usize, work: &mut dyn FnMut()) {
+    stacker::maybe_grow(bytes * COPIES, bytes * COPIES + MARGIN, work);
 }
 
 /// If `work` were inlined, its frame would be set up before the stack had grown.

@@ -18,27 +18,29 @@ use conga_actors::Node;
 use conga_core::NodeId;
 use conga_core::wire::LookupWait;
 use futures::StreamExt;
+use futures::future::{BoxFuture, Either, Ready, ready};
 use futures::stream::FuturesUnordered;
 use tokio::sync::{Notify, oneshot};
 
-use crate::{Error, Remote, RemoteActor, Result};
+use crate::remote::Untyped;
+use crate::{Error, Result};
 
-struct Member<A> {
-    actor: Remote<A>,
+struct Member {
+    actor: Untyped,
     /// The pool's asks that it has not finished.
     load: AtomicUsize,
 }
 
 /// Counts as load on an actor until it is dropped.
-pub(super) struct Lease<A>(Arc<Member<A>>);
+pub(super) struct Lease(Arc<Member>);
 
-impl<A> Lease<A> {
-    pub fn actor(&self) -> &Remote<A> {
+impl Lease {
+    pub fn actor(&self) -> &Untyped {
         &self.0.actor
     }
 }
 
-impl<A> Drop for Lease<A> {
+impl Drop for Lease {
     fn drop(&mut self) {
         self.0.load.fetch_sub(1, Relaxed);
     }
@@ -53,9 +55,9 @@ enum Lookup {
     InMain,
 }
 
-struct State<A> {
+struct State {
     /// In the order of their ranks.
-    present: Vec<Arc<Member<A>>>,
+    present: Vec<Arc<Member>>,
     lookups: BTreeMap<usize, Lookup>,
     has_had_one: bool,
     /// Where the next search for the least loaded member begins, so that members with equal loads take turns.
@@ -64,18 +66,22 @@ struct State<A> {
     problem: Option<Error>,
 }
 
-struct Shared<A> {
+struct Shared {
     node: Arc<Node>,
     name: String,
-    state: Mutex<State<A>>,
+    type_name: &'static str,
+    state: Mutex<State>,
     changed: Notify,
 }
 
-pub(super) struct Members<A> {
-    shared: Arc<Shared<A>>,
+pub(super) struct Members {
+    shared: Arc<Shared>,
     /// Dropping it ends the task.
     _following: oneshot::Sender<()>,
 }
+
+/// It allocates only if it has to wait.
+type Finding<'a, T> = Either<Ready<Result<T>>, BoxFuture<'a, Result<T>>>;
 
 /// SplitMix64's finaliser.
 fn mix(mut word: u64) -> u64 {
@@ -84,7 +90,7 @@ fn mix(mut word: u64) -> u64 {
     word ^ word >> 31
 }
 
-impl<A> State<A> {
+impl State {
     fn unanswered(&self) -> impl Iterator<Item = usize> {
         self.lookups.iter().filter(|(_, lookup)| **lookup == Lookup::Unanswered).map(|(rank, _)| *rank)
     }
@@ -99,7 +105,7 @@ impl<A> State<A> {
         self.lookups.iter().any(|(rank, lookup)| *lookup == Lookup::Unanswered || *rank != own)
     }
 
-    fn choose(&mut self, key: Option<u64>) -> Option<Lease<A>> {
+    fn choose(&mut self, key: Option<u64>) -> Option<Lease> {
         let chosen = match key {
             Some(key) => {
                 // Rendezvous hashing: a key belongs to the rank that has the highest score for it.
@@ -122,16 +128,16 @@ impl<A> State<A> {
     }
 }
 
-impl<A> Shared<A> {
-    fn state(&self) -> MutexGuard<'_, State<A>> {
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn set(&self, rank: usize, actor: Option<Remote<A>>, lookup: Option<Lookup>) {
+    fn set(&self, rank: usize, actor: Option<Untyped>, lookup: Option<Lookup>) {
         self.update(&mut self.state(), rank, actor, lookup);
     }
 
-    fn update(&self, state: &mut State<A>, rank: usize, actor: Option<Remote<A>>, lookup: Option<Lookup>) {
+    fn update(&self, state: &mut State, rank: usize, actor: Option<Untyped>, lookup: Option<Lookup>) {
         state.present.retain(|member| member.actor.rank() != rank);
         if let Some(actor) = actor {
             let place = state.present.partition_point(|member| member.actor.rank() < rank);
@@ -144,9 +150,7 @@ impl<A> Shared<A> {
         };
         self.changed.notify_waiters();
     }
-}
 
-impl<A: RemoteActor> Shared<A> {
     async fn follow_all(&self, mut known: usize) {
         let follow = |rank: usize| async move {
             if let Err(error @ Error::Limit { .. }) = self.follow(rank).await {
@@ -181,10 +185,10 @@ impl<A: RemoteActor> Shared<A> {
                 }
             }
             let Some(found) = found else { return Ok(()) };
-            if found.type_name == A::NAME {
-                self.set(rank, Some(Remote::at(&self.node, rank, found.id, name)?), None);
+            if found.type_name == self.type_name {
+                self.set(rank, Some(Untyped::at(&self.node, rank, found.id, name)?), None);
             } else {
-                let (actor, expected) = (name.clone(), A::NAME);
+                let (actor, expected) = (name.clone(), self.type_name);
                 self.state().problem = Some(Error::ActorType { rank, actor, expected, found: found.type_name });
                 self.set(rank, None, None);
             }
@@ -194,18 +198,17 @@ impl<A: RemoteActor> Shared<A> {
     }
 }
 
-impl<A> Members<A> {
+impl Members {
     pub fn name(&self) -> &str {
         &self.shared.name
     }
-}
 
-impl<A: RemoteActor> Members<A> {
-    pub fn follow(node: &Arc<Node>, name: &str) -> Arc<Self> {
+    pub fn follow(node: &Arc<Node>, name: &str, type_name: &'static str) -> Arc<Self> {
         let known = node.size();
         let lookups = (0..known).map(|rank| (rank, Lookup::Unanswered)).collect();
         let state = Mutex::new(State { present: Vec::new(), lookups, has_had_one: false, turn: 0, problem: None });
-        let shared = Arc::new(Shared { node: node.clone(), name: name.into(), state, changed: Notify::new() });
+        let shared =
+            Arc::new(Shared { node: node.clone(), name: name.into(), type_name, state, changed: Notify::new() });
         let ((_following, dropped), followed) = (oneshot::channel(), shared.clone());
         node.messenger.helper.spawn(async move {
             futures::future::select(pin!(followed.follow_all(known)), dropped).await;
@@ -214,26 +217,25 @@ impl<A: RemoteActor> Members<A> {
     }
 
     /// Removes an actor that a call has found to be gone or draining, since the task may not have heard of that yet.
-    pub fn remove(&self, actor: &Remote<A>, is_rank_gone: bool) {
+    pub fn remove(&self, actor: &Untyped, is_rank_gone: bool) {
         let state = &mut *self.shared.state();
         if state.present.iter().any(|member| member.actor == *actor) {
             self.shared.update(state, actor.rank(), None, (!is_rank_gone).then_some(Lookup::Unanswered));
         }
     }
 
-    pub async fn choose(&self, key: Option<u64>, deadline: Option<Duration>) -> Result<Lease<A>> {
+    pub fn choose(&self, key: Option<u64>, deadline: Option<Duration>) -> Finding<'_, Lease> {
         let Shared { node, name, .. } = &*self.shared;
-        let chosen = self.until(deadline, |state| match state.choose(key) {
+        self.until(deadline, move |state| match state.choose(key) {
             None if state.has_unanswered() || (!state.has_had_one && state.expects_more(node.id().index())) => None,
             None => Some(Err(state.problem.clone().unwrap_or_else(|| Error::EmptyPool { actor: name.clone() }))),
             lease => lease.map(Ok),
-        });
-        chosen.await
+        })
     }
 
-    pub async fn at_least(&self, count: usize, deadline: Option<Duration>) -> Result<Vec<Remote<A>>> {
+    pub fn at_least(&self, count: usize, deadline: Option<Duration>) -> Finding<'_, Vec<Untyped>> {
         let Shared { node, name, .. } = &*self.shared;
-        let actors = self.until(deadline, |state| match state.present.len() {
+        self.until(deadline, move |state| match state.present.len() {
             _ if state.has_unanswered() => None,
             present if present >= count => Some(Ok(state.present.iter().map(|each| each.actor.clone()).collect())),
             _ if node.peers[0].admits || state.expects_more(node.id().index()) => None,
@@ -242,17 +244,16 @@ impl<A: RemoteActor> Members<A> {
                     format!("only {present} actors are named {name:?}, not {count}, and no other rank is in main");
                 Some(Err(state.problem.clone().unwrap_or_else(|| Error::invalid(problem))))
             }
-        });
-        actors.await
+        })
     }
 
-    async fn until<T>(
-        &self,
+    fn until<'a, T: Send + 'a>(
+        &'a self,
         deadline: Option<Duration>,
-        find: impl Fn(&mut State<A>) -> Option<Result<T>>,
-    ) -> Result<T> {
+        find: impl Fn(&mut State) -> Option<Result<T>> + Send + Sync + 'a,
+    ) -> Finding<'a, T> {
         let Shared { node, name, changed, .. } = &*self.shared;
-        let look = || {
+        let look = move || {
             if let Err(error) = node.check_running() {
                 return Some(Err(error));
             }
@@ -261,9 +262,9 @@ impl<A: RemoteActor> Members<A> {
             find(state)
         };
         if let Some(found) = look() {
-            return found;
+            return Either::Left(ready(found));
         }
-        let wait = async {
+        let wait = async move {
             loop {
                 let changed = pin!(changed.notified());
                 if let Some(found) = look() {
@@ -272,7 +273,7 @@ impl<A: RemoteActor> Members<A> {
                 futures::future::select(changed, pin!(node.messenger.until_shut_down())).await;
             }
         };
-        let describe = || {
+        let describe = move || {
             let state = self.shared.state();
             let ranks: Vec<_> = if state.has_unanswered() {
                 state.unanswered().collect()
@@ -282,6 +283,6 @@ impl<A: RemoteActor> Members<A> {
             let from = if ranks.is_empty() { "newcomers".into() } else { conga_core::list_ranks(&ranks) };
             format!("finding actors named {name:?} on {from}")
         };
-        Box::pin(node.waits.watch(deadline, wait, describe)).await
+        Either::Right(Box::pin(node.waits.watch(deadline, wait, describe)))
     }
 }

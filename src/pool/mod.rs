@@ -4,6 +4,7 @@ mod members;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use futures::{Stream, StreamExt, stream};
 use members::{Lease, Members};
 
 use crate::message::data::hash_key;
-use crate::remote::{ReplyTo, reply};
+use crate::remote::{ReplyTo, Untyped, reply};
 use crate::{Accepts, Data, Error, Mesh, Message, Outgoing, Priority, Rank, Remote, RemoteActor, Result, Streamed};
 
 /// How often an idempotent ask is sent again after an actor may have begun on it. There is a limit because the ask
@@ -56,8 +57,9 @@ const REPEATS: usize = 2;
 /// Until the pool has had an actor, a call waits for one, for as long as another rank is in its main. After that, a
 /// call that finds none fails at once with [`Error::EmptyPool`].
 pub struct Pool<A> {
-    members: Arc<Members<A>>,
+    members: Arc<Members>,
     options: Options,
+    actor: PhantomData<fn() -> A>,
 }
 
 #[derive(Clone, Copy)]
@@ -79,7 +81,7 @@ impl Rank {
             is_cancellable: false,
             is_idempotent: false,
         };
-        Pool { members: Members::follow(self.node(), name), options }
+        Pool { members: Members::follow(self.node(), name, A::NAME), options, actor: PhantomData }
     }
 }
 
@@ -144,8 +146,8 @@ impl<A: RemoteActor> Pool<A> {
         Ok(actors.iter().map(|actor| self.configured(actor, self.options.deadline)).collect())
     }
 
-    fn configured(&self, actor: &Remote<A>, deadline: Option<Duration>) -> Remote<A> {
-        let mut actor = actor.clone();
+    fn configured(&self, actor: &Untyped, deadline: Option<Duration>) -> Remote<A> {
+        let mut actor = actor.clone().cast();
         actor.priority = self.options.priority;
         actor.is_cancellable = self.options.is_cancellable;
         actor.deadline = deadline;
@@ -242,7 +244,7 @@ impl<'a, A: RemoteActor> Attempts<'a, A> {
         }
     }
 
-    async fn next(&self) -> Result<(Lease<A>, Remote<A>)> {
+    async fn next(&self) -> Result<(Lease, Remote<A>)> {
         let lease = self.pool.members.choose(self.pool.options.key, self.time_left()).await;
         let lease = lease.map_err(|error| self.restate(error))?;
         let actor = self.pool.configured(lease.actor(), self.time_left());
@@ -250,7 +252,7 @@ impl<'a, A: RemoteActor> Attempts<'a, A> {
     }
 
     /// Returns `Ok` if the call should try another actor, and otherwise the error for its caller.
-    fn retry_or_fail(&mut self, lease: &Lease<A>, Failure { error, is_unhandled }: Failure) -> Result<()> {
+    fn retry_or_fail(&mut self, lease: &Lease, Failure { error, is_unhandled }: Failure) -> Result<()> {
         let Remote { peer, address, .. } = lease.actor();
         if matches!(error, Error::ActorStopped { .. } | Error::ActorPanicked { .. } | Error::RankLost { .. }) {
             self.pool.members.remove(lease.actor(), matches!(error, Error::RankLost { .. }));
@@ -266,7 +268,7 @@ impl<'a, A: RemoteActor> Attempts<'a, A> {
 
 impl<A> Clone for Pool<A> {
     fn clone(&self) -> Self {
-        Self { members: self.members.clone(), options: self.options }
+        Self { members: self.members.clone(), options: self.options, actor: PhantomData }
     }
 }
 

@@ -1,19 +1,20 @@
 //! One handle for many actors.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 
 use conga_actors::messages::Admission;
+use conga_core::outbox::MessageType;
+use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, Stream, TryFutureExt, TryStreamExt};
 
 use super::branches::Branches;
 use super::relay::{Recipient, Relay};
 use crate::message::encode::archive;
-use crate::remote::refuse_stream;
+use crate::remote::{Untyped, refuse_stream};
 use crate::{Accepts, Error, Message, Priority, Remote, Result};
 
 /// Actors of one type on any ranks, from [`Group::spawn_on_all`](crate::Group::spawn_on_all),
@@ -60,29 +61,9 @@ impl<A> Mesh<A> {
         A: Accepts<M>,
     {
         const { refuse_stream::<M>() };
-        let sent = self.first().map(|Remote { node, peer, address, priority, deadline, .. }| {
-            let mut recipients: Vec<_> = self.iter().map(Recipient::of).collect();
-            recipients.sort_by_key(|recipient| recipient.rank);
-            let archive =
-                archive(message, node).map_err(|error| Admission::refused(error.into(), peer, address, *priority));
-            let (archive, origin) = (archive?.into(), node.id().0);
-            let relay = Relay { origin, priority: *priority as u8, fingerprint: M::fingerprint(), archive, recipients };
-            let mut branches = Branches::send(node, &relay, &relay.recipients, *deadline);
-            branches.report_on_drop = Some(M::NAME);
-            Ok::<_, Admission>(branches)
-        });
-        async move {
-            let mut misses = match sent {
-                None => return Ok(()),
-                Some(Err(refusal)) => return refusal.await,
-                Some(Ok(branches)) => branches.await,
-            };
-            misses.sort_by_key(|miss| miss.recipient.rank);
-            let Some(first) = misses.first() else { return Ok(()) };
-            let mut ranks: Vec<_> = misses.iter().map(|miss| miss.recipient.rank as usize).collect();
-            ranks.dedup();
-            Err(Error::Undelivered { message: M::NAME, ranks, cause: first.cause.clone() })
-        }
+        let archive = self.first().map(|first| archive(message, &first.node));
+        let actors = self.iter().map(|actor| actor.clone().cast()).collect();
+        tell_all(actors, MessageType { name: M::NAME, fingerprint: M::fingerprint() }, archive)
     }
 
     /// Asks every actor, and gives the replies in the mesh's order, or the first failure.
@@ -119,9 +100,45 @@ impl<A> Mesh<A> {
 pub(super) fn all_or_first_error<T, F: Future<Output = Result<T>>>(
     futures: Vec<F>,
 ) -> impl Future<Output = Result<Vec<T>>> {
+    let mut values: Vec<_> = futures.iter().map(|_| None).collect();
     let placed = futures.into_iter().enumerate().map(|(place, future)| future.map_ok(move |value| (place, value)));
-    let by_place = placed.collect::<FuturesUnordered<_>>().try_collect::<BTreeMap<_, _>>();
-    by_place.map_ok(|values| values.into_values().collect())
+    let mut placed: FuturesUnordered<_> = placed.collect();
+    async move {
+        while let Some((place, value)) = placed.try_next().await? {
+            values[place] = Some(value);
+        }
+        Ok(values.into_iter().flatten().collect())
+    }
+}
+
+/// `archive` is the message, unless there is no actor.
+fn tell_all(
+    actors: Vec<Untyped>,
+    message: MessageType,
+    archive: Option<Result<Vec<u8>>>,
+) -> BoxFuture<'static, Result<()>> {
+    let sent = actors.first().zip(archive).map(|(Remote { node, peer, address, priority, deadline, .. }, archive)| {
+        let mut recipients: Vec<_> = actors.iter().map(Recipient::of).collect();
+        recipients.sort_by_key(|recipient| recipient.rank);
+        let archive = archive.map_err(|error| Admission::refused(error.into(), peer, address, *priority));
+        let (archive, origin, fingerprint) = (archive?.into(), node.id().0, message.fingerprint);
+        let relay = Relay { origin, priority: *priority as u8, fingerprint, archive, recipients };
+        let mut branches = Branches::send(node, &relay, &relay.recipients, *deadline);
+        branches.report_on_drop = Some(message.name);
+        Ok::<_, Admission>(branches)
+    });
+    Box::pin(async move {
+        let mut misses = match sent {
+            None => return Ok(()),
+            Some(Err(refusal)) => return refusal.await,
+            Some(Ok(branches)) => branches.await,
+        };
+        misses.sort_by_key(|miss| miss.recipient.rank);
+        let Some(first) = misses.first() else { return Ok(()) };
+        let mut ranks: Vec<_> = misses.iter().map(|miss| miss.recipient.rank as usize).collect();
+        ranks.dedup();
+        Err(Error::Undelivered { message: message.name, ranks, cause: first.cause.clone() })
+    })
 }
 
 impl<A> Deref for Mesh<A> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use actix::{Actor, Context, Handler};
 use conga_transport::Payload;
+use futures::future::BoxFuture;
 
 use super::mesh::all_or_first_error;
 use super::restart::supervise;
@@ -11,6 +12,7 @@ use super::{Mesh, Restart};
 use crate::message::decode::Validated;
 use crate::message::encode::archive;
 use crate::message::layout::fingerprint_of;
+use crate::remote::Untyped;
 use crate::{Attachment, Data, Error, Group, Incoming, Rank, Remote, RemoteActor, Result};
 
 /// An actor that other ranks can start on one that has [enrolled](Rank::enroll) it.
@@ -91,15 +93,18 @@ fn start<A: Spawn>(rank: &Rank, request: &Start) -> Result<Started> {
 }
 
 /// The name of a type's spawner. It reads as a call, since the log of a request that waits for it shows it to the user.
-fn spawner_name<A: Spawn>() -> String {
-    format!("enroll::<{}>()", A::NAME)
+fn spawner_name(type_name: &str) -> String {
+    format!("enroll::<{type_name}>()")
 }
 
 impl Rank {
     /// Lets any rank start actors of this type on this one. Types go by their names, without path or parameters.
     pub fn enroll<A: Spawn>(&self) -> Result<()> {
-        let spawner = Spawner { rank: Self::new(self.node().clone()), start: start::<A> };
-        self.spawn(&spawner_name::<A>(), spawner).map(drop)
+        self.start_spawner(A::NAME, start::<A>)
+    }
+
+    fn start_spawner(&self, type_name: &str, start: fn(&Rank, &Start) -> Result<Started>) -> Result<()> {
+        self.spawn(&spawner_name(type_name), Spawner { rank: Self::new(self.node().clone()), start }).map(drop)
     }
 
     /// Starts an actor under `name` on any rank, this one included. It waits for that rank to
@@ -108,7 +113,7 @@ impl Rank {
     /// # Cancel safety
     /// If the future is dropped, the actor may or may not be started.
     pub async fn spawn_on<A: Spawn>(&self, rank: usize, name: &str, arguments: &A::Arguments) -> Result<Remote<A>> {
-        self.request(rank, &self.start_of::<A>(name, arguments, false)?).await
+        self.request(rank, &self.start_of::<A>(name, arguments, false)?, A::NAME).await.map(Remote::cast)
     }
 
     /// As [`spawn_on`](Self::spawn_on), unless that rank has an actor of that name. Calls that race all get one actor,
@@ -122,7 +127,7 @@ impl Rank {
         name: &str,
         arguments: &A::Arguments,
     ) -> Result<Remote<A>> {
-        self.request(rank, &self.start_of::<A>(name, arguments, true)?).await
+        self.request(rank, &self.start_of::<A>(name, arguments, true)?, A::NAME).await.map(Remote::cast)
     }
 
     fn start_of<A: Spawn>(&self, name: &str, arguments: &A::Arguments, reuse: bool) -> Result<Start> {
@@ -130,22 +135,22 @@ impl Rank {
         Ok(Start { name: name.into(), arguments, fingerprint, reuse })
     }
 
-    async fn request<A: Spawn>(&self, rank: usize, start: &Start) -> Result<Remote<A>> {
-        let spawner = self.lookup::<Spawner>(rank, &spawner_name::<A>()).await.map_err(|error| match error {
-            Error::NoSuchActor { .. } => {
-                Error::invalid(format!("rank {rank} returned from main without enrolling {}", A::NAME))
+    fn request<'a>(&'a self, rank: usize, start: &'a Start, expected: &'static str) -> BoxFuture<'a, Result<Untyped>> {
+        Box::pin(async move {
+            let spawner = self.lookup::<Spawner>(rank, &spawner_name(expected)).await.map_err(|error| match error {
+                Error::NoSuchActor { .. } => {
+                    Error::invalid(format!("rank {rank} returned from main without enrolling {expected}"))
+                }
+                other => other,
+            })?;
+            let actor = start.name.clone();
+            match spawner.ask(start).await? {
+                Started::Actor { id, type_name } if type_name == expected => Remote::at(self.node(), rank, id, &actor),
+                Started::Actor { type_name, .. } => Err(Error::ActorType { rank, actor, expected, found: type_name }),
+                Started::NameTaken => Err(Error::NameTaken { rank, actor }),
+                Started::Failed(problem) => Err(Error::Rejected { rank, actor, problem }),
             }
-            other => other,
-        })?;
-        let actor = start.name.clone();
-        match spawner.ask(start).await? {
-            Started::Actor { id, type_name } if type_name == A::NAME => Remote::at(self.node(), rank, id, &actor),
-            Started::Actor { type_name, .. } => {
-                Err(Error::ActorType { rank, actor, expected: A::NAME, found: type_name })
-            }
-            Started::NameTaken => Err(Error::NameTaken { rank, actor }),
-            Started::Failed(problem) => Err(Error::Rejected { rank, actor, problem }),
-        }
+        })
     }
 }
 
@@ -158,11 +163,8 @@ impl Group {
     pub async fn spawn_on_all<A: Spawn>(&self, name: &str, arguments: &A::Arguments) -> Result<Mesh<A>> {
         let rank = Rank::new(self.node().clone());
         let start = rank.start_of::<A>(name, arguments, false)?;
-        let on_member = |member| {
-            let describe = move || format!("starting actor {name:?} on rank {member}");
-            self.node().waits.limit(self.deadline(), rank.request(member, &start), describe)
-        };
-        all_or_first_error(self.ids().map(on_member).collect()).await.map(Mesh::from_iter)
+        let actors = self.on_each_member("starting", name, &|member| rank.request(member, &start, A::NAME));
+        Ok(actors.await?.into_iter().map(Remote::cast).collect())
     }
 
     /// Finds the actor of that name on every member, as [`Rank::lookup`] does.
@@ -170,11 +172,22 @@ impl Group {
     /// # Cancel safety
     /// Dropping the future has no effect.
     pub async fn lookup_all<A: RemoteActor>(&self, name: &str) -> Result<Mesh<A>> {
-        let rank = Rank::new(self.node().clone());
+        let actors =
+            self.on_each_member("looking up", name, &|member| Untyped::lookup(self.node(), member, name, A::NAME));
+        Ok(actors.await?.into_iter().map(Remote::cast).collect())
+    }
+
+    /// Gets an actor from each member, within this handle's deadline.
+    fn on_each_member<'a>(
+        &self,
+        doing: &'a str,
+        name: &'a str,
+        get: &dyn Fn(usize) -> BoxFuture<'a, Result<Untyped>>,
+    ) -> BoxFuture<'a, Result<Vec<Untyped>>> {
         let on_member = |member| {
-            let describe = move || format!("looking up actor {name:?} on rank {member}");
-            self.node().waits.limit(self.deadline(), rank.lookup(member, name), describe)
+            let describe = move || format!("{doing} actor {name:?} on rank {member}");
+            self.node().waits.limit(self.deadline(), get(member), describe)
         };
-        all_or_first_error(self.ids().map(on_member).collect()).await.map(Mesh::from_iter)
+        Box::pin(all_or_first_error(self.ids().map(on_member).collect()))
     }
 }

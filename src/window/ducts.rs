@@ -2,11 +2,15 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use conga_actors::window::{self, DuctShape, Keeps, Opened, PartSpec};
+use conga_core::NodeId;
 use conga_core::limits::{self, DUCT_VALUE_BYTES, NAME_BYTES};
-use futures::future::try_join_all;
+use futures::TryFutureExt;
+use futures::future::{BoxFuture, try_join_all};
 
+use super::topology::Wiring;
 use super::{Topology, element_name};
 use crate::{Element, Error, Group, Result};
 
@@ -77,19 +81,29 @@ impl Group {
             let spec = PartSpec { kind: description, bytes, ducts: Some(shape), ..self.window::<T>(name, 0).spec() };
             Ok((Opened::open(&self.node().windows, spec)?, wiring))
         });
+        let ends = connect(nodes, opened);
         async move {
-            let (window, wiring) = opened?;
-            let outlets = wiring.writers.iter().enumerate().map(|(index, writer)| {
-                Ok(Outlet { duct: window.outlet(index)?, writer: *writer, element: PhantomData })
-            });
-            let inlets = wiring.readers.iter().copied().zip(wiring.writers.len()..).map(|((reader, outlet), spare)| {
-                let inlet = window.inlet(nodes[reader].index(), outlet, spare);
-                async move { Ok::<_, Error>(Inlet { duct: inlet.await?, reader, element: PhantomData }) }
-            });
-            let (outlets, inlets) = (outlets.collect::<Result<_>>()?, inlets.collect::<Vec<_>>());
-            Ok(Ducts { outlets, inlets: try_join_all(inlets).await? })
+            let (inlets, outlets) = ends.await?;
+            let inlets = inlets.into_iter().map(|(duct, reader)| Inlet { duct, reader, element: PhantomData });
+            let outlets = outlets.into_iter().map(|(duct, writer)| Outlet { duct, writer, element: PhantomData });
+            Ok(Ducts { inlets: inlets.collect(), outlets: outlets.collect() })
         }
     }
+}
+
+/// Each end of a duct, with the rank at its other end.
+type Ends = (Vec<(window::Inlet, usize)>, Vec<(window::Outlet, usize)>);
+
+fn connect(nodes: Arc<[NodeId]>, opened: Result<(Arc<Opened>, Wiring)>) -> BoxFuture<'static, Result<Ends>> {
+    Box::pin(async move {
+        let (window, Wiring { writers, readers, .. }) = opened?;
+        let outlets = writers.iter().enumerate().map(|(index, writer)| Ok((window.outlet(index)?, *writer)));
+        let inlets = readers.into_iter().zip(writers.len()..).map(|((reader, outlet), spare)| {
+            window.inlet(nodes[reader].index(), outlet, spare).map_ok(move |inlet| (inlet, reader))
+        });
+        let (outlets, inlets) = (outlets.collect::<Result<_>>()?, inlets.collect::<Vec<_>>());
+        Ok((try_join_all(inlets).await?, outlets))
+    })
 }
 
 impl<T: Element> Inlet<T> {

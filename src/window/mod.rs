@@ -20,6 +20,7 @@ pub use builder::WindowBuilder;
 use conga_actors::window::{Opened, Region};
 pub use ducts::{DuctKind, Ducts, Inlet, Outlet};
 use futures::Stream;
+use futures::future::BoxFuture;
 pub use guards::{ExclusiveGuard, SharedGuard};
 pub use operation::Operation;
 pub use pointer::GlobalPtr;
@@ -90,6 +91,28 @@ fn element_name<T: Element>() -> String {
         (None, 1) => T::DATA_TYPE.to_string(),
         (None, numbers) => format!("[{}; {numbers}]", T::DATA_TYPE),
     }
+}
+
+fn fence<'a>(window: &'a Opened, group: Option<&'a Group>) -> BoxFuture<'a, Result<()>> {
+    Box::pin(async move {
+        window.check_open()?;
+        let participants =
+            group.map_or_else(|| Participants::Pair { fence: window.begin_fence() }, Participants::Group);
+        // If this ends during the flush, the others must neither wait for ever, nor pass before the flush is done.
+        let unentered = OnDrop::new(participants, |participants| match participants {
+            Participants::Group(group) => group.inner().cancel_next(),
+            Participants::Pair { fence } => window.enter_fence_later(fence),
+        });
+        let flushed = match window.flush().await {
+            Err(late @ Error::Deadline { .. }) => return Err(late),
+            flushed => OnDrop::new(flushed, |flushed| flushed.unwrap_or_else(|loss| window.part.record_loss(loss))),
+        };
+        let met = match unentered.disarm() {
+            Participants::Group(group) => group.barrier().await,
+            Participants::Pair { fence } => window.meet_at_fence(fence).await,
+        };
+        flushed.disarm().and(met)
+    })
 }
 
 impl<T: Element, K> Window<T, K> {
@@ -163,24 +186,7 @@ impl<T: Element, K> Window<T, K> {
     /// As for [any collective](Group#cancel-safety). Between a pair, a dropped fence still counts: the other rank
     /// passes it once this one's operations have been applied. A failure that the flush had found is left for the next.
     pub async fn fence(&self) -> Result<()> {
-        let window = &self.access.window;
-        window.check_open()?;
-        let participants =
-            self.group.as_ref().map_or_else(|| Participants::Pair { fence: window.begin_fence() }, Participants::Group);
-        // If this ends during the flush, the others must neither wait for ever, nor pass before the flush is done.
-        let unentered = OnDrop::new(participants, |participants| match participants {
-            Participants::Group(group) => group.inner().cancel_next(),
-            Participants::Pair { fence } => window.enter_fence_later(fence),
-        });
-        let flushed = match self.flush().await {
-            Err(late @ Error::Deadline { .. }) => return Err(late),
-            flushed => OnDrop::new(flushed, |flushed| flushed.unwrap_or_else(|loss| window.part.record_loss(loss))),
-        };
-        let met = match unentered.disarm() {
-            Participants::Group(group) => group.barrier().await,
-            Participants::Pair { fence } => window.meet_at_fence(fence).await,
-        };
-        flushed.disarm().and(met)
+        fence(&self.access.window, self.group.as_ref()).await
     }
 
     /// The notices for this rank, in order from each origin; each goes to one stream. To wake an actor with them,

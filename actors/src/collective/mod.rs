@@ -311,7 +311,6 @@ impl Completed {
 impl Future for Call {
     type Output = Result<Completed>;
 
-    #[inline]
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         let Self { group, number, wait } = &mut *self;
         let awaited = number.expect("a call is not polled after its result");
@@ -323,7 +322,6 @@ impl Future for Call {
 }
 
 impl Drop for Call {
-    #[inline]
     fn drop(&mut self) {
         if let Some(number) = self.number {
             self.group.drive(|engine| engine.cancel(number));

@@ -103,7 +103,6 @@ impl InFlow {
         Ok(())
     }
 
-    #[inline]
     pub fn release(self: &Arc<Self>, bytes: usize, memory: MemoryKind) {
         if bytes > TINY_BYTES {
             self.peer.memory.queues.subtract(memory, memory.aligned(bytes));

@@ -236,7 +236,6 @@ impl Letter {
         }
     }
 
-    #[inline]
     pub fn reply(&self, body: Body<'_>) {
         self.0.flow.mailbox.expect_another();
         self.send(Kind::Reply, body);

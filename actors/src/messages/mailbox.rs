@@ -190,7 +190,6 @@ impl Mailbox {
         self.replied.store(true, Relaxed);
     }
 
-    #[inline(always)]
     pub fn next(&self, waker: &Waker) -> Next {
         let mut lingers = self.replied.load(Relaxed);
         self.replied.store(false, Relaxed);

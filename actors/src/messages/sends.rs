@@ -232,6 +232,16 @@ impl Request {
         }
     }
 
+    fn abandon(&self, token: u64) {
+        let withdrawn = self.peer.drive(|outbox| {
+            outbox.close_request(token);
+            outbox.withdraw(*self.ticket.as_deref()?, true)
+        });
+        if withdrawn.is_none() {
+            self.cancel(token);
+        }
+    }
+
     /// Takes the message back if it still waits for credit, and returns whether it did.
     pub fn withdraw(&mut self) -> bool {
         self.ticket.take().is_some_and(|ticket| self.peer.drive(|outbox| outbox.withdraw(*ticket, true)).is_some())
@@ -300,13 +310,7 @@ impl Drop for Request {
     #[inline]
     fn drop(&mut self) {
         if let Some(token) = self.token {
-            let withdrawn = self.peer.drive(|outbox| {
-                outbox.close_request(token);
-                outbox.withdraw(*self.ticket.as_deref()?, true)
-            });
-            if withdrawn.is_none() {
-                self.cancel(token);
-            }
+            self.abandon(token);
         }
     }
 }
@@ -349,7 +353,6 @@ pub fn flushing(actor: &str, rank: NodeId) -> String {
 }
 
 impl Peer {
-    #[inline]
     pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Admission {
         self.journal.note(JournalEntry::SentMessage(self.id));
         let admission = self.drive(|outbox| match outbox.post(envelope, None, body) {
@@ -377,7 +380,6 @@ impl Peer {
         outcome
     }
 
-    #[inline]
     pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request, Box<Error>> {
         self.send_ask(envelope, body, false)
     }

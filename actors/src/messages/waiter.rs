@@ -120,7 +120,6 @@ impl Scope {
         poll()
     }
 
-    #[inline]
     fn swap(&mut self) {
         CURRENT.with_borrow_mut(|current| std::mem::swap(current, &mut self.0));
     }

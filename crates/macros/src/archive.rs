@@ -256,8 +256,8 @@ fn layout(item: &DeriveInput, name: &str) -> Result<TokenStream> {
     let types: Vec<Type> = fields(&mut item.data.clone()).into_iter().map(|field| field.ty.clone()).collect();
     let footprint = if item.generics.params.is_empty() {
         quote! {
-            static FOOTPRINT: ::std::sync::OnceLock<usize> = ::std::sync::OnceLock::new();
-            *FOOTPRINT.get_or_init(<Self as ::conga::__private::Layout>::measure)
+            static FOOTPRINT: ::conga::__private::Cached = ::conga::__private::Cached::new();
+            FOOTPRINT.get(<Self as ::conga::__private::Layout>::measure) as usize
         }
     } else {
         quote!(<Self as ::conga::__private::Layout>::measure_once())

@@ -44,8 +44,8 @@ pub fn expand(options: Options, mut item: DeriveInput) -> Result<TokenStream> {
         [parse_quote!(Self: ::conga::Data), parse_quote!(#reply: ::conga::Data)];
     let fingerprint = if generics.params.is_empty() {
         quote! {
-            static FINGERPRINT: ::std::sync::OnceLock<u64> = ::std::sync::OnceLock::new();
-            *FINGERPRINT.get_or_init(::conga::__private::fingerprint::<Self>)
+            static FINGERPRINT: ::conga::__private::Cached = ::conga::__private::Cached::new();
+            FINGERPRINT.get(::conga::__private::fingerprint::<Self>)
         }
     } else {
         as_message.make_where_clause().predicates.extend(message_bounds);

@@ -139,6 +139,12 @@ impl Waits {
         Timer(Some((self.clone(), id)))
     }
 
+    fn remove(&self, id: u64) {
+        // A waker may run other code as it is dropped, so that happens after the lock is released.
+        let waker = self.timers.lock().remove(id);
+        drop(waker);
+    }
+
     /// Drops `call` and fails if it is not done by `deadline`, which counts from now, and logs it if it waits long.
     pub fn watch<T, F: Future<Output = Result<T>>, D: Into<Description>, G: Fn() -> D>(
         self: &Arc<Self>,
@@ -221,8 +227,7 @@ impl Drop for Timer {
     #[inline]
     fn drop(&mut self) {
         if let Some((waits, id)) = &self.0 {
-            let waker = waits.timers.lock().remove(*id);
-            drop(waker);
+            waits.remove(*id);
         }
     }
 }
