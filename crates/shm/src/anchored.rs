@@ -1,4 +1,5 @@
-//! Holds a buffer still, so that neighbours can use its bytes whatever its own code would do.
+//! Keeps a buffer's bytes at one address, so that neighbours can use them. The buffer's own code does not run
+//! meanwhile, so it cannot move or free them.
 
 use std::alloc::{self, Layout};
 use std::any::Any;
@@ -6,7 +7,8 @@ use std::cell::RefCell;
 use std::mem::{ManuallyDrop, MaybeUninit};
 use std::ptr::NonNull;
 
-/// It holds a `Vec` or a lent slice. Each call would otherwise allocate one, and the allocator is slow to give many.
+/// Space for a small owner, such as a `Vec` or a lent slice. Each thread reuses these, since every call needs one and
+/// the allocator is slow when many are live.
 type Room = MaybeUninit<[usize; 4]>;
 const MOST_SPARE_ROOMS: usize = 128;
 
@@ -98,7 +100,7 @@ impl Anchored {
         unsafe { self.bytes.as_ref() }
     }
 
-    /// Empty if they are only for reading.
+    /// The slice is empty if the buffer is read-only.
     #[inline]
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as above, and that borrow was exclusive.

@@ -24,15 +24,15 @@ const PAGE: u64 = 4096;
 pub(crate) const BLOCK_HEADER: u64 = PAGE / 2;
 pub(crate) const FREE: u64 = 0;
 const IN_USE: u64 = 1;
-/// Plus the number of the neighbour that it was given to.
+/// A block that was given away has this state plus the number of the neighbour that holds it.
 const GIVEN: u64 = 2;
 
 /// The file is mapped in segments that double in size, so an offset alone says which one it is in.
 const FIRST_SEGMENT: u64 = 64 << 20;
 pub(crate) const SEGMENTS: usize = 18;
-/// Blocks looked at for a free one before a new one is made.
+/// How many blocks are checked for a free one before a new one is made.
 const SEARCH: usize = 16;
-/// In place of a count of trims: the block has no pages.
+/// The `idle_trims` of a block whose pages have been given back.
 const TRIMMED: u8 = u8::MAX;
 
 #[inline]
@@ -59,14 +59,15 @@ struct FreeBlock {
 #[derive(Debug, Default)]
 struct Class {
     free: Vec<FreeBlock>,
-    /// Oldest first, which is the order in which they usually come back.
+    /// The blocks in use, oldest first, which is the order in which they are usually freed.
     out: VecDeque<u64>,
 }
 
 #[derive(Debug, Default)]
 struct Blocks {
     classes: Vec<Class>,
-    /// Those that no loan has. Their words are never used for anything else, since a reader may check at any time.
+    /// The tickets that no loan has. Their words are never used for anything else, since a reader may check one at any
+    /// time.
     tickets: Vec<u64>,
     ticket_pages: Vec<u64>,
     end: u64,

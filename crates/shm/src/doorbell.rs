@@ -15,18 +15,18 @@ type Word = std::sync::Arc<crate::atomic::AtomicU64>;
 pub struct Doorbell(pub(crate) Word);
 
 impl Doorbell {
-    /// For the sleeper, which must poll again before it sleeps.
+    /// Asks writers for a wake-up. The sleeper must poll again before it sleeps.
     pub fn arm(&self) {
         self.0.swap(1, Relaxed);
         fence(SeqCst);
     }
 
-    /// For the sleeper once it is awake, to spare writers a system call.
+    /// Undoes `arm`, which saves writers a system call.
     pub fn disarm(&self) {
         self.0.swap(0, Relaxed);
     }
 
-    /// For a writer that has just published: whether it must now wake the sleeper.
+    /// Returns whether the caller must wake the sleeper. A writer calls it after it has published a record.
     #[inline]
     pub fn claim(&self) -> bool {
         fence(SeqCst);

@@ -1,7 +1,7 @@
 //! Decides when a rank's helper thread drives its worker, so that work is never left with nobody to see it.
 //!
-//! Threads that wait for calls *attend* to the worker, and may stop at any time without a word. So the helper is in one
-//! of four states:
+//! A thread that waits for a call *attends* to the worker, which means that it drives it. It may stop at any time
+//! without saying so. So the helper is in one of four states:
 //!
 //! - *Attended* and *watching*: it sleeps for a tick at a time. A tick turns the first into the second, and the second
 //!   into driving. Whoever attends turns any state into the first.
@@ -31,13 +31,13 @@ impl Handover {
         self.state.load(Relaxed) != ATTENDED && self.state.swap(ATTENDED, AcqRel) == ASLEEP
     }
 
-    /// For a waiter that is about to sleep, and would otherwise lose two ticks.
+    /// Makes the helper drive at once. A waiter calls it before it sleeps, or nobody would drive for up to two ticks.
     #[must_use]
     pub fn hand_back(&self) -> bool {
         self.state.fetch_update(AcqRel, Relaxed, |state| (state >= WATCHING).then_some(DRIVING)).is_ok()
     }
 
-    /// There is work that no doorbell or socket will announce.
+    /// Announces work that no doorbell or socket will.
     #[must_use]
     pub fn post(&self) -> bool {
         self.has_work.store(true, Release);
@@ -50,7 +50,7 @@ impl Handover {
         self.has_work.load(Relaxed)
     }
 
-    /// For whoever holds the worker, and then does that work.
+    /// Returns and clears what `post` has set. The caller holds the worker, and then does that work.
     #[inline]
     pub fn take_work(&self) -> bool {
         self.has_work() && self.has_work.swap(false, AcqRel)

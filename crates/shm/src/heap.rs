@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"conga ok");
 
-/// What a neighbour reads to find out whether it may, and a number that no other process has there.
+/// A neighbour reads this to find out whether it may read this process's memory. The second word is random, so it also
+/// tells this process from a later one with the same id.
 static BEACON: LazyLock<[u64; 2]> = LazyLock::new(|| [MAGIC, RandomState::new().hash_one(())]);
 
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +38,7 @@ impl PeerHeap {
     }
 }
 
-/// In one call, so that both come from one process.
+/// Reads the data and the marker in one system call, so that both come from the same process.
 fn read_with_beacon(pid: i32, beacon: u64, address: u64, into: &mut [u8]) -> io::Result<[u64; 2]> {
     let mut found = [0u64; 2];
     conga_sys::process::read_memory(pid, [(address, into), (beacon, bytemuck::cast_slice_mut(&mut found))])?;

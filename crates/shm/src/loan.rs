@@ -1,8 +1,8 @@
 //! Tickets, by which a neighbour can tell whether what it has read was still lent.
 //!
-//! A ticket names a word in the lender's arena, and stands while that word holds it. Revoking changes the word, and
-//! confirming does not, so in the usual case the word stays in the reader's cache. As with a sequence lock, the lender
-//! revokes before it reuses the memory, and the reader checks after it has read.
+//! A ticket names a word in the lender's arena, and *stands*, or is valid, while that word holds it. Revoking changes
+//! the word, and confirming does not, so in the usual case the word stays in the reader's cache. As with a sequence
+//! lock, the lender revokes before it reuses the memory, and the reader checks after it has read.
 
 use std::io;
 use std::sync::Arc;
@@ -46,7 +46,7 @@ impl Loan {
         self.ticket
     }
 
-    /// Every reader has said that it has finished.
+    /// Ends the loan without revoking it, once every reader has said that it has finished.
     pub fn confirm(mut self) {
         self.is_confirmed = true;
     }
@@ -105,7 +105,7 @@ impl Lease {
         Ok(())
     }
 
-    /// Lent bytes where they lie.
+    /// The lent bytes in place, with no copy.
     ///
     /// # Safety
     /// The lender must have lent this range under this ticket. Since a revocation lets it change the bytes, they must

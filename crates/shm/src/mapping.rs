@@ -81,13 +81,13 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: whatever points into a mapping also owns it.
+        // SAFETY: everything that points into a mapping also keeps it alive, so no pointer remains.
         unsafe { libc::munmap(self.base.as_ptr().cast(), self.len) };
     }
 }
 
-/// A copy that may race. The compiler cannot see through the pointer, so it must allow for relaxed atomic accesses,
-/// which is what the machine makes.
+/// Copies bytes that another process may be changing. `memcpy` is called through a volatile pointer, so the compiler
+/// cannot assume that there is no race. The effect is that of relaxed atomic accesses to each byte.
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes, and lie apart.

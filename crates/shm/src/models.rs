@@ -129,7 +129,8 @@ impl Worker {
         has_frame || was_posted
     }
 
-    /// Attends for one pass, and then leaves, with or without a word. It wakes the helper only to end the model.
+    /// Drives for one pass and then leaves, with or without handing back. A pass that did work wakes the helper only so
+    /// that the model ends.
     fn visit(&self, hands_back: bool) {
         let mut state = self.state.try_lock().ok();
         self.wake_helper_if(self.handover.attend());
@@ -143,7 +144,8 @@ impl Worker {
         self.wake_helper_if(hands_back && self.handover.hand_back());
     }
 
-    /// Time passes at once. It returns when the one thing is done, and would sleep for ever if that were missed.
+    /// The helper thread, with ticks that take no time. It returns once the frame or task is handled, and would sleep
+    /// for ever if it missed that.
     fn help(&self) {
         while self.done.load(Relaxed) == 0 {
             while self.handover.is_attended() {

@@ -54,7 +54,8 @@ impl PeerArena {
         Ok(PeerBlock { arena: self.clone(), offset, data, len })
     }
 
-    /// Frees a block whose segment there is no room to map, if there is room for one page.
+    /// Frees a block whose segment could not be mapped, by mapping only the page with its header. If that fails too,
+    /// the block stays in use.
     ///
     /// # Safety
     /// As for [`adopt`](Self::adopt), in whose place it is called.

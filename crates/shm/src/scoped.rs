@@ -14,7 +14,7 @@ const PAUSE: Duration = Duration::from_micros(100);
 pub struct Lent<T> {
     slice: NonNull<[T]>,
     writable: bool,
-    /// Its scope's count.
+    /// Its scope's count of the slices that are still lent.
     out: NonNull<AtomicUsize>,
     /// Invariant, like the `&mut [T]` that it may stand for.
     element: PhantomData<*mut T>,

@@ -23,7 +23,8 @@ pub enum Body<'a> {
     Adopted(PeerBlock),
     /// One end of the lane had no memory for it.
     Lost(Box<MemoryFailure>),
-    /// It was written [where its receiver wants it](crate::Receiver::place), all of it unless that was cut short.
+    /// The body was written [straight to a call's buffer](crate::Receiver::place). It is not whole if the call ended
+    /// meanwhile.
     Placed {
         is_whole: bool,
     },
@@ -91,13 +92,14 @@ impl Body<'_> {
         }
     }
 
-    /// For a stay in a queue. If that takes a copy, `domain` is charged for it.
+    /// Makes the body owned, so that it can be queued. If that takes a copy, `domain` is charged for it.
     pub fn keep(self, domain: &Domain) -> (Body<'static>, Option<Reservation>) {
         let charge = self.is_borrowed().then(|| domain.charge(MemoryKind::Host, self.len()));
         (self.into_owned(), charge)
     }
 
-    /// Contiguous and aligned, and no longer charged: whoever keeps it does that.
+    /// The body as contiguous, aligned bytes. They are no longer charged to a domain, so whoever keeps them must charge
+    /// them.
     #[inline]
     pub fn arrive(self) -> Result<(Bytes, MemoryKind), MemoryFailure> {
         Ok(match self {

@@ -1,4 +1,4 @@
-//! Flow control for everything but users' messages, whose credit comes from a pool.
+//! Flow control for all traffic except users' messages, whose credit comes from a pool.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// One rank's accounts with one peer for one kind of traffic, in both directions. Each side may have `LIMIT` bytes
 /// outstanding.
 ///
-/// The sender spends, and the receiver releases what it has used. That goes back in a frame once it is worth one.
+/// The sender spends credit, and the receiver releases it when it has used the data. Released credit is refunded to the
+/// sender in a frame, once there is enough to be worth one.
 #[derive(Debug, Default)]
 pub struct CreditCounter<const LIMIT: usize> {
     /// Totals, so that a sender can also tell how far its receiver has come.
@@ -47,7 +48,7 @@ impl<const LIMIT: usize> CreditCounter<LIMIT> {
         self.spent.fetch_add(cost as u64, Relaxed);
     }
 
-    /// One thread at a time. A refund of `u64::MAX` lifts the limit for good.
+    /// Only one thread at a time may call this. A refund of `u64::MAX` lifts the limit for good.
     #[inline]
     pub fn refund(&self, cost: u64) {
         self.refunded.store(self.refunded.load(Relaxed).saturating_add(cost), Relaxed);
@@ -66,7 +67,7 @@ impl<const LIMIT: usize> CreditCounter<LIMIT> {
         self.held <= LIMIT as u64
     }
 
-    /// One thread at a time. Returns the refund to send, if one is due or the peer waits to hear `at_once`.
+    /// Only one thread at a time may call this. Returns the refund to send, if one is due or `at_once` is set.
     #[inline]
     pub fn release(&self, cost: usize, at_once: bool) -> Option<u64> {
         let owed = self.owed.load(Relaxed) + cost as u64;

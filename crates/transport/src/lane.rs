@@ -29,12 +29,13 @@ pub trait Writer: Send {
     /// `protocol` is inline, eager, streamed or zero-copy.
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote;
 
-    /// Whether it hands a borrowed body to the system as a rule, and so keeps no copy of it.
+    /// Whether it usually writes a borrowed body straight to the socket or card, without a copy.
     fn writes_at_once(&self) -> bool {
         false
     }
 
-    /// For a lane that `writes_at_once`. If the card goes on reading `bytes`, it gives that access.
+    /// As `write`, for a lane that `writes_at_once`. If the card goes on reading `bytes` afterwards, it returns that
+    /// access.
     ///
     /// # Safety
     /// They must stay as they are until the result is dropped, and that must not be forgotten.
@@ -47,7 +48,7 @@ pub trait Writer: Send {
         None
     }
 
-    /// The least that it has measured lately.
+    /// The shortest round trip that it has measured lately.
     fn round_trip(&self) -> Option<Duration> {
         None
     }
@@ -69,7 +70,7 @@ pub trait CardAccess: Send {
 
 /// A lane's RDMA, for as long as that lane is open. Its keys are good for that peer alone, and end with it.
 pub trait RemoteMemory: Send + Sync {
-    /// The same at both ends, and another each time that the lane opens.
+    /// A number that is the same at both ends, and differs each time that the lane opens.
     fn id(&self) -> u64;
 
     /// Lets the peer read and write the elements. `None` if they cannot be registered.
@@ -88,7 +89,7 @@ pub trait RemoteMemory: Send + Sync {
 
 pub enum RemoteAccess<'a> {
     Write(&'a Bytes),
-    /// With a length.
+    /// Reads this many bytes.
     Read(usize),
 }
 
@@ -118,7 +119,7 @@ pub trait Reader: Send {
     /// A hint that several frames have gathered.
     fn prefetch(&self) {}
 
-    /// The next frame of one priority, if it can be used where it lies. Its body may be missing.
+    /// The next frame of one priority, if it can be read in place. A body that is in a block is not included.
     fn peek(&self, _: Priority) -> Option<&[u8]> {
         None
     }

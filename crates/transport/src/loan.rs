@@ -29,7 +29,7 @@ use rustix::io::Errno;
 pub struct Lending(Option<Loan>);
 
 impl Lending {
-    /// What a reader needs to check the loan.
+    /// The number by which a reader checks the loan. The first call makes the loan.
     pub fn ticket(&mut self, arena: &Arc<Arena>) -> Result<u64, MemoryFailure> {
         if let Some(loan) = &self.0 {
             return Ok(loan.ticket());
@@ -38,7 +38,7 @@ impl Lending {
         Ok(self.0.insert(loan).ticket())
     }
 
-    /// Every reader has said that it has finished.
+    /// Ends the loan, once every reader has said that it has finished.
     #[inline]
     pub fn confirm(&mut self) {
         if let Some(loan) = self.0.take() {
@@ -79,6 +79,7 @@ pub enum Borrowing {
 }
 
 impl Borrowing {
+    /// Whether the loan has not been revoked.
     pub fn stands(&self) -> bool {
         match self {
             Self::FromNeighbour { lease, .. } => lease.stands(),
@@ -138,7 +139,7 @@ fn heap_failure(lender: NodeId, error: io::Error) -> Error {
     }
 }
 
-/// Call it after reading. A revocation comes first, since it also explains a read that failed.
+/// Checks the loans after a read. A revocation takes precedence over the read's own error, which it may have caused.
 pub fn check<'a, T>(loans: impl IntoIterator<Item = &'a Borrowing>, read: Result<T>) -> Result<T, Unread> {
     if loans.into_iter().all(Borrowing::stands) { Ok(read?) } else { Err(Unread::Revoked) }
 }
@@ -157,9 +158,10 @@ pub(crate) struct Access(Mutex<AccessState>);
 
 #[derive(Default)]
 struct AccessState {
-    /// From the opening of the link to its end.
+    /// The peer's memory, from the opening of the link to its end.
     theirs: Option<Neighbour>,
-    /// From the opening of the link until the peer has released this rank's memory.
+    /// Buffers that the peer may still write to. It is `Some` from the opening of the link until the peer has released
+    /// this rank's memory.
     ours: Option<Vec<Box<dyn Send>>>,
 }
 
@@ -178,7 +180,8 @@ impl Access {
 }
 
 impl Drop for Access {
-    /// The arena can outlive its rank, and the peer may still wake up and write.
+    /// Leaks the buffers that the peer has not released. The arena can outlive its rank, and the peer may still wake up
+    /// and write.
     fn drop(&mut self) {
         self.0.get_mut().ours.take().into_iter().flatten().for_each(std::mem::forget);
     }

@@ -62,7 +62,7 @@ impl Memories {
         pooled(domain.allocate(MemoryKind::Shared, len, None, || self.allocate(len)))
     }
 
-    /// Room for a frame that is arriving over a network. The pool spares it page faults.
+    /// A block for a frame that is arriving over a network. A pooled block avoids page faults.
     pub(crate) fn landing(&self, len: usize) -> Result<Pooled, MemoryFailure> {
         pooled(self.queues.allocate_granted(MemoryKind::Shared, len, || self.allocate(len)))
     }
@@ -71,7 +71,8 @@ impl Memories {
         self.arena.allocate(len).map_err(|_| MemoryFailure::physical(MemoryKind::Shared, len, None).into())
     }
 
-    /// Room for a frame that is leaving over a network. It is charged to staging, but not refused for that.
+    /// A block for a frame that is leaving over a network. It is charged to staging, but that domain's limit never
+    /// refuses it.
     pub fn departing(&self, len: usize) -> Result<Pooled, MemoryFailure> {
         pooled(self.allocate(len).map(|block| (block, self.staging.charge(MemoryKind::Shared, len))))
     }

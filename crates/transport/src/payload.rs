@@ -13,7 +13,7 @@ use crate::recycled::{Recycle, Recycled, Spares};
 /// A body up to this length has no memory of its own, so none is charged for it.
 pub const TINY_BYTES: usize = 32;
 
-/// Contiguous, and aligned for any archive.
+/// The bytes are contiguous, and aligned so that any rkyv archive can be read in place.
 #[derive(Debug)]
 pub struct Payload(Recycled<Contents>);
 

@@ -17,7 +17,7 @@ pub struct PeerTable {
     /// Both the helper thread and the one that grows a group may add the same member.
     adding: Mutex<()>,
     grown: Notify,
-    /// On a client, itself. On a rank, what it assumes of each client.
+    /// On a client, this describes the client itself. On a rank, it is what the rank assumes of every client.
     client: Member,
     /// A client's link to itself.
     own_link: Option<OnceLock<Arc<Link>>>,
@@ -27,7 +27,7 @@ pub struct PeerTable {
 #[derive(Default)]
 struct Clients {
     links: HashMap<NodeId, Arc<Link>>,
-    /// Their numbers only rise.
+    /// The highest number so far. Clients' numbers only rise.
     newest: Option<NodeId>,
 }
 
@@ -72,7 +72,7 @@ impl PeerTable {
         self.clients.lock().links.get(&id).cloned()
     }
 
-    /// Those to clients too.
+    /// The links to ranks and to clients.
     pub fn all_links(&self) -> impl Iterator<Item = Arc<Link>> {
         let clients: Vec<_> = self.clients.lock().links.values().cloned().collect();
         self.links().chain(self.own_link.as_ref().and_then(OnceLock::get)).cloned().chain(clients)
@@ -82,7 +82,7 @@ impl PeerTable {
         self.clients.lock().links.len()
     }
 
-    /// To ranks.
+    /// The links to ranks.
     pub fn links(&self) -> impl Iterator<Item = &Arc<Link>> {
         self.entries.iter().filter_map(|(_, (_, link))| link.get())
     }
@@ -95,7 +95,7 @@ impl PeerTable {
         }
     }
 
-    /// A newcomer or a client may call before this rank has heard of it.
+    /// Waits until this peer is in the table. A newcomer or a client may connect before this rank has heard of it.
     pub async fn until_known(&self, id: NodeId) {
         loop {
             let grown = self.grown.notified();

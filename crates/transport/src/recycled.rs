@@ -1,10 +1,11 @@
-//! Boxes that a thread reuses. What is moved many times on a message's way lies in one, so that one word moves.
+//! Boxes that a thread reuses. A value that is moved many times on a message's way is kept in one, so that each move
+//! copies only a pointer.
 
 use std::cell::RefCell;
 use std::ops::{Deref, DerefMut};
 use std::thread::LocalKey;
 
-/// Of each type: enough for a burst from each of a few peers.
+/// The spare boxes that a thread keeps of each type. It is enough for a burst from each of a few peers.
 const MOST_SPARES: usize = 128;
 
 pub type Spares<T> = RefCell<Vec<Box<Option<T>>>>;
@@ -47,7 +48,7 @@ impl<T: Recycle> Drop for Recycled<T> {
     #[inline]
     fn drop(&mut self) {
         let Some(mut spare) = self.0.take() else { return };
-        // Before the spares are borrowed, since the value's drop may drop others.
+        // Drop the value before the spares are borrowed, since its drop may recycle other boxes.
         *spare = None;
         let _ = T::SPARES.try_with(|spares| {
             let mut spares = spares.borrow_mut();

@@ -62,7 +62,7 @@ pub fn random() -> u128 {
 #[derive(Clone, Debug)]
 pub struct WitnessAddress {
     pub name: u128,
-    /// The witness's own, since it cannot know which key the job uses.
+    /// The witness has a key of its own, since it cannot know which key the job uses.
     pub key: Key,
 }
 
@@ -88,13 +88,13 @@ pub struct Settings {
     pub job: String,
     /// The job is running already, and `root` is any of its ranks.
     pub is_newcomer: bool,
-    /// It only uses the job's actors. `is_newcomer` is then set too.
+    /// This process only uses the job's actors. `is_newcomer` is then set too.
     pub is_client: bool,
     /// Whether newcomers are let in as they come.
     pub admits: bool,
     /// The job is known to span hosts, even if the root's address is on loopback here.
     pub is_spread: bool,
-    /// The only one at which this rank listens.
+    /// If it is set, this rank listens only at this address.
     pub address: Option<IpAddr>,
     pub ports: Option<RangeInclusive<u16>>,
     /// Where rank 0 writes the job's timeline.
@@ -114,12 +114,12 @@ pub struct Settings {
     /// Whether rank 0 measures the protocols' costs at start-up.
     pub measure: bool,
     pub costs: Vec<Override>,
-    /// In place of the cost model's choice, where they keep the order that a call needs.
+    /// Algorithms that replace the cost model's choice, for the calls whose order of reduction they keep.
     pub algorithms: Vec<&'static Builtin>,
     pub budgets: Budgets,
     /// The GPU to use in place of the one for the local rank.
     pub gpu: Option<usize>,
-    /// Who can prove this rank's end, beside its neighbours.
+    /// A process that can prove that this rank has ended, as its neighbours also can.
     pub witness: Option<WitnessAddress>,
 }
 

@@ -7,7 +7,8 @@ use std::task::{Wake, Waker};
 use conga_shm::Handover;
 use tokio::sync::Notify;
 
-/// It is also the waker of the worker's tasks.
+/// Changes the [`Handover`], and wakes the helper thread when that requires it. It is also the waker of the worker's
+/// tasks.
 #[derive(Default)]
 pub(crate) struct Signal {
     pub handover: Handover,
@@ -46,12 +47,12 @@ impl Wake for Signal {
 }
 
 thread_local! {
-    /// Whether this thread's poller has reason to go on. With no poller, it stays set.
+    /// Whether this thread's poller should keep polling. On a thread with no poller, it stays set.
     static IS_STIRRED: Cell<bool> = const { Cell::new(true) };
     static SLEEPING_POLLER: Cell<Option<Waker>> = const { Cell::new(None) };
 }
 
-/// If this is a rank's thread, has it poll for a while, which finds an answer sooner than a wake-up does.
+/// If this is a rank's thread, makes it poll for a while, which finds an answer sooner than a wake-up does.
 #[inline]
 pub(crate) fn stir() {
     if !IS_STIRRED.replace(true)
@@ -61,7 +62,7 @@ pub(crate) fn stir() {
     }
 }
 
-/// For the poller. If it gives its waker, that hears of the next stir.
+/// Returns and clears the request. If there was none, the next one wakes `sleeper`.
 #[inline]
 pub(crate) fn take_stir(sleeper: Option<&Waker>) -> bool {
     let is_stirred = IS_STIRRED.replace(false);

@@ -1,4 +1,4 @@
-//! What a simulation puts in place of chance, on its own thread.
+//! Hooks by which a simulation replaces randomness and timing, on its own thread.
 
 use std::cell::Cell;
 
@@ -14,7 +14,7 @@ pub enum Touch {
 #[derive(Clone, Copy)]
 pub struct Hooks {
     pub random: fn() -> u128,
-    /// It is given the lender.
+    /// Called with the lender's number before its memory is read or written.
     pub before_touching: fn(NodeId, Touch),
 }
 

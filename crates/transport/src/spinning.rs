@@ -1,27 +1,28 @@
-//! How long a thread looks for something before it sleeps, and when it lets other threads have its CPU meanwhile.
+//! How long a thread polls before it sleeps, and when it yields its CPU to other threads meanwhile.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-/// For what every frame locks, and other threads seldom do. Unlocking it takes no locked instruction.
+/// A lock for data that is locked for every frame and is seldom contended. Unlocking it is a plain store.
 pub type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
 
-/// After this, other threads get the CPU between looks, in case the peer is waiting for it.
+/// After spinning for this long, a thread yields between polls, in case the peer is waiting for its CPU.
 const SELFISH_TIME: Duration = Duration::from_micros(50);
-/// Reading the clock takes as long as a few looks.
+/// Reading the clock takes as long as a few polls.
 const LOOKS_PER_READING: u32 = 16;
 
 /// A yield that takes this long ran another thread.
 const SHARED_YIELD: Duration = Duration::from_nanos(1500);
-/// One that is over by then ran a thread that soon gave the CPU back. Most likely that is the peer.
+/// A yield that is shorter than this ran a thread that soon gave the CPU back. Most likely that is the peer.
 const BRIEF_YIELD: Duration = Duration::from_micros(200);
 /// The system can leave two threads that never sleep on one CPU for a tenth of a second, although another is idle. It
 /// looks for an idle one when a thread wakes, so a thread naps once others have had its CPU for this long.
 const SHARED_TIME: Duration = Duration::from_millis(1);
-/// A yield may return at once although another thread is ready, so one that ran another counts for this long.
+/// A yield may return at once although another thread is ready. So after one that ran another thread, the CPU counts as
+/// shared for this long.
 const MEMORY: Duration = Duration::from_micros(300);
 
-/// What a thread that should have a CPU to itself has lately seen of others there.
+/// What recent yields have shown about other threads on a CPU that this thread should have to itself.
 #[derive(Clone, Copy)]
 struct Sharing {
     until: Instant,
@@ -58,18 +59,19 @@ impl Sharing {
 /// Who is waiting. Sleeping and waking costs about 20 µs.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Spinner {
-    /// It holds its group's lock.
+    /// A replayed collective, which holds its group's lock.
     Replay,
-    /// It holds up the other tasks of an app's thread.
+    /// A task on an app's thread, which holds up that thread's other tasks.
     Task,
-    /// A rank's poller or a blocking call. A peer's pause between two pieces is shorter than its patience.
+    /// A rank's poller or a blocking call. It spins for longer than a peer pauses between two pieces.
     Thread,
-    /// The app's threads come first.
+    /// The helper thread, which always yields to the app's threads.
     Helper,
 }
 
 pub(crate) struct Spin {
     patience: Duration,
+    /// Whether it spins without yielding at first.
     is_selfish: bool,
     looks: u32,
     since: Option<Instant>,
@@ -88,13 +90,13 @@ impl Spin {
         Self { patience: Duration::from_micros(microseconds), is_selfish, looks: 0, since: None }
     }
 
-    /// Something has happened.
+    /// Starts the time limit again, after a poll that found work.
     #[inline]
     pub fn restart(&mut self) {
         (self.looks, self.since) = (0, None);
     }
 
-    /// After a look that found nothing: pauses, and returns whether to look again.
+    /// Call it after a poll that found nothing. It pauses, and returns whether to poll again.
     #[inline]
     pub fn again(&mut self) -> bool {
         self.looks += 1;

@@ -22,14 +22,15 @@ pub struct Transport {
     pub worker: Arc<Worker>,
     pub peers: PeerTable,
     common: Common,
-    /// With this rank's overrides.
+    /// The cost model, with this rank's overrides applied.
     costs: Mutex<Costs>,
     first_loss: OnceLock<NodeId>,
     shut_down: OnceLock<Error>,
 }
 
 impl Transport {
-    /// Also gives the peers whose links are wanted, each once. `client` is this process, if it is one.
+    /// Also returns a channel that names each peer once, when its link is first needed. If this process is a client,
+    /// `client` describes it.
     pub fn new(
         settings: Settings,
         (members, client): (Vec<Arc<Member>>, Option<Member>),
@@ -93,7 +94,7 @@ impl Transport {
         self.peers.all_links().for_each(|link| link.reselect(&current));
     }
 
-    /// It opens when it is first used.
+    /// The link to a rank. It opens when it is first used.
     #[inline]
     pub fn link(&self, rank: usize) -> Result<&Arc<Link>> {
         match self.peers.link(rank).and_then(OnceLock::get) {
@@ -118,7 +119,7 @@ impl Transport {
         self.link(id.index()).ok().cloned().or_else(|| self.peers.client(id))
     }
 
-    /// Lets a client call under this number.
+    /// Lets a client connect under this number.
     pub fn add_client(&self, id: NodeId) {
         let link = Arc::new(Link::new(id, self.common.clone()));
         self.peers.add_client(link.clone());
@@ -127,7 +128,7 @@ impl Transport {
         }
     }
 
-    /// Why that rank takes nothing more, if this one knows.
+    /// The error for calls to that rank, if this rank knows that it is gone.
     pub fn loss_of(&self, rank: usize) -> Option<Error> {
         self.peers.link(rank)?.get()?.loss()
     }
@@ -154,8 +155,8 @@ impl Transport {
         link.detach(lane, &self.costs.lock());
     }
 
-    /// Takes in what a departing peer has left in its lanes, and then no more. Returns how it went, which is `how`
-    /// unless it said goodbye.
+    /// Reads what a departing peer has left in its lanes, and stops receiving from it. Returns the reason from its
+    /// goodbye if it sent one, and otherwise `how`.
     pub fn lose(&self, link: &Link, how: Departure) -> Departure {
         self.worker.unwatch(link, || {
             let how = link.farewell.get().cloned().unwrap_or(how);
@@ -171,7 +172,7 @@ impl Transport {
         self.first_loss.get().copied()
     }
 
-    /// As `lose`, but leaves the verdict open.
+    /// As `lose`, but does not mark the peer as lost.
     pub fn drain(&self, link: &Link) {
         self.worker.unwatch(link, || ());
     }

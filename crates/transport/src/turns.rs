@@ -1,4 +1,5 @@
-//! How a task whose calls never wait lets its thread's other tasks run, and its runtime look at timers and sockets.
+//! Yielding. A task whose calls never have to wait must still let its thread's other tasks run, and let its runtime
+//! check timers and sockets.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -12,7 +13,7 @@ thread_local! {
     static YIELDED: Cell<i64> = const { Cell::new(0) };
 }
 
-/// Who runs before a task goes on.
+/// Whom a task yields to before it goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
     Nobody,
@@ -21,13 +22,14 @@ pub enum Turn {
 }
 
 impl Turn {
-    /// Tasks that wake themselves keep tokio away for 61 turns, however long they compute in each.
+    /// Whether the runtime has had no turn in this step of the coarse clock. By itself, tokio checks timers and sockets
+    /// only once in 61 polls of tasks that wake themselves, however long each poll takes.
     #[inline]
     pub(crate) fn is_overdue() -> bool {
         YIELDED.get() != coarse_clock()
     }
 
-    /// For a task that has slept, so that its runtime has had a turn.
+    /// Records that the runtime has had a turn, as it has if the task has slept.
     pub(crate) fn was_given() {
         YIELDED.set(coarse_clock());
     }

@@ -19,11 +19,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 thread_local! {
-    /// The actors that run in this thread's tasks.
+    /// The name of the actor that each of this thread's tasks runs.
     static TASKS: RefCell<HashMap<tokio::task::Id, Arc<str>>> = RefCell::default();
 }
 
-/// Has the log say that the current task's waits are this actor's.
+/// Makes the log name this actor when the current task waits for long.
 pub fn name_task(actor: &Arc<str>) {
     if let Some(task) = tokio::task::try_id() {
         TASKS.with_borrow_mut(|tasks| tasks.insert(task, actor.clone()));
@@ -41,13 +41,13 @@ pub fn unname_task(actor: &Arc<str>) {
     });
 }
 
-/// By tokio's clock, which a simulation sets.
+/// The time by tokio's clock, which a simulation can set.
 pub fn now() -> Instant {
     tokio::time::Instant::now().into_std()
 }
 
-/// Waits as a rank's silence is measured, so that this rank's own delays blame nobody. It never returns if there is no
-/// limit on silence.
+/// Waits for `count` ticks of the clock that measures a rank's silence, which leaves out this rank's own delays. It
+/// never returns if there is no limit on silence.
 pub async fn ticks(silence: Option<Duration>, mut count: u32) {
     let Some(silence) = silence else { return std::future::pending().await };
     let mut ticker = Ticker::new(silence, now());
@@ -59,7 +59,7 @@ pub async fn ticks(silence: Option<Duration>, mut count: u32) {
 
 /// What a call is and whom it waits for, such as `a send to rank 1` and ` with tag 7`.
 pub struct Description {
-    /// Calls that have it in common share a line of the log.
+    /// Calls with the same subject share one line of the log.
     pub subject: String,
     pub detail: String,
 }
@@ -89,7 +89,7 @@ impl Awaited {
 pub struct Waits {
     me: NodeId,
     timers: Mutex<Timers>,
-    /// The next timer is sooner than it was.
+    /// Notified when a new timer expires before all the others.
     hastened: Notify,
 }
 
@@ -155,7 +155,7 @@ impl Waits {
         self.clone().until(self.timer(deadline), call, describe)
     }
 
-    /// As `watch`, but for the log, which is left to the calls that `call` is made of.
+    /// As `watch`, but logs nothing, since the calls that `call` is made of log their own waits.
     pub fn limit<T, F: Future<Output = Result<T>>, D: Into<Description>, G: Fn() -> D>(
         self: &Arc<Self>,
         deadline: Option<Duration>,
@@ -211,7 +211,7 @@ impl Timer {
         }
     }
 
-    /// For a quiet timer.
+    /// Whether the deadline has passed. Use it in place of `poll` for a timer from `quiet_timer`.
     pub fn has_expired(&mut self, waits: &Arc<Waits>, waker: &Waker) -> bool {
         matches!(self.due(waits, waker), Due::Deadline(_))
     }

@@ -6,7 +6,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use num_complex::Complex;
 
-/// Each type defines those that [`ReduceOp::supports`](conga_core::ReduceOp::supports) gives it.
+/// Default methods that panic. Each type overrides those that [`ReduceOp::supports`](conga_core::ReduceOp::supports)
+/// allows for it.
 macro_rules! operations {
     ($($name:ident),*) => {$(
         fn $name(self, _: Self) -> Self {
@@ -23,6 +24,7 @@ pub(super) trait Accumulator: Pod {
         unreachable!("it has no average")
     }
 
+    /// Replaces any NaN with one fixed NaN, so that every CPU and GPU gives the same bits.
     fn canonical(self) -> Self;
 }
 

@@ -1,5 +1,5 @@
-//! What stands for CUDA in a build without it. No value of these types can exist, so the code that uses them needs no
-//! conditions of its own, and the compiler drops it.
+//! Stubs for a build without CUDA. No value of these types can exist, so the code that uses them needs no `cfg` of its
+//! own, and the compiler drops it.
 
 use std::convert::Infallible;
 use std::ops::{Deref, DerefMut};

@@ -6,7 +6,8 @@ use std::sync::{Arc, Weak};
 use conga_core::{DataType, digest};
 use parking_lot::Mutex;
 
-/// So that all can be loaded before a gate closes.
+/// Every user's kernel, so that all can be loaded before a stream is held back. Loading one later could wait for that
+/// stream.
 static USERS_KERNELS: Mutex<Vec<Weak<UserKernel>>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Debug)]
@@ -42,7 +43,7 @@ impl Kernel {
         Self::Users(kernel)
     }
 
-    /// A call on a GPU has been made with it.
+    /// Records that a call on a GPU uses this kernel.
     pub fn want(&self) {
         if let Self::Users(kernel) = self {
             kernel.is_wanted.store(true, SeqCst);

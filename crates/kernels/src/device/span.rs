@@ -21,7 +21,7 @@ pub struct Handle {
     pub(super) process: u64,
     pub(super) ordinal: u64,
     pub(super) address: u64,
-    /// Where it starts in what `ipc` maps. `ipc` is all zeros on a system without CUDA IPC.
+    /// Where the allocation starts in the memory that `ipc` maps. `ipc` is all zeros on a system without CUDA IPC.
     pub(super) offset: u64,
     pub(super) ipc: [u8; 64],
 }
@@ -83,7 +83,7 @@ impl Span {
         around.map_or_else(|| Self::new(address, len, None, ()), |(whole, start)| whole.slice(start..start + len))
     }
 
-    /// Of all its memory.
+    /// A weak reference to its memory, from the start of that memory to the end of this span.
     pub fn downgrade(&self) -> WeakSpan {
         WeakSpan { memory: Arc::downgrade(&self.memory), len: self.bytes.end }
     }
@@ -93,7 +93,7 @@ impl Span {
         Arc::strong_count(&self.memory) == 1
     }
 
-    /// From now on its address leads to no span of it.
+    /// Removes its memory from the table of lendable memory, so that its address no longer finds it.
     pub fn withdraw(&self) {
         self.memory.withdraw();
     }
@@ -103,7 +103,7 @@ impl Span {
         self.memory.handle.as_ref()
     }
 
-    /// Its place in its memory.
+    /// Its range within its memory.
     pub fn bytes(&self) -> Range<usize> {
         self.bytes.clone()
     }

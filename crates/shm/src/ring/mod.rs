@@ -1,7 +1,12 @@
 //! A ring of variable-length records with one producer and one consumer.
 //!
-//! A record starts on a cache line with a stamp: its position and length. The consumer polls the stamp
+//! A record starts on a cache line with a stamp, which holds its position and length. The consumer polls the stamp
 //! itself, so a short record crosses between cores as one line.
+//!
+//! Positions count lines, and only grow. The producer writes a record and then stores its stamp with `Release`, and the
+//! consumer loads the stamp with `Acquire`. The consumer publishes its position in the same way, a quarter of the ring
+//! at a time, and only then does the producer reuse those lines. A record never wraps: if it does not fit at the end, a
+//! `WRAP` stamp sends the consumer to the start.
 
 #[cfg_attr(loom, path = "modelled_lines.rs")]
 mod lines;
@@ -14,12 +19,14 @@ pub(crate) const LINE: usize = 64;
 const STAMP: usize = 8;
 /// The bytes of a record that share the line that the consumer polls. Write them last.
 pub const POLLED_BYTES: usize = LINE - STAMP;
-/// Lines ahead of the tail: beyond what a polling consumer draws into its own cache.
+/// How many lines ahead of the tail the producer prefetches. It is beyond what a polling consumer draws into its own
+/// cache.
 const PREFETCH: u64 = 8;
 /// In place of a length: the next record is at the ring's start.
 const WRAP: u32 = u32::MAX;
 
-/// Zeroed memory matches no position on the first lap.
+/// The part of a stamp that names the position. It counts from 1, so that zeroed memory matches nothing on the first
+/// lap.
 #[inline]
 fn mark(position: u64) -> u32 {
     (position as u32).wrapping_add(1)
@@ -35,8 +42,8 @@ fn lines_for(len: usize) -> u64 {
     (STAMP + len).div_ceil(LINE) as u64
 }
 
-/// A quarter of the ring each for a record, the gap before a wrap and room not yet handed back
-/// leaves a drained ring never full.
+/// The longest record. The record, the gap before a wrap and the room that is not yet handed back each take at most a
+/// quarter of the ring, so a drained ring always has room.
 pub(crate) const fn max_record(lines: usize) -> usize {
     lines / 4 * LINE - STAMP
 }
@@ -92,7 +99,7 @@ impl Producer {
         true
     }
 
-    /// Claims the lines of a next record of `len` bytes, which takes about as long as writing one does.
+    /// Prefetches the lines for another record of `len` bytes, which takes about as long as writing one does.
     #[inline]
     pub fn prepare(&self, len: usize) {
         let end = (self.tail + lines_for(len)).min(self.known_head + self.lines.count() as u64);
@@ -121,7 +128,8 @@ impl Consumer {
         self.lines.stamp(self.head).load(Relaxed) as u32 == mark(self.head)
     }
 
-    /// For a consumer that has let records gather: fetches their lines together, and not each when it is read.
+    /// Loads the next `lines` into the cache together. If several records are waiting, that is faster than one miss for
+    /// each.
     #[inline]
     pub fn look_ahead(&self, lines: u64) {
         (1..=lines).for_each(|ahead| _ = std::hint::black_box(self.lines.stamp(self.head + ahead).load(Relaxed)));

@@ -1,7 +1,8 @@
 //! Channels from one writer to one reader in which neither ever waits, even for one that has stopped.
 //!
-//! The latest value and a running sum pass through three cells: one for each side, and one that they swap theirs for.
-//! A bounded duct is a ring. Values are stamped with the number of puts so far, which tells what was missed.
+//! A duct that keeps the latest value or a running sum is a triple buffer: each side owns one cell, and swaps it for
+//! the spare one. A bounded duct is a ring. Each value is stamped with the number of puts so far, so the reader can
+//! tell how many it missed.
 
 use crate::atomic::AtomicU64;
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
@@ -12,7 +13,7 @@ const DROPPED: usize = 1;
 /// How many values a ring has given out. It has a cache line of its own.
 const READ: usize = 8;
 pub const WORDS: usize = 16;
-/// Beside the spare cell's number: the reader has not had it.
+/// Set beside the spare cell's number while the reader has not taken that cell.
 const FRESH: u64 = 4;
 
 /// A duct's memory, which starts as zeros.
@@ -42,7 +43,7 @@ pub struct Writer<C> {
     /// Its own cell, and the one that it last gave away.
     own: u64,
     given: u64,
-    /// What a sum's last cell holds, aligned for the kernels.
+    /// A copy of the sum that was last published, aligned for the kernels.
     unread: Vec<u64>,
 }
 

@@ -1,7 +1,12 @@
 //! A fair reader-writer lock that survives its users' deaths.
 //!
-//! Each request has a slot of its own, with its rank and a ticket, and goes once no earlier one conflicts with it.
-//! So clearing a dead rank's slots repairs the lock, whatever that rank was doing.
+//! A counter of readers could not be repaired after a death, since nobody would know whether the dead rank had changed
+//! it. So each request has a slot of its own, with its rank and a ticket, and gets the lock once no request with an
+//! earlier ticket conflicts with it. Clearing a dead rank's slots then repairs the lock, whatever that rank was doing.
+//!
+//! A slot is free (zero), then `TAKEN`, then `TICKETED`, and then `HELD` until it is released. A waiter sets `ASLEEP`
+//! to ask for a wake-up. `STUCK` marks the slot of a rank that does not answer but may resume: it cannot be cleared, so
+//! the requests behind it fail.
 
 use crate::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use crate::atomic::{AtomicU64, fence};
@@ -56,12 +61,12 @@ impl Request {
         self.0 & flags == flags
     }
 
-    /// Negative if this one is the earlier.
+    /// The difference of the two tickets, which is negative if this request is the earlier.
     fn distance(self, other: Self) -> i64 {
         ((self.0 >> TICKET_SHIFT).wrapping_sub(other.0 >> TICKET_SHIFT) << TICKET_SHIFT) as i64
     }
 
-    /// One that has no ticket yet may be about to show an earlier one.
+    /// Whether `other` must wait for this request. One that shows no ticket yet may already have drawn an earlier one.
     fn blocks(self, other: Self) -> bool {
         (self.is_exclusive() || other.is_exclusive()) && (!self.has(TICKETED) || self.distance(other) < 0)
     }
@@ -69,7 +74,7 @@ impl Request {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Turn {
-    /// With the rank that died holding it, unless that has been forgotten.
+    /// The request has the lock. This names a rank that died holding it, until `clear_abandoned` is called.
     Held(Option<u16>),
     Waiting,
     /// This rank is ahead, and neither answers nor is known to be dead.
@@ -132,18 +137,18 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         })
     }
 
-    /// For an exclusive holder whose user has been told of the dead one.
+    /// Forgets that a rank died holding the lock. An exclusive holder calls it once its user has been told.
     pub fn forget_the_dead(&self) {
         self.word(ABANDONED).store(0, Relaxed);
     }
 
-    /// Even those of a rank that stopped before it counted its slot as used.
+    /// Searches all slots, since a rank may have stopped after taking one and before raising `USED`.
     fn slots_of(&self, rank: u16) -> impl Iterator<Item = (usize, Request)> {
         let requests = self.slots().iter().map(|slot| Request(slot.load(Acquire))).enumerate();
         requests.filter(move |(_, request)| request.has(TAKEN) && request.rank() == rank)
     }
 
-    /// For a waiter, which must poll again before it sleeps.
+    /// Asks for a wake-up. The waiter must poll again before it sleeps.
     pub fn doze(&self, slot: usize) {
         self.slots()[slot].fetch_or(ASLEEP, AcqRel);
         fence(SeqCst);
@@ -165,7 +170,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         }
     }
 
-    /// Before a release: if the slot holds the lock, the next holders hear that its work may be half done.
+    /// Call it before a release. If the slot holds the lock, the next holders are told that its work may be half done.
     pub fn abandon(&self, slot: usize) {
         let request = Request(self.slots()[slot].load(Acquire));
         if request.is_held() {
@@ -173,7 +178,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         }
     }
 
-    /// Fails those who wait behind a rank that may yet resume.
+    /// Fails the requests that wait behind a rank which does not answer, but may yet resume.
     pub fn condemn(&self, rank: u16) {
         for (slot, _) in self.slots_of(rank) {
             let theirs = |word| Request(word).has(TAKEN) && Request(word).rank() == rank;
@@ -181,7 +186,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         }
     }
 
-    /// The sleeping waiters that may have something to learn.
+    /// The sleeping waiters that can now take the lock, or may have to fail.
     pub fn sleepers(&self) -> impl Iterator<Item = (usize, Request)> {
         fence(SeqCst);
         let (mut first, mut first_exclusive, mut stuck) = (None::<Request>, None::<Request>, false);

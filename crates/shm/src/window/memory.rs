@@ -54,7 +54,7 @@ impl WindowFile {
         self.file.as_fd()
     }
 
-    /// A part of zeros.
+    /// Allocates a part that is filled with zeros.
     pub fn allocate(&self, lock_slots: u32, bytes: u64) -> io::Result<WindowMemory> {
         let mut end = self.end.lock();
         let extent = Extent { start: *end, lock_slots, bytes };
@@ -90,7 +90,7 @@ impl WindowMemory {
         Ok(Self { mapping: Mapping::new(file, extent.start, extent.total())?, extent, header: extent.header() })
     }
 
-    /// Whether what was read before this call was read from an open part.
+    /// Whether the part is still open. If so, what was read before this call is valid.
     #[inline]
     pub fn is_open(&self) -> bool {
         fence(Acquire);
@@ -109,7 +109,7 @@ impl WindowMemory {
         std::ptr::slice_from_raw_parts_mut(self.at(0, len), len)
     }
 
-    /// One number of `width` bytes is written atomically.
+    /// The write is atomic if it is a single number of `width` bytes.
     #[inline(always)]
     pub fn write(&self, offset: usize, width: usize, bytes: &[u8]) {
         fence(Release);
@@ -120,7 +120,7 @@ impl WindowMemory {
         }
     }
 
-    /// One number of `width` bytes is read atomically.
+    /// The read is atomic if it is a single number of `width` bytes.
     #[inline]
     pub fn read(&self, offset: usize, width: usize, into: &mut [u8]) {
         match into.len() == width {

@@ -9,7 +9,7 @@ use super::WindowMemory;
 /// Bytes whose new values are computed together.
 const BLOCK: usize = 512;
 
-/// What the processor does in one step.
+/// An operation that has an atomic instruction.
 #[derive(Clone, Copy, Debug)]
 pub enum Native {
     Add,
@@ -31,7 +31,7 @@ macro_rules! with_atomic {
             $($width => {
                 #[allow(dead_code, reason = "not every body names it")]
                 type $int = $plain;
-                // SAFETY: `Number::at` checked that it is mapped and aligned.
+                // SAFETY: `Number::at` checked that the number is mapped, and aligned to its width.
                 let $atomic = unsafe { $type::from_ptr($number.0.cast()) };
                 $body
             })*
@@ -73,7 +73,7 @@ impl<'a> Number<'a> {
     }
 }
 
-/// `before` is empty, or gets the numbers as they were.
+/// In these methods, `before` receives the old values, unless it is empty.
 impl WindowMemory {
     #[inline]
     pub fn apply(&self, offset: usize, width: usize, native: Native, operands: &[u8], before: &mut [u8]) {
@@ -109,7 +109,7 @@ impl WindowMemory {
         let (mut old, mut new, mut before) = (Block([0; BLOCK]), Block([0; BLOCK]), before.chunks_mut(BLOCK));
         for (operands, start) in operands.chunks(BLOCK).zip((offset..).step_by(BLOCK)) {
             let (old, new) = (&mut old.0[..operands.len()], &mut new.0[..operands.len()]);
-            // A guess, which each exchange checks.
+            // This read is not atomic, but each compare-and-swap below checks it.
             self.read(start, width, old);
             combine(new, old, operands);
             for one in (0..operands.len()).step_by(width).map(|at| at..at + width) {

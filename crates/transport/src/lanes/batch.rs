@@ -33,7 +33,7 @@ impl Batch {
         self.tail.len() + self.chunks.iter().map(Bytes::len).sum::<usize>()
     }
 
-    /// Adds a frame, but for its first `sent` bytes.
+    /// Adds a frame, except for its first `sent` bytes.
     pub fn push(&mut self, header: &Header, body: Body<'_>, protocol: Protocol, sent: usize) {
         let unsent_bytes = (header.len as usize + HEADER_BYTES).saturating_sub(sent);
         if let (Body::Borrowed(bytes), 0, ..TAIL_BYTES) = (&body, sent, self.tail.len() + unsent_bytes) {
@@ -55,7 +55,7 @@ impl Batch {
                 parts.iter().for_each(|part| self.push_owned(part.slice(unsent(part.len()))));
             }
             Body::Owned(bytes) if protocol != Protocol::Inline => self.push_owned(bytes.slice(unsent(bytes.len()))),
-            // The heap would give such pages back, and fault them in again.
+            // A large copy goes to the arena, since the heap would give its pages back and fault them in again.
             Body::Borrowed(bytes) if unsent_bytes >= TAIL_BYTES => {
                 self.push_owned(self.memory.copy_of(&[&bytes[unsent(bytes.len())]]));
             }
@@ -90,7 +90,7 @@ impl Batch {
         &mut self.chunks
     }
 
-    /// Drops so many bytes from the front of the `chunks`.
+    /// Drops `sent` bytes from the front of the `chunks`.
     pub fn advance(&mut self, mut sent: usize) {
         while let Some(chunk) = self.chunks.front_mut().filter(|_| sent > 0) {
             let part = sent.min(chunk.len());

@@ -33,7 +33,8 @@ pub type Connection = Box<dyn FnOnce(Inlet, Report) -> io::Result<Opened>>;
 /// `None` if the call was declined.
 pub type Connecting = LocalBoxFuture<'static, io::Result<Option<Connection>>>;
 
-/// Finds where a peer can be reached over a network, and its number for this process. Only a client's is not its own.
+/// Finds a peer's network address, and the number by which that peer knows this process. The number differs from this
+/// process's own only if this is a client.
 pub type Router = Arc<dyn Fn(NodeId) -> BoxFuture<'static, (IpAddr, NodeId)> + Send + Sync>;
 
 pub struct Dial {
@@ -41,6 +42,7 @@ pub struct Dial {
     pub lane: Lane,
     /// See [`conga_core::dialling`].
     pub epoch: u32,
+    /// The path may be dropping long packets, so the lane should send short ones.
     pub is_cautious: bool,
 }
 
@@ -81,7 +83,7 @@ impl Call {
     }
 }
 
-/// Where endpoints announce their calls, and ask where to make theirs.
+/// What an endpoint needs from its rank: where to pass incoming calls, and how to find the address of a peer.
 #[derive(Clone)]
 pub struct Calls {
     pub transport: Arc<Transport>,

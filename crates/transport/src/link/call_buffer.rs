@@ -24,7 +24,7 @@ enum Held {
     Landing(Range<usize>, Box<dyn CardAccess>),
 }
 
-/// Oldest first. It is boxed since small calls have none, and are moved about.
+/// The holds on a buffer, oldest first. The list is boxed because small calls have none, and are moved often.
 #[derive(Default)]
 #[expect(clippy::box_collection)]
 struct Holds(Cell<Option<Box<VecDeque<Held>>>>);
@@ -56,7 +56,8 @@ impl Place<'_> {
     }
 }
 
-/// Every way to change or free its bytes first ends the holds on them.
+/// Every method that changes or frees the bytes first ends the holds on them. `holds` is declared first so that it is
+/// dropped first.
 pub struct CallBuffer {
     holds: Holds,
     buffer: Anchored,

@@ -20,12 +20,14 @@ pub trait Receiver: Send + Sync {
     /// An error means that the peer broke the protocol.
     fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()>;
 
-    /// If this frame's body would only be copied to a call's buffer, shows `write` its place there. It is asked again
-    /// for each part of the body, and may say no from the time that the call has ended.
+    /// If this frame's body would only be copied to a call's buffer, passes that part of the buffer to `write`. It must
+    /// be exactly as long as the body. This is called again for each part of the body, and may skip `write` once the
+    /// call has ended.
     fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>));
 }
 
-/// Where one lane of one link hands in its frames. Only the worker's readers and tasks may, unless it is relayed.
+/// The entry point for the frames of one lane of one link. Only the worker's readers and tasks may use it, unless it is
+/// [relayed](Self::relayed).
 #[derive(Clone)]
 pub struct Inlet {
     pub link: Arc<Link>,
@@ -78,7 +80,7 @@ impl Inlet {
         Ok(())
     }
 
-    /// For a lane that crosses a network, and so carries acknowledgements.
+    /// Decodes and delivers the bytes of a lane that crosses a network, and so carries acknowledgements.
     pub fn feed(&self, decoder: &mut Decoder<Landing>, bytes: &[u8]) -> Result<()> {
         let receive = |header: &Header, body: Decoded<'_, Landing>| {
             if matches!(body, Decoded::Large(_)) {
@@ -97,8 +99,8 @@ impl Inlet {
         decoder.feed(bytes, |header| self.landing(header), receive)
     }
 
-    /// For a lane's connection that another thread reads. Also gives the task that hands its frames in, which the
-    /// worker must run. The connection's end is reported after them.
+    /// An inlet and a report for a connection that another thread reads. Also returns the task that delivers its
+    /// frames, which the worker must run. The connection's end is reported after its frames.
     pub(crate) fn relayed(&self, report: Report) -> (Self, Report, impl Future<Output = ()> + use<>) {
         let ((relay, mut relayed), inlet) = (unbounded_channel::<Relayed>(), self.clone());
         let hand_in = async move {
@@ -124,7 +126,8 @@ impl Inlet {
         self.link.memory.landing(header.len as usize).map(Landing::Block)
     }
 
-    /// Only the frame that is next has a place. One that has since come by another connection has none.
+    /// Only the next frame in order may be written to a call's buffer. That excludes one that has meanwhile arrived by
+    /// another connection.
     fn place_next(&self, header: &Header, write: &mut dyn FnMut(&mut [u8])) -> bool {
         let mut has_place = false;
         if header.sequence == self.link.order.expected(header.priority) {
@@ -136,14 +139,14 @@ impl Inlet {
         has_place
     }
 
-    /// For the next frame, or one that [lands apart](Header::lands_apart_from) from all before it.
+    /// Use it only for the next frame, or for one that [lands apart](Header::lands_apart_from) from all before it.
     pub(crate) fn place(&self, header: &Header, write: &mut dyn FnMut(Place<'_>)) {
         if self.link.lost.get().is_none() {
             self.receiver.place(&self.link, header, write);
         }
     }
 
-    /// For a frame whose body a card has brought.
+    /// Delivers a frame whose body was read by RDMA.
     pub(crate) fn land(&self, header: &Header, body: Body<'_>) -> Result<()> {
         self.link.carried(Direction::Received, header.len as usize);
         self.arrive(header, body)
@@ -173,13 +176,13 @@ impl Inlet {
 }
 
 impl Link {
-    /// The header that the peer's next frame has if it is this one.
+    /// `header` with the sequence number of the peer's next frame.
     #[inline(always)]
     pub(crate) fn as_next(&self, header: Header) -> Header {
         Header { sequence: self.order.expected(header.priority), ..header }
     }
 
-    /// Counts a frame that was used where it lay.
+    /// Counts a frame that was read in place.
     #[inline(always)]
     pub(crate) fn pass(&self, lane: Lane, header: &Header) {
         self.order.pass(header.priority);

@@ -15,7 +15,7 @@ pub fn clock() -> u64 {
 }
 
 pub trait FrameTracer: Send + Sync {
-    /// `start` is by [`clock`].
+    /// `start` is a reading of [`clock`].
     fn frame(&self, start: u64, header: &Header, peer: NodeId, lane: Lane, is_sent: bool);
 }
 
@@ -55,7 +55,7 @@ impl Meter {
         Self { peer, tracer, sent: Counts::default(), received: Counts::default() }
     }
 
-    /// The time, if it will be needed.
+    /// The current time if frames are traced, and otherwise 0.
     #[inline]
     pub fn start(&self) -> u64 {
         if self.tracer.is_some() { clock() } else { 0 }

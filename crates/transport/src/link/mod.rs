@@ -4,7 +4,8 @@
 //! while no lane takes them. Each is numbered, and one that crosses a network is kept until the peer acknowledges it.
 //! When such a lane is detached, all that is kept is sent again, and the receiver drops what it has had.
 //!
-//! The queues' lock is taken after the protocols' locks and before a lane's own. Only the worker's holder receives.
+//! The queues' lock is taken after the protocols' locks and before a lane's own. Only the thread that holds the worker
+//! receives.
 
 mod call_buffer;
 mod inlet;
@@ -49,7 +50,7 @@ pub(crate) struct Common {
     pub memory: Arc<Memories>,
     pub signal: Arc<Signal>,
     pub tracer: Option<Arc<dyn FrameTracer>>,
-    /// Hears of each link that is first wanted.
+    /// Gets the number of each peer whose link is needed for the first time.
     pub wanted: UnboundedSender<NodeId>,
     pub most_window: usize,
 }
@@ -64,12 +65,12 @@ pub struct Link {
     common: Common,
     queues: BriefLock<Queues>,
     has_backlog: AtomicBool,
-    /// A hint to the worker, which clears it.
+    /// Tells the worker that this rank has sent something, so the peer is not just streaming. The worker clears it.
     was_sent_to: AtomicBool,
     is_wanted: AtomicBool,
     /// Set once it is open, to whether the two ranks share memory.
     is_near: OnceLock<bool>,
-    /// For the lanes that are open, or were last.
+    /// The choice of protocols for the open lanes. If none is open, the last table stays.
     table: RwLock<Option<Arc<Table>>>,
     remote_memory: RwLock<Option<Arc<dyn RemoteMemory>>>,
     most_inline: AtomicUsize,
@@ -149,7 +150,7 @@ impl Link {
         Some(self.table.read().as_ref()?.route(operation, memory, bytes))
     }
 
-    /// That of an open lane which has RDMA.
+    /// The RDMA operations of an open lane, if any has them.
     #[inline]
     pub fn remote_memory(&self) -> Option<Arc<dyn RemoteMemory>> {
         self.remote_memory.read().clone()
@@ -180,7 +181,8 @@ impl Link {
         is_open
     }
 
-    /// Sends a frame as a message would go. Its sender's credit bounds what waits here.
+    /// Sends a frame by the cheapest route for a message of its length. The sender's credit bounds what can be queued
+    /// here.
     #[inline]
     pub fn send(&self, header: Header, body: Body<'_>) {
         self.send_via(header, body, Via::MESSAGE);
@@ -211,7 +213,7 @@ impl Link {
     /// Sends nothing unless a lane takes it at once.
     #[inline(always)]
     pub fn try_send(&self, header: Header, bytes: &[u8], via: Via) -> bool {
-        // The compiler cannot see that it stays borrowed.
+        // A borrowed body needs no drop, but the compiler cannot see that it stays borrowed.
         self.try_send_body(header, &mut ManuallyDrop::new(Body::Borrowed(bytes)), via)
     }
 
@@ -312,7 +314,7 @@ impl Link {
         queues.pump(self);
     }
 
-    /// Call it every second or so. It settles what a pause in the traffic has left unacknowledged.
+    /// Call it every second or so. It acknowledges frames that no later traffic has acknowledged.
     pub fn tick(&self) {
         let mut queues = self.queues.lock();
         queues.tidy(self);
@@ -354,7 +356,7 @@ impl Link {
         self.access.is_mapped()
     }
 
-    /// For memory that the peer may yet write to.
+    /// Keeps `memory` alive for as long as the peer could still write to it.
     pub fn keep_until_released(&self, memory: impl Send + 'static) {
         self.access.keep_until_released(memory);
     }

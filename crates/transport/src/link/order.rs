@@ -23,7 +23,7 @@ pub(crate) fn is_before(one: u32, other: u32) -> bool {
     (one.wrapping_sub(other) as i32) < 0
 }
 
-/// Only the worker's holder admits frames.
+/// Only the thread that holds the worker admits frames.
 #[derive(Default)]
 pub(super) struct Order {
     expected: [AtomicU32; 3],
@@ -37,7 +37,8 @@ impl Order {
         self.expected[priority as usize].load(Relaxed)
     }
 
-    /// Counts the next frame. One that was used where it lay came by the link's only lane, so none has waited for it.
+    /// Counts the next frame. A frame that was read in place needs no `release`: it came by the link's only lane, so no
+    /// other can have arrived early.
     #[inline]
     pub fn pass(&self, priority: Priority) {
         self.expected[priority as usize].store(self.expected(priority).wrapping_add(1), Relaxed);
@@ -53,7 +54,7 @@ impl Order {
         is_next
     }
 
-    /// One that has arrived before is dropped.
+    /// Keeps a frame that is early, and drops one that is a duplicate.
     #[cold]
     pub fn hold(&self, header: &Header, body: Body<'_>, memory: &Memories) -> Result<()> {
         let expected = self.expected(header.priority);

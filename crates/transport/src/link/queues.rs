@@ -21,7 +21,7 @@ pub enum Via {
     Table(Operation),
     /// In a way that takes no memory at either end, so that its body is never lost.
     Inline,
-    /// As a message if that lane has failed.
+    /// By this route, or as an ordinary message if its lane has failed.
     Route(Route),
 }
 
@@ -49,7 +49,7 @@ struct Queued {
 #[derive(Default)]
 struct Class {
     waiting: VecDeque<Queued>,
-    /// A lane has copied part of the first.
+    /// A lane has copied part of the first waiting frame.
     is_streaming: bool,
     next_sequence: u32,
     sent: Unacknowledged,
@@ -156,7 +156,7 @@ impl Queues {
         class.waiting.push_back(Queued { header, body, via, _charge });
     }
 
-    /// Whichever lane the peer sees end first, it has this to explain it.
+    /// Says it on every lane, so that the peer has the reason whichever one it sees end first.
     pub fn say_goodbye(&mut self, how: &Departure) {
         self.lanes.iter_mut().flatten().for_each(|(writer, _)| writer.say_goodbye(how));
     }
@@ -177,7 +177,7 @@ impl Queues {
         self.classes.iter().any(|class| !class.waiting.is_empty())
     }
 
-    /// Acknowledges what is owed, and gives back the room of a burst.
+    /// Acknowledges what has arrived, and frees the capacity that a burst left behind.
     pub fn tidy(&mut self, link: &Link) {
         const KEPT_FRAMES: usize = 1024;
         if link.receipts.is_owed() {
@@ -198,7 +198,7 @@ impl Queues {
         }
     }
 
-    /// With no lane it waits for the next tick.
+    /// Sends a frame that only acknowledges. If there is no lane, a later tick sends it.
     pub fn acknowledge(&mut self, link: &Link) {
         let Some(table) = &self.table else { return };
         let lane = table.route(Operation::Message, MemoryKind::Host, 0).lane;

@@ -1,7 +1,7 @@
 //! Frames that have gone to a network lane are kept until the peer says that it has them.
 //!
-//! Each frame says so for the peer's frames of its own priority. A frame that does nothing else goes only when much has
-//! arrived with nothing going back, or at a tick.
+//! Each frame acknowledges the peer's frames of its own priority. A frame that only acknowledges is sent at a tick, or
+//! when much has arrived with nothing going back.
 //!
 //! A large body that lies in a call's buffer is not copied for that. The call has a [`Hold`] on it, and it is copied
 //! only if the call needs the memory back before the acknowledgement has come.
@@ -22,13 +22,13 @@ use super::order::is_before;
 use crate::Body;
 use crate::lane::{CardAccess, Writer};
 
-/// What a peer keeps at one priority beyond that which is still on its way.
+/// After this many bytes have arrived at one priority, they are acknowledged at once, so that the peer can free them.
 const MOST_OWED: usize = 1 << 20;
 /// A longer body gets memory of its own, which the lane shares.
 const MOST_COPIED: usize = 4 << 10;
 
 enum Kept {
-    /// In `copies`.
+    /// The body is in `Unacknowledged::copies`.
     Copied,
     Owned(Vec<Bytes>),
     /// At these addresses, for as long as its `Hold` lives.
@@ -36,7 +36,7 @@ enum Kept {
 }
 
 impl Kept {
-    /// Call it under the lock of the queues that it is in.
+    /// Replaces a held body with a copy. Call it under the lock of the queues that it is in.
     fn own(&mut self, link: &Link) {
         if let Self::Held(at) = self {
             // SAFETY: the memory is unchanged while its `Hold` lives, whose drop takes that lock and ends this state.
@@ -52,7 +52,7 @@ pub(super) struct Hold {
     priority: Priority,
     sequence: u32,
     pub at: Range<usize>,
-    /// It is dropped once the link's lock is free again.
+    /// Dropping this may wait for the card. As a field, it is dropped after `drop` has released the link's lock.
     _access: Option<Box<dyn CardAccess>>,
 }
 
@@ -61,7 +61,7 @@ impl Hold {
         is_before(self.sequence, self.link.receipts.heard(self.priority))
     }
 
-    /// The peer has said in some other way that it has the frame.
+    /// Counts the frame as acknowledged, when the peer has shown in some other way that it has it.
     pub fn acknowledge(&self) {
         self.link.receipts.hear(self.priority, self.sequence.wrapping_add(1));
     }
@@ -179,7 +179,7 @@ impl Unacknowledged {
     }
 }
 
-/// For each priority.
+/// The state of acknowledgements in both directions, for each priority.
 #[derive(Default)]
 pub(super) struct Receipts {
     /// The first frame that the peer has not acknowledged.
@@ -220,7 +220,7 @@ impl Link {
         self.order.expected(priority)
     }
 
-    /// For a lane that carries the peer's `expected` itself.
+    /// Records the peer's acknowledgement, for a lane that carries it outside the frames' headers.
     #[inline]
     pub(crate) fn hear(&self, priority: Priority, expected: u32) {
         self.receipts.hear(priority, expected);

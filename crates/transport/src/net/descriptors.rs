@@ -8,9 +8,10 @@ use rustix::io::Errno;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::net::UnixStream;
 
-/// For links to every other rank, with room to spare for the program's own files and for strangers.
+/// The descriptors for links to every other rank, with room to spare for the program's own files and for unfinished
+/// handshakes.
 pub fn needed(ranks: usize) -> u64 {
-    /// For its lanes, while one replaces another.
+    /// Enough for a peer's lanes even while one replaces another.
     const PER_PEER: u64 = 8;
     2 * (128 + PER_PEER * ranks as u64)
 }
@@ -30,8 +31,8 @@ pub fn raise_limit(ranks: usize) {
     }
 }
 
-/// A shared-memory link takes three descriptors beside its socket. Until it is agreed on, another lane can still be
-/// tried.
+/// Checks for the three descriptors that a shared-memory link needs beside its socket. This comes before the lane is
+/// agreed on, while another can still be tried.
 pub fn check_room_beside(socket: &UnixStream) -> io::Result<()> {
     let duplicate = || socket.as_fd().try_clone_to_owned();
     let _all = (duplicate()?, duplicate()?, duplicate()?);

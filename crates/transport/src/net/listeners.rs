@@ -16,17 +16,17 @@ use super::strangers::Stranger;
 use super::{Scope, Strangers, unix};
 use crate::Settings;
 
-/// They belong to no runtime yet.
+/// Sockets that are bound, but not yet registered with a runtime.
 pub struct Listeners {
     pub quic: Option<UdpSocket>,
     pub tcp: Option<TcpListener>,
-    /// On which the fabric lane opens.
+    /// For the fabric lane's handshake.
     pub fabric: Option<TcpListener>,
     pub unix: Option<(u128, Listener)>,
 }
 
 impl Listeners {
-    /// For the lanes that are allowed.
+    /// Binds a socket for each lane that is allowed.
     pub fn open(settings: &Settings, scope: Option<&Scope>) -> Result<Self> {
         let if_allowed = |lanes: &[Lane]| scope.filter(|_| lanes.iter().any(|lane| settings.lanes.contains(lane)));
         let quic = if_allowed(&[Lane::Quic]).map(Scope::udp).transpose()?;
@@ -52,7 +52,7 @@ impl Listeners {
     }
 }
 
-/// Greets each caller in a task of its own. The greeting must put the proof of the key under the stranger's limit.
+/// Runs `greet` for each caller in a task of its own. It must run the proof of the key under the permit's `limit`.
 pub(crate) async fn accept_each<S: 'static>(
     me: NodeId,
     accept: impl AsyncFn() -> io::Result<S>,
@@ -73,8 +73,8 @@ pub(crate) async fn accept_each<S: 'static>(
                     alert!("rank {} cannot accept a link: {error}", me.0);
                     alerted = Some(Instant::now());
                 }
-                // With no descriptor left, the caller would wait for ever. One that is dropped tries again, and then
-                // takes another lane or fails.
+                // With no descriptor left, the caller would wait for ever. So the spare one is used to accept and drop
+                // it. The caller tries again, and then takes another lane or fails.
                 drop(spare);
                 drop(accept().now_or_never());
                 spare = reserve();

@@ -20,7 +20,7 @@ where
     socket.read_exact(&mut theirs).await?;
     let (key, purpose, mut given) = (&settings.key, lane.to_string(), [0; 32]);
     let proof = key.derive(&purpose, &[&[u8::from(dialling)], &ours, &theirs]);
-    // Whoever listens proves nothing to a stranger, who could guess at the key with it.
+    // The dialler proves first. An unknown caller could otherwise use the listener's proof to guess the key offline.
     if dialling {
         socket.write_all(&proof).await?;
     }

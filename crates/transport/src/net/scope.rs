@@ -13,7 +13,7 @@ use socket2::{Domain, Socket, Type};
 use crate::Settings;
 use crate::settings::random;
 
-/// Every rank may dial one at once, three times. The kernel caps this at `net.core.somaxconn`.
+/// Every rank may dial the same listener at once, with three connections each. Linux caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
 
 pub struct Scope {
@@ -33,8 +33,8 @@ pub fn interfaces() -> Vec<(String, IpAddr)> {
     found
 }
 
-/// Equal for processes that share a loopback interface and can reach each other's Unix sockets. Clones of a running
-/// virtual machine seldom agree in their addresses, and joining finds out those that do.
+/// A number that is equal for processes that share a loopback interface and can reach each other's Unix sockets. Clones
+/// of a running virtual machine seldom have the same addresses, and joining detects those that do.
 pub fn machine() -> u64 {
     let Some(host) = conga_sys::net::host_identity() else { return random() as u64 };
     let addresses: BTreeSet<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
@@ -141,8 +141,9 @@ impl Scope {
         Ok(Some(probe.local_addr()?.ip()).filter(|source| *source != chosen))
     }
 
-    /// With a chosen interface, the root's port is open only at the root's address. That is unknown, so it is open on
-    /// all, if the root's name maps to loopback here or to no address of this host.
+    /// The one address at which the root's port is opened, or `None` for all. If an interface was chosen, this is the
+    /// address that the root's name has on this host. It is `None` if the name maps to loopback here, or to no address
+    /// of this host.
     fn root_address(&self, root: &str) -> Option<IpAddr> {
         let (None, Some(chosen)) = (self.loopback, self.chosen) else { return self.loopback };
         let own: Vec<_> = interfaces().into_iter().map(|(_, ip)| ip).collect();
@@ -168,7 +169,7 @@ impl Scope {
         bound.map(Into::into).map_err(|error| Error::startup(format!("cannot listen on UDP {root}: {error}")))
     }
 
-    /// On TCP, at the address of a UDP socket.
+    /// Listens on TCP at the same address and port as a UDP socket.
     pub fn tcp_beside(address: SocketAddr) -> io::Result<TcpListener> {
         let only = Some(address.ip()).filter(|ip| !ip.is_unspecified());
         Self::bind(Type::STREAM, only, address.port()).map(Into::into)

@@ -1,8 +1,8 @@
 //! Limits the callers that have yet to prove the key, in number and in time, so that they cannot use up a rank's
 //! descriptors or memory.
 //!
-//! When there is no room for the next, the one that has taken longest is dropped, once it has had a fair chance. That
-//! may be a rank on an overloaded host, so ranks dial again when they are dropped.
+//! When there is no room for the next caller, the one that has taken longest is dropped, once it has had a minimum
+//! time. That may be a rank on an overloaded host, so ranks dial again when they are dropped.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use tokio::time::{Instant, sleep};
 use super::descriptors;
 
 const MOST: usize = 1024;
-/// A link's caller is kept at least this long.
+/// A caller that opens a link is given at least this long.
 const FAIR_CHANCE: Duration = Duration::from_millis(500);
 
-/// Those of one listener.
+/// Limits the unfinished handshakes of one listener.
 #[derive(Clone)]
 pub struct Strangers {
     room: Arc<Semaphore>,
@@ -28,7 +28,7 @@ pub struct Strangers {
     least: Duration,
 }
 
-/// The place of one of them.
+/// The right to one unfinished handshake.
 pub struct Stranger {
     _place: OwnedSemaphorePermit,
     among: Strangers,
@@ -42,7 +42,7 @@ impl Stranger {
             sleep(*least).await;
             crowded.notified().await;
         };
-        // In steps, of which a pause of this thread takes only one.
+        // The time is counted in steps, so that a long pause of this thread uses up only one.
         let too_late = async {
             for _ in 0..20 {
                 sleep(*least).await;
@@ -63,12 +63,12 @@ impl Strangers {
         Self { room: Arc::new(Semaphore::new(most)), crowded: Arc::default(), least }
     }
 
-    /// A rank has two listeners whose callers take descriptors, and they may take an eighth of them between them.
+    /// A rank has two listeners whose callers take descriptors. Together they may use an eighth of its limit.
     pub fn of_links() -> Self {
         Self::new((descriptors::limit() / 16).clamp(1, MOST as u64) as usize, FAIR_CHANCE)
     }
 
-    /// They take no descriptors, and every rank of a job may call at once.
+    /// Membership's callers use QUIC, so they take no descriptors. Every rank of a job may call at once.
     pub fn of_membership() -> Self {
         Self::new(MOST, Duration::from_secs(3))
     }
@@ -82,7 +82,7 @@ impl Strangers {
         Stranger { _place: place, among: self.clone() }
     }
 
-    /// What `greet` makes of each caller, in the order in which they finish.
+    /// Runs `greet` for each caller under the limit, and yields the results as they finish.
     pub fn greet_all<T, F: Future<Output = io::Result<T>>>(
         self,
         endpoint: &Endpoint,
@@ -99,12 +99,13 @@ impl Strangers {
 /// The caller's side: makes attempts until one gets through. The inner error is that of an attempt that the callee may
 /// have dropped, and the outer one is final.
 ///
-/// An attempt that fails at once was refused, and that counts after a few. A slow one only says that a rank was busy.
+/// An attempt that fails at once was refused, and a few refusals are an error. One that fails slowly shows only that a
+/// rank was busy.
 pub async fn persist<T, F>(attempt: impl Fn() -> F) -> io::Result<T>
 where
     F: Future<Output = io::Result<io::Result<T>>>,
 {
-    /// A path that drops every handshake looks the same.
+    /// Slow failures are limited too, since a path that drops every handshake looks like a busy rank.
     const PATIENCE: Duration = Duration::from_secs(60);
     const REFUSALS: usize = 10;
     const PAUSE: Duration = Duration::from_millis(100);

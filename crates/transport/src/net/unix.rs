@@ -27,7 +27,8 @@ pub async fn connect(name: u128) -> io::Result<UnixStream> {
     retry_while(Errno::AGAIN, "the backlog of a neighbour's Unix socket is full", attempt).await
 }
 
-/// The kernel gives no notice when these conditions end.
+/// Repeats `attempt` while it fails with `code`. It has to poll, since the kernel gives no notice when these conditions
+/// end.
 async fn retry_while<T, F>(code: Errno, condition: &str, attempt: impl Fn() -> F) -> io::Result<T>
 where
     F: Future<Output = io::Result<T>>,
@@ -46,7 +47,8 @@ where
     }
 }
 
-/// All of a user's processes together may have only as many files on their way as the sender may have open.
+/// Retries while too many descriptors are in flight. Linux limits those of all of a user's processes together to the
+/// sender's `ulimit -n`.
 pub(crate) async fn send_file(socket: &UnixStream, file: BorrowedFd<'_>) -> io::Result<()> {
     let send = || unix::send_file(socket, file);
     let condition = "this user's processes are passing more files than `ulimit -n` allows";

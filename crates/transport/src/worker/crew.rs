@@ -11,9 +11,9 @@ use tokio::sync::{Semaphore, oneshot};
 use super::Worker;
 use crate::Settings;
 
-/// Together they outrun any card that TCP can fill.
+/// This many threads are faster than any network card that TCP can fill.
 const MOST_THREADS: usize = 7;
-/// What one takes, for its worker's and its runtime's polling.
+/// The file descriptors that one thread's worker and runtime need.
 const DESCRIPTORS: u32 = 6;
 
 pub(crate) struct Crew {
@@ -53,7 +53,7 @@ impl Crew {
 
     fn start(&self) -> io::Result<Arc<CrewThread>> {
         let room = self.descriptors.clone().try_acquire_many_owned(DESCRIPTORS).map_err(io::Error::other)?;
-        // Nobody else drives it, so it has no attendants to watch, and it sleeps as soon as it is idle.
+        // No other thread drives this worker, so its thread needs no ticks, and sleeps as soon as it is idle.
         let worker = Worker::new(&Settings { polls: false, ..self.settings.clone() }, &self.me)?;
         let (runtime, (_stop, stopped)) =
             (tokio::runtime::Builder::new_current_thread().enable_io().build()?, oneshot::channel());
@@ -73,7 +73,7 @@ impl Crew {
     }
 }
 
-/// A runtime that may be dropped within another, as it is if its thread does not start.
+/// A runtime that may be dropped inside another runtime. That happens if its thread fails to start.
 struct Background(Option<tokio::runtime::Runtime>);
 
 impl Background {

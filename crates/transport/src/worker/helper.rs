@@ -1,4 +1,4 @@
-//! The helper thread's share: it drives the worker when no other thread does.
+//! The helper thread drives the worker when no other thread does.
 
 use std::io;
 use std::os::fd::RawFd;
@@ -15,13 +15,14 @@ use super::{Manner, State, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
-/// Each tick may take 20 µs from a thread that attends, and a call that is left alone waits for up to two.
+/// How often the helper checks that some other thread is still driving. Each check may take 20 µs from that thread, and
+/// a call that nobody drives waits for up to two ticks.
 const TICK: Duration = Duration::from_millis(1);
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
 const CROWDED_TICK: Duration = Duration::from_millis(2);
 
-/// Amid back-to-back small calls, a tick also holds up the peers. It is this long after one with so many passes that
-/// did something.
+/// During back-to-back small calls, a check also holds up the peers. So the tick is this long after one in which at
+/// least `BUSY_PASSES` passes did work.
 const BUSY_TICK: Duration = Duration::from_millis(4);
 const BUSY_PASSES: u64 = 64;
 
@@ -35,7 +36,7 @@ impl Worker {
                 if let Some(ticks) = &ticks {
                     self.watch_attendants(ticks).await;
                 }
-                // Only meanwhile are the sockets in this thread's poll set, where every packet would wake it.
+                // The sockets are in this thread's poll set only while it drives. Otherwise every packet would wake it.
                 // SAFETY: the selector lasts as long as the worker, which this future holds.
                 let watched =
                     sockets.map(|sockets| Ok(unsafe { AsyncFd::register_with_interest(sockets, Interest::READABLE) }?));
@@ -66,8 +67,8 @@ impl Worker {
         }
     }
 
-    /// Replays attend, but look only for their own pieces. An attendant that has asked about the sockets has seen all,
-    /// and a pass here would only take its CPU for a turn of bulk.
+    /// Makes a thorough pass, because replays count as driving but read only their own pieces. A driver that has asked
+    /// the kernel about the sockets has missed nothing, and a pass here would only take its CPU to move bulk data.
     fn check_on_attendants(&self, state: &mut State) {
         if !state.selector.as_ref().is_some_and(|selector| selector.has_asked) {
             self.pass(state, Manner::Thorough);
@@ -90,7 +91,8 @@ impl Worker {
             } else if !(has_worked && self.polls && spin.again()) {
                 return;
             }
-            // Only a thorough pass hears a first caller over the network, however busy the neighbours keep this rank.
+            // Until a socket has been used, only a thorough pass polls the sockets. So one is made regularly, however
+            // busy the rings are.
             let is_overdue = Turn::is_overdue();
             manner = if is_overdue { Manner::Thorough } else { Manner::Plain };
             if self.polls && is_overdue { Turn::Runtime } else { Turn::Tasks }.give().await;

@@ -1,4 +1,4 @@
-//! Lets a call that knows which frame comes next wait briefly for it, and use it where it lies in its ring.
+//! Lets a call that knows which frame comes next wait briefly for it, and read it in place in its ring.
 
 use std::cell::RefCell;
 
@@ -9,10 +9,10 @@ use super::{Held, Worker};
 use crate::Link;
 use crate::spinning::{Spin, Spinner};
 
-/// If another thread is driving, it sees nothing and never waits.
+/// Holds the worker's lock. If another thread had the lock, it finds no frame and never waits.
 pub struct Lookout<'a> {
     state: Option<Held<'a>>,
-    /// For all its waits together.
+    /// One time limit covers all of its waits.
     spin: RefCell<Spin>,
 }
 
@@ -33,7 +33,7 @@ impl Worker {
 }
 
 impl Lookout<'_> {
-    /// `None` once it has waited long enough.
+    /// Pauses briefly. Returns `None` once the time limit has passed.
     #[inline]
     pub fn wait(&self) -> Option<()> {
         (self.state.is_some() && self.spin.borrow_mut().again()).then_some(())

@@ -1,9 +1,12 @@
-//! The worker reads a rank's lanes and runs its tasks. It belongs to no thread: any may drive it, one at a time.
+//! The worker reads a rank's lanes and runs its tasks. It belongs to no thread, because waking one takes far longer
+//! than a small call does. Any thread may *drive* it, which means to hold its lock and make *passes*. A pass polls each
+//! lane once, and runs the tasks that are ready.
 //!
-//! Three kinds of thread do:
+//! Three kinds of thread drive:
 //!
-//! - A thread that [waits](Wait) for a call drives for a short while, since being woken would take longer.
-//! - The rank's own thread drives between its other tasks, for as long as these send or handle anything.
+//! - A thread that [waits](Wait) for a call drives for a short while, before it sleeps.
+//! - The rank's own thread runs the *poller*, a task that drives for as long as the thread's other tasks send or handle
+//!   anything.
 //! - The helper thread drives when neither has for a tick, and sleeps on the doorbells and sockets when there is
 //!   nothing to do. [`conga_shm::Handover`] has its states.
 //!
@@ -41,7 +44,8 @@ use crate::lane::{Reader, Report};
 use crate::signal::Signal;
 use crate::{BriefLock, Link, Settings};
 
-/// Enough for a frame to pass from a socket to its handler, and the answer through QUIC to the socket.
+/// How often the ready tasks are run in a row. It is enough for a frame to get from a socket to its handler, and for
+/// the answer to get through QUIC to the socket.
 const ROUNDS: usize = 4;
 
 type Task = BoxFuture<'static, ()>;
@@ -56,22 +60,26 @@ struct State {
 
 pub struct Worker {
     state: BriefLock<State>,
-    /// A thread is waiting for the lock, which those that spin would never leave free for long enough.
+    /// A thread is waiting for the lock. Spinning threads then stop taking it, or that one would never get it.
     is_wanted: AtomicBool,
-    /// Tasks that no driver has seen yet. `None` once it has stopped.
+    /// Tasks that have not been polled yet. `None` once the worker has stopped.
     spawned: Mutex<Option<Vec<Task>>>,
     has_spawned: AtomicBool,
+    /// Tasks to wake at the end of the current pass.
     deferred: BriefLock<Vec<Waker>>,
     pub(crate) signal: Arc<Signal>,
     waker: Waker,
+    /// The selector's sockets, which can be reached here without the lock.
     sockets: Option<Arc<Sockets>>,
-    /// Counts the passes that did anything, and replays.
+    /// Counts the passes that did any work, and the replays. A waiter checks its call when this changes.
     progress: AtomicU64,
     /// A thread other than the rank's has driven since the rank's poller last looked.
     has_guest: AtomicBool,
-    /// It has polled a network lane, which may take a system call.
+    /// One of the polled lanes crosses a network, so polling may take a system call.
     polls_network: AtomicBool,
+    /// Whether waiting threads spin. If not, only the helper drives.
     polls: bool,
+    /// The host has more ranks than CPUs.
     is_crowded: bool,
     has_spare_cpu: bool,
 }
@@ -109,12 +117,13 @@ impl Worker {
         self.signal.post();
     }
 
-    /// For a task that has more to do: wakes it once the lanes have been looked at, so that urgent frames get by.
+    /// Wakes a task after the lanes have next been polled. A task with much to do yields this way, so that urgent
+    /// frames are not held up.
     pub fn defer(&self, task: &Waker) {
         self.deferred.lock().push(task.clone());
     }
 
-    /// As `defer`.
+    /// Yields until the lanes have next been polled. See [`defer`](Self::defer).
     pub async fn next_pass(&self) {
         let mut is_deferred = false;
         let wait = |context: &mut Context<'_>| {
@@ -145,6 +154,7 @@ impl Worker {
         self.sockets.as_ref().expect("a rank with a network lane listens on it")
     }
 
+    /// Adds a lane to those that each pass polls.
     pub(crate) fn watch(&self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
         let mut state = self.lock();
         if self.spawned.lock().is_some() {
@@ -161,7 +171,8 @@ impl Worker {
         then()
     }
 
-    /// Reads what is left in a network lane, if it is one that is polled.
+    /// Stops polling a network lane, after reading what is left in it. A lane of sockets is not polled, so it needs
+    /// nothing.
     pub(crate) fn unwatch_lane(&self, link: &Link, lane: Lane) {
         if self.polls_network.load(Relaxed) {
             self.lock().rings.remove(link, Some(lane));
@@ -175,7 +186,7 @@ impl Worker {
                 return state;
             }
             self.is_wanted.store(true, Relaxed);
-            // Its holder may be in a user's operation.
+            // The holder may be running a user's reduction, which can take long, so this does not spin.
             std::thread::sleep(std::time::Duration::from_micros(20));
         }
     }
@@ -185,7 +196,8 @@ impl Worker {
         if self.is_wanted.load(Relaxed) { None } else { self.state.try_lock() }
     }
 
-    /// For any thread but the helper. Even if another holds the worker, the helper then leaves it alone.
+    /// Tries the lock, and tells the helper that it need not drive, whether or not the lock was free. The helper itself
+    /// does not call this.
     #[inline(always)]
     fn attend(&self) -> Option<Held<'_>> {
         let mut state = self.try_lock();
@@ -196,12 +208,12 @@ impl Worker {
         state
     }
 
-    /// Looks at every lane once, and runs the tasks that are ready. Returns whether anything happened.
+    /// Polls every lane once, and runs the tasks that are ready. Returns whether any work was done.
     #[inline]
     fn pass(&self, state: &mut State, manner: Manner) -> bool {
         let mut has_worked = state.rings.look(manner);
         let is_busy = self.signal.handover.has_work();
-        // What is ready to be sent goes before the kernel is asked for news.
+        // Send what is ready first, since asking the kernel for events would delay it.
         if is_busy {
             self.run_tasks(state);
         }
@@ -214,7 +226,8 @@ impl Worker {
         if is_busy || self.signal.handover.has_work() {
             self.run_tasks(state);
             self.resume_deferred();
-            // A post may be for a frame that came after the rings were looked at, so no sleep may follow one.
+            // A wake-up may be for a frame that arrived after the rings were polled. It counts as work, so that the
+            // helper makes another pass before it sleeps.
             has_worked |= is_busy
                 | (manner == Manner::Thorough)
                 | self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
@@ -225,7 +238,7 @@ impl Worker {
         has_worked
     }
 
-    /// Only the worker's holder may.
+    /// Call it with the worker's lock held, since the increment is not atomic.
     #[inline]
     fn count_progress(&self) {
         self.progress.store(self.progress.load(Relaxed) + 1, Relaxed);
@@ -248,7 +261,7 @@ impl Worker {
         self.deferred.lock().drain(..).for_each(Waker::wake);
     }
 
-    /// Whether a look takes nanoseconds, and other ranks need not have this CPU between two.
+    /// Whether a pass needs no system call, and no other rank needs this CPU between two passes.
     #[inline]
     fn spins_cheaply(&self) -> bool {
         !self.is_crowded
@@ -257,15 +270,15 @@ impl Worker {
     }
 }
 
-/// How a pass looks at the lanes.
+/// How much a pass may skip.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Manner {
-    /// Another pass follows within nanoseconds, so a peer that streams may be left alone for some.
+    /// Another pass follows within nanoseconds, so the rings of a peer that is streaming may be skipped.
     Spinning,
-    /// Another follows soon.
+    /// Another pass follows soon, so the sockets may be skipped.
     Plain,
-    /// It leaves replays their rings, or it would copy out the pieces that they use in place.
+    /// Skips the rings that replays are reading. Otherwise it would copy out pieces that they can use in place.
     BetweenReplays,
-    /// It misses nothing, since a sleep may follow.
+    /// Skips nothing, since the thread may sleep afterwards.
     Thorough,
 }

@@ -1,4 +1,5 @@
-//! The share of the rank's own thread: it drives between its other tasks while they are busy, and briefly after.
+//! The poller is a task on the rank's own thread. It drives the worker while that thread's other tasks are busy, and
+//! briefly afterwards.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -11,9 +12,9 @@ use crate::signal::{stir, take_stir};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
-/// Looks at the rings between two turns of the other tasks.
+/// The most passes between two turns of the other tasks.
 const LOOKS: usize = 32;
-/// How often waiting futures may read the rings before other tasks get a turn.
+/// How many times waiting futures may drive the worker themselves before other tasks get a turn.
 const SHORTCUTS: u8 = 16;
 
 thread_local! {
@@ -30,7 +31,7 @@ impl Worker {
         if !self.polls {
             return;
         }
-        /// The thread may outlive its rank, and another worker take this one's address.
+        /// Clears `HOME`, since the thread may outlive its rank and another worker may get this one's address.
         struct Leave;
         impl Drop for Leave {
             fn drop(&mut self) {
@@ -58,7 +59,8 @@ impl Worker {
                 false if is_cheap => self.look(LOOKS, Manner::Spinning),
                 false => self.look(1, Manner::Plain),
             };
-            // What the look itself has sent is no reason to compete with a thread that waits for it.
+            // Frames that the pass itself sent are no reason to keep polling, which would compete with a waiting
+            // thread.
             take_stir(None);
             let has_guest = self.has_guest.load(Relaxed) && self.has_guest.swap(false, Relaxed);
             if is_stirred || (has_worked && !has_guest) {
@@ -72,7 +74,7 @@ impl Worker {
         }
     }
 
-    /// Makes up to so many passes, until one finds something.
+    /// Makes up to `passes` passes, and stops at the first that does any work.
     #[inline]
     fn look(&self, passes: usize, manner: Manner) -> bool {
         let Some(mut state) = self.attend() else { return false };
@@ -85,13 +87,14 @@ impl Worker {
         })
     }
 
+    /// Whether this is the rank's own thread.
     #[inline]
     pub(super) fn is_at_home(&self) -> bool {
         std::ptr::eq(HOME.get(), self)
     }
 
-    /// For a task of the rank's thread that is about to wait: it drives briefly itself, since going by way of the
-    /// poller costs a wake-up and two switches. On another thread it does nothing.
+    /// Drives the worker briefly for a task that is about to wait, since leaving that to the poller costs a wake-up and
+    /// two task switches. It does nothing unless this is the rank's thread.
     #[inline]
     pub fn look_ahead(&self) {
         if !self.is_at_home() {
@@ -106,7 +109,7 @@ impl Worker {
         }
     }
 
-    /// If this is a rank's thread, it polls for a while.
+    /// If this is a rank's thread, keeps its poller running for a while.
     #[inline]
     pub fn expect_more() {
         stir();

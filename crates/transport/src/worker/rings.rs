@@ -1,4 +1,4 @@
-//! The lanes that the worker polls.
+//! The lanes that the worker polls: shared memory, the fabric, and a rank's lane to itself.
 
 use std::sync::Arc;
 
@@ -9,12 +9,12 @@ use super::Manner;
 use crate::Link;
 use crate::lane::{LaneEnd, Reader, Report};
 
-/// After this many reads with nothing sent back, a peer is streaming.
+/// A peer counts as streaming after this many reads with nothing sent back to it.
 const STREAK: u8 = 3;
-/// Looks, over all links, for which its rings are then left alone after each read. Polling the line that it is
-/// about to write would stall it on every frame.
+/// After each read, a streaming peer's rings are skipped for this many polls, counted over all links. Polling the cache
+/// line that it is about to write would stall it on every frame.
 const REST: usize = 80;
-/// Handling this many frames is rest enough.
+/// Handling this many frames takes long enough that no polls need be skipped afterwards.
 const BATCH: usize = 5;
 
 pub(super) struct Polled {
@@ -39,7 +39,7 @@ impl Rings {
         self.all.push(Polled { link, lane, reader, report, streak: 0, rest: 0, replayed: None });
     }
 
-    /// One of the link's lanes, or all. It reads what is left first.
+    /// Removes one of the link's lanes, or all of them, after reading what is left.
     pub fn remove(&mut self, link: &Link, lane: Option<Lane>) {
         let is_meant = |each: &mut Polled| each.link.id == link.id && lane.is_none_or(|lane| lane == each.lane);
         for Polled { mut reader, .. } in self.all.extract_if(.., is_meant) {
@@ -47,7 +47,7 @@ impl Rings {
         }
     }
 
-    /// A neighbour's.
+    /// The link's shared-memory lane.
     #[inline(always)]
     pub fn of(&self, link: &Link) -> Option<&Polled> {
         self.all.iter().find(|each| std::ptr::eq(&*each.link, link) && each.lane == Lane::Shm)
@@ -58,12 +58,13 @@ impl Rings {
         self.all.iter_mut().find(|each| std::ptr::eq(&*each.link, link))
     }
 
+    /// Asks the peers to wake this rank for their next frame.
     pub fn arm(&mut self) {
         self.are_armed = true;
         self.all.iter().for_each(|each| each.reader.arm());
     }
 
-    /// It spares the peers a system call.
+    /// Undoes `arm`, which saves the peers a system call.
     #[inline(always)]
     pub fn disarm(&mut self) {
         if self.are_armed {
@@ -72,7 +73,7 @@ impl Rings {
         }
     }
 
-    /// Returns whether anything happened.
+    /// Reads each lane that is ready, and writes what was waiting for room. Returns whether any work was done.
     #[inline]
     pub fn look(&mut self, manner: Manner) -> bool {
         let (count, mut has_worked, mut faulty) = (self.all.len(), false, None);

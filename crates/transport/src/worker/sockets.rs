@@ -15,13 +15,13 @@ use rustc_hash::FxHashMap;
 
 use crate::BriefLock;
 
-/// The socket that was last used is simply read, which finds an answer sooner than asking the kernel which one has it.
-/// The others are heard once in this many looks.
+/// The socket that was last used is read without checking that it is ready, which finds an answer sooner than asking
+/// the kernel does. The kernel is asked about all sockets once in this many passes.
 const GUESSES: usize = 6;
 
 #[derive(Debug, Default)]
 struct Readiness {
-    /// Only the worker's holder changes these, so no event is lost between a read and their change.
+    /// Only the thread that holds the worker changes these flags, so no event is lost between a read and their update.
     may_read: AtomicBool,
     has_ended: AtomicBool,
     reader: AtomicWaker,
@@ -40,7 +40,8 @@ pub(crate) struct Sockets {
     registry: Registry,
     by_token: BriefLock<FxHashMap<usize, Arc<Readiness>>>,
     last_token: AtomicUsize,
-    /// The token of the one that was last used, or 0.
+    /// The token of the socket that was last used. It is 0 before any has been, and `usize::MAX` if none is worth
+    /// trying.
     expected: AtomicUsize,
     has_traffic: AtomicBool,
 }
@@ -56,7 +57,7 @@ impl Sockets {
         Ok(watched)
     }
 
-    /// Whether any has carried anything yet.
+    /// Whether any socket has been read or written yet.
     #[inline]
     pub(super) fn are_used(&self) -> bool {
         self.expected.load(Relaxed) != 0
@@ -70,7 +71,7 @@ impl Sockets {
         }
     }
 
-    /// Whether anything was read since it was last asked.
+    /// Whether any socket was read since the last call.
     pub(super) fn take_traffic(&self) -> bool {
         let has_traffic = self.has_traffic.load(Relaxed);
         self.has_traffic.store(false, Relaxed);
@@ -88,7 +89,8 @@ pub(crate) struct Watched<S: AsFd> {
 }
 
 impl<S: AsFd> Watched<S> {
-    /// For one task of the worker. `read` gives how much it took, which is less than `room` if that was all there was.
+    /// Reads the socket if it may be ready. Only one task of the worker may call this. `read` returns how much it read,
+    /// and less than `room` means that the socket is now empty.
     pub fn poll_read(
         &self,
         waker: &Waker,
@@ -112,7 +114,7 @@ impl<S: AsFd> Watched<S> {
         Poll::Pending
     }
 
-    /// For a task of the worker whose write has just found no room.
+    /// Wakes a task of the worker when the socket is writable again. Call it after a write that would have blocked.
     pub fn await_room(&self, waker: &Waker) {
         let mut writers = self.readiness.writers.lock();
         if !writers.iter().any(|known| known.will_wake(waker)) {
@@ -120,7 +122,7 @@ impl<S: AsFd> Watched<S> {
         }
     }
 
-    /// Something was written, so an answer is likely.
+    /// Makes this the socket that is tried first. Call it after a write, since an answer is then likely.
     #[inline]
     pub fn expect(&self) {
         self.sockets.expected.store(self.token, Relaxed);
@@ -134,7 +136,7 @@ impl<S: AsFd> Drop for Watched<S> {
     }
 }
 
-/// The worker's side.
+/// Asks the kernel which sockets are ready, and wakes their tasks.
 pub(super) struct Selector {
     pub sockets: Arc<Sockets>,
     poll: mio::Poll,
@@ -142,7 +144,7 @@ pub(super) struct Selector {
     guesses: usize,
     /// Whether the kernel was asked since this was last cleared.
     pub has_asked: bool,
-    /// With its token.
+    /// Caches the token and the readiness of the socket that is tried first.
     expected: (usize, Weak<Readiness>),
 }
 
@@ -160,13 +162,13 @@ impl Selector {
         })
     }
 
-    /// It is readable when a socket has news.
+    /// The epoll or kqueue descriptor, which is readable when any socket has an event.
     pub fn descriptor(&self) -> RawFd {
         self.poll.as_raw_fd()
     }
 
-    /// While tasks are busy, looks are far apart, so each asks the kernel. A rank that has used no socket yet leaves
-    /// them to the helper, whose looks are thorough.
+    /// Tries the last socket, or asks the kernel about all. While tasks are busy, passes are far apart, so it asks more
+    /// often. A rank that has used no socket yet asks only in the helper's thorough passes.
     #[inline]
     pub fn look(&mut self, is_busy: bool, is_thorough: bool) {
         if is_thorough || self.sockets.are_used() {

@@ -1,4 +1,4 @@
-//! What a thread does for a call of its own, so that no other thread has to be woken.
+//! A thread that waits for a call drives the worker itself, so that no other thread has to be woken.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,14 +9,14 @@ use super::{Manner, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
-/// The longest that a task keeps an app's thread, however much there is to do.
+/// The longest that a task drives on an app's thread, however much there is to do.
 const LONGEST_TURN: Duration = Duration::from_millis(1);
-/// A call may also end with no frame's arrival, so it is asked at least once in this many passes.
+/// A call can end without a frame arriving, so it is checked at least once in this many passes.
 const PASSES_PER_QUESTION: usize = 16;
 
 thread_local! {
     static IS_BLOCKING: Cell<bool> = const { Cell::new(false) };
-    /// The worker's progress when this thread last drove in vain.
+    /// The worker's progress count when this thread last gave up driving before its call had ended.
     static GAVE_UP_AT: Cell<u64> = const { Cell::new(u64::MAX) };
     /// This thread has driven since it last sent something that it does not wait for.
     static HAS_DRIVEN: Cell<bool> = const { Cell::new(false) };
@@ -24,7 +24,7 @@ thread_local! {
     static HAS_WOKEN_ACTOR: Cell<bool> = const { Cell::new(false) };
 }
 
-/// The calls that `run` waits for have the thread to themselves.
+/// Marks this thread as having no other tasks while `run` runs, so that its waits may spin for longer.
 #[inline]
 pub fn while_blocking<R>(run: impl FnOnce() -> R) -> R {
     struct Restore(bool);
@@ -42,15 +42,15 @@ pub fn while_blocking<R>(run: impl FnOnce() -> R) -> R {
 pub enum Wait {
     #[default]
     Fresh,
-    /// It has given its runtime a turn.
+    /// The call has had its chance to yield to the runtime.
     Yielded,
-    /// It has driven, and now waits to be woken.
+    /// The call has driven the worker, and now waits to be woken.
     Spent,
 }
 
 impl Wait {
-    /// Drives the worker until the call `has_ended`, or for as long as this thread can spare. It is pending only while
-    /// it gives other tasks a turn.
+    /// Drives the worker until the call `has_ended`, or for as long as this thread can spare. It returns `Pending` only
+    /// to yield to other tasks, and `Ready` does not mean that the call has ended.
     #[inline(always)]
     pub fn poll(
         &mut self,
@@ -106,7 +106,7 @@ impl Worker {
                 return;
             }
             if held.is_none() {
-                // Its holder may be waiting for this CPU.
+                // The thread that holds the worker may be waiting for this CPU.
                 std::thread::yield_now();
             } else if has_worked || is_time || manner == Manner::Plain {
                 held = None;
@@ -114,7 +114,7 @@ impl Worker {
             if !has_worked && !spin.again() {
                 break;
             } else if has_worked {
-                // The actor's thread needs this CPU, and then drives in this one's place.
+                // The woken actor's thread needs this CPU. It will drive the worker from here on.
                 if !self.has_spare_cpu && HAS_WOKEN_ACTOR.get() {
                     break;
                 }
@@ -129,12 +129,13 @@ impl Worker {
         self.signal.hand_back();
     }
 
-    /// For whoever has put a message in an idle actor's mailbox.
+    /// Call it after putting a message in an idle actor's mailbox.
     #[inline]
     pub fn woke_actor() {
         HAS_WOKEN_ACTOR.set(true);
     }
 
+    /// Records that a thread other than the rank's is driving, so that the rank's poller stops competing with it.
     #[inline]
     pub(super) fn come_as_guest(&self) {
         HAS_DRIVEN.set(true);
@@ -143,8 +144,8 @@ impl Worker {
         }
     }
 
-    /// Who should run before a caller goes on whose calls have not had to wait. It `is_long` since the rank's other
-    /// tasks have.
+    /// Whom a task should yield to if its calls keep completing at once. `is_long` says that the rank's other tasks
+    /// have not run for a long time.
     #[inline]
     pub fn turn_due(&self, is_long: bool) -> Turn {
         if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
@@ -162,8 +163,8 @@ impl Worker {
         self.signal.handover.has_work() && self.polls
     }
 
-    /// For a call that has ended without waiting: sends what it left with the lanes' tasks, since a peer may be waiting
-    /// for that while this thread computes.
+    /// Sends the frames that are queued for the lanes' tasks. A call that ends without waiting must do this, since a
+    /// peer may be waiting for them while this thread computes.
     #[inline]
     pub fn flush(&self) {
         #[inline(never)]
@@ -178,8 +179,8 @@ impl Worker {
         }
     }
 
-    /// For a sender that waits for no answer, and may send more at once. The rank's poller or the helper gathers such
-    /// frames, but the first after a wait goes at once.
+    /// Call it after a send that waits for no answer. More may follow at once, so the rank's poller or the helper
+    /// writes them in batches. The first send after a wait is written at once.
     #[inline]
     pub fn leave_sending(&self) {
         if self.signal.handover.has_work() && !self.is_at_home() {

@@ -22,7 +22,8 @@ fn check_stream(stream: &CudaStream) -> Result<()> {
     unsafe { check_uncaptured(stream.context(), stream.cu_stream()) }
 }
 
-/// cudarc does not track a `DeviceBuffer`'s uses by a context value that has only its default stream.
+/// Makes `stream` wait for the default stream. cudarc does not track a `DeviceBuffer`'s uses through a context handle
+/// that has only its default stream.
 pub(super) fn follow_default_stream(stream: &CudaStream) -> Result<()> {
     let default = stream.context().default_stream();
     check_stream(stream).and(check_stream(&default))?;

@@ -17,11 +17,11 @@ use super::buffer::follow_default_stream;
 use super::guest::{Guarded, Visit, check_uncaptured};
 use super::{Cuda, DeviceMemory, Fence, Pinned, Span};
 
-/// One GPU's, for all ranks in the process.
+/// Counts one GPU's closed gates, for all ranks in the process.
 #[derive(Default)]
 struct Traffic {
     closed: AtomicUsize,
-    /// Written to close a gate.
+    /// Closing a gate takes this lock for writing.
     closing: RwLock<()>,
 }
 
@@ -78,9 +78,9 @@ pub struct Gates {
 }
 
 struct Numbers {
-    /// Of the latest gate that closed.
+    /// The number of the latest gate that closed.
     last: u64,
-    /// Those that are closed.
+    /// The numbers of the gates that are still closed.
     closed: BTreeSet<u64>,
 }
 
@@ -101,7 +101,7 @@ impl Gates {
         let last = word.get().load(SeqCst).into();
         let gates = Self { word, numbers: Mutex::new(Numbers { last, closed: BTreeSet::new() }), stream, cuda };
         gates.check_uncaptured()?;
-        // It passes at once, and shows that the driver can do it.
+        // This wait is already satisfied. It checks that the driver supports such waits.
         gates.wait_for(last).map(|()| Arc::new(gates))
     }
 
@@ -157,7 +157,7 @@ impl Gates {
         let lens = Vec::from_iter(buffers.iter().map(|buffer| buffer.num_bytes()));
         let (addresses, uses): (Vec<_>, _) = buffers.iter_mut().map(|buffer| buffer.device_ptr_mut(stream)).unzip();
         let gate = Arc::new(Gate { gates: self.clone(), number: Mutex::new(None) });
-        // It closes however `begin` ends, since a call may have begun.
+        // The gate closes even if `begin` panics, since a call may have begun.
         let mut closing = Closing { gate: Some(gate.clone()), _uses: Guarded::new(uses), untracked };
         drop(visit);
         let spans = Vec::from_iter(addresses.into_iter().zip(lens).map(|(address, len)| Span::at(address, len)));

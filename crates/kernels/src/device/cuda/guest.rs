@@ -42,7 +42,7 @@ impl Drop for Visit {
     }
 }
 
-/// A value that is dropped during a [`Visit`].
+/// A value that is dropped under a [`Visit`], since cudarc's destructors change the thread's context.
 pub(super) struct Guarded<T>(ManuallyDrop<T>);
 
 impl<T> Guarded<T> {

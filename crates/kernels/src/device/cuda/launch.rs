@@ -46,11 +46,12 @@ fn ptx(data_type: DataType) -> &'static str {
         I16 "i16", U16 "u16", Bool "Bool", E4m3 "e4m3", E5m2 "e5m2", Complex32 "Complex32", Complex64 "Complex64")
 }
 
-/// One GPU's, for all ranks in the process: one rank's gate may be waiting for another, which must then load nothing.
+/// One GPU's loaded kernels. All ranks in the process share them: one rank's gate may be waiting for another rank,
+/// which would deadlock if it then had to load a kernel.
 #[derive(Default)]
 pub(super) struct Kernels {
     loaded: Mutex<Loaded>,
-    /// Held while one is loaded, which may wait for the GPU's streams.
+    /// Held while a kernel is loaded, which may wait for the GPU's streams.
     loading: Mutex<()>,
 }
 
@@ -84,7 +85,8 @@ impl Kernels {
     }
 }
 
-/// Extending signs slows a kernel for bytes down, and most operations give the same bits without.
+/// The type whose kernel is used. Sign extension slows the `i8` kernel down, and most operations give the same bits as
+/// `u8`.
 fn folded_as(Reduction { data_type, op, .. }: Reduction) -> DataType {
     let is_signed = matches!(op, ReduceOp::Min | ReduceOp::Max | ReduceOp::Average);
     if data_type == DataType::I8 && !is_signed { DataType::U8 } else { data_type }
@@ -116,7 +118,7 @@ impl Cuda {
         };
         let load = || {
             let from_ptx = || self.context.load_module(Ptx::from_src(ptx))?.load_function(entry);
-            // cudarc would panic.
+            // cudarc would panic on a NUL.
             let function = match ptx.contains('\0') || entry.contains('\0') {
                 true => Err(Error::invalid(format!("kernel {entry:?} has a NUL in its name or its PTX"))),
                 false => self.attempt(&format!("load kernel {entry:?}"), from_ptx),
@@ -146,8 +148,8 @@ impl Cuda {
         numbers.try_for_each(|data_type| self.builtin(*data_type, 0).map(drop))
     }
 
-    /// Behind a closed gate, loading makes the caller wait, so it is then done only for kernels that a call has asked for.
-    /// One that does not load fails the calls that use it.
+    /// Loads users' kernels before a gate closes. If another gate is closed already, loading blocks, so only the
+    /// kernels that a call has used are loaded. A kernel that does not load fails the calls that use it.
     pub(super) fn load_users_kernels(&self) {
         let quiet = self.quiet();
         Kernel::all_users(quiet.is_none()).iter().for_each(|kernel| drop(self.function(kernel)));

@@ -16,7 +16,7 @@ use super::{Context, Cuda, Handle, Span, Visit, within};
 
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
-/// Makes the driver's call that ends some memory, when it is dropped.
+/// Frees or unmaps memory when it is dropped.
 struct Release {
     context: Context,
     address: u64,
@@ -30,7 +30,8 @@ impl Drop for Release {
     }
 }
 
-/// A user's value, whose `Drop` must not end the device's thread.
+/// A user's value that owns registered memory. A panic in its `Drop` is caught, so that it cannot end the device's
+/// thread.
 struct Owner(Mutex<Option<Box<dyn Send>>>);
 
 impl Drop for Owner {
@@ -52,7 +53,7 @@ impl Cuda {
         Release { context: self.context.clone(), address, call }
     }
 
-    /// With no IPC handle if the system or the kind of memory has none.
+    /// The result has no IPC handle if the system or the kind of memory offers none.
     fn export(&self, address: u64, len: usize) -> Handle {
         let (mut ipc, mut base, mut size) = (sys::CUipcMemHandle { reserved: [0; 64] }, address, 0);
         // SAFETY: the driver checks the address.

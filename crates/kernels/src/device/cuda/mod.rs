@@ -30,7 +30,8 @@ pub struct Cuda {
     words: Mutex<Vec<Arc<gate::Word>>>,
     /// The stream that users' work on Conga's buffers goes to.
     user_stream: Guarded<Arc<CudaStream>>,
-    /// Another value than the user's stream has, since cudarc keeps deferred errors in it.
+    /// A second handle to the context, apart from the user's stream's, since cudarc stores deferred errors in the
+    /// handle.
     context: Context,
 }
 
@@ -49,8 +50,8 @@ fn within<T>(context: &CudaContext, doing: &str, call: impl FnOnce() -> Result<T
     bound.and_then(|()| call()).map_err(|error| failure(context.ordinal(), doing, error))
 }
 
-/// cudarc would synchronise the context for a value's first stream, which spoils any capture in it. No memory that it
-/// tracks is older than the stream.
+/// Creates the user's stream. With event tracking on, cudarc would synchronise the context for a handle's first stream,
+/// which breaks any graph capture. Skipping that is safe, since the handle has no memory yet.
 fn first_stream(ordinal: usize) -> Result<Arc<CudaStream>, DriverError> {
     let context = CudaContext::new(ordinal)?;
     // SAFETY: tracking is on again before any slice is made.

@@ -33,7 +33,7 @@ impl Fence {
 }
 
 impl Cuda {
-    /// Queues one operation, whose memory the caller holds until the stream has passed it.
+    /// Queues one operation. The caller must keep `op` alive and untouched until the stream has passed it.
     pub fn enqueue(&self, stream: &CudaStream, op: &mut Op) -> Result<()> {
         let raw = stream.cu_stream();
         match op {
@@ -92,7 +92,8 @@ impl Stream {
     }
 
     pub fn submit(&mut self, mut batch: Vec<Op>) {
-        // Even an event needs a turn on the GPU, which is dear when processes share it.
+        // An empty batch gets no event, since even that needs a time slice on the GPU, which is slow when processes
+        // share it.
         let idle = batch.is_empty();
         let event = batch
             .iter_mut()

@@ -1,4 +1,4 @@
-//! What stands for the `fabric` lane in a build without it.
+//! Stubs for a build without the `fabric` lane.
 
 use std::rc::Rc;
 

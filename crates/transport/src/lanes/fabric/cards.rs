@@ -124,7 +124,7 @@ impl Cards {
         })?;
         let infos = Infos::find(library);
         let all = infos.cards();
-        // libfabric has then left out all others.
+        // If `FI_PROVIDER` names providers, libfabric has left out all others, so a software provider was asked for.
         let is_named = std::env::var("FI_PROVIDER").is_ok_and(|names| !names.is_empty() && !names.starts_with('^'));
         let allowed = allow(&all, names, is_named);
         if !allowed.is_empty() {

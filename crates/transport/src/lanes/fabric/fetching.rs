@@ -1,7 +1,7 @@
 //! Reads the frames that the peer has lent.
 //!
 //! A fetch *waits* until the lane's reader has found room for its body. It is then *read*, a slice at a time, and
-//! *done*. Fetches of one priority begin and are handed in in the order in which they were announced.
+//! *done*. Fetches of one priority begin, and are delivered, in the order in which they were announced.
 
 use std::collections::VecDeque;
 use std::io;
@@ -21,7 +21,7 @@ use crate::link::is_before;
 const READS: usize = 4;
 
 struct Room {
-    /// A block that owns it, or else a call's hold keeps it.
+    /// The block that owns the memory, or `Placed` if it is a call's buffer, which a hold keeps alive.
     body: Body<'static>,
     /// The addresses that no read has been posted for.
     unfilled: std::ops::Range<usize>,
@@ -113,7 +113,7 @@ impl Fetching {
         true
     }
 
-    /// Has the lender send a frame that waits in the stream instead.
+    /// Declines a loan that has not begun to be read, so that the lender sends its frame in the stream.
     pub fn refuse(&mut self, wire: &mut Wire, loan: u32) {
         for fetches in &mut self.0 {
             if let Some(place) = fetches.iter().position(|fetch| fetch.loan == loan && fetch.room.is_none()) {
@@ -180,7 +180,7 @@ impl Fetching {
     }
 }
 
-/// The place of the first that waits, if it is its turn.
+/// The index of the first fetch that has no room yet, if it is near enough to the front to begin.
 #[inline]
 fn waiting(fetches: &VecDeque<Fetch>) -> Option<usize> {
     fetches.iter().take(READS).position(|fetch| fetch.room.is_none())

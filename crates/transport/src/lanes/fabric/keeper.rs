@@ -56,7 +56,7 @@ async fn hear_goodbye(control: &TcpStream) -> LaneEnd {
 
 /// Gives the session's failure.
 async fn watch(session: &Session, signal: &Signal) -> String {
-    // The provider closes its own when the session closes, which may be on any thread.
+    // The descriptor is duplicated, since the provider closes its own with the session, which may happen on any thread.
     let descriptor = session.look(|state| {
         // SAFETY: it is open while the session is locked.
         let copy = |descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().ok();
@@ -68,7 +68,8 @@ async fn watch(session: &Session, signal: &Signal) -> String {
         if let Some(failure) = session.failure.get() {
             return failure.clone();
         }
-        // Only while the helper sleeps is it in this thread's poll set, where every packet would wake it.
+        // The descriptor is in this thread's poll set only while the helper sleeps. Otherwise every packet would wake
+        // it.
         if is_armed && watched.is_none() {
             watched = descriptor.as_ref().and_then(|descriptor| {
                 // SAFETY: the descriptor outlives the registration.

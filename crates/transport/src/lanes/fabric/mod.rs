@@ -54,7 +54,7 @@ fn stall_time(settings: &Settings) -> Duration {
 struct FabricWriter {
     session: Arc<Session>,
     control: Arc<TcpStream>,
-    /// The signs of life at the last tick, and for how many ticks it has waited for another.
+    /// The session's `signs_of_life` at the last tick, and for how many ticks a busy session has shown no more.
     seen: u64,
     stalled_ticks: u64,
     patience: Duration,
@@ -143,7 +143,7 @@ impl Writer for FabricWriter {
         }
     }
 
-    /// The kernel delivers it even if this process exits, which a provider may not.
+    /// The goodbye goes over TCP, since the kernel delivers it even if this process exits, and a provider may not.
     fn say_goodbye(&mut self, how: &Departure) {
         self.session.attempt(State::pump);
         let said = encode(how);

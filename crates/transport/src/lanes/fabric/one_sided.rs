@@ -38,7 +38,8 @@ impl OneSided {
         let memory = &wire.link.memory;
         let (posting, start, bytes) = match access {
             RemoteAccess::Write(bytes) => {
-                // The arena stays registered.
+                // If the provider needs registered memory, the bytes are copied to the arena, whose registrations are
+                // cached.
                 let is_fit = !wire.pair.regions.needs_own() || memory.arena.locate(bytes).is_some();
                 let bytes = if is_fit { bytes.clone() } else { memory.copy_of(&[bytes]) };
                 (Posting::Write(key), bytes.as_ptr().expose_provenance(), bytes)

@@ -16,7 +16,7 @@ pub const NOTICES: usize = 4;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct PacketHeader {
-    /// A provider takes packets from anyone, and a stranger does not know this.
+    /// A provider accepts packets from anyone. Only the two ranks know this number, so others' packets are ignored.
     pub session: u64,
     /// Counts the packets of a priority's stream, or names a loan.
     pub number: u32,
@@ -71,7 +71,7 @@ pub enum Segment<B> {
     There(RemoteKey, usize),
 }
 
-/// Above a segment's length.
+/// Set in a segment's length word if the segment must be read by RDMA.
 const IS_THERE: u64 = 1 << 32;
 
 pub fn describe_loan(header: &Header, segments: &[Segment<&[u8]>]) -> Vec<u8> {

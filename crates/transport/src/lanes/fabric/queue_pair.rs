@@ -41,7 +41,7 @@ pub struct QueuePair<T> {
     domain: Object<Domain>,
     fabric: Object<Fabric>,
     contexts: Vec<OperationContext>,
-    /// By context.
+    /// The purpose of each posted operation, by the index of its context.
     under_way: [Option<T>; MOST_UNDER_WAY],
     free: Vec<usize>,
     peer: u64,
@@ -228,7 +228,7 @@ impl<T: Copy> QueuePair<T> {
         } else if err != FI_ETRUNC {
             return Err(failure("an operation failed", err));
         }
-        // Only a stranger sends what is too long.
+        // Only a sender outside the job sends a packet that is too long. It is passed on as empty, and then ignored.
         done.extend(self.end(op_context).map(|token| (token, 0)));
         Ok(())
     }
@@ -245,7 +245,7 @@ impl<T: Copy> QueuePair<T> {
         MOST_UNDER_WAY - self.free.len()
     }
 
-    /// If so, the next thing to happen makes the wait descriptor readable.
+    /// Whether the thread may sleep. If so, the next event makes the wait descriptor readable.
     pub fn may_sleep(&mut self) -> bool {
         let (fabric, mut queue) = (self.fabric.0, self.queue.fid());
         // SAFETY: both are open, and the queue has a wait object.

@@ -29,7 +29,7 @@ enum Next {
 }
 
 impl State {
-    /// A read begins before anything is handed in that could take long.
+    /// The reader's next job. An RDMA read is started before a fetched frame is delivered, which could take long.
     #[inline]
     fn next(&mut self) -> Option<(Priority, Next)> {
         Priority::ALL.into_iter().find_map(|priority| {
@@ -46,7 +46,8 @@ impl FabricReader {
     fn fetch(&self, wanted: &Wanted) {
         let (session, header) = (&self.session, &wanted.header);
         let begin = |into: *mut [u8], body| {
-            // SAFETY: a place is held until the access has ended, and a block is its own body.
+            // SAFETY: the length was checked. A place is held until the access has ended, and a block is owned by its
+            // body.
             session.look(|state| unsafe { state.fetching.begin(&mut state.wire, wanted, into, body) }) == Some(true)
         };
         let mut has_begun = false;

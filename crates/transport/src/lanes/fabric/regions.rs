@@ -1,8 +1,8 @@
 //! A domain's registered memory.
 //!
-//! A registration pins the pages that were there when it was made. So only the arena's are kept for another use, and
-//! only until the arena gives any pages back. They are closed after a tick or two without use, which is before it
-//! would.
+//! A registration pins the pages that were there when it was made. So only registrations of the arena are cached, and
+//! they are reused only while the arena has given no pages back. They are closed after a tick or two without use, which
+//! is before the arena would give their pages back.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -36,7 +36,7 @@ struct Region {
     object: Object<MemoryRegion>,
     at: Range<usize>,
     users: usize,
-    /// If it is kept: how often the arena had been trimmed when it was made.
+    /// For a cached registration, how often the arena had been trimmed when it was made.
     trims: Option<u64>,
     is_idle: bool,
 }
@@ -46,7 +46,7 @@ pub struct Regions {
     last: u64,
     arena: Arc<Arena>,
     mode: i32,
-    /// For providers that let their user choose keys, so that no stranger can guess one.
+    /// Added to keys where the provider lets Conga choose them, so that nobody outside the job can guess one.
     salt: u64,
     key_mask: u64,
 }

@@ -19,7 +19,7 @@ use crate::{Body, Link};
 const LEAST_REGISTERED: usize = 4 << 10;
 const MOST_PARTS: usize = 64;
 
-/// One priority's.
+/// What waits to be sent at one priority.
 struct Class {
     stream: Batch,
     packets: u32,
@@ -39,7 +39,7 @@ pub struct Sending {
     classes: [Class; 3],
     lent: FxHashMap<u32, Lent>,
     last_loan: u32,
-    /// A small frame was sent in this turn, so the next ones wait for each other.
+    /// A small frame was sent in this pass, so the next ones are batched.
     pub is_corked: bool,
 }
 

@@ -1,10 +1,10 @@
-//! One life of the lane to one peer.
+//! The fabric lane to one peer, from one handshake until the lane closes.
 //!
-//! A session is *open* until it has *failed*, after which it only hands in what had arrived. It is *closed* when its
+//! A session is *open* until it has *failed*, after which it only delivers what had arrived. It is *closed* when its
 //! link drops it, or when a call needs its buffer back and the peer does not answer.
 //!
-//! Its lock is taken last. Whoever holds it may let the provider work and do the lane's own accounts, but hands in no
-//! frame, so that a call can wait for its buffer under any other lock.
+//! Its lock is taken last. Whoever holds it may poll the provider and update the lane's own state, but delivers no
+//! frame. So a call can wait for its buffer under any other lock.
 
 use std::io;
 use std::sync::{Arc, OnceLock, Weak};
@@ -30,7 +30,7 @@ const RECALL_PAUSE: Duration = Duration::from_millis(2);
 /// The failure of a session whose link has no more use for it.
 pub const DROPPED: &str = "its link has dropped it";
 
-/// A packet of a stream, which the reader has yet to hand in.
+/// A packet of a stream, which the reader has yet to deliver.
 pub struct Arrived {
     priority: Priority,
     number: u32,
@@ -38,7 +38,7 @@ pub struct Arrived {
     pub len: usize,
 }
 
-/// The wire is dropped first, which ends the card's use of the others' memory.
+/// `channel` is dropped first, which ends the card's use of the memory that the other fields own.
 pub struct State {
     pub wire: Wire,
     pub sending: Sending,
@@ -56,7 +56,7 @@ pub struct State {
 }
 
 impl State {
-    /// Lets the provider work, and does all that takes no frame to the rank.
+    /// Polls the provider and handles its completions. Delivering frames is left to the reader.
     #[inline]
     pub fn progress(&mut self) -> io::Result<()> {
         self.wire.pair.poll(&mut self.completions)?;
@@ -151,7 +151,7 @@ pub struct Session {
     /// `None` once it is closed.
     state: Mutex<Option<State>>,
     pub failure: OnceLock<String>,
-    /// It has failed or closed, or the helper is going to sleep.
+    /// Notified when the session fails or closes, and when the helper is going to sleep.
     pub news: Notify,
     all: Sessions,
 }
@@ -256,7 +256,7 @@ impl Drop for BufferUse {
             std::thread::yield_now();
         }
         if began.is_some() {
-            // What arrived meanwhile no longer makes a descriptor readable.
+            // Wake the worker, since the completions that were taken here no longer make the descriptor readable.
             session.look(|state| state.flusher.iter().for_each(Waker::wake_by_ref));
         }
     }

@@ -18,13 +18,13 @@ use crate::{Body, Link};
 /// Packets with no contents take no credit. The provider holds those that find no receive.
 const RECEIVES: usize = CREDIT as usize + 2;
 const SENDS: usize = 6;
-/// The credit, and the buffers, that bulk leaves to urgent packets.
+/// How many credits and send buffers bulk must leave free for urgent packets.
 const RESERVE: u32 = 1;
 
 /// What an operation is for.
 #[derive(Clone, Copy)]
 pub enum Token {
-    /// With its buffer.
+    /// A receive or a send, with the index of its buffer.
     Receive(usize),
     Send(usize),
     /// Part of the peer's loan with this number.
@@ -55,17 +55,17 @@ pub struct Wire {
     pub session: u64,
     pub free_sends: Vec<usize>,
     unposted: Vec<usize>,
-    /// Packets with contents: those sent, and those of them that the peer has finished with.
+    /// How many packets with contents were sent, and how many of them the peer has finished with.
     sent: u32,
     returned: u32,
-    /// The peer's that this rank has finished with, and those of them that it has said so of.
+    /// How many of the peer's packets this rank has finished with, and how many of those it has reported.
     consumed: u32,
     reported: u32,
-    /// They go with the next packets.
+    /// Notices about loans, which the next packets carry.
     pub notices: VecDeque<u32>,
     /// A packet must go, even an empty one.
     pub is_due: bool,
-    /// The provider had no room for something, and may never say that it has now.
+    /// The provider had no room for an operation. It gives no notice when it has again, so it must be polled.
     pub is_blocked: bool,
 }
 
@@ -167,7 +167,8 @@ impl Wire {
         Ok(())
     }
 
-    /// Takes in the accounts of the packet that a receive has got. `None` if it is not the peer's.
+    /// Parses a received packet's header, and applies its credit and acknowledgements. `None` if the packet is not from
+    /// this session's peer.
     #[inline]
     pub fn open_packet(&mut self, buffer: usize, len: usize) -> Option<PacketHeader> {
         let bytes = (len >= PACKET_HEADER_BYTES).then(|| self.buffers.at(buffer, 0..PACKET_HEADER_BYTES))?;
@@ -200,7 +201,7 @@ impl Wire {
         self.sent != self.returned
     }
 
-    /// The peer takes a long silence about its packets for a stall.
+    /// Reports consumed packets even if they are few, since the peer treats a long silence about them as a stall.
     pub fn tick(&mut self) {
         self.is_due |= self.consumed != self.reported || !self.notices.is_empty();
         self.pair.regions.tick();

@@ -47,7 +47,7 @@ fn transport(purpose: &Purpose) -> TransportConfig {
             congestion.initial_window(256 << 10);
             config.mtu_discovery_config(Some(mtu)).ack_frequency_config(Some(acks));
             config.congestion_controller_factory(Arc::new(congestion));
-            // This one cannot change later, so it is the send window that follows the path.
+            // The receive window cannot change later. So it is the largest, and the send window is adapted to the path.
             config.stream_receive_window((MOST_WINDOW as u32).into());
         }
     }
@@ -127,7 +127,7 @@ pub fn departure(error: ConnectionError) -> Departure {
                 _ => Departure::Unreachable(text),
             }
         }
-        // Only a living endpoint can say so.
+        // A reset comes only from a living endpoint that has forgotten the connection.
         ConnectionError::Reset => Departure::dismissal("it no longer knows"),
         other => Departure::Unreachable(other.to_string()),
     }
@@ -157,7 +157,7 @@ pub(super) fn goodbye_of(error: &ConnectionError) -> Option<Departure> {
     has_spoken.then(|| departure(error.clone()))
 }
 
-/// The same, during a handshake on any lane.
+/// As `goodbye_of`, for the error of a handshake on any lane.
 pub fn goodbye_in(error: &io::Error) -> Option<Departure> {
     goodbye_of(connection_error(error)?)
 }

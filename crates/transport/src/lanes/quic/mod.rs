@@ -83,7 +83,7 @@ impl Endpoint for QuicEndpoint {
             persist(|| async {
                 match call().await {
                     Err(error) if endpoint::was_dropped(&error) => Ok(Err(error)),
-                    // Only this kind tells the caller that another attempt may fare better.
+                    // Only `TimedOut` tells the caller that a later attempt may succeed.
                     Err(error) if endpoint::connection_error(&error) == Some(&ConnectionError::TimedOut) => Err(
                         io::Error::new(io::ErrorKind::TimedOut, format!("UDP port {} does not answer", address.port())),
                     ),
@@ -156,8 +156,8 @@ impl Drop for QuicWriter {
     }
 }
 
-/// What a connection may have unacknowledged. An urgent packet queues behind all of that, so it is no more than the
-/// path needs. The streams share it, and only the worker's holder uses it.
+/// Limits a connection's unacknowledged bytes. An urgent packet queues behind all of them, so the limit is no more than
+/// the path needs. The streams share it, and only the thread that holds the worker uses it.
 struct SendWindow {
     link: Arc<Link>,
     bytes: AtomicUsize,

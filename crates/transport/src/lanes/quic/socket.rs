@@ -129,7 +129,7 @@ impl AsyncUdpSocket for Socket {
 struct Writable(Arc<Socket>);
 
 impl UdpPoller for Writable {
-    /// Being ready only lets a connection try again.
+    /// A false `Ready` is harmless, since it only lets a connection try to send again.
     fn poll_writable(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         if self.0.is_full.load(Relaxed) && self.0.is_full.swap(false, Relaxed) {
             self.0.udp.await_room(context.waker());

@@ -104,7 +104,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
         (end, receive_files().await?)
     };
     let beacon = u64::from_ne_bytes(swap(&socket, PeerHeap::beacon().to_ne_bytes()).await?);
-    // Some sandboxes kill a process for trying.
+    // Some sandboxes kill a process that tries to read another's memory, so it is not tried if single-copy is off.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
     let rule = transport.settings.costs.iter().rfind(|rule| rule.covers(single_copy));
     let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != CostSetting::Off));

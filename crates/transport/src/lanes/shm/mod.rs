@@ -1,4 +1,5 @@
-//! Shared memory. A small body rides in the ring; a large one lies in a block whose offset does.
+//! The shared-memory lane. A small body is copied into the ring. A large one is put in a block of the sender's arena,
+//! and the ring carries the block's offset.
 
 mod handshake;
 
@@ -22,8 +23,8 @@ use crate::{Body, Inlet};
 const LANE: Capabilities = Lane::Shm.capabilities();
 const _: () = assert!(HEADER_BYTES + LANE.most_inline <= conga_shm::MAX_RECORD);
 
-/// What a record holds in place of a body that is in a block, or that no block could be had for. Such a body
-/// is longer than either.
+/// A record holds one of these in place of a body that is in a block, or for which no block could be allocated. Such a
+/// body is longer than either, so the reader can tell them apart by length.
 type Offset = [u8; 8];
 type Failure = [u8; 32];
 
@@ -36,7 +37,8 @@ const BURST: usize = 32;
 const WAKE_UP: u8 = 0;
 const LANE_END: u8 = 1;
 
-/// Tells the peer that its memory is released, by the end of the socket's stream. So does this process's death.
+/// Dropping it shuts the socket down for writing, which tells the peer that this rank no longer touches its memory.
+/// This process's death does the same.
 struct Release(Arc<UnixStream>);
 
 impl Drop for Release {
@@ -113,7 +115,7 @@ impl ShmWriter {
             return Wrote::Nothing;
         }
         self.peer.knock();
-        // Only now, when the record is out and this rank would otherwise wait for the answer.
+        // Prefetch after the record is published, when this rank would otherwise just wait for the answer.
         self.rings[header.priority as usize].prepare(HEADER_BYTES + len);
         Wrote::All
     }
@@ -191,7 +193,7 @@ impl Reader for ShmReader {
     }
 
     fn prefetch(&self) {
-        /// What a peer that streams has written during a rest.
+        /// About what a streaming peer writes while the worker skips its rings.
         const LINES: u64 = 8;
         self.rings.iter().filter(|ring| ring.is_ready()).for_each(|ring| ring.look_ahead(LINES));
     }

@@ -17,9 +17,9 @@ use crate::lanes::batch::Batch;
 use crate::worker::Watched;
 use crate::{Body, Inlet, Landing, Worker};
 
-/// What one read takes in, unless it goes straight to a large body.
+/// The most that one read takes, unless it goes straight into a large body.
 const READ_BYTES: usize = 64 << 10;
-/// The same after a large body. Another may follow, which should not pass through the buffer.
+/// The limit after a large body. Another may follow, and little of it should be copied through the buffer.
 const SHORT_READ_BYTES: usize = 1 << 10;
 
 pub(super) struct Socket {
@@ -29,16 +29,17 @@ pub(super) struct Socket {
 
 pub(super) struct TcpConnection {
     stream: Watched<TcpStream>,
-    /// It is taken before the inbox, and is not held while frames are handled.
+    /// This lock is taken before the `handoff`'s, and is not held while frames are handled.
     pipe: Mutex<Pipe>,
-    /// Set if another thread runs it. Senders would otherwise wait for the pipe while that one encrypts.
+    /// Where senders leave frames if a bulk thread runs the connection. They would otherwise wait for `state` while
+    /// that thread encrypts.
     inbox: Option<Mutex<Inbox>>,
     worker: Arc<Worker>,
 }
 
 struct Inbox {
     batch: Batch,
-    /// What the pipe had left when it last took the batch.
+    /// The connection's unsent bytes when it last took the batch.
     unsent: usize,
     waker: Option<Waker>,
 }
@@ -75,7 +76,7 @@ impl TcpConnection {
         }
     }
 
-    /// For a last frame, which goes as far as it can at once.
+    /// Sends a last frame, and writes as much as the socket takes without waiting.
     pub fn send_now(&self, header: &Header, body: &[u8]) {
         let mut pipe = self.pipe.lock();
         pipe.send(self.socket(), header, Body::Borrowed(body), Protocol::Inline);
@@ -95,7 +96,7 @@ impl TcpConnection {
         conga_sys::net::bytes_under_way(self.socket())
     }
 
-    /// Its task ends, with no report.
+    /// Ends the connection's task, without reporting a failure.
     pub fn close(&self) {
         let mut pipe = self.pipe.lock();
         pipe.closed = true;
@@ -174,7 +175,7 @@ impl TcpConnection {
             let (len, buffered) = match read.await {
                 Ok((0, _)) => return Ok(io::Error::other("the connection ended")),
                 Ok(read) => read,
-                // A record that does not decrypt is the network's doing too, and not the peer's.
+                // A record that does not decrypt counts as a fault of the network, and not of the peer.
                 Err(error) => return Ok(error),
             };
             inlet.feed(&mut decoder, &small[..buffered])?;
@@ -191,9 +192,9 @@ impl TcpConnection {
 /// A connection's incoming bytes, decrypted.
 struct Source<'a> {
     connection: &'a TcpConnection,
-    /// What was last received, if it is encrypted, and how much of it the cipher has had.
+    /// With TLS, the ciphertext that was last received, and how much of it rustls has taken.
     received: Option<(Vec<u8>, usize)>,
-    /// The cipher may have more to give.
+    /// rustls may have more plaintext without another read from the socket.
     is_primed: bool,
 }
 

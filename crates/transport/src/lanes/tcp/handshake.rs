@@ -37,7 +37,7 @@ const STALL_TIME: Duration = Duration::from_secs(4);
 const CAUTIOUS_SEGMENT: u32 = 1200;
 /// How long a connection waits for the other two.
 const GATHERING_TIME: Duration = Duration::from_secs(60);
-/// A connection says this in place of its priority if it is a stripe.
+/// A stripe sends this in place of a priority.
 const STRIPE: u8 = u8::MAX;
 
 trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
@@ -98,7 +98,7 @@ async fn prove(settings: &Settings, lane: Lane, mut stream: TcpStream, is_dialli
     })))
 }
 
-/// What the three connections of one attempt all say.
+/// Identifies one attempt to open the lane. All three of its connections send the same.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Hello {
     from: NodeId,
@@ -108,7 +108,8 @@ struct Hello {
     attempt: u64,
 }
 
-/// The connections so far of each caller's latest attempt. Dropping those of another makes it dial again, if it waits.
+/// The connections that have arrived of each caller's latest attempt. Those of an earlier attempt are dropped, so a
+/// caller that still waits on them dials again.
 type Gathering = HashMap<(NodeId, Lane), (Hello, [Option<Proven>; 3])>;
 
 pub(in crate::lanes) struct TcpEndpoint(Arc<Pool>);
@@ -141,7 +142,7 @@ impl TcpEndpoint {
     }
 }
 
-/// A stripe has no priority.
+/// The listener's side of the handshake. The priority is `None` for a stripe.
 async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello, Option<Priority>, Proven)> {
     configure(SockRef::from(&stream))?;
     let allowed = |lane: &Lane| matches!(lane, Lane::Tls | Lane::Tcp) && settings.lanes.contains(lane);

@@ -67,7 +67,7 @@ impl Writer for TcpWriter {
         self.stripes.tick(is_settled);
     }
 
-    /// On each connection whose end the peer acts on, since any may be the first.
+    /// Says it on each connection whose end the peer reacts to, since any of them may end first.
     fn say_goodbye(&mut self, how: &Departure) {
         let (header, body) = goodbye(how);
         for connection in self.connections.iter().chain(&self.stripes.guests()) {

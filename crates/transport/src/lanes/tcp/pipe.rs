@@ -15,7 +15,7 @@ use crate::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::Memories;
 
-/// Encrypted at a time, so that the peer decrypts while this rank goes on.
+/// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next.
 const ENCRYPTED_BYTES: usize = 64 << 10;
 /// A frame's first write may be this long, which takes a collective's piece without a copy.
 const AT_ONCE_BYTES: usize = SLICE_BYTES + HEADER_BYTES;
@@ -47,7 +47,7 @@ impl Write for Raw<'_> {
 pub(super) struct Pipe {
     tls: Option<Box<rustls::Connection>>,
     pub batch: Batch,
-    /// A small frame was written in this turn, so the next ones wait for each other.
+    /// A small frame was written in this pass, so the next ones are batched.
     pub corked: bool,
     pub waker: Option<Waker>,
     pub closed: bool,
@@ -63,7 +63,7 @@ impl Pipe {
         self.tls.is_some()
     }
 
-    /// What is read or written before other work gets a turn: about 50 µs of it.
+    /// The bytes that are read or written before other work gets a turn. They take about 50 µs.
     pub fn turn_bytes(&self) -> usize {
         if self.is_encrypted() { ENCRYPTED_BYTES } else { 2 * ENCRYPTED_BYTES }
     }
@@ -82,7 +82,7 @@ impl Pipe {
         let mut sent = 0;
         if at_once {
             let head = header.to_bytes();
-            // The writing task meets any error again.
+            // An error is ignored here, since the connection's task will get it again.
             let _ =
                 write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), AT_ONCE_BYTES, &mut sent);
         }

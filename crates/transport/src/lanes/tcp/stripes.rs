@@ -5,8 +5,8 @@
 //! spare. Each large frame goes to the connection that has least ahead of it, and the link puts them back in order.
 //!
 //! Only its dialler sends on a stripe, and keeps the frames until they are acknowledged. To the dialler, the end of a
-//! stripe is therefore a failure of the lane. The other side, whose *guest* it is, thinks nothing of it. So the dialler
-//! may close a stripe whenever all is acknowledged, and does once it has been idle for a while.
+//! stripe is therefore a failure of the lane. The side that accepted it ignores its end. So the dialler may close a
+//! stripe whenever all is acknowledged, and does once it has been idle for a while.
 //!
 //! The lock here is taken after the link's, and before a connection's.
 
@@ -33,19 +33,20 @@ use crate::net::descriptors;
 use crate::worker::Crew;
 use crate::{Body, Inlet, Transport};
 
-/// With the lane's own.
+/// The most connections for bulk, counting the lane's own.
 const MOST_FLOWS: usize = 8;
-/// For all of a rank's stripes, guests and threads, unless a sixteenth of its limit is less.
+/// For all of a rank's stripes, dialled or accepted, and their threads, unless a sixteenth of its limit is less.
 const MOST_DESCRIPTORS: u64 = 192;
 /// A shorter frame is not worth another connection or thread, and a shorter queue counts as none.
 const STRIPED_BYTES: usize = 64 << 10;
 /// The flows are doubled if they were congested for half of a period as long as this.
 const PERIOD: Duration = Duration::from_millis(10);
-/// So much bulk within a tick is worth threads.
+/// Sending this much bulk within one tick makes extra threads worthwhile.
 const THREADED_BYTES: usize = 16 << 20;
 /// Ticks after which idle stripes are closed.
 const IDLE_TICKS: u8 = 10;
-/// A peer gets no stripes for this long after one could not be had, or has stalled. It may have taken a bad path.
+/// No stripe is dialled to a peer for this long after one has failed to open or has stalled, since it may have taken a
+/// bad path.
 const PAUSE: Duration = Duration::from_secs(60);
 
 /// Dials one stripe to that address, with segments of at most that length. `None` if it is declined.
@@ -56,7 +57,7 @@ pub(super) struct Pool {
     pub transport: Arc<Transport>,
     pub route: Router,
     dial: Dialler,
-    /// The helper thread's, which dials.
+    /// The helper thread's runtime, on which stripes are dialled.
     runtime: Handle,
     room: Arc<Semaphore>,
     crew: Crew,
@@ -90,7 +91,7 @@ impl Pool {
         self.pauses.lock().get(&peer).is_some_and(|began| began.elapsed() < PAUSE)
     }
 
-    /// What takes a peer's stripe, if its lane is open and there is room.
+    /// A function that adds a stripe which the peer has dialled. `None` if the lane is closed or there is no room.
     pub fn welcome(&self, from: NodeId, lane: Lane) -> Option<impl FnOnce(Socket) -> io::Result<()> + use<>> {
         let stripes = self.open.lock().get(&(from, lane))?.upgrade()?;
         let place = self.room.clone().try_acquire_owned().ok()?;
@@ -127,7 +128,7 @@ struct State {
 #[derive(Default)]
 struct Congestion {
     period_began: Option<Instant>,
-    /// When they were last looked at, if they had long queues then.
+    /// The time of the last check, if the queues were long then.
     since: Option<Instant>,
     total: Duration,
 }
@@ -206,7 +207,7 @@ impl Stripes {
         self.inlet.link.measure(|path| path.flows = 1);
     }
 
-    /// Guests count too, since it is a receiver that asks for a tagged send's pieces and grants credit.
+    /// Accepted stripes count too, since it is the receiver that asks for a tagged send's pieces and grants credit.
     fn count_flows(&self, state: &State) {
         self.inlet.link.measure(|path| path.flows = state.flows.len().max(1 + state.guests.len()));
     }
@@ -278,7 +279,7 @@ impl Stripes {
 mod tests {
     use super::*;
 
-    /// Whether a second asks for more flows, if each millisecond of it is congested for so many microseconds.
+    /// Whether more flows are asked for within a second, if each millisecond is congested for this many microseconds.
     fn grows(congested: u64) -> bool {
         let (mut congestion, start) = (Congestion::default(), Instant::now());
         (0..1000).map(|turn| start + Duration::from_millis(turn)).any(|now| {
