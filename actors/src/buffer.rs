@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use conga_core::{Bool, Element, Located, Result, e4m3, e5m2};
-use conga_kernels::device::{DeviceMemory, Visit};
+use conga_kernels::device::{DeviceMemory, ThreadStateGuard};
 use conga_shm::{Anchored, View};
 use conga_transport::CallBuffer;
 use half::{bf16, f16};
@@ -201,7 +201,7 @@ impl Operand {
     /// Any thread may end a failed call, so this leaves that thread's CUDA context and capture mode as they were.
     #[cold]
     fn drop_on_gpu(&mut self) {
-        let _visit = Visit::begin();
+        let _guard = ThreadStateGuard::begin();
         self.buffer = None;
     }
 

@@ -110,7 +110,7 @@ impl Group {
         let is_long = replays.since_turn >= TURN;
         let (turn, agrees) =
             (services.worker.turn_due(is_long), ledger.observe(number, members.my_node(), replay.call));
-        let played = agrees.ok().and_then(|()| replay.play(&mut context, &mut services.worker.lookout()));
+        let played = agrees.ok().and_then(|()| replay.play(&mut context, &mut services.worker.ring_reader()));
         if played.is_none() {
             let reached = context.reached;
             return Attempt::Unfinished(Remainder { group: self, begun: Some((guard, reached)), key: None });

@@ -10,7 +10,7 @@ use conga_core::wire::{Header, PieceId, TransferMode};
 use conga_core::{Error, Signature};
 use conga_kernels::cpu::Source;
 use conga_kernels::{Reduction, Stage};
-use conga_transport::Lookout;
+use conga_transport::RingReader;
 use smallvec::SmallVec;
 
 use super::OwnOp;
@@ -131,15 +131,17 @@ impl Replay {
 
     /// Makes the steps that `lead` has left. `None` if it stopped early.
     #[inline(always)]
-    pub fn play(&self, context: &mut ReplayContext<'_>, lookout: &mut Lookout<'_>) -> Option<()> {
+    pub fn play(&self, context: &mut ReplayContext<'_>, ring_reader: &mut RingReader<'_>) -> Option<()> {
         for step in &self.steps[context.reached.sends..] {
             match step {
                 Step::Send(send) => {
                     while !self.send(context, send)? {
-                        lookout.wait()?;
+                        ring_reader.wait()?;
                     }
                 }
-                Step::Fold { into, sources, reduction } => self.fold(context, lookout, into, sources, *reduction)?,
+                Step::Fold { into, sources, reduction } => {
+                    self.fold(context, ring_reader, into, sources, *reduction)?
+                }
             }
         }
         Some(())
@@ -170,7 +172,7 @@ impl Replay {
     fn fold(
         &self,
         context: &mut ReplayContext<'_>,
-        lookout: &mut Lookout<'_>,
+        ring_reader: &mut RingReader<'_>,
         region: &Region,
         sources: &[FoldSource],
         reduction: Option<Reduction>,
@@ -183,7 +185,7 @@ impl Replay {
                 FoldSource::Local(ref region) => buffers.source(region),
                 FoldSource::Piece { from, bytes, stage, pair_count } => Source::Bytes(
                     match exchange.front(from, 0) {
-                        None => lookout
+                        None => ring_reader
                             .watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes, pair_count))?,
                         Some((_, piece)) => piece.body.as_deref().filter(|body| {
                             (piece.number, piece.call, piece.mode, body.len())
@@ -206,7 +208,7 @@ impl Replay {
             let owed = match exchange.front(from, 0) {
                 Some(_) => exchange.take(from, 0),
                 None => {
-                    lookout.take(&exchange.pair(from).peer, &Header { len: bytes as u32, ..self.header });
+                    ring_reader.take(&exchange.pair(from).peer, &Header { len: bytes as u32, ..self.header });
                     Refund::new(from, bytes, false)
                 }
             };

@@ -207,7 +207,7 @@ impl OpenDevice {
             return Ok(true);
         };
         if !cuda.has_loaded(*reduction, kernel.as_ref()) {
-            let Some(quiet) = cuda.quiet() else {
+            let Some(quiet) = cuda.all_gates_open() else {
                 self.lacks_kernel = true;
                 return Ok(false);
             };

@@ -23,7 +23,7 @@ use actor::{Command, DeviceActor};
 use conga_core::limits::CHANNELS;
 use conga_core::memory::Domain;
 use conga_core::{Error, NodeId, Result};
-use conga_kernels::device::{Cuda, Fence, Span, Visit};
+use conga_kernels::device::{Cuda, Fence, Span, ThreadStateGuard};
 use conga_transport::{Link, Transport};
 use lending::{Loans, UnmapRequest};
 use parking_lot::Mutex;
@@ -182,7 +182,7 @@ impl Devices {
         let served = device.clone();
         let serve = move || {
             let cuda = Cuda::open(ordinal);
-            let (_visit, system) = (cuda.is_ok().then(Visit::begin), System::new());
+            let (_guard, system) = (cuda.is_ok().then(ThreadStateGuard::begin), System::new());
             system.block_on(async { Context::with_receiver(mailbox).run(DeviceActor::new(cuda, served)) });
             let _ = system.run();
         };

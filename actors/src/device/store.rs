@@ -81,7 +81,8 @@ impl Store {
         // that always has one queued would grow without bound.
         let fits =
             |each: &&Allocation| each.role == role && (bytes..=bytes.saturating_mul(2)).contains(&each.span.len());
-        match self.allocations.iter().filter(fits).find(|each| each.span.is_unique() && self.cuda.quiet().is_none()) {
+        let is_reusable = |each: &&Allocation| each.span.is_unique() && self.cuda.all_gates_open().is_none();
+        match self.allocations.iter().filter(fits).find(is_reusable) {
             Some(dropped) => Ok(dropped.span.slice(0..bytes)),
             None => self.allocate(domain, bytes, role),
         }
@@ -227,7 +228,7 @@ impl Store {
 
     /// Frees and unmaps what nobody uses.
     pub fn sweep(&mut self) {
-        let quiet = self.cuda.quiet();
+        let quiet = self.cuda.all_gates_open();
         for index in 0..self.allocations.len() {
             let Allocation { span, role, .. } = &self.allocations[index];
             // Until it is withdrawn, a call may still find it by its address. So check again afterwards that it is

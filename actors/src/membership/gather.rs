@@ -9,7 +9,7 @@ use conga_core::wire::{Directory, Member, Membership, Profile, encode};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
-use conga_transport::net::Strangers;
+use conga_transport::net::HandshakeLimiter;
 use futures::StreamExt;
 use quinn::Endpoint;
 use tokio::time::Instant;
@@ -25,7 +25,7 @@ pub(super) async fn gather(
     let deadline = Instant::now() + settings.start_timeout;
     let mut joined = BTreeMap::new();
     let mut greetings =
-        std::pin::pin!(Strangers::of_membership().greet_all(endpoint, |caller| greet(settings, caller)));
+        std::pin::pin!(HandshakeLimiter::of_membership().greet_all(endpoint, |caller| greet(settings, caller)));
     let mut beacon = std::pin::pin!(beacon::serve(settings, endpoint));
     let mut notices = tokio::time::interval_at(Instant::now() + Settings::START_NOTICE, Duration::from_secs(60));
     while joined.len() + 1 < settings.size {

@@ -14,7 +14,7 @@ use conga_core::timers::LONG_WAIT;
 use conga_core::wire::{Loss, Member, Membership as Wire};
 use conga_core::{Departure, NodeId};
 use conga_transport::lanes::quic::endpoint;
-use conga_transport::net::Strangers;
+use conga_transport::net::HandshakeLimiter;
 use conga_transport::waits;
 use futures::future::{LocalBoxFuture, join_all, select_ok};
 use futures::{FutureExt, StreamExt};
@@ -126,7 +126,8 @@ impl Network {
 
     async fn listen(self, endpoint: Endpoint) {
         let me = self.0.me;
-        let mut greetings = pin!(Strangers::of_membership().greet_all(&endpoint, |caller| Channel::answer(caller, me)));
+        let mut greetings =
+            pin!(HandshakeLimiter::of_membership().greet_all(&endpoint, |caller| Channel::answer(caller, me)));
         let refuse = |channel: Channel, why| close(&channel.connection, &Departure::Unreachable(why));
         while let Some(greeting) = greetings.next().await {
             match greeting {

@@ -44,7 +44,7 @@ impl WindowActor {
         }
         // Only a neighbour can still touch the locks if it resumes. Any other lost rank's locks are released at once.
         if link.maps_our_memory() {
-            context.run_later(DYING_TIME, move |actor, _| actor.windows.condemn(id));
+            context.run_later(DYING_TIME, move |actor, _| actor.windows.mark_stuck(id));
         }
         let has_ended = how.is_orderly() || matches!(how, Departure::Failed(_) | Departure::Died);
         if let Some(queue) = queue {

@@ -8,7 +8,7 @@ use std::task::{Poll, ready};
 use conga_core::wire::window::{Verb, WindowId};
 use conga_core::{Departure, Error, NodeId, Result};
 use conga_shm::window::LockWords;
-use conga_shm::window::lock::{self, Turn};
+use conga_shm::window::lock::{self, LockStatus};
 use conga_transport::Wait;
 use conga_transport::loan::Neighbour;
 
@@ -56,8 +56,8 @@ impl Windows {
     }
 
     /// Fails the waiters behind a rank that is lost, but may still touch this rank's parts.
-    pub(super) fn condemn(&self, rank: NodeId) {
-        self.repair(|lock| lock.condemn(rank.0 as u16));
+    pub(super) fn mark_stuck(&self, rank: NodeId) {
+        self.repair(|lock| lock.mark_stuck(rank.0 as u16));
     }
 }
 
@@ -79,7 +79,7 @@ pub(super) fn enqueue(
 }
 
 pub(super) fn release(windows: &Windows, lock: &Lock, place @ (window, owner, slot): Place) {
-    if lock.has_dozed(slot) {
+    if lock.is_marked_asleep(slot) {
         windows.sleepers.lock().remove(&place);
     }
     lock.release(slot);
@@ -99,25 +99,25 @@ pub(super) async fn turn(
     let mut wait = Wait::Fresh;
     let turn = poll_fn(|context| {
         if origin.is_some() {
-            ready!(wait.poll(&windows.services.worker, context, || lock.poll(slot) != Turn::Waiting));
+            ready!(wait.poll(&windows.services.worker, context, || lock.poll(slot) != LockStatus::Waiting));
         }
         let mut turn = lock.poll(slot);
-        if turn == Turn::Waiting {
+        if turn == LockStatus::Waiting {
             windows.sleepers.lock().insert(place, context.waker().clone());
-            lock.doze(slot);
+            lock.mark_asleep(slot);
             turn = lock.poll(slot);
         }
         origin.map_or(Ok(()), |(queue, part)| queue.check().and_then(|()| part.check_open()))?;
-        if turn == Turn::Waiting { Poll::Pending } else { Poll::Ready(Ok::<_, Error>(turn)) }
+        if turn == LockStatus::Waiting { Poll::Pending } else { Poll::Ready(Ok::<_, Error>(turn)) }
     });
     match turn.await? {
-        Turn::Stuck(rank) => {
+        LockStatus::Stuck(rank) => {
             let known = windows.table.lock().lost.get(&NodeId(rank.into())).cloned();
             let how = known.unwrap_or(Departure::Unreachable("it is silent, and may still hold the lock".into()));
             Err(Error::RankLost { rank: rank.into(), how })
         }
-        Turn::Held(abandoned) => Ok(abandoned),
-        Turn::Waiting => unreachable!("the wait has ended"),
+        LockStatus::Held(abandoned) => Ok(abandoned),
+        LockStatus::Waiting => unreachable!("the wait has ended"),
     }
 }
 
@@ -171,7 +171,7 @@ impl Opened {
         let place = (part.id, queue.to, slot);
         let claim = Claim { windows: windows.clone(), lock, place, _alive };
         let abandoned = match claim.lock.poll(slot) {
-            Turn::Held(abandoned) => abandoned,
+            LockStatus::Held(abandoned) => abandoned,
             _ => {
                 let describe = || {
                     let holder = claim.lock.queue().into_iter().find(|request| request.is_held());
@@ -185,7 +185,7 @@ impl Opened {
             }
         };
         if exclusive && abandoned.is_some() {
-            claim.lock.forget_the_dead();
+            claim.lock.clear_abandoned();
         }
         Ok(Held { way: Way::Direct(Some(claim)), queue, part, abandoned_by: abandoned.map(usize::from) })
     }

@@ -289,7 +289,7 @@ impl Server {
                 if let Some((part, slot, task)) = self.locks.remove(&offset) {
                     task.abort();
                     if bytes == 1 {
-                        part.lock().forget_the_dead();
+                        part.lock().clear_abandoned();
                     }
                     if self.is_halted {
                         part.lock().abandon(slot);

@@ -9,42 +9,42 @@ use std::ptr::NonNull;
 
 /// Space for a small owner, such as a `Vec` or a lent slice. Each thread reuses these, since every call needs one and
 /// the allocator is slow when many are live.
-type Room = MaybeUninit<[usize; 4]>;
-const MOST_SPARE_ROOMS: usize = 128;
+type Slot = MaybeUninit<[usize; 4]>;
+const MOST_SPARE_SLOTS: usize = 128;
 
 thread_local! {
     #[expect(clippy::vec_box, reason = "the allocations are what is kept")]
-    static SPARE_ROOMS: RefCell<Vec<Box<Room>>> = const { RefCell::new(Vec::new()) };
+    static SPARE_SLOTS: RefCell<Vec<Box<Slot>>> = const { RefCell::new(Vec::new()) };
 }
 
 #[inline(always)]
-fn fits_room(layout: Layout) -> bool {
-    layout.size() <= size_of::<Room>() && layout.align() <= align_of::<Room>()
+fn fits_slot(layout: Layout) -> bool {
+    layout.size() <= size_of::<Slot>() && layout.align() <= align_of::<Slot>()
 }
 
 #[inline(always)]
 fn allocate<B>(owner: B) -> NonNull<B> {
-    if !fits_room(Layout::new::<B>()) {
+    if !fits_slot(Layout::new::<B>()) {
         return Box::leak(Box::new(owner)).into();
     }
-    let spare = SPARE_ROOMS.try_with(|spares| spares.borrow_mut().pop()).ok().flatten();
-    let room = NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast::<B>();
-    // SAFETY: it fits, and the room is ours.
-    unsafe { room.write(owner) };
-    room
+    let spare = SPARE_SLOTS.try_with(|spares| spares.borrow_mut().pop()).ok().flatten();
+    let slot = NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast::<B>();
+    // SAFETY: it fits, and the slot is ours.
+    unsafe { slot.write(owner) };
+    slot
 }
 
 /// # Safety
 /// `allocate` must have given `place` for a value of this layout, which is gone.
 #[inline(always)]
 unsafe fn free(place: NonNull<u8>, layout: Layout) {
-    if fits_room(layout) {
+    if fits_slot(layout) {
         // SAFETY: the caller's promise.
-        let room = unsafe { Box::from_raw(place.cast::<Room>().as_ptr()) };
-        let _ = SPARE_ROOMS.try_with(|spares| {
+        let slot = unsafe { Box::from_raw(place.cast::<Slot>().as_ptr()) };
+        let _ = SPARE_SLOTS.try_with(|spares| {
             let mut spares = spares.borrow_mut();
-            if spares.len() < MOST_SPARE_ROOMS {
-                spares.push(room);
+            if spares.len() < MOST_SPARE_SLOTS {
+                spares.push(slot);
             }
         });
     } else if layout.size() > 0 {

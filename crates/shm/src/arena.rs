@@ -57,7 +57,7 @@ struct FreeBlock {
 
 /// The blocks of one size.
 #[derive(Debug, Default)]
-struct Class {
+struct SizeClass {
     free: Vec<FreeBlock>,
     /// The blocks in use, oldest first, which is the order in which they are usually freed.
     out: VecDeque<u64>,
@@ -65,7 +65,7 @@ struct Class {
 
 #[derive(Debug, Default)]
 struct Blocks {
-    classes: Vec<Class>,
+    classes: Vec<SizeClass>,
     /// The tickets that no loan has. Their words are never used for anything else, since a reader may check one at any
     /// time.
     tickets: Vec<u64>,
@@ -105,7 +105,7 @@ impl Arena {
         let index = (pages - 1).next_power_of_two().ilog2() as usize;
         let mut blocks = self.blocks.lock();
         if blocks.classes.len() <= index {
-            blocks.classes.resize_with(index + 1, Class::default);
+            blocks.classes.resize_with(index + 1, SizeClass::default);
         }
         let offset = match self.reuse(&mut blocks.classes[index]) {
             Some(offset) => offset,
@@ -189,7 +189,7 @@ impl Arena {
         self.blocks.lock().tickets.push(ticket);
     }
 
-    fn reuse(&self, class: &mut Class) -> Option<u64> {
+    fn reuse(&self, class: &mut SizeClass) -> Option<u64> {
         while class.out.front().is_some_and(|offset| self.word(*offset).load(Acquire) == FREE) {
             self.collect(class, 1);
         }
@@ -200,7 +200,7 @@ impl Arena {
     }
 
     /// Looks at the oldest `count` blocks that are out; those still held go to the back.
-    fn collect(&self, class: &mut Class, count: usize) {
+    fn collect(&self, class: &mut SizeClass, count: usize) {
         for _ in 0..count {
             match class.out.pop_front() {
                 Some(offset) if self.word(offset).load(Acquire) == FREE => {

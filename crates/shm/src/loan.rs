@@ -132,12 +132,7 @@ impl Lease {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    fn pair() -> (Arc<Arena>, Arc<PeerArena>) {
-        let arena = Arena::new().unwrap();
-        let view = PeerArena::new(arena.file().try_clone_to_owned().unwrap(), ());
-        (arena, view)
-    }
+    use crate::peer_arena::tests::pair;
 
     #[test]
     fn a_revoked_ticket_never_stands_again_and_others_are_untouched() {

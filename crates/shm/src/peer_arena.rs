@@ -109,11 +109,11 @@ impl Drop for PeerBlock {
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
     use crate::{Arena, Lease, Loan};
 
-    fn pair() -> (Arc<Arena>, Arc<PeerArena>) {
+    pub(crate) fn pair() -> (Arc<Arena>, Arc<PeerArena>) {
         let arena = Arena::new().unwrap();
         let view = PeerArena::new(arena.file().try_clone_to_owned().unwrap(), ());
         (arena, view)

@@ -15,19 +15,22 @@ pub struct Disposal {
     receiver: Mutex<Option<UnboundedReceiver<Bytes>>>,
 }
 
-struct Guarded(Bytes, UnboundedSender<Bytes>);
+struct DeferredDrop {
+    bytes: Bytes,
+    spent: UnboundedSender<Bytes>,
+}
 
-impl AsRef<[u8]> for Guarded {
+impl AsRef<[u8]> for DeferredDrop {
     fn as_ref(&self) -> &[u8] {
-        &self.0
+        &self.bytes
     }
 }
 
-impl Drop for Guarded {
+impl Drop for DeferredDrop {
     fn drop(&mut self) {
         // Bytes that can be made mutable have no owner but the allocator.
-        if let Err(bytes) = std::mem::take(&mut self.0).try_into_mut() {
-            let _ = self.1.send(bytes);
+        if let Err(bytes) = std::mem::take(&mut self.bytes).try_into_mut() {
+            let _ = self.spent.send(bytes);
         }
     }
 }
@@ -42,7 +45,7 @@ impl Default for Disposal {
 impl Disposal {
     /// The same bytes, which may now be dropped under any lock.
     pub fn guard(&self, bytes: Bytes) -> Bytes {
-        Bytes::from_owner(Guarded(bytes, self.spent.clone()))
+        Bytes::from_owner(DeferredDrop { bytes, spent: self.spent.clone() })
     }
 
     /// Run it once, on the helper thread.

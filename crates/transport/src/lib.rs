@@ -48,4 +48,4 @@ pub use peers::PeerTable;
 pub use settings::{Budgets, Key, Settings, WitnessAddress, random};
 pub use spinning::BriefLock;
 pub use transport::Transport;
-pub use worker::{Lookout, Wait, Worker, while_blocking};
+pub use worker::{RingReader, Wait, Worker, while_blocking};

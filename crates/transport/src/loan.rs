@@ -177,17 +177,7 @@ impl Access {
         let theirs = self.0.lock().theirs.take();
         drop(theirs);
     }
-}
 
-impl Drop for Access {
-    /// Leaks the buffers that the peer has not released. The arena can outlive its rank, and the peer may still wake up
-    /// and write.
-    fn drop(&mut self) {
-        self.0.get_mut().ours.take().into_iter().flatten().for_each(std::mem::forget);
-    }
-}
-
-impl Access {
     pub fn neighbour(&self) -> Option<Neighbour> {
         self.0.lock().theirs.clone()
     }
@@ -216,5 +206,13 @@ impl Access {
     pub unsafe fn released(&self) {
         let kept = self.0.lock().ours.take();
         drop(kept);
+    }
+}
+
+impl Drop for Access {
+    /// Leaks the buffers that the peer has not released. The arena can outlive its rank, and the peer may still wake up
+    /// and write.
+    fn drop(&mut self) {
+        self.0.get_mut().ours.take().into_iter().flatten().for_each(std::mem::forget);
     }
 }

@@ -15,10 +15,10 @@ pub const TINY_BYTES: usize = 32;
 
 /// The bytes are contiguous, and aligned so that any rkyv archive can be read in place.
 #[derive(Debug)]
-pub struct Payload(Recycled<Contents>);
+pub struct Payload(Recycled<Storage>);
 
 #[derive(Debug)]
-enum Contents {
+enum Storage {
     /// A few bytes, and their length.
     Tiny(Aligned, u8),
     Held(Bytes),
@@ -29,10 +29,10 @@ enum Contents {
 struct Aligned([u8; TINY_BYTES]);
 
 thread_local! {
-    static SPARES: Spares<Contents> = const { Spares::new(Vec::new()) };
+    static SPARES: Spares<Storage> = const { Spares::new(Vec::new()) };
 }
 
-impl Recycle for Contents {
+impl Recycle for Storage {
     const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
@@ -51,11 +51,11 @@ impl Payload {
 
     #[inline(always)]
     fn tiny(bytes: &[u8]) -> Self {
-        let mut contents = Recycled::new(|| Contents::Tiny(Aligned([0; TINY_BYTES]), bytes.len() as u8));
-        if let Contents::Tiny(room, _) = &mut *contents {
+        let mut storage = Recycled::new(|| Storage::Tiny(Aligned([0; TINY_BYTES]), bytes.len() as u8));
+        if let Storage::Tiny(room, _) = &mut *storage {
             room.0[..bytes.len()].copy_from_slice(bytes);
         }
-        Self(contents)
+        Self(storage)
     }
 
     pub fn copy_of(bytes: &[u8]) -> Self {
@@ -65,15 +65,15 @@ impl Payload {
     /// `bytes` must be aligned.
     #[inline]
     pub fn holding(bytes: Bytes) -> Self {
-        Self(Recycled::new(|| Contents::Held(bytes)))
+        Self(Recycled::new(|| Storage::Held(bytes)))
     }
 
     /// Its memory, unless it is tiny.
     #[inline]
     pub fn held(&self) -> Option<&Bytes> {
         match &*self.0 {
-            Contents::Held(bytes) => Some(bytes),
-            Contents::Tiny(..) => None,
+            Storage::Held(bytes) => Some(bytes),
+            Storage::Tiny(..) => None,
         }
     }
 
@@ -93,8 +93,8 @@ impl Deref for Payload {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.0 {
-            Contents::Tiny(bytes, len) => &bytes.0[..usize::from(*len)],
-            Contents::Held(bytes) => bytes,
+            Storage::Tiny(bytes, len) => &bytes.0[..usize::from(*len)],
+            Storage::Held(bytes) => bytes,
         }
     }
 }

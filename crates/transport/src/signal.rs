@@ -48,14 +48,14 @@ impl Wake for Signal {
 
 thread_local! {
     /// Whether this thread's poller should keep polling. On a thread with no poller, it stays set.
-    static IS_STIRRED: Cell<bool> = const { Cell::new(true) };
+    static IS_POLL_REQUESTED: Cell<bool> = const { Cell::new(true) };
     static SLEEPING_POLLER: Cell<Option<Waker>> = const { Cell::new(None) };
 }
 
 /// If this is a rank's thread, makes it poll for a while, which finds an answer sooner than a wake-up does.
 #[inline]
-pub(crate) fn stir() {
-    if !IS_STIRRED.replace(true)
+pub(crate) fn request_polling() {
+    if !IS_POLL_REQUESTED.replace(true)
         && let Ok(Some(poller)) = SLEEPING_POLLER.try_with(Cell::take)
     {
         poller.wake();
@@ -64,10 +64,10 @@ pub(crate) fn stir() {
 
 /// Returns and clears the request. If there was none, the next one wakes `sleeper`.
 #[inline]
-pub(crate) fn take_stir(sleeper: Option<&Waker>) -> bool {
-    let is_stirred = IS_STIRRED.replace(false);
-    if !is_stirred && sleeper.is_some() {
+pub(crate) fn take_poll_request(sleeper: Option<&Waker>) -> bool {
+    let is_requested = IS_POLL_REQUESTED.replace(false);
+    if !is_requested && sleeper.is_some() {
         SLEEPING_POLLER.set(sleeper.cloned());
     }
-    is_stirred
+    is_requested
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 pub type BriefLock<T> = spin::mutex::SpinMutex<T, spin::relax::Yield>;
 
 /// After spinning for this long, a thread yields between polls, in case the peer is waiting for its CPU.
-const SELFISH_TIME: Duration = Duration::from_micros(50);
+const SPIN_TIME: Duration = Duration::from_micros(50);
 /// Reading the clock takes as long as a few polls.
 const LOOKS_PER_READING: u32 = 16;
 
@@ -20,7 +20,7 @@ const BRIEF_YIELD: Duration = Duration::from_micros(200);
 const SHARED_TIME: Duration = Duration::from_millis(1);
 /// A yield may return at once although another thread is ready. So after one that ran another thread, the CPU counts as
 /// shared for this long.
-const MEMORY: Duration = Duration::from_micros(300);
+const SHARING_LASTS: Duration = Duration::from_micros(300);
 
 /// What recent yields have shown about other threads on a CPU that this thread should have to itself.
 #[derive(Clone, Copy)]
@@ -48,7 +48,7 @@ impl Sharing {
             return;
         }
         let given_away = Self::at(began).map_or(Duration::ZERO, |sharing| sharing.given_away) + took;
-        let sharing = Self { until: began + took + MEMORY, takes_turns: took < BRIEF_YIELD, given_away };
+        let sharing = Self { until: began + took + SHARING_LASTS, takes_turns: took < BRIEF_YIELD, given_away };
         SHARING.set(Some(sharing).filter(|_| given_away < SHARED_TIME));
         if given_away >= SHARED_TIME {
             std::thread::sleep(Duration::from_micros(1));
@@ -72,7 +72,7 @@ pub(crate) enum Spinner {
 pub(crate) struct Spin {
     patience: Duration,
     /// Whether it spins without yielding at first.
-    is_selfish: bool,
+    spins_first: bool,
     looks: u32,
     since: Option<Instant>,
 }
@@ -86,8 +86,8 @@ impl Spin {
             Spinner::Replay | Spinner::Task | Spinner::Helper => 100,
             Spinner::Thread => 500,
         };
-        let is_selfish = !is_crowded && spinner != Spinner::Helper;
-        Self { patience: Duration::from_micros(microseconds), is_selfish, looks: 0, since: None }
+        let spins_first = !is_crowded && spinner != Spinner::Helper;
+        Self { patience: Duration::from_micros(microseconds), spins_first, looks: 0, since: None }
     }
 
     /// Starts the time limit again, after a poll that found work.
@@ -100,7 +100,7 @@ impl Spin {
     #[inline]
     pub fn again(&mut self) -> bool {
         self.looks += 1;
-        if self.is_selfish && self.looks < LOOKS_PER_READING {
+        if self.spins_first && self.looks < LOOKS_PER_READING {
             std::hint::spin_loop();
             return true;
         }
@@ -108,12 +108,11 @@ impl Spin {
         let idle = now - *self.since.get_or_insert(now);
         if idle > self.patience {
             return false;
-        } else if self.is_selfish && idle < SELFISH_TIME && !Sharing::at(now).is_some_and(|sharing| sharing.takes_turns)
-        {
+        } else if self.spins_first && idle < SPIN_TIME && !Sharing::at(now).is_some_and(|sharing| sharing.takes_turns) {
             self.looks = 0;
         } else {
             std::thread::yield_now();
-            if self.is_selfish {
+            if self.spins_first {
                 Sharing::note_yield(now);
             }
         }

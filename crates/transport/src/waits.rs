@@ -90,12 +90,12 @@ pub struct Waits {
     me: NodeId,
     timers: Mutex<Timers>,
     /// Notified when a new timer expires before all the others.
-    hastened: Notify,
+    has_earlier_timer: Notify,
 }
 
 impl Waits {
     pub fn new(me: NodeId) -> Arc<Self> {
-        Arc::new(Self { me, timers: Mutex::new(Timers::new(now())), hastened: Notify::new() })
+        Arc::new(Self { me, timers: Mutex::new(Timers::new(now())), has_earlier_timer: Notify::new() })
     }
 
     /// How many timers are set.
@@ -113,7 +113,7 @@ impl Waits {
             for line in effects.log {
                 alert!("{line}");
             }
-            let _ = tokio::time::timeout_at(next.into(), self.hastened.notified()).await;
+            let _ = tokio::time::timeout_at(next.into(), self.has_earlier_timer.notified()).await;
         }
     }
 
@@ -134,7 +134,7 @@ impl Waits {
         let id = timers.add(deadline, is_logged);
         drop(timers);
         if is_soonest {
-            self.hastened.notify_one();
+            self.has_earlier_timer.notify_one();
         }
         Timer(Some((self.clone(), id)))
     }

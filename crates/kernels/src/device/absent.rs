@@ -30,9 +30,9 @@ never! {
         fn allocate(&Self)(usize) -> Result<Span>;
         fn map(&Self)(&Handle) -> Result<Span>;
         fn pin(&Self)(usize) -> Result<Pinned>;
-        fn quiet(&Self)() -> Option<Quiet>;
+        fn all_gates_open(&Self)() -> Option<AllGatesOpen>;
         fn has_loaded(&Self)(Reduction, Option<&Kernel>) -> bool;
-        fn load(&Self)(&Quiet, Reduction, Option<&Kernel>) -> Result<()>;
+        fn load(&Self)(&AllGatesOpen, Reduction, Option<&Kernel>) -> Result<()>;
     }
     Stream {
         fn submit(&mut Self)(Vec<Op>);
@@ -49,7 +49,7 @@ never! {
     Gate {
         fn open(&Self)();
     }
-    Quiet {}
+    AllGatesOpen {}
 }
 
 impl Cuda {
@@ -84,9 +84,9 @@ impl DerefMut for Pinned {
 }
 
 /// There is no CUDA state to put back.
-pub struct Visit(());
+pub struct ThreadStateGuard(());
 
-impl Visit {
+impl ThreadStateGuard {
     pub fn begin() -> Self {
         Self(())
     }

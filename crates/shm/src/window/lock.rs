@@ -73,7 +73,7 @@ impl Request {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turn {
+pub enum LockStatus {
     /// The request has the lock. This names a rank that died holding it, until `clear_abandoned` is called.
     Held(Option<u16>),
     Waiting,
@@ -123,22 +123,22 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
         Some(slot)
     }
 
-    pub fn poll(&self, slot: usize) -> Turn {
-        let (ours, mut turn) = (Request(self.slots()[slot].load(Relaxed)), None);
+    pub fn poll(&self, slot: usize) -> LockStatus {
+        let (ours, mut status) = (Request(self.slots()[slot].load(Relaxed)), None);
         for (_, ahead) in self.requests().filter(|(other, request)| *other != slot && request.blocks(ours)) {
             if ahead.has(STUCK) {
-                return Turn::Stuck(ahead.rank());
+                return LockStatus::Stuck(ahead.rank());
             }
-            turn = Some(Turn::Waiting);
+            status = Some(LockStatus::Waiting);
         }
-        turn.unwrap_or_else(|| {
+        status.unwrap_or_else(|| {
             self.slots()[slot].fetch_or(HELD, Relaxed);
-            Turn::Held(self.word(ABANDONED).load(Relaxed).checked_sub(1).map(|rank| rank as u16))
+            LockStatus::Held(self.word(ABANDONED).load(Relaxed).checked_sub(1).map(|rank| rank as u16))
         })
     }
 
     /// Forgets that a rank died holding the lock. An exclusive holder calls it once its user has been told.
-    pub fn forget_the_dead(&self) {
+    pub fn clear_abandoned(&self) {
         self.word(ABANDONED).store(0, Relaxed);
     }
 
@@ -149,12 +149,12 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
     }
 
     /// Asks for a wake-up. The waiter must poll again before it sleeps.
-    pub fn doze(&self, slot: usize) {
+    pub fn mark_asleep(&self, slot: usize) {
         self.slots()[slot].fetch_or(ASLEEP, AcqRel);
         fence(SeqCst);
     }
 
-    pub fn has_dozed(&self, slot: usize) -> bool {
+    pub fn is_marked_asleep(&self, slot: usize) -> bool {
         Request(self.slots()[slot].load(Relaxed)).has(ASLEEP)
     }
 
@@ -179,7 +179,7 @@ impl<W: AsRef<[AtomicU64]>> Lock<W> {
     }
 
     /// Fails the requests that wait behind a rank which does not answer, but may yet resume.
-    pub fn condemn(&self, rank: u16) {
+    pub fn mark_stuck(&self, rank: u16) {
         for (slot, _) in self.slots_of(rank) {
             let theirs = |word| Request(word).has(TAKEN) && Request(word).rank() == rank;
             let _ = self.slots()[slot].fetch_update(AcqRel, Relaxed, |word| theirs(word).then_some(word | STUCK));

@@ -8,7 +8,7 @@ use loom::sync::atomic::AtomicU64;
 use loom::thread;
 
 use super::duct::{self, Cells, Keeps, Reader, Writer};
-use super::lock::{FIXED_WORDS, Lock, Request, Turn};
+use super::lock::{FIXED_WORDS, Lock, LockStatus, Request};
 
 fn check(preemptions: usize, model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -21,12 +21,12 @@ fn words(count: usize) -> Vec<AtomicU64> {
 }
 
 /// A lock, what it guards, and a bell for each rank.
-struct Guarded(Lock<Vec<AtomicU64>>, UnsafeCell<u32>, [Notify; 3]);
+struct Protected(Lock<Vec<AtomicU64>>, UnsafeCell<u32>, [Notify; 3]);
 
 // SAFETY: loom checks every access to the cell.
-unsafe impl Sync for Guarded {}
+unsafe impl Sync for Protected {}
 
-impl Guarded {
+impl Protected {
     fn new() -> Arc<Self> {
         Arc::new(Self(Lock(words(FIXED_WORDS + 3)), UnsafeCell::new(0), Default::default()))
     }
@@ -41,41 +41,45 @@ impl Guarded {
         slot
     }
 
-    fn wait(&self, rank: u16, slot: usize) -> Turn {
+    fn wait(&self, rank: u16, slot: usize) -> LockStatus {
         loop {
-            self.0.doze(slot);
+            self.0.mark_asleep(slot);
             match self.0.poll(slot) {
-                Turn::Waiting => self.2[usize::from(rank)].wait(),
-                turn => return turn,
+                LockStatus::Waiting => self.2[usize::from(rank)].wait(),
+                status => return status,
             }
         }
     }
 
     /// Counts under an exclusive lock and reads under a shared one. Returns what it found.
-    fn visit(&self, rank: u16, slot: usize, exclusive: bool) -> (Turn, u32) {
-        let turn = self.wait(rank, slot);
+    fn visit(&self, rank: u16, slot: usize, exclusive: bool) -> (LockStatus, u32) {
+        let status = self.wait(rank, slot);
         // SAFETY: loom fails the model if either races.
         let found = unsafe {
             if exclusive { self.1.with_mut(|count| count.replace(*count + 1)) } else { self.1.with(|count| *count) }
         };
         self.0.release(slot);
         self.wake();
-        (turn, found)
+        (status, found)
     }
 }
 
-fn spawn<T: 'static>(guarded: &Arc<Guarded>, body: impl FnOnce(&Guarded) -> T + 'static) -> thread::JoinHandle<T> {
-    let guarded = guarded.clone();
-    thread::spawn(move || body(&guarded))
+fn spawn<T: 'static>(
+    protected: &Arc<Protected>,
+    body: impl FnOnce(&Protected) -> T + 'static,
+) -> thread::JoinHandle<T> {
+    let protected = protected.clone();
+    thread::spawn(move || body(&protected))
 }
 
 #[test]
 fn racing_requests_exclude_each_other_and_all_get_their_turn() {
     for exclusive in [true, false] {
         check(3, move || {
-            let guarded = Guarded::new();
-            let other = spawn(&guarded, move |guarded| guarded.visit(1, guarded.enqueue(1, exclusive), exclusive).1);
-            let found = guarded.visit(0, guarded.enqueue(0, true), true).1 + other.join().unwrap();
+            let protected = Protected::new();
+            let other =
+                spawn(&protected, move |protected| protected.visit(1, protected.enqueue(1, exclusive), exclusive).1);
+            let found = protected.visit(0, protected.enqueue(0, true), true).1 + other.join().unwrap();
             assert!(found == 1 || (found == 0 && !exclusive));
         });
     }
@@ -84,11 +88,11 @@ fn racing_requests_exclude_each_other_and_all_get_their_turn() {
 #[test]
 fn a_writer_is_woken_by_the_last_of_two_readers() {
     check(2, || {
-        let guarded = Guarded::new();
-        let slots = [(0, false), (1, false), (2, true)].map(|(rank, exclusive)| guarded.enqueue(rank, exclusive));
+        let protected = Protected::new();
+        let slots = [(0, false), (1, false), (2, true)].map(|(rank, exclusive)| protected.enqueue(rank, exclusive));
         let readers =
-            [0, 1].map(|rank| spawn(&guarded, move |guarded| guarded.visit(rank, slots[rank as usize], false).1));
-        guarded.visit(2, slots[2], true);
+            [0, 1].map(|rank| spawn(&protected, move |protected| protected.visit(rank, slots[rank as usize], false).1));
+        protected.visit(2, slots[2], true);
         assert_eq!(readers.map(|reader| reader.join().unwrap()), [0, 0]);
     });
 }
@@ -96,11 +100,11 @@ fn a_writer_is_woken_by_the_last_of_two_readers() {
 #[test]
 fn a_later_reader_does_not_overtake_a_waiting_writer() {
     check(2, || {
-        let guarded = Guarded::new();
-        let slots = [(0, false), (1, true)].map(|(rank, exclusive)| guarded.enqueue(rank, exclusive));
-        let writer = spawn(&guarded, move |guarded| guarded.visit(1, slots[1], true));
-        let late = spawn(&guarded, |guarded| guarded.visit(2, guarded.enqueue(2, false), false).1);
-        guarded.visit(0, slots[0], false);
+        let protected = Protected::new();
+        let slots = [(0, false), (1, true)].map(|(rank, exclusive)| protected.enqueue(rank, exclusive));
+        let writer = spawn(&protected, move |protected| protected.visit(1, slots[1], true));
+        let late = spawn(&protected, |protected| protected.visit(2, protected.enqueue(2, false), false).1);
+        protected.visit(0, slots[0], false);
         assert_eq!((writer.join().unwrap().1, late.join().unwrap()), (0, 1));
     });
 }
@@ -109,18 +113,18 @@ fn a_later_reader_does_not_overtake_a_waiting_writer() {
 fn the_next_holder_hears_of_a_dead_one_and_a_waiter_of_a_silent_one() {
     for dead in [true, false] {
         check(3, move || {
-            let guarded = Guarded::new();
-            assert_eq!(guarded.0.poll(guarded.enqueue(1, true)), Turn::Held(None));
-            let owner = spawn(&guarded, move |guarded| {
+            let protected = Protected::new();
+            assert_eq!(protected.0.poll(protected.enqueue(1, true)), LockStatus::Held(None));
+            let owner = spawn(&protected, move |protected| {
                 if dead {
-                    guarded.0.reap(1)
+                    protected.0.reap(1)
                 } else {
-                    guarded.0.condemn(1)
+                    protected.0.mark_stuck(1)
                 }
-                guarded.wake();
+                protected.wake();
             });
-            let turn = guarded.wait(0, guarded.enqueue(0, true));
-            assert_eq!(turn, if dead { Turn::Held(Some(1)) } else { Turn::Stuck(1) });
+            let status = protected.wait(0, protected.enqueue(0, true));
+            assert_eq!(status, if dead { LockStatus::Held(Some(1)) } else { LockStatus::Stuck(1) });
             owner.join().unwrap();
         });
     }

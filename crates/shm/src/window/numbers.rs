@@ -19,7 +19,11 @@ pub enum Native {
     Swap,
 }
 
-pub(super) struct Number<'a>(*mut u8, usize, PhantomData<&'a WindowMemory>);
+pub(super) struct Number<'a> {
+    address: *mut u8,
+    width: usize,
+    memory: PhantomData<&'a WindowMemory>,
+}
 
 /// Evaluates `$body` with `$atomic` of the number's width, and `$int` as its integer type.
 macro_rules! with_atomic {
@@ -27,12 +31,12 @@ macro_rules! with_atomic {
         with_atomic!($number, $atomic, $int, $body, 1 AtomicU8 u8, 2 AtomicU16 u16, 4 AtomicU32 u32, 8 AtomicU64 u64)
     };
     ($number:expr, $atomic:ident, $int:ident, $body:expr, $($width:literal $type:ident $plain:ident),*) => {
-        match $number.1 {
+        match $number.width {
             $($width => {
                 #[allow(dead_code, reason = "not every body names it")]
                 type $int = $plain;
                 // SAFETY: `Number::at` checked that the number is mapped, and aligned to its width.
-                let $atomic = unsafe { $type::from_ptr($number.0.cast()) };
+                let $atomic = unsafe { $type::from_ptr($number.address.cast()) };
                 $body
             })*
             width => unreachable!("no number has {width} bytes"),
@@ -49,7 +53,7 @@ impl<'a> Number<'a> {
     #[inline]
     pub fn at(memory: &'a WindowMemory, offset: usize, width: usize) -> Self {
         assert!(width.is_power_of_two() && offset & (width - 1) == 0, "accesses are checked first");
-        Self(memory.at(offset, width), width, PhantomData)
+        Self { address: memory.at(offset, width), width, memory: PhantomData }
     }
 
     #[inline]
@@ -89,7 +93,9 @@ impl WindowMemory {
                     Native::Xor => atomic.fetch_xor(operand, SeqCst),
                     Native::Swap => atomic.swap(operand, SeqCst),
                 };
-                before.next().into_iter().for_each(|before| before.copy_from_slice(&old.to_ne_bytes()));
+                if let Some(before) = before.next() {
+                    before.copy_from_slice(&old.to_ne_bytes());
+                }
             });
         }
     }
@@ -119,7 +125,9 @@ impl WindowMemory {
                     combine(new, old, &operands[one.clone()]);
                 }
             }
-            before.next().into_iter().for_each(|before| before.copy_from_slice(old));
+            if let Some(before) = before.next() {
+                before.copy_from_slice(old);
+            }
         }
     }
 

@@ -23,17 +23,23 @@ struct Queue {
     is_filled: AtomicBool,
 }
 
-struct LocalWriter(Arc<Queue>, Arc<Signal>);
+struct LocalWriter {
+    queue: Arc<Queue>,
+    signal: Arc<Signal>,
+}
 
-struct LocalReader(Arc<Queue>, Inlet);
+struct LocalReader {
+    queue: Arc<Queue>,
+    inlet: Inlet,
+}
 
 pub fn open(transport: &Transport, receiver: Arc<dyn Receiver>) {
     let (link, queue) =
         (transport.link(transport.id().index()).expect("a rank is in its job"), Arc::<Queue>::default());
     let opened = Opened {
         capabilities: Capabilities { maps_memory: false, reads_heap: false, ..Lane::Shm.capabilities() },
-        writer: Box::new(LocalWriter(queue.clone(), transport.worker.signal.clone())),
-        reader: Some(Box::new(LocalReader(queue, transport.inlet(link, Lane::Shm, receiver)))),
+        writer: Box::new(LocalWriter { queue: queue.clone(), signal: transport.worker.signal.clone() }),
+        reader: Some(Box::new(LocalReader { queue, inlet: transport.inlet(link, Lane::Shm, receiver) })),
         neighbour: None,
     };
     transport.attach(link, opened, Arc::new(|ending| unreachable!("a rank's own frames are well formed: {ending:?}")));
@@ -42,11 +48,11 @@ pub fn open(transport: &Transport, receiver: Arc<dyn Receiver>) {
 impl Writer for LocalWriter {
     fn write(&mut self, header: &Header, body: &mut Body<'_>, _: Protocol) -> Wrote {
         let frame = (*header, body.take().into_owned());
-        let mut frames = self.0.frames.lock();
+        let mut frames = self.queue.frames.lock();
         frames.push_back(frame);
-        self.0.is_filled.store(true, Release);
+        self.queue.is_filled.store(true, Release);
         if frames.len() == 1 {
-            self.1.post();
+            self.signal.post();
         }
         Wrote::All
     }
@@ -54,17 +60,17 @@ impl Writer for LocalWriter {
 
 impl Reader for LocalReader {
     fn is_ready(&self) -> bool {
-        self.0.is_filled.load(Acquire)
+        self.queue.is_filled.load(Acquire)
     }
 
     fn read(&mut self, _: Option<Priority>) -> Result<usize> {
         let pop = || {
-            let mut frames = self.0.frames.lock();
-            self.0.is_filled.store(frames.len() > 1, Release);
+            let mut frames = self.queue.frames.lock();
+            self.queue.is_filled.store(frames.len() > 1, Release);
             frames.pop_front()
         };
         for (header, body) in std::iter::from_fn(pop).take(BURST) {
-            self.1.deliver(&header, body)?;
+            self.inlet.deliver(&header, body)?;
         }
         // No cache line is contended, so there is no reason to let frames gather.
         Ok(BURST)

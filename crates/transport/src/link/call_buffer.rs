@@ -18,7 +18,7 @@ use crate::lane::CardAccess;
 /// A shorter body is cheaper to copy than to hold.
 const LEAST_HELD: usize = 16 << 10;
 
-enum Held {
+enum BufferHold {
     Sent(Hold),
     /// A card writes to these addresses.
     Landing(Range<usize>, Box<dyn CardAccess>),
@@ -27,13 +27,13 @@ enum Held {
 /// The holds on a buffer, oldest first. The list is boxed because small calls have none, and are moved often.
 #[derive(Default)]
 #[expect(clippy::box_collection)]
-struct Holds(Cell<Option<Box<VecDeque<Held>>>>);
+struct Holds(Cell<Option<Box<VecDeque<BufferHold>>>>);
 
 impl Holds {
-    fn add(&self, held: Held) {
-        let has_ended = |held: &mut Held| match held {
-            Held::Sent(hold) => hold.is_acknowledged(),
-            Held::Landing(_, access) => access.has_ended(),
+    fn add(&self, held: BufferHold) {
+        let has_ended = |held: &mut BufferHold| match held {
+            BufferHold::Sent(hold) => hold.is_acknowledged(),
+            BufferHold::Landing(_, access) => access.has_ended(),
         };
         let mut holds = self.0.take().unwrap_or_default();
         while holds.pop_front_if(has_ended).is_some() {}
@@ -52,7 +52,7 @@ impl Place<'_> {
     /// The bytes stay where they are, and nothing else writes to them, until `access` has been dropped.
     pub(crate) fn hold(self, access: Box<dyn CardAccess>) {
         let start = self.bytes.as_ptr().addr();
-        self.holds.add(Held::Landing(start..start + self.bytes.len(), access));
+        self.holds.add(BufferHold::Landing(start..start + self.bytes.len(), access));
     }
 }
 
@@ -106,7 +106,7 @@ impl CallBuffer {
         };
         // SAFETY: anchored bytes never move, and the hold is dropped before they are changed or freed.
         if let Some(hold) = unsafe { to.send_held(header, part, route) } {
-            self.holds.add(Held::Sent(hold));
+            self.holds.add(BufferHold::Sent(hold));
         }
     }
 
@@ -114,7 +114,7 @@ impl CallBuffer {
     pub fn recall(&self, part: &[u8]) {
         let (mut holds, start) = (self.holds.0.take(), part.as_ptr().addr());
         if let Some(holds) = &mut holds {
-            holds.retain(|(Held::Sent(Hold { at, .. }) | Held::Landing(at, _))| {
+            holds.retain(|(BufferHold::Sent(Hold { at, .. }) | BufferHold::Landing(at, _))| {
                 at.end <= start || start + part.len() <= at.start
             });
         }
@@ -125,7 +125,7 @@ impl CallBuffer {
     #[inline]
     pub fn acknowledge(&mut self) {
         for held in self.holds.0.get_mut().iter().flat_map(|holds| holds.iter()) {
-            if let Held::Sent(hold) = held {
+            if let BufferHold::Sent(hold) = held {
                 hold.acknowledge();
             }
         }

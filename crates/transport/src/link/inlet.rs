@@ -26,8 +26,8 @@ pub trait Receiver: Send + Sync {
     fn place(&self, from: &Link, header: &Header, write: &mut dyn FnMut(Place<'_>));
 }
 
-/// The entry point for the frames of one lane of one link. Only the worker's readers and tasks may use it, unless it is
-/// [relayed](Self::relayed).
+/// The entry point for the frames of one lane of one link. Only the worker's readers and tasks may use it, unless it
+/// came from `relayed`.
 #[derive(Clone)]
 pub struct Inlet {
     pub link: Arc<Link>,

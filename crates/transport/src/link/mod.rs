@@ -40,7 +40,7 @@ use unacknowledged::{Hold, Receipts};
 use crate::lane::{RemoteMemory, Writer};
 use crate::loan::{Access, Borrowing, Neighbour, Unread};
 use crate::memory::Memories;
-use crate::signal::{Signal, stir};
+use crate::signal::{Signal, request_polling};
 use crate::{Body, BriefLock};
 
 /// What all of a rank's links have in common.
@@ -241,7 +241,7 @@ impl Link {
             self.common.signal.post();
         }
         self.was_sent_to.store(true, Relaxed);
-        stir();
+        request_polling();
         result
     }
 

@@ -47,7 +47,7 @@ struct Queued {
 
 /// The frames of one priority.
 #[derive(Default)]
-struct Class {
+struct PriorityClass {
     waiting: VecDeque<Queued>,
     /// A lane has copied part of the first waiting frame.
     is_streaming: bool,
@@ -60,7 +60,7 @@ pub(super) struct Queues {
     lanes: [Option<(Box<dyn Writer>, Capabilities)>; Lane::ALL.len()],
     /// `None` while there is no lane.
     table: Option<Arc<Table>>,
-    classes: [Class; 3],
+    classes: [PriorityClass; 3],
     is_closed: bool,
 }
 
@@ -184,7 +184,7 @@ impl Queues {
             self.acknowledge(link);
         }
         self.forget_acknowledged(link);
-        for Class { waiting, sent, .. } in &mut self.classes {
+        for PriorityClass { waiting, sent, .. } in &mut self.classes {
             waiting.shrink_to(KEPT_FRAMES.max(4 * waiting.len()));
             sent.shrink();
         }

@@ -12,8 +12,8 @@ use conga_core::{Error, NodeId, Result};
 use conga_sys::net::unix::Listener;
 use futures::FutureExt;
 
-use super::strangers::Stranger;
-use super::{Scope, Strangers, unix};
+use super::handshakes::HandshakePermit;
+use super::{HandshakeLimiter, Scope, unix};
 use crate::Settings;
 
 /// Sockets that are bound, but not yet registered with a runtime.
@@ -56,16 +56,16 @@ impl Listeners {
 pub(crate) async fn accept_each<S: 'static>(
     me: NodeId,
     accept: impl AsyncFn() -> io::Result<S>,
-    greet: impl AsyncFn(S, Stranger) + Clone + 'static,
+    greet: impl AsyncFn(S, HandshakePermit) + Clone + 'static,
 ) {
     const PAUSE: Duration = Duration::from_millis(50);
     let reserve = || UnixDatagram::unbound().ok();
-    let (strangers, mut spare, mut alerted) = (Strangers::of_links(), reserve(), None::<Instant>);
+    let (limiter, mut spare, mut alerted) = (HandshakeLimiter::of_links(), reserve(), None::<Instant>);
     loop {
         match accept().await {
             Ok(caller) => {
-                let (greet, stranger) = (greet.clone(), strangers.admit().await);
-                tokio::task::spawn_local(async move { greet(caller, stranger).await });
+                let (greet, permit) = (greet.clone(), limiter.admit().await);
+                tokio::task::spawn_local(async move { greet(caller, permit).await });
                 spare = spare.or_else(reserve);
             }
             Err(error) => {

@@ -2,13 +2,13 @@
 
 pub(crate) mod crypto;
 pub mod descriptors;
+pub(crate) mod handshakes;
 mod listeners;
 pub mod proof;
 mod scope;
-pub(crate) mod strangers;
 pub mod unix;
 
+pub use handshakes::HandshakeLimiter;
 pub use listeners::Listeners;
 pub(crate) use listeners::accept_each;
 pub use scope::{Scope, interfaces, machine};
-pub use strangers::Strangers;

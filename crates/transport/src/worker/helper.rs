@@ -11,7 +11,7 @@ use futures::future::OptionFuture;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use super::{Manner, State, Worker};
+use super::{PassKind, State, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
@@ -34,9 +34,9 @@ impl Worker {
         Ok(async move {
             loop {
                 if let Some(ticks) = &ticks {
-                    self.watch_attendants(ticks).await;
+                    self.watch_drivers(ticks).await;
                 }
-                // The sockets are in this thread's poll set only while it drives. Otherwise every packet would wake it.
+                // This thread watches the sockets only while no other drives, or every packet would wake it.
                 // SAFETY: the selector lasts as long as the worker, which this future holds.
                 let watched =
                     sockets.map(|sockets| Ok(unsafe { AsyncFd::register_with_interest(sockets, Interest::READABLE) }?));
@@ -48,7 +48,7 @@ impl Worker {
         })
     }
 
-    async fn watch_attendants(&self, ticks: &Timer) {
+    async fn watch_drivers(&self, ticks: &Timer) {
         let tick = if self.is_crowded { CROWDED_TICK } else { TICK };
         let mut seen = self.progress.load(Relaxed);
         while self.signal.handover.is_attended() {
@@ -59,7 +59,7 @@ impl Worker {
                 () = self.signal.helper.notified() => {}
                 () = ticks.sleep(if is_busy { BUSY_TICK } else { tick }) => {
                     if let Some(mut state) = self.try_lock() {
-                        self.check_on_attendants(&mut state);
+                        self.check_on_drivers(&mut state);
                     }
                     self.signal.handover.tick();
                 }
@@ -69,9 +69,9 @@ impl Worker {
 
     /// Makes a thorough pass, because replays count as driving but read only their own pieces. A driver that has asked
     /// the kernel about the sockets has missed nothing, and a pass here would only take its CPU to move bulk data.
-    fn check_on_attendants(&self, state: &mut State) {
+    fn check_on_drivers(&self, state: &mut State) {
         if !state.selector.as_ref().is_some_and(|selector| selector.has_asked) {
-            self.pass(state, Manner::Thorough);
+            self.pass(state, PassKind::Thorough);
         }
         if let Some(selector) = &mut state.selector {
             selector.has_asked = false;
@@ -79,12 +79,12 @@ impl Worker {
     }
 
     async fn drive_until_idle(&self) {
-        let (mut spin, mut manner) = (Spin::new(Spinner::Helper, self.is_crowded), Manner::Thorough);
+        let (mut spin, mut kind) = (Spin::new(Spinner::Helper, self.is_crowded), PassKind::Thorough);
         let mut has_worked = false;
         while !self.signal.handover.is_attended() {
             if self.try_lock().is_some_and(|mut state| {
                 state.rings.disarm();
-                self.pass(&mut state, manner)
+                self.pass(&mut state, kind)
             }) {
                 has_worked = true;
                 spin.restart();
@@ -94,7 +94,7 @@ impl Worker {
             // Until a socket has been used, only a thorough pass polls the sockets. So one is made regularly, however
             // busy the rings are.
             let is_overdue = Turn::is_overdue();
-            manner = if is_overdue { Manner::Thorough } else { Manner::Plain };
+            kind = if is_overdue { PassKind::Thorough } else { PassKind::Plain };
             if self.polls && is_overdue { Turn::Runtime } else { Turn::Tasks }.give().await;
         }
     }
@@ -105,7 +105,7 @@ impl Worker {
         let may_sleep = !handover.is_attended() && !matches!(sockets, Some(Err(_)));
         let is_asleep = self.try_lock().filter(|_| may_sleep).is_some_and(|mut state| {
             state.rings.arm();
-            !self.pass(&mut state, Manner::Thorough) && handover.fall_asleep()
+            !self.pass(&mut state, PassKind::Thorough) && handover.fall_asleep()
         });
         if is_asleep {
             let news = OptionFuture::from(sockets.iter().flatten().next().map(AsyncFd::readable));

@@ -13,10 +13,10 @@
 //! The worker's lock is taken before any other, and frames are handled under it. A thread that holds another lock only
 //! ever tries it. A task must not rely on the runtime of the thread that polls it.
 
-mod crew;
+mod bulk_threads;
 mod helper;
-mod lookout;
 mod poller;
+mod ring_reader;
 mod rings;
 mod sockets;
 mod waiting;
@@ -27,14 +27,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::task::{Context, Poll, Waker};
 
+pub(crate) use bulk_threads::BulkThreads;
 use conga_core::selection::Lane;
 use conga_core::wire::Member;
-pub(crate) use crew::Crew;
 use futures::future::BoxFuture;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt};
-pub use lookout::Lookout;
 use parking_lot::Mutex;
+pub use ring_reader::RingReader;
 use rings::Rings;
 use sockets::Selector;
 pub(crate) use sockets::{Sockets, Watched};
@@ -49,7 +49,7 @@ use crate::{BriefLock, Link, Settings};
 const ROUNDS: usize = 4;
 
 type Task = BoxFuture<'static, ()>;
-type Held<'a> = spin::mutex::SpinMutexGuard<'a, State, spin::relax::Yield>;
+type StateGuard<'a> = spin::mutex::SpinMutexGuard<'a, State, spin::relax::Yield>;
 
 struct State {
     rings: Rings,
@@ -74,7 +74,7 @@ pub struct Worker {
     /// Counts the passes that did any work, and the replays. A waiter checks its call when this changes.
     progress: AtomicU64,
     /// A thread other than the rank's has driven since the rank's poller last looked.
-    has_guest: AtomicBool,
+    has_other_driver: AtomicBool,
     /// One of the polled lanes crosses a network, so polling may take a system call.
     polls_network: AtomicBool,
     /// Whether waiting threads spin. If not, only the helper drives.
@@ -98,7 +98,7 @@ impl Worker {
             waker: signal.clone().into(),
             signal,
             progress: 0.into(),
-            has_guest: false.into(),
+            has_other_driver: false.into(),
             polls_network: false.into(),
             polls: settings.polls,
             is_crowded: me.crowding > 1,
@@ -179,7 +179,7 @@ impl Worker {
         }
     }
 
-    fn lock(&self) -> Held<'_> {
+    fn lock(&self) -> StateGuard<'_> {
         loop {
             if let Some(state) = self.state.try_lock() {
                 self.is_wanted.store(false, Relaxed);
@@ -192,14 +192,14 @@ impl Worker {
     }
 
     #[inline(always)]
-    fn try_lock(&self) -> Option<Held<'_>> {
+    fn try_lock(&self) -> Option<StateGuard<'_>> {
         if self.is_wanted.load(Relaxed) { None } else { self.state.try_lock() }
     }
 
     /// Tries the lock, and tells the helper that it need not drive, whether or not the lock was free. The helper itself
     /// does not call this.
     #[inline(always)]
-    fn attend(&self) -> Option<Held<'_>> {
+    fn attend(&self) -> Option<StateGuard<'_>> {
         let mut state = self.try_lock();
         self.signal.attend();
         if let Some(state) = &mut state {
@@ -210,8 +210,8 @@ impl Worker {
 
     /// Polls every lane once, and runs the tasks that are ready. Returns whether any work was done.
     #[inline]
-    fn pass(&self, state: &mut State, manner: Manner) -> bool {
-        let mut has_worked = state.rings.look(manner);
+    fn pass(&self, state: &mut State, kind: PassKind) -> bool {
+        let mut has_worked = state.rings.look(kind);
         let is_busy = self.signal.handover.has_work();
         // Send what is ready first, since asking the kernel for events would delay it.
         if is_busy {
@@ -221,7 +221,7 @@ impl Worker {
             if has_worked && self.polls_network.load(Relaxed) {
                 selector.sockets.expect_none();
             }
-            selector.look(is_busy, manner == Manner::Thorough);
+            selector.look(is_busy, kind == PassKind::Thorough);
         }
         if is_busy || self.signal.handover.has_work() {
             self.run_tasks(state);
@@ -229,7 +229,7 @@ impl Worker {
             // A wake-up may be for a frame that arrived after the rings were polled. It counts as work, so that the
             // helper makes another pass before it sleeps.
             has_worked |= is_busy
-                | (manner == Manner::Thorough)
+                | (kind == PassKind::Thorough)
                 | self.sockets.as_ref().is_some_and(|sockets| sockets.take_traffic());
         }
         if has_worked {
@@ -272,7 +272,7 @@ impl Worker {
 
 /// How much a pass may skip.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Manner {
+enum PassKind {
     /// Another pass follows within nanoseconds, so the rings of a peer that is streaming may be skipped.
     Spinning,
     /// Another pass follows soon, so the sockets may be skipped.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Poll;
 
-use super::{Manner, Worker};
-use crate::signal::{stir, take_stir};
+use super::{PassKind, Worker};
+use crate::signal::{request_polling, take_poll_request};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
@@ -19,7 +19,7 @@ const SHORTCUTS: u8 = 16;
 
 thread_local! {
     /// The worker of this thread's rank.
-    static HOME: Cell<*const Worker> = const { Cell::new(std::ptr::null()) };
+    static RANK_WORKER: Cell<*const Worker> = const { Cell::new(std::ptr::null()) };
     static SHORTCUTS_LEFT: Cell<u8> = const { Cell::new(0) };
     /// A replay has read the rings itself since the poller's last turn, and will soon again.
     pub(super) static HAS_REPLAYED: Cell<bool> = const { Cell::new(false) };
@@ -31,41 +31,42 @@ impl Worker {
         if !self.polls {
             return;
         }
-        /// Clears `HOME`, since the thread may outlive its rank and another worker may get this one's address.
+        /// Clears `RANK_WORKER`, since the thread may outlive its rank and another worker may get this one's address.
         struct Leave;
         impl Drop for Leave {
             fn drop(&mut self) {
-                HOME.set(std::ptr::null());
+                RANK_WORKER.set(std::ptr::null());
             }
         }
         let _leave = Leave;
-        HOME.set(Arc::as_ptr(&self));
+        RANK_WORKER.set(Arc::as_ptr(&self));
         loop {
             self.poll_while_busy().await;
-            poll_fn(|context| if take_stir(Some(context.waker())) { Poll::Ready(()) } else { Poll::Pending }).await;
+            poll_fn(|context| if take_poll_request(Some(context.waker())) { Poll::Ready(()) } else { Poll::Pending })
+                .await;
             Turn::was_given();
         }
     }
 
     async fn poll_while_busy(&self) {
         let mut spin = Spin::new(Spinner::Thread, self.is_crowded);
-        stir();
+        request_polling();
         loop {
             let (is_cheap, has_replayed) = (self.spins_cheaply(), HAS_REPLAYED.take());
             SHORTCUTS_LEFT.set(if self.is_crowded { 0 } else { SHORTCUTS });
-            let (is_overdue, is_stirred) = (Turn::is_overdue(), take_stir(None));
+            let (is_overdue, is_requested) = (Turn::is_overdue(), take_poll_request(None));
             let has_worked = match has_replayed {
-                true => self.look(1, if is_overdue { Manner::Plain } else { Manner::BetweenReplays }),
-                false if is_cheap => self.look(LOOKS, Manner::Spinning),
-                false => self.look(1, Manner::Plain),
+                true => self.look(1, if is_overdue { PassKind::Plain } else { PassKind::BetweenReplays }),
+                false if is_cheap => self.look(LOOKS, PassKind::Spinning),
+                false => self.look(1, PassKind::Plain),
             };
             // Frames that the pass itself sent are no reason to keep polling, which would compete with a waiting
             // thread.
-            take_stir(None);
-            let has_guest = self.has_guest.load(Relaxed) && self.has_guest.swap(false, Relaxed);
-            if is_stirred || (has_worked && !has_guest) {
+            take_poll_request(None);
+            let has_other_driver = self.has_other_driver.load(Relaxed) && self.has_other_driver.swap(false, Relaxed);
+            if is_requested || (has_worked && !has_other_driver) {
                 spin.restart();
-            } else if has_guest {
+            } else if has_other_driver {
                 return;
             } else if !spin.again() {
                 return self.signal.hand_back();
@@ -76,10 +77,10 @@ impl Worker {
 
     /// Makes up to `passes` passes, and stops at the first that does any work.
     #[inline]
-    fn look(&self, passes: usize, manner: Manner) -> bool {
+    fn look(&self, passes: usize, kind: PassKind) -> bool {
         let Some(mut state) = self.attend() else { return false };
         (0..passes).any(|_| {
-            let has_worked = self.pass(&mut state, manner);
+            let has_worked = self.pass(&mut state, kind);
             if !has_worked {
                 std::hint::spin_loop();
             }
@@ -89,21 +90,25 @@ impl Worker {
 
     /// Whether this is the rank's own thread.
     #[inline]
-    pub(super) fn is_at_home(&self) -> bool {
-        std::ptr::eq(HOME.get(), self)
+    pub(super) fn is_rank_thread(&self) -> bool {
+        std::ptr::eq(RANK_WORKER.get(), self)
     }
 
     /// Drives the worker briefly for a task that is about to wait, since leaving that to the poller costs a wake-up and
     /// two task switches. It does nothing unless this is the rank's thread.
     #[inline]
     pub fn look_ahead(&self) {
-        if !self.is_at_home() {
+        if !self.is_rank_thread() {
             return;
         }
-        stir();
+        request_polling();
         if let Some(left) = SHORTCUTS_LEFT.take().checked_sub(1)
             && !Turn::is_overdue()
-            && if self.spins_cheaply() { self.look(2 * LOOKS, Manner::Spinning) } else { self.look(2, Manner::Plain) }
+            && if self.spins_cheaply() {
+                self.look(2 * LOOKS, PassKind::Spinning)
+            } else {
+                self.look(2, PassKind::Plain)
+            }
         {
             SHORTCUTS_LEFT.set(left);
         }
@@ -112,6 +117,6 @@ impl Worker {
     /// If this is a rank's thread, keeps its poller running for a while.
     #[inline]
     pub fn expect_more() {
-        stir();
+        request_polling();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use conga_core::selection::Lane;
 use conga_core::wire::Priority;
 
-use super::Manner;
+use super::PassKind;
 use crate::Link;
 use crate::lane::{LaneEnd, Reader, Report};
 
@@ -75,17 +75,17 @@ impl Rings {
 
     /// Reads each lane that is ready, and writes what was waiting for room. Returns whether any work was done.
     #[inline]
-    pub fn look(&mut self, manner: Manner) -> bool {
+    pub fn look(&mut self, kind: PassKind) -> bool {
         let (count, mut has_worked, mut faulty) = (self.all.len(), false, None);
         for (index, each) in self.all.iter_mut().enumerate() {
             if each.link.take_sent_hint() {
                 (each.streak, each.rest) = (0, 0);
             }
-            if each.rest > 0 && manner == Manner::Spinning {
+            if each.rest > 0 && kind == PassKind::Spinning {
                 each.rest = each.rest.saturating_sub(count);
             } else if each.reader.is_ready() {
                 has_worked = true;
-                if !each.serve(manner) {
+                if !each.serve(kind) {
                     faulty = Some(index);
                     break;
                 }
@@ -102,11 +102,11 @@ impl Rings {
 impl Polled {
     /// Returns `false` if the peer broke the protocol.
     #[inline(never)]
-    fn serve(&mut self, manner: Manner) -> bool {
+    fn serve(&mut self, kind: PassKind) -> bool {
         if self.streak > STREAK {
             self.reader.prefetch();
         }
-        match self.reader.read(self.replayed.take().filter(|_| manner == Manner::BetweenReplays)) {
+        match self.reader.read(self.replayed.take().filter(|_| kind == PassKind::BetweenReplays)) {
             Ok(frames) => {
                 self.streak = self.streak.saturating_add(1);
                 self.rest = if self.streak > STREAK && frames < BATCH { REST } else { 0 };

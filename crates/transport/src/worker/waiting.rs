@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
-use super::{Manner, Worker};
+use super::{PassKind, Worker};
 use crate::spinning::{Spin, Spinner};
 use crate::turns::Turn;
 
@@ -60,7 +60,7 @@ impl Wait {
     ) -> Poll<()> {
         if has_ended() {
             worker.flush();
-        } else if worker.is_at_home() {
+        } else if worker.is_rank_thread() {
             worker.look_ahead();
         } else if *self != Self::Spent && worker.polls {
             if *self == Self::Fresh {
@@ -75,7 +75,7 @@ impl Wait {
 
     /// Lets the runtime's other tasks go first, so that their frames leave in one write with this call's.
     pub fn give_way(&mut self, worker: &Worker, context: &mut Context<'_>) -> Poll<()> {
-        if worker.is_at_home() || IS_BLOCKING.get() {
+        if worker.is_rank_thread() || IS_BLOCKING.get() {
             return Poll::Ready(());
         }
         *self = Self::Yielded;
@@ -91,16 +91,16 @@ impl Worker {
         if GAVE_UP_AT.get() == seen && !IS_BLOCKING.get() {
             return self.signal.hand_back();
         }
-        self.come_as_guest();
+        self.note_other_driver();
         HAS_WOKEN_ACTOR.set(false);
         let spinner = if IS_BLOCKING.get() { Spinner::Thread } else { Spinner::Task };
         let (mut spin, mut began, mut held) = (Spin::new(spinner, self.is_crowded), None, None);
-        let manner = if self.spins_cheaply() { Manner::Spinning } else { Manner::Plain };
+        let kind = if self.spins_cheaply() { PassKind::Spinning } else { PassKind::Plain };
         for passes in 1.. {
             if held.is_none() {
                 held = self.attend();
             }
-            let has_worked = held.as_mut().is_some_and(|state| self.pass(state, manner));
+            let has_worked = held.as_mut().is_some_and(|state| self.pass(state, kind));
             let (progress, is_time) = (self.progress.load(Relaxed), passes % PASSES_PER_QUESTION == 0);
             if (std::mem::replace(&mut seen, progress) != progress || is_time) && has_ended() {
                 return;
@@ -108,7 +108,7 @@ impl Worker {
             if held.is_none() {
                 // The thread that holds the worker may be waiting for this CPU.
                 std::thread::yield_now();
-            } else if has_worked || is_time || manner == Manner::Plain {
+            } else if has_worked || is_time || kind == PassKind::Plain {
                 held = None;
             }
             if !has_worked && !spin.again() {
@@ -137,10 +137,10 @@ impl Worker {
 
     /// Records that a thread other than the rank's is driving, so that the rank's poller stops competing with it.
     #[inline]
-    pub(super) fn come_as_guest(&self) {
+    pub(super) fn note_other_driver(&self) {
         HAS_DRIVEN.set(true);
-        if !self.has_guest.load(Relaxed) {
-            self.has_guest.store(true, Relaxed);
+        if !self.has_other_driver.load(Relaxed) {
+            self.has_other_driver.store(true, Relaxed);
         }
     }
 
@@ -150,7 +150,7 @@ impl Worker {
     pub fn turn_due(&self, is_long: bool) -> Turn {
         if self.polls && !IS_BLOCKING.get() && Turn::is_overdue() {
             Turn::Runtime
-        } else if is_long && (self.is_at_home() || !self.polls) {
+        } else if is_long && (self.is_rank_thread() || !self.polls) {
             Turn::Tasks
         } else {
             Turn::Nobody
@@ -183,7 +183,7 @@ impl Worker {
     /// writes them in batches. The first send after a wait is written at once.
     #[inline]
     pub fn leave_sending(&self) {
-        if self.signal.handover.has_work() && !self.is_at_home() {
+        if self.signal.handover.has_work() && !self.is_rank_thread() {
             if HAS_DRIVEN.take() { self.flush() } else { self.signal.hand_back() }
         }
     }

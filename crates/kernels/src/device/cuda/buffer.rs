@@ -11,8 +11,8 @@ use cudarc::driver::{
 };
 use parking_lot::Mutex;
 
-use super::guest::check_uncaptured;
-use super::{Cuda, DeviceMemory, Fence, Span, Visit, within};
+use super::thread_state::check_uncaptured;
+use super::{Cuda, DeviceMemory, Fence, Span, ThreadStateGuard, within};
 
 /// The slices of dropped buffers. Letting go of one uses its stream, which has to wait for the end of a capture.
 static DROPPED: Mutex<Vec<CudaSlice<u8>>> = Mutex::new(Vec::new());
@@ -32,7 +32,7 @@ pub(super) fn follow_default_stream(stream: &CudaStream) -> Result<()> {
 
 /// A cudarc slice as it is once the work queued for it so far has run.
 pub fn foreign<T>(slice: &mut CudaSlice<T>) -> Result<DeviceMemory> {
-    let (_visit, stream, bytes) = (Visit::begin(), slice.stream().clone(), slice.num_bytes());
+    let (_guard, stream, bytes) = (ThreadStateGuard::begin(), slice.stream().clone(), slice.num_bytes());
     check_stream(&stream)?;
     // This makes the slice's own stream wait for its uses on other streams.
     let (address, _) = slice.device_ptr_mut(&stream);
@@ -166,7 +166,7 @@ impl<T> DevicePtrMut<T> for DeviceBuffer<T> {
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        let _visit = Visit::begin();
+        let _guard = ThreadStateGuard::begin();
         let mut dropped = DROPPED.lock();
         dropped.extend(self.slice.take());
         let free = Vec::from_iter(dropped.extract_if(.., |slice| check_stream(slice.stream()).is_ok()));

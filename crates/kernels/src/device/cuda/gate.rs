@@ -14,28 +14,28 @@ use cudarc::driver::{CudaStream, DevicePtrMut, SyncOnDrop, sys};
 use parking_lot::{Mutex, RwLock, RwLockReadGuard};
 
 use super::buffer::follow_default_stream;
-use super::guest::{Guarded, Visit, check_uncaptured};
+use super::thread_state::{Guarded, ThreadStateGuard, check_uncaptured};
 use super::{Cuda, DeviceMemory, Fence, Pinned, Span};
 
 /// Counts one GPU's closed gates, for all ranks in the process.
 #[derive(Default)]
-struct Traffic {
+struct GateCount {
     closed: AtomicUsize,
     /// Closing a gate takes this lock for writing.
     closing: RwLock<()>,
 }
 
 /// Proof that no gate of the GPU is closed. None closes while it lives.
-pub struct Quiet {
+pub struct AllGatesOpen {
     _closing: RwLockReadGuard<'static, ()>,
 }
 
-pub(super) struct Word {
+pub(super) struct GateWord {
     pinned: Pinned,
     on_device: u64,
 }
 
-impl Word {
+impl GateWord {
     fn get(&self) -> &AtomicU32 {
         // SAFETY: pinned memory is aligned, and this is the only way to these four bytes.
         unsafe { AtomicU32::from_ptr(self.pinned.bytes.cast()) }
@@ -43,19 +43,19 @@ impl Word {
 }
 
 impl Cuda {
-    fn traffic(&self) -> &'static Traffic {
-        static ALL: Mutex<BTreeMap<usize, &Traffic>> = Mutex::new(BTreeMap::new());
+    fn gate_count(&self) -> &'static GateCount {
+        static ALL: Mutex<BTreeMap<usize, &GateCount>> = Mutex::new(BTreeMap::new());
         ALL.lock().entry(self.ordinal()).or_insert_with(|| Box::leak(Box::default()))
     }
 
-    pub fn quiet(&self) -> Option<Quiet> {
-        let traffic = self.traffic();
-        let _closing = traffic.closing.read_recursive();
-        (traffic.closed.load(SeqCst) == 0).then_some(Quiet { _closing })
+    pub fn all_gates_open(&self) -> Option<AllGatesOpen> {
+        let gate_count = self.gate_count();
+        let _closing = gate_count.closing.read_recursive();
+        (gate_count.closed.load(SeqCst) == 0).then_some(AllGatesOpen { _closing })
     }
 
     /// Words are used again and never freed, since a stream may look at one long after its last gate has opened.
-    fn word(&self) -> Result<Arc<Word>> {
+    fn word(&self) -> Result<Arc<GateWord>> {
         let mut words = self.words.lock();
         if let Some(word) = words.iter().find(|word| Arc::strong_count(word) == 1) {
             return Ok(word.clone());
@@ -64,14 +64,14 @@ impl Cuda {
         // SAFETY: it is mapped, pinned memory.
         let find = || unsafe { sys::cuMemHostGetDevicePointer_v2(&mut on_device, pinned.bytes.cast(), 0) }.result();
         self.attempt("map pinned memory", find)?;
-        words.push(Arc::new(Word { pinned, on_device }));
+        words.push(Arc::new(GateWord { pinned, on_device }));
         Ok(words[words.len() - 1].clone())
     }
 }
 
 /// A stream's gates, which open in the order in which they closed.
 pub struct Gates {
-    word: Arc<Word>,
+    word: Arc<GateWord>,
     numbers: Mutex<Numbers>,
     stream: Guarded<Arc<CudaStream>>,
     cuda: Arc<Cuda>,
@@ -130,7 +130,7 @@ impl Gates {
             None => std::mem::take(closed).len(),
         };
         self.word.get().store(closed.first().map_or(*last, |first| first - 1) as u32, SeqCst);
-        self.cuda.traffic().closed.fetch_sub(opened, SeqCst);
+        self.cuda.gate_count().closed.fetch_sub(opened, SeqCst);
     }
 
     /// Gives `begin` the buffers as they will be once the stream has come this far, and a gate. Later work on the
@@ -153,13 +153,13 @@ impl Gates {
                 untracked.push(own.clone());
             }
         }
-        let visit = Visit::begin();
+        let guard = ThreadStateGuard::begin();
         let lens = Vec::from_iter(buffers.iter().map(|buffer| buffer.num_bytes()));
         let (addresses, uses): (Vec<_>, _) = buffers.iter_mut().map(|buffer| buffer.device_ptr_mut(stream)).unzip();
         let gate = Arc::new(Gate { gates: self.clone(), number: Mutex::new(None) });
         // The gate closes even if `begin` panics, since a call may have begun.
-        let mut closing = Closing { gate: Some(gate.clone()), _uses: Guarded::new(uses), untracked };
-        drop(visit);
+        let mut closing = CloseOnDrop { gate: Some(gate.clone()), _uses: Guarded::new(uses), untracked };
+        drop(guard);
         let spans = Vec::from_iter(addresses.into_iter().zip(lens).map(|(address, len)| Span::at(address, len)));
         if spans.iter().any(|span| span.handle().is_some()) {
             follow_default_stream(stream)?;
@@ -172,7 +172,7 @@ impl Gates {
     }
 }
 
-struct Closing<'a> {
+struct CloseOnDrop<'a> {
     gate: Option<Arc<Gate>>,
     /// Dropping them tells cudarc that the buffers are in use up to that point of the stream.
     _uses: Guarded<Vec<SyncOnDrop<'a>>>,
@@ -180,15 +180,15 @@ struct Closing<'a> {
     untracked: Vec<Arc<CudaStream>>,
 }
 
-impl Closing<'_> {
+impl CloseOnDrop<'_> {
     fn close(&mut self) -> Result<()> {
         let Some(gate) = self.gate.take() else { return Ok(()) };
         let Gates { numbers, stream, cuda, .. } = &*gate.gates;
         cuda.load_users_kernels();
-        let closing = cuda.traffic().closing.write();
+        let closing = cuda.gate_count().closing.write();
         let number = {
             let Numbers { last, closed } = &mut *numbers.lock();
-            cuda.traffic().closed.fetch_add(1, SeqCst);
+            cuda.gate_count().closed.fetch_add(1, SeqCst);
             *last += 1;
             closed.insert(*last);
             *last
@@ -200,7 +200,7 @@ impl Closing<'_> {
     }
 }
 
-impl Drop for Closing<'_> {
+impl Drop for CloseOnDrop<'_> {
     fn drop(&mut self) {
         let _ = self.close();
     }

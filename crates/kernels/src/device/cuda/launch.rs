@@ -8,17 +8,16 @@ use cudarc::driver::{CudaFunction, CudaStream, DeviceRepr, LaunchConfig, PushKer
 use cudarc::nvrtc::Ptx;
 use parking_lot::Mutex;
 
-use super::guest::Guarded;
-use super::{Cuda, Kernel, MOST_SOURCES, Quiet, Span};
+use super::thread_state::Guarded;
+use super::{AllGatesOpen, Cuda, Kernel, MOST_SOURCES, Span};
 use crate::device::kernel::UserKernel;
 use crate::{Reduction, Stage};
 
-const MAX_SOURCES: usize = MOST_SOURCES;
 const THREADS: u32 = 256;
 
 #[repr(C)]
 struct Arguments {
-    sources: [u64; MAX_SOURCES],
+    sources: [u64; MOST_SOURCES],
     into: u64,
     len: u64,
     head: u64,
@@ -139,7 +138,7 @@ impl Cuda {
         }
     }
 
-    pub fn load(&self, _: &Quiet, reduction: Reduction, kernel: Option<&Kernel>) -> Result<()> {
+    pub fn load(&self, _: &AllGatesOpen, reduction: Reduction, kernel: Option<&Kernel>) -> Result<()> {
         kernel.map_or_else(|| self.builtin(folded_as(reduction), 0), |kernel| self.function(kernel)).map(drop)
     }
 
@@ -151,8 +150,8 @@ impl Cuda {
     /// Loads users' kernels before a gate closes. If another gate is closed already, loading blocks, so only the
     /// kernels that a call has used are loaded. A kernel that does not load fails the calls that use it.
     pub(super) fn load_users_kernels(&self) {
-        let quiet = self.quiet();
-        Kernel::all_users(quiet.is_none()).iter().for_each(|kernel| drop(self.function(kernel)));
+        let all_open = self.all_gates_open();
+        Kernel::all_users(all_open.is_none()).iter().for_each(|kernel| drop(self.function(kernel)));
     }
 
     /// Queues a kernel with a thread for each element. The spans must stay alive until it has run.
@@ -182,7 +181,7 @@ impl Cuda {
             return Ok(());
         }
         let mut arguments = Arguments {
-            sources: [0; MAX_SOURCES],
+            sources: [0; MOST_SOURCES],
             into: into.address(),
             len,
             head: (into.address().wrapping_neg() % 16 / size).min(len),
@@ -193,7 +192,7 @@ impl Cuda {
             divisor: reduction.divisor(stage),
             write_back,
         };
-        let mut written = (0..MAX_SOURCES).filter(|index| write_back >> index & 1 != 0);
+        let mut written = (0..MOST_SOURCES).filter(|index| write_back >> index & 1 != 0);
         assert!(written.all(|index| sources[index].1 == stage));
         for (index, (span, stage)) in sources.iter().enumerate() {
             assert_eq!(span.len() as u64, len * reduction.element_bytes(*stage) as u64);

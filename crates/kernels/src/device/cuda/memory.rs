@@ -1,6 +1,6 @@
 //! Device memory that neighbours can map, and pinned host memory.
 //!
-//! Freeing or unmapping either waits for all of the GPU's streams. See [`Quiet`](super::Quiet).
+//! Freeing or unmapping either waits for all of the GPU's streams. See [`AllGatesOpen`](super::AllGatesOpen).
 
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Deref, DerefMut};
@@ -12,18 +12,18 @@ use conga_core::memory::{MemoryFailure, MemoryKind, Reservation};
 use cudarc::driver::{CudaContext, DriverError, result, sys};
 use parking_lot::Mutex;
 
-use super::{Context, Cuda, Handle, Span, Visit, within};
+use super::{Context, Cuda, Handle, Span, ThreadStateGuard, within};
 
 static PROCESS: LazyLock<u64> = LazyLock::new(|| RandomState::new().hash_one(std::process::id()));
 
 /// Frees or unmaps memory when it is dropped.
-struct Release {
+struct Deallocation {
     context: Context,
     address: u64,
     call: unsafe fn(u64) -> sys::CUresult,
 }
 
-impl Drop for Release {
+impl Drop for Deallocation {
     fn drop(&mut self) {
         // SAFETY: nothing refers to the memory any more, and the driver waits for work that is still queued.
         let _ = within(&self.context, "free memory", || unsafe { (self.call)(self.address) }.result());
@@ -36,7 +36,7 @@ struct Owner(Mutex<Option<Box<dyn Send>>>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        let (_visit, owner) = (Visit::begin(), self.0.get_mut().take());
+        let (_guard, owner) = (ThreadStateGuard::begin(), self.0.get_mut().take());
         let _ = catch_unwind(AssertUnwindSafe(|| drop(owner)));
     }
 }
@@ -49,8 +49,8 @@ fn unless_exhausted<T>(allocated: Result<T, DriverError>) -> Result<Option<T>, D
 }
 
 impl Cuda {
-    fn release(&self, address: u64, call: unsafe fn(u64) -> sys::CUresult) -> Release {
-        Release { context: self.context.clone(), address, call }
+    fn deallocation(&self, address: u64, call: unsafe fn(u64) -> sys::CUresult) -> Deallocation {
+        Deallocation { context: self.context.clone(), address, call }
     }
 
     /// The result has no IPC handle if the system or the kind of memory offers none.
@@ -77,7 +77,7 @@ impl Cuda {
         // SAFETY: device memory is only ever read as plain numbers. The stream's pool would give no IPC handle.
         let address = self.attempt("allocate", || unless_exhausted(unsafe { result::malloc_sync(bytes.max(1)) }))?;
         let address = address.ok_or(MemoryFailure::physical(MemoryKind::Device, bytes, Some(self.ordinal())))?;
-        Ok(Span::new(address, bytes, Some(self.export(address, bytes)), self.release(address, sys::cuMemFree_v2)))
+        Ok(Span::new(address, bytes, Some(self.export(address, bytes)), self.deallocation(address, sys::cuMemFree_v2)))
     }
 
     /// Another library's memory, which can be lent if the driver exports it.
@@ -112,7 +112,12 @@ impl Cuda {
             // SAFETY: the driver checks the handle.
             false => unsafe { sys::cuIpcOpenMemHandle_v2(&mut base, ipc, flags) }.result(),
         })?;
-        Ok(Span::new(base + handle.offset, handle.len as usize, None, self.release(base, sys::cuIpcCloseMemHandle)))
+        Ok(Span::new(
+            base + handle.offset,
+            handle.len as usize,
+            None,
+            self.deallocation(base, sys::cuIpcCloseMemHandle),
+        ))
     }
 
     pub fn pin(&self, bytes: usize) -> Result<Pinned> {
@@ -124,15 +129,15 @@ impl Cuda {
         unsafe { start.write_bytes(0, bytes) };
         // SAFETY: the caller gives it an address that came from `malloc_host`.
         let free = |address| unsafe { sys::cuMemFreeHost(std::ptr::with_exposed_provenance_mut(address as usize)) };
-        let _release = self.release(start.expose_provenance() as u64, free);
-        Ok(Pinned { bytes: std::ptr::slice_from_raw_parts_mut(start, bytes), _release, charge: None })
+        let _deallocation = self.deallocation(start.expose_provenance() as u64, free);
+        Ok(Pinned { bytes: std::ptr::slice_from_raw_parts_mut(start, bytes), _deallocation, charge: None })
     }
 }
 
 /// Host memory that the device can copy to and from without blocking.
 pub struct Pinned {
     pub(super) bytes: *mut [u8],
-    _release: Release,
+    _deallocation: Deallocation,
     pub charge: Option<Reservation>,
 }
 

@@ -2,24 +2,24 @@
 
 mod buffer;
 mod gate;
-mod guest;
 mod launch;
 mod library;
 mod memory;
 mod stream;
+mod thread_state;
 
 use std::sync::Arc;
 
 pub use buffer::{DeviceBuffer, foreign};
 use conga_core::{Error, Result};
 use cudarc::driver::{CudaContext, CudaStream, DriverError, result};
-pub use gate::{Gate, Gates, Quiet};
-use guest::Guarded;
-pub use guest::Visit;
+pub use gate::{AllGatesOpen, Gate, Gates};
 pub use library::count;
 pub use memory::Pinned;
 use parking_lot::Mutex;
 pub use stream::{Fence, Stream};
+use thread_state::Guarded;
+pub use thread_state::ThreadStateGuard;
 
 use super::{DeviceMemory, Handle, Kernel, MOST_SOURCES, Op, Span};
 
@@ -27,7 +27,7 @@ use super::{DeviceMemory, Handle, Kernel, MOST_SOURCES, Op, Span};
 pub struct Cuda {
     kernels: Arc<Guarded<launch::Kernels>>,
     /// The words that streams wait on.
-    words: Mutex<Vec<Arc<gate::Word>>>,
+    words: Mutex<Vec<Arc<gate::GateWord>>>,
     /// The stream that users' work on Conga's buffers goes to.
     user_stream: Guarded<Arc<CudaStream>>,
     /// A second handle to the context, apart from the user's stream's, since cudarc stores deferred errors in the
@@ -44,7 +44,7 @@ fn failure(ordinal: usize, doing: &str, error: DriverError) -> Error {
 
 /// Runs `call` with `context` current.
 fn within<T>(context: &CudaContext, doing: &str, call: impl FnOnce() -> Result<T, DriverError>) -> Result<T> {
-    let _visit = Visit::begin();
+    let _guard = ThreadStateGuard::begin();
     // SAFETY: the context is alive.
     let bound = unsafe { result::ctx::set_current(context.cu_ctx()) };
     bound.and_then(|()| call()).map_err(|error| failure(context.ordinal(), doing, error))
@@ -69,7 +69,7 @@ impl Cuda {
             return Err(Error::Device { ordinal, problem: format!("no such device: this process sees {count}") });
         }
         let open = || {
-            let (_visit, context) = (Visit::begin(), CudaContext::new(ordinal)?);
+            let (_guard, context) = (ThreadStateGuard::begin(), CudaContext::new(ordinal)?);
             // SAFETY: no slice is ever made from this value.
             unsafe { context.disable_event_tracking() };
             Ok(Arc::new(Self {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use conga_core::Result;
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result, sys};
 
-use super::guest::{Guarded, check_uncaptured};
+use super::thread_state::{Guarded, check_uncaptured};
 use super::{Cuda, Op, within};
 
 /// A point in a user's stream. Conga's streams never wait for one, since other calls' work would queue behind it.
@@ -69,7 +69,7 @@ impl Cuda {
 }
 
 /// Runs batches of operations in order, and holds their memory until they have finished. Use it during a
-/// [`Visit`](super::Visit).
+/// [`ThreadStateGuard`](super::ThreadStateGuard).
 pub struct Stream {
     cuda: Arc<Cuda>,
     stream: Arc<CudaStream>,

@@ -10,17 +10,17 @@ use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::window::RemoteKey;
 use conga_core::wire::{Header, Priority};
 
+use super::channel::{PacketChannel, Token};
 use super::packet::{Notice, Segment};
 use super::queue_pair::Posting;
-use super::regions::{Purpose, RegionId};
-use super::wire::{Token, Wire};
+use super::regions::{RegionId, RegionUse};
 use crate::Body;
 use crate::link::is_before;
 
 /// Reads under way for each priority. An urgent packet may queue behind all of them.
 const READS: usize = 4;
 
-struct Room {
+struct Destination {
     /// The block that owns the memory, or `Placed` if it is a call's buffer, which a hold keeps alive.
     body: Body<'static>,
     /// The addresses that no read has been posted for.
@@ -32,7 +32,7 @@ struct Fetch {
     loan: u32,
     header: Header,
     segments: VecDeque<Segment<Vec<u8>>>,
-    room: Option<Room>,
+    room: Option<Destination>,
     reads: usize,
 }
 
@@ -43,7 +43,7 @@ impl Fetch {
 }
 
 /// The first fetch that waits.
-pub struct Wanted {
+pub struct WaitingFetch {
     pub loan: u32,
     pub header: Header,
     /// Whether its body may be written to a call's buffer, although earlier frames are still being read.
@@ -77,15 +77,15 @@ impl Fetching {
         Some((header, room?.body))
     }
 
-    pub fn wanted(&mut self, wire: &mut Wire, priority: Priority) -> Option<Wanted> {
-        let (fetches, expected) = (&mut self.0[priority as usize], wire.link.expected(priority));
+    pub fn wanted(&mut self, channel: &mut PacketChannel, priority: Priority) -> Option<WaitingFetch> {
+        let (fetches, expected) = (&mut self.0[priority as usize], channel.link.expected(priority));
         loop {
             let place = waiting(fetches)?;
             let Fetch { loan, header, .. } = fetches[place];
             if is_before(header.sequence, expected) {
                 // It has come by another lane.
                 fetches.remove(place);
-                wire.notices.push_back(Notice::Read.about(loan));
+                channel.notices.push_back(Notice::Read.about(loan));
                 continue;
             }
             let mut earlier = fetches.iter().take(place).zip(0..);
@@ -94,7 +94,7 @@ impl Fetching {
                     earlier.header.sequence == expected.wrapping_add(distance)
                         && header.lands_apart_from(&earlier.header)
                 });
-            return Some(Wanted { loan, header, may_be_placed });
+            return Some(WaitingFetch { loan, header, may_be_placed });
         }
     }
 
@@ -102,45 +102,52 @@ impl Fetching {
     ///
     /// # Safety
     /// `into` is as long as the body. It is `body`'s own memory, or else is the card's until `is_reading` says no.
-    pub unsafe fn begin(&mut self, wire: &mut Wire, wanted: &Wanted, into: *mut [u8], body: Body<'static>) -> bool {
-        let Some(fetch) = self.find(wanted.header.priority, wanted.loan).filter(|_| wire.pair.may_read) else {
+    pub unsafe fn begin(
+        &mut self,
+        channel: &mut PacketChannel,
+        wanted: &WaitingFetch,
+        into: *mut [u8],
+        body: Body<'static>,
+    ) -> bool {
+        let Some(fetch) = self.find(wanted.header.priority, wanted.loan).filter(|_| channel.pair.may_read) else {
             return false;
         };
         // SAFETY: the caller's promise, and the region is released when the last read has completed.
-        let Some(region) = (unsafe { wire.pair.register(into, Purpose::Own) }) else { return false };
+        let Some(region) = (unsafe { channel.pair.register(into, RegionUse::Own) }) else { return false };
         let start = into.expose_provenance();
-        fetch.room = Some(Room { body, unfilled: start..start + into.len(), region });
+        fetch.room = Some(Destination { body, unfilled: start..start + into.len(), region });
         true
     }
 
     /// Declines a loan that has not begun to be read, so that the lender sends its frame in the stream.
-    pub fn refuse(&mut self, wire: &mut Wire, loan: u32) {
+    pub fn refuse(&mut self, channel: &mut PacketChannel, loan: u32) {
         for fetches in &mut self.0 {
             if let Some(place) = fetches.iter().position(|fetch| fetch.loan == loan && fetch.room.is_none()) {
                 fetches.remove(place);
-                wire.notices.push_back(Notice::Refused.about(loan));
+                channel.notices.push_back(Notice::Refused.about(loan));
             }
         }
         // If it was read, the lender is waiting to hear that.
-        wire.is_due |= !wire.notices.is_empty();
+        channel.is_due |= !channel.notices.is_empty();
     }
 
     pub fn is_reading(&mut self, priority: Priority, loan: u32) -> bool {
         self.find(priority, loan).is_some_and(|fetch| !fetch.is_done())
     }
 
-    pub fn completed(&mut self, wire: &mut Wire, priority: Priority, loan: u32) {
+    pub fn completed(&mut self, channel: &mut PacketChannel, priority: Priority, loan: u32) {
         let fetch = self.find(priority, loan).expect("a fetch stays until its reads have completed");
         fetch.reads -= 1;
-        finish(fetch, wire);
+        finish(fetch, channel);
     }
 
     /// Posts further reads.
-    pub fn pump(&mut self, wire: &mut Wire) -> io::Result<()> {
+    pub fn pump(&mut self, channel: &mut PacketChannel) -> io::Result<()> {
         for fetches in &mut self.0 {
             let mut reads: usize = fetches.iter().take(READS).map(|fetch| fetch.reads).sum();
             for fetch in fetches.iter_mut().take(READS).filter(|fetch| !fetch.segments.is_empty()) {
-                let Fetch { loan, header, segments, room: Some(Room { unfilled, region, .. }), .. } = fetch else {
+                let Fetch { loan, header, segments, room: Some(Destination { unfilled, region, .. }), .. } = fetch
+                else {
                     break;
                 };
                 while let Some(segment) = segments.front_mut().filter(|_| reads < READS) {
@@ -156,8 +163,8 @@ impl Fetching {
                             let into = std::ptr::slice_from_raw_parts_mut(start, SLICE_BYTES.min(*left));
                             let token = Token::Fetch(header.priority, *loan);
                             // SAFETY: as above, and as `begin` was promised.
-                            if !unsafe { wire.pair.post(Posting::Read(*from), into, *region, token) }? {
-                                wire.is_blocked = true;
+                            if !unsafe { channel.pair.post(Posting::Read(*from), into, *region, token) }? {
+                                channel.is_blocked = true;
                                 return Ok(());
                             }
                             *from = RemoteKey { at: from.at.wrapping_add(into.len() as u64), ..*from };
@@ -169,7 +176,7 @@ impl Fetching {
                         }
                     }
                 }
-                finish(fetch, wire);
+                finish(fetch, channel);
             }
         }
         Ok(())
@@ -187,9 +194,9 @@ fn waiting(fetches: &VecDeque<Fetch>) -> Option<usize> {
 }
 
 /// Call it once after each step of a fetch.
-fn finish(fetch: &Fetch, wire: &mut Wire) {
+fn finish(fetch: &Fetch, channel: &mut PacketChannel) {
     if let Some(room) = fetch.room.as_ref().filter(|_| fetch.is_done()) {
-        wire.pair.regions.release(room.region);
-        wire.notices.push_back(Notice::Read.about(fetch.loan));
+        channel.pair.regions.release(room.region);
+        channel.notices.push_back(Notice::Read.about(fetch.loan));
     }
 }

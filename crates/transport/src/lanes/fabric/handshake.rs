@@ -18,12 +18,12 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
 use super::cards::Cards;
+use super::channel::PacketChannel;
 use super::session::{Session, Sessions};
-use super::wire::Wire;
 use super::{ready, stall_time};
 use crate::lanes::tcp::{configure, connect};
 use crate::lanes::{Call, Calls, Connecting, Connection, Dial, Endpoint, Router};
-use crate::net::strangers::{Stranger, persist};
+use crate::net::handshakes::{HandshakePermit, persist};
 use crate::net::{accept_each, proof};
 use crate::{Transport, random};
 
@@ -37,20 +37,23 @@ struct Fabric {
     has_alerted: AtomicBool,
 }
 
-pub(in crate::lanes) struct FabricEndpoint(Arc<Fabric>, Router);
+pub(in crate::lanes) struct FabricEndpoint {
+    fabric: Arc<Fabric>,
+    route: Router,
+}
 
 impl FabricEndpoint {
     pub fn listen(listener: TcpListener, cards: Cards, calls: Calls) -> Self {
         let (transport, (sessions, has_alerted)) = (calls.transport.clone(), Default::default());
         let (me, fabric) = (transport.id(), Arc::new(Fabric { transport, cards, sessions, has_alerted }));
-        let endpoint = Self(fabric.clone(), calls.route.clone());
-        let greet = async move |mut stream: TcpStream, stranger: Stranger| {
+        let endpoint = Self { fabric: fabric.clone(), route: calls.route.clone() };
+        let greet = async move |mut stream: TcpStream, permit: HandshakePermit| {
             let hello = async {
                 configure(SockRef::from(&stream))?;
                 let from = proof::authenticate(&fabric.transport.settings, Lane::Fabric, &mut stream, false).await?;
                 Ok((from, stream.read_u32().await?))
             };
-            let hello = stranger.limit(hello).await;
+            let hello = permit.limit(hello).await;
             let fabric = fabric.clone();
             let call = hello.map(|(from, epoch)| {
                 Call::new(from, Lane::Fabric, epoch, async move |is_taken: bool| {
@@ -67,7 +70,7 @@ impl FabricEndpoint {
 
 impl Endpoint for FabricEndpoint {
     fn dial(&self, dial: Dial) -> Connecting {
-        let (fabric, route) = (self.0.clone(), self.1.clone());
+        let (fabric, route) = (self.fabric.clone(), self.route.clone());
         let dialling = async move {
             let transport = &fabric.transport;
             let (address, _) =
@@ -113,10 +116,10 @@ impl Fabric {
         let card = self.cards.choose(transport.local_rank(), source);
         let card =
             card.ok_or_else(|| io::Error::other(format!("none of {} has the address {source}", self.cards.describe())));
-        let opened = card.and_then(|(card, info)| Ok((card, Wire::open(info, link)?)));
+        let opened = card.and_then(|(card, info)| Ok((card, PacketChannel::open(info, link)?)));
         let problem =
             swap(stream, opened.as_ref().err().map(ToString::to_string).unwrap_or_default().as_bytes()).await?;
-        let (card, mut wire) = opened?;
+        let (card, mut channel) = opened?;
         if !problem.is_empty() {
             return Err(io::Error::other(format!("on rank {}, {}", peer.0, String::from_utf8_lossy(&problem))));
         }
@@ -125,22 +128,22 @@ impl Fabric {
             return Err(io::Error::other(format!("its provider is {provider}, and this rank's is {}", card.provider)));
         }
         let nonce = random() as u64;
-        let theirs = swap(stream, &[&nonce.to_be_bytes()[..], &wire.pair.address()?].concat()).await?;
+        let theirs = swap(stream, &[&nonce.to_be_bytes()[..], &channel.pair.address()?].concat()).await?;
         let (their_nonce, address) =
             theirs.split_first_chunk().ok_or_else(|| io::Error::other("it gave no address"))?;
-        wire.session = nonce ^ u64::from_be_bytes(*their_nonce);
-        wire.pair.connect(address)?;
+        channel.session = nonce ^ u64::from_be_bytes(*their_nonce);
+        channel.pair.connect(address)?;
         // Only one side begins, so that a provider with connections makes one.
-        wire.is_due = is_dialling;
-        let session = Session::new(wire, *transport.limits(), &self.sessions);
+        channel.is_due = is_dialling;
+        let session = Session::new(channel, *transport.limits(), &self.sessions);
         let mut has_answered = is_dialling;
         // tokio's shortest pause is a millisecond.
         for _ in 0..stall_time(&transport.settings).as_millis() {
             let has_met = session.attempt(|state| {
                 state.progress()?;
-                state.wire.is_due |= state.signs_of_life > 0 && !std::mem::replace(&mut has_answered, true);
+                state.channel.is_due |= state.signs_of_life > 0 && !std::mem::replace(&mut has_answered, true);
                 state.pump()?;
-                Ok(state.signs_of_life > 0 && !state.wire.is_due)
+                Ok(state.signs_of_life > 0 && !state.channel.is_due)
             });
             if has_met == Some(true) {
                 return Ok(session);

@@ -6,10 +6,11 @@
 
 mod abi;
 mod cards;
+mod channel;
 mod fetching;
 mod handshake;
-mod keeper;
 mod library;
+mod monitor;
 mod object;
 mod one_sided;
 mod packet;
@@ -18,7 +19,6 @@ mod reader;
 mod regions;
 mod sending;
 mod session;
-mod wire;
 
 use std::future::poll_fn;
 use std::rc::Rc;
@@ -63,14 +63,14 @@ struct FabricWriter {
 fn ready(session: Arc<Session>, control: TcpStream, transport: Arc<Transport>) -> Connection {
     Box::new(move |inlet: Inlet, report: Report| {
         let (control, worker, flushed) = (Arc::new(control), &transport.worker, session.clone());
-        let open = session.look(|State { wire, .. }| (wire.buffers.clone(), wire.pair.may_read));
+        let open = session.look(|State { channel, .. }| (channel.buffers.clone(), channel.pair.may_read));
         let (buffers, has_rdma) = open.ok_or(std::io::ErrorKind::ConnectionAborted)?;
-        tokio::task::spawn_local(keeper::keep(session.clone(), control.clone(), worker.signal.clone(), report));
+        tokio::task::spawn_local(monitor::run(session.clone(), control.clone(), worker.signal.clone(), report));
         worker.spawn(poll_fn(move |context| {
             flushed.attempt(|state| {
                 state.flusher.get_or_insert_with(|| context.waker().clone());
                 state.sending.is_corked = false;
-                state.sending.pump(&mut state.wire)
+                state.sending.pump(&mut state.channel)
             });
             if flushed.has_failed() { Poll::Ready(()) } else { Poll::Pending }
         }));
@@ -93,7 +93,9 @@ impl FabricWriter {
         self.session.attempt(|state| {
             let sent = send(state);
             // The worker then also lets the provider work.
-            state.flusher.take().into_iter().for_each(std::task::Waker::wake);
+            if let Some(flusher) = state.flusher.take() {
+                flusher.wake();
+            }
             sent
         })
     }
@@ -101,9 +103,9 @@ impl FabricWriter {
 
 impl Writer for FabricWriter {
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
-        self.send(|State { sending, wire, .. }| match (body.take(), protocol) {
-            (Body::Rope(parts), Protocol::ZeroCopy) => sending.lend(wire, header, parts, false).map(drop),
-            (body, _) => sending.copy(wire, header, body, protocol),
+        self.send(|State { sending, channel, .. }| match (body.take(), protocol) {
+            (Body::Rope(parts), Protocol::ZeroCopy) => sending.lend(channel, header, parts, false).map(drop),
+            (body, _) => sending.copy(channel, header, body, protocol),
         });
         Wrote::All
     }
@@ -119,11 +121,11 @@ impl Writer for FabricWriter {
         }
         // SAFETY: they last until the result is dropped, which ends the loan, and nothing else keeps them.
         let parts = vec![Bytes::from_static(unsafe { &*std::ptr::from_ref(bytes) })];
-        let loan = self.send(|state| state.sending.lend(&mut state.wire, header, parts, true));
+        let loan = self.send(|state| state.sending.lend(&mut state.channel, header, parts, true));
         if loan.is_none() {
             self.session.give_up("it failed while it lent a call's buffer");
         }
-        Some(Box::new(BufferUse(self.session.clone(), Use::Lent(loan??))))
+        Some(Box::new(BufferUse { session: self.session.clone(), kind: Use::Lent(loan??) }))
     }
 
     fn remote_memory(&self) -> Option<Arc<dyn RemoteMemory>> {
@@ -132,9 +134,9 @@ impl Writer for FabricWriter {
 
     fn tick(&mut self, _: bool) {
         let waiting = self.send(|state| {
-            state.wire.tick();
+            state.channel.tick();
             state.pump()?;
-            Ok((state.is_busy() || state.wire.awaits_credit()).then_some(state.signs_of_life))
+            Ok((state.is_busy() || state.channel.awaits_credit()).then_some(state.signs_of_life))
         });
         let is_stalled = waiting.flatten().is_some_and(|signs| std::mem::replace(&mut self.seen, signs) == signs);
         self.stalled_ticks = if is_stalled { self.stalled_ticks + 1 } else { 0 };

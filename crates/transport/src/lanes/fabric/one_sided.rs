@@ -9,10 +9,10 @@ use conga_core::wire::window::RemoteKey;
 use conga_shm::window::WindowMemory;
 use futures::channel::oneshot;
 
+use super::channel::{PacketChannel, Token};
 use super::queue_pair::Posting;
-use super::regions::{Purpose, RegionId};
+use super::regions::{RegionId, RegionUse};
 use super::session::Session;
-use super::wire::{Token, Wire};
 use crate::lane::{Exposure, RemoteAccess, RemoteMemory};
 
 struct Started {
@@ -34,24 +34,29 @@ pub struct OneSided {
 }
 
 impl OneSided {
-    fn start(&mut self, wire: &mut Wire, key: RemoteKey, access: RemoteAccess<'_>) -> Option<oneshot::Receiver<Bytes>> {
-        let memory = &wire.link.memory;
+    fn start(
+        &mut self,
+        channel: &mut PacketChannel,
+        key: RemoteKey,
+        access: RemoteAccess<'_>,
+    ) -> Option<oneshot::Receiver<Bytes>> {
+        let memory = &channel.link.memory;
         let (posting, start, bytes) = match access {
             RemoteAccess::Write(bytes) => {
                 // If the provider needs registered memory, the bytes are copied to the arena, whose registrations are
                 // cached.
-                let is_fit = !wire.pair.regions.needs_own() || memory.arena.locate(bytes).is_some();
+                let is_fit = !channel.pair.regions.needs_own() || memory.arena.locate(bytes).is_some();
                 let bytes = if is_fit { bytes.clone() } else { memory.copy_of(&[bytes]) };
                 (Posting::Write(key), bytes.as_ptr().expose_provenance(), bytes)
             }
-            RemoteAccess::Read(_) if !wire.pair.may_read => return None,
+            RemoteAccess::Read(_) if !channel.pair.may_read => return None,
             RemoteAccess::Read(len) => {
                 let mut block = memory.departing(len).ok()?;
                 (Posting::Read(key), block.as_mut_ptr().expose_provenance(), Bytes::from_owner(block))
             }
         };
         // SAFETY: the bytes are kept until their region is released.
-        let region = unsafe { wire.pair.register(&bytes[..], Purpose::Own) }?;
+        let region = unsafe { channel.pair.register(&bytes[..], RegionUse::Own) }?;
         let (outcome, ended) = oneshot::channel();
         self.last += 1;
         self.started.push_back(Started { number: self.last, posting, bytes, start, region, outcome });
@@ -59,12 +64,12 @@ impl OneSided {
     }
 
     #[inline]
-    pub fn pump(&mut self, wire: &mut Wire) -> io::Result<()> {
+    pub fn pump(&mut self, channel: &mut PacketChannel) -> io::Result<()> {
         while let Some(Started { number, posting, bytes, start, region, .. }) = self.started.get(self.posted) {
             let memory = std::ptr::slice_from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(*start), bytes.len());
             // SAFETY: it is kept until its completion, and only a block that nobody else has is written to.
-            if !unsafe { wire.pair.post(*posting, memory, *region, Token::Access(*number)) }? {
-                wire.is_blocked = true;
+            if !unsafe { channel.pair.post(*posting, memory, *region, Token::Access(*number)) }? {
+                channel.is_blocked = true;
                 break;
             }
             self.posted += 1;
@@ -72,12 +77,12 @@ impl OneSided {
         Ok(())
     }
 
-    pub fn completed(&mut self, wire: &mut Wire, number: u64) {
+    pub fn completed(&mut self, channel: &mut PacketChannel, number: u64) {
         let place = self.started.iter().position(|started| started.number == number);
         let Started { bytes, region, outcome, .. } =
             place.and_then(|place| self.started.remove(place)).expect("it was posted");
         self.posted -= 1;
-        wire.pair.regions.release(region);
+        channel.pair.regions.release(region);
         let _ = outcome.send(bytes);
     }
 }
@@ -91,7 +96,7 @@ struct Exposed {
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        self.session.look(|state| state.wire.pair.regions.release(self.region));
+        self.session.look(|state| state.channel.pair.regions.release(self.region));
     }
 }
 
@@ -104,21 +109,21 @@ impl RemoteMemory for Session {
         let elements = memory.elements();
         let (region, key) = self.look(|state| {
             // SAFETY: the memory is kept until the region is released.
-            let region = unsafe { state.wire.pair.register(elements, Purpose::PeerReadsAndWrites) }?;
-            Some((region, state.wire.pair.regions.key(region, elements.addr())))
+            let region = unsafe { state.channel.pair.register(elements, RegionUse::PeerReadsAndWrites) }?;
+            Some((region, state.channel.pair.regions.key(region, elements.addr())))
         })??;
         Some(Exposure { key, _registration: Box::new(Exposed { session: self, region, _memory: memory }) })
     }
 
     fn keeps_order(&self, of_writes: bool) -> bool {
-        self.look(|state| if of_writes { state.wire.pair.orders_writes } else { state.wire.pair.orders_reads })
+        self.look(|state| if of_writes { state.channel.pair.orders_writes } else { state.channel.pair.orders_reads })
             == Some(true)
     }
 
     fn start(&self, key: RemoteKey, access: RemoteAccess<'_>) -> Option<oneshot::Receiver<Bytes>> {
         let ended =
-            self.look(|state| (!self.has_failed()).then(|| state.one_sided.start(&mut state.wire, key, access)))???;
-        self.attempt(|state| state.one_sided.pump(&mut state.wire));
+            self.look(|state| (!self.has_failed()).then(|| state.one_sided.start(&mut state.channel, key, access)))???;
+        self.attempt(|state| state.one_sided.pump(&mut state.channel));
         Some(ended)
     }
 

@@ -87,14 +87,14 @@ pub fn describe_loan(header: &Header, segments: &[Segment<&[u8]>]) -> Vec<u8> {
     contents
 }
 
-pub struct Loan {
+pub struct LoanDescription {
     pub header: [u8; HEADER_BYTES],
     pub segments: Vec<Segment<Vec<u8>>>,
     /// What those add up to.
     pub bytes: usize,
 }
 
-pub fn parse_loan(contents: &[u8]) -> Option<Loan> {
+pub fn parse_loan(contents: &[u8]) -> Option<LoanDescription> {
     fn word(rest: &mut &[u8]) -> Option<u64> {
         rest.split_off(..8).map(bytemuck::pod_read_unaligned)
     }
@@ -108,7 +108,7 @@ pub fn parse_loan(contents: &[u8]) -> Option<Loan> {
             _ => Segment::There(RemoteKey { at: word(&mut rest)?, key: word(&mut rest)? }, len),
         });
     }
-    Some(Loan { header: *header, segments, bytes: total })
+    Some(LoanDescription { header: *header, segments, bytes: total })
 }
 
 #[test]
@@ -117,7 +117,7 @@ fn a_loan_round_trips_and_a_cut_one_is_refused() {
 
     let (header, key) = (Header::new(Kind::Tell, Priority::Bulk, 1, 2, 3), RemoteKey { at: u64::MAX - 5, key: 7 });
     let contents = describe_loan(&header, &[Segment::Here(b"abc"), Segment::There(key, 1 << 30)]);
-    let Loan { header: found, segments, bytes: total } = parse_loan(&contents).unwrap();
+    let LoanDescription { header: found, segments, bytes: total } = parse_loan(&contents).unwrap();
     assert_eq!((found, total), (header.to_bytes(), 3 + (1 << 30)));
     assert!(
         matches!(&segments[..], [Segment::Here(bytes), Segment::There(there, _)] if bytes == b"abc" && *there == key)

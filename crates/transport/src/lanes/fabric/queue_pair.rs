@@ -16,7 +16,7 @@ use conga_shm::Arena;
 use super::abi::*;
 use super::library::{check, failure, library, text};
 use super::object::Object;
-use super::regions::{Purpose, RegionId, Regions};
+use super::regions::{RegionId, RegionUse, Regions};
 
 const MOST_UNDER_WAY: usize = 64;
 /// Completions that are taken at a time.
@@ -131,7 +131,7 @@ impl<T: Copy> QueuePair<T> {
 
     /// # Safety
     /// As for [`Regions::register`].
-    pub unsafe fn register(&mut self, memory: *const [u8], purpose: Purpose) -> Option<RegionId> {
+    pub unsafe fn register(&mut self, memory: *const [u8], purpose: RegionUse) -> Option<RegionId> {
         // SAFETY: the caller's promise.
         unsafe { self.regions.register((&self.domain, &self.endpoint), memory, purpose) }
     }

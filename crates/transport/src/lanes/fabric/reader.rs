@@ -5,10 +5,10 @@ use std::sync::Arc;
 use conga_core::Result;
 use conga_core::wire::{Decoder, Header, Priority};
 
-use super::fetching::Wanted;
+use super::channel::Buffers;
+use super::fetching::WaitingFetch;
 use super::packet::{CREDIT, PACKET_HEADER_BYTES};
 use super::session::{Arrived, BufferUse, Session, State, Use};
-use super::wire::Buffers;
 use crate::lane::Reader;
 use crate::signal::Signal;
 use crate::{Body, Inlet, Landing};
@@ -25,7 +25,7 @@ pub struct FabricReader {
 enum Next {
     Packet(Arrived),
     Fetched(Header, Body<'static>),
-    Room(Wanted),
+    Room(WaitingFetch),
 }
 
 impl State {
@@ -34,7 +34,7 @@ impl State {
     fn next(&mut self) -> Option<(Priority, Next)> {
         Priority::ALL.into_iter().find_map(|priority| {
             let next = self.take_packet(priority).map(Next::Packet);
-            let next = next.or_else(|| self.fetching.wanted(&mut self.wire, priority).map(Next::Room));
+            let next = next.or_else(|| self.fetching.wanted(&mut self.channel, priority).map(Next::Room));
             let fetched = || self.fetching.take_done(priority).map(|(header, body)| Next::Fetched(header, body));
             Some((priority, next.or_else(fetched)?))
         })
@@ -43,19 +43,22 @@ impl State {
 
 impl FabricReader {
     /// Starts to read a loan: into the buffer of the call that waits for it, or else into a block.
-    fn fetch(&self, wanted: &Wanted) {
+    fn fetch(&self, wanted: &WaitingFetch) {
         let (session, header) = (&self.session, &wanted.header);
         let begin = |into: *mut [u8], body| {
-            // SAFETY: the length was checked. A place is held until the access has ended, and a block is owned by its
-            // body.
-            session.look(|state| unsafe { state.fetching.begin(&mut state.wire, wanted, into, body) }) == Some(true)
+            if into.len() != header.len as usize {
+                return false;
+            }
+            // SAFETY: the length is right. A place is held until the access has ended, and a body owns its block.
+            session.look(|state| unsafe { state.fetching.begin(&mut state.channel, wanted, into, body) }) == Some(true)
         };
         let mut has_begun = false;
         if wanted.may_be_placed {
             self.inlet.place(header, &mut |place| {
                 has_begun = begin(place.bytes, Body::Placed { is_whole: true });
                 if has_begun {
-                    place.hold(Box::new(BufferUse(session.clone(), Use::Fetched(header.priority, wanted.loan))));
+                    let kind = Use::Fetched(header.priority, wanted.loan);
+                    place.hold(Box::new(BufferUse { session: session.clone(), kind }));
                 }
             });
         }
@@ -64,9 +67,9 @@ impl FabricReader {
         }
         session.attempt(|state| {
             if !has_begun {
-                state.fetching.refuse(&mut state.wire, wanted.loan);
+                state.fetching.refuse(&mut state.channel, wanted.loan);
             }
-            state.fetching.pump(&mut state.wire)
+            state.fetching.pump(&mut state.channel)
         });
     }
 }
@@ -92,7 +95,7 @@ impl Reader for FabricReader {
                     // SAFETY: its receive has completed, and is not posted again before it is recycled.
                     let contents = unsafe { &*self.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
                     self.inlet.feed(&mut self.decoders[priority as usize], contents)?;
-                    self.session.look(|state| state.wire.recycle(buffer, true));
+                    self.session.look(|state| state.channel.recycle(buffer, true));
                 }
                 Some((_, Next::Fetched(header, body))) => self.inlet.land(&header, body)?,
                 Some((_, Next::Room(wanted))) => self.fetch(&wanted),
@@ -104,7 +107,7 @@ impl Reader for FabricReader {
     }
 
     fn arm(&self) {
-        if self.session.look(|state| !state.wire.pair.may_sleep()) == Some(true) && !self.session.has_failed() {
+        if self.session.look(|state| !state.channel.pair.may_sleep()) == Some(true) && !self.session.has_failed() {
             self.signal.post();
         } else {
             self.session.news.notify_one();

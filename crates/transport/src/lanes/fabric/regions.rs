@@ -21,7 +21,7 @@ const LOCAL: u64 = FI_SEND | FI_RECV | FI_READ | FI_WRITE;
 
 /// What memory is registered for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+pub enum RegionUse {
     /// This rank's own operations, for which some providers need no registration.
     Own,
     PeerReads,
@@ -69,9 +69,9 @@ impl Regions {
         &mut self,
         (domain, endpoint): (&Object<Domain>, &Object<Endpoint>),
         memory: *const [u8],
-        purpose: Purpose,
+        purpose: RegionUse,
     ) -> Option<RegionId> {
-        if purpose == Purpose::Own && !self.needs_own() {
+        if purpose == RegionUse::Own && !self.needs_own() {
             return Some(RegionId::default());
         }
         let at = memory.addr()..memory.addr() + memory.len();
@@ -85,10 +85,10 @@ impl Regions {
         }
         let access = match purpose {
             _ if trims.is_some() => LOCAL | FI_REMOTE_READ,
-            Purpose::Own => LOCAL,
+            RegionUse::Own => LOCAL,
             // The memory may be mapped for reading only.
-            Purpose::PeerReads => FI_REMOTE_READ,
-            Purpose::PeerReadsAndWrites => FI_REMOTE_READ | FI_REMOTE_WRITE,
+            RegionUse::PeerReads => FI_REMOTE_READ,
+            RegionUse::PeerReadsAndWrites => FI_REMOTE_READ | FI_REMOTE_WRITE,
         };
         self.last += 1;
         let (key, binds) = (self.last.wrapping_add(self.salt) & self.key_mask, self.mode & FI_MR_ENDPOINT != 0);

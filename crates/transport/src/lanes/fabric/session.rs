@@ -16,11 +16,11 @@ use conga_core::wire::{Header, Priority};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::channel::{PacketChannel, Token};
 use super::fetching::Fetching;
 use super::one_sided::OneSided;
-use super::packet::{Contents, Loan, Notice, PACKET_HEADER_BYTES, PacketHeader, parse_loan};
+use super::packet::{Contents, LoanDescription, Notice, PACKET_HEADER_BYTES, PacketHeader, parse_loan};
 use super::sending::Sending;
-use super::wire::{Token, Wire};
 use crate::lane::CardAccess;
 
 /// How long a call waits for its buffer before it closes the session, and how often it asks the peer meanwhile.
@@ -40,7 +40,7 @@ pub struct Arrived {
 
 /// `channel` is dropped first, which ends the card's use of the memory that the other fields own.
 pub struct State {
-    pub wire: Wire,
+    pub channel: PacketChannel,
     pub sending: Sending,
     pub fetching: Fetching,
     pub one_sided: OneSided,
@@ -59,17 +59,17 @@ impl State {
     /// Polls the provider and handles its completions. Delivering frames is left to the reader.
     #[inline]
     pub fn progress(&mut self) -> io::Result<()> {
-        self.wire.pair.poll(&mut self.completions)?;
-        if self.completions.is_empty() && !self.wire.is_blocked {
+        self.channel.pair.poll(&mut self.completions)?;
+        if self.completions.is_empty() && !self.channel.is_blocked {
             return Ok(());
         }
         let mut completions = std::mem::take(&mut self.completions);
         for (token, len) in completions.drain(..) {
             match token {
-                Token::Send(buffer) => self.wire.free_sends.push(buffer),
+                Token::Send(buffer) => self.channel.free_sends.push(buffer),
                 Token::Receive(buffer) => self.receive(buffer, len)?,
-                Token::Fetch(priority, loan) => self.fetching.completed(&mut self.wire, priority, loan),
-                Token::Access(number) => self.one_sided.completed(&mut self.wire, number),
+                Token::Fetch(priority, loan) => self.fetching.completed(&mut self.channel, priority, loan),
+                Token::Access(number) => self.one_sided.completed(&mut self.channel, number),
             }
             self.signs_of_life += u64::from(matches!(token, Token::Fetch(..) | Token::Access(_)));
         }
@@ -79,42 +79,43 @@ impl State {
 
     /// Posts whatever can be.
     pub fn pump(&mut self) -> io::Result<()> {
-        let wire = &mut self.wire;
-        wire.is_blocked = false;
-        self.fetching.pump(wire)?;
-        self.sending.pump(wire)?;
-        self.one_sided.pump(wire)?;
+        let channel = &mut self.channel;
+        channel.is_blocked = false;
+        self.fetching.pump(channel)?;
+        self.sending.pump(channel)?;
+        self.one_sided.pump(channel)?;
         // While frames are being fetched, the notices wait for a packet to go with.
-        wire.is_due |= !wire.notices.is_empty() && self.fetching.is_empty();
-        wire.settle()
+        channel.is_due |= !channel.notices.is_empty() && self.fetching.is_empty();
+        channel.settle()
     }
 
     fn receive(&mut self, buffer: usize, len: usize) -> io::Result<()> {
-        let Some(PacketHeader { number, contents, priority, notices, .. }) = self.wire.open_packet(buffer, len) else {
-            self.wire.recycle(buffer, false);
+        let Some(PacketHeader { number, contents, priority, notices, .. }) = self.channel.open_packet(buffer, len)
+        else {
+            self.channel.recycle(buffer, false);
             return Ok(());
         };
         self.signs_of_life += 1;
         for (notice, loan) in notices.into_iter().filter_map(Notice::parse) {
             match notice {
-                Notice::Recall => self.fetching.refuse(&mut self.wire, loan),
-                returned => self.sending.returned(&mut self.wire, loan, returned),
+                Notice::Recall => self.fetching.refuse(&mut self.channel, loan),
+                returned => self.sending.returned(&mut self.channel, loan, returned),
             }
         }
         let malformed = || io::Error::other("a packet makes no sense");
         match Contents::from_repr(contents).zip(Priority::from_repr(priority as u8)).ok_or_else(malformed)? {
-            (Contents::Nothing, _) => self.wire.recycle(buffer, false),
+            (Contents::Nothing, _) => self.channel.recycle(buffer, false),
             (Contents::Stream, priority) => self.arrived.push(Arrived { priority, number, buffer, len }),
             (Contents::Loan, _) => {
                 // SAFETY: its receive has completed, and is not posted again before it is recycled.
-                let contents = unsafe { &*self.wire.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
-                let Loan { header, segments, bytes } = parse_loan(contents).ok_or_else(malformed)?;
+                let contents = unsafe { &*self.channel.buffers.at(buffer, PACKET_HEADER_BYTES..len) };
+                let LoanDescription { header, segments, bytes } = parse_loan(contents).ok_or_else(malformed)?;
                 let header = Header::parse(&header, &self.limits).map_err(io::Error::other)?;
                 if bytes == 0 || bytes != header.len as usize {
                     return Err(malformed());
                 }
                 self.fetching.add(number, header, segments);
-                self.wire.recycle(buffer, true);
+                self.channel.recycle(buffer, true);
             }
         }
         Ok(())
@@ -138,7 +139,7 @@ impl State {
 
     /// Whether the provider has anything to do but receive.
     pub fn is_busy(&self) -> bool {
-        self.wire.is_busy(self.arrived.len())
+        self.channel.is_busy(self.arrived.len())
     }
 }
 
@@ -157,11 +158,11 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn new(wire: Wire, limits: Limits, all: &Sessions) -> Arc<Self> {
-        let (id, sending) = (wire.session, Sending::new(&wire.link));
+    pub fn new(channel: PacketChannel, limits: Limits, all: &Sessions) -> Arc<Self> {
+        let (id, sending) = (channel.session, Sending::new(&channel.link));
         let (fetching, one_sided, arrived, expected, completions, signs_of_life, flusher) = Default::default();
         let state = State {
-            wire,
+            channel,
             sending,
             fetching,
             one_sided,
@@ -208,12 +209,17 @@ impl Session {
         let mut state = self.state.lock();
         let flusher = state.take().and_then(|state| state.flusher);
         drop(state);
-        flusher.into_iter().for_each(Waker::wake);
+        if let Some(flusher) = flusher {
+            flusher.wake();
+        }
     }
 }
 
 /// The card's use of a call's buffer.
-pub struct BufferUse(pub Arc<Session>, pub Use);
+pub struct BufferUse {
+    pub session: Arc<Session>,
+    pub kind: Use,
+}
 
 #[derive(Clone, Copy)]
 pub enum Use {
@@ -225,7 +231,7 @@ pub enum Use {
 
 impl CardAccess for BufferUse {
     fn has_ended(&self) -> bool {
-        let is_in_use = self.0.look(|state| match self.1 {
+        let is_in_use = self.session.look(|state| match self.kind {
             Use::Lent(loan) => state.sending.is_lent(loan),
             Use::Fetched(priority, loan) => state.fetching.is_reading(priority, loan),
         });
@@ -236,23 +242,25 @@ impl CardAccess for BufferUse {
 impl Drop for BufferUse {
     /// Only a call that ends early has to wait here.
     fn drop(&mut self) {
-        let (session, mut began, mut asked) = (&self.0, None, None::<Instant>);
+        let (session, mut began, mut asked) = (&self.session, None, None::<Instant>);
         while !self.has_ended() {
             if session.has_failed() || began.get_or_insert_with(Instant::now).elapsed() > RECALL_TIME {
                 return session.give_up("a call needed its buffer back, and the peer did not answer");
             }
-            if let Use::Lent(loan) = self.1
+            if let Use::Lent(loan) = self.kind
                 && asked.is_none_or(|asked| asked.elapsed() > RECALL_PAUSE)
             {
                 asked = Some(Instant::now());
                 session.attempt(|state| {
-                    state.sending.recall(&mut state.wire, loan);
+                    state.sending.recall(&mut state.channel, loan);
                     state.pump()
                 });
             }
             // The peer may be waiting like this for a third rank, and that one for this.
             let all: Vec<_> = session.all.lock().iter().filter_map(Weak::upgrade).collect();
-            all.iter().for_each(|session| _ = session.attempt(State::progress));
+            for session in &all {
+                session.attempt(State::progress);
+            }
             std::thread::yield_now();
         }
         if began.is_some() {

@@ -30,13 +30,17 @@ use super::batch::Batch;
 use super::{Call, Calls, Connecting, Dial, Endpoint, Router};
 use crate::lane::{LaneEnd, Opened, Report, Writer, Wrote};
 use crate::net::accept_each;
-use crate::net::strangers::{Stranger, persist};
+use crate::net::handshakes::{HandshakePermit, persist};
 use crate::{Body, Inlet, Link, Transport, Worker};
 
 /// quinn counts a chunk against the send window until all of it is acknowledged.
 const CHUNK_BYTES: usize = 32 << 10;
 
-pub(super) struct QuicEndpoint(Arc<Transport>, quinn::Endpoint, Router);
+pub(super) struct QuicEndpoint {
+    transport: Arc<Transport>,
+    endpoint: quinn::Endpoint,
+    route: Router,
+}
 
 impl QuicEndpoint {
     pub fn listen(transport: &Arc<Transport>, socket: UdpSocket, calls: Calls) -> io::Result<Self> {
@@ -47,11 +51,11 @@ impl QuicEndpoint {
             Some(incoming) => Ok(incoming),
             None => std::future::pending().await,
         };
-        let greet = async move |incoming, stranger: Stranger| {
-            calls.announce(stranger.limit(greet(incoming, calls.transport.worker.clone())).await).await;
+        let greet = async move |incoming, permit: HandshakePermit| {
+            calls.announce(permit.limit(greet(incoming, calls.transport.worker.clone())).await).await;
         };
         tokio::task::spawn_local(accept_each(transport.id(), accept, greet));
-        Ok(Self(transport.clone(), endpoint, route))
+        Ok(Self { transport: transport.clone(), endpoint, route })
     }
 }
 
@@ -71,7 +75,7 @@ async fn greet(incoming: Incoming, worker: Arc<Worker>) -> io::Result<Call> {
 
 impl Endpoint for QuicEndpoint {
     fn dial(&self, dial: Dial) -> Connecting {
-        let (transport, endpoint, route) = (self.0.clone(), self.1.clone(), self.2.clone());
+        let (transport, endpoint, route) = (self.transport.clone(), self.endpoint.clone(), self.route.clone());
         let dialling = async move {
             let (address, from) = dial.address(&route, transport.member(dial.to).data.quic_port, "UDP").await?;
             let call = || async {
@@ -96,7 +100,7 @@ impl Endpoint for QuicEndpoint {
     }
 
     fn close(&self, how: &Departure) -> LocalBoxFuture<'static, ()> {
-        let (endpoint, how) = (self.1.clone(), how.clone());
+        let (endpoint, how) = (self.endpoint.clone(), how.clone());
         async move { endpoint::close(&endpoint, &how).await }.boxed_local()
     }
 }
@@ -122,7 +126,15 @@ struct Outgoing {
     closed: bool,
 }
 
-/// Never full: credits bound what is given to it.
+impl Outgoing {
+    fn wake(&mut self) {
+        if let Some(waker) = self.waker.take() {
+            waker.wake();
+        }
+    }
+}
+
+/// It is never full: credits bound what is given to it.
 struct QuicWriter {
     connection: Connection,
     streams: [Arc<Mutex<Outgoing>>; 3],
@@ -132,7 +144,7 @@ impl Writer for QuicWriter {
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
         let mut outgoing = self.streams[header.priority as usize].lock();
         outgoing.batch.push(header, body.take(), protocol, 0);
-        outgoing.waker.take().into_iter().for_each(Waker::wake);
+        outgoing.wake();
         Wrote::All
     }
 
@@ -151,7 +163,7 @@ impl Drop for QuicWriter {
         self.connection.close(endpoint::DROPPED.into(), b"");
         for mut outgoing in self.streams.iter().map(|outgoing| outgoing.lock()) {
             outgoing.closed = true;
-            outgoing.waker.take().into_iter().for_each(Waker::wake);
+            outgoing.wake();
         }
     }
 }

@@ -32,7 +32,7 @@ impl fmt::Debug for OnWorker {
 impl Runtime for OnWorker {
     fn new_timer(&self, at: Instant) -> Pin<Box<dyn AsyncTimer>> {
         let _entered = self.timers.enter();
-        Box::pin(Timer { at, sleep: Box::pin(tokio::time::sleep_until(at.into())) })
+        Box::pin(LazyTimer { at, sleep: Box::pin(tokio::time::sleep_until(at.into())) })
     }
 
     fn spawn(&self, task: Pin<Box<dyn Future<Output = ()> + Send>>) {
@@ -41,18 +41,18 @@ impl Runtime for OnWorker {
 
     fn wrap_udp_socket(&self, udp: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
         let state = UdpSocketState::new((&udp).into())?;
-        Ok(Arc::new(Socket { udp: self.worker.sockets().watch(udp)?, state, is_full: false.into() }))
+        Ok(Arc::new(WatchedUdp { udp: self.worker.sockets().watch(udp)?, state, is_full: false.into() }))
     }
 }
 
 /// quinn moves its timer with every packet. The helper thread's is moved only if it would otherwise fire too late.
 #[derive(Debug)]
-struct Timer {
+struct LazyTimer {
     at: Instant,
     sleep: Pin<Box<Sleep>>,
 }
 
-impl AsyncTimer for Timer {
+impl AsyncTimer for LazyTimer {
     fn reset(mut self: Pin<&mut Self>, at: Instant) {
         self.at = at;
         if at < self.sleep.deadline().into_std() {
@@ -73,14 +73,14 @@ impl AsyncTimer for Timer {
 }
 
 #[derive(Debug)]
-struct Socket {
+struct WatchedUdp {
     udp: Watched<UdpSocket>,
     state: UdpSocketState,
     /// The last send found no room.
     is_full: AtomicBool,
 }
 
-impl AsyncUdpSocket for Socket {
+impl AsyncUdpSocket for WatchedUdp {
     fn create_io_poller(self: Arc<Self>) -> Pin<Box<dyn UdpPoller>> {
         Box::pin(Writable(self))
     }
@@ -126,7 +126,7 @@ impl AsyncUdpSocket for Socket {
 }
 
 #[derive(Debug)]
-struct Writable(Arc<Socket>);
+struct Writable(Arc<WatchedUdp>);
 
 impl UdpPoller for Writable {
     /// A false `Ready` is harmless, since it only lets a connection try to send again.

@@ -15,14 +15,14 @@ use futures::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::{Knocker, LANE_END, Release, ShmReader, ShmWriter};
+use super::{LANE_END, PeerWaker, ReleaseNotice, ShmReader, ShmWriter};
 use crate::lane::{LaneEnd, Opened, Report};
 use crate::lanes::{Call, Calls, Connecting, Connection, Dial, Endpoint};
 use crate::loan::Neighbour;
 use crate::net::accept_each;
 use crate::net::descriptors::check_room_beside;
+use crate::net::handshakes::{HandshakePermit, persist};
 use crate::net::proof::authenticate;
-use crate::net::strangers::{Stranger, persist};
 use crate::net::unix::{connect, receive_file, send_file};
 use crate::{Inlet, Transport};
 
@@ -31,11 +31,11 @@ pub(in crate::lanes) struct ShmEndpoint(Arc<Transport>);
 impl ShmEndpoint {
     pub fn listen(transport: &Arc<Transport>, listener: Listener<UnixListener>, calls: Calls) -> Self {
         let rank = transport.clone();
-        let greet = async move |mut socket: UnixStream, stranger: Stranger| {
+        let greet = async move |mut socket: UnixStream, permit: HandshakePermit| {
             let greeting = async {
                 close_on_fork(&socket);
                 check_room_beside(&socket)?;
-                stranger.limit(authenticate(&rank.settings, Lane::Shm, &mut socket, false)).await
+                permit.limit(authenticate(&rank.settings, Lane::Shm, &mut socket, false)).await
             };
             let (from, rank) = (greeting.await, rank.clone());
             let answer = async move |is_taken: bool| {
@@ -103,18 +103,18 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
         send_files().await?;
         (end, receive_files().await?)
     };
-    let beacon = u64::from_ne_bytes(swap(&socket, PeerHeap::beacon().to_ne_bytes()).await?);
+    let marker = u64::from_ne_bytes(swap(&socket, PeerHeap::marker().to_ne_bytes()).await?);
     // Some sandboxes kill a process that tries to read another's memory, so it is not tried if single-copy is off.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
     let rule = transport.settings.costs.iter().rfind(|rule| rule.covers(single_copy));
     let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != CostSetting::Off));
-    let heap = pid.and_then(|pid| PeerHeap::probe(pid, beacon));
+    let heap = pid.and_then(|pid| PeerHeap::probe(pid, marker));
     let reads_heap = swap(&socket, [heap.is_some().into()]).await? != [0];
 
     let (me, worker) = (transport.id(), transport.worker.clone());
     Ok(Box::new(move |inlet: Inlet, report: Report| {
-        let arena = PeerArena::new(arena, Release(socket.clone()));
-        let peer = Knocker { bell: end.peer_bell, socket: socket.clone() };
+        let arena = PeerArena::new(arena, ReleaseNotice(socket.clone()));
+        let peer = PeerWaker { bell: end.peer_bell, socket: socket.clone() };
         let writer = ShmWriter::new(end.producers, inlet.link.memory.clone(), inlet.link.id, peer.clone());
         let reader = ShmReader { rings: end.consumers, arena: arena.clone(), me, bell: end.own_bell, peer, inlet };
         tokio::task::spawn_local(async move { follow(&socket, || worker.signal.post(), &report).await });

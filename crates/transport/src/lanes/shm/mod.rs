@@ -39,9 +39,9 @@ const LANE_END: u8 = 1;
 
 /// Dropping it shuts the socket down for writing, which tells the peer that this rank no longer touches its memory.
 /// This process's death does the same.
-struct Release(Arc<UnixStream>);
+struct ReleaseNotice(Arc<UnixStream>);
 
-impl Drop for Release {
+impl Drop for ReleaseNotice {
     fn drop(&mut self) {
         let _ = rustix::net::shutdown(&*self.0, Shutdown::Write);
     }
@@ -49,14 +49,14 @@ impl Drop for Release {
 
 /// Wakes the peer if it sleeps.
 #[derive(Clone)]
-struct Knocker {
+struct PeerWaker {
     bell: Doorbell,
     socket: Arc<UnixStream>,
 }
 
-impl Knocker {
+impl PeerWaker {
     #[inline]
-    fn knock(&self) {
+    fn wake(&self) {
         if self.bell.claim() {
             self.say(WAKE_UP);
         }
@@ -74,11 +74,11 @@ struct ShmWriter {
     streaming: [Option<(Pooled, usize)>; RINGS],
     memory: Arc<Memories>,
     holder: NodeId,
-    peer: Knocker,
+    peer: PeerWaker,
 }
 
 impl ShmWriter {
-    fn new(rings: [Producer; RINGS], memory: Arc<Memories>, holder: NodeId, peer: Knocker) -> Self {
+    fn new(rings: [Producer; RINGS], memory: Arc<Memories>, holder: NodeId, peer: PeerWaker) -> Self {
         Self { rings, streaming: Default::default(), memory, holder, peer }
     }
 
@@ -114,7 +114,7 @@ impl ShmWriter {
         if !written {
             return Wrote::Nothing;
         }
-        self.peer.knock();
+        self.peer.wake();
         // Prefetch after the record is published, when this rank would otherwise just wait for the answer.
         self.rings[header.priority as usize].prepare(HEADER_BYTES + len);
         Wrote::All
@@ -167,7 +167,7 @@ struct ShmReader {
     arena: Arc<PeerArena>,
     me: NodeId,
     bell: Doorbell,
-    peer: Knocker,
+    peer: PeerWaker,
     inlet: Inlet,
 }
 
@@ -205,7 +205,7 @@ impl Reader for ShmReader {
     fn skip(&mut self, priority: Priority) {
         let ring = &mut self.rings[priority as usize];
         if ring.pop(|_| ()).is_ok() && ring.hand_back() {
-            self.peer.knock();
+            self.peer.wake();
         }
     }
 
@@ -247,7 +247,7 @@ impl Reader for ShmReader {
             }
             frames += BURST - left;
             if ring.hand_back() {
-                self.peer.knock();
+                self.peer.wake();
             }
         }
         Ok(frames)

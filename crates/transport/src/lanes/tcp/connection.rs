@@ -11,7 +11,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
-use super::pipe::Pipe;
+use super::stream_state::StreamState;
 use crate::lane::{LaneEnd, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
@@ -30,14 +30,14 @@ pub(super) struct Socket {
 pub(super) struct TcpConnection {
     stream: Watched<TcpStream>,
     /// This lock is taken before the `handoff`'s, and is not held while frames are handled.
-    pipe: Mutex<Pipe>,
+    state: Mutex<StreamState>,
     /// Where senders leave frames if a bulk thread runs the connection. They would otherwise wait for `state` while
     /// that thread encrypts.
-    inbox: Option<Mutex<Inbox>>,
+    handoff: Option<Mutex<Handoff>>,
     worker: Arc<Worker>,
 }
 
-struct Inbox {
+struct Handoff {
     batch: Batch,
     /// The connection's unsent bytes when it last took the batch.
     unsent: usize,
@@ -48,9 +48,9 @@ impl TcpConnection {
     /// `worker` must then run it.
     pub fn new(Socket { stream, tls }: Socket, worker: &Arc<Worker>, inlet: &Inlet) -> io::Result<Arc<Self>> {
         let memory = &inlet.link.memory;
-        let inbox = || Mutex::new(Inbox { batch: Batch::new(memory.clone()), unsent: 0, waker: None });
-        let (pipe, inbox) = (Mutex::new(Pipe::new(tls, memory.clone())), inlet.is_relayed().then(inbox));
-        Ok(Arc::new(Self { stream: worker.sockets().watch(stream)?, pipe, inbox, worker: worker.clone() }))
+        let handoff = || Mutex::new(Handoff { batch: Batch::new(memory.clone()), unsent: 0, waker: None });
+        let (state, handoff) = (Mutex::new(StreamState::new(tls, memory.clone())), inlet.is_relayed().then(handoff));
+        Ok(Arc::new(Self { stream: worker.sockets().watch(stream)?, state, handoff, worker: worker.clone() }))
     }
 
     pub fn socket(&self) -> &TcpStream {
@@ -58,17 +58,17 @@ impl TcpConnection {
     }
 
     pub fn has_own_thread(&self) -> bool {
-        self.inbox.is_some()
+        self.handoff.is_some()
     }
 
     pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol) {
-        let waker = if let Some(mut inbox) = self.inbox.as_ref().map(Mutex::lock) {
-            inbox.batch.push(header, body, protocol, 0);
-            inbox.waker.take()
+        let waker = if let Some(mut handoff) = self.handoff.as_ref().map(Mutex::lock) {
+            handoff.batch.push(header, body, protocol, 0);
+            handoff.waker.take()
         } else {
-            let mut pipe = self.pipe.lock();
-            pipe.send(self.socket(), header, body, protocol);
-            pipe.waker.take()
+            let mut state = self.state.lock();
+            state.send(self.socket(), header, body, protocol);
+            state.waker.take()
         };
         if let Some(waker) = waker {
             waker.wake();
@@ -78,16 +78,16 @@ impl TcpConnection {
 
     /// Sends a last frame, and writes as much as the socket takes without waiting.
     pub fn send_now(&self, header: &Header, body: &[u8]) {
-        let mut pipe = self.pipe.lock();
-        pipe.send(self.socket(), header, Body::Borrowed(body), Protocol::Inline);
-        let _ = pipe.flush(self.socket());
+        let mut state = self.state.lock();
+        state.send(self.socket(), header, Body::Borrowed(body), Protocol::Inline);
+        let _ = state.flush(self.socket());
     }
 
     /// What the socket has yet to be given.
     pub fn unsent_bytes(&self) -> usize {
-        match self.inbox.as_ref().map(Mutex::lock) {
-            Some(inbox) => inbox.unsent + inbox.batch.len(),
-            None => self.pipe.lock().batch.len(),
+        match self.handoff.as_ref().map(Mutex::lock) {
+            Some(handoff) => handoff.unsent + handoff.batch.len(),
+            None => self.state.lock().batch.len(),
         }
     }
 
@@ -98,9 +98,9 @@ impl TcpConnection {
 
     /// Ends the connection's task, without reporting a failure.
     pub fn close(&self) {
-        let mut pipe = self.pipe.lock();
-        pipe.closed = true;
-        if let Some(waker) = pipe.waker.take() {
+        let mut state = self.state.lock();
+        state.closed = true;
+        if let Some(waker) = state.waker.take() {
             waker.wake();
         }
     }
@@ -123,18 +123,18 @@ impl TcpConnection {
 
     /// Writes what had to wait, a turn at a time. It is ready once it is closed.
     fn poll_write(&self, waker: &Waker) -> Poll<()> {
-        let mut pipe = self.pipe.lock();
-        if pipe.closed {
+        let mut state = self.state.lock();
+        if state.closed {
             return Poll::Ready(());
         }
-        pipe.corked = false;
-        pipe.waker.get_or_insert_with(|| waker.clone());
-        self.take_inbox(&mut pipe, waker);
-        if !pipe.is_flushed() {
-            let flushed = pipe.flush(self.socket());
-            self.take_inbox(&mut pipe, waker);
+        state.corked = false;
+        state.waker.get_or_insert_with(|| waker.clone());
+        self.take_handoff(&mut state, waker);
+        if !state.is_flushed() {
+            let flushed = state.flush(self.socket());
+            self.take_handoff(&mut state, waker);
             match flushed {
-                Ok(()) if pipe.is_flushed() => {}
+                Ok(()) if state.is_flushed() => {}
                 Ok(()) => self.worker.defer(waker),
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.stream.await_room(waker),
                 // A failed socket is reported by its reader, which first takes in what the peer last sent.
@@ -144,17 +144,17 @@ impl TcpConnection {
         Poll::Pending
     }
 
-    fn take_inbox(&self, pipe: &mut Pipe, waker: &Waker) {
-        if let Some(mut inbox) = self.inbox.as_ref().map(Mutex::lock) {
-            pipe.batch.chunks().append(inbox.batch.chunks());
-            (inbox.unsent, inbox.waker) = (pipe.batch.len(), Some(waker.clone()));
+    fn take_handoff(&self, state: &mut StreamState, waker: &Waker) {
+        if let Some(mut handoff) = self.handoff.as_ref().map(Mutex::lock) {
+            state.batch.chunks().append(handoff.batch.chunks());
+            (handoff.unsent, handoff.waker) = (state.batch.len(), Some(waker.clone()));
         }
     }
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.pipe.lock().turn_bytes());
-        let mut source = Source::new(self);
+        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().turn_bytes());
+        let mut source = PlaintextReader::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {
             let read = poll_fn(|context| {
@@ -190,7 +190,7 @@ impl TcpConnection {
 }
 
 /// A connection's incoming bytes, decrypted.
-struct Source<'a> {
+struct PlaintextReader<'a> {
     connection: &'a TcpConnection,
     /// With TLS, the ciphertext that was last received, and how much of it rustls has taken.
     received: Option<(Vec<u8>, usize)>,
@@ -198,21 +198,21 @@ struct Source<'a> {
     is_primed: bool,
 }
 
-impl<'a> Source<'a> {
+impl<'a> PlaintextReader<'a> {
     fn new(connection: &'a TcpConnection) -> Self {
-        let received = connection.pipe.lock().is_encrypted().then(|| (Vec::with_capacity(2 * READ_BYTES), 0));
+        let received = connection.state.lock().is_encrypted().then(|| (Vec::with_capacity(2 * READ_BYTES), 0));
         Self { connection, received, is_primed: true }
     }
 
     fn poll_read(&mut self, waker: &Waker, into: &mut [u8]) -> Poll<io::Result<usize>> {
-        let TcpConnection { stream, pipe, .. } = self.connection;
+        let TcpConnection { stream, state, .. } = self.connection;
         let Some((received, used)) = &mut self.received else {
             return stream.poll_read(waker, into.len(), |mut socket| socket.read(into));
         };
         loop {
             if self.is_primed {
                 let mut rest = &received[*used..];
-                let len = pipe.lock().decrypt(&mut rest, into)?;
+                let len = state.lock().decrypt(&mut rest, into)?;
                 (*used, self.is_primed) = (received.len() - rest.len(), len == into.len());
                 if len > 0 {
                     return Poll::Ready(Ok(len));

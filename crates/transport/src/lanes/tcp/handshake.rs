@@ -22,11 +22,11 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::quiet::Quiet;
-use super::stripes::Pool;
+use super::no_sigpipe::NoSigpipe;
+use super::stripes::StripePool;
 use super::{Socket, ready};
 use crate::lanes::{Call, Calls, Connecting, Dial, Endpoint};
-use crate::net::strangers::{Stranger, persist};
+use crate::net::handshakes::{HandshakePermit, persist};
 use crate::net::{accept_each, crypto, proof};
 use crate::{Settings, Transport, random};
 
@@ -47,7 +47,7 @@ impl<S: AsyncRead + AsyncWrite + Unpin + Send> Duplex for S {}
 /// A connection whose other end has proved the key.
 enum Proven {
     Plain(TcpStream),
-    Encrypted(Box<TlsStream<Quiet>>),
+    Encrypted(Box<TlsStream<NoSigpipe>>),
 }
 
 impl Proven {
@@ -64,7 +64,7 @@ impl Proven {
     }
 
     fn into_socket(self) -> io::Result<Socket> {
-        fn parts(inner: (Quiet, impl Into<rustls::Connection>)) -> (TcpStream, Option<Box<rustls::Connection>>) {
+        fn parts(inner: (NoSigpipe, impl Into<rustls::Connection>)) -> (TcpStream, Option<Box<rustls::Connection>>) {
             (inner.0.0, Some(Box::new(inner.1.into())))
         }
         let (stream, tls) = match self {
@@ -93,8 +93,8 @@ async fn prove(settings: &Settings, lane: Lane, mut stream: TcpStream, is_dialli
     let (client, server) = crypto::configure(&settings.key).map_err(io::Error::other)?;
     let name = ServerName::try_from("conga").map_err(io::Error::other)?;
     Ok(Proven::Encrypted(Box::new(match is_dialling {
-        true => TlsConnector::from(client).connect(name, Quiet(stream)).await?.into(),
-        false => TlsAcceptor::from(server).accept(Quiet(stream)).await?.into(),
+        true => TlsConnector::from(client).connect(name, NoSigpipe(stream)).await?.into(),
+        false => TlsAcceptor::from(server).accept(NoSigpipe(stream)).await?.into(),
     })))
 }
 
@@ -112,14 +112,14 @@ struct Hello {
 /// caller that still waits on them dials again.
 type Gathering = HashMap<(NodeId, Lane), (Hello, [Option<Proven>; 3])>;
 
-pub(in crate::lanes) struct TcpEndpoint(Arc<Pool>);
+pub(in crate::lanes) struct TcpEndpoint(Arc<StripePool>);
 
 impl TcpEndpoint {
     pub fn listen(transport: &Arc<Transport>, listener: TcpListener, calls: Calls) -> Self {
-        let (gathering, pool) = (Rc::<RefCell<Gathering>>::default(), Pool::new(&calls, dial_stripe));
+        let (gathering, pool) = (Rc::<RefCell<Gathering>>::default(), StripePool::new(&calls, dial_stripe));
         let endpoint = Self(pool.clone());
-        let gather = async move |stream, stranger: Stranger| {
-            let (hello, priority, proven) = match stranger.limit(greet(&calls.transport.settings, stream)).await {
+        let gather = async move |stream, permit: HandshakePermit| {
+            let (hello, priority, proven) = match permit.limit(greet(&calls.transport.settings, stream)).await {
                 Ok(greeted) => greeted,
                 Err(error) => return calls.announce(Err(error)).await,
             };
@@ -158,8 +158,8 @@ async fn greet(settings: &Settings, mut stream: TcpStream) -> io::Result<(Hello,
     Ok((hello, priority, proven))
 }
 
-async fn answer_stripe(pool: &Pool, Hello { from, lane, .. }: Hello, mut proven: Proven) -> io::Result<()> {
-    let Some(take) = pool.welcome(from, lane) else { return proven.say(&[0]).await };
+async fn answer_stripe(pool: &StripePool, Hello { from, lane, .. }: Hello, mut proven: Proven) -> io::Result<()> {
+    let Some(take) = pool.acceptor(from, lane) else { return proven.say(&[0]).await };
     proven.say(&[1]).await?;
     take(proven.into_socket()?)
 }
@@ -178,7 +178,7 @@ fn dial_stripe(
     async { tokio::time::timeout(STALL_TIME, dialling).await? }.boxed()
 }
 
-fn call(Hello { from, lane, epoch, .. }: Hello, mut all: Vec<Proven>, pool: Arc<Pool>) -> Call {
+fn call(Hello { from, lane, epoch, .. }: Hello, mut all: Vec<Proven>, pool: Arc<StripePool>) -> Call {
     Call::new(from, lane, epoch, async move |is_taken: bool| {
         for proven in &mut all {
             proven.say(&[is_taken.into()]).await?;

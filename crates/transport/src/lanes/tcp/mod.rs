@@ -6,8 +6,8 @@
 
 mod connection;
 mod handshake;
-mod pipe;
-mod quiet;
+mod no_sigpipe;
+mod stream_state;
 mod stripes;
 
 use std::sync::Arc;
@@ -19,7 +19,7 @@ use conga_core::wire::{Header, Priority};
 use connection::{Socket, TcpConnection};
 use futures::FutureExt;
 pub(super) use handshake::{TcpEndpoint, configure, connect};
-use stripes::{Pool, Stripes};
+use stripes::{StripePool, Stripes};
 
 use super::Connection;
 use crate::lane::{Opened, Report, Writer, Wrote, goodbye};
@@ -32,7 +32,7 @@ struct TcpWriter {
     stripes: Arc<Stripes>,
 }
 
-fn ready(sockets: Vec<Socket>, pool: Arc<Pool>) -> Connection {
+fn ready(sockets: Vec<Socket>, pool: Arc<StripePool>) -> Connection {
     Box::new(move |inlet: Inlet, report: Report| {
         let worker = &pool.transport.worker;
         let connections = sockets.into_iter().map(|socket| TcpConnection::new(socket, worker, &inlet));
@@ -70,7 +70,7 @@ impl Writer for TcpWriter {
     /// Says it on each connection whose end the peer reacts to, since any of them may end first.
     fn say_goodbye(&mut self, how: &Departure) {
         let (header, body) = goodbye(how);
-        for connection in self.connections.iter().chain(&self.stripes.guests()) {
+        for connection in self.connections.iter().chain(&self.stripes.accepted()) {
             connection.send_now(&header, &body);
         }
     }

@@ -30,7 +30,7 @@ use super::connection::{Socket, TcpConnection};
 use crate::lane::{LaneEnd, Report};
 use crate::lanes::{Calls, Router};
 use crate::net::descriptors;
-use crate::worker::Crew;
+use crate::worker::BulkThreads;
 use crate::{Body, Inlet, Transport};
 
 /// The most connections for bulk, counting the lane's own.
@@ -50,34 +50,34 @@ const IDLE_TICKS: u8 = 10;
 const PAUSE: Duration = Duration::from_secs(60);
 
 /// Dials one stripe to that address, with segments of at most that length. `None` if it is declined.
-type Dialler = fn(Arc<Transport>, Lane, (SocketAddr, NodeId), u32) -> BoxFuture<'static, io::Result<Option<Socket>>>;
+type DialFn = fn(Arc<Transport>, Lane, (SocketAddr, NodeId), u32) -> BoxFuture<'static, io::Result<Option<Socket>>>;
 
 /// What all of a rank's stripes share.
-pub(super) struct Pool {
+pub(super) struct StripePool {
     pub transport: Arc<Transport>,
     pub route: Router,
-    dial: Dialler,
+    dial: DialFn,
     /// The helper thread's runtime, on which stripes are dialled.
     runtime: Handle,
     room: Arc<Semaphore>,
-    crew: Crew,
+    threads: BulkThreads,
     open: Mutex<HashMap<(NodeId, Lane), Weak<Stripes>>>,
     /// When each peer's last pause began.
     pauses: Mutex<HashMap<NodeId, Instant>>,
 }
 
-impl Pool {
-    pub fn new(calls: &Calls, dial: Dialler) -> Arc<Self> {
+impl StripePool {
+    pub fn new(calls: &Calls, dial: DialFn) -> Arc<Self> {
         let (transport, route) = (calls.transport.clone(), calls.route.clone());
         let room = Arc::new(Semaphore::new(MOST_DESCRIPTORS.min(descriptors::limit() / 16) as usize));
-        let crew = Crew::new(&transport.settings, transport.member(transport.id()), room.clone());
+        let threads = BulkThreads::new(&transport.settings, transport.member(transport.id()), room.clone());
         Arc::new(Self {
             transport,
             route,
             dial,
             runtime: Handle::current(),
             room,
-            crew,
+            threads,
             open: Mutex::default(),
             pauses: Mutex::default(),
         })
@@ -92,22 +92,22 @@ impl Pool {
     }
 
     /// A function that adds a stripe which the peer has dialled. `None` if the lane is closed or there is no room.
-    pub fn welcome(&self, from: NodeId, lane: Lane) -> Option<impl FnOnce(Socket) -> io::Result<()> + use<>> {
+    pub fn acceptor(&self, from: NodeId, lane: Lane) -> Option<impl FnOnce(Socket) -> io::Result<()> + use<>> {
         let stripes = self.open.lock().get(&(from, lane))?.upgrade()?;
         let place = self.room.clone().try_acquire_owned().ok()?;
-        Some(move |socket| stripes.add(socket, place, Role::Guest))
+        Some(move |socket| stripes.add(socket, place, Role::Accepted))
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Role {
-    Own,
-    Guest,
+    Dialled,
+    Accepted,
 }
 
 pub(super) struct Stripes {
     state: Mutex<State>,
-    pool: Arc<Pool>,
+    pool: Arc<StripePool>,
     inlet: Inlet,
     report: Report,
 }
@@ -116,7 +116,7 @@ pub(super) struct Stripes {
 struct State {
     /// What this rank sends bulk on, the lane's own connection first. Empty once the lane is closed.
     flows: Vec<Arc<TcpConnection>>,
-    guests: Vec<Weak<TcpConnection>>,
+    accepted: Vec<Weak<TcpConnection>>,
     congestion: Congestion,
     /// The bulk that was sent in this tick.
     bytes: usize,
@@ -148,7 +148,7 @@ impl Congestion {
 }
 
 impl Stripes {
-    pub fn new(pool: &Arc<Pool>, own: Arc<TcpConnection>, inlet: Inlet, report: Report) -> Arc<Self> {
+    pub fn new(pool: &Arc<StripePool>, own: Arc<TcpConnection>, inlet: Inlet, report: Report) -> Arc<Self> {
         let (key, state) = ((inlet.link.id, inlet.lane), Mutex::new(State { flows: vec![own], ..State::default() }));
         let stripes = Arc::new(Self { state, pool: pool.clone(), inlet, report });
         let mut open = pool.open.lock();
@@ -182,7 +182,7 @@ impl Stripes {
         if state.congestion.note(under_way > 2 * STRIPED_BYTES * count, Instant::now()) {
             self.grow(state, 2 * count);
         } else if state.bytes >= THREADED_BYTES {
-            self.grow(state, 1 + self.pool.crew.most());
+            self.grow(state, 1 + self.pool.threads.most());
         }
         index
     }
@@ -190,26 +190,26 @@ impl Stripes {
     pub fn tick(&self, is_settled: bool) {
         let state = &mut *self.state.lock();
         state.idle_ticks = if std::mem::take(&mut state.bytes) == 0 { state.idle_ticks.saturating_add(1) } else { 0 };
-        state.guests.retain(|guest| guest.strong_count() > 0);
+        state.accepted.retain(|stripe| stripe.strong_count() > 0);
         if state.idle_ticks >= IDLE_TICKS && is_settled {
             state.flows.drain(1..).for_each(|flow| flow.close());
         }
         self.count_flows(state);
     }
 
-    pub fn guests(&self) -> Vec<Arc<TcpConnection>> {
-        self.state.lock().guests.iter().filter_map(Weak::upgrade).collect()
+    pub fn accepted(&self) -> Vec<Arc<TcpConnection>> {
+        self.state.lock().accepted.iter().filter_map(Weak::upgrade).collect()
     }
 
     pub fn close(&self) {
-        let State { flows, guests, .. } = std::mem::take(&mut *self.state.lock());
-        flows.into_iter().chain(guests.iter().filter_map(Weak::upgrade)).for_each(|connection| connection.close());
+        let State { flows, accepted, .. } = std::mem::take(&mut *self.state.lock());
+        flows.into_iter().chain(accepted.iter().filter_map(Weak::upgrade)).for_each(|connection| connection.close());
         self.inlet.link.measure(|path| path.flows = 1);
     }
 
     /// Accepted stripes count too, since it is the receiver that asks for a tagged send's pieces and grants credit.
     fn count_flows(&self, state: &State) {
-        self.inlet.link.measure(|path| path.flows = state.flows.len().max(1 + state.guests.len()));
+        self.inlet.link.measure(|path| path.flows = state.flows.len().max(1 + state.accepted.len()));
     }
 
     fn grow(self: &Arc<Self>, state: &mut State, flows: usize) {
@@ -234,18 +234,19 @@ impl Stripes {
     }
 
     async fn dial(&self, segment: u32) -> io::Result<()> {
-        let (Pool { transport, route, dial, room, .. }, peer) = (&*self.pool, self.inlet.link.id);
+        let (StripePool { transport, route, dial, room, .. }, peer) = (&*self.pool, self.inlet.link.id);
         let place = room.clone().try_acquire_owned().map_err(io::Error::other)?;
         let (address, from) = route(peer).await;
         let address = SocketAddr::new(address, transport.member(peer).data.tcp_port.unwrap_or(0));
         let socket = dial(transport.clone(), self.inlet.lane, (address, from), segment).await?;
-        self.add(socket.ok_or_else(|| io::Error::other("it was declined"))?, place, Role::Own)
+        self.add(socket.ok_or_else(|| io::Error::other("it was declined"))?, place, Role::Dialled)
     }
 
     fn add(&self, socket: Socket, place: OwnedSemaphorePermit, role: Role) -> io::Result<()> {
-        let (thread, worker, report) = (self.pool.crew.least_busy(), &self.pool.transport.worker, self.report.clone());
+        let (thread, worker, report) =
+            (self.pool.threads.least_busy(), &self.pool.transport.worker, self.report.clone());
         let mut report: Report = Arc::new(move |ending| {
-            if role == Role::Own || !matches!(ending, LaneEnd::Failed(_)) {
+            if role == Role::Dialled || !matches!(ending, LaneEnd::Failed(_)) {
                 report(ending);
             }
         });
@@ -260,13 +261,13 @@ impl Stripes {
         let state = &mut *self.state.lock();
         match role {
             _ if state.flows.is_empty() => return Ok(()),
-            Role::Guest => state.guests.push(Arc::downgrade(&connection)),
-            Role::Own => state.flows.push(connection.clone()),
+            Role::Accepted => state.accepted.push(Arc::downgrade(&connection)),
+            Role::Dialled => state.flows.push(connection.clone()),
         }
         self.count_flows(state);
         let (pool, peer) = (self.pool.clone(), self.inlet.link.id);
         runner.spawn(async move {
-            if connection.run(inlet, report).await == Some(io::ErrorKind::TimedOut) && role == Role::Own {
+            if connection.run(inlet, report).await == Some(io::ErrorKind::TimedOut) && role == Role::Dialled {
                 pool.pause(peer);
             }
             drop((place, thread));

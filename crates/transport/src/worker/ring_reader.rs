@@ -5,34 +5,34 @@ use std::cell::RefCell;
 use conga_core::wire::{HEADER_BYTES, Header};
 
 use super::poller::HAS_REPLAYED;
-use super::{Held, Worker};
+use super::{StateGuard, Worker};
 use crate::Link;
 use crate::spinning::{Spin, Spinner};
 
 /// Holds the worker's lock. If another thread had the lock, it finds no frame and never waits.
-pub struct Lookout<'a> {
-    state: Option<Held<'a>>,
+pub struct RingReader<'a> {
+    state: Option<StateGuard<'a>>,
     /// One time limit covers all of its waits.
     spin: RefCell<Spin>,
 }
 
 impl Worker {
     #[inline(always)]
-    pub fn lookout(&self) -> Lookout<'_> {
-        if self.is_at_home() {
+    pub fn ring_reader(&self) -> RingReader<'_> {
+        if self.is_rank_thread() {
             HAS_REPLAYED.set(true)
         } else {
-            self.come_as_guest()
+            self.note_other_driver()
         }
         let state = if self.polls { self.attend() } else { None };
         if state.is_some() {
             self.count_progress();
         }
-        Lookout { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
+        RingReader { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
     }
 }
 
-impl Lookout<'_> {
+impl RingReader<'_> {
     /// Pauses briefly. Returns `None` once the time limit has passed.
     #[inline]
     pub fn wait(&self) -> Option<()> {

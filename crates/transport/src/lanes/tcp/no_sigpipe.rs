@@ -15,15 +15,15 @@ pub(super) fn send_vectored(stream: impl AsFd, parts: &[IoSlice<'_>]) -> io::Res
 }
 
 /// For TLS, whose writes are vectored.
-pub(super) struct Quiet(pub TcpStream);
+pub(super) struct NoSigpipe(pub TcpStream);
 
-impl AsyncRead for Quiet {
+impl AsyncRead for NoSigpipe {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         Pin::new(&mut self.0).poll_read(context, into)
     }
 }
 
-impl AsyncWrite for Quiet {
+impl AsyncWrite for NoSigpipe {
     fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         Pin::new(&mut self.0).poll_write(context, bytes)
     }

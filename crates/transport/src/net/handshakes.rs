@@ -17,11 +17,11 @@ use super::descriptors;
 
 const MOST: usize = 1024;
 /// A caller that opens a link is given at least this long.
-const FAIR_CHANCE: Duration = Duration::from_millis(500);
+const LEAST_TIME: Duration = Duration::from_millis(500);
 
 /// Limits the unfinished handshakes of one listener.
 #[derive(Clone)]
-pub struct Strangers {
+pub struct HandshakeLimiter {
     room: Arc<Semaphore>,
     crowded: Arc<Notify>,
     /// How long a caller is kept at least.
@@ -29,15 +29,15 @@ pub struct Strangers {
 }
 
 /// The right to one unfinished handshake.
-pub struct Stranger {
-    _place: OwnedSemaphorePermit,
-    among: Strangers,
+pub struct HandshakePermit {
+    _permit: OwnedSemaphorePermit,
+    limiter: HandshakeLimiter,
 }
 
-impl Stranger {
+impl HandshakePermit {
     /// Runs `proof`, unless that takes too long.
     pub async fn limit<T>(self, proof: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let Strangers { crowded, least, .. } = &self.among;
+        let HandshakeLimiter { crowded, least, .. } = &self.limiter;
         let pushed_out = async {
             sleep(*least).await;
             crowded.notified().await;
@@ -58,14 +58,14 @@ impl Stranger {
     }
 }
 
-impl Strangers {
+impl HandshakeLimiter {
     fn new(most: usize, least: Duration) -> Self {
         Self { room: Arc::new(Semaphore::new(most)), crowded: Arc::default(), least }
     }
 
     /// A rank has two listeners whose callers take descriptors. Together they may use an eighth of its limit.
     pub fn of_links() -> Self {
-        Self::new((descriptors::limit() / 16).clamp(1, MOST as u64) as usize, FAIR_CHANCE)
+        Self::new((descriptors::limit() / 16).clamp(1, MOST as u64) as usize, LEAST_TIME)
     }
 
     /// Membership's callers use QUIC, so they take no descriptors. Every rank of a job may call at once.
@@ -74,12 +74,12 @@ impl Strangers {
     }
 
     /// Waits for room.
-    pub async fn admit(&self) -> Stranger {
+    pub async fn admit(&self) -> HandshakePermit {
         if self.room.available_permits() == 0 {
             self.crowded.notify_one();
         }
-        let place = self.room.clone().acquire_owned().await.expect("it is never closed");
-        Stranger { _place: place, among: self.clone() }
+        let permit = self.room.clone().acquire_owned().await.expect("it is never closed");
+        HandshakePermit { _permit: permit, limiter: self.clone() }
     }
 
     /// Runs `greet` for each caller under the limit, and yields the results as they finish.
@@ -88,9 +88,9 @@ impl Strangers {
         endpoint: &Endpoint,
         greet: impl Fn(Incoming) -> F + Copy,
     ) -> impl Stream<Item = io::Result<T>> {
-        let next = move |strangers: Self| async move {
+        let next = move |limiter: Self| async move {
             let caller = endpoint.accept().await?;
-            Some((strangers.admit().await.limit(greet(caller)), strangers))
+            Some((limiter.admit().await.limit(greet(caller)), limiter))
         };
         futures::stream::unfold(self, next).buffer_unordered(usize::MAX)
     }
@@ -116,7 +116,7 @@ where
             Ok(answer) => return Ok(answer),
             Err(error) => error,
         };
-        refused += usize::from(began.elapsed() < FAIR_CHANCE);
+        refused += usize::from(began.elapsed() < LEAST_TIME);
         if refused == REFUSALS {
             let guess = "it may have run out of file descriptors (`ulimit -n`)";
             return Err(io::Error::other(format!("it drops every call ({error}); {guess}")));
@@ -136,10 +136,10 @@ mod tests {
 
     #[tokio::test]
     async fn the_slowest_makes_room_and_nobody_stays_for_ever() {
-        let strangers = Strangers::new(2, Duration::from_millis(20));
-        let idle = async || tokio::spawn(strangers.admit().await.limit(pending::<io::Result<()>>()));
+        let limiter = HandshakeLimiter::new(2, Duration::from_millis(20));
+        let idle = async || tokio::spawn(limiter.admit().await.limit(pending::<io::Result<()>>()));
         let (oldest, other) = (idle().await, idle().await);
-        assert_eq!(strangers.admit().await.limit(async { Ok(7) }).await.unwrap(), 7);
+        assert_eq!(limiter.admit().await.limit(async { Ok(7) }).await.unwrap(), 7);
         assert!(oldest.is_finished());
         assert_eq!(other.await.unwrap().unwrap_err().kind(), ErrorKind::TimedOut);
     }

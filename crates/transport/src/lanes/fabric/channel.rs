@@ -11,7 +11,7 @@ use conga_shm::Block;
 use super::abi::Info;
 use super::packet::{CREDIT, Contents, NOTICES, PACKET_BYTES, PACKET_HEADER_BYTES, PacketHeader};
 use super::queue_pair::{Posting, QueuePair};
-use super::regions::{Purpose, RegionId};
+use super::regions::{RegionId, RegionUse};
 use crate::link::is_before;
 use crate::{Body, Link};
 
@@ -47,7 +47,7 @@ impl Buffers {
     }
 }
 
-pub struct Wire {
+pub struct PacketChannel {
     pub pair: QueuePair<Token>,
     pub link: Arc<Link>,
     pub buffers: Arc<Buffers>,
@@ -69,14 +69,14 @@ pub struct Wire {
     pub is_blocked: bool,
 }
 
-impl Wire {
+impl PacketChannel {
     pub fn open(info: &Info, link: Arc<Link>) -> io::Result<Self> {
         let mut pair = QueuePair::open(info, link.memory.arena.clone())?;
         // Like a ring or a socket's buffers, it is charged to no domain.
         let mut block = link.memory.arena.allocate((RECEIVES + SENDS) * PACKET_BYTES)?;
         let memory = &raw mut block[..];
         // SAFETY: the block is dropped after the pair.
-        let region = unsafe { pair.register(memory, Purpose::Own) };
+        let region = unsafe { pair.register(memory, RegionUse::Own) };
         let region = region.ok_or_else(|| io::Error::other("its buffers could not be registered; see `ulimit -l`"))?;
         Ok(Self {
             pair,

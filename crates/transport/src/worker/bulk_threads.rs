@@ -16,20 +16,20 @@ const MOST_THREADS: usize = 7;
 /// The file descriptors that one thread's worker and runtime need.
 const DESCRIPTORS: u32 = 6;
 
-pub(crate) struct Crew {
-    threads: Mutex<Vec<Weak<CrewThread>>>,
+pub(crate) struct BulkThreads {
+    threads: Mutex<Vec<Weak<BulkThread>>>,
     settings: Settings,
     me: Member,
     descriptors: Arc<Semaphore>,
 }
 
 /// Dropping it ends the thread.
-pub(crate) struct CrewThread {
+pub(crate) struct BulkThread {
     pub worker: Arc<Worker>,
     _stop: oneshot::Sender<()>,
 }
 
-impl Crew {
+impl BulkThreads {
     pub fn new(settings: &Settings, me: &Member, descriptors: Arc<Semaphore>) -> Self {
         Self { threads: Mutex::default(), settings: settings.clone(), me: me.clone(), descriptors }
     }
@@ -39,7 +39,7 @@ impl Crew {
     }
 
     /// `None` if the rank has no CPU to spare, or can start no thread.
-    pub fn least_busy(&self) -> Option<Arc<CrewThread>> {
+    pub fn least_busy(&self) -> Option<Arc<BulkThread>> {
         let mut threads = self.threads.lock();
         threads.retain(|thread| thread.strong_count() > 0);
         if threads.len() < self.most()
@@ -51,7 +51,7 @@ impl Crew {
         threads.iter().min_by_key(|thread| thread.strong_count())?.upgrade()
     }
 
-    fn start(&self) -> io::Result<Arc<CrewThread>> {
+    fn start(&self) -> io::Result<Arc<BulkThread>> {
         let room = self.descriptors.clone().try_acquire_many_owned(DESCRIPTORS).map_err(io::Error::other)?;
         // No other thread drives this worker, so its thread needs no ticks, and sleeps as soon as it is idle.
         let worker = Worker::new(&Settings { polls: false, ..self.settings.clone() }, &self.me)?;
@@ -69,7 +69,7 @@ impl Crew {
             own.stop();
             drop(room);
         })?;
-        Ok(Arc::new(CrewThread { worker, _stop }))
+        Ok(Arc::new(BulkThread { worker, _stop }))
     }
 }
 
@@ -84,6 +84,8 @@ impl Background {
 
 impl Drop for Background {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+        if let Some(runtime) = self.0.take() {
+            runtime.shutdown_background();
+        }
     }
 }

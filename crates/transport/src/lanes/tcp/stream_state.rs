@@ -10,7 +10,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header};
 use smallvec::SmallVec;
 
-use super::quiet::send_vectored;
+use super::no_sigpipe::send_vectored;
 use crate::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::Memories;
@@ -44,7 +44,7 @@ impl Write for Raw<'_> {
     }
 }
 
-pub(super) struct Pipe {
+pub(super) struct StreamState {
     tls: Option<Box<rustls::Connection>>,
     pub batch: Batch,
     /// A small frame was written in this pass, so the next ones are batched.
@@ -53,9 +53,11 @@ pub(super) struct Pipe {
     pub closed: bool,
 }
 
-impl Pipe {
+impl StreamState {
     pub fn new(mut tls: Option<Box<rustls::Connection>>, memory: Arc<Memories>) -> Self {
-        tls.iter_mut().for_each(|tls| tls.set_buffer_limit(None));
+        if let Some(tls) = &mut tls {
+            tls.set_buffer_limit(None);
+        }
         Self { tls, batch: Batch::new(memory), corked: false, waker: None, closed: false }
     }
 

@@ -21,7 +21,7 @@ const POLL_TIME: Duration = Duration::from_millis(1);
 const LONGEST_GOODBYE: u64 = 1 << 20;
 
 /// `control` carries nothing but a goodbye, and ends when the peer's session does.
-pub async fn keep(session: Arc<Session>, control: Arc<TcpStream>, signal: Arc<Signal>, report: Report) {
+pub async fn run(session: Arc<Session>, control: Arc<TcpStream>, signal: Arc<Signal>, report: Report) {
     let ending = tokio::select! {
         biased;
         ending = hear_goodbye(&control) => ending,
@@ -60,7 +60,7 @@ async fn watch(session: &Session, signal: &Signal) -> String {
     let descriptor = session.look(|state| {
         // SAFETY: it is open while the session is locked.
         let copy = |descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().ok();
-        state.wire.pair.wait_descriptor.and_then(copy)
+        state.channel.pair.wait_descriptor.and_then(copy)
     });
     let descriptor: Option<OwnedFd> = descriptor.flatten();
     let (mut watched, mut is_armed) = (None, false);
@@ -87,7 +87,7 @@ async fn watch(session: &Session, signal: &Signal) -> String {
             () = tokio::time::sleep(POLL_TIME), if polls => {
                 let poll = |state: &mut State| {
                     state.progress()?;
-                    Ok(state.is_ready() || !state.wire.pair.may_sleep())
+                    Ok(state.is_ready() || !state.channel.pair.may_sleep())
                 };
                 signal.handover.is_attended() || session.attempt(poll) == Some(true)
             }

@@ -14,13 +14,13 @@ use cudarc::driver::{CudaContext, DriverError, result};
 use super::within;
 
 /// While it lives, the thread's capture mode is relaxed. Dropping it puts back that and the thread's context.
-pub struct Visit {
+pub struct ThreadStateGuard {
     context: Option<sys::CUcontext>,
     mode: CUstreamCaptureMode,
     _on_one_thread: PhantomData<*const ()>,
 }
 
-impl Visit {
+impl ThreadStateGuard {
     /// The driver must have been loaded.
     pub fn begin() -> Self {
         let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
@@ -30,7 +30,7 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for ThreadStateGuard {
     fn drop(&mut self) {
         // SAFETY: both were the thread's a moment ago. A null context unbinds the one that was bound since.
         unsafe {
@@ -42,7 +42,7 @@ impl Drop for Visit {
     }
 }
 
-/// A value that is dropped under a [`Visit`], since cudarc's destructors change the thread's context.
+/// A value that is dropped under a [`ThreadStateGuard`], since cudarc's destructors change the thread's context.
 pub(super) struct Guarded<T>(ManuallyDrop<T>);
 
 impl<T> Guarded<T> {
@@ -67,7 +67,7 @@ impl<T> DerefMut for Guarded<T> {
 
 impl<T> Drop for Guarded<T> {
     fn drop(&mut self) {
-        let _visit = Visit::begin();
+        let _guard = ThreadStateGuard::begin();
         // SAFETY: it is not used again.
         unsafe { ManuallyDrop::drop(&mut self.0) }
     }
