@@ -213,7 +213,8 @@ pub(in crate::lanes) async fn connect(address: SocketAddr, is_cautious: bool) ->
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     configure(SockRef::from(&socket))?;
     if is_cautious {
-        SockRef::from(&socket).set_tcp_mss(CAUTIOUS_SEGMENT)?;
+        // macOS refuses this before the socket is connected. A connection with the usual segments may still work.
+        let _ = SockRef::from(&socket).set_tcp_mss(CAUTIOUS_SEGMENT);
     }
     socket.connect(address).await
 }
