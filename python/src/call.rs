@@ -1,4 +1,4 @@
-//! A call that has been made.
+//! A collective, send or receive that Python has started, and waiting for it.
 
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -10,33 +10,36 @@ use parking_lot::{Condvar, Mutex};
 use pyo3::prelude::*;
 
 use crate::completions::Completions;
-use crate::shared::{Shared, Unshared};
+use crate::shared::{ForkGuard, JobState};
 use crate::waiting::{interruptibly, seconds};
 
-/// A short call ends sooner than a thread falls asleep and wakes. A long one is better off with the core.
+/// How long a wait polls before it sleeps. A short call ends sooner than a thread can fall asleep and wake, while a
+/// long one needs the core for itself.
 const POLL_TIME: Duration = Duration::from_micros(30);
 
 /// The sender's rank if it was a receive, or the text of the failure.
-pub type Outcome = Result<Option<usize>, String>;
+pub type CallResult = Result<Option<usize>, String>;
 
 type Listener = Box<dyn FnOnce() + Send>;
 
 #[derive(Default)]
-struct State {
-    outcome: OnceLock<Outcome>,
+struct CallState {
+    outcome: OnceLock<CallResult>,
     listeners: Mutex<Vec<Listener>>,
     ended: Condvar,
 }
 
-impl State {
-    fn end(&self, outcome: Outcome) {
+impl CallState {
+    fn end(&self, outcome: CallResult) {
         let _ = self.outcome.set(outcome);
         let listeners = std::mem::take(&mut *self.listeners.lock());
         self.ended.notify_all();
-        listeners.into_iter().for_each(|listener| listener());
+        for listener in listeners {
+            listener();
+        }
     }
 
-    fn wait(&self, time: Duration) -> Option<&Outcome> {
+    fn wait(&self, time: Duration) -> Option<&CallResult> {
         let start = Instant::now();
         while self.outcome.get().is_none() && start.elapsed() < time.min(POLL_TIME) {
             std::thread::yield_now();
@@ -48,8 +51,8 @@ impl State {
     }
 }
 
-/// Ends a call whose task the rank drops.
-struct Unfinished(Arc<State>);
+/// Fails the call if the rank drops its task, as it does when it shuts down.
+struct Unfinished(Arc<CallState>);
 
 impl Drop for Unfinished {
     fn drop(&mut self) {
@@ -59,27 +62,27 @@ impl Drop for Unfinished {
     }
 }
 
-type Start = Box<dyn FnOnce() + Send>;
+type DeferredStart = Box<dyn FnOnce() + Send>;
 
 /// The call goes on if this is dropped.
 #[pyclass(frozen, module = "conga._native")]
 pub struct Call {
-    state: Arc<State>,
+    state: Arc<CallState>,
     abort: AbortHandle,
-    job: Arc<Unshared<Shared>>,
-    /// Until it has started.
-    start: Mutex<Option<Start>>,
+    job: Arc<ForkGuard<JobState>>,
+    /// What starts the call, if it was held back and has not started yet.
+    start: Mutex<Option<DeferredStart>>,
 }
 
 impl Call {
-    /// `begin` gives the call its place among the group's, now or at `start`.
+    /// `begin` issues the call, which fixes its order among the group's calls. It runs now, or else in `start`.
     pub fn new(
         py: Python<'_>,
-        job: &Arc<Unshared<Shared>>,
+        job: &Arc<ForkGuard<JobState>>,
         starts_now: bool,
-        begin: impl FnOnce() -> conga::Result<BoxFuture<'static, Outcome>> + Send + 'static,
+        begin: impl FnOnce() -> conga::Result<BoxFuture<'static, CallResult>> + Send + 'static,
     ) -> Self {
-        let (state, (abort, registration), owner) = (Arc::<State>::default(), AbortHandle::new_pair(), job.clone());
+        let (state, (abort, registration), owner) = (Arc::<CallState>::default(), AbortHandle::new_pair(), job.clone());
         let unfinished = Unfinished(state.clone());
         let start = move || {
             let future = match begin() {
@@ -100,7 +103,7 @@ impl Call {
             py.detach(start);
             None
         } else {
-            Some(Box::new(start) as Start)
+            Some(Box::new(start) as DeferredStart)
         };
         Self { state, abort, job: job.clone(), start: start.into() }
     }
@@ -115,7 +118,9 @@ impl Call {
 impl Call {
     fn start(&self, py: Python<'_>) {
         let start = self.start.lock().take();
-        py.detach(|| start.into_iter().for_each(|start| start()));
+        if let Some(start) = start {
+            py.detach(start);
+        }
     }
 
     /// Returns whether it ended within `timeout` seconds.
@@ -133,7 +138,7 @@ impl Call {
         }
     }
 
-    /// Has torch's current stream on that GPU wait for the call. A failure that comes later is raised by the next.
+    /// Has torch's current stream on that GPU wait for the call. A later failure is raised by the next call.
     fn hold_current_stream(&self, py: Python<'_>, ordinal: usize) -> PyResult<()> {
         if self.has_ended() {
             return self.wait(py, 0.0).map(drop);
@@ -162,10 +167,10 @@ impl Call {
 
     /// Takes a send or a receive back, or revokes a collective's group.
     fn cancel(&self, py: Python<'_>) {
-        /// The rank's thread takes a turn far sooner than this.
-        const PATIENCE: Duration = Duration::from_secs(1);
+        /// A bound on the wait for the rank's thread to drop the call, which normally takes far less.
+        const CANCEL_TIME: Duration = Duration::from_secs(1);
         self.abort.abort();
-        py.detach(|| self.state.wait(PATIENCE));
+        py.detach(|| self.state.wait(CANCEL_TIME));
     }
 
     /// Puts `token` in `completions` once the call has ended.

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::waiting::SIGNAL_TIME;
 
 #[derive(Default)]
-struct Queue {
+struct CompletionQueue {
     last_id: u64,
     running: HashMap<u64, AbortHandle>,
     ended: VecDeque<Py<PyAny>>,
@@ -19,20 +19,20 @@ struct Queue {
 }
 
 #[derive(Default)]
-struct Shared {
-    queue: Mutex<Queue>,
+struct SharedQueue {
+    queue: Mutex<CompletionQueue>,
     changed: Condvar,
 }
 
 #[pyclass(frozen, module = "conga._native")]
 #[derive(Default)]
 pub struct Completions {
-    shared: Arc<Shared>,
+    shared: Arc<SharedQueue>,
     interrupted: Arc<AtomicBool>,
 }
 
 impl Completions {
-    fn heed_interrupt(&self, queue: &Queue) {
+    fn cancel_if_interrupted(&self, queue: &CompletionQueue) {
         if self.interrupted.swap(false, Relaxed) {
             queue.running.values().for_each(AbortHandle::abort);
         }
@@ -42,7 +42,7 @@ impl Completions {
     pub fn expect(&self, token: Py<PyAny>, abort: AbortHandle) -> impl FnOnce() + Send + use<> {
         let (shared, mut queue) = (self.shared.clone(), self.shared.queue.lock());
         // An earlier interrupt must not cancel this call.
-        self.heed_interrupt(&queue);
+        self.cancel_if_interrupted(&queue);
         queue.last_id += 1;
         let id = queue.last_id;
         queue.running.insert(id, abort);
@@ -69,7 +69,7 @@ impl Completions {
             let mut queue = self.shared.queue.lock();
             while queue.ended.is_empty() && !queue.closed {
                 self.shared.changed.wait_for(&mut queue, SIGNAL_TIME);
-                self.heed_interrupt(&queue);
+                self.cancel_if_interrupted(&queue);
             }
             queue.ended.pop_front()
         })

@@ -1,4 +1,4 @@
-//! The actor that sees calls through on the rank's thread, whether or not Python waits for them.
+//! The actor that runs calls to their end on the rank's thread, whether or not Python waits for them.
 
 use conga::prelude::*;
 use futures::StreamExt;

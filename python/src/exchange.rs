@@ -1,17 +1,17 @@
 //! Gather, scatter and alltoall between lists of tensors.
 //!
-//! A collective takes one buffer, so these go as tagged sends, straight from tensor to tensor. An alltoall of labels
-//! comes first: it gives them their place among the group's calls, and shows both ends of a pair any mismatch.
+//! A collective takes one buffer, so these go as tagged sends, straight from tensor to tensor. An alltoall of
+//! signatures comes first. It fixes their order among the group's calls, and lets both ends of a pair see a mismatch.
 
 use conga::{Collective, DataType, Element, Group};
 use futures::future::{BoxFuture, join_all};
 use futures::{FutureExt, TryFutureExt};
 
-use crate::call::Outcome;
-use crate::tensor::{Buffer, Tensor};
+use crate::call::CallResult;
+use crate::tensor::{Tensor, TensorBuffer};
 
 /// The collective and its root, the type, how many elements the rank sends to the other, and how many it expects.
-type Label = [u64; 5];
+type PairSignature = [u64; 5];
 
 pub struct Exchange {
     pub collective: Collective,
@@ -23,13 +23,14 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    pub fn start<T: Element>(self, group: Group) -> conga::Result<BoxFuture<'static, Outcome>> {
+    pub fn start<T: Element>(self, group: Group) -> conga::Result<BoxFuture<'static, CallResult>> {
         let Self { collective, root, tag, inputs, outputs } = self;
         let len = |tensor: &Option<Tensor>| tensor.as_ref().map_or(0, Tensor::len::<T>) as u64;
-        let label = |(input, output)| [collective as u64, root as u64, T::DATA_TYPE as u64, len(input), len(output)];
-        let labels: Vec<Label> = inputs.iter().zip(&outputs).map(label).collect();
+        let signature =
+            |(input, output)| [collective as u64, root as u64, T::DATA_TYPE as u64, len(input), len(output)];
+        let signatures: Vec<PairSignature> = inputs.iter().zip(&outputs).map(signature).collect();
         let (inputs, outputs) = (buffers(inputs, Tensor::input::<T>)?, buffers(outputs, Tensor::output::<T>)?);
-        let compared = group.all_to_all_into(labels, vec![Label::default(); group.size()]);
+        let compared = group.all_to_all_into(signatures, vec![PairSignature::default(); group.size()]);
         Ok(Box::pin(async move {
             let (ours, theirs) = compared.await.map_err(|error| error.to_string())?;
             let ids: Vec<_> = group.ids().collect();
@@ -54,19 +55,19 @@ impl Exchange {
 /// Empty tensors are left out.
 fn buffers<T>(
     tensors: Vec<Option<Tensor>>,
-    buffer: fn(Tensor) -> conga::Result<Buffer<T>>,
-) -> conga::Result<Vec<Option<Buffer<T>>>> {
+    buffer: fn(Tensor) -> conga::Result<TensorBuffer<T>>,
+) -> conga::Result<Vec<Option<TensorBuffer<T>>>> {
     tensors.into_iter().map(|tensor| tensor.filter(|tensor| tensor.len::<T>() > 0).map(buffer).transpose()).collect()
 }
 
 /// What two ranks disagree on, in the same words on both.
-fn compare(one: (usize, Label), other: (usize, Label)) -> Option<String> {
+fn compare(one: (usize, PairSignature), other: (usize, PairSignature)) -> Option<String> {
     fn name<T: ToString + Copy>(all: &[T], code: u64) -> String {
         all.get(code as usize).map_or_else(|| "something else".into(), T::to_string)
     }
     let ((a, first), (b, second)) = (one.min(other), one.max(other));
-    let unmet = |(from, [_, _, sent_type, sent, _]): (usize, Label),
-                 (to, [_, _, room_type, _, room]): (usize, Label)| {
+    let unmet = |(from, [_, _, sent_type, sent, _]): (usize, PairSignature),
+                 (to, [_, _, room_type, _, room]): (usize, PairSignature)| {
         ((sent, sent_type) != (room, room_type)).then(|| {
             let [sent_type, room_type] = [sent_type, room_type].map(|code| name(DataType::ALL, code));
             format!("rank {from} sends {sent} × {sent_type} to rank {to}, which expects {room} × {room_type}")

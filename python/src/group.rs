@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 
 use crate::call::Call;
 use crate::exchange::Exchange;
-use crate::shared::{Shared, Unshared};
-use crate::step::{Description, Step};
+use crate::shared::{ForkGuard, JobState};
+use crate::step::{Step, StepTuple};
 use crate::tensor::{Tensor, with_element};
 use crate::waiting::{block_on, seconds};
 
@@ -18,15 +18,16 @@ type Tensors<'py> = Vec<Option<Bound<'py, PyAny>>>;
 
 #[pyclass(frozen, module = "conga._native")]
 pub struct Group {
-    job: Arc<Unshared<Shared>>,
-    group: Unshared<conga::Group>,
-    /// The latest exchange's tag; torch's own have 32 bits. Its lock keeps a call's steps together.
+    job: Arc<ForkGuard<JobState>>,
+    group: ForkGuard<conga::Group>,
+    /// The latest exchange's tag. These begin above 32 bits, so that they never match a script's tags. Its lock is also
+    /// held while a call issues its steps, so that another thread's call cannot come between them.
     tag: Arc<Mutex<u64>>,
 }
 
 impl Group {
-    pub fn new(job: Arc<Unshared<Shared>>, group: conga::Group) -> Self {
-        Self { job, group: Unshared::new(group), tag: Arc::new(Mutex::new(u32::MAX.into())) }
+    pub fn new(job: Arc<ForkGuard<JobState>>, group: conga::Group) -> Self {
+        Self { job, group: ForkGuard::new(group), tag: Arc::new(Mutex::new(u32::MAX.into())) }
     }
 
     fn within(&self, timeout: f64) -> conga::Group {
@@ -40,7 +41,7 @@ impl Group {
 
 #[pymethods]
 impl Group {
-    /// Only `ranks` call it.
+    /// Only the ranks in `ranks` call it.
     fn subgroup(&self, py: Python<'_>, ranks: Vec<usize>, name: &str, timeout: f64) -> PyResult<Self> {
         let group = block_on(py, self.within(timeout).subgroup_among(&ranks, name))?;
         // The timeout is only for forming it: sends and receives have none.
@@ -62,7 +63,7 @@ impl Group {
     }
 
     /// Collectives one after another, as one call.
-    fn run(&self, py: Python<'_>, steps: Vec<Description<'_>>, timeout: f64, starts_now: bool) -> PyResult<Call> {
+    fn run(&self, py: Python<'_>, steps: Vec<StepTuple<'_>>, timeout: f64, starts_now: bool) -> PyResult<Call> {
         let steps = steps.into_iter().map(|step| Step::new(&self.job, step)).collect::<PyResult<Vec<_>>>()?;
         let (group, order) = (self.within(timeout), self.tag.clone());
         Ok(Call::new(py, &self.job, starts_now, move || {

@@ -9,11 +9,11 @@ use pyo3::prelude::*;
 use crate::driver::Driver;
 use crate::group::Group;
 use crate::raised;
-use crate::shared::{Shared, Unshared};
+use crate::shared::{ForkGuard, JobState};
 use crate::waiting::{block_on, block_on_for, seconds};
 
 #[pyclass(frozen, module = "conga._native")]
-pub struct Job(Arc<Unshared<Shared>>);
+pub struct Job(Arc<ForkGuard<JobState>>);
 
 #[pymethods]
 impl Job {
@@ -23,7 +23,12 @@ impl Job {
         let config = Config::from_env().map_err(raised)?.rank(rank, size).root(root);
         let rank = block_on(py, key.into_iter().fold(config, Config::key).start())?;
         let driver = Driver::start(&rank).map_err(raised)?;
-        Ok(Self(Arc::new(Unshared::new(Shared { rank, driver, devices: Mutex::default(), queues: Mutex::default() }))))
+        Ok(Self(Arc::new(ForkGuard::new(JobState {
+            rank,
+            driver,
+            devices: Mutex::default(),
+            queues: Mutex::default(),
+        }))))
     }
 
     fn world(&self) -> Group {

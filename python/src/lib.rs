@@ -1,8 +1,7 @@
 //! The native half of the `conga` Python package: ranks, groups and calls on tensors' memory.
 //!
-//! A call starts on a Python thread, which fixes its order and drives it for a moment. One that takes longer is seen
-//! through on the rank's thread.
-//! No thread of Conga's ever takes the GIL.
+//! A call starts on a Python thread, which fixes its order and drives it for a moment. One that takes longer is
+//! finished on the rank's thread. No thread of Conga's ever takes the GIL.
 
 mod call;
 mod completions;

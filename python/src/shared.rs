@@ -15,15 +15,15 @@ use crate::driver::Driver;
 use crate::raised;
 use crate::waiting::block_on;
 
-pub struct Shared {
+pub struct JobState {
     pub rank: Rank,
     pub driver: Driver,
     pub devices: Mutex<HashMap<usize, Device>>,
     /// By GPU and stream.
-    pub queues: Mutex<HashMap<(usize, usize), Queue>>,
+    pub queues: Mutex<HashMap<(usize, usize), GpuQueue>>,
 }
 
-type Queue = (StreamQueue, Arc<CudaStream>);
+type GpuQueue = (StreamQueue, Arc<CudaStream>);
 
 /// The address of torch's current stream on a GPU.
 pub fn current_stream(py: Python<'_>, ordinal: usize) -> PyResult<usize> {
@@ -31,7 +31,7 @@ pub fn current_stream(py: Python<'_>, ordinal: usize) -> PyResult<usize> {
     stream.getattr(intern!(py, "cuda_stream"))?.extract()
 }
 
-impl Shared {
+impl JobState {
     pub fn device(&self, py: Python<'_>, ordinal: usize) -> PyResult<Device> {
         if let Some(device) = self.devices.lock().get(&ordinal) {
             return Ok(device.clone());
@@ -41,7 +41,7 @@ impl Shared {
         Ok(device)
     }
 
-    fn queue(&self, py: Python<'_>, ordinal: usize) -> PyResult<Queue> {
+    fn queue(&self, py: Python<'_>, ordinal: usize) -> PyResult<GpuQueue> {
         let key = (ordinal, current_stream(py, ordinal)?);
         if let Some(queue) = self.queues.lock().get(&key) {
             return Ok(queue.clone());
@@ -74,19 +74,20 @@ impl Shared {
     }
 }
 
-/// Dropping a rank or a group tells the peers, which a forked child must never do in its parent's name.
-pub struct Unshared<T> {
+/// Drops its value only in the process that made it. Dropping a rank or a group tells the peers, which a forked child
+/// must never do in its parent's name.
+pub struct ForkGuard<T> {
     value: ManuallyDrop<T>,
     process: u32,
 }
 
-impl<T> Unshared<T> {
+impl<T> ForkGuard<T> {
     pub fn new(value: T) -> Self {
         Self { value: ManuallyDrop::new(value), process: std::process::id() }
     }
 }
 
-impl<T> std::ops::Deref for Unshared<T> {
+impl<T> std::ops::Deref for ForkGuard<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -94,7 +95,7 @@ impl<T> std::ops::Deref for Unshared<T> {
     }
 }
 
-impl<T> Drop for Unshared<T> {
+impl<T> Drop for ForkGuard<T> {
     fn drop(&mut self) {
         if self.process == std::process::id() {
             // SAFETY: it is not used again.

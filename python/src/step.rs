@@ -5,12 +5,12 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 use pyo3::prelude::*;
 
-use crate::shared::Shared;
+use crate::shared::JobState;
 use crate::tensor::{Tensor, with_element};
 
 /// The collective, type and operation; the root; the input and the output; and an alltoall's counts for those two.
 #[derive(FromPyObject)]
-pub struct Description<'py>(
+pub struct StepTuple<'py>(
     usize,
     usize,
     usize,
@@ -20,7 +20,7 @@ pub struct Description<'py>(
     Option<[Vec<usize>; 2]>,
 );
 
-pub type Started = BoxFuture<'static, Result<()>>;
+pub type StepFuture = BoxFuture<'static, Result<()>>;
 
 pub struct Step {
     collective: Collective,
@@ -35,8 +35,8 @@ pub struct Step {
 }
 
 impl Step {
-    pub fn new(job: &Shared, description: Description<'_>) -> PyResult<Self> {
-        let Description(collective, data_type, op, root, input, output, counts) = description;
+    pub fn new(job: &JobState, description: StepTuple<'_>) -> PyResult<Self> {
+        let StepTuple(collective, data_type, op, root, input, output, counts) = description;
         let tensor = |tensor: Option<Bound<'_, PyAny>>| tensor.map(|tensor| Tensor::new(job, &tensor)).transpose();
         Ok(Self {
             collective: Collective::ALL[collective],
@@ -49,13 +49,13 @@ impl Step {
         })
     }
 
-    pub fn start(self, group: &Group) -> Result<Started> {
+    pub fn start(self, group: &Group) -> Result<StepFuture> {
         with_element!(self.data_type, T => self.start_as::<T>(group))
     }
 
-    fn start_as<T: Element>(self, group: &Group) -> Result<Started> {
+    fn start_as<T: Element>(self, group: &Group) -> Result<StepFuture> {
         use Collective::*;
-        fn boxed<T>(call: impl Future<Output = Result<T>> + Send + 'static) -> Started {
+        fn boxed<T>(call: impl Future<Output = Result<T>> + Send + 'static) -> StepFuture {
             call.map_ok(|_| ()).boxed()
         }
         let Self { collective, op, root, input, output, counts, .. } = self;

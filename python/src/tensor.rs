@@ -7,22 +7,22 @@ use pyo3::exceptions::PyValueError;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::shared::{Shared, current_stream};
+use crate::shared::{JobState, current_stream};
 
 /// A reference that is dropped without the GIL is released when Python next calls this module.
-pub type Buffer<T> = ForeignBuffer<T, Py<PyAny>>;
+pub type TensorBuffer<T> = ForeignBuffer<T, Py<PyAny>>;
 
 /// The memory of a contiguous tensor.
 pub struct Tensor {
     owner: Py<PyAny>,
     address: usize,
     bytes: usize,
-    /// With torch's current stream on it.
+    /// The GPU that holds it, and the address of torch's current stream there.
     gpu: Option<(Device, usize)>,
 }
 
 impl Tensor {
-    pub fn new(job: &Shared, tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub fn new(job: &JobState, tensor: &Bound<'_, PyAny>) -> PyResult<Self> {
         let py = tensor.py();
         let gpu = if tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             None
@@ -45,15 +45,15 @@ impl Tensor {
         self.bytes / size_of::<T>()
     }
 
-    pub fn input<T: Element>(self) -> conga::Result<Buffer<T>> {
+    pub fn input<T: Element>(self) -> conga::Result<TensorBuffer<T>> {
         self.buffer(false)
     }
 
-    pub fn output<T: Element>(self) -> conga::Result<Buffer<T>> {
+    pub fn output<T: Element>(self) -> conga::Result<TensorBuffer<T>> {
         self.buffer(true)
     }
 
-    fn buffer<T: Element>(self, writes: bool) -> conga::Result<Buffer<T>> {
+    fn buffer<T: Element>(self, writes: bool) -> conga::Result<TensorBuffer<T>> {
         let (len, Self { owner, address, gpu, .. }) = (self.len::<T>(), self);
         let start: *mut T = if len == 0 { NonNull::dangling().as_ptr() } else { with_exposed_provenance_mut(address) };
         assert!(start.is_aligned(), "the package copies a tensor that is not aligned");
@@ -62,10 +62,10 @@ impl Tensor {
         unsafe {
             match gpu {
                 Some((device, stream)) => {
-                    Buffer::on_device(&device, address as u64, len, with_exposed_provenance_mut(stream), owner)
+                    TensorBuffer::on_device(&device, address as u64, len, with_exposed_provenance_mut(stream), owner)
                 }
-                None if writes => Ok(Buffer::new(slice_from_raw_parts_mut(start, len), owner)),
-                None => Ok(Buffer::input(slice_from_raw_parts_mut(start, len), owner)),
+                None if writes => Ok(TensorBuffer::new(slice_from_raw_parts_mut(start, len), owner)),
+                None => Ok(TensorBuffer::input(slice_from_raw_parts_mut(start, len), owner)),
             }
         }
     }

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _DistributedBackendOptions
 
-from . import _amending, _completer, _group, _jobs, _order
+from . import _completer, _group, _jobs, _order, _patches
 from ._group import Group
 
 
@@ -12,7 +12,7 @@ def register() -> None:
     # Unlike `is_available`, counting starts no CUDA, which a forked child could then not use.
     devices = ["cpu", "cuda"] if torch.cuda.device_count() else ["cpu"]
     dist.Backend.register_backend("conga", _create, extended_api=True, devices=devices)
-    _amending.amend()
+    _patches.install()
     _order.watch_callbacks()
 
 

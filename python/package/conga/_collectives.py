@@ -69,7 +69,7 @@ class Collectives(Backend):
         if event is not None:
             work.record(event)
         if not opts.asyncOp:
-            # Its caller is about to wait, and the flight recorder then needs no other thread to see its end.
+            # The caller is about to wait anyway. If it waits here, the flight recorder needs no thread to see the end.
             if not work.is_on_stream():
                 call.settle(inf)
         elif epilogue is not None:

@@ -14,11 +14,11 @@ from torch.distributed.distributed_c10d import SHRINK_ABORT
 from . import _jobs, _native
 from ._collectives import Collectives
 from ._compiler import never_compiled
-from ._rendezvous import outlasting
+from ._rendezvous import waiting_for_store_to_close
 
 
 class _Closed:
-    """Takes a native group's place, so that a call needs no check of its own."""
+    """Replaces a closed group's native half and raises on any use, so that calls need no check of their own."""
 
     def __init__(self, why: str) -> None:
         self._why = why
@@ -91,7 +91,7 @@ class Group(Collectives):
         # A script may keep the group, and the store must close all the same.
         store, job, self._store, self._job = self._store, self._job, HashStore(), None
         if job is not None:
-            with outlasting(store) if self._rank > 0 and self.is_default else nullcontext():
+            with waiting_for_store_to_close(store) if self._rank > 0 and self.is_default else nullcontext():
                 _jobs.leave(job)
 
     def abort(self) -> None:
@@ -129,7 +129,7 @@ _open: set[Group] = set()
 
 
 def default() -> Group | None:
-    """The default process group's, if it has one."""
+    """The backend of the default process group, if that is Conga."""
     return next((group for group in _open if group.is_default), None)
 
 
@@ -151,10 +151,10 @@ def agree(flag: bool, group: dist.ProcessGroup | None = None) -> Agreement:
     return backend.agree(flag)
 
 
-def _disown() -> None:
+def _close_after_fork() -> None:
     for group in _open:
         group._close("belongs to the process that forked this one")
         group._job = None
 
 
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_close_after_fork)

@@ -24,7 +24,7 @@ def join(store: Store, rank: int, size: int, timeout: float) -> _native.Job:
     finally:
         rendezvous.clear()
     _open.append(job)
-    # Nobody may begin another job before the store is clear.
+    # No rank may begin another job until rank 0 has removed this one's entries from the store.
     job.world().run([_steps.BARRIER], timeout, True).wait(float("inf"))
     return job
 

@@ -1,4 +1,4 @@
-"""Gives the calls that futures' callbacks make the same place on every rank.
+"""Gives the calls that futures' callbacks make the same order on every rank.
 
 A callback runs when its call ends, or at once if that has ended already. Left alone, its calls would come before the
 script's next call on one rank and after it on another, and calls of equal size would be taken for each other. So they
@@ -27,13 +27,14 @@ plain_add_done_callback: Attach = torch._C.Future.add_done_callback
 
 _lock = threading.RLock()
 _numbers = itertools.count()
-# Those with unfinished futures.
+# The groups' orders that have unfinished futures.
 _watching: set["Order"] = set()
 
 
 @dataclass
 class _Place:
-    """A callback's. Its future may be no call's, so the place lapses once all earlier futures have finished."""
+    """A place among a group's calls, kept for a callback. The callback's future may not belong to any call, so the
+    place is released once all earlier futures have finished."""
 
     number: int
     is_taken: bool = True
@@ -90,7 +91,7 @@ def _keeping_its_place(attach: Attach) -> Attach:
             for order in orders:
                 order._held_back.append(place)
 
-        def give_up() -> None:
+        def release() -> None:
             with _lock:
                 place.is_taken = False
                 for order in orders:
@@ -99,11 +100,11 @@ def _keeping_its_place(attach: Attach) -> Attach:
         def run(ended: Future) -> object:
             # Only the completing thread's calls pass those that are held back.
             if not _completer.is_this_thread():
-                give_up()
+                release()
             try:
                 return callback(ended)
             finally:
-                give_up()
+                release()
 
         return attach(future, run)
 

@@ -82,30 +82,30 @@ class Rendezvous:
 
     def _wait(self, is_done: Callable[[], bool], find_absent: Callable[[], list[int]]) -> None:
         # The store's own wait ignores Ctrl-C, and cannot say who is missing.
-        start, next_word = time.monotonic(), min(_NOTICE_SECONDS, self._timeout)
+        start, next_report = time.monotonic(), min(_NOTICE_SECONDS, self._timeout)
         while not is_done():
             waited = time.monotonic() - start
-            if waited > next_word and (absent := find_absent()):
+            if waited > next_report and (absent := find_absent()):
                 who = f"rank {', '.join(map(str, absent))}" + (", which waits for all the others" * (self._rank > 0))
                 if waited > self._timeout:
                     raise dist.DistStoreError(f"init_process_group: no word within {self._timeout:g} s from {who}")
                 logging.getLogger("conga").warning("conga: rank %d is waiting for %s", self._rank, who)
-                next_word = self._timeout
+                next_report = self._timeout
             time.sleep(min(0.001 + waited / 10, 0.1))
 
 
 @contextmanager
-def outlasting(store: Store) -> Iterator[None]:
+def waiting_for_store_to_close(store: Store) -> Iterator[None]:
     """Ends once rank 0 has closed the store that it serves. A rank that began its next job sooner would join the
     old store, and the new one would wait for it in vain."""
-    served, witness = _tcp_store(store), None
+    served, connection = _tcp_store(store), None
     if served and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         with suppress(OSError):
-            witness = socket.create_connection((served.host, served.port), _CLOSING_SECONDS)
+            connection = socket.create_connection((served.host, served.port), _CLOSING_SECONDS)
     yield
-    if witness:
-        with witness, suppress(OSError):
-            witness.recv(1)
+    if connection:
+        with connection, suppress(OSError):
+            connection.recv(1)
 
 
 def _tcp_store(store: Store) -> TCPStore | None:
@@ -160,7 +160,7 @@ def _choose_root(places: list[tuple[str, str | None]], own_address: str | None) 
 
 
 def _free_port(family: socket.AddressFamily, ip: str) -> int:
-    # Starting the rank reports a setting that makes no sense.
+    # A malformed CONGA_PORTS is ignored here, since starting the rank reports it.
     bounds = [int(bound) for bound in re.findall(r"\d+", os.environ.get("CONGA_PORTS", ""))]
     is_range = len(bounds) == 2 and 0 < bounds[0] <= bounds[1] < 1 << 16
     ports: range = range(bounds[0], bounds[1] + 1) if is_range else _PORTS

@@ -20,10 +20,10 @@ def all_reduce(
         raise ValueError(f"conga has no ReduceOp.{op.op.name} of sparse tensors, only SUM")
     own, staging = tensor.detach().coalesce(), Staging()
     indices, values = own.indices(), own.values()
-    outline = torch.tensor([len(values), own.sparse_dim(), *own.shape])
-    outlines = outline.new_empty(size, len(outline))
-    run([_steps.gather(staging, _steps.ALL_GATHER, outlines, outline, rank, size, 0)]).wait(inf)
-    counts, forms = outlines[:, 0].tolist(), outlines[:, 1:].tolist()
+    header = torch.tensor([len(values), own.sparse_dim(), *own.shape])
+    headers = header.new_empty(size, len(header))
+    run([_steps.gather(staging, _steps.ALL_GATHER, headers, header, rank, size, 0)]).wait(inf)
+    counts, forms = headers[:, 0].tolist(), headers[:, 1:].tolist()
     for other, form in enumerate(forms):
         if form != forms[0]:
             first, second = (f"shape {shape} with {sparse} sparse dimensions" for sparse, *shape in (forms[0], form))

@@ -1,4 +1,4 @@
-"""Contiguous stand-ins for tensors whose memory Conga cannot use as it lies."""
+"""Contiguous stand-ins for tensors whose memory Conga cannot use directly."""
 
 from collections.abc import Iterable
 

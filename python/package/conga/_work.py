@@ -16,7 +16,7 @@ from ._compiler import never_compiled
 from ._order import Order, plain_then
 from ._profiling import Event
 
-# torch's flight recorder asks every call for one, and most have ended by then.
+# torch's flight recorder asks every call for a future of its result. Most have succeeded by then, and share this one.
 _SUCCEEDED: Future[int] = Future()
 _SUCCEEDED.set_result(WorkResult.SUCCESS.value)
 

@@ -1,4 +1,4 @@
-"""Amends the places where torch knows only the backends that it was built with."""
+"""Patches the places where torch knows only the backends that it was built with."""
 
 from types import SimpleNamespace
 from typing import cast
@@ -17,7 +17,7 @@ _torchs_shrunk_group = distributed_c10d._create_shrunk_process_group
 _torchs_finalize = distributed_c10d._finalize_shrunk_group
 
 
-def amend() -> None:
+def install() -> None:
     dist.ProcessGroup.name = _name  # type: ignore[method-assign,assignment]
     DistributedDataParallel._get_ddp_logging_data = _logging_data  # type: ignore[method-assign]
     distributed_c10d._create_shrunk_process_group = _shrunk_group  # type: ignore[assignment]
