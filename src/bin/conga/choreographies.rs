@@ -7,7 +7,7 @@ use conga::choreography::{Builtin, Choreography, Msccl, Order, Proof, Shape, bui
 use conga::{Collective, Error, Result};
 
 #[derive(clap::Args)]
-pub struct Subject {
+pub struct AlgorithmArgs {
     /// An algorithm such as `ring` or `allgather/ring`, a collective, or an MSCCL file.
     #[arg(value_name = "NAME|FILE.xml")]
     name: PathBuf,
@@ -23,9 +23,9 @@ pub struct Subject {
 }
 
 #[derive(clap::Args)]
-pub struct Product {
+pub struct OutputArgs {
     #[command(flatten)]
-    subject: Subject,
+    algorithm: AlgorithmArgs,
     /// Where to write it; by default to the standard output.
     #[arg(short = 'o', long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -52,7 +52,7 @@ fn named(name: &str) -> Result<Vec<&'static Builtin>> {
         .ok_or_else(|| Error::invalid(format!("there is no file or algorithm {name:?}; the algorithms are {known}")))
 }
 
-impl Subject {
+impl AlgorithmArgs {
     fn with<T>(&self, act: impl FnOnce(&[&dyn Choreography], &Shape) -> Result<T>) -> Result<T> {
         let is_xml = |path: &Path| path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("xml"));
         let builtins = named(&self.name.to_string_lossy());
@@ -72,9 +72,11 @@ impl Subject {
     pub fn verify(&self) -> Result<ExitCode> {
         self.with(|choreographies, shape| {
             for choreography in choreographies {
-                let Proof { same_bits, rounds_once, order, rounds, steps, most_sent, .. } = verify(*choreography, shape)?;
+                let Proof { same_bits, rounds_once, order, rounds, steps, most_sent, .. } =
+                    verify(*choreography, shape)?;
                 let (name, collective) = (choreography.name().escape_debug(), choreography.collective());
-                say!("{collective}/{name} on {} ranks is right: {rounds} rounds, {steps} steps, at most {most_sent} chunks from one rank", shape.ranks());
+                let cost = format!("{rounds} rounds, {steps} steps, at most {most_sent} chunks from one rank");
+                say!("{collective}/{name} on {} ranks is right: {cost}", shape.ranks());
                 let order = match order {
                     Order::Serial => "as a serial loop",
                     Order::ByRank => "in rank order",
@@ -82,7 +84,8 @@ impl Subject {
                 };
                 if collective.reduces() && collective != Collective::Barrier {
                     let bits = if same_bits { "all ranks get the same bits" } else { "ranks may get different bits" };
-                    say!("  {bits}; it reduces {order}, and rounds {}", if rounds_once { "once" } else { "more than once" });
+                    let roundings = if rounds_once { "once" } else { "more than once" };
+                    say!("  {bits}; it reduces {order}, and rounds {roundings}");
                 }
             }
             Ok(ExitCode::SUCCESS)
@@ -90,9 +93,9 @@ impl Subject {
     }
 }
 
-impl Product {
+impl OutputArgs {
     pub fn write(&self, render: fn(&dyn Choreography, &Shape) -> Result<String>) -> Result<ExitCode> {
-        let text = self.subject.with(|choreographies, shape| {
+        let text = self.algorithm.with(|choreographies, shape| {
             if let [first, _, ..] = choreographies {
                 complain!("taking {}/{}", first.collective(), first.name());
             }

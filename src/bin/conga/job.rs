@@ -12,7 +12,7 @@ pub fn ranks(least: u64) -> RangedU64ValueParser<usize> {
 }
 
 pub fn is_rank() -> bool {
-    // A rank reports a bad variable.
+    // A bad variable counts as yes, so that starting the rank reports it.
     conga::__private::is_rank() != Ok(false)
 }
 

@@ -19,7 +19,7 @@ use conga::__private::Launch;
 
 #[derive(Parser)]
 #[command(version, about)]
-struct Arguments {
+struct Cli {
     #[command(subcommand)]
     command: Command,
 }
@@ -35,11 +35,11 @@ enum Command {
     #[command(subcommand)]
     Bench(bench::Benchmark),
     /// Proves an algorithm or an MSCCL schedule right, and exits with 1 if it is not.
-    Verify(choreographies::Subject),
+    Verify(choreographies::AlgorithmArgs),
     /// Draws who sends what when, as SVG.
-    Draw(choreographies::Product),
+    Draw(choreographies::OutputArgs),
     /// Writes an algorithm as an MSCCL schedule.
-    Export(choreographies::Product),
+    Export(choreographies::OutputArgs),
     /// Shows which protocol, lane and algorithm each size gets, and why.
     Explain(explain::Options),
     /// Checks this host or, under a launcher, a job, and says how to fix what is wrong.
@@ -49,12 +49,12 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse_from(run::respell(std::env::args_os().collect())).command {
+    let outcome = match Cli::parse_from(run::translate_mpirun_flags(std::env::args_os().collect())).command {
         Command::Run(options) => options.run(),
         Command::Agent => Launch::serve().map(|()| ExitCode::SUCCESS),
         Command::Bench(benchmark) => benchmark.run(),
         Command::Explain(options) => job::run(options.ranks, |rank| explain::run(rank, options)),
-        Command::Verify(subject) => subject.verify(),
+        Command::Verify(algorithm) => algorithm.verify(),
         Command::Draw(product) => product.write(conga::choreography::draw),
         Command::Export(product) => product.write(conga::choreography::to_msccl),
         Command::Doctor(checks) => checks.run(),

@@ -12,8 +12,8 @@ use conga::__private::Launch;
 
 use crate::job;
 
-/// An alias, so that clap takes it for one value.
-type Words = Vec<String>;
+/// An alias, since clap would take a plain `Vec` for a flag that may be repeated.
+type ShellCommand = Vec<String>;
 
 #[derive(Args)]
 pub struct Options {
@@ -28,7 +28,7 @@ pub struct Options {
     hostfile: Option<PathBuf>,
     /// What to run in place of ssh, such as `ssh -p 2222`. It gets a host and `sh` as its last arguments.
     #[arg(long, value_name = "COMMAND", value_parser = Launch::parse_command)]
-    remote_shell: Option<Words>,
+    remote_shell: Option<ShellCommand>,
     /// Gives the ranks a variable, with its value here or with this one.
     #[arg(short = 'x', long, value_name = "NAME[=VALUE]", value_parser = OsStringValueParser::new().try_map(variable))]
     env: Vec<(OsString, OsString)>,
@@ -56,7 +56,7 @@ pub struct Options {
 }
 
 /// Turns the flags of `mpirun` into ours. As they are, clap would read `-hostfile` as `-h`, print help and exit with 0.
-pub fn respell(mut arguments: Vec<OsString>) -> Vec<OsString> {
+pub fn translate_mpirun_flags(mut arguments: Vec<OsString>) -> Vec<OsString> {
     if arguments.get(1).is_none_or(|command| command != "run") {
         return arguments;
     }

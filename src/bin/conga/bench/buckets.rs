@@ -3,6 +3,7 @@
 use conga::prelude::*;
 use futures::future::try_join_all;
 
+use super::{given, sum_of_given};
 use crate::case::Fallible;
 use crate::case::method::Timing;
 
@@ -14,7 +15,7 @@ pub struct Options {
     /// The size of all buckets together.
     #[arg(long, default_value = "32M", value_parser = super::size)]
     bytes: usize,
-    /// The size of one.
+    /// The size of one bucket.
     #[arg(long, default_value = "1M", value_parser = super::size)]
     bucket: usize,
     /// Prints `test,bytes,microseconds`.
@@ -27,7 +28,6 @@ pub async fn run(rank: Rank, Options { bytes, bucket, csv, .. }: Options) -> Fal
     if bucket == 0 || len / bucket > 1 << 20 {
         return Err("a bucket must hold at least 4 bytes, and a millionth of the whole".into());
     }
-    let given = |rank: usize, index: usize| (index as u32).wrapping_mul(31).wrapping_add(rank as u32);
     let bucket_at =
         |start: usize| Vec::from_iter((start..len.min(start + bucket)).map(|index| given(rank.id(), index)));
     let mut buckets = Vec::from_iter((0..len).step_by(bucket).map(|start| (bucket_at(start), bucket_at(start))));
@@ -36,7 +36,7 @@ pub async fn run(rank: Rank, Options { bytes, bucket, csv, .. }: Options) -> Fal
         let calls = buckets.into_iter().map(|(input, output)| world.all_reduce_into(input, output, Sum));
         buckets = try_join_all(Vec::from_iter(calls)).await?;
     }
-    let serial = |index| (0..world.size()).map(|rank| given(rank, index)).fold(0, u32::wrapping_add);
+    let serial = |index| sum_of_given(world.size(), index);
     if !buckets.iter().flat_map(|(_, output)| output).copied().eq((0..len).map(serial)) {
         return Err("a call gave wrong elements".into());
     }

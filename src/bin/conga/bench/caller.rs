@@ -36,7 +36,7 @@ impl Caller {
         };
         let outcome = match self {
             Self::Tokio => tokio::runtime::Runtime::new().and_then(|tokio| Ok(tokio.block_on(tokio.spawn(app))?)),
-            // It only runs what is not timed. The blocking calls need no runtime.
+            // This runtime runs only the untimed parts. The blocking calls need none.
             _ => tokio::runtime::Builder::new_current_thread().build().map(|tokio| tokio.block_on(app)),
         };
         outcome.map_err(Into::into).flatten().map(|()| ExitCode::SUCCESS).map_err(conga::Error::invalid)

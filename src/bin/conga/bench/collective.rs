@@ -8,7 +8,7 @@ use conga::prelude::*;
 use conga::{Algorithm, Collective, DataType, Error, ReduceOp};
 
 use super::size;
-use crate::case::{Buffers, Calls, Case, Fallible, Report};
+use crate::case::{BufferKind, Case, CaseResult, Fallible, Repetition};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Processor {
@@ -46,11 +46,11 @@ pub struct Options {
     #[arg(long, value_enum, conflicts_with = "buffers")]
     device: Option<Processor>,
     /// Where the buffers come from.
-    #[arg(long, value_enum, default_value_t = Buffers::Heap)]
-    buffers: Buffers,
+    #[arg(long, value_enum, default_value_t = BufferKind::Heap)]
+    buffers: BufferKind,
 }
 
-/// By Conga's name or nccl-tests'.
+/// Accepts Conga's name for a type, or that of nccl-tests.
 fn data_type(text: &str) -> conga::Result<DataType> {
     let name = text.trim().to_lowercase();
     match name.as_str() {
@@ -72,7 +72,7 @@ fn op(text: &str) -> conga::Result<ReduceOp> {
 }
 
 impl Options {
-    /// What is wrong with the algorithm is said once, before any rank starts.
+    /// Checks the algorithm before any rank starts, so that a mistake is reported only once.
     pub fn run(self, collective: Collective) -> conga::Result<ExitCode> {
         let (mut ranks, mut root, mut algorithm) = (self.ranks.unwrap_or(2), 0, None);
         if let Some(name) = &self.algorithm {
@@ -107,7 +107,7 @@ async fn sweep(
     if minbytes > maxbytes {
         return Err(format!("the smallest size, {minbytes}, is above the largest, {maxbytes}").into());
     }
-    let buffers = if options.device == Some(Processor::Cuda) { Buffers::Device } else { options.buffers };
+    let buffers = if options.device == Some(Processor::Cuda) { BufferKind::Device } else { options.buffers };
     let ranks = rank.size() as f64;
     // The share of the buffer that crosses the busiest link.
     let bus_factor = match collective {
@@ -124,7 +124,7 @@ async fn sweep(
     let (progress, mut all_wrong) = (super::progress(&rank, sizes.len()), 0);
     for bytes in sizes {
         let case = Case { root, ..Case::sized(collective, datatype, op, bytes, rank.size()) };
-        let Report { microseconds: time, wrong } = case.run(&rank, &group, buffers, Calls::Timed).await?;
+        let CaseResult { microseconds: time, wrong } = case.run(&rank, &group, buffers, Repetition::Timed).await?;
         let (bytes, count) = (case.bytes(rank.size()), case.count);
         let algbw = bytes as f64 / time / 1e3;
         if rank.id() == 0 {

@@ -37,7 +37,7 @@ pub async fn run(rank: Rank, Options { side, csv, .. }: Options) -> Fallible<()>
     let share = grid.share([side; 3]);
     let interior = share.clone().map(|range| range.len());
     let (shape, mut halo) = (interior.map(|len| len + 2), grid.halo(interior, 1, Stencil::Star).await?);
-    // A cell's value, unless it lies beyond more than so many faces.
+    // A cell's number in the whole grid, or -1 if it is a ghost along more than `faces` axes.
     let value = |index: usize, faces: usize| {
         let cell = [index / shape[2] / shape[1], index / shape[2] % shape[1], index % shape[2]];
         let is_known = (0..3).filter(|axis| !(1..=interior[*axis]).contains(&cell[*axis])).count() <= faces;

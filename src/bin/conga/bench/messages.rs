@@ -15,15 +15,15 @@ pub struct Ping {
     pub payload: Attachment,
 }
 
-/// Copied to the next place in the window.
+/// Its payload is copied to the next slot in the window.
 #[conga::message]
-struct Store {
+struct StorePayload {
     payload: Vec<u8>,
 }
 
-/// Whether every place in the window holds this payload.
+/// Whether every slot in the window holds this payload.
 #[conga::message(reply = bool)]
-struct Holds(Vec<u8>);
+struct WindowHolds(Vec<u8>);
 
 pub struct Echo {
     window: Vec<u8>,
@@ -42,27 +42,27 @@ impl Handler<Incoming<Ping>> for Echo {
     }
 }
 
-impl Handler<Incoming<Store>> for Echo {
+impl Handler<Incoming<StorePayload>> for Echo {
     type Result = ();
 
-    fn handle(&mut self, store: Incoming<Store>, _: &mut Context<Self>) {
+    fn handle(&mut self, store: Incoming<StorePayload>, _: &mut Context<Self>) {
         let len = store.payload.len();
         self.window[self.stored % WINDOW * len..][..len].copy_from_slice(&store.payload);
         self.stored += 1;
     }
 }
 
-impl Handler<Incoming<Holds>> for Echo {
+impl Handler<Incoming<WindowHolds>> for Echo {
     type Result = bool;
 
-    fn handle(&mut self, holds: Incoming<Holds>, _: &mut Context<Self>) -> bool {
+    fn handle(&mut self, holds: Incoming<WindowHolds>, _: &mut Context<Self>) -> bool {
         self.window.chunks(holds.0.len()).take(WINDOW).all(|stored| stored == holds.0.as_slice())
     }
 }
 
-conga::remote!(Echo: Ping, Store, Holds);
+conga::remote!(Echo: Ping, StorePayload, WindowHolds);
 
-/// Rank 0 gets the actor.
+/// Starts the echo actor on rank 1. Only rank 0 gets a handle to it.
 pub async fn connect(rank: &Rank, largest: usize) -> Fallible<Option<Remote<Echo>>> {
     if rank.id() == 1 {
         rank.spawn("echo", Echo { window: vec![0; WINDOW * largest], stored: 0 })?;
@@ -91,7 +91,7 @@ pub async fn pingpong(world: &Group, echo: Option<&Remote<Echo>>, caller: Caller
 }
 
 pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, caller: Caller, bytes: usize) -> Fallible<f64> {
-    let store = Store { payload: payload(bytes) };
+    let store = StorePayload { payload: payload(bytes) };
     let blocking = echo.and_then(|echo| caller.blocking::<_, blocking::Remote<Echo>>(echo));
     let mut timing = Timing::new(world);
     while timing.again().await? {
@@ -108,7 +108,7 @@ pub async fn stream(world: &Group, echo: Option<&Remote<Echo>>, caller: Caller, 
     }
     let time = timing.microseconds() / WINDOW as f64;
     match echo {
-        Some(echo) if !echo.ask(&Holds(store.payload)).await? => Err("a stream arrived changed".into()),
+        Some(echo) if !echo.ask(&WindowHolds(store.payload)).await? => Err("a stream arrived changed".into()),
         _ => Ok(time),
     }
 }

@@ -95,7 +95,17 @@ impl Benchmark {
     }
 }
 
-/// Rank 0's, which shows only on a terminal. It is drawn between rows, so it takes nothing from them.
+/// An element of a rank's input.
+fn given(rank: usize, index: usize) -> u32 {
+    (index as u32).wrapping_mul(31).wrapping_add(rank as u32)
+}
+
+/// What an allreduce of those inputs must give.
+fn sum_of_given(ranks: usize, index: usize) -> u32 {
+    (0..ranks).map(|rank| given(rank, index)).fold(0, u32::wrapping_add)
+}
+
+/// A progress bar, which only rank 0 shows, and only on a terminal. It is drawn between rows, so it is never timed.
 fn progress(rank: &Rank, rows: usize) -> ProgressBar {
     let bar = if rank.id() == 0 { ProgressBar::new(rows as u64) } else { ProgressBar::hidden() };
     bar.tick();

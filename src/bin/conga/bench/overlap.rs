@@ -7,6 +7,7 @@ use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
 
 use super::caller::Caller;
+use super::{given, sum_of_given};
 use crate::case::Fallible;
 
 const ROUNDS: usize = 7;
@@ -27,8 +28,7 @@ pub struct Options {
     csv: bool,
 }
 
-/// The input and the output.
-type Buffers = (Vec<u32>, Vec<u32>);
+type InputAndOutput = (Vec<u32>, Vec<u32>);
 
 #[derive(Clone, Copy)]
 enum Test {
@@ -38,7 +38,11 @@ enum Test {
 }
 
 impl Test {
-    fn begin(self, world: &Group, (input, output): Buffers) -> BoxFuture<'static, conga::Result<Buffers>> {
+    fn begin(
+        self,
+        world: &Group,
+        (input, output): InputAndOutput,
+    ) -> BoxFuture<'static, conga::Result<InputAndOutput>> {
         let (me, size) = (world.rank(), world.size());
         match self {
             Self::AllReduce => world.all_reduce_into(input, output, Sum).boxed(),
@@ -51,7 +55,7 @@ impl Test {
 
     fn expected(self, world: &Group, index: usize) -> u32 {
         match self {
-            Self::AllReduce => (0..world.size()).map(|rank| given(rank, index)).fold(0, u32::wrapping_add),
+            Self::AllReduce => sum_of_given(world.size(), index),
             Self::Exchange => given((world.rank() + world.size() - 1) % world.size(), index),
         }
     }
@@ -79,10 +83,6 @@ impl Test {
         times.sort_by(f64::total_cmp);
         Ok(times[ROUNDS / 2])
     }
-}
-
-fn given(rank: usize, index: usize) -> u32 {
-    (index as u32).wrapping_mul(31).wrapping_add(rank as u32)
 }
 
 pub async fn run(rank: Rank, Options { bytes, csv, .. }: Options) -> Fallible<()> {

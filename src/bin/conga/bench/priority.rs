@@ -11,7 +11,7 @@ use crate::case::Fallible;
 
 const BULK_BYTES: usize = 64 << 20;
 const BULK_MESSAGES: usize = 16;
-/// Within the limit on what may wait for one actor's credit.
+/// This many loads fit within the limit on messages that wait for one actor's credit.
 const MOST_WAITING: usize = 8;
 const IDLE_ASKS: usize = 10_000;
 
@@ -30,16 +30,16 @@ struct Load(Attachment);
 
 /// Whether the last load was this.
 #[conga::message(reply = bool)]
-struct Check(Attachment);
+struct LastLoadIs(Attachment);
 
 #[derive(Default)]
-struct Sink(Attachment);
+struct BulkReceiver(Attachment);
 
-impl Actor for Sink {
+impl Actor for BulkReceiver {
     type Context = Context<Self>;
 }
 
-impl Handler<Incoming<Load>> for Sink {
+impl Handler<Incoming<Load>> for BulkReceiver {
     type Result = ();
 
     fn handle(&mut self, load: Incoming<Load>, _: &mut Context<Self>) {
@@ -47,18 +47,18 @@ impl Handler<Incoming<Load>> for Sink {
     }
 }
 
-impl Handler<Incoming<Check>> for Sink {
+impl Handler<Incoming<LastLoadIs>> for BulkReceiver {
     type Result = bool;
 
-    fn handle(&mut self, check: Incoming<Check>, _: &mut Context<Self>) -> bool {
+    fn handle(&mut self, check: Incoming<LastLoadIs>, _: &mut Context<Self>) -> bool {
         *self.0 == *check.0
     }
 }
 
-conga::remote!(Sink: Load, Check);
+conga::remote!(BulkReceiver: Load, LastLoadIs);
 
 /// Microseconds per message, with the next always waiting behind the one that is on its way.
-async fn flood(sink: &Remote<Sink>, load: &Load, count: usize) -> conga::Result<f64> {
+async fn flood(sink: &Remote<BulkReceiver>, load: &Load, count: usize) -> conga::Result<f64> {
     let start = Instant::now();
     stream::iter(0..count).map(|_| sink.tell(load)).buffered(MOST_WAITING).try_collect::<()>().await?;
     sink.flush().await?;
@@ -78,19 +78,19 @@ async fn p99(echo: &Remote<Echo>, go_on: impl Fn(usize) -> bool) -> conga::Resul
 }
 
 pub async fn run(rank: Rank, Options { csv, .. }: Options) -> Fallible<()> {
-    rank.spawn("sink", Sink::default())?;
+    rank.spawn("sink", BulkReceiver::default())?;
     let Some(echo) = messages::connect(&rank, 0).await? else { return Ok(()) };
-    let (echo, sink) = (echo.with_priority(Priority::Critical), rank.lookup::<Sink>(1, "sink").await?);
+    let (echo, sink) = (echo.with_priority(Priority::Critical), rank.lookup::<BulkReceiver>(1, "sink").await?);
     let (sink, load) = (sink.with_priority(Priority::Bulk), Load(messages::payload(BULK_BYTES).into()));
 
     let idle = p99(&echo, |asks| asks < IDLE_ASKS).await?;
     flood(&sink, &load, 4).await?;
-    // Alone, since the asks would slow it down and so flatter the comparison.
+    // The bulk messages are timed alone, since the asks would slow them down and so flatter the comparison.
     let bulk = flood(&sink, &load, BULK_MESSAGES).await?;
     let flooding = Cell::new(true);
     let flooded = async { flood(&sink, &load, BULK_MESSAGES).await.inspect(|_| flooding.set(false)) };
     let (_, loaded) = futures::try_join!(flooded, p99(&echo, |_| flooding.get()))?;
-    if !sink.ask(&Check(load.0)).await? {
+    if !sink.ask(&LastLoadIs(load.0)).await? {
         return Err("a bulk message arrived changed".into());
     }
     for (test, bytes, time) in

@@ -33,7 +33,7 @@ impl Options {
         } else if self.kill >= self.ranks {
             return Err(conga::Error::NoSuchRank { rank: self.kill, size: self.ranks });
         }
-        Launch { doomed: Some(self.kill), ..Launch::this_program(self.ranks)? }.run().map(ExitCode::from)
+        Launch { expected_to_die: Some(self.kill), ..Launch::this_program(self.ranks)? }.run().map(ExitCode::from)
     }
 }
 

@@ -27,7 +27,7 @@ pub struct Options {
 impl Options {
     pub fn run(self) -> conga::Result<ExitCode> {
         if job::is_rank() {
-            return Ok(conga::__private::main(move |rank| live(rank, self.idle)));
+            return Ok(conga::__private::main(move |rank| measure_rank(rank, self.idle)));
         }
         let (mut launch, mut times) = (Launch::this_program(self.ranks)?, [Duration::ZERO; RUNS]);
         for time in &mut times {
@@ -49,7 +49,7 @@ fn cpu_seconds() -> f64 {
     time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
 }
 
-async fn live(rank: Rank, idles: bool) -> Fallible<()> {
+async fn measure_rank(rank: Rank, idles: bool) -> Fallible<()> {
     if rank.world().all_reduce([1u32; 1024], Sum).await? != [rank.size() as u32; 1024] {
         return Err("an allreduce gave a wrong sum".into());
     } else if !idles {

@@ -8,7 +8,7 @@ use futures::TryFutureExt;
 
 use super::caller::Caller;
 use super::{messages, sends, windows};
-use crate::case::{Buffers, Calls, Case, Fallible, Report, Storage};
+use crate::case::{BufferKind, Case, CaseResult, Fallible, Repetition, Storage};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -50,8 +50,8 @@ pub struct Options {
     #[arg(short = 'n', long, default_value_t = 2, value_parser = crate::job::ranks(2))]
     pub ranks: usize,
     /// Where the collectives' buffers come from.
-    #[arg(long, value_enum, default_value_t = Buffers::Heap)]
-    buffers: Buffers,
+    #[arg(long, value_enum, default_value_t = BufferKind::Heap)]
+    buffers: BufferKind,
     /// The thread that makes the calls.
     #[arg(long, value_enum, default_value_t = Caller::Rank)]
     pub caller: Caller,
@@ -116,16 +116,16 @@ async fn collective(rank: &Rank, options: &Options, kind: Collective, is_varied:
             }?;
             Ok((input, output))
         };
-        case.run_with(rank, options.buffers, Calls::Timed, |input, output| std::future::ready(call(input, output)))
+        case.run_with(rank, options.buffers, Repetition::Timed, |input, output| std::future::ready(call(input, output)))
             .await?
     } else if is_varied {
         let make = |input, output| world.all_to_all_varied(input, output, &counts, &counts).err_into();
-        case.run_with::<f32, _>(rank, options.buffers, Calls::Timed, make).await?
+        case.run_with::<f32, _>(rank, options.buffers, Repetition::Timed, make).await?
     } else {
-        case.run(rank, world, options.buffers, Calls::Timed).await?
+        case.run(rank, world, options.buffers, Repetition::Timed).await?
     };
     match report {
-        Report { microseconds, wrong: 0 } => Ok(microseconds),
-        Report { wrong, .. } => Err(format!("{case} gave {wrong} wrong elements").into()),
+        CaseResult { microseconds, wrong: 0 } => Ok(microseconds),
+        CaseResult { wrong, .. } => Err(format!("{case} gave {wrong} wrong elements").into()),
     }
 }

@@ -15,7 +15,7 @@ pub use storage::Storage;
 pub type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
-pub enum Buffers {
+pub enum BufferKind {
     /// `Vec`s.
     Heap,
     /// From `Rank::alloc`.
@@ -28,13 +28,13 @@ pub enum Buffers {
 
 /// How often a call is made.
 #[derive(Clone, Copy)]
-pub enum Calls {
+pub enum Repetition {
     /// The second call finds cached plans, pools and handles.
     Twice,
     Timed,
 }
 
-pub struct Report {
+pub struct CaseResult {
     /// A call's time, with its input rewritten each time; 0 unless it was timed.
     pub microseconds: f64,
     /// The wrong elements that the last call left on all ranks.
@@ -52,7 +52,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// Those that it can run.
+    /// The element types that a case can have.
     pub const TYPES: [DataType; 10] = {
         use DataType::*;
         [F32, F64, F16, Bf16, I8, I32, I64, U8, U32, U64]
@@ -64,14 +64,14 @@ impl Case {
         Self { collective, data_type, op, root: 0, count: bytes / data_type.size() / blocks[0].max(blocks[1]) }
     }
 
-    /// Of the larger buffer.
+    /// The size of the larger buffer.
     pub fn bytes(&self, ranks: usize) -> usize {
         let blocks = self.collective.blocks(ranks);
         self.count * self.data_type.size() * blocks[0].max(blocks[1])
     }
 
     /// `group` is the world, with whatever algorithm is to run it.
-    pub async fn run(self, rank: &Rank, group: &Group, buffers: Buffers, calls: Calls) -> Fallible<Report> {
+    pub async fn run(self, rank: &Rank, group: &Group, buffers: BufferKind, calls: Repetition) -> Fallible<CaseResult> {
         macro_rules! by_type {
             ($($variant:ident $type:ty),*) => {
                 match self.data_type {
@@ -83,7 +83,13 @@ impl Case {
         by_type!(F32 f32, F64 f64, F16 f16, Bf16 bf16, I8 i8, I32 i32, I64 i64, U8 u8, U32 u32, U64 u64)
     }
 
-    async fn run_as<T: Sample>(self, rank: &Rank, group: &Group, buffers: Buffers, calls: Calls) -> Fallible<Report> {
+    async fn run_as<T: Sample>(
+        self,
+        rank: &Rank,
+        group: &Group,
+        buffers: BufferKind,
+        calls: Repetition,
+    ) -> Fallible<CaseResult> {
         let Self { collective, op, root, .. } = self;
         self.run_with::<T, _>(rank, buffers, calls, |input, output| async move {
             Ok(match collective {
@@ -108,10 +114,10 @@ impl Case {
     pub async fn run_with<T: Sample, F: Future<Output = Fallible<(Storage<T>, Storage<T>)>>>(
         self,
         rank: &Rank,
-        buffers: Buffers,
-        calls: Calls,
+        buffers: BufferKind,
+        calls: Repetition,
         make: impl Fn(Storage<T>, Storage<T>) -> F,
-    ) -> Fallible<Report> {
+    ) -> Fallible<CaseResult> {
         let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
         let [inputs, outputs] = collective.blocks(rank.size()).map(|blocks| blocks * count);
         let values: Vec<_> = (0..inputs).map(|index| T::given(op, rank.id(), index)).collect();
@@ -119,7 +125,7 @@ impl Case {
         let apart = vec![T::zeroed(); if collective.is_in_place() { 0 } else { outputs }];
         let (mut input, mut output) =
             (Storage::filled(rank, buffers, &values).await?, Storage::filled(rank, buffers, &apart).await?);
-        let (mut timing, mut untimed) = (matches!(calls, Calls::Timed).then(|| Timing::new(world)), 0..2);
+        let (mut timing, mut untimed) = (matches!(calls, Repetition::Timed).then(|| Timing::new(world)), 0..2);
         while if let Some(timing) = &mut timing { timing.again().await? } else { untimed.next().is_some() } {
             if !matches!(collective, Collective::Broadcast | Collective::Scatter) || rank.id() == root {
                 input.rewrite(&source)?;
@@ -130,7 +136,7 @@ impl Case {
 
         let result = if collective.is_in_place() { input } else { output }.read()?;
         let wrong = result.iter().enumerate().filter(|(index, found)| **found != self.expected(rank, *index)).count();
-        Ok(Report { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })
+        Ok(CaseResult { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })
     }
 
     /// The serial answer.

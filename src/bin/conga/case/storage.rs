@@ -6,7 +6,7 @@ use conga::cudarc::driver::{CudaSlice, CudaStream};
 use conga::{Buffer, DeviceBuffer, Memory, Rank, SharedBuffer};
 
 use super::sample::Sample;
-use super::{Buffers, Fallible};
+use super::{BufferKind, Fallible};
 
 /// As in the MPI benchmark, every size uses the front of a large allocation. Small ones lie 16 bytes apart
 /// modulo a page, where glibc's `memcpy` on AMD Zen 3 would make rewriting the input six times slower.
@@ -33,25 +33,25 @@ impl<T: Sample> Buffer for Storage<T> {
 }
 
 impl<T: Sample> Storage<T> {
-    pub async fn filled(rank: &Rank, buffers: Buffers, values: &[T]) -> Fallible<Self> {
+    pub async fn filled(rank: &Rank, buffers: BufferKind, values: &[T]) -> Fallible<Self> {
         Ok(match buffers {
-            Buffers::Heap => {
+            BufferKind::Heap => {
                 let mut buffer = Vec::with_capacity(values.len().max(HEAP_BYTES / size_of::<T>()));
                 buffer.extend_from_slice(values);
                 Self::Heap(buffer)
             }
-            Buffers::Shared => {
+            BufferKind::Shared => {
                 let mut buffer = rank.alloc(values.len())?;
                 buffer.copy_from_slice(values);
                 Self::Shared(buffer)
             }
-            Buffers::Device => {
+            BufferKind::Device => {
                 let device = rank.device().await?;
                 let mut buffer = device.alloc(values.len()).await?;
                 device.stream().memcpy_htod(values, &mut buffer.view_mut())?;
                 Self::Device(buffer.into(), device.stream().clone())
             }
-            Buffers::Cudarc => Self::Cudarc(rank.device().await?.stream().clone_htod(values)?.into()),
+            BufferKind::Cudarc => Self::Cudarc(rank.device().await?.stream().clone_htod(values)?.into()),
         })
     }
 

@@ -5,11 +5,11 @@ use conga::prelude::*;
 use conga::{Algorithm, Collective, DataType, ReduceOp};
 
 use super::watchdog::{STEP_TIME, Watchdog};
-use crate::case::{Buffers, Calls, Case, Fallible, Report};
+use crate::case::{BufferKind, Case, CaseResult, Fallible, Repetition};
 
-/// Empty, fewer than the ranks, one algorithm's range, and another's.
+/// Element counts: none, fewer than there are ranks, and two that get different algorithms.
 const COUNTS: [usize; 4] = [0, 2, 1001, 70_003];
-/// More slices than channels: from host memory, and when staging from a GPU.
+/// Element counts that need more slices than there are channels: one for host memory, and one for staging from a GPU.
 const LONG: [usize; 2] = [2_000_001, 15_000_001];
 
 /// Each case, and the algorithm that is to run it if not the one that is chosen.
@@ -35,8 +35,8 @@ fn cases(ranks: usize, long: usize) -> Vec<(Case, Option<Algorithm>)> {
     cases
 }
 
-pub async fn check(rank: &Rank, kinds: [Buffers; 2], watchdog: &Watchdog) -> Fallible<()> {
-    let cases = cases(rank.size(), LONG[usize::from(matches!(kinds[0], Buffers::Device))]);
+pub async fn check(rank: &Rank, kinds: [BufferKind; 2], watchdog: &Watchdog) -> Fallible<()> {
+    let cases = cases(rank.size(), LONG[usize::from(matches!(kinds[0], BufferKind::Device))]);
     for buffers in kinds {
         for (case, algorithm) in &cases {
             let group = algorithm
@@ -45,8 +45,8 @@ pub async fn check(rank: &Rank, kinds: [Buffers; 2], watchdog: &Watchdog) -> Fal
             let what = format!("{case} by {algorithm:?} on {buffers:?} buffers");
             // The longest moves megabytes for each rank.
             watchdog.step(&what, STEP_TIME * (4 + rank.size() as u32 / 8));
-            let Report { wrong, .. } =
-                case.run(rank, &group, buffers, Calls::Twice).await.map_err(|error| format!("{what}: {error}"))?;
+            let CaseResult { wrong, .. } =
+                case.run(rank, &group, buffers, Repetition::Twice).await.map_err(|error| format!("{what}: {error}"))?;
             if wrong > 0 {
                 return Err(format!("{what} gave {wrong} wrong elements").into());
             }

@@ -30,9 +30,9 @@ fn files(ranks: usize) -> String {
     finding("open files", format!("at most {}, and the hard limit is {hard}", descriptors::limit()), fix)
 }
 
-/// Only those that are set.
+/// A warning for each resource limit that is set and may hinder a job.
 fn limits(ranks: usize) -> impl Iterator<Item = String> {
-    /// Conga's own, in each rank.
+    /// How many threads Conga starts in each rank.
     const THREADS: u64 = 5;
     let bytes = |resource, subject, fix: &str| {
         getrlimit(resource).current.map(|most| finding(subject, format!("at most {most} bytes"), Some(fix.into())))

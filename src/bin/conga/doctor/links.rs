@@ -11,7 +11,7 @@ use crate::case::method::Timing;
 const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
 
-/// Does nothing on other ranks than these two.
+/// Does nothing on any rank but these two.
 async fn round_trip(world: &Group, [first, second]: [usize; 2], mut buffer: Vec<u8>) -> Fallible<Vec<u8>> {
     for (from, to) in [(first, second), (second, first)] {
         if world.rank() == from {
@@ -60,21 +60,21 @@ async fn among(rank: &Rank, ranks: &[usize], watchdog: &Watchdog) -> Fallible<()
 
 pub async fn check(rank: &Rank, watchdog: &Watchdog) -> Fallible<()> {
     let node = conga::__private::node(rank);
-    let (seats, root) = (&node.peers, &node.peers[0]);
-    let is_first = |id: &usize| seats[*id].local_rank == u32::from(seats[*id].host == 0);
+    let (peers, root) = (&node.peers, &node.peers[0]);
+    let is_first = |id: &usize| peers[*id].local_rank == u32::from(peers[*id].host == 0);
     let others: Vec<_> = (1..rank.size()).filter(is_first).take(MOST_HOSTS).collect();
     for &other in &others {
         let (latency, bulk) =
             (one_way(rank, other, 8, watchdog).await?, one_way(rank, other, BULK_BYTES, watchdog).await?);
         let Some(table) = node.peer(other)?.table().filter(|_| rank.id() == 0) else { continue };
-        let (lanes, member) = (table.lanes.iter().map(|each| each.lane), &seats[other]);
+        let (lanes, member) = (table.lanes.iter().map(|each| each.lane), &peers[other]);
         let fix = if table.lanes[0].maps_memory {
             (!table.lanes[0].reads_heap && !conga_sys::IS_PORTABLE).then_some(
                 "ranks may not read each other's heaps, so large buffers are copied twice: \
                  `sysctl -w kernel.yama.ptrace_scope=0`, or give the container CAP_SYS_PTRACE",
             )
         } else if root.shares_memory_with(member) {
-            Some("no shared memory between ranks of one host: let them reach abstract Unix sockets")
+            Some("no shared memory between ranks of one host: let them reach each other's Unix sockets")
         } else {
             let is_missing = |lane: Lane| lanes.clone().all(|open| open != lane);
             root.network_to(member)

@@ -15,7 +15,7 @@ use conga::__private::Launch;
 use conga::{Config, Result};
 use watchdog::{STEP_TIME, Watchdog};
 
-use crate::case::{Buffers, Fallible};
+use crate::case::{BufferKind, Fallible};
 use crate::job;
 
 #[derive(clap::Args)]
@@ -30,7 +30,8 @@ pub struct Checks {
 
 impl Checks {
     pub fn run(self) -> Result<ExitCode> {
-        let buffers = if self.gpu { [Buffers::Device, Buffers::Cudarc] } else { [Buffers::Heap, Buffers::Shared] };
+        let buffers =
+            if self.gpu { [BufferKind::Device, BufferKind::Cudarc] } else { [BufferKind::Heap, BufferKind::Shared] };
         if job::is_rank() {
             // The checks measure every link themselves, and can then name one that stalls.
             // SAFETY: the process has no other thread yet.

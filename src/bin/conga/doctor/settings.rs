@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 
 use super::host::finding;
 
-/// The page that lists them all.
+/// The manual's page that lists every variable.
 const MANUAL: &str = include_str!("../../../../docs/running.md");
 
 fn variable(name: &str) -> Option<String> {

@@ -4,11 +4,11 @@ use conga::memory::MemoryKind;
 use conga::prelude::*;
 use conga::{Element, Error, Located, UserOp, bf16, f16};
 
-use crate::case::{Buffers, Fallible, Storage};
+use crate::case::{BufferKind, Fallible, Storage};
 
-/// Several loans and many staged pieces.
+/// An element count that needs several loans, or many staged pieces.
 const LONG: usize = 3_000_001;
-const KINDS: [Buffers; 3] = [Buffers::Heap, Buffers::Device, Buffers::Cudarc];
+const KINDS: [BufferKind; 3] = [BufferKind::Heap, BufferKind::Device, BufferKind::Cudarc];
 
 /// `*totals = 3 * *totals + *next`, on `u32`s.
 const SHIFT_AND_ADD: &str = r"
@@ -34,8 +34,8 @@ fn require(holds: bool, what: impl std::fmt::Display) -> Fallible<()> {
     if holds { Ok(()) } else { Err(format!("{what} gave a wrong result").into()) }
 }
 
-/// Its contents are still being written on the user's stream.
-async fn fresh(rank: &Rank, kind: Buffers, values: &[u32]) -> Fallible<Storage<u32>> {
+/// A buffer whose contents are still being written on the user's stream, so that a call must wait for them.
+async fn fresh(rank: &Rank, kind: BufferKind, values: &[u32]) -> Fallible<Storage<u32>> {
     let (source, mut buffer) =
         (Storage::filled(rank, kind, values).await?, Storage::filled(rank, kind, &vec![0; values.len()]).await?);
     buffer.rewrite(&source).map(|()| buffer)
@@ -120,9 +120,11 @@ async fn own_kernel(rank: &Rank) -> Fallible<()> {
     let op = unsafe { UserOp::new("shift and add", combine).with_kernel(SHIFT_AND_ADD, "shift_and_add") };
     for (kind, len) in KINDS[1..].iter().flat_map(|kind| [1001, LONG].map(|len| (*kind, len))) {
         let mut expected = values(0, len);
-        (1..rank.size()).for_each(|rank| {
-            expected.iter_mut().zip(&values(rank, len)).for_each(|(total, next)| combine(total, next))
-        });
+        for other in 1..rank.size() {
+            for (total, next) in expected.iter_mut().zip(&values(other, len)) {
+                combine(total, next);
+            }
+        }
         let found = world.all_reduce(fresh(rank, kind, &values(rank.id(), len)).await?, op.clone()).await?.read()?;
         require(found == expected, format_args!("a user's kernel on {len} elements in {kind:?} buffers"))?;
     }

@@ -19,13 +19,12 @@ impl Watchdog {
     pub fn start() -> Result<Self> {
         let (sender, steps) = channel::<(String, Duration)>();
         let watch = move || {
-            let Ok(mut step) = steps.recv() else { return };
+            let Ok((mut what, mut time)) = steps.recv() else { return };
             loop {
-                step = match steps.recv_timeout(step.1) {
+                (what, time) = match steps.recv_timeout(time) {
                     Ok(next) => next,
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {
-                        let (what, time) = step;
                         complain!("{what} did not finish within {time:?}\n{ADVICE}");
                         std::process::exit(1);
                     }

@@ -7,7 +7,7 @@ use conga_core::selection::{Candidate, CostSetting, Operation, Override, Protoco
 
 use crate::bench::messages::{self, Echo, Ping};
 use crate::case::method::round;
-use crate::case::{Buffers, Fallible, Storage};
+use crate::case::{BufferKind, Fallible, Storage};
 
 const LARGEST: usize = 16 << 20;
 const ROUNDS: usize = 9;
@@ -68,14 +68,18 @@ impl Trial<'_> {
 
 pub async fn run(rank: &Rank, table: &Table) -> Fallible<()> {
     let (echo, costs) = (messages::connect(rank, 0).await?, conga::__private::node(rank).costs());
-    let report = |line: String| echo.iter().for_each(|_| say!("{line}"));
+    let report = |line: String| {
+        if rank.id() == 0 {
+            say!("{line}");
+        }
+    };
     report(format!("{:<10}{:<8}{:>9}{:>13}  observed µs; * is chosen", "operation", "memory", "bytes", "chosen/best"));
     let mut worst = 1f64;
     for (&operation, &memory) in
         Operation::ALL.iter().flat_map(|op| op.memories().iter().map(move |memory| (op, memory)))
     {
         let candidates = Candidate::all(operation, memory, &table.lanes, &costs);
-        let buffers = if memory == MemoryKind::Shared { Buffers::Shared } else { Buffers::Heap };
+        let buffers = if memory == MemoryKind::Shared { BufferKind::Shared } else { BufferKind::Heap };
         let largest = if matches!(operation, Operation::Message | Operation::Send) { LARGEST } else { SLICE_BYTES };
         for bytes in (3..).map(|power| 1 << power).take_while(|bytes| *bytes <= largest && memory != MemoryKind::Device)
         {

@@ -32,7 +32,9 @@ fn describe(lane: &Capabilities) -> String {
 }
 
 fn print(table: &Table, costs: &Costs) {
-    table.lanes.iter().for_each(|lane| say!("lane {}", describe(lane)));
+    for lane in &table.lanes {
+        say!("lane {}", describe(lane));
+    }
     say!(
         "\n{:<10}{:<8}{:>8}{:>10}  {:<12}{:<7}{:>22}  cost",
         "operation",
