@@ -11,46 +11,48 @@ use conga_transport::net::interfaces;
 
 use crate::{Error, Result};
 
-/// Below those that the kernel gives out, so that no socket gets the port before rank 0 does.
+/// These lie below the kernel's ephemeral ports, so that no socket is given the port before rank 0 binds it.
 const ROOT_PORTS: RangeInclusive<u16> = 20_000..=29_499;
 
 /// A fresh key and a root address, which is kept for the job until this is dropped.
 pub(crate) struct Rendezvous {
     pub root: String,
     pub key: String,
-    _hold: Hold,
+    _reservation: PortReservation,
 }
 
 /// What keeps other jobs from the root's port, which must itself stay free for rank 0.
 #[expect(dead_code, reason = "each is only kept open")]
-enum Hold {
+enum PortReservation {
     /// The same port on another address, which also keeps the kernel from giving it out.
     Port(UdpSocket),
-    /// A name, which only Conga's launchers heed.
+    /// A Unix socket that is named after the port. Only Conga's launchers check for it.
     Name(Claim),
 }
 
 impl Rendezvous {
-    /// On loopback. If the system has a second such address, rank 0 listens there, and the port is held on 127.0.0.1.
+    /// For a job on one host. If the system has a second loopback address, rank 0 listens there, and the port is
+    /// reserved on 127.0.0.1.
     pub fn new() -> Result<Self> {
         let Some(spare) = conga_sys::net::SPARE_LOOPBACK else {
             return Self::at(&[Ipv4Addr::LOCALHOST.into()], ROOT_PORTS);
         };
-        let unheard = |error| Error::system("listen on loopback", error);
+        let failed = |error| Error::system("listen on loopback", error);
         // Ports that are passed over stay held, so that none comes twice.
         let mut passed_over = Vec::new();
         loop {
-            let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(unheard)?;
-            let root = format!("{spare}:{}", socket.local_addr().map_err(unheard)?.port());
-            // A job that is running may have it there alone.
+            let socket = UdpSocket::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failed)?;
+            let root = format!("{spare}:{}", socket.local_addr().map_err(failed)?.port());
+            // A running job's rank 0 may still have the port on the second address, after its reservation has ended.
             if !UdpSocket::bind(&root).is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
-                return Ok(Self { root, key: Key::random_secret(), _hold: Hold::Port(socket) });
+                return Ok(Self { root, key: Key::random_secret(), _reservation: PortReservation::Port(socket) });
             }
             passed_over.push(socket);
         }
     }
 
-    /// At every address of this host that `settings` allow, since only a dialler can tell which of them it reaches.
+    /// The root lists every address of this host that `settings` allow, since only another host can tell which of them
+    /// it reaches.
     pub(crate) fn for_other_hosts(settings: &Settings) -> Result<Self> {
         let addresses: Vec<IpAddr> = match settings.address {
             Some(chosen) => vec![chosen],
@@ -71,7 +73,11 @@ impl Rendezvous {
             };
             if UdpSocket::bind((probed, port)).is_ok() {
                 let all: Vec<_> = addresses.iter().map(|ip| SocketAddr::new(*ip, port).to_string()).collect();
-                return Ok(Self { root: all.join(","), key: Key::random_secret(), _hold: Hold::Name(claim) });
+                return Ok(Self {
+                    root: all.join(","),
+                    key: Key::random_secret(),
+                    _reservation: PortReservation::Name(claim),
+                });
             }
         }
         Err(Error::setting("CONGA_PORTS", format!("no UDP port is free in {}-{}", range.start(), range.end())))

@@ -44,8 +44,8 @@ pub(super) fn algorithms(text: &str) -> Result<Vec<&'static Builtin>, String> {
 
 pub(super) fn costs(text: &str) -> Result<Vec<Override>, String> {
     let parse = |(names, value): (String, String)| {
-        let verdict =
-            verdict(&value).ok_or_else(|| format!("{value:?} is not `off`, `first` or a cost such as 5us+2GB/s"))?;
+        let verdict = cost_setting(&value)
+            .ok_or_else(|| format!("{value:?} is not `off`, `first` or a cost such as 5us+2GB/s"))?;
         let mut rule = Override { lane: None, protocol: None, verdict };
         for name in names.split('/') {
             match (name.parse(), name.parse()) {
@@ -64,7 +64,7 @@ pub(super) fn costs(text: &str) -> Result<Vec<Override>, String> {
     rules(text).map(|rule| parse(rule?)).collect()
 }
 
-fn verdict(text: &str) -> Option<CostSetting> {
+fn cost_setting(text: &str) -> Option<CostSetting> {
     match text.split_once('+') {
         None if text == "first" => Some(CostSetting::First),
         None => (switch(text) == Ok(false)).then_some(CostSetting::Off),

@@ -17,7 +17,7 @@ use super::{Config, Launcher, network, rules};
 use crate::local_job::LocalJob;
 use crate::{Error, Lane, Result};
 
-/// The public half of a key can be guessed at offline, so a short one is refused.
+/// Anyone who sees the public key that is derived from a key can test guesses offline, so a short key is refused.
 pub(crate) const SHORTEST_KEY: usize = 16;
 
 pub(crate) struct Start {
@@ -106,7 +106,7 @@ impl Config {
             (key.as_ref().is_some_and(|key| key.len() >= SHORTEST_KEY), size == 1 && !settings.is_newcomer);
         let launcher = launcher.filter(|_| !is_alone);
         if is_alone {
-            // With both, others can join it later.
+            // A world of one listens only if it has both a key and a root, so that others can join it later.
             settings.root = if has_key && network::is_address(root) { settings.root } else { String::new() };
         } else {
             let (name, whose) =

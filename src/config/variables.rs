@@ -41,7 +41,10 @@ impl Variables {
         parse: impl Fn(&str) -> Result<T, E>,
         value: &mut T,
     ) -> Result<()> {
-        self.parse(name, parse).map(|parsed| parsed.into_iter().for_each(|parsed| *value = parsed))
+        if let Some(parsed) = self.parse(name, parse)? {
+            *value = parsed;
+        }
+        Ok(())
     }
 }
 

@@ -16,7 +16,7 @@ use crate::{Error, Result};
 
 pub(crate) struct Ancestor {
     pub pid: u32,
-    /// Those that it started with. `None` if this user may not read them.
+    /// The variables that it started with. `None` if this user may not read them.
     pub variables: Option<Variables>,
 }
 
@@ -24,17 +24,23 @@ pub(crate) struct Ancestor {
 pub(crate) struct Ancestry {
     /// The parent first.
     pub ancestors: Vec<Ancestor>,
-    /// What other processes have marked as theirs.
+    /// The marks that other ranks have left. Each is a hash of the variables that gave that rank its number.
     pub marks: HashSet<u64>,
 }
 
 impl Ancestry {
     pub fn of_process() -> Self {
-        let ancestors: Vec<_> = pids().map(|pid| Ancestor { pid, variables: variables(pid) }).collect();
-        // An orphan has no such ancestor, but has inherited the mark. Python's `subprocess` does the opposite.
+        let mut ancestors: Vec<_> = pids().map(|pid| Ancestor { pid, variables: variables(pid) }).collect();
+        // Both places are searched. An orphan has lost the ancestor that made the mark, but has inherited the mark.
+        // A child of Python's `subprocess` inherits no descriptors, but still has the ancestor.
         let holders = ancestors.iter().map(|ancestor| ancestor.pid).chain([std::process::id()]);
         let marks = holders.flat_map(process::marks).filter(|(owner, _)| *owner != std::process::id());
-        Self { marks: marks.map(|(_, mark)| mark).collect(), ancestors }
+        let marks = marks.map(|(_, mark)| mark).collect();
+        // macOS hides the variables of its own shells, so a wrapper script would be taken for the launcher.
+        if cfg!(target_os = "macos") {
+            ancestors.retain(|ancestor| ancestor.variables.is_some());
+        }
+        Self { marks, ancestors }
     }
 }
 
@@ -48,14 +54,14 @@ pub(crate) fn mark(marks: &[u64]) -> Result<()> {
     Ok(())
 }
 
-/// The parent first.
+/// This process's ancestors, the parent first.
 fn pids() -> impl Iterator<Item = u32> {
     const GENERATIONS: usize = 64;
     let parent = |pid: &u32| Some(process::status(*pid)?.parent).filter(|parent| *parent > 0);
     std::iter::successors(parent(&std::process::id()), parent).take(GENERATIONS)
 }
 
-/// The file of the nearest ancestor's shared library whose name begins so.
+/// The path of a shared library whose name begins with `name`, from the nearest ancestor that has loaded one.
 pub(super) fn library(name: &str) -> Option<PathBuf> {
     pids().find_map(|pid| conga_sys::libraries::loaded_by(pid, name))
 }

@@ -13,7 +13,7 @@ use std::ops::RangeInclusive;
 use std::sync::mpsc::{self, RecvTimeoutError};
 
 pub(super) use ancestry::{Ancestry, mark};
-use claims::{Claim, Kind};
+use claims::{LauncherKind, RankClaim};
 use conga_transport::Key;
 use conga_transport::Settings;
 use conga_transport::alert;
@@ -25,7 +25,7 @@ pub(super) use pmix::Pmix;
 use super::variables::{Variables, number};
 use crate::{Error, Result};
 
-/// Whom the variables make this process.
+/// The rank that the variables give this process, and which launcher set them.
 #[derive(Default)]
 pub(super) struct Identity {
     /// From `CONGA_RANK` and `CONGA_WORLD_SIZE`.
@@ -41,9 +41,12 @@ pub(super) struct Identity {
 
 impl Identity {
     pub fn find(variables: &Variables, ancestry: impl FnOnce() -> Ancestry) -> Result<Self> {
-        let claims::Verdict { claim, is_in_other_job, is_newcomer, marks } = claims::judge(variables, ancestry);
+        let claims::Detection { claim, is_in_other_job, is_newcomer, marks } =
+            claims::detect_launcher(variables, ancestry);
         let (own, launcher) = match claim {
-            Some(Ok(claim)) if claim.family.kind == Kind::Conga => (claim.size.map(|size| (claim.rank, size)), None),
+            Some(Ok(claim)) if claim.family.kind == LauncherKind::Conga => {
+                (claim.size.map(|size| (claim.rank, size)), None)
+            }
             Some(Err(bad @ Error::Setting { .. })) => return Err(bad),
             claim => (None, claim.map(|claim| Launcher::new(claim?, variables))),
         };
@@ -58,14 +61,14 @@ enum Root {
     Nodes(Vec<String>),
     /// Rank 0 tells the others through PMIx.
     Pmix,
-    /// What the user must do about it.
+    /// The launcher does not say. The text tells the user what to set.
     Unknown(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Hosts {
     One,
-    /// As far as this rank can see, but another may know better.
+    /// This rank's variables suggest one host, but another rank's may say otherwise.
     ProbablyOne,
     Several,
 }
@@ -77,7 +80,7 @@ pub(crate) struct Launcher {
     pub size: Option<usize>,
     /// Tells the job from others, and is the same on every host.
     pub job: String,
-    /// Tells it from more of them, but is the same only on one host.
+    /// Tells apart launches that have the same `job`, such as restarts. It is the same only within one host.
     launch: String,
     hosts: Hosts,
     /// The descriptor of a PMI store, through which rank 0 tells the others where it is.
@@ -87,7 +90,7 @@ pub(crate) struct Launcher {
 }
 
 impl Launcher {
-    fn new(Claim { family, rank, size, starter }: Claim, variables: &Variables) -> Result<Self> {
+    fn new(RankClaim { family, rank, size, starter }: RankClaim, variables: &Variables) -> Result<Self> {
         let text = |name| variables.get(name).map(Option::unwrap_or_default);
         let count = |name| variables.parse(name, number);
         let one_if = |holds| if holds { Hosts::One } else { Hosts::Several };
@@ -98,7 +101,7 @@ impl Launcher {
             Result::<_>::Ok(plain(job, hosts, Root::Nodes(slurm::nodes(variables)?)))
         };
         Ok(match family.kind {
-            Kind::Torchrun => {
+            LauncherKind::Torchrun => {
                 let (host, port) = (text("MASTER_ADDR")?, variables.get("MASTER_PORT")?.unwrap_or("29500".into()));
                 let is_loopback = host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
                 let hosts = match count("LOCAL_WORLD_SIZE")? {
@@ -115,11 +118,11 @@ impl Launcher {
                 let launch = format!("{port} {}", text("TORCHELASTIC_RESTART_COUNT")?);
                 Self { launch, ..plain(job.unwrap_or_default(), hosts, root) }
             }
-            Kind::OpenMpi | Kind::Pmix => {
+            LauncherKind::OpenMpi | LauncherKind::Pmix => {
                 let job = variables.get("PMIX_NAMESPACE")?.map(|name| format!("PMIx namespace {name:?}"));
                 plain(job.unwrap_or_default(), one_if(count("OMPI_COMM_WORLD_LOCAL_SIZE")? == size), Root::Pmix)
             }
-            Kind::Pmi => {
+            LauncherKind::Pmi => {
                 let (store, local) = (variables.parse("PMI_FD", str::parse)?, count("MPI_LOCALNRANKS")?);
                 if local.is_none() && (count("SLURM_PROCID")?, count("SLURM_STEP_NUM_TASKS")?) == (Some(rank), size) {
                     let slurm = slurm()?;
@@ -130,12 +133,14 @@ impl Launcher {
                 let hosts = one_if(local.or(count("PMI_LOCAL_SIZE")?) == size);
                 Self { launch: format!("{starter:?}"), store, ..plain(String::new(), hosts, Root::Unknown(advice)) }
             }
-            Kind::Slurm => slurm()?,
-            Kind::Kubernetes => {
+            LauncherKind::Slurm => slurm()?,
+            LauncherKind::Kubernetes => {
                 let advice = "name the first pod through a headless service, as `JOB-0.SERVICE:29500`";
                 plain(String::new(), Hosts::Several, Root::Unknown(advice))
             }
-            Kind::Conga | Kind::Unsupported => plain(String::new(), Hosts::One, Root::Unknown("give it")),
+            LauncherKind::Conga | LauncherKind::Unsupported => {
+                plain(String::new(), Hosts::One, Root::Unknown("give it"))
+            }
         })
     }
 
@@ -219,7 +224,7 @@ fn with_port(host: &str, port: impl std::fmt::Display) -> String {
     if host.contains(':') && !host.starts_with('[') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
-/// With commas between. Rank 0 gives them all, since its name may mean nothing to the others.
+/// This host's addresses, with commas between. Rank 0 gives them all, since other hosts may not resolve its name.
 fn own_addresses(settings: &Settings) -> String {
     /// So many fit into PMI's values of 1,024 characters.
     const MOST: usize = 16;
@@ -228,8 +233,9 @@ fn own_addresses(settings: &Settings) -> String {
     if all.is_empty() { Ipv4Addr::LOCALHOST.to_string() } else { all.join(",") }
 }
 
-/// Rank 0 takes the first of these that is free. They begin below those that the kernel gives out, or in the top tenth
-/// of the user's, which ranks then leave alone.
+/// The ports for rank 0 to try, in an order that every rank can compute from the job's name. By default they lie below
+/// the kernel's ephemeral ports. With `CONGA_PORTS` they begin in the top tenth of that range, which is then taken out
+/// of `ports` so that no other rank binds there.
 fn root_ports(job: &str, ports: &mut Option<RangeInclusive<u16>>) -> Vec<u16> {
     const MOST: usize = 64;
     let (last, count) = ports.as_ref().map_or((29_499, 9500), |ports| (*ports.end(), ports.len().div_ceil(10) as u16));
@@ -241,7 +247,7 @@ fn root_ports(job: &str, ports: &mut Option<RangeInclusive<u16>>) -> Vec<u16> {
     found
 }
 
-/// Makes a call that may block for ever. If it does, its thread is left behind.
+/// Makes a call that may block for ever on a thread of its own, and gives up after the start timeout.
 fn wait_for<T: Send + 'static>(
     settings: &Settings,
     what: &str,

@@ -13,7 +13,7 @@ use crate::{Error, Result};
 /// A session, which ends when this is dropped.
 pub(super) struct Pmi {
     socket: BufReader<UnixStream>,
-    /// Of the job's key-value store.
+    /// The name of the job's key-value store.
     pub name: String,
 }
 
@@ -30,7 +30,7 @@ impl Pmi {
         }
         // SAFETY: it is open, and the launcher gave it to the process for this use.
         let descriptor = unsafe { BorrowedFd::borrow_raw(descriptor) };
-        // This one was not inherited, so its number has been reused.
+        // An inherited descriptor cannot be close-on-exec, so this is another socket that has reused the number.
         if fcntl_getfd(descriptor).map_err(failed)?.contains(FdFlags::CLOEXEC) {
             return Ok(None);
         }
@@ -73,8 +73,8 @@ impl Pmi {
 impl Drop for Pmi {
     /// A launcher takes a process that exits in the middle of a session for one that failed.
     fn drop(&mut self) {
-        const PATIENCE: std::time::Duration = std::time::Duration::from_secs(10);
-        if self.socket.get_ref().set_read_timeout(Some(PATIENCE)).is_ok() {
+        const FINALIZE_TIMEOUT: std::time::Duration = std::time::Duration::from_secs(10);
+        if self.socket.get_ref().set_read_timeout(Some(FINALIZE_TIMEOUT)).is_ok() {
             let _ = self.ask("finalize", "cmd");
         }
     }

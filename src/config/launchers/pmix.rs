@@ -24,38 +24,38 @@ const UINT32: u16 = 14;
 /// `pmix_proc_t`.
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Process {
+struct PmixProc {
     namespace: [c_char; 256],
     rank: u32,
 }
 
 /// `pmix_value_t`.
 #[repr(C)]
-struct Value {
+struct PmixValue {
     kind: u16,
-    data: Data,
+    data: PmixData,
 }
 
 #[repr(C)]
-union Data {
+union PmixData {
     string: *const c_char,
     uint32: u32,
     largest: [u64; 3],
 }
 
 /// Where a pointer and a count stand for optional arguments, none are passed.
-struct Calls {
-    init: unsafe extern "C" fn(*mut Process, *const c_void, usize) -> c_int,
-    put: unsafe extern "C" fn(u8, *const c_char, *mut Value) -> c_int,
+struct PmixFunctions {
+    init: unsafe extern "C" fn(*mut PmixProc, *const c_void, usize) -> c_int,
+    put: unsafe extern "C" fn(u8, *const c_char, *mut PmixValue) -> c_int,
     commit: unsafe extern "C" fn() -> c_int,
-    get: unsafe extern "C" fn(*const Process, *const c_char, *const c_void, usize, *mut *mut Value) -> c_int,
+    get: unsafe extern "C" fn(*const PmixProc, *const c_char, *const c_void, usize, *mut *mut PmixValue) -> c_int,
     finalize: unsafe extern "C" fn(*const c_void, usize) -> c_int,
 }
 
 /// A session, which ends when this is dropped. The library counts them, so MPI may have one too.
 pub(crate) struct Pmix {
-    calls: Calls,
-    me: Process,
+    calls: PmixFunctions,
+    me: PmixProc,
 }
 
 fn failed(problem: impl std::fmt::Display) -> Error {
@@ -77,7 +77,7 @@ unsafe fn function<F>(library: *mut c_void, name: &CStr) -> Result<F> {
     }
 }
 
-fn load() -> Result<Calls> {
+fn load() -> Result<PmixFunctions> {
     let name = conga_sys::libraries::file_name("pmix", 2);
     // The launcher's own copy is sure to fit its server, and is seldom on the library path.
     let file = ancestry::library(&name).unwrap_or_else(|| name.into());
@@ -89,7 +89,7 @@ fn load() -> Result<Calls> {
         if library.is_null() {
             return Err(failed(CStr::from_ptr(libc::dlerror()).to_string_lossy()));
         }
-        Ok(Calls {
+        Ok(PmixFunctions {
             init: function(library, c"PMIx_Init")?,
             put: function(library, c"PMIx_Put")?,
             commit: function(library, c"PMIx_Commit")?,
@@ -102,7 +102,7 @@ fn load() -> Result<Calls> {
 impl Pmix {
     pub(super) fn open() -> Result<Self> {
         let calls = load()?;
-        let mut me = Process { namespace: [0; 256], rank: 0 };
+        let mut me = PmixProc { namespace: [0; 256], rank: 0 };
         // SAFETY: it writes only `me`.
         check("PMIx_Init", unsafe { (calls.init)(&raw mut me, null(), 0) })?;
         Ok(Self { calls, me })
@@ -123,7 +123,7 @@ impl Pmix {
     pub(super) fn share(&self, text: Option<String>, timeout: Duration) -> Result<String> {
         if let Some(text) = text {
             let copy = CString::new(text.clone()).map_err(failed)?;
-            let mut value = Value { kind: STRING, data: Data { largest: [0; 3] } };
+            let mut value = PmixValue { kind: STRING, data: PmixData { largest: [0; 3] } };
             value.data.string = copy.as_ptr();
             // SAFETY: it copies the key and the value, which are valid.
             check("PMIx_Put", unsafe { (self.calls.put)(GLOBAL, ROOT.as_ptr(), &raw mut value) })?;
@@ -148,8 +148,8 @@ impl Pmix {
     }
 
     /// The value's few bytes are never freed, since older versions have only a macro for that.
-    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<&Data> {
-        let (process, mut value) = (Process { rank, ..self.me }, null_mut());
+    fn get(&self, rank: u32, key: &CStr, kind: u16) -> Result<&PmixData> {
+        let (process, mut value) = (PmixProc { rank, ..self.me }, null_mut());
         // SAFETY: it reads the process and the key, and writes a pointer.
         check("PMIx_Get", unsafe { (self.calls.get)(&raw const process, key.as_ptr(), null(), 0, &raw mut value) })?;
         // SAFETY: it is null, or a value that now belongs to the caller.

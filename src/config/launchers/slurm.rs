@@ -13,7 +13,7 @@ use conga_core::limits::RANKS;
 use crate::config::variables::Variables;
 use crate::{Error, Result};
 
-/// The likeliest first.
+/// The step's nodes, with the likeliest host of rank 0 first.
 pub(super) fn nodes(variables: &Variables) -> Result<Vec<String>> {
     let mut nodes = variables.parse("SLURM_STEP_NODELIST", expand)?.unwrap_or_default();
     for hint in ["SLURM_JOB_NODELIST_HET_GROUP_0", "SLURM_JOB_NODELIST_PACK_GROUP_0", "SLURM_ARBITRARY_NODELIST"] {
@@ -36,8 +36,8 @@ fn expand(list: &str) -> Result<Vec<String>, &'static str> {
     for mut rest in patterns.filter(|pattern| !pattern.is_empty()) {
         let mut names = vec![String::new()];
         while let Some((text, after)) = rest.split_once('[') {
-            let (ranges, mut numbers) = (after.split_once(']').ok_or(BAD)?, Vec::new());
-            for range in ranges.0.split(',') {
+            let ((ranges, suffix), mut numbers) = (after.split_once(']').ok_or(BAD)?, Vec::new());
+            for range in ranges.split(',') {
                 let (first, last) = range.split_once('-').unwrap_or((range, range));
                 let range = first.parse::<u64>().or(Err(BAD))?..=last.parse().or(Err(BAD))?;
                 let room = RANKS - numbers.len();
@@ -45,7 +45,7 @@ fn expand(list: &str) -> Result<Vec<String>, &'static str> {
             }
             let longer =
                 names.iter().flat_map(|name| numbers.iter().map(move |number| format!("{name}{text}{number}")));
-            (names, rest) = (longer.take(RANKS).collect(), ranges.1);
+            (names, rest) = (longer.take(RANKS).collect(), suffix);
         }
         let room = RANKS - all.len();
         all.extend(names.into_iter().take(room).map(|name| name + rest));
@@ -53,8 +53,8 @@ fn expand(list: &str) -> Result<Vec<String>, &'static str> {
     Ok(all)
 }
 
-/// With commas between: their names if the first resolves, which spares the controller a question from every rank, and
-/// else Slurm's addresses for them.
+/// The nodes' addresses, with commas between. If the first name resolves, the names are used as they are, which spares
+/// Slurm's controller a query from every rank. Otherwise `scontrol` is asked.
 pub(super) fn addresses(nodes: Vec<String>) -> Result<String> {
     /// The kernel takes no argument that is longer than 128 KiB.
     const MOST_ASKED: usize = 2048;
