@@ -21,9 +21,25 @@ pub(crate) const STOPS: [i32; 3] = [SIGINT, SIGTERM, SIGHUP];
 /// These do not end a program that has no handler.
 pub(crate) const HARMLESS: [i32; 4] = [SIGCONT, SIGTSTP, SIGURG, SIGWINCH];
 /// One Ctrl-C can come twice in this time: from the terminal, and from a parent such as `timeout` that passes it on.
-pub(crate) const ECHO: Duration = Duration::from_millis(100);
+pub(crate) const DUPLICATE_INTERRUPT_TIME: Duration = Duration::from_millis(100);
 
-/// All but those that cannot be caught, or that tell of the launcher's own faults, children and files.
+/// The relayed signals whose numbers differ between Linux and macOS, each with its number on Linux.
+const LINUX_NUMBERS: [(i32, i32); 6] =
+    [(SIGUSR1, 10), (SIGUSR2, 12), (SIGCONT, 18), (SIGTSTP, 20), (SIGURG, 23), (SIGIO, 29)];
+
+/// The number by which another host is told of this signal. Sent as it is, macOS's SIGCONT would be Linux's SIGSTOP.
+pub(crate) fn to_linux(number: i32) -> i32 {
+    LINUX_NUMBERS.into_iter().find_map(|(local, linux)| (local == number).then_some(linux)).unwrap_or(number)
+}
+
+/// The reverse of [`to_linux`]. `None` if this system gives the number to a different signal.
+pub(crate) fn from_linux(number: i32) -> Option<i32> {
+    let local = LINUX_NUMBERS.into_iter().find_map(|(local, linux)| (linux == number).then_some(local));
+    local.or((to_linux(number) == number).then_some(number))
+}
+
+/// The signals that the launcher passes on. It leaves out those that cannot be caught, and those that report the
+/// launcher's own faults, children and files.
 pub(crate) fn relayed() -> impl Iterator<Item = i32> {
     let others = [SIGQUIT, SIGUSR1, SIGUSR2, SIGALRM, SIGVTALRM, SIGPROF, SIGXCPU, SIGABRT, SIGIO];
     STOPS.into_iter().chain(HARMLESS).chain(others).chain(conga_sys::process::extra_signals())
@@ -42,12 +58,13 @@ fn action(handler: sighandler_t) -> libc::sigaction {
     libc::sigaction { sa_sigaction: handler, ..unsafe { std::mem::zeroed() } }
 }
 
-/// As under `nohup`. Such a signal stays ignored.
+/// Whether the signal is ignored, as SIGHUP is under `nohup`. Conga leaves such a signal ignored.
 pub(crate) fn is_ignored(number: i32) -> bool {
     swap_action(number, None).sa_sigaction == SIG_IGN
 }
 
-/// For a helper of the launcher, between `fork` and `exec`: it must outlive whatever the ranks may handle.
+/// Call it between `fork` and `exec` in the launcher's own children, such as ssh, which must survive any signal that
+/// the ranks may handle.
 pub(crate) fn ignore_relayed() {
     for number in relayed() {
         swap_action(number, Some(&action(SIG_IGN)));
@@ -58,7 +75,8 @@ pub(crate) fn ignore_relayed() {
 pub(crate) fn catch(numbers: impl Iterator<Item = i32>) -> io::Result<LocalBoxStream<'static, i32>> {
     // If SIGCHLD were ignored, the kernel would throw the ranks' exit codes away.
     drop(signal(SignalKind::from_raw(SIGCHLD))?);
-    // The ranks are never the terminal's foreground group, so these would stop them for good. They inherit this.
+    // The ranks are never the terminal's foreground group, so these signals would stop them for good. The ranks
+    // inherit the ignoring.
     for number in [SIGTTIN, SIGTTOU] {
         swap_action(number, Some(&action(SIG_IGN)));
     }
@@ -69,8 +87,8 @@ pub(crate) fn catch(numbers: impl Iterator<Item = i32>) -> io::Result<LocalBoxSt
     Ok(select_all(numbers.map(arrivals).collect::<io::Result<Vec<_>>>()?).boxed_local())
 }
 
-/// Does to this process what the signal does to one with no handler.
-pub(crate) fn suffer(number: i32) {
+/// Raises the signal with its default action. If the process survives, its handler is restored.
+pub(crate) fn raise_unhandled(number: i32) {
     let handler = swap_action(number, Some(&action(SIG_DFL)));
     let _ = signal_hook::low_level::raise(number);
     swap_action(number, Some(&handler));
@@ -97,7 +115,7 @@ fn end_at_second_interrupt() -> io::Result<()> {
     let (start, first) = (Instant::now(), AtomicU64::new(u64::MAX));
     let handler = move || {
         let now = start.elapsed().as_millis() as u64;
-        if Duration::from_millis(now.saturating_sub(first.fetch_min(now, SeqCst))) >= ECHO {
+        if Duration::from_millis(now.saturating_sub(first.fetch_min(now, SeqCst))) >= DUPLICATE_INTERRUPT_TIME {
             let _ = signal_hook::low_level::emulate_default_handler(SIGINT);
         }
     };
@@ -118,4 +136,12 @@ pub(crate) fn stop_requested() -> Result<bool> {
         Ok(requested)
     });
     REQUESTED.as_ref().map(|requested| requested.load(SeqCst)).map_err(|error| Error::system("catch signals", error))
+}
+
+#[test]
+fn a_relayed_signal_survives_the_way_between_hosts() {
+    for number in relayed().chain([libc::SIGKILL]) {
+        assert_eq!(from_linux(to_linux(number)), Some(number));
+        assert!(!cfg!(target_os = "linux") || to_linux(number) == number);
+    }
 }

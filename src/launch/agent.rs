@@ -1,6 +1,7 @@
 //! Does on one host what the launcher orders: starts ranks, signals them, and reports what becomes of them.
 //!
-//! On the launcher's host it is a task, and on any other a process. When its orders end, so do the ranks.
+//! On the launcher's host the agent is a task, and on any other host a process. When its connection to the launcher
+//! ends, it kills its ranks.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -22,7 +23,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 
 use super::process_group::{self, ProcessGroup};
-use super::protocol::{Order, Report, Setup, Stream};
+use super::protocol::{FromAgent, OutputStream, Setup, ToAgent};
 use super::relay::Relays;
 use super::sessions::Sessions;
 use super::{binding, paths, session};
@@ -30,20 +31,21 @@ use crate::config::rendezvous::Rendezvous;
 use crate::config::variables::Variables;
 use crate::{Config, Error, Result};
 
-/// Between looks at processes that outlive their rank's first one.
+/// How often the agent checks whether the ranks' children have finished handling a signal.
 const POLL: Duration = Duration::from_millis(50);
-/// They would make a rank launch a job of its own, or take another's place.
+/// Ranks do not inherit these. They would make a rank launch a job itself, have two keys, or join a different job.
 const UNINHERITED: [&str; 3] = ["CONGA_LAUNCH", "CONGA_KEY_FILE", "CONGA_JOIN"];
-/// As a shell exits when it cannot run a program, and when it finds none.
+/// A shell's exit codes for a program that it cannot run, and for one that it cannot find.
 const NOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
 struct Agent {
     setup: Setup,
-    reports: UnboundedSender<Report>,
+    reports: UnboundedSender<FromAgent>,
     group: Rc<ProcessGroup>,
+    /// With `--bind`, the CPUs of each local rank.
     shares: Vec<Vec<u32>>,
-    /// Of the processes that have not been waited for.
+    /// By process number, for the processes that have not been reaped.
     pids: HashMap<u32, Pid>,
     exits: FuturesUnordered<LocalBoxFuture<'static, (u32, io::Result<ExitStatus>)>>,
     sessions: Sessions,
@@ -54,32 +56,32 @@ struct Agent {
 }
 
 /// Call it inside a `LocalSet`.
-pub(super) async fn run(mut orders: UnboundedReceiver<Order>, reports: UnboundedSender<Report>) {
-    let Some(Order::Prepare(setup)) = orders.recv().await else { return };
+pub(super) async fn run(mut orders: UnboundedReceiver<ToAgent>, reports: UnboundedSender<FromAgent>) {
+    let Some(ToAgent::Prepare(setup)) = orders.recv().await else { return };
     let serve = async {
         let mut agent = Agent::new(setup, reports.clone())?;
-        agent.report(Report::Ready { machine: conga_transport::net::machine() });
+        agent.report(FromAgent::Ready { machine: conga_transport::net::machine() });
         loop {
             tokio::select! {
                 order = orders.recv() => match order {
-                    Some(order) => agent.obey(order)?,
+                    Some(order) => agent.execute(order)?,
                     None => return Ok::<_, Error>(()),
                 },
                 Some((process, status)) = agent.exits.next() => {
                     let status = status.map_err(|error| Error::system("wait for a rank", error))?;
                     agent.pids.remove(&process);
-                    agent.report(Report::Ended(process, status.into_raw()));
+                    agent.report(FromAgent::Ended(process, status.into_raw()));
                 }
             }
         }
     };
     if let Err(error) = serve.await {
-        let _ = reports.send(Report::Failed(error.to_string()));
+        let _ = reports.send(FromAgent::Failed(error.to_string()));
     }
 }
 
 impl Agent {
-    fn new(setup: Setup, reports: UnboundedSender<Report>) -> Result<Self> {
+    fn new(setup: Setup, reports: UnboundedSender<FromAgent>) -> Result<Self> {
         if let Some(directory) = setup.directory.as_deref().map(OsStr::from_bytes) {
             let refused = |error| Error::system(&format!("work in {directory:?}"), format!("{error}; see --wdir"));
             std::fs::metadata(Path::new(directory).join(".")).map_err(refused)?;
@@ -101,50 +103,54 @@ impl Agent {
         })
     }
 
-    fn report(&self, report: Report) {
+    fn report(&self, report: FromAgent) {
         let _ = self.reports.send(report);
     }
 
-    fn obey(&mut self, order: Order) -> Result<()> {
+    fn execute(&mut self, order: ToAgent) -> Result<()> {
         match order {
-            Order::Prepare(_) => return Err(Error::malformed("a second setup")),
-            Order::FindRoot { on_loopback } => {
+            ToAgent::Prepare(_) => return Err(Error::malformed("a second setup")),
+            ToAgent::FindRoot { on_loopback } => {
                 let rendezvous = if on_loopback { Rendezvous::new()? } else { self.rendezvous_for_other_hosts()? };
-                self.report(Report::Root(rendezvous.root.clone()));
+                self.report(FromAgent::Root(rendezvous.root.clone()));
                 self.rendezvous = Some(rendezvous);
             }
-            Order::Start { process, place, variables } => {
-                if let Err(error) = self.start(process, place, variables) {
+            ToAgent::Start { process, local_rank, variables } => {
+                if let Err(error) = self.start(process, local_rank, variables) {
                     let code = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { NOT_RUN };
-                    self.report(Report::Unstarted(process, code, self.explain(&error).to_string()));
+                    self.report(FromAgent::Unstarted(process, code, self.explain(&error).to_string()));
                 }
             }
-            Order::Signal(number) => {
+            ToAgent::Signal(number) => {
                 self.signal(number);
                 if number == libc::SIGTSTP {
-                    self.report(Report::Suspended);
+                    self.report(FromAgent::Suspended);
                 }
             }
-            Order::Kill(process) => self.kill(process),
-            Order::KillIfStopped(process) => {
+            ToAgent::Kill(process) => self.kill(process),
+            ToAgent::KillIfStopped(process) => {
                 let pid = self.sessions.pid(process).or(self.pids.get(&process).copied());
                 if pid.is_some_and(process_group::is_stopped) {
-                    self.report(Report::WasStopped(process));
+                    self.report(FromAgent::WasStopped(process));
                     self.kill(process);
                 }
             }
-            Order::Announce(testimony) => self.sessions.announce(&testimony),
-            Order::Input(bytes) => drop(self.input.as_ref().map(|input| input.send(bytes))),
-            Order::Written(stream) => self.relays.written(stream),
-            Order::Close(stream) => self.relays.close(stream),
-            Order::Finish { after } => self.finish(after),
+            ToAgent::Announce(death) => self.sessions.announce(&death),
+            ToAgent::Input(bytes) => {
+                if let Some(input) = &self.input {
+                    let _ = input.send(bytes);
+                }
+            }
+            ToAgent::Written(stream) => self.relays.written(stream),
+            ToAgent::Close(stream) => self.relays.close(stream),
+            ToAgent::Finish { after } => self.finish(after),
         }
         Ok(())
     }
 
     fn rendezvous_for_other_hosts(&self) -> Result<Rendezvous> {
-        let carried = self.variables().map(|(name, value)| (name.into(), value.into()));
-        let all = std::env::vars_os().chain(carried);
+        let forwarded = self.variables().map(|(name, value)| (name.into(), value.into()));
+        let all = std::env::vars_os().chain(forwarded);
         let variables = Variables(all.filter(|(name, _)| name == "CONGA_INTERFACE" || name == "CONGA_PORTS").collect());
         Rendezvous::for_other_hosts(&Config::from_variables(&variables)?.prepare()?.settings)
     }
@@ -153,7 +159,7 @@ impl Agent {
         self.setup.variables.iter().map(|(name, value)| (OsStr::from_bytes(name), OsStr::from_bytes(value)))
     }
 
-    fn start(&mut self, process: u32, place: u32, variables: Vec<(String, String)>) -> io::Result<()> {
+    fn start(&mut self, process: u32, local_rank: u32, variables: Vec<(String, String)>) -> io::Result<()> {
         let Setup { program, found_at, arguments, directory, relays_input, relays_output, .. } = &self.setup;
         let found_at = found_at.as_deref().map(OsStr::from_bytes).filter(|path| paths::is_program(Path::new(path)));
         let mut command = Command::new(found_at.unwrap_or(OsStr::from_bytes(program)));
@@ -173,7 +179,7 @@ impl Agent {
         if *relays_output {
             command.stdout(Stdio::piped()).stderr(Stdio::piped());
         }
-        let mut child = on_cpus(self.shares.get(place as usize), || command.spawn())?;
+        let mut child = on_cpus(self.shares.get(local_rank as usize), || command.spawn())?;
         tracing::debug!(process, pid = child.id(), "launched");
 
         if let Some(pipe) = child.stdin.take() {
@@ -182,8 +188,8 @@ impl Agent {
             self.tasks.spawn_local(feed(pipe, pieces, self.reports.clone()));
         }
         if let Some((out, err)) = child.stdout.take().zip(child.stderr.take()) {
-            self.relays.add(process, Stream::Out, out);
-            self.relays.add(process, Stream::Err, err);
+            self.relays.add(process, OutputStream::Out, out);
+            self.relays.add(process, OutputStream::Err, err);
         }
         self.pids.extend(child.id().and_then(|pid| Some((process, Pid::from_raw(pid as i32)?))));
         self.exits.push(async move { (process, child.wait().await) }.boxed_local());
@@ -198,14 +204,15 @@ impl Agent {
 
     fn signal(&self, number: i32) {
         self.group.signal(number);
-        // Some wrappers, such as `timeout`, make a group of their own. One that is not waited for keeps its id.
+        // Some wrappers, such as `timeout`, make a process group of their own. Its id cannot be reused until the
+        // wrapper is reaped, so it is safe to signal.
         let leaders = self.pids.values().filter(|pid| getpgid(Some(**pid)) == Ok(**pid));
         let mut groups: Vec<_> = leaders.map(|leader| leader.as_raw_pid()).collect();
         for group in &groups {
             process_group::signal(*group, number);
         }
         groups.push(self.group.id());
-        // A script may have run such a wrapper, and then only its session leads to the rank.
+        // If a script ran such a wrapper, the agent knows the rank's pid only from its session.
         for rank in self.sessions.ranks().pids() {
             if getpgid(Some(rank)).is_ok_and(|group| !groups.contains(&group.as_raw_pid())) {
                 process_group::signal_process(rank, number);
@@ -213,7 +220,7 @@ impl Agent {
         }
     }
 
-    /// Under a wrapper, the process that was started is not the one that is the rank.
+    /// Kills both the process that was started and the rank, which differ if the first is a wrapper.
     fn kill(&self, process: u32) {
         for pid in self.sessions.pid(process).into_iter().chain(self.pids.get(&process).copied()) {
             let _ = kill_process(pid, Signal::KILL);
@@ -230,7 +237,7 @@ impl Agent {
             }
             group.signal(libc::SIGKILL);
             output.await;
-            let _ = reports.send(Report::Finished);
+            let _ = reports.send(FromAgent::Finished);
         });
     }
 }
@@ -241,7 +248,7 @@ impl Drop for Agent {
     }
 }
 
-/// A child starts with the CPUs of the thread that spawned it.
+/// Binds this thread to `share` while it spawns, since a child inherits the affinity of the thread that spawned it.
 fn on_cpus<T>(share: Option<&Vec<u32>>, spawn: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
     let Some(share) = share else { return spawn() };
     let own = cpus::allowed();
@@ -251,11 +258,11 @@ fn on_cpus<T>(share: Option<&Vec<u32>>, spawn: impl FnOnce() -> io::Result<T>) -
     child
 }
 
-async fn feed(mut pipe: ChildStdin, mut pieces: UnboundedReceiver<Vec<u8>>, reports: UnboundedSender<Report>) {
+async fn feed(mut pipe: ChildStdin, mut pieces: UnboundedReceiver<Vec<u8>>, reports: UnboundedSender<FromAgent>) {
     while let Some(piece) = pieces.recv().await
         && !piece.is_empty()
         && pipe.write_all(&piece).await.is_ok()
     {
-        let _ = reports.send(Report::InputTaken);
+        let _ = reports.send(FromAgent::InputTaken);
     }
 }

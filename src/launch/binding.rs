@@ -2,7 +2,7 @@
 
 use conga_sys::cpus;
 
-/// With more ranks than CPUs, neighbours share one.
+/// The CPUs of each rank. With more ranks than CPUs, consecutive ranks share one.
 pub(super) fn shares(ranks: usize) -> Vec<Vec<u32>> {
     let mut all = cpus::allowed();
     // By socket and then by core, so that a rank's share holds whole cores that lie together.

@@ -11,32 +11,33 @@ use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
 use super::hosts::Host;
-use super::output::{Output, Source, Written};
-use super::protocol::{Order, Report, Setup, Stream};
-use super::supervisor::{Effect, Outcome, Plan, Supervisor};
+use super::output::{Output, RankSource, WriteResult};
+use super::protocol::{FromAgent, OutputStream, Setup, ToAgent};
+use super::supervisor::{Effect, JobOutcome, JobPlan, Supervisor};
 use super::{Launch, agent, input, remote};
-use crate::signals::{self, ECHO, JobControl};
+use crate::signals::{self, DUPLICATE_INTERRUPT_TIME, JobControl};
 use crate::{Error, Result};
 
 /// How long the launcher waits for the hosts to suspend their ranks before it suspends itself.
-const SUSPENDING: Duration = Duration::from_secs(2);
-/// When it says which hosts it is waiting for.
+const SUSPEND_TIME: Duration = Duration::from_secs(2);
+/// After this long, the launcher says which hosts have not answered.
 const LONG_WAIT: Duration = Duration::from_secs(5);
 
-enum Event {
-    Report(usize, Report),
-    Complaint(usize, String),
+enum HostEvent {
+    Report(usize, FromAgent),
+    ShellError(usize, String),
     Disconnected(usize, String),
 }
 
-struct Driver<'a> {
+struct EventLoop<'a> {
     launch: &'a Launch,
     placement: &'a [(Host, usize)],
     supervisor: Supervisor,
-    agents: Vec<UnboundedSender<Order>>,
+    agents: Vec<UnboundedSender<ToAgent>>,
     output: Output,
-    /// The streams that could not be written, and whether that lost output that someone wanted.
+    /// For each output stream, whether a write to it has failed.
     closed: [bool; 2],
+    /// A write failed for another reason than a closed pipe, so the launcher must not exit with 0.
     has_lost_output: bool,
     relays_input: bool,
     input: Option<Receiver<io::Result<Vec<u8>>>>,
@@ -49,7 +50,7 @@ struct Driver<'a> {
 }
 
 /// Call it inside a `LocalSet`.
-pub(super) async fn run(launch: &Launch, placement: &[(Host, usize)]) -> Result<Outcome> {
+pub(super) async fn run(launch: &Launch, placement: &[(Host, usize)]) -> Result<JobOutcome> {
     let failed = |error| Error::system("start the launcher", error);
     let job_control = JobControl::watch().map_err(failed)?;
     let mut caught =
@@ -61,16 +62,16 @@ pub(super) async fn run(launch: &Launch, placement: &[(Host, usize)]) -> Result<
         let setup = Setup { relays_input, ..launch.setup(host, *ranks)? };
         agents.push(connect(launch, (number, host), setup, event_sender.clone(), &mut connections));
     }
-    let supervisor = Supervisor::new(Plan {
+    let supervisor = Supervisor::new(JobPlan {
         hosts: placement.iter().map(|(host, ranks)| (host.name.clone(), *ranks)).collect(),
         has_hosts: !launch.hosts.is_empty(),
         key: Key::random_secret(),
         keep_going: launch.keep_going,
         restarts: launch.restarts,
         grace: launch.grace,
-        doomed: launch.doomed,
+        expected_to_die: launch.expected_to_die,
     });
-    let mut driver = Driver {
+    let mut driver = EventLoop {
         launch,
         placement,
         supervisor,
@@ -125,7 +126,7 @@ pub(super) async fn run(launch: &Launch, placement: &[(Host, usize)]) -> Result<
     connections.shutdown().await;
     let outcome = driver.supervisor.outcome.take().expect("the loop has ended")?;
     let has_lost_output = driver.has_lost_output || !driver.output.is_idle();
-    Ok(Outcome { code: outcome.code.max(has_lost_output.into()), ..outcome })
+    Ok(JobOutcome { code: outcome.code.max(has_lost_output.into()), ..outcome })
 }
 
 fn after(time: Duration) -> Option<Instant> {
@@ -139,48 +140,51 @@ async fn until(time: Option<Instant>) {
     }
 }
 
-/// Starts the host's agent, and gives the way to order it.
+/// Starts the host's agent, and returns the channel for its orders.
 fn connect(
     launch: &Launch,
     (number, host): (usize, &Host),
     setup: Setup,
-    events: UnboundedSender<Event>,
+    events: UnboundedSender<HostEvent>,
     tasks: &mut JoinSet<()>,
-) -> UnboundedSender<Order> {
-    let (patience, (agent, orders)) = (setup.patience.map(Duration::from_millis), unbounded_channel());
-    let _ = agent.send(Order::Prepare(setup));
+) -> UnboundedSender<ToAgent> {
+    let (silence_limit, (agent, orders)) = (setup.silence_limit.map(Duration::from_millis), unbounded_channel());
+    let _ = agent.send(ToAgent::Prepare(setup));
     let send = move |event| drop(events.send(event));
     if host.is_local() {
         let (sender, mut reports) = unbounded_channel();
         tasks.spawn_local(agent::run(orders, sender));
         tasks.spawn_local(async move {
             while let Some(report) = reports.recv().await {
-                send(Event::Report(number, report));
+                send(HostEvent::Report(number, report));
             }
-            send(Event::Disconnected(number, "the launcher's agent has ended".into()));
+            send(HostEvent::Disconnected(number, "the launcher's agent has ended".into()));
         });
     } else {
         let (shell, name) = (launch.remote_shell.clone(), host.name.clone());
         tasks.spawn_local(async move {
-            let deliver = |report| send(Event::Report(number, report));
-            let say = |line| send(Event::Complaint(number, line));
-            send(Event::Disconnected(number, remote::connect(&shell, &name, patience, orders, deliver, say).await));
+            let deliver = |report| send(HostEvent::Report(number, report));
+            let say = |line| send(HostEvent::ShellError(number, line));
+            send(HostEvent::Disconnected(
+                number,
+                remote::connect(&shell, &name, silence_limit, orders, deliver, say).await,
+            ));
         });
     }
     agent
 }
 
-impl Driver<'_> {
-    fn order(&self, host: usize, order: Order) {
+impl EventLoop<'_> {
+    fn order(&self, host: usize, order: ToAgent) {
         let _ = self.agents[host].send(order);
     }
 
     fn act(&mut self) {
         for effect in std::mem::take(&mut self.supervisor.effects) {
             match effect {
-                Effect::Order(host, order) => {
-                    // Not before, so that a job that cannot start takes no input.
-                    if self.relays_input && matches!(order, Order::Start { process: 0, .. }) {
+                Effect::Send(host, order) => {
+                    // The input is read only once rank 0 starts, so that a job that cannot start consumes none.
+                    if self.relays_input && matches!(order, ToAgent::Start { process: 0, .. }) {
                         self.order(host, order);
                         match input::read() {
                             Ok(input) => self.input = Some(input),
@@ -190,20 +194,20 @@ impl Driver<'_> {
                         self.order(host, order);
                     }
                 }
-                Effect::Say(line) => self.output.say(&line),
+                Effect::Log(line) => self.output.say(&line),
                 Effect::Wake(time) => self.alarm = after(time),
             }
         }
     }
 
-    fn handle(&mut self, event: Event) {
+    fn handle(&mut self, event: HostEvent) {
         match event {
-            Event::Report(host, Report::Output(process, stream, bytes)) => {
+            HostEvent::Report(host, FromAgent::Output(process, stream, bytes)) => {
                 let tag = || self.supervisor.id(process).map_or("[new] ".into(), |id| format!("[{id}] "));
-                self.output.write(Source { host, process, tag: self.launch.tag_output.then(tag) }, stream, bytes);
+                self.output.write(RankSource { host, process, tag: self.launch.tag_output.then(tag) }, stream, bytes);
             }
-            Event::Report(_, Report::InputTaken) => self.wants_input = true,
-            Event::Report(host, Report::Suspended) => {
+            HostEvent::Report(_, FromAgent::InputTaken) => self.wants_input = true,
+            HostEvent::Report(host, FromAgent::Suspended) => {
                 if let Some((hosts, _)) = &mut self.suspending
                     && hosts.remove(&host)
                     && hosts.is_empty()
@@ -211,25 +215,25 @@ impl Driver<'_> {
                     self.suspend();
                 }
             }
-            Event::Report(host, report) => self.supervisor.hear(host, report),
-            Event::Complaint(host, line) => self.output.say(&format!("{}: {line}", self.placement[host].0.name)),
-            Event::Disconnected(host, why) => self.supervisor.lose(host, &why),
+            HostEvent::Report(host, report) => self.supervisor.hear(host, report),
+            HostEvent::ShellError(host, line) => self.output.say(&format!("{}: {line}", self.placement[host].0.name)),
+            HostEvent::Disconnected(host, why) => self.supervisor.lose(host, &why),
         }
     }
 
-    fn written(&mut self, Written { host, stream, outcome }: Written) {
+    fn written(&mut self, WriteResult { host, stream, outcome }: WriteResult) {
         let Some(host) = host else { return };
-        self.order(host, Order::Written(stream));
+        self.order(host, ToAgent::Written(stream));
         if let Err(error) = outcome
             && !std::mem::replace(&mut self.closed[stream as usize], true)
         {
             for host in 0..self.agents.len() {
-                self.order(host, Order::Close(stream));
+                self.order(host, ToAgent::Close(stream));
             }
-            // A reader that has gone, such as `head`, wanted no more.
+            // A closed pipe is no error: its reader, such as `head`, wanted no more.
             if error.kind() != ErrorKind::BrokenPipe {
                 self.has_lost_output = true;
-                let name = if stream == Stream::Out { "output" } else { "errors" };
+                let name = if stream == OutputStream::Out { "output" } else { "errors" };
                 self.output.say(&format!("cannot write the ranks' {name}: {error}"));
             }
         }
@@ -240,7 +244,7 @@ impl Driver<'_> {
         if let Err(error) = &piece {
             self.output.say(&format!("cannot read the input: {error}"));
         }
-        self.order(0, Order::Input(piece.unwrap_or_default()));
+        self.order(0, ToAgent::Input(piece.unwrap_or_default()));
     }
 
     fn remind(&mut self) {
@@ -256,7 +260,7 @@ impl Driver<'_> {
         if self.job_control.is_outdated(number) {
             return;
         } else if number == libc::SIGINT {
-            if self.last_interrupt.is_some_and(|last| last.elapsed() < ECHO) {
+            if self.last_interrupt.is_some_and(|last| last.elapsed() < DUPLICATE_INTERRUPT_TIME) {
                 return;
             }
             self.last_interrupt = Some(Instant::now());
@@ -264,7 +268,7 @@ impl Driver<'_> {
         self.supervisor.signal(number);
         if number == libc::SIGTSTP {
             let hosts: BTreeSet<_> = self.supervisor.active().collect();
-            let deadline = Instant::now() + if hosts.is_empty() { Duration::ZERO } else { SUSPENDING };
+            let deadline = Instant::now() + if hosts.is_empty() { Duration::ZERO } else { SUSPEND_TIME };
             self.suspending = Some((hosts, deadline));
         }
     }
@@ -274,7 +278,7 @@ impl Driver<'_> {
         self.suspending = None;
         if !self.job_control.is_outdated(libc::SIGTSTP) {
             let since = Instant::now();
-            signals::suffer(libc::SIGTSTP);
+            signals::raise_unhandled(libc::SIGTSTP);
             // Suspended ranks could not use their grace period.
             self.alarm = self.alarm.and_then(|alarm| alarm.checked_add(since.elapsed()));
             // The kernel does not stop a job that no shell is there to continue, and then no SIGCONT comes.

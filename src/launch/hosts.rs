@@ -101,7 +101,7 @@ fn is_ipv6(text: &str) -> bool {
     text.strip_prefix('[').and_then(|text| text.strip_suffix(']')).unwrap_or(text).parse::<Ipv6Addr>().is_ok()
 }
 
-/// Nothing that the remote shell could take for an option or for syntax.
+/// Refuses a name that the remote shell could take for an option or for shell syntax.
 fn word<'a>(text: &'a str, what: &str) -> Result<&'a str, String> {
     let is_plain = |c: char| c.is_alphanumeric() || matches!(c, '-' | '_' | '.' | '@');
     if text.contains('[') {

@@ -32,12 +32,13 @@ pub(crate) use session::Session;
 use crate::config::variables::{Variables, duration, number, switch};
 use crate::{Config, Error, Result, signals};
 
-/// As long as Slurm, Kubernetes and torchrun wait.
+/// The default grace period, which Slurm, Kubernetes and torchrun have too.
 const GRACE: Duration = Duration::from_secs(30);
-/// A host's connection may be silent for this many times `CONGA_TIMEOUT`. The ranks do not need it, so it gets longer.
-const PATIENCE: u32 = 12;
-/// Beside Conga's own, the variables that other hosts get without being named.
-const CARRIED: [&str; 2] = ["RUST_BACKTRACE", "RUST_LOG"];
+/// The connection to an agent may be silent for this many times `CONGA_TIMEOUT`. It gets longer than a rank does, since
+/// the ranks can go on working without it.
+const SILENCE_FACTOR: u32 = 12;
+/// Other hosts get these variables, and all of Conga's own, without `-x`.
+const FORWARDED: [&str; 2] = ["RUST_BACKTRACE", "RUST_LOG"];
 
 /// With `CONGA_LAUNCH` set, runs this program as a job and exits with it.
 pub(crate) fn if_asked() -> Result<()> {
@@ -57,7 +58,7 @@ pub struct Launch {
     pub program: OsString,
     pub arguments: Vec<OsString>,
     pub ranks: usize,
-    /// None stands for this host.
+    /// If it is empty, all ranks run on this host.
     pub hosts: Vec<Host>,
     /// The command that comes before a host's name. It has at least one word.
     pub remote_shell: Vec<String>,
@@ -67,14 +68,15 @@ pub struct Launch {
     pub keep_going: bool,
     /// How many newcomers may be started in place of ranks that fail.
     pub restarts: usize,
-    /// From SIGTERM to SIGKILL.
+    /// The time from SIGTERM to SIGKILL.
     pub grace: Duration,
     /// Pins each rank to a share of the CPUs.
     pub bind: bool,
-    /// A rank whose death is intended.
-    pub doomed: Option<usize>,
-    /// For the ranks: Conga's own choices, and then the user's.
+    /// A rank whose death is no failure, because a benchmark kills it on purpose.
+    pub expected_to_die: Option<usize>,
+    /// Variables that Conga's own commands give the ranks.
     pub variables: Vec<(&'static str, String)>,
+    /// Variables that the user gives the ranks, which override those above.
     pub exported: Vec<(OsString, OsString)>,
 }
 
@@ -94,16 +96,18 @@ impl Launch {
             restarts: variables.parse("CONGA_RESTART", number)?.unwrap_or(0),
             grace: variables.parse("CONGA_GRACE", duration)?.unwrap_or(GRACE),
             bind: variables.parse("CONGA_BIND", switch)?.unwrap_or(false),
-            doomed: None,
+            expected_to_die: None,
             variables: Vec::new(),
             exported: Vec::new(),
         })
     }
 
-    /// Unlike other settings, it keeps its quotes, which belong to its words.
+    /// Other settings have their outer quotes stripped. This one is a command line, so it needs them.
     fn remote_shell_variable() -> Result<Option<Vec<String>>> {
         const NAME: &str = "CONGA_REMOTE_SHELL";
-        let Some(_) = Variables::of_process().get(NAME)? else { return Ok(None) };
+        if Variables::of_process().get(NAME)?.is_none() {
+            return Ok(None);
+        }
         let command = std::env::var(NAME).unwrap_or_default();
         Self::parse_command(command.trim()).map(Some).map_err(|problem| Error::setting(NAME, problem))
     }
@@ -147,7 +151,7 @@ impl Launch {
         let outcome = std::thread::scope(|scope| scope.spawn(drive).join().expect("the launcher does not panic"))?;
         if outcome.is_interrupted {
             // A shell leaves its loop or script only if the program died of the signal.
-            signals::suffer(libc::SIGINT);
+            signals::raise_unhandled(libc::SIGINT);
         }
         Ok(outcome.code)
     }
@@ -169,9 +173,9 @@ impl Launch {
 
     fn setup(&self, host: &Host, ranks: usize) -> Result<Setup> {
         let is_local = host.is_local();
-        let is_carried =
-            |name: &OsStr| name.as_bytes().starts_with(b"CONGA_") || CARRIED.iter().any(|one| name == *one);
-        let carried = std::env::vars_os().filter(|(name, _)| !is_local && is_carried(name));
+        let is_forwarded =
+            |name: &OsStr| name.as_bytes().starts_with(b"CONGA_") || FORWARDED.iter().any(|one| name == *one);
+        let forwarded = std::env::vars_os().filter(|(name, _)| !is_local && is_forwarded(name));
         let directory = match &self.directory {
             None if is_local => Ok(None),
             None => paths::working_directory().map(Some),
@@ -181,19 +185,23 @@ impl Launch {
         let directory = directory.map_err(|error| Error::system("find the working directory", error))?;
         let has_chosen_path = self.exported.iter().any(|(name, _)| name == "PATH");
         let found_at = if is_local || has_chosen_path { None } else { paths::search(&self.program) };
-        let patience = self.settings()?.silence.map(|time| time.saturating_mul(PATIENCE).max(remote::BEAT * 6));
+        let silence_limit =
+            self.settings()?.silence.map(|time| time.saturating_mul(SILENCE_FACTOR).max(remote::HEARTBEAT * 6));
         Ok(Setup {
             program: self.program.as_bytes().into(),
             found_at: found_at.map(|path| path.into_os_string().into_vec()),
             arguments: self.arguments.iter().map(|argument| argument.as_bytes().into()).collect(),
             directory: directory.map(|directory| directory.into_os_string().into_vec()),
-            variables: carried.chain(self.chosen_variables()).map(|(a, b)| (a.into_vec(), b.into_vec())).collect(),
+            variables: forwarded
+                .chain(self.chosen_variables())
+                .map(|(name, value)| (name.into_vec(), value.into_vec()))
+                .collect(),
             ranks: ranks as u32,
             bind: self.bind,
             is_witness: ranks < self.ranks,
             relays_input: !is_local,
             relays_output: self.tag_output || !is_local,
-            patience: patience.map(|time| time.as_millis() as u64),
+            silence_limit: silence_limit.map(|time| time.as_millis() as u64),
         })
     }
 }

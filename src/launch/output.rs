@@ -1,4 +1,4 @@
-//! The launcher's standard output and error. Threads write them, so that a reader who lags delays no signal.
+//! The launcher's standard output and error. Threads write them, so that a slow reader never delays a signal.
 
 use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -7,35 +7,35 @@ use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::protocol::Stream;
+use super::protocol::OutputStream;
 
-/// Between tries at a stream that another process has made non-blocking.
+/// The pause between writes to a full stream that another process has made non-blocking.
 const RETRY: Duration = Duration::from_millis(10);
 
 /// Output of a rank, or a line of the launcher's own.
-struct Piece {
-    source: Option<Source>,
-    stream: Stream,
+struct OutputChunk {
+    source: Option<RankSource>,
+    stream: OutputStream,
     bytes: Vec<u8>,
 }
 
-pub(super) struct Source {
+pub(super) struct RankSource {
     pub host: usize,
     pub process: u32,
     /// What goes in front of each line.
     pub tag: Option<String>,
 }
 
-pub(super) struct Written {
+pub(super) struct WriteResult {
     /// `None` for the launcher's own lines.
     pub host: Option<usize>,
-    pub stream: Stream,
+    pub stream: OutputStream,
     pub outcome: io::Result<()>,
 }
 
 pub(super) struct Output {
-    writers: [mpsc::Sender<Piece>; 2],
-    written: UnboundedReceiver<Written>,
+    writers: [mpsc::Sender<OutputChunk>; 2],
+    written: UnboundedReceiver<WriteResult>,
     unwritten: usize,
 }
 
@@ -49,26 +49,26 @@ impl Output {
         Ok(Self { writers: [out, err], written, unwritten: 0 })
     }
 
-    pub fn write(&mut self, source: Source, stream: Stream, bytes: Vec<u8>) {
-        self.send(Piece { source: Some(source), stream, bytes });
+    pub fn write(&mut self, source: RankSource, stream: OutputStream, bytes: Vec<u8>) {
+        self.send(OutputChunk { source: Some(source), stream, bytes });
     }
 
     pub fn say(&mut self, line: &str) {
-        self.send(Piece { source: None, stream: Stream::Err, bytes: format!("conga: {line}\n").into() });
+        self.send(OutputChunk { source: None, stream: OutputStream::Err, bytes: format!("conga: {line}\n").into() });
     }
 
     /// Ends the tagged lines that ranks left unfinished.
     pub fn end_lines(&mut self) {
-        for stream in [Stream::Out, Stream::Err] {
-            self.send(Piece { source: None, stream, bytes: Vec::new() });
+        for stream in [OutputStream::Out, OutputStream::Err] {
+            self.send(OutputChunk { source: None, stream, bytes: Vec::new() });
         }
     }
 
-    fn send(&mut self, piece: Piece) {
+    fn send(&mut self, piece: OutputChunk) {
         self.unwritten += usize::from(self.writers[piece.stream as usize].send(piece).is_ok());
     }
 
-    pub async fn written(&mut self) -> Option<Written> {
+    pub async fn written(&mut self) -> Option<WriteResult> {
         let written = self.written.recv().await?;
         self.unwritten -= 1;
         Some(written)
@@ -79,21 +79,21 @@ impl Output {
     }
 }
 
-fn writer(written: UnboundedSender<Written>) -> io::Result<mpsc::Sender<Piece>> {
+fn writer(written: UnboundedSender<WriteResult>) -> io::Result<mpsc::Sender<OutputChunk>> {
     let (sender, pieces) = mpsc::channel();
     let mut cursor = Cursor::NewLine;
     std::thread::Builder::new().spawn(move || {
-        for Piece { source, stream, bytes } in pieces {
+        for OutputChunk { source, stream, bytes } in pieces {
             let bytes = match &source {
-                Some(Source { process, tag: Some(tag), .. }) => cursor.tag(*process, tag, &bytes),
+                Some(RankSource { process, tag: Some(tag), .. }) => cursor.tag(*process, tag, &bytes),
                 Some(_) => bytes,
                 None => [cursor.end_line(), &bytes].concat(),
             };
             let outcome = match stream {
-                Stream::Out => write_all(io::stdout(), &bytes),
-                Stream::Err => write_all(io::stderr(), &bytes),
+                OutputStream::Out => write_all(io::stdout(), &bytes),
+                OutputStream::Err => write_all(io::stderr(), &bytes),
             };
-            let _ = written.send(Written { host: source.map(|source| source.host), stream, outcome });
+            let _ = written.send(WriteResult { host: source.map(|source| source.host), stream, outcome });
         }
     })?;
     Ok(sender)
@@ -110,7 +110,7 @@ fn write_all(stream: impl AsFd, mut bytes: &[u8]) -> io::Result<()> {
     Ok(())
 }
 
-/// Where tagged output has got to, and whose line that is.
+/// Whether tagged output is in the middle of a line, and if so, which process wrote that line.
 #[derive(Clone, Copy, PartialEq)]
 enum Cursor {
     NewLine,

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
-/// By the shell's name for it, since a link such as `/home/me` may lead somewhere else on each host.
+/// Prefers `PWD` to the resolved path, since a symbolic link such as `/home/me` may lead somewhere else on each host.
 pub(super) fn working_directory() -> io::Result<PathBuf> {
     let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
     let real = std::env::current_dir()?;

@@ -9,8 +9,8 @@ use rustix::process::Pid;
 
 use crate::signals;
 
-/// The group's leader waits for its input to end, which the kernel sees to when the launcher goes.
-/// A parent-death signal would miss the children of a wrapper such as `cargo run`.
+/// The group's leader is a shell that reads a pipe from the launcher. When the launcher ends, the kernel closes the
+/// pipe, and the shell kills the group. A parent-death signal would miss the children of a wrapper such as `cargo run`.
 const WATCHDOG: &str = "read -r _; kill -s KILL 0";
 
 pub(super) struct ProcessGroup(Child);
@@ -19,12 +19,12 @@ impl ProcessGroup {
     pub fn new() -> io::Result<Self> {
         let mut shell = Command::new("/bin/sh");
         shell.args(["-c", WATCHDOG]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let deafen = || {
+        let ignore_signals = || {
             signals::ignore_relayed();
             Ok(())
         };
         // SAFETY: it only calls `sigaction`, which a forked child may.
-        unsafe { shell.pre_exec(deafen) };
+        unsafe { shell.pre_exec(ignore_signals) };
         shell.spawn().map(Self).map_err(|error| io::Error::other(format!("the launcher needs /bin/sh: {error}")))
     }
 

@@ -1,7 +1,7 @@
 //! What the launcher, its agents and their ranks say to each other.
 //!
-//! The launcher numbers the processes that it starts. A first rank's process has the rank's number. Paths and
-//! arguments travel as bytes, since they need not be UTF-8.
+//! The launcher numbers the processes that it starts. For the job's original ranks that number is the rank, and
+//! newcomers get the numbers after those. Paths and arguments travel as bytes, since they need not be UTF-8.
 
 use std::io;
 
@@ -14,13 +14,13 @@ use rkyv::ser::allocator::ArenaHandle;
 use rkyv::{Archive, Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt};
 
-/// The number after the slash changes with the messages.
+/// Raise the number after the slash whenever a message changes.
 pub(super) const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 /// More than the kernel allows for a command line and its environment.
 const LONGEST_FRAME: usize = 16 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) enum Stream {
+pub(super) enum OutputStream {
     Out,
     Err,
 }
@@ -34,21 +34,21 @@ pub(super) struct Setup {
     pub arguments: Vec<Vec<u8>>,
     pub directory: Option<Vec<u8>>,
     pub variables: Vec<(Vec<u8>, Vec<u8>)>,
-    /// How many the host runs.
+    /// How many ranks the host runs.
     pub ranks: u32,
     pub bind: bool,
-    /// The job has other hosts, whose ranks cannot see those here end.
+    /// Whether the agent must report its ranks' deaths, because the job has other hosts whose ranks cannot see them.
     pub is_witness: bool,
-    /// Whether these go through the launcher. If not, the ranks share the agent's.
+    /// Whether the ranks' input and output go through the launcher. If not, the ranks inherit the agent's streams.
     pub relays_input: bool,
     pub relays_output: bool,
     /// For how many milliseconds the launcher may be silent.
-    pub patience: Option<u64>,
+    pub silence_limit: Option<u64>,
 }
 
-/// An agent's word that a rank has ended. Other ranks take it as they would a neighbour's.
+/// An agent's proof that a rank has ended. Other ranks trust it as they would a rank on the dead one's host.
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) struct Testimony {
+pub(super) struct DeathNotice {
     pub id: NodeId,
     /// Tells the rank from those of the same number in other jobs that the same launch runs.
     pub exit_watch: u128,
@@ -57,7 +57,7 @@ pub(super) struct Testimony {
     pub outvoted: Vec<NodeId>,
 }
 
-impl Testimony {
+impl DeathNotice {
     pub fn loss(self) -> Loss {
         Loss { id: self.id, how: self.how, proof: Some(self.outvoted) }
     }
@@ -65,7 +65,7 @@ impl Testimony {
 
 /// From the launcher to an agent.
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) enum Order {
+pub(super) enum ToAgent {
     Prepare(Setup),
     /// Asks the host of rank 0 for a `CONGA_ROOT`.
     FindRoot {
@@ -74,22 +74,23 @@ pub(super) enum Order {
     Start {
         process: u32,
         /// Its number among the host's ranks.
-        place: u32,
+        local_rank: u32,
         variables: Vec<(String, String)>,
     },
-    /// For every rank and its children.
+    /// Sends a signal to every rank and its children. Between hosts, the signal has its Linux number.
     Signal(i32),
     Kill(u32),
     KillIfStopped(u32),
-    /// For every rank.
-    Announce(Testimony),
-    /// For rank 0. Empty at the end.
+    /// Passes the notice on to every rank.
+    Announce(DeathNotice),
+    /// Standard input for rank 0. It is empty at the end of the input.
     Input(Vec<u8>),
-    /// One [`Report::Output`] is written, so another may come.
-    Written(Stream),
+    /// One [`FromAgent::Output`] is written, so another may come.
+    Written(OutputStream),
     /// The stream takes no more, and ranks that write to it should find it closed.
-    Close(Stream),
-    /// Every rank has ended. Kills what they left, once all that handles the signal `after` has ended too.
+    Close(OutputStream),
+    /// Every rank has ended, so the agent kills the processes that they left behind. If `after` is a signal, it first
+    /// waits for the processes that may still be handling it.
     Finish {
         after: Option<i32>,
     },
@@ -97,7 +98,7 @@ pub(super) enum Order {
 
 /// From an agent to the launcher.
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) enum Report {
+pub(super) enum FromAgent {
     /// Agents with the same `machine` reach each other over loopback.
     Ready {
         machine: u64,
@@ -105,16 +106,16 @@ pub(super) enum Report {
     Root(String),
     /// The agent cannot go on.
     Failed(String),
-    /// With the code that a shell would exit with, and the reason.
+    /// A process could not be started. It has the code that a shell would exit with, and the reason.
     Unstarted(u32, u8, String),
-    Noted(u32, Note),
-    Witnessed(Testimony),
-    /// The answer to [`Order::KillIfStopped`], if it was.
+    Noted(u32, FromRank),
+    Witnessed(DeathNotice),
+    /// The answer to [`ToAgent::KillIfStopped`], if the process was stopped.
     WasStopped(u32),
-    /// With its status from `wait`.
+    /// A process has ended, with this status from `wait`.
     Ended(u32, i32),
-    Output(u32, Stream, Vec<u8>),
-    /// Rank 0 has taken an [`Order::Input`], so another may come.
+    Output(u32, OutputStream, Vec<u8>),
+    /// Rank 0 has taken an [`ToAgent::Input`], so another may come.
     InputTaken,
     /// The ranks have been sent SIGTSTP.
     Suspended,
@@ -124,34 +125,35 @@ pub(super) enum Report {
     Finished,
 }
 
-/// From a rank to its agent, which passes it on and then answers [`Notice::Taken`].
+/// From a rank to its agent, which passes it on and then answers [`ToRank::Taken`].
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) enum Note {
+pub(super) enum FromRank {
     /// The first on a connection: which process this is.
     Hello(u32),
     Joined {
         id: u32,
         /// Where newcomers can ask it to let them in.
         address: Option<String>,
-        /// Set if it leaves notes for the witness that it was given.
+        /// The name of the rank's exit watch, if the agent is to follow it as a witness.
         exit_watch: Option<u128>,
     },
-    /// Its main is over, so it will let nobody in. If main failed, `blamed` is the rank that failed first.
+    /// Its main has returned, so it admits no more newcomers. If main failed, `blamed` is the rank that failed first.
     Returned { blamed: Option<u32> },
-    /// It is out of the job, in which it had given up on these ranks.
+    /// It has left the job. It had given up on the `lost` ranks, which may still be alive.
     Left { lost: Vec<u32> },
 }
 
 /// From an agent to a rank.
 #[derive(Clone, Debug, PartialEq, Archive, Serialize, Deserialize)]
-pub(super) enum Notice {
+pub(super) enum ToRank {
     Taken,
-    /// In place of `Taken`, for a hello: where to leave notes of whom the rank outvotes, and how to sign them.
+    /// The answer to a hello if the agent is a witness: where the rank must report the ranks that it outvotes, and
+    /// the key to sign those reports with.
     Witness {
         name: u128,
         key: String,
     },
-    Ended(Testimony),
+    Ended(DeathNotice),
 }
 
 /// A message travels as its length in four bytes, and then its archive.

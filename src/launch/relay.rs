@@ -10,7 +10,7 @@ use tokio::sync::{Semaphore, watch};
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep_until};
 
-use super::protocol::{Report, Stream};
+use super::protocol::{FromAgent, OutputStream};
 
 /// How many reports of a stream may be on their way, so that a slow reader holds up the ranks and not the agent.
 const CREDIT: usize = 16;
@@ -21,25 +21,25 @@ const LONGEST_LINE: usize = 1 << 20;
 const HOLD: Duration = Duration::from_millis(500);
 
 pub(super) struct Relays {
-    reports: UnboundedSender<Report>,
+    reports: UnboundedSender<FromAgent>,
     credit: [Arc<Semaphore>; 2],
     is_over: watch::Sender<bool>,
     tasks: JoinSet<()>,
 }
 
 impl Relays {
-    pub fn new(reports: UnboundedSender<Report>) -> Self {
+    pub fn new(reports: UnboundedSender<FromAgent>) -> Self {
         let credit = [(); 2].map(|()| Arc::new(Semaphore::new(CREDIT)));
         Self { reports, credit, is_over: watch::Sender::new(false), tasks: JoinSet::new() }
     }
 
-    pub fn add(&mut self, process: u32, stream: Stream, pipe: impl AsyncRead + AsFd + Unpin + 'static) {
+    pub fn add(&mut self, process: u32, stream: OutputStream, pipe: impl AsyncRead + AsFd + Unpin + 'static) {
         while self.tasks.try_join_next().is_some() {}
         let (reports, credit) = (self.reports.clone(), self.credit[stream as usize].clone());
         let send = async move |bytes: Vec<u8>| {
             if !bytes.is_empty() {
                 credit.acquire().await.ok()?.forget();
-                reports.send(Report::Output(process, stream, bytes)).ok()?;
+                reports.send(FromAgent::Output(process, stream, bytes)).ok()?;
             }
             Some(())
         };
@@ -47,11 +47,11 @@ impl Relays {
         self.tasks.spawn_local(async move { _ = relay(pipe, is_over, send).await });
     }
 
-    pub fn written(&self, stream: Stream) {
+    pub fn written(&self, stream: OutputStream) {
         self.credit[stream as usize].add_permits(1);
     }
 
-    pub fn close(&self, stream: Stream) {
+    pub fn close(&self, stream: OutputStream) {
         self.credit[stream as usize].close();
     }
 
@@ -79,7 +79,7 @@ async fn relay(
             _ = is_over.wait_for(|is_over| *is_over) => break,
             read = pipe.read_buf(&mut held) => match read {
                 Ok(1..) if held.len() >= LONGEST_LINE => held.len(),
-                Ok(1..) => showable(&held[before..]).map_or(0, |count| before + count),
+                Ok(1..) => ready_len(&held[before..]).map_or(0, |count| before + count),
                 _ => break,
             },
             () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => held.len(),
@@ -94,8 +94,9 @@ async fn relay(
     send(held).await
 }
 
-/// How much to show at once: the whole lines, and a progress bar, which has a `\r` and no end.
-fn showable(bytes: &[u8]) -> Option<usize> {
+/// How many bytes can be reported at once: all complete lines, or everything if the last line has a `\r`, as a
+/// progress bar does.
+fn ready_len(bytes: &[u8]) -> Option<usize> {
     let last = bytes.iter().rposition(|byte| matches!(byte, b'\n' | b'\r'))?;
     Some(if bytes[last] == b'\r' { bytes.len() } else { last + 1 })
 }

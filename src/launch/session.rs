@@ -1,7 +1,7 @@
 //! A rank's connection to the agent that started it, over a Unix socket.
 //!
-//! The rank waits until each note is taken, so the launcher has it before the rank's later output and its exit.
-//! A thread reads what the agent says, since the rank's own may be computing when another rank dies.
+//! The rank waits for the answer to each message, so the launcher gets that message before the rank's later output and
+//! its exit. A separate thread reads from the agent, since the rank's thread may be computing when another rank dies.
 
 use std::io::{self, Write};
 use std::net::Shutdown;
@@ -19,15 +19,15 @@ use conga_transport::WitnessAddress;
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::protocol::{Framed, Note, Notice, VERSION, receive_blocking};
+use super::protocol::{Framed, FromRank, ToRank, VERSION, receive_blocking};
 use crate::config::variables::Variables;
 use crate::{Departure, Error, Rank};
 
 pub(super) const VARIABLE: &str = "CONGA_LAUNCHER";
-/// A launcher that is stopped must not stop the job.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a rank waits for its agent. There is a limit so that a suspended launcher does not hold up the job.
+const AGENT_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// A program of another release does not find it.
+/// The name of an agent's socket. It includes the version, so that a program of another release does not connect.
 pub(super) fn socket(name: &str) -> String {
     format!("conga-launcher-{VERSION}-{name}")
 }
@@ -37,7 +37,7 @@ fn connect(name: &str) -> io::Result<UnixStream> {
     let start = Instant::now();
     loop {
         match unix::connect(&socket(name)) {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock && start.elapsed() < PATIENCE => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && start.elapsed() < AGENT_TIMEOUT => {
                 std::thread::sleep(Duration::from_millis(5));
             }
             connected => return connected,
@@ -51,16 +51,16 @@ pub(super) fn locator(name: &str, process: u32) -> String {
 }
 
 /// Does nothing for a rank that Conga's launcher did not start.
-pub(crate) struct Session(Option<Open>);
+pub(crate) struct Session(Option<OpenSession>);
 
-struct Open {
-    connection: Arc<Connection>,
-    answers: UnboundedReceiver<Notice>,
+struct OpenSession {
+    connection: Arc<AgentConnection>,
+    answers: UnboundedReceiver<ToRank>,
     /// Gives the reading thread the rank, once there is one.
     node: mpsc::Sender<Weak<Node>>,
 }
 
-struct Connection {
+struct AgentConnection {
     stream: UnixStream,
     is_closed_here: AtomicBool,
 }
@@ -68,9 +68,9 @@ struct Connection {
 impl Session {
     /// Also gives the rank its witness, if the agent is one.
     pub async fn open(settings: &mut Settings) -> Self {
-        let Some((process, open)) = Open::connect(settings) else { return Self(None) };
+        let Some((process, open)) = OpenSession::connect(settings) else { return Self(None) };
         let mut session = Self(Some(open));
-        if let Some(Notice::Witness { name, key }) = session.tell(Note::Hello(process)).await {
+        if let Some(ToRank::Witness { name, key }) = session.tell(FromRank::Hello(process)).await {
             settings.witness = Some(WitnessAddress { name, key: Key::new(&key) });
         }
         session
@@ -80,13 +80,13 @@ impl Session {
         let (Some(open), node) = (&self.0, rank.node()) else { return };
         let _ = open.node.send(Arc::downgrade(node));
         let exit_watch = node.settings.witness.is_some().then(|| node.peers[rank.id()].exit_watch);
-        self.tell(Note::Joined { id: rank.id() as u32, address: rank.address(), exit_watch }).await;
+        self.tell(FromRank::Joined { id: rank.id() as u32, address: rank.address(), exit_watch }).await;
     }
 
     /// If main failed, `blamed` is the rank that failed first. The order of exits does not show that: a rank that
     /// hears of a failure can exit before the one that failed.
     pub async fn returned(&mut self, blamed: Option<usize>) {
-        self.tell(Note::Returned { blamed: blamed.map(|rank| rank as u32) }).await;
+        self.tell(FromRank::Returned { blamed: blamed.map(|rank| rank as u32) }).await;
     }
 
     pub async fn left(&mut self, rank: &Rank) {
@@ -96,53 +96,53 @@ impl Session {
         };
         let lost: Vec<_> = (0..rank.size()).filter(may_live).map(|id| id as u32).collect();
         if !lost.is_empty() {
-            self.tell(Note::Left { lost }).await;
+            self.tell(FromRank::Left { lost }).await;
         }
     }
 
-    async fn tell(&mut self, note: Note) -> Option<Notice> {
+    async fn tell(&mut self, note: FromRank) -> Option<ToRank> {
         let open = self.0.as_mut()?;
         (&open.connection.stream).write_all(&note.frame()).ok()?;
-        tokio::time::timeout(PATIENCE, open.answers.recv()).await.ok()?
+        tokio::time::timeout(AGENT_TIMEOUT, open.answers.recv()).await.ok()?
     }
 }
 
-impl Open {
+impl OpenSession {
     /// Also gives the launcher's number for this process.
     fn connect(settings: &Settings) -> Option<(u32, Self)> {
         let variables = Variables::of_process();
         let get = |name| variables.get(name).ok().flatten();
-        // A launched program may run other jobs too.
+        // A launched program may run other jobs too. Only the job that the launcher set up gets a session.
         get("CONGA_JOIN").or_else(|| get("CONGA_ROOT")).filter(|root| *root == settings.root && !settings.is_client)?;
         let locator = get(VARIABLE)?;
         let (name, process) = locator.split_once(':')?;
         let process = process.parse().ok()?;
         let stream = connect(name).ok().filter(|stream| unix::is_same_user(stream))?;
         stream.set_nonblocking(false).ok()?;
-        stream.set_write_timeout(Some(PATIENCE)).ok()?;
+        stream.set_write_timeout(Some(AGENT_TIMEOUT)).ok()?;
 
-        let connection = Arc::new(Connection { stream, is_closed_here: AtomicBool::new(false) });
+        let connection = Arc::new(AgentConnection { stream, is_closed_here: AtomicBool::new(false) });
         let ((answer, answers), (node, nodes), shared) = (unbounded_channel(), mpsc::channel(), connection.clone());
         std::thread::Builder::new().name("conga-launcher".into()).spawn(move || shared.read(&answer, &nodes)).ok()?;
         Some((process, Self { connection, answers, node }))
     }
 }
 
-impl Drop for Open {
+impl Drop for OpenSession {
     fn drop(&mut self) {
         self.connection.is_closed_here.store(true, SeqCst);
         let _ = self.connection.stream.shutdown(Shutdown::Both);
     }
 }
 
-impl Connection {
-    fn read(&self, answers: &UnboundedSender<Notice>, nodes: &mpsc::Receiver<Weak<Node>>) {
+impl AgentConnection {
+    fn read(&self, answers: &UnboundedSender<ToRank>, nodes: &mpsc::Receiver<Weak<Node>>) {
         let node = std::cell::LazyCell::new(|| nodes.recv().unwrap_or_default());
         let error = loop {
             match receive_blocking(&mut &self.stream) {
-                Ok(Notice::Ended(testimony)) => {
+                Ok(ToRank::Ended(death)) => {
                     if let Some(node) = node.upgrade() {
-                        node.hear_witness(testimony.exit_watch, testimony.loss());
+                        node.hear_witness(death.exit_watch, death.loss());
                     }
                 }
                 Ok(answer) => drop(answers.send(answer)),

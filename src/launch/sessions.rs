@@ -1,7 +1,7 @@
 //! An agent's side of its ranks' [sessions](super::session).
 //!
-//! In a job on several hosts, the agent is also each rank's [`Witness`]. That the process which it started has ended
-//! would prove nothing, since that may be a wrapper.
+//! In a job on several hosts, the agent is also each rank's [`Witness`]: it proves the rank's death to the other hosts.
+//! It follows the rank's exit watch for that, since the process that it started may be only a wrapper.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -22,45 +22,45 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::task::{JoinHandle, JoinSet};
 
-use super::protocol::{Framed, Note, Notice, Report, Testimony, receive};
+use super::protocol::{DeathNotice, Framed, FromAgent, FromRank, ToRank, receive};
 use super::session;
 
-/// After a failure to accept, such as for want of descriptors.
+/// The pause after `accept` has failed, as it does when no descriptor is left.
 const RETRY: Duration = Duration::from_millis(50);
 
 struct LiveSession {
     /// `None` in a process namespace that the agent cannot see into.
     pid: Option<Pid>,
-    notices: UnboundedSender<Notice>,
+    notices: UnboundedSender<ToRank>,
 }
 
-struct Shared {
+struct SessionTable {
     /// By process, while its session lasts.
     sessions: RefCell<HashMap<u32, LiveSession>>,
-    reports: UnboundedSender<Report>,
+    reports: UnboundedSender<FromAgent>,
     is_witness: bool,
 }
 
 pub(super) struct Sessions {
     name: String,
-    shared: Rc<Shared>,
+    shared: Rc<SessionTable>,
     listening: JoinHandle<()>,
 }
 
-/// The ranks that have a session, at whatever time it is asked.
-pub(super) struct Ranks(Rc<Shared>);
+/// A live view of the ranks that have a session.
+pub(super) struct ConnectedRanks(Rc<SessionTable>);
 
-impl Ranks {
+impl ConnectedRanks {
     pub fn pids(&self) -> Vec<Pid> {
         self.0.sessions.borrow().values().filter_map(|session| session.pid).collect()
     }
 }
 
 impl Sessions {
-    pub fn listen(reports: UnboundedSender<Report>, is_witness: bool) -> io::Result<Self> {
+    pub fn listen(reports: UnboundedSender<FromAgent>, is_witness: bool) -> io::Result<Self> {
         let name = Key::random_secret()[..32].to_owned();
         let listener = Listener::bind(&session::socket(&name))?.into_tokio()?;
-        let shared = Rc::new(Shared { sessions: RefCell::default(), reports, is_witness });
+        let shared = Rc::new(SessionTable { sessions: RefCell::default(), reports, is_witness });
         let listening = tokio::task::spawn_local(shared.clone().accept(listener));
         Ok(Self { name, shared, listening })
     }
@@ -73,13 +73,13 @@ impl Sessions {
         self.shared.sessions.borrow().get(&process)?.pid
     }
 
-    pub fn ranks(&self) -> Ranks {
-        Ranks(self.shared.clone())
+    pub fn ranks(&self) -> ConnectedRanks {
+        ConnectedRanks(self.shared.clone())
     }
 
-    pub fn announce(&self, testimony: &Testimony) {
+    pub fn announce(&self, death: &DeathNotice) {
         for session in self.shared.sessions.borrow().values() {
-            let _ = session.notices.send(Notice::Ended(testimony.clone()));
+            let _ = session.notices.send(ToRank::Ended(death.clone()));
         }
     }
 }
@@ -90,7 +90,7 @@ impl Drop for Sessions {
     }
 }
 
-impl Shared {
+impl SessionTable {
     async fn accept(self: Rc<Self>, listener: Listener<UnixListener>) {
         let mut sessions = JoinSet::new();
         loop {
@@ -104,26 +104,27 @@ impl Shared {
     }
 
     async fn serve(self: Rc<Self>, mut socket: UnixStream) {
-        let Ok(Note::Hello(process)) = receive(&mut socket).await else { return };
+        let Ok(FromRank::Hello(process)) = receive(&mut socket).await else { return };
         let pid = socket.peer_cred().ok().and_then(|peer| Pid::from_raw(peer.pid()?));
         let ((notices, mut queued), (mut from, mut to)) = (unbounded_channel(), socket.split());
         let (mut witness, answer) = self.witness().unzip();
-        let _ = notices.send(answer.unwrap_or(Notice::Taken));
+        let _ = notices.send(answer.unwrap_or(ToRank::Taken));
         self.sessions.borrow_mut().insert(process, LiveSession { pid, notices: notices.clone() });
 
         let read = async {
             while let Ok(note) = receive(&mut from).await {
-                if let Note::Joined { id, exit_watch: Some(exit_watch), .. } = note
+                if let FromRank::Joined { id, exit_watch: Some(exit_watch), .. } = note
                     && let Some(witness) = witness.take()
                 {
-                    // The rank cannot end in good order before it has the answer, by when this has begun.
-                    let mut watch = testify(witness, id, exit_watch, self.reports.clone()).boxed_local();
+                    // The first poll connects to the exit watch. That must happen before the rank gets its answer
+                    // and can exit, or the agent would miss its goodbye.
+                    let mut watch = report_death(witness, id, exit_watch, self.reports.clone()).boxed_local();
                     if futures::poll!(&mut watch) == Poll::Pending {
                         tokio::task::spawn_local(watch);
                     }
                 }
-                let _ = self.reports.send(Report::Noted(process, note));
-                let _ = notices.send(Notice::Taken);
+                let _ = self.reports.send(FromAgent::Noted(process, note));
+                let _ = notices.send(ToRank::Taken);
             }
         };
         let write = async {
@@ -132,14 +133,14 @@ impl Shared {
             }
         };
         tokio::select! { () = read => {}, () = write => {} }
-        // A script may have started its next program.
+        // Only this session is removed. A script may already have started another program with the same number.
         self.sessions.borrow_mut().retain(|_, session| !session.notices.same_channel(&notices));
     }
 
-    fn witness(&self) -> Option<(Witness, Notice)> {
+    fn witness(&self) -> Option<(Witness, ToRank)> {
         let key = self.is_witness.then(Key::random_secret)?;
         match Witness::open(Key::new(&key)) {
-            Ok((witness, name)) => Some((witness, Notice::Witness { name, key })),
+            Ok((witness, name)) => Some((witness, ToRank::Witness { name, key })),
             Err(error) => {
                 conga_transport::alert!("the launcher will not be able to prove a rank's death: {error}");
                 None
@@ -148,10 +149,10 @@ impl Shared {
     }
 }
 
-async fn testify(witness: Witness, id: u32, exit_watch: u128, reports: UnboundedSender<Report>) {
+async fn report_death(witness: Witness, id: u32, exit_watch: u128, reports: UnboundedSender<FromAgent>) {
     let Loss { id, how, proof } = witness.follow(NodeId(id), exit_watch).await;
-    // A rank leaves only when the whole job has ended.
+    // A rank that leaves normally does so when the whole job has ended, so nobody needs to be told.
     if let Some(outvoted) = proof.filter(|_| how != Departure::Left) {
-        let _ = reports.send(Report::Witnessed(Testimony { id, exit_watch, how, outvoted }));
+        let _ = reports.send(FromAgent::Witnessed(DeathNotice { id, exit_watch, how, outvoted }));
     }
 }

@@ -6,49 +6,50 @@ use std::process::ExitStatus;
 
 use libc::SIGINT;
 
-use super::{Process, Supervisor};
+use super::{ProcessState, Supervisor};
 use crate::Result;
 
-/// As ssh exits when it loses its connection.
+/// ssh's exit code when it loses its connection.
 const HOST_LOST: u8 = 255;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Outcome {
+pub struct JobOutcome {
     pub code: u8,
     /// Ctrl-C ended the job, and nothing handled it.
     pub is_interrupted: bool,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Ending {
+pub(super) enum ProcessExit {
     Status(ExitStatus),
     HostLost,
 }
 
 impl Supervisor {
-    /// The first rank that a failing one named as the cause, among those that can be believed.
+    /// The first rank that a failing rank named as the cause. Ranks that were replaced or left out are not believed.
     fn culprit(&self) -> Option<u32> {
         let holds = |&(accuser, accused): &(u32, u32)| {
             let Some(accuser) = self.id(accuser) else { return false };
-            // To a rank that the job went on without, it is the others that fell silent.
-            let went_on = |each: &Process| each.has_succeeded && each.left_out.contains(&accuser);
-            let is_made_good = self.replaced.contains(&accuser) || self.replaced.contains(&accused);
-            !is_made_good && !self.processes.iter().any(went_on)
+            // A rank that the others went on without sees them as silent, and so blames a healthy one.
+            let went_on = |each: &ProcessState| each.has_succeeded && each.left_out.contains(&accuser);
+            let is_replaced = self.replaced.contains(&accuser) || self.replaced.contains(&accused);
+            !is_replaced && !self.processes.iter().any(went_on)
         };
         self.blamed.iter().copied().find(holds).map(|(_, accused)| accused)
     }
 
-    pub(super) fn conclude(&mut self) -> Result<Outcome> {
+    pub(super) fn conclude(&mut self) -> Result<JobOutcome> {
         let (blamed, succeeded) = (self.culprit(), self.processes.iter().filter(|each| each.has_succeeded).count());
         let first = self.failures.iter().find(|(process, _)| self.id(*process) == blamed).or(self.failures.first());
         let Some(&(process, ending)) = first else {
             let code = self.unstarted.unwrap_or(0);
-            return self.error.take().map_or(Ok(Outcome { code, is_interrupted: false }), Err);
+            return self.error.take().map_or(Ok(JobOutcome { code, is_interrupted: false }), Err);
         };
         if let Some(error) = self.error.take() {
             self.say(error.to_string());
         }
-        let is_other = |lost: &u32| Some(*lost) != self.id(process) && self.plan.doomed != Some(*lost as usize);
+        let is_other =
+            |lost: &u32| Some(*lost) != self.id(process) && self.plan.expected_to_die != Some(*lost as usize);
         let what = match blamed.filter(is_other) {
             // It fell silent, or exited with 0 in the middle of the job.
             Some(lost) => format!("rank {lost} was lost first, and then {} failed", self.who(process)),
@@ -60,11 +61,11 @@ impl Supervisor {
             self.say(format!("{what}, with {ending}; {succeeded} of {} ranks exited with 0", self.size()));
         }
         let is_interrupted = self.stop == Some(SIGINT) && ending.signal() == self.stop;
-        Ok(Outcome { code: ending.code(), is_interrupted })
+        Ok(JobOutcome { code: ending.code(), is_interrupted })
     }
 }
 
-impl Ending {
+impl ProcessExit {
     pub(super) fn signal(self) -> Option<i32> {
         match self {
             Self::Status(status) => status.signal(),
@@ -80,7 +81,7 @@ impl Ending {
     }
 }
 
-impl fmt::Display for Ending {
+impl fmt::Display for ProcessExit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Status(status) => status.fmt(f),

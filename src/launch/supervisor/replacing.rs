@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use libc::SIGQUIT;
 
-use super::{Application, Effect, Order, Process, Stage, Supervisor};
+use super::{Effect, JobStage, JoinRequest, ProcessState, Supervisor, ToAgent};
 
 /// After a failure, how long the other ranks get to report it themselves.
-const REPORTING: Duration = Duration::from_secs(1);
+const REPORT_TIME: Duration = Duration::from_secs(1);
 
 impl Supervisor {
-    /// Replaces the process if it may, and otherwise ends the job unless that is to keep going.
+    /// Replaces the process if it can. Otherwise it ends the job, unless `--keep-going` was given.
     pub(super) fn recover(&mut self, dead: u32, what: String, had_joined: bool) {
         let (host, most) = (self.processes[dead as usize].host, self.plan.restarts);
         let obstacle = if self.members().next().is_none() {
@@ -26,7 +26,7 @@ impl Supervisor {
             "it had not joined the job, so it is not replaced"
         } else {
             self.restarts += 1;
-            self.vacancies.push_back(dead);
+            self.awaiting_replacement.push_back(dead);
             return self.say(format!("{what}; starting a newcomer, restart {} of {most}", self.restarts));
         };
         let what = if most > 0 { format!("{what}; {obstacle}") } else { what };
@@ -35,36 +35,41 @@ impl Supervisor {
         } else if most > 0 {
             self.say(what);
         }
-        self.enter(Stage::Failing, REPORTING);
+        self.enter(JobStage::Failing, REPORT_TIME);
     }
 
-    /// Starts a newcomer for each vacancy, and takes back those whose sponsor is gone.
+    /// Starts a newcomer for each process that awaits one. A newcomer whose sponsor is gone can never join, so it is
+    /// killed, and another is started when it has ended.
     pub(super) fn replace(&mut self) {
         if self.restarts == 0 {
             return;
         }
-        let is_stranded = |process: &Process| {
-            let has_sponsor = |asked: Application| self.processes[asked.sponsor as usize].address.is_some();
-            !process.is_withdrawn && process.application.is_some_and(|asked| !has_sponsor(asked))
+        let has_lost_sponsor = |process: &ProcessState| {
+            let has_sponsor = |asked: JoinRequest| self.processes[asked.sponsor as usize].address.is_some();
+            !process.is_withdrawn && process.join_request.is_some_and(|asked| !has_sponsor(asked))
         };
-        let stranded: Vec<_> = self.running().filter(|(_, each)| is_stranded(each)).map(|(number, _)| number).collect();
+        let stranded: Vec<_> =
+            self.running().filter(|(_, each)| has_lost_sponsor(each)).map(|(number, _)| number).collect();
         for process in stranded {
             self.processes[process as usize].is_withdrawn = true;
-            self.effects.push(Effect::Order(self.processes[process as usize].host, Order::Kill(process)));
+            self.effects.push(Effect::Send(self.processes[process as usize].host, ToAgent::Kill(process)));
         }
 
         let sponsors = self.members().filter_map(|(number, member)| Some((number, member.address.clone()?)));
         let sponsors: Vec<_> = sponsors.collect();
-        while self.stage == Stage::Running
+        while self.stage == JobStage::Running
             && !sponsors.is_empty()
-            && let Some(dead) = self.vacancies.pop_front()
+            && let Some(dead) = self.awaiting_replacement.pop_front()
         {
-            let Process { host, place, seat, .. } = self.processes[dead as usize];
-            // In turn, so that one that never answers is not asked every time.
+            let ProcessState { host, local_rank, original_rank, .. } = self.processes[dead as usize];
+            // Sponsors take turns, so that one that never answers is not asked every time.
             let (sponsor, address) = sponsors[self.processes.len() % sponsors.len()].clone();
-            let application = Some(Application { dead, sponsor });
+            let join_request = Some(JoinRequest { dead, sponsor });
             if !self.hosts[host].is_done {
-                self.spawn(Process { host, place, seat, application, ..Process::default() }, Some(address));
+                self.spawn(
+                    ProcessState { host, local_rank, original_rank, join_request, ..ProcessState::default() },
+                    Some(address),
+                );
             }
         }
     }

@@ -2,27 +2,28 @@
 
 use libc::{SIGCONT, SIGINT, SIGKILL, SIGTERM};
 
-use super::{CONFIRMING, Effect, Order, Outcome, Process, Stage, Supervisor};
+use super::{CONFIRM_TIME, Effect, JobOutcome, JobStage, ProcessState, Supervisor, ToAgent};
 use crate::signals::{HARMLESS, STOPS};
 
 impl Supervisor {
-    /// A rank that the job went on without, or whose job failed to form, ends by itself unless it is stopped.
+    /// Kills stopped ranks once they are all that the launcher waits for. A rank that the job went on without, or whose
+    /// job failed to form, normally exits by itself, but it cannot after SIGSTOP.
     pub(super) fn kill_stopped(&mut self) {
-        let is_left_out = |process: &Process| process.id.is_some_and(|id| self.left_out.contains(&id));
+        let is_left_out = |process: &ProcessState| process.id.is_some_and(|id| self.left_out.contains(&id));
         let cannot_form =
             self.plan.keep_going && !self.failures.is_empty() && self.processes.iter().all(|each| !each.has_joined);
         if cannot_form || self.members().all(|(_, member)| is_left_out(member)) {
             let orders =
-                self.members().map(|(number, member)| Effect::Order(member.host, Order::KillIfStopped(number)));
+                self.members().map(|(number, member)| Effect::Send(member.host, ToAgent::KillIfStopped(number)));
             self.effects.extend(orders.collect::<Vec<_>>());
         }
     }
 
     pub fn signal(&mut self, number: i32) {
-        if self.stage == Stage::Connecting {
+        if self.stage == JobStage::Connecting {
             if !HARMLESS.contains(&number) {
-                self.outcome = Some(Ok(Outcome { code: 128 + number as u8, is_interrupted: number == SIGINT }));
-                self.enter(Stage::Overdue, CONFIRMING);
+                self.outcome = Some(Ok(JobOutcome { code: 128 + number as u8, is_interrupted: number == SIGINT }));
+                self.enter(JobStage::Overdue, CONFIRM_TIME);
             }
             return;
         }
@@ -30,7 +31,7 @@ impl Supervisor {
             return self.escalate("a second interrupt");
         }
         self.relayed.insert(number);
-        self.order_all(&Order::Signal(number));
+        self.order_all(&ToAgent::Signal(number));
         if STOPS.contains(&number) && self.stop.is_none() {
             self.stop = Some(number);
             self.begin_grace();
@@ -39,23 +40,23 @@ impl Supervisor {
 
     fn begin_grace(&mut self) {
         // A stopped rank could not act on the signal.
-        self.order_all(&Order::Signal(SIGCONT));
-        if self.stage <= Stage::Stopping {
-            self.enter(Stage::Stopping, self.plan.grace);
+        self.order_all(&ToAgent::Signal(SIGCONT));
+        if self.stage <= JobStage::Stopping {
+            self.enter(JobStage::Stopping, self.plan.grace);
         } else {
-            self.effects.push(Effect::Wake(CONFIRMING));
+            self.effects.push(Effect::Wake(CONFIRM_TIME));
         }
     }
 
     pub fn wake(&mut self) {
         let is_waiting_for_ranks = self.finishing != Some(false);
-        // A failed job's output is kept for however slow a reader.
+        // Only output is left. Unless the user asked to stop, the launcher waits for its reader however long it takes.
         if !is_waiting_for_ranks && self.stop.is_none() {
             return;
         }
         match self.stage {
-            Stage::Failing => {
-                self.order_all(&Order::Signal(SIGTERM));
+            JobStage::Failing => {
+                self.order_all(&ToAgent::Signal(SIGTERM));
                 self.begin_grace();
             }
             _ => {
@@ -67,13 +68,13 @@ impl Supervisor {
 
     fn escalate(&mut self, cause: &str) {
         match self.stage {
-            Stage::Killed => {
+            JobStage::Killed => {
                 for host in self.active().collect::<Vec<_>>() {
                     self.lose(host, "the ranks' end or their last output is overdue");
                 }
-                self.enter(Stage::Overdue, CONFIRMING);
+                self.enter(JobStage::Overdue, CONFIRM_TIME);
             }
-            Stage::Overdue | Stage::Abandoned => self.stage = Stage::Abandoned,
+            JobStage::Overdue | JobStage::Abandoned => self.stage = JobStage::Abandoned,
             _ => {
                 let names: Vec<_> = self.running().map(|(process, _)| self.who(process)).collect();
                 let whom = match names.len() {
@@ -90,7 +91,7 @@ impl Supervisor {
     }
 
     pub(super) fn kill(&mut self) {
-        self.order_all(&Order::Signal(SIGKILL));
-        self.enter(Stage::Killed, CONFIRMING);
+        self.order_all(&ToAgent::Signal(SIGKILL));
+        self.enter(JobStage::Killed, CONFIRM_TIME);
     }
 }

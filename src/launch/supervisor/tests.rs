@@ -5,12 +5,20 @@ use super::*;
 /// Two ranks on `a` and one on `b`, all joined.
 fn running(restarts: usize) -> Supervisor {
     let (hosts, grace) = (vec![("a".into(), 2), ("b".into(), 1)], Duration::from_secs(30));
-    let plan = Plan { hosts, has_hosts: true, key: "key".into(), keep_going: false, restarts, grace, doomed: None };
+    let plan = JobPlan {
+        hosts,
+        has_hosts: true,
+        key: "key".into(),
+        keep_going: false,
+        restarts,
+        grace,
+        expected_to_die: None,
+    };
     let mut job = Supervisor::new(plan);
     for host in [0, 1] {
-        job.hear(host, Report::Ready { machine: host as u64 });
+        job.hear(host, FromAgent::Ready { machine: host as u64 });
     }
-    job.hear(0, Report::Root("root".into()));
+    job.hear(0, FromAgent::Root("root".into()));
     for process in 0..3 {
         join(&mut job, process, process);
     }
@@ -19,12 +27,12 @@ fn running(restarts: usize) -> Supervisor {
 }
 
 fn join(job: &mut Supervisor, process: u32, id: u32) {
-    let joined = Note::Joined { id, address: Some(process.to_string()), exit_watch: None };
-    job.hear(job.processes[process as usize].host, Report::Noted(process, joined));
+    let joined = FromRank::Joined { id, address: Some(process.to_string()), exit_watch: None };
+    job.hear(job.processes[process as usize].host, FromAgent::Noted(process, joined));
 }
 
 fn end(job: &mut Supervisor, process: u32, status: i32) {
-    job.hear(job.processes[process as usize].host, Report::Ended(process, status));
+    job.hear(job.processes[process as usize].host, FromAgent::Ended(process, status));
 }
 
 /// Ends what still runs with 0, and gives the exit code.
@@ -33,13 +41,13 @@ fn finish(mut job: Supervisor) -> u8 {
         end(&mut job, process, 0);
     }
     for host in [0, 1] {
-        job.hear(host, Report::Finished);
+        job.hear(host, FromAgent::Finished);
     }
     job.outcome.unwrap().unwrap().code
 }
 
 fn sponsor(job: &Supervisor, process: usize) -> u32 {
-    job.processes[process].application.unwrap().sponsor
+    job.processes[process].join_request.unwrap().sponsor
 }
 
 #[test]
@@ -47,7 +55,7 @@ fn a_death_is_made_good_only_once_the_newcomer_has_joined() {
     for has_joined in [false, true] {
         let mut job = running(1);
         end(&mut job, 2, SIGKILL);
-        assert_eq!((job.processes[3].host, job.processes[3].seat), (1, 2));
+        assert_eq!((job.processes[3].host, job.processes[3].original_rank), (1, 2));
         if has_joined {
             join(&mut job, 3, 3);
         }
@@ -61,12 +69,12 @@ fn a_newcomer_whose_sponsor_dies_asks_another_at_no_cost() {
     end(&mut job, 2, SIGKILL);
     let first = sponsor(&job, 3);
     end(&mut job, first, SIGKILL);
-    assert!(job.effects.contains(&Effect::Order(1, Order::Kill(3))));
+    assert!(job.effects.contains(&Effect::Send(1, ToAgent::Kill(3))));
     end(&mut job, 3, SIGKILL);
     assert_eq!([sponsor(&job, 4), sponsor(&job, 5)], [1 - first; 2]);
     join(&mut job, 4, 3);
     join(&mut job, 5, 4);
-    assert_eq!((job.stage, job.restarts), (Stage::Running, 2));
+    assert_eq!((job.stage, job.restarts), (JobStage::Running, 2));
     assert_eq!(finish(job), 0);
 }
 
@@ -75,7 +83,7 @@ fn no_rank_is_replaced_once_the_job_is_asked_to_stop() {
     let mut job = running(5);
     job.signal(SIGTERM);
     end(&mut job, 0, SIGTERM);
-    assert_eq!((job.processes.len(), job.stage), (3, Stage::Stopping));
+    assert_eq!((job.processes.len(), job.stage), (3, JobStage::Stopping));
     assert_eq!(finish(job), 143);
 }
 
@@ -84,25 +92,25 @@ fn a_rank_that_the_users_sigquit_ends_is_not_replaced() {
     let mut job = running(5);
     job.signal(SIGQUIT);
     end(&mut job, 0, SIGQUIT);
-    assert_eq!((job.processes.len(), job.stage), (3, Stage::Failing));
+    assert_eq!((job.processes.len(), job.stage), (3, JobStage::Failing));
 }
 
 #[test]
 fn a_rank_that_was_left_out_or_replaced_cannot_blame_a_healthy_one() {
     for is_replaced in [false, true] {
         let mut job = running(1);
-        job.hear(0, Report::Noted(1, Note::Returned { blamed: Some(2) }));
+        job.hear(0, FromAgent::Noted(1, FromRank::Returned { blamed: Some(2) }));
         end(&mut job, 1, 1 << 8);
         if is_replaced {
             join(&mut job, 3, 3);
             end(&mut job, 0, SIGKILL);
         } else {
-            job.hear(1, Report::Noted(2, Note::Left { lost: vec![1] }));
+            job.hear(1, FromAgent::Noted(2, FromRank::Left { lost: vec![1] }));
         }
         end(&mut job, 2, 0);
         job.conclude().unwrap();
         let named = format!("rank {} on a failed first", if is_replaced { 0 } else { 1 });
-        assert!(matches!(job.effects.last(), Some(Effect::Say(line)) if line.starts_with(&named)), "{:?}", job.effects);
+        assert!(matches!(job.effects.last(), Some(Effect::Log(line)) if line.starts_with(&named)), "{:?}", job.effects);
     }
 }
 
@@ -112,9 +120,9 @@ fn the_grace_period_is_cut_short_by_a_second_interrupt_and_not_by_a_second_sigte
     job.signal(SIGTERM);
     job.signal(SIGTERM);
     let timers: Vec<_> = job.effects.iter().filter(|effect| matches!(effect, Effect::Wake(_))).collect();
-    assert_eq!((timers, job.stage), (vec![&Effect::Wake(Duration::from_secs(30))], Stage::Stopping));
+    assert_eq!((timers, job.stage), (vec![&Effect::Wake(Duration::from_secs(30))], JobStage::Stopping));
     job.signal(SIGINT);
-    assert!(job.effects.contains(&Effect::Order(1, Order::Signal(SIGKILL))));
+    assert!(job.effects.contains(&Effect::Send(1, ToAgent::Signal(SIGKILL))));
 }
 
 #[test]
