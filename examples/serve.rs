@@ -152,10 +152,8 @@ async fn check() -> io::Result<()> {
     let mut random = [0; 16];
     std::fs::File::open("/dev/urandom")?.read_exact(&mut random)?;
     let key = format!("{:032x}", u128::from_le_bytes(random));
-    // Holding a port on 127.0.0.1 keeps it free on 127.0.0.2.
-    let port = std::net::UdpSocket::bind("127.0.0.1:0")?;
-    let root = format!("127.0.0.2:{}", port.local_addr()?.port());
-    let rank = Config::from_env()?.rank(0, 1).root(&root).key(&key).admit(true).start().await?;
+    // A local job picks its own port, which the workers learn from `Rank::address`.
+    let rank = Config::from_env()?.key(&key).admit(true).start_local(1).await?.remove(0);
     let mut workers = (0..3).map(|_| Worker::start(&rank, &key)).collect::<io::Result<Vec<_>>>()?;
     let (routes, models) = (routes(&rank), rank.pool::<Model>("model").with_deadline(Duration::from_secs(60)));
     models.members(3).await?;

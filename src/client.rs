@@ -38,7 +38,7 @@ impl Client {
     }
 
     /// Waits until what it has told is handled, and leaves. Fails if a tell was lost, and no call has said so. Dropping
-    /// the last clone leaves too, but reports nothing.
+    /// the last clone leaves too, and logs that error, if the process lives long enough.
     ///
     /// # Cancel safety
     /// The shutdown begins with the call, and goes on if the future is dropped.

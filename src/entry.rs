@@ -290,8 +290,12 @@ async fn start_on_thread(settings: Start) -> Result<Rank> {
         let _ = started_sender.send(rank);
         stop.map(|_| Ok::<_, Error>(())).boxed_local()
     };
-    let spawned = thread(&settings)
-        .spawn(|| ended_sender.send(run(settings, Box::new(serve), &drop).map_err(Failure::into_error)));
+    let spawned = thread(&settings).spawn(|| {
+        let outcome = run(settings, Box::new(serve), &drop).map_err(Failure::into_error);
+        if let Err(Err(error)) = ended_sender.send(outcome) {
+            conga_transport::alert!("a rank or client was dropped, so no shutdown reports this: {error}");
+        }
+    });
     spawned.map_err(|error| Error::system("start a thread", error))?;
     let ended = ended.unwrap_or_else(|_| Err(Error::system("go on", "the rank's thread panicked"))).boxed().shared();
     let Ok(rank) = started.await else { return Err(ended.await.expect_err("a rank that never started failed")) };

@@ -15,7 +15,7 @@ pub enum Compression {
 }
 
 /// Sums vectors approximately, with error feedback: what a rank does not send in one step is added to its next,
-/// so nothing is lost. All ranks get the same bits.
+/// so every value is counted in the end. All ranks get the same bits. A step that fails takes what it sent with it.
 #[derive(Debug)]
 pub struct CompressedAllReduce(Addr<Compressor>);
 

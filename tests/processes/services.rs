@@ -114,3 +114,35 @@ fn a_million_streamed_requests_leave_memory_level() {
     });
     run(&mut launched(2, "shm", rank())).succeeded();
 }
+
+#[test]
+fn a_rank_that_is_dropped_logs_what_it_has_lost() {
+    #[conga::message]
+    struct Quit;
+
+    struct Quitter;
+
+    #[conga::actor]
+    impl Quitter {
+        fn quit(&mut self, _: Quit, context: &mut Context<Self>) {
+            context.stop();
+        }
+    }
+
+    if std::env::var_os("DROPS_ITS_RANK").is_some() {
+        tracing_subscriber::fmt().without_time().with_level(false).with_target(false).init();
+        return futures::executor::block_on(async {
+            let rank = Config::new().start_local(1).await.unwrap().remove(0);
+            rank.spawn("quitter", Quitter).unwrap();
+            let quitter: Remote<Quitter> = rank.lookup(0, "quitter").await.unwrap();
+            // The second is lost, or is refused with nobody to hear that.
+            drop([quitter.tell(&Quit), quitter.tell(&Quit)]);
+            drop(rank);
+            std::future::pending().await
+        });
+    }
+    let mut program = command(std::env::current_exe().unwrap());
+    program.args([std::thread::current().name().unwrap(), "--exact", "--nocapture", "--quiet"]);
+    let said = Running::start(program.env("DROPS_ITS_RANK", "1")).line("a rank or client was dropped");
+    assert!(said.contains("\"quitter\""), "{said}");
+}
