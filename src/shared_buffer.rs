@@ -4,7 +4,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 
-use conga_transport::memory::{Memories, Pooled};
+use conga_transport::memory::{Pooled, RankMemory};
 
 use crate::memory::Domain;
 use crate::{Buffer, Element, Memory, Result};
@@ -17,7 +17,7 @@ pub struct SharedBuffer<T> {
 }
 
 impl<T: Element> SharedBuffer<T> {
-    pub(crate) fn zeroed(memory: &Memories, domain: &Domain, len: usize) -> Result<Self> {
+    pub(crate) fn zeroed(memory: &RankMemory, domain: &Domain, len: usize) -> Result<Self> {
         let bytes = len.saturating_mul(size_of::<T>());
         let mut block = memory.block(domain, bytes)?;
         block.fill(0);

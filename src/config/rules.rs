@@ -44,9 +44,9 @@ pub(super) fn algorithms(text: &str) -> Result<Vec<&'static Builtin>, String> {
 
 pub(super) fn costs(text: &str) -> Result<Vec<Override>, String> {
     let parse = |(names, value): (String, String)| {
-        let verdict = cost_setting(&value)
+        let setting = cost_setting(&value)
             .ok_or_else(|| format!("{value:?} is not `off`, `first` or a cost such as 5us+2GB/s"))?;
-        let mut rule = Override { lane: None, protocol: None, verdict };
+        let mut rule = Override { lane: None, protocol: None, setting };
         for name in names.split('/') {
             match (name.parse(), name.parse()) {
                 (Ok(lane), _) if rule.lane.is_none() => rule.lane = Some(lane),

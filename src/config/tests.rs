@@ -36,10 +36,10 @@ fn settings_work_as_people_type_them() {
     assert_eq!(settings.ports, Some(40000..=40010));
     assert_eq!(settings.start_timeout, Duration::from_millis(1500));
     assert_eq!((settings.budgets.queues, settings.budgets.scratch), (32 << 20, Some(1_000_000_000)));
-    let verdicts: Vec<_> = settings.costs.iter().map(|rule| (rule.lane, rule.protocol, rule.verdict)).collect();
+    let overrides: Vec<_> = settings.costs.iter().map(|rule| (rule.lane, rule.protocol, rule.setting)).collect();
     let set = CostSetting::Set { nanoseconds: 1500.0, bytes_per_second: 2e9 };
     assert_eq!(
-        verdicts,
+        overrides,
         [(None, Some(Protocol::SingleCopy), CostSetting::Off), (Some(Lane::Tls), Some(Protocol::Eager), set)]
     );
 }

@@ -17,7 +17,8 @@ impl Actor for Recorder {
 }
 
 handler!(Recorder, Numbered => (), |recorder, message, _| {
-    assert!(message.1.iter().all(|byte| *byte == message.0.to_native() as u8));
+    let same = [message.0.to_native() as u8; 4096];
+    assert!(message.1.chunks(same.len()).all(|chunk| same.starts_with(chunk)));
     recorder.0.push(message.0.into());
 });
 handler!(Recorder, Read => Vec<u64>, |recorder, _, _| recorder.0.clone());

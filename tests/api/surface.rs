@@ -94,7 +94,7 @@ fn blocking_calls_work_in_place_and_apart() {
 
 #[test]
 fn all_rust_in_the_manual_is_a_doc_test() {
-    for page in Path::new(env!("CARGO_MANIFEST_DIR")).join("docs").read_dir().unwrap().map(Result::unwrap) {
+    for page in Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs").read_dir().unwrap().map(Result::unwrap) {
         let name = format!("include_str!(\"../docs/{}\")", page.file_name().to_string_lossy());
         let has_rust = std::fs::read_to_string(page.path()).is_ok_and(|text| text.contains("```rust"));
         assert!(!has_rust || include_str!("../../src/lib.rs").contains(&name), "src/lib.rs lacks {name}");

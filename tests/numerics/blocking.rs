@@ -7,7 +7,7 @@ use crate::config;
 
 #[test]
 fn the_blocking_group_has_every_call_that_needs_no_async_handle() {
-    let listing = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/docs/api.txt")).unwrap();
+    let listing = std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../docs/api.txt")).unwrap();
     let methods = |owner: &str| {
         let block = listing.split("\n\n").find(|block| block.lines().next() == Some(owner)).unwrap();
         Vec::from_iter(block.split(" fn ").skip(1).map(|rest| rest.split(['(', '<']).next().unwrap()))

@@ -11,7 +11,7 @@ use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::{Reduction, Stage};
 use conga_transport::loan::{self, Borrowing, Lending, Unread};
-use conga_transport::memory::{Memories, Pooled};
+use conga_transport::memory::{Pooled, RankMemory};
 use conga_transport::{Body, Link, Payload};
 use smallvec::SmallVec;
 
@@ -32,7 +32,7 @@ thread_local! {
 }
 
 pub(super) struct OnHost {
-    pub memory: Arc<Memories>,
+    pub memory: Arc<RankMemory>,
     /// It lies in shared memory, so that partial results can be lent to neighbours instead of copied.
     pub scratch: Option<Pooled>,
     pub fold: Option<Arc<OwnOp>>,

@@ -13,7 +13,7 @@ use conga_core::{Error, Result};
 use conga_kernels::device::{Cuda, Op, Pinned, Span};
 use conga_transport::Link;
 use conga_transport::loan::Neighbour;
-use conga_transport::memory::Memories;
+use conga_transport::memory::RankMemory;
 
 use super::lending::UnmapRequest;
 use super::{Device, DeviceLoan, SERVING};
@@ -57,7 +57,7 @@ struct Mapping {
 
 pub(super) struct Store {
     pub cuda: Arc<Cuda>,
-    pub memory: Arc<Memories>,
+    pub memory: Arc<RankMemory>,
     device: Arc<Device>,
     allocations: Vec<Allocation>,
     /// For each stream, the memory that a batch needs only while it runs. The next batch uses it again.

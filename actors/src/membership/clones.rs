@@ -5,7 +5,6 @@
 //! exit watch of that host.
 
 use std::collections::HashMap;
-use std::io::ErrorKind;
 use std::time::Duration;
 
 use conga_core::wire::{Admission, Directory, Membership, Profile};
@@ -18,10 +17,6 @@ use super::channel::Channel;
 
 /// A rank that says nothing for this long has probably died. It is given a host of its own, which is always safe.
 const ANSWER_TIME: Duration = Duration::from_secs(10);
-
-pub(super) async fn reaches(exit_watch: u128) -> bool {
-    !unix::connect(exit_watch).await.is_err_and(|error| error.kind() == ErrorKind::ConnectionRefused)
-}
 
 /// The root runs this to give different `machine` numbers to hosts that look alike.
 ///
@@ -60,7 +55,7 @@ pub(super) async fn check_newcomer(Directory { members, .. }: &Directory, admiss
     let (me, mut unreached) = (admission.id.index(), None);
     let is_living = |rank: &usize| admission.losses.iter().all(|loss| loss.id.index() != *rank);
     for rank in (0..me).filter(|rank| members[*rank].machine == members[me].machine).filter(is_living) {
-        if reaches(members[rank].exit_watch).await {
+        if unix::is_listening(members[rank].exit_watch) {
             return Ok(());
         }
         unreached = Some(rank);

@@ -15,6 +15,7 @@ use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::Settings;
 use conga_transport::lanes::quic::endpoint;
 use conga_transport::net::Scope;
+use conga_transport::net::unix;
 use futures::StreamExt;
 use futures::future::select_ok;
 use futures::stream::FuturesUnordered;
@@ -145,7 +146,7 @@ impl Joining<'_> {
                 loop {
                     match receive(&mut channel.receiver).await? {
                         Membership::Probe(exit_watch) => {
-                            send(&mut channel.sender, &Membership::Reached(clones::reaches(exit_watch).await)).await?;
+                            send(&mut channel.sender, &Membership::Reached(unix::is_listening(exit_watch))).await?;
                         }
                         answer => return io::Result::Ok(answer),
                     }

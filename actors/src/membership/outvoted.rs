@@ -10,8 +10,8 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixDatagram;
 
 use conga_core::NodeId;
-use conga_sys::net::NO_SIGNAL;
 use conga_sys::net::unix::{Listener, connect};
+use conga_sys::net::{FAILED_ACCEPT_DROPS, NO_SIGNAL};
 use conga_transport::Key;
 
 const PURPOSE: &str = "outvoted";
@@ -28,6 +28,8 @@ pub(crate) struct Notes {
     /// Closed for as long as notes are read or written, so that a rank with no descriptor left can still agree.
     spare: Option<UnixDatagram>,
     read: HashMap<NodeId, BTreeSet<NodeId>>,
+    /// A note may have been dropped unread, so this rank can vouch for no death.
+    has_lost_one: bool,
 }
 
 fn address(name: u128) -> String {
@@ -37,7 +39,7 @@ fn address(name: u128) -> String {
 impl Notes {
     pub fn open(name: u128, key: Key) -> io::Result<Self> {
         let (listener, spare) = (Listener::bind(&address(name))?, Some(UnixDatagram::unbound()?));
-        Ok(Self { name, listener, key, spare, read: HashMap::new() })
+        Ok(Self { name, listener, key, spare, read: HashMap::new(), has_lost_one: false })
     }
 
     fn with_spare<R>(&mut self, work: impl FnOnce(&mut Self) -> R) -> R {
@@ -75,7 +77,10 @@ impl Notes {
                 let stream = match notes.listener.accept() {
                     Ok((stream, _)) => stream,
                     Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(()),
-                    Err(error) => return Err(error),
+                    Err(error) => {
+                        notes.has_lost_one |= FAILED_ACCEPT_DROPS;
+                        return Err(error);
+                    }
                 };
                 // A note that is not there yet now fails its writer, who leaves it again. On macOS this call fails if
                 // the writer has gone, and shutting the other direction would discard the note.
@@ -103,7 +108,10 @@ impl Notes {
 
     /// All whom a neighbour that has ended had outvoted. `None` if a note may be unread.
     pub fn proof(&mut self, id: NodeId) -> Option<Vec<NodeId>> {
-        self.collect().ok().map(|()| self.read.remove(&id).into_iter().flatten().collect())
+        self.collect()
+            .ok()
+            .filter(|()| !self.has_lost_one)
+            .map(|()| self.read.remove(&id).into_iter().flatten().collect())
     }
 }
 

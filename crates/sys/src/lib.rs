@@ -66,6 +66,8 @@ pub mod memory {
 
 /// Sockets of every kind.
 pub mod net {
+    /// Whether an `accept` that finds no descriptor drops its caller. Otherwise that stays in the backlog.
+    pub use crate::native::FAILED_ACCEPT_DROPS;
     /// What a TCP socket has been given, and the peer's host has not acknowledged.
     pub use crate::native::bytes_under_way;
     /// The round trip of a TCP connection, as the kernel has measured it.
@@ -99,6 +101,8 @@ pub mod net {
 
 /// This process and others.
 pub mod process {
+    /// The command that shows how many files the whole system may have open.
+    pub use crate::native::MOST_FILES_SETTING;
     /// The signals that this system has beyond those that Linux and macOS share.
     pub use crate::native::extra_signals;
     /// Every process of a process group.

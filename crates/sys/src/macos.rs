@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use crate::process::Status;
 
+pub const FAILED_ACCEPT_DROPS: bool = true;
+pub const MOST_FILES_SETTING: &str = "sysctl kern.maxfiles";
+
 /// From `netinet/tcp.h`, in seconds.
 const TCP_RXT_CONNDROPTIME: c_int = 0x80;
 
@@ -69,8 +72,25 @@ pub fn status(pid: u32) -> Option<Status> {
         group: info.pbsi_pgid,
         is_stopped: info.pbsi_status == libc::SSTOP,
         is_zombie: info.pbsi_status == libc::SZOMB,
-        ignored: 0,
+        ignored: ignored_signals(pid).unwrap_or(0).into(),
     })
+}
+
+/// Gives how much of `into` was written.
+fn sysctl<T: bytemuck::Pod>(name: &mut [c_int], into: &mut [T]) -> Option<usize> {
+    let (parts, mut len) = (name.len() as u32, size_of_val(into));
+    // SAFETY: the kernel reads the name, and writes at most `len` bytes.
+    let status = unsafe { libc::sysctl(name.as_mut_ptr(), parts, into.as_mut_ptr().cast(), &mut len, null_mut(), 0) };
+    (status == 0).then_some(len)
+}
+
+/// The libc crate has no `kinfo_proc` for macOS, so it is read as words.
+fn ignored_signals(pid: u32) -> Option<u32> {
+    const P_PID: usize = 40 / 4;
+    const P_SIGIGNORE: usize = 232 / 4;
+    let mut info = [0u32; 648 / 4];
+    let len = sysctl(&mut [libc::CTL_KERN, libc::KERN_PROC, libc::KERN_PROC_PID, pid as c_int], &mut info)?;
+    (len == size_of_val(&info) && info[P_PID] == pid).then_some(info[P_SIGIGNORE])
 }
 
 pub fn members(group: u32) -> Vec<u32> {
@@ -86,12 +106,8 @@ pub fn members(group: u32) -> Vec<u32> {
 pub fn variables(pid: u32) -> Option<Vec<Vec<u8>>> {
     /// `kern.argmax`. The kernel refuses more room than that.
     const MOST_BYTES: usize = 1 << 20;
-    let (mut name, mut bytes) = ([libc::CTL_KERN, libc::KERN_PROCARGS2, pid as c_int], vec![0u8; MOST_BYTES]);
-    let mut len = bytes.len();
-    // SAFETY: the name has three parts, and the kernel writes at most `len` bytes.
-    if unsafe { libc::sysctl(name.as_mut_ptr(), 3, bytes.as_mut_ptr().cast(), &mut len, null_mut(), 0) } != 0 {
-        return None;
-    }
+    let mut bytes = vec![0u8; MOST_BYTES];
+    let len = sysctl(&mut [libc::CTL_KERN, libc::KERN_PROCARGS2, pid as c_int], &mut bytes)?;
     // The number of arguments comes first. Then the program's path, padding, the arguments and the variables.
     let (arguments, rest) = bytes.get(..len)?.split_first_chunk()?;
     let strings = rest.split(|byte| *byte == 0).skip(1).skip_while(|padding| padding.is_empty());

@@ -53,6 +53,9 @@ fn a_passed_file_is_shared_and_a_hole_reads_as_zeros() {
 fn a_forked_child_loses_the_marked_sockets_and_no_others() {
     let ((marked, mut marked_peer), (plain, mut plain_peer)) =
         (UnixStream::pair().unwrap(), UnixStream::pair().unwrap());
+    for peer in [&marked_peer, &plain_peer] {
+        peer.set_read_timeout(Some(std::time::Duration::from_secs(30))).unwrap();
+    }
     net::close_on_fork(&marked);
     // SAFETY: the child only makes system calls, and then exits.
     let child = unsafe { libc::fork() };
@@ -63,9 +66,6 @@ fn a_forked_child_loses_the_marked_sockets_and_no_others() {
         unsafe { libc::_exit(0) };
     }
     drop((marked, plain));
-    for peer in [&marked_peer, &plain_peer] {
-        peer.set_read_timeout(Some(std::time::Duration::from_secs(30))).unwrap();
-    }
     let (mut byte, ended) = ([0], marked_peer.read(&mut [0]));
     plain_peer.write_all(&byte).and_then(|()| plain_peer.read_exact(&mut byte)).unwrap();
     // SAFETY: it takes a null pointer for the status.

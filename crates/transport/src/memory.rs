@@ -12,7 +12,7 @@ use conga_shm::{Arena, Block};
 use crate::Settings;
 use crate::disposal::Disposal;
 
-pub struct Memories {
+pub struct RankMemory {
     pub accounts: Accounts,
     pub arena: Arc<Arena>,
     /// It holds the rank's parts of windows. Neighbours get it with the arena.
@@ -38,7 +38,7 @@ impl Pools for ArenaPool {
     }
 }
 
-impl Memories {
+impl RankMemory {
     pub(crate) fn new(settings: &Settings) -> Result<Self> {
         let failed = |error| Error::system("create shared memory", error);
         let (arena, window_file) = (Arena::new().map_err(failed)?, WindowFile::new().map_err(failed)?.into());

@@ -11,13 +11,13 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use crate::lane::{Opened, Report};
 use crate::link::Common;
-use crate::memory::Memories;
+use crate::memory::RankMemory;
 use crate::waits::Waits;
 use crate::{FrameTracer, Inlet, Link, PeerTable, Receiver, Settings, Traffic, Worker};
 
 pub struct Transport {
     pub settings: Settings,
-    pub memory: Arc<Memories>,
+    pub memory: Arc<RankMemory>,
     pub waits: Arc<Waits>,
     pub worker: Arc<Worker>,
     pub peers: PeerTable,
@@ -36,7 +36,7 @@ impl Transport {
         (members, client): (Vec<Arc<Member>>, Option<Member>),
         tracer: Option<Arc<dyn FrameTracer>>,
     ) -> Result<(Arc<Self>, UnboundedReceiver<NodeId>)> {
-        let (me, memory) = (NodeId(settings.rank as u32), Arc::new(Memories::new(&settings)?));
+        let (me, memory) = (NodeId(settings.rank as u32), Arc::new(RankMemory::new(&settings)?));
         let peers = PeerTable::new(members, client);
         let worker = Worker::new(&settings, &peers[me.index()]);
         let worker = worker.map_err(|error| Error::system("watch sockets", error))?;

@@ -32,7 +32,7 @@ const SKIPPED: [(&str, &str); 11] = [
 
 /// The functions in docs/api.txt that give a future or a stream, as `Type::function`.
 fn async_calls() -> Vec<String> {
-    let listing = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/api.txt")).unwrap();
+    let listing = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs/api.txt")).unwrap();
     let (mut calls, mut owner) = (Vec::new(), "");
     for line in listing.lines() {
         if line.starts_with("conga::") {
@@ -48,7 +48,7 @@ fn async_calls() -> Vec<String> {
 
 #[test]
 fn every_async_call_is_named() {
-    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/api/cancellation").read_dir().unwrap();
+    let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("api/cancellation").read_dir().unwrap();
     let sources: String = files.map(|file| std::fs::read_to_string(file.unwrap().path()).unwrap()).collect();
     let calls = async_calls();
     assert!(calls.iter().any(|call| call == "Group::barrier"), "docs/api.txt has changed its form");

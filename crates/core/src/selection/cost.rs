@@ -85,7 +85,7 @@ pub enum CostSetting {
 pub struct Override {
     pub lane: Option<Lane>,
     pub protocol: Option<Protocol>,
-    pub verdict: CostSetting,
+    pub setting: CostSetting,
 }
 
 impl Override {
@@ -196,7 +196,7 @@ impl Costs {
             Lane::ALL.iter().flat_map(|&lane| Protocol::ALL.iter().map(move |&protocol| Route { protocol, lane }));
         for route in routes {
             for rule in overrides.iter().filter(|rule| rule.covers(route)) {
-                self.handicaps[route.lane as usize][route.protocol as usize] = match rule.verdict {
+                self.handicaps[route.lane as usize][route.protocol as usize] = match rule.setting {
                     CostSetting::Off => PROHIBITIVE,
                     CostSetting::First => 1.0 / PROHIBITIVE,
                     CostSetting::Set { nanoseconds: latency, bytes_per_second } => {

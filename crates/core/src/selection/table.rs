@@ -103,7 +103,7 @@ mod tests {
 
     #[test]
     fn a_protocol_drops_out_without_what_it_needs() {
-        let first = |protocol| Override { lane: None, protocol: Some(protocol), verdict: CostSetting::First };
+        let first = |protocol| Override { lane: None, protocol: Some(protocol), setting: CostSetting::First };
         let costs = Costs::default().overridden(&[first(Protocol::SingleCopy), first(Protocol::InPlace)]);
         let chosen = |lane, memory| Table::new(vec![lane], &costs).route(Operation::Copy, memory, 1 << 20).protocol;
         let (shm, tls) = (Lane::Shm.capabilities(), Lane::Tls.capabilities());
@@ -119,7 +119,7 @@ mod tests {
         let set = |lane, nanoseconds, bytes_per_second| Override {
             lane: Some(lane),
             protocol: None,
-            verdict: CostSetting::Set { nanoseconds, bytes_per_second },
+            setting: CostSetting::Set { nanoseconds, bytes_per_second },
         };
         let costs = Costs::default().overridden(&[set(Lane::Quic, 1000.0, 0.5e9), set(Lane::Tls, 11_000.5, 1e9)]);
         let table = Table::new(vec![Lane::Quic.capabilities(), Lane::Tls.capabilities()], &costs);
@@ -133,7 +133,7 @@ mod tests {
         let costs = Costs::default().overridden(&[Override {
             lane: None,
             protocol: Some(Protocol::Eager),
-            verdict: CostSetting::Off,
+            setting: CostSetting::Off,
         }]);
         let table = Table::new(vec![Lane::Shm.capabilities()], &costs);
         let chosen = [16 << 10, 17 << 10].map(|size| table.route(Operation::Message, MemoryKind::Host, size).protocol);

@@ -11,6 +11,9 @@ use socket2::SockRef;
 
 use crate::process::Status;
 
+pub const FAILED_ACCEPT_DROPS: bool = false;
+pub const MOST_FILES_SETTING: &str = "sysctl fs.file-max";
+
 pub fn punch_hole(file: BorrowedFd<'_>, offset: u64, len: u64) {
     let _ = fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
 }

@@ -8,20 +8,20 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header};
 
 use crate::Body;
-use crate::memory::Memories;
+use crate::memory::RankMemory;
 
 /// Small frames are gathered up to this, so that no chunk has to be moved as it grows.
 const TAIL_BYTES: usize = 32 << 10;
 
 pub(super) struct Batch {
-    memory: Arc<Memories>,
+    memory: Arc<RankMemory>,
     chunks: VecDeque<Bytes>,
     /// Follows `chunks`.
     tail: Vec<u8>,
 }
 
 impl Batch {
-    pub fn new(memory: Arc<Memories>) -> Self {
+    pub fn new(memory: Arc<RankMemory>) -> Self {
         Self { memory, chunks: VecDeque::new(), tail: Vec::new() }
     }
 

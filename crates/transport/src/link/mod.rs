@@ -39,7 +39,7 @@ use unacknowledged::{Hold, Receipts};
 
 use crate::lane::{RemoteMemory, Writer};
 use crate::loan::{Access, Borrowing, Neighbour, Unread};
-use crate::memory::Memories;
+use crate::memory::RankMemory;
 use crate::signal::{Signal, request_polling};
 use crate::{Body, BriefLock};
 
@@ -47,7 +47,7 @@ use crate::{Body, BriefLock};
 #[derive(Clone)]
 pub(crate) struct Common {
     pub me: NodeId,
-    pub memory: Arc<Memories>,
+    pub memory: Arc<RankMemory>,
     pub signal: Arc<Signal>,
     pub tracer: Option<Arc<dyn FrameTracer>>,
     /// Gets the number of each peer whose link is needed for the first time.
@@ -57,7 +57,7 @@ pub(crate) struct Common {
 
 pub struct Link {
     pub id: NodeId,
-    pub memory: Arc<Memories>,
+    pub memory: Arc<RankMemory>,
     /// The reason given in the peer's goodbye.
     pub farewell: OnceLock<Departure>,
     /// Set once the peer is gone. Nothing more arrives then.

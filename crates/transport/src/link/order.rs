@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::Body;
-use crate::memory::Memories;
+use crate::memory::RankMemory;
 
 /// Credits keep a sender far closer than this.
 const MOST_AHEAD: u32 = 1 << 22;
@@ -56,7 +56,7 @@ impl Order {
 
     /// Keeps a frame that is early, and drops one that is a duplicate.
     #[cold]
-    pub fn hold(&self, header: &Header, body: Body<'_>, memory: &Memories) -> Result<()> {
+    pub fn hold(&self, header: &Header, body: Body<'_>, memory: &RankMemory) -> Result<()> {
         let expected = self.expected(header.priority);
         if is_before(header.sequence, expected) {
             return Ok(());

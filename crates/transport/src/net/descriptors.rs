@@ -43,7 +43,7 @@ pub fn check_room_beside(socket: &UnixStream) -> io::Result<()> {
 pub fn shortage(NodeId(me): NodeId, error: &io::Error) -> Option<String> {
     let limit = match Errno::from_io_error(error)? {
         Errno::MFILE => "ulimit -n",
-        Errno::NFILE => "sysctl fs.file-max",
+        Errno::NFILE => conga_sys::process::MOST_FILES_SETTING,
         Errno::NOMEM | Errno::NOBUFS => "ulimit -v",
         Errno::FBIG => "ulimit -f",
         _ => return None,

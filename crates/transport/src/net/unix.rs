@@ -21,6 +21,11 @@ pub fn listen() -> io::Result<(u128, Listener)> {
     Ok((name, Listener::bind(&address(name))?))
 }
 
+/// Whether anybody listens under this name, even with a full backlog.
+pub fn is_listening(name: u128) -> bool {
+    !unix::connect(&address(name)).is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+}
+
 /// Waits while the backlog is full.
 pub async fn connect(name: u128) -> io::Result<UnixStream> {
     let attempt = async || UnixStream::from_std(unix::connect(&address(name))?);
@@ -63,8 +68,9 @@ pub(crate) async fn receive_file(socket: &UnixStream) -> io::Result<OwnedFd> {
 #[tokio::test]
 async fn a_full_backlog_is_waited_out() {
     let (name, listener) = listen().unwrap();
-    rustix::net::listen(&*listener, 0).unwrap();
-    let _first = connect(name).await.unwrap();
+    rustix::net::listen(&*listener, 1).unwrap();
+    let _earlier: Vec<_> = std::iter::from_fn(|| unix::connect(&address(name)).ok()).collect();
+    assert!(is_listening(name) && !is_listening(name ^ 1));
     let mut second = std::pin::pin!(connect(name));
     assert!(futures::poll!(&mut second).is_pending());
     listener.accept().unwrap();

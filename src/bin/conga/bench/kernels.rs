@@ -27,7 +27,8 @@ fn microseconds(cuda: &Cuda, mut op: Op) -> Result<f64> {
     let mut rounds = [0.0; ROUNDS];
     for time in &mut rounds {
         let start = stream.record_event(Some(CU_EVENT_DEFAULT)).map_err(failed)?;
-        (0..CALLS).try_for_each(|_| cuda.enqueue(stream, &mut op))?;
+        // SAFETY: it uses only device memory, and the driver waits for the stream before it frees that.
+        (0..CALLS).try_for_each(|_| unsafe { cuda.enqueue(stream, &mut op) })?;
         let end = stream.record_event(Some(CU_EVENT_DEFAULT)).map_err(failed)?;
         *time = f64::from(start.elapsed_ms(&end).map_err(failed)?) * 1e3 / CALLS as f64;
     }

@@ -55,7 +55,7 @@ impl Trial<'_> {
         let calls = ((ROUND_SECONDS / round(world, 2, &mut async || self.call().await).await?) as usize).max(2);
         for (index, route) in routes.iter().enumerate().cycle().take(ROUNDS * routes.len()) {
             let first =
-                Override { lane: Some(route.lane), protocol: Some(route.protocol), verdict: CostSetting::First };
+                Override { lane: Some(route.lane), protocol: Some(route.protocol), setting: CostSetting::First };
             node.set_costs(costs.clone().overridden(&[first]));
             round(world, 1, &mut async || self.call().await).await?;
             times[index].push(round(world, calls, &mut async || self.call().await).await? * 1e6 / 2.0);

@@ -33,8 +33,11 @@ impl Fence {
 }
 
 impl Cuda {
-    /// Queues one operation. The caller must keep `op` alive and untouched until the stream has passed it.
-    pub fn enqueue(&self, stream: &CudaStream, op: &mut Op) -> Result<()> {
+    /// Queues one operation.
+    ///
+    /// # Safety
+    /// `op` stays alive and untouched until the stream has passed it.
+    pub unsafe fn enqueue(&self, stream: &CudaStream, op: &mut Op) -> Result<()> {
         let raw = stream.cu_stream();
         match op {
             Op::Fold { reduction, sources, into, stage, write_back } => {
@@ -63,7 +66,8 @@ impl Cuda {
 
     /// Runs a batch, and waits for it.
     pub fn run(&self, mut batch: Vec<Op>) -> Result<Vec<Op>> {
-        let queued = batch.iter_mut().try_for_each(|op| self.enqueue(&self.user_stream, op));
+        // SAFETY: the batch is kept until the stream has finished.
+        let queued = batch.iter_mut().try_for_each(|op| unsafe { self.enqueue(&self.user_stream, op) });
         self.attempt("finish an operation", || self.user_stream.synchronize()).and(queued).map(|()| batch)
     }
 }
@@ -97,7 +101,8 @@ impl Stream {
         let idle = batch.is_empty();
         let event = batch
             .iter_mut()
-            .try_for_each(|op| self.cuda.enqueue(&self.stream, op))
+            // SAFETY: the batch is kept until its event, or until the stream has finished.
+            .try_for_each(|op| unsafe { self.cuda.enqueue(&self.stream, op) })
             .and_then(|()| (!idle).then(|| self.mark()).transpose());
         if event.is_err() {
             // What was queued before the failure still uses the batch's memory.

@@ -118,8 +118,9 @@ impl Cards {
     /// `names` are providers or devices. With none, any card will do.
     pub fn find(names: &[String]) -> Result<Self> {
         let library = library().map_err(|cause| {
-            let problem =
-                format!("names fabric, but libfabric did not load ({cause}); install it, or add it to LD_LIBRARY_PATH");
+            let problem = format!(
+                "names fabric, but libfabric did not load ({cause}); install it, or add it to the library path"
+            );
             Error::setting("CONGA_LANES", problem)
         })?;
         let infos = Infos::find(library);

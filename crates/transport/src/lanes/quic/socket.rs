@@ -99,12 +99,14 @@ impl AsyncUdpSocket for WatchedUdp {
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
         let room = buffers.len().min(meta.len());
-        loop {
-            // As in quinn's own socket, errors are ignored: they tell of some earlier datagram.
-            match self.udp.poll_read(context.waker(), room, |udp| self.state.recv(udp.into(), buffers, meta)) {
-                Poll::Ready(Err(_)) => {}
-                polled => return polled,
+        match self.udp.poll_read(context.waker(), room, |udp| self.state.recv(udp.into(), buffers, meta)) {
+            // As in quinn's own socket, errors are ignored: they tell of some earlier datagram. The task is woken to
+            // read again, since a loop here would hold the worker for as long as an error lasted.
+            Poll::Ready(Err(_)) => {
+                context.waker().wake_by_ref();
+                Poll::Pending
             }
+            polled => polled,
         }
     }
 

@@ -107,7 +107,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
     // Some sandboxes kill a process that tries to read another's memory, so it is not tried if single-copy is off.
     let single_copy = Route { protocol: Protocol::SingleCopy, lane: Lane::Shm };
     let rule = transport.settings.costs.iter().rfind(|rule| rule.covers(single_copy));
-    let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.verdict != CostSetting::Off));
+    let pid = socket.peer_cred()?.pid().filter(|_| rule.is_none_or(|rule| rule.setting != CostSetting::Off));
     let heap = pid.and_then(|pid| PeerHeap::probe(pid, marker));
     let reads_heap = swap(&socket, [heap.is_some().into()]).await? != [0];
 

@@ -17,7 +17,7 @@ use rustix::net::{SendFlags, Shutdown};
 use tokio::net::UnixStream;
 
 use crate::lane::{Reader, Writer, Wrote};
-use crate::memory::{Memories, Pooled};
+use crate::memory::{Pooled, RankMemory};
 use crate::{Body, Inlet};
 
 const LANE: Capabilities = Lane::Shm.capabilities();
@@ -72,13 +72,13 @@ struct ShmWriter {
     rings: [Producer; RINGS],
     /// The block that a streamed body is being copied to, and how much of it is there.
     streaming: [Option<(Pooled, usize)>; RINGS],
-    memory: Arc<Memories>,
+    memory: Arc<RankMemory>,
     holder: NodeId,
     peer: PeerWaker,
 }
 
 impl ShmWriter {
-    fn new(rings: [Producer; RINGS], memory: Arc<Memories>, holder: NodeId, peer: PeerWaker) -> Self {
+    fn new(rings: [Producer; RINGS], memory: Arc<RankMemory>, holder: NodeId, peer: PeerWaker) -> Self {
         Self { rings, streaming: Default::default(), memory, holder, peer }
     }
 

@@ -13,7 +13,7 @@ use smallvec::SmallVec;
 use super::no_sigpipe::send_vectored;
 use crate::Body;
 use crate::lanes::batch::Batch;
-use crate::memory::Memories;
+use crate::memory::RankMemory;
 
 /// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next.
 const ENCRYPTED_BYTES: usize = 64 << 10;
@@ -54,7 +54,7 @@ pub(super) struct StreamState {
 }
 
 impl StreamState {
-    pub fn new(mut tls: Option<Box<rustls::Connection>>, memory: Arc<Memories>) -> Self {
+    pub fn new(mut tls: Option<Box<rustls::Connection>>, memory: Arc<RankMemory>) -> Self {
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
