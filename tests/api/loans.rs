@@ -6,6 +6,7 @@ use std::time::Duration;
 use conga::{Buffer, Config, Error, Group, Memory, Rank, Result};
 
 use crate::assert_says;
+use crate::skipping::has_linux_calls;
 
 const LEN: usize = 150_001;
 
@@ -44,7 +45,7 @@ fn after_a_cancelled_loan<G: Future + 'static, T: Future<Output = Result<Vec<u32
     take: fn(&Group) -> T,
     cause: &str,
 ) {
-    for is_shared in [false, true] {
+    for is_shared in [false, true].into_iter().filter(|is_shared| *is_shared || has_linux_calls("lending a heap")) {
         let meeting = Arc::new(Barrier::new(2));
         let outcomes = lending().local(2, async move |rank| {
             let (world, aside) = (rank.world(), rank.world().split(0, 0).await?);
@@ -98,7 +99,9 @@ fn a_blocking_call_gives_its_slice_back_by_its_deadline_although_the_reader_is_h
     let (hurried, mut elements) =
         (conga::blocking::Group::from(ranks[0].world().with_deadline(Duration::from_millis(50))), vec![1u32; LEN]);
     assert!(matches!(hurried.send(&elements, 1, 7), Err(Error::Deadline { .. })));
-    assert_says(hurried.broadcast(&mut elements, 0).unwrap_err(), &["deadline"]);
+    if has_linux_calls("lending a heap") {
+        assert_says(hurried.broadcast(&mut elements, 0).unwrap_err(), &["deadline"]);
+    }
     drop(release);
     futures::executor::block_on(futures::future::try_join_all(ranks.iter().map(Rank::shutdown))).unwrap();
 }

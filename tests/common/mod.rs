@@ -1,15 +1,15 @@
 //! What the tests of the API share.
 #![allow(dead_code, reason = "each test program uses a part")]
 
-pub mod libfabric;
 pub mod ring;
+pub mod skipping;
 
 use conga::{Config, Lane, Rank, Result};
 
 /// Each lane alone, and two that share the sizes between them.
 pub fn lanes() -> impl Iterator<Item = Config> {
     let split = Config::new().lanes([Lane::Quic, Lane::Tls]).costs("quic=1us+1GB/s, tls=3us+2GB/s");
-    let here = Lane::ALL.iter().filter(|lane| **lane != Lane::Fabric || libfabric::has_libfabric());
+    let here = Lane::ALL.iter().filter(|lane| **lane != Lane::Fabric || skipping::has_libfabric());
     here.map(|lane| Config::new().lanes([*lane]).fabric("tcp").measure(false)).chain([split])
 }
 

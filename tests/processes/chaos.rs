@@ -118,7 +118,7 @@ fn inflict(rank: &mut Running, fault: Fault, mut random: Rng) {
 fn job(seed: u64, rank: &(impl Fn() -> Command + Sync)) {
     let mut random = Rng::with_seed(seed);
     let (size, lanes) = (random.usize(3..=6), ["shm", "shm", "quic", "quic,tls", "tcp", "fabric"][random.usize(..6)]);
-    let lanes = if lanes == "fabric" && !crate::libfabric::has_libfabric() { "tcp" } else { lanes };
+    let lanes = if lanes == "fabric" && !crate::skipping::has_libfabric() { "tcp" } else { lanes };
     // Two ranks are left alone and at most one is given up on while it lives, so those two always have a quorum.
     let mut faults = vec![None; size];
     faults[0] = random.choice([Fault::Kill, Fault::Stop, Fault::StopAndKill]);

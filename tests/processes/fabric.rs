@@ -8,7 +8,7 @@ use conga::window::{GlobalPtr, Window};
 use conga::{Error, Lane};
 use rustix::process::Signal;
 
-use crate::libfabric::{has_libfabric, skip};
+use crate::skipping::{has_libfabric, skip};
 use crate::support::*;
 
 const LEN: usize = 300_007;

@@ -6,8 +6,7 @@ use std::io::IoSlice;
 use std::mem::MaybeUninit;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, OwnedFd};
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
@@ -114,7 +113,7 @@ fn idle_callers_without_the_key_do_not_stop_a_job() {
         let line = job.line("at ");
         let (port, name) = line.split_once(' ').unwrap();
         let call = |_| match lane {
-            "shm" => OwnedFd::from(UnixStream::connect_addr(&SocketAddr::from_abstract_name(name).unwrap()).unwrap()),
+            "shm" => OwnedFd::from(conga_sys::net::unix::connect(name).unwrap()),
             _ => TcpStream::connect(format!("127.0.0.2:{port}")).unwrap().into(),
         };
         let _callers: Vec<_> = (0..CALLERS).map(call).collect();

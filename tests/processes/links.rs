@@ -6,8 +6,8 @@ use std::time::Duration;
 use conga::prelude::*;
 use rustix::process::Signal;
 
-use crate::libfabric::has_libfabric;
 use crate::namespaces::Hosts;
+use crate::skipping::has_libfabric;
 use crate::support::*;
 
 const LEN: usize = 1_000_003;

@@ -52,10 +52,12 @@ fn a_reader_that_resumes_after_its_lender_gave_up_gets_an_error_or_the_data() {
         }
         Ok(())
     });
-    let jobs = ["shared send", "heap send", "shared broadcast", "heap broadcast"].map(|case| {
+    let mut cases = vec!["shared send", "heap send", "shared broadcast"];
+    cases.extend(crate::skipping::has_linux_calls("lending a heap").then_some("heap broadcast"));
+    let jobs = Vec::from_iter(cases.into_iter().map(|case| {
         let job = ByHand::new();
         (pair(&job, &rank, case), job)
-    });
+    }));
     for ([mut lender, reader], _job) in jobs {
         lender.line("reused");
         reader.signal(Signal::CONT);

@@ -15,8 +15,6 @@ mod identity;
 mod joining;
 mod large;
 mod launcher;
-#[path = "../common/libfabric.rs"]
-mod libfabric;
 mod links;
 mod loans;
 mod namespaces;
@@ -25,6 +23,8 @@ mod one_history;
 mod recovery;
 mod seeing;
 mod services;
+#[path = "../common/skipping.rs"]
+mod skipping;
 mod soak;
 mod supervision;
 mod support;

@@ -7,7 +7,7 @@ use std::process::Command;
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicI64, Ordering::SeqCst};
 
-use crate::common::libfabric::skip;
+use crate::common::skipping::skip;
 use crate::support::*;
 
 /// Neighbours map each other's memory.

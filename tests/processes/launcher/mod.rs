@@ -277,6 +277,9 @@ fn a_bad_setting_is_reported_once_and_starts_no_rank() {
 
 #[test]
 fn bound_ranks_share_the_cpus_out_and_keep_them() {
+    if !crate::skipping::has_linux_calls("binding ranks") {
+        return;
+    }
     let cpus = |set: rustix::thread::CpuSet| (0..1024).filter(move |cpu| set.is_set(*cpu));
     let rank = as_rank(async move |rank: conga::Rank| {
         rank.world().barrier().await?;

@@ -1,4 +1,4 @@
-//! Whether the fabric lane can be tested here.
+//! What can be tested here.
 
 use std::io::Write;
 use std::sync::LazyLock;
@@ -16,4 +16,12 @@ pub fn has_libfabric() -> bool {
         found.map_err(|error| skip(&format!("the fabric lane, as in all other tests ({error})"))).is_ok()
     });
     *IS_THERE
+}
+
+/// For what the portable side of `conga_sys` cannot do. There it says that this is skipped.
+pub fn has_linux_calls(purpose: &str) -> bool {
+    if conga_sys::IS_PORTABLE {
+        skip(&format!("{purpose}, which the portable side cannot"));
+    }
+    !conga_sys::IS_PORTABLE
 }
