@@ -107,7 +107,7 @@ impl<A> Remote<A> {
         Self { priority, ..self.clone() }
     }
 
-    /// The same actor, with each ask, tell and flush made through this handle failing with [`Error::Deadline`] if it
+    /// The same actor, with each ask, tell, flush and whole stream of this handle failing with [`Error::Deadline`] if it
     /// takes longer than `deadline`. A message that still waits for credit is taken back; any other may yet be handled.
     /// A `Remote` that is sent in a message loses this setting.
     #[must_use = "it returns a new handle, and leaves this one as it is"]

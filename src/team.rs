@@ -76,7 +76,7 @@ impl<A> Team<A> {
     /// round, with their ranks and in their order. A member may send to any others, or to none, and need not know who
     /// will send to it. What a quicker member sends in a later round waits for that round.
     ///
-    /// Every member calls it for each round. It takes two of the team's call numbers.
+    /// Every member calls it for each round. It costs two all-to-alls.
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).
@@ -166,7 +166,7 @@ impl Group {
     /// Starts a collective actor: `create` makes one on each member's thread, and it runs until it stops itself or
     /// the job ends. No look-up finds it. Returns this rank's actor and the team.
     ///
-    /// This is a collective call, and takes two of the group's call numbers.
+    /// This is a collective call, which errors count as two.
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety). If it had finished, this rank starts no actor, and the others'

@@ -182,7 +182,8 @@ impl<const N: usize> Grid<N> {
     }
 
     /// Makes the exchange that fills ghost cells. This rank's array has `interior` cells along each axis, and `width`
-    /// ghosts on both sides of those. Ghosts beyond an open edge are left alone. It is a collective call.
+    /// ghosts on both sides of those. Ghosts beyond an open edge are left alone. It is a collective call, which fails
+    /// if any rank's interior is thinner than `width`.
     ///
     /// # Cancel safety
     /// As for [`Group::split`].

@@ -71,6 +71,16 @@ struct Options {
     is_idempotent: bool,
 }
 
+impl Options {
+    /// Makes a deadline error name the handle's whole deadline, and not the part that was left for this attempt.
+    fn restate(&self, error: Error) -> Error {
+        match (error, self.deadline) {
+            (Error::Deadline { what, .. }, Some(deadline)) => Error::Deadline { what, deadline },
+            (error, _) => error,
+        }
+    }
+}
+
 impl Rank {
     /// The actors that have this name, on any rank, now and later. It connects to every rank.
     pub fn pool<A: RemoteActor>(&self, name: &str) -> Pool<A> {
@@ -202,14 +212,14 @@ impl<A: RemoteActor> Pool<A> {
                 Ok(mut items) => match items.next().await {
                     Some(Err(error)) => Failure { error, is_unhandled: items.is_unhandled },
                     first => {
-                        let mut lease = Some(lease);
+                        let (mut lease, options) = (Some(lease), self.options);
                         let rest = stream::poll_fn(move |context| {
                             let next = items.poll_next_unpin(context);
                             // A stream that has ended is no load, even if its reader keeps it.
                             if let std::task::Poll::Ready(None | Some(Err(_))) = next {
                                 drop(lease.take());
                             }
-                            next
+                            next.map_err(|error| options.restate(error))
                         });
                         return Ok(stream::iter(first).chain(rest));
                     }
@@ -236,17 +246,9 @@ impl<'a, A: RemoteActor> Attempts<'a, A> {
         Some(self.pool.options.deadline?.saturating_sub(now() - self.began?))
     }
 
-    /// Makes a deadline error name the handle's whole deadline, and not the part that was left for this attempt.
-    fn restate(&self, error: Error) -> Error {
-        match (error, self.pool.options.deadline) {
-            (Error::Deadline { what, .. }, Some(deadline)) => Error::Deadline { what, deadline },
-            (error, _) => error,
-        }
-    }
-
     async fn next(&self) -> Result<(Lease, Remote<A>)> {
         let lease = self.pool.members.choose(self.pool.options.key, self.time_left()).await;
-        let lease = lease.map_err(|error| self.restate(error))?;
+        let lease = lease.map_err(|error| self.pool.options.restate(error))?;
         let actor = self.pool.configured(lease.actor(), self.time_left());
         Ok((lease, actor))
     }
@@ -262,7 +264,7 @@ impl<'a, A: RemoteActor> Attempts<'a, A> {
             }
         }
         peer.note_reported(address, self.pool.options.priority, &error);
-        Err(self.restate(error))
+        Err(self.pool.options.restate(error))
     }
 }
 

@@ -191,3 +191,14 @@ fn a_rank_can_be_killed_while_it_blocks_after_its_main() {
     });
     job.unwrap();
 }
+
+#[test]
+fn a_stream_that_misses_its_deadline_names_the_handles_own() {
+    with_pool(async |_, pool, _| {
+        let allowed = Duration::from_millis(500);
+        let stalling = Items { stall: 1, ..Items::ENDLESS };
+        let all = async { pool.with_deadline(allowed).ask_stream(&stalling).await?.try_collect::<Vec<_>>().await };
+        assert!(matches!(all.await, Err(Error::Deadline { deadline, .. }) if deadline == allowed));
+        Ok(())
+    });
+}
