@@ -2,7 +2,7 @@
 #![no_main]
 
 use conga_core::limits::Limits;
-use conga_core::wire::{Control, Decoded, Decoder, Header, Kind, ReadyToSend, PieceId, decode};
+use conga_core::wire::{Control, Decoded, Decoder, Header, Kind, PieceId, ReadyToSend, decode};
 
 fn frames(stream: &[u8], cut: usize) -> (Vec<(Header, Vec<u8>)>, bool) {
     let (mut decoder, mut frames) = (Decoder::new(Limits { message_bytes: 1 << 16, ..Limits::default() }), Vec::new());

@@ -344,3 +344,36 @@ fn a_serde_type_may_skip_a_field_that_it_writes_itself() {
     }
     assert_eq!(read_as(Tagged { kept: 1, derived: 2 }), Ok(Tagged { kept: 1, derived: 0 }));
 }
+
+#[test]
+fn no_number_is_rounded_where_serde_buffers_it() {
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(tag = "kind")]
+    enum Tagged<A, B> {
+        Pair { a: A, b: B },
+    }
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    #[serde(untagged)]
+    enum Untagged<T> {
+        One(T),
+    }
+    #[derive(Debug, PartialEq, Serialize, Deserialize)]
+    struct Flat<T> {
+        #[serde(flatten)]
+        rest: BTreeMap<String, T>,
+    }
+    fn flat<T>(value: T) -> Flat<T> {
+        Flat { rest: [("x".into(), value)].into() }
+    }
+    let refusals = [
+        read_as::<_, Tagged<f64, f32>>(Tagged::Pair { a: 0.1, b: 0.1 }).map(drop),
+        read_as::<_, Untagged<f32>>(Untagged::One((1u32 << 24) + 1)).map(drop),
+        read_as::<_, Untagged<f32>>(Untagged::One(1e300)).map(drop),
+        read_as::<_, Flat<f64>>(flat(u64::MAX)).map(drop),
+    ];
+    refusals.into_iter().for_each(|refusal| assert_says(refusal.unwrap_err(), &["rounded"]));
+    let both = || Tagged::Pair { a: 0.1f64, b: 0.1f32 };
+    assert_eq!(read_as(both()), Ok(both()));
+    assert_eq!(read_as(flat((1u32 << 24) + 1)), Ok(flat(16_777_217f64)));
+    assert_eq!(read_as(Untagged::One((u64::MAX, 0.5f64))), Ok(Untagged::One((u64::MAX, 0.5f32))));
+}

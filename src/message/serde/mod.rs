@@ -2,6 +2,7 @@
 //! own type differs.
 
 mod precheck;
+mod rounding;
 mod strict;
 
 use std::marker::PhantomData;
@@ -40,8 +41,8 @@ use crate::Error;
 /// a value that the receiver's type does not hold exactly. Sending fails for a value that would come out as another,
 /// which is `Some` of `None`, `()` or JSON's `null`.
 ///
-/// Inside a flattened field, or an untagged or internally tagged enum, serde's own rules hold: it rounds numbers, and
-/// skips unknown fields unless you add `deny_unknown_fields`.
+/// Inside a flattened field, or an untagged or internally tagged enum, serde skips unknown fields
+/// unless you add `deny_unknown_fields`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Serde<T>(
     /// The value.
@@ -153,8 +154,11 @@ impl<T: Serialize + DeserializeOwned> ArchivedSerde<T> {
                 return Err("its 128-bit integers have other types".into());
             }
             // A skipped field is not unknown if the type writes it too, as it does its tag. The check removes those.
-            if !rules.findings.skipped.borrow().is_empty() {
+            if !rules.findings.skipped.borrow().is_empty() || rules.findings.rounding.borrow().is_possible() {
                 precheck::check(&value, &decoder.limits(), &rules.findings).map_err(|problem| problem.to_string())?;
+            }
+            if rules.findings.rounding.borrow().has_happened() {
+                return Err("a number would be rounded".into());
             }
             match rules.findings.skipped.borrow().first() {
                 Some((_, field)) => Err(format!("it has no field `{field}`")),

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use conga_core::limits::Limits;
 use serde::ser::{self, Serialize};
 
+use super::rounding::{Number, Rounding};
 use crate::Error;
 
 /// `Some`s and newtypes take no bytes, but do take stack. Each level of depth may have this many.
@@ -18,6 +19,7 @@ pub(super) struct Findings<'a> {
     pub wide: Cell<[u32; 2]>,
     /// Fields that its reader skipped, as the type's name and the field's. `check` removes those that the value writes.
     pub skipped: RefCell<BTreeSet<(Name, &'a str)>>,
+    pub rounding: RefCell<Rounding>,
 }
 
 impl Findings<'_> {
@@ -97,6 +99,18 @@ macro_rules! scalars {
     )*};
 }
 
+macro_rules! numbers {
+    ($number:path, $is_float:literal: $($method:ident($type:ty))*) => {$(
+        fn $method(self, value: $type) -> Result<Written, Rejection> {
+            let mut rounding = self.findings.rounding.borrow_mut();
+            if rounding.is_possible() {
+                rounding.find($number(value.into()), $is_float);
+            }
+            Ok(Written::Other)
+        }
+    )*};
+}
+
 /// A variant is a map of one entry around its contents.
 macro_rules! compounds {
     ($($method:ident $([$name:ident])? ($($type:ty),*) $levels:literal: $trait:ident $($part:ident($($key:ident)?))*;)*) => {
@@ -143,11 +157,12 @@ impl ser::Serializer for Precheck<'_, '_> {
     type Error = Rejection;
 
     openings!();
+    numbers!(Number::float, true: serialize_f32(f32) serialize_f64(f64));
+    numbers!(Number::Whole, false: serialize_i32(i32) serialize_i64(i64) serialize_u32(u32) serialize_u64(u64));
     scalars!(Nil: serialize_none() serialize_unit());
     scalars! {
-        Other: serialize_bool(bool) serialize_char(char) serialize_f32(f32) serialize_f64(f64)
-        serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64)
-        serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64)
+        Other: serialize_bool(bool) serialize_char(char)
+        serialize_i8(i8) serialize_i16(i16) serialize_u8(u8) serialize_u16(u16)
         serialize_str(&str) serialize_bytes(&[u8]) serialize_unit_struct(Name) serialize_unit_variant(Name, u32, Name)
     }
 

@@ -6,6 +6,7 @@ use std::fmt;
 use serde::de::{self, DeserializeSeed, Deserializer, Unexpected, Visitor};
 
 use super::precheck::{Findings, WRAPPERS, too_deep};
+use super::rounding::Number;
 
 /// What all the wrappers of one value share.
 pub(super) struct Rules<'de> {
@@ -40,6 +41,8 @@ struct Position<'a, 'de> {
 #[derive(Clone, Copy, PartialEq)]
 enum Wanted {
     Any,
+    /// The type is not known yet, so serde may cast what it gets.
+    Unknown,
     F32,
     F64,
     /// A struct or an enum, whose parts go by name and not by position.
@@ -51,9 +54,16 @@ impl Position<'_, '_> {
         Self { wanted, ..self }
     }
 
+    fn note(self, number: Number) {
+        if self.wanted == Wanted::Unknown {
+            self.rules.findings.rounding.borrow_mut().read(number);
+        }
+    }
+
     fn takes(self, integer: i128) -> bool {
+        self.note(Number::Whole(integer));
         match self.wanted {
-            Wanted::Any => true,
+            Wanted::Any | Wanted::Unknown => true,
             Wanted::F32 => integer as f32 as i128 == integer,
             Wanted::F64 => integer as f64 as i128 == integer,
             Wanted::Named => false,
@@ -98,10 +108,11 @@ type Name = &'static str;
 impl<'de, D: Deserializer<'de>> Deserializer<'de> for Strict<'_, 'de, D> {
     type Error = D::Error;
 
+    deserialize!(Unknown: deserialize_any());
     deserialize!(F32: deserialize_f32());
     deserialize!(F64: deserialize_f64());
     deserialize! {
-        Any: deserialize_any() deserialize_bool() deserialize_char()
+        Any: deserialize_bool() deserialize_char()
         deserialize_i8() deserialize_i16() deserialize_i32() deserialize_i64() deserialize_i128()
         deserialize_u8() deserialize_u16() deserialize_u32() deserialize_u64() deserialize_u128()
         deserialize_str() deserialize_string() deserialize_bytes() deserialize_byte_buf()
@@ -168,6 +179,7 @@ impl<'de, V: Visitor<'de>> Visitor<'de> for Strict<'_, 'de, V> {
     }
 
     fn visit_f64<E: de::Error>(self, value: f64) -> Result<V::Value, E> {
+        self.position.note(Number::float(value));
         let is_exact = self.position.wanted != Wanted::F32 || f64::from(value as f32) == value;
         if is_exact { self.inner.visit_f64(value) } else { Err(E::invalid_type(Unexpected::Float(value), &self)) }
     }
