@@ -107,11 +107,17 @@ impl Group {
                     }
                 }
             });
+            let entry_of = |rank: usize| async move {
+                loop {
+                    match receive(rank, self.own_id(), 1).await {
+                        // It was taken back just as it was received, which is the same as if it had never come.
+                        Err(Error::SendCancelled { .. }) => {}
+                        entry => return entry.map(|entry| entry[0]),
+                    }
+                }
+            };
             let places = others.iter().zip(heard.value());
-            try_join_all(
-                places.map(|(rank, place)| receive(*rank, self.own_id(), 1).map_ok(|entry| *place = Some(entry[0]))),
-            )
-            .await?;
+            try_join_all(places.map(|(rank, place)| entry_of(*rank).map_ok(|entry| *place = Some(entry)))).await?;
             entries.extend(heard.disarm().into_iter().flatten());
             let answer = |(rank, [id, _]): (&usize, &Entry)| send_to(*rank, *id as u32, &entries, false);
             try_join_all(others.iter().zip(&entries[1..]).map(answer)).await?;
