@@ -112,9 +112,10 @@ fn idle_callers_without_the_key_do_not_stop_a_job() {
         let mut job = Running::start(limited("-n 1024", &launched(2, lane, rank())).env("CALLED", &called));
         let line = job.line("at ");
         let (port, name) = line.split_once(' ').unwrap();
+        let root = conga_sys::net::SPARE_LOOPBACK.unwrap_or(std::net::Ipv4Addr::LOCALHOST);
         let call = |_| match lane {
             "shm" => OwnedFd::from(conga_sys::net::unix::connect(name).unwrap()),
-            _ => TcpStream::connect(format!("127.0.0.2:{port}")).unwrap().into(),
+            _ => TcpStream::connect(format!("{root}:{port}")).unwrap().into(),
         };
         let _callers: Vec<_> = (0..CALLERS).map(call).collect();
         File::create(called).unwrap();
