@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use conga_core::limits::{CHANNEL_CREDIT, FAR_CHANNELS, PIECE_OVERHEAD};
+use conga_core::limits::{CHANNEL_CREDIT, FAR_CHANNELS, FAR_PIECE, PIECE_OVERHEAD};
 use conga_core::memory::{MemoryFailure, Reservation};
 use conga_core::selection::Route;
 use conga_core::wire::{Control, Header, Kind, Loan, PieceId, Priority, TransferMode};
@@ -144,12 +144,12 @@ impl Pair {
     /// Whether a piece may be sent on `channel` in a call between hosts.
     ///
     /// Such a call has many channels. If each could spend all its credit, a broadcast would pile that much up at a late
-    /// rank, so each gets only its share of the link's window. A piece that `is_reply` to one of the peer's gets twice
-    /// that, since the peer is evidently not late.
+    /// rank, so each gets only its share of the link's window. A piece that `is_reply` to one of the peer's gets that
+    /// or a piece more, since the peer is evidently not late.
     pub fn may_run_ahead(&self, channel: usize, is_reply: bool) -> bool {
         // The receiver refunds a quarter of the credit at a time, so less would never come back.
-        let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4) << u8::from(is_reply);
-        self.channels[channel].credit.outstanding() < most
+        let most = (self.peer.window() / FAR_CHANNELS).max(CHANNEL_CREDIT / 4);
+        self.channels[channel].credit.outstanding() < most + if is_reply { most.max(FAR_PIECE) } else { 0 }
     }
 
     /// Whether the next piece, of a staggered call, is a new milestone. `None` if it must wait for the last to be used.

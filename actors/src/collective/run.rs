@@ -230,7 +230,7 @@ impl Run {
         if self.layout.channels() <= CHANNELS {
             return self.layout.width;
         }
-        (self.window(exchange) / SLICE_BYTES).clamp(CHANNELS, self.layout.width)
+        (self.window(exchange) / self.layout.piece_bytes().max(SLICE_BYTES)).clamp(2, self.layout.width)
     }
 
     /// The bytes to keep in flight, which is the largest window of the network links in the plan. A rank with only

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::{LONGEST_PIECE, SLICE_BYTES};
 use conga_core::wire::{Header, Kind, LENT_PIECE, Segment, TransferMode};
 use conga_core::{Error, Result};
 use conga_transport::loan::{self, Borrowing, Unread};
@@ -10,9 +10,8 @@ use conga_transport::{Body, Link, Place};
 
 use super::matcher::TagMatcher;
 use super::receiving::{Cursor, Receiving};
-use super::sending::chunk_bytes;
 
-/// How many pieces one peer is asked for at once. It is enough to keep both ends, or a network, busy.
+/// How many slices one peer is asked for at once. It is enough to keep both ends, or a network, busy.
 fn most_pulls(peer: &Link) -> usize {
     if peer.shares_memory() { 4 } else { (peer.window() / SLICE_BYTES).max(8) }
 }
@@ -26,21 +25,22 @@ impl TagMatcher {
         {
             let Some(receiving) = self.calls.waiting(number).and_then(Option::as_mut) else { continue };
             let Some(arrival) = receiving.arrival.and_then(|arrival| self.arrivals.get(&arrival)) else { continue };
-            let arrival = &arrival.envelope;
-            peer.send(
-                Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, receiving.asked as u64, number),
-                Body::EMPTY,
-            );
-            receiving.asked += chunk_bytes(arrival.bytes);
-            partner.pulls += 1;
+            let piece_bytes =
+                arrival.segments().first().map_or(0, |segment| segment.at as usize).clamp(1, LONGEST_PIECE);
+            let (arrival, slices) = (&arrival.envelope, piece_bytes.div_ceil(SLICE_BYTES));
+            let pull =
+                Header::new(Kind::ClearToSend, arrival.priority, arrival.offer.send, receiving.asked as u64, number);
+            peer.send(Header { channel: slices as u8, ..pull }, Body::EMPTY);
+            receiving.asked += piece_bytes;
+            partner.pulls += slices;
             partner.pulling.extend((receiving.asked < arrival.bytes).then_some(number));
         }
     }
 
     /// A piece that was asked for is dealt with, which makes room for another.
-    fn pull_on(&mut self, peer: &Arc<Link>) {
+    fn pull_on(&mut self, peer: &Arc<Link>, slices: u8) {
         if let Some(partner) = self.partners.get_mut(peer.id.into()) {
-            partner.pulls = partner.pulls.saturating_sub(1);
+            partner.pulls = partner.pulls.saturating_sub(slices.into());
         }
         self.pull(peer);
     }
@@ -58,11 +58,11 @@ impl TagMatcher {
         if header.tag & LENT_PIECE != 0 {
             return self.lent(peer, header, body);
         }
-        let (receive, len) = (header.target, header.len as usize);
+        let (receive, len, slices) = (header.target, header.len as usize, header.channel);
         // For a GPU, the next piece is pulled only once this one is written, so that a slow GPU holds the sender back.
         let staged = self.gpu_of(receive).is_some() && len > 0 && !matches!(body, Body::Lost(_));
         if !staged {
-            self.pull_on(peer);
+            self.pull_on(peer, slices);
         }
         let Some(Some(Receiving { parts: Some(parts), arrival: Some(number), done, .. })) = self.calls.waiting(receive)
         else {
@@ -85,7 +85,7 @@ impl TagMatcher {
             let (is_last, held_back) = (*done == arrival.bytes, staged.then(|| peer.clone()));
             self.once_written(receive, number, move |matcher| {
                 if let Some(peer) = &held_back {
-                    matcher.pull_on(peer);
+                    matcher.pull_on(peer, slices);
                 }
                 if is_last {
                     matcher.complete(receive, number);

@@ -13,7 +13,6 @@ use conga_transport::{Body, Link};
 use super::matcher::TagMatcher;
 use super::parts::{Gpu, Parts};
 use super::receiving::Envelope;
-use super::sending::chunk_bytes;
 use crate::device::{DeviceLoan, Input, STAGING_BYTES, Work, WorkOutput};
 
 /// The most pinned memory that one step of a download uses.
@@ -74,7 +73,7 @@ impl TagMatcher {
         let (gpu, to) = (send.parts.gpu().expect("it is on a GPU").clone(), send.to.clone());
         let (start, bytes, lends) =
             ((answer.tag & !LENT_PIECE) as usize, send.contents.bytes, answer.tag & LENT_PIECE != 0);
-        let spans = send.parts.spans(start..bytes.min(start + if lends { STAGING_BYTES } else { chunk_bytes(bytes) }));
+        let spans = send.parts.spans(start..bytes.min(start + if lends { STAGING_BYTES } else { send.piece_bytes }));
         let rest = lends.then(|| send.parts.first_span(start)).flatten();
         let own = rest.filter(|span| spans.len() == 1 || span.len() >= LEAST_LOAN);
         let loan = own.and_then(|span| gpu.sequence.device.lend(&span, to.id));

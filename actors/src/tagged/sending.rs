@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use conga_core::credit::message_cost;
 use conga_core::journal::JournalEntry;
-use conga_core::limits::{self, BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES, WAITING_SENDS};
+use conga_core::limits::{self, BUFFERED_SEND_BYTES, LONGEST_PIECE, SLICE_BYTES, WAITING_SENDS};
 use conga_core::memory::MemoryKind;
 use conga_core::selection::{Operation, Protocol, Route};
 use conga_core::wire::{
@@ -24,8 +24,12 @@ const MOST_SEGMENTS: usize = 65_536;
 const LIMIT: &str = "sends that wait for one rank's receives";
 
 /// The length of the pieces in which `bytes` are pulled.
-pub(super) fn chunk_bytes(bytes: usize) -> usize {
-    bytes.div_ceil(LEAST_CHUNKS).next_multiple_of(4096).clamp(32 << 10, SLICE_BYTES)
+///
+/// A network overlaps the two ends' work by itself, so one piece for each flow is enough. A piece that is copied before
+/// it leaves cannot be used until it is whole, so there are then at least four.
+fn piece_bytes(bytes: usize, to: &Link, is_on_gpu: bool) -> usize {
+    let (pieces, most) = if to.is_near() || is_on_gpu { (4, SLICE_BYTES) } else { (to.flows(), LONGEST_PIECE) };
+    bytes.div_ceil(pieces).next_multiple_of(4096).clamp(32 << 10, most)
 }
 
 pub(super) struct Sending {
@@ -37,6 +41,7 @@ pub(super) struct Sending {
     /// The copy on a GPU that is lent in their place.
     pub snapshot: Option<Span>,
     pub withdrawn: bool,
+    pub piece_bytes: usize,
     /// Its data has gone ahead, so it waits for a confirmation and not for its receive.
     is_buffered: bool,
     /// The priority of its offer, which a withdrawal must not overtake.
@@ -74,7 +79,7 @@ impl TagMatcher {
         let number = self.open_call(None);
         let contents = Contents { from: self.services.id(), tag: send.tag, element: send.element, bytes };
         let offer = ReadyToSend { send: number, ..send.offer(self.step_of(&send)) };
-        let mut route = None;
+        let (mut route, piece_bytes) = (None, piece_bytes(bytes, send.to, parts.gpu().is_some()));
         if buffered {
             if send.buffer(&parts.read(0..bytes), offer) {
                 self.resolve(number, Ok(parts.ended(Outcome::Seen(contents))));
@@ -82,7 +87,7 @@ impl TagMatcher {
             }
         } else {
             let (mode, segments);
-            (mode, segments, route) = self.describe_parts(&send, &mut parts);
+            (mode, segments, route) = self.describe_parts(&send, &mut parts, piece_bytes);
             send.to
                 .send(ReadyToSend { mode, ..offer }.header(priority), Body::Borrowed(bytemuck::cast_slice(&segments)));
         }
@@ -97,6 +102,7 @@ impl TagMatcher {
                 parts,
                 snapshot: None,
                 withdrawn: false,
+                piece_bytes,
                 is_buffered: buffered,
                 offer_priority: priority,
                 piece_priority: send.priority.unwrap_or(Priority::Bulk),
@@ -159,15 +165,21 @@ impl TagMatcher {
         Ok(cost.is_some())
     }
 
-    fn describe_parts(&self, send: &Send<'_>, parts: &mut Parts) -> (TransferMode, Vec<Segment>, Option<Route>) {
+    fn describe_parts(
+        &self,
+        send: &Send<'_>,
+        parts: &mut Parts,
+        piece_bytes: usize,
+    ) -> (TransferMode, Vec<Segment>, Option<Route>) {
         let bytes = parts.len();
+        let pulled = || vec![Segment { at: piece_bytes as u64, len: bytes as u64 }];
         if parts.gpu().is_some() {
             // Before the link is open, the receiver decides.
             let route =
                 send.to.route(Operation::Send, MemoryKind::Device, bytes).filter(|_| send.to.id != self.services.id());
             let staged = route.is_some_and(|route| route.protocol == Protocol::Streamed);
             let mode = if staged { TransferMode::Pulled } else { TransferMode::DeviceLoan };
-            return (mode, vec![Segment { at: 0, len: bytes as u64 }], None);
+            return (mode, pulled(), None);
         }
         let slices = parts.read(0..bytes);
         let segment = |at, slice: &[u8]| Segment { at, len: slice.len() as u64 };
@@ -191,13 +203,14 @@ impl TagMatcher {
             segments.push(Segment { at: ticket, len: 0 });
             return (mode, segments, route);
         }
-        (TransferMode::Pulled, vec![Segment { at: 0, len: bytes as u64 }], route)
+        (TransferMode::Pulled, pulled(), route)
     }
 
     /// Every pull is answered, with nothing if its send is gone, since the receiver counts the answers.
     pub fn pulled(&mut self, peer: &Arc<Link>, header: &Header) -> Result<()> {
-        let (start, answer) = ((header.tag & !LENT_PIECE) as usize, |priority| {
-            Header::new(Kind::Chunk, priority, header.token, header.tag, 0)
+        let (start, answer) = ((header.tag & !LENT_PIECE) as usize, |priority| Header {
+            channel: header.channel,
+            ..Header::new(Kind::Chunk, priority, header.token, header.tag, 0)
         });
         let Some(send) = self.sends.get_mut(&header.target).filter(|send| send.to.id == peer.id && !send.withdrawn)
         else {
@@ -213,7 +226,7 @@ impl TagMatcher {
             self.export(header.target, answer);
             return Ok(());
         }
-        let range = start..bytes.min(start + chunk_bytes(bytes));
+        let range = start..bytes.min(start + send.piece_bytes);
         // The link may have opened since the offer.
         let route =
             send.route.or_else(|| peer.route(Operation::Send, MemoryKind::Host, bytes)).map(|route| match route {

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use conga_core::NodeId;
-use conga_core::limits::SLICE_BYTES;
 use conga_core::wire::window::{PACKED_BYTES, RemoteKey, Verb};
 use conga_core::wire::{Priority, aligned_copy};
 use conga_transport::Link;
@@ -73,7 +72,6 @@ impl Opened {
     /// Copies a put's operands. Long ones go to the arena, which stays registered for RDMA. The queue charges for the
     /// memory.
     pub(super) fn copy_operands(&self, operands: &[u8]) -> Bytes {
-        debug_assert!(operands.len() <= SLICE_BYTES);
         let arena = &self.windows.services.memory.arena;
         let Some(Ok(mut block)) = (operands.len() > PACKED_BYTES).then(|| arena.allocate(operands.len())) else {
             return aligned_copy(operands);

@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Poll;
 
 use conga_core::closing::Closing;
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::{LONGEST_PIECE, SLICE_BYTES};
 use conga_core::operations::Batch;
 use conga_core::wire::window::{Description, Request, Verb, WindowId};
 use conga_core::wire::{Priority, decode};
@@ -202,16 +202,17 @@ impl Opened {
         pieces: &[Piece<'_>],
         priority: Priority,
     ) -> Result<Option<Ticket>> {
+        let (queue, rdma) = (self.queue_to(target), self.rdma_route(target, (action, pieces), priority));
+        let step = if rdma.is_some() { LONGEST_PIECE } else { SLICE_BYTES };
         let slices = pieces.iter().enumerate().flat_map(|(index, Piece { offset, bytes, operands })| {
-            (0..*bytes.max(&1)).step_by(SLICE_BYTES).map(move |start| {
-                let (end, times) = (*bytes.min(&(start + SLICE_BYTES as u64)), action.verb.operands());
+            (0..*bytes.max(&1)).step_by(step).map(move |start| {
+                let (end, times) = (*bytes.min(&(start + step as u64)), action.verb.operands());
                 let more = end < *bytes || index + 1 < pieces.len();
                 let request = Request { more, ..self.request(action, offset.saturating_add(start), end - start) };
                 (request, &operands[(start * times) as usize..(end * times) as usize])
             })
         });
-        let queue = self.queue_to(target);
-        if let Some((lane, key)) = self.rdma_route(target, (action, pieces), priority) {
+        if let Some((lane, key)) = rdma {
             let by_rdma = |(request, operands)| RdmaSlice {
                 request,
                 operands: self.copy_operands(operands),

@@ -39,8 +39,11 @@ pub const STREAM_CREDIT: usize = 64 * KIB;
 
 /// The most that is copied before other work gets a turn.
 pub const SLICE_BYTES: usize = 256 * KIB;
-/// A long tagged send travels in at least this many pieces if it can, so that both ends work at once.
-pub const LEAST_CHUNKS: usize = 4;
+/// The longest piece of a collective between hosts.
+pub const FAR_PIECE: usize = 512 * KIB;
+/// The most of a tagged send, a put or a get that crosses a network as one piece. Each piece costs a round of small
+/// packets.
+pub const LONGEST_PIECE: usize = MIB;
 /// What a link keeps in flight on the longest path. A third of the budget for queues bounds that too.
 pub const MOST_WINDOW: usize = 32 * MIB;
 

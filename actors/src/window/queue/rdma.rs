@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+use conga_core::limits::{LONGEST_PIECE, SLICE_BYTES};
 use conga_core::memory::MemoryKind;
 use conga_core::wire::window::{REQUEST_BYTES, RemoteKey, Request, Verb};
 use conga_transport::lane::{RemoteAccess, RemoteMemory};
@@ -21,10 +22,12 @@ use crate::window::part::request;
 
 /// The most slices under way. An urgent frame may have to wait behind that many.
 const MOST_UNDER_WAY: usize = 8;
+/// No further slice starts while this many bytes are under way.
+const MOST_BYTES: u64 = 2 * LONGEST_PIECE as u64;
 
 /// One slice of a put or get.
 pub(in crate::window) struct RdmaSlice {
-    /// The request to send instead if RDMA cannot be used.
+    /// What to request instead if RDMA cannot be used.
     pub request: Request,
     pub operands: Bytes,
     pub lane: Arc<dyn RemoteMemory>,
@@ -89,7 +92,14 @@ impl RdmaSlices {
             let is_alike = other.lane.id() == slice.lane.id() && other.is_put() == slice.is_put();
             *last == number || (is_alike && slice.lane.keeps_order(slice.is_put()))
         });
-        poll_fn(|context| self.poll(queue, if may_join { MOST_UNDER_WAY - 1 } else { 0 }, context)).await;
+        let mut bytes = 0;
+        let newest = self.under_way.iter().rev().take(if may_join { MOST_UNDER_WAY - 1 } else { 0 });
+        let may_stay = newest.take_while(|(_, other, _)| {
+            bytes += other.request.bytes;
+            bytes < MOST_BYTES
+        });
+        let most = may_stay.count();
+        poll_fn(|context| self.poll(queue, most, context)).await;
         if self.has_failed {
             self.settle(queue).await;
         }
@@ -135,9 +145,17 @@ impl RdmaSlices {
     }
 
     async fn serve(&mut self, queue: &OperationQueue, number: u64, slice: &RdmaSlice) {
-        if number > self.abandoned {
-            self.served = number;
-            queue.send_request(slice.request, &slice.operands).await;
+        if number <= self.abandoned {
+            return;
+        }
+        self.served = number;
+        let Request { offset, bytes, more, .. } = slice.request;
+        // The target takes no longer requests.
+        for start in (0..bytes.max(1)).step_by(SLICE_BYTES) {
+            let end = bytes.min(start + SLICE_BYTES as u64);
+            let request =
+                Request { offset: offset + start, bytes: end - start, more: more || end < bytes, ..slice.request };
+            queue.send_request(request, slice.operands.get(start as usize..end as usize).unwrap_or_default()).await;
         }
     }
 }

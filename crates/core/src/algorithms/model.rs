@@ -3,7 +3,7 @@
 use super::{Builtin, builtin, builtins};
 use crate::Collective;
 use crate::choreography::Order;
-use crate::limits::{CHANNELS, SLICE_BYTES};
+use crate::limits::{CHANNELS, FAR_PIECE, SLICE_BYTES};
 use crate::selection::{Costs, Lane, Protocol, Route};
 
 /// Beyond this many ranks, one that talks to all others at once holds too many links and pieces.
@@ -184,7 +184,9 @@ impl Model {
             (true, 1) => share,
             (true, _) => share.min(2 << 20),
             // A piece and its destination stay in the second-level cache.
-            (false, _) => SLICE_BYTES,
+            (false, 1) => SLICE_BYTES,
+            // Each piece costs system calls at both ends, for its credit too.
+            (false, _) => FAR_PIECE,
         }
     }
 
@@ -203,7 +205,7 @@ impl Model {
 
     /// The bytes that pass a rank of a pipeline `depth` deep, until its end has them all.
     pub(super) fn pipelined(&self, bytes: f64, depth: f64) -> f64 {
-        let piece = bytes.min(SLICE_BYTES as f64);
+        let piece = bytes.min(self.piece_bytes(false) as f64);
         bytes + piece * (depth - 1.0).max(0.0)
     }
 

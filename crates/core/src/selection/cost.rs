@@ -3,7 +3,6 @@
 use rkyv::{Archive, Deserialize, Serialize};
 
 use super::{Lane, Operation, Protocol, Route};
-use crate::limits::LEAST_CHUNKS;
 
 /// Uses over which a mapping's cost is spread, since mappings are cached.
 const MAPPING_USES: f64 = 1000.0;
@@ -59,7 +58,7 @@ impl Cost {
             (Protocol::Eager | Protocol::Streamed, Lane::Shm) => (700.0, per_byte, 20_000.0),
             (Protocol::Rendezvous, Lane::Shm) => (3000.0, 0.14, 20_000.0),
             (Protocol::Rendezvous, _) => (2.0 * latency, per_byte, 0.0),
-            (Protocol::ZeroCopy, _) => (LEAST_CHUNKS as f64 * (2.0 * latency + REGISTRATION), 0.09, 0.0),
+            (Protocol::ZeroCopy, _) => (4.0 * latency + REGISTRATION, 0.09, 0.0),
             (Protocol::SingleCopy, _) => (2500.0, 0.2, 0.0),
             (Protocol::InPlace, _) => (1200.0, 0.1, 20_000.0),
             _ => (0.0, per_byte, 0.0),
@@ -158,8 +157,8 @@ impl Costs {
             }
         }
         if operation != Operation::Send && route.protocol == Protocol::ZeroCopy {
-            // The measurement registered and read `LEAST_CHUNKS` pieces, and this transfer is only one.
-            cost.overhead /= LEAST_CHUNKS as f64;
+            // Unlike the tagged send that was measured, this transfer is not offered and pulled before it is lent.
+            cost.overhead = (cost.overhead - 2.0 * cost.latency).max(0.0);
         }
         // What was measured is a tagged send, which copies once into the receive's buffer.
         let copies = match (operation, route.protocol, route.lane) {

@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 use strum::{Display, EnumString, FromRepr, VariantArray};
 
 use super::{Capabilities, Lane};
-use crate::limits::{BUFFERED_SEND_BYTES, LEAST_CHUNKS, SLICE_BYTES};
+use crate::limits::{BUFFERED_SEND_BYTES, SLICE_BYTES};
 use crate::memory::MemoryKind;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, VariantArray)]
@@ -82,7 +82,6 @@ impl Protocol {
             (Self::Rendezvous, Operation::Send, _) => Some(waits),
             (Self::SingleCopy, _, MemoryKind::Host) if lane.reads_heap => lent,
             (Self::InPlace, _, MemoryKind::Shared) if lane.maps_memory => lent,
-            (Self::ZeroCopy, Operation::Send, _) if lane.has_rdma => Some(LEAST_CHUNKS * LEAST_ZERO_COPY..=usize::MAX),
             (Self::ZeroCopy, ..) if lane.has_rdma => Some(LEAST_ZERO_COPY..=usize::MAX),
             _ => None,
         }

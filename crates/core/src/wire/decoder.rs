@@ -2,12 +2,13 @@
 
 use std::ops::DerefMut;
 
-use super::{HEADER_BYTES, Header};
+use super::{HEADER_BYTES, Header, Kind};
 use crate::Result;
 use crate::limits::Limits;
 use crate::memory::MemoryFailure;
 
-/// A larger body is gathered in room that the caller provides.
+/// A larger body is gathered in room that the caller provides. A buffered send that has come whole needs none, since it
+/// is usually copied straight to its receive.
 const SMALL_BYTES: usize = 16 << 10;
 
 /// Where a large body is gathered.
@@ -67,7 +68,9 @@ impl<R: Room> Decoder<R> {
                     let header =
                         Header::parse(bytes.try_into().expect("it is whole"), &self.limits).map_err(|error| *error)?;
                     self.spill.clear();
-                    let room = (header.len as usize > SMALL_BYTES).then(|| room(&header));
+                    let most =
+                        if header.kind == Kind::ReadyToSend { SMALL_BYTES.max(input.len()) } else { SMALL_BYTES };
+                    let room = (header.len as usize > most).then(|| room(&header));
                     self.frame.insert(Partial { header, filled: 0, room })
                 }
             };
@@ -121,7 +124,7 @@ mod tests {
     use super::*;
     use crate::Error;
     use crate::memory::MemoryKind;
-    use crate::wire::{Control, Kind, Membership, Priority, decode};
+    use crate::wire::{Control, Membership, Priority, decode};
 
     fn header(len: usize) -> Header {
         Header { len: len as u32, sequence: 8, acknowledged: 9, ..Header::new(Kind::Ask, Priority::Bulk, 1, 2, 3) }

@@ -64,7 +64,8 @@ pub enum Kind {
     Control,
     /// A tagged send: see [`ReadyToSend`](super::ReadyToSend).
     ReadyToSend,
-    /// Receive `token` asks for the piece of send `target` that starts at byte `tag`.
+    /// Receive `token` asks for the piece of send `target` that starts at byte `tag`. It counts as
+    /// `channel` slices in flight, which the answer repeats.
     ClearToSend,
     /// For receive `target`, the piece that starts at byte `tag`.
     Chunk,

@@ -9,6 +9,7 @@ use crate::{ElementCode, Error, Result};
 /// A flag in the `tag` of a `ClearToSend` and of its answer, set if the piece is to be lent from a GPU.
 pub const LENT_PIECE: u64 = 1 << 63;
 
+/// A stretch of a lent send. A send that is pulled has one, whose `at` is the length of its pieces.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
 pub struct Segment {

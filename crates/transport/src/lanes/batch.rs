@@ -1,6 +1,7 @@
 //! Frames that wait for a network lane, as a byte stream. Credits bound it.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
@@ -81,6 +82,18 @@ impl Batch {
     fn seal(&mut self) {
         if !self.tail.is_empty() {
             self.chunks.push_back(self.memory.staged(std::mem::take(&mut self.tail)));
+        }
+    }
+
+    /// Whether any of the memory at these addresses waits here.
+    pub fn holds(&self, at: &Range<usize>) -> bool {
+        self.chunks.iter().any(|chunk| at.contains(&chunk.as_ptr().addr()))
+    }
+
+    /// Replaces what waits here of the memory at these addresses with a copy.
+    pub fn release(&mut self, at: &Range<usize>) {
+        for chunk in self.chunks.iter_mut().filter(|chunk| at.contains(&chunk.as_ptr().addr())) {
+            *chunk = self.memory.copy_of(&[chunk]);
         }
     }
 

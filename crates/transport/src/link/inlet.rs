@@ -120,6 +120,8 @@ impl Inlet {
     }
 
     fn landing(&self, header: &Header) -> Result<Landing, MemoryFailure> {
+        // The body may overwrite one that this header acknowledges, which then need not be copied first.
+        self.link.receipts.hear(header.priority, header.acknowledged);
         if self.relay.is_none() && self.place_next(header, &mut |_| {}) {
             return Ok(Landing::Placed { inlet: self.clone(), header: *header, is_whole: true });
         }

@@ -122,6 +122,11 @@ impl Link {
         self.window.load(Relaxed)
     }
 
+    /// The connections that bulk is striped over.
+    pub fn flows(&self) -> usize {
+        self.path.lock().flows
+    }
+
     pub(crate) fn measure(&self, change: impl FnOnce(&mut Path)) {
         let mut path = self.path.lock();
         change(&mut path);

@@ -13,6 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
+use conga_core::limits::LONGEST_PIECE;
 use conga_core::path::Direction;
 use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
@@ -23,7 +24,8 @@ use crate::Body;
 use crate::lane::{CardAccess, Writer};
 
 /// After this many bytes have arrived at one priority, they are acknowledged at once, so that the peer can free them.
-const MOST_OWED: usize = 1 << 20;
+/// It is more than the longest piece, since the answer to one usually acknowledges it.
+const MOST_OWED: usize = LONGEST_PIECE * 3 / 2;
 /// A longer body gets memory of its own, which the lane shares.
 const MOST_COPIED: usize = 4 << 10;
 
@@ -52,8 +54,7 @@ pub(super) struct Hold {
     priority: Priority,
     sequence: u32,
     pub at: Range<usize>,
-    /// Dropping this may wait for the card. As a field, it is dropped after `drop` has released the link's lock.
-    _access: Option<Box<dyn CardAccess>>,
+    access: Option<Box<dyn CardAccess>>,
 }
 
 impl Hold {
@@ -69,6 +70,8 @@ impl Hold {
 
 impl Drop for Hold {
     fn drop(&mut self) {
+        // This may wait for a card, so the link is not locked yet.
+        self.access = None;
         let mut queues = self.link.queues.lock();
         let sent = queues.sent(self.priority);
         sent.forget_acknowledged(&self.link, self.priority);
@@ -126,8 +129,8 @@ impl Unacknowledged {
         let at = start..start + bytes.len();
         // SAFETY: the caller's promise, and the hold owns the result.
         let write = |header: &Header| unsafe { lane.write_held(header, bytes, protocol) };
-        let _access = self.keep(link, header, Kept::Held(at.clone()), write);
-        Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at, _access }
+        let access = self.keep(link, header, Kept::Held(at.clone()), write);
+        Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at, access }
     }
 
     #[inline(always)]

@@ -1,12 +1,12 @@
 //! Reads the frames that the peer has lent.
 //!
-//! A fetch *waits* until the lane's reader has found room for its body. It is then *read*, a slice at a time, and
+//! A fetch *waits* until the lane's reader has found room for its body. It is then *read*, a piece at a time, and
 //! *done*. Fetches of one priority begin, and are delivered, in the order in which they were announced.
 
 use std::collections::VecDeque;
 use std::io;
 
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::LONGEST_PIECE;
 use conga_core::wire::window::RemoteKey;
 use conga_core::wire::{Header, Priority};
 
@@ -17,8 +17,9 @@ use super::regions::{RegionId, RegionUse};
 use crate::Body;
 use crate::link::is_before;
 
-/// Reads under way for each priority. An urgent packet may queue behind all of them.
+/// Reads under way for each priority, unless they have this many bytes. An urgent packet may queue behind all of them.
 const READS: usize = 4;
+const READ_BYTES: usize = 2 * LONGEST_PIECE;
 
 struct Destination {
     /// The block that owns the memory, or `Placed` if it is a call's buffer, which a hold keeps alive.
@@ -145,12 +146,14 @@ impl Fetching {
     pub fn pump(&mut self, channel: &mut PacketChannel) -> io::Result<()> {
         for fetches in &mut self.0 {
             let mut reads: usize = fetches.iter().take(READS).map(|fetch| fetch.reads).sum();
+            let under_way = |fetch: &Fetch| (fetch.reads * LONGEST_PIECE).min(fetch.header.len as usize);
+            let mut bytes: usize = fetches.iter().take(READS).map(under_way).sum();
             for fetch in fetches.iter_mut().take(READS).filter(|fetch| !fetch.segments.is_empty()) {
                 let Fetch { loan, header, segments, room: Some(Destination { unfilled, region, .. }), .. } = fetch
                 else {
                     break;
                 };
-                while let Some(segment) = segments.front_mut().filter(|_| reads < READS) {
+                while let Some(segment) = segments.front_mut().filter(|_| reads < READS && bytes < READ_BYTES) {
                     let start = std::ptr::with_exposed_provenance_mut::<u8>(unfilled.start);
                     match segment {
                         Segment::Here(bytes) => {
@@ -160,7 +163,7 @@ impl Fetching {
                             segments.pop_front();
                         }
                         Segment::There(from, left) => {
-                            let into = std::ptr::slice_from_raw_parts_mut(start, SLICE_BYTES.min(*left));
+                            let into = std::ptr::slice_from_raw_parts_mut(start, LONGEST_PIECE.min(*left));
                             let token = Token::Fetch(header.priority, *loan);
                             // SAFETY: as above, and as `begin` was promised.
                             if !unsafe { channel.pair.post(Posting::Read(*from), into, *region, token) }? {
@@ -169,7 +172,7 @@ impl Fetching {
                             }
                             *from = RemoteKey { at: from.at.wrapping_add(into.len() as u64), ..*from };
                             (unfilled.start, *left) = (unfilled.start + into.len(), *left - into.len());
-                            (fetch.reads, reads) = (fetch.reads + 1, reads + 1);
+                            (fetch.reads, reads, bytes) = (fetch.reads + 1, reads + 1, bytes + into.len());
                             if *left == 0 {
                                 segments.pop_front();
                             }

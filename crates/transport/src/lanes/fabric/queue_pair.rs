@@ -9,7 +9,7 @@ use std::os::fd::RawFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::LONGEST_PIECE;
 use conga_core::wire::window::RemoteKey;
 use conga_shm::Arena;
 
@@ -96,7 +96,7 @@ impl<T: Copy> QueuePair<T> {
                 wait_descriptor: Some(descriptor).filter(|descriptor| status == 0 && *descriptor >= 0),
                 most_injected: inject_size,
                 orders_writes: msg_order & (FI_ORDER_WAW | FI_ORDER_RMA_WAW) != 0
-                    && (*info.ep_attr).max_order_waw_size > SLICE_BYTES,
+                    && (*info.ep_attr).max_order_waw_size > LONGEST_PIECE,
                 orders_reads: msg_order & (FI_ORDER_RAR | FI_ORDER_RMA_RAR) != 0,
                 may_read: (library.version)() >= version(1, 18)
                     || !text((*info.fabric_attr).prov_name).starts_with("tcp"),

@@ -3,7 +3,8 @@
 use std::future::poll_fn;
 use std::io::{self, Read};
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker, ready};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
 use super::stream_state::StreamState;
-use crate::lane::{LaneEnd, Report};
+use crate::lane::{CardAccess, LaneEnd, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
 use crate::{Body, Inlet, Landing, Worker};
@@ -42,6 +43,31 @@ struct Handoff {
     /// The connection's unsent bytes when it last took the batch.
     unsent: usize,
     waker: Option<Waker>,
+}
+
+/// A connection's use of a call's buffer, from which it has yet to write.
+pub(super) struct BufferUse {
+    connection: Weak<TcpConnection>,
+    at: Range<usize>,
+}
+
+impl CardAccess for BufferUse {
+    fn has_ended(&self) -> bool {
+        self.connection.upgrade().is_none_or(|connection| !connection.holds(&self.at))
+    }
+}
+
+impl Drop for BufferUse {
+    /// Writes what the socket takes, and copies the rest.
+    fn drop(&mut self) {
+        let Some(connection) = self.connection.upgrade() else { return };
+        let mut state = connection.state.lock();
+        while connection.handoff.is_none() && state.batch.holds(&self.at) && state.flush(connection.socket()).is_ok() {}
+        state.batch.release(&self.at);
+        if let Some(handoff) = &connection.handoff {
+            handoff.lock().batch.release(&self.at);
+        }
+    }
 }
 
 impl TcpConnection {
@@ -74,6 +100,16 @@ impl TcpConnection {
             waker.wake();
             self.stream.expect();
         }
+    }
+
+    /// What ends the use of the memory at these addresses, which was just sent. `None` if it has all been written.
+    pub fn use_of(self: &Arc<Self>, at: Range<usize>) -> Option<BufferUse> {
+        (self.has_own_thread() || self.holds(&at)).then(|| BufferUse { connection: Arc::downgrade(self), at })
+    }
+
+    fn holds(&self, at: &Range<usize>) -> bool {
+        let state = self.state.lock();
+        state.batch.holds(at) || self.handoff.as_ref().is_some_and(|handoff| handoff.lock().batch.holds(at))
     }
 
     /// Sends a last frame, and writes as much as the socket takes without waiting.
@@ -153,7 +189,7 @@ impl TcpConnection {
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().turn_bytes());
+        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().read_turn());
         let mut source = PlaintextReader::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {

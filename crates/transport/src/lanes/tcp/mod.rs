@@ -10,9 +10,11 @@ mod no_sigpipe;
 mod stream_state;
 mod stripes;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bytes::Bytes;
 use conga_core::Departure;
 use conga_core::selection::Protocol;
 use conga_core::wire::{Header, Priority};
@@ -22,7 +24,7 @@ pub(super) use handshake::{TcpEndpoint, configure, connect};
 use stripes::{StripePool, Stripes};
 
 use super::Connection;
-use crate::lane::{Opened, Report, Writer, Wrote, goodbye};
+use crate::lane::{CardAccess, Opened, Report, Writer, Wrote, goodbye};
 use crate::{Body, Inlet};
 
 /// It is never full: credits bound what is given to it.
@@ -46,17 +48,32 @@ fn ready(sockets: Vec<Socket>, pool: Arc<StripePool>) -> Connection {
     })
 }
 
+impl TcpWriter {
+    #[inline]
+    fn connection_for(&self, header: &Header) -> Cow<'_, Arc<TcpConnection>> {
+        match header.priority {
+            Priority::Bulk => Cow::Owned(self.stripes.flow_for(header.len as usize)),
+            urgent => Cow::Borrowed(&self.connections[urgent as usize]),
+        }
+    }
+}
+
 impl Writer for TcpWriter {
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
-        match header.priority {
-            Priority::Bulk => self.stripes.send(header, body.take(), protocol),
-            urgent => self.connections[urgent as usize].send(header, body.take(), protocol),
-        }
+        self.connection_for(header).send(header, body.take(), protocol);
         Wrote::All
     }
 
     fn writes_at_once(&self) -> bool {
         true
+    }
+
+    unsafe fn write_held(&mut self, header: &Header, bytes: &[u8], protocol: Protocol) -> Option<Box<dyn CardAccess>> {
+        let (connection, start) = (self.connection_for(header), bytes.as_ptr().addr());
+        // SAFETY: they last until the result is dropped, which takes them out of the connection's queues. Nothing else
+        // keeps them.
+        connection.send(header, Body::Owned(Bytes::from_static(unsafe { &*std::ptr::from_ref(bytes) })), protocol);
+        Some(Box::new(connection.use_of(start..start + bytes.len())?))
     }
 
     fn round_trip(&self) -> Option<Duration> {

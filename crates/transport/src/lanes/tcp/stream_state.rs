@@ -5,9 +5,9 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;
 
-use conga_core::limits::SLICE_BYTES;
+use conga_core::limits::FAR_PIECE;
 use conga_core::selection::Protocol;
-use conga_core::wire::{HEADER_BYTES, Header};
+use conga_core::wire::Header;
 use smallvec::SmallVec;
 
 use super::no_sigpipe::send_vectored;
@@ -17,8 +17,6 @@ use crate::memory::RankMemory;
 
 /// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next.
 const ENCRYPTED_BYTES: usize = 64 << 10;
-/// A frame's first write may be this long, which takes a collective's piece without a copy.
-const AT_ONCE_BYTES: usize = SLICE_BYTES + HEADER_BYTES;
 const MOST_PARTS: usize = 64;
 /// Up to this, joining the parts costs less than the kernel takes to gather them.
 const JOINED_BYTES: usize = 1024;
@@ -65,9 +63,15 @@ impl StreamState {
         self.tls.is_some()
     }
 
-    /// The bytes that are read or written before other work gets a turn. They take about 50 µs.
-    pub fn turn_bytes(&self) -> usize {
+    /// The bytes that are read before other work gets a turn. They take about 30 µs.
+    pub fn read_turn(&self) -> usize {
         if self.is_encrypted() { ENCRYPTED_BYTES } else { 2 * ENCRYPTED_BYTES }
+    }
+
+    /// The same for writing, at about 60 µs. A write ends in a short segment, which costs as much as a full one, so a
+    /// collective's piece goes in one.
+    fn write_turn(&self) -> usize {
+        if self.is_encrypted() { 2 * ENCRYPTED_BYTES } else { FAR_PIECE }
     }
 
     #[inline]
@@ -78,22 +82,21 @@ impl StreamState {
     pub fn send(&mut self, socket: &TcpStream, header: &Header, body: Body<'_>, protocol: Protocol) {
         let at_once = match protocol {
             Protocol::Inline => !std::mem::replace(&mut self.corked, true) && self.is_flushed(),
-            Protocol::Streamed if !body.is_borrowed() => self.is_flushed(),
+            Protocol::Streamed => self.is_flushed(),
             _ => self.flush(socket).is_ok() && self.is_flushed(),
         };
         let mut sent = 0;
         if at_once {
-            let head = header.to_bytes();
+            let (head, turn) = (header.to_bytes(), self.write_turn());
             // An error is ignored here, since the connection's task will get it again.
-            let _ =
-                write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), AT_ONCE_BYTES, &mut sent);
+            let _ = write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), turn, &mut sent);
         }
         self.batch.push(header, body, protocol, sent);
     }
 
     /// Writes for one turn.
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
-        let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
+        let (turn, chunks, mut sent) = (self.write_turn(), self.batch.chunks(), 0);
         let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
         self.batch.advance(sent);
         result

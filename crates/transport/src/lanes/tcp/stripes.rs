@@ -18,8 +18,7 @@ use std::time::{Duration, Instant};
 
 use conga_core::NodeId;
 use conga_core::limits::SLICE_BYTES;
-use conga_core::selection::{Lane, Protocol};
-use conga_core::wire::Header;
+use conga_core::selection::Lane;
 use futures::future::BoxFuture;
 use parking_lot::Mutex;
 use socket2::SockRef;
@@ -31,7 +30,7 @@ use crate::lane::{LaneEnd, Report};
 use crate::lanes::{Calls, Router};
 use crate::net::descriptors;
 use crate::worker::BulkThreads;
-use crate::{Body, Inlet, Transport};
+use crate::{Inlet, Transport};
 
 /// The most connections for bulk, counting the lane's own.
 const MOST_FLOWS: usize = 8;
@@ -159,10 +158,11 @@ impl Stripes {
         stripes
     }
 
-    pub fn send(self: &Arc<Self>, header: &Header, body: Body<'_>, protocol: Protocol) {
+    /// The connection to send a body of this length on.
+    pub fn flow_for(self: &Arc<Self>, bytes: usize) -> Arc<TcpConnection> {
         let state = &mut *self.state.lock();
-        let index = if header.len as usize >= STRIPED_BYTES { self.choose(state, header.len as usize) } else { 0 };
-        state.flows[index].send(header, body, protocol);
+        let index = if bytes >= STRIPED_BYTES { self.choose(state, bytes) } else { 0 };
+        state.flows[index].clone()
     }
 
     /// The flow for a large frame. It dials more if they are needed.
