@@ -23,7 +23,7 @@ use rkyv::rancor::{BoxedError, Source};
 use rkyv::{Archive, Deserialize, Place, Serialize};
 
 use crate::message::data::data_by_rkyv;
-use crate::message::decode::Decode;
+use crate::message::decode::{Decode, Validated};
 use crate::message::encode::Encode;
 use crate::message::layout::{Layout, Shape};
 use crate::{Accepts, Data, Error, Message, Outgoing, RemoteActor, Reply, Result, Streamed};
@@ -200,7 +200,10 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
-        self.ask_in_place(message).map(|reply| reply?.decode())
+        self.asking(message, |bytes, sender| {
+            let archive = Validated::<ReplyTo<O>>::new(bytes, &sender.limits).map_err(|error| *error)?;
+            archive.decode(archive.get(), sender)
+        })
     }
 
     /// As [`ask`](Self::ask), but leaves the reply where it arrived.
@@ -215,9 +218,29 @@ impl<A> Remote<A> {
     where
         A: Accepts<O::Message>,
     {
+        self.asking(message, |bytes, sender| Reply::new(bytes, sender.clone()))
+    }
+
+    /// Sends an ask. `open` makes its result from the reply and the replier.
+    #[inline(always)]
+    fn asking<O: Outgoing, T, F: Fn(Payload, &Arc<Peer>) -> Result<T> + Send>(
+        &self,
+        message: &O,
+        open: F,
+    ) -> impl Future<Output = Result<T>> + Send + use<A, O, T, F> {
         let request = self.send_ask(message).map_err(|error| refusal(&self.peer, &self.address, self.priority, error));
-        let (timer, actor) = (self.peer.waits.timer(self.deadline), self.address.name.clone());
-        async move { reply::<O::Message>(&mut request.map_err(|report| report())?, timer, &actor).await }
+        let (mut asking, actor) = (Some((request, self.peer.waits.timer(self.deadline))), self.address.name.clone());
+        poll_fn(move |context| {
+            let Some((Ok(request), timer)) = &mut asking else {
+                let report = asking.take().and_then(|(request, _)| request.err());
+                return Poll::Ready(Err(report.expect("an ask is not polled after its result")()));
+            };
+            let reply = ready!(poll_reply(request, timer, context, &actor, O::Message::NAME));
+            let result = reply.map_err(|error| *error).and_then(|bytes| open(bytes, request.peer()));
+            // An ask that has missed its deadline is taken back now, and not when its future is dropped.
+            asking = None;
+            Poll::Ready(result)
+        })
     }
 
     #[inline]

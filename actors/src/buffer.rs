@@ -198,6 +198,19 @@ impl Operand {
         Ok(operand)
     }
 
+    /// As `new`, for a buffer that is known to be in host memory.
+    #[inline(always)]
+    pub(crate) fn on_host<B: Buffer>(buffer: B) -> Self {
+        let (buffer, _) = Anchored::new(buffer, locate_buffer);
+        Self {
+            bytes: buffer.bytes().len(),
+            buffer: Some(buffer.into()),
+            device: None,
+            borrowed: B::BORROWED,
+            is_on_gpu: false,
+        }
+    }
+
     /// Any thread may end a failed call, so this leaves that thread's CUDA context and capture mode as they were.
     #[cold]
     fn drop_on_gpu(&mut self) {

@@ -127,7 +127,7 @@ impl Bench {
         let pattern = Pattern { group: CALIBRATION, from: Some(self.other.id), tag: None };
         let receive = Receive { pattern, members: None, element: u8::CODE, deadline: None };
         let parts = self.take(expected, LARGEST)?;
-        let (parts, contents) = self.node.transfers.post(receive, Some(parts))?.await?;
+        let (parts, contents) = self.node.transfers.post(receive, Some(parts)).map_err(|error| *error)?.await?;
         self.put_back(parts);
         self.their_cpu = (contents.tag >> 16) as u32;
         let route = Lane::from_repr((contents.tag >> 8) as u8).zip(Protocol::from_repr(contents.tag as u8));

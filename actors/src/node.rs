@@ -6,7 +6,7 @@ use std::thread::ThreadId;
 
 use actix::{ArbiterHandle, Recipient};
 use conga_core::wire::{Control, Header, Kind, Priority, decode};
-use conga_core::{Departure, NodeId, Result};
+use conga_core::{Departure, Error, NodeId, Result};
 use conga_transport::{Body, Link, Place, Receiver};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -109,22 +109,24 @@ impl Node {
     }
 
     #[inline(never)]
-    fn deliver_message(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+    fn deliver_message(&self, from: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         self.messenger.receive(from, header, body)
     }
 
     #[inline(never)]
-    fn dispatch(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
-        match header.kind {
+    fn dispatch(&self, from: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
+        let body = body.take();
+        Ok(match header.kind {
             Kind::Piece => Event::piece(from, header, body)
                 .map(|(id, event, in_lane)| self.groups.deliver_with(id, from, event, in_lane)),
             Kind::Taken => Event::taken(header).map(|(id, event)| self.groups.deliver(id, from, event)),
             Kind::ClearToSend | Kind::Chunk | Kind::Finish => self.transfers.receive(from, header, body),
             Kind::WindowRequests | Kind::WindowReplies => self.windows.receive(from, header, body),
             Kind::Relay => self.devices.relayed(from, header, body),
-            Kind::Control => decode(&body.arrive()?.0).map(|message| self.control(from, header.priority, message)),
+            Kind::Control => decode(&body.arrive().map_err(Error::from)?.0)
+                .map(|message| self.control(from, header.priority, message)),
             _ => Ok(()),
-        }
+        }?)
     }
 
     fn control(&self, from: &Arc<Link>, priority: Priority, message: Control) {
@@ -194,7 +196,7 @@ impl Node {
 }
 
 impl Receiver for Node {
-    fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+    fn receive(&self, from: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         match header.kind {
             Kind::Tell
             | Kind::Ask

@@ -4,6 +4,9 @@
 //! caller's thread: see `Group::attempt`. Any other, or a replay that cannot finish at once, is checked and handed to
 //! the group's engine. A call with bad arguments is handed over too, so that the other ranks fail and do not wait.
 
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
 use conga_actors::collective::{Attempt, Call, FollowUp, Operands, REPLAY_BYTES, ReplayKey, Request};
 use conga_actors::{Operand, locate_buffer};
 use conga_core::choreography::{Blocks, Order, Placement};
@@ -11,6 +14,7 @@ use conga_core::memory::zeroed_vec;
 use conga_core::{ElementCode, Signature, digest};
 use conga_shm::View;
 use conga_transport::turns::Turn;
+use futures::FutureExt;
 
 use super::Group;
 use crate::op::Reducer;
@@ -23,13 +27,13 @@ pub(super) type Prepared = (Signature, Result<Request>);
 pub(super) struct Arguments<'a> {
     pub collective: Collective,
     pub root: usize,
-    pub reducer: Option<Result<Reducer>>,
+    pub reducer: Option<Result<Reducer, Box<Error>>>,
     /// The length of each rank's block, if they vary.
     pub counts: Option<&'a [usize]>,
     /// For an all-to-all, whose `counts` are then the input's.
     pub output_counts: Option<&'a [usize]>,
     /// How many blocks a custom collective's buffers have.
-    pub blocks: Option<Result<[usize; 2]>>,
+    pub blocks: Option<Result<[usize; 2], Box<Error>>>,
 }
 
 impl<'a> Arguments<'a> {
@@ -40,7 +44,7 @@ impl<'a> Arguments<'a> {
 
     #[inline]
     pub fn reducing<T: Element>(collective: Collective, op: impl Operator<T>) -> Self {
-        Self { reducer: Some(op.reducer()), ..Self::of(collective) }
+        Self { reducer: Some(op.reducer().map_err(Box::new)), ..Self::of(collective) }
     }
 
     #[inline]
@@ -105,7 +109,8 @@ impl Validator {
         if root >= ranks {
             return Err(Error::NoSuchRank { rank: root, size: ranks });
         }
-        let (mut blocks, one_buffer) = (blocks.unwrap_or(Ok(collective.blocks(ranks)))?, input.is_none());
+        let (mut blocks, one_buffer) =
+            (blocks.unwrap_or(Ok(collective.blocks(ranks))).map_err(|error| *error)?, input.is_none());
         let operands = Operands { input: input.transpose()?.unwrap_or_default(), output: output? };
         let used = if one_buffer {
             blocks = [blocks[0].max(blocks[1]); 2];
@@ -143,7 +148,7 @@ impl Validator {
         let operands = self.keep_used(call, operands, used)?;
 
         let (mut fold, mut order, mut own) = (None, Order::Any, None);
-        if let Some(reducer) = reducer.transpose()? {
+        if let Some(reducer) = reducer.transpose().map_err(|error| *error)? {
             (call.op, (fold, own)) = (reducer.op, reducer.own.unzip());
             order = if self.reproducible && !reducer.exact { Order::Serial } else { reducer.order };
         }
@@ -348,14 +353,39 @@ impl<T> From<Result<Call>> for Started<T> {
 
 impl<T> Started<T> {
     #[inline]
-    pub async fn finish(self, buffers: fn(&mut Operands) -> T) -> Result<T> {
-        match self {
-            Self::Finished(buffers, turn) => {
-                turn.give().await;
-                Ok(buffers)
+    pub fn finish(self, buffers: fn(&mut Operands) -> T) -> Finishing<T> {
+        Finishing { started: Some(self), buffers }
+    }
+}
+
+/// Resolves to a call's buffers. An `async fn` would be several times as large, and be copied twice in each call.
+pub(super) struct Finishing<T> {
+    started: Option<Started<T>>,
+    buffers: fn(&mut Operands) -> T,
+}
+
+// The buffers are never pinned.
+impl<T> Unpin for Finishing<T> {}
+
+impl<T> Future for Finishing<T> {
+    type Output = Result<T>;
+
+    #[inline]
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        match self.started.as_mut().expect("a call is not polled after its result") {
+            Started::Finished(_, turn) => ready!(turn.poll(context)),
+            Started::Running(Ok(call)) => {
+                let ended = ready!(call.poll_unpin(context));
+                self.started = None;
+                return Poll::Ready(ended.map(|mut call| (self.buffers)(call.operands())));
             }
-            Self::Running(call) => Ok(buffers(call.map_err(|error| *error)?.await?.operands())),
+            Started::Running(Err(_)) => {}
         }
+        Poll::Ready(match self.started.take() {
+            Some(Started::Finished(buffers, _)) => Ok(buffers),
+            Some(Started::Running(Err(error))) => Err(*error),
+            _ => unreachable!("it was just looked at"),
+        })
     }
 }
 

@@ -240,9 +240,9 @@ impl Group {
         let mut arguments = Arguments::reducing(Collective::Custom, op);
         arguments.blocks = Some(match &arguments.reducer {
             Some(Ok(reducer)) if reducer.op == ReduceOp::Average => {
-                Err(Error::invalid("a custom collective has no average"))
+                Err(Error::invalid("a custom collective has no average").into())
             }
-            _ => algorithm.proof(&self.members().shape).map(|proof| proof.blocks),
+            _ => algorithm.proof(&self.members().shape).map(|proof| proof.blocks).map_err(Box::new),
         });
         self.with_algorithm(algorithm).on_two(arguments, input, output)
     }

@@ -10,7 +10,7 @@ use conga_actors::tagged::{Contents, Parts, Receive, Send as Sending, Transfer};
 use conga_actors::{Operand, locate_buffer};
 use conga_core::ElementCode;
 use conga_core::matching::Pattern;
-use conga_transport::Worker;
+use conga_transport::{Link, Worker};
 use futures::FutureExt;
 
 use super::Group;
@@ -173,8 +173,9 @@ impl Group {
         from: R,
         tag: G,
     ) -> impl Future<Output = Result<(Vec<B>, Status)>> + Send + use<B, R, G> {
-        let (parts, finish) =
-            (Parts::new(buffers).map(Some), |parts: Parts, status| (parts.into_buffers().collect(), status));
+        let (parts, finish) = (Parts::new(buffers).map(Some).map_err(Box::new), |parts: Parts, status| {
+            (parts.into_buffers().collect(), status)
+        });
         self.start_receive(parts, B::Element::CODE, (from.into(), tag.into()), finish)
     }
 
@@ -217,21 +218,15 @@ impl Group {
         self.start_receive(Ok(None), u8::CODE, (from.into(), tag.into()), |_, status| status)
     }
 
-    #[inline]
     pub(super) fn sending<T: Element>(&self, to: usize, tag: u64) -> Result<Sending<'_>> {
+        Ok(self.sending_by(self.node().link(self.node_of(to)?.index())?, T::CODE, to, tag))
+    }
+
+    #[inline(always)]
+    fn sending_by<'a>(&self, link: &'a Arc<Link>, element: ElementCode, to: usize, tag: u64) -> Sending<'a> {
         let (group, Options { priority, deadline, step, .. }) = (self.members().id_at(to), &self.options);
-        let (to, priority, deadline) = (self.node().link(self.node_of(to)?.index())?, *priority, *deadline);
-        Ok(Sending {
-            group,
-            to,
-            tag,
-            element: T::CODE,
-            priority,
-            deadline,
-            step: *step,
-            is_synchronous: false,
-            route: None,
-        })
+        let (priority, deadline, step) = (*priority, *deadline, *step);
+        Sending { group, to: link, tag, element, priority, deadline, step, is_synchronous: false, route: None }
     }
 
     #[inline]
@@ -244,34 +239,34 @@ impl Group {
     }
 
     fn send_at_once(&self, bytes: &[u8], element: ElementCode, to: usize, tag: u64) -> bool {
-        let send = self.sending::<u8>(to, tag);
-        send.is_ok_and(|send| self.node().transfers.send_at_once(&Sending { element, ..send }, bytes))
+        let link = self.members().nodes.get(to).and_then(|node| self.node().link(node.index()).ok());
+        link.is_some_and(|link| self.node().transfers.send_at_once(&self.sending_by(link, element, to, tag), bytes))
     }
 
     fn start_send<B: Buffer>(&self, parts: Result<Parts>, to: usize, tag: u64) -> Result<Transfer> {
         self.node().transfers.send(self.sending::<B::Element>(to, tag)?, parts?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive_one<B: Buffer>(
         &self,
         buffer: B,
         from: Option<usize>,
         tag: Option<u64>,
     ) -> Posted<impl Fn(Parts, Status) -> (B, Status) + Send + Unpin + use<B>> {
-        let parts = Operand::new(buffer).map(|only| Some(only.into()));
+        let parts = Parts::one(buffer).map(Some);
         self.start_receive(parts, B::Element::CODE, (from, tag), |parts: Parts, status| (parts.into_buffer(), status))
     }
 
     #[inline(always)]
     fn start_receive<F>(
         &self,
-        parts: Result<Option<Parts>>,
+        parts: Result<Option<Parts>, Box<Error>>,
         element: ElementCode,
         (from, tag): (Option<usize>, Option<u64>),
         finish: F,
     ) -> Posted<F> {
-        let transfer = self.post(self.own_id(), parts, element, from, tag).map_err(Box::new);
+        let transfer = parts.and_then(|parts| self.post_parts(self.own_id(), parts, element, from, tag));
         Posted { transfer, sender: from.map_or_else(|| Sender::AnyOf(self.members().clone()), Sender::Rank), finish }
     }
 
@@ -282,7 +277,6 @@ impl Group {
     }
 
     /// Posts a receive for what is sent to this rank's group with the id `group`.
-    #[inline(always)]
     pub(super) fn post(
         &self,
         group: u32,
@@ -291,8 +285,20 @@ impl Group {
         from: Option<usize>,
         tag: Option<u64>,
     ) -> Result<Transfer> {
-        let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank)).transpose()?, tag };
+        self.post_parts(group, parts?, element, from, tag).map_err(|error| *error)
+    }
+
+    #[inline(always)]
+    fn post_parts(
+        &self,
+        group: u32,
+        parts: Option<Parts>,
+        element: ElementCode,
+        from: Option<usize>,
+        tag: Option<u64>,
+    ) -> Result<Transfer, Box<Error>> {
+        let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank).map_err(Box::new)).transpose()?, tag };
         let (members, deadline) = (from.is_none().then(|| self.members().nodes.clone()), self.options.deadline);
-        self.node().transfers.post(Receive { pattern, members, element, deadline }, parts?)
+        self.node().transfers.post(Receive { pattern, members, element, deadline }, parts)
     }
 }

@@ -26,7 +26,7 @@ const SCRATCH_BYTES: usize = 16 << 10;
 
 /// What a thread keeps between messages.
 struct Scratch {
-    tail: Vec<u8>,
+    archive: Archive,
     arena: Arena,
 }
 
@@ -39,7 +39,8 @@ impl Scratch {
     fn new() -> Box<Self> {
         // Some processors copy slowly between addresses that differ by nearly a multiple of the page size. The extra
         // half page makes that unlikely beside a buffer whose size is a power of two.
-        Box::new(Self { tail: Vec::with_capacity(SCRATCH_BYTES + 2048), arena: Arena::new() })
+        let tail = Vec::with_capacity(SCRATCH_BYTES + 2048);
+        Box::new(Self { archive: Archive { rope: Vec::new(), tail, block: None, failure: None }, arena: Arena::new() })
     }
 }
 
@@ -75,22 +76,26 @@ impl Encode for Encoder<'_, '_> {
         sink.move_to_rope();
         // Dropping a user's bytes may run their code, so `guard` defers that. A received block needs no guard, and is
         // better freed at once, so that the next message finds it still in the cache.
-        sink.rope.push(if is_received { bytes.clone() } else { sink.to.memory.disposal.guard(bytes.clone()) });
+        sink.archive.rope.push(if is_received { bytes.clone() } else { sink.to.memory.disposal.guard(bytes.clone()) });
         (sink.len, sink.most_inline) = (sink.len + bytes.len(), sink.to.limits.message_bytes);
         Ok(())
     }
 }
 
 /// The archive so far: `rope` and then `tail`, or `block` alone.
-struct Sink<'a> {
+struct Archive {
     rope: Vec<Bytes>,
-    tail: &'a mut Vec<u8>,
+    tail: Vec<u8>,
     block: Option<Pooled>,
+    failure: Option<Box<Error>>,
+}
+
+struct Sink<'a> {
+    archive: &'a mut Archive,
     len: usize,
     /// Beyond this, the archive goes to a block or is too long.
     most_inline: usize,
     to: &'a Peer,
-    failure: Option<Box<Error>>,
 }
 
 impl Sink<'_> {
@@ -101,29 +106,29 @@ impl Sink<'_> {
 
     #[cold]
     fn fail(&mut self, error: Error) -> BoxedError {
-        BoxedError::new(Error::clone(self.failure.insert(error.into())))
+        BoxedError::new(Error::clone(self.archive.failure.insert(error.into())))
     }
 
     #[inline(never)]
     fn large_body(&mut self) -> Body<'static> {
-        self.block.take().map(Body::Block).unwrap_or_else(|| {
+        self.archive.block.take().map(Body::Block).unwrap_or_else(|| {
             self.move_to_rope();
-            Body::Rope(std::mem::take(&mut self.rope))
+            Body::Rope(std::mem::take(&mut self.archive.rope))
         })
     }
 
     /// Moves what was written last to the rope.
     fn move_to_rope(&mut self) {
-        if let Some(block) = self.block.take() {
-            self.tail.clear();
-            self.rope.push(Bytes::from_owner(block));
-        } else if !self.tail.is_empty() {
-            let tail = if self.tail.len() <= SCRATCH_BYTES {
-                self.tail.drain(..).collect()
+        if let Some(block) = self.archive.block.take() {
+            self.archive.tail.clear();
+            self.archive.rope.push(Bytes::from_owner(block));
+        } else if !self.archive.tail.is_empty() {
+            let tail = if self.archive.tail.len() <= SCRATCH_BYTES {
+                self.archive.tail.drain(..).collect()
             } else {
-                std::mem::take(self.tail)
+                std::mem::take(&mut self.archive.tail)
             };
-            self.rope.push(self.to.memory.staged(tail));
+            self.archive.rope.push(self.to.memory.staged(tail));
         }
     }
 
@@ -131,15 +136,15 @@ impl Sink<'_> {
     fn write_to_block(&mut self, bytes: &[u8]) -> Result<(), BoxedError> {
         self.check_room(bytes.len())?;
         let (len, memory) = (self.len + bytes.len(), &self.to.memory);
-        let block = match &mut self.block {
+        let block = match &mut self.archive.block {
             Some(block) if len <= block.memory.capacity() => block,
             _ => {
                 let room = len.max(2 * self.len).min(self.to.limits.message_bytes);
                 let larger =
                     if self.to.shares_memory() { memory.block(&memory.staging, room) } else { memory.departing(room) };
                 let mut larger = larger.map_err(|failure| self.fail(failure.into()))?;
-                larger[..self.len].copy_from_slice(self.block.as_deref().unwrap_or(self.tail));
-                self.block.insert(larger)
+                larger[..self.len].copy_from_slice(self.archive.block.as_deref().unwrap_or(&self.archive.tail));
+                self.archive.block.insert(larger)
             }
         };
         block.memory.set_len(len);
@@ -161,7 +166,7 @@ impl Writer<BoxedError> for Sink<'_> {
         if self.len + bytes.len() > self.most_inline {
             self.write_to_block(bytes)?;
         } else {
-            self.tail.extend_from_slice(bytes);
+            self.archive.tail.extend_from_slice(bytes);
         }
         self.len += bytes.len();
         Ok(())
@@ -178,20 +183,21 @@ pub(crate) fn archive<T: Data>(value: &T, node: &Arc<Node>) -> Result<Vec<u8>> {
 /// The error is boxed all along the send path, so that results fit in registers. A larger result is copied through
 /// memory, and that copy stalls until the write to the shared ring has fetched its cache line from the peer.
 #[inline]
-pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
+pub(crate) fn encode<T: Data, R>(value: &T, to: &Peer, send: impl FnOnce(&mut Body<'_>) -> R) -> Result<R, Box<Error>> {
     let mut scratch = SCRATCH.take().unwrap_or_else(Scratch::new);
-    let (Scratch { tail, arena }, most_inline) = (&mut *scratch, to.most_inline().min(to.limits.message_bytes));
+    let (Scratch { archive, arena }, most_inline) = (&mut *scratch, to.most_inline().min(to.limits.message_bytes));
     let sent = {
-        let sink = Sink { rope: Vec::new(), tail, block: None, len: 0, most_inline, to, failure: None };
+        let sink = Sink { archive, len: 0, most_inline, to };
         let mut serializer = Serializer::new(sink, arena.acquire(), ());
         let written =
             with_room_for::<T, _>(|| rkyv::api::serialize_using::<_, BoxedError>(&Borrowed(value), &mut serializer));
         let sink = &mut serializer.writer;
-        written.map_err(|error| sink.failure.take().unwrap_or_else(|| Box::new(Error::invalid(error))))?;
-        let is_small = sink.block.is_none() && sink.len <= SCRATCH_BYTES;
-        send(if is_small { Body::Borrowed(sink.tail) } else { sink.large_body() })
+        written.map_err(|error| sink.archive.failure.take().unwrap_or_else(|| Box::new(Error::invalid(error))))?;
+        let is_small = sink.archive.block.is_none() && sink.len <= SCRATCH_BYTES;
+        let mut body = if is_small { Body::Borrowed(&sink.archive.tail[..sink.len]) } else { sink.large_body() };
+        send(&mut body)
     };
-    scratch.tail.clear();
+    scratch.archive.tail.clear();
     SCRATCH.with(|kept| kept.set(Some(scratch)));
     Ok(sent)
 }

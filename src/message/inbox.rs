@@ -116,18 +116,18 @@ where
     A: RemoteActor + Handler<Incoming<M>>,
     M: Message,
 {
-    let (bytes, receipt) = letter.open();
-    let incoming = match Validated::new(bytes, &letter.peer().limits) {
-        Ok(archive) => Incoming::<M> { archive, receipt },
-        Err(error) => return reject(letter, M::NAME, error),
-    };
-    let (peer, start) = (letter.peer(), letter.peer().tracer.as_ref().map_or(0, |_| conga_transport::clock()));
-    let handled = catch_unwind(AssertUnwindSafe(|| actor.handle(incoming, context)));
-    if let Some(tracer) = &peer.tracer {
-        tracer.handled(start, A::NAME, M::NAME, peer.id);
+    let start = letter.peer().tracer.as_ref().map_or(0, |_| conga_transport::clock());
+    let handled = catch_unwind(AssertUnwindSafe(|| {
+        let (bytes, receipt) = letter.open();
+        let archive = Validated::new(bytes, &letter.peer().limits)?;
+        Ok(actor.handle(Incoming::<M> { archive, receipt }, context))
+    }));
+    if let Some(tracer) = &letter.peer().tracer {
+        tracer.handled(start, A::NAME, M::NAME, letter.peer().id);
     }
     let mut response = match handled {
-        Ok(response) => Some(response),
+        Ok(Ok(response)) => Some(response),
+        Ok(Err(error)) => return reject(letter, M::NAME, error),
         Err(panic) => return report_panic(letter, panic),
     };
 

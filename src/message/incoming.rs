@@ -61,9 +61,9 @@ impl<M: Message> actix::Message for Incoming<M> {
 impl<M: Message> Outgoing for Incoming<M> {
     type Message = M;
 
-    fn with_body<R>(&self, _: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
+    fn with_body<R>(&self, _: &Peer, send: impl FnOnce(&mut Body<'_>) -> R) -> Result<R, Box<Error>> {
         let bytes = &self.archive.bytes;
-        Ok(send(bytes.held().cloned().map_or(Body::Borrowed(bytes), Body::Owned)))
+        Ok(send(&mut bytes.held().cloned().map_or(Body::Borrowed(bytes), Body::Owned)))
     }
 }
 

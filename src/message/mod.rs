@@ -66,7 +66,7 @@ pub trait Outgoing: Sealed {
     type Message: Message;
 
     #[doc(hidden)]
-    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>>;
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(&mut Body<'_>) -> R) -> Result<R, Box<Error>>;
 }
 
 impl<M: Message> Sealed for M {}
@@ -77,7 +77,7 @@ impl<M: Message> Outgoing for M {
     type Message = M;
 
     #[inline]
-    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(Body<'_>) -> R) -> Result<R, Box<Error>> {
+    fn with_body<R>(&self, to: &Peer, send: impl FnOnce(&mut Body<'_>) -> R) -> Result<R, Box<Error>> {
         encode::encode(self, to, send)
     }
 }

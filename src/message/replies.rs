@@ -25,7 +25,7 @@ use crate::Error;
 #[inline]
 pub(super) fn answer<T: Data>(mut letter: Letter, reply: &T) {
     if letter.is_relayed() {
-        letter.reply(Body::EMPTY);
+        letter.reply(&mut Body::Borrowed(&[]));
     } else if letter.wants_reply()
         && let Err(error) = encode(reply, letter.peer(), |body| letter.reply(body))
     {
@@ -160,7 +160,7 @@ fn send_items<T: Data>(mut letter: Letter, mut items: LocalBoxStream<'static, T>
         // What the stream holds is freed before the asker hears of its end.
         drop(items);
         match outcome {
-            Ok(()) => letter.reply(Body::EMPTY),
+            Ok(()) => letter.reply(&mut Body::Borrowed(&[])),
             Err(Interrupted::Cancelled) => {}
             Err(Interrupted::Refused(why)) => letter.refuse(why),
             Err(Interrupted::Panicked(text)) => return letter.panicked(text),

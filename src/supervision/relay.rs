@@ -124,7 +124,7 @@ fn deliver(node: &Arc<Node>, relay: &Relay, recipient: &Recipient) -> Result<imp
     let (message, origin) =
         (MessageType { name: "message", fingerprint: relay.fingerprint }, Some(NodeId(relay.origin)));
     let envelope = Envelope { to: &to, priority: relay.priority(), message, origin, is_cancellable: false };
-    let request = own.ask(envelope, Body::Borrowed(&relay.archive)).map_err(|error| *error)?;
+    let request = own.ask(envelope, &mut Body::Borrowed(&relay.archive)).map_err(|error| *error)?;
     let (handled, origin) = (request.map(|answer| answer.map(drop).map_err(|error| *error)), relay.origin);
     Ok(node.waits.watch(None, handled, move || format!("relaying rank {origin}'s `tell_all` to actor {:?}", to.name)))
 }

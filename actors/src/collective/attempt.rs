@@ -66,7 +66,7 @@ pub struct Remainder<'a> {
 impl Group {
     pub fn attempt<'a>(
         self: &'a Arc<Self>,
-        &ReplayKey { words, counts, own }: &ReplayKey<'_>,
+        ReplayKey { words, counts, own }: &ReplayKey<'_>,
         options: &Options,
         input: &[u8],
         output: &mut [u8],
@@ -84,7 +84,7 @@ impl Group {
         let (number, group) = (*calls + 1, members.id_at(members.me));
         let replay = match replays.known.get(&key) {
             Some(CachedReplay::Ready(replay))
-                if replay.counts[0].len() == counts[0].len() && (!is_varied || replay.counts == counts) =>
+                if replay.counts[0].len() == counts[0].len() && (!is_varied || replay.counts == *counts) =>
             {
                 replay
             }
@@ -102,7 +102,7 @@ impl Group {
         };
         let (scratch, reached) = (bytemuck::cast_slice_mut(&mut replays.scratch), Reached::default());
         replays.since_turn += 1 + (input.len().max(output.len()) >> 10);
-        let mut context = ReplayContext { exchange, group, number, own, input, output, scratch, reached };
+        let mut context = ReplayContext { exchange, group, number, own: *own, input, output, scratch, reached };
         // Send first, so that the bookkeeping below overlaps with the pieces' flight.
         replay.lead(&mut context);
         self.enter(replay.call.collective, number, number);

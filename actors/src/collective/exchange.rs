@@ -31,9 +31,9 @@ pub(crate) struct Piece {
 
 impl Piece {
     #[inline(always)]
-    pub fn keep(&mut self, body: Body<'_>, peer: &Link) -> Result<(), MemoryFailure> {
+    pub fn keep(&mut self, mut body: Body<'_>, peer: &Link) -> Result<(), MemoryFailure> {
         let (body, memory) =
-            Payload::of(body).inspect_err(|_| self.body = Some(Payload::empty())).map_err(|lost| *lost)?;
+            Payload::of(&mut body).inspect_err(|_| self.body = Some(Payload::empty())).map_err(|lost| *lost)?;
         self.charge = body.held().map(|_| Box::new(peer.memory.queues.charge(memory, self.sent)));
         self.body = Some(body);
         Ok(())

@@ -93,9 +93,9 @@ impl InFlow {
     }
 
     #[inline(always)]
-    pub fn arrive(&self, bytes: usize, memory: MemoryKind) -> Result<()> {
+    pub fn arrive(&self, bytes: usize, memory: MemoryKind) -> Result<(), Box<Error>> {
         if !self.grant.lock().arrive(message_cost(bytes)) {
-            return Err(Error::malformed("a message came without credit"));
+            return Err(Error::malformed("a message came without credit").into());
         }
         if bytes > TINY_BYTES {
             self.peer.memory.queues.add(memory, memory.aligned(bytes));

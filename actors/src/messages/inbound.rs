@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::task::Waker;
 
-use conga_core::Result;
 use conga_core::credit::{CreditRequest, message_cost};
 use conga_core::limits::REPLY_CREDIT;
 use conga_core::wire::{Control, Header, Kind, Priority};
+use conga_core::{Error, Result};
 use conga_transport::{Body, CreditCounter};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -103,7 +103,12 @@ impl Peer {
 
 /// Fails if the sender went past its credit.
 #[inline(always)]
-pub(crate) fn deliver(messenger: &Messenger, peer: &Arc<Peer>, header: &Header, body: Body<'_>) -> Result<()> {
+pub(crate) fn deliver(
+    messenger: &Messenger,
+    peer: &Arc<Peer>,
+    header: &Header,
+    body: &mut Body<'_>,
+) -> Result<(), Box<Error>> {
     let flows = peer.inbound.flows.lock();
     let returned = match flows.get(&(header.target, header.priority)) {
         Some(flow) if header.kind != Kind::CreditRequest => Letter::post(flow, header, body)?,
@@ -127,8 +132,8 @@ fn deliver_rare(
     peer: &Arc<Peer>,
     known: Option<Arc<InFlow>>,
     header: &Header,
-    body: Body<'_>,
-) -> Result<()> {
+    body: &mut Body<'_>,
+) -> Result<(), Box<Error>> {
     let flow = known.or_else(|| {
         let flow =
             Arc::new(InFlow::new(messenger, peer.clone(), messenger.registry.mailbox(header.target)?, header.priority));

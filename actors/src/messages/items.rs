@@ -34,7 +34,7 @@ impl Peer {
     pub fn ask_stream(
         self: &Arc<Self>,
         envelope: Envelope<'_>,
-        body: Body<'_>,
+        body: &mut Body<'_>,
         deadline: Option<Duration>,
         helper: &ArbiterHandle,
     ) -> Result<Items, Box<Error>> {

@@ -13,9 +13,9 @@ use conga_core::journal::JournalEntry;
 use conga_core::mailbox::{Queued, Source, handler_cost};
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
-use conga_core::{NodeId, Result};
+use conga_core::{Error, NodeId, Result};
 use conga_transport::recycled::{Recycle, Recycled, Spares};
-use conga_transport::{Body, Payload};
+use conga_transport::{Body, Payload, Via};
 
 use super::flow::InFlow;
 use super::mailbox::Handler;
@@ -101,7 +101,7 @@ impl Letter {
     /// Puts a frame in its actor's mailbox, or refuses it if its body was lost on the way. Gives the letter back if
     /// the actor has ended.
     #[inline(always)]
-    pub(super) fn post(flow: &Arc<InFlow>, header: &Header, body: Body<'_>) -> Result<Option<Self>> {
+    pub(super) fn post(flow: &Arc<InFlow>, header: &Header, body: &mut Body<'_>) -> Result<Option<Self>, Box<Error>> {
         let (&Header { kind, token, tag: fingerprint, len: bytes, .. }, mut lost) = (header, None);
         let (body, memory) = Payload::of(body).unwrap_or_else(|failure| {
             lost = Some(failure);
@@ -110,9 +110,9 @@ impl Letter {
         if kind != Kind::Flush {
             flow.arrive(bytes as usize, memory)?;
         }
+        let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
         let mut letter = Self(Recycled::new(|| {
             let (flow, body) = (flow.clone(), (kind != Kind::Flush).then_some(body));
-            let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
             LetterState { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false, demand }
         }));
         let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
@@ -229,24 +229,24 @@ impl Letter {
         }
     }
 
-    pub fn send_item(&self, body: Body<'_>) {
+    pub fn send_item(&self, body: &mut Body<'_>) {
         if let Some(demand) = &self.0.demand {
             demand.spend(body.len());
             self.send(Kind::Item, body);
         }
     }
 
-    pub fn reply(&self, body: Body<'_>) {
+    pub fn reply(&self, body: &mut Body<'_>) {
         self.0.flow.mailbox.expect_another();
         self.send(Kind::Reply, body);
     }
 
     #[inline(always)]
-    fn send(&self, kind: Kind, body: Body<'_>) {
+    fn send(&self, kind: Kind, body: &mut Body<'_>) {
         let InFlow { peer, priority, .. } = &*self.0.flow;
         if peer.lost.get().is_none() {
             peer.inbound.sent_reply(body.len());
-            peer.send(Header::new(kind, *priority, 0, 0, self.0.token), body);
+            peer.send_from(Header::new(kind, *priority, 0, 0, self.0.token), body, Via::MESSAGE);
             peer.worker.leave_sending();
         }
     }

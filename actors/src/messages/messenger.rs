@@ -135,7 +135,7 @@ impl Messenger {
 
     /// An error means that the peer broke the protocol.
     #[inline(always)]
-    pub(crate) fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+    pub(crate) fn receive(&self, from: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         let peer = &*self.peer_of(from);
         match header.kind {
             Kind::Reply | Kind::Item => {

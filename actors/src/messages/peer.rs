@@ -14,7 +14,7 @@ use conga_core::outbox::{self, Ticket, Transmit};
 use conga_core::wire::Header;
 use conga_core::{Departure, Error, NodeId};
 use conga_transport::waits::Waits;
-use conga_transport::{Body, BriefLock, Link, Payload, Worker};
+use conga_transport::{Body, BriefLock, Link, Payload, Via, Worker};
 
 use super::Messenger;
 use super::inbound::Inbound;
@@ -28,7 +28,10 @@ pub(super) struct ToPeer(Arc<Link>);
 impl Transmit for ToPeer {
     type Body<'a> = Body<'a>;
     type Reply = Payload;
-    const EMPTY: Body<'static> = Body::EMPTY;
+
+    fn empty() -> Body<'static> {
+        Body::EMPTY
+    }
 
     fn peer(&self) -> NodeId {
         self.0.id
@@ -45,12 +48,12 @@ impl Transmit for ToPeer {
     }
 
     #[inline(always)]
-    fn send(&self, header: Header, body: Body<'_>) {
-        self.0.send(header, body);
+    fn send(&self, header: Header, body: &mut Body<'_>) {
+        self.0.send_from(header, body, Via::MESSAGE);
     }
 
-    fn keep(&self, body: Body<'_>) -> (Body<'static>, Option<Reservation>) {
-        body.keep(&self.0.memory.staging)
+    fn keep(&self, body: &mut Body<'_>) -> (Body<'static>, Option<Reservation>) {
+        body.take().keep(&self.0.memory.staging)
     }
 }
 

@@ -353,21 +353,23 @@ pub fn flushing(actor: &str, rank: NodeId) -> String {
 }
 
 impl Peer {
-    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Admission {
+    pub fn tell(self: &Arc<Self>, envelope: Envelope<'_>, body: &mut Body<'_>) -> Admission {
         self.journal.note(JournalEntry::SentMessage(self.id));
-        let admission = self.drive(|outbox| match outbox.post(envelope, None, body) {
+        let mut outbox = self.outbox.lock();
+        let admission = match outbox.post(envelope, None, body) {
             Ok(None) => Admission(None),
             Ok(Some(ticket)) => Admission(Some(Box::new(Unsent::Waiting(
                 WaitingTell::new(self, envelope, outbox.pin(ticket.flow)),
                 *ticket,
             )))),
             Err(error) => Admission::refused(error, self, envelope.to, envelope.priority),
-        });
+        };
+        drop(outbox);
         self.worker.leave_sending();
         admission
     }
 
-    pub fn try_tell(&self, envelope: Envelope<'_>, body: Body<'_>) -> Result<()> {
+    pub fn try_tell(&self, envelope: Envelope<'_>, body: &mut Body<'_>) -> Result<()> {
         self.journal.note(JournalEntry::SentMessage(self.id));
         let outcome = self.drive(|outbox| match outbox.has_credit(envelope.to, envelope.priority, body.len()) {
             true => outbox.post(envelope, None, body).map(drop).map_err(|error| *error),
@@ -380,7 +382,7 @@ impl Peer {
         outcome
     }
 
-    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: Body<'_>) -> Result<Request, Box<Error>> {
+    pub fn ask(self: &Arc<Self>, envelope: Envelope<'_>, body: &mut Body<'_>) -> Result<Request, Box<Error>> {
         self.send_ask(envelope, body, false)
     }
 
@@ -388,23 +390,21 @@ impl Peer {
     pub(super) fn send_ask(
         self: &Arc<Self>,
         envelope: Envelope<'_>,
-        body: Body<'_>,
+        body: &mut Body<'_>,
         is_stream: bool,
     ) -> Result<Request, Box<Error>> {
         self.journal.note(JournalEntry::SentMessage(self.id));
-        let (peer, mut token) = (self.clone(), 0);
-        let ticket = self.drive(|outbox| {
-            token = outbox.open_request(envelope.origin);
-            let posted = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token));
-            if is_stream && posted.is_ok() {
-                outbox.open_stream(token);
-            }
-            posted
-        })?;
+        let mut outbox = self.outbox.lock();
+        let token = outbox.open_request(envelope.origin);
+        let ticket = outbox.post(envelope, Some(token), body).inspect_err(|_| outbox.close_request(token))?;
+        if is_stream {
+            outbox.open_stream(token);
+        }
+        drop(outbox);
         let (subject, driving) = (Subject::Ask(envelope.to.id, envelope.priority), Driving::Fresh);
         let cancels_at = envelope.is_cancellable.then_some(envelope.priority);
         Ok(Request {
-            peer,
+            peer: self.clone(),
             token: Some(token),
             ticket,
             driving,

@@ -98,9 +98,9 @@ impl TagMatcher {
         }
     }
 
-    #[inline]
-    pub fn check_open(&self) -> Result<()> {
-        self.closed.as_ref().map_or(Ok(()), |error| Err(error.clone()))
+    #[inline(always)]
+    pub fn check_open(&self) -> Result<(), Box<Error>> {
+        self.closed.as_ref().map_or(Ok(()), |error| Err(error.clone().into()))
     }
 
     #[inline]
@@ -110,9 +110,9 @@ impl TagMatcher {
     }
 
     #[inline(always)]
-    pub fn open_call(&mut self, receiving: Option<Receiving>) -> u64 {
+    pub fn open_send(&mut self) -> u64 {
         let number = self.next_number();
-        self.calls.open(number, receiving);
+        self.calls.open(number, None);
         number
     }
 

@@ -20,6 +20,7 @@ mod steps;
 
 use std::future::poll_fn;
 use std::num::NonZeroU64;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker, ready};
@@ -110,10 +111,15 @@ impl Transfers {
     fn drive<R>(&self, change: impl FnOnce(&mut TagMatcher) -> R) -> R {
         let mut matcher = self.matcher.lock();
         let result = change(&mut matcher);
+        self.unlock(matcher);
+        result
+    }
+
+    #[inline(always)]
+    fn unlock(&self, matcher: impl Deref<Target = TagMatcher>) {
         if matcher.has_reading() {
             self.more.wake();
         }
-        result
     }
 
     #[inline(always)]
@@ -126,7 +132,7 @@ impl Transfers {
     }
 
     /// Returns whether the send has ended, as most short ones do before their call returns. If not, nothing is sent.
-    #[inline]
+    #[inline(always)]
     pub fn send_at_once(&self, send: &Send<'_>, bytes: &[u8]) -> bool {
         self.matcher.lock().send_at_once(send, bytes)
     }
@@ -143,18 +149,33 @@ impl Transfers {
 
     /// Posts a receive. With no `parts` it is a probe, which leaves the send where it is.
     #[inline(always)]
-    pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer> {
+    pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer, Box<Error>> {
+        // It takes the fields apart, since a struct that was just written is slow to copy.
         #[inline(never)]
-        fn post(transfers: &Transfers, receive: Receive, parts: Option<Parts>) -> Result<u64, Box<Error>> {
-            transfers.drive(|matcher| matcher.post(receive, parts))
+        fn post(
+            transfers: &Transfers,
+            parts: Option<Parts>,
+            group: u32,
+            from: Option<NodeId>,
+            tag: Option<u64>,
+            element: ElementCode,
+            members: Option<Arc<[NodeId]>>,
+        ) -> Result<u64, Box<Error>> {
+            let mut matcher = transfers.matcher.lock();
+            let number = matcher.post(Pattern { group, from, tag }, members, element, parts);
+            transfers.unlock(matcher);
+            number
         }
-        let deadline = receive.deadline;
-        Ok(self.transfer(post(self, receive, parts).map_err(|error| *error)?, deadline))
+        let Receive { pattern: Pattern { group, from, tag }, members, element, deadline } = receive;
+        Ok(self.transfer(post(self, parts, group, from, tag, element, members)?, deadline))
     }
 
     #[inline(never)]
-    pub(crate) fn offered(&self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
-        self.drive(|matcher| matcher.offered(peer, header, body))
+    pub(crate) fn offered(&self, peer: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
+        let mut matcher = self.matcher.lock();
+        let taken = matcher.offered(peer, header, body);
+        self.unlock(matcher);
+        taken
     }
 
     pub(crate) fn receive(&self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {

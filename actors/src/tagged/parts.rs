@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 
 use super::Contents;
 use super::receiving::Envelope;
-use crate::buffer::{Buffer, Operand};
+use crate::buffer::{Buffer, Operand, locate_buffer};
 use crate::device::{Devices, Input, Sequence, TRANSFERS, Work};
 
 pub struct Parts(Recycled<Buffers>);
@@ -70,6 +70,30 @@ impl Parts {
     }
 
     #[inline(always)]
+    pub fn one<B: Buffer>(mut buffer: B) -> Result<Self, Box<Error>> {
+        let (_, gpu) = locate_buffer(&mut buffer);
+        Ok(if gpu.bytes().is_some() {
+            Operand::seen(buffer, gpu)?.into()
+        } else {
+            Self::of(|| Operand::on_host(buffer))
+        })
+    }
+
+    #[inline(always)]
+    fn of(operand: impl FnOnce() -> Operand) -> Self {
+        Self(Recycled::new(|| {
+            let operand = operand();
+            let end = operand.bytes();
+            Buffers {
+                loan: Lending::default(),
+                buffers: SmallVec::from_buf([(operand, end)]),
+                gpu: None,
+                outcome: None,
+            }
+        }))
+    }
+
+    #[inline(always)]
     pub(super) fn ended(mut self, outcome: Outcome) -> Self {
         self.outcome = Some(outcome);
         self
@@ -103,13 +127,7 @@ impl Parts {
 impl From<Operand> for Parts {
     #[inline]
     fn from(operand: Operand) -> Self {
-        let end = operand.bytes();
-        Self(Recycled::new(|| Buffers {
-            loan: Lending::default(),
-            buffers: [(operand, end)].into(),
-            gpu: None,
-            outcome: None,
-        }))
+        Self::of(|| operand)
     }
 }
 
@@ -146,13 +164,13 @@ impl Buffers {
     }
 
     /// If the buffers are on a GPU, makes all later work on them wait for the user's streams.
-    #[inline]
-    pub(super) fn bind(&mut self, devices: &Devices) -> Result<()> {
+    #[inline(always)]
+    pub(super) fn bind(&mut self, devices: &Devices) -> Result<(), Box<Error>> {
         let ordinal = self.buffers.first().and_then(|(first, _)| first.ordinal()).filter(|_| self.len() > 0);
         ordinal.map_or(Ok(()), |ordinal| self.bind_to(devices, ordinal))
     }
 
-    fn bind_to(&mut self, devices: &Devices, ordinal: usize) -> Result<()> {
+    fn bind_to(&mut self, devices: &Devices, ordinal: usize) -> Result<(), Box<Error>> {
         let fences = self.buffers.iter().filter_map(|(operand, _)| Some(operand.device.as_ref()?.ready.clone()));
         let sequence = devices.get(ordinal)?.sequence(TRANSFERS, fences);
         self.gpu = Some(Arc::new(Gpu { sequence, failure: OnceLock::new() }));

@@ -13,7 +13,7 @@ use conga_transport::{Body, Link, Payload};
 
 use super::matcher::TagMatcher;
 use super::parts::Outcome;
-use super::{CALIBRATION, Contents, INTERNAL, Parts, Receive};
+use super::{CALIBRATION, Contents, INTERNAL, Parts};
 
 /// All that is known of a send that has arrived, but for its data.
 #[derive(Clone, Copy)]
@@ -92,14 +92,23 @@ fn end(peer: &Link, send: u64, ending: FinishReason, body: &[u8]) {
 
 impl TagMatcher {
     #[inline(always)]
-    pub fn post(&mut self, receive: Receive, mut parts: Option<Parts>) -> Result<u64, Box<Error>> {
-        let Receive { pattern, members, element, .. } = receive;
+    pub fn post(
+        &mut self,
+        pattern: Pattern,
+        members: Option<Arc<[NodeId]>>,
+        element: ElementCode,
+        mut parts: Option<Parts>,
+    ) -> Result<u64, Box<Error>> {
         self.check_open()?;
         self.note(pattern.group, JournalEntry::PostedReceive(pattern.from));
-        parts.as_mut().map_or(Ok(()), |parts| parts.bind(&self.services.devices))?;
-        let (arrival, asked, done, cursor, ticks) = Default::default();
-        let receiving = Receiving { pattern, members, element, parts, arrival, asked, done, cursor, ticks };
-        let number = self.open_call(Some(receiving));
+        if let Some(parts) = &mut parts {
+            parts.bind(&self.services.devices)?;
+        }
+        let number = self.next_number();
+        self.calls.open_with(number, || {
+            let (arrival, asked, done, cursor, ticks) = Default::default();
+            Some(Receiving { pattern, members, element, parts, arrival, asked, done, cursor, ticks })
+        });
         match self.unmatched.oldest_send(pattern) {
             Some(arrival) => {
                 let label = self.arrivals[&arrival].envelope.label();
@@ -118,8 +127,8 @@ impl TagMatcher {
         Ok(number)
     }
 
-    #[inline]
-    pub fn offered(&mut self, peer: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()> {
+    #[inline(always)]
+    pub fn offered(&mut self, peer: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         let (offer, bytes, number) = (ReadyToSend::parse(header)?, header.len as usize, self.next_number());
         let (partner, is_on_credit) = (self.partner(peer), offer.mode == TransferMode::Buffered);
         let step = partner.steps.widen(offer.step);
@@ -128,12 +137,12 @@ impl TagMatcher {
         if !is_on_credit {
             partner.waiting_offers.insert(offer.send, number);
         } else if !partner.credit.arrive(message_cost(bytes)) {
-            return Err(Error::malformed("a send came without credit"));
+            return Err(Error::malformed("a send came without credit").into());
         } else if offer.send != 0 {
             end(peer, offer.send, FinishReason::Taken, &[]);
         }
-        if !(is_on_credit && self.deliver(&envelope, &body)) {
-            self.keep(peer, envelope, body)?;
+        if !(is_on_credit && self.deliver(&envelope, body)) {
+            self.keep(peer, Envelope { ..envelope }, body)?;
         }
         if self.has_departures {
             self.review(peer);
@@ -160,7 +169,7 @@ impl TagMatcher {
     }
 
     #[inline(never)]
-    fn keep(&mut self, peer: &Arc<Link>, mut envelope: Envelope, body: Body<'_>) -> Result<()> {
+    fn keep(&mut self, peer: &Arc<Link>, mut envelope: Envelope, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         let (body, _charge) = match Payload::of(body) {
             Ok((body, memory)) => {
                 let charge = body.held().map(|held| self.services.memory.queues.charge(memory, held.len()));
@@ -171,7 +180,7 @@ impl TagMatcher {
         envelope.bytes = match envelope.offer.mode {
             TransferMode::Buffered => envelope.bytes,
             TransferMode::SharedLoan | TransferMode::HeapLoan if !peer.shares_memory() => {
-                return Err(Error::malformed("an address came over the network"));
+                return Err(Error::malformed("an address came over the network").into());
             }
             _ => body.iter().flat_map(segments).fold(0usize, |sum, segment| sum.saturating_add(segment.len as usize)),
         };

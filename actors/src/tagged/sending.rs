@@ -71,12 +71,12 @@ impl TagMatcher {
 
     pub fn send(&mut self, send: Send<'_>, mut parts: Parts) -> Result<u64> {
         let (bytes, priority) = (parts.len(), send.offer_priority());
-        parts.bind(&self.services.devices)?;
+        parts.bind(&self.services.devices).map_err(|error| *error)?;
         let buffered = match self.admit(&send, parts.gpu().is_none().then_some(bytes)) {
             Err(error @ Error::Limit { .. }) => return Ok(self.refuse(send.to, error)),
             admitted => admitted?,
         };
-        let number = self.open_call(None);
+        let number = self.open_send();
         let contents = Contents { from: self.services.id(), tag: send.tag, element: send.element, bytes };
         let offer = ReadyToSend { send: number, ..send.offer(self.step_of(&send)) };
         let (mut route, piece_bytes) = (None, piece_bytes(bytes, send.to, parts.gpu().is_some()));
@@ -123,7 +123,7 @@ impl TagMatcher {
 
     #[cold]
     fn refuse(&mut self, to: &Arc<Link>, error: Error) -> u64 {
-        let number = self.open_call(None);
+        let number = self.open_send();
         self.resolve(number, Err(error));
         self.refusals.insert(number, to.id);
         self.partner(to).refusals += 1;
@@ -152,7 +152,7 @@ impl TagMatcher {
     /// never buffered.
     #[inline]
     fn admit(&mut self, send: &Send<'_>, bytes: Option<usize>) -> Result<bool> {
-        self.check_open()?;
+        self.check_open().map_err(|error| *error)?;
         self.note(send.group, JournalEntry::SentBuffer(send.to.id));
         let partner = self.partner(send.to);
         if let Some(how) = send.to.lost.get().cloned().or(partner.their_sends.map(|_| Departure::Left)) {

@@ -61,7 +61,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub fn push(&mut self, link: &Link, header: &Header, body: Body<'_>) -> Result<()> {
-        let payload = Payload::of(body);
+        let payload = Payload::of(&mut { body });
         let held = payload.as_ref().ok().filter(|(payload, _)| payload.len() > PACKED_BYTES);
         let _charge = held.map(|(payload, kind)| link.memory.queues.charge(*kind, payload.len()));
         let (priority, cost, bytes) =

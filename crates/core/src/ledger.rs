@@ -20,7 +20,8 @@ impl Ledger {
             return Ok(());
         };
         if self.calls.len() == index as usize {
-            self.calls.push_back(Some((rank as u32, call.common())));
+            // Pushing the entry itself would build it aside, and stall on copying it.
+            *self.calls.push_back_mut(None) = Some((rank as u32, call.common()));
             return Ok(());
         }
         self.compare(index, rank, call)

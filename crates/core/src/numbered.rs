@@ -35,6 +35,12 @@ impl<T> Numbered<T> {
     /// The number must be new.
     #[inline(always)]
     pub fn insert(&mut self, number: u64, value: T) -> &mut T {
+        self.insert_with(number, || value)
+    }
+
+    /// As `insert`. `make` runs once the slot is at hand, so that the value is built in it.
+    #[inline(always)]
+    pub fn insert_with(&mut self, number: u64, make: impl FnOnce() -> T) -> &mut T {
         let mut slot = self.slot_of(number);
         if !matches!(self.slots.get(slot), Some(None)) {
             slot = self.vacate(number);
@@ -42,8 +48,8 @@ impl<T> Numbered<T> {
         self.len += 1;
         let vacant = &mut self.slots[slot];
         // The compiler cannot see that there is nothing to drop.
-        std::mem::forget(vacant.take());
-        &mut vacant.insert((number, value)).1
+        std::mem::forget(vacant.replace((number, make())));
+        &mut vacant.as_mut().expect("it was just filled").1
     }
 
     /// Frees the slot for `number`, and returns its index. The older entry moves to the hash map, since it is the less

@@ -37,7 +37,13 @@ impl<T, S> Pending<T, S> {
 
     #[inline(always)]
     pub fn open(&mut self, number: u64, state: S) {
-        self.0.insert(number, CallState::Waiting(state, None));
+        self.open_with(number, || state);
+    }
+
+    /// As `open`, for a state that would be slow to move.
+    #[inline(always)]
+    pub fn open_with(&mut self, number: u64, state: impl FnOnce() -> S) {
+        self.0.insert_with(number, || CallState::Waiting(state(), None));
     }
 
     /// The owner's state of a call that is waiting.
@@ -73,13 +79,13 @@ impl<T, S> Pending<T, S> {
     }
 
     /// Gives a waiting call its outcome, and wakes it. Any other is left as it is.
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&mut self, number: u64, outcome: T) {
         self.resolve_with(number, |_| Some(outcome));
     }
 
     /// As `resolve`, if `decide` finds an outcome in the call's state.
-    #[inline]
+    #[inline(always)]
     pub fn resolve_with(&mut self, number: u64, decide: impl FnOnce(&mut S) -> Option<T>) {
         if let Some(call) = self.0.get_mut(number) {
             call.resolve(decide);
@@ -121,7 +127,7 @@ impl<T, S> Pending<T, S> {
 }
 
 impl<T, S> CallState<T, S> {
-    #[inline]
+    #[inline(always)]
     fn resolve(&mut self, decide: impl FnOnce(&mut S) -> Option<T>) {
         let Self::Waiting(state, waker) = self else { return };
         let Some(outcome) = decide(state) else { return };

@@ -20,13 +20,13 @@ pub struct Payload(Recycled<Storage>);
 #[derive(Debug)]
 enum Storage {
     /// A few bytes, and their length.
-    Tiny(Aligned, u8),
+    Tiny(Aligned, usize),
     Held(Bytes),
 }
 
 #[derive(Debug)]
 #[repr(align(16))]
-struct Aligned([u8; TINY_BYTES]);
+struct Aligned([u128; TINY_BYTES / 16]);
 
 thread_local! {
     static SPARES: Spares<Storage> = const { Spares::new(Vec::new()) };
@@ -42,18 +42,22 @@ impl Payload {
     }
 
     #[inline(always)]
-    pub fn of(body: Body<'_>) -> Result<(Self, MemoryKind), Box<MemoryFailure>> {
+    pub fn of(body: &mut Body<'_>) -> Result<(Self, MemoryKind), Box<MemoryFailure>> {
+        #[inline(never)]
+        fn held(body: &mut Body<'_>) -> Result<(Payload, MemoryKind), Box<MemoryFailure>> {
+            body.take().arrive().map(|(bytes, memory)| (Payload::holding(bytes), memory)).map_err(Box::new)
+        }
         match body {
             Body::Borrowed(bytes) if bytes.len() <= TINY_BYTES => Ok((Self::tiny(bytes), MemoryKind::Host)),
-            body => body.arrive().map(|(bytes, memory)| (Self::holding(bytes), memory)).map_err(Box::new),
+            body => held(body),
         }
     }
 
     #[inline(always)]
     fn tiny(bytes: &[u8]) -> Self {
-        let mut storage = Recycled::new(|| Storage::Tiny(Aligned([0; TINY_BYTES]), bytes.len() as u8));
+        let mut storage = Recycled::new(|| Storage::Tiny(Aligned([0, 0]), bytes.len()));
         if let Storage::Tiny(room, _) = &mut *storage {
-            room.0[..bytes.len()].copy_from_slice(bytes);
+            bytemuck::bytes_of_mut(&mut room.0)[..bytes.len()].copy_from_slice(bytes);
         }
         Self(storage)
     }
@@ -93,7 +97,7 @@ impl Deref for Payload {
     #[inline]
     fn deref(&self) -> &[u8] {
         match &*self.0 {
-            Storage::Tiny(bytes, len) => &bytes.0[..usize::from(*len)],
+            Storage::Tiny(bytes, len) => &bytemuck::bytes_of(&bytes.0)[..*len],
             Storage::Held(bytes) => bytes,
         }
     }

@@ -23,7 +23,8 @@ impl<T: Recycle> Recycled<T> {
     #[inline(always)]
     pub fn new(make: impl FnOnce() -> T) -> Self {
         let mut spare = T::SPARES.try_with(|spares| spares.borrow_mut().pop()).ok().flatten().unwrap_or_default();
-        spare.get_or_insert_with(make);
+        // It is empty. An assignment would build the value aside, and move it in after dropping the old one.
+        std::mem::forget(spare.replace(make()));
         Self(Some(spare))
     }
 }

@@ -15,6 +15,7 @@ thread_local! {
 
 /// Whom a task yields to before it goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(usize)]
 pub enum Turn {
     Nobody,
     Tasks,
@@ -35,7 +36,7 @@ impl Turn {
     }
 
     #[inline]
-    pub(crate) fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
+    pub fn poll(&mut self, context: &mut Context<'_>) -> Poll<()> {
         match std::mem::replace(self, Self::Nobody) {
             Self::Nobody => return Poll::Ready(()),
             Self::Tasks => context.waker().wake_by_ref(),

@@ -40,15 +40,16 @@ pub trait Transmit {
     type Body<'a>;
     /// The body of a reply that has arrived.
     type Reply;
-    const EMPTY: Self::Body<'static>;
 
+    fn empty() -> Self::Body<'static>;
     fn peer(&self) -> NodeId;
     /// How the peer went, if it has.
     fn lost(&self) -> Option<&Departure>;
     fn len(body: &Self::Body<'_>) -> usize;
-    fn send(&self, header: Header, body: Self::Body<'_>);
+    /// This and `keep` spend the body.
+    fn send(&self, header: Header, body: &mut Self::Body<'_>);
     /// For a body that has to wait. If that takes a copy, it comes with the charge for it.
-    fn keep(&self, body: Self::Body<'_>) -> (Self::Body<'static>, Option<Reservation>);
+    fn keep(&self, body: &mut Self::Body<'_>) -> (Self::Body<'static>, Option<Reservation>);
 }
 
 /// The limit on a flow's backlog, as errors name it.
@@ -166,7 +167,7 @@ impl<T: Transmit> Outbox<T> {
 
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
-    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: T::Body<'_>) -> PostResult {
+    pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: &mut T::Body<'_>) -> PostResult {
         let Envelope { to, priority, message, is_cancellable, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost().is_none() => flow,
@@ -179,7 +180,7 @@ impl<T: Transmit> Outbox<T> {
         let kind = if token.is_some() { Kind::Ask } else { Kind::Tell };
         let header = Header::new(kind, priority, to.id, message.fingerprint, token.unwrap_or(0));
         let header = Header { channel: is_cancellable.into(), ..header };
-        let cost = message_cost(T::len(&body));
+        let cost = message_cost(T::len(body));
         (flow.busy, flow.open_flush) = (true, 0);
         if !(flow.waiting.is_empty() && flow.balance.covers(cost)) {
             return self.hold(header, body);
@@ -223,10 +224,10 @@ impl<T: Transmit> Outbox<T> {
     }
 
     #[inline(never)]
-    fn hold(&mut self, header: Header, body: T::Body<'_>) -> PostResult {
+    fn hold(&mut self, header: Header, body: &mut T::Body<'_>) -> PostResult {
         let key = (header.target, header.priority);
         let flow = self.flows.get(key).expect("it was just posted to");
-        let cost = message_cost(T::len(&body));
+        let cost = message_cost(T::len(body));
         limits::check(BACKLOG, self.most_waiting, flow.waiting.cost() + cost)?;
         flow.tells += u64::from(header.kind == Kind::Tell);
         (self.messages, self.tickets) = (self.messages + 1, self.tickets + 1);
@@ -268,7 +269,7 @@ impl<T: Transmit> Outbox<T> {
             ticket: self.tickets,
             header,
             cost: 0,
-            body: T::EMPTY,
+            body: T::empty(),
             _charge: None,
             waker: None,
         });
@@ -341,12 +342,12 @@ impl<T: Transmit> Outbox<T> {
     pub fn refund(&mut self, key: FlowKey, credit: Credit) {
         let Some(flow) = self.flows.get(key) else { return };
         flow.balance.refund(credit);
-        while let Some(next) = flow.waiting.pop_if(|next| flow.balance.covers(next.cost)) {
+        while let Some(mut next) = flow.waiting.pop_if(|next| flow.balance.covers(next.cost)) {
             if next.header.kind != Kind::Flush {
                 flow.balance.spend(next.cost);
                 flow.admitted = next.ticket;
             }
-            self.link.send(next.header, next.body);
+            self.link.send(next.header, &mut next.body);
             if let Some(waker) = next.waker {
                 waker.wake();
             }
@@ -517,7 +518,7 @@ impl<T: Transmit> Outbox<T> {
         token
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn resolve(&mut self, token: u64, answer: Answered<T::Reply>) {
         self.answers.resolve(token, answer);
     }
@@ -539,6 +540,6 @@ impl<T: Transmit> Outbox<T> {
 
 fn request_credit<T: Transmit>(link: &T, (actor, priority): FlowKey, request: Option<CreditRequest>) {
     if let Some(CreditRequest { wanted, given_up }) = request {
-        link.send(Header::new(Kind::CreditRequest, priority, actor, wanted as u64, given_up as u64), T::EMPTY);
+        link.send(Header::new(Kind::CreditRequest, priority, actor, wanted as u64, given_up as u64), &mut T::empty());
     }
 }

@@ -25,7 +25,10 @@ struct Wire {
 impl Transmit for Wire {
     type Body<'a> = Message;
     type Reply = u64;
-    const EMPTY: Message = Message { id: 0, bytes: 0 };
+
+    fn empty() -> Message {
+        Message { id: 0, bytes: 0 }
+    }
 
     fn peer(&self) -> NodeId {
         NodeId(1)
@@ -39,12 +42,12 @@ impl Transmit for Wire {
         body.bytes
     }
 
-    fn send(&self, header: Header, body: Message) {
-        self.frames.borrow_mut().push_back((header, body));
+    fn send(&self, header: Header, body: &mut Message) {
+        self.frames.borrow_mut().push_back((header, *body));
     }
 
-    fn keep(&self, body: Message) -> (Message, Option<Reservation>) {
-        (body, None)
+    fn keep(&self, body: &mut Message) -> (Message, Option<Reservation>) {
+        (*body, None)
     }
 }
 
@@ -73,7 +76,7 @@ impl Outbox<Wire> {
             origin: None,
             is_cancellable: false,
         };
-        self.post(envelope, token, message).map(|ticket| ticket.map(|ticket| *ticket)).map_err(|error| *error)
+        self.post(envelope, token, &mut { message }).map(|ticket| ticket.map(|ticket| *ticket)).map_err(|error| *error)
     }
 
     fn tell(&mut self, to: &Address, bytes: usize) -> Result<Option<Ticket>> {

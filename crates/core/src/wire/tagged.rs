@@ -53,13 +53,13 @@ impl ReadyToSend {
         Header { channel: element as u8, ..Header::new(Kind::ReadyToSend, priority, target, self.tag, self.send) }
     }
 
-    #[inline]
-    pub fn parse(header: &Header) -> Result<Self> {
+    #[inline(always)]
+    pub fn parse(header: &Header) -> Result<Self, Box<Error>> {
         let element = ElementCode::from_bits((header.target as u32 & 0xfff) << 8 | u32::from(header.channel));
         let mode = (header.target >> 12) as u8 & 15;
         let mode = TransferMode::from_repr(mode).filter(|mode| *mode != TransferMode::Delivered);
         let (Some(element), Some(mode)) = (element, mode) else {
-            return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)));
+            return Err(Error::malformed(format!("a tagged send is labelled {:#x}", header.target)).into());
         };
         Ok(Self {
             group: (header.target >> 32) as u32,

@@ -69,8 +69,8 @@ impl Reader for LocalReader {
             self.queue.is_filled.store(frames.len() > 1, Release);
             frames.pop_front()
         };
-        for (header, body) in std::iter::from_fn(pop).take(BURST) {
-            self.inlet.deliver(&header, body)?;
+        for (header, mut body) in std::iter::from_fn(pop).take(BURST) {
+            self.inlet.deliver(&header, &mut body).map_err(|error| *error)?;
         }
         // No cache line is contended, so there is no reason to let frames gather.
         Ok(BURST)

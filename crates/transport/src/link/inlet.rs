@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use conga_core::Result;
 use conga_core::limits::Limits;
 use conga_core::memory::MemoryFailure;
 use conga_core::path::Direction;
 use conga_core::selection::Lane;
 use conga_core::wire::{Decoded, Decoder, Header, Kind, Priority, Room, decode};
+use conga_core::{Error, Result};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 
 use super::{Link, Place};
@@ -18,7 +18,7 @@ use crate::memory::Pooled;
 /// What a rank does with frames. It is called by one thread at a time, but that may be any.
 pub trait Receiver: Send + Sync {
     /// An error means that the peer broke the protocol.
-    fn receive(&self, from: &Arc<Link>, header: &Header, body: Body<'_>) -> Result<()>;
+    fn receive(&self, from: &Arc<Link>, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>>;
 
     /// If this frame's body would only be copied to a call's buffer, passes that part of the buffer to `write`. It must
     /// be exactly as long as the body. This is called again for each part of the body, and may skip `write` once the
@@ -63,20 +63,25 @@ impl Inlet {
 
     /// Fails only if the peer breaks the protocol.
     #[inline(always)]
-    pub fn deliver(&self, header: &Header, body: Body<'_>) -> Result<()> {
+    pub fn deliver(&self, header: &Header, body: &mut Body<'_>) -> Result<(), Box<Error>> {
         let link = &self.link;
         if header.kind == Kind::Goodbye {
-            let _ = link.farewell.set(decode(&body.arrive()?.0)?);
-            return Ok(());
+            return self.hear_goodbye(body);
         }
         link.meter.count(false, self.lane, header, link.meter.start());
         if !link.order.admit(header) {
             return link.order.hold(header, body, &link.memory);
         }
         self.receiver.receive(link, header, body)?;
-        while let Some((header, body, _charge)) = link.order.release(header.priority).map(|early| *early) {
-            self.receiver.receive(link, &header, body)?;
+        while let Some(mut early) = link.order.release(header.priority) {
+            self.receiver.receive(link, &early.0, &mut early.1)?;
         }
+        Ok(())
+    }
+
+    #[cold]
+    fn hear_goodbye(&self, body: &mut Body<'_>) -> Result<(), Box<Error>> {
+        let _ = self.link.farewell.set(decode(&body.take().arrive().map_err(Error::from)?.0)?);
         Ok(())
     }
 
@@ -155,11 +160,11 @@ impl Inlet {
     }
 
     #[inline]
-    fn arrive(&self, header: &Header, body: Body<'_>) -> Result<()> {
+    fn arrive(&self, header: &Header, mut body: Body<'_>) -> Result<()> {
         let link = &*self.link;
         match header.kind {
             _ if link.lost.get().is_some() => return Ok(()),
-            Kind::Goodbye => return self.deliver(header, body),
+            Kind::Goodbye => return self.hear_goodbye(&mut body).map_err(|error| *error),
             Kind::Acknowledge => {
                 for (priority, sequence) in Priority::ALL.into_iter().zip([header.target, header.tag, header.token]) {
                     link.receipts.hear(priority, sequence as u32);
@@ -169,7 +174,7 @@ impl Inlet {
             }
             _ => link.receipts.hear(header.priority, header.acknowledged),
         }
-        self.deliver(header, body)?;
+        self.deliver(header, &mut body).map_err(|error| *error)?;
         if link.receipts.owe(header) {
             link.queues.lock().acknowledge(link);
         }

@@ -16,6 +16,7 @@ mod unacknowledged;
 
 use std::fmt;
 use std::mem::ManuallyDrop;
+use std::ops::Deref;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -195,11 +196,17 @@ impl Link {
 
     #[inline(always)]
     pub fn send_via(&self, header: Header, mut body: Body<'_>, via: Via) {
-        self.change(|queues| {
-            if !queues.try_write(self, header, &mut body, via) {
-                queues.enqueue(self, header, body, via);
-            }
-        })
+        self.send_from(header, &mut body, via);
+    }
+
+    /// As `send_via`, for a body that would be slow to move. It is spent afterwards.
+    #[inline(always)]
+    pub fn send_from(&self, header: Header, body: &mut Body<'_>, via: Via) {
+        let mut queues = self.queues.lock();
+        if !queues.try_write(self, header, body, via) {
+            queues.enqueue(self, header, body, via);
+        }
+        self.unlock(queues);
     }
 
     /// Sends `bytes` with no copy if it can, and otherwise as `send_via` does.
@@ -225,18 +232,26 @@ impl Link {
     /// `body` must be borrowed.
     #[inline(always)]
     pub fn try_send_body(&self, header: Header, body: &mut Body<'_>, via: Via) -> bool {
-        self.change(|queues| queues.try_write(self, header, body, via))
+        let mut queues = self.queues.lock();
+        let is_sent = queues.try_write(self, header, body, via);
+        self.unlock(queues);
+        is_sent
     }
 
     pub fn control(&self, priority: Priority, message: &Control) {
         self.send(Header::new(Kind::Control, priority, 0, 0, 0), Body::Borrowed(&encode(message)));
     }
 
-    /// Changes the queues, and hands whatever is left waiting to the worker.
-    #[inline(always)]
     fn change<R>(&self, change: impl FnOnce(&mut Queues) -> R) -> R {
         let mut queues = self.queues.lock();
         let result = change(&mut queues);
+        self.unlock(queues);
+        result
+    }
+
+    /// Hands whatever a change has left waiting to the worker.
+    #[inline(always)]
+    fn unlock(&self, queues: impl Deref<Target = Queues>) {
         let has_backlog = queues.has_backlog();
         let is_new = has_backlog && !self.has_backlog.load(Relaxed);
         self.has_backlog.store(has_backlog, Release);
@@ -247,7 +262,6 @@ impl Link {
         }
         self.was_sent_to.store(true, Relaxed);
         request_polling();
-        result
     }
 
     /// Writes what waited for room. Returns whether there was any room.

@@ -56,14 +56,16 @@ impl Order {
 
     /// Keeps a frame that is early, and drops one that is a duplicate.
     #[cold]
-    pub fn hold(&self, header: &Header, body: Body<'_>, memory: &RankMemory) -> Result<()> {
+    pub fn hold(&self, header: &Header, body: &mut Body<'_>, memory: &RankMemory) -> Result<(), Box<Error>> {
         let expected = self.expected(header.priority);
         if is_before(header.sequence, expected) {
             return Ok(());
         } else if header.sequence.wrapping_sub(expected) > MOST_AHEAD {
-            return Err(Error::malformed(format!("frame {} arrived in place of frame {expected}", header.sequence)));
+            return Err(
+                Error::malformed(format!("frame {} arrived in place of frame {expected}", header.sequence)).into()
+            );
         }
-        let (body, charge) = body.keep(&memory.queues);
+        let (body, charge) = body.take().keep(&memory.queues);
         self.has_early.store(true, Relaxed);
         self.early.lock().insert((header.priority, header.sequence), Box::new((*header, body, charge)));
         Ok(())

@@ -145,14 +145,14 @@ impl Queues {
     }
 
     #[inline(never)]
-    pub fn enqueue(&mut self, link: &Link, mut header: Header, body: Body<'_>, via: Via) {
+    pub fn enqueue(&mut self, link: &Link, mut header: Header, body: &mut Body<'_>, via: Via) {
         if self.is_closed {
             return;
         }
         let class = &mut self.classes[header.priority as usize];
         (header.len, header.sequence) = (body.len() as u32, class.next_sequence);
         class.next_sequence = header.sequence.wrapping_add(1);
-        let (body, _charge) = body.keep(&link.memory.staging);
+        let (body, _charge) = body.take().keep(&link.memory.staging);
         class.waiting.push_back(Queued { header, body, via, _charge });
     }
 

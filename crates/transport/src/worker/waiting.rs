@@ -39,6 +39,8 @@ pub fn while_blocking<R>(run: impl FnOnce() -> R) -> R {
 
 /// One call's wait. Its future polls this before it polls for its result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+// A whole word, so that moving a future does not copy padding in parts, which stalls.
+#[repr(usize)]
 pub enum Wait {
     #[default]
     Fresh,

@@ -4,11 +4,10 @@ use conga::prelude::*;
 use conga::{Collective, DataType, blocking};
 
 use crate::case::method::Timing;
-use futures::TryFutureExt;
 
 use super::caller::Caller;
 use super::{messages, sends, windows};
-use crate::case::{BufferKind, Case, CaseResult, Fallible, Repetition, Storage};
+use crate::case::{BufferKind, Case, Fallible};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -103,29 +102,36 @@ async fn barrier(world: &Group, caller: Caller) -> Fallible<f64> {
 async fn collective(rank: &Rank, options: &Options, kind: Collective, is_varied: bool, bytes: usize) -> Fallible<f64> {
     let (world, case) = (rank.world(), Case::sized(kind, DataType::F32, Sum, bytes, rank.size()));
     let counts = vec![case.count; rank.size()];
-    let report = if let Some(world) = options.caller.blocking::<_, blocking::Group>(world) {
-        let call = |mut input: Storage<f32>, mut output: Storage<f32>| {
+    let blocking = options.caller.blocking::<_, blocking::Group>(world);
+    let [source, mut input, mut output] = case.buffers::<f32>(rank, options.buffers).await?;
+    let (mut timing, has_input, root) = (Timing::new(world), case.has_input(rank), case.root);
+    while timing.again().await? {
+        if has_input {
+            input.rewrite(&source)?;
+        }
+        if let Some(world) = &blocking {
             let (from, into) = (input.on_host()?, output.on_host()?);
             match kind {
-                _ if is_varied => world.all_to_all_varied(from, into, &counts, &counts),
-                Collective::AllReduce => world.all_reduce(from, Sum),
-                Collective::Broadcast => world.broadcast(from, case.root),
-                Collective::AllGather => world.all_gather_into(from, into),
-                Collective::ReduceScatter => world.reduce_scatter_into(from, into, Sum),
-                _ => world.all_to_all_into(from, into),
-            }?;
-            Ok((input, output))
-        };
-        case.run_with(rank, options.buffers, Repetition::Timed, |input, output| std::future::ready(call(input, output)))
-            .await?
-    } else if is_varied {
-        let make = |input, output| world.all_to_all_varied(input, output, &counts, &counts).err_into();
-        case.run_with::<f32, _>(rank, options.buffers, Repetition::Timed, make).await?
-    } else {
-        case.run(rank, world, options.buffers, Repetition::Timed).await?
-    };
-    match report {
-        CaseResult { microseconds, wrong: 0 } => Ok(microseconds),
-        CaseResult { wrong, .. } => Err(format!("{case} gave {wrong} wrong elements").into()),
+                _ if is_varied => world.all_to_all_varied(from, into, &counts, &counts)?,
+                Collective::AllReduce => world.all_reduce(from, Sum)?,
+                Collective::Broadcast => world.broadcast(from, root)?,
+                Collective::AllGather => world.all_gather_into(from, into)?,
+                Collective::ReduceScatter => world.reduce_scatter_into(from, into, Sum)?,
+                _ => world.all_to_all_into(from, into)?,
+            }
+            continue;
+        }
+        match kind {
+            _ if is_varied => (input, output) = world.all_to_all_varied(input, output, &counts, &counts).await?,
+            Collective::AllReduce => input = world.all_reduce(input, Sum).await?,
+            Collective::Broadcast => input = world.broadcast(input, root).await?,
+            Collective::AllGather => (input, output) = world.all_gather_into(input, output).await?,
+            Collective::ReduceScatter => (input, output) = world.reduce_scatter_into(input, output, Sum).await?,
+            _ => (input, output) = world.all_to_all_into(input, output).await?,
+        }
+    }
+    match case.count_wrong(rank, input, output).await? {
+        0 => Ok(timing.microseconds()),
+        wrong => Err(format!("{case} gave {wrong} wrong elements").into()),
     }
 }

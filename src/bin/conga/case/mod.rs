@@ -91,52 +91,53 @@ impl Case {
         calls: Repetition,
     ) -> Fallible<CaseResult> {
         let Self { collective, op, root, .. } = self;
-        self.run_with::<T, _>(rank, buffers, calls, |input, output| async move {
-            Ok(match collective {
-                Collective::Barrier => group.barrier().await.map(|()| (input, output))?,
-                Collective::AllReduce => (group.all_reduce(input, op).await?, output),
-                Collective::Broadcast => (group.broadcast(input, root).await?, output),
-                Collective::Reduce => (group.reduce(input, op, root).await?, output),
-                Collective::Scan => (group.scan(input, op).await?, output),
-                Collective::ExclusiveScan => (group.exclusive_scan(input, op).await?, output),
-                Collective::AllGather => group.all_gather_into(input, output).await?,
-                Collective::Gather => group.gather_into(input, output, root).await?,
-                Collective::Scatter => group.scatter_into(input, output, root).await?,
-                Collective::ReduceScatter => group.reduce_scatter_into(input, output, op).await?,
-                Collective::AllToAll => group.all_to_all_into(input, output).await?,
-                other => return Err(format!("there is no benchmark for {other}").into()),
-            })
-        })
-        .await
-    }
-
-    /// `make` makes the call, given the input and the output. One that works in place has only the input.
-    pub async fn run_with<T: Sample, F: Future<Output = Fallible<(Storage<T>, Storage<T>)>>>(
-        self,
-        rank: &Rank,
-        buffers: BufferKind,
-        calls: Repetition,
-        make: impl Fn(Storage<T>, Storage<T>) -> F,
-    ) -> Fallible<CaseResult> {
-        let (world, Self { collective, op, root, count, .. }) = (rank.world(), self);
-        let [inputs, outputs] = collective.blocks(rank.size()).map(|blocks| blocks * count);
-        let values: Vec<_> = (0..inputs).map(|index| T::given(op, rank.id(), index)).collect();
-        let source = Storage::filled(rank, buffers, &values).await?;
-        let apart = vec![T::zeroed(); if collective.is_in_place() { 0 } else { outputs }];
-        let (mut input, mut output) =
-            (Storage::filled(rank, buffers, &values).await?, Storage::filled(rank, buffers, &apart).await?);
-        let (mut timing, mut untimed) = (matches!(calls, Repetition::Timed).then(|| Timing::new(world)), 0..2);
+        let [source, mut input, mut output] = self.buffers::<T>(rank, buffers).await?;
+        let (mut timing, mut untimed) = (matches!(calls, Repetition::Timed).then(|| Timing::new(rank.world())), 0..2);
+        let has_input = self.has_input(rank);
         while if let Some(timing) = &mut timing { timing.again().await? } else { untimed.next().is_some() } {
-            if !matches!(collective, Collective::Broadcast | Collective::Scatter) || rank.id() == root {
+            if has_input {
                 input.rewrite(&source)?;
             }
-            (input, output) = make(input, output).await?;
+            match collective {
+                Collective::Barrier => group.barrier().await?,
+                Collective::AllReduce => input = group.all_reduce(input, op).await?,
+                Collective::Broadcast => input = group.broadcast(input, root).await?,
+                Collective::Reduce => input = group.reduce(input, op, root).await?,
+                Collective::Scan => input = group.scan(input, op).await?,
+                Collective::ExclusiveScan => input = group.exclusive_scan(input, op).await?,
+                Collective::AllGather => (input, output) = group.all_gather_into(input, output).await?,
+                Collective::Gather => (input, output) = group.gather_into(input, output, root).await?,
+                Collective::Scatter => (input, output) = group.scatter_into(input, output, root).await?,
+                Collective::ReduceScatter => (input, output) = group.reduce_scatter_into(input, output, op).await?,
+                Collective::AllToAll => (input, output) = group.all_to_all_into(input, output).await?,
+                other => return Err(format!("there is no benchmark for {other}").into()),
+            }
         }
-        let microseconds = timing.map_or(0.0, Timing::microseconds);
+        Ok(CaseResult {
+            microseconds: timing.map_or(0.0, Timing::microseconds),
+            wrong: self.count_wrong(rank, input, output).await?,
+        })
+    }
 
-        let result = if collective.is_in_place() { input } else { output }.read()?;
+    /// What the input is rewritten from, the input, and the output. That is empty if the call works in place.
+    pub async fn buffers<T: Sample>(&self, rank: &Rank, kind: BufferKind) -> Fallible<[Storage<T>; 3]> {
+        let [inputs, outputs] = self.collective.blocks(rank.size()).map(|blocks| blocks * self.count);
+        let values: Vec<_> = (0..inputs).map(|index| T::given(self.op, rank.id(), index)).collect();
+        let apart = vec![T::zeroed(); if self.collective.is_in_place() { 0 } else { outputs }];
+        let filled = |values| Storage::filled(rank, kind, values);
+        Ok([filled(&values).await?, filled(&values).await?, filled(&apart).await?])
+    }
+
+    /// Whether the call reads this rank's input, which must then be rewritten each time.
+    pub fn has_input(&self, rank: &Rank) -> bool {
+        !matches!(self.collective, Collective::Broadcast | Collective::Scatter) || rank.id() == self.root
+    }
+
+    /// The wrong elements that a call has left on all ranks.
+    pub async fn count_wrong<T: Sample>(&self, rank: &Rank, input: Storage<T>, output: Storage<T>) -> Fallible<u64> {
+        let result = if self.collective.is_in_place() { input } else { output }.read()?;
         let wrong = result.iter().enumerate().filter(|(index, found)| **found != self.expected(rank, *index)).count();
-        Ok(CaseResult { microseconds, wrong: world.all_reduce([wrong as u64], Sum).await?[0] })
+        Ok(rank.world().all_reduce([wrong as u64], Sum).await?[0])
     }
 
     /// The serial answer.

@@ -22,6 +22,7 @@ pub enum Storage<T> {
 impl<T: Sample> Buffer for Storage<T> {
     type Element = T;
 
+    #[inline]
     fn memory(&mut self) -> Memory<'_, T> {
         match self {
             Self::Heap(buffer) => buffer.memory(),
@@ -56,6 +57,7 @@ impl<T: Sample> Storage<T> {
     }
 
     /// On a GPU this only queues the copy: the collective must wait for it.
+    #[inline]
     pub fn rewrite(&mut self, from: &Self) -> Fallible<()> {
         match (self, from) {
             (Self::Heap(into), Self::Heap(from)) => into.copy_from_slice(from),

@@ -171,12 +171,32 @@ struct ShmReader {
     inlet: Inlet,
 }
 
-/// A block that this rank has no room to map fails only its own frame.
 #[cold]
-fn unmapped(me: NodeId, len: usize) -> Body<'static> {
-    let mut failure = MemoryFailure::physical(MemoryKind::Shared, len, None);
-    (failure.domain.kind, failure.domain.rank) = (DomainKind::Staging, me.index());
-    Body::Lost(Box::new(failure))
+fn malformed(problem: impl std::fmt::Display) -> Box<Error> {
+    Error::malformed(problem).into()
+}
+
+/// The body of `len` bytes for which a record holds this description.
+#[inline(never)]
+fn described(arena: &Arc<PeerArena>, me: NodeId, description: &[u8], len: usize) -> Result<Body<'static>, Box<Error>> {
+    if let Ok(failure) = Failure::try_from(description) {
+        return Ok(Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure)))));
+    }
+    let offset = Offset::try_from(description).map_err(|_| malformed("a frame's length is not its record's"))?;
+    let offset = u64::from_ne_bytes(offset);
+    // SAFETY: the neighbour has proved the key, and names a block in its ring only to give it away.
+    match unsafe { arena.adopt(offset, len) } {
+        Ok(block) => Ok(Body::Adopted(block)),
+        Err(error) if error.raw_os_error().is_none() => Err(malformed(error)),
+        // A block that this rank has no room to map fails only its own frame.
+        Err(_) => {
+            // SAFETY: as above, and it was not adopted.
+            unsafe { arena.discard(offset) };
+            let mut failure = MemoryFailure::physical(MemoryKind::Shared, len, None);
+            (failure.domain.kind, failure.domain.rank) = (DomainKind::Staging, me.index());
+            Ok(Body::Lost(Box::new(failure)))
+        }
+    }
 }
 
 impl Reader for ShmReader {
@@ -210,30 +230,15 @@ impl Reader for ShmReader {
     }
 
     fn read(&mut self, spared: Option<Priority>) -> Result<usize> {
+        let Self { arena, me, inlet, .. } = self;
         let open = |record: &[u8]| {
-            let (head, rest) = record.split_first_chunk().ok_or_else(|| Error::malformed("a frame has no header"))?;
-            let header = Header::parse(head, &self.inlet.limits).map_err(|error| *error)?;
-            let len = header.len as usize;
-            let body = if len == rest.len() {
-                Body::Borrowed(rest)
-            } else if let Ok(offset) = Offset::try_from(rest) {
-                let offset = u64::from_ne_bytes(offset);
-                // SAFETY: the neighbour has proved the key, and names a block in its ring only to give it away.
-                match unsafe { self.arena.adopt(offset, len) } {
-                    Ok(block) => Body::Adopted(block),
-                    Err(error) if error.raw_os_error().is_none() => return Err(Error::malformed(error)),
-                    Err(_) => {
-                        // SAFETY: as above, and it was not adopted.
-                        unsafe { self.arena.discard(offset) };
-                        unmapped(self.me, len)
-                    }
-                }
-            } else if let Ok(failure) = Failure::try_from(rest) {
-                Body::Lost(Box::new(MemoryFailure::from_words(bytemuck::cast(failure))))
-            } else {
-                return Err(Error::malformed("a frame's length is not its record's"));
-            };
-            self.inlet.deliver(&header, body)
+            let (head, rest) = record.split_first_chunk().ok_or_else(|| malformed("a frame has no header"))?;
+            let header = Header::parse(head, &inlet.limits)?;
+            let mut body = Body::Borrowed(rest);
+            if header.len as usize != rest.len() {
+                body = described(arena, *me, rest, header.len as usize)?;
+            }
+            inlet.deliver(&header, &mut body)
         };
         let mut frames = 0;
         let rings = Priority::ALL.into_iter().zip(&mut self.rings);
@@ -242,7 +247,7 @@ impl Reader for ShmReader {
             while left > 0
                 && let Some(result) = ring.pop(open).map_err(|_| Error::malformed("a record runs past its ring"))?
             {
-                result?;
+                result.map_err(|error| *error)?;
                 left -= 1;
             }
             frames += BURST - left;
