@@ -298,6 +298,9 @@ fn flush(
     deadline: Option<Duration>,
 ) -> BoxFuture<'static, Result<()>> {
     let (flushed, Address { node, name, .. }) = (peer.flush(to, priority), to.clone());
+    if deadline.is_none() {
+        return flushed.boxed();
+    }
     peer.waits.limit(deadline, flushed, move || flushing(&name, node)).boxed()
 }
 

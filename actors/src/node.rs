@@ -201,6 +201,7 @@ impl Receiver for Node {
             Kind::Tell
             | Kind::Ask
             | Kind::Flush
+            | Kind::Flushed
             | Kind::CreditRequest
             | Kind::Reply
             | Kind::Item

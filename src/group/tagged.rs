@@ -298,7 +298,7 @@ impl Group {
         tag: Option<u64>,
     ) -> Result<Transfer, Box<Error>> {
         let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank).map_err(Box::new)).transpose()?, tag };
-        let (members, deadline) = (from.is_none().then(|| self.members().nodes.clone()), self.options.deadline);
+        let (members, deadline) = (from.is_none().then(|| &self.members().nodes), self.options.deadline);
         self.node().transfers.post(Receive { pattern, members, element, deadline }, parts)
     }
 }

@@ -22,7 +22,7 @@ use super::run::Run;
 /// The most that a replay's buffers, or its scratch, may hold.
 pub const REPLAY_BYTES: usize = 64 << 10;
 
-/// A longer call gains nothing by a replay on a network, where no piece is used in place. It is pipelined instead.
+/// A longer call gains nothing by a replay on a network. It is pipelined instead.
 pub(super) const NETWORK_BYTES: usize = 8 << 10;
 
 enum FoldSource {
@@ -47,6 +47,7 @@ pub(super) struct Replay {
     /// The header of every piece, apart from the group's and the call's numbers and the length.
     header: Header,
     steps: Vec<Step>,
+    only_receives: bool,
     pub scratch_bytes: usize,
     /// The counts of the call that it repeats. Its key has only their hash.
     pub counts: [Vec<usize>; 2],
@@ -115,7 +116,14 @@ impl Replay {
             steps.push(Step::Fold { into, sources, reduction: run.reduction(fold, converts) });
         }
         let header = run.piece_id(0).header(run.priority);
-        Some(Self { call: *call, header, steps, scratch_bytes: layout.scratch_bytes(), counts })
+        Some(Self {
+            call: *call,
+            header,
+            steps,
+            only_receives: plan.sends.is_empty(),
+            scratch_bytes: layout.scratch_bytes(),
+            counts,
+        })
     }
 
     /// Makes the sends that come before the first fold, for as long as their lanes take them at once.
@@ -185,8 +193,11 @@ impl Replay {
                 FoldSource::Local(ref region) => buffers.source(region),
                 FoldSource::Piece { from, bytes, stage, pair_count } => Source::Bytes(
                     match exchange.front(from, 0) {
-                        None => ring_reader
-                            .watch_for(&exchange.known(from)?.peer, self.header(*group, *number, bytes, pair_count))?,
+                        None => ring_reader.watch_for(
+                            &exchange.known(from)?.peer,
+                            self.header(*group, *number, bytes, pair_count),
+                            self.only_receives,
+                        )?,
                         Some((_, piece)) => piece.body.as_deref().filter(|body| {
                             (piece.number, piece.call, piece.mode, body.len())
                                 == (*number, self.call.plus(pair_count), TransferMode::Buffered, bytes)

@@ -14,7 +14,7 @@ use conga_core::mailbox::{Queued, Source, handler_cost};
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
 use conga_core::{Error, NodeId, Result};
-use conga_transport::recycled::{Recycle, Recycled, Spares};
+use conga_transport::recycled::{Recycle, Recycled, Spare, Spares};
 use conga_transport::{Body, Payload, Via};
 
 use super::flow::InFlow;
@@ -111,9 +111,18 @@ impl Letter {
             flow.arrive(bytes as usize, memory)?;
         }
         let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
-        let mut letter = Self(Recycled::new(|| {
-            let (flow, body) = (flow.clone(), (kind != Kind::Flush).then_some(body));
-            LetterState { flow, kind, token, fingerprint, running: None, body, bytes, memory, answered: false, demand }
+        let (spare, body) = (Spare::take(), (kind != Kind::Flush).then_some(body));
+        let mut letter = Self(spare.fill(LetterState {
+            flow: flow.clone(),
+            kind,
+            token,
+            fingerprint,
+            running: None,
+            body,
+            bytes,
+            memory,
+            answered: false,
+            demand,
         }));
         let Some(failure) = lost else { return Ok(flow.mailbox.push(letter)) };
         letter.refuse(Refusal::OutOfMemory(*failure));
@@ -284,7 +293,7 @@ impl LetterState {
         }
         if self.kind == Kind::Flush {
             let (actor, tells, token) = (self.flow.mailbox.id, self.fingerprint, self.token);
-            self.flow.peer.control(self.flow.priority, &Control::Flushed { actor, tells, token });
+            self.flow.peer.send(Header::new(Kind::Flushed, self.flow.priority, actor, tells, token), Body::EMPTY);
         } else if !self.answered {
             let dropped = || Refusal::Rejected("its handler's future panicked or was dropped".into());
             self.refuse(self.flow.mailbox.fate().unwrap_or_else(dropped));

@@ -161,6 +161,7 @@ impl Messenger {
                 let credit = Credit { read: header.tag as usize, widened: header.token as isize >> 8 };
                 peer.outbox.lock().refund((header.target, priority), credit);
             }
+            Kind::Flushed => peer.outbox.lock().flushed((header.target, header.priority), header.tag, header.token),
             Kind::ReplyCredit => peer.inbound.replies_taken(header.tag),
             _ => deliver(self, peer, header, body)?,
         }
@@ -180,7 +181,6 @@ impl Messenger {
             Control::Found { token, actor } => {
                 peer.outbox.lock().resolve(token, Ok(Answer::Found(actor.map(Box::new))))
             }
-            Control::Flushed { actor, tells, token } => peer.outbox.lock().flushed((actor, priority), tells, token),
             Control::Refused { actor, token, fingerprint, why, is_unopened } => {
                 peer.outbox.lock().refuse((actor, priority), token, fingerprint, why, is_unopened);
             }

@@ -61,10 +61,10 @@ pub struct Send<'a> {
     pub route: Option<Route>,
 }
 
-pub struct Receive {
+pub struct Receive<'a> {
     pub pattern: Pattern,
     /// Those who may send, if the pattern names none.
-    pub members: Option<Arc<[NodeId]>>,
+    pub members: Option<&'a Arc<[NodeId]>>,
     pub element: ElementCode,
     pub deadline: Option<Duration>,
 }
@@ -149,7 +149,7 @@ impl Transfers {
 
     /// Posts a receive. With no `parts` it is a probe, which leaves the send where it is.
     #[inline(always)]
-    pub fn post(self: &Arc<Self>, receive: Receive, parts: Option<Parts>) -> Result<Transfer, Box<Error>> {
+    pub fn post(self: &Arc<Self>, receive: Receive<'_>, parts: Option<Parts>) -> Result<Transfer, Box<Error>> {
         // It takes the fields apart, since a struct that was just written is slow to copy.
         #[inline(never)]
         fn post(
@@ -159,7 +159,7 @@ impl Transfers {
             from: Option<NodeId>,
             tag: Option<u64>,
             element: ElementCode,
-            members: Option<Arc<[NodeId]>>,
+            members: Option<&Arc<[NodeId]>>,
         ) -> Result<u64, Box<Error>> {
             let mut matcher = transfers.matcher.lock();
             let number = matcher.post(Pattern { group, from, tag }, members, element, parts);

@@ -9,7 +9,7 @@ use conga_core::wire::Header;
 use conga_core::{Error, Result};
 use conga_kernels::device::Span;
 use conga_transport::loan::Lending;
-use conga_transport::recycled::{Recycle, Recycled, Spares};
+use conga_transport::recycled::{Recycle, Recycled, Spare, Spares};
 use conga_transport::{Body, CallBuffer, Link, Place};
 use smallvec::SmallVec;
 
@@ -75,21 +75,18 @@ impl Parts {
         Ok(if gpu.bytes().is_some() {
             Operand::seen(buffer, gpu)?.into()
         } else {
-            Self::of(|| Operand::on_host(buffer))
+            Self::of(Spare::take(), Operand::on_host(buffer))
         })
     }
 
     #[inline(always)]
-    fn of(operand: impl FnOnce() -> Operand) -> Self {
-        Self(Recycled::new(|| {
-            let operand = operand();
-            let end = operand.bytes();
-            Buffers {
-                loan: Lending::default(),
-                buffers: SmallVec::from_buf([(operand, end)]),
-                gpu: None,
-                outcome: None,
-            }
+    fn of(spare: Spare<Buffers>, operand: Operand) -> Self {
+        let end = operand.bytes();
+        Self(spare.fill(Buffers {
+            loan: Lending::default(),
+            buffers: SmallVec::from_buf([(operand, end)]),
+            gpu: None,
+            outcome: None,
         }))
     }
 
@@ -118,7 +115,7 @@ impl Parts {
     }
 
     /// Takes back the buffer, from parts that were made of only one.
-    #[inline]
+    #[inline(always)]
     pub fn into_buffer<B: Buffer>(mut self) -> B {
         self.buffers.pop().expect("one buffer went in").0.take()
     }
@@ -127,13 +124,13 @@ impl Parts {
 impl From<Operand> for Parts {
     #[inline]
     fn from(operand: Operand) -> Self {
-        Self::of(|| operand)
+        Self::of(Spare::take(), operand)
     }
 }
 
 impl Default for Parts {
     fn default() -> Self {
-        Self(Recycled::new(Buffers::default))
+        Self(Spare::take().fill(Buffers::default()))
     }
 }
 

@@ -95,7 +95,7 @@ impl TagMatcher {
     pub fn post(
         &mut self,
         pattern: Pattern,
-        members: Option<Arc<[NodeId]>>,
+        members: Option<&Arc<[NodeId]>>,
         element: ElementCode,
         mut parts: Option<Parts>,
     ) -> Result<u64, Box<Error>> {
@@ -105,10 +105,18 @@ impl TagMatcher {
             parts.bind(&self.services.devices)?;
         }
         let number = self.next_number();
-        self.calls.open_with(number, || {
-            let (arrival, asked, done, cursor, ticks) = Default::default();
-            Some(Receiving { pattern, members, element, parts, arrival, asked, done, cursor, ticks })
-        });
+        let (open, (arrival, asked, done, cursor, ticks)) = (self.calls.opener(number), Default::default());
+        open(Some(Receiving {
+            pattern,
+            members: members.cloned(),
+            element,
+            parts,
+            arrival,
+            asked,
+            done,
+            cursor,
+            ticks,
+        }));
         match self.unmatched.oldest_send(pattern) {
             Some(arrival) => {
                 let label = self.arrivals[&arrival].envelope.label();

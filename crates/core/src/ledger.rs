@@ -20,8 +20,7 @@ impl Ledger {
             return Ok(());
         };
         if self.calls.len() == index as usize {
-            // Pushing the entry itself would build it aside, and stall on copying it.
-            *self.calls.push_back_mut(None) = Some((rank as u32, call.common()));
+            self.calls.push_back(Some((rank as u32, call.common())));
             return Ok(());
         }
         self.compare(index, rank, call)

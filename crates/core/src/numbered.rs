@@ -16,6 +16,22 @@ pub struct Numbered<T> {
     len: usize,
 }
 
+pub struct Vacancy<'a, T> {
+    slot: &'a mut Option<(u64, T)>,
+    len: &'a mut usize,
+    number: u64,
+}
+
+impl<'a, T> Vacancy<'a, T> {
+    #[inline(always)]
+    pub fn fill(self, value: T) -> &'a mut T {
+        *self.len += 1;
+        // The compiler cannot see that there is nothing to drop.
+        std::mem::forget(self.slot.replace((self.number, value)));
+        &mut self.slot.as_mut().expect("it was just filled").1
+    }
+}
+
 impl<T> Default for Numbered<T> {
     fn default() -> Self {
         Self { slots: Vec::new(), others: FxHashMap::default(), len: 0 }
@@ -35,21 +51,17 @@ impl<T> Numbered<T> {
     /// The number must be new.
     #[inline(always)]
     pub fn insert(&mut self, number: u64, value: T) -> &mut T {
-        self.insert_with(number, || value)
+        self.vacancy(number).fill(value)
     }
 
-    /// As `insert`. `make` runs once the slot is at hand, so that the value is built in it.
+    /// The slot for a new number. Take it before making a large value, which is then built in it and never moved.
     #[inline(always)]
-    pub fn insert_with(&mut self, number: u64, make: impl FnOnce() -> T) -> &mut T {
+    pub fn vacancy(&mut self, number: u64) -> Vacancy<'_, T> {
         let mut slot = self.slot_of(number);
         if !matches!(self.slots.get(slot), Some(None)) {
             slot = self.vacate(number);
         }
-        self.len += 1;
-        let vacant = &mut self.slots[slot];
-        // The compiler cannot see that there is nothing to drop.
-        std::mem::forget(vacant.replace((number, make())));
-        &mut vacant.as_mut().expect("it was just filled").1
+        Vacancy { slot: &mut self.slots[slot], len: &mut self.len, number }
     }
 
     /// Frees the slot for `number`, and returns its index. The older entry moves to the hash map, since it is the less

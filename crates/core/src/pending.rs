@@ -37,13 +37,15 @@ impl<T, S> Pending<T, S> {
 
     #[inline(always)]
     pub fn open(&mut self, number: u64, state: S) {
-        self.open_with(number, || state);
+        self.opener(number)(state);
     }
 
-    /// As `open`, for a state that would be slow to move.
+    /// As `open`, in two steps, for a state that would be slow to move. Make that after the first.
     #[inline(always)]
-    pub fn open_with(&mut self, number: u64, state: impl FnOnce() -> S) {
-        self.0.insert_with(number, || CallState::Waiting(state(), None));
+    pub fn opener(&mut self, number: u64) -> impl FnOnce(S) {
+        let vacancy = self.0.vacancy(number);
+        #[inline(always)]
+        move |state| _ = vacancy.fill(CallState::Waiting(state, None))
     }
 
     /// The owner's state of a call that is waiting.

@@ -119,7 +119,7 @@ pub trait Reader: Send {
     /// A hint that several frames have gathered.
     fn prefetch(&self) {}
 
-    /// The next frame of one priority, if it can be read in place. A body that is in a block is not included.
+    /// The next bytes of one priority, where they lie. They can be used there if they are exactly one whole frame.
     fn peek(&self, _: Priority) -> Option<&[u8]> {
         None
     }

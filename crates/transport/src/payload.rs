@@ -8,7 +8,7 @@ use conga_core::memory::{MemoryFailure, MemoryKind};
 use conga_core::wire::aligned_copy;
 
 use crate::Body;
-use crate::recycled::{Recycle, Recycled, Spares};
+use crate::recycled::{Recycle, Recycled, Spare, Spares};
 
 /// A body up to this length has no memory of its own, so none is charged for it.
 pub const TINY_BYTES: usize = 32;
@@ -55,7 +55,7 @@ impl Payload {
 
     #[inline(always)]
     fn tiny(bytes: &[u8]) -> Self {
-        let mut storage = Recycled::new(|| Storage::Tiny(Aligned([0, 0]), bytes.len()));
+        let mut storage = Spare::take().fill(Storage::Tiny(Aligned([0, 0]), bytes.len()));
         if let Storage::Tiny(room, _) = &mut *storage {
             bytemuck::bytes_of_mut(&mut room.0)[..bytes.len()].copy_from_slice(bytes);
         }
@@ -69,7 +69,7 @@ impl Payload {
     /// `bytes` must be aligned.
     #[inline]
     pub fn holding(bytes: Bytes) -> Self {
-        Self(Recycled::new(|| Storage::Held(bytes)))
+        Self(Spare::take().fill(Storage::Held(bytes)))
     }
 
     /// Its memory, unless it is tiny.

@@ -18,14 +18,20 @@ pub trait Recycle: Sized + 'static {
 #[derive(Debug)]
 pub struct Recycled<T: Recycle>(Option<Box<Option<T>>>);
 
-impl<T: Recycle> Recycled<T> {
-    /// `make` runs once the box is at hand, so that the value is built in it.
+/// An empty box. Take it before making its value, which is then built in it and never moved.
+pub struct Spare<T>(Box<Option<T>>);
+
+impl<T: Recycle> Spare<T> {
     #[inline(always)]
-    pub fn new(make: impl FnOnce() -> T) -> Self {
-        let mut spare = T::SPARES.try_with(|spares| spares.borrow_mut().pop()).ok().flatten().unwrap_or_default();
-        // It is empty. An assignment would build the value aside, and move it in after dropping the old one.
-        std::mem::forget(spare.replace(make()));
-        Self(Some(spare))
+    pub fn take() -> Self {
+        Self(T::SPARES.try_with(|spares| spares.borrow_mut().pop()).ok().flatten().unwrap_or_default())
+    }
+
+    #[inline(always)]
+    pub fn fill(mut self, value: T) -> Recycled<T> {
+        // The compiler cannot see that there is nothing to drop.
+        std::mem::forget(self.0.replace(value));
+        Recycled(Some(self.0))
     }
 }
 

@@ -17,12 +17,6 @@ pub enum Control {
         token: u64,
         actor: Option<Found>,
     },
-    /// Everything sent before the flush `token` has been handled or refused. `tells` is its tag.
-    Flushed {
-        actor: u64,
-        tells: u64,
-        token: u64,
-    },
     /// A message with this fingerprint was not handled. `token` is `None` for a tell.
     Refused {
         actor: u64,

@@ -53,6 +53,12 @@ impl<R: Room> Decoder<R> {
         Self { limits, spill: Vec::new(), frame: None }
     }
 
+    /// Whether the next byte begins a frame.
+    #[inline]
+    pub fn is_between_frames(&self) -> bool {
+        self.frame.is_none() && self.spill.is_empty()
+    }
+
     /// Hands every frame that `input` completes to `receive`. `room` is asked for each large body.
     pub fn feed(
         &mut self,

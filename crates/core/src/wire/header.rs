@@ -42,6 +42,8 @@ pub enum Kind {
     Ask,
     /// Answer `token` once actor `target` has handled what came before, which includes `tag` tells.
     Flush,
+    /// The answer to a `Flush`, with the same fields.
+    Flushed,
     /// The answer to `token`, or the end of its items.
     Reply,
     /// The next item of the stream that answers `token`.
@@ -138,6 +140,15 @@ impl Header {
         let first = u64::from(self.len) | class << 32;
         let second = u64::from(self.sequence) | u64::from(self.acknowledged) << 32;
         bytemuck::cast([first, second, self.target, self.tag, self.token].map(u64::to_le))
+    }
+
+    /// Whether `bytes` are this header's, whatever they acknowledge.
+    #[inline(always)]
+    pub fn matches(&self, bytes: &[u8; HEADER_BYTES]) -> bool {
+        let [found, own] =
+            [*bytes, self.to_bytes()].map(|bytes| bytemuck::cast::<_, [u64; 5]>(bytes).map(u64::from_le));
+        let differs = |word: usize| found[word] ^ own[word];
+        differs(0) | differs(1) << 32 | differs(2) | differs(3) | differs(4) == 0
     }
 
     /// Refuses an oversized frame before anything is allocated for it.

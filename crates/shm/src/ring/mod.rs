@@ -99,11 +99,13 @@ impl Producer {
         true
     }
 
-    /// Prefetches the lines for another record of `len` bytes, which takes about as long as writing one does.
+    /// Prefetches the lines for a later record of `len` bytes, which takes about as long as writing one does. It is the
+    /// third from now, since the consumer's own prefetcher would take nearer lines back.
     #[inline]
     pub fn prepare(&self, len: usize) {
-        let end = (self.tail + lines_for(len)).min(self.known_head + self.lines.count() as u64);
-        (self.tail + 1..end).for_each(|line| self.lines.prefetch(line));
+        let lines = lines_for(len);
+        let end = (self.tail + 3 * lines).min(self.known_head + self.lines.count() as u64);
+        (self.tail + 2 * lines + 1..end).for_each(|line| self.lines.prefetch(line));
     }
 }
 

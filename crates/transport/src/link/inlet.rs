@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use conga_core::limits::Limits;
-use conga_core::memory::MemoryFailure;
+use conga_core::memory::{MemoryFailure, MemoryKind};
 use conga_core::path::Direction;
-use conga_core::selection::Lane;
+use conga_core::selection::{Lane, Operation};
 use conga_core::wire::{Decoded, Decoder, Header, Kind, Priority, Room, decode};
 use conga_core::{Error, Result};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -187,6 +187,12 @@ impl Link {
     #[inline(always)]
     pub(crate) fn as_next(&self, header: Header) -> Header {
         Header { sequence: self.order.expected(header.priority), ..header }
+    }
+
+    /// Whether the peer would send this frame by `lane`, and no later frame waits for it.
+    pub(crate) fn is_next_on(&self, lane: Lane, header: &Header) -> bool {
+        let route = self.route(Operation::Message, MemoryKind::Host, header.len as usize);
+        route.is_some_and(|route| route.lane == lane) && !self.order.has_early()
     }
 
     /// Counts a frame that was read in place.

@@ -37,8 +37,12 @@ impl Order {
         self.expected[priority as usize].load(Relaxed)
     }
 
-    /// Counts the next frame. A frame that was read in place needs no `release`: it came by the link's only lane, so no
-    /// other can have arrived early.
+    #[inline]
+    pub fn has_early(&self) -> bool {
+        self.has_early.load(Relaxed)
+    }
+
+    /// Counts the next frame. One is read in place only while none is early, so it needs no `release`.
     #[inline]
     pub fn pass(&self, priority: Priority) {
         self.expected[priority as usize].store(self.expected(priority).wrapping_add(1), Relaxed);
@@ -73,7 +77,7 @@ impl Order {
 
     #[inline]
     pub fn release(&self, priority: Priority) -> Option<Box<Early>> {
-        if !self.has_early.load(Relaxed) {
+        if !self.has_early() {
             return None;
         }
         let mut early = self.early.lock();

@@ -1,10 +1,13 @@
-//! Lets a call that knows which frame comes next wait briefly for it, and read it in place in its ring.
+//! Lets a call that knows which frame comes next wait briefly for it, and read it in place: in its ring, or
+//! in a packet of the fabric.
 
 use std::cell::RefCell;
 
+use conga_core::selection::Lane;
 use conga_core::wire::{HEADER_BYTES, Header};
 
 use super::poller::HAS_REPLAYED;
+use super::rings::REST;
 use super::{StateGuard, Worker};
 use crate::Link;
 use crate::spinning::{Spin, Spinner};
@@ -14,6 +17,8 @@ pub struct RingReader<'a> {
     state: Option<StateGuard<'a>>,
     /// One time limit covers all of its waits.
     spin: RefCell<Spin>,
+    /// No other rank needs this CPU.
+    may_rest: bool,
 }
 
 impl Worker {
@@ -28,7 +33,7 @@ impl Worker {
         if state.is_some() {
             self.count_progress();
         }
-        RingReader { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into() }
+        RingReader { state, spin: Spin::new(Spinner::Replay, self.is_crowded).into(), may_rest: !self.is_crowded }
     }
 }
 
@@ -39,14 +44,22 @@ impl RingReader<'_> {
         (self.state.is_some() && self.spin.borrow_mut().again()).then_some(())
     }
 
-    /// The body of the neighbour's next frame at the header's priority, if that comes soon and has this header.
+    /// The body of the peer's next frame at the header's priority, if that comes soon on a polled lane and has this
+    /// header. A call that `only_receives` lets a streaming peer get ahead, as the worker does.
     #[inline(always)]
-    pub fn watch_for(&self, link: &Link, header: Header) -> Option<&[u8]> {
-        let (reader, wanted) = (&self.state.as_ref()?.rings.of(link)?.reader, link.as_next(header).to_bytes());
+    pub fn watch_for(&self, link: &Link, header: Header, only_receives: bool) -> Option<&[u8]> {
+        let (polled, wanted) = (self.state.as_ref()?.rings.of(link)?, link.as_next(header));
+        if polled.lane != Lane::Shm && !link.is_next_on(polled.lane, &header) {
+            return None;
+        }
+        let mut rests = only_receives && polled.is_streaming() && self.may_rest;
         loop {
-            if let Some(record) = reader.peek(header.priority) {
+            if let Some(record) = polled.reader.peek(header.priority) {
                 let (found, body) = record.split_first_chunk::<HEADER_BYTES>()?;
-                return (*found == wanted && body.len() == header.len as usize).then_some(body);
+                return (wanted.matches(found) && body.len() == header.len as usize).then_some(body);
+            }
+            if std::mem::take(&mut rests) {
+                (0..REST).for_each(|_| std::hint::spin_loop());
             }
             self.wait()?;
         }
@@ -57,7 +70,7 @@ impl RingReader<'_> {
     pub fn take(&mut self, link: &Link, header: &Header) {
         let polled = self.state.as_mut().and_then(|state| state.rings.of_mut(link)).expect("it was watched");
         polled.reader.skip(header.priority);
-        polled.replayed = Some(header.priority);
+        polled.note_replayed(header.priority);
         link.pass(polled.lane, header);
     }
 }

@@ -13,7 +13,7 @@ use crate::lane::{LaneEnd, Reader, Report};
 const STREAK: u8 = 3;
 /// After each read, a streaming peer's rings are skipped for this many polls, counted over all links. Polling the cache
 /// line that it is about to write would stall it on every frame.
-const REST: usize = 80;
+pub(super) const REST: usize = 80;
 /// Handling this many frames takes long enough that no polls need be skipped afterwards.
 const BATCH: usize = 5;
 
@@ -25,7 +25,7 @@ pub(super) struct Polled {
     streak: u8,
     rest: usize,
     /// The ring that a replay has taken a piece from since the last read.
-    pub replayed: Option<Priority>,
+    replayed: Option<Priority>,
 }
 
 #[derive(Default)]
@@ -47,10 +47,10 @@ impl Rings {
         }
     }
 
-    /// The link's shared-memory lane.
+    /// The link's polled lane. It has at most one.
     #[inline(always)]
     pub fn of(&self, link: &Link) -> Option<&Polled> {
-        self.all.iter().find(|each| std::ptr::eq(&*each.link, link) && each.lane == Lane::Shm)
+        self.all.iter().find(|each| std::ptr::eq(&*each.link, link))
     }
 
     #[inline(always)]
@@ -100,6 +100,17 @@ impl Rings {
 }
 
 impl Polled {
+    #[inline(always)]
+    pub fn is_streaming(&self) -> bool {
+        self.streak > STREAK && self.lane == Lane::Shm
+    }
+
+    #[inline(always)]
+    pub fn note_replayed(&mut self, priority: Priority) {
+        self.replayed = Some(priority);
+        self.streak = if self.link.take_sent_hint() { 0 } else { self.streak.saturating_add(1) };
+    }
+
     /// Returns `false` if the peer broke the protocol.
     #[inline(never)]
     fn serve(&mut self, kind: PassKind) -> bool {

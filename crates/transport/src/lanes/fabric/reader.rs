@@ -106,6 +106,32 @@ impl Reader for FabricReader {
         Ok(usize::MAX)
     }
 
+    fn peek(&self, priority: Priority) -> Option<&[u8]> {
+        let packet = self.session.attempt(|state| {
+            // The peer may be waiting for what was batched.
+            if std::mem::take(&mut state.sending.is_corked) {
+                state.sending.pump(&mut state.channel)?;
+            }
+            if state.next_packet(priority).is_none() {
+                state.progress()?;
+            }
+            Ok(state
+                .next_packet(priority)
+                .map(|packet| self.buffers.at(packet.buffer, PACKET_HEADER_BYTES..packet.len)))
+        })??;
+        // SAFETY: its receive has completed, and is not posted again before this reader has recycled it.
+        Some(if self.decoders[priority as usize].is_between_frames() { unsafe { &*packet } } else { &[] })
+    }
+
+    fn skip(&mut self, priority: Priority) {
+        self.session.attempt(|state| {
+            if let Some(packet) = state.take_packet(priority) {
+                state.channel.recycle(packet.buffer, true);
+            }
+            state.channel.settle()
+        });
+    }
+
     fn arm(&self) {
         if self.session.look(|state| !state.channel.pair.may_sleep()) == Some(true) && !self.session.has_failed() {
             self.signal.post();

@@ -121,12 +121,19 @@ impl State {
         Ok(())
     }
 
-    /// The next packet of a stream. Its buffer must then be recycled.
+    /// The next packet of a stream.
+    #[inline]
+    pub fn next_packet(&self, priority: Priority) -> Option<&Arrived> {
+        self.arrived
+            .iter()
+            .find(|packet| (packet.priority, packet.number) == (priority, self.expected[priority as usize]))
+    }
+
+    /// Removes the `next_packet`. Its buffer must then be recycled.
     #[inline]
     pub fn take_packet(&mut self, priority: Priority) -> Option<Arrived> {
-        let expected = &mut self.expected[priority as usize];
-        let place = self.arrived.iter().position(|packet| (packet.priority, packet.number) == (priority, *expected))?;
-        *expected = expected.wrapping_add(1);
+        let place = self.arrived.element_offset(self.next_packet(priority)?)?;
+        self.expected[priority as usize] = self.expected[priority as usize].wrapping_add(1);
         Some(self.arrived.swap_remove(place))
     }
 

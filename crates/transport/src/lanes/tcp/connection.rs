@@ -189,7 +189,7 @@ impl TcpConnection {
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().read_turn());
+        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().turn_bytes());
         let mut source = PlaintextReader::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {

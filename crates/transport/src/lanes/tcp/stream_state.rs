@@ -63,14 +63,9 @@ impl StreamState {
         self.tls.is_some()
     }
 
-    /// The bytes that are read before other work gets a turn. They take about 30 µs.
-    pub fn read_turn(&self) -> usize {
-        if self.is_encrypted() { ENCRYPTED_BYTES } else { 2 * ENCRYPTED_BYTES }
-    }
-
-    /// The same for writing, at about 60 µs. A write ends in a short segment, which costs as much as a full one, so a
-    /// collective's piece goes in one.
-    fn write_turn(&self) -> usize {
+    /// The bytes that are read or written before other work gets a turn, which takes about 60 µs. A write ends in a
+    /// short segment that costs as much as a full one, so a collective's piece goes in one if it is not encrypted.
+    pub fn turn_bytes(&self) -> usize {
         if self.is_encrypted() { 2 * ENCRYPTED_BYTES } else { FAR_PIECE }
     }
 
@@ -87,7 +82,7 @@ impl StreamState {
         };
         let mut sent = 0;
         if at_once {
-            let (head, turn) = (header.to_bytes(), self.write_turn());
+            let (head, turn) = (header.to_bytes(), self.turn_bytes());
             // An error is ignored here, since the connection's task will get it again.
             let _ = write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), turn, &mut sent);
         }
@@ -96,7 +91,7 @@ impl StreamState {
 
     /// Writes for one turn.
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
-        let (turn, chunks, mut sent) = (self.write_turn(), self.batch.chunks(), 0);
+        let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
         let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
         self.batch.advance(sent);
         result
