@@ -128,6 +128,21 @@ def find_gloo(python: str | None) -> list[str] | None:
     return None
 
 
+def find_floors(setup: Setup, mpich: Path | None, folder: str) -> list[str] | None:
+    """Builds the bare loops for the setup's lane, if there are any, and returns their command."""
+    lane = setup.lanes.split(",")[-1]
+    if lane == "quic" or (setup.ranks, setup.buffers, setup.caller) != (2, "heap", "rank"):
+        return None
+    if lane == "fabric":
+        library = [f"-L{mpich}/lib", f"-Wl,-rpath,{mpich.resolve()}/lib"] if mpich else []
+        program = f"{folder}/floors"
+        run([os.environ.get("CC", "cc"), "-O3", str(BENCHES / "fabric_floors.c"), "-o", program, *library, "-lfabric"])
+        return [program]
+    bench = ["cargo", "bench", "--manifest-path", str(BENCHES.parent / "crates/transport/Cargo.toml")]
+    run([*bench, "--bench", "floors", "--no-run"])
+    return [*bench, "--bench", "floors", "--offline", "--", lane]
+
+
 def peer_command(peer: str, launcher: str, program: str, setup: Setup) -> list[str]:
     if peer == "gloo":
         return [launcher, program, str(setup.ranks)]
@@ -162,6 +177,8 @@ class Row(NamedTuple):
     ours: float
     best: float
     ratio: float
+    # The bare loop's time, its ratio to the peer's, and the ratio of Conga's to it.
+    floor: tuple[float, float, float] | None
 
     def is_like_for_like(self) -> bool:
         """Not if only Conga has shared buffers, nor if it wins by putting many small messages in a packet."""
@@ -169,14 +186,19 @@ class Row(NamedTuple):
         return setup.buffers == "heap" and not (setup.lanes != "shm" and (self.test, self.size) == ("stream", 8))
 
 
+def median_ratio(times: list[float], others: list[float]) -> float:
+    return median(a / b for a, b in zip(times, others, strict=True))
+
+
 def summarise(name: str, rounds: list[list[Times]]) -> Iterator[Row]:
-    """A round has the peers' times and then Conga's."""
+    """A round has the peers' times, then Conga's, and last the floors, which may be empty."""
     for test, sizes in SETUPS[name].rows.items():
         for size in sizes:
-            ours = [times[-1][test, size] for times in rounds]
-            best = [min(peer[PEER_TESTS.get(test, test), size] for peer in times[:-1]) for times in rounds]
-            ratio = median(a / b for a, b in zip(ours, best, strict=True))
-            yield Row(name, test, size, median(ours), median(best), ratio)
+            ours = [times[-2][test, size] for times in rounds]
+            best = [min(peer[PEER_TESTS.get(test, test), size] for peer in times[:-2]) for times in rounds]
+            bare = [times[-1][test, size] for times in rounds if (test, size) in times[-1]]
+            floor = (median(bare), median_ratio(bare, best), median_ratio(ours, bare)) if bare else None
+            yield Row(name, test, size, median(ours), median(best), median_ratio(ours, best), floor)
 
 
 def print_rows(first_column: str, rows: list[Row]) -> None:
@@ -196,6 +218,11 @@ def report(rows: list[Row]) -> None:
     print_rows("Setup", alike)
     if others := [row for row in rows if not row.is_like_for_like()]:
         print_rows("Not like for like", others)
+    if floors := [(row, row.floor) for row in rows if row.floor]:
+        print("\n| Lane | Test | Size | Floor, µs | Floor over peer | Conga over floor |\n|---|---|--:|--:|--:|--:|")
+        for row, (time, over_peer, over_floor) in floors:
+            cells = row.setup, row.test, size_text(row.size), time_text(time), f"{over_peer:.2f}", f"{over_floor:.2f}"
+            print("|", " | ".join(cells), "|")
 
 
 def arguments() -> argparse.Namespace:
@@ -206,6 +233,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--openmpi", type=Path, metavar="PREFIX", help="the folder with Open MPI's bin/mpicc")
     parser.add_argument("--mpich", type=Path, metavar="PREFIX", help="the folder with MPICH's bin/mpicc")
     parser.add_argument("--gloo", metavar="PYTHON", help="a Python that has torch")
+    parser.add_argument(
+        "--floors", action="store_true", help="also time bare loops; needs cargo and libfabric's headers"
+    )
     options = parser.parse_intermixed_args()
     options.setups = options.setups or list(SETUPS)
     if unknown := [name for name in options.setups if name not in SETUPS]:
@@ -240,7 +270,11 @@ def compare(options: argparse.Namespace, folder: str) -> None:
         theirs = dict.fromkeys(PEER_TESTS.get(test, test) for test in setup.rows)
         suite = [options.conga, "bench", "suite", "--csv", "-n", str(setup.ranks), "--buffers", setup.buffers]
         commands = [[*command, *theirs] for command in commands] + [[*suite, "--caller", setup.caller, *setup.rows]]
-        rounds = [[measure(isolated + command, setup, folder) for command in commands] for _ in range(options.rounds)]
+        floors = find_floors(setup, options.mpich, folder) if options.floors else None
+        rounds = [
+            [measure(isolated + command, setup, folder) if command else {} for command in [*commands, floors]]
+            for _ in range(options.rounds)
+        ]
         rows += summarise(name, rounds)
         note(f"measured {name}")
     report(rows)

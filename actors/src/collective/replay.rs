@@ -217,7 +217,10 @@ impl Replay {
         for source in sources {
             let FoldSource::Piece { from, bytes, .. } = *source else { continue };
             let owed = match exchange.front(from, 0) {
-                Some(_) => exchange.take(from, 0),
+                Some((peer, _)) => {
+                    ring_reader.expect_more(peer, self.header.priority);
+                    exchange.take(from, 0)
+                }
                 None => {
                     ring_reader.take(&exchange.pair(from).peer, &Header { len: bytes as u32, ..self.header });
                     Refund::new(from, bytes, false)

@@ -159,7 +159,8 @@ fn refuse_for_stopped_actor(messenger: &Messenger, peer: &Peer, header: &Header)
     let (actor, why) = (header.target, messenger.registry.fate(header.target));
     let answer = match header.kind {
         Kind::Flush => {
-            return peer.send(Header::new(Kind::Flushed, header.priority, actor, header.tag, header.token), Body::EMPTY);
+            return peer
+                .send(Header::new(Kind::Flushed, header.priority, actor, header.tag, header.token), Body::EMPTY);
         }
         Kind::CreditRequest => Control::Gone { actor, why },
         kind => Control::Refused {

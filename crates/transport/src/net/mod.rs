@@ -1,6 +1,6 @@
 //! Listening, and proving the job's key, for the lanes and for membership.
 
-pub(crate) mod crypto;
+pub mod crypto;
 pub mod descriptors;
 pub(crate) mod handshakes;
 mod listeners;

@@ -21,10 +21,12 @@ const TICK: Duration = Duration::from_millis(1);
 /// Where ranks share a CPU, their ticks add up, and a thread that is merely descheduled looks absent.
 const CROWDED_TICK: Duration = Duration::from_millis(2);
 
-/// During back-to-back small calls, a check also holds up the peers. So the tick is this long after one in which at
-/// least `BUSY_PASSES` passes did work.
+/// During back-to-back calls, a check also holds up the peers. So the tick is this long after one in which at least
+/// `BUSY_PASSES` passes did work.
 const BUSY_TICK: Duration = Duration::from_millis(4);
 const BUSY_PASSES: u64 = 64;
+/// With no CPU to spare, every check takes the driver's, so the few passes of bulk count as busy too.
+const BUSY_PASSES_ON_ONE_CPU: u64 = 4;
 
 impl Worker {
     /// Call it on the helper thread, and run the result there for as long as the rank lives.
@@ -50,10 +52,11 @@ impl Worker {
 
     async fn watch_drivers(&self, ticks: &Timer) {
         let tick = if self.is_crowded { CROWDED_TICK } else { TICK };
+        let busy_passes = if self.has_spare_cpu { BUSY_PASSES } else { BUSY_PASSES_ON_ONE_CPU };
         let mut seen = self.progress.load(Relaxed);
         while self.signal.handover.is_attended() {
             let progress = self.progress.load(Relaxed);
-            let is_busy = progress - std::mem::replace(&mut seen, progress) >= BUSY_PASSES;
+            let is_busy = progress - std::mem::replace(&mut seen, progress) >= busy_passes;
             tokio::select! {
                 biased;
                 () = self.signal.helper.notified() => {}

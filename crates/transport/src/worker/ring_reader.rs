@@ -4,7 +4,7 @@
 use std::cell::RefCell;
 
 use conga_core::selection::Lane;
-use conga_core::wire::{HEADER_BYTES, Header};
+use conga_core::wire::{HEADER_BYTES, Header, Priority};
 
 use super::poller::HAS_REPLAYED;
 use super::rings::REST;
@@ -62,6 +62,15 @@ impl RingReader<'_> {
                 (0..REST).for_each(|_| std::hint::spin_loop());
             }
             self.wait()?;
+        }
+    }
+
+    /// Leaves the peer's next frames for the next replay. Call it for a piece that the worker had copied out, or it would
+    /// go on copying them all.
+    #[inline]
+    pub fn expect_more(&mut self, link: &Link, priority: Priority) {
+        if let Some(polled) = self.state.as_mut().and_then(|state| state.rings.of_mut(link)) {
+            polled.note_replayed(priority);
         }
     }
 
