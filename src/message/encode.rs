@@ -148,7 +148,11 @@ impl Sink<'_> {
             }
         };
         block.memory.set_len(len);
-        block[self.len..].copy_from_slice(bytes);
+        if self.to.shares_memory() {
+            self.to.copier.copy(&mut block[self.len..], bytes);
+        } else {
+            block[self.len..].copy_from_slice(bytes);
+        }
         Ok(())
     }
 }

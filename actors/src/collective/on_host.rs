@@ -192,7 +192,7 @@ impl OnHost {
         let stride = (widening * into.len()).next_multiple_of(64);
         let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
             (None, [Source::Bytes(bytes, _)]) if uncached => {
-                cpu::copy_past_caches(into, bytes);
+                conga_shm::copy_past_caches(into, bytes);
                 Ok(())
             }
             _ => combine(task.reduction, own, sources, into, stage(task.into.buffer)).map_err(|error| *error),

@@ -9,6 +9,8 @@
 mod anchored;
 #[cfg(not(loom))]
 mod arena;
+#[cfg(not(loom))]
+mod copier;
 mod doorbell;
 mod handover;
 #[cfg(not(loom))]
@@ -26,6 +28,8 @@ mod peer_arena;
 mod ring;
 #[cfg(not(loom))]
 mod scoped;
+#[cfg(not(loom))]
+mod streaming;
 pub mod window;
 
 pub use doorbell::Doorbell;
@@ -35,11 +39,13 @@ pub use ring::{Consumer, Corrupt, POLLED_BYTES, Producer};
 pub use {
     anchored::{Anchored, View},
     arena::{Arena, Block},
+    copier::Copier,
     heap::PeerHeap,
     link::{LinkEnd, MAX_RECORD, RINGS},
     loan::{Lease, Loan},
     peer_arena::{PeerArena, PeerBlock},
     scoped::{Lent, Scope, lend},
+    streaming::copy_past_caches,
 };
 
 #[cfg(loom)]

@@ -65,12 +65,18 @@ impl Body<'_> {
     }
 
     /// Fills `into` with the bytes from `skip` on.
-    pub fn copy_into(&self, mut skip: usize, mut into: &mut [u8]) {
+    pub fn copy_into(&self, skip: usize, into: &mut [u8]) {
+        self.copy_with(skip, into, <[u8]>::copy_from_slice);
+    }
+
+    /// As `copy_into`, with `copy` for each part.
+    #[inline]
+    pub(crate) fn copy_with(&self, mut skip: usize, mut into: &mut [u8], copy: impl Fn(&mut [u8], &[u8])) {
         for part in self.parts() {
             let rest = &part[skip.min(part.len())..];
             skip -= part.len() - rest.len();
             let room = into.split_off_mut(..rest.len().min(into.len())).expect("it is within the length");
-            room.copy_from_slice(&rest[..room.len()]);
+            copy(room, &rest[..room.len()]);
         }
     }
 

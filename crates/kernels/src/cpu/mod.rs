@@ -1,7 +1,6 @@
 //! Folds in host memory, compiled for several instruction sets and chosen at run time.
 
 mod number;
-mod streaming;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +9,6 @@ use conga_core::{Bool, DataType, ReduceOp, e4m3, e5m2};
 use half::{bf16, f16};
 use num_complex::{Complex32, Complex64};
 use number::{Accumulator, NarrowFloat};
-pub use streaming::copy_past_caches;
 
 use crate::{Reduction, Stage};
 

@@ -1,4 +1,5 @@
-//! The two ways between the heaps of two processes: through shared slots, or by a read that the kernel makes.
+//! The ways between the heaps of two processes: through shared slots, which are filled through the caches or past
+//! them, or by a read that the kernel makes.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -33,6 +34,7 @@ struct End {
     incoming: Arc<Channel>,
     /// `None` if the kernel copies.
     slot_bytes: Option<usize>,
+    past_caches: bool,
     given: usize,
     taken: usize,
 }
@@ -78,7 +80,12 @@ impl Pipe for End {
         while out.len() + into.len() > 0 {
             if let Some(piece) = out.next() {
                 wait_for(&self.outgoing.taken, (self.given + 1).saturating_sub(SLOTS));
-                self.give(|channel, slot| piece.clone_into(&mut channel.slots[slot].lock().0));
+                let copy = if self.past_caches { conga_shm::copy_past_caches } else { <[u8]>::copy_from_slice };
+                self.give(|channel, slot| {
+                    let room = &mut channel.slots[slot].lock().0;
+                    room.resize(piece.len(), 0);
+                    copy(room, piece);
+                });
             }
             if let Some(piece) = into.next() {
                 self.take(|channel, slot| piece.copy_from_slice(&channel.slots[slot].lock().0));
@@ -92,11 +99,16 @@ impl Pipe for End {
 }
 
 pub fn ways() -> Vec<[Box<dyn Pipe>; 2]> {
-    let pair = |slot_bytes| {
+    let pair = |(slot_bytes, past_caches)| {
         let [one, other] = [(); 2].map(|()| Arc::<Channel>::default());
-        [(one.clone(), other.clone()), (other, one)]
-            .map(|(outgoing, incoming)| Box::new(End { outgoing, incoming, slot_bytes, given: 0, taken: 0 }) as _)
+        [(one.clone(), other.clone()), (other, one)].map(|(outgoing, incoming)| {
+            Box::new(End { outgoing, incoming, slot_bytes, past_caches, given: 0, taken: 0 }) as _
+        })
     };
-    let by_kernel = (!conga_sys::IS_PORTABLE).then_some(None);
-    [Some(32 * KIB), Some(SLICE_BYTES)].into_iter().chain(by_kernel).map(pair).collect()
+    let by_kernel = (!conga_sys::IS_PORTABLE).then_some((None, false));
+    [(Some(32 * KIB), false), (Some(SLICE_BYTES), false), (Some(SLICE_BYTES), true)]
+        .into_iter()
+        .chain(by_kernel)
+        .map(pair)
+        .collect()
 }

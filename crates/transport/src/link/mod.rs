@@ -27,6 +27,7 @@ use conga_core::path::{Direction, LEAST_WINDOW, Path};
 use conga_core::selection::{Capabilities, Costs, Lane, Operation, Protocol, Route, Table};
 use conga_core::wire::{Control, Header, Kind, Priority, encode};
 use conga_core::{Departure, Error, NodeId};
+use conga_shm::Copier;
 pub use inlet::{Inlet, Landing, Receiver};
 use meter::Meter;
 pub use meter::{FrameTracer, Traffic, clock};
@@ -59,6 +60,8 @@ pub(crate) struct Common {
 pub struct Link {
     pub id: NodeId,
     pub memory: Arc<RankMemory>,
+    /// Fills the blocks that a neighbour reads.
+    pub copier: Arc<Copier>,
     /// The reason given in the peer's goodbye.
     pub farewell: OnceLock<Departure>,
     /// Set once the peer is gone. Nothing more arrives then.
@@ -91,6 +94,7 @@ impl Link {
         Self {
             id,
             memory: common.memory.clone(),
+            copier: Arc::default(),
             farewell,
             lost,
             queues,

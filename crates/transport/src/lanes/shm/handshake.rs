@@ -115,7 +115,7 @@ pub async fn establish(transport: &Transport, socket: Arc<UnixStream>, is_dialli
     Ok(Box::new(move |inlet: Inlet, report: Report| {
         let arena = PeerArena::new(arena, ReleaseNotice(socket.clone()));
         let peer = PeerWaker { bell: end.peer_bell, socket: socket.clone() };
-        let writer = ShmWriter::new(end.producers, inlet.link.memory.clone(), inlet.link.id, peer.clone());
+        let writer = ShmWriter::new(end.producers, &inlet.link, peer.clone());
         let reader = ShmReader { rings: end.consumers, arena: arena.clone(), me, bell: end.own_bell, peer, inlet };
         tokio::task::spawn_local(async move { follow(&socket, || worker.signal.post(), &report).await });
         Ok(Opened {

@@ -10,7 +10,7 @@ use conga_core::memory::{DomainKind, MemoryFailure, MemoryKind};
 use conga_core::selection::{Capabilities, Lane, Protocol};
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
 use conga_core::{Error, NodeId, Result};
-use conga_shm::{Consumer, Doorbell, PeerArena, Producer, RINGS};
+use conga_shm::{Consumer, Copier, Doorbell, PeerArena, Producer, RINGS};
 pub(super) use handshake::ShmEndpoint;
 pub use handshake::establish;
 use rustix::net::{SendFlags, Shutdown};
@@ -18,7 +18,7 @@ use tokio::net::UnixStream;
 
 use crate::lane::{Reader, Writer, Wrote};
 use crate::memory::{Pooled, RankMemory};
-use crate::{Body, Inlet};
+use crate::{Body, Inlet, Link};
 
 const LANE: Capabilities = Lane::Shm.capabilities();
 const _: () = assert!(HEADER_BYTES + LANE.most_inline <= conga_shm::MAX_RECORD);
@@ -73,13 +73,15 @@ struct ShmWriter {
     /// The block that a streamed body is being copied to, and how much of it is there.
     streaming: [Option<(Pooled, usize)>; RINGS],
     memory: Arc<RankMemory>,
+    copier: Arc<Copier>,
     holder: NodeId,
     peer: PeerWaker,
 }
 
 impl ShmWriter {
-    fn new(rings: [Producer; RINGS], memory: Arc<RankMemory>, holder: NodeId, peer: PeerWaker) -> Self {
-        Self { rings, streaming: Default::default(), memory, holder, peer }
+    fn new(rings: [Producer; RINGS], link: &Link, peer: PeerWaker) -> Self {
+        let (memory, copier) = (link.memory.clone(), link.copier.clone());
+        Self { rings, streaming: Default::default(), memory, copier, holder: link.id, peer }
     }
 
     /// Moves the body to a block. Returns `false` if there is more of it to copy.
@@ -95,7 +97,7 @@ impl ShmWriter {
         };
         let sliced = protocol == Protocol::Streamed && !body.is_borrowed();
         let end = if sliced { len.min(copied + SLICE_BYTES) } else { len };
-        body.copy_into(copied, &mut block[copied..end]);
+        body.copy_with(copied, &mut block[copied..end], |into, from| self.copier.copy(into, from));
         if end == len {
             *body = Body::Block(block);
         } else {

@@ -1,4 +1,4 @@
-//! Copies to memory that is in no cache, without first reading what they overwrite.
+//! Copies that go straight to memory, without first reading what they overwrite.
 
 /// As `copy_from_slice`, but on x86-64 the result bypasses the caches.
 pub fn copy_past_caches(into: &mut [u8], from: &[u8]) {
