@@ -139,9 +139,10 @@ fn a_link_whose_lanes_stay_shut_fails_its_calls() {
 
 #[test]
 #[ignore = "needs root, iproute2 and nftables"]
-fn what_is_sent_again_is_what_the_buffer_held_when_its_call_returned() {
+fn what_is_sent_late_or_again_is_what_the_buffer_held_when_its_call_returned() {
     let rank = as_rank(async |rank| {
-        let (given, gate) = ((0..60_001).collect::<Vec<u64>>(), std::env::var("GATE").unwrap());
+        // It is more than a socket takes, so some of it waits in the connection's queue.
+        let (given, gate) = ((0..800_001).collect::<Vec<u64>>(), std::env::var("GATE").unwrap());
         rank.world().all_reduce(given.clone(), Max).await?;
         println!("linked.");
         eventually("the network drops packets", || std::path::Path::new(&gate).exists());
@@ -154,7 +155,7 @@ fn what_is_sent_again_is_what_the_buffer_held_when_its_call_returned() {
         assert!(buffer.iter().all(|each| *each == 7));
         Ok(())
     });
-    for lanes in ["tls", "tcp"] {
+    for (lanes, resets) in [("tls", true), ("tls", false), ("tcp", true), ("tcp", false)] {
         let (hosts, folder) = (Hosts::new("again"), tempfile::tempdir().unwrap());
         let gate = folder.path().join("gate");
         let with_gate = || {
@@ -167,9 +168,11 @@ fn what_is_sent_again_is_what_the_buffer_held_when_its_call_returned() {
         hosts.filter(1, "meta l4proto tcp drop");
         std::fs::write(&gate, "").unwrap();
         ranks[0].line("overwritten.");
-        // In one step, so that no packet gets through between the two rules.
-        hosts.shell(1, &format!("nft 'flush chain inet wall input; add rule inet wall input {RESET}'"));
-        std::thread::sleep(Duration::from_secs(2));
+        if resets {
+            // In one step, so that no packet gets through between the two rules.
+            hosts.shell(1, &format!("nft 'flush chain inet wall input; add rule inet wall input {RESET}'"));
+            std::thread::sleep(Duration::from_secs(2));
+        }
         hosts.shell(1, "nft flush ruleset");
         ranks.into_iter().for_each(|rank| drop(rank.finish().succeeded()));
     }

@@ -298,7 +298,7 @@ fn a_refused_tell_fails_the_next_send_and_no_later_one() {
     outbox.refuse(KEY, None, 9, Refusal::UnknownType, true);
     let refusal = Error::MessageType { rank: 1, actor: "sink".into(), message: "Note" };
     // An ask's error may be dropped unseen, so it leaves the loss where it is.
-    assert_eq!(outbox.offer(&to, Some(1), Wire::EMPTY).unwrap_err(), refusal);
+    assert_eq!(outbox.offer(&to, Some(1), Wire::empty()).unwrap_err(), refusal);
     assert_eq!(outbox.tell(&to, 1).unwrap_err(), refusal);
     assert!(outbox.tell(&to, 1).is_ok());
 }

@@ -4,7 +4,6 @@ use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use conga_core::limits::FAR_PIECE;
-use conga_core::wire::HEADER_BYTES;
 use conga_transport::Key;
 use rustls::{ClientConnection, Connection, ServerConnection};
 
@@ -12,6 +11,10 @@ use crate::{KIB, Pipe};
 
 /// The peer decrypts one such part while this end encrypts the next.
 const ENCRYPTED_BYTES: usize = 64 * KIB;
+
+/// What precedes unencrypted data. With a shorter header, the kernel would copy to just beyond the source's place in its
+/// page, which Zen 3 does twenty times more slowly.
+const HEADER_BYTES: usize = 112;
 
 /// How much was moved, which is nothing if the socket was not ready.
 fn moved(result: io::Result<usize>) -> usize {
@@ -24,8 +27,6 @@ fn moved(result: io::Result<usize>) -> usize {
 struct Plain(TcpStream);
 
 impl Pipe for Plain {
-    /// The data follows a header, as on a lane. Without one, every copy in the kernel would be from one place in a page
-    /// to nearly the same place in another, which some processors do twenty times more slowly.
     fn exchange(&mut self, out: &[u8], into: &mut [u8]) {
         let (header, mut found) = ([0; HEADER_BYTES], [0; HEADER_BYTES]);
         let (sends, receives) = (2 * usize::from(!out.is_empty()), 2 * usize::from(!into.is_empty()));

@@ -115,3 +115,26 @@ impl Batch {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use conga_core::wire::{Kind, Priority};
+
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn released_memory_is_no_longer_read_and_the_stream_is_unchanged() {
+        let mut batch = Batch::new(Arc::new(RankMemory::new(&Settings::default()).unwrap()));
+        let bodies = [1, 2].map(|seed| (0..50_001).map(|index| (seed * index % 251) as u8).collect::<Bytes>());
+        let header = Header { len: 50_001, ..Header::new(Kind::Piece, Priority::Bulk, 1, 2, 3) };
+        let [first, second] = bodies.each_ref().map(|body| body.as_ptr().addr()..body.as_ptr().addr() + body.len());
+        bodies.iter().for_each(|body| batch.push(&header, Body::Owned(body.clone()), Protocol::Eager, 0));
+        batch.advance(1234);
+        assert!(batch.holds(&first) && batch.holds(&second));
+        batch.release(&first);
+        assert!(!batch.holds(&first) && batch.holds(&second));
+        let whole = [&header.to_bytes()[..], &bodies[0], &header.to_bytes(), &bodies[1]].concat();
+        assert_eq!(batch.chunks().make_contiguous().concat(), whole[1234..]);
+    }
+}
