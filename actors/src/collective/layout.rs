@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use conga_core::DataType;
 use conga_core::choreography::{Buffer, Fold, Geometry, Plan, Slot, Source};
-use conga_core::limits::{CHANNELS, FAR_CHANNELS};
+use conga_core::limits::{CHANNELS, FAR_CHANNELS, LEAST_FAR_SLICES};
 use conga_kernels::Stage;
 
 use super::Request;
@@ -67,7 +67,7 @@ impl Layout {
     pub fn widen(&mut self, plan: &Plan, bytes: usize) {
         let first_sends = plan.sends.iter().take_while(|send| send.after_folds == 0).count();
         let slices = bytes / (self.scratch_stride * first_sends.max(self.scratch_chunks)).max(1);
-        (self.stride, self.width) = (FAR_CHANNELS, 1 << slices.clamp(CHANNELS, FAR_CHANNELS).ilog2());
+        (self.stride, self.width) = (FAR_CHANNELS, 1 << slices.clamp(LEAST_FAR_SLICES, FAR_CHANNELS).ilog2());
     }
 
     /// Starts call `number` on the channel after the last that an equal call before it would have used.

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use conga_core::choreography::{Buffer, Fold, Plan, Source};
-use conga_core::limits::{CHANNELS, FAR_CHANNELS, SLICE_BYTES};
+use conga_core::limits::{CHANNELS, FAR_CHANNELS, LEAST_FAR_SLICES, SLICE_BYTES};
 use conga_core::wire::{Loan, PieceId, Priority, TransferMode};
 use conga_core::{Error, Result, Signature};
 use conga_kernels::{Reduction, Stage};
@@ -230,7 +230,7 @@ impl Run {
         if self.layout.channels() <= CHANNELS {
             return self.layout.width;
         }
-        (self.window(exchange) / self.layout.piece_bytes().max(SLICE_BYTES)).clamp(2, self.layout.width)
+        (self.window(exchange) / self.layout.piece_bytes().max(SLICE_BYTES)).clamp(LEAST_FAR_SLICES, self.layout.width)
     }
 
     /// The bytes to keep in flight, which is the largest window of the network links in the plan. A rank with only

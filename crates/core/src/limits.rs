@@ -76,6 +76,8 @@ pub(crate) const MEMORY_ATTEMPTS: u32 = 8;
 pub const CHANNELS: usize = 4;
 /// The most slices in flight for host memory between hosts. The links' windows decide how many are used.
 pub const FAR_CHANNELS: usize = 32;
+/// The least, whose pieces together are as long as those of `CHANNELS` slices on one host.
+pub const LEAST_FAR_SLICES: usize = 2;
 /// Collective data that a rank may send ahead, per peer and channel.
 pub const CHANNEL_CREDIT: usize = MIB;
 /// The least that a piece is charged, which keeps a rank within 256 calls of the one it feeds.

@@ -78,8 +78,9 @@ impl RingReader<'_> {
     #[inline(always)]
     pub fn take(&mut self, link: &Link, header: &Header) {
         let polled = self.state.as_mut().and_then(|state| state.rings.of_mut(link)).expect("it was watched");
+        // First, since skipping it may send an acknowledgement.
+        link.pass(polled.lane, header);
         polled.reader.skip(header.priority);
         polled.note_replayed(header.priority);
-        link.pass(polled.lane, header);
     }
 }
