@@ -13,6 +13,10 @@ const DEVICE_STAGING: usize = 256 << 20;
 /// What a rank adds to a round by taking its turn on a shared CPU, in nanoseconds.
 const CONTEXT_SWITCH: f64 = 2000.0;
 
+/// On a shared CPU, pieces wait until their readers run. Several to a round then overflow the cache, and take this many
+/// times as long.
+const SPILLING: f64 = 1.4;
+
 /// Where a group's ranks are.
 #[derive(Clone, Copy, Debug)]
 pub struct Placed {
@@ -128,7 +132,9 @@ impl Model {
             ..if a.latency < b.latency { a } else { b }
         });
         let near = link(Lane::Shm);
-        Self { placed, near, far: far.unwrap_or_else(|| link(Lane::Quic)), reduce_per_byte: near.per_byte }
+        // A piece from a network is in this core's cache by the time that it is reduced. A neighbour's is not.
+        let reduce_per_byte = if placed.per_host.1 > 1 { near.per_byte } else { 2.0 * costs.copy_per_byte };
+        Self { placed, near, far: far.unwrap_or_else(|| link(Lane::Quic)), reduce_per_byte }
     }
 
     /// Each algorithm that keeps `order`, with its time in nanoseconds. `bytes` is the size of the larger buffer.
@@ -217,8 +223,9 @@ impl Model {
         let latency = link.latency + if crowding > 1 { f64::from(crowding) * CONTEXT_SWITCH } else { 0.0 };
         let handling = (work.exchanges - work.rounds).max(0.0) * link.per_peer + work.pieces * link.per_piece;
         let turns = (f64::from(crowding) * work.busy).max(1.0);
+        let spills = hosts == 1 && crowding > 1 && work.pieces > work.rounds;
         work.rounds * latency
-            + work.moved * link.per_byte * sharers.max(turns)
+            + work.moved * link.per_byte * if spills { SPILLING } else { 1.0 } * sharers.max(turns)
             + (handling + work.reduced * self.reduce_per_byte) * turns
     }
 

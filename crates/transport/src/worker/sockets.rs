@@ -44,6 +44,8 @@ pub(crate) struct Sockets {
     /// trying.
     expected: AtomicUsize,
     has_traffic: AtomicBool,
+    /// Those that are not read until the next pass.
+    paused: BriefLock<Vec<Arc<Readiness>>>,
 }
 
 impl Sockets {
@@ -114,6 +116,13 @@ impl<S: AsFd> Watched<S> {
         Poll::Pending
     }
 
+    /// Leaves what the socket still has for the next pass. Call it only just after a read, so that one follows.
+    pub fn pause(&self) {
+        if self.readiness.may_read.swap(false, Relaxed) {
+            self.sockets.paused.lock().push(self.readiness.clone());
+        }
+    }
+
     /// Wakes a task of the worker when the socket is writable again. Call it after a write that would have blocked.
     pub fn await_room(&self, waker: &Waker) {
         let mut writers = self.readiness.writers.lock();
@@ -150,8 +159,9 @@ pub(super) struct Selector {
 
 impl Selector {
     pub fn new() -> io::Result<Self> {
-        let (poll, (by_token, last_token, expected, has_traffic)) = (mio::Poll::new()?, Default::default());
-        let sockets = Sockets { registry: poll.registry().try_clone()?, by_token, last_token, expected, has_traffic };
+        let (poll, (by_token, last_token, expected, has_traffic, paused)) = (mio::Poll::new()?, Default::default());
+        let sockets =
+            Sockets { registry: poll.registry().try_clone()?, by_token, last_token, expected, has_traffic, paused };
         Ok(Self {
             sockets: sockets.into(),
             poll,
@@ -172,12 +182,20 @@ impl Selector {
     #[inline]
     pub fn look(&mut self, is_busy: bool, is_thorough: bool) {
         if is_thorough || self.sockets.are_used() {
+            self.resume();
             self.guesses += 1;
             if is_thorough || (is_busy && self.guesses > 1) || self.guesses >= GUESSES {
                 self.ask();
             } else if !is_busy {
                 self.guess();
             }
+        }
+    }
+
+    #[inline(never)]
+    fn resume(&self) {
+        for paused in self.sockets.paused.lock().drain(..) {
+            paused.wake_reader();
         }
     }
 

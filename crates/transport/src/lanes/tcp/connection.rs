@@ -216,6 +216,11 @@ impl TcpConnection {
             };
             inlet.feed(&mut decoder, &small[..buffered])?;
             most = if buffered == 0 { SHORT_READ_BYTES } else { READ_BYTES.min(most.max(8 * buffered)) };
+            // A large frame often ends a call. If the peer's next were read before the caller had sent its own, the two
+            // ranks would take turns instead of working at once.
+            if buffered == 0 && decoder.is_between_frames() {
+                self.stream.pause();
+            }
             taken += len;
             if taken >= turn {
                 taken = 0;
