@@ -131,7 +131,7 @@ def find_gloo(python: str | None) -> list[str] | None:
 def find_floors(setup: Setup, mpich: Path | None, folder: str) -> list[str] | None:
     """Builds the bare loops for the setup's lane, if there are any, and returns their command."""
     lane = setup.lanes.split(",")[-1]
-    if lane == "quic" or (setup.ranks, setup.buffers, setup.caller) != (2, "heap", "rank"):
+    if (setup.ranks, setup.buffers, setup.caller) != (2, "heap", "rank"):
         return None
     if lane == "fabric":
         library = [f"-L{mpich}/lib", f"-Wl,-rpath,{mpich.resolve()}/lib"] if mpich else []

@@ -96,7 +96,8 @@ pub struct Header {
     pub channel: u8,
     /// Counts the frames from one rank to another at one priority, whichever lane they take.
     pub sequence: u32,
-    /// Over a network, all frames in the other direction at this priority have arrived up to this number.
+    /// Over a network, all frames in the other direction at the priority that it [acknowledges](Self::acknowledges)
+    /// have arrived up to this number.
     pub acknowledged: u32,
     /// An actor's id, which is never reused and so names one incarnation; or a group's.
     pub target: u64,
@@ -123,6 +124,13 @@ impl Header {
     #[inline]
     pub fn new(kind: Kind, priority: Priority, target: u64, tag: u64, token: u64) -> Self {
         Self { len: 0, kind, priority, channel: 0, sequence: 0, acknowledged: 0, target, tag, token }
+    }
+
+    /// The priority that `acknowledged` counts. A refund is urgent, but it answers bulk, whose sender then need not
+    /// copy its buffer when its call ends.
+    #[inline]
+    pub fn acknowledges(&self) -> Priority {
+        if self.kind == Kind::Taken { Priority::Bulk } else { self.priority }
     }
 
     /// Whether the place of this frame's body is known before `earlier` has been handled.

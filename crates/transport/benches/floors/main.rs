@@ -1,9 +1,10 @@
 //! The least time that the suite's calls can take: bare loops on two pinned threads, which move the same bytes by the
 //! same means as a lane, and do nothing else. `benches/compare.py --floors` runs it.
 //!
-//! It takes `shm`, `tcp` or `tls`, and prints `test,bytes,microseconds` for the fastest way that the lane has.
+//! It takes `shm`, `quic`, `tcp` or `tls`, and prints `test,bytes,microseconds` for the fastest way that the lane has.
 
 mod memory;
+mod quic;
 mod socket;
 
 use std::collections::BTreeMap;
@@ -155,9 +156,10 @@ fn main() {
     let over_network: Vec<_> = [(Test::SendRecv, MIB)].into_iter().chain(sums).collect();
     let (ways, rows) = match std::env::args().nth(1).as_deref() {
         Some("shm") => (memory::ways(), copies.chain([64 * KIB, MIB].map(|bytes| (Test::Put, bytes))).collect()),
+        Some("quic") => (vec![quic::pair()], vec![(Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)]),
         Some("tcp") => (vec![socket::pair(false)], over_network),
         Some("tls") => (vec![socket::pair(true)], over_network),
-        _ => return eprintln!("name a lane: shm, tcp or tls"),
+        _ => return eprintln!("name a lane: shm, quic, tcp or tls"),
     };
     let mut least = BTreeMap::new();
     for ends in ways {

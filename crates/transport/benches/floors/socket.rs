@@ -7,10 +7,10 @@ use conga_core::limits::FAR_PIECE;
 use conga_transport::Key;
 use rustls::{ClientConnection, Connection, ServerConnection};
 
-use crate::{KIB, Pipe};
+use crate::Pipe;
 
-/// The peer decrypts one such part while this end encrypts the next.
-const ENCRYPTED_BYTES: usize = 64 * KIB;
+/// The peer decrypts one such part while this end encrypts the next. It fills two segments, as the lane's does.
+const ENCRYPTED_BYTES: usize = 130_000;
 
 /// What precedes unencrypted data. With a shorter header, the kernel would copy to just beyond the source's place in its
 /// page, which Zen 3 does twenty times more slowly.

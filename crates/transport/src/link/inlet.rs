@@ -126,7 +126,7 @@ impl Inlet {
 
     fn landing(&self, header: &Header) -> Result<Landing, MemoryFailure> {
         // The body may overwrite one that this header acknowledges, which then need not be copied first.
-        self.link.receipts.hear(header.priority, header.acknowledged);
+        self.link.receipts.hear(header.acknowledges(), header.acknowledged);
         if self.relay.is_none() && self.place_next(header, &mut |_| {}) {
             return Ok(Landing::Placed { inlet: self.clone(), header: *header, is_whole: true });
         }
@@ -172,7 +172,7 @@ impl Inlet {
                 link.queues.lock().forget_acknowledged(link);
                 return Ok(());
             }
-            _ => link.receipts.hear(header.priority, header.acknowledged),
+            _ => link.receipts.hear(header.acknowledges(), header.acknowledged),
         }
         self.deliver(header, &mut body).map_err(|error| *error)?;
         if link.receipts.owe(header) {

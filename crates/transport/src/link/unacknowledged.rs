@@ -1,7 +1,7 @@
 //! Frames that have gone to a network lane are kept until the peer says that it has them.
 //!
-//! Each frame acknowledges the peer's frames of its own priority. A frame that only acknowledges is sent at a tick, or
-//! when much has arrived with nothing going back.
+//! Each frame [acknowledges](Header::acknowledges) the peer's frames of one priority. A frame that only acknowledges is
+//! sent at a tick, or when much has arrived with nothing going back.
 //!
 //! A large body that lies in a call's buffer is not copied for that. The call has a [`Hold`] on it, and it is copied
 //! only if the call needs the memory back before the acknowledgement has come.
@@ -13,7 +13,7 @@ use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
-use conga_core::limits::LONGEST_PIECE;
+use conga_core::limits::{BUFFERED_SEND_BYTES, LONGEST_PIECE};
 use conga_core::path::Direction;
 use conga_core::selection::Protocol;
 use conga_core::wire::{HEADER_BYTES, Header, Priority};
@@ -99,20 +99,30 @@ impl Unacknowledged {
         mut body: Body<'_>,
         protocol: Protocol,
     ) {
-        let kept = if header.len as usize <= MOST_COPIED {
-            body.parts().iter().for_each(|part| self.copies.extend(*part));
-            Kept::Copied
-        } else {
-            let parts = match body {
-                Body::Owned(bytes) => vec![bytes],
-                Body::Rope(parts) => parts,
-                Body::Block(block) => vec![Bytes::from_owner(block)],
-                other => vec![link.memory.copy_of(&other.parts())],
-            };
-            body = Body::Rope(parts.clone());
-            Kept::Owned(parts)
+        let (header, len) = (acknowledging(link, header), header.len as usize);
+        let kept = match body {
+            _ if len <= MOST_COPIED => {
+                body.parts().iter().for_each(|part| self.copies.extend(*part));
+                lane.write(&header, &mut body, protocol);
+                Kept::Copied
+            }
+            // An idle lane takes it whole, so the copy is made while it is on its way.
+            Body::Borrowed(bytes) if len <= BUFFERED_SEND_BYTES && lane.writes_at_once() && self.is_settled(link) => {
+                lane.write(&header, &mut body, protocol);
+                Kept::Owned(vec![link.memory.copy_of(&[bytes])])
+            }
+            _ => {
+                let parts = match body {
+                    Body::Owned(bytes) => vec![bytes],
+                    Body::Rope(parts) => parts,
+                    Body::Block(block) => vec![Bytes::from_owner(block)],
+                    other => vec![link.memory.copy_of(&other.parts())],
+                };
+                lane.write(&header, &mut Body::Rope(parts.clone()), protocol);
+                Kept::Owned(parts)
+            }
         };
-        self.keep(link, header, kept, |header| lane.write(header, &mut body, protocol));
+        self.keep(link, header, kept);
     }
 
     /// # Safety
@@ -125,21 +135,23 @@ impl Unacknowledged {
         bytes: &[u8],
         protocol: Protocol,
     ) -> Hold {
-        let start = bytes.as_ptr().expose_provenance();
+        let (header, start) = (acknowledging(link, header), bytes.as_ptr().expose_provenance());
         let at = start..start + bytes.len();
         // SAFETY: the caller's promise, and the hold owns the result.
-        let write = |header: &Header| unsafe { lane.write_held(header, bytes, protocol) };
-        let access = self.keep(link, header, Kept::Held(at.clone()), write);
+        let access = unsafe { lane.write_held(&header, bytes, protocol) };
+        self.keep(link, header, Kept::Held(at.clone()));
         Hold { link: link.clone(), priority: header.priority, sequence: header.sequence, at, access }
     }
 
     #[inline(always)]
-    fn keep<R>(&mut self, link: &Link, header: &Header, kept: Kept, write: impl FnOnce(&Header) -> R) -> R {
-        let header = Header { acknowledged: link.acknowledgement(header.priority), ..*header };
-        let written = write(&header);
+    fn keep(&mut self, link: &Link, header: Header, kept: Kept) {
         self.frames.push_back((header, kept));
         self.forget_acknowledged(link, header.priority);
-        written
+    }
+
+    /// Whether the peer has acknowledged everything.
+    fn is_settled(&self, link: &Link) -> bool {
+        self.frames.back().is_none_or(|(last, _)| is_before(last.sequence, link.receipts.heard(last.priority)))
     }
 
     #[inline]
@@ -180,6 +192,11 @@ impl Unacknowledged {
         self.frames.shrink_to(2 * self.frames.len());
         self.copies.shrink_to(2 * self.copies.len());
     }
+}
+
+#[inline(always)]
+fn acknowledging(link: &Link, header: &Header) -> Header {
+    Header { acknowledged: link.acknowledgement(header.acknowledges()), ..*header }
 }
 
 /// The state of acknowledgements in both directions, for each priority.

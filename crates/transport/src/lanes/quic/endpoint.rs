@@ -25,7 +25,7 @@ const SOCKET_BYTES: usize = 8 << 20;
 /// A data connection that hears nothing for this long has failed. Pings keep it, and routers on its way, from idling.
 const STALL_TIME: Duration = Duration::from_secs(12);
 
-pub(super) enum Purpose {
+pub enum Purpose {
     Data,
     Liveness,
 }
@@ -59,7 +59,7 @@ pub fn open(socket: UdpSocket, key: &Key) -> io::Result<Endpoint> {
     open_on(Arc::new(TokioRuntime), socket, key, &Purpose::Liveness)
 }
 
-pub(super) fn open_on(
+pub fn open_on(
     runtime: Arc<dyn quinn::Runtime>,
     socket: UdpSocket,
     key: &Key,

@@ -15,8 +15,9 @@ use crate::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::RankMemory;
 
-/// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next.
-const ENCRYPTED_BYTES: usize = 64 << 10;
+/// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next. With
+/// their records' headers they just fit two of the segments that the kernel makes, each of which has a fixed cost.
+const ENCRYPTED_BYTES: usize = 130_000;
 const MOST_PARTS: usize = 64;
 /// Up to this, joining the parts costs less than the kernel takes to gather them.
 const JOINED_BYTES: usize = 1024;
@@ -66,7 +67,7 @@ impl StreamState {
     /// The bytes that are read or written before other work gets a turn, which takes about 60 µs. A write ends in a
     /// short segment that costs as much as a full one, so a collective's piece goes in one if it is not encrypted.
     pub fn turn_bytes(&self) -> usize {
-        if self.is_encrypted() { 2 * ENCRYPTED_BYTES } else { FAR_PIECE }
+        if self.is_encrypted() { ENCRYPTED_BYTES } else { FAR_PIECE }
     }
 
     #[inline]
@@ -125,7 +126,6 @@ fn write<'a>(
 ) -> io::Result<()> {
     let mut parts: SmallVec<[_; 8]> = parts.take(MOST_PARTS).map(IoSlice::new).collect();
     let mut parts = &mut parts[..];
-    let step = if tls.is_some() { ENCRYPTED_BYTES } else { turn };
     loop {
         while let Some(tls) = tls.as_mut().filter(|tls| tls.wants_write()) {
             tls.write_tls(&mut Raw(socket))?;
@@ -133,9 +133,9 @@ fn write<'a>(
         if parts.is_empty() || *sent >= turn {
             return Ok(());
         }
-        // A header makes bodies of round lengths overflow a step, and a few bytes are not worth a write of their own.
+        // A header makes bodies of round lengths overflow a turn, and a few bytes are not worth a write of their own.
         let left = parts.iter().map(|part| part.len()).sum::<usize>();
-        let room = step.min(turn - *sent);
+        let room = turn - *sent;
         let mut room = if left <= room + JOINED_BYTES { left } else { room };
         let front = parts.iter().map_while(|part| {
             let len = (room > 0).then(|| part.len().min(room))?;
