@@ -221,7 +221,7 @@ impl Worker {
             if has_worked && self.polls_network.load(Relaxed) {
                 selector.sockets.expect_none();
             }
-            selector.look(is_busy, kind == PassKind::Thorough);
+            selector.look(kind == PassKind::Thorough);
         }
         if is_busy || self.signal.handover.has_work() {
             self.run_tasks(state);

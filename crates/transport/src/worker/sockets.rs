@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Weak};
 use std::task::{Poll, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::task::AtomicWaker;
 use mio::unix::SourceFd;
@@ -18,6 +18,8 @@ use crate::BriefLock;
 /// The socket that was last used is read without checking that it is ready, which finds an answer sooner than asking
 /// the kernel does. The kernel is asked about all sockets once in this many passes.
 const GUESSES: usize = 6;
+/// Passes that move bulk are far apart, so it is also asked when this long has gone by.
+const GUESSING_TIME: Duration = Duration::from_micros(50);
 
 #[derive(Debug, Default)]
 struct Readiness {
@@ -151,6 +153,7 @@ pub(super) struct Selector {
     poll: mio::Poll,
     events: Events,
     guesses: usize,
+    asked_at: Instant,
     /// Whether the kernel was asked since this was last cleared.
     pub has_asked: bool,
     /// Caches the token and the readiness of the socket that is tried first.
@@ -167,6 +170,7 @@ impl Selector {
             poll,
             events: Events::with_capacity(64),
             guesses: 0,
+            asked_at: Instant::now(),
             has_asked: false,
             expected: (0, Weak::new()),
         })
@@ -177,29 +181,30 @@ impl Selector {
         self.poll.as_raw_fd()
     }
 
-    /// Tries the last socket, or asks the kernel about all. While tasks are busy, passes are far apart, so it asks more
-    /// often. A rank that has used no socket yet asks only in the helper's thorough passes.
+    /// Tries the last socket, or asks the kernel about all. A rank that has used no socket yet asks only in the helper's
+    /// thorough passes.
     #[inline]
-    pub fn look(&mut self, is_busy: bool, is_thorough: bool) {
+    pub fn look(&mut self, is_thorough: bool) {
         if is_thorough || self.sockets.are_used() {
-            self.resume();
-            self.guesses += 1;
-            if is_thorough || (is_busy && self.guesses > 1) || self.guesses >= GUESSES {
-                self.ask();
-            } else if !is_busy {
-                self.guess();
-            }
+            self.guess_or_ask(is_thorough);
         }
     }
 
     #[inline(never)]
-    fn resume(&self) {
+    fn guess_or_ask(&mut self, is_thorough: bool) {
         for paused in self.sockets.paused.lock().drain(..) {
             paused.wake_reader();
         }
+        self.guesses += 1;
+        let now = Instant::now();
+        if is_thorough || self.guesses >= GUESSES || now - self.asked_at >= GUESSING_TIME {
+            (self.guesses, self.asked_at, self.has_asked) = (0, now, true);
+            self.ask();
+        } else {
+            self.guess();
+        }
     }
 
-    #[inline(never)]
     fn guess(&mut self) {
         let token = self.sockets.expected.load(Relaxed);
         if self.expected.0 != token {
@@ -210,9 +215,7 @@ impl Selector {
         }
     }
 
-    #[inline(never)]
     fn ask(&mut self) {
-        (self.guesses, self.has_asked) = (0, true);
         // With no time to wait, it cannot be interrupted.
         while self.poll.poll(&mut self.events, Some(Duration::ZERO)).is_ok() {
             for event in &self.events {
