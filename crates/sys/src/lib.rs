@@ -74,6 +74,8 @@ pub mod net {
     pub use crate::native::round_trip;
     /// Makes the kernel end a TCP connection that has had nothing acknowledged for so long.
     pub use crate::native::set_stall_time;
+    /// Replaces a TCP connection's congestion control if that is BBR, which spreads a burst out over time.
+    pub use crate::native::stop_pacing;
     /// A loopback address other than 127.0.0.1, if the system has one without being configured.
     pub use crate::side::sockets::SPARE_LOOPBACK;
     /// Closes a socket in every child that this process forks.

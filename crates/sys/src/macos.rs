@@ -46,6 +46,8 @@ pub fn round_trip(socket: impl AsFd) -> Option<Duration> {
     (info.tcpi_srtt > 1).then(|| Duration::from_millis(info.tcpi_srtt.into()))
 }
 
+pub fn stop_pacing(_: impl AsFd) {}
+
 pub fn set_stall_time(socket: impl AsFd, time: Duration) -> io::Result<()> {
     let (socket, seconds, len) = (socket.as_fd().as_raw_fd(), time.as_secs() as c_int, size_of::<c_int>() as u32);
     // SAFETY: it reads one `int`.

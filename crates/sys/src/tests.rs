@@ -93,3 +93,19 @@ fn a_process_finds_its_marks_and_variables() {
     let path = format!("PATH={}", std::env::var("PATH").unwrap());
     assert!(process::variables(me).unwrap().contains(&path.into()));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn only_bbr_is_replaced() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    for (before, after) in [("bbr", "reno"), ("cubic", "cubic")] {
+        let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = socket2::SockRef::from(&stream);
+        if socket.set_tcp_congestion(before.as_bytes()).is_err() {
+            writeln!(std::io::stderr(), "skipped: this process may not use {before}").unwrap();
+            continue;
+        }
+        net::stop_pacing(&stream);
+        assert!(socket.tcp_congestion().unwrap().starts_with(after.as_bytes()));
+    }
+}

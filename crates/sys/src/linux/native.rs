@@ -36,6 +36,14 @@ pub fn round_trip(socket: impl AsFd) -> Option<Duration> {
     (1..u32::MAX).contains(&info.tcpi_min_rtt).then(|| Duration::from_micros(info.tcpi_min_rtt.into()))
 }
 
+pub fn stop_pacing(socket: impl AsFd) {
+    let socket = SockRef::from(&socket);
+    if socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+        // Reno is the one that every kernel has, and allows without privileges.
+        let _ = socket.set_tcp_congestion(b"reno");
+    }
+}
+
 pub fn set_stall_time(socket: impl AsFd, time: Duration) -> io::Result<()> {
     SockRef::from(&socket).set_tcp_user_timeout(Some(time))
 }

@@ -55,6 +55,7 @@ impl Rank {
         let [source, input, output, room] = self.buffers.each_mut().map(|each| bytemuck::cast_slice_mut::<_, u8>(each));
         let (source, input, output) = (&source[..bytes], &mut input[..bytes], &mut output[..bytes]);
         match test {
+            Test::SendRecv if bytes == NOTE => (0..2).for_each(|from| self.send(from, NOTE)),
             // A long send waits for its receive and hears that it has arrived: an offer, a pull, the data, an answer.
             Test::SendRecv => {
                 for from in 0..2 {
@@ -156,7 +157,9 @@ fn main() {
     let over_network: Vec<_> = [(Test::SendRecv, MIB)].into_iter().chain(sums).collect();
     let (ways, rows) = match std::env::args().nth(1).as_deref() {
         Some("shm") => (memory::ways(), copies.chain([64 * KIB, MIB].map(|bytes| (Test::Put, bytes))).collect()),
-        Some("quic") => (vec![quic::pair()], vec![(Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)]),
+        Some("quic") => {
+            (vec![quic::pair()], vec![(Test::SendRecv, NOTE), (Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)])
+        }
         Some("tcp") => (vec![socket::pair(false)], over_network),
         Some("tls") => (vec![socket::pair(true)], over_network),
         _ => return eprintln!("name a lane: shm, quic, tcp or tls"),

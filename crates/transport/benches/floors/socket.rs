@@ -94,6 +94,7 @@ pub fn pair(is_encrypted: bool) -> [Box<dyn Pipe>; 2] {
     let sockets = [dialled, listener.accept().expect("it was dialled").0];
     for socket in &sockets {
         socket.set_nodelay(true).and(socket.set_nonblocking(true)).expect("it is a TCP socket");
+        conga_sys::net::stop_pacing(socket);
     }
     if !is_encrypted {
         return sockets.map(|socket| Box::new(Plain(socket)) as _);

@@ -153,6 +153,8 @@ pub(super) struct Selector {
     poll: mio::Poll,
     events: Events,
     guesses: usize,
+    /// The last socket that the kernel named was not the expected one, as in a ring. Guessing would only delay asking.
+    has_missed: bool,
     asked_at: Instant,
     /// Whether the kernel was asked since this was last cleared.
     pub has_asked: bool,
@@ -170,6 +172,7 @@ impl Selector {
             poll,
             events: Events::with_capacity(64),
             guesses: 0,
+            has_missed: false,
             asked_at: Instant::now(),
             has_asked: false,
             expected: (0, Weak::new()),
@@ -197,7 +200,7 @@ impl Selector {
         }
         self.guesses += 1;
         let now = Instant::now();
-        if is_thorough || self.guesses >= GUESSES || now - self.asked_at >= GUESSING_TIME {
+        if is_thorough || self.has_missed || self.guesses >= GUESSES || now - self.asked_at >= GUESSING_TIME {
             (self.guesses, self.asked_at, self.has_asked) = (0, now, true);
             self.ask();
         } else {
@@ -222,6 +225,7 @@ impl Selector {
                 let Some(readiness) = self.sockets.by_token.lock().get(&event.token().0).cloned() else { continue };
                 let has_ended = event.is_read_closed() || event.is_error();
                 if has_ended || event.is_readable() {
+                    self.has_missed = event.token().0 != self.sockets.expected.load(Relaxed);
                     readiness.has_ended.store(has_ended, Relaxed);
                     readiness.wake_reader();
                 }

@@ -12,7 +12,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
-use super::stream_state::StreamState;
+use super::stream_state::{SLACK_BYTES, StreamState};
 use crate::lane::{CardAccess, LaneEnd, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
@@ -196,7 +196,7 @@ impl TcpConnection {
             let read = poll_fn(|context| {
                 let mut placed = None;
                 decoder.read_with(|room| {
-                    let most = room.len().min(turn);
+                    let most = room.len().min(turn + SLACK_BYTES);
                     match placed.insert(source.poll_read(context.waker(), &mut room[..most])) {
                         Poll::Ready(Ok(len)) => *len,
                         _ => 0,

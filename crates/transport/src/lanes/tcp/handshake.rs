@@ -33,6 +33,8 @@ use crate::{Settings, Transport, random};
 /// The kernel ends a connection that has had nothing acknowledged for this long. It probes one that has been idle as
 /// long, which also keeps routers from forgetting it.
 const STALL_TIME: Duration = Duration::from_secs(4);
+/// Calls are bursts, and on a path with a shorter round trip than this, pacing only delays them.
+const SHORT_PATH: Duration = Duration::from_micros(200);
 /// Every path carries segments of this length.
 const CAUTIOUS_SEGMENT: u32 = 1200;
 /// How long a connection waits for the other two.
@@ -74,6 +76,9 @@ impl Proven {
                 TlsStream::Server(stream) => parts(stream.into_inner()),
             },
         };
+        if conga_sys::net::round_trip(&stream).is_some_and(|time| time < SHORT_PATH) {
+            conga_sys::net::stop_pacing(&stream);
+        }
         Ok(Socket { stream: stream.into_std()?, tls })
     }
 }

@@ -5,7 +5,6 @@ use std::net::TcpStream;
 use std::sync::Arc;
 use std::task::Waker;
 
-use conga_core::limits::FAR_PIECE;
 use conga_core::selection::Protocol;
 use conga_core::wire::Header;
 use smallvec::SmallVec;
@@ -15,9 +14,10 @@ use crate::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::RankMemory;
 
-/// The bytes that are encrypted at a time, so that the peer decrypts one part while this rank encrypts the next. With
-/// their records' headers they just fit two of the segments that the kernel makes, each of which has a fixed cost.
-const ENCRYPTED_BYTES: usize = 130_000;
+/// The most that fits in one of the segments that the kernel makes, with TLS's headers. Each has a fixed cost.
+const SEGMENT_BYTES: usize = 65_000;
+/// A write takes this much more rather than leave it for another. Round lengths then need no write for their ends.
+pub(super) const SLACK_BYTES: usize = 12 << 10;
 const MOST_PARTS: usize = 64;
 /// Up to this, joining the parts costs less than the kernel takes to gather them.
 const JOINED_BYTES: usize = 1024;
@@ -64,10 +64,10 @@ impl StreamState {
         self.tls.is_some()
     }
 
-    /// The bytes that are read or written before other work gets a turn, which takes about 60 µs. A write ends in a
-    /// short segment that costs as much as a full one, so a collective's piece goes in one if it is not encrypted.
+    /// The bytes that are read or written before other work gets a turn, which takes about 60 µs. The peer decrypts one
+    /// turn's while this rank encrypts the next.
     pub fn turn_bytes(&self) -> usize {
-        if self.is_encrypted() { ENCRYPTED_BYTES } else { FAR_PIECE }
+        SEGMENT_BYTES * if self.is_encrypted() { 2 } else { 8 }
     }
 
     #[inline]
@@ -133,10 +133,9 @@ fn write<'a>(
         if parts.is_empty() || *sent >= turn {
             return Ok(());
         }
-        // A header makes bodies of round lengths overflow a turn, and a few bytes are not worth a write of their own.
         let left = parts.iter().map(|part| part.len()).sum::<usize>();
         let room = turn - *sent;
-        let mut room = if left <= room + JOINED_BYTES { left } else { room };
+        let mut room = if left <= room + SLACK_BYTES { left } else { room };
         let front = parts.iter().map_while(|part| {
             let len = (room > 0).then(|| part.len().min(room))?;
             room -= len;
