@@ -87,12 +87,13 @@ impl TcpConnection {
         self.handoff.is_some()
     }
 
-    pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol) {
+    pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol, is_for_call: bool) {
         let waker = if let Some(mut handoff) = self.handoff.as_ref().map(Mutex::lock) {
             handoff.batch.push(header, body, protocol, 0);
             handoff.waker.take()
         } else {
             let mut state = self.state.lock();
+            state.is_for_call = is_for_call;
             state.send(self.socket(), header, body, protocol);
             state.waker.take()
         };
@@ -189,7 +190,7 @@ impl TcpConnection {
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().turn_bytes());
+        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().read_turn());
         let mut source = PlaintextReader::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {

@@ -60,7 +60,7 @@ impl TcpWriter {
 
 impl Writer for TcpWriter {
     fn write(&mut self, header: &Header, body: &mut Body<'_>, protocol: Protocol) -> Wrote {
-        self.connection_for(header).send(header, body.take(), protocol);
+        self.connection_for(header).send(header, body.take(), protocol, false);
         Wrote::All
     }
 
@@ -72,7 +72,8 @@ impl Writer for TcpWriter {
         let (connection, start) = (self.connection_for(header), bytes.as_ptr().addr());
         // SAFETY: they last until the result is dropped, which takes them out of the connection's queues. Nothing else
         // keeps them.
-        connection.send(header, Body::Owned(Bytes::from_static(unsafe { &*std::ptr::from_ref(bytes) })), protocol);
+        let body = Body::Owned(Bytes::from_static(unsafe { &*std::ptr::from_ref(bytes) }));
+        connection.send(header, body, protocol, true);
         Some(Box::new(connection.use_of(start..start + bytes.len())?))
     }
 

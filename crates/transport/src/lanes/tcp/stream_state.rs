@@ -14,8 +14,11 @@ use crate::Body;
 use crate::lanes::batch::Batch;
 use crate::memory::RankMemory;
 
-/// The most that fits in one of the segments that the kernel makes, with TLS's headers. Each has a fixed cost.
-const SEGMENT_BYTES: usize = 65_000;
+/// The bytes that are written before other work gets a turn. With TLS's headers they just fit two of the segments that
+/// the kernel makes, each of which has a fixed cost. The peer decrypts them while this rank encrypts the next.
+const TURN_BYTES: usize = 130_000;
+/// Without encryption, reading is quick, and a call that the peer waits for writes a whole piece at once.
+const LONG_TURN_BYTES: usize = 4 * TURN_BYTES;
 /// A write takes this much more rather than leave it for another. Round lengths then need no write for their ends.
 pub(super) const SLACK_BYTES: usize = 12 << 10;
 const MOST_PARTS: usize = 64;
@@ -48,6 +51,8 @@ pub(super) struct StreamState {
     pub batch: Batch,
     /// A small frame was written in this pass, so the next ones are batched.
     pub corked: bool,
+    /// The last frame's body was a call's buffer.
+    pub is_for_call: bool,
     pub waker: Option<Waker>,
     pub closed: bool,
 }
@@ -57,17 +62,20 @@ impl StreamState {
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
-        Self { tls, batch: Batch::new(memory), corked: false, waker: None, closed: false }
+        Self { tls, batch: Batch::new(memory), corked: false, is_for_call: false, waker: None, closed: false }
     }
 
     pub fn is_encrypted(&self) -> bool {
         self.tls.is_some()
     }
 
-    /// The bytes that are read or written before other work gets a turn, which takes about 60 µs. The peer decrypts one
-    /// turn's while this rank encrypts the next.
-    pub fn turn_bytes(&self) -> usize {
-        SEGMENT_BYTES * if self.is_encrypted() { 2 } else { 8 }
+    /// The bytes that are read before other work gets a turn.
+    pub fn read_turn(&self) -> usize {
+        if self.is_encrypted() { TURN_BYTES } else { LONG_TURN_BYTES }
+    }
+
+    fn write_turn(&self) -> usize {
+        if self.is_for_call { self.read_turn() } else { TURN_BYTES }
     }
 
     #[inline]
@@ -83,7 +91,7 @@ impl StreamState {
         };
         let mut sent = 0;
         if at_once {
-            let (head, turn) = (header.to_bytes(), self.turn_bytes());
+            let (head, turn) = (header.to_bytes(), self.write_turn());
             // An error is ignored here, since the connection's task will get it again.
             let _ = write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), turn, &mut sent);
         }
@@ -92,7 +100,7 @@ impl StreamState {
 
     /// Writes for one turn.
     pub fn flush(&mut self, socket: &TcpStream) -> io::Result<()> {
-        let (turn, chunks, mut sent) = (self.turn_bytes(), self.batch.chunks(), 0);
+        let (turn, chunks, mut sent) = (self.write_turn(), self.batch.chunks(), 0);
         let result = write(&mut self.tls, socket, chunks.iter().map(|chunk| &chunk[..]), turn, &mut sent);
         self.batch.advance(sent);
         result
