@@ -29,6 +29,7 @@ trait Pipe: Send {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 enum Test {
+    PingPong,
     SendRecv,
     AllReduce,
     Broadcast,
@@ -55,7 +56,7 @@ impl Rank {
         let [source, input, output, room] = self.buffers.each_mut().map(|each| bytemuck::cast_slice_mut::<_, u8>(each));
         let (source, input, output) = (&source[..bytes], &mut input[..bytes], &mut output[..bytes]);
         match test {
-            Test::SendRecv if bytes == NOTE => (0..2).for_each(|from| self.send(from, NOTE)),
+            Test::PingPong => (0..2).for_each(|from| self.send(from, bytes)),
             // A long send waits for its receive and hears that it has arrived: an offer, a pull, the data, an answer.
             Test::SendRecv => {
                 for from in 0..2 {
@@ -120,7 +121,7 @@ impl Rank {
         let calls = ((ROUND_SECONDS / self.round(test, bytes, 3)) as usize).clamp(2, 20_000);
         let mut rounds = [0; ROUNDS].map(|_| self.round(test, bytes, calls));
         rounds.sort_by(f64::total_cmp);
-        rounds[ROUNDS / 2] * if test == Test::SendRecv { 0.5e6 } else { 1e6 }
+        rounds[ROUNDS / 2] * if matches!(test, Test::PingPong | Test::SendRecv) { 0.5e6 } else { 1e6 }
     }
 }
 
@@ -158,7 +159,7 @@ fn main() {
     let (ways, rows) = match std::env::args().nth(1).as_deref() {
         Some("shm") => (memory::ways(), copies.chain([64 * KIB, MIB].map(|bytes| (Test::Put, bytes))).collect()),
         Some("quic") => {
-            (vec![quic::pair()], vec![(Test::SendRecv, NOTE), (Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)])
+            (vec![quic::pair()], vec![(Test::PingPong, NOTE), (Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)])
         }
         Some("tcp") => (vec![socket::pair(false)], over_network),
         Some("tls") => (vec![socket::pair(true)], over_network),
