@@ -14,21 +14,23 @@ use conga_core::selection::Lane;
 #[test]
 fn another_protocol_version_is_a_typed_error() {
     let (settings, _port) = settings(2, Lane::Quic);
+    let mut newer = Protocol::current();
+    newer.0[4] += 1;
     let newer_rank = async {
         let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
         let endpoint = endpoint::open(socket, &settings.key).unwrap();
         let connection = endpoint::connect(&endpoint, settings.root.parse().unwrap()).await.unwrap();
         let (mut send, mut receive) = connection.open_bi().await.unwrap();
-        let mut version = Protocol::current();
-        version.0[4] += 1;
-        send.write_all(&version.0).await.unwrap();
-        receive.read_exact(&mut version.0).await.unwrap();
-        assert_eq!(version, Protocol::current());
+        send.write_all(&newer.0).await.unwrap();
+        let mut answer = Protocol([0; 8]);
+        receive.read_exact(&mut answer.0).await.unwrap();
+        assert_eq!(answer, Protocol::current());
         connection.closed().await;
     };
     let (root, ()) =
         actix::System::new().block_on(async { tokio::join!(Runtime::start(settings.clone()), newer_rank) });
-    assert!(matches!(root, Err(Error::Version { theirs, .. }) if theirs.starts_with("3 (rkyv: little-endian")));
+    let expected = format!("{} (rkyv: little-endian", newer.0[4]);
+    assert!(matches!(root, Err(Error::Version { theirs, .. }) if theirs.starts_with(&expected)));
 }
 
 /// Rank 1 sends one frame. Returns what each rank then says of the other.
