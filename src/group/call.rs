@@ -7,7 +7,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use conga_actors::collective::{Attempt, Call, FollowUp, Operands, REPLAY_BYTES, ReplayKey, Request};
+use conga_actors::collective::{Attempt, Call, FollowUp, Operands, Options, REPLAY_BYTES, ReplayKey, Request};
 use conga_actors::{Operand, locate_buffer};
 use conga_core::choreography::{Blocks, Order, Placement};
 use conga_core::memory::zeroed_vec;
@@ -199,6 +199,7 @@ impl Validator {
     fn replay_key<'a>(
         self,
         arguments: &'a Arguments<'_>,
+        options: &Options,
         input: Option<usize>,
         output: usize,
     ) -> Option<ReplayKey<'a>> {
@@ -214,18 +215,19 @@ impl Validator {
             return None;
         }
         let flags = self.located as u8 | u8::from(input.is_some()) << 1 | u8::from(own.is_some()) << 2;
-        let kinds = [collective as u8, self.data_type as u8, op as u8, flags];
-        let sizes = [u16::try_from(root).ok()?, u16::try_from(self.element_bytes).ok()?];
-        let lens = [input.unwrap_or(0), output];
-        (lens[0].max(lens[1]) <= REPLAY_BYTES).then(|| ReplayKey {
-            words: [
-                bytemuck::cast([kinds, bytemuck::cast(sizes)]),
-                bytemuck::cast(lens.map(|len| len as u32)),
-                own.map_or(0, |(_, digest)| *digest) ^ u64::from(self.element.bits()),
-            ],
-            counts: [counts, output_counts].map(Option::unwrap_or_default),
-            own: own.map(|(own, _)| &**own),
-        })
+        let kinds = u32::from_le_bytes([collective as u8, self.data_type as u8, op as u8, flags]);
+        let sizes = u64::from(u16::try_from(root).ok()?) << 16 | u64::from(u16::try_from(self.element_bytes).ok()?);
+        let input = input.unwrap_or(0);
+        if input.max(output) > REPLAY_BYTES {
+            return None;
+        }
+        let words = [
+            sizes << 32 | u64::from(kinds),
+            (input as u64) << 32 | output as u64,
+            own.map_or(0, |(_, digest)| *digest) ^ u64::from(self.element.bits()),
+        ];
+        let counts = [counts.unwrap_or_default(), output_counts.unwrap_or_default()];
+        Some(ReplayKey::new(words, counts, own.map(|(own, _)| &**own), options))
     }
 
     pub fn signature(self, collective: Collective) -> Signature {
@@ -261,9 +263,10 @@ impl Group {
         views: Option<(Option<&[u8]>, View<'_>)>,
     ) -> Attempt<'_> {
         if let Some((input, View::Writable(output))) = views
-            && let Some(replay_key) = self.validator::<T>().replay_key(arguments, input.map(<[u8]>::len), output.len())
+            && let Some(replay_key) =
+                self.validator::<T>().replay_key(arguments, &self.options, input.map(<[u8]>::len), output.len())
         {
-            return self.inner().attempt(&replay_key, &self.options, input.unwrap_or_default(), output);
+            return self.inner().attempt(&replay_key, input.unwrap_or_default(), output);
         }
         Attempt::Unfinished(self.inner().without_replay())
     }
@@ -370,8 +373,20 @@ impl<T> Unpin for Finishing<T> {}
 impl<T> Future for Finishing<T> {
     type Output = Result<T>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        if let Some(Started::Finished(_, Turn::Nobody)) = self.started
+            && let Some(Started::Finished(buffers, _)) = self.started.take()
+        {
+            return Poll::Ready(Ok(buffers));
+        }
+        self.wait(context)
+    }
+}
+
+impl<T> Finishing<T> {
+    #[inline(never)]
+    fn wait(&mut self, context: &mut Context<'_>) -> Poll<Result<T>> {
         match self.started.as_mut().expect("a call is not polled after its result") {
             Started::Finished(_, turn) => ready!(turn.poll(context)),
             Started::Running(Ok(call)) => {

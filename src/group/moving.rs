@@ -20,7 +20,7 @@ impl Group {
     ///
     /// # Cancel safety
     /// As for [any collective](Group#cancel-safety).
-    #[inline]
+    #[inline(always)]
     pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let views = Some((None, View::Writable(&mut [])));
         let started = match self.attempt::<u8>(&Arguments::of(Collective::Barrier), views) {

@@ -255,7 +255,13 @@ impl Group {
         tag: Option<u64>,
     ) -> Posted<impl Fn(Parts, Status) -> (B, Status) + Send + Unpin + use<B>> {
         let parts = Parts::one(buffer).map(Some);
-        self.start_receive(parts, B::Element::CODE, (from, tag), |parts: Parts, status| (parts.into_buffer(), status))
+        self.start_receive(
+            parts,
+            B::Element::CODE,
+            (from, tag),
+            #[inline(always)]
+            |parts: Parts, status| (parts.into_buffer(), status),
+        )
     }
 
     #[inline(always)]

@@ -2,7 +2,7 @@
 //!
 //! If there is no such replay, or it stops early, the caller gets a [`Remainder`] and hands that to the engine.
 
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use conga_core::{Error, Result, Signature};
@@ -23,15 +23,42 @@ const TURN: usize = 64;
 
 /// The arguments that decide a call's steps. Calls that agree in them can share a replay.
 pub struct ReplayKey<'a> {
-    pub words: [u64; 3],
-    /// Each rank's count in the input and in the output. They are empty unless the call takes counts.
-    pub counts: [&'a [usize]; 2],
-    /// The user's own operation, if the call has one. Its digest is part of `words`.
-    pub own: Option<&'a OwnOp>,
+    key: Key,
+    counts: [&'a [usize]; 2],
+    own: Option<&'a OwnOp>,
 }
 
-/// Identifies a replay: the words of a [`ReplayKey`], a hash of its counts, and the call's options.
-type Key = [u64; 5];
+impl<'a> ReplayKey<'a> {
+    /// `counts` are each rank's in the input and in the output, and are empty unless the call takes counts. `own` is
+    /// the user's own operation, whose digest is part of `words`.
+    #[inline(always)]
+    pub fn new([a, b, c]: [u64; 3], counts: [&'a [usize]; 2], own: Option<&'a OwnOp>, options: &Options) -> Self {
+        let settings = options.priority.map_or(0, |class| class as u64 + 1) << 1 | u64::from(options.reproducible);
+        let settings = settings | if counts[0].is_empty() { 0 } else { FxBuildHasher.hash_one(counts) << 8 };
+        Self { key: Key(a, b, c, settings, options.algorithm.as_ref().map_or(0, Algorithm::id)), counts, own }
+    }
+}
+
+/// Identifies a replay by a call's arguments, a hash of its counts, and its options.
+///
+/// It is hashed and compared a word at a time, since the words were just written and wider loads would stall.
+#[derive(Clone, Copy, Eq)]
+struct Key(u64, u64, u64, u64, u64);
+
+impl PartialEq for Key {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        (self.0 ^ other.0) | (self.1 ^ other.1) | (self.2 ^ other.2) | (self.3 ^ other.3) | (self.4 ^ other.4) == 0
+    }
+}
+
+impl Hash for Key {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Self(a, b, c, d, e) = *self;
+        hasher.write_u64((a ^ b.rotate_left(13)) ^ (c.rotate_left(26) ^ d.rotate_left(39)) ^ e.rotate_left(52));
+    }
+}
 
 #[derive(Clone)]
 enum CachedReplay {
@@ -66,23 +93,18 @@ pub struct Remainder<'a> {
 impl Group {
     pub fn attempt<'a>(
         self: &'a Arc<Self>,
-        ReplayKey { words, counts, own }: &ReplayKey<'_>,
-        options: &Options,
+        ReplayKey { key, counts, own }: &ReplayKey<'_>,
         input: &[u8],
         output: &mut [u8],
     ) -> Attempt<'a> {
-        let services = &*self.services;
-        let settings = options.priority.map_or(0, |class| class as u64 + 1) << 1 | u64::from(options.reproducible);
-        let is_varied = !counts[0].is_empty();
-        let settings = settings | if is_varied { FxBuildHasher.hash_one(counts) << 8 } else { 0 };
-        let key = [words[0], words[1], words[2], settings, options.algorithm.as_ref().map_or(0, Algorithm::id)];
+        let (worker, is_varied) = (&*self.worker, !counts[0].is_empty());
         let mut guard = self.engine.lock();
         if !guard.is_idle() {
             return Attempt::Unfinished(self.without_replay());
         }
         let Engine { members, exchange, replays, ledger, calls, current, .. } = &mut *guard;
         let (number, group) = (*calls + 1, members.id_at(members.me));
-        let replay = match replays.known.get(&key) {
+        let replay = match replays.known.get(key) {
             Some(CachedReplay::Ready(replay))
                 if replay.counts[0].len() == counts[0].len() && (!is_varied || replay.counts == *counts) =>
             {
@@ -92,11 +114,11 @@ impl Group {
                 return Attempt::Unfinished(self.without_replay());
             }
             None if is_varied => {
-                remember(&mut replays.known, MOST_REPLAYS, key, CachedReplay::SeenOnce);
+                remember(&mut replays.known, MOST_REPLAYS, *key, CachedReplay::SeenOnce);
                 return Attempt::Unfinished(self.without_replay());
             }
             None | Some(CachedReplay::SeenOnce) => {
-                let key = Some(Box::new((key, counts.map(Vec::from))));
+                let key = Some(Box::new((*key, counts.map(Vec::from))));
                 return Attempt::Unfinished(Remainder { group: self, begun: None, key });
             }
         };
@@ -108,10 +130,8 @@ impl Group {
         self.enter(replay.call.collective, number, number);
         ledger.advance(number);
         let is_long = replays.since_turn >= TURN;
-        let (turn, agrees) =
-            (services.worker.turn_due(is_long), ledger.observe(number, members.my_node(), replay.call));
-        let played = agrees.ok().and_then(|()| replay.play(&mut context, &mut services.worker.ring_reader()));
-        if played.is_none() {
+        let (turn, agrees) = (worker.turn_due(is_long), ledger.observe(number, members.my_node(), replay.call));
+        if agrees.is_err() || replay.play(&mut context, &mut worker.ring_reader()).is_none() {
             let reached = context.reached;
             return Attempt::Unfinished(Remainder { group: self, begun: Some((guard, reached)), key: None });
         }
@@ -120,7 +140,7 @@ impl Group {
             replays.since_turn = 0;
         }
         drop(guard);
-        services.worker.flush();
+        worker.flush();
         Attempt::Finished(turn)
     }
 

@@ -43,7 +43,7 @@ use conga_core::algorithms::Model;
 use conga_core::journal::JournalEntry;
 use conga_core::{Collective, Departure, Error, NodeId, Result, Revocation, Signature};
 use conga_transport::waits::Awaited;
-use conga_transport::{Link, Wait};
+use conga_transport::{Link, Wait, Worker};
 use engine::Engine;
 pub(crate) use event::Event;
 use groups::Turns;
@@ -71,6 +71,8 @@ pub struct Group {
     engine: Mutex<Engine>,
     this: Weak<Self>,
     services: Arc<Services>,
+    /// The one in `services`, two loads nearer.
+    worker: Arc<Worker>,
     groups: Weak<Groups>,
     turns: Arc<Turns>,
     alarm: Arc<Alarm>,
@@ -93,6 +95,7 @@ impl Group {
                 members,
                 engine,
                 this: this.clone(),
+                worker: services.worker.clone(),
                 services,
                 groups,
                 turns,
@@ -314,7 +317,7 @@ impl Future for Call {
     fn poll(mut self: Pin<&mut Self>, context: &mut task::Context<'_>) -> Poll<Self::Output> {
         let Self { group, number, wait } = &mut *self;
         let awaited = number.expect("a call is not polled after its result");
-        ready!(wait.poll(&group.services.worker, context, || group.engine.lock().has_ended(awaited)));
+        ready!(wait.poll(&group.worker, context, || group.engine.lock().has_ended(awaited)));
         let outcome = ready!(group.engine.lock().poll(awaited, context.waker()));
         *number = None;
         Poll::Ready(outcome.map(Completed).map_err(|error| *error))

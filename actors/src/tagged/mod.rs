@@ -32,7 +32,7 @@ use conga_core::selection::Route;
 use conga_core::wire::{Header, Kind, Priority};
 use conga_core::{ElementCode, Error, NodeId, Result};
 use conga_transport::waits::Timer;
-use conga_transport::{Body, BriefLock, Link, Place, Wait};
+use conga_transport::{Body, BriefLock, Link, Place, Wait, Worker};
 use futures::task::AtomicWaker;
 use matcher::TagMatcher;
 pub use parts::Parts;
@@ -83,6 +83,8 @@ type Resolution = Result<Parts, Box<Error>>;
 pub struct Transfers {
     matcher: BriefLock<TagMatcher>,
     services: Arc<Services>,
+    /// The one in `services`, two loads nearer.
+    worker: Arc<Worker>,
     /// Wakes the task that reads.
     more: AtomicWaker,
 }
@@ -91,14 +93,14 @@ impl Transfers {
     pub(crate) fn start(services: Arc<Services>, groups: Arc<Groups>) -> (Arc<Self>, Recipient<News>) {
         let transfers = Arc::new_cyclic(|this| {
             let matcher = BriefLock::new(TagMatcher::new(services.clone(), groups, this.clone()));
-            Self { matcher, services, more: AtomicWaker::new() }
+            Self { matcher, worker: services.worker.clone(), services, more: AtomicWaker::new() }
         });
         let this = transfers.clone();
-        transfers.services.worker.spawn(poll_fn(move |context| {
+        transfers.worker.spawn(poll_fn(move |context| {
             let mut matcher = this.matcher.lock();
             matcher.read_a_slice();
             if matcher.has_reading() {
-                this.services.worker.defer(context.waker())
+                this.worker.defer(context.waker())
             } else {
                 this.more.register(context.waker())
             }
@@ -143,7 +145,7 @@ impl Transfers {
 
     pub fn try_send(&self, send: Send<'_>, bytes: &[u8]) -> Result<()> {
         self.drive(|matcher| matcher.try_send(send, bytes))?;
-        self.services.worker.leave_sending();
+        self.worker.leave_sending();
         Ok(())
     }
 
@@ -278,7 +280,7 @@ impl Transfer {
         let waiting = number.expect("a transfer is not polled after its result").get();
         let take = |waker: Option<&Waker>| poll(&mut transfers.matcher.lock(), waiting, waker);
         let mut taken = Poll::Pending;
-        ready!(wait.poll(&transfers.services.worker, context, || {
+        ready!(wait.poll(&transfers.worker, context, || {
             taken = take(None);
             taken.is_ready()
         }));

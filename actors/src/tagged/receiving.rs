@@ -107,7 +107,7 @@ impl TagMatcher {
         let number = self.next_number();
         let (open, (arrival, asked, done, cursor, ticks)) = (self.calls.opener(number), Default::default());
         open(Some(Receiving {
-            pattern,
+            pattern: Pattern { ..pattern },
             members: members.cloned(),
             element,
             parts,
@@ -163,16 +163,20 @@ impl TagMatcher {
     fn deliver(&mut self, envelope: &Envelope, body: &Body<'_>) -> bool {
         let Some(receive) = self.unmatched.oldest_receive(envelope.label()) else { return false };
         let mut is_delivered = false;
-        self.calls.resolve_with(receive, |state| {
-            let Receiving { pattern, element, parts, .. } = state.as_mut()?;
-            let is_at_hand = *element == envelope.offer.element && !matches!(body, Body::Lost(_));
-            let mut parts =
-                parts.take_if(|parts| is_at_hand && parts.gpu().is_none() && envelope.bytes <= parts.len())?;
-            parts.fill(0, body);
-            self.unmatched.remove_receive(*pattern, receive);
-            is_delivered = true;
-            Some(Ok(parts.ended(Outcome::Claimed(*envelope))))
-        });
+        self.calls.resolve_with(
+            receive,
+            #[inline(always)]
+            |state| {
+                let Receiving { pattern, element, parts, .. } = state.as_mut()?;
+                let is_at_hand = *element == envelope.offer.element && !matches!(body, Body::Lost(_));
+                let mut parts =
+                    parts.take_if(|parts| is_at_hand && parts.gpu().is_none() && envelope.bytes <= parts.len())?;
+                parts.fill(0, body);
+                self.unmatched.remove_receive(*pattern, receive);
+                is_delivered = true;
+                Some(Ok(parts.ended(Outcome::Claimed(*envelope))))
+            },
+        );
         is_delivered
     }
 

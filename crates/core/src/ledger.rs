@@ -20,7 +20,9 @@ impl Ledger {
             return Ok(());
         };
         if self.calls.len() == index as usize {
-            self.calls.push_back(Some((rank as u32, call.common())));
+            // It is written in place, since a value that was just built is slow to copy.
+            self.calls.push_back(None);
+            self.calls[index as usize] = Some((rank as u32, call.common()));
             return Ok(());
         }
         self.compare(index, rank, call)

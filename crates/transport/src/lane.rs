@@ -108,8 +108,9 @@ pub fn goodbye(how: &Departure) -> (Header, Vec<u8>) {
 pub trait Reader: Send {
     fn is_ready(&self) -> bool;
 
-    /// Hands over a burst of frames of each priority but `spared`, most urgent first. Returns how many.
-    fn read(&mut self, spared: Option<Priority>) -> Result<usize>;
+    /// Hands over a burst of frames of each priority but `spared`, most urgent first. Returns how many. Unless the
+    /// worker `expects_more`, it may stop after the first of each.
+    fn read(&mut self, spared: Option<Priority>, expects_more: bool) -> Result<usize>;
 
     /// Until it is disarmed, the next frame or room that comes must wake the worker.
     fn arm(&self) {}

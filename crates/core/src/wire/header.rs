@@ -105,6 +105,12 @@ pub struct Header {
     pub token: u64,
 }
 
+/// Converts in either direction. `array::map` is not always inlined.
+#[inline(always)]
+fn little_endian([a, b, c, d, e]: [u64; 5]) -> [u64; 5] {
+    [a.to_le(), b.to_le(), c.to_le(), d.to_le(), e.to_le()]
+}
+
 impl Header {
     /// The low bits of a request's token, which number the request. Above them is 1 plus the origin of a relayed tell,
     /// or 0.
@@ -147,14 +153,13 @@ impl Header {
         let class = self.kind as u64 | (self.priority as u64) << 8 | u64::from(self.channel) << 16;
         let first = u64::from(self.len) | class << 32;
         let second = u64::from(self.sequence) | u64::from(self.acknowledged) << 32;
-        bytemuck::cast([first, second, self.target, self.tag, self.token].map(u64::to_le))
+        bytemuck::cast(little_endian([first, second, self.target, self.tag, self.token]))
     }
 
     /// Whether `bytes` are this header's, whatever they acknowledge.
     #[inline(always)]
     pub fn matches(&self, bytes: &[u8; HEADER_BYTES]) -> bool {
-        let [found, own] =
-            [*bytes, self.to_bytes()].map(|bytes| bytemuck::cast::<_, [u64; 5]>(bytes).map(u64::from_le));
+        let (found, own) = (little_endian(bytemuck::cast(*bytes)), little_endian(bytemuck::cast(self.to_bytes())));
         let differs = |word: usize| found[word] ^ own[word];
         differs(0) | differs(1) << 32 | differs(2) | differs(3) | differs(4) == 0
     }
@@ -162,7 +167,7 @@ impl Header {
     /// Refuses an oversized frame before anything is allocated for it.
     #[inline(always)]
     pub fn parse(bytes: &[u8; HEADER_BYTES], limits: &Limits) -> Result<Self, Box<Error>> {
-        let [first, second, target, tag, token] = bytemuck::cast::<_, [u64; 5]>(*bytes).map(u64::from_le);
+        let [first, second, target, tag, token] = little_endian(bytemuck::cast(*bytes));
         let (Some(kind), Some(priority)) = (Kind::from_repr(bytes[4]), Priority::from_repr(bytes[5])) else {
             return Err(Error::malformed(format!("a frame has kind {} and priority {}", bytes[4], bytes[5])).into());
         };

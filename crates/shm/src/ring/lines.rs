@@ -52,6 +52,21 @@ impl Lines {
         unsafe { AtomicU64::from_ptr(self.line(position).cast()) }
     }
 
+    #[inline]
+    pub fn prefetch_to_read(&self, position: u64) {
+        let _line = self.line(position).addr();
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a hint, which never faults.
+        unsafe {
+            std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nomem, nostack, preserves_flags));
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _line, options(nomem, nostack, preserves_flags));
+        }
+    }
+
     /// Asks for the line with the right to write it.
     #[inline]
     pub fn prefetch(&self, position: u64) {

@@ -137,6 +137,12 @@ impl Consumer {
         (1..=lines).for_each(|ahead| _ = std::hint::black_box(self.lines.stamp(self.head + ahead).load(Relaxed)));
     }
 
+    /// Starts to fetch the line after the next, which a short record leaves to its successor.
+    #[inline]
+    pub fn prefetch(&self) {
+        self.lines.prefetch_to_read(self.head + 1);
+    }
+
     /// Where the next record is, and its length.
     #[inline(always)]
     fn next(&self) -> Result<Option<(u64, usize)>, Corrupt> {

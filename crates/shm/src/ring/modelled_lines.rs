@@ -37,6 +37,8 @@ impl Lines {
 
     pub fn prefetch(&self, _: u64) {}
 
+    pub fn prefetch_to_read(&self, _: u64) {}
+
     pub unsafe fn write(&self, position: u64, len: usize, fill: impl FnOnce(&mut [u8])) {
         let mut record = vec![0; (STAMP + len).next_multiple_of(LINE)];
         fill(&mut record[STAMP..][..len]);

@@ -63,7 +63,7 @@ impl Reader for LocalReader {
         self.queue.is_filled.load(Acquire)
     }
 
-    fn read(&mut self, _: Option<Priority>) -> Result<usize> {
+    fn read(&mut self, _: Option<Priority>, _: bool) -> Result<usize> {
         let pop = || {
             let mut frames = self.queue.frames.lock();
             self.queue.is_filled.store(frames.len() > 1, Release);

@@ -211,9 +211,13 @@ impl Worker {
     /// Polls every lane once, and runs the tasks that are ready. Returns whether any work was done.
     #[inline]
     fn pass(&self, state: &mut State, kind: PassKind) -> bool {
+        // Send what is ready first, since a system call that looks for news would delay it.
+        let was_busy = self.polls_network.load(Relaxed) && self.signal.handover.has_work();
+        if was_busy {
+            self.run_tasks(state);
+        }
         let mut has_worked = state.rings.look(kind);
-        let is_busy = self.signal.handover.has_work();
-        // Send what is ready first, since asking the kernel for events would delay it.
+        let is_busy = was_busy || self.signal.handover.has_work();
         if is_busy {
             self.run_tasks(state);
         }

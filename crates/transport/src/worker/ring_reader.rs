@@ -25,7 +25,8 @@ impl Worker {
     #[inline(always)]
     pub fn ring_reader(&self) -> RingReader<'_> {
         if self.is_rank_thread() {
-            HAS_REPLAYED.set(true)
+            // `set` is not always inlined.
+            HAS_REPLAYED.replace(true);
         } else {
             self.note_other_driver()
         }

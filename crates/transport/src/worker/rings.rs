@@ -24,6 +24,8 @@ pub(super) struct Polled {
     report: Report,
     streak: u8,
     rest: usize,
+    /// Its last poll found nothing, so the next frame has probably come alone.
+    was_empty: bool,
     /// The ring that a replay has taken a piece from since the last read.
     replayed: Option<Priority>,
 }
@@ -36,14 +38,14 @@ pub(super) struct Rings {
 
 impl Rings {
     pub fn add(&mut self, link: Arc<Link>, lane: Lane, reader: Box<dyn Reader>, report: Report) {
-        self.all.push(Polled { link, lane, reader, report, streak: 0, rest: 0, replayed: None });
+        self.all.push(Polled { link, lane, reader, report, streak: 0, rest: 0, was_empty: false, replayed: None });
     }
 
     /// Removes one of the link's lanes, or all of them, after reading what is left.
     pub fn remove(&mut self, link: &Link, lane: Option<Lane>) {
         let is_meant = |each: &mut Polled| each.link.id == link.id && lane.is_none_or(|lane| lane == each.lane);
         for Polled { mut reader, .. } in self.all.extract_if(.., is_meant) {
-            while reader.is_ready() && reader.read(None).is_ok() {}
+            while reader.is_ready() && reader.read(None, true).is_ok() {}
         }
     }
 
@@ -89,6 +91,8 @@ impl Rings {
                     faulty = Some(index);
                     break;
                 }
+            } else {
+                each.was_empty = true;
             }
             has_worked |= each.link.pump();
         }
@@ -117,7 +121,8 @@ impl Polled {
         if self.streak > STREAK {
             self.reader.prefetch();
         }
-        match self.reader.read(self.replayed.take().filter(|_| kind == PassKind::BetweenReplays)) {
+        let expects_more = !std::mem::take(&mut self.was_empty) || self.streak > STREAK;
+        match self.reader.read(self.replayed.take().filter(|_| kind == PassKind::BetweenReplays), expects_more) {
             Ok(frames) => {
                 self.streak = self.streak.saturating_add(1);
                 self.rest = if self.streak > STREAK && frames < BATCH { REST } else { 0 };

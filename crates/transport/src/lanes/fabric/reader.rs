@@ -87,7 +87,7 @@ impl Reader for FabricReader {
         is_ready == Some(true)
     }
 
-    fn read(&mut self, _: Option<Priority>) -> Result<usize> {
+    fn read(&mut self, _: Option<Priority>, _: bool) -> Result<usize> {
         for _ in 0..CREDIT {
             match self.session.look(State::next).flatten() {
                 None => break,

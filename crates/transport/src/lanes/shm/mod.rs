@@ -231,7 +231,7 @@ impl Reader for ShmReader {
         }
     }
 
-    fn read(&mut self, spared: Option<Priority>) -> Result<usize> {
+    fn read(&mut self, spared: Option<Priority>, expects_more: bool) -> Result<usize> {
         let Self { arena, me, inlet, .. } = self;
         let open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| malformed("a frame has no header"))?;
@@ -242,17 +242,21 @@ impl Reader for ShmReader {
             }
             inlet.deliver(&header, &mut body)
         };
-        let mut frames = 0;
+        // Looking for a second frame fetches a line from the peer's cache, which would hold up the answer to the first.
+        let (mut frames, most) = (0, if expects_more { BURST } else { 1 });
         let rings = Priority::ALL.into_iter().zip(&mut self.rings);
         for (_, ring) in rings.filter(|(class, ring)| ring.is_ready() && Some(*class) != spared) {
-            let mut left = BURST;
+            let mut left = most;
             while left > 0
                 && let Some(result) = ring.pop(open).map_err(|_| Error::malformed("a record runs past its ring"))?
             {
                 result.map_err(|error| *error)?;
                 left -= 1;
+                if left > 0 {
+                    ring.prefetch();
+                }
             }
-            frames += BURST - left;
+            frames += most - left;
             if ring.hand_back() {
                 self.peer.wake();
             }
