@@ -130,8 +130,8 @@ def find_gloo(python: str | None) -> list[str] | None:
 
 def find_floors(setup: Setup, mpich: Path | None, folder: str) -> list[str] | None:
     """Builds the bare loops for the setup's lane, if there are any, and returns their command."""
-    lane = setup.lanes.split(",")[-1]
-    if (setup.ranks, setup.buffers, setup.caller) != (2, "heap", "rank"):
+    lane = "shared" if setup.buffers == "shared" else setup.lanes.split(",")[-1]
+    if (setup.ranks, setup.caller) != (2, "rank"):
         return None
     if lane == "fabric":
         library = [f"-L{mpich}/lib", f"-Wl,-rpath,{mpich.resolve()}/lib"] if mpich else []
@@ -219,7 +219,7 @@ def report(rows: list[Row]) -> None:
     if others := [row for row in rows if not row.is_like_for_like()]:
         print_rows("Not like for like", others)
     if floors := [(row, row.floor) for row in rows if row.floor]:
-        print("\n| Lane | Test | Size | Floor, µs | Floor over peer | Conga over floor |\n|---|---|--:|--:|--:|--:|")
+        print("\n| Setup | Test | Size | Floor, µs | Floor over peer | Conga over floor |\n|---|---|--:|--:|--:|--:|")
         for row, (time, over_peer, over_floor) in floors:
             cells = row.setup, row.test, size_text(row.size), time_text(time), f"{over_peer:.2f}", f"{over_floor:.2f}"
             print("|", " | ".join(cells), "|")

@@ -1,8 +1,10 @@
 //! The least time that the suite's calls can take: bare loops on two pinned threads, which move the same bytes by the
 //! same means as a lane, and do nothing else. `benches/compare.py --floors` runs it.
 //!
-//! It takes `shm`, `quic`, `tcp` or `tls`, and prints `test,bytes,microseconds` for the fastest way that the lane has.
+//! It takes `shm`, `shared`, `quic`, `tcp` or `tls`, and prints `test,bytes,microseconds` for the fastest way that
+//! setup has.
 
+mod in_place;
 mod memory;
 mod quic;
 mod socket;
@@ -22,6 +24,12 @@ trait Pipe: Send {
     /// Sends `out` while it fills `into`. Either may be empty, and the other end passes the same lengths, swapped.
     fn exchange(&mut self, out: &[u8], into: &mut [u8]);
 
+    /// As `exchange`, but it adds what it receives to `sums`. That may pass through `room`.
+    fn exchange_terms(&mut self, out: &[u8], sums: &mut [u8], room: &mut [u8]) {
+        self.exchange(out, &mut room[..sums.len()]);
+        add(sums, room);
+    }
+
     /// The most bytes that a collective moves in one step.
     fn piece_bytes(&self) -> usize;
 }
@@ -32,6 +40,9 @@ enum Test {
     PingPong,
     SendRecv,
     AllReduce,
+    /// Each rank sends all of its buffer.
+    #[strum(to_string = "allreduce")]
+    AllReduceInOneStep,
     Broadcast,
     AllGather,
     AllToAll,
@@ -65,7 +76,7 @@ impl Rank {
                     }
                 }
             }
-            Test::AllReduce if bytes <= 64 * KIB => {
+            Test::AllReduceInOneStep => {
                 input.copy_from_slice(source);
                 self.pipe.exchange(input, &mut room[..bytes]);
                 add(input, room);
@@ -74,8 +85,7 @@ impl Rank {
                 input.copy_from_slice(source);
                 let (ours, theirs) = halves(input, me);
                 for (ours, theirs) in ours.chunks_mut(piece).zip(theirs.chunks_mut(piece)) {
-                    self.pipe.exchange(theirs, &mut room[..ours.len()]);
-                    add(ours, room);
+                    self.pipe.exchange_terms(theirs, ours, room);
                     self.pipe.exchange(ours, theirs);
                 }
             }
@@ -154,16 +164,22 @@ fn measure(ends: [Box<dyn Pipe>; 2], rows: &[(Test, usize)]) -> Vec<f64> {
 fn main() {
     let copies = [Test::Broadcast, Test::AllGather, Test::AllToAll];
     let copies = copies.into_iter().flat_map(|test| [4 * KIB, MIB, 16 * MIB].map(|bytes| (test, bytes)));
-    let sums = [64 * KIB, MIB, 16 * MIB, 64 * MIB].map(|bytes| (Test::AllReduce, bytes));
-    let over_network: Vec<_> = [(Test::SendRecv, MIB)].into_iter().chain(sums).collect();
+    let sums = [MIB, 16 * MIB, 64 * MIB].map(|bytes| (Test::AllReduce, bytes));
+    let over_network: Vec<_> =
+        [(Test::SendRecv, MIB), (Test::AllReduceInOneStep, 64 * KIB)].into_iter().chain(sums).collect();
     let (ways, rows) = match std::env::args().nth(1).as_deref() {
         Some("shm") => (memory::ways(), copies.chain([64 * KIB, MIB].map(|bytes| (Test::Put, bytes))).collect()),
-        Some("quic") => {
-            (vec![quic::pair()], vec![(Test::PingPong, NOTE), (Test::AllReduce, NOTE), (Test::AllReduce, 16 * MIB)])
+        Some("shared") => {
+            let copies = copies.filter(|(_, bytes)| *bytes == 16 * MIB);
+            (in_place::ways(), [(Test::AllReduce, 64 * KIB)].into_iter().chain(sums).chain(copies).collect())
         }
+        Some("quic") => (
+            vec![quic::pair()],
+            vec![(Test::PingPong, NOTE), (Test::AllReduceInOneStep, NOTE), (Test::AllReduce, 16 * MIB)],
+        ),
         Some("tcp") => (vec![socket::pair(false)], over_network),
         Some("tls") => (vec![socket::pair(true)], over_network),
-        _ => return eprintln!("name a lane: shm, quic, tcp or tls"),
+        _ => return eprintln!("name a setup: shm, shared, quic, tcp or tls"),
     };
     let mut least = BTreeMap::new();
     for ends in ways {

@@ -13,7 +13,7 @@ const SLOTS: usize = 8;
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Count(AtomicUsize);
+pub struct Count(pub AtomicUsize);
 
 /// One direction. Its counts say how many pieces were given and taken.
 #[derive(Default)]
@@ -39,7 +39,7 @@ struct End {
     taken: usize,
 }
 
-fn wait_for(count: &Count, least: usize) {
+pub fn wait_for(count: &Count, least: usize) {
     while count.0.load(Acquire) < least {
         std::hint::spin_loop();
     }
