@@ -10,6 +10,7 @@ use conga_core::wire::{Loan, TransferMode};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::{Reduction, Stage};
+use conga_shm::{copy_past_caches, copy_shared_past_caches};
 use conga_transport::loan::{self, Borrowing, Lending, Unread};
 use conga_transport::memory::{Pooled, RankMemory};
 use conga_transport::{Body, Link, Payload};
@@ -168,6 +169,7 @@ impl OnHost {
         (task, loans): (&Task<'_>, &Borrowings),
         uncached: bool,
     ) -> Result<()> {
+        let is_shared = task.fold.reads_sent || !loans.is_empty();
         let (mut sources, mut in_heaps) = (SmallVec::<[Source<'_>; 4]>::new(), Vec::new());
         let mut loans = loans.iter();
         let mut next_loan = || &loans.next().expect("each lent piece has one").1;
@@ -192,7 +194,11 @@ impl OnHost {
         let stride = (widening * into.len()).next_multiple_of(64);
         let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
             (None, [Source::Bytes(bytes, _)]) if uncached => {
-                conga_shm::copy_past_caches(into, bytes);
+                if is_shared {
+                    copy_shared_past_caches(into, bytes)
+                } else {
+                    copy_past_caches(into, bytes)
+                }
                 Ok(())
             }
             _ => combine(task.reduction, own, sources, into, stage(task.into.buffer)).map_err(|error| *error),

@@ -45,7 +45,7 @@ pub use {
     loan::{Lease, Loan},
     peer_arena::{PeerArena, PeerBlock},
     scoped::{Lent, Scope, lend},
-    streaming::copy_past_caches,
+    streaming::{copy_past_caches, copy_shared_past_caches},
 };
 
 #[cfg(loom)]

@@ -43,6 +43,8 @@ pub struct Fold {
     pub reduces: bool,
     /// Whether it divides an average by the number of ranks, if it writes to the output.
     pub divides: bool,
+    /// Whether it reads a chunk that this rank has sent.
+    pub reads_sent: bool,
     /// These sends read what this fold overwrites, and must have let go of it.
     pub after_sends: Vec<usize>,
     /// Pairs the index of a source with that of the send which copies the result back to that source's chunk.
@@ -85,7 +87,8 @@ impl Plan {
     /// One rank reduces its input into its output, which no collective does.
     pub fn accumulate() -> Self {
         let (into, sources) = (output(0, 0).slot, [output, input].map(|side| Source::Local(side(0, 0).slot)).into());
-        let fold = Fold { sources, into, reduces: true, divides: true, after_sends: Vec::new(), returns: Vec::new() };
+        let (after_sends, returns) = Default::default();
+        let fold = Fold { sources, into, reduces: true, divides: true, reads_sent: false, after_sends, returns };
         Self { chunks: 1, folds: vec![fold], ..Self::default() }
     }
 
@@ -230,6 +233,7 @@ impl PlanBuilder {
                 into,
                 reduces,
                 divides: reduces && divides,
+                reads_sent: step.sources.iter().any(|each| each.rank() == me && self.read_by.contains_key(&each.slot)),
                 after_sends,
                 returns: Vec::new(),
             });

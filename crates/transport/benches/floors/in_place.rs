@@ -57,5 +57,5 @@ pub fn ways() -> Vec<[Box<dyn Pipe>; 2]> {
         [(one.clone(), other.clone()), (other, one)]
             .map(|(ours, theirs)| Box::new(End { ours, theirs, copy, exchanges: 0 }) as _)
     };
-    [<[u8]>::copy_from_slice, conga_shm::copy_past_caches].map(pair).into()
+    [<[u8]>::copy_from_slice, conga_shm::copy_past_caches, conga_shm::copy_shared_past_caches].map(pair).into()
 }
