@@ -27,6 +27,8 @@ pub struct Path {
     pub round_trip: Duration,
     /// The connections that bulk is striped over.
     pub flows: usize,
+    /// A piece is then announced and asked for before it moves, and others must be ready to fill that time.
+    pub has_rdma: bool,
     most: usize,
     rate: f64,
     /// The current sample in each direction: when it began, and its bytes so far.
@@ -39,6 +41,7 @@ impl Path {
         Self {
             round_trip: Duration::ZERO,
             flows: 1,
+            has_rdma: false,
             most: most.max(LEAST_WINDOW),
             rate: FIRST_RATE,
             samples: [None; 2],
@@ -48,7 +51,8 @@ impl Path {
     /// In bytes.
     pub fn window(&self) -> usize {
         let in_flight = HEADROOM * self.rate * self.round_trip.as_secs_f64();
-        (in_flight as usize).max(self.flows * LEAST_WINDOW).min(self.most)
+        let least = self.flows.max(if self.has_rdma { 2 } else { 1 }) * LEAST_WINDOW;
+        (in_flight as usize).max(least).min(self.most)
     }
 
     /// So many bytes have reached the other end.
@@ -100,6 +104,8 @@ mod tests {
         let (mut path, mut now) = (Path::new(32 * MIB), Instant::now());
         path.round_trip = Duration::from_micros(30);
         assert_eq!(path.window(), LEAST_WINDOW);
+        path.has_rdma = true;
+        assert_eq!(path.window(), 2 * LEAST_WINDOW);
         path.flows = 4;
         assert_eq!(path.window(), 4 * LEAST_WINDOW);
         path.round_trip = Duration::from_millis(100);

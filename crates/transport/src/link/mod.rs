@@ -321,7 +321,9 @@ impl Link {
     }
 
     fn select(&self, queues: &mut Queues, costs: &Costs) {
-        *self.remote_memory.write() = queues.remote_memory();
+        let remote_memory = queues.remote_memory();
+        self.measure(|path| path.has_rdma = remote_memory.is_some());
+        *self.remote_memory.write() = remote_memory;
         let Some(table) = queues.select(costs) else { return };
         let mut messages = table.ranges(Operation::Message, MemoryKind::Host).iter();
         let inline = messages.rfind(|range| range.route.protocol == Protocol::Inline);

@@ -17,9 +17,13 @@ use super::regions::{RegionId, RegionUse};
 use crate::Body;
 use crate::link::is_before;
 
-/// Reads under way for each priority, unless they have this many bytes. An urgent packet may queue behind all of them.
+/// The most reads under way for each priority. An urgent packet may queue behind all of them.
 const READS: usize = 4;
-const READ_BYTES: usize = 2 * LONGEST_PIECE;
+
+/// Two reads keep a card busy, and more are needed only if they are short.
+fn may_read_more(reads: usize, bytes: usize) -> bool {
+    reads < 2 || (reads < READS && bytes < LONGEST_PIECE)
+}
 
 struct Destination {
     /// The block that owns the memory, or `Placed` if it is a call's buffer, which a hold keeps alive.
@@ -153,7 +157,7 @@ impl Fetching {
                 else {
                     break;
                 };
-                while let Some(segment) = segments.front_mut().filter(|_| reads < READS && bytes < READ_BYTES) {
+                while let Some(segment) = segments.front_mut().filter(|_| may_read_more(reads, bytes)) {
                     let start = std::ptr::with_exposed_provenance_mut::<u8>(unfilled.start);
                     match segment {
                         Segment::Here(bytes) => {
