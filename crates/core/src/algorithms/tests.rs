@@ -58,7 +58,7 @@ fn the_model_follows_size_and_placement() {
     let chosen = |model: Model, bytes, order| model.choose(Collective::AllReduce, bytes, order, false).unwrap().name;
     let cases = [
         (model(2, 2, 1), ["recursive-doubling", "all-pairs"]),
-        (model(8, 8, 4), ["star", "all-pairs"]),
+        (model(8, 8, 4), ["star", "ring"]),
         (model(32, 1, 1), ["recursive-doubling", "rabenseifner"]),
         (model(33, 1, 1), ["recursive-doubling", "all-pairs"]),
         (model(100, 1, 1), ["recursive-doubling", "ring"]),
