@@ -1,5 +1,7 @@
 //! The lanes, latency and bandwidth from rank 0 to a neighbour and to other hosts, and whether those reach each other.
 
+use std::time::Duration;
+
 use conga::Lane;
 use conga::prelude::*;
 
@@ -10,6 +12,8 @@ use crate::case::method::Timing;
 
 const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
+/// For a trip whose speed is not printed. A link that drops long packets may recover and crawl, and must not pass.
+const TRIP_TIME: Duration = Duration::from_secs(10);
 
 /// Does nothing on any rank but these two.
 async fn round_trip(world: &Group, [first, second]: [usize; 2], mut buffer: Vec<u8>) -> Fallible<Vec<u8>> {
@@ -48,7 +52,7 @@ async fn among(rank: &Rank, ranks: &[usize], watchdog: &Watchdog) -> Fallible<()
         if let Some(&other) = place.and_then(|place| ranks.get(place ^ round)) {
             let pair @ [first, second] = [rank.id().min(other), rank.id().max(other)];
             watchdog
-                .step(format!("a round trip of {BULK_BYTES} bytes between rank {first} and rank {second}"), STEP_TIME);
+                .step(format!("a round trip of {BULK_BYTES} bytes between rank {first} and rank {second}"), TRIP_TIME);
             round_trip(world, pair, vec![0; BULK_BYTES]).await?;
         }
         // So that no rank times a trip whose other end is still busy.
