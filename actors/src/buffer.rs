@@ -218,7 +218,7 @@ impl Operand {
         self.buffer = None;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take<B: Buffer>(&mut self) -> B {
         self.buffer.take().expect("the operand has a buffer").into_inner().take()
     }
@@ -245,12 +245,15 @@ impl Operand {
     }
 
     /// The bytes before `range`, those in it, and those after it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
-        self.buffer.as_mut().map_or((&[], &mut [], &[]), |buffer| buffer.split_mut(range))
+        match &mut self.buffer {
+            Some(buffer) => buffer.split_mut(range),
+            None => (&[], &mut [], &[]),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, range: Range<usize>) -> &mut [u8] {
         self.split_mut(range).1
     }

@@ -124,7 +124,7 @@ impl Bench {
 
     /// Receives into the memory that `expected` sends from. Returns the route and length of what came.
     async fn receive(&mut self, expected: Route) -> Result<(Route, usize)> {
-        let pattern = Pattern { group: CALIBRATION, from: Some(self.other.id), tag: None };
+        let pattern = Pattern::new(CALIBRATION, Some(self.other.id), None);
         let receive = Receive { pattern, members: None, element: u8::CODE, deadline: None };
         let parts = self.take(expected, LARGEST)?;
         let (parts, contents) = self.node.transfers.post(receive, Some(parts)).map_err(|error| *error)?.await?;

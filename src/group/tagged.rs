@@ -303,7 +303,7 @@ impl Group {
         from: Option<usize>,
         tag: Option<u64>,
     ) -> Result<Transfer, Box<Error>> {
-        let pattern = Pattern { group, from: from.map(|rank| self.node_of(rank).map_err(Box::new)).transpose()?, tag };
+        let pattern = Pattern::new(group, from.map(|rank| self.node_of(rank).map_err(Box::new)).transpose()?, tag);
         let (members, deadline) = (from.is_none().then(|| &self.members().nodes), self.options.deadline);
         self.node().transfers.post(Receive { pattern, members, element, deadline }, parts)
     }

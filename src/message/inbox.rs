@@ -118,9 +118,8 @@ where
 {
     let start = letter.peer().tracer.as_ref().map_or(0, |_| conga_transport::clock());
     let handled = catch_unwind(AssertUnwindSafe(|| {
-        let (bytes, receipt) = letter.open();
-        let archive = Validated::new(bytes, &letter.peer().limits)?;
-        Ok(actor.handle(Incoming::<M> { archive, receipt }, context))
+        let archive = Validated::new(letter.open(), &letter.peer().limits)?;
+        Ok(actor.handle(Incoming::<M> { archive, receipt: letter.receipt() }, context))
     }));
     if let Some(tracer) = &letter.peer().tracer {
         tracer.handled(start, A::NAME, M::NAME, letter.peer().id);

@@ -10,7 +10,7 @@ use conga_core::wire::{Loan, TransferMode};
 use conga_core::{Error, Result};
 use conga_kernels::cpu::{self, Source};
 use conga_kernels::{Reduction, Stage};
-use conga_shm::{copy_past_caches, copy_shared_past_caches};
+use conga_shm::copy_past_caches;
 use conga_transport::loan::{self, Borrowing, Lending, Unread};
 use conga_transport::memory::{Pooled, RankMemory};
 use conga_transport::{Body, Link, Payload};
@@ -194,11 +194,7 @@ impl OnHost {
         let stride = (widening * into.len()).next_multiple_of(64);
         let mut finish = |sources: &[Source<'_>]| match (task.reduction, sources) {
             (None, [Source::Bytes(bytes, _)]) if uncached => {
-                if is_shared {
-                    copy_shared_past_caches(into, bytes)
-                } else {
-                    copy_past_caches(into, bytes)
-                }
+                copy_past_caches(into, bytes, is_shared);
                 Ok(())
             }
             _ => combine(task.reduction, own, sources, into, stage(task.into.buffer)).map_err(|error| *error),

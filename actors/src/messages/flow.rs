@@ -103,6 +103,7 @@ impl InFlow {
         Ok(())
     }
 
+    #[inline]
     pub fn release(self: &Arc<Self>, bytes: usize, memory: MemoryKind) {
         if bytes > TINY_BYTES {
             self.peer.memory.queues.subtract(memory, memory.aligned(bytes));
@@ -130,6 +131,7 @@ impl InFlow {
         }
     }
 
+    #[inline(never)]
     fn settle(self: &Arc<Self>, change: impl FnOnce(&mut Grant, &mut Pool<Weak<Self>>)) {
         let Some(messenger) = self.peer.messenger() else { return };
         let pool = &mut *messenger.credit_pool.pool.lock();

@@ -5,6 +5,7 @@ use std::task::Waker;
 
 use conga_core::credit::{CreditRequest, message_cost};
 use conga_core::limits::REPLY_CREDIT;
+use conga_core::numbered::Numbered;
 use conga_core::wire::{Control, Header, Kind, Priority};
 use conga_core::{Error, Result};
 use conga_transport::{Body, CreditCounter};
@@ -14,10 +15,12 @@ use rustc_hash::FxHashMap;
 use super::flow::InFlow;
 use super::{BriefLock, Demand, Letter, Messenger, Peer};
 
+type Flows = [Option<Arc<InFlow>>; Priority::ALL.len()];
+
 #[derive(Default)]
 pub(crate) struct Inbound {
-    /// Locked before a mailbox.
-    flows: BriefLock<FxHashMap<(u64, Priority), Arc<InFlow>>>,
+    /// By actor and priority. Locked before a mailbox.
+    flows: BriefLock<Numbered<Flows>>,
     replies: CreditCounter<REPLY_CREDIT>,
     /// Mailboxes that hold the peer's asks back.
     held_back: Mutex<Vec<Waker>>,
@@ -71,21 +74,21 @@ impl Inbound {
     }
 
     pub(super) fn flow(&self, actor: u64, priority: Priority) -> Option<Arc<InFlow>> {
-        self.flows.lock().get(&(actor, priority)).cloned()
+        self.flows.lock().get(actor)?[priority as usize].clone()
     }
 
     pub(super) fn forget(&self, actor: u64) {
-        let flows: Vec<_> = self.flows.lock().extract_if(|(id, _), _| *id == actor).collect();
-        flows.iter().for_each(|(_, flow)| flow.close());
+        let flows = self.flows.lock().remove(actor);
+        flows.iter().flatten().flatten().for_each(InFlow::close);
     }
 
     pub fn count_flows(&self) -> usize {
-        self.flows.lock().len()
+        self.flows.lock().values().flatten().flatten().count()
     }
 
     pub fn close(&self) {
         let flows = std::mem::take(&mut *self.flows.lock());
-        flows.values().for_each(|flow| flow.close());
+        flows.values().flatten().flatten().for_each(InFlow::close);
         self.replies_taken(u64::MAX);
         let demands = std::mem::take(&mut *self.demands.lock());
         demands.values().for_each(|demand| demand.cancel());
@@ -110,7 +113,7 @@ pub(crate) fn deliver(
     body: &mut Body<'_>,
 ) -> Result<(), Box<Error>> {
     let flows = peer.inbound.flows.lock();
-    let returned = match flows.get(&(header.target, header.priority)) {
+    let returned = match flows.get(header.target).and_then(|flows| flows[header.priority as usize].as_ref()) {
         Some(flow) if header.kind != Kind::CreditRequest => Letter::post(flow, header, body)?,
         known => {
             let known = known.cloned();
@@ -137,7 +140,8 @@ fn deliver_rare(
     let flow = known.or_else(|| {
         let flow =
             Arc::new(InFlow::new(messenger, peer.clone(), messenger.registry.mailbox(header.target)?, header.priority));
-        peer.inbound.flows.lock().insert((header.target, header.priority), flow.clone());
+        peer.inbound.flows.lock().get_or_insert_with(header.target, Flows::default)[header.priority as usize] =
+            Some(flow.clone());
         Some(flow)
     });
     match (flow, header.kind) {

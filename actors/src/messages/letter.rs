@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, Waker};
-use std::thread::LocalKey;
 
 use conga_core::credit::message_cost;
 use conga_core::journal::JournalEntry;
@@ -14,7 +13,7 @@ use conga_core::mailbox::{Queued, Source, handler_cost};
 use conga_core::memory::{Domain, MemoryKind, Reservation};
 use conga_core::wire::{Control, Header, Kind, Refusal};
 use conga_core::{Error, NodeId, Result};
-use conga_transport::recycled::{Recycle, Recycled, Spare, Spares};
+use conga_shm::Recycled;
 use conga_transport::{Body, Payload, Via};
 
 use super::flow::InFlow;
@@ -72,22 +71,15 @@ struct LetterState {
     fingerprint: u64,
     /// Its key among the mailbox's async handlers, while its handler runs.
     running: Option<u64>,
-    /// The body, until the letter is opened. For that long the letter also holds credit for `bytes` of `memory`. A
-    /// flush has no body.
+    /// The body, until the letter is opened. A flush has none.
     body: Option<Payload>,
+    /// The letter holds credit for `bytes` of `memory`, which has not passed to a receipt.
+    has_credit: bool,
     bytes: u32,
     memory: MemoryKind,
     answered: bool,
     /// Set if the ask may be cancelled.
     demand: Option<Arc<Demand>>,
-}
-
-thread_local! {
-    static SPARES: Spares<LetterState> = const { Spares::new(Vec::new()) };
-}
-
-impl Recycle for LetterState {
-    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
 impl Queued for Letter {
@@ -111,13 +103,14 @@ impl Letter {
             flow.arrive(bytes as usize, memory)?;
         }
         let demand = (kind == Kind::Ask && header.channel != 0).then(|| flow.peer.inbound.open_demand(token));
-        let (spare, body) = (Spare::take(), (kind != Kind::Flush).then_some(body));
+        let (spare, body) = (Recycled::uninit(), (kind != Kind::Flush).then_some(body));
         let mut letter = Self(spare.fill(LetterState {
             flow: flow.clone(),
             kind,
             token,
             fingerprint,
             running: None,
+            has_credit: body.is_some(),
             body,
             bytes,
             memory,
@@ -179,12 +172,18 @@ impl Letter {
     }
 
     #[inline(always)]
-    pub fn open(&mut self) -> (Payload, Receipt) {
-        let LetterState { ref flow, token, ref mut body, bytes, memory, ref demand, .. } = *self.0;
+    pub fn open(&mut self) -> Payload {
+        self.0.body.take().expect("a letter is opened once")
+    }
+
+    /// Call it once, as the handler begins.
+    #[inline(always)]
+    pub fn receipt(&mut self) -> Receipt {
+        assert!(std::mem::take(&mut self.0.has_credit));
+        let LetterState { ref flow, token, bytes, memory, ref demand, .. } = *self.0;
         let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
         flow.peer.journal.note(JournalEntry::BeganHandler(origin));
-        let body = body.take().expect("a letter is opened once");
-        (body, Receipt { origin, flow: flow.clone(), bytes, memory, kept: None, demand: demand.clone() })
+        Receipt { origin, flow: flow.clone(), bytes, memory, kept: None, demand: demand.clone() }
     }
 
     /// The handler goes on in a future, which is to be polled in the scope that this gives. Later flushes wait for it
@@ -287,8 +286,9 @@ impl LetterState {
         self.flow.peer.control(self.flow.priority, &Control::Refused { actor, token, fingerprint, why, is_unopened });
     }
 
+    #[inline(never)]
     fn conclude(&mut self) {
-        if self.body.is_some() {
+        if self.has_credit {
             self.flow.release(self.bytes as usize, self.memory);
         }
         if self.kind == Kind::Flush {
@@ -316,7 +316,7 @@ impl LetterState {
 impl Drop for LetterState {
     #[inline]
     fn drop(&mut self) {
-        if !self.answered || self.running.is_some() || self.body.is_some() || self.demand.is_some() {
+        if !self.answered || self.running.is_some() || self.has_credit || self.demand.is_some() {
             self.conclude();
         }
     }

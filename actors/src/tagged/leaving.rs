@@ -104,7 +104,7 @@ impl TagMatcher {
             let how = partner.lost.clone().or(partner.is_exhausted().then_some(Departure::Left))?;
             Some(Error::RankLost { rank: id.index(), how })
         };
-        let error = match receive.pattern.from {
+        let error = match receive.pattern.from() {
             Some(from) => gone(&from),
             None => self.lost_ranks.iter().find(|id| members.contains(id)).and_then(gone).or_else(|| {
                 let mut others = members.iter().filter(|id| **id != self.services.id());
@@ -123,7 +123,7 @@ impl TagMatcher {
     /// Asks the ranks that a receive waits for to say when they leave.
     pub fn watch_senders(&mut self, number: u64) {
         let (Some(receive), services) = (self.receiving(number), self.services.clone()) else { return };
-        let senders = receive.pattern.from.map_or(receive.members.clone(), |from| Some([from].into()));
+        let senders = receive.pattern.from().map_or(receive.members.clone(), |from| Some([from].into()));
         for peer in senders.unwrap_or_default().iter().filter_map(|id| services.link(id.index()).ok()) {
             self.has_left(peer);
         }
@@ -177,7 +177,7 @@ impl TagMatcher {
     /// This rank has no handle left to the group that it numbered so.
     pub fn end_group(&mut self, group: u32) {
         for group in [group, group | INTERNAL] {
-            while let Some(number) = self.unmatched.oldest_send(Pattern { group, from: None, tag: None }) {
+            while let Some(number) = self.unmatched.oldest_send(Pattern::new(group, None, None)) {
                 self.discard(number);
             }
         }

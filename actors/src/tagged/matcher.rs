@@ -196,8 +196,8 @@ impl TagMatcher {
         let (subject, group, tag) = match (self.sends.get(&number), self.receiving(number)) {
             (Some(send), _) => (format!("a send to rank {}", send.to.id.0), send.group, Some(send.contents.tag)),
             (_, Some(Receiving { pattern, .. })) => {
-                let from = pattern.from.map_or("any rank".into(), |from| format!("rank {}", from.0));
-                (format!("a receive from {from}"), pattern.group, pattern.tag)
+                let from = pattern.from().map_or("any rank".into(), |from| format!("rank {}", from.0));
+                (format!("a receive from {from}"), pattern.group(), pattern.tag())
             }
             _ => return String::from("a transfer that has just ended").into(),
         };

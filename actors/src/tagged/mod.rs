@@ -157,19 +157,17 @@ impl Transfers {
         fn post(
             transfers: &Transfers,
             parts: Option<Parts>,
-            group: u32,
-            from: Option<NodeId>,
-            tag: Option<u64>,
+            pattern: Pattern,
             element: ElementCode,
             members: Option<&Arc<[NodeId]>>,
         ) -> Result<u64, Box<Error>> {
             let mut matcher = transfers.matcher.lock();
-            let number = matcher.post(Pattern { group, from, tag }, members, element, parts);
+            let number = matcher.post(pattern, members, element, parts);
             transfers.unlock(matcher);
             number
         }
-        let Receive { pattern: Pattern { group, from, tag }, members, element, deadline } = receive;
-        Ok(self.transfer(post(self, parts, group, from, tag, element, members)?, deadline))
+        let Receive { pattern, members, element, deadline } = receive;
+        Ok(self.transfer(post(self, parts, pattern, element, members)?, deadline))
     }
 
     #[inline(never)]

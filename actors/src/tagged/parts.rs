@@ -1,15 +1,15 @@
 //! A transfer's buffers, seen as one run of bytes.
 
+use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::{Arc, OnceLock};
-use std::thread::LocalKey;
 
 use conga_core::selection::Route;
 use conga_core::wire::Header;
 use conga_core::{Error, Result};
 use conga_kernels::device::Span;
+use conga_shm::Recycled;
 use conga_transport::loan::Lending;
-use conga_transport::recycled::{Recycle, Recycled, Spare, Spares};
 use conga_transport::{Body, CallBuffer, Link, Place};
 use smallvec::SmallVec;
 
@@ -36,14 +36,6 @@ pub(super) enum Outcome {
     Seen(Contents),
     /// The send whose data is now only in these buffers. It is put back if nobody takes the result.
     Claimed(Envelope),
-}
-
-thread_local! {
-    static SPARES: Spares<Buffers> = const { Spares::new(Vec::new()) };
-}
-
-impl Recycle for Buffers {
-    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
 }
 
 pub(super) struct Gpu {
@@ -75,12 +67,12 @@ impl Parts {
         Ok(if gpu.bytes().is_some() {
             Operand::seen(buffer, gpu)?.into()
         } else {
-            Self::of(Spare::take(), Operand::on_host(buffer))
+            Self::of(Recycled::uninit(), Operand::on_host(buffer))
         })
     }
 
     #[inline(always)]
-    fn of(spare: Spare<Buffers>, operand: Operand) -> Self {
+    fn of(spare: Recycled<MaybeUninit<Buffers>>, operand: Operand) -> Self {
         let end = operand.bytes();
         Self(spare.fill(Buffers {
             loan: Lending::default(),
@@ -117,20 +109,20 @@ impl Parts {
     /// Takes back the buffer, from parts that were made of only one.
     #[inline(always)]
     pub fn into_buffer<B: Buffer>(mut self) -> B {
-        self.buffers.pop().expect("one buffer went in").0.take()
+        self.buffers[0].0.take()
     }
 }
 
 impl From<Operand> for Parts {
     #[inline]
     fn from(operand: Operand) -> Self {
-        Self::of(Spare::take(), operand)
+        Self::of(Recycled::uninit(), operand)
     }
 }
 
 impl Default for Parts {
     fn default() -> Self {
-        Self(Spare::take().fill(Buffers::default()))
+        Self(Recycled::uninit().fill(Buffers::default()))
     }
 }
 
@@ -252,11 +244,16 @@ impl Buffers {
     }
 
     /// Writes `body` to the bytes from `start` on.
-    #[inline]
+    #[inline(always)]
     pub(super) fn fill(&mut self, start: usize, body: &Body<'_>) {
-        if let ([(only, _)], None, Body::Borrowed(bytes)) = (&mut self.buffers[..], &self.gpu, body) {
-            return only.write(start..start + bytes.len()).copy_from_slice(bytes);
+        match (&mut self.buffers[..], &self.gpu, body) {
+            ([(only, _)], None, Body::Borrowed(bytes)) => only.write(start..start + bytes.len()).copy_from_slice(bytes),
+            _ => self.scatter(start, body),
         }
+    }
+
+    #[inline(never)]
+    fn scatter(&mut self, start: usize, body: &Body<'_>) {
         let _ = self.write(start..start + body.len(), |skip, into| {
             body.copy_into(skip, into);
             Ok(())
@@ -274,7 +271,10 @@ impl Drop for Buffers {
     #[inline]
     fn drop(&mut self) {
         self.loan.revoke();
-        if let Some(gpu) = self.gpu.as_ref().filter(|_| !self.buffers.is_empty()) {
+        if let Some(gpu) = &self.gpu
+            && self.buffers.first().is_some_and(|(first, _)| first.buffer.is_some())
+        {
+            std::hint::cold_path();
             gpu.sequence.abandon();
             gpu.sequence.keep(std::mem::take(&mut self.buffers));
         }

@@ -100,14 +100,14 @@ impl TagMatcher {
         mut parts: Option<Parts>,
     ) -> Result<u64, Box<Error>> {
         self.check_open()?;
-        self.note(pattern.group, JournalEntry::PostedReceive(pattern.from));
+        self.note(pattern.group(), JournalEntry::PostedReceive(pattern.from()));
         if let Some(parts) = &mut parts {
             parts.bind(&self.services.devices)?;
         }
         let number = self.next_number();
         let (open, (arrival, asked, done, cursor, ticks)) = (self.calls.opener(number), Default::default());
         open(Some(Receiving {
-            pattern: Pattern { ..pattern },
+            pattern,
             members: members.cloned(),
             element,
             parts,
@@ -169,8 +169,11 @@ impl TagMatcher {
             |state| {
                 let Receiving { pattern, element, parts, .. } = state.as_mut()?;
                 let is_at_hand = *element == envelope.offer.element && !matches!(body, Body::Lost(_));
-                let mut parts =
-                    parts.take_if(|parts| is_at_hand && parts.gpu().is_none() && envelope.bytes <= parts.len())?;
+                let room = parts.as_ref()?;
+                if !(is_at_hand && room.gpu().is_none() && envelope.bytes <= room.len()) {
+                    return None;
+                }
+                let mut parts = parts.take()?;
                 parts.fill(0, body);
                 self.unmatched.remove_receive(*pattern, receive);
                 is_delivered = true;

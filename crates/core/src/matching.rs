@@ -8,12 +8,12 @@ use crate::numbered::KEPT_ROOM;
 /// A search that passes more entries than this indexes them, so that no later one has to.
 const MOST_PASSED: usize = 8;
 
-/// What a receive accepts; `None` is any.
+/// What a receive accepts. It is packed into two words, so that it is passed in registers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Pattern {
-    pub group: u32,
-    pub from: Option<NodeId>,
-    pub tag: Option<u64>,
+    /// The group in the upper half, then the two flags, then the rank or 0.
+    source: u64,
+    tag: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,9 +24,34 @@ pub struct Label {
 }
 
 impl Pattern {
+    const ANY_RANK: u64 = 1 << 31;
+    const ANY_TAG: u64 = 1 << 30;
+
+    /// `None` is any.
+    #[inline]
+    pub fn new(group: u32, from: Option<NodeId>, tag: Option<u64>) -> Self {
+        let from = from.map_or(Self::ANY_RANK, |from| u64::from(from.min(NodeId::CLIENT).0));
+        Self { source: u64::from(group) << 32 | from | tag.map_or(Self::ANY_TAG, |_| 0), tag: tag.unwrap_or(0) }
+    }
+
+    #[inline]
+    pub fn group(self) -> u32 {
+        (self.source >> 32) as u32
+    }
+
+    #[inline]
+    pub fn from(self) -> Option<NodeId> {
+        (self.source & Self::ANY_RANK == 0).then_some(NodeId((self.source % Self::ANY_TAG) as u32))
+    }
+
+    #[inline]
+    pub fn tag(self) -> Option<u64> {
+        (self.source & Self::ANY_TAG == 0).then_some(self.tag)
+    }
+
     #[inline]
     fn accepts(self, Label { group, from, tag }: Label) -> bool {
-        self.group == group && self.from.is_none_or(|own| own == from) && self.tag.is_none_or(|own| own == tag)
+        self.group() == group && self.from().is_none_or(|own| own == from) && self.tag().is_none_or(|own| own == tag)
     }
 }
 
@@ -45,7 +70,7 @@ impl IndexKey for Label {
     fn patterns(self) -> impl Iterator<Item = Pattern> {
         let (group, from, tag) = (self.group, Some(self.from), Some(self.tag));
         let all = [(from, tag), (from, None), (None, tag), (None, None)];
-        all.into_iter().map(move |(from, tag)| Pattern { group, from, tag })
+        all.into_iter().map(move |(from, tag)| Pattern::new(group, from, tag))
     }
 }
 
@@ -89,10 +114,11 @@ impl<K: IndexKey> MatchQueue<K> {
         sought.patterns().filter_map(first).chain(listed).min()
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, key: K, number: u64) {
-        if self.listed.pop_front_if(|(oldest, _)| *oldest == number).is_none() {
-            self.remove_within(key, number);
+        match self.listed.front() {
+            Some((oldest, _)) if *oldest == number => _ = self.listed.pop_front(),
+            _ => self.remove_within(key, number),
         }
     }
 
@@ -177,11 +203,23 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_pattern_keeps_what_it_was_made_of() {
+        for group in [0, u32::MAX] {
+            for from in [None, Some(NodeId(0)), Some(NodeId(NodeId::CLIENT.0 - 1))] {
+                for tag in [None, Some(0), Some(u64::MAX)] {
+                    let pattern = Pattern::new(group, from, tag);
+                    assert_eq!((pattern.group(), pattern.from(), pattern.tag()), (group, from, tag));
+                }
+            }
+        }
+    }
+
+    #[test]
     fn it_matches_as_two_lists_would() {
         let fits = |pattern: &Pattern, label: &Label| {
-            pattern.group == label.group
-                && pattern.from.is_none_or(|from| from == label.from)
-                && pattern.tag.is_none_or(|tag| tag == label.tag)
+            pattern.group() == label.group
+                && pattern.from().is_none_or(|from| from == label.from)
+                && pattern.tag().is_none_or(|tag| tag == label.tag)
         };
         let (mut random, mut matcher) = (fastrand::Rng::with_seed(2), Matcher::default());
         let (mut sends, mut receives) = (Vec::<(Label, u64)>::new(), Vec::<(Pattern, u64)>::new());

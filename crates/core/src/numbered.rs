@@ -104,24 +104,34 @@ impl<T> Numbered<T> {
     #[inline(always)]
     pub fn get_or_insert_with(&mut self, number: u64, make: impl FnOnce() -> T) -> &mut T {
         #[inline(never)]
-        fn insert<T>(table: &mut Numbered<T>, number: u64, make: impl FnOnce() -> T) {
-            table.insert(number, make());
+        fn elsewhere<T>(table: &mut Numbered<T>, number: u64, make: impl FnOnce() -> T) -> &mut T {
+            if table.others.contains_key(&number) {
+                return table.others.get_mut(&number).expect("it was just found");
+            }
+            table.insert(number, make())
         }
-        if self.get_mut(number).is_none() {
-            insert(self, number, make);
+        let slot = self.slot_of(number);
+        if !matches!(self.slots.get(slot), Some(Some((found, _))) if *found == number) {
+            return elsewhere(self, number, make);
         }
-        self.get_mut(number).expect("it is there")
+        &mut self.slots[slot].as_mut().expect("it was just found").1
     }
 
     #[inline(always)]
     pub fn remove(&mut self, number: u64) -> Option<T> {
+        self.remove_with(number, |value| value)
+    }
+
+    /// Gives what `open` takes from the entry. That spares moving all of a large one.
+    #[inline(always)]
+    pub fn remove_with<R>(&mut self, number: u64, open: impl FnOnce(T) -> R) -> Option<R> {
         let slot = self.slot_of(number);
-        let removed = match self.slots.get_mut(slot) {
-            Some(slot) if slot.as_ref().is_some_and(|(found, _)| *found == number) => slot.take()?.1,
-            _ => self.remove_elsewhere(number)?,
+        let opened = match self.slots.get_mut(slot) {
+            Some(slot) if slot.as_ref().is_some_and(|(found, _)| *found == number) => open(slot.take()?.1),
+            _ => open(self.remove_elsewhere(number)?),
         };
         self.len -= 1;
-        Some(removed)
+        Some(opened)
     }
 
     #[inline(never)]

@@ -115,8 +115,16 @@ impl<T, S> Pending<T, S> {
             }
             return Poll::Pending;
         }
-        let Some(CallState::Resolved(outcome)) = self.0.remove(number) else { unreachable!("it is not waiting") };
-        Poll::Ready(outcome)
+        let outcome = self.0.remove_with(
+            number,
+            #[inline(always)]
+            |call| match call {
+                CallState::Resolved(outcome) => Some(outcome),
+                // It is not waiting. Code that dropped it would need a copy of all of it.
+                waiting => (std::mem::forget(waiting), None).1,
+            },
+        );
+        Poll::Ready(outcome.flatten().expect("it was just found resolved"))
     }
 
     /// Removes a call whose future is dropped.

@@ -1,57 +1,12 @@
 //! Keeps a buffer's bytes at one address, so that neighbours can use them. The buffer's own code does not run
 //! meanwhile, so it cannot move or free them.
 
-use std::alloc::{self, Layout};
+use std::alloc::Layout;
 use std::any::Any;
-use std::cell::RefCell;
-use std::mem::{ManuallyDrop, MaybeUninit};
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-/// Space for a small owner, such as a `Vec` or a lent slice. Each thread reuses these, since every call needs one and
-/// the allocator is slow when many are live.
-type Slot = MaybeUninit<[usize; 4]>;
-const MOST_SPARE_SLOTS: usize = 128;
-
-thread_local! {
-    #[expect(clippy::vec_box, reason = "the allocations are what is kept")]
-    static SPARE_SLOTS: RefCell<Vec<Box<Slot>>> = const { RefCell::new(Vec::new()) };
-}
-
-#[inline(always)]
-fn fits_slot(layout: Layout) -> bool {
-    layout.size() <= size_of::<Slot>() && layout.align() <= align_of::<Slot>()
-}
-
-#[inline(always)]
-fn allocate<B>(owner: B) -> NonNull<B> {
-    if !fits_slot(Layout::new::<B>()) {
-        return Box::leak(Box::new(owner)).into();
-    }
-    let spare = SPARE_SLOTS.try_with(|spares| spares.borrow_mut().pop()).ok().flatten();
-    let slot = NonNull::from(Box::leak(spare.unwrap_or_else(Box::new_uninit))).cast::<B>();
-    // SAFETY: it fits, and the slot is ours.
-    unsafe { slot.write(owner) };
-    slot
-}
-
-/// # Safety
-/// `allocate` must have given `place` for a value of this layout, which is gone.
-#[inline(always)]
-unsafe fn free(place: NonNull<u8>, layout: Layout) {
-    if fits_slot(layout) {
-        // SAFETY: the caller's promise.
-        let slot = unsafe { Box::from_raw(place.cast::<Slot>().as_ptr()) };
-        let _ = SPARE_SLOTS.try_with(|spares| {
-            let mut spares = spares.borrow_mut();
-            if spares.len() < MOST_SPARE_SLOTS {
-                spares.push(slot);
-            }
-        });
-    } else if layout.size() > 0 {
-        // SAFETY: the caller's promise, by which it was a box.
-        unsafe { alloc::dealloc(place.as_ptr(), layout) };
-    }
-}
+use crate::recycled::{Recycled, free};
 
 /// The bytes of a buffer.
 pub enum View<'a> {
@@ -82,7 +37,7 @@ unsafe impl Send for Anchored {}
 impl Anchored {
     #[inline]
     pub fn new<B: Any + Send, R>(owner: B, look: impl FnOnce(&mut B) -> (View<'_>, R)) -> (Self, R) {
-        let mut owner = allocate(owner);
+        let mut owner = Recycled::uninit().fill(owner).into_raw();
         // Made first, so that a panic in `look` drops the owner.
         let mut anchored = Self { owner, bytes: NonNull::from(&[]), writable: false };
         // SAFETY: the owner is ours, and nothing else touches it until `take` or `drop`.
@@ -108,7 +63,7 @@ impl Anchored {
     }
 
     /// It panics unless the owner is a `B`.
-    #[inline]
+    #[inline(always)]
     pub fn take<B: Any>(self) -> B {
         // SAFETY: the owner is alive. Only its type is looked at.
         assert!(unsafe { self.owner.as_ref() }.is::<B>(), "a buffer comes back as the type it was");
@@ -125,7 +80,7 @@ impl Anchored {
 impl Drop for Anchored {
     #[inline]
     fn drop(&mut self) {
-        // SAFETY: it came from `allocate`, and the borrow ends here.
+        // SAFETY: it came from a `Recycled`, and the borrow ends here.
         unsafe {
             let layout = Layout::for_value(self.owner.as_ref());
             self.owner.drop_in_place();

@@ -53,9 +53,9 @@ impl Copier {
                 fence(SeqCst);
                 start.elapsed()
             };
-            self.note(time(<[u8]>::copy_from_slice), time(copy_past_caches));
+            self.note(time(<[u8]>::copy_from_slice), time(|into, from| copy_past_caches(into, from, false)));
         }
-        if self.is_far() { copy_past_caches(into, from) } else { into.copy_from_slice(from) }
+        if self.is_far() { copy_past_caches(into, from, false) } else { into.copy_from_slice(from) }
     }
 
     fn is_far(&self) -> bool {

@@ -25,6 +25,8 @@ mod mapping;
 mod models;
 #[cfg(not(loom))]
 mod peer_arena;
+#[cfg(not(loom))]
+mod recycled;
 mod ring;
 #[cfg(not(loom))]
 mod scoped;
@@ -44,8 +46,9 @@ pub use {
     link::{LinkEnd, MAX_RECORD, RINGS},
     loan::{Lease, Loan},
     peer_arena::{PeerArena, PeerBlock},
+    recycled::Recycled,
     scoped::{Lent, Scope, lend},
-    streaming::{copy_past_caches, copy_shared_past_caches},
+    streaming::copy_past_caches,
 };
 
 #[cfg(loom)]

@@ -44,8 +44,8 @@ impl LinkEnd {
         Ok(Self {
             producers: std::array::from_fn(|ring| Producer::new(lines(peer, ring))),
             consumers: std::array::from_fn(|ring| Consumer::new(lines(own, ring))),
-            own_bell: Doorbell(Word(mapping.clone(), own)),
-            peer_bell: Doorbell(Word(mapping.clone(), peer)),
+            own_bell: Doorbell(Word::new(mapping.clone(), own)),
+            peer_bell: Doorbell(Word::new(mapping.clone(), peer)),
         })
     }
 }

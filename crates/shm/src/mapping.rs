@@ -100,13 +100,28 @@ pub(crate) unsafe fn copy_racing(into: *mut u8, from: *const u8, len: usize) {
 
 /// One shared atomic word.
 #[derive(Clone, Debug)]
-pub(crate) struct Word(pub std::sync::Arc<Mapping>, pub usize);
+pub(crate) struct Word {
+    word: NonNull<AtomicU64>,
+    _mapping: std::sync::Arc<Mapping>,
+}
+
+// SAFETY: it stands for a reference to an atomic.
+unsafe impl Send for Word {}
+// SAFETY: as above.
+unsafe impl Sync for Word {}
+
+impl Word {
+    pub fn new(mapping: std::sync::Arc<Mapping>, offset: usize) -> Self {
+        Self { word: mapping.word(offset).into(), _mapping: mapping }
+    }
+}
 
 impl std::ops::Deref for Word {
     type Target = AtomicU64;
 
     #[inline]
     fn deref(&self) -> &AtomicU64 {
-        self.0.word(self.1)
+        // SAFETY: it lies in the mapping, which this keeps alive.
+        unsafe { self.word.as_ref() }
     }
 }

@@ -1,22 +1,16 @@
 //! Copies that go straight to memory, without first reading what they overwrite.
 
 /// As `copy_from_slice`, but on x86-64 the result bypasses the caches.
-pub fn copy_past_caches(into: &mut [u8], from: &[u8]) {
-    copy(into, from, false);
-}
-
-/// As [`copy_past_caches`], for a source that another core uses too. Its lines do not stay in this core's caches, from
-/// which whoever next writes to them would have to take them. Between an EPYC's chiplets, that triples the write's time.
-pub fn copy_shared_past_caches(into: &mut [u8], from: &[u8]) {
-    copy(into, from, true);
-}
-
-fn copy(into: &mut [u8], from: &[u8], _is_shared: bool) {
+///
+/// A source that another core uses too `is_shared`. Its lines then do not stay in this core's caches, from which its
+/// next writer would have to take them. Between an EPYC's chiplets, that triples the write's time.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn copy_past_caches(into: &mut [u8], from: &[u8], is_shared: bool) {
     assert_eq!(into.len(), from.len());
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") {
         // SAFETY: the processor has these instructions.
-        return unsafe { copy_avx(into, from, _is_shared) };
+        return unsafe { copy_avx(into, from, is_shared) };
     }
     into.copy_from_slice(from);
 }
@@ -33,8 +27,8 @@ fn copy_avx(into: &mut [u8], from: &[u8], is_shared: bool) {
     if is_shared && let Ok(aligned) = bytemuck::try_cast_slice::<_, [__m128i; 2]>(from_body) {
         for (into, from) in body.iter_mut().zip(aligned) {
             let (low, high);
-            // SAFETY: both are aligned, and nothing touches `into` before the fence. The intrinsic for these loads has the
-            // SSE encoding, which is forty times slower among AVX instructions.
+            // SAFETY: both are aligned, and nothing touches `into` before the fence. The intrinsic for these loads has
+            // the SSE encoding, which is forty times slower among AVX instructions.
             unsafe {
                 std::arch::asm!(
                     "vmovntdqa {low}, [{from}]",
@@ -65,7 +59,7 @@ mod tests {
         for (start, len) in (0..33).flat_map(|start| [0, 1, 31, 32, 33, 64, 199].map(|len| (start, len))) {
             for (skip, is_shared) in (0..16).flat_map(|skip| [(skip, false), (skip, true)]) {
                 let (mut into, from) = ([0; 256], &from[skip..][..len]);
-                super::copy(&mut into[start..][..len], from, is_shared);
+                super::copy_past_caches(&mut into[start..][..len], from, is_shared);
                 assert_eq!(into[..], [&vec![0; start], from, &vec![0; 256 - start - len]].concat());
             }
         }

@@ -118,7 +118,7 @@ pub trait Reader: Send {
     fn disarm(&self) {}
 
     /// A hint that several frames have gathered.
-    fn prefetch(&self) {}
+    fn look_ahead(&self) {}
 
     /// The next bytes of one priority, where they lie. They can be used there if they are exactly one whole frame.
     fn peek(&self, _: Priority) -> Option<&[u8]> {

@@ -29,7 +29,6 @@ pub mod memory;
 pub mod net;
 mod payload;
 mod peers;
-pub mod recycled;
 mod settings;
 mod signal;
 #[cfg(feature = "simulation")]

@@ -1,14 +1,13 @@
 //! A frame's body once it has arrived.
 
 use std::ops::Deref;
-use std::thread::LocalKey;
 
 use bytes::Bytes;
 use conga_core::memory::{MemoryFailure, MemoryKind};
 use conga_core::wire::aligned_copy;
+use conga_shm::Recycled;
 
 use crate::Body;
-use crate::recycled::{Recycle, Recycled, Spare, Spares};
 
 /// A body up to this length has no memory of its own, so none is charged for it.
 pub const TINY_BYTES: usize = 32;
@@ -27,14 +26,6 @@ enum Storage {
 #[derive(Debug)]
 #[repr(align(16))]
 struct Aligned([u128; TINY_BYTES / 16]);
-
-thread_local! {
-    static SPARES: Spares<Storage> = const { Spares::new(Vec::new()) };
-}
-
-impl Recycle for Storage {
-    const SPARES: &'static LocalKey<Spares<Self>> = &SPARES;
-}
 
 impl Payload {
     pub fn empty() -> Self {
@@ -55,7 +46,7 @@ impl Payload {
 
     #[inline(always)]
     fn tiny(bytes: &[u8]) -> Self {
-        let mut storage = Spare::take().fill(Storage::Tiny(Aligned([0, 0]), bytes.len()));
+        let mut storage = Recycled::uninit().fill(Storage::Tiny(Aligned([0, 0]), bytes.len()));
         if let Storage::Tiny(room, _) = &mut *storage {
             bytemuck::bytes_of_mut(&mut room.0)[..bytes.len()].copy_from_slice(bytes);
         }
@@ -69,7 +60,7 @@ impl Payload {
     /// `bytes` must be aligned.
     #[inline]
     pub fn holding(bytes: Bytes) -> Self {
-        Self(Spare::take().fill(Storage::Held(bytes)))
+        Self(Recycled::uninit().fill(Storage::Held(bytes)))
     }
 
     /// Its memory, unless it is tiny.

@@ -28,7 +28,7 @@ impl Lines {
     pub fn new(mapping: &Arc<Mapping>, offset: usize, count: usize) -> Self {
         assert!(count.is_power_of_two() && offset.is_multiple_of(LINE));
         let first = mapping.at(offset + HEAD_BYTES, count * LINE).expect("the ring lies in its mapping");
-        Self { head: Word(mapping.clone(), offset), first, count }
+        Self { head: Word::new(mapping.clone(), offset), first, count }
     }
 
     #[inline]
@@ -69,7 +69,7 @@ impl Lines {
 
     /// Asks for the line with the right to write it.
     #[inline]
-    pub fn prefetch(&self, position: u64) {
+    pub fn prefetch_to_write(&self, position: u64) {
         let _line = self.line(position).addr();
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a hint, which processors without it skip. The intrinsic needs a feature that is off by default.

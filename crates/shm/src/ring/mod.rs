@@ -94,7 +94,7 @@ impl Producer {
         // The next push would otherwise stall while its line leaves the consumer's cache. The nearest lines are
         // asked for again, since the consumer's own prefetcher takes them back.
         if next + PREFETCH - self.known_head < count {
-            [1, 2, PREFETCH].into_iter().for_each(|ahead| self.lines.prefetch(next + ahead));
+            [1, 2, PREFETCH].into_iter().for_each(|ahead| self.lines.prefetch_to_write(next + ahead));
         }
         true
     }
@@ -105,7 +105,7 @@ impl Producer {
     pub fn prepare(&self, len: usize) {
         let lines = lines_for(len);
         let end = (self.tail + 3 * lines).min(self.known_head + self.lines.count() as u64);
-        (self.tail + 2 * lines + 1..end).for_each(|line| self.lines.prefetch(line));
+        (self.tail + 2 * lines + 1..end).for_each(|line| self.lines.prefetch_to_write(line));
     }
 }
 
@@ -139,7 +139,7 @@ impl Consumer {
 
     /// Starts to fetch the line after the next, which a short record leaves to its successor.
     #[inline]
-    pub fn prefetch(&self) {
+    pub fn prefetch_successor(&self) {
         self.lines.prefetch_to_read(self.head + 1);
     }
 

@@ -35,7 +35,7 @@ impl Lines {
         &self.lines[position as usize % self.count()].0
     }
 
-    pub fn prefetch(&self, _: u64) {}
+    pub fn prefetch_to_write(&self, _: u64) {}
 
     pub fn prefetch_to_read(&self, _: u64) {}
 

@@ -80,7 +80,11 @@ impl Pipe for End {
         while out.len() + into.len() > 0 {
             if let Some(piece) = out.next() {
                 wait_for(&self.outgoing.taken, (self.given + 1).saturating_sub(SLOTS));
-                let copy = if self.past_caches { conga_shm::copy_past_caches } else { <[u8]>::copy_from_slice };
+                let copy = if self.past_caches {
+                    |into: &mut [u8], from: &[u8]| conga_shm::copy_past_caches(into, from, false)
+                } else {
+                    <[u8]>::copy_from_slice
+                };
                 self.give(|channel, slot| {
                     let room = &mut channel.slots[slot].lock().0;
                     room.resize(piece.len(), 0);

@@ -77,7 +77,7 @@ impl CallBuffer {
     }
 
     /// What lies before `range`, in it and after it.
-    #[inline]
+    #[inline(always)]
     pub fn split_mut(&mut self, range: Range<usize>) -> (&[u8], &mut [u8], &[u8]) {
         if self.holds.0.get_mut().is_some() {
             self.recall(&self.bytes()[range.clone()]);

@@ -205,10 +205,10 @@ impl Link {
 
     /// As `send_via`, for a body that would be slow to move. It is spent afterwards.
     #[inline(always)]
-    pub fn send_from(&self, header: Header, body: &mut Body<'_>, via: Via) {
+    pub fn send_from(&self, mut header: Header, body: &mut Body<'_>, via: Via) {
         let mut queues = self.queues.lock();
-        if !queues.try_write(self, header, body, via) {
-            queues.enqueue(self, header, body, via);
+        if !queues.try_write(self, &mut header, body, via) {
+            queues.enqueue(self, &header, body, via);
         }
         self.unlock(queues);
     }
@@ -235,9 +235,9 @@ impl Link {
 
     /// `body` must be borrowed.
     #[inline(always)]
-    pub fn try_send_body(&self, header: Header, body: &mut Body<'_>, via: Via) -> bool {
+    pub fn try_send_body(&self, mut header: Header, body: &mut Body<'_>, via: Via) -> bool {
         let mut queues = self.queues.lock();
-        let is_sent = queues.try_write(self, header, body, via);
+        let is_sent = queues.try_write(self, &mut header, body, via);
         self.unlock(queues);
         is_sent
     }

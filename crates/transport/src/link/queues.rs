@@ -100,12 +100,12 @@ impl Queues {
     ///
     /// If it fails, an owned body must be passed to `enqueue` next, since its lane may have begun on it.
     #[inline(always)]
-    pub fn try_write(&mut self, link: &Link, mut header: Header, body: &mut Body<'_>, via: Via) -> bool {
+    pub fn try_write(&mut self, link: &Link, header: &mut Header, body: &mut Body<'_>, via: Via) -> bool {
         let index = header.priority as usize;
         let class = &self.classes[index];
         (header.len, header.sequence) = (body.len() as u32, class.next_sequence);
         let is_clear = class.waiting.is_empty() || (!class.is_streaming && self.drain(link, index));
-        let is_written = is_clear && self.write(link, &header, body, via);
+        let is_written = is_clear && self.write(link, header, body, via);
         self.classes[index].next_sequence = header.sequence.wrapping_add(is_written.into());
         is_written
     }
@@ -145,7 +145,7 @@ impl Queues {
     }
 
     #[inline(never)]
-    pub fn enqueue(&mut self, link: &Link, mut header: Header, body: &mut Body<'_>, via: Via) {
+    pub fn enqueue(&mut self, link: &Link, &(mut header): &Header, body: &mut Body<'_>, via: Via) {
         if self.is_closed {
             return;
         }

@@ -119,7 +119,7 @@ impl Polled {
     #[inline(never)]
     fn serve(&mut self, kind: PassKind) -> bool {
         if self.streak > STREAK {
-            self.reader.prefetch();
+            self.reader.look_ahead();
         }
         let expects_more = !std::mem::take(&mut self.was_empty) || self.streak > STREAK;
         match self.reader.read(self.replayed.take().filter(|_| kind == PassKind::BetweenReplays), expects_more) {

@@ -3,6 +3,7 @@
 
 mod handshake;
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use conga_core::limits::SLICE_BYTES;
@@ -201,6 +202,11 @@ fn described(arena: &Arc<PeerArena>, me: NodeId, description: &[u8], len: usize)
     }
 }
 
+#[inline(never)]
+fn deliver_described(inlet: &Inlet, header: &Header, mut body: Body<'_>) -> Result<(), Box<Error>> {
+    inlet.deliver(header, &mut body)
+}
+
 impl Reader for ShmReader {
     fn is_ready(&self) -> bool {
         self.rings.iter().any(Consumer::is_ready)
@@ -214,7 +220,7 @@ impl Reader for ShmReader {
         self.bell.disarm();
     }
 
-    fn prefetch(&self) {
+    fn look_ahead(&self) {
         /// About what a streaming peer writes while the worker skips its rings.
         const LINES: u64 = 8;
         self.rings.iter().filter(|ring| ring.is_ready()).for_each(|ring| ring.look_ahead(LINES));
@@ -236,11 +242,11 @@ impl Reader for ShmReader {
         let open = |record: &[u8]| {
             let (head, rest) = record.split_first_chunk().ok_or_else(|| malformed("a frame has no header"))?;
             let header = Header::parse(head, &inlet.limits)?;
-            let mut body = Body::Borrowed(rest);
             if header.len as usize != rest.len() {
-                body = described(arena, *me, rest, header.len as usize)?;
+                return deliver_described(inlet, &header, described(arena, *me, rest, header.len as usize)?);
             }
-            inlet.deliver(&header, &mut body)
+            // A borrowed body needs no drop, but the compiler cannot see that it stays borrowed.
+            inlet.deliver(&header, &mut ManuallyDrop::new(Body::Borrowed(rest)))
         };
         // Looking for a second frame fetches a line from the peer's cache, which would hold up the answer to the first.
         let (mut frames, most) = (0, if expects_more { BURST } else { 1 });
@@ -253,7 +259,7 @@ impl Reader for ShmReader {
                 result.map_err(|error| *error)?;
                 left -= 1;
                 if left > 0 {
-                    ring.prefetch();
+                    ring.prefetch_successor();
                 }
             }
             frames += most - left;
