@@ -6,7 +6,7 @@ use std::mem::needs_drop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 use std::time::Duration;
 
 use actix::dev::MessageResponse;
@@ -51,7 +51,7 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
         if self.mailbox.owner.get().is_none() {
             self.set_owner(Box::new(context.address()));
         }
-        let mut since = None;
+        let (mut since, mut checks_at) = (None, 1);
         for handled in 0..BURST {
             // actix polls again once the wait is over.
             if context.waiting() || context.state() != ActorState::Running {
@@ -59,13 +59,14 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
             }
             match self.mailbox.next(task.waker()) {
                 Next::Letter(letter) => {
-                    // Reading the clock is slow, so it is first read at the second message, and then only three times.
+                    // Reading the clock is slow, so a lone message is not timed, and quick ones seldom are.
                     if handled == 1 {
                         since = Some(Instant::now());
                     }
                     actor.dispatch(letter, context);
-                    if matches!(handled, 1 | 4 | 16) && yield_if_overdue(since, task) {
-                        return Poll::Pending;
+                    if let Some(since) = since.filter(|_| handled == checks_at) {
+                        let Poll::Ready(more) = pace(since, task) else { return Poll::Pending };
+                        checks_at += more;
                     }
                 }
                 Next::Empty => return Poll::Pending,
@@ -91,9 +92,15 @@ impl Inbox {
     }
 }
 
-/// Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
-fn yield_if_overdue(since: Option<Instant>, task: &mut task::Context<'_>) -> bool {
-    since.is_some_and(|since| since.elapsed() > TURN) && pin!(tokio::task::yield_now()).poll(task).is_pending()
+/// Yields if the burst has had its turn. Otherwise it gives how many messages to handle before the next check.
+fn pace(since: Instant, task: &mut task::Context<'_>) -> Poll<usize> {
+    const UNTIMED: u32 = 32;
+    let elapsed = since.elapsed();
+    if elapsed > TURN {
+        // Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
+        ready!(pin!(tokio::task::yield_now()).poll(task));
+    }
+    Poll::Ready(if elapsed < TURN / UNTIMED { UNTIMED as usize } else { 1 })
 }
 
 impl Drop for Inbox {

@@ -8,7 +8,7 @@ use conga_core::credit::{Credit, CreditRequest, Grant, Pool, message_cost};
 use conga_core::mailbox::{Account, Budget, Source};
 use conga_core::memory::MemoryKind;
 use conga_core::wire::{Control, FlowName, Header, Kind, Priority};
-use conga_core::{Error, Result};
+use conga_core::{Error, NodeId, Result};
 use conga_transport::{Body, Settings, TINY_BYTES};
 use parking_lot::Mutex;
 
@@ -34,6 +34,7 @@ impl CreditPool {
 
 pub(super) struct InFlow {
     pub peer: Arc<Peer>,
+    sender: NodeId,
     pub mailbox: Arc<Mailbox>,
     pub priority: Priority,
     pub handlers: Account,
@@ -48,12 +49,12 @@ impl InFlow {
         // What is still on its way to a stopped actor was sent on credit that its closed flow had given.
         let grant = if mailbox.fate().is_some() { Grant::closed() } else { Grant::default() };
         let (handlers, (watch, events)) = (Account::new(messenger.credit_pool.handlers.clone()), Default::default());
-        Self { peer, mailbox, priority, handlers, watch, events, grant: BriefLock::new(grant) }
+        Self { sender: peer.id, peer, mailbox, priority, handlers, watch, events, grant: BriefLock::new(grant) }
     }
 
     #[inline]
     pub fn source(&self) -> Source {
-        (self.peer.id, self.priority)
+        (self.sender, self.priority)
     }
 
     pub fn name(&self, messenger: &Messenger) -> FlowName {

@@ -181,7 +181,7 @@ impl Letter {
     pub fn receipt(&mut self) -> Receipt {
         assert!(std::mem::take(&mut self.0.has_credit));
         let LetterState { ref flow, token, bytes, memory, ref demand, .. } = *self.0;
-        let origin = Header::origin_of(token).unwrap_or(flow.peer.id);
+        let origin = Header::origin_of(token).unwrap_or(flow.source().0);
         flow.peer.journal.note(JournalEntry::BeganHandler(origin));
         Receipt { origin, flow: flow.clone(), bytes, memory, kept: None, demand: demand.clone() }
     }

@@ -1,7 +1,7 @@
 //! A rank's latest operations. When a collective stalls, the log shows them for the ranks that have not entered it.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use crate::{Collective, NodeId};
 
@@ -21,8 +21,8 @@ pub enum JournalEntry {
 /// diagnostic.
 #[derive(Default)]
 pub struct Journal {
+    /// The latest first.
     entries: [AtomicU64; ENTRIES],
-    latest: AtomicUsize,
 }
 
 impl Journal {
@@ -36,17 +36,18 @@ impl Journal {
             JournalEntry::BeganHandler(from) => (4, from.0, 0),
             JournalEntry::Called(collective, group, number) => (16 + collective as u64, group, number),
         };
-        let (word, latest) = (kind | u64::from(subject & 0xff_ffff) << 8 | number << 32, self.latest.load(Relaxed));
-        if self.entries[latest % ENTRIES].load(Relaxed) != word {
-            self.entries[(latest + 1) % ENTRIES].store(word, Relaxed);
-            self.latest.store((latest + 1) % ENTRIES, Relaxed);
+        let word = kind | u64::from(subject & 0xff_ffff) << 8 | number << 32;
+        if self.entries[0].load(Relaxed) != word {
+            for age in (1..ENTRIES).rev() {
+                self.entries[age].store(self.entries[age - 1].load(Relaxed), Relaxed);
+            }
+            self.entries[0].store(word, Relaxed);
         }
     }
 
     /// Describes the entries, the latest first.
     pub fn recall(&self, group_name: impl Fn(u32) -> Option<String>) -> Vec<String> {
-        let latest = self.latest.load(Relaxed) + ENTRIES;
-        let words = (0..ENTRIES).map(|age| self.entries[(latest - age) % ENTRIES].load(Relaxed));
+        let words = self.entries.iter().map(|entry| entry.load(Relaxed));
         let tell = |word: u64| {
             let (subject, number) = (word as u32 >> 8, word >> 32);
             Some(match word as u8 {

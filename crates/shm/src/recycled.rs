@@ -111,7 +111,7 @@ pub(crate) unsafe fn free(block: NonNull<u8>, layout: Layout) {
     }
     // SAFETY: the caller's promise.
     unsafe {
-        if !class_of(layout).is_some_and(|class| SPARES.with(|lists| lists[class].push(block))) {
+        if !class_of(layout).is_some_and(|class| SPARES.try_with(|lists| lists[class].push(block)) == Ok(true)) {
             deallocate(block, layout);
         }
     }
@@ -130,7 +130,7 @@ impl<T> Recycled<MaybeUninit<T>> {
     #[inline(always)]
     pub fn uninit() -> Self {
         let layout = Layout::new::<T>();
-        let spare = class_of(layout).and_then(|class| SPARES.with(|lists| lists[class].pop()));
+        let spare = class_of(layout).and_then(|class| SPARES.try_with(|lists| lists[class].pop()).ok()?);
         Self(spare.unwrap_or_else(|| allocate(layout)).cast(), PhantomData)
     }
 
