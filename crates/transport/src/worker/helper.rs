@@ -70,14 +70,14 @@ impl Worker {
         }
     }
 
-    /// Makes a thorough pass, because replays count as driving but read only their own pieces. A driver that has asked
-    /// the kernel about the sockets has missed nothing, and a pass here would only take its CPU to move bulk data.
+    /// Makes a thorough pass, because replays count as driving but read only their own pieces. A driver that has
+    /// looked at all sockets has missed nothing, and a pass here would only take its CPU to move bulk data.
     fn check_on_drivers(&self, state: &mut State) {
-        if !state.selector.as_ref().is_some_and(|selector| selector.has_asked) {
+        if !state.selector.as_ref().is_some_and(|selector| selector.has_seen_all) {
             self.pass(state, PassKind::Thorough);
         }
         if let Some(selector) = &mut state.selector {
-            selector.has_asked = false;
+            selector.has_seen_all = false;
         }
     }
 

@@ -212,15 +212,12 @@ impl Worker {
     #[inline]
     fn pass(&self, state: &mut State, kind: PassKind) -> bool {
         // Send what is ready first, since a system call that looks for news would delay it.
-        let was_busy = self.polls_network.load(Relaxed) && self.signal.handover.has_work();
-        if was_busy {
-            self.run_tasks(state);
-        }
-        let mut has_worked = state.rings.look(kind);
-        let is_busy = was_busy || self.signal.handover.has_work();
+        let mut is_busy = self.signal.handover.has_work();
         if is_busy {
             self.run_tasks(state);
         }
+        let mut has_worked = state.rings.look(kind);
+        is_busy |= self.signal.handover.has_work();
         if let Some(selector) = &mut state.selector {
             if has_worked && self.polls_network.load(Relaxed) {
                 selector.sockets.expect_none();

@@ -26,6 +26,8 @@ struct Readiness {
     /// Only the thread that holds the worker changes these flags, so no event is lost between a read and their update.
     may_read: AtomicBool,
     has_ended: AtomicBool,
+    /// A write has blocked. Until then the kernel is not asked to report room, which costs it time with every datagram.
+    watches_room: AtomicBool,
     reader: AtomicWaker,
     writers: BriefLock<Vec<Waker>>,
 }
@@ -56,8 +58,7 @@ impl Sockets {
         readiness.may_read.store(true, Relaxed);
         self.by_token.lock().insert(token, readiness.clone());
         let watched = Watched { socket, token, readiness, sockets: self.clone() };
-        let interest = Interest::READABLE | Interest::WRITABLE;
-        self.registry.register(&mut SourceFd(&watched.socket.as_fd().as_raw_fd()), Token(token), interest)?;
+        self.registry.register(&mut SourceFd(&watched.socket.as_fd().as_raw_fd()), Token(token), Interest::READABLE)?;
         Ok(watched)
     }
 
@@ -127,7 +128,15 @@ impl<S: AsFd> Watched<S> {
 
     /// Wakes a task of the worker when the socket is writable again. Call it after a write that would have blocked.
     pub fn await_room(&self, waker: &Waker) {
-        let mut writers = self.readiness.writers.lock();
+        let Readiness { writers, watches_room, .. } = &*self.readiness;
+        let mut writers = writers.lock();
+        if !watches_room.load(Relaxed) {
+            let (socket, both) = (self.socket.as_fd().as_raw_fd(), Interest::READABLE | Interest::WRITABLE);
+            if self.sockets.registry.reregister(&mut SourceFd(&socket), Token(self.token), both).is_err() {
+                return waker.wake_by_ref();
+            }
+            watches_room.store(true, Relaxed);
+        }
         if !writers.iter().any(|known| known.will_wake(waker)) {
             writers.push(waker.clone());
         }
@@ -156,8 +165,8 @@ pub(super) struct Selector {
     /// The last socket that the kernel named was not the expected one, as in a ring. Guessing would only delay asking.
     has_missed: bool,
     asked_at: Instant,
-    /// Whether the kernel was asked since this was last cleared.
-    pub has_asked: bool,
+    /// Whether all sockets were looked at since this was last cleared.
+    pub has_seen_all: bool,
     /// Caches the token and the readiness of the socket that is tried first.
     expected: (usize, Weak<Readiness>),
 }
@@ -174,7 +183,7 @@ impl Selector {
             guesses: 0,
             has_missed: false,
             asked_at: Instant::now(),
-            has_asked: false,
+            has_seen_all: false,
             expected: (0, Weak::new()),
         })
     }
@@ -198,14 +207,24 @@ impl Selector {
         for paused in self.sockets.paused.lock().drain(..) {
             paused.wake_reader();
         }
+        if !is_thorough && self.expects_the_only_socket() {
+            self.has_seen_all = true;
+            return self.guess();
+        }
         self.guesses += 1;
         let now = Instant::now();
         if is_thorough || self.has_missed || self.guesses >= GUESSES || now - self.asked_at >= GUESSING_TIME {
-            (self.guesses, self.asked_at, self.has_asked) = (0, now, true);
+            (self.guesses, self.asked_at, self.has_seen_all) = (0, now, true);
             self.ask();
         } else {
             self.guess();
         }
+    }
+
+    /// If so, a read tells all that the kernel could.
+    fn expects_the_only_socket(&self) -> bool {
+        let (by_token, token) = (self.sockets.by_token.lock(), self.sockets.expected.load(Relaxed));
+        by_token.len() == 1 && by_token.get(&token).is_some_and(|only| !only.watches_room.load(Relaxed))
     }
 
     fn guess(&mut self) {

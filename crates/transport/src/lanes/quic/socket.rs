@@ -17,6 +17,9 @@ use tokio::time::Sleep;
 use crate::Worker;
 use crate::worker::Watched;
 
+/// Less than any path carries in a datagram, so one that is shorter is not part of a longer message.
+const SHORT_BYTES: usize = 1024;
+
 pub(super) struct OnWorker {
     pub worker: Arc<Worker>,
     /// The helper's runtime.
@@ -41,7 +44,13 @@ impl Runtime for OnWorker {
 
     fn wrap_udp_socket(&self, udp: UdpSocket) -> io::Result<Arc<dyn AsyncUdpSocket>> {
         let state = UdpSocketState::new((&udp).into())?;
-        Ok(Arc::new(WatchedUdp { udp: self.worker.sockets().watch(udp)?, state, is_full: false.into() }))
+        Ok(Arc::new(WatchedUdp {
+            udp: self.worker.sockets().watch(udp)?,
+            state,
+            is_full: false.into(),
+            was_short: false.into(),
+            awaits_answer: false.into(),
+        }))
     }
 }
 
@@ -78,6 +87,10 @@ struct WatchedUdp {
     state: UdpSocketState,
     /// The last send found no room.
     is_full: AtomicBool,
+    /// The last read gave one short datagram.
+    was_short: AtomicBool,
+    /// Something was sent after such a read.
+    awaits_answer: AtomicBool,
 }
 
 impl AsyncUdpSocket for WatchedUdp {
@@ -88,6 +101,7 @@ impl AsyncUdpSocket for WatchedUdp {
     fn try_send(&self, transmit: &Transmit<'_>) -> io::Result<()> {
         let sent = self.state.send((&self.udp.socket).into(), transmit);
         self.is_full.store(sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock), Relaxed);
+        self.awaits_answer.store(self.was_short.load(Relaxed), Relaxed);
         self.udp.expect();
         sent
     }
@@ -98,15 +112,26 @@ impl AsyncUdpSocket for WatchedUdp {
         buffers: &mut [IoSliceMut<'_>],
         meta: &mut [RecvMeta],
     ) -> Poll<io::Result<usize>> {
-        let room = buffers.len().min(meta.len());
-        match self.udp.poll_read(context.waker(), room, |udp| self.state.recv(udp.into(), buffers, meta)) {
+        // Looking for a second datagram would hold up an answer, so that is left for the next pass.
+        let is_answer = self.awaits_answer.load(Relaxed);
+        let room = if is_answer { 1 } else { buffers.len().min(meta.len()) };
+        let read = |udp: &UdpSocket| self.state.recv(udp.into(), &mut buffers[..room], &mut meta[..room]);
+        match self.udp.poll_read(context.waker(), room, read) {
+            Poll::Ready(Ok(count)) => {
+                self.was_short.store(count == 1 && meta[0].len < SHORT_BYTES, Relaxed);
+                self.awaits_answer.store(false, Relaxed);
+                if is_answer {
+                    self.udp.pause();
+                }
+                Poll::Ready(Ok(count))
+            }
             // As in quinn's own socket, errors are ignored: they tell of some earlier datagram. The task is woken to
             // read again, since a loop here would hold the worker for as long as an error lasted.
             Poll::Ready(Err(_)) => {
                 context.waker().wake_by_ref();
                 Poll::Pending
             }
-            polled => polled,
+            Poll::Pending => Poll::Pending,
         }
     }
 
