@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::wire::Priority;
+
 /// What one flow needs however short the path is.
 pub const LEAST_WINDOW: usize = 1 << 20;
 /// The window is this many times what a round trip carries, so that it is never what limits the measured rate.
@@ -33,6 +35,8 @@ pub struct Path {
     rate: f64,
     /// The current sample in each direction: when it began, and its bytes so far.
     samples: [Option<(Instant, usize)>; 2],
+    /// How much more bulk is expected to have urgent messages beside it.
+    hurried_bytes: u64,
 }
 
 impl Path {
@@ -45,6 +49,7 @@ impl Path {
             most: most.max(LEAST_WINDOW),
             rate: FIRST_RATE,
             samples: [None; 2],
+            hurried_bytes: 0,
         }
     }
 
@@ -55,8 +60,25 @@ impl Path {
         (in_flight as usize).max(least).min(self.most)
     }
 
+    /// A user's message has passed, either way. More are expected, and a program that names `Critical` wants even a rare
+    /// one to be quick.
+    #[inline]
+    pub fn carried_message(&mut self, priority: Priority) {
+        self.hurried_bytes = self.hurried_bytes.max(match priority {
+            Priority::Critical => u64::MAX,
+            Priority::Realtime => 16 << 20,
+            Priority::Bulk => 0,
+        });
+    }
+
+    /// Whether bulk should move in short turns, which is slower but lets urgent messages pass sooner.
+    pub fn is_hurried(&self) -> bool {
+        self.hurried_bytes > 0
+    }
+
     /// So many bytes have reached the other end.
     pub fn carried(&mut self, direction: Direction, bytes: usize, now: Instant) {
+        self.hurried_bytes = self.hurried_bytes.saturating_sub(bytes as u64);
         let (began, total) = self.samples[direction as usize].get_or_insert((now, 0));
         let (elapsed, length) = (now.saturating_duration_since(*began), SHORTEST_SAMPLE.max(4 * self.round_trip));
         *total += bytes;
@@ -97,6 +119,19 @@ mod tests {
             let round_trips = path.window() as f64 / (capacity * 0.02);
             assert!((2.0..5.0).contains(&round_trips), "{round_trips}");
         }
+    }
+
+    #[test]
+    fn bulk_is_hurried_for_a_while_after_a_message_and_for_good_after_a_critical_one() {
+        let after = |priorities: &[Priority], bytes| {
+            let mut path = Path::new(MIB);
+            priorities.iter().for_each(|priority| path.carried_message(*priority));
+            path.carried(Direction::Received, bytes, Instant::now());
+            path.is_hurried()
+        };
+        assert!(!after(&[], 0) && !after(&[Priority::Bulk], 0));
+        assert!(after(&[Priority::Realtime], MIB) && !after(&[Priority::Realtime], 100 * MIB));
+        assert!(after(&[Priority::Critical, Priority::Realtime], 4000 * MIB));
     }
 
     #[test]

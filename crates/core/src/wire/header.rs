@@ -87,6 +87,14 @@ pub enum Kind {
     Relay,
 }
 
+impl Kind {
+    /// Whether the body is a user's message or reply.
+    #[inline(always)]
+    pub fn is_message(self) -> bool {
+        matches!(self, Self::Tell | Self::Ask | Self::Reply | Self::Item)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     pub len: u32,
@@ -173,7 +181,7 @@ impl Header {
         };
         let (len, sequence, acknowledged) = (first as u32, second as u32, (second >> 32) as u32);
         match kind {
-            Kind::Tell | Kind::Ask | Kind::Reply | Kind::Item => limits.check_message(len as usize)?,
+            _ if kind.is_message() => limits.check_message(len as usize)?,
             _ => limits::check("bytes in one of Conga's own frames", INTERNAL_FRAME_BYTES, len as usize)?,
         }
         Ok(Self { len, kind, priority, channel: bytes[6], sequence, acknowledged, target, tag, token })

@@ -175,6 +175,7 @@ impl Inlet {
             _ => link.receipts.hear(header.acknowledges(), header.acknowledged),
         }
         self.deliver(header, &mut body).map_err(|error| *error)?;
+        link.note_urgency(header);
         if link.receipts.owe(header) {
             link.queues.lock().acknowledge(link);
         }

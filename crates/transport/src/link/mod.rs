@@ -132,6 +132,19 @@ impl Link {
         self.path.lock().flows
     }
 
+    /// See [`Path::is_hurried`].
+    pub(crate) fn is_hurried(&self) -> bool {
+        self.path.lock().is_hurried()
+    }
+
+    /// Call it for each frame that crosses a network.
+    #[inline]
+    fn note_urgency(&self, header: &Header) {
+        if header.kind.is_message() {
+            self.path.lock().carried_message(header.priority);
+        }
+    }
+
     pub(crate) fn measure(&self, change: impl FnOnce(&mut Path)) {
         let mut path = self.path.lock();
         change(&mut path);

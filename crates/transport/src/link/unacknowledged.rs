@@ -123,6 +123,7 @@ impl Unacknowledged {
             }
         };
         self.keep(link, header, kept);
+        link.note_urgency(&header);
     }
 
     /// # Safety

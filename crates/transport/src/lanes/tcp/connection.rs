@@ -12,7 +12,7 @@ use conga_core::selection::Protocol;
 use conga_core::wire::{Decoder, Header};
 use parking_lot::Mutex;
 
-use super::stream_state::{SLACK_BYTES, StreamState};
+use super::stream_state::{SLACK_BYTES, StreamState, turn_bytes};
 use crate::lane::{CardAccess, LaneEnd, Report};
 use crate::lanes::batch::Batch;
 use crate::worker::Watched;
@@ -87,13 +87,13 @@ impl TcpConnection {
         self.handoff.is_some()
     }
 
-    pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol, is_for_call: bool) {
+    pub fn send(&self, header: &Header, body: Body<'_>, protocol: Protocol, is_unhurried: bool) {
         let waker = if let Some(mut handoff) = self.handoff.as_ref().map(Mutex::lock) {
             handoff.batch.push(header, body, protocol, 0);
             handoff.waker.take()
         } else {
             let mut state = self.state.lock();
-            state.is_for_call = is_for_call;
+            state.is_unhurried = is_unhurried;
             state.send(self.socket(), header, body, protocol);
             state.waker.take()
         };
@@ -190,10 +190,11 @@ impl TcpConnection {
 
     /// Gives what ended the connection, or fails if the peer breaks the protocol.
     async fn read(&self, inlet: &Inlet) -> conga_core::Result<io::Error> {
-        let (mut decoder, turn) = (Decoder::<Landing>::new(inlet.limits), self.state.lock().read_turn());
+        let (mut decoder, is_plain) = (Decoder::<Landing>::new(inlet.limits), !self.state.lock().is_encrypted());
         let mut source = PlaintextReader::new(self);
         let (mut small, mut most, mut taken) = (Vec::new(), SHORT_READ_BYTES, 0);
         loop {
+            let turn = turn_bytes(is_plain && !inlet.link.is_hurried());
             let read = poll_fn(|context| {
                 let mut placed = None;
                 decoder.read_with(|room| {

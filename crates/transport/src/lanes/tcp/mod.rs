@@ -25,13 +25,14 @@ use stripes::{StripePool, Stripes};
 
 use super::Connection;
 use crate::lane::{CardAccess, Opened, Report, Writer, Wrote, goodbye};
-use crate::{Body, Inlet};
+use crate::{Body, Inlet, Link};
 
 /// It is never full: credits bound what is given to it.
 struct TcpWriter {
     /// By priority.
     connections: Vec<Arc<TcpConnection>>,
     stripes: Arc<Stripes>,
+    link: Arc<Link>,
 }
 
 fn ready(sockets: Vec<Socket>, pool: Arc<StripePool>) -> Connection {
@@ -43,7 +44,7 @@ fn ready(sockets: Vec<Socket>, pool: Arc<StripePool>) -> Connection {
             worker.spawn(connection.clone().run(inlet.clone(), report.clone()).map(drop));
         }
         let stripes = Stripes::new(&pool, connections[Priority::Bulk as usize].clone(), inlet.clone(), report);
-        let writer = Box::new(TcpWriter { connections, stripes });
+        let writer = Box::new(TcpWriter { connections, stripes, link: inlet.link.clone() });
         Ok(Opened { capabilities: inlet.lane.capabilities(), writer, reader: None, neighbour: None })
     })
 }
@@ -73,7 +74,7 @@ impl Writer for TcpWriter {
         // SAFETY: they last until the result is dropped, which takes them out of the connection's queues. Nothing else
         // keeps them.
         let body = Body::Owned(Bytes::from_static(unsafe { &*std::ptr::from_ref(bytes) }));
-        connection.send(header, body, protocol, true);
+        connection.send(header, body, protocol, !self.link.is_hurried());
         Some(Box::new(connection.use_of(start..start + bytes.len())?))
     }
 

@@ -17,13 +17,17 @@ use crate::memory::RankMemory;
 /// The bytes that are written before other work gets a turn. With TLS's headers they just fit two of the segments that
 /// the kernel makes, each of which has a fixed cost. The peer decrypts them while this rank encrypts the next.
 const TURN_BYTES: usize = 130_000;
-/// Without encryption, reading is quick, and a call that the peer waits for writes a whole piece at once.
+/// Without encryption and with no urgent messages about, a whole piece of a call's buffer is written or read at once.
 const LONG_TURN_BYTES: usize = 4 * TURN_BYTES;
 /// A write takes this much more rather than leave it for another. Round lengths then need no write for their ends.
 pub(super) const SLACK_BYTES: usize = 12 << 10;
 const MOST_PARTS: usize = 64;
 /// Up to this, joining the parts costs less than the kernel takes to gather them.
 const JOINED_BYTES: usize = 1024;
+
+pub(super) fn turn_bytes(is_long: bool) -> usize {
+    if is_long { LONG_TURN_BYTES } else { TURN_BYTES }
+}
 
 struct Raw<'a>(&'a TcpStream);
 
@@ -51,8 +55,8 @@ pub(super) struct StreamState {
     pub batch: Batch,
     /// A small frame was written in this pass, so the next ones are batched.
     pub corked: bool,
-    /// The last frame's body was a call's buffer.
-    pub is_for_call: bool,
+    /// The last frame may be written in long turns.
+    pub is_unhurried: bool,
     pub waker: Option<Waker>,
     pub closed: bool,
 }
@@ -62,20 +66,15 @@ impl StreamState {
         if let Some(tls) = &mut tls {
             tls.set_buffer_limit(None);
         }
-        Self { tls, batch: Batch::new(memory), corked: false, is_for_call: false, waker: None, closed: false }
+        Self { tls, batch: Batch::new(memory), corked: false, is_unhurried: false, waker: None, closed: false }
     }
 
     pub fn is_encrypted(&self) -> bool {
         self.tls.is_some()
     }
 
-    /// The bytes that are read before other work gets a turn.
-    pub fn read_turn(&self) -> usize {
-        if self.is_encrypted() { TURN_BYTES } else { LONG_TURN_BYTES }
-    }
-
     fn write_turn(&self) -> usize {
-        if self.is_for_call { self.read_turn() } else { TURN_BYTES }
+        turn_bytes(self.is_unhurried && !self.is_encrypted())
     }
 
     #[inline]
