@@ -118,7 +118,7 @@ fn a_hop_that_drops_long_packets_stalls_nothing() {
         let hosts = Hosts::new("narrow");
         for host in 0..2 {
             // Otherwise a packet stands for many.
-            hosts.shell(host, "ip link set wire gso_max_segs 1");
+            hosts.segment(host);
             hosts.block(host, "meta length > 1400");
         }
         let mut ranks = start(&hosts, &rank, lanes, "0");

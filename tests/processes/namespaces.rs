@@ -58,6 +58,11 @@ impl Hosts {
         self.filter(host, &format!("iifname != lo {rule} drop"));
     }
 
+    /// Makes the host send packets as a wire carries them, and not joined for the card to cut.
+    pub fn segment(&self, host: usize) {
+        self.shell(host, "ip link set wire gso_max_segs 1");
+    }
+
     /// Applies an nftables rule to all that arrives at the host.
     pub fn filter(&self, host: usize, rule: &str) {
         let chain = format!("chain input {{ type filter hook input priority 0; {rule}; }}");

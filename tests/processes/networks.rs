@@ -205,6 +205,7 @@ fn containers_fall_back_and_keep_working() {
 #[ignore = "needs root, iproute2 and nftables"]
 fn doctor_names_a_link_that_drops_long_packets() {
     let hosts = Hosts::new("doctor");
+    (0..2).for_each(|host| hosts.segment(host));
     (0..2).for_each(|host| hosts.block(host, "meta length > 1400"));
     let ranks = hosts.start(2, || with(conga(&["doctor"]), &[("CONGA_LANES", "tls"), ("CONGA_TIMEOUT", "10m")]));
     let ended: Vec<_> = ranks.into_iter().map(Running::finish).collect();
@@ -222,6 +223,7 @@ fn doctor_names_a_bad_link_that_rank_0_is_not_on() {
         hosts.shell(0, &format!("{pair}; ip link set port{host} master wire up"));
     }
     (0..3).for_each(|host| hosts.configure(host, "wire", "192.0.2.#/24"));
+    hosts.segment(1);
     hosts.block(2, "ip saddr 192.0.2.2 meta length > 1400");
     let ranks = hosts.start(3, || with(conga(&["doctor"]), &[("CONGA_LANES", "tls")]));
     let ended: Vec<_> = ranks.into_iter().map(Running::finish).collect();

@@ -12,8 +12,8 @@ use crate::case::method::Timing;
 
 const MOST_HOSTS: usize = 32;
 const BULK_BYTES: usize = 4 << 20;
-/// For a trip whose speed is not printed. A link that drops long packets may recover and crawl, and must not pass.
-const TRIP_TIME: Duration = Duration::from_secs(10);
+/// A link that drops long packets must not pass. It recovers with shorter ones, but only after two stalls of 4 s.
+const TRIP_TIME: Duration = Duration::from_secs(7);
 
 /// Does nothing on any rank but these two.
 async fn round_trip(world: &Group, [first, second]: [usize; 2], mut buffer: Vec<u8>) -> Fallible<Vec<u8>> {
@@ -32,7 +32,8 @@ async fn one_way(rank: &Rank, other: usize, bytes: usize, watchdog: &Watchdog) -
     let (world, mut buffer) = (rank.world(), vec![0u8; bytes]);
     let what = format!("a round trip of {bytes} bytes between rank 0 and rank {other}");
     // The other ranks wait for all of the trips.
-    let time = if [0, other].contains(&rank.id()) { STEP_TIME } else { 20 * STEP_TIME };
+    let own_time = if bytes == BULK_BYTES { TRIP_TIME } else { STEP_TIME };
+    let time = if [0, other].contains(&rank.id()) { own_time } else { 20 * STEP_TIME };
     watchdog.step(&what, time);
     let mut timing = Timing::new(world);
     while timing.again().await? {
