@@ -57,10 +57,10 @@ pub fn ways() -> Vec<[Box<dyn Pipe>; 2]> {
         [(one.clone(), other.clone()), (other, one)]
             .map(|(ours, theirs)| Box::new(End { ours, theirs, copy, exchanges: 0 }) as _)
     };
-    let copies: [fn(&mut [u8], &[u8]); 3] = [
-        <[u8]>::copy_from_slice,
-        |into, from| conga_shm::copy_past_caches(into, from, false),
-        |into, from| conga_shm::copy_past_caches(into, from, true),
+    let copies = [
+        <[u8]>::copy_from_slice as fn(&mut [u8], &[u8]),
+        |into: &mut [u8], from: &[u8]| conga_shm::copy_past_caches(into, from, false),
+        |into: &mut [u8], from: &[u8]| conga_shm::copy_past_caches(into, from, true),
     ];
     copies.map(pair).into()
 }
