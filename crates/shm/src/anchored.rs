@@ -6,7 +6,7 @@ use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use crate::recycled::{Recycled, free};
+use crate::recycled::{Recycled, drop_raw, free};
 
 /// The bytes of a buffer.
 pub enum View<'a> {
@@ -81,11 +81,7 @@ impl Drop for Anchored {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: it came from a `Recycled`, and the borrow ends here.
-        unsafe {
-            let layout = Layout::for_value(self.owner.as_ref());
-            self.owner.drop_in_place();
-            free(self.owner.cast(), layout);
-        }
+        unsafe { drop_raw(self.owner) }
     }
 }
 
@@ -111,8 +107,8 @@ mod tests {
             assert_eq!(Arc::strong_count(&witness), 1);
         }
         check::<0>();
-        check::<24>();
-        check::<25>();
+        check::<184>();
+        check::<185>();
         Anchored::new(Aligned, |_| (View::ReadOnly(&[]), ())).0.take::<Aligned>();
     }
 }

@@ -117,6 +117,27 @@ pub(crate) unsafe fn free(block: NonNull<u8>, layout: Layout) {
     }
 }
 
+/// Drops a value and frees its block, even if the drop panics.
+///
+/// # Safety
+/// `value` must be a `Recycled`'s, and is not used again.
+#[inline(always)]
+pub(crate) unsafe fn drop_raw<T: ?Sized>(value: NonNull<T>) {
+    struct Block(NonNull<u8>, Layout);
+    impl Drop for Block {
+        #[inline(always)]
+        fn drop(&mut self) {
+            // SAFETY: its value has been dropped.
+            unsafe { free(self.0, self.1) }
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        let _block = Block(value.cast(), Layout::for_value(value.as_ref()));
+        value.drop_in_place();
+    }
+}
+
 /// As a `Box`.
 pub struct Recycled<T>(NonNull<T>, PhantomData<T>);
 
@@ -142,7 +163,7 @@ impl<T> Recycled<MaybeUninit<T>> {
 }
 
 impl<T> Recycled<T> {
-    /// The caller must drop the value, and [`free`] its block.
+    /// Follow with [`drop_raw`], or take the value and [`free`] its block.
     #[inline(always)]
     pub(crate) fn into_raw(self) -> NonNull<T> {
         ManuallyDrop::new(self).0
@@ -170,18 +191,8 @@ impl<T> DerefMut for Recycled<T> {
 impl<T> Drop for Recycled<T> {
     #[inline(always)]
     fn drop(&mut self) {
-        /// Frees the block even if the value's drop panics.
-        struct Block<T>(NonNull<T>);
-        impl<T> Drop for Block<T> {
-            #[inline(always)]
-            fn drop(&mut self) {
-                // SAFETY: its value has been dropped.
-                unsafe { free(self.0.cast(), Layout::new::<T>()) }
-            }
-        }
-        let block = Block(self.0);
         // SAFETY: it owns the value, which is not used again.
-        unsafe { block.0.drop_in_place() };
+        unsafe { drop_raw(self.0) }
     }
 }
 
@@ -221,6 +232,20 @@ mod tests {
         check(|byte| [byte; GRAIN * SIZE_CLASSES]);
         check(|byte| [byte; GRAIN * SIZE_CLASSES + 1]);
         assert_eq!(spares(), 3 * MOST_SPARES);
+    }
+
+    #[test]
+    fn a_drop_that_panics_frees_its_block() {
+        struct Panics;
+        impl Drop for Panics {
+            fn drop(&mut self) {
+                std::panic::resume_unwind(Box::new(()));
+            }
+        }
+        KEEPER.with(|_| ());
+        let (anchored, ()) = crate::Anchored::new(Panics, |_| (crate::View::ReadOnly(&[]), ()));
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(anchored))).is_err());
+        assert_eq!(spares(), 1);
     }
 
     #[test]
