@@ -106,7 +106,7 @@ impl Rank {
         A: RemoteActor,
         F: FnOnce(&mut Context<A>) -> A + Send + 'static,
     {
-        let inbox = Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: true };
+        let inbox = Inbox::new(Registry::register(&self.node().messenger, name, A::NAME)?, true);
         hosting::start(self.node(), inbox, create)
     }
 
@@ -117,7 +117,7 @@ impl Rank {
         if A::BORROWS_ACROSS_AWAITS {
             return Err(Error::invalid(hosting::NOT_HOSTED));
         }
-        actor.do_send(Inbox { mailbox: Registry::register(&self.node().messenger, name, A::NAME)?, owns_actor: false });
+        actor.do_send(Inbox::new(Registry::register(&self.node().messenger, name, A::NAME)?, false));
         Ok(())
     }
 

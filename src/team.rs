@@ -193,8 +193,8 @@ impl Group {
 
     /// Gives the team, and the inbox for this rank's actor.
     fn form_team(&self, type_name: &'static str) -> BoxFuture<'static, Result<(Team<()>, Inbox)>> {
-        let inbox = Registry::register_unnamed(&self.node().messenger, type_name)
-            .map(|mailbox| Inbox { mailbox, owns_actor: true });
+        let inbox =
+            Registry::register_unnamed(&self.node().messenger, type_name).map(|mailbox| Inbox::new(mailbox, true));
         let introduction = [inbox.as_ref().map_or(0, |inbox| inbox.mailbox.id), conga_core::digest([type_name])];
         let (node, split) = (self.node().clone(), self.plain().split(0, 0).boxed());
         // If the future is dropped, revoke the team: the others may have started actors that wait for this rank's.

@@ -37,7 +37,9 @@ pub(super) const TURN: Duration = Duration::from_micros(200);
 pub struct Inbox {
     pub(crate) mailbox: Arc<Mailbox>,
     /// Conga started the actor, and so stops it at shutdown.
-    pub(crate) owns_actor: bool,
+    owns_actor: bool,
+    /// Its handlers took long when they were last timed.
+    is_slow: bool,
 }
 
 impl actix::Message for Inbox {
@@ -47,11 +49,16 @@ impl actix::Message for Inbox {
 impl<A: RemoteActor> ActorFuture<A> for Inbox {
     type Output = ();
 
-    fn poll(self: Pin<&mut Self>, actor: &mut A, context: &mut Context<A>, task: &mut task::Context<'_>) -> Poll<()> {
+    fn poll(
+        mut self: Pin<&mut Self>,
+        actor: &mut A,
+        context: &mut Context<A>,
+        task: &mut task::Context<'_>,
+    ) -> Poll<()> {
         if self.mailbox.owner.get().is_none() {
             self.set_owner(Box::new(context.address()));
         }
-        let (mut since, mut checks_at) = (None, 1);
+        let (mut since, mut checks_at) = (None, if self.is_slow { 1 } else { 3 });
         for handled in 0..BURST {
             // actix polls again once the wait is over.
             if context.waiting() || context.state() != ActorState::Running {
@@ -65,8 +72,7 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
                     }
                     actor.dispatch(letter, context);
                     if let Some(since) = since.filter(|_| handled == checks_at) {
-                        let Poll::Ready(more) = pace(since, task) else { return Poll::Pending };
-                        checks_at += more;
+                        checks_at += ready!(self.pace(since, task));
                     }
                 }
                 Next::Empty => return Poll::Pending,
@@ -86,21 +92,26 @@ impl<A: RemoteActor> ActorFuture<A> for Inbox {
 }
 
 impl Inbox {
+    pub(crate) fn new(mailbox: Arc<Mailbox>, owns_actor: bool) -> Self {
+        Self { mailbox, owns_actor, is_slow: false }
+    }
+
+    /// Yields if the burst has had its turn. Otherwise it gives how many messages to handle before the next check.
+    fn pace(&mut self, since: Instant, task: &mut task::Context<'_>) -> Poll<usize> {
+        const UNTIMED: u32 = 12;
+        let elapsed = since.elapsed();
+        self.is_slow = elapsed > TURN / UNTIMED;
+        if elapsed > TURN {
+            // Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
+            ready!(pin!(tokio::task::yield_now()).poll(task));
+        }
+        Poll::Ready(if self.is_slow { 1 } else { UNTIMED as usize })
+    }
+
     fn set_owner(&self, address: Box<dyn Any + Send + Sync>) {
         waits::name_task(&self.mailbox.name);
         self.mailbox.owner.get_or_init(|| address);
     }
-}
-
-/// Yields if the burst has had its turn. Otherwise it gives how many messages to handle before the next check.
-fn pace(since: Instant, task: &mut task::Context<'_>) -> Poll<usize> {
-    const UNTIMED: u32 = 32;
-    let elapsed = since.elapsed();
-    if elapsed > TURN {
-        // Unlike a plain wake-up, tokio's yield polls the sockets before this task runs again.
-        ready!(pin!(tokio::task::yield_now()).poll(task));
-    }
-    Poll::Ready(if elapsed < TURN / UNTIMED { UNTIMED as usize } else { 1 })
 }
 
 impl Drop for Inbox {

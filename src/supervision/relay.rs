@@ -85,7 +85,7 @@ conga::remote!(Relayer: Relay);
 pub(crate) fn start(node: &Arc<Node>) {
     let (mailbox, its_node) = (Registry::register_as(&node.messenger, ID, Relayer::NAME), node.clone());
     let create = |_: &mut _| Relayer { node: its_node, unfinished: Rc::default() };
-    hosting::start(node, Inbox { mailbox, owns_actor: true }, create).expect("it needs no thread");
+    hosting::start(node, Inbox::new(mailbox, true), create).expect("it needs no thread");
 }
 
 impl Handler<Incoming<Relay>> for Relayer {

@@ -109,7 +109,7 @@ fn start<A: RemoteActor>(
             let _ = start(&node, next, history, again, delay);
         }
     });
-    hosting::start_after(node, Inbox { mailbox, owns_actor: true }, delay, move |context| create(context)).map(drop)
+    hosting::start_after(node, Inbox::new(mailbox, true), delay, move |context| create(context)).map(drop)
 }
 
 impl Rank {

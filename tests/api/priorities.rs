@@ -1,5 +1,9 @@
 //! Priorities, and order across lanes.
 
+use std::cell::{Cell, OnceCell};
+use std::rc::Rc;
+use std::time::Duration;
+
 use conga::prelude::*;
 
 use crate::actors::*;
@@ -128,4 +132,39 @@ fn collectives_are_exact_at_any_mix_of_priorities() {
         }
         Ok(())
     });
+}
+
+#[test]
+fn slow_handlers_soon_give_the_thread_away_however_many_quick_ones_came_first() {
+    #[conga::message]
+    struct Nap(bool);
+    /// Counts its naps, and how many it had had when another task first got a turn.
+    #[derive(Default)]
+    struct Napper(Rc<Cell<u64>>, Rc<OnceCell<u64>>);
+    impl Actor for Napper {
+        type Context = Context<Self>;
+    }
+    handler!(Napper, Nap => (), |napper, nap, _| {
+        if nap.0 {
+            let (naps, at_turn) = (napper.0.clone(), napper.1.clone());
+            naps.set(naps.get() + 1);
+            tokio::task::spawn_local(async move { at_turn.set(naps.get()) });
+            std::thread::sleep(Duration::from_micros(300));
+        }
+    });
+    handler!(Napper, Read => Vec<u64>, |napper, _, _| napper.1.get().into_iter().copied().collect());
+    conga::remote!(Napper: Nap, Read);
+
+    conga::local(1, async |rank| {
+        for quick in [0, 2, 4, 8, 20] {
+            let name = format!("after {quick}");
+            rank.spawn_with(&name, |_| Napper::default())?;
+            let napper = rank.lookup::<Napper>(0, &name).await?;
+            (0..60).try_for_each(|number| napper.try_tell(&Nap(number >= quick)))?;
+            let naps = napper.ask(&Read).await?;
+            assert!(matches!(naps[..], [..=12]), "{naps:?} {name}");
+        }
+        Ok(())
+    })
+    .unwrap();
 }
