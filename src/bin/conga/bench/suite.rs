@@ -1,13 +1,13 @@
 //! `conga bench suite`: the rows that are compared with MPI and Gloo.
 
 use conga::prelude::*;
-use conga::{Collective, DataType, blocking};
+use conga::{Buffer, Collective, DataType, blocking};
 
 use crate::case::method::Timing;
 
 use super::caller::Caller;
 use super::{messages, sends, windows};
-use crate::case::{BufferKind, Case, Fallible};
+use crate::case::{BufferKind, Case, Fallible, Storage};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -99,11 +99,58 @@ async fn barrier(world: &Group, caller: Caller) -> Fallible<f64> {
     Ok(timing.microseconds())
 }
 
+/// What the timed loop needs of a buffer.
+trait Timed: Buffer<Element = f32> {
+    fn rewrite(&mut self, from: &Self) -> Fallible<()>;
+    fn on_host(&mut self) -> Fallible<&mut [f32]>;
+    fn into_storage(self) -> Storage<f32>;
+}
+
+impl Timed for Vec<f32> {
+    fn rewrite(&mut self, from: &Self) -> Fallible<()> {
+        self.copy_from_slice(from);
+        Ok(())
+    }
+
+    fn on_host(&mut self) -> Fallible<&mut [f32]> {
+        Ok(self)
+    }
+
+    fn into_storage(self) -> Storage<f32> {
+        Storage::Heap(self)
+    }
+}
+
+impl Timed for Storage<f32> {
+    fn rewrite(&mut self, from: &Self) -> Fallible<()> {
+        self.rewrite(from)
+    }
+
+    fn on_host(&mut self) -> Fallible<&mut [f32]> {
+        self.on_host()
+    }
+
+    fn into_storage(self) -> Self {
+        self
+    }
+}
+
 async fn collective(rank: &Rank, options: &Options, kind: Collective, is_varied: bool, bytes: usize) -> Fallible<f64> {
-    let (world, case) = (rank.world(), Case::sized(kind, DataType::F32, Sum, bytes, rank.size()));
+    let case = Case::sized(kind, DataType::F32, Sum, bytes, rank.size());
+    match case.buffers::<f32>(rank, options.buffers).await? {
+        // Programs pass plain `Vec`s. Moving the enum around them would add a tenth to a small call.
+        [Storage::Heap(source), Storage::Heap(input), Storage::Heap(output)] => {
+            time(rank, options.caller, case, is_varied, [source, input, output]).await
+        }
+        others => time(rank, options.caller, case, is_varied, others).await,
+    }
+}
+
+async fn time<B: Timed>(rank: &Rank, caller: Caller, case: Case, is_varied: bool, buffers: [B; 3]) -> Fallible<f64> {
+    let (world, kind) = (rank.world(), case.collective);
     let counts = vec![case.count; rank.size()];
-    let blocking = options.caller.blocking::<_, blocking::Group>(world);
-    let [source, mut input, mut output] = case.buffers::<f32>(rank, options.buffers).await?;
+    let blocking = caller.blocking::<_, blocking::Group>(world);
+    let [source, mut input, mut output] = buffers;
     let (mut timing, has_input, root) = (Timing::new(world), case.has_input(rank), case.root);
     while timing.again().await? {
         if has_input {
@@ -130,7 +177,7 @@ async fn collective(rank: &Rank, options: &Options, kind: Collective, is_varied:
             _ => (input, output) = world.all_to_all_into(input, output).await?,
         }
     }
-    match case.count_wrong(rank, input, output).await? {
+    match case.count_wrong(rank, input.into_storage(), output.into_storage()).await? {
         0 => Ok(timing.microseconds()),
         wrong => Err(format!("{case} gave {wrong} wrong elements").into()),
     }
