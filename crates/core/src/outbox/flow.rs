@@ -114,9 +114,9 @@ impl<B> Flow<B> {
     }
 
     #[inline]
-    pub fn remember(&mut self, message: MessageType) {
+    pub fn remember(&mut self, message: &MessageType) {
         if !self.types.iter().any(|known| known.fingerprint == message.fingerprint) {
-            self.types.push(message);
+            self.types.push(*message);
         }
     }
 

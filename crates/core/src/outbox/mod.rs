@@ -168,7 +168,7 @@ impl<T: Transmit> Outbox<T> {
     /// Sends a tell, or an ask if there is a token. A ticket means that it waits for credit.
     #[inline(always)]
     pub fn post(&mut self, envelope: Envelope<'_>, token: Option<u64>, body: &mut T::Body<'_>) -> PostResult {
-        let Envelope { to, priority, message, is_cancellable, .. } = envelope;
+        let Envelope { to, priority, ref message, is_cancellable, .. } = envelope;
         let flow = match self.flows.get((to.id, priority)) {
             Some(flow) if flow.is_sound() && self.refusal.is_none() && self.link.lost().is_none() => flow,
             _ => {
