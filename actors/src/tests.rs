@@ -67,7 +67,8 @@ fn a_malformed_or_oversized_frame_ends_the_link_with_its_cause() {
 #[test]
 fn an_address_from_the_network_is_refused() {
     let call = Signature::new(Collective::AllReduce, DataType::U8, 16);
-    let id = PieceId { group: 0, number: 1, call, channel: 0, mode: TransferMode::HeapLoan, confirm: true };
+    let mode = TransferMode::HeapLoan;
+    let id = PieceId { group: 0, number: 1, call, channel: 0, mode, confirm: true, refunds: false };
     let said = after_frame(Lane::Quic, id.header(Priority::Critical), &[1; 16]);
     assert!(said[0].contains("an address came over the network"), "{said:?}");
 }

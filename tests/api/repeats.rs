@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use conga::prelude::*;
-use conga::{Algorithm, Config, UserOp, bf16};
+use conga::{Algorithm, Config, Lane, UserOp, bf16};
 
 use crate::{assert_says, on_each, on_each_lane};
 
@@ -49,6 +49,23 @@ fn repeated_calls_are_exact_whoever_is_late() {
             Ok(())
         });
     }
+}
+
+#[test]
+fn a_loop_of_exchanges_returns_its_credit_with_its_pieces() {
+    const CALLS: usize = 200;
+    on_each([Config::new().lanes([Lane::Quic]).measure(false)], 2, async |rank| {
+        let (group, len) = (rank.world().with_algorithm(&Algorithm::named("recursive-doubling")), 8191);
+        for call in 0..CALLS {
+            dawdle(&rank, call);
+            let sums = group.all_reduce(values(call, rank.id(), len), Sum).await?;
+            assert!(sums.into_iter().eq((0..len).map(|index| sum(call, 2, index))));
+        }
+        // Refunds of their own would add a frame to every fourth or fifth call.
+        let frames: u64 = rank.traffic().iter().map(|way| way.frames_sent).sum();
+        assert!((CALLS..CALLS + CALLS / 8).contains(&(frames as usize)), "{frames}");
+        Ok(())
+    });
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Tagged sends and receives.
 
-use conga::{DataType, Departure, Error};
+use conga::{DataType, Departure, Error, Priority};
 use futures::FutureExt;
 
 use crate::{assert_says, lanes, on_each, on_each_lane, protocols};
@@ -93,6 +93,32 @@ fn short_sends_do_not_wait_for_their_receives_until_the_credit_is_gone() {
             assert!(world.recv(vec![0u32; 16_384], other, tag).await?.0 == values(0, 16_384));
         }
         last.await.map(drop)
+    });
+}
+
+#[test]
+fn a_ping_pong_leaves_the_credit_that_the_manual_promises() {
+    on_each(lanes().map(|config| config.measure(false)), 2, async |rank| {
+        let (world, other) = (rank.world(), 1 - rank.id());
+        for (round, len) in [16_384, 16_383, 5001, 16_384, 3].into_iter().cycle().take(43).enumerate() {
+            for from in 0..2 {
+                if from == rank.id() {
+                    world.send(values(round, len), other, 0).await?;
+                } else {
+                    assert!(world.recv(vec![0u32; len], other, 0).await?.0 == values(round, len));
+                }
+            }
+        }
+        // It follows the refunds.
+        world.with_priority(Priority::Critical).send_recv([0u8], other, [0u8], other, 1).await?;
+        let buffered = (0..100).take_while(|_| world.try_send(&values(0, 16_384), other, 2).is_ok()).count();
+        assert!((11..=15).contains(&buffered), "{buffered}");
+        world.barrier().await?;
+        let (_, [theirs], _) = world.send_recv([buffered], other, [0usize], other, 3).await?;
+        for _ in 0..theirs {
+            assert!(world.recv(vec![0u32; 16_384], other, 2).await?.0 == values(0, 16_384));
+        }
+        Ok(())
     });
 }
 

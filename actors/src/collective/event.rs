@@ -33,12 +33,12 @@ impl Event {
     /// lane.
     #[inline(always)]
     pub fn piece<'a>(peer: &Link, header: &Header, body: Body<'a>) -> Result<(u32, Self, &'a [u8])> {
-        let (PieceId { group, number, call, channel, mode, confirm }, sent) =
+        let (PieceId { group, number, call, channel, mode, confirm, refunds }, sent) =
             (PieceId::parse(header)?, header.len as usize);
         if mode != TransferMode::Buffered && !peer.shares_memory() {
             return Err(Error::malformed("an address came over the network"));
         }
-        let mut piece = Piece { number: number.into(), call, mode, confirm, body: None, charge: None, sent };
+        let mut piece = Piece { number: number.into(), call, mode, confirm, refunds, body: None, charge: None, sent };
         let (mut in_lane, mut lost) = (&[][..], None);
         match body {
             Body::Borrowed(bytes)

@@ -22,6 +22,8 @@ pub(crate) struct Piece {
     pub call: Signature,
     pub mode: TransferMode,
     pub confirm: bool,
+    /// See [`PieceId::refunds`].
+    pub refunds: bool,
     /// `None` while it is still in its lane, where the engine tries to use it first.
     pub body: Option<Payload>,
     pub charge: Option<Box<Reservation>>,
@@ -175,8 +177,8 @@ impl Pair {
     /// Spends a piece's credit. Returns its header, and the total that is refunded once the peer has used it.
     #[inline]
     pub fn spend(&mut self, id: PieceId, priority: Priority, bytes: usize) -> (Header, u64) {
-        let total = self.channels[usize::from(id.channel)].credit.spend(cost(bytes));
-        (PieceId { group: self.group, ..id }.header(priority), total)
+        let credit = &mut self.channels[usize::from(id.channel)].credit;
+        (PieceId { group: self.group, refunds: credit.take_share(), ..id }.header(priority), credit.spend(cost(bytes)))
     }
 }
 
@@ -221,7 +223,10 @@ impl Exchange {
 
     #[inline]
     pub fn arrive(&mut self, from: usize, channel: usize, piece: Piece) {
-        let arrived = &mut self.pair(from).channels[channel].arrived;
+        let PairChannel { credit, arrived } = &mut self.pair(from).channels[channel];
+        if piece.refunds {
+            credit.refund_share();
+        }
         match arrived.back() {
             Some(last) if last.number > piece.number => {
                 arrived.insert(arrived.partition_point(|earlier| earlier.number <= piece.number), piece);

@@ -327,7 +327,7 @@ impl Run {
         Ok(true)
     }
 
-    /// The id of this call's pieces. The group, the channel and the mode are filled in when one is sent.
+    /// The id of this call's pieces. The group, the channel, the mode and the flags are filled in when one is sent.
     #[inline]
     pub fn piece_id(&self, pair_count: u64) -> PieceId {
         PieceId {
@@ -337,6 +337,7 @@ impl Run {
             channel: 0,
             mode: TransferMode::Buffered,
             confirm: false,
+            refunds: false,
         }
     }
 

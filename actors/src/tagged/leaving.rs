@@ -11,9 +11,9 @@ use std::task::{Poll, Waker};
 
 use conga_core::limits::BUFFERED_SEND_CREDIT;
 use conga_core::matching::{Label, Pattern};
-use conga_core::wire::{Control, Priority, TransferMode};
+use conga_core::wire::{Control, Header, Kind, Priority, TransferMode};
 use conga_core::{Departure, Error, NodeId, Result};
-use conga_transport::{CreditCounter, Link};
+use conga_transport::{Body, CreditCounter, Link};
 use rustc_hash::FxHashMap;
 
 use super::matcher::TagMatcher;
@@ -84,6 +84,12 @@ impl Partner {
     #[inline]
     pub fn is_lost(&self) -> bool {
         self.lost.is_some()
+    }
+
+    /// Returns credit for its buffered sends.
+    #[inline(never)]
+    pub fn refund(&self, credit: u64) {
+        self.peer.send(Header::new(Kind::Finish, Priority::Critical, 0, credit, 0), Body::EMPTY);
     }
 
     /// Whether it has left, and all that it sent has arrived.

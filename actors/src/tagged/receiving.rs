@@ -391,7 +391,7 @@ impl TagMatcher {
         if !envelope.is_on_credit {
             partner.waiting_offers.remove(&envelope.offer.send);
         } else if let Some(refund) = partner.credit.release_arrived(message_cost(envelope.bytes), false) {
-            partner.peer.send(Header::new(Kind::Finish, Priority::Critical, 0, refund, 0), Body::EMPTY);
+            partner.refund(refund);
         }
     }
 }

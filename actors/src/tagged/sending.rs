@@ -64,6 +64,10 @@ impl TagMatcher {
         if is_sent {
             partner.credit.spend(cost);
             partner.sends += 1;
+            // In a ping-pong, the refund would otherwise go just before the next answer, and delay it.
+            if let Some(refund) = partner.credit.refund_before(cost) {
+                partner.refund(refund);
+            }
             self.note(send.group, JournalEntry::SentBuffer(send.to.id));
         }
         is_sent

@@ -7,7 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 /// outstanding.
 ///
 /// The sender spends credit, and the receiver releases it when it has used the data. Released credit is refunded to the
-/// sender in a frame, once there is enough to be worth one.
+/// sender in a frame, once there is enough to be worth one. Traffic that goes both ways can save those frames, by
+/// carrying a fixed *share* of the credit as one bit.
 #[derive(Debug, Default)]
 pub struct CreditCounter<const LIMIT: usize> {
     /// Totals, so that a sender can also tell how far its receiver has come.
@@ -19,6 +20,9 @@ pub struct CreditCounter<const LIMIT: usize> {
 }
 
 impl<const LIMIT: usize> CreditCounter<LIMIT> {
+    /// Half of what is worth a frame.
+    const SHARE: u64 = LIMIT as u64 / 8;
+
     #[inline]
     pub fn outstanding(&self) -> usize {
         self.spent.load(Relaxed).saturating_sub(self.refunded.load(Relaxed)) as usize
@@ -71,9 +75,26 @@ impl<const LIMIT: usize> CreditCounter<LIMIT> {
     #[inline]
     pub fn release(&self, cost: usize, at_once: bool) -> Option<u64> {
         let owed = self.owed.load(Relaxed) + cost as u64;
-        let is_due = at_once || owed >= LIMIT as u64 / 4;
+        let is_due = at_once || owed >= 2 * Self::SHARE;
         self.owed.store(if is_due { 0 } else { owed }, Relaxed);
         is_due.then_some(owed)
+    }
+
+    /// Whether a share has been released. If so, the sender must be told to call `refund_share`. It is only for traffic
+    /// that `arrive` does not count.
+    #[inline]
+    pub fn take_share(&mut self) -> bool {
+        let owed = self.owed.get_mut();
+        let has_share = *owed >= Self::SHARE;
+        if has_share {
+            *owed -= Self::SHARE;
+        }
+        has_share
+    }
+
+    #[inline]
+    pub fn refund_share(&self) {
+        self.refund(Self::SHARE);
     }
 
     /// As `release`, for what `arrive` has counted.
@@ -82,6 +103,14 @@ impl<const LIMIT: usize> CreditCounter<LIMIT> {
         let refund = self.release(cost, at_once)?;
         self.held -= refund;
         Some(refund)
+    }
+
+    /// Returns the refund early if releasing `cost` more would make it due, so that the caller can send it at a better
+    /// moment.
+    #[inline]
+    pub fn refund_before(&mut self, cost: usize) -> Option<u64> {
+        let owed = *self.owed.get_mut();
+        if owed + cost as u64 >= 2 * Self::SHARE && owed > 0 { self.release_arrived(0, true) } else { None }
     }
 }
 
@@ -100,7 +129,7 @@ mod tests {
             let cost = random.usize(1..=750);
             if random.bool() {
                 let refund = unused.pop_front().and_then(|cost| receiver.release_arrived(cost, false));
-                sender.refund(refund.unwrap_or(0));
+                sender.refund(refund.or_else(|| receiver.refund_before(cost / 4)).unwrap_or(0));
             } else if sender.covers(cost) {
                 sender.spend(cost);
                 assert!(receiver.arrive(cost));
@@ -113,5 +142,21 @@ mod tests {
         }
         assert!(refusals > 1000);
         assert!(!receiver.arrive(1001));
+    }
+
+    #[test]
+    fn shares_return_only_what_was_released_and_leave_no_need_for_a_frame() {
+        let mut random = fastrand::Rng::with_seed(6);
+        let (mut sender, mut receiver) = (CreditCounter::<1000>::default(), CreditCounter::<1000>::default());
+        for _ in 0..20_000 {
+            let cost = random.usize(1..=125);
+            let total = sender.spend(cost);
+            assert!(!receiver.take_share() && !sender.has_refunded(total));
+            assert_eq!(receiver.release(cost, false), None);
+            if receiver.take_share() {
+                sender.refund_share();
+            }
+            assert!(sender.outstanding() < 125 && !sender.has_refunded(total + 1));
+        }
     }
 }

@@ -36,13 +36,16 @@ pub struct PieceId {
     pub mode: TransferMode,
     /// The sender waits to hear that this piece was taken.
     pub confirm: bool,
+    /// The piece also returns a fixed share of its channel's credit to its receiver.
+    pub refunds: bool,
 }
 
 impl PieceId {
     #[inline]
     pub fn header(&self, priority: Priority) -> Header {
         let Signature { collective, data_type, op, root, count, varied, on_device, operator, algorithm } = self.call;
-        let flags = u8::from(on_device) | u8::from(self.confirm) << 1 | u8::from(varied) << 2;
+        let flags =
+            u8::from(on_device) | u8::from(self.confirm) << 1 | u8::from(varied) << 2 | u8::from(self.refunds) << 3;
         let small = [collective as u8, data_type as u8, op as u8, self.mode as u8, flags];
         let small = small.into_iter().zip(SHIFTS).fold(0, |bits, (field, shift)| bits | u64::from(field) << shift);
         let token = small | u64::from(operator) << SMALL_BITS | u64::from(algorithm) << (SMALL_BITS + DIGEST_BITS);
@@ -76,7 +79,7 @@ impl PieceId {
             let (group, number) = ((header.target >> 32) as u32, header.target as u32);
             let channel = Some(header.channel).filter(|channel| usize::from(*channel) < FAR_CHANNELS)?;
             let mode = TransferMode::from_repr(mode).filter(|mode| *mode != TransferMode::Pulled)?;
-            Some(Self { group, number, call, channel, mode, confirm: flags & 2 != 0 })
+            Some(Self { group, number, call, channel, mode, confirm: flags & 2 != 0, refunds: flags & 8 != 0 })
         };
         parsed().ok_or_else(|| Error::malformed(format!("a collective's frame is labelled {:#x}", header.token)))
     }
@@ -97,7 +100,8 @@ mod tests {
         let mut call = Signature::new(Collective::AllGather, DataType::Struct, 5 << 32);
         (call.op, call.root, call.on_device) = (ReduceOp::Max, 65_535, true);
         (call.operator, call.algorithm) = (Signature::shorten(u64::MAX - 7), (1 << DIGEST_BITS) - 1);
-        let id = PieceId { group: 9, number: 2, call, channel: 31, mode: TransferMode::HeapLoan, confirm: true };
+        let mode = TransferMode::HeapLoan;
+        let id = PieceId { group: 9, number: 2, call, channel: 31, mode, confirm: true, refunds: true };
         assert_eq!(PieceId::parse(&id.header(Priority::Bulk)), Ok(id));
         assert_eq!(PieceId::number_near(2, (1 << 32) - 3), (1 << 32) + 2);
         assert_eq!(PieceId::number_near(2, 7), 2);

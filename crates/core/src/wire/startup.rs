@@ -15,7 +15,7 @@ pub struct Protocol(pub [u8; 8]);
 
 impl Protocol {
     /// Raise it in each release that changes a frame or a membership message.
-    const VERSION: u8 = 3;
+    const VERSION: u8 = 4;
 
     /// This build's version, and the rkyv format that the features of the whole binary chose.
     pub fn current() -> Self {
