@@ -1,7 +1,7 @@
 //! Repeats a small call step by step, without the engine's bookkeeping, for as long as no step has to wait long.
 //!
-//! A replay sends the frames that a run would, so the other ranks need not be replaying. Whatever is unexpected,
-//! a mismatch included, makes it stop where it is and leave the rest to a run.
+//! A replay sends the pieces that a run would, so the other ranks need not be replaying. Whatever is unexpected makes
+//! it stop where it is and leave the rest to a run. That includes a mismatch, and a piece that also returns credit.
 
 use conga_core::choreography::{self, Buffer};
 use conga_core::memory::MemoryKind;
