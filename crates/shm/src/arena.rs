@@ -19,8 +19,8 @@ use crate::mapping::{Mapping, grow_file};
 
 /// The unit of blocks. It need not be the system's page size: only the system's whole pages are ever given back.
 const PAGE: u64 = 4096;
-/// Large heap buffers begin near the start of a page, and glibc copies backwards, up to a sixth slower, to a place
-/// just beyond its source's within the page. Data that begins mid-page avoids that in both directions.
+/// Large heap buffers begin near the start of a page, and a copy is slower to a place just beyond its source's within
+/// the page: on AMD's Zen 3, up to sixteen times. Data that begins mid-page avoids that in both directions.
 pub(crate) const BLOCK_HEADER: u64 = PAGE / 2;
 pub(crate) const FREE: u64 = 0;
 const IN_USE: u64 = 1;

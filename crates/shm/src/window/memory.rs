@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::duct::{self, Cells};
 use super::lock::FIXED_WORDS;
 use super::numbers::Number;
+use crate::arena::BLOCK_HEADER;
 use crate::mapping::{Mapping, copy_racing, grow_file};
 
 /// The largest page size, to which mappings must be aligned.
@@ -30,8 +31,10 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The elements begin mid-page, for the reason that a block's data does.
     fn header(&self) -> usize {
-        (LOCK_START + 8 * (FIXED_WORDS + self.lock_slots as usize)).next_multiple_of(4096)
+        let (words_end, half_page) = (LOCK_START + 8 * (FIXED_WORDS + self.lock_slots as usize), BLOCK_HEADER as usize);
+        (words_end + half_page).next_multiple_of(2 * half_page) - half_page
     }
 
     pub fn total(&self) -> usize {
