@@ -97,6 +97,22 @@ fn short_sends_do_not_wait_for_their_receives_until_the_credit_is_gone() {
 }
 
 #[test]
+fn a_send_may_begin_anywhere_in_a_page() {
+    on_each_lane(2, async |rank| {
+        let (world, other) = (rank.world(), 1 - rank.id());
+        let ours = values(rank.id(), 4000);
+        let page = ours.as_ptr().align_offset(4096);
+        let (_, [their_page], _) = world.send_recv([page], other, [0usize], other, 0).await?;
+        for offset in 0..24 {
+            world.try_send(&ours[page + offset..][..1001], other, 1)?;
+            let (got, _) = world.recv(vec![0u32; 1001], other, 1).await?;
+            assert!(got == values(other, 4000)[their_page + offset..][..1001], "{offset}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
 fn a_ping_pong_leaves_the_credit_that_the_manual_promises() {
     on_each(lanes().map(|config| config.measure(false)), 2, async |rank| {
         let (world, other) = (rank.world(), 1 - rank.id());

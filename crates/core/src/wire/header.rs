@@ -85,6 +85,8 @@ pub enum Kind {
     /// A request for the bytes at `tag` of GPU allocation `target`, or its answer, between GPUs that cannot map each
     /// other.
     Relay,
+    /// It only moves the next frame along in a stream, and has no sequence number.
+    Padding,
 }
 
 impl Kind {

@@ -165,6 +165,7 @@ impl Inlet {
         match header.kind {
             _ if link.lost.get().is_some() => return Ok(()),
             Kind::Goodbye => return self.hear_goodbye(&mut body).map_err(|error| *error),
+            Kind::Padding => return Ok(()),
             Kind::Acknowledge => {
                 for (priority, sequence) in Priority::ALL.into_iter().zip([header.target, header.tag, header.token]) {
                     link.receipts.hear(priority, sequence as u32);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use conga_core::selection::Protocol;
-use conga_core::wire::Header;
+use conga_core::wire::{HEADER_BYTES, Header, Kind};
 use smallvec::SmallVec;
 
 use super::no_sigpipe::send_vectored;
@@ -27,6 +27,15 @@ const JOINED_BYTES: usize = 1024;
 
 pub(super) fn turn_bytes(is_long: bool) -> usize {
     if is_long { LONG_TURN_BYTES } else { TURN_BYTES }
+}
+
+/// Whether the kernel would be slow to copy `body`, if it came right after its header.
+///
+/// An idle socket begins a new page. AMD's Zen 3 copies sixteen times more slowly to a place that lies 1 to 31 bytes
+/// further into a page than the source, and glibc puts every large allocation 16 bytes into one.
+#[inline]
+fn needs_padding(body: &[u8]) -> bool {
+    body.len() > JOINED_BYTES && (1..32).contains(&(HEADER_BYTES.wrapping_sub(body.as_ptr().addr()) % 4096))
 }
 
 struct Raw<'a>(&'a TcpStream);
@@ -90,9 +99,17 @@ impl StreamState {
         };
         let mut sent = 0;
         if at_once {
-            let (head, turn) = (header.to_bytes(), self.write_turn());
+            let (parts, turn) = (body.parts(), self.write_turn());
+            let is_padded = !self.is_encrypted() && parts.first().is_some_and(|first| needs_padding(first));
+            let padding = Header::new(Kind::Padding, header.priority, 0, 0, 0);
+            let heads = [padding.to_bytes(), header.to_bytes()];
+            let heads = heads[usize::from(!is_padded)..].as_flattened();
             // An error is ignored here, since the connection's task will get it again.
-            let _ = write(&mut self.tls, socket, std::iter::once(&head[..]).chain(body.parts()), turn, &mut sent);
+            let _ = write(&mut self.tls, socket, std::iter::once(heads).chain(parts), turn, &mut sent);
+            if is_padded {
+                self.batch.push(&padding, Body::EMPTY, protocol, sent);
+                sent = sent.saturating_sub(HEADER_BYTES);
+            }
         }
         self.batch.push(header, body, protocol, sent);
     }
@@ -156,5 +173,46 @@ fn write<'a>(
         drop(front);
         *sent += taken;
         IoSlice::advance_slices(&mut parts, taken);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use conga_core::wire::Priority;
+
+    use super::*;
+    use crate::Settings;
+
+    #[test]
+    fn padding_comes_once_and_whole_even_if_the_socket_is_full() {
+        let bytes: Vec<u8> = (0..20_000u32).map(|index| (index % 251) as u8).collect();
+        let header = Header { len: 5001, ..Header::new(Kind::Piece, Priority::Bulk, 1, 2, 3) };
+        let padding = Header::new(Kind::Padding, Priority::Bulk, 0, 0, 0).to_bytes();
+        for (offset, paddings) in [(8, 0), (9, 1), (16, 1), (39, 1), (40, 0), (2048, 0)] {
+            for is_full in [false, true] {
+                let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+                let mut socket = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+                let mut peer = listener.accept().unwrap().0;
+                socket.set_nonblocking(true).unwrap();
+                let mut filler = 0;
+                while let Some(Ok(len)) = is_full.then(|| socket.write(&bytes)) {
+                    filler += len;
+                }
+
+                let body = &bytes[bytes.as_ptr().align_offset(4096) + offset..][..5001];
+                let mut state = StreamState::new(None, Arc::new(RankMemory::new(&Settings::default()).unwrap()));
+                state.send(&socket, &header, Body::Borrowed(body), Protocol::Eager);
+
+                peer.read_exact(&mut vec![0; filler]).unwrap();
+                socket.set_nonblocking(false).unwrap();
+                state.flush(&socket).unwrap();
+                drop(socket);
+                let mut stream = Vec::new();
+                peer.read_to_end(&mut stream).unwrap();
+                assert!(stream == [&padding.repeat(paddings)[..], &header.to_bytes(), body].concat(), "{offset}");
+            }
+        }
     }
 }
